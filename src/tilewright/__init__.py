@@ -1,0 +1,1 @@
+"""Matrix multiplication for PyTorch on one persistent kernel engine."""

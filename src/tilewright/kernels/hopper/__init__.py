@@ -1,0 +1,1 @@
+"""The Hopper kernel, in Gluon."""

@@ -1,0 +1,1 @@
+"""The kernels for every other GPU, in plain Triton."""

@@ -1,0 +1,137 @@
+"""Frozen descriptions of what to compute, how the caller wants it run, and on which card."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+GATED_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+BACKENDS = ("auto", "hopper", "triton", "torch")
+SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
+INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_DIMENSION = 2**31 - 1
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Gated:
+    """A gated activation, which turns N columns of gates and ups into N/2.
+
+    With `g = min(gate, limit)`, the result is
+    `activation(gate_scale * g) / gate_scale * (clamp(up, -limit, limit) + up_offset)`.
+    The gates are the first N/2 columns, or the even ones if `interleaved`.
+    """
+
+    activation: str = "silu"
+    _: KW_ONLY
+    interleaved: bool = False
+    limit: float | None = None
+    gate_scale: float = 1.0
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(f"Gated: activation={self.activation!r} is unknown; use one of {', '.join(ACTIVATIONS)}")
+        if not isinstance(self.interleaved, bool):
+            raise TypeError(f"Gated: interleaved={self.interleaved!r} is not a bool; pass True or False")
+        limit = 1.0 if self.limit is None else self.limit
+        for name, value in (("limit", limit), ("gate_scale", self.gate_scale), ("up_offset", self.up_offset)):
+            if isinstance(value, bool) or not isinstance(value, (int, float)):
+                raise TypeError(f"Gated: {name}={value!r} is not a number; pass a Python float")
+        if not limit > 0:
+            raise ValueError(f"Gated: limit={self.limit!r} is not positive; pass a positive bound, or None for none")
+        if not 0 < abs(self.gate_scale) < math.inf:
+            raise ValueError(f"Gated: gate_scale={self.gate_scale!r} cannot divide; pass a finite, non-zero factor")
+        if not abs(self.up_offset) < math.inf:
+            raise ValueError(f"Gated: up_offset={self.up_offset!r} is not finite; pass a finite offset")
+
+
+class Storage(NamedTuple):
+    """How a matrix lies in memory, as far as speed depends on it."""
+
+    order: Literal["row", "column"] = "row"
+    """Whether rows or columns are the contiguous runs; for a strided matrix, the nearer of the two."""
+    aligned: bool = True
+    """The runs are contiguous and all start on 16-byte boundaries, so that TMA can address them."""
+
+
+class Epilogue(NamedTuple):
+    """What happens to the product on its way out."""
+
+    scaled: bool = False
+    bias: bool = False
+    activation: str | Gated | None = None
+    addend: torch.dtype | None = None
+    """The dtype of `c`, if it is read."""
+    preact: torch.dtype | None = None
+    """The dtype of the second output, if there is one."""
+
+    @property
+    def gated(self) -> Gated | None:
+        return self.activation if isinstance(self.activation, Gated) else None
+
+
+class Problem(NamedTuple):
+    """`batch` products of an M×K matrix `a` and a K×N matrix `b`."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    dtype: torch.dtype = torch.bfloat16
+    out_dtype: torch.dtype = torch.bfloat16
+    a: Storage = Storage("row")
+    b: Storage = Storage("column")
+    out: Storage = Storage("row")
+    """Aligned only if the second output is too."""
+    epilogue: Epilogue = Epilogue()
+    tf32: bool = False
+
+    def __str__(self) -> str:
+        batch = f"{self.batch} × " if self.batch != 1 else ""
+        dtype = "tf32" if self.tf32 else dtype_name(self.dtype)
+        operands = ", ".join(
+            f"{name} {storage.order}-major{'' if storage.aligned else ' unaligned'}"
+            for name, storage in (("a", self.a), ("b", self.b), ("out", self.out))
+        )
+        return f"{batch}{self.m}x{self.n}x{self.k} {dtype} ({operands})"
+
+
+class Device(NamedTuple):
+    """The facts about a card that planning needs."""
+
+    name: str
+    arch: str
+    """As the compiler names it: `sm_90`, `gfx942`, or `cpu`."""
+    sms: int
+    shared_bytes: int
+    """The most shared memory that one CTA may have."""
+    l2_bytes: int
+    bandwidth_gb_s: float
+    tflops: float
+    """The dense bf16 rate that a good kernel reaches."""
+    chiplets: int = 1
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.arch != "cpu"
+
+    @property
+    def capability(self) -> int:
+        """CUDA's compute capability as one number, such as 90; 0 on other devices."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0

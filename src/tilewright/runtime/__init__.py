@@ -1,0 +1,1 @@
+"""Compiling, launching, and facts about the device at hand."""
