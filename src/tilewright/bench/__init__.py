@@ -1,0 +1,1 @@
+"""Benchmarks: the suites, how they are timed, and their results."""

@@ -1,0 +1,118 @@
+"""What a benchmark run found, and the JSON that stores it."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright.bench.cases import Case
+from tilewright.bench.contenders import Role
+from tilewright.bench.environment import Environment
+
+FORMAT = "tilewright-bench"
+FORMAT_VERSION = 1
+"""Raised when a key is removed or changes meaning. Adding a key does not raise it."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    role: Role
+    us: float
+    plan: str | None = None
+    predicted_us: float | None = None
+
+
+@dataclass
+class Row:
+    """One case. A contender that failed has an error and no timing."""
+
+    case: Case
+    timings: dict[str, Timing] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        """Above 1, tilewright is the faster. Keyed by every contender that is not a baseline."""
+        baseline_us = min((each.us for each in self.timings.values() if each.role == "baseline"), default=None)
+        ours = self.timings.get("ours")
+        ratios = {}
+        for name, timing in self.timings.items():
+            if timing.role in ("ours", "extra") and baseline_us is not None:
+                ratios[name] = baseline_us / timing.us
+            elif timing.role == "reference" and ours is not None:
+                ratios[name] = timing.us / ours.us
+        return ratios
+
+
+class Figure(NamedTuple):
+    """A measurement that is not a race between kernels."""
+
+    name: str
+    value: float
+    unit: str
+    detail: str = ""
+
+
+class Summary(NamedTuple):
+    geomean: float
+    worst: float
+    worst_case: str
+    cases: int
+
+
+@dataclass
+class SuiteResult:
+    name: str
+    description: str
+    rows: list[Row] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    """Failures that belong to no row."""
+    complete: bool = False
+
+    @property
+    def failures(self) -> list[str]:
+        return [f"{row.case}: {error}" for row in self.rows for error in row.errors] + self.errors
+
+    @property
+    def summaries(self) -> dict[str, Summary]:
+        columns: dict[str, list[tuple[float, str]]] = {}
+        for row in self.rows:
+            for name, ratio in row.ratios.items():
+                columns.setdefault(name, []).append((ratio, str(row.case)))
+        return {
+            name: Summary(statistics.geometric_mean(ratio for ratio, _ in column), *min(column), len(column))
+            for name, column in columns.items()
+        }
+
+
+@dataclass
+class Report:
+    environment: Environment
+    backend: str
+    suites: list[SuiteResult] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return all(suite.complete and not suite.failures for suite in self.suites)
+
+    def write_json(self, path: Path) -> None:
+        document = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "environment": asdict(self.environment),
+            "backend": self.backend,
+            "suites": [_suite_json(suite) for suite in self.suites],
+        }
+        path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def _suite_json(suite: SuiteResult) -> dict[str, Any]:
+    return asdict(suite) | {
+        "rows": [asdict(row) | {"ratios": row.ratios} for row in suite.rows],
+        "figures": [figure._asdict() for figure in suite.figures],
+        "summary": {name: summary._asdict() for name, summary in suite.summaries.items()},
+    }

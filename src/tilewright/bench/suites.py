@@ -1,0 +1,154 @@
+"""The benchmark suites. Shapes are M×N×K, in bf16, and `x @ weight.T` unless marked."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tilewright.bench import host, startup
+from tilewright.bench.cases import Case
+from tilewright.bench.contenders import (
+    Contender,
+    against_compiled_torch,
+    against_data_parallel,
+    against_torch,
+    against_torch_and_neighbour,
+)
+from tilewright.bench.results import Figure
+from tilewright.problem import round_up
+
+
+class Race(NamedTuple):
+    """Cases, and who runs each of them when given our backend."""
+
+    name: str
+    description: str
+    cases: tuple[Case, ...]
+    contenders: Callable[[Case, str], list[Contender]] = against_torch
+
+
+class Survey(NamedTuple):
+    """Probes that each measure some figures when given our backend."""
+
+    name: str
+    description: str
+    probes: tuple[Callable[[str], Iterable[Figure]], ...]
+
+
+Suite = Race | Survey
+
+LARGE = (
+    Case(4096, 4096, 4096),
+    Case(8192, 8192, 8192),
+    Case(8192, 6144, 4096),
+    Case(8192, 28672, 4096),
+    Case(8192, 4096, 14336),
+    Case(8192, 8192, 1024),
+    Case(16384, 8192, 3584),
+    Case(8192, 7168, 8192),
+    Case(16384, 3072, 768),
+    Case(4096, 16032, 8192),
+    Case(8192, 4096, 6144, layout="row-row"),
+    Case(6144, 4096, 8192, layout="col-row"),
+)
+MID = (
+    Case(128, 4096, 14336),
+    Case(256, 4096, 4096),
+    Case(256, 1280, 8192),
+    Case(384, 4096, 4096),
+    Case(512, 512, 16384),
+    Case(640, 6144, 4096),
+    Case(768, 768, 32768),
+    Case(896, 8192, 7168),
+    Case(1024, 1024, 1024),
+    Case(1100, 4096, 4096),
+    Case(1280, 3584, 18944),
+    Case(1536, 4096, 4096),
+    Case(1536, 1536, 16384),
+    Case(1792, 5120, 5120),
+    Case(2048, 2560, 10240),
+    Case(2200, 4096, 4096),
+    Case(2200, 6144, 4096),
+    Case(2304, 2048, 8192),
+    Case(3200, 3584, 3584),
+    Case(4096, 4096, 4096),
+)
+DECODE = tuple(
+    Case(m, n, k)
+    for m in (1, 16, 64)
+    for n, k in ((6144, 4096), (4096, 14336), (1280, 8192), (28672, 4096), (576, 7168))
+)
+ODD = (
+    Case(4096, 50257, 768),
+    Case(4097, 4097, 4097),
+    Case(4096, 4096, 4095),
+    Case(2048, 3420, 1280),
+    Case(2048, 1280, 3420),
+    Case(8192, 30522, 768),
+    Case(1500, 51865, 384),
+    Case(16, 49155, 1536),
+    Case(16, 4096, 4095),
+    Case(4096, 768, 50257, layout="row-row"),
+)
+EPILOGUE = (
+    Case(16384, 3072, 768, bias=True, activation="gelu"),
+    Case(8192, 28672, 4096, activation="swiglu"),
+    Case(4096, 3584, 4096, activation="swiglu"),
+    Case(8192, 4096, 4096, residual=True),
+)
+MODELS = (
+    Case(4096, 6144, 4096, title="Llama-3 8B QKV"),
+    Case(1100, 4096, 4096, title="Llama-3 8B attention out"),
+    Case(4096, 28672, 4096, activation="swiglu", title="Llama-3 8B gate and up"),
+    Case(4096, 4096, 14336, title="Llama-3 8B down"),
+    Case(16, 4096, 14336, title="Llama-3 8B down, decoding"),
+    Case(4096, 3072, 768, layout="row-row", bias=True, activation="gelu_tanh", title="GPT-2 MLP"),
+    Case(4096, 50257, 768, title="GPT-2 head"),
+    Case(16, 50257, 768, title="GPT-2 head, decoding"),
+)
+RANDOM_SIZES = (128, 8192)
+
+
+def random_suite(seed: int = 0, count: int = 100, multiple_of: int = 1) -> Race:
+    generator = random.Random(seed)
+    low, high = RANDOM_SIZES
+
+    def size() -> int:
+        return round_up(round(low * (high / low) ** generator.random()), multiple_of)
+
+    multiples = f", multiples of {multiple_of}" if multiple_of > 1 else ""
+    description = f"{count} shapes, log-uniform in {low} to {high}{multiples}, seed {seed}, against torch.mm"
+    cases = tuple(Case(size(), size(), size()) for _ in range(count))
+    return Race("random", description, cases, against_torch_and_neighbour)
+
+
+def shapes_suite(cases: Iterable[Case]) -> Race:
+    return Race("shapes", "the shapes given, against torch.mm", tuple(cases), against_torch_and_neighbour)
+
+
+_SUITES: tuple[Suite, ...] = (
+    Race("large", "products that fill the card many times, against torch.mm", LARGE),
+    Race("mid", "products of a few waves or less, against torch.mm", MID),
+    Race("decode", "a few rows times a large weight, against torch.mm", DECODE),
+    Race("odd", "sizes that are not multiples of 8, against torch.mm", ODD, against_torch_and_neighbour),
+    random_suite(),
+    Race(
+        "epilogue", "fused epilogues, against the faster of eager and compiled torch", EPILOGUE, against_compiled_torch
+    ),
+    Race(
+        "stream-k",
+        "Stream-K against our own data-parallel, same tile",
+        (Case(2304, 2048, 8192),),
+        against_data_parallel,
+    ),
+    Race("demo", "layers of Llama-3 8B and GPT-2, against eager torch", MODELS),
+    Survey("host", "the host's time for an eager bf16 call", (host.repeated_shape, host.new_m_each_call)),
+    Survey(
+        "startup",
+        "import, compilation and scratch memory, in bf16",
+        (startup.cold_start, functools.partial(startup.peak_scratch, MID + DECODE)),
+    ),
+)
+SUITES = {suite.name: suite for suite in _SUITES}

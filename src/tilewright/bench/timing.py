@@ -1,0 +1,94 @@
+"""Time GPU work: interleaved replays of CUDA graphs, and the card's own bandwidth."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+ROUNDS = 9
+# Long enough that a graph's launch is lost in it, short enough that the chip stays clear of its power limit.
+REPLAY_US = 1000.0
+MAX_CALLS_PER_GRAPH = 1024
+
+Call = Callable[..., object]
+OperandSets = Sequence[Sequence[Any]]
+T = TypeVar("T")
+
+
+def race(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROUNDS) -> dict[str, float]:
+    """The median microseconds of each `call(*operands)`, counting every kernel that it launches.
+
+    Each contender is captured in a graph that rotates through `operand_sets`. Every round replays all the graphs,
+    starting from a different one, so that drifting clocks favour none.
+    """
+    medians = _race_graphs(calls, operand_sets, rounds)
+    torch.cuda.empty_cache()  # the pools of dead graphs are not reused, and a later capture could not free them
+    return medians
+
+
+def rotated(items: Sequence[T], turns: int) -> list[T]:
+    first = turns % len(items)
+    return [*items[first:], *items[:first]]
+
+
+def copy_bandwidth_gb_s() -> float:
+    """Bytes read and written in a second by a large copy. It runs eagerly, as a graph's copy node is slower."""
+    free_bytes, _ = torch.cuda.mem_get_info()
+    source = torch.zeros(min(2**31, free_bytes // 4), dtype=torch.uint8, device="cuda")
+    copy = functools.partial(torch.empty_like(source).copy_, source)
+    return 2 * source.nbytes / statistics.median(_elapsed_us(copy) for _ in range(ROUNDS)) / 1e3
+
+
+def _race_graphs(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int) -> dict[str, float]:
+    # Every graph lives to the end, since destroying one may free the cuBLAS workspace that the others use.
+    one_pass = {name: _capture(call, operand_sets) for name, call in calls.items()}
+    passes = {name: _passes(_elapsed_us(graph.replay), len(operand_sets)) for name, graph in one_pass.items()}
+    graphs = {
+        name: _capture(call, [*operand_sets] * passes[name]) if passes[name] > 1 else one_pass[name]
+        for name, call in calls.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(rounds):
+        for name in rotated(list(calls), turn):
+            samples[name].append(_elapsed_us(graphs[name].replay) / (passes[name] * len(operand_sets)))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _passes(pass_us: float, calls_per_pass: int) -> int:
+    wanted = math.ceil(REPLAY_US / max(pass_us, 1.0))
+    return max(1, min(wanted, MAX_CALLS_PER_GRAPH // calls_per_pass))
+
+
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _capture(call: Call, operand_sets: OperandSets) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        call(*operand_sets[0])  # compiles, and allocates what a library keeps for each stream
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            for operands in operand_sets:
+                call(*operands)
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def _elapsed_us(enqueue: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    enqueue()  # keeps the GPU busy while the host enqueues the timed run
+    start.record()
+    enqueue()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
