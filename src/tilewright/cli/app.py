@@ -1,0 +1,56 @@
+"""The command line's entry point: its commands, and how it ends."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+import tilewright as tw
+from tilewright.cli.arguments import CommandError
+from tilewright.cli.bench import bench
+from tilewright.cli.demo import demo
+from tilewright.cli.explain import explain
+from tilewright.cli.selftest import selftest
+
+# Typer exports no name for this class, which is click's in some releases and its own in others.
+_UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+for command in (demo, bench, explain, selftest):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tilewright {tw.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Matrix multiplication for PyTorch on one persistent kernel engine."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exit with 0 on success, 1 if a check failed, and 2 if the command could not start."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        status = typer.main.get_command(app).main(arguments or ["--help"], "tilewright", standalone_mode=False)
+    except CommandError as error:
+        _refuse(str(error))
+    except _UsageError as error:
+        command_path = error.ctx.command_path if error.ctx else "tilewright"
+        _refuse(f"{error.format_message()} (see `{command_path} --help`)")
+    sys.exit(status or 0)
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,150 @@
+"""`tilewright bench`: race tilewright against torch."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from tilewright.bench.cases import LAYOUTS
+from tilewright.bench.environment import gpu_backends, measure_environment
+from tilewright.bench.results import Report, SuiteResult
+from tilewright.bench.runner import compile_suites, run_suite, step_count
+from tilewright.bench.suites import RANDOM_SIZES, SUITES, Race, Suite, random_suite, shapes_suite
+from tilewright.cli import arguments, terminal
+from tilewright.cli.arguments import CommandError, number_option
+from tilewright.cli.tables import print_suite
+from tilewright.problem import BACKENDS
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def bench(
+    targets: Annotated[
+        list[str], typer.Argument(metavar="SUITE|MxNxK", help=f"Shapes, or suites: {', '.join(SUITES)}.")
+    ],
+    backend: Annotated[
+        str | None,
+        typer.Option(help=f"Ours: {', '.join(BACKENDS)}. By default hopper on Hopper, and triton elsewhere."),
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help=f"{arguments.DTYPE_HELP} By default bf16.")] = None,
+    layout: Annotated[str | None, typer.Option(help=f"{arguments.LAYOUT_HELP} By default each case's own.")] = None,
+    seed: Annotated[int, number_option("For the random suite: which shapes it draws.")] = 0,
+    count: Annotated[int, number_option("For the random suite: how many shapes.")] = 100,
+    multiple_of: Annotated[int, number_option("For the random suite: round sizes up to multiples of this.")] = 1,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Store the results, after every case.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the ratios: .png, .svg or .pdf.")] = None,
+) -> None:
+    """Race tilewright against torch on this GPU.
+
+    Every result is first checked against float64. Times are medians of interleaved CUDA graph replays over
+    rotating operands. A speedup is the baseline's time over ours.
+    """
+    suites = _select_suites(targets, _random_suite(seed, count, multiple_of))
+    changes: dict[str, Any] = {}
+    if dtype is not None:
+        changes["dtype"] = arguments.select_dtype(dtype)
+    if layout is not None:
+        changes["layout"] = arguments.one_of("--layout", layout, LAYOUTS)
+    if backend is not None:
+        arguments.one_of("--backend", backend, BACKENDS)
+    if json is not None:
+        arguments.check_writable("--json", json)
+    if plot is not None:
+        _check_plot(plot, json, suites)
+    run_and_report([_with_changes(suite, changes) for suite in suites], select_backend(backend), json, plot)
+
+
+def select_backend(backend: str | None) -> str:
+    if not torch.cuda.is_available():
+        raise CommandError("bench times kernels on a GPU, and torch finds none; demo, explain and selftest need no GPU")
+    available = gpu_backends()
+    if not available:
+        raise CommandError("bench needs Triton, which is not installed; install the one that your torch was built with")
+    if backend == "hopper" and backend not in available:
+        raise CommandError(f"--backend 'hopper' cannot run on {torch.cuda.get_device_name()}; use triton")
+    return backend or available[0]
+
+
+def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = None, plot: Path | None = None) -> None:
+    console = terminal.output()
+    report = Report(measure_environment(), backend)
+    console.print(f"{report.environment}\nours is backend={backend!r}; a speedup is the baseline's time over ours")
+    with terminal.progress_bar() as progress:
+        progress.add_task("compiling kernels", total=None)
+        compile_suites(suites, backend)
+    for suite in suites:
+        result = _run_with_progress(suite, report, json)
+        print_suite(console, result, report.environment.bandwidth_gb_s)
+        if not result.complete:
+            break
+    if plot is not None and any(suite.rows for suite in report.suites):
+        from tilewright.bench.plot import write_plot  # matplotlib is optional
+
+        write_plot(report, plot)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> SuiteResult:
+    result = SuiteResult(suite.name, suite.description)
+    report.suites.append(result)
+
+    def store() -> None:
+        if json is not None:
+            report.write_json(json)
+
+    with terminal.progress_bar() as progress:
+        task = progress.add_task(suite.name, total=step_count(suite))
+
+        def after_step() -> None:
+            store()
+            progress.update(task, advance=1, refresh=True)
+
+        run_suite(suite, report.backend, result, after_step)
+    store()
+    return result
+
+
+def _random_suite(seed: int, count: int, multiple_of: int) -> Race:
+    if not 1 <= multiple_of <= RANDOM_SIZES[1]:
+        raise CommandError(f"--multiple-of {multiple_of} is out of range; pass 1 to {RANDOM_SIZES[1]}")
+    return random_suite(seed, arguments.at_least("--count", count, 1), multiple_of)
+
+
+def _select_suites(targets: Sequence[str], random: Race) -> list[Suite]:
+    """Each named suite once, and then the shapes as one more."""
+    known = SUITES | {random.name: random}
+    suites, cases = [], []
+    for target in dict.fromkeys(targets):
+        if target in known:
+            suites.append(known[target])
+        elif target[:1].isdigit():
+            cases.append(arguments.parse_shape(target))
+        else:
+            raise CommandError(f"suite {target!r} is unknown; use one of {', '.join(known)}, or a shape as MxNxK")
+    return [*suites, shapes_suite(cases)] if cases else suites
+
+
+def _with_changes(suite: Suite, changes: dict[str, Any]) -> Suite:
+    if not isinstance(suite, Race):
+        return suite
+    return suite._replace(cases=tuple(replace(case, **changes) for case in suite.cases))
+
+
+def _check_plot(plot: Path, json: Path | None, suites: Sequence[Suite]) -> None:
+    named = f"--plot {str(plot)!r}"
+    if plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise CommandError(f"{named} has no known picture format; end it in one of {', '.join(PLOT_SUFFIXES)}")
+    if not any(isinstance(suite, Race) for suite in suites):
+        raise CommandError(f"{named} would be empty, as these suites race no shapes; add one that does, or drop it")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise CommandError(f"{named} needs matplotlib; run `pip install matplotlib`")
+    arguments.check_writable("--plot", plot)
+    if json is not None and json.resolve() == plot.resolve():
+        raise CommandError(f"{named} is the --json file too; give each its own")

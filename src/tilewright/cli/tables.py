@@ -1,0 +1,118 @@
+"""Print results as tables that fit the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tilewright.bench.cases import Case
+from tilewright.bench.results import Row, SuiteResult
+
+# With fewer operations for each byte moved, a product is limited by memory on any recent card.
+_MEMORY_BOUND_FLOPS_PER_BYTE = 100
+_NO_LIMIT = 10_000
+
+
+class Column(NamedTuple):
+    header: str
+    cells: Sequence[str]
+    numeric: bool = True
+
+
+def print_columns(console: Console, key: Column, *groups: Sequence[Column]) -> None:
+    """One table if it fits, and otherwise one for each group of columns, with `key` first in each."""
+    whole = _table([key, *(column for group in groups for column in group)])
+    fits = console.measure(whole, options=console.options.update_width(_NO_LIMIT)).maximum <= console.width
+    for table in [whole] if fits else [_table([key, *group]) for group in groups if group]:
+        if console.is_terminal:
+            console.print(table)
+        else:  # no padding at the ends of lines
+            for line in console.render_lines(table, pad=False):
+                console.print("".join(segment.text for segment in line).rstrip())
+        console.print()
+
+
+def case_column(cases: Sequence[Case]) -> Column:
+    return Column("MxNxK", [f"{case.title}\n  {case}" if case.title else str(case) for case in cases], numeric=False)
+
+
+def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> None:
+    console.print(f"\n{suite.name}: {suite.description}\n", style="bold")
+    if suite.rows:
+        key = case_column([row.case for row in suite.rows])
+        print_columns(console, key, _speed_columns(suite, bandwidth_gb_s), _plan_columns(suite.rows))
+    if suite.figures:
+        names = Column("figure", [figure.name for figure in suite.figures], numeric=False)
+        values = Column("value", [f"{round(figure.value, 2):g} {figure.unit}" for figure in suite.figures])
+        print_columns(console, names, [values, Column("how", [each.detail for each in suite.figures], numeric=False)])
+    for name, summary in suite.summaries.items():
+        timed = f" over {summary.cases} of {len(suite.rows)} cases" if summary.cases < len(suite.rows) else ""
+        console.print(
+            f"{_ratio_header(suite, name)}: geomean {summary.geomean:.3f}{timed}, "
+            f"worst {summary.worst:.3f} at {summary.worst_case}"
+        )
+    for failure in suite.failures:
+        console.print(f"FAILED {failure}", style="bold red", soft_wrap=True)
+
+
+def _table(columns: Sequence[Column]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for column in columns:
+        table.add_column(
+            column.header, justify="right" if column.numeric else "left", overflow="fold", no_wrap=column.numeric
+        )
+    for cells in zip(*(column.cells for column in columns), strict=True):
+        table.add_row(*cells)
+    return table
+
+
+def _speed_columns(suite: SuiteResult, bandwidth_gb_s: float) -> list[Column]:
+    rows = suite.rows
+    baselines = dict.fromkeys(name for row in rows for name, each in row.timings.items() if each.role == "baseline")
+    times = [Column(f"{name}\nus", [_time(row, name) for row in rows]) for name in (*baselines, "ours")]
+    ratios = [
+        Column(
+            _ratio_header(suite, name).replace(" ", "\n"),
+            [f"{row.ratios[name]:.2f}" if name in row.ratios else "" for row in rows],
+        )
+        for name in suite.summaries
+    ]
+    return [*times, *ratios, _rate_column(rows, bandwidth_gb_s)]
+
+
+def _ratio_header(suite: SuiteResult, name: str) -> str:
+    role = next(row.timings[name].role for row in suite.rows if name in row.timings)
+    return f"{name} /ours" if role == "reference" else f"{name} speedup"
+
+
+def _time(row: Row, name: str) -> str:
+    return f"{row.timings[name].us:.1f}" if name in row.timings else "failed"
+
+
+def _rate_column(rows: Sequence[Row], bandwidth_gb_s: float) -> Column:
+    timed = [(row.case, row.timings.get("ours")) for row in rows]
+    if all(case.flops < _MEMORY_BOUND_FLOPS_PER_BYTE * case.bytes_moved for case, _ in timed):
+        shares = [f"{case.bytes_moved / ours.us / 1e3 / bandwidth_gb_s:.0%}" if ours else "" for case, ours in timed]
+        return Column("share of\nbandwidth", shares)
+    return Column("ours\nTFLOP/s", [f"{case.flops / ours.us / 1e6:.0f}" if ours else "" for case, ours in timed])
+
+
+def _plan_columns(rows: Sequence[Row]) -> list[Column]:
+    timings = [row.timings.get("ours") for row in rows]
+    if not any(timings):
+        return []
+    predicted = [f"{ours.predicted_us:.1f}" if ours else "" for ours in timings]
+    return [Column("predicted\nus", predicted), Column("what ran", [_what_ran(row) for row in rows], numeric=False)]
+
+
+def _what_ran(row: Row) -> str:
+    """Our plan, and that of any other contender of ours that chose differently."""
+    ours = row.timings.get("ours")
+    if ours is None:
+        return ""
+    others = [f"{name}: {each.plan}" for name, each in row.timings.items() if each.plan not in (None, ours.plan)]
+    return "; ".join([str(ours.plan), *others])

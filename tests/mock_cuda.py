@@ -1,0 +1,92 @@
+"""Stand-ins for torch.cuda's streams, graphs and events, so that the benchmarks run on a CPU.
+
+Time is simulated. It passes only in `MockCuda.launch`, which a graph under capture records instead.
+"""
+
+import contextlib
+import types
+
+import torch
+
+GRAPH_LAUNCH_US = 4.0
+
+
+class MockCuda:
+    def __init__(self, monkeypatch):
+        self.now_us = 0.0
+        self.stream = None
+        self.capturing = None
+        self.replays = []
+        """The kernels of each replay, as (name, microseconds) pairs."""
+        self.broken = False
+        card = types.SimpleNamespace(name="Mock H100", multi_processor_count=132)
+        replacements = {
+            "CUDAGraph": lambda: _Graph(self),
+            "Event": lambda enable_timing: _Event(self),
+            "Stream": lambda device: object(),
+            "stream": self._use_stream,
+            "synchronize": self._synchronize,
+            "empty_cache": self._synchronize,
+            "is_available": lambda: True,
+            "current_device": lambda: 0,
+            "get_device_name": lambda: card.name,
+            "get_device_properties": lambda device: card,
+            "get_device_capability": lambda: (9, 0),
+        }
+        for name, replacement in replacements.items():
+            monkeypatch.setattr(torch.cuda, name, replacement)
+
+    def launch(self, name, us):
+        if self.capturing is None:
+            self.now_us += us
+        else:
+            self.capturing.kernels.append((name, us))
+
+    @contextlib.contextmanager
+    def _use_stream(self, stream):
+        previous, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = previous
+
+    def _synchronize(self):
+        assert self.capturing is None, "CUDA forbids this during a capture"
+        if self.broken:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+class _Graph:
+    def __init__(self, cuda):
+        self.cuda = cuda
+        self.kernels = []
+
+    def capture_begin(self):
+        assert self.cuda.stream is not None, "CUDA cannot capture the default stream"
+        assert self.cuda.capturing is None
+        self.cuda.capturing = self
+
+    def capture_end(self):
+        assert self.cuda.capturing is self
+        self.cuda.capturing = None
+
+    def replay(self):
+        assert self.cuda.capturing is None
+        self.cuda.replays.append(self.kernels)
+        self.cuda.now_us += GRAPH_LAUNCH_US + sum(us for _, us in self.kernels)
+
+
+class _Event:
+    def __init__(self, cuda):
+        self.cuda = cuda
+        self.reached = False
+
+    def record(self):
+        self.at_us = self.cuda.now_us
+
+    def synchronize(self):
+        self.reached = True
+
+    def elapsed_time(self, end):
+        assert end.reached
+        return (end.at_us - self.at_us) / 1e3
