@@ -44,5 +44,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev]"
+	$(INSTALL) ".[dev,interpreter,plot]"
 	touch $@ $(VENV)/.installed
