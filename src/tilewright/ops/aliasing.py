@@ -1,0 +1,106 @@
+"""Whether an output shares memory with itself or with another tensor of the call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+_SEARCH_LIMIT = 100_000
+"""The most candidates that the exact test may try. Views made by slicing need a handful."""
+
+
+class _Layout(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+
+def check_aliasing(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor | None, preact_out: Tensor | None
+) -> None:
+    """Raise if an output overlaps another tensor, but for `c` being exactly `out`."""
+    if out is not None:
+        _check_apart("out", out, (a, b, bias, None if c is out else c, preact_out))
+    if preact_out is not None:
+        _check_apart("preact_out", preact_out, (a, b, bias, c))
+
+
+def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two indices of a strided tensor reach the same element."""
+    if 0 in sizes:
+        return False
+    dims = sorted((stride, size) for stride, size in zip(strides, sizes, strict=True) if size > 1)
+    reach = 0
+    for count, (stride, size) in enumerate(dims):
+        if stride <= reach:
+            # This dimension steps into the span of the finer ones, and may still fall into their gaps.
+            finer_strides, finer_sizes = (tuple(dim[field] for dim in dims[:count]) for field in (0, 1))
+            first = _Layout(finer_sizes, finer_strides, 1)
+            rest = _Layout((size - 1, *finer_sizes), (stride, *finer_strides), 1)
+            if _intersect(first, rest, stride):
+                return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _check_apart(name: str, output: Tensor, others: tuple[Tensor | None, ...]) -> None:
+    storage = output.untyped_storage()
+    start = storage.data_ptr()
+    end = start + storage.nbytes()
+    for index, other in enumerate(others):
+        if other is not None:
+            storage = other.untyped_storage()
+            other_start = storage.data_ptr()
+            if other_start < end and start < other_start + storage.nbytes():
+                _check_neighbours(name, output, ("a", "b", "bias", "c", "preact_out")[index], other)
+
+
+def _check_neighbours(name: str, output: Tensor, other_name: str, other: Tensor) -> None:
+    """The exact test, for two views of one buffer."""
+    distance = other.data_ptr() - output.data_ptr()
+    may_coincide = name == "out" and other_name == "c"
+    same_start = distance == 0 and other.dtype == output.dtype
+    if may_coincide and same_start and _layout(other.expand_as(output)) == _layout(output):
+        return
+    if _intersect(_layout(output), _layout(other), distance):
+        cure = (
+            "pass out itself as c, or a copy" if may_coincide else f"pass a separate buffer, or a copy of {other_name}"
+        )
+        raise ValueError(f"{name} ({_describe(output)}) overlaps {other_name} ({_describe(other)}); {cure}")
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    sizes = tuple(tensor.shape)
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(sizes, tensor.stride(), strict=True))
+    return _Layout(sizes, strides, tensor.element_size())
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"shape {list(tensor.shape)}, strides {list(tensor.stride())}, offset {tensor.storage_offset()}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _intersect(first: _Layout, second: _Layout, distance: int) -> bool:
+    """Whether two layouts share a byte when the second starts `distance` bytes after the first."""
+    base = 1 + abs(distance)  # numpy refuses a null address
+    try:
+        return bool(np.shares_memory(_phantom(first, base), _phantom(second, base + distance), _SEARCH_LIMIT))
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _phantom(layout: _Layout, address: int) -> np.ndarray:
+    """An array that describes memory without owning any. Its elements must never be read."""
+    interface = {
+        "version": 3,
+        "data": (address, True),
+        "typestr": f"|V{layout.itemsize}",
+        "shape": layout.sizes,
+        "strides": tuple(stride * layout.itemsize for stride in layout.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

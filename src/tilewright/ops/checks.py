@@ -1,0 +1,248 @@
+"""Argument checks. They read metadata only, so they also run on meta and fake tensors and under Dynamo."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.activations import resolve
+from tilewright.ops.aliasing import overlaps_itself
+from tilewright.plan import Plan, Request
+from tilewright.problem import (
+    ACTIVATIONS,
+    BACKENDS,
+    GATED_ACTIVATIONS,
+    INPUT_DTYPES,
+    MAX_DIMENSION,
+    SCHEDULES,
+    Gated,
+    dtype_name,
+)
+
+_ADDEND_DTYPES = (*INPUT_DTYPES, torch.float64)
+_ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
+
+
+class Options(NamedTuple):
+    """The caller's keywords, as given."""
+
+    activation: str | Gated | None = None
+    out_dtype: torch.dtype | None = None
+    sms: int | None = None
+    schedule: str | Plan = "auto"
+    batch_invariant: bool = False
+    backend: str = "auto"
+
+
+class Checked(NamedTuple):
+    """What follows from a valid call."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    preact_shape: tuple[int, ...]
+    activation: str | Gated | None
+    """A plain name or a `Gated`, never a name such as `swiglu`."""
+    request: Request
+
+
+def check_matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    out: Tensor | None,
+    preact_out: Tensor | None,
+    alpha: float,
+    beta: float,
+    options: Options,
+) -> Checked:
+    """Raise ValueError or TypeError for any call that is wrong whatever the tensors' addresses are."""
+    _check_tensors(a, b, bias, c, out, preact_out)
+    _check_factor("alpha", alpha)
+    _check_factor("beta", beta)
+    activation = _check_activation(options.activation)
+    dtype = _result_dtype(a, out, options.out_dtype)
+    request = _check_request(options, a.device)
+
+    preact_shape = _product_shape(a.shape, b.shape)
+    n = b.shape[-1] if b.dim() > 1 else 1
+    shape = preact_shape
+    if isinstance(activation, Gated):
+        if n % 2 != 0:
+            raise ValueError(
+                f"activation={options.activation!r} pairs gate and up columns, but b has shape {list(b.shape)}, "
+                f"so N = {n} is odd; pass an even number of columns"
+            )
+        shape = (*preact_shape[:-1], n // 2)
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != n):
+        raise ValueError(f"bias has shape {list(bias.shape)}; pass shape [{n}], or pass any other addend as c")
+    if c is not None and not _broadcasts_to(c.shape, shape):
+        raise ValueError(f"c has shape {list(c.shape)}; pass one that broadcasts to the result's, {list(shape)}")
+    if out is not None:
+        _check_output("out", out, shape)
+    if preact_out is not None:
+        _check_output("preact_out", preact_out, preact_shape)
+    return Checked(shape, dtype, preact_shape, activation, request)
+
+
+def _check_tensors(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor | None, preact_out: Tensor | None
+) -> None:
+    _check_tensor("a", a, INPUT_DTYPES, a)
+    _check_tensor("b", b, INPUT_DTYPES, a)
+    if a.dtype != b.dtype:
+        raise TypeError(f"a has dtype {dtype_name(a.dtype)} and b has {dtype_name(b.dtype)}; convert one with .to()")
+    for name, tensor, dtypes in (
+        ("bias", bias, _ADDEND_DTYPES),
+        ("c", c, _ADDEND_DTYPES),
+        ("out", out, INPUT_DTYPES),
+        ("preact_out", preact_out, INPUT_DTYPES),
+    ):
+        if tensor is not None:
+            _check_tensor(name, tensor, dtypes, a)
+
+
+def _check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} has type {type(tensor).__name__}; pass a torch.Tensor")
+    if tensor.is_nested:
+        raise TypeError(f"{name} is a nested tensor; pass a dense one, such as {name}.values()")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; pass a strided tensor, such as {name}.to_dense()")
+    if tensor.dtype not in dtypes:
+        names = ", ".join(dtype_name(dtype) for dtype in dtypes)
+        raise TypeError(f"{name} has dtype {dtype_name(tensor.dtype)}; use one of {names}")
+    if tensor.device != a.device:
+        raise ValueError(f"{name} is on {tensor.device} and a is on {a.device}; move them to one device with .to()")
+
+
+def _check_factor(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
+        raise TypeError(f"{name}={value!r} is not a real number; pass a Python float")
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...], otherwise: str = "") -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name}={value!r} is not a name; use one of {', '.join(choices)}{otherwise}")
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown; use one of {', '.join(choices)}{otherwise}")
+
+
+def _check_activation(activation: str | Gated | None) -> str | Gated | None:
+    if activation is not None and not isinstance(activation, Gated):
+        _check_choice("activation", activation, _ACTIVATION_NAMES, ", or a tw.Gated")
+    return resolve(activation)
+
+
+def _result_dtype(a: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out_dtype is None:
+        return a.dtype if out is None else out.dtype
+    if not isinstance(out_dtype, torch.dtype) or out_dtype not in INPUT_DTYPES:
+        raise TypeError(f"out_dtype={out_dtype!r} is not supported; use one of {', '.join(map(str, INPUT_DTYPES))}")
+    if out is not None and out.dtype != out_dtype:
+        raise ValueError(f"out_dtype={out_dtype} contradicts out, which has dtype {out.dtype}; leave out_dtype unset")
+    return out_dtype
+
+
+def _check_request(options: Options, device: torch.device) -> Request:
+    sms, schedule, batch_invariant, backend = options.sms, options.schedule, options.batch_invariant, options.backend
+    if sms is not None:
+        if isinstance(sms, bool) or not isinstance(sms, (int, Integral, torch.SymInt)):
+            raise TypeError(f"sms={sms!r} is not an integer; pass a count of SMs, or None for all")
+        if sms < 0:
+            raise ValueError(f"sms={sms} is negative; pass a count of SMs, or None for all")
+        sms = None if sms == 0 else sms if isinstance(sms, torch.SymInt) else int(sms)
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant={batch_invariant!r} is not a bool; pass True or False")
+    _check_choice("backend", backend, BACKENDS)
+
+    if isinstance(schedule, Plan):
+        if backend not in ("auto", schedule.backend):
+            raise ValueError(
+                f"backend={backend!r} contradicts schedule, a plan for {schedule.backend!r}; leave backend unset"
+            )
+        runner, splits_k = schedule.backend, schedule.schedule == "split_k"
+    else:
+        _check_choice("schedule", schedule, SCHEDULES, ", or a plan from tw.explain")
+        if backend == "torch" and schedule != "auto":
+            raise ValueError(f"backend='torch' cannot run schedule={schedule!r}; leave one of them unset")
+        runner, splits_k = backend, schedule == "split_k"
+
+    if splits_k and batch_invariant:
+        raise ValueError(
+            "schedule='split_k' adds partial sums, which batch_invariant=True forbids; use 'auto' or 'stream_k'"
+        )
+    if runner == "torch" and device.type not in ("cpu", "meta"):
+        if sms is not None:
+            raise ValueError(f"backend='torch' cannot keep to sms={sms} on a GPU; leave one of them unset")
+        if batch_invariant:
+            raise ValueError("backend='torch' cannot keep to batch_invariant=True on a GPU; leave one of them unset")
+    return Request(sms, schedule, batch_invariant, backend)
+
+
+def _product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    for name, shape in (("a", a), ("b", b)):
+        if len(shape) == 0:
+            raise ValueError(f"{name} has shape []; pass a vector, a matrix or a batch of matrices")
+    depth = b[-2] if len(b) > 1 else b[0]
+    if a[-1] != depth:
+        raise ValueError(
+            f"a has shape {list(a)} and b has shape {list(b)}; make their K sizes, {a[-1]} and {depth}, equal"
+        )
+    batch = _broadcast_batch(a, b)
+    rows, columns = tuple(a[-2:-1]), tuple(b[-1:]) if len(b) > 1 else ()
+    if _are_concrete(a, b):
+        _check_limits(a, b, batch, rows)
+    return (*batch, *rows, *columns)
+
+
+def _broadcast_batch(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    left, right = tuple(a[:-2]), tuple(b[:-2])
+    if not left or not right:
+        return left or right
+    rank = max(len(left), len(right))
+    batch = []
+    for x, y in zip((1,) * (rank - len(left)) + left, (1,) * (rank - len(right)) + right, strict=True):
+        if x != 1 and y != 1 and x != y:
+            raise ValueError(
+                f"a has shape {list(a)} and b has shape {list(b)}, whose batch sizes {x} and {y} do not broadcast; "
+                "make them equal, or one of them 1"
+            )
+        batch.append(y if x == 1 else x)
+    return tuple(batch)
+
+
+def _check_limits(a: Sequence[int], b: Sequence[int], batch: tuple[int, ...], rows: tuple[int, ...]) -> None:
+    # A batch that shares one `b` runs as one tall matrix.
+    folded_rows = math.prod(batch + rows) if math.prod(b[:-2]) == 1 else 0
+    largest = max(*a, *b, math.prod(batch), folded_rows)
+    if largest > MAX_DIMENSION:
+        raise ValueError(
+            f"a has shape {list(a)} and b has shape {list(b)}, which needs a count of {largest}; split the call, "
+            "so that each dimension, the number of matrices and the rows that share one b stay below 2**31"
+        )
+
+
+def _broadcasts_to(source: Sequence[int], shape: tuple[int, ...]) -> bool:
+    spare = len(shape) - len(source)
+    return spare >= 0 and all(size == full or size == 1 for size, full in zip(source, shape[spare:], strict=True))
+
+
+def _check_output(name: str, output: Tensor, shape: tuple[int, ...]) -> None:
+    if tuple(output.shape) != shape:
+        raise ValueError(f"{name} has shape {list(output.shape)}; pass a tensor of shape {list(shape)}")
+    if _are_concrete(shape, output.stride()) and not output.is_contiguous() and overlaps_itself(shape, output.stride()):
+        raise ValueError(
+            f"{name} overlaps itself, with shape {list(shape)} and strides {list(output.stride())}; "
+            "pass a tensor whose elements are distinct, not an expanded one"
+        )
+
+
+def _are_concrete(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Comparing symbolic sizes would add guards to a compiled graph, so those are checked when it runs."""
+    return not torch.compiler.is_dynamo_compiling() and all(type(size) is int for size in (*first, *second))
