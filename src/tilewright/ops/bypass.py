@@ -1,0 +1,49 @@
+"""When a call may skip torch's dispatcher, which costs more than the rest of a launch.
+
+This runs on every call, so each test is the cheapest one that torch offers.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+
+def needs_dispatcher(*tensors: Tensor | None) -> bool:
+    """Whether anything watches the call, or a tensor is more than the memory that it points to."""
+    if (
+        is_dynamo_compiling()
+        or _is_torch_function_mode_enabled()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+    ):
+        return True
+    recording = is_grad_enabled()
+    try:
+        for tensor in tensors:
+            if tensor is not None and (
+                (type(tensor) is not Tensor and type(tensor) is not Parameter)
+                or (recording and tensor.requires_grad)
+                or tensor.is_neg()
+                or tensor.is_nested
+                or not tensor.untyped_storage().data_ptr()  # a meta tensor, or one of autograd's symbolic zeros
+            ):
+                return True
+    except RuntimeError:  # sparse and batched tensors have no storage to ask
+        return True
+    return False
+
+
+def transforms_active() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation encloses the call."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0

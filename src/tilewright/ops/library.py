@@ -1,0 +1,175 @@
+"""The operators through which autograd, `torch.compile`, functorch and tensor subclasses see a product."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.ops import eager, gradients
+from tilewright.ops.bypass import needs_dispatcher, transforms_active
+from tilewright.ops.checks import Options, check_matmul
+from tilewright.plan import Plan
+from tilewright.problem import Gated
+
+NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (backward, torch.func.grad or vjp)"
+
+_INPUTS = "Tensor a, Tensor b, Tensor? bias, Tensor? c"
+_SETTINGS = (
+    "float alpha, float beta, str? activation, float[]? gating, ScalarType? out_dtype, "
+    "SymInt? sms, str schedule, bool batch_invariant, str backend"
+)
+_library = torch.library.Library("tilewright", "DEF")
+_library.define(
+    f"matmul({_INPUTS}, ScalarType? preact_dtype, {_SETTINGS}) -> (Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.define(
+    f"matmul_out({_INPUTS}, Tensor(a!) out, Tensor(b!)? preact_out, {_SETTINGS}) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+matmul = torch.ops.tilewright.matmul.default
+"""Returns the result and the pre-activation, which is empty without `preact_dtype` and is never differentiable.
+Both operands need at least two dimensions."""
+matmul_out = torch.ops.tilewright.matmul_out.default
+"""Writes into `out` and `preact_out`, and has no gradient."""
+
+
+def encode(alpha: float, beta: float, options: Options) -> tuple[Any, ...]:
+    """The operators' trailing arguments, from checked options with a resolved activation.
+
+    A schema carries neither a `Gated` nor a `Plan`, so the one travels as four numbers and the other as text.
+    """
+    activation, out_dtype, sms, schedule, batch_invariant, backend = options
+    gating = None
+    if isinstance(activation, Gated):
+        numbers = (activation.interleaved, activation.limit or 0, activation.gate_scale, activation.up_offset)
+        activation, gating = activation.activation, [float(number) for number in numbers]
+    text = schedule._text if isinstance(schedule, Plan) else schedule
+    return float(alpha), float(beta), activation, gating, out_dtype, sms, text, batch_invariant, backend
+
+
+def _decode(arguments: tuple[Any, ...]) -> tuple[float, float, Options]:
+    alpha, beta, activation, gating, out_dtype, sms, schedule, batch_invariant, backend = arguments
+    if gating is not None:
+        activation = _gated(activation, *gating)
+    if schedule.startswith("["):
+        schedule = _plan(schedule)
+    return alpha, beta, Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
+
+
+_plan = functools.lru_cache(maxsize=256)(Plan._from_text)
+
+
+@functools.lru_cache(maxsize=256)
+def _gated(activation: str, interleaved: float, limit: float, gate_scale: float, up_offset: float) -> Gated:
+    return Gated(
+        activation, interleaved=bool(interleaved), limit=limit or None, gate_scale=gate_scale, up_offset=up_offset
+    )
+
+
+def _run(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, preact_dtype: torch.dtype | None, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    if preact_dtype is None:
+        return eager.run(a, b, bias, c, None, None, *_decode(settings)), a.new_empty(0)
+    batch = a.shape[:-2] if b.dim() == 2 else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    preact = a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=preact_dtype)
+    return eager.run(a, b, bias, c, None, preact, *_decode(settings)), preact
+
+
+def _run_fake(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, preact_dtype: torch.dtype | None, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    checked = check_matmul(a, b, bias, c, None, None, *_decode(settings))
+    preact = a.new_empty(0) if preact_dtype is None else a.new_empty(checked.preact_shape, dtype=preact_dtype)
+    return a.new_empty(checked.shape, dtype=checked.dtype), preact
+
+
+def _run_out(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor, preact_out: Tensor | None, *settings: Any
+) -> None:
+    eager.run(a, b, bias, c, out, preact_out, *_decode(settings))
+
+
+def _run_out_fake(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor, preact_out: Tensor | None, *settings: Any
+) -> None:
+    check_matmul(a, b, bias, c, out, preact_out, *_decode(settings))
+
+
+def _run_batched(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[tuple[Tensor, ...], Any]:
+    """Under `vmap`, the mapped dimension becomes the outermost batch dimension."""
+    tensors, rest = arguments[:4], arguments[4:]
+    a_dim, b_dim, bias_dim, c_dim = dims[:4]
+    if bias_dim is not None or (a_dim is None and b_dim is None):
+        # One call has one bias, and takes its batch from the operands alone.
+        calls = [
+            apply(*(t if dim is None else t.select(dim, index) for t, dim in zip(tensors, dims, strict=False)), *rest)
+            for index in range(info.batch_size)
+        ]
+        return tuple(torch.stack(outputs) for outputs in zip(*calls, strict=True)), (0, 0)
+
+    a, b, bias, c = tensors
+    rank = max(a.dim() - (a_dim is not None), b.dim() - (b_dim is not None))
+    a, b, c = (
+        t if dim is None else t.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - t.dim()))]
+        for t, dim in ((a, a_dim), (b, b_dim), (c, c_dim))
+    )
+    return apply(a, b, bias, c, *rest), (0, None if rest[0] is None else 0)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    a, b, bias, c, preact_dtype = inputs[:5]
+    ctx.call = gradients.describe(a, b, bias, c, *_decode(inputs[5:]))
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    if ctx.call.options.activation is not None:
+        ctx.save_for_backward(a, b, bias, None if preact_dtype is None else output[1])
+    else:
+        ctx.save_for_backward(
+            a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, None, None
+        )
+
+
+def _backward(ctx: Any, grad: Tensor | None, _grad_preact: Tensor | None) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad
+    grads = () if grad is None else gradients.backward(_multiply, ctx.call, ctx.saved_tensors, needed[:4], grad)
+    return grads + (None,) * (len(needed) - len(grads))
+
+
+def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, options: Options) -> Tensor:
+    if not needs_dispatcher(a, b, bias):
+        return eager.run(a, b, bias, None, None, None, alpha, 1.0, options)
+    return apply(a, b, bias, None, None, *encode(alpha, 1.0, options))[0]
+
+
+class _TransformableMatmul(torch.autograd.Function):
+    """The operator with the same gradient, in the form that `torch.func` can transform."""
+
+    forward = staticmethod(lambda *arguments: matmul(*arguments))
+    setup_context = staticmethod(_setup_context)
+    backward = staticmethod(_backward)
+    vmap = staticmethod(_run_batched)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+
+def apply(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Call the `matmul` operator in the way that the active transforms can differentiate."""
+    if not torch.compiler.is_dynamo_compiling() and transforms_active():
+        return _TransformableMatmul.apply(*arguments)
+    return matmul(*arguments)
+
+
+_library.impl("matmul", _run, "CompositeExplicitAutograd")
+_library.impl("matmul_out", _run_out, "CompositeExplicitAutograd")
+torch.library.register_fake(matmul, _run_fake, lib=_library)
+torch.library.register_fake(matmul_out, _run_out_fake, lib=_library)
+torch.library.register_autograd(matmul, _backward, setup_context=_setup_context, lib=_library)
+torch.library.register_vmap(matmul, _run_batched, lib=_library)

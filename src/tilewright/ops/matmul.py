@@ -1,0 +1,162 @@
+"""The public dense products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+
+from tilewright.ops import eager, traced
+from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.checks import Options
+from tilewright.plan import Plan
+from tilewright.problem import INPUT_DTYPES, Device, Gated
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | Gated | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    preact_out: Tensor | None = None,
+    sms: int | None = None,
+    schedule: str | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32, and round it once.
+
+    Gradients flow to `a`, `b`, `bias` and `c`, and their products keep `backend`, `sms`, `batch_invariant` and a named
+    `schedule`. Under autocast, `a`, `b` and `bias` are cast first, unless `out` is given.
+
+    Args:
+        a: `[..., M, K]` or `[K]`, in bf16, fp16 or fp32, with any strides. fp32 follows torch's TF32 setting.
+        b: `[..., K, N]` or `[K]`, in the dtype of `a`. Batch dimensions broadcast as in `torch.matmul`.
+        bias: `[N]`, in any float dtype.
+        activation: `relu`, `gelu`, `gelu_tanh` or `silu`; or a gated one, which leaves N/2 columns: `swiglu`,
+            `geglu`, `geglu_tanh` (gate columns first), or a `Gated`.
+        c: An addend in any float dtype that broadcasts to the result. It may be `out`.
+        alpha: Scales the product.
+        beta: Scales `c`. With 0, `c` is not read.
+        out: Receives the result and sets its dtype. Any strides will do that overlap neither themselves nor an input.
+            It cannot be used when a gradient is needed.
+        out_dtype: bf16, fp16 or fp32; by default the dtype of `a`.
+        preact_out: Receives `alpha * (a @ b) + bias`, for a hand-written backward. No gradient flows through it.
+        sms: Use at most this many SMs. None, 0 or more than the card has means all.
+        schedule: `auto`, `data_parallel`, `split_k`, `stream_k`, or a `Plan` from `explain`, to pin it.
+        batch_invariant: Make the bits of each row of the result, and of the gradient of `a`, independent of the
+            other rows and of `sms`.
+        backend: `auto`, `hopper`, `triton` or `torch`. A named backend runs or raises.
+
+    Returns:
+        `out`, or a new contiguous tensor.
+
+    Raises:
+        TypeError, ValueError: For a wrong argument, before anything is launched.
+
+    Example:
+        >>> x, w = torch.randn(4, 8), torch.randn(8, 6)
+        >>> matmul(x, w, activation="swiglu").shape
+        torch.Size([4, 3])
+    """
+    if out is None and _is_any_autocast_enabled():
+        a, b, bias = _autocast(a), _autocast(b), _autocast(bias)
+    options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
+    if needs_dispatcher(a, b, bias, c, out, preact_out):
+        return traced.run(a, b, bias, c, out, preact_out, alpha, beta, options)
+    return eager.run(a, b, bias, c, out, preact_out, alpha, beta, options)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | Gated | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    preact_out: Tensor | None = None,
+    sms: int | None = None,
+    schedule: str | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """`matmul(x, weight.mT, bias=bias, ...)`, for a weight of shape `[N, K]` as `torch.nn.Linear` keeps it.
+
+    Nothing is copied, and the weight's gradient has the weight's layout. The keywords are those of `matmul`, whose
+    errors call `x` and `weight.mT` by the names `a` and `b`.
+    """
+    return matmul(
+        x,
+        weight.mT if isinstance(weight, Tensor) and weight.dim() > 1 else weight,
+        bias=bias,
+        activation=activation,
+        c=c,
+        alpha=alpha,
+        beta=beta,
+        out=out,
+        out_dtype=out_dtype,
+        preact_out=preact_out,
+        sms=sms,
+        schedule=schedule,
+        batch_invariant=batch_invariant,
+        backend=backend,
+    )
+
+
+def explain(
+    a: Tensor,
+    b: Tensor,
+    *,
+    device: str | Device | torch.device | None = None,
+    bias: Tensor | None = None,
+    activation: str | Gated | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    preact_out: Tensor | None = None,
+    sms: int | None = None,
+    schedule: str | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Plan:
+    """The plan by which `matmul` would run these arguments. Nothing is computed, so meta tensors will do.
+
+    `str(plan)` gives the reasons and the runners-up, and `matmul(..., schedule=plan)` pins it.
+
+    Args:
+        device: The card to plan for: a name such as `h100`, which needs no GPU, or a torch device. By default, that
+            of the tensors. The other arguments are those of `matmul`.
+
+    Example:
+        >>> a = torch.empty(1100, 4096, dtype=torch.bfloat16, device="meta")
+        >>> b = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+        >>> explain(a, b, device="h100", schedule="stream_k").backend
+        'hopper'
+    """
+    if out is None and _is_any_autocast_enabled():
+        a, b, bias = _autocast(a), _autocast(b), _autocast(bias)
+    options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
+    return eager.plan_for(a, b, bias, c, out, preact_out, alpha, beta, options, device)
+
+
+def _autocast(argument: Any) -> Any:
+    """Cast a tensor as autocast casts the arguments of `linear`. Anything else is left for the checks to name."""
+    if isinstance(argument, Tensor) and argument.dtype in INPUT_DTYPES:
+        kind = argument.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            return argument.to(torch.get_autocast_dtype(kind))
+    return argument

@@ -1,0 +1,102 @@
+"""Express a call as operators, for whatever records or transforms it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tilewright.ops import gradients, library
+from tilewright.ops.aliasing import check_aliasing
+from tilewright.ops.bypass import needs_dispatcher, transforms_active
+from tilewright.ops.checks import Checked, Options, check_matmul
+
+
+def run(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    out: Tensor | None,
+    preact_out: Tensor | None,
+    alpha: float,
+    beta: float,
+    options: Options,
+) -> Tensor:
+    """The counterpart of `eager.run` that goes through the dispatcher."""
+    # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
+    checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
+    settings = library.encode(alpha, beta, Options(checked.activation, checked.dtype, *checked.request))
+    differentiable = _check_derivatives(a, b, bias, c, out, preact_out)
+
+    has_outputs = out is not None or preact_out is not None
+    if has_outputs and not differentiable and _can_write_in_place(out, preact_out):
+        if out is None:
+            out = a.new_empty(checked.shape, dtype=checked.dtype)
+        library.matmul_out(a, b, bias, c, out, preact_out, *settings)
+        return out
+
+    if has_outputs:
+        with torch.no_grad():
+            if not needs_dispatcher(a, b, bias, c, out, preact_out):
+                check_aliasing(a, b, bias, None if beta == 0 else c, out, preact_out)
+    preact_dtype = _preact_dtype(a, preact_out, checked, differentiable)
+    result, preact = _apply_to_matrices(a, b, bias, c, preact_dtype, settings)
+    if preact_out is not None:
+        preact_out.copy_(preact.view(checked.preact_shape))
+    if a.dim() == 1 or b.dim() == 1:
+        result = result.view(checked.shape)
+    return result if out is None else out.copy_(result)
+
+
+def _check_derivatives(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor | None, preact_out: Tensor | None
+) -> bool:
+    """Raise where a derivative would be lost. Returns whether autograd records the call."""
+    named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out), ("preact_out", preact_out))
+    # An eager call learns of tangents from autograd. An operator in a compiled graph would drop them unasked.
+    if forward_ad._current_level >= 0 and torch.compiler.is_dynamo_compiling():
+        raise NotImplementedError(library.NO_FORWARD_MODE)
+    if not torch.is_grad_enabled():
+        return False
+    tracked = [name for name, tensor in named if tensor is not None and tensor.requires_grad]
+    if tracked and out is not None:
+        raise ValueError(
+            f"out cannot be used when a gradient is needed, and {tracked[0]} has requires_grad=True; "
+            "leave out unset, or call under torch.no_grad()"
+        )
+    if "preact_out" in tracked:
+        raise ValueError("preact_out has requires_grad=True, but no gradient flows through it; pass a detached buffer")
+    return len(tracked) > 0
+
+
+def _can_write_in_place(out: Tensor | None, preact_out: Tensor | None) -> bool:
+    """Transforms and lazily negated views have rules for `copy_`, but none for an operator that mutates."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return not transforms_active() and not any(output is not None and output.is_neg() for output in (out, preact_out))
+
+
+def _preact_dtype(a: Tensor, preact_out: Tensor | None, checked: Checked, differentiable: bool) -> torch.dtype | None:
+    """The dtype of the operator's second output, which serves the caller, the backward pass, or both."""
+    wanted = None if preact_out is None else preact_out.dtype
+    if not differentiable or checked.activation is None:
+        return wanted
+    kept = gradients.preact_dtype(a.dtype, checked.dtype)
+    return kept if wanted is None or wanted == kept else torch.float32
+
+
+def _apply_to_matrices(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    preact_dtype: torch.dtype | None,
+    settings: tuple[object, ...],
+) -> tuple[Tensor, Tensor]:
+    """Give a vector its missing dimension first, so that gradients and batching rules see only matrices."""
+    if b.dim() == 1:
+        b, c = b.unsqueeze(1), None if c is None else c.unsqueeze(-1)
+    if a.dim() == 1:
+        a, c = a.unsqueeze(0), c if c is None or c.dim() == 0 else c.unsqueeze(-2)
+    return library.apply(a, b, bias, c, preact_dtype, *settings)
