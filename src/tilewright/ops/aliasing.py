@@ -14,6 +14,10 @@ _SEARCH_LIMIT = 100_000
 """The most candidates that the exact test may try. Views made by slicing need a handful."""
 
 
+class OverlapError(ValueError):
+    """An output shares memory with another tensor of the call."""
+
+
 class _Layout(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
@@ -71,7 +75,7 @@ def _check_neighbours(name: str, output: Tensor, other_name: str, other: Tensor)
         cure = (
             "pass out itself as c, or a copy" if may_coincide else f"pass a separate buffer, or a copy of {other_name}"
         )
-        raise ValueError(f"{name} ({_describe(output)}) overlaps {other_name} ({_describe(other)}); {cure}")
+        raise OverlapError(f"{name} ({_describe(output)}) overlaps {other_name} ({_describe(other)}); {cure}")
 
 
 def _layout(tensor: Tensor) -> _Layout:

@@ -42,8 +42,3 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
     except RuntimeError:  # sparse and batched tensors have no storage to ask
         return True
     return False
-
-
-def transforms_active() -> bool:
-    """Whether a `torch.func` transform or forward-mode differentiation encloses the call."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0

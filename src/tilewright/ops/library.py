@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import TransformType, get_interpreter_stack
+from torch.autograd import forward_ad
 
 from tilewright.ops import eager, gradients
-from tilewright.ops.bypass import needs_dispatcher, transforms_active
+from tilewright.ops.aliasing import OverlapError
+from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
 from tilewright.plan import Plan
 from tilewright.problem import Gated
@@ -92,7 +95,12 @@ def _run_fake(
 def _run_out(
     a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor, preact_out: Tensor | None, *settings: Any
 ) -> None:
-    eager.run(a, b, bias, c, out, preact_out, *_decode(settings))
+    try:
+        eager.run(a, b, bias, c, out, preact_out, *_decode(settings))
+    except OverlapError:
+        # Inductor drops a caller's `out = a.clone()` when nothing reads `a` afterwards, and passes `a` for both.
+        bias, c = (None if addend is None else addend.clone() for addend in (bias, c))
+        eager.run(a.clone(), b.clone(), bias, c, out, preact_out, *_decode(settings))
 
 
 def _run_out_fake(
@@ -162,9 +170,15 @@ class _TransformableMatmul(torch.autograd.Function):
 
 def apply(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Call the `matmul` operator in the way that the active transforms can differentiate."""
-    if not torch.compiler.is_dynamo_compiling() and transforms_active():
+    if not torch.compiler.is_dynamo_compiling() and _transform_differentiates():
         return _TransformableMatmul.apply(*arguments)
     return matmul(*arguments)
+
+
+def _transform_differentiates() -> bool:
+    """An operator's own gradient fails under `torch.func.grad`, and drops forward-mode tangents without a word."""
+    transforms = get_interpreter_stack() or ()
+    return forward_ad._current_level >= 0 or any(transform.key() == TransformType.Grad for transform in transforms)
 
 
 _library.impl("matmul", _run, "CompositeExplicitAutograd")

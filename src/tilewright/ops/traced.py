@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from tilewright.ops import gradients, library
 from tilewright.ops.aliasing import check_aliasing
-from tilewright.ops.bypass import needs_dispatcher, transforms_active
+from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Checked, Options, check_matmul
 
 
@@ -74,7 +74,9 @@ def _can_write_in_place(out: Tensor | None, preact_out: Tensor | None) -> bool:
     """Transforms and lazily negated views have rules for `copy_`, but none for an operator that mutates."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    return not transforms_active() and not any(output is not None and output.is_neg() for output in (out, preact_out))
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    return not any(output is not None and output.is_neg() for output in (out, preact_out))
 
 
 def _preact_dtype(a: Tensor, preact_out: Tensor | None, checked: Checked, differentiable: bool) -> torch.dtype | None:
