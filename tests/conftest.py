@@ -1,0 +1,94 @@
+"""Fixtures that run one test on every backend that the machine has."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+from targets import Target
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this when it decorates a kernel, so it must be set before any is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+TARGETS = {
+    "torch": Target("torch", "cpu"),
+    "interpreter": Target("triton", "cpu"),
+    "simulator": Target("hopper", "cpu"),
+    "hopper": Target("hopper", "cuda"),
+    "triton": Target("triton", "cuda"),
+}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
+
+
+def _params(*names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] * (TARGETS[name].device == "cuda")) for name in names]
+
+
+@contextlib.contextmanager
+def _prepared(name):
+    if name != "torch":
+        pytest.importorskip("triton")
+    if name == "interpreter" and HAS_GPU:
+        pytest.skip("Triton compiles its kernels when there is a GPU")
+    if name == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+    with contextlib.ExitStack() as stack:
+        if name == "simulator":
+            import simulator
+
+            stack.enter_context(simulator.simulated_hopper())
+        yield TARGETS[name]
+
+
+@pytest.fixture(params=_params(*TARGETS))
+def target(request):
+    """Every backend."""
+    with _prepared(request.param) as prepared:
+        yield prepared
+
+
+@pytest.fixture(params=_params("interpreter", "simulator", "hopper", "triton"))
+def kernel_target(request):
+    """The backends that run our kernels, and so have schedules."""
+    with _prepared(request.param) as prepared:
+        yield prepared
+
+
+@pytest.fixture(params=_params("hopper", "triton"))
+def gpu_target(request):
+    """Our kernels on a real GPU."""
+    with _prepared(request.param) as prepared:
+        yield prepared
+    torch.cuda.empty_cache()  # other test processes share the card
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Make fresh memory hold NaN, so that an element that nothing wrote cannot pass for a zero."""
+    if HAS_GPU:
+        # The caching allocator keeps small and large blocks apart, and hands out the ones freed here.
+        torch.cuda.empty_cache()
+        blocks = [torch.full((size,), -1, dtype=torch.int8, device="cuda") for size in (*[2**19] * 16, 2**26)]
+        del blocks
+    torch.use_deterministic_algorithms(True, warn_only=True)  # this makes torch.empty fill with NaN
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def tf32():
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
