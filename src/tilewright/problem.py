@@ -15,6 +15,8 @@ SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_DIMENSION = 2**31 - 1
 
+Order = Literal["row", "column"]
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
@@ -64,7 +66,7 @@ class Gated:
 class Storage(NamedTuple):
     """How a matrix lies in memory, as far as speed depends on it."""
 
-    order: Literal["row", "column"] = "row"
+    order: Order = "row"
     """Whether rows or columns are the contiguous runs; for a strided matrix, the nearer of the two."""
     aligned: bool = True
     """The runs are contiguous and all start on 16-byte boundaries, so that TMA can address them."""
@@ -130,6 +132,14 @@ class Device(NamedTuple):
     @property
     def is_gpu(self) -> bool:
         return self.arch != "cpu"
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability >= 80 or self.arch == "gfx942"
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90
 
     @property
     def capability(self) -> int:

@@ -1,0 +1,131 @@
+"""The tiles of the Hopper kernel, and how each spends the SM's shared memory and registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewright.plan import Tile
+from tilewright.planning.tiles import (
+    Shape,
+    loaded_by_threads,
+    output_sizes,
+    output_width,
+    panel_widths,
+    unaligned_operands,
+)
+from tilewright.problem import Device, Problem, ceil_div
+
+# Rows, columns, bytes of K in a step, and the most stages worth having. The list is short because each entry is a
+# compilation: with the reduce kernel, a sweep of M must stay within twelve.
+_TILES = (
+    (128, 256, 128, 4),
+    (128, 192, 128, 5),
+    (128, 160, 128, 5),
+    (128, 128, 128, 6),
+    (128, 96, 128, 7),
+    (128, 64, 128, 8),
+    (64, 128, 128, 8),
+)
+_SWAPPED_TILES = ((16, 64, 256, 8), (16, 128, 256, 6), (64, 64, 256, 6), (32, 64, 256, 8))
+_THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 128, 128, 3))
+_REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
+
+_BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
+_REGISTERS_PER_LANE = 512  # an SM's registers over a warpgroup's 128 threads
+
+
+class Resources(NamedTuple):
+    instruction: str
+    panels: tuple[int, ...]
+    teams: int
+    slice_n: int
+    staging_slots: int
+    worker_warps: tuple[int, ...]
+    """Of every partition but the first team: the second team, the loader, the storers."""
+    worker_registers: tuple[int, ...]
+    launch_registers: int
+
+
+def instruction_for(problem: Problem, batch_invariant: bool) -> str:
+    if problem.dtype.itemsize == 2:
+        return "wgmma"
+    if not problem.tf32:
+        return "fma"
+    # WGMMA cannot transpose 32-bit operands, and a single row of A has no order to go by.
+    k_major = problem.a.order == "row" and problem.b.order == "column"
+    return "wgmma" if k_major and not batch_invariant else "mma"
+
+
+def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[Shape]:
+    """The kernels that the planner chooses among."""
+    unaligned = unaligned_operands(problem)
+    if instruction_for(problem, batch_invariant) == "wgmma":
+        menu = [(entry, False, unaligned) for entry in _TILES] + [(entry, True, unaligned) for entry in _SWAPPED_TILES]
+        menu += [(entry, True, ()) for entry in _THREAD_LOADED_TILES if unaligned]
+    else:
+        menu = [(entry, False, unaligned) for entry in _REGISTER_TILES]
+    for (m, n, k_bytes, most_stages), swapped, repack in menu:
+        if swapped and problem.epilogue.gated:
+            n = max(n, 128)
+        tile = Tile(m, n, k_bytes // problem.dtype.itemsize)
+        warps = 4 if swapped or m == 64 else 8
+        shape = Shape("hopper", tile, warps, most_stages, swapped, repack)
+        if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant):
+            yield fitted
+
+
+def _with_stages_that_fit(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Shape | None:
+    """Stages give way to staging: two slots keep TMA busy, but threads need the whole tile to store in their own time."""
+    for stages in range(shape.stages, 2, -1):
+        fitted = shape._replace(stages=stages)
+        found = resources(problem, device, fitted, batch_invariant)
+        if isinstance(found, Resources):
+            slices = output_width(problem, shape.tile.n) // found.slice_n
+            if stages == 3 or found.staging_slots >= (min(2, slices) if problem.out.aligned else slices):
+                return fitted
+    return None
+
+
+def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Resources | str:
+    """What the kernel needs, or why it cannot be built."""
+    tile, size = shape.tile, problem.dtype.itemsize
+    instruction = instruction_for(problem, batch_invariant)
+    panels = panel_widths(problem, tile.n)
+    by_threads = bool(loaded_by_threads(problem, shape))
+    if panels is None:
+        return f"its width, {tile.n}, cannot be made of panels for this activation"
+    if shape.warps not in (4, 8) or tile.k * size not in (64, 128, 256) or shape.stages < 2:
+        return "it needs 4 or 8 warps, a step of 64, 128 or 256 bytes, and at least 2 stages"
+    teams = shape.warps // 4
+    if shape.swapped:
+        if instruction != "wgmma" or teams > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):
+            return "swapping needs WGMMA, 4 warps, panels of at least 64 columns, and 16 to 128 rows"
+    elif tile.m not in (64 * teams, 128 * teams):
+        return "each 4 warps take 64 or 128 rows"
+    if tile.m * tile.n // (128 * teams) > (64 if by_threads else 128) or (by_threads and teams > 1):
+        return "its accumulators do not fit in the registers"
+
+    gated, sizes = problem.epilogue.gated, output_sizes(problem)
+    out_n = output_width(problem, tile.n)
+    slice_n = min(64 if shape.swapped or sum(sizes) == 2 else 32, out_n, *panels)
+    reshuffle_bytes = 4 * tile.m * tile.n if shape.swapped and gated and gated.interleaved else 0
+    ring_bytes = shape.stages * (tile.m + tile.n) * tile.k * size
+    spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - ring_bytes
+    staging_slots = min(spare_bytes // (tile.m * slice_n * sum(sizes)), out_n // slice_n)
+    if staging_slots < 1:
+        return f"its {shape.stages} stages do not fit in shared memory"
+    return Resources(instruction, panels, teams, slice_n, staging_slots, *_workers(teams, by_threads, problem))
+
+
+def _workers(teams: int, by_threads: bool, problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """Registers are granted by warpgroup, and the teams get all that the loader and the storers leave."""
+    storer_warps = 1 if problem.out.aligned else 4 // teams
+    loader_warps = 8 if by_threads else 1
+    groups = teams + ceil_div(loader_warps + teams * storer_warps, 4)
+    launch_registers = min(_REGISTERS_PER_LANE // groups // 8 * 8, 168 if groups > 2 else 128)
+    light = 40 if problem.out.aligned else 48
+    team = (launch_registers * groups - light * (groups - teams)) // teams // 8 * 8
+    warps = (4,) * (teams - 1) + (loader_warps,) + (storer_warps,) * teams
+    registers = (team,) * (teams - 1) + (152 if by_threads else light,) + (light,) * teams
+    return warps, registers, launch_registers

@@ -1,0 +1,176 @@
+"""Choose a plan: list what is legal, price each with the cost model, take the cheapest. Nothing is timed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewright.plan import Plan, Request, Tile
+from tilewright.planning import cost, hopper, portable
+from tilewright.planning.tiles import Shape, unaligned_operands
+from tilewright.planning.work import MAX_PARTIAL_BYTES, Work, count_tiles, divide, divide_problem, row_capacity
+from tilewright.problem import SCHEDULES, Device, Epilogue, Problem, ceil_div
+
+_FAMILIES = {"hopper": hopper, "triton": portable}
+_MAX_TILES = 2**30
+_MOST_SPLITS = 32
+EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
+
+
+class Candidate(NamedTuple):
+    predicted_us: float
+    shape: Shape | None = None
+    """None for torch."""
+    schedule: str = "auto"
+    work: Work | None = None
+
+
+@functools.lru_cache(maxsize=4096)
+def _cheapest(problem: Problem, device: Device, request: Request) -> Plan:
+    return to_plan(min(candidates(problem, device, request), key=lambda each: each.predicted_us), problem)
+
+
+def choose(problem: Problem, device: Device, request: Request) -> Plan:
+    return _cheapest(problem._replace(m=row_capacity(problem.m)), device, request)
+
+
+def budget(device: Device, request: Request) -> int:
+    return min(request.sms or device.sms, device.sms)
+
+
+def kernel_backend(problem: Problem, device: Device, request: Request) -> str | None:
+    """The kernel family that would run; None if only torch would. It never depends on M."""
+    named = request.schedule.backend if isinstance(request.schedule, Plan) else request.backend
+    if named == "hopper" and device.capability != 90:
+        raise ValueError(f"backend='hopper' needs an sm_90 GPU such as an H100, not {device.name}; use backend='auto'")
+    if named == "auto" and device.is_gpu:
+        return "hopper" if device.capability == 90 and problem.dtype.itemsize == 2 else "triton"
+    return named if named in _FAMILIES else None
+
+
+def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str | None:
+    """Why `auto` may not hand this product to torch on a GPU."""
+    if request.backend != "auto" or request.schedule != "auto":
+        return "the call names a backend or a schedule"
+    if request.batch_invariant:
+        return "its rows change with M"
+    if budget(device, request) < device.sms:
+        return "it cannot keep to a budget"
+    if problem.epilogue != Epilogue() or problem.out_dtype != problem.dtype:
+        return "it would need further kernels for the epilogue"
+    return None
+
+
+def candidates(problem: Problem, device: Device, request: Request) -> list[Candidate]:
+    backend = kernel_backend(problem, device, request)
+    if backend is None:
+        return [Candidate(cost.predict_torch(problem, device))]
+    sms = budget(device, request)
+    if not (problem.batch and problem.m and problem.n and problem.k):
+        found = [_epilogue_only(problem, device, backend, sms)]
+    elif isinstance(request.schedule, Plan):
+        found = [_pinned(problem, device, request, request.schedule)]
+    else:
+        found = [
+            Candidate(cost.predict(problem, device, shape, work), shape, schedule, work)
+            for shape in _shapes(backend, problem._replace(m=0), device, request.batch_invariant)
+            for schedule, work in _divisions(problem, shape.tile, sms, request)
+        ]
+        # A named schedule is run for real wherever some tile allows it.
+        if request.schedule in ("split_k", "stream_k"):
+            found = [each for each in found if each.work and each.work.shared] or found
+    found = [each for each in found if each.work and each.work.whole + each.work.shared <= _MAX_TILES]
+    if not found:
+        raise ValueError(f"the product {problem} has more than 2**30 tiles; split the call")
+    if obstacle_to_torch(problem, device, request) is None:
+        found.append(Candidate(cost.predict_torch(problem, device)))
+    return found
+
+
+def to_plan(candidate: Candidate, problem: Problem) -> Plan:
+    predicted_us, shape, schedule, work = candidate
+    if shape is None or work is None:
+        return Plan("torch", None, schedule, 0, predicted_us=predicted_us)
+    return Plan(
+        shape.backend,
+        shape.tile,
+        schedule if work.shared else "data_parallel",
+        work.ctas,
+        predicted_us=predicted_us,
+        stages=shape.stages,
+        warps=shape.warps,
+        swapped=shape.swapped,
+        splits=max(work.splits, 1),
+        band=shape.band or _band(problem, shape.tile, work.ctas),
+        repack=shape.repack,
+    )
+
+
+def shape_of(plan: Plan) -> Shape:
+    assert plan.tile is not None
+    return Shape(plan.backend, Tile(*plan.tile), plan.warps, plan.stages, plan.swapped, plan.repack, plan.band)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes(backend: str, problem: Problem, device: Device, batch_invariant: bool) -> tuple[Shape, ...]:
+    return tuple(dict.fromkeys(_FAMILIES[backend].shapes(problem, device, batch_invariant)))
+
+
+def _divisions(problem: Problem, tile: Tile, sms: int, request: Request) -> Iterator[tuple[str, Work]]:
+    rows, cols = count_tiles(problem, tile)
+    tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
+    options = {("data_parallel", sms, 1): None}
+    if request.schedule in ("auto", "stream_k"):
+        options["stream_k", sms, 1] = None
+        # With a whole number of CTAs to a tile, no share spans two tiles.
+        options.update({("stream_k", tiles * each, 1): None for each in (2, 3, 4) if tiles * each < sms})
+    if request.schedule in ("auto", "split_k"):
+        filling = min(sms // (tiles % sms or sms), _MOST_SPLITS)
+        fewest = 2 if request.schedule == "split_k" else 1
+        options.update({("split_k", sms, max(splits, fewest)): None for splits in (filling, filling // 2)})
+    for schedule, ctas, splits in options:
+        work = divide(schedule, tiles, steps, ctas, splits)
+        fits = 4 * work.slots * tile.m * tile.n <= MAX_PARTIAL_BYTES
+        if schedule == "data_parallel" or (
+            work.shared and fits and not (request.batch_invariant and work.adds_partials)
+        ):
+            yield schedule, work
+
+
+def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> Candidate:
+    """The plan's choices, with the counts cut down to what this problem and this budget have."""
+    if plan.tile is None or plan.schedule not in SCHEDULES[1:] or min(plan.ctas, plan.splits, plan.band) < 1:
+        raise ValueError(f"schedule={plan.summary!r} is not a whole plan; take one from tw.explain")
+    repack = tuple(name for name in unaligned_operands(problem) if name in plan.repack or plan.warps > 4)
+    rows, _ = count_tiles(problem, Tile(*plan.tile))
+    shape = shape_of(plan)._replace(repack=repack, band=min(plan.band, rows))
+    fault = _FAMILIES[plan.backend].resources(problem, device, shape, request.batch_invariant)
+    if not isinstance(fault, str):
+        work = divide_problem(problem, shape.tile, plan.schedule, min(plan.ctas, budget(device, request)), plan.splits)
+        if request.batch_invariant and work.adds_partials:
+            fault = "it adds partial sums, which batch_invariant=True forbids"
+        elif 4 * work.slots * shape.tile.m * shape.tile.n >= 2**31:
+            fault = "its partial sums would pass 2 GiB"
+        else:
+            return Candidate(cost.predict(problem, device, shape, work), shape, plan.schedule, work)
+    raise ValueError(
+        f"schedule={plan.summary!r} cannot run {problem}: {fault}; take a plan from tw.explain for this call"
+    )
+
+
+def _epilogue_only(problem: Problem, device: Device, backend: str, sms: int) -> Candidate:
+    """With K = 0 there is nothing to multiply, and with an empty output nothing to launch."""
+    rows, cols = count_tiles(problem, EPILOGUE_ONLY_TILE)
+    tiles = problem.batch * rows * cols
+    work = Work(min(sms, tiles), tiles, 0, 0, 0)
+    predicted_us = cost.predict_torch(problem, device) if tiles else 0.0
+    return Candidate(predicted_us, Shape(backend, EPILOGUE_ONLY_TILE, 0, 0), "data_parallel", work)
+
+
+def _band(problem: Problem, tile: Tile, ctas: int) -> int:
+    """The band in which one wave covers a square of the output, and so reads the least; evened out over the rows."""
+    rows, _ = count_tiles(problem, tile)
+    square = max(math.sqrt(ctas * tile.n / tile.m), 1)
+    return max(ceil_div(rows, max(round(rows / square), 1)), 1)

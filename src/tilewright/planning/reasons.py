@@ -1,0 +1,82 @@
+"""Say in words why the planner chose as it did."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from tilewright.plan import Plan, Request
+from tilewright.planning import planner
+from tilewright.planning.planner import Candidate
+from tilewright.planning.tiles import Shape, loaded_by_threads
+from tilewright.planning.work import Work, count_tiles, row_capacity
+from tilewright.problem import Device, Problem, ceil_div
+
+_RUNNERS_UP = 4
+
+
+def explain(problem: Problem, device: Device, request: Request) -> Plan:
+    """The plan that `planner.choose` gives, with its reasons and its runners-up."""
+    planned = problem._replace(m=row_capacity(problem.m))
+    ranked = sorted(planner.candidates(planned, device, request), key=lambda each: each.predicted_us)
+    plans = [planner.to_plan(each, planned) for each in ranked[: 1 + _RUNNERS_UP]]
+    best, *others = (dataclasses.replace(plan, problem=problem, device=device) for plan in plans)
+    reasons = tuple(_reasons(problem, device, request, ranked))
+    return dataclasses.replace(best, reasons=reasons, runners_up=tuple(others))
+
+
+def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Candidate]) -> Iterator[str]:
+    _, shape, _, work = ranked[0]
+    if shape is None or work is None:
+        if len(ranked) > 1:
+            yield "this is a plain product, and torch is predicted to be faster than our kernels"
+        else:
+            yield "the call names torch" if request.backend == "torch" else f"torch serves tensors on {device.name}"
+        return
+    if not work.steps:
+        yield "K is 0, so only the epilogue runs" if work.whole else "the output is empty, so nothing runs"
+        return
+    if isinstance(request.schedule, Plan):
+        yield "the call pins this plan"
+    elif request.schedule in ("split_k", "stream_k") and not work.shared:
+        yield f"{request.schedule} has no tile that it could cut here, so every tile stays whole"
+    yield from _about_tiles(problem, shape, work, planner.budget(device, request))
+    yield from _about_schedule(work)
+    yield from _about_alignment(problem, shape)
+    if request.backend == "auto" and request.schedule == "auto":
+        obstacle = planner.obstacle_to_torch(problem, device, request)
+        torch_us = next((each.predicted_us for each in ranked if each.shape is None), None)
+        yield f"torch is ruled out: {obstacle}" if obstacle else f"torch is predicted to take {torch_us:.1f} us"
+
+
+def _about_tiles(problem: Problem, shape: Shape, work: Work, sms: int) -> Iterator[str]:
+    tile = shape.tile
+    rows, cols = count_tiles(problem, tile)
+    tiles = work.whole + work.shared
+    padding = 1 - problem.m * problem.n / (rows * tile.m * cols * tile.n)
+    yield (
+        f"{tiles} tiles of {work.steps} K steps make {tiles / sms:.2f} waves on {sms} SMs; whole tiles would keep "
+        f"{tiles / (ceil_div(tiles, sms) * sms):.0%} of them busy, and {padding:.0%} of the tiles' area is padding"
+    )
+    if shape.swapped:
+        yield "A and B are swapped, so that the few rows of A take the tensor cores' fine-grained side"
+
+
+def _about_schedule(work: Work) -> Iterator[str]:
+    if work.splits:
+        yield f"{work.shared} tiles are cut into {work.splits} slices each, which a second kernel sums in order"
+    elif work.shared:
+        sharing = f"{work.shared} tiles are shared out at {work.shared * work.steps / work.ctas:.1f} steps a CTA"
+        if work.adds_partials:
+            yield f"{sharing}; each tile's last CTA adds the others' parts in order"
+        else:
+            yield f"{sharing}; a cut tile is handed over to the next CTA, so the bits are those of data_parallel"
+
+
+def _about_alignment(problem: Problem, shape: Shape) -> Iterator[str]:
+    for name in shape.repack:
+        yield f"{name} is not made of 16-byte aligned runs, so it is first copied to scratch memory that is"
+    for name in loaded_by_threads(problem, shape):
+        yield f"{name} is not made of 16-byte aligned runs, and is read in place without TMA, which beats copying it"
+    if not problem.out.aligned:
+        yield "the output is not made of 16-byte aligned runs, so it is stored in place without TMA"

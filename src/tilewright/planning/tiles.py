@@ -1,0 +1,52 @@
+"""What the two kernel families have in common when a tile is fitted to a problem."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.plan import Tile
+from tilewright.problem import Problem
+
+
+class Shape(NamedTuple):
+    """The choices of a plan, less its schedule."""
+
+    backend: str
+    tile: Tile
+    warps: int
+    stages: int
+    swapped: bool = False
+    repack: tuple[str, ...] = ()
+    band: int = 0
+    """0 leaves it to the planner."""
+
+
+def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:
+    """The powers of two that make up a tile's width, or None if two cannot."""
+    gated = problem.epilogue.gated
+    widths = tuple(1 << bit for bit in range(8, 4, -1) if width >> bit & 1)
+    if sum(widths) != width or not 0 < len(widths) <= (1 if gated else 2) or (gated and width < 64):
+        return None
+    if len(widths) > 1 and problem.n > 2**31 - 512:  # the last tile's columns would pass 32 bits
+        return None
+    return (width // 2,) * 2 if gated and not gated.interleaved else widths
+
+
+def output_width(problem: Problem, width: int) -> int:
+    return width // 2 if problem.epilogue.gated else width
+
+
+def output_sizes(problem: Problem) -> tuple[int, ...]:
+    """The element size of each matrix that the epilogue writes."""
+    preact = problem.epilogue.preact
+    preacts = () if preact is None else (preact.itemsize,) * (2 if problem.epilogue.gated else 1)
+    return (problem.out_dtype.itemsize, *preacts)
+
+
+def unaligned_operands(problem: Problem) -> tuple[str, ...]:
+    return tuple(name for name, storage in (("a", problem.a), ("b", problem.b)) if not storage.aligned)
+
+
+def loaded_by_threads(problem: Problem, shape: Shape) -> tuple[str, ...]:
+    """The operands that are read in place although they are unaligned."""
+    return tuple(name for name in unaligned_operands(problem) if name not in shape.repack)

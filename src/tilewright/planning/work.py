@@ -1,0 +1,63 @@
+"""How a schedule divides a problem's tiles. The kernels work out each CTA's units from these few numbers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.plan import Tile
+from tilewright.problem import Problem, ceil_div, round_up
+
+MAX_PARTIAL_BYTES = 31 * 2**20
+
+
+class Work(NamedTuple):
+    ctas: int
+    whole: int
+    """Tiles that one CTA computes whole."""
+    shared: int
+    """Tiles that are cut along K."""
+    splits: int
+    """Slices of each shared tile under split-K; 0 under Stream-K."""
+    steps: int
+    """K steps in a tile."""
+
+    @property
+    def slots(self) -> int:
+        """Tiles of scratch memory for parked accumulators."""
+        return self.shared * self.splits or (self.ctas if self.shared else 0)
+
+    @property
+    def adds_partials(self) -> bool:
+        """Otherwise each element is summed in the order of the data-parallel schedule, and has its bits."""
+        return self.shared > 0 and (self.splits > 0 or self.shared < self.ctas)
+
+
+def row_capacity(m: int) -> int:
+    """One plan, and one set of launch arguments, serves every M that rounds up to this."""
+    return m if m <= 1 else min(round_up(m, 16 if m <= 64 else 64), 2**31 - 1)
+
+
+def count_tiles(problem: Problem, tile: Tile) -> tuple[int, int]:
+    """Tile rows and tile columns of one matrix."""
+    return ceil_div(row_capacity(problem.m), tile.m), ceil_div(problem.n, tile.n)
+
+
+def divide(schedule: str, tiles: int, steps: int, ctas: int, splits: int = 1) -> Work:
+    """Use at most `ctas` CTAs and `splits` slices, and fewer where a unit would otherwise be empty."""
+    splits = min(splits, steps)
+    if schedule == "split_k" and splits > 1:
+        # Full waves have nothing to gain, so only the last wave is cut.
+        shared = tiles % ctas or ctas
+        return Work(min(ctas, tiles - shared + shared * splits), tiles - shared, shared, splits, steps)
+    if schedule == "stream_k" and steps > 1:
+        ctas = min(ctas, tiles * steps)
+        if tiles % ctas:
+            # One full wave joins the partial one, so that no tile is longer than a share.
+            whole = max(tiles // ctas - 1, 0) * ctas
+            return Work(ctas, whole, tiles - whole, 0, steps)
+    return Work(min(ctas, tiles), tiles, 0, 0, steps)
+
+
+def divide_problem(problem: Problem, tile: Tile, schedule: str, ctas: int, splits: int) -> Work:
+    rows, cols = count_tiles(problem, tile)
+    return divide(schedule, problem.batch * rows * cols, ceil_div(problem.k, tile.k), ctas, splits)
