@@ -1,0 +1,107 @@
+"""Compile each variant of a kernel once. This needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tilewright import triton_versions
+from tilewright.problem import Device
+from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, TensorMap, leaves, map_leaves
+
+
+class Variant(NamedTuple):
+    """All that a compiled kernel depends on."""
+
+    kernel: Any
+    arch: str
+    types: tuple[Any, ...]
+    constants: tuple[tuple[tuple[int, ...], Any], ...]
+    divisors: tuple[tuple[tuple[int, ...], int], ...]
+    options: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Address:
+    """As much of a tensor as Triton asks for."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+_compiled: dict[Variant, Any] = {}
+_lock = threading.Lock()
+
+
+def compiled_count() -> int:
+    """How many kernel variants this process has compiled, or read from Triton's cache."""
+    return len(_compiled)
+
+
+def variant_of(launch: Launch, device: Device) -> Variant:
+    constants, divisors = [], []
+    for path, leaf in leaves(launch.arguments):
+        if leaf is None or isinstance(leaf, Constant):
+            constants.append((path, leaf and leaf.value))
+        elif isinstance(leaf, Pointer):
+            divisors.append((path, leaf.alignment))
+        elif isinstance(leaf, Integer) and leaf.multiple_of > 1:
+            divisors.append((path, leaf.multiple_of))
+    types = map_leaves(functools.partial(_type_of, launch.kernel), launch.arguments)
+    return Variant(launch.kernel, device.arch, types, tuple(constants), tuple(divisors), tuple(launch.options.items()))
+
+
+def compile_variant(variant: Variant) -> Any:
+    if variant not in _compiled:
+        with _lock:
+            if variant not in _compiled:
+                _compiled[variant] = _compile(variant)
+    return _compiled[variant]
+
+
+def _compile(variant: Variant) -> Any:
+    signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
+    hints = {path: [["tt.divisibility", divisor]] for path, divisor in variant.divisors}
+    source = triton_versions.kernel_source(variant.kernel, signature, dict(variant.constants), hints)
+    # Without contraction, an element's bits do not depend on which kernel finished it.
+    options = {"enable_fp_fusion": False, **dict(variant.options)}
+    return triton.compile(source, target=_target(variant.arch), options=options)
+
+
+def _target(arch: str) -> GPUTarget:
+    if arch.startswith("sm_"):
+        return GPUTarget("cuda", int(arch[3:]), 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
+def _type_of(kernel: Any, leaf: Any) -> str:
+    if leaf is None or isinstance(leaf, Constant):
+        return "constexpr"
+    if isinstance(leaf, Pointer):
+        return _pointer_type(leaf.dtype)
+    if isinstance(leaf, TensorMap):
+        return _descriptor_type(kernel, leaf.base.dtype, leaf.block)
+    if isinstance(leaf, Integer):
+        return f"i{leaf.bits}"
+    return "fp32" if isinstance(leaf, (float, Factor)) else "i32"
+
+
+@functools.cache
+def _pointer_type(dtype: torch.dtype) -> str:
+    return triton_versions.type_name(torch.empty(0, dtype=dtype, device="cpu"))
+
+
+@functools.cache
+def _descriptor_type(kernel: Any, dtype: torch.dtype, block: tuple[int, ...]) -> str:
+    strides = [16] * (len(block) - 1) + [1]
+    example = triton_versions.descriptor(kernel, Address(0, dtype), list(block), strides, list(block))
+    return triton_versions.type_name(example)

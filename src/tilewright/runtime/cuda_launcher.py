@@ -1,0 +1,185 @@
+"""Launch through the CUDA driver, with a parameter block that is built once and patched on each call.
+
+This takes a fraction of the time of Triton's launcher, but it leans on Triton's private parameter layout. So the
+layout is checked against the kernel's PTX, and `bind` declines on any doubt.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Rows, TensorMap, leaves
+
+_TENSOR_MAP_BYTES = 128
+_HIDDEN_POINTERS = 2  # Triton appends its own two scratch buffers, which our kernels do not use
+_SWIZZLES = [driver.CUtensorMapSwizzle(mode) for mode in range(4)]
+_ELEMENTS = {
+    torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+    torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+    torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+}
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
+    return result[-1]
+
+
+def ensure_context(index: int) -> None:
+    """The driver, unlike the runtime that torch uses, does not give a new thread a context."""
+    if not int(_check(driver.cuCtxGetCurrent())):
+        _check(driver.cuCtxSetCurrent(_check(driver.cuDevicePrimaryCtxRetain(_check(driver.cuDeviceGet(index))))))
+
+
+def bind(launch: Launch, compiled: Any, index: int, dependent: bool) -> CudaLaunch | None:
+    parameters = parameters_of(launch)
+    if [_size_of(parameter) for parameter in parameters] != _declared_sizes(compiled):
+        return None
+    return CudaLaunch(compiled, parameters, _load(compiled, index), _launch_config(launch, compiled, dependent))
+
+
+def parameters_of(launch: Launch) -> list[Any]:
+    """The run-time arguments as Triton lays them out. A descriptor is followed by its shape and its strides."""
+    parameters: list[Any] = []
+    for _, leaf in leaves(launch.arguments):
+        if isinstance(leaf, TensorMap):
+            parameters += [leaf, *leaf.shape, *(Integer(stride, 64) for stride in leaf.strides)]
+        elif leaf is not None and not isinstance(leaf, Constant):
+            parameters.append(leaf)
+    return parameters + [Integer(0, 64)] * _HIDDEN_POINTERS
+
+
+def _size_of(parameter: Any) -> int:
+    if isinstance(parameter, TensorMap):
+        return _TENSOR_MAP_BYTES
+    if isinstance(parameter, Integer):
+        return parameter.bits // 8
+    return 8 if isinstance(parameter, Pointer) else 4
+
+
+@functools.cache
+def _declared_sizes(compiled: Any) -> list[int] | None:
+    """The size of each parameter in the PTX, or None if the kernel needs more than a plain launch."""
+    metadata = compiled.metadata
+    entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
+    if not entry or metadata.global_scratch_size or metadata.profile_scratch_size or metadata.num_ctas != 1:
+        return None
+    declared = re.findall(r"\.param[^,]*?\.[busf](\d+)\b[^,\[]*(?:\[(\d+)\])?", entry[1])
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]
+
+
+@functools.cache
+def _load(compiled: Any, index: int) -> Any:
+    """The kernel on device `index`, which is current."""
+    module = _check(driver.cuModuleLoadData(compiled.asm["cubin"]))
+    function = _check(driver.cuModuleGetFunction(module, compiled.metadata.name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _check(driver.cuFuncSetAttribute(function, limit, compiled.metadata.shared))
+    return function
+
+
+class _LiveTensorMap:
+    """An encoded descriptor that follows each call's address and rows."""
+
+    def __init__(self, description: TensorMap, compiled_as: dict[str, Any]) -> None:
+        base, shape = description.base, description.shape[::-1]
+        self._buffer, self._offset = int(base.buffer), base.offset
+        self._element = _ELEMENTS[base.dtype]
+        self._shape = [driver.cuuint64_t(int(size)) for size in shape]
+        self._rows_at = [axis for axis, size in enumerate(shape) if isinstance(size, Rows)]
+        self._geometry = (
+            [driver.cuuint64_t(stride * base.dtype.itemsize) for stride in description.strides[-2::-1]],
+            [driver.cuuint32_t(size) for size in compiled_as["block_size"][::-1]],
+            [driver.cuuint32_t(1)] * len(shape),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            _SWIZZLES[compiled_as["swizzle"]],
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        self._encoded: Any = None
+        self._address = self._rows = 0
+
+    def update(self, addresses: Sequence[int], rows: int) -> int:
+        """Returns where the encoded descriptor lies."""
+        address = addresses[self._buffer] + self._offset
+        if self._encoded is None or (self._rows_at and rows != self._rows):
+            for axis in self._rows_at:
+                self._shape[axis] = driver.cuuint64_t(rows)
+            encode = driver.cuTensorMapEncodeTiled
+            self._encoded = _check(encode(self._element, len(self._shape), address, self._shape, *self._geometry))
+        elif address != self._address:
+            _check(driver.cuTensorMapReplaceAddress(self._encoded, address))
+        self._address, self._rows = address, rows
+        return self._encoded.getPtr()
+
+
+class CudaLaunch:
+    """One thread's launcher. The driver copies the parameters during the launch, so they can be patched after it."""
+
+    def __init__(self, compiled: Any, parameters: list[Any], function: Any, config: Any) -> None:
+        count = len(parameters)
+        # Each parameter gets 8 bytes; a narrower one is read from their start.
+        self._values = (ctypes.c_int64 * count)()
+        self._floats = (ctypes.c_float * (2 * count)).from_buffer(self._values)
+        start = ctypes.addressof(self._values)
+        self._table = (ctypes.c_uint64 * count)(*range(start, start + 8 * count, 8))
+        self._table_address = ctypes.addressof(self._table)
+        self._pointers: list[tuple[int, int, int]] = []
+        self._maps: list[tuple[int, _LiveTensorMap]] = []
+        self._factors: list[tuple[int, int]] = []
+        self._rows_at: list[int] = []
+        descriptors = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
+        for at, parameter in enumerate(parameters):
+            if isinstance(parameter, Rows):
+                self._rows_at.append(at)
+            elif isinstance(parameter, int):
+                self._values[at] = parameter
+            elif isinstance(parameter, Integer):
+                self._values[at] = parameter.value
+            elif isinstance(parameter, Pointer):
+                self._pointers.append((at, int(parameter.buffer), parameter.offset))
+            elif isinstance(parameter, TensorMap):
+                self._maps.append((at, _LiveTensorMap(parameter, next(descriptors))))
+            elif isinstance(parameter, Factor):
+                self._factors.append((2 * at, parameter.value))
+            else:
+                self._floats[2 * at] = parameter
+        self._function = function
+        self._config = config
+        self._stream = -1
+
+    def __call__(self, addresses: Sequence[int], rows: int, factors: tuple[float, float], stream: int) -> None:
+        values = self._values
+        for at, buffer, offset in self._pointers:
+            values[at] = addresses[buffer] + offset
+        for at in self._rows_at:
+            values[at] = rows
+        for at, factor in self._factors:
+            self._floats[at] = factors[factor]
+        for at, tensor_map in self._maps:
+            self._table[at] = tensor_map.update(addresses, rows)
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        _check(driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0))
+
+
+def _launch_config(launch: Launch, compiled: Any, dependent: bool) -> Any:
+    metadata = compiled.metadata
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.ctas, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * metadata.num_warps, 1, 1
+    config.sharedMemBytes = metadata.shared
+    if dependent:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config

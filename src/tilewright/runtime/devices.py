@@ -1,0 +1,43 @@
+"""Facts about the device that tensors live on, and the backends that can run there."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+
+import torch
+
+from tilewright.planning.devices import CPU, describe_card
+from tilewright.problem import Device
+
+
+@functools.cache
+def device_of(place: torch.device) -> Device:
+    """`place` has its index, as a tensor's device does."""
+    if place.type != "cuda":
+        return CPU._replace(name=place.type)
+    card = torch.cuda.get_device_properties(place)
+    arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    shared_bytes = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
+    return describe_card(card.name, arch, card.multi_processor_count, shared_bytes, card.L2_cache_size)
+
+
+def obstacle_to_kernels(place: torch.device) -> str | None:
+    """Why our kernels cannot run on tensors in `place`, with the cure; None if they can."""
+    if not _has_triton():
+        return "Triton is not installed; install it, or use backend='torch'"
+    from tilewright.triton_versions import INTERPRETED
+
+    if place.type == "cuda" and INTERPRETED:
+        return "TRITON_INTERPRET is set, and the interpreter takes CPU tensors only; unset it, or move the tensors"
+    if place.type != "cuda" and not (place.type == "cpu" and INTERPRETED):
+        return (
+            f"the tensors are on {place}; move them to a GPU, use backend='torch', or for CPU tensors and "
+            "backend='triton' set TRITON_INTERPRET=1 before Triton is imported"
+        )
+    return None
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None

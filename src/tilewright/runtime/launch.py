@@ -1,0 +1,117 @@
+"""A kernel launch, described with the addresses left open.
+
+An argument is one of the classes here, an `int` (32 bits), a `float`, None, or a tuple of arguments. Only a
+`Constant`, a None and the stated hints are compiled in; every other value may change with no new compilation.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+TMA_ALIGNMENT = 16
+
+
+class Buffer(enum.IntEnum):
+    """The tensors of a call, in the order in which a program receives them."""
+
+    A = 0
+    B = 1
+    BIAS = 2
+    C = 3
+    OUT = 4
+    PREACT = 5
+    SCRATCH = 6
+
+
+class Factor(enum.Enum):
+    """A float that each call gives."""
+
+    ALPHA = 0
+    BETA = 1
+
+
+class Rows(int):
+    """The row count that each call gives. As a number it is the most that a call may give."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Integer:
+    value: int
+    bits: int = 32
+    multiple_of: int = 1
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: Buffer
+    offset: int
+    """In bytes."""
+    dtype: torch.dtype
+    alignment: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor. Dimensions run from the outermost in, and strides count elements."""
+
+    base: Pointer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    ctas: int
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    """For Triton's compiler."""
+
+
+class Loop(NamedTuple):
+    """A batch dimension beyond the two that the kernels walk themselves."""
+
+    size: int
+    strides: tuple[int, ...]
+    """In bytes, for each buffer."""
+
+
+class Recipe(NamedTuple):
+    """All the launches of a call."""
+
+    launches: Sequence[Launch]
+    scratch_bytes: int
+    loops: Sequence[Loop]
+    dependent: bool
+    """Each kernel may start before the one ahead of it has ended."""
+
+
+BoundLaunch = Callable[[Sequence[int], int, tuple[float, float], int], None]
+"""Launches, given each buffer's address, the rows, the factors and the stream."""
+
+
+def leaves(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Every argument that is not a tuple, with its path of indices."""
+    if isinstance(argument, tuple):
+        for index, part in enumerate(argument):
+            yield from leaves(part, (*path, index))
+    else:
+        yield path, argument
+
+
+def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
+    """The same tuples, named ones included, with `function` applied to what they hold."""
+    if not isinstance(argument, tuple):
+        return function(argument)
+    parts = [map_leaves(function, part) for part in argument]
+    return argument._make(parts) if hasattr(argument, "_make") else tuple(parts)

@@ -1,0 +1,68 @@
+"""A program: the launches of one call, bound to a device and ready to run on any tensors of the same form."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from tilewright.problem import Device
+from tilewright.runtime import compiler, triton_launcher
+from tilewright.runtime.launch import BoundLaunch, Launch, Recipe
+
+
+def bind(launch: Launch, device: Device, place: torch.device, dependent: bool) -> BoundLaunch:
+    if place.type == "cpu":
+        return triton_launcher.bind_interpreted(launch)
+    compiled = compiler.compile_variant(compiler.variant_of(launch, device))
+    with torch.cuda.device(place):
+        if device.capability and _has_cuda_bindings():
+            from tilewright.runtime import cuda_launcher
+
+            cuda_launcher.ensure_context(place.index)
+            if direct := cuda_launcher.bind(launch, compiled, place.index, dependent):
+                return direct
+        return triton_launcher.bind(launch, compiled, place.index)
+
+
+@functools.cache
+def _has_cuda_bindings() -> bool:
+    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+
+
+class Program:
+    """It belongs to the thread that made it."""
+
+    def __init__(self, recipe: Recipe, device: Device, place: torch.device) -> None:
+        self._launches = [bind(launch, device, place, recipe.dependent) for launch in recipe.launches]
+        self._scratch_bytes = recipe.scratch_bytes
+        self._loops = recipe.loops
+        self._place = place
+        self._gpu = place.index if place.type == "cuda" else None
+
+    def __call__(self, tensors: Sequence[torch.Tensor | None], rows: int, factors: tuple[float, float]) -> None:
+        """`tensors` has every `Buffer` but the scratch."""
+        if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
+            with torch.cuda.device(self._gpu):
+                return self(tensors, rows, factors)
+        stream = 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
+        # Fresh from torch's allocator, which keeps streams and graphs apart.
+        scratch = self.allocate_scratch() if self._scratch_bytes else None
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, scratch)]
+        for shifted in self._shifts(addresses) if self._loops else (addresses,):
+            for launch in self._launches:
+                launch(shifted, rows, factors, stream)
+
+    def allocate_scratch(self) -> torch.Tensor:
+        return torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._place)
+
+    def _shifts(self, addresses: list[int]) -> Iterator[list[int]]:
+        for indices in itertools.product(*(range(loop.size) for loop in self._loops)):
+            steps = list(zip(indices, self._loops, strict=True))
+            yield [
+                address + sum(index * loop.strides[buffer] for index, loop in steps)
+                for buffer, address in enumerate(addresses)
+            ]

@@ -1,0 +1,63 @@
+"""Every difference between Triton releases, and every use of its private parts.
+
+Names are bound here, outside the kernels, because Triton 3.6 resolves a module's attributes even in a dead branch.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+from triton.compiler import ASTSource
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+# The new name comes first: in 3.9 the old ones still exist, but raise when called.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+partition_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+def is_gluon(kernel: Any) -> bool:
+    return hasattr(kernel, "is_gluon") and kernel.is_gluon()
+
+
+def kernel_source(kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], hints: dict[Any, Any]) -> Any:
+    """What `triton.compile` takes. Unlike a call of the kernel, it specialises on nothing but what is given."""
+    return (GluonASTSource if is_gluon(kernel) else ASTSource)(kernel, signature, constants, hints)
+
+
+def descriptor(kernel: Any, base: Any, shape: list[int], strides: list[int], block: list[int]) -> Any:
+    """A host-side TMA descriptor of the kind that `kernel` takes."""
+    if not is_gluon(kernel):
+        return TensorDescriptor(base, shape, strides, block)
+    element = {2: gl.float16, 4: gl.float32}[base.dtype.itemsize]
+    return GluonDescriptor(base, shape, strides, block, gl.NVMMASharedLayout.get_default_for(block, element))
+
+
+def type_name(argument: Any) -> str:
+    return mangle_type(argument)
+
+
+def mend_interpreter() -> None:
+    """Let the interpreter of 3.6 loop over a run-time range under NumPy 2.4, which refuses `int(array([1]))`."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+
+
+if INTERPRETED and VERSION == (3, 6):
+    mend_interpreter()
