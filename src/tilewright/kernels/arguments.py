@@ -1,0 +1,148 @@
+"""What the host hands to a kernel.
+
+Named tuples hold run-time values. Frozen dataclasses are compile-time choices, and have fields only:
+Triton's cache is keyed by their `repr`, so it would not see a change in a property.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Matrix(NamedTuple):
+    """A batch of matrices, addressed by pointer. Strides count elements; None is a stride of 1."""
+
+    base: Any
+    rows: Any
+    cols: Any
+    outer_stride: Any
+    inner_stride: Any
+    row_stride: Any
+    col_stride: Any
+
+
+class Tiling(NamedTuple):
+    """The tiles of a dense problem."""
+
+    rows: Any
+    cols: Any
+    band: Any
+    inner_batches: Any
+
+
+class Schedule(NamedTuple):
+    """Which tiles are computed whole, and how the others are cut along K."""
+
+    whole: Any
+    shared: Any
+    splits: Any
+    """Slices of each shared tile under split-K; 0 under Stream-K."""
+    steps: Any
+
+
+class Partials(NamedTuple):
+    """Scratch memory for parked accumulators."""
+
+    slots: Any
+    flags: Any
+    token: Any
+    """The value of a raised flag."""
+
+
+class Epilogue(NamedTuple):
+    """The epilogue's inputs. Those that the call does not use are None."""
+
+    alpha: Any
+    biases: Any
+    """One matrix for each part of the tile: the gates and the ups, or all of it."""
+    beta: Any
+    c: Any
+    limit: Any
+    gate_scale: Any
+    up_offset: Any
+
+
+class PackJob(NamedTuple):
+    source: Any
+    target: Any
+    pitch: Any
+    """Of the target, in 16-byte vectors."""
+    batches: Any
+    inner_batches: Any
+
+
+class Access(enum.IntFlag):
+    """How a kernel reaches one matrix. It is an integer so that one kernel function can pass it to another."""
+
+    TMA = 1
+    """The argument is a descriptor, not a `Matrix`."""
+    TRANSPOSED = 2
+    """Memory runs down the columns. A descriptor then describes the transpose."""
+
+    @property
+    def tma(self) -> bool:
+        return Access.TMA in self
+
+    @property
+    def transposed(self) -> bool:
+        return Access.TRANSPOSED in self
+
+
+@dataclass(frozen=True)
+class EpilogueConfig:
+    has_bias: bool
+    has_c: bool
+    activation: str | None
+    gated: bool
+    interleaved: bool
+    outputs: tuple[Access, ...]
+    """The result, then the pre-activation's parts if they are wanted."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A run of B's columns that has an accumulator of its own. Its width is a power of two."""
+
+    width: int
+    start: int
+    """Its first column in the tile's accumulators."""
+    offset: int
+    """Its first column in its matrix, from the tile's origin there. Gates and ups are separate matrices."""
+
+
+@dataclass(frozen=True)
+class GemmConfig(EpilogueConfig):
+    """The compile-time choices that both kernel families have."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    out_n: int
+    """The tile's columns in the output: half of `tile_n` under a gated activation."""
+    slice_n: int
+    """The epilogue works on this many output columns at a time."""
+    panels: tuple[Panel, ...]
+    a: Access
+    b: Access
+
+
+@dataclass(frozen=True)
+class HopperConfig(GemmConfig):
+    instruction: str
+    """`wgmma`; or, for the fp32 products that it cannot do, `mma` or `fma`."""
+    swapped: bool
+    stages: int
+    teams: int
+    team_m: int
+    staging_slots: int
+    worker_warps: tuple[int, ...]
+    worker_registers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PortableConfig(GemmConfig):
+    precision: str
+    chiplets: int
+    awaits_previous: bool
+    cuts_tiles: bool
+    """Without partial tiles every unit is as long as the next, and the compiler can pipeline across them."""

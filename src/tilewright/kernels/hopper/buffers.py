@@ -1,0 +1,52 @@
+"""Shared-memory buffers for blocks of a matrix. A buffer keeps the matrix's own order, whichever that is."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.kernels.matrices import Block
+
+
+@gluon.constexpr_function
+def buffer_layout(shape, dtype):
+    return gl.NVMMASharedLayout.get_default_for(list(shape), dtype)
+
+
+@gluon.jit
+def allocate_buffers(matrix, COUNT: gl.constexpr, ROWS: gl.constexpr, COLS: gl.constexpr, ACCESS: gl.constexpr):
+    DTYPE: gl.constexpr = matrix.dtype if ACCESS.tma else matrix.base.dtype.element_ty
+    RUNS: gl.constexpr = COLS if ACCESS.transposed else ROWS
+    RUN: gl.constexpr = ROWS if ACCESS.transposed else COLS
+    # TMA addresses two batch dimensions too.
+    return gl.allocate_shared_memory(DTYPE, [COUNT, 1, 1, RUNS, RUN], buffer_layout([1, 1, RUNS, RUN], DTYPE))
+
+
+@gluon.jit
+def as_matrix(buffer, ACCESS: gl.constexpr):
+    """The buffer as rows and columns of its matrix."""
+    view = buffer.reshape([buffer.shape[2], buffer.shape[3]])
+    if ACCESS.transposed:
+        view = view.permute((1, 0))
+    return view
+
+
+@gluon.constexpr_function
+def copy_layout(rows, cols, transposed, warps, per_thread):
+    """A warp's threads lie side by side in memory."""
+    along = min(32, (rows if transposed else cols) // per_thread)
+    if transposed:
+        return gl.BlockedLayout([per_thread, 1], [along, 32 // along], [1, warps], [0, 1])
+    return gl.BlockedLayout([1, per_thread], [32 // along, along], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def numbers(ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
+    """The row and column numbers of a tensor of this shape and layout."""
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    cols = gl.arange(0, COLS, gl.SliceLayout(0, LAYOUT))[None, :]
+    return rows, cols
+
+
+@gluon.jit
+def block_at(unit, row, col, ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
+    rows, cols = numbers(ROWS, COLS, LAYOUT)
+    return Block(unit.outer, unit.inner, row + rows, col + cols)

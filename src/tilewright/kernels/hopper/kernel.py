@@ -1,0 +1,78 @@
+"""The Hopper kernel: one persistent CTA on each SM, whose warps have three roles.
+
+    loader   1 warp; 8 if TMA cannot address an operand    draws units, loads A and B
+    teams    1 or 2 warpgroups, each with its own rows     multiply, park or resume partials, run the epilogue
+    storers  1 warp a team; more for an unaligned output   write finished slices to global memory
+
+They meet only at rings in shared memory:
+
+    ring              `full` is signalled by                `empty` is signalled by
+    units             the loader                            every team and every storer
+    operands          the loader, and the bytes of its TMA  every team
+    staging (a team)  that team                             its storer
+
+The teams share B but never wait for each other, so one's epilogue can overlap the other's products.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from tilewright.kernels.hopper.buffers import allocate_buffers
+from tilewright.kernels.hopper.loader import run_loader
+from tilewright.kernels.hopper.rings import make_ring, make_unit_ring
+from tilewright.kernels.hopper.staging import run_storer
+from tilewright.kernels.hopper.team import run_team
+
+
+@gluon.jit
+def make_operand_ring(a, bs, CONFIG: gl.constexpr):
+    buffers = (allocate_buffers(a, CONFIG.stages * CONFIG.teams, CONFIG.team_m, CONFIG.tile_k, CONFIG.a),)
+    for p in gl.static_range(len(CONFIG.panels)):
+        buffers = buffers + (allocate_buffers(bs[p], CONFIG.stages, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b),)
+    return make_ring(buffers, CONFIG.stages, CONFIG.teams)
+
+
+@gluon.jit
+def make_staging_ring(outputs, CONFIG: gl.constexpr):
+    SLOTS: gl.constexpr = CONFIG.staging_slots
+    buffers = ()
+    for i in gl.static_range(len(CONFIG.outputs)):
+        buffers = buffers + (allocate_buffers(outputs[i], SLOTS, CONFIG.team_m, CONFIG.slice_n, CONFIG.outputs[i]),)
+    return make_ring(buffers, SLOTS, 1)
+
+
+@gluon.jit
+def hopper_gemm(a, b0, b1, out, preact0, preact1, epilogue, tiling, schedule, partials, CONFIG: gl.constexpr):
+    """B is given as N×K, once for each panel. Descriptors stand alone because Triton cannot pass them in a tuple."""
+    bs = (b0, b1)
+    outputs = (out, preact0, preact1)
+    units = make_unit_ring(2 * CONFIG.teams)
+    operands = make_operand_ring(a, bs, CONFIG)
+    staging0 = make_staging_ring(outputs, CONFIG)
+    if CONFIG.teams == 2:
+        staging1 = make_staging_ring(outputs, CONFIG)
+    fence_async_shared()  # TMA must see the barriers initialised
+
+    if CONFIG.teams == 1:
+        gl.warp_specialize(
+            [
+                (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
+                (run_loader, (a, bs, tiling, schedule, units, operands, CONFIG)),
+                (run_storer, (outputs, units, staging0, 0, CONFIG)),
+            ],
+            CONFIG.worker_warps,
+            CONFIG.worker_registers,
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
+                (run_team, (epilogue, schedule, partials, units, operands, staging1, 1, CONFIG)),
+                (run_loader, (a, bs, tiling, schedule, units, operands, CONFIG)),
+                (run_storer, (outputs, units, staging0, 0, CONFIG)),
+                (run_storer, (outputs, units, staging1, 1, CONFIG)),
+            ],
+            CONFIG.worker_warps,
+            CONFIG.worker_registers,
+        )

@@ -1,0 +1,99 @@
+"""The loader: draws the CTA's units, tells the other warps, and fills the operand ring."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout, numbers
+from tilewright.kernels.hopper.rings import first_slot, next_slot, send_end, send_unit, wait_empty
+from tilewright.kernels.matrices import Block, addresses, coordinates, load_block
+from tilewright.kernels.schedules import count_units, draw
+from tilewright.triton_versions import partition_barrier, tma_load
+
+PREFETCH_STEPS = gl.constexpr(2)
+
+
+@gluon.constexpr_function
+def tma_bytes(config, bits):
+    rows = config.tile_m * config.a.tma + config.tile_n * config.b.tma
+    return rows * config.tile_k * bits // 8
+
+
+@gluon.jit
+def prefetch(matrix, unit, row, k, ROWS: gl.constexpr, COLS: gl.constexpr, ACCESS: gl.constexpr):
+    """Bring a block into L2, with one request for each 128-byte line of it."""
+    LINE: gl.constexpr = 1024 // matrix.base.dtype.element_ty.primitive_bitwidth
+    ROW_GAP: gl.constexpr = min(LINE, ROWS) if ACCESS.transposed else 1
+    COL_GAP: gl.constexpr = 1 if ACCESS.transposed else min(LINE, COLS)
+    LAYOUT: gl.constexpr = copy_layout(ROWS // ROW_GAP, COLS // COL_GAP, ACCESS.transposed, gl.num_warps(), 1)
+    rows, cols = numbers(ROWS // ROW_GAP, COLS // COL_GAP, LAYOUT)
+    # The end of each line: its start was fetched with the line before.
+    rows = gl.minimum(row + rows * ROW_GAP + (ROW_GAP - 1), matrix.rows - 1)
+    cols = gl.minimum(k + cols * COL_GAP + (COL_GAP - 1), matrix.cols - 1)
+    lines = addresses(matrix, Block(unit.outer, unit.inner, rows, cols))
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def read_by_threads(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
+    """A block that TMA cannot address. Registers hold one step only, so L2 is asked for later ones."""
+    LAYOUT: gl.constexpr = copy_layout(ROWS, CONFIG.tile_k, ACCESS.transposed, gl.num_warps(), 2)
+    later = gl.minimum(step + PREFETCH_STEPS, unit.end - 1)
+    prefetch(matrix, unit, row, later * CONFIG.tile_k, ROWS, CONFIG.tile_k, ACCESS)
+    return load_block(matrix, block_at(unit, row, step * CONFIG.tile_k, ROWS, CONFIG.tile_k, LAYOUT))
+
+
+@gluon.jit
+def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
+    PANELS: gl.constexpr = len(CONFIG.panels)
+    TEAMS: gl.constexpr = CONFIG.teams
+    a_buffers = ring.buffers[0]
+    b_col = unit.col * (2 if CONFIG.interleaved else 1)
+    k = step * CONFIG.tile_k
+
+    a_blocks = ()
+    b_blocks = ()
+    for team in gl.static_range(0 if CONFIG.a.tma else TEAMS):
+        row = unit.row + team * CONFIG.team_m
+        a_blocks = a_blocks + (read_by_threads(a, unit, row, step, CONFIG.team_m, CONFIG.a, CONFIG),)
+    for p in gl.static_range(0 if CONFIG.b.tma else PANELS):
+        col = b_col + CONFIG.panels[p].offset
+        b_blocks = b_blocks + (read_by_threads(bs[p], unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG),)
+
+    wait_empty(ring, cursor)
+    for team in gl.static_range(len(a_blocks)):
+        as_matrix(a_buffers.index(cursor.slot * TEAMS + team), CONFIG.a).store(a_blocks[team])
+    for p in gl.static_range(len(b_blocks)):
+        as_matrix(ring.buffers[1 + p].index(cursor.slot), CONFIG.b).store(b_blocks[p])
+    if not (CONFIG.a.tma and CONFIG.b.tma):
+        fence_async_shared()
+        partition_barrier()
+
+    full = ring.full.index(cursor.slot)
+    if CONFIG.a.tma or CONFIG.b.tma:
+        mbarrier.expect(full, tma_bytes(CONFIG, a_buffers.dtype.primitive_bitwidth))
+    else:
+        mbarrier.arrive(full)
+    for p in gl.static_range(PANELS if CONFIG.b.tma else 0):
+        at = coordinates(bs[p], unit, b_col + CONFIG.panels[p].offset, k, CONFIG.b)
+        tma_load(bs[p], at, full, ring.buffers[1 + p].index(cursor.slot))
+    for team in gl.static_range(TEAMS if CONFIG.a.tma else 0):
+        at = coordinates(a, unit, unit.row + team * CONFIG.team_m, k, CONFIG.a)
+        tma_load(a, at, full, a_buffers.index(cursor.slot * TEAMS + team))
+
+
+@gluon.jit
+def run_loader(a, bs, tiling, schedule, units, operands, CONFIG: gl.constexpr):
+    cta = gl.program_id(0)
+    ctas = gl.num_programs(0)
+    unit_cursor = first_slot()
+    cursor = first_slot()
+    for index in range(count_units(schedule, cta, ctas, 1)):
+        unit = draw(schedule, tiling, cta, ctas, index, 1, CONFIG)
+        unit_cursor = send_unit(units, unit_cursor, unit)
+        await_previous_kernel()  # here, so that drawing the first unit overlaps that kernel
+        for step in range(unit.begin, unit.end):
+            load_step(a, bs, operands, cursor, unit, step, CONFIG)
+            cursor = next_slot(operands, cursor)
+    send_end(units, unit_cursor)

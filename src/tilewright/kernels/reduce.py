@@ -1,0 +1,64 @@
+"""The second kernel of split-K: sum each tile's parked slices in order, and run the epilogue.
+
+With no slices it is the whole of a product whose K is 0. The tile's shape is a run-time value, so one compiled
+kernel serves every tile. Its work is counted in lines: `LINE` adjacent columns of one row of the output.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.epilogue import finish
+from tilewright.kernels.matrices import Block, addresses, inside, narrow
+from tilewright.kernels.partials import slot_addresses
+from tilewright.kernels.schedules import locate
+
+LINE = tl.constexpr(32)
+LINES_AT_ONCE = tl.constexpr(128)
+SLICES_AT_ONCE = tl.constexpr(4)
+
+
+@triton.jit
+def sum_slices(pointers, mask, splits, stride):
+    total = tl.zeros(pointers.shape, tl.float32)
+    for first in range(0, splits, SLICES_AT_ONCE):
+        for ahead in tl.static_range(SLICES_AT_ONCE):
+            split = first + ahead
+            total += tl.load(pointers + split * stride, mask & (split < splits), other=0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def reduce_splits(
+    outputs, epilogue, tiling, schedule, slots, tile_m, tile_n, CONFIG: tl.constexpr, AWAITS_PREVIOUS: tl.constexpr
+):
+    out_n = tile_n // 2 if CONFIG.gated else tile_n
+    lines_per_tile = tile_m * (out_n // LINE)
+    lines = schedule.shared.to(tl.int64) * lines_per_tile
+    begin = lines * tl.program_id(0) // tl.num_programs(0)
+    end = lines * (tl.program_id(0) + 1) // tl.num_programs(0)
+    stride = schedule.shared * tile_m * tile_n
+    if AWAITS_PREVIOUS:
+        await_previous_kernel()
+
+    for first in range(begin, end, LINES_AT_ONCE):
+        ahead = tl.arange(0, LINES_AT_ONCE)[:, None]
+        line = (first % lines_per_tile).to(tl.int32) + ahead
+        slot = (first // lines_per_tile).to(tl.int32) + line // lines_per_tile
+        rows = line % tile_m
+        cols = line % lines_per_tile // tile_m * LINE + tl.arange(0, LINE)[None, :]
+        outer, inner, tile_row, tile_col = locate(tiling, schedule.whole + slot)
+        block = Block(outer, inner, tile_row * tile_m + rows, tile_col * out_n + cols)
+        # A line of another CTA is moved below the matrix, where every access is masked.
+        mine = (ahead < end - first) & (block.rows < outputs[0].rows)
+        block = Block(outer, inner, tl.where(mine, block.rows, outputs[0].rows), block.cols)
+
+        parts = ()
+        for part in tl.static_range(2 if CONFIG.gated else 1):
+            part_cols = 2 * cols + part if CONFIG.interleaved else cols + part * out_n
+            pointers = slot_addresses(slots, slot, rows, part_cols, tile_m, tile_n)
+            parts = parts + (sum_slices(pointers, mine, schedule.splits, stride),)
+        values = finish(parts, epilogue, block, CONFIG)
+        for index in tl.static_range(len(CONFIG.outputs)):
+            rounded = narrow(values[index], outputs[index].base.dtype.element_ty)
+            tl.store(addresses(outputs[index], block), rounded, inside(outputs[index], block))
