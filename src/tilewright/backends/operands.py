@@ -1,0 +1,169 @@
+"""From a call's tensors to the views that the kernels take, and to the problem that the planner takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.backends.views import View
+from tilewright.planning.work import row_capacity
+from tilewright.problem import Epilogue, Gated, Order, Problem, Storage
+from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Loop, Pointer, Rows
+
+
+class Operands(NamedTuple):
+    """B is seen as N×K. Under a gated activation, whatever has N columns is seen as two parts: gates and ups."""
+
+    problem: Problem
+    a: View
+    bs: tuple[View, ...]
+    biases: tuple[View, ...]
+    c: View | None
+    outputs: tuple[View, ...]
+    """The result, then the parts of the pre-activation if it is wanted."""
+    loops: tuple[Loop, ...]
+
+
+class Call(NamedTuple):
+    """A checked call. `c` is None if it is not read, and `out` is None if the result is yet to be allocated."""
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+    c: Tensor | None
+    out: Tensor | None
+    preact_out: Tensor | None
+    scaled: bool
+    activation: str | Gated | None
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    tf32: bool
+
+
+class _Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]
+    """For each `Buffer`."""
+
+
+def describe(call: Call, elastic: bool = False) -> Operands:
+    """With `elastic`, the views serve any row count of the same capacity."""
+    *batch, rows, cols = _axes(call)
+    batch, rows = _fold_into_rows([axis for axis in batch if axis.size != 1], rows)
+    *looped, outer, inner = _two_largest_last(_merge(batch))
+    m, k = Rows(row_capacity(rows.size)) if elastic else rows.size, call.a.shape[-1]
+    n = call.b.shape[-1] if call.b.dim() > 1 else 1
+    tensors = (*call[:6], None)
+    sizes = [tensor.dtype.itemsize if tensor is not None else call.dtype.itemsize for tensor in tensors]
+    loops = tuple(Loop(axis.size, tuple(map(math.prod, zip(axis.strides, sizes, strict=True)))) for axis in looped)
+
+    def view(buffer: Buffer, height: int, width: int, row_stride: int, col_stride: int) -> View:
+        tensor = tensors[buffer]
+        address = 0 if tensor is None else tensor.data_ptr()
+        alignment = math.gcd(TMA_ALIGNMENT, address, *(loop.strides[buffer] for loop in loops))
+        base = Pointer(buffer, 0, call.dtype if tensor is None else tensor.dtype, alignment)
+        batch_strides = (outer.strides[buffer], inner.strides[buffer])
+        return View(base, (outer.size, inner.size), batch_strides, height, width, row_stride, col_stride)
+
+    def output_view(buffer: Buffer, width: int) -> View:
+        return view(buffer, m, width, rows.strides[buffer], cols.strides[buffer])
+
+    gated = call.activation if isinstance(call.activation, Gated) else None
+    a = view(Buffer.A, m, k, rows.strides[Buffer.A], call.a.stride(-1))
+    b = view(Buffer.B, n, k, cols.strides[Buffer.B], call.b.stride(-min(call.b.dim(), 2)))
+    bs: tuple[View, ...] = (b,)
+    if gated and not gated.interleaved:  # interleaved weights are multiplied as they lie, and parted in registers
+        bs = (b._replace(rows=n // 2), b._replace(rows=n // 2).shifted(n // 2 * b.row_stride))
+    biases = () if call.bias is None else _parts(view(Buffer.BIAS, 1, n, 0, call.bias.stride(0)), gated)
+    c = None if call.c is None else output_view(Buffer.C, cols.size)
+    preacts = () if call.preact_out is None else _parts(output_view(Buffer.PREACT, n), gated)
+    outputs = (output_view(Buffer.OUT, cols.size), *preacts)
+
+    epilogue = Epilogue(
+        call.scaled,
+        bool(biases),
+        call.activation,
+        c.base.dtype if c else None,
+        preacts[0].base.dtype if preacts else None,
+    )
+    storages = (_storage((a,), "row", "column"), _storage(bs, "column", "row"), _storage(outputs, "row", "column"))
+    count = outer.size * inner.size
+    problem = Problem(rows.size, n, k, count, call.a.dtype, call.dtype, *storages, epilogue, call.tf32)
+    return Operands(problem, a, bs, biases, c, outputs, loops)
+
+
+def _axes(call: Call) -> list[_Axis]:
+    """The result's batch dimensions, rows and columns, with a vector operand's missing dimension put back."""
+    rank = len(call.shape)
+    contiguous = [math.prod(call.shape[axis + 1 :]) for axis in range(rank)]
+    columns = [
+        list(call.shape),
+        _broadcast_strides(call.c, rank),
+        contiguous if call.out is None else list(call.out.stride()),
+        [0] * rank if call.preact_out is None else list(call.preact_out.stride()),
+    ]
+    for values, missing in zip(columns, (1, 0, 0, 0), strict=True):
+        if call.b.dim() == 1:
+            values.append(missing)
+        if call.a.dim() == 1:
+            values.insert(-1, missing)
+    shape, c, out, preact = columns
+    a = [*_broadcast_strides(call.a, len(shape))[:-1], 0]
+    b = [*_broadcast_strides(call.b, len(shape))[:-2], 0, call.b.stride(-1) if call.b.dim() > 1 else 0]
+    zeros = [0] * len(shape)
+    strides = zip(a, b, zeros, c, out, preact, zeros, strict=True)
+    return [_Axis(size, each) for size, each in zip(shape, strides, strict=True)]
+
+
+def _broadcast_strides(tensor: Tensor | None, rank: int) -> list[int]:
+    if tensor is None:
+        return [0] * rank
+    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [0] * (rank - len(strides)) + strides
+
+
+def _continues(outer: _Axis, inner: _Axis) -> bool:
+    return outer.strides == tuple(inner.size * stride for stride in inner.strides)
+
+
+def _fold_into_rows(batch: list[_Axis], rows: _Axis) -> tuple[list[_Axis], _Axis]:
+    """Matrices of A that lie end to end and share one B are one tall matrix."""
+    kept: list[_Axis] = []
+    for axis in reversed(batch):
+        if rows.size == 1 and not axis.strides[Buffer.B]:
+            rows = axis
+        elif _continues(axis, rows) and axis.size * rows.size < 2**31:
+            rows = _Axis(axis.size * rows.size, rows.strides)
+        else:
+            kept.insert(0, axis)
+    return kept, rows
+
+
+def _merge(batch: list[_Axis]) -> list[_Axis]:
+    merged: list[_Axis] = []
+    for axis in batch:
+        if merged and _continues(merged[-1], axis):
+            axis = _Axis(merged.pop().size * axis.size, axis.strides)
+        merged.append(axis)
+    return merged
+
+
+def _two_largest_last(batch: list[_Axis]) -> list[_Axis]:
+    absent = _Axis(1, (0,) * len(Buffer))
+    return [absent] * (2 - len(batch)) + (sorted(batch, key=lambda axis: axis.size) if len(batch) > 2 else batch)
+
+
+def _parts(view: View, gated: Gated | None) -> tuple[View, ...]:
+    if gated is None:
+        return (view,)
+    half = view.cols // 2
+    gates = view._replace(cols=half, col_stride=view.col_stride * (2 if gated.interleaved else 1))
+    return gates, gates.shifted(view.col_stride * (1 if gated.interleaved else half))
+
+
+def _storage(views: Sequence[View], plain: Order, transposed: Order) -> Storage:
+    return Storage(transposed if views[0].transposed else plain, all(view.aligned for view in views))

@@ -1,0 +1,25 @@
+"""The triton backend: which variant of the portable kernel a plan means."""
+
+from __future__ import annotations
+
+from tilewright.backends.gemm import GemmKernel, common_config
+from tilewright.backends.operands import Operands
+from tilewright.kernels.arguments import PortableConfig
+from tilewright.kernels.portable.kernel import portable_gemm
+from tilewright.planning.portable import Resources, has_tma, resources
+from tilewright.planning.tiles import Shape
+from tilewright.planning.work import Work
+from tilewright.problem import Device
+
+
+def gemm_kernel(operands: Operands, shape: Shape, work: Work, device: Device, batch_invariant: bool) -> GemmKernel:
+    needs = resources(operands.problem, device, shape, batch_invariant)
+    assert isinstance(needs, Resources), needs
+    config = PortableConfig(
+        **common_config(operands, shape.tile, needs.panels, needs.slice_n, has_tma(device)),
+        precision="tf32" if operands.problem.tf32 else "ieee",
+        chiplets=device.chiplets,
+        cuts_tiles=work.shared > 0,
+        awaits_previous=device.has_dependent_launch,
+    )
+    return GemmKernel(portable_gemm, config, shape.tile.m, {"num_warps": shape.warps, "num_stages": shape.stages})
