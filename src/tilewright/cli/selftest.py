@@ -13,16 +13,14 @@ from tilewright.cli.checks import check_products, enter_platform
 
 # Small, for the interpreter and compute-sanitizer. A few SMs make even these take several tiles, and parts of tiles.
 PRODUCTS: tuple[tuple[Case, dict[str, Any]], ...] = (
-    (Case(384, 512, 256), {"schedule": "data_parallel", "sms": 2}),
-    (Case(392, 520, 520), {"schedule": "stream_k", "sms": 5}),
+    (Case(264, 512, 200), {"schedule": "data_parallel", "sms": 2}),
+    (Case(392, 520, 520, layout="col-row", residual=True), {"schedule": "stream_k", "sms": 5}),
     (Case(72, 136, 2048, bias=True), {"schedule": "split_k"}),
-    (Case(3, 392, 1024, dtype="fp16"), {}),
-    (Case(131, 259, 197), {}),
-    (Case(136, 264, 200, dtype="fp16", layout="row-row", bias=True, activation="gelu"), {}),
-    (Case(136, 72, 328, layout="col-row", residual=True), {}),
-    (Case(72, 136, 136, layout="col-col", batch=3), {}),
+    (Case(3, 391, 1023, dtype="fp16"), {"schedule": "data_parallel"}),
+    (Case(259, 515, 197), {"schedule": "data_parallel", "sms": 2}),
+    (Case(136, 264, 200, dtype="fp16", layout="row-row", bias=True, activation="gelu"), {"sms": 2}),
     (Case(264, 528, 392, activation="swiglu"), {"schedule": "stream_k", "sms": 4}),
-    (Case(100, 72, 90, dtype="fp32"), {}),
+    (Case(72, 100, 88, dtype="fp32", layout="col-col", batch=3), {"schedule": "data_parallel"}),
 )
 
 
@@ -37,8 +35,6 @@ def selftest() -> None:
         ours(case, backend, **({} if backend == "torch" else options))
         for backend in platform.backends
         for case, options in PRODUCTS
-        # Hopper's tensor cores have no full fp32 product.
-        if (backend, case.dtype) != ("hopper", "fp32")
     ]
     console = terminal.output()
     console.print(f"{platform.description}.\n")
