@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 
-def needs_dispatcher(*tensors: Tensor | None) -> bool:
+def needs_dispatcher(*tensors: Tensor | None, ignore_autograd: bool = False) -> bool:
     """Whether anything watches the call, or a tensor is more than the memory that it points to."""
     if (
         is_dynamo_compiling()
@@ -28,7 +28,7 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
         or _is_tracing()
     ):
         return True
-    recording = is_grad_enabled()
+    recording = not ignore_autograd and is_grad_enabled()
     try:
         for tensor in tensors:
             if tensor is not None and (

@@ -155,6 +155,18 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, options: 
     return apply(a, b, bias, None, None, *encode(alpha, 1.0, options))[0]
 
 
+class _EagerMatmul(torch.autograd.Function):
+    """The operator's kernel and gradient without the dispatcher's cost, for when only autograd watches."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        outputs = _run(*arguments)
+        _setup_context(ctx, arguments, outputs)
+        return outputs
+
+    backward = staticmethod(_backward)
+
+
 class _TransformableMatmul(torch.autograd.Function):
     """The operator with the same gradient, in the form that `torch.func` can transform."""
 
@@ -169,7 +181,9 @@ class _TransformableMatmul(torch.autograd.Function):
 
 
 def apply(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """Call the `matmul` operator in the way that the active transforms can differentiate."""
+    """Call the `matmul` operator, in the cheapest form that whatever watches the call can differentiate."""
+    if not needs_dispatcher(*arguments[:4], ignore_autograd=True):
+        return _EagerMatmul.apply(*arguments)
     if not torch.compiler.is_dynamo_compiling() and _transform_differentiates():
         return _TransformableMatmul.apply(*arguments)
     return matmul(*arguments)

@@ -36,10 +36,8 @@ def run(
         library.matmul_out(a, b, bias, c, out, preact_out, *settings)
         return out
 
-    if has_outputs:
-        with torch.no_grad():
-            if not needs_dispatcher(a, b, bias, c, out, preact_out):
-                check_aliasing(a, b, bias, None if beta == 0 else c, out, preact_out)
+    if has_outputs and not needs_dispatcher(a, b, bias, c, out, preact_out, ignore_autograd=True):
+        check_aliasing(a, b, bias, None if beta == 0 else c, out, preact_out)
     preact_dtype = _preact_dtype(a, preact_out, checked, differentiable)
     result, preact = _apply_to_matrices(a, b, bias, c, preact_dtype, settings)
     if preact_out is not None:
