@@ -3,11 +3,31 @@
 Results are fp32 where possible, since rounding to 16 bits would hide most changes in the order of a sum.
 """
 
+import importlib.util
+
+import numpy as np
 import pytest
 import torch
 from targets import BF16, FP32, short_name
 
 INVARIANT = {"batch_invariant": True, "out_dtype": FP32}
+
+
+@pytest.fixture(autouse=True)
+def _interpreter_adds_like_a_gpu(monkeypatch):
+    """A GPU walks K in the same order in every tile. The interpreter calls a BLAS, whose order follows the shape."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    def dot(_builder, a, b, accumulator, *_options):
+        total = accumulator.data
+        for k in range(0, a.data.shape[-1], 8):
+            terms = a.data[:, k : k + 8].astype(np.float64) @ b.data[k : k + 8].astype(np.float64)
+            total = (total + terms).astype(np.float32)
+        return interpreter.TensorHandle(total, accumulator.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.mark.parametrize("schedule", ["split_k", "stream_k"])
