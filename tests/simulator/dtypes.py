@@ -1,0 +1,63 @@
+"""Triton's element types in NumPy. Whatever their width, integers are held as int64 and floats as float32."""
+
+import numpy as np
+import torch
+import triton.language as tl
+
+FROM_TORCH = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    torch.uint8: tl.uint8,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+}
+LIMITS = {
+    "int1": (0, 1),
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32)},
+}
+_FLOATS = {"bf16": np.uint16, "fp16": np.float16, "fp32": np.float32}
+
+
+def is_float(dtype):
+    return dtype.name in _FLOATS
+
+
+def size_of(dtype):
+    return dtype.primitive_bitwidth // 8
+
+
+def storage_of(dtype):
+    """The NumPy type of an element in memory."""
+    return np.dtype(_FLOATS.get(dtype.name, dtype.name))
+
+
+def encode(values, dtype):
+    """To memory's format. Floats round to nearest even."""
+    if dtype.name != "bf16":
+        return np.asarray(values).astype(storage_of(dtype), copy=False)
+    values = np.asarray(values, np.float32)
+    bits = values.view(np.uint32)
+    rounded = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
+    return np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16)
+
+
+def decode(stored, dtype):
+    if dtype.name == "bf16":
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32 if is_float(dtype) else np.int64)
+
+
+def rounded(values, dtype):
+    return np.asarray(values, np.float32) if dtype.name == "fp32" else decode(encode(values, dtype), dtype)
+
+
+def promote(left, right):
+    if left is right:
+        return left
+    if is_float(left) and is_float(right):
+        return left if left == right else tl.float32
+    return max(left, right, key=lambda dtype: (is_float(dtype), dtype.primitive_bitwidth, dtype.is_int_unsigned()))

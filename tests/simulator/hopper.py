@@ -1,0 +1,51 @@
+"""Make the CPU look like a small H100 to the library."""
+
+import contextlib
+import threading
+from unittest import mock
+
+from simulator.launcher import run_launch
+from tilewright.ops import eager
+from tilewright.planning.devices import CATALOG, describe_card
+from tilewright.runtime import program
+from tilewright.runtime.launch import Buffer
+
+
+@contextlib.contextmanager
+def simulated_hopper(sms=8, resident=None, seed=0):
+    """Inside, both kernel backends run on CPU tensors. Yields the device.
+
+    At most `resident` CTAs run at once, and `seed` decides how their partitions take turns.
+    """
+    h100 = CATALOG["h100"]
+    card = describe_card("simulated H100", h100.arch, sms, h100.shared_bytes, h100.l2_bytes)
+    call = threading.local()  # a launch is given only addresses, and the simulator needs the tensors' extents
+
+    class Program(program.Program):
+        def __call__(self, tensors, *arguments):
+            call.tensors = dict(zip(Buffer, tensors, strict=False))
+            try:
+                super().__call__(tensors, *arguments)
+            finally:
+                del call.tensors
+
+        def allocate_scratch(self):
+            call.tensors[Buffer.SCRATCH] = super().allocate_scratch().fill_(0xFF)  # NaN in every float type
+            return call.tensors[Buffer.SCRATCH]
+
+    def bind(launch, device, place, dependent):
+        def run(addresses, rows, factors, stream):
+            order = {"dependent": dependent, "resident": resident, "seed": seed}
+            run_launch(launch, call.tensors, addresses=addresses, rows=rows, factors=factors, **order)
+
+        return run
+
+    with (
+        mock.patch.multiple(eager, device_of=lambda place: card, obstacle_to_kernels=lambda place: None),
+        mock.patch.multiple(program, bind=bind, Program=Program),
+    ):
+        eager.forget()
+        try:
+            yield card
+        finally:
+            eager.forget()

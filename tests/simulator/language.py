@@ -1,0 +1,102 @@
+"""The stand-in for each name in Triton and Gluon.
+
+The two languages, and their `mbarrier` and `tma` modules, agree wherever they share a name, so one table serves all.
+"""
+
+import types
+
+import numpy as np
+import triton.language as tl
+
+from simulator import arithmetic, flags, global_memory, mbarrier, scheduler, shared_memory, tensor_cores, tma
+from simulator.scheduler import current
+from simulator.tensors import LAYOUT, Tensor, to_tensor
+
+
+def program_id(axis):
+    return Tensor(current().cta.index if axis == 0 else 0, tl.int32)
+
+
+def num_programs(axis):
+    return Tensor(current().cta.grid.ctas if axis == 0 else 1, tl.int32)
+
+
+def num_warps():
+    return current().warps
+
+
+def barrier():
+    """A partition acts as one thread, so there is nobody to wait for."""
+
+
+def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
+    for instruction in asm.split("//")[0].split(";"):
+        if instruction.strip() == "griddepcontrol.wait":
+            current().awaited = True
+        elif instruction.strip() and not ("prefetch" in instruction or "launch_dependents" in instruction):
+            raise NotImplementedError(f"the simulator has no stand-in for the PTX {instruction!r}")
+    return Tensor(global_memory.garbage(np.broadcast_shapes(*(arg.shape for arg in args)), dtype), dtype)
+
+
+def _named(source, names):
+    return {name: getattr(source, name) for name in names.split()}
+
+
+def _unchanged(value, *hints):
+    return value
+
+
+STAND_INS = {
+    **_named(arithmetic, "arange full zeros zeros_like cast convert_layout join where minimum maximum clamp cdiv"),
+    **_named(arithmetic, "assume static_assert multiple_of"),
+    **_named(Tensor, "reshape permute trans broadcast_to expand_dims split"),
+    **_named(flags, "load atomic_xchg atomic_cas atomic_add"),
+    **_named(shared_memory, "allocate_shared_memory fence_async_shared"),
+    **_named(mbarrier, "init invalidate arrive expect wait"),
+    **_named(tma, "async_load async_store store_wait"),
+    **_named(tensor_cores, "dot dot_fma warpgroup_mma warpgroup_mma_init warpgroup_mma_wait"),
+    **{name: arithmetic.rounded_once(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "sqrt")},
+    **{name: arithmetic.reduction(getattr(np, name)) for name in ("sum", "min", "max")},
+    **dict.fromkeys(("barrier", "thread_barrier", "debug_barrier"), barrier),
+    **dict.fromkeys(("constexpr", "max_contiguous", "max_constancy"), _unchanged),
+    "abs": arithmetic.absolute,
+    "async_copy_global_to_shared": tma.async_load,
+    "async_copy_shared_to_global": tma.async_store,
+    "fdiv": arithmetic.rounded_once(np.divide),
+    "fma": arithmetic.rounded_once(lambda x, y, z: x * y + z),
+    "inline_asm_elementwise": inline_asm_elementwise,
+    "mma_v2": tensor_cores.dot,
+    "num_programs": num_programs,
+    "num_warps": num_warps,
+    "pointer_type": tl.pointer_type,
+    "program_id": program_id,
+    "PropagateNan": tl.PropagateNan,
+    "range": arithmetic.dynamic_range,
+    "static_range": range,
+    "store": global_memory.store,
+    "to_tensor": to_tensor,
+    "warp_specialize": scheduler.warp_specialize,
+}
+
+
+def stand_in(name, original):
+    if isinstance(original, types.ModuleType):
+        return Module(original)
+    if isinstance(original, tl.dtype):
+        return original
+    if name.endswith("Layout"):
+        return LAYOUT
+    if name not in STAND_INS:
+        raise NotImplementedError(f"the simulator has no stand-in for {name}; add one to its language.py")
+    return STAND_INS[name]
+
+
+class Module:
+    """It has only the names that the installed release's own module has."""
+
+    def __init__(self, original):
+        self._original = original
+
+    def __getattr__(self, name):
+        setattr(self, name, stand_in(name, getattr(self._original, name)))
+        return getattr(self, name)

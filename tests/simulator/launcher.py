@@ -1,0 +1,47 @@
+"""Run one of the runtime's launches."""
+
+import triton.language as tl
+
+from simulator import dtypes, flags, global_memory
+from simulator.faults import KernelFault
+from simulator.scheduler import Grid
+from simulator.source import simulated
+from simulator.tensors import make
+from simulator.tma import Descriptor
+from tilewright.runtime.launch import Buffer, Constant, Factor, Integer, Pointer, Rows, TensorMap, map_leaves
+
+_WRITABLE = (Buffer.OUT, Buffer.PREACT, Buffer.SCRATCH)
+
+
+def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), dependent=False, resident=None, seed=0):
+    """`tensors` maps each `Buffer` in use to its tensor. `addresses` may point into those, at one of their batches."""
+    regions = [global_memory.Region(each.name.lower(), tensors.get(each), each in _WRITABLE) for each in Buffer]
+    addresses = addresses or [region.start for region in regions]
+
+    def fill(leaf):
+        if isinstance(leaf, Pointer):
+            region, address = regions[leaf.buffer], addresses[leaf.buffer] + leaf.offset
+            if region.size:
+                _check_hint(f"the address of {region.name}", address, leaf.alignment)
+            return global_memory.Pointer(region, address - region.start, tl.pointer_type(dtypes.FROM_TORCH[leaf.dtype]))
+        if isinstance(leaf, TensorMap):
+            return Descriptor(fill(leaf.base), [int(fill(size)) for size in leaf.shape], leaf.strides, leaf.block)
+        if isinstance(leaf, Integer):
+            _check_hint("an integer argument", leaf.value, leaf.multiple_of)
+            return make(leaf.value, tl.int64 if leaf.bits == 64 else tl.int32)
+        if isinstance(leaf, Constant):
+            return leaf.value
+        if isinstance(leaf, (Factor, float)):
+            return make(factors[leaf.value] if isinstance(leaf, Factor) else leaf, tl.float32)
+        return None if leaf is None else make(rows if isinstance(leaf, Rows) else leaf, tl.int32)
+
+    if launch.ctas < 1:
+        raise KernelFault(f"a grid of {launch.ctas} CTAs is launched")
+    grid = Grid(launch.ctas, resident, seed)
+    grid.run(simulated(launch.kernel), map_leaves(fill, launch.arguments), launch.options["num_warps"], dependent)
+    flags.check_all_lowered(grid)
+
+
+def _check_hint(what, value, divisor):
+    if value % divisor:
+        raise KernelFault(f"{what} is {value}, but the compiler was promised a multiple of {divisor}")

@@ -1,0 +1,134 @@
+"""Take turns among the partitions of the resident CTAs, in an order that a seed decides."""
+
+import random
+import traceback
+
+import greenlet
+import numpy as np
+
+from simulator.faults import Deadlock, KernelFault
+
+current = greenlet.getcurrent
+"""The partition that is running."""
+
+
+class Cta:
+    def __init__(self, grid, index):
+        self.grid, self.index = grid, index
+        self.transfers = []
+        """Asynchronous reads and writes of its shared memory that are not known to be over."""
+        self.unfenced = {}
+        """What threads have written to shared memory since the last proxy fence."""
+
+
+class Partition(greenlet.greenlet):
+    """Some warps of a CTA, which run one function."""
+
+    def __init__(self, cta, function, arguments, warps, awaited):
+        super().__init__(parent=cta.grid.hub)
+        self.cta, self.function, self.arguments, self.warps = cta, function, arguments, warps
+        self.awaited = awaited
+        """It knows that the kernel before has ended."""
+        self.products, self.stores = [], []
+        """Its WGMMAs and its TMA stores in flight, oldest first."""
+        self.last_poll = None
+        self.waits_for = None
+        self.joiners = []
+
+    def __str__(self):
+        return f"CTA {self.cta.index}, {self.function.__name__}"
+
+    def run(self):
+        with np.errstate(all="ignore"):  # a GPU's floats overflow in silence
+            self.function(*self.arguments)
+
+    def block(self, waiters, what):
+        """Sleep until `wake(waiters)`."""
+        waiters.append(self)
+        self.waits_for = what
+        self.parent.switch()
+
+    def wake(self, waiters):
+        """The woken mostly run at once: that is the worst moment for a signal that was given too early."""
+        if waiters:
+            grid = self.cta.grid
+            grid.ready += [self, *waiters]
+            grid.favourite = grid.random.choice(waiters) if grid.random.random() < 0.75 else None
+            waiters.clear()
+            self.parent.switch()
+
+    def whereabouts(self):
+        calls = [frame for frame in traceback.extract_stack(self.gr_frame) if not frame.filename.startswith(_HERE)]
+        path = " > ".join(f"{frame.name}:{frame.lineno}" for frame in calls)
+        return f"CTA {self.cta.index} waits for {self.waits_for}, in {path}"
+
+
+_HERE = __file__.removesuffix("scheduler.py")
+
+
+class Grid:
+    """One launch. CTAs start in the order of their ids, each when there is room."""
+
+    def __init__(self, ctas, resident, seed):
+        self.ctas, self.resident = ctas, resident or ctas
+        self.random = random.Random(seed)
+        self.hub = current()
+        self.alive, self.ready = [], []
+        self.favourite = None
+        self.flags = {}
+
+    def spawn(self, cta, function, arguments, warps, awaited):
+        partition = Partition(cta, function, arguments, warps, awaited)
+        self.alive.append(partition)
+        self.ready.append(partition)
+        return partition
+
+    def run(self, kernel, arguments, warps, dependent):
+        started = 0
+        try:
+            while self.alive or started < self.ctas:
+                if started < self.ctas and len({partition.cta for partition in self.alive}) < self.resident:
+                    self.spawn(Cta(self, started), kernel, arguments, warps, awaited=not dependent)
+                    started += 1
+                elif self.ready:
+                    self._take_turn()
+                else:
+                    waits = "".join(f"\n  {partition.whereabouts()}" for partition in self.alive)
+                    raise Deadlock(f"{kernel.__name__} hangs, with {started} of {self.ctas} CTAs started:{waits}")
+        finally:
+            for partition in self.alive:
+                partition.throw()
+
+    def _take_turn(self):
+        partition, self.favourite = self.favourite, None
+        if partition is None:
+            partition = self.random.choice(self.ready)
+        self.ready.remove(partition)
+        try:
+            partition.switch()
+            if partition.dead:
+                self._retire(partition)
+        except KernelFault as fault:
+            fault.args = (f"{partition}: {fault}",)
+            raise
+
+    def _retire(self, partition):
+        self.alive.remove(partition)
+        self.ready += partition.joiners
+        cta = partition.cta
+        if cta.transfers and not any(other.cta is cta for other in self.alive):
+            raise KernelFault(f"the CTA gives up its shared memory with {cta.transfers[0].name} in flight")
+
+
+def warp_specialize(functions_and_args, worker_num_warps, worker_num_regs=None):
+    parent = current()
+    (default, default_arguments), *others = functions_and_args
+    workers = [
+        parent.cta.grid.spawn(parent.cta, function, arguments, warps, parent.awaited)
+        for (function, arguments), warps in zip(others, worker_num_warps, strict=True)
+    ]
+    result = default(*default_arguments)
+    for worker in workers:
+        if not worker.dead:
+            parent.block(worker.joiners, f"the end of {worker.function.__name__}")
+    return result

@@ -1,0 +1,81 @@
+"""Stand-ins for the matrix instructions.
+
+Each adds one instruction's worth of K at a time, exactly, and then rounds to fp32. So, as on a GPU, an element's bits
+depend on the order of K and not on the shape of the tile.
+"""
+
+import numpy as np
+import triton.language as tl
+
+from simulator.faults import KernelFault
+from simulator.scheduler import current
+from simulator.shared_memory import Buffer, Transfer
+from simulator.tensors import Tensor
+
+_INSTRUCTION_BITS = 256
+_TF32_MASK = np.uint32(0xFFFFE000)
+
+
+def _multiply_add(a, b, total, tf32):
+    (rows, depth), cols = a.shape, b.shape[1]
+    if a.dtype != b.dtype or b.shape[0] != depth or total.shape != (rows, cols):
+        raise KernelFault(f"{a.dtype}{a.shape} @ {b.dtype}{b.shape} does not make {total.shape}")
+    left, right = a.data, b.data
+    if tf32 and a.dtype is tl.float32:
+        left, right = ((operand.view(np.uint32) & _TF32_MASK).view(np.float32) for operand in (left, right))
+    left, right = left.astype(np.float64), right.astype(np.float64)
+    run = _INSTRUCTION_BITS // a.dtype.primitive_bitwidth
+    for k in range(0, depth, run):
+        exact = left[:, k : k + run] @ right[k : k + run]
+        exact += total
+        total = exact.astype(np.float32)
+    return total
+
+
+def dot(a, b, acc=None, input_precision="tf32"):
+    total = np.zeros((a.shape[0], b.shape[1]), np.float32) if acc is None else acc.data
+    return Tensor(_multiply_add(a, b, total, input_precision == "tf32"), tl.float32)
+
+
+def dot_fma(a, b, acc):
+    return dot(a, b, acc, "ieee")
+
+
+class Product(Tensor):
+    """The accumulator of a WGMMA. While that is in flight, only another WGMMA may use it."""
+
+    def __init__(self, total, reads):
+        self.total, self.reads, self.dtype = total, reads, tl.float32
+        self.in_flight = True
+
+    @property
+    def shape(self):
+        return self.total.shape
+
+    @property
+    def data(self):
+        if self.in_flight:
+            raise KernelFault("an accumulator is read while its WGMMA is in flight")
+        return self.total
+
+
+def warpgroup_mma(a, b, acc, *, use_acc=True, precision=None, max_num_imprecise_acc=None, is_async=False):
+    reads = [Transfer("a WGMMA", operand, writes=False) for operand in (a, b) if isinstance(operand, Buffer)]
+    total = acc.total if isinstance(acc, Product) else acc.data
+    product = Product(_multiply_add(a, b, total if use_acc else np.zeros_like(total), tf32=True), reads)
+    current().products.append(product)
+    return product if is_async else warpgroup_mma_wait(0, (product,))
+
+
+def warpgroup_mma_init(value):
+    return value
+
+
+def warpgroup_mma_wait(num_outstanding=0, deps=()):
+    products = current().products
+    while len(products) > num_outstanding:
+        product = products.pop(0)
+        product.in_flight = False
+        for read in product.reads:
+            read.end()
+    return deps[0] if len(deps) == 1 else tuple(deps)

@@ -1,0 +1,100 @@
+"""Tensor descriptors, and stand-ins for Gluon's `tma`."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import triton.language as tl
+
+from simulator import dtypes
+from simulator.faults import KernelFault
+from simulator.mbarrier import barrier_in
+from simulator.scheduler import current
+from simulator.shared_memory import Transfer
+from simulator.tensors import LAYOUT, Tensor, make
+
+_ALIGNMENT = 16
+_LONGEST_BOX_SIDE = 256
+
+
+class Descriptor:
+    layout = LAYOUT
+
+    def __init__(self, base, shape, strides, block_shape):
+        self.region, self.dtype = base.region, base.dtype.element_ty
+        self.shape = tuple(make(size, tl.int32) for size in shape)
+        self.strides = tuple(make(stride, tl.int64) for stride in strides)
+        self.block_shape = list(block_shape)
+        self._item = item = dtypes.size_of(self.dtype)
+        self.block_type = SimpleNamespace(shape=self.block_shape, nbytes=int(np.prod(block_shape)) * item)
+
+        pitches = [stride * item for stride in strides]
+        end = base.offsets + item + sum((size - 1) * pitch for size, pitch in zip(shape, pitches, strict=True))
+        rules = {
+            "a 16-byte aligned base": (self.region.start + base.offsets) % _ALIGNMENT == 0,
+            "a last stride of 1": strides[-1] == 1,
+            "strides that are multiples of 16 bytes": all(pitch % _ALIGNMENT == 0 for pitch in pitches[:-1]),
+            "strides below 2**40 bytes": all(0 <= pitch < 2**40 for pitch in pitches),
+            "1 to 5 dimensions, none empty": 1 <= len(shape) == len(block_shape) <= 5 and min(shape) > 0,
+            "a box of at most 256 a side": max(block_shape) <= _LONGEST_BOX_SIDE,
+            "a box whose rows are multiples of 16 bytes": block_shape[-1] * item % _ALIGNMENT == 0,
+            "to lie inside its tensor": base.offsets >= 0 and end <= self.region.size,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise KernelFault(f"the descriptor of {self.region.name} ({shape}, strides {strides}) needs {broken[0]}")
+        self._elements = np.ndarray(shape, dtypes.storage_of(self.dtype), self.region.bytes, base.offsets, pitches)
+        owned = self.region.owned
+        if owned is not None and not np.ndarray(shape, bool, owned, base.offsets, pitches).all():
+            raise KernelFault(f"the descriptor of {self.region.name} covers bytes between its elements")
+
+    def _clip(self, coordinates, writes):
+        """The part of the box that is inside the tensor: as an index into the tensor, and as one into the box."""
+        self.region.check_permission(writes)
+        starts = [make(int(coordinate), tl.int32).data for coordinate in coordinates]
+        if starts[-1] * self._item % _ALIGNMENT:
+            raise KernelFault(f"a TMA box of {self.region.name} starts at {starts}, off a 16-byte boundary")
+        if writes and min(starts) < 0:
+            raise KernelFault(f"a TMA store to {self.region.name} starts at {starts}, which is negative")
+        in_tensor, in_box = [], []
+        for start, length, size in zip(starts, self.block_shape, self._elements.shape, strict=True):
+            first = max(start, 0)
+            last = max(min(start + length, size), first)
+            in_tensor.append(slice(first, last))
+            in_box.append(slice(first - start, last - start))
+        return tuple(in_tensor), tuple(in_box)
+
+    def check_box(self, box):
+        if (list(box.shape), box.dtype) != (self.block_shape, self.dtype):
+            raise KernelFault(f"{box.dtype}{box.shape} is not the descriptor's box, {self.dtype}{self.block_shape}")
+
+    def load(self, offsets):
+        in_tensor, in_box = self._clip(offsets, writes=False)
+        inside = dtypes.decode(self._elements[in_tensor], self.dtype)
+        box = np.zeros(self.block_shape, inside.dtype)
+        box[in_box] = inside
+        return Tensor(box, self.dtype)
+
+    def store(self, offsets, value):
+        value = value.to(self.dtype)
+        self.check_box(value)
+        in_tensor, in_box = self._clip(offsets, writes=True)
+        self._elements[in_tensor] = dtypes.encode(value.data[in_box], self.dtype)
+
+
+def async_load(tensor_desc, coord, barrier, result, pred=True):
+    if pred:
+        tensor_desc.check_box(result)
+        load = Transfer("a TMA load", result, writes=True)
+        result.data[...] = tensor_desc.load(coord).data
+        barrier_in(barrier).carry(load, tensor_desc.block_type.nbytes)
+
+
+def async_store(tensor_desc, coord, src):
+    tensor_desc.check_box(src)
+    current().stores.append(Transfer("a TMA store", src, writes=False))
+    tensor_desc.store(coord, Tensor(src.data, src.dtype))
+
+
+def store_wait(pendings, read_only=True):
+    stores = current().stores
+    while len(stores) > pendings:
+        stores.pop(0).end()
