@@ -1,4 +1,4 @@
-"""Triton's element types in NumPy. Whatever their width, integers are held as int64 and floats as float32."""
+"""Triton's element types in NumPy. Integers are held as int64, and the narrow floats as float32."""
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ FROM_TORCH = {
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
     torch.float32: tl.float32,
+    torch.float64: tl.float64,
     torch.uint8: tl.uint8,
     torch.int8: tl.int8,
     torch.int16: tl.int16,
@@ -19,7 +20,7 @@ LIMITS = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32)},
 }
-_FLOATS = {"bf16": np.uint16, "fp16": np.float16, "fp32": np.float32}
+_FLOATS = {"bf16": np.uint16, "fp16": np.float16, "fp32": np.float32, "fp64": np.float64}
 
 
 def is_float(dtype):
@@ -35,6 +36,12 @@ def storage_of(dtype):
     return np.dtype(_FLOATS.get(dtype.name, dtype.name))
 
 
+def held_as(dtype):
+    if not is_float(dtype):
+        return np.int64
+    return np.float64 if dtype.name == "fp64" else np.float32
+
+
 def encode(values, dtype):
     """To memory's format. Floats round to nearest even."""
     if dtype.name != "bf16":
@@ -48,7 +55,7 @@ def encode(values, dtype):
 def decode(stored, dtype):
     if dtype.name == "bf16":
         return (stored.astype(np.uint32) << 16).view(np.float32)
-    return stored.astype(np.float32 if is_float(dtype) else np.int64)
+    return stored.astype(held_as(dtype))
 
 
 def rounded(values, dtype):
@@ -58,6 +65,6 @@ def rounded(values, dtype):
 def promote(left, right):
     if left is right:
         return left
-    if is_float(left) and is_float(right):
-        return left if left == right else tl.float32
+    if {left.name, right.name} == {"bf16", "fp16"}:
+        return tl.float32
     return max(left, right, key=lambda dtype: (is_float(dtype), dtype.primitive_bitwidth, dtype.is_int_unsigned()))

@@ -116,5 +116,5 @@ def store(pointer, value, mask=None, **hints):
 def garbage(shape, dtype):
     """Values that spoil whatever they reach."""
     if dtypes.is_float(dtype):
-        return np.full(shape, np.nan, np.float32)
+        return np.full(shape, np.nan, dtypes.held_as(dtype))
     return np.full(shape, dtypes.LIMITS[dtype.name][1] // 3 * 2)

@@ -1,5 +1,6 @@
 """Take turns among the partitions of the resident CTAs, in an order that a seed decides."""
 
+import os
 import random
 import traceback
 
@@ -7,6 +8,9 @@ import greenlet
 import numpy as np
 
 from simulator.faults import Deadlock, KernelFault
+
+_DISORDER = 0.25  # the chance that any ready partition runs next, rather than the first in line
+_HERE = os.path.dirname(__file__) + os.sep
 
 current = greenlet.getcurrent
 """The partition that is running."""
@@ -49,21 +53,16 @@ class Partition(greenlet.greenlet):
         self.parent.switch()
 
     def wake(self, waiters):
-        """The woken mostly run at once: that is the worst moment for a signal that was given too early."""
-        if waiters:
-            grid = self.cta.grid
-            grid.ready += [self, *waiters]
-            grid.favourite = grid.random.choice(waiters) if grid.random.random() < 0.75 else None
-            waiters.clear()
-            self.parent.switch()
+        """Then stand back. A signal that was given too early does its harm only if the others act on it first."""
+        ready = self.cta.grid.ready
+        ready[:] = [*waiters, *ready, self]
+        waiters.clear()
+        self.parent.switch()
 
     def whereabouts(self):
         calls = [frame for frame in traceback.extract_stack(self.gr_frame) if not frame.filename.startswith(_HERE)]
         path = " > ".join(f"{frame.name}:{frame.lineno}" for frame in calls)
         return f"CTA {self.cta.index} waits for {self.waits_for}, in {path}"
-
-
-_HERE = __file__.removesuffix("scheduler.py")
 
 
 class Grid:
@@ -74,8 +73,8 @@ class Grid:
         self.random = random.Random(seed)
         self.hub = current()
         self.alive, self.ready = [], []
-        self.favourite = None
         self.flags = {}
+        """Those that atomics have touched, by address."""
 
     def spawn(self, cta, function, arguments, warps, awaited):
         partition = Partition(cta, function, arguments, warps, awaited)
@@ -100,10 +99,8 @@ class Grid:
                 partition.throw()
 
     def _take_turn(self):
-        partition, self.favourite = self.favourite, None
-        if partition is None:
-            partition = self.random.choice(self.ready)
-        self.ready.remove(partition)
+        out_of_turn = self.random.random() < _DISORDER
+        partition = self.ready.pop(self.random.randrange(len(self.ready)) if out_of_turn else 0)
         try:
             partition.switch()
             if partition.dead:
