@@ -1,0 +1,207 @@
+"""Properties of the schedules: the planner's division of the work, and the device code that draws units from it."""
+
+import itertools
+import random
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+
+from tilewright.planning.work import divide
+
+pytest.importorskip("triton")
+
+from simulator.source import simulated
+from simulator.tensors import to_tensor
+
+from tilewright.kernels import schedules
+from tilewright.kernels.arguments import Schedule, Tiling
+
+UNIT_TILE = SimpleNamespace(tile_m=1, out_n=1)
+
+
+def on_device(function, *numbers, constants=()):
+    """Call device code with int32 arguments. A product that wraps raises."""
+    arguments = [each._make(map(to_tensor, each)) if isinstance(each, tuple) else to_tensor(each) for each in numbers]
+    return simulated(function)(*arguments, *constants)
+
+
+def schedule_of(work):
+    return Schedule(*work[1:])
+
+
+def count_units(work, cta, chiplets=1):
+    return int(on_device(schedules.count_units, schedule_of(work), cta, work.ctas, constants=[chiplets]))
+
+
+def draw(work, cta, index, chiplets=1):
+    """The tiles lie in one row, so that a unit's `col` is the number of its tile."""
+    tiling = Tiling(1, work.whole + work.shared, 1, 1)
+    unit = on_device(schedules.draw, schedule_of(work), tiling, cta, work.ctas, index, constants=[chiplets, UNIT_TILE])
+    return unit._make(map(int, unit))
+
+
+def units_by_cta(work, chiplets=1):
+    return [
+        [draw(work, cta, index, chiplets) for index in range(count_units(work, cta, chiplets))]
+        for cta in range(work.ctas)
+    ]
+
+
+def requests(schedule):
+    """Tiles, steps, CTAs, splits and chiplets: all the smallest, then a seeded sample."""
+    for tiles, steps, ctas in itertools.product(range(1, 8), range(1, 5), range(1, 7)):
+        yield tiles, steps, ctas, 1 + (tiles + ctas) % 4, 1
+    pick = random.Random(schedule)
+    for _ in range(30):
+        ctas = pick.choice([pick.randint(2, 24), pick.randint(2, 24), 132])
+        yield pick.randint(1, 3 * ctas), pick.randint(1, 70), ctas, pick.randint(2, 6), pick.choice([1, 1, 3, 8])
+
+
+@pytest.fixture(scope="module")
+def runs():
+    """For each schedule, its divisions of the work with the units that every CTA draws."""
+    found = defaultdict(list)
+    for schedule in ("data_parallel", "split_k", "stream_k"):
+        for tiles, steps, ctas, splits, chiplets in requests(schedule):
+            work = divide(schedule, tiles, steps, ctas, splits)
+            found[schedule].append(SimpleNamespace(tiles=tiles, sms=ctas, work=work, ctas=units_by_cta(work, chiplets)))
+    return found
+
+
+each_schedule = pytest.mark.parametrize("schedule", ["data_parallel", "split_k", "stream_k"])
+
+
+def pieces_by_tile(run):
+    """Each tile's units in the order of K, with the CTAs that draw them."""
+    pieces = defaultdict(list)
+    for cta, units in enumerate(run.ctas):
+        for unit in units:
+            pieces[unit.col].append((cta, unit))
+    return {tile: sorted(found, key=lambda piece: piece[1].begin) for tile, found in pieces.items()}
+
+
+@each_schedule
+def test_every_step_of_every_tile_is_done_once(runs, schedule):
+    for run in runs[schedule]:
+        done = {
+            tile: [step for _, unit in pieces for step in range(unit.begin, unit.end)]
+            for tile, pieces in pieces_by_tile(run).items()
+        }
+        assert done == {tile: list(range(run.work.steps)) for tile in range(run.tiles)}, run.work
+
+
+@each_schedule
+def test_no_unit_is_empty_and_no_cta_is_idle(runs, schedule):
+    for run in runs[schedule]:
+        assert 1 <= run.work.ctas <= run.sms, run.work
+        assert all(run.ctas), run.work
+        assert all(unit.begin < unit.end for units in run.ctas for unit in units), run.work
+
+
+@pytest.mark.parametrize("schedule", ["data_parallel", "split_k"])
+def test_dealt_units_are_even(runs, schedule):
+    for run in runs[schedule]:
+        counts = [len(units) for units in run.ctas]
+        assert max(counts) - min(counts) <= 1, run.work
+        slices = [unit.end - unit.begin for units in run.ctas for unit in units if unit.slot >= 0]
+        assert max(slices, default=0) - min(slices, default=0) <= 1, run.work
+
+
+def test_streamed_shares_differ_by_at_most_one_step(runs):
+    for run in runs["stream_k"]:
+        shares = [sum(unit.end - unit.begin for unit in units) for units in run.ctas]
+        assert max(shares) - min(shares) <= 1, run.work
+
+
+@pytest.mark.parametrize("schedule", ["data_parallel", "split_k"])
+def test_slices_are_parked_where_the_reduce_kernel_looks_and_nobody_waits(runs, schedule):
+    for run in runs[schedule]:
+        work = run.work
+        assert not on_device(schedules.streams, schedule_of(work))
+        for tile, pieces in pieces_by_tile(run).items():
+            slots = [-1] if tile < work.whole else list(range(tile - work.whole, work.slots, work.shared))
+            assert [(unit.slot, unit.partials) for _, unit in pieces] == [(slot, 0) for slot in slots], work
+
+
+def test_each_parked_partial_has_one_taker_with_a_higher_id(runs):
+    for run in runs["stream_k"]:
+        for *heads, (taker, tail) in pieces_by_tile(run).values():
+            assert tail.slot == -1, run.work
+            awaited = range(taker - tail.partials, taker)
+            assert [(cta, unit.slot, unit.partials) for cta, unit in heads] == [(cta, cta, 0) for cta in awaited]
+            assert all(0 <= slot < run.work.slots for slot in awaited), run.work
+
+
+def test_a_cta_parks_once_and_before_it_waits(runs):
+    for run in runs["stream_k"]:
+        for units in run.ctas:
+            events = ["wait" if unit.partials else "park" for unit in units if unit.partials or unit.slot >= 0]
+            assert events in ([], ["park"], ["wait"], ["park", "wait"]), run.work
+
+
+def test_hand_over_is_for_tiles_no_longer_than_a_share(runs):
+    seen = set()
+    for run in runs["stream_k"]:
+        work = run.work
+        if work.shared:
+            hands_over = bool(on_device(schedules.hands_over, schedule_of(work), work.ctas))
+            shares = [sum(unit.end - unit.begin for unit in units if unit.col >= work.whole) for units in run.ctas]
+            assert hands_over == (work.steps <= min(shares)) == (not work.adds_partials), work
+            assert hands_over or run.tiles < work.ctas, work
+            if hands_over:
+                assert all(len(pieces) <= 2 for pieces in pieces_by_tile(run).values()), work
+            seen.add(hands_over)
+    assert seen == {False, True}
+
+
+def locate(tiling, tile):
+    return tuple(map(int, on_device(schedules.locate, tiling, tile)))
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(1, 1), (2, 3)])
+def test_locate_reaches_every_tile_once(outer, inner):
+    for rows, cols in itertools.product(range(1, 8), (1, 2, 5)):
+        places = list(itertools.product(range(outer), range(inner), range(rows), range(cols)))
+        for band in range(1, rows + 1):
+            tiling = Tiling(rows, cols, band, inner)
+            assert sorted(locate(tiling, tile) for tile in range(len(places))) == places, tiling
+
+
+def test_locate_walks_down_a_band_before_it_moves_right():
+    walk = [locate(Tiling(3, 2, 2, 1), tile)[2:] for tile in range(6)]
+    assert walk == [(0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (2, 1)]
+
+
+@pytest.mark.parametrize("chiplets", [1, 2, 6, 8])
+def test_seats_are_a_permutation_that_keeps_a_chiplet_together(chiplets):
+    for ctas in (*range(1, 34), 228, 303, 304):
+        by_chiplet = sorted(range(ctas), key=lambda cta: cta % chiplets)
+        seats = [int(on_device(schedules.seat, cta, ctas, constants=[chiplets])) for cta in by_chiplet]
+        assert seats == list(range(ctas))
+
+
+# The limits: 2**30 tiles, and a K of 2**31 - 1 in steps of 16.
+HUGE = [(2**30, 2**27), (2**30 - 1, 3), (263, 2**27 - 1), (5, 2**27), (2**20 + 7, 2**12 + 1)]
+
+
+@pytest.mark.parametrize(("tiles", "steps"), HUGE)
+@pytest.mark.parametrize("schedule", ["split_k", "stream_k"])
+def test_products_past_32_bits_do_not_wrap(schedule, tiles, steps):
+    work = divide(schedule, tiles, steps, 132, 26)
+    assert work.shared
+    whole, pieces = 0, []
+    for cta in range(work.ctas):
+        count = count_units(work, cta)
+        while count and (unit := draw(work, cta, count - 1)).col >= work.whole:
+            pieces.append((unit.col * steps + unit.begin, unit.col * steps + unit.end))
+            count -= 1
+        whole += count
+    begins, ends = zip(*sorted(pieces), strict=True)
+    assert whole == work.whole
+    assert (*begins, tiles * steps) == (whole * steps, *ends)
+
+
+def test_locate_reaches_the_last_of_the_most_tiles():
+    assert locate(Tiling(2**15, 2**15, 11, 1), 2**30 - 1) == (0, 0, 2**15 - 1, 2**15 - 1)
+    assert locate(Tiling(2, 2, 2, 2**14), 2**30 - 1) == (2**14 - 1, 2**14 - 1, 1, 1)
