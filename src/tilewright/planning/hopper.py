@@ -32,6 +32,9 @@ _THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 128, 128, 3))
 _REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
+_STORING_WARPS = 4
+_STORING_REGISTERS = 88
+_WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at launch
 _REGISTERS_PER_LANE = 512  # an SM's registers over a warpgroup's 128 threads
 
 
@@ -115,17 +118,24 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     staging_slots = min(spare_bytes // (tile.m * slice_n * sum(sizes)), out_n // slice_n)
     if staging_slots < 1:
         return f"its {shape.stages} stages do not fit in shared memory"
-    return Resources(instruction, panels, teams, slice_n, staging_slots, *_workers(teams, by_threads, problem))
+    workers = _workers(teams, by_threads, problem)
+    if panels == (256,) and workers[2] < _WIDEST_WGMMA_REGISTERS:
+        if gated:
+            return "its widest WGMMA does not fit in the registers that the storers leave"
+        panels = (128, 128)
+    return Resources(instruction, panels, teams, slice_n, staging_slots, *workers)
 
 
 def _workers(teams: int, by_threads: bool, problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """Registers are granted by warpgroup, and the teams get all that the loader and the storers leave."""
-    storer_warps = 1 if problem.out.aligned else 4 // teams
-    loader_warps = 8 if by_threads else 1
-    groups = teams + ceil_div(loader_warps + teams * storer_warps, 4)
-    launch_registers = min(_REGISTERS_PER_LANE // groups // 8 * 8, 168 if groups > 2 else 128)
-    light = 40 if problem.out.aligned else 48
-    team = (launch_registers * groups - light * (groups - teams)) // teams // 8 * 8
+    loader_warps, loader = (8, 136) if by_threads else (1, 40)
+    storer_warps, storer = (1, 40) if problem.out.aligned else (_STORING_WARPS // teams, _STORING_REGISTERS)
+    if loader_warps + teams * storer_warps <= 4:
+        loader = storer = max(loader, storer)
+        groups = [loader]
+    else:
+        groups = [loader] * ceil_div(loader_warps, 4) + [storer]
+    launch_registers = min(_REGISTERS_PER_LANE // (teams + len(groups)) // 8 * 8, 168 if teams + len(groups) > 2 else 128)
+    team = (launch_registers * (teams + len(groups)) - sum(groups)) // teams // 8 * 8
     warps = (4,) * (teams - 1) + (loader_warps,) + (storer_warps,) * teams
-    registers = (team,) * (teams - 1) + (152 if by_threads else light,) + (light,) * teams
-    return warps, registers, launch_registers
+    return warps, (team,) * (teams - 1) + (loader,) + (storer,) * teams, launch_registers

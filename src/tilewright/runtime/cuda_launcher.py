@@ -15,15 +15,18 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from tilewright.problem import round_up
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Rows, TensorMap, leaves
 
 _TENSOR_MAP_BYTES = 128
 _HIDDEN_POINTERS = 2  # Triton appends its own two scratch buffers, which our kernels do not use
-_SWIZZLES = [driver.CUtensorMapSwizzle(mode) for mode in range(4)]
+_NO_INTERLEAVE = int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
+_L2_PROMOTION = int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B)
+_FILL_WITH_ZEROS = int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
 _ELEMENTS = {
-    torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-    torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-    torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+    torch.bfloat16: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
+    torch.float16: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16),
+    torch.float32: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32),
 }
 
 
@@ -86,39 +89,48 @@ def _load(compiled: Any, index: int) -> Any:
     return function
 
 
+@functools.cache
+def _encode_tiled() -> Any:
+    """The driver's own entry point. The binding allocates each result, and not on the 64 bytes that CUDA asks for."""
+    status, address, _ = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
+    _check((status,))
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(int(address))
+
+
 class _LiveTensorMap:
-    """An encoded descriptor that follows each call's address and rows."""
+    """An encoded descriptor, at `self.at`, that follows each call's address and rows."""
 
     def __init__(self, description: TensorMap, compiled_as: dict[str, Any]) -> None:
-        base, shape = description.base, description.shape[::-1]
+        base, shape, rank = description.base, description.shape[::-1], len(description.shape)
+        self._memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+        self.at = round_up(ctypes.addressof(self._memory), _TENSOR_MAP_BYTES)
+        self._encoded = driver.CUtensorMap(_ptr=self.at)
         self._buffer, self._offset = int(base.buffer), base.offset
         self._element = _ELEMENTS[base.dtype]
-        self._shape = [driver.cuuint64_t(int(size)) for size in shape]
+        self._shape = (ctypes.c_uint64 * rank)(*shape)
         self._rows_at = [axis for axis, size in enumerate(shape) if isinstance(size, Rows)]
         self._geometry = (
-            [driver.cuuint64_t(stride * base.dtype.itemsize) for stride in description.strides[-2::-1]],
-            [driver.cuuint32_t(size) for size in compiled_as["block_size"][::-1]],
-            [driver.cuuint32_t(1)] * len(shape),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            _SWIZZLES[compiled_as["swizzle"]],
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            (ctypes.c_uint64 * rank)(*(stride * base.dtype.itemsize for stride in description.strides[-2::-1])),
+            (ctypes.c_uint32 * rank)(*compiled_as["block_size"][::-1]),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            _NO_INTERLEAVE,
+            compiled_as["swizzle"],
+            _L2_PROMOTION,
+            _FILL_WITH_ZEROS,
         )
-        self._encoded: Any = None
         self._address = self._rows = 0
 
-    def update(self, addresses: Sequence[int], rows: int) -> int:
-        """Returns where the encoded descriptor lies."""
+    def update(self, addresses: Sequence[int], rows: int) -> None:
         address = addresses[self._buffer] + self._offset
-        if self._encoded is None or (self._rows_at and rows != self._rows):
+        if not self._address or (rows != self._rows and self._rows_at):
             for axis in self._rows_at:
-                self._shape[axis] = driver.cuuint64_t(rows)
-            encode = driver.cuTensorMapEncodeTiled
-            self._encoded = _check(encode(self._element, len(self._shape), address, self._shape, *self._geometry))
+                self._shape[axis] = rows
+            if status := _encode_tiled()(self.at, self._element, len(self._shape), address, self._shape, *self._geometry):
+                _check((driver.CUresult(status),))
         elif address != self._address:
             _check(driver.cuTensorMapReplaceAddress(self._encoded, address))
         self._address, self._rows = address, rows
-        return self._encoded.getPtr()
 
 
 class CudaLaunch:
@@ -133,7 +145,7 @@ class CudaLaunch:
         self._table = (ctypes.c_uint64 * count)(*range(start, start + 8 * count, 8))
         self._table_address = ctypes.addressof(self._table)
         self._pointers: list[tuple[int, int, int]] = []
-        self._maps: list[tuple[int, _LiveTensorMap]] = []
+        self._maps: list[_LiveTensorMap] = []
         self._factors: list[tuple[int, int]] = []
         self._rows_at: list[int] = []
         descriptors = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
@@ -147,7 +159,8 @@ class CudaLaunch:
             elif isinstance(parameter, Pointer):
                 self._pointers.append((at, int(parameter.buffer), parameter.offset))
             elif isinstance(parameter, TensorMap):
-                self._maps.append((at, _LiveTensorMap(parameter, next(descriptors))))
+                self._maps.append(_LiveTensorMap(parameter, next(descriptors)))
+                self._table[at] = self._maps[-1].at
             elif isinstance(parameter, Factor):
                 self._factors.append((2 * at, parameter.value))
             else:
@@ -164,8 +177,8 @@ class CudaLaunch:
             values[at] = rows
         for at, factor in self._factors:
             self._floats[at] = factors[factor]
-        for at, tensor_map in self._maps:
-            self._table[at] = tensor_map.update(addresses, rows)
+        for tensor_map in self._maps:
+            tensor_map.update(addresses, rows)
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         _check(driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0))

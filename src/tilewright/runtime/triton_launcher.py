@@ -55,7 +55,8 @@ def _on_device(compiled: Any, index: int) -> Any:
 def _host_tensor(address: int, dtype: torch.dtype) -> torch.Tensor:
     if not address:  # scratch that this call does not need
         return torch.empty(1, dtype=dtype, device="cpu")
-    return torch.frombuffer((ctypes.c_byte * dtype.itemsize).from_address(address), dtype=dtype)
+    # The interpreter keeps one storage for each address, so it must be long enough for any dtype.
+    return torch.frombuffer((ctypes.c_byte * 8).from_address(address), dtype=dtype)
 
 
 def _arguments(

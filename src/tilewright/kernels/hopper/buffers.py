@@ -21,9 +21,14 @@ def allocate_buffers(matrix, COUNT: gl.constexpr, ROWS: gl.constexpr, COLS: gl.c
 
 
 @gluon.jit
+def as_runs(buffer):
+    return buffer.reshape([buffer.shape[2], buffer.shape[3]])
+
+
+@gluon.jit
 def as_matrix(buffer, ACCESS: gl.constexpr):
     """The buffer as rows and columns of its matrix."""
-    view = buffer.reshape([buffer.shape[2], buffer.shape[3]])
+    view = as_runs(buffer)
     if ACCESS.transposed:
         view = view.permute((1, 0))
     return view

@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from tilewright.kernels.arguments import Matrix
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.epilogue import deinterleave, finish
-from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout
+from tilewright.kernels.hopper.buffers import as_matrix, as_runs, block_at, copy_layout
 from tilewright.kernels.hopper.rings import (
     first_slot,
     mark_empty,
@@ -16,7 +17,7 @@ from tilewright.kernels.hopper.rings import (
     wait_empty,
     wait_full,
 )
-from tilewright.kernels.matrices import coordinates, store_block
+from tilewright.kernels.matrices import addresses, coordinates, offsets
 from tilewright.triton_versions import tma_store
 
 
@@ -71,21 +72,33 @@ def stage_tile(accs, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
+def write_by_threads(matrix, buffer, unit, run, start):
+    """Store a buffer that TMA cannot. `matrix` is in memory order, so each warp writes adjacent elements.
+
+    The storer has few registers, so it takes a few runs at a time and steps its pointers from one batch to the next.
+    """
+    RUNS: gl.constexpr = buffer.shape[0]
+    LENGTH: gl.constexpr = buffer.shape[1]
+    AT_ONCE: gl.constexpr = min(RUNS, max(8, 128 * gl.num_warps() // LENGTH))
+    LAYOUT: gl.constexpr = copy_layout(AT_ONCE, LENGTH, False, gl.num_warps(), 1)
+    block = block_at(unit, run, start, AT_ONCE, LENGTH, LAYOUT)
+    pointers = addresses(matrix, block)
+    runs_left = gl.where(block.cols < matrix.cols, matrix.rows - block.rows, 0)
+    for done in gl.static_range(0, RUNS, AT_ONCE):
+        gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), runs_left > done)
+        pointers += offsets(gl.to_tensor(AT_ONCE), matrix.row_stride)
+
+
+@gluon.jit
+def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr):
     if ACCESS.tma:
         tma_store(output, coordinates(output, unit, row, col, ACCESS), buffer)
+    elif ACCESS.transposed:
+        base, rows, cols, outer_stride, inner_stride, row_stride, col_stride = output
+        transpose = Matrix(base, cols, rows, outer_stride, inner_stride, col_stride, row_stride)
+        write_by_threads(transpose, as_runs(buffer), unit, col, row)
     else:
-        # A few rows at a time, as the storer has few registers.
-        HEIGHT: gl.constexpr = CONFIG.team_m
-        WIDTH: gl.constexpr = CONFIG.slice_n
-        ROWS: gl.constexpr = HEIGHT if ACCESS.transposed else 16
-        COLS: gl.constexpr = 16 if ACCESS.transposed else WIDTH
-        LAYOUT: gl.constexpr = copy_layout(ROWS, COLS, ACCESS.transposed, gl.num_warps(), 1)
-        view = as_matrix(buffer, ACCESS)
-        for top in gl.static_range(0, HEIGHT, ROWS):
-            for left in gl.static_range(0, WIDTH, COLS):
-                values = view.slice(top, ROWS, 0).slice(left, COLS, 1).load(LAYOUT)
-                store_block(output, block_at(unit, row + top, col + left, ROWS, COLS, LAYOUT), values)
+        write_by_threads(output, as_runs(buffer), unit, row, col)
 
 
 @gluon.jit
@@ -100,7 +113,7 @@ def run_storer(outputs, units, ring, TEAM: gl.constexpr, CONFIG: gl.constexpr):
                 wait_full(ring, cursor)
                 for index in gl.static_range(len(CONFIG.outputs)):
                     buffer = ring.buffers[index].index(cursor.slot)
-                    write_slice(outputs[index], buffer, unit, row, unit.col + offset, CONFIG.outputs[index], CONFIG)
+                    write_slice(outputs[index], buffer, unit, row, unit.col + offset, CONFIG.outputs[index])
                 tma.store_wait(0)
                 mark_empty(ring, cursor)
                 cursor = next_slot(ring, cursor)
