@@ -1,0 +1,67 @@
+"""What is wrong with a compiled kernel. This runs in a process where Triton compiles, and does not interpret."""
+
+import contextlib
+import functools
+import io
+import re
+
+import triton
+from triton.compiler.compiler import make_backend
+
+from tilewright.backends.engine import lower
+from tilewright.backends.operands import describe
+from tilewright.backends.precompile import _example_call
+from tilewright.plan import Request
+from tilewright.runtime import cuda_launcher
+from tilewright.runtime.compiler import compile_variant, variant_of
+
+_PTX_FLOAT_ATOMIC = r"\b(?:atom|red|cp\.reduce)\.[\w.:]*\.b?f(?:16|32|64)\w*|\bcp\.reduce\.async\.bulk\.tensor"
+_AMD_FLOAT_ATOMIC = r"\b\w+_atomic_\w*f(?:16|32|64)\b"
+
+
+def defects_of_plan(plan):
+    recipe = lower(describe(_example_call(plan.problem)), plan, plan.device, Request())
+    assert recipe.launches
+    return [defect for launch in recipe.launches for defect in defects_of_launch(launch, plan.device)]
+
+
+def defects_of_launch(launch, device):
+    compiled, log = _compile(variant_of(launch, device))
+    defects = [*_nvidia_defects(launch, compiled, log)] if device.capability else [*_amd_defects(compiled)]
+    if compiled.metadata.shared > device.shared_bytes:
+        defects.append(f"needs {compiled.metadata.shared} bytes of shared memory, of {device.shared_bytes}")
+    return [f"{compiled.name}: {defect}" for defect in defects]
+
+
+@functools.cache
+def _compile(variant):
+    """The kernel, and what `ptxas -v` said. Triton runs that, as the binary and its flags differ between releases."""
+    with triton.knobs.nvidia.scope(), contextlib.redirect_stdout(io.StringIO()) as log:
+        triton.knobs.nvidia.dump_ptxas_log = True
+        compiled = compile_variant(variant)
+        if "ptx" in compiled.asm and not log.getvalue():  # it came from Triton's cache
+            target = compiled.metadata.target
+            make_backend(target).make_cubin(compiled.asm["ptx"], {}, compiled.metadata, target.arch)
+    return compiled, log.getvalue()
+
+
+def _nvidia_defects(launch, compiled, log):
+    spills = re.findall(r"(\d+) bytes spill stores", log)
+    assert spills, f"ptxas reported no spill count: {log}"
+    if spilled := sum(map(int, spills)):
+        yield f"spills {spilled} bytes"
+    # Serialised WGMMAs, and a register reallocation that is ignored, show nowhere else.
+    yield from re.findall(r"Potential Performance Loss.*", log)
+    for instruction in set(re.findall(_PTX_FLOAT_ATOMIC, compiled.asm["ptx"])):
+        yield f"has a floating-point atomic, {instruction}"
+    passed = [cuda_launcher._size_of(parameter) for parameter in cuda_launcher.parameters_of(launch)]
+    if passed != (declared := cuda_launcher._declared_sizes(compiled)):
+        yield f"declares parameters of sizes {declared}, and the launcher passes {passed}"
+
+
+def _amd_defects(compiled):
+    assembly = compiled.asm["amdgcn"]
+    if spilled := int(re.search(r"\.vgpr_spill_count:\s*(\d+)", assembly)[1]):
+        yield f"spills {spilled} registers"
+    for instruction in set(re.findall(_AMD_FLOAT_ATOMIC, assembly)):
+        yield f"has a floating-point atomic, {instruction}"

@@ -1,0 +1,123 @@
+"""Each kernel compiles, fits its card, does not spill or serialise, has no float atomics, and can be launched."""
+
+import pytest
+from targets import BF16, FP16, FP32
+
+import tilewright as tw
+from tilewright.plan import Request
+from tilewright.planning import reasons
+from tilewright.planning.devices import CATALOG
+from tilewright.problem import Epilogue, Problem, Storage
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+
+from simulator.menus import menu, shape_name, with_shape
+
+ROW, COLUMN = Storage("row"), Storage("column")
+ODD_ROW, ODD_COLUMN = Storage("row", aligned=False), Storage("column", aligned=False)
+PLAIN = Problem(1024, 2048, 1024)
+SWIGLU, INTERLEAVED = tw.Gated("silu"), tw.Gated("gelu_tanh", interleaved=True, limit=7.0, up_offset=1.0)
+
+
+def widest(shapes):
+    """It has the least room to spare."""
+    return max(shapes, key=lambda shape: shape.tile.m * shape.tile.n)
+
+
+def two_panels(shapes):
+    return widest(shape for shape in shapes if shape.tile.n.bit_count() == 2)
+
+
+def swapped(shapes):
+    return widest(shape for shape in shapes if shape.swapped)
+
+
+def thread_loaded(shapes):
+    return widest(shape for shape in shapes if not shape.repack)
+
+
+# Each case changes several things at once, as each costs a compilation.
+CASES = {
+    "fp16-transposed-bias-gelu": (
+        {"dtype": FP16, "out_dtype": FP16, "a": COLUMN, "b": ROW, "epilogue": Epilogue(bias=FP16, activation="gelu")},
+        widest,
+        "data_parallel",
+    ),
+    "accumulate-into-fp32": (
+        {"out_dtype": FP32, "a": COLUMN, "out": COLUMN, "epilogue": Epilogue(scaled=True, addend=FP32)},
+        two_panels,
+        "split_k",
+    ),
+    "swiglu-preact": (
+        {"b": ROW, "epilogue": Epilogue(bias=BF16, activation=SWIGLU, preact=BF16)},
+        widest,
+        "split_k",
+    ),
+    "interleaved-swapped": ({"batch": 3, "epilogue": Epilogue(activation=INTERLEAVED)}, swapped, "stream_k"),
+    "odd-repacked": ({"n": 2049, "k": 1023, "a": ODD_ROW, "b": ODD_COLUMN, "out": ODD_ROW}, widest, "stream_k"),
+    "odd-thread-loaded": ({"n": 2049, "b": ODD_ROW, "out": ODD_ROW}, thread_loaded, "stream_k"),
+    "fp32": ({"dtype": FP32, "out_dtype": FP32}, widest, "stream_k"),
+    "tf32": ({"dtype": FP32, "out_dtype": FP32, "tf32": True}, widest, "stream_k"),
+    "tf32-transposed": ({"dtype": FP32, "out_dtype": FP32, "tf32": True, "b": ROW}, widest, "stream_k"),
+}
+PORTABLE_CASES = [
+    ("a100", "fp16-transposed-bias-gelu"),
+    ("h100", "odd-thread-loaded"),
+    ("b200", "accumulate-into-fp32"),
+    ("rtx5090", "tf32"),
+    ("mi300x", "odd-repacked"),
+]
+
+
+@pytest.fixture
+def assert_sound(in_compiler_process):
+    def check(backend, card, problem, choose, schedule):
+        plan = reasons.explain(problem, CATALOG[card], Request(backend=backend))
+        shape = choose(menu(backend, problem, plan.device))
+        plan = with_shape(plan, shape, schedule=schedule, ctas=7, splits=2 if schedule == "split_k" else 1)
+        defects = in_compiler_process("offline.inspection:defects_of_plan", plan)
+        assert not defects, f"{plan.summary}: {'; '.join(defects)}"
+
+    return check
+
+
+@pytest.mark.parametrize("shape", menu("hopper", PLAIN, CATALOG["h100"]), ids=shape_name)
+def test_hopper_menu(assert_sound, shape):
+    assert_sound("hopper", "h100", PLAIN, lambda shapes: shape, "stream_k")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_hopper_cases(assert_sound, case):
+    changes, choose, schedule = CASES[case]
+    assert_sound("hopper", "h100", PLAIN._replace(**changes), choose, schedule)
+
+
+@pytest.mark.parametrize("card", ["a100", "h100", "b200", "rtx5090", "mi300x"])
+def test_portable_on_each_card(assert_sound, card):
+    assert_sound("triton", card, PLAIN, widest, "stream_k")
+
+
+def test_portable_without_partial_tiles(assert_sound):
+    assert_sound("triton", "h100", PLAIN, widest, "data_parallel")
+
+
+@pytest.mark.parametrize(("card", "case"), PORTABLE_CASES)
+def test_portable_cases(assert_sound, card, case):
+    changes, choose, schedule = CASES[case]
+    assert_sound("triton", card, PLAIN._replace(**changes), widest if choose is two_panels else choose, schedule)
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "expected"),
+    [
+        ("h100", {}, ["floating-point atomic", "serialized", "shared memory"]),
+        ("a100", {"maxnreg": 32}, ["spills"]),
+        ("mi300x", {}, ["floating-point atomic"]),
+    ],
+    ids=["h100", "a100", "mi300x"],
+)
+def test_planted_defects_are_found(in_compiler_process, card, options, expected):
+    device = CATALOG[card]._replace(shared_bytes=1024)
+    found = "; ".join(in_compiler_process("offline.planted:defects", device, options))
+    assert [defect for defect in expected if defect not in found] == [], found
