@@ -84,9 +84,9 @@ def gram_matrix(x, out, FAULT: gl.constexpr):
     gl.warp_specialize([(consume, (out, *ring)), (produce, (x, *ring))], [1], [40])
 
 
-def run_gram_matrix(fault, x=None, seed=0):
+def run_gram_matrix(fault, x=None, seed=0, width=12):
     x = torch.randint(-4, 5, (13, 56)).half() if x is None else x
-    out = torch.zeros(13, 16)[:, :13]
+    out = torch.zeros(13, 16)[:, :width]
     tensors = {Buffer.A: x, Buffer.OUT: out}
     maps = [tensor_map(*pair) for pair in tensors.items()]
     launch(gram_matrix, tensors, *maps, Constant(fault), dependent=True, seed=seed)
@@ -96,8 +96,8 @@ def run_gram_matrix(fault, x=None, seed=0):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_sound_pipeline_clips_and_fills_with_zeros(seed):
     x, out = run_gram_matrix(None, seed=seed)
-    assert torch.equal(out, x.float() @ x.float().T)
-    assert not out._base[:, 13:].any()
+    assert torch.equal(out, x.float() @ x.float().T[:, :12])
+    assert not out._base[:, 12:].any()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -131,6 +131,11 @@ def test_a_deadlock_says_who_waits_where():
         run_gram_matrix("producer's phase")
     deadlock.match(r"CTA 0 waits for phase 0 of an mbarrier.* in gram_matrix:\d+ > consume:\d+")
     deadlock.match(r"CTA 0 waits for phase 0 of an mbarrier.* in produce:\d+")
+
+
+def test_a_tma_store_cannot_clip_within_16_bytes():
+    with pytest.raises(KernelFault, match="clips only to 16 bytes"):
+        run_gram_matrix(None, width=13)
 
 
 def test_shared_memory_starts_as_garbage():
@@ -228,6 +233,20 @@ def test_stores_round_to_nearest_even(dtype):
     tensors = {Buffer.A: source, Buffer.OUT: torch.zeros(len(source), dtype=dtype)}
     launch(copy, tensors, *(pointer(*pair) for pair in tensors.items()), len(source), 1)
     torch.testing.assert_close(tensors[Buffer.OUT], source.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@gluon.jit
+def read_word(source, target, back):
+    gl.store(target, gl.load((source - back).to(gl.pointer_type(gl.uint64))))
+
+
+def test_a_word_needs_one_element_of_its_tensor_and_has_garbage_beside_it():
+    tensors = {Buffer.A: torch.arange(8, dtype=torch.int16)[5:7], Buffer.OUT: torch.zeros(1, dtype=torch.uint64)}
+    pointers = [pointer(*pair) for pair in tensors.items()]
+    launch(read_word, tensors, *pointers, 1)
+    assert tensors[Buffer.OUT].view(torch.int16).tolist() == [-1, 5, 6, -1]
+    with pytest.raises(KernelFault, match="wholly outside a"):
+        launch(read_word, tensors, *pointers, 5)
 
 
 @gluon.jit

@@ -1,11 +1,14 @@
-"""Turn a jitted function into a plain one that has the same code, and stand-ins for its globals."""
+"""Turn a jitted function into a plain one that has the same source, and stand-ins for its globals."""
 
+import ast
 import dis
+import inspect
 import types
 
 import triton.language as tl
 
 from simulator import arithmetic, language
+from simulator.tensors import to_tensor
 
 _rebound = {}
 
@@ -13,13 +16,33 @@ _rebound = {}
 def simulated(jitted):
     original = jitted.fn
     if original not in _rebound:
-        # In a constexpr function, `range` is Python's own.
-        names = {} if "Constexpr" in type(jitted).__name__ else {"range": arithmetic.dynamic_range}
+        if "Constexpr" in type(jitted).__name__:  # these are plain Python to Triton too
+            code, names = original.__code__, {}
+        else:
+            code, names = _recompile(original), {"range": arithmetic.dynamic_range, "_assigned": _assigned}
         # It is entered before its globals are translated, as some functions call themselves.
-        _rebound[original] = types.FunctionType(original.__code__, names, None, original.__defaults__)
-        for name in _global_names(original.__code__) & original.__globals__.keys():
+        _rebound[original] = types.FunctionType(code, names, None, original.__defaults__)
+        for name in _global_names(code) & original.__globals__.keys():
             names[name] = False if name == "INTERPRETED" else _translate(original.__globals__[name])
     return _rebound[original]
+
+
+def _assigned(value):
+    """Triton makes a tensor of a number that is assigned with no `constexpr` annotation."""
+    if type(value) is tuple:
+        return tuple(map(_assigned, value))
+    return to_tensor(value) if type(value) in (int, float) else value
+
+
+def _recompile(function):
+    """Its code, with the value of every plain assignment passed through `_assigned`."""
+    lines, first = inspect.getsourcelines(function)
+    tree = ast.parse("\n" * (first - 1) + "".join(lines))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            node.value = ast.Call(ast.Name("_assigned", ast.Load()), [node.value], [])
+    module = compile(ast.fix_missing_locations(tree), function.__code__.co_filename, "exec")
+    return next(constant for constant in module.co_consts if isinstance(constant, types.CodeType))
 
 
 def _global_names(code):

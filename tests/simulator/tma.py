@@ -54,6 +54,9 @@ class Descriptor:
             raise KernelFault(f"a TMA box of {self.region.name} starts at {starts}, off a 16-byte boundary")
         if writes and min(starts) < 0:
             raise KernelFault(f"a TMA store to {self.region.name} starts at {starts}, which is negative")
+        length = self._elements.shape[-1]
+        if writes and starts[-1] < length < starts[-1] + self.block_shape[-1] and length * self._item % _ALIGNMENT:
+            raise KernelFault(f"a TMA store overruns a row of {self.region.name}: it clips only to 16 bytes")
         in_tensor, in_box = [], []
         for start, length, size in zip(starts, self.block_shape, self._elements.shape, strict=True):
             first = max(start, 0)
