@@ -51,7 +51,9 @@ class Target(NamedTuple):
             assert result.is_contiguous()
         else:
             assert result is out
-        assert_accurate(result, a, b, **formula)
+        # The simulator truncates to TF32 as a GPU does, though its tensors are on the CPU.
+        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" if self.backend == "hopper" else None
+        assert_accurate(result, a, b, tf32=tf32, **formula)
         if preact_out is not None:
             assert_accurate(preact_out, a, b, bias=options.get("bias"), alpha=options.get("alpha", 1.0))
         return result

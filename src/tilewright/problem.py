@@ -15,8 +15,6 @@ SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_DIMENSION = 2**31 - 1
 
-Order = Literal["row", "column"]
-
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
@@ -66,22 +64,20 @@ class Gated:
 class Storage(NamedTuple):
     """How a matrix lies in memory, as far as speed depends on it."""
 
-    order: Order = "row"
+    order: Literal["row", "column"] = "row"
     """Whether rows or columns are the contiguous runs; for a strided matrix, the nearer of the two."""
     aligned: bool = True
     """The runs are contiguous and all start on 16-byte boundaries, so that TMA can address them."""
 
 
 class Epilogue(NamedTuple):
-    """What happens to the product on its way out."""
+    """What happens to the product on its way out. `bias`, `addend` (a `c` that is read) and `preact` are dtypes."""
 
     scaled: bool = False
-    bias: bool = False
+    bias: torch.dtype | None = None
     activation: str | Gated | None = None
     addend: torch.dtype | None = None
-    """The dtype of `c`, if it is read."""
     preact: torch.dtype | None = None
-    """The dtype of the second output, if there is one."""
 
     @property
     def gated(self) -> Gated | None:
@@ -100,7 +96,7 @@ class Problem(NamedTuple):
     a: Storage = Storage("row")
     b: Storage = Storage("column")
     out: Storage = Storage("row")
-    """Aligned only if the second output is too."""
+    """Aligned only if its runs also end on 16-byte boundaries, and the second output's do too."""
     epilogue: Epilogue = Epilogue()
     tf32: bool = False
 

@@ -60,7 +60,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     partials = Partials(slots, scratch.reserve(work.slots * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
     kernel = _KERNELS[plan.backend](operands, shape, work, device, request.batch_invariant)
     arguments = (*_matrices(operands, kernel), _epilogue(operands), tiling, Schedule(*work[1:]), partials)
-    launches.append(Launch(kernel.function, work.ctas, (*arguments, Constant(kernel.config)), kernel.options))
+    launches.append(Launch(kernel.function, work.ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options))
     if work.splits:
         launches.append(_reduce_launch(operands, shape.tile, tiling, work, slots, sms, awaits))
     return launches
@@ -71,7 +71,9 @@ def _matrices(operands: Operands, kernel: GemmKernel) -> list[Any]:
     config = kernel.config
 
     def argument(view: View, tma: bool, rows: int, cols: int) -> Any:
-        return view.as_tensor_map(rows, cols) if tma else Matrix(*view.as_fields())
+        if tma:
+            return view.as_tensor_map(rows, cols)
+        return Matrix(*(view.in_memory_order() if kernel.in_memory_order else view).as_fields())
 
     def padded(arguments: Sequence[Any], count: int) -> list[Any]:
         return [*arguments, *[None] * (count - len(arguments))]

@@ -18,7 +18,11 @@ class GemmKernel(NamedTuple):
     config: GemmConfig
     block_rows: int
     """The rows of A and of the output that move at a time."""
+    in_memory_order: bool
+    """It takes a transposed operand or output as its transpose even when it takes it by pointer."""
     options: dict[str, Any]
+    own_arguments: tuple[Any, ...] = ()
+    """Those that only this family takes."""
 
 
 def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
@@ -29,7 +33,7 @@ def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
         activation=activation.activation if isinstance(activation, Gated) else activation,
         gated=gated is not None,
         interleaved=gated is not None and gated.interleaved,
-        outputs=tuple(_access(tma, view) for view in operands.outputs),
+        outputs=tuple(_access(view, tma and view.storable) for view in operands.outputs),
     )
 
 
@@ -45,10 +49,10 @@ def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice
         "out_n": output_width(operands.problem, tile.n),
         "slice_n": slice_n,
         "panels": tuple(Panel(width, start, start * one_matrix) for width, start in zip(widths, starts, strict=False)),
-        "a": _access(tma, operands.a),
-        "b": _access(tma, *operands.bs),
+        "a": _access(operands.a, tma and operands.a.aligned),
+        "b": _access(operands.bs[0], tma and all(view.aligned for view in operands.bs)),
     }
 
 
-def _access(tma: bool, *parts: View) -> Access:
-    return Access(Access.TMA * (tma and all(part.aligned for part in parts)) | Access.TRANSPOSED * parts[0].transposed)
+def _access(view: View, tma: bool) -> Access:
+    return Access(Access.TMA * tma | Access.TRANSPOSED * view.transposed)

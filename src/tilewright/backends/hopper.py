@@ -16,16 +16,22 @@ def gemm_kernel(operands: Operands, shape: Shape, work: Work, device: Device, ba
     """Neither the schedule nor the budget is compiled in."""
     needs = resources(operands.problem, device, shape, batch_invariant)
     assert isinstance(needs, Resources), needs
+    c, out, team_m = operands.c, operands.outputs[0], shape.tile.m // needs.teams
+    # A slot of the staging ring has the output's dtype and order.
+    stages_c = bool(c and c.aligned and (c.base.dtype, c.transposed) == (out.base.dtype, out.transposed))
     config = HopperConfig(
         **common_config(operands, shape.tile, needs.panels, needs.slice_n, tma=True),
         instruction=needs.instruction,
         swapped=shape.swapped,
         stages=shape.stages,
         teams=needs.teams,
-        team_m=shape.tile.m // needs.teams,
+        team_m=team_m,
         staging_slots=needs.staging_slots,
+        stages_c=stages_c,
+        early_bias=needs.early_bias,
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,
     )
     options = {"num_warps": shape.warps // needs.teams, "maxnreg": needs.launch_registers}
-    return GemmKernel(hopper_gemm, config, config.team_m, options)
+    staged_c = c.as_tensor_map(team_m, needs.slice_n) if c and stages_c else None
+    return GemmKernel(hopper_gemm, config, team_m, True, options, (staged_c,))

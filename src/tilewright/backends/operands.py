@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from tilewright.backends.views import View
 from tilewright.planning.work import row_capacity
-from tilewright.problem import Epilogue, Gated, Order, Problem, Storage
+from tilewright.problem import Epilogue, Gated, Problem, Storage
 from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Loop, Pointer, Rows
 
 
@@ -85,12 +84,16 @@ def describe(call: Call, elastic: bool = False) -> Operands:
 
     epilogue = Epilogue(
         call.scaled,
-        bool(biases),
+        biases[0].base.dtype if biases else None,
         call.activation,
         c.base.dtype if c else None,
         preacts[0].base.dtype if preacts else None,
     )
-    storages = (_storage((a,), "row", "column"), _storage(bs, "column", "row"), _storage(outputs, "row", "column"))
+    storages = (
+        Storage("column" if a.transposed else "row", a.aligned),
+        Storage("row" if bs[0].transposed else "column", all(part.aligned for part in bs)),
+        Storage("column" if outputs[0].transposed else "row", all(output.storable for output in outputs)),
+    )
     count = outer.size * inner.size
     problem = Problem(rows.size, n, k, count, call.a.dtype, call.dtype, *storages, epilogue, call.tf32)
     return Operands(problem, a, bs, biases, c, outputs, loops)
@@ -163,7 +166,3 @@ def _parts(view: View, gated: Gated | None) -> tuple[View, ...]:
     half = view.cols // 2
     gates = view._replace(cols=half, col_stride=view.col_stride * (2 if gated.interleaved else 1))
     return gates, gates.shifted(view.col_stride * (1 if gated.interleaved else half))
-
-
-def _storage(views: Sequence[View], plain: Order, transposed: Order) -> Storage:
-    return Storage(transposed if views[0].transposed else plain, all(view.aligned for view in views))

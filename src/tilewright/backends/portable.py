@@ -22,4 +22,4 @@ def gemm_kernel(operands: Operands, shape: Shape, work: Work, device: Device, ba
         cuts_tiles=work.shared > 0,
         awaits_previous=device.has_dependent_launch,
     )
-    return GemmKernel(portable_gemm, config, shape.tile.m, {"num_warps": shape.warps, "num_stages": shape.stages})
+    return GemmKernel(portable_gemm, config, shape.tile.m, False, {"num_warps": shape.warps, "num_stages": shape.stages})

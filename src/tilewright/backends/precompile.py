@@ -57,7 +57,7 @@ def _example_call(problem: Problem) -> Call:
     return Call(
         matrix(m, k, problem.dtype, problem.a),
         matrix(k, n, problem.dtype, problem.b),
-        torch.empty(n, dtype=problem.dtype, device="meta") if epilogue.bias else None,
+        torch.empty(n, dtype=epilogue.bias, device="meta") if epilogue.bias else None,
         matrix(m, out_n, epilogue.addend, problem.out) if epilogue.addend else None,
         matrix(m, out_n, problem.out_dtype, problem.out),
         matrix(m, n, epilogue.preact, problem.out) if epilogue.preact else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -12,11 +13,10 @@ from tilewright.backends.views import View
 from tilewright.kernels.arguments import Matrix, PackJob
 from tilewright.kernels.pack import pack_operands
 from tilewright.problem import ceil_div, round_up
-from tilewright.runtime.launch import TMA_ALIGNMENT, Constant, Integer, Launch, Pointer
+from tilewright.runtime.launch import TMA_ALIGNMENT, Constant, Integer, Launch
 
-_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CACHE_LINE = 128
-_VECTORS = 2048
+_FEWEST_ELEMENTS = 2048
 _WARPS = 16
 
 
@@ -35,30 +35,18 @@ def packed(view: View, scratch: Scratch) -> View:
 
 def pack_launch(pairs: Sequence[tuple[View, View]], sms: int, awaits: bool) -> Launch:
     """Copy each source to its target."""
-    chunks = sum(ceil_div(_vectors(target), _VECTORS) * math.prod(target.distinct_batch) for _, target in pairs)
-    arguments = (tuple(_job(*pair) for pair in pairs), Constant(len(pairs)), Constant(_VECTORS), Constant(awaits))
-    return Launch(pack_operands, min(sms, chunks), arguments, {"num_warps": _WARPS})
-
-
-def _vectors(target: View) -> int:
-    runs = target.in_memory_order()
-    return runs.rows * runs.row_stride * target.base.dtype.itemsize // TMA_ALIGNMENT
+    largest = max(source.rows * source.cols * math.prod(source.distinct_batch) for source, _ in pairs)
+    arguments = (tuple(_job(*pair) for pair in pairs), Constant(len(pairs)), Constant(awaits))
+    return Launch(pack_operands, min(sms, ceil_div(largest, _FEWEST_ELEMENTS)), arguments, {"num_warps": _WARPS})
 
 
 def _job(source: View, target: View) -> PackJob:
-    """Bits are only moved, so they go in the widest words that the source's alignment allows."""
-    runs, size = source.in_memory_order(), source.base.dtype.itemsize
-    word = max(math.gcd(source.alignment or size, runs.cols * size, 8), size)
-    pitch = target.col_stride if source.transposed else target.row_stride
-
-    def in_words(stride: int) -> Integer:
-        return Integer(stride * size // word, 64)
-
-    def retyped(base: Pointer, alignment: int) -> Pointer:
-        return Pointer(base.buffer, base.offset, _WORDS[word], alignment)
-
-    col_stride = None if source.alignment else in_words(runs.col_stride)
-    strides = (*map(in_words, runs.batch_strides), in_words(runs.row_stride), col_stride)
-    matrix = Matrix(retyped(runs.base, word), runs.rows, runs.cols * size // word, *strides)
+    runs, dtype = source.in_memory_order(), source.base.dtype
+    item = torch.uint64 if source.alignment else dtype
+    pitch = (target.col_stride if source.transposed else target.row_stride) * dtype.itemsize // item.itemsize
+    strides = [Integer(stride, 64) for stride in (*runs.batch_strides, runs.row_stride)]
+    col_stride = None if source.alignment else Integer(runs.col_stride, 64)
+    matrix = Matrix(replace(runs.base, alignment=dtype.itemsize), runs.rows, runs.cols, *strides, col_stride)
     outer, inner = source.distinct_batch
-    return PackJob(matrix, retyped(target.base, TMA_ALIGNMENT), pitch * size // TMA_ALIGNMENT, outer * inner, inner)
+    batches = (outer * inner, inner) if outer * inner > 1 else (None, None)
+    return PackJob(matrix, replace(target.base, dtype=item, alignment=item.itemsize), Integer(pitch, 64), *batches)

@@ -54,6 +54,11 @@ class View(NamedTuple):
         return self.alignment == TMA_ALIGNMENT and pitch >= runs.cols and reach < _TMA_STRIDE_LIMIT
 
     @property
+    def storable(self) -> bool:
+        """TMA can write it. It clips a store only to the 16 bytes, so each run must end on such a boundary too."""
+        return self.aligned and self.in_memory_order().cols * self.base.dtype.itemsize % TMA_ALIGNMENT == 0
+
+    @property
     def distinct_batch(self) -> tuple[int, int]:
         return (self.batch[0] if self.batch_strides[0] else 1, self.batch[1] if self.batch_strides[1] else 1)
 

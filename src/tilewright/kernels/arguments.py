@@ -66,8 +66,9 @@ class PackJob(NamedTuple):
     source: Any
     target: Any
     pitch: Any
-    """Of the target, in 16-byte vectors."""
+    """Of the target, in its own items."""
     batches: Any
+    """None for a single matrix."""
     inner_batches: Any
 
 
@@ -135,6 +136,10 @@ class HopperConfig(GemmConfig):
     teams: int
     team_m: int
     staging_slots: int
+    stages_c: bool
+    """The storer brings `c` into the staging ring by TMA, and the team adds to it there."""
+    early_bias: bool
+    """The bias waits in registers during the mainloop."""
     worker_warps: tuple[int, ...]
     worker_registers: tuple[int, ...]
 

@@ -20,18 +20,23 @@ def deinterleave(values):
 
 
 @triton.jit
-def preactivation(acc, epilogue, block, PART: tl.constexpr, CONFIG: tl.constexpr):
-    if epilogue.alpha is not None:
-        acc = acc * epilogue.alpha
-    if CONFIG.has_bias:
-        acc = acc + load_bias(epilogue.biases[PART], block)
-    return acc
+def load_biases(epilogue, block, CONFIG: tl.constexpr):
+    """One row for each part, or nothing."""
+    biases = ()
+    for part in tl.static_range(CONFIG.has_bias * (1 + CONFIG.gated)):
+        bias = epilogue.biases[part]
+        biases = biases + (tl.load(bias.base + offsets(block.cols, bias.col_stride), block.cols < bias.cols, other=0.0),)
+    return biases
 
 
 @triton.jit
-def load_bias(bias, block):
-    pointers = bias.base + offsets(block.cols, bias.col_stride)
-    return widen(tl.load(pointers, block.cols < bias.cols, other=0.0))
+def preactivation(parts, biases, epilogue, PART: tl.constexpr, CONFIG: tl.constexpr):
+    values = parts[PART]
+    if epilogue.alpha is not None:
+        values = values * epilogue.alpha
+    if CONFIG.has_bias:
+        values = values + widen(biases[PART])
+    return values
 
 
 @triton.jit
@@ -50,18 +55,24 @@ def apply_gate(gate, up, epilogue, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def finish(parts, epilogue, block, CONFIG: tl.constexpr):
+def combine(parts, biases, c, epilogue, CONFIG: tl.constexpr):
     """The result for a block of the output, then the pre-activation of each part.
 
     `parts` holds the block's accumulators: one, or under a gated activation the gates and the ups.
     """
-    first = preactivation(parts[0], epilogue, block, 0, CONFIG)
+    preacts = (preactivation(parts, biases, epilogue, 0, CONFIG),)
     if CONFIG.gated:
-        preacts = (first, preactivation(parts[1], epilogue, block, 1, CONFIG))
-        result = apply_gate(first, preacts[1], epilogue, CONFIG)
+        preacts = preacts + (preactivation(parts, biases, epilogue, 1, CONFIG),)
+        result = apply_gate(preacts[0], preacts[1], epilogue, CONFIG)
     else:
-        preacts = (first,)
-        result = activate(first, CONFIG)
+        result = activate(preacts[0], CONFIG)
     if CONFIG.has_c:
-        result = tl.fma(widen(load_block(epilogue.c, block)), epilogue.beta, result)
+        result = tl.fma(widen(c), epilogue.beta, result)
     return (result,) + preacts
+
+
+@triton.jit
+def finish(parts, epilogue, block, CONFIG: tl.constexpr):
+    """`combine`, for a kernel that has not loaded the inputs ahead."""
+    c = load_block(epilogue.c, block) if CONFIG.has_c else None
+    return combine(parts, load_biases(epilogue, block, CONFIG), c, epilogue, CONFIG)

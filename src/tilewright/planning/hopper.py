@@ -14,7 +14,7 @@ from tilewright.planning.tiles import (
     panel_widths,
     unaligned_operands,
 )
-from tilewright.problem import Device, Problem, ceil_div
+from tilewright.problem import Device, Problem
 
 # Rows, columns, bytes of K in a step, and the most stages worth having. The list is short because each entry is a
 # compilation: with the reduce kernel, a sweep of M must stay within twelve.
@@ -32,10 +32,7 @@ _THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 128, 128, 3))
 _REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
-_STORING_WARPS = 4
-_STORING_REGISTERS = 88
-_WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at launch
-_REGISTERS_PER_LANE = 512  # an SM's registers over a warpgroup's 128 threads
+_BIAS_REGISTERS = 32
 
 
 class Resources(NamedTuple):
@@ -44,6 +41,7 @@ class Resources(NamedTuple):
     teams: int
     slice_n: int
     staging_slots: int
+    early_bias: bool
     worker_warps: tuple[int, ...]
     """Of every partition but the first team: the second team, the loader, the storers."""
     worker_registers: tuple[int, ...]
@@ -79,13 +77,13 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
 
 
 def _with_stages_that_fit(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Shape | None:
-    """Stages give way to staging: two slots keep TMA busy, but threads need the whole tile to store in their own time."""
+    """Stages give way to staging the whole tile, so that a team never waits for its storer; but three must remain."""
     for stages in range(shape.stages, 2, -1):
         fitted = shape._replace(stages=stages)
         found = resources(problem, device, fitted, batch_invariant)
         if isinstance(found, Resources):
             slices = output_width(problem, shape.tile.n) // found.slice_n
-            if stages == 3 or found.staging_slots >= (min(2, slices) if problem.out.aligned else slices):
+            if stages == 3 or found.staging_slots >= slices:
                 return fitted
     return None
 
@@ -118,24 +116,15 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     staging_slots = min(spare_bytes // (tile.m * slice_n * sum(sizes)), out_n // slice_n)
     if staging_slots < 1:
         return f"its {shape.stages} stages do not fit in shared memory"
-    workers = _workers(teams, by_threads, problem)
-    if panels == (256,) and workers[2] < _WIDEST_WGMMA_REGISTERS:
-        if gated:
-            return "its widest WGMMA does not fit in the registers that the storers leave"
-        panels = (128, 128)
-    return Resources(instruction, panels, teams, slice_n, staging_slots, *workers)
+    bias = problem.epilogue.bias
+    early_bias = bias is not None and not shape.swapped and bias.itemsize * tile.n // 16 <= _BIAS_REGISTERS
+    return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, *_workers(teams, by_threads))
 
 
-def _workers(teams: int, by_threads: bool, problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    """Registers are granted by warpgroup, and the teams get all that the loader and the storers leave."""
-    loader_warps, loader = (8, 136) if by_threads else (1, 40)
-    storer_warps, storer = (1, 40) if problem.out.aligned else (_STORING_WARPS // teams, _STORING_REGISTERS)
-    if loader_warps + teams * storer_warps <= 4:
-        loader = storer = max(loader, storer)
-        groups = [loader]
-    else:
-        groups = [loader] * ceil_div(loader_warps, 4) + [storer]
-    launch_registers = min(_REGISTERS_PER_LANE // (teams + len(groups)) // 8 * 8, 168 if teams + len(groups) > 2 else 128)
-    team = (launch_registers * (teams + len(groups)) - sum(groups)) // teams // 8 * 8
-    warps = (4,) * (teams - 1) + (loader_warps,) + (storer_warps,) * teams
-    return warps, (team,) * (teams - 1) + (loader,) + (storer,) * teams, launch_registers
+def _workers(teams: int, by_threads: bool) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """Registers are granted by warpgroup, out of 512 for each of its lanes. The first team gets what is left."""
+    if by_threads:
+        return (8, 1), (160, 72), 128
+    if teams == 1:
+        return (1, 1), (128, 128), 168
+    return (4, 1, 1, 1), (216, 72, 72, 72), 168

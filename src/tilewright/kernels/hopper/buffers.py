@@ -35,11 +35,9 @@ def as_matrix(buffer, ACCESS: gl.constexpr):
 
 
 @gluon.constexpr_function
-def copy_layout(rows, cols, transposed, warps, per_thread):
-    """A warp's threads lie side by side in memory."""
-    along = min(32, (rows if transposed else cols) // per_thread)
-    if transposed:
-        return gl.BlockedLayout([per_thread, 1], [along, 32 // along], [1, warps], [0, 1])
+def copy_layout(length, warps, per_thread):
+    """For runs of this length: a warp's threads lie side by side in memory."""
+    along = min(32, length // per_thread)
     return gl.BlockedLayout([1, per_thread], [32 // along, along], [warps, 1], [1, 0])
 
 

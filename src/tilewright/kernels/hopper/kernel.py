@@ -9,7 +9,7 @@ They meet only at rings in shared memory:
     ring              `full` is signalled by                `empty` is signalled by
     units             the loader                            every team and every storer
     operands          the loader, and the bytes of its TMA  every team
-    staging (a team)  that team                             its storer
+    staging (a team)  that team                             its storer, or the bytes of `c` that it loads
 
 The teams share B but never wait for each other, so one's epilogue can overlap the other's products.
 """
@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from tilewright.kernels.hopper.buffers import allocate_buffers
 from tilewright.kernels.hopper.loader import run_loader
 from tilewright.kernels.hopper.rings import make_ring, make_unit_ring
-from tilewright.kernels.hopper.staging import run_storer
+from tilewright.kernels.hopper.storer import run_storer
 from tilewright.kernels.hopper.team import run_team
 
 
@@ -43,8 +43,11 @@ def make_staging_ring(outputs, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def hopper_gemm(a, b0, b1, out, preact0, preact1, epilogue, tiling, schedule, partials, CONFIG: gl.constexpr):
-    """B is given as N×K, once for each panel. Descriptors stand alone because Triton cannot pass them in a tuple."""
+def hopper_gemm(a, b0, b1, out, preact0, preact1, epilogue, tiling, schedule, partials, c, CONFIG: gl.constexpr):
+    """B is given as N×K, once for each panel. Operands and outputs are described in memory order, by either means.
+
+    Descriptors stand alone because Triton cannot pass them in a tuple.
+    """
     bs = (b0, b1)
     outputs = (out, preact0, preact1)
     units = make_unit_ring(2 * CONFIG.teams)
@@ -59,7 +62,7 @@ def hopper_gemm(a, b0, b1, out, preact0, preact1, epilogue, tiling, schedule, pa
             [
                 (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
                 (run_loader, (a, bs, tiling, schedule, units, operands, CONFIG)),
-                (run_storer, (outputs, units, staging0, 0, CONFIG)),
+                (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
             ],
             CONFIG.worker_warps,
             CONFIG.worker_registers,
@@ -70,8 +73,8 @@ def hopper_gemm(a, b0, b1, out, preact0, preact1, epilogue, tiling, schedule, pa
                 (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
                 (run_team, (epilogue, schedule, partials, units, operands, staging1, 1, CONFIG)),
                 (run_loader, (a, bs, tiling, schedule, units, operands, CONFIG)),
-                (run_storer, (outputs, units, staging0, 0, CONFIG)),
-                (run_storer, (outputs, units, staging1, 1, CONFIG)),
+                (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
+                (run_storer, (outputs, c, units, staging1, 1, CONFIG)),
             ],
             CONFIG.worker_warps,
             CONFIG.worker_registers,

@@ -5,10 +5,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout, numbers
+from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout, numbers
 from tilewright.kernels.hopper.rings import first_slot, next_slot, send_end, send_unit, wait_empty
 from tilewright.kernels.matrices import Block, addresses, coordinates, load_block
 from tilewright.kernels.schedules import count_units, draw
+from tilewright.kernels.unaligned import elements_of, load_words
 from tilewright.triton_versions import partition_barrier, tma_load
 
 PREFETCH_STEPS = gl.constexpr(2)
@@ -21,27 +22,41 @@ def tma_bytes(config, bits):
 
 
 @gluon.jit
-def prefetch(matrix, unit, row, k, ROWS: gl.constexpr, COLS: gl.constexpr, ACCESS: gl.constexpr):
-    """Bring a block into L2, with one request for each 128-byte line of it."""
-    LINE: gl.constexpr = 1024 // matrix.base.dtype.element_ty.primitive_bitwidth
-    ROW_GAP: gl.constexpr = min(LINE, ROWS) if ACCESS.transposed else 1
-    COL_GAP: gl.constexpr = 1 if ACCESS.transposed else min(LINE, COLS)
-    LAYOUT: gl.constexpr = copy_layout(ROWS // ROW_GAP, COLS // COL_GAP, ACCESS.transposed, gl.num_warps(), 1)
-    rows, cols = numbers(ROWS // ROW_GAP, COLS // COL_GAP, LAYOUT)
-    # The end of each line: its start was fetched with the line before.
-    rows = gl.minimum(row + rows * ROW_GAP + (ROW_GAP - 1), matrix.rows - 1)
-    cols = gl.minimum(k + cols * COL_GAP + (COL_GAP - 1), matrix.cols - 1)
-    lines = addresses(matrix, Block(unit.outer, unit.inner, rows, cols))
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], gl.int32, is_pure=False, pack=1)
+def prefetch(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
+    """Bring a block into L2, by asking for the last element of every 128 bytes of it."""
+    LINE: gl.constexpr = min(1024 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
+    runs, lines = numbers(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
+    rows = gl.minimum(run + runs, matrix.rows - 1)
+    cols = gl.minimum(start + lines * LINE + (LINE - 1), matrix.cols - 1)
+    pointers = addresses(matrix, Block(unit.outer, unit.inner, rows, cols))
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
+    DTYPE: gl.constexpr = matrix.base.dtype.element_ty
+    PER_WORD: gl.constexpr = 64 // DTYPE.primitive_bitwidth
+    if matrix.col_stride is None:
+        runs, words = numbers(RUNS, LENGTH // PER_WORD, copy_layout(LENGTH // PER_WORD, gl.num_warps(), 1))
+        block = Block(unit.outer, unit.inner, run + runs, start + words * PER_WORD)
+        values = elements_of(load_words(matrix, block), DTYPE)
+    else:
+        values = load_block(matrix, block_at(unit, run, start, RUNS, LENGTH, copy_layout(LENGTH, gl.num_warps(), 1)))
+    return values
 
 
 @gluon.jit
 def read_by_threads(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
-    """A block that TMA cannot address. Registers hold one step only, so L2 is asked for later ones."""
-    LAYOUT: gl.constexpr = copy_layout(ROWS, CONFIG.tile_k, ACCESS.transposed, gl.num_warps(), 2)
-    later = gl.minimum(step + PREFETCH_STEPS, unit.end - 1)
-    prefetch(matrix, unit, row, later * CONFIG.tile_k, ROWS, CONFIG.tile_k, ACCESS)
-    return load_block(matrix, block_at(unit, row, step * CONFIG.tile_k, ROWS, CONFIG.tile_k, LAYOUT))
+    """A block that TMA cannot address, in memory order. Registers hold one step only, so L2 is asked for a later one."""
+    k = step * CONFIG.tile_k
+    later_k = gl.minimum(step + PREFETCH_STEPS, unit.end - 1) * CONFIG.tile_k
+    if ACCESS.transposed:
+        prefetch(matrix, unit, later_k, row, CONFIG.tile_k, ROWS)
+        values = read_runs(matrix, unit, k, row, CONFIG.tile_k, ROWS)
+    else:
+        prefetch(matrix, unit, row, later_k, ROWS, CONFIG.tile_k)
+        values = read_runs(matrix, unit, row, k, ROWS, CONFIG.tile_k)
+    return values
 
 
 @gluon.jit
@@ -63,9 +78,9 @@ def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
 
     wait_empty(ring, cursor)
     for team in gl.static_range(len(a_blocks)):
-        as_matrix(a_buffers.index(cursor.slot * TEAMS + team), CONFIG.a).store(a_blocks[team])
+        as_runs(a_buffers.index(cursor.slot * TEAMS + team)).store(a_blocks[team])
     for p in gl.static_range(len(b_blocks)):
-        as_matrix(ring.buffers[1 + p].index(cursor.slot), CONFIG.b).store(b_blocks[p])
+        as_runs(ring.buffers[1 + p].index(cursor.slot)).store(b_blocks[p])
     if not (CONFIG.a.tma and CONFIG.b.tma):
         fence_async_shared()
         partition_barrier()

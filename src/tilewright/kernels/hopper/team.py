@@ -6,8 +6,8 @@ from triton.experimental.gluon import language as gl
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import numbers
 from tilewright.kernels.hopper.mainloop import multiply, zero_accumulators
-from tilewright.kernels.hopper.rings import first_slot, receive_unit
-from tilewright.kernels.hopper.staging import stage_tile
+from tilewright.kernels.hopper.rings import Cursor, first_slot, receive_unit
+from tilewright.kernels.hopper.staging import load_early_biases, stage_tile
 from tilewright.kernels.partials import fetch, park, raise_flag, take_flag
 from tilewright.kernels.schedules import hands_over, streams
 
@@ -45,11 +45,14 @@ def run_team(epilogue, schedule, partials, units, operands, staging, TEAM: gl.co
     cta = gl.program_id(0)
     resumes = hands_over(schedule, gl.num_programs(0))
     cursor = first_slot()
-    staging_cursor = first_slot()
+    # A slot that brings `c` is not free on the first lap: it must be waited for like any later one.
+    staging_cursor = Cursor(gl.to_tensor(0), gl.to_tensor(int(CONFIG.stages_c)))
     await_previous_kernel()
     unit, unit_cursor = receive_unit(units, first_slot())
     while unit.begin < unit.end:
+        row = unit.row + TEAM * CONFIG.team_m
         accs = zero_accumulators(operands, CONFIG)
+        biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
         if resumes & (unit.partials > 0):
             accs = take_parked(accs, partials, cta - 1, False, TEAM, CONFIG)
 
@@ -58,8 +61,7 @@ def run_team(epilogue, schedule, partials, units, operands, staging, TEAM: gl.co
         for slot in range(cta - gl.where(resumes, 0, unit.partials), cta):
             accs = take_parked(accs, partials, slot, True, TEAM, CONFIG)
         if unit.slot < 0:
-            row = unit.row + TEAM * CONFIG.team_m
-            staging_cursor = stage_tile(accs, epilogue, staging, staging_cursor, unit, row, CONFIG)
+            staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
         else:
             park_all(accs, partials, unit.slot, TEAM, CONFIG)
             if streams(schedule):

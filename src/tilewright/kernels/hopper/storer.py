@@ -1,0 +1,82 @@
+"""A storer: writes its team's finished slices from the staging ring to global memory."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout
+from tilewright.kernels.hopper.rings import first_slot, mark_empty, next_slot, receive_unit, wait_full
+from tilewright.kernels.matrices import addresses, coordinates, offsets
+from tilewright.triton_versions import partition_barrier, tma_load, tma_store
+
+
+@gluon.jit
+def write_by_threads(matrix, buffer, unit, run, start):
+    """Store a buffer that TMA cannot.
+
+    The storer has few registers, so it takes a few runs at a time and steps its pointers from one batch to the next.
+    """
+    RUNS: gl.constexpr = buffer.shape[0]
+    LENGTH: gl.constexpr = buffer.shape[1]
+    AT_ONCE: gl.constexpr = min(RUNS, max(8, 128 * gl.num_warps() // LENGTH))
+    LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), 1)
+    block = block_at(unit, run, start, AT_ONCE, LENGTH, LAYOUT)
+    pointers = addresses(matrix, block)
+    runs_left = gl.where(block.cols < matrix.cols, matrix.rows - block.rows, 0)
+    for done in gl.static_range(0, RUNS, AT_ONCE):
+        gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), runs_left > done)
+        pointers += offsets(gl.to_tensor(AT_ONCE), matrix.row_stride)
+
+
+@gluon.jit
+def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr):
+    if ACCESS.tma:
+        tma_store(output, coordinates(output, unit, row, col, ACCESS), buffer)
+    elif ACCESS.transposed:
+        write_by_threads(output, as_runs(buffer), unit, col, row)
+    else:
+        write_by_threads(output, as_runs(buffer), unit, row, col)
+
+
+@gluon.jit
+def offer_c(c, ring, cursor, unit, row, col, CONFIG: gl.constexpr):
+    """Hand a slot to the team with a slice of `c` in it: the bytes of the load signal `empty`."""
+    empty = ring.empty.index(cursor.slot)
+    fence_async_shared()
+    partition_barrier()
+    mbarrier.expect(empty, CONFIG.team_m * CONFIG.slice_n * c.dtype.primitive_bitwidth // 8)
+    tma_load(c, coordinates(c, unit, row, col, CONFIG.outputs[0]), empty, ring.buffers[0].index(cursor.slot))
+
+
+@gluon.jit
+def store_tile(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
+    RING_N: gl.constexpr = CONFIG.staging_slots * CONFIG.slice_n
+    if CONFIG.stages_c:
+        ahead = cursor
+        for offset in range(0, RING_N, CONFIG.slice_n):  # every slot, while the team multiplies
+            offer_c(c, ring, ahead, unit, row, unit.col + offset, CONFIG)
+            ahead = next_slot(ring, ahead)
+    for offset in range(0, CONFIG.out_n, CONFIG.slice_n):
+        wait_full(ring, cursor)
+        for index in gl.static_range(len(CONFIG.outputs)):
+            buffer = ring.buffers[index].index(cursor.slot)
+            write_slice(outputs[index], buffer, unit, row, unit.col + offset, CONFIG.outputs[index])
+        tma.store_wait(0)
+        if not CONFIG.stages_c:
+            mark_empty(ring, cursor)
+        elif offset + RING_N < CONFIG.out_n:
+            offer_c(c, ring, cursor, unit, row, unit.col + offset + RING_N, CONFIG)
+        cursor = next_slot(ring, cursor)
+    return cursor
+
+
+@gluon.jit
+def run_storer(outputs, c, units, ring, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    await_previous_kernel()
+    cursor = first_slot()
+    unit, unit_cursor = receive_unit(units, first_slot())
+    while unit.begin < unit.end:
+        if unit.slot < 0:
+            cursor = store_tile(outputs, c, ring, cursor, unit, unit.row + TEAM * CONFIG.team_m, CONFIG)
+        unit, unit_cursor = receive_unit(units, unit_cursor)
