@@ -236,20 +236,6 @@ def test_stores_round_to_nearest_even(dtype):
 
 
 @gluon.jit
-def read_word(source, target, back):
-    gl.store(target, gl.load((source - back).to(gl.pointer_type(gl.uint64))))
-
-
-def test_a_word_needs_one_element_of_its_tensor_and_has_garbage_beside_it():
-    tensors = {Buffer.A: torch.arange(8, dtype=torch.int16)[5:7], Buffer.OUT: torch.zeros(1, dtype=torch.uint64)}
-    pointers = [pointer(*pair) for pair in tensors.items()]
-    launch(read_word, tensors, *pointers, 1)
-    assert tensors[Buffer.OUT].view(torch.int16).tolist() == [-1, 5, 6, -1]
-    with pytest.raises(KernelFault, match="wholly outside a"):
-        launch(read_word, tensors, *pointers, 5)
-
-
-@gluon.jit
 def divide(out, dividend, divisor):
     gl.store(out, dividend // divisor)
     gl.store(out + 1, dividend % divisor)

@@ -68,6 +68,8 @@ class Storage(NamedTuple):
     """Whether rows or columns are the contiguous runs; for a strided matrix, the nearer of the two."""
     aligned: bool = True
     """The runs are contiguous and all start on 16-byte boundaries, so that TMA can address them."""
+    pitch_alignment: int = 128
+    """The bytes, up to a cache line, that divide the distance between runs."""
 
 
 class Epilogue(NamedTuple):

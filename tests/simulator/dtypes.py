@@ -14,12 +14,11 @@ FROM_TORCH = {
     torch.int16: tl.int16,
     torch.int32: tl.int32,
     torch.int64: tl.int64,
-    torch.uint64: tl.uint64,
 }
 LIMITS = {
     "int1": (0, 1),
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32)},
 }
 _FLOATS = {"bf16": np.uint16, "fp16": np.float16, "fp32": np.float32, "fp64": np.float64}
 
@@ -39,7 +38,7 @@ def storage_of(dtype):
 
 def held_as(dtype):
     if not is_float(dtype):
-        return np.uint64 if dtype.name == "uint64" else np.int64
+        return np.int64
     return np.float64 if dtype.name == "fp64" else np.float32
 
 

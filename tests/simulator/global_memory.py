@@ -52,17 +52,6 @@ class Region:
         elements = self.bytes[skipped:][: (self.size - skipped) // size * size].view(dtypes.storage_of(dtype))
         return elements, offsets // size
 
-    def read_words(self, offsets):
-        """Aligned 8-byte words. Each must hold a byte of the tensor, and its other bytes read as garbage."""
-        at = offsets[:, None] + np.arange(8)
-        clipped = at.clip(0, self.size - 1)
-        owned = (at == clipped) & (True if self.owned is None else self.owned[clipped])
-        if offsets.size:
-            self.check_permission(writes=False)
-        if ((self.start + offsets) % 8).any() or not owned.any(axis=1).all():
-            raise KernelFault(f"a load of a word that is misaligned, or wholly outside {self.name}")
-        return np.where(owned, self.bytes[clipped], np.uint8(0xFF)).view(np.uint64)[:, 0]
-
 
 class Pointer:
     """One address or a block of them, as byte offsets into a region."""
@@ -111,11 +100,8 @@ def load(pointer, mask=None, other=None, **hints):
     values = garbage(offsets.shape, dtype)
     if other is not None:
         values[...] = to_tensor(other).to(dtype).data
-    if dtype is tl.uint64:
-        values[enabled] = pointer.region.read_words(offsets[enabled])
-    else:
-        elements, indices = pointer.region.locate(offsets[enabled], dtype, writes=False)
-        values[enabled] = dtypes.decode(elements[indices], dtype)
+    elements, indices = pointer.region.locate(offsets[enabled], dtype, writes=False)
+    values[enabled] = dtypes.decode(elements[indices], dtype)
     return Tensor(values, dtype) if values.ndim else make(values, dtype)
 
 

@@ -161,8 +161,8 @@ def make(data, dtype):
         least = most = data = int(data)
     elif dtype is tl.int1:
         return Tensor(data.astype(bool, copy=False), dtype)
-    elif dtype is tl.int64 or dtype is tl.uint64:
-        return Tensor(data.astype(dtypes.held_as(dtype), copy=False), dtype)
+    elif dtype is tl.int64:
+        return Tensor(data, dtype)
     else:
         least, most = data.min(), data.max()
     if least < limits[0] or most > limits[1]:

@@ -89,10 +89,11 @@ def describe(call: Call, elastic: bool = False) -> Operands:
         c.base.dtype if c else None,
         preacts[0].base.dtype if preacts else None,
     )
+    out = outputs[0]
     storages = (
-        Storage("column" if a.transposed else "row", a.aligned),
-        Storage("row" if bs[0].transposed else "column", all(part.aligned for part in bs)),
-        Storage("column" if outputs[0].transposed else "row", all(output.storable for output in outputs)),
+        Storage("column" if a.transposed else "row", a.aligned, a.pitch_alignment),
+        Storage("row" if bs[0].transposed else "column", all(part.aligned for part in bs), bs[0].pitch_alignment),
+        Storage("column" if out.transposed else "row", all(each.storable for each in outputs), out.pitch_alignment),
     )
     count = outer.size * inner.size
     problem = Problem(rows.size, n, k, count, call.a.dtype, call.dtype, *storages, epilogue, call.tf32)

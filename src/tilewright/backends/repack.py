@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-
-import torch
 
 from tilewright.backends.scratch import Scratch
-from tilewright.backends.views import View
+from tilewright.backends.views import CACHE_LINE, View
 from tilewright.kernels.arguments import Matrix, PackJob
-from tilewright.kernels.pack import pack_operands
+from tilewright.kernels.pack import VECTOR_BYTES, pack_operands
 from tilewright.problem import ceil_div, round_up
-from tilewright.runtime.launch import TMA_ALIGNMENT, Constant, Integer, Launch
+from tilewright.runtime.launch import TMA_ALIGNMENT, Constant, Launch
 
-_CACHE_LINE = 128
 _FEWEST_ELEMENTS = 2048
-_WARPS = 16
+_WARPS = 32
 
 
 def packed(view: View, scratch: Scratch) -> View:
     """Where the copy of `view` goes. Long runs start on cache lines, which TMA reads fastest."""
     runs, size = view.in_memory_order(), view.base.dtype.itemsize
     run_bytes = runs.cols * size
-    pitch = round_up(run_bytes, _CACHE_LINE if run_bytes > 4 * _CACHE_LINE else TMA_ALIGNMENT) // size
+    pitch = round_up(run_bytes, CACHE_LINE if run_bytes > CACHE_LINE else TMA_ALIGNMENT) // size
     outer, inner = view.distinct_batch
     area = runs.rows * pitch
     batch_strides = (inner * area if outer > 1 else 0, area if inner > 1 else 0)
@@ -41,12 +37,7 @@ def pack_launch(pairs: Sequence[tuple[View, View]], sms: int, awaits: bool) -> L
 
 
 def _job(source: View, target: View) -> PackJob:
-    runs, dtype = source.in_memory_order(), source.base.dtype
-    item = torch.uint64 if source.alignment else dtype
-    pitch = (target.col_stride if source.transposed else target.row_stride) * dtype.itemsize // item.itemsize
-    strides = [Integer(stride, 64) for stride in (*runs.batch_strides, runs.row_stride)]
-    col_stride = None if source.alignment else Integer(runs.col_stride, 64)
-    matrix = Matrix(replace(runs.base, alignment=dtype.itemsize), runs.rows, runs.cols, *strides, col_stride)
+    pitch = (target.col_stride if source.transposed else target.row_stride) * source.base.dtype.itemsize
     outer, inner = source.distinct_batch
     batches = (outer * inner, inner) if outer * inner > 1 else (None, None)
-    return PackJob(matrix, replace(target.base, dtype=item, alignment=item.itemsize), Integer(pitch, 64), *batches)
+    return PackJob(Matrix(*source.in_memory_order().as_fields()), target.base, pitch // VECTOR_BYTES.value, *batches)

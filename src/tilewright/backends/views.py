@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.runtime.launch import TMA_ALIGNMENT, Integer, Pointer, Rows, TensorMap
 
+CACHE_LINE = 128
 _TMA_STRIDE_LIMIT = 2**40
 
 
@@ -52,6 +53,11 @@ class View(NamedTuple):
         pitch = runs.row_stride if runs.rows > 1 else runs.cols
         reach = max(pitch, *runs.batch_strides) * self.base.dtype.itemsize
         return self.alignment == TMA_ALIGNMENT and pitch >= runs.cols and reach < _TMA_STRIDE_LIMIT
+
+    @property
+    def pitch_alignment(self) -> int:
+        runs = self.in_memory_order()
+        return math.gcd(CACHE_LINE, runs.row_stride * self.base.dtype.itemsize * (runs.rows > 1))
 
     @property
     def storable(self) -> bool:

@@ -66,7 +66,7 @@ class PackJob(NamedTuple):
     source: Any
     target: Any
     pitch: Any
-    """Of the target, in its own items."""
+    """Of the target, in vectors."""
     batches: Any
     """None for a single matrix."""
     inner_batches: Any

@@ -25,7 +25,8 @@ def load_biases(epilogue, block, CONFIG: tl.constexpr):
     biases = ()
     for part in tl.static_range(CONFIG.has_bias * (1 + CONFIG.gated)):
         bias = epilogue.biases[part]
-        biases = biases + (tl.load(bias.base + offsets(block.cols, bias.col_stride), block.cols < bias.cols, other=0.0),)
+        pointers = bias.base + offsets(block.col, bias.col_stride) + offsets(block.cols, bias.col_stride)
+        biases = biases + (tl.load(pointers, block.cols < bias.cols - block.col),)
     return biases
 
 

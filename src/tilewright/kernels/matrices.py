@@ -11,10 +11,15 @@ INTERPRETED = tl.constexpr(triton_versions.INTERPRETED)
 
 
 class Block(NamedTuple):
-    """Some elements of a matrix: the batch indices, a column of row numbers and a row of column numbers."""
+    """Some elements of a matrix: the batch indices, a corner, and a column and a row of distances from it.
+
+    Distances are mostly constants, and kept apart from the corner they fold into the instructions.
+    """
 
     outer: Any
     inner: Any
+    row: Any
+    col: Any
     rows: Any
     cols: Any
 
@@ -29,12 +34,13 @@ def offsets(numbers, stride):
 @triton.jit
 def addresses(matrix, block):
     batch = block.outer.to(tl.int64) * matrix.outer_stride + block.inner.to(tl.int64) * matrix.inner_stride
-    return matrix.base + batch + offsets(block.rows, matrix.row_stride) + offsets(block.cols, matrix.col_stride)
+    corner = matrix.base + batch + offsets(block.row, matrix.row_stride) + offsets(block.col, matrix.col_stride)
+    return corner + offsets(block.rows, matrix.row_stride) + offsets(block.cols, matrix.col_stride)
 
 
 @triton.jit
 def inside(matrix, block):
-    return (block.rows < matrix.rows) & (block.cols < matrix.cols)
+    return (block.rows < matrix.rows - block.row) & (block.cols < matrix.cols - block.col)
 
 
 @triton.jit

@@ -48,10 +48,10 @@ def reduce_splits(
         rows = line % tile_m
         cols = line % lines_per_tile // tile_m * LINE + tl.arange(0, LINE)[None, :]
         outer, inner, tile_row, tile_col = locate(tiling, schedule.whole + slot)
-        block = Block(outer, inner, tile_row * tile_m + rows, tile_col * out_n + cols)
+        row = tile_row * tile_m
         # A line of another CTA is moved below the matrix, where every access is masked.
-        mine = (ahead < end - first) & (block.rows < outputs[0].rows)
-        block = Block(outer, inner, tl.where(mine, block.rows, outputs[0].rows), block.cols)
+        mine = (ahead < end - first) & (rows < outputs[0].rows - row)
+        block = Block(outer, inner, tl.where(mine, row, outputs[0].rows), tile_col * out_n, rows, cols)
 
         parts = ()
         for part in tl.static_range(2 if CONFIG.gated else 1):

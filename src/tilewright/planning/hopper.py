@@ -33,6 +33,7 @@ _REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
 _BIAS_REGISTERS = 32
+_WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at launch
 
 
 class Resources(NamedTuple):
@@ -118,13 +119,20 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return f"its {shape.stages} stages do not fit in shared memory"
     bias = problem.epilogue.bias
     early_bias = bias is not None and not shape.swapped and bias.itemsize * tile.n // 16 <= _BIAS_REGISTERS
-    return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, *_workers(teams, by_threads))
+    warps, registers, launch_registers = _workers(teams, by_threads, not problem.out.aligned)
+    if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
+        if gated:
+            return "its widest WGMMA does not fit in the registers that the storers leave"
+        panels = (128, 128)
+    return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
 
 
-def _workers(teams: int, by_threads: bool) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+def _workers(teams: int, loads_by_threads: bool, stores_by_threads: bool) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """Registers are granted by warpgroup, out of 512 for each of its lanes. The first team gets what is left."""
-    if by_threads:
-        return (8, 1), (160, 72), 128
+    if loads_by_threads:
+        return (8, 4 if stores_by_threads else 1), (152, 72), 128
     if teams == 1:
-        return (1, 1), (128, 128), 168
-    return (4, 1, 1, 1), (216, 72, 72, 72), 168
+        return (1, 4 if stores_by_threads else 1), (128, 128), 168
+    if stores_by_threads:
+        return (4, 1, 2, 2), (192, 56, 72, 72), 128
+    return (4, 1, 1, 1), (224, 56, 56, 56), 168

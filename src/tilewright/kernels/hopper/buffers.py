@@ -52,4 +52,4 @@ def numbers(ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
 @gluon.jit
 def block_at(unit, row, col, ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
     rows, cols = numbers(ROWS, COLS, LAYOUT)
-    return Block(unit.outer, unit.inner, row + rows, col + cols)
+    return Block(unit.outer, unit.inner, row, col, rows, cols)

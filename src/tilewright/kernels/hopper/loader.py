@@ -9,7 +9,6 @@ from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout, nu
 from tilewright.kernels.hopper.rings import first_slot, next_slot, send_end, send_unit, wait_empty
 from tilewright.kernels.matrices import Block, addresses, coordinates, load_block
 from tilewright.kernels.schedules import count_units, draw
-from tilewright.kernels.unaligned import elements_of, load_words
 from tilewright.triton_versions import partition_barrier, tma_load
 
 PREFETCH_STEPS = gl.constexpr(2)
@@ -26,23 +25,15 @@ def prefetch(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr)
     """Bring a block into L2, by asking for the last element of every 128 bytes of it."""
     LINE: gl.constexpr = min(1024 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
     runs, lines = numbers(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
-    rows = gl.minimum(run + runs, matrix.rows - 1)
-    cols = gl.minimum(start + lines * LINE + (LINE - 1), matrix.cols - 1)
-    pointers = addresses(matrix, Block(unit.outer, unit.inner, rows, cols))
+    rows = gl.minimum(runs, matrix.rows - 1 - run)
+    cols = gl.minimum(lines * LINE + (LINE - 1), matrix.cols - 1 - start)
+    pointers = addresses(matrix, Block(unit.outer, unit.inner, run, start, rows, cols))
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
 def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
-    DTYPE: gl.constexpr = matrix.base.dtype.element_ty
-    PER_WORD: gl.constexpr = 64 // DTYPE.primitive_bitwidth
-    if matrix.col_stride is None:
-        runs, words = numbers(RUNS, LENGTH // PER_WORD, copy_layout(LENGTH // PER_WORD, gl.num_warps(), 1))
-        block = Block(unit.outer, unit.inner, run + runs, start + words * PER_WORD)
-        values = elements_of(load_words(matrix, block), DTYPE)
-    else:
-        values = load_block(matrix, block_at(unit, run, start, RUNS, LENGTH, copy_layout(LENGTH, gl.num_warps(), 1)))
-    return values
+    return load_block(matrix, block_at(unit, run, start, RUNS, LENGTH, copy_layout(LENGTH, gl.num_warps(), 2)))
 
 
 @gluon.jit

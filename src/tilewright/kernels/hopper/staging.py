@@ -46,7 +46,8 @@ def parts_of(accs, CONFIG: gl.constexpr):
 @gluon.jit
 def block_of_slice(parts, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
     LAYOUT: gl.constexpr = parts[0][SLICE].type.layout
-    return block_at(unit, row, unit.col + SLICE * CONFIG.slice_n, CONFIG.team_m, CONFIG.slice_n, LAYOUT)
+    col = gl.multiple_of(unit.col + SLICE * CONFIG.slice_n, 32)  # the compiler cannot see through the unit ring
+    return block_at(unit, row, col, CONFIG.team_m, CONFIG.slice_n, LAYOUT)
 
 
 @gluon.jit

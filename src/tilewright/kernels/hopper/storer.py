@@ -23,7 +23,7 @@ def write_by_threads(matrix, buffer, unit, run, start):
     LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), 1)
     block = block_at(unit, run, start, AT_ONCE, LENGTH, LAYOUT)
     pointers = addresses(matrix, block)
-    runs_left = gl.where(block.cols < matrix.cols, matrix.rows - block.rows, 0)
+    runs_left = gl.where(block.cols < matrix.cols - start, matrix.rows - run - block.rows, 0)
     for done in gl.static_range(0, RUNS, AT_ONCE):
         gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), runs_left > done)
         pointers += offsets(gl.to_tensor(AT_ONCE), matrix.row_stride)

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.matrices import INTERPRETED, Block, addresses, coordinates, offsets, widen
+from tilewright.kernels.matrices import INTERPRETED, Block, addresses, coordinates, inside, widen
 
 
 @triton.jit
 def block_at(unit, row, col, ROWS: tl.constexpr, COLS: tl.constexpr):
-    return Block(unit.outer, unit.inner, row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :])
+    return Block(unit.outer, unit.inner, row, col, tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :])
 
 
 @triton.jit
@@ -17,11 +17,9 @@ def load_operand(
 ):
     """A block of A, or of B as N×K. Only a `RAGGED` step can pass the end of K."""
     if not ACCESS.tma:
-        block = block_at(unit, row, 0, ROWS, DEPTH)
-        mask = block.rows < matrix.rows
-        if RAGGED:
-            mask = mask & (block.cols < matrix.cols - k)
-        values = tl.load(addresses(matrix, block) + offsets(k, matrix.col_stride), mask, other=0.0)
+        block = block_at(unit, row, k, ROWS, DEPTH)
+        mask = inside(matrix, block) if RAGGED else block.rows < matrix.rows - row
+        values = tl.load(addresses(matrix, block), mask, other=0.0)
     elif ACCESS.transposed:
         values = matrix.load(coordinates(matrix, unit, row, k, ACCESS)).reshape(DEPTH, ROWS).T
     else:
