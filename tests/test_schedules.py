@@ -27,7 +27,7 @@ def on_device(function, *numbers, constants=()):
 
 
 def schedule_of(work):
-    return Schedule(*work[1:])
+    return Schedule(*work[1:], work.lanes)
 
 
 def count_units(work, cta, chiplets=1):
@@ -128,9 +128,12 @@ def test_each_parked_partial_has_one_taker_with_a_higher_id(runs):
     for run in runs["stream_k"]:
         for *heads, (taker, tail) in pieces_by_tile(run).values():
             assert tail.slot == -1, run.work
-            awaited = range(taker - tail.partials, taker)
+            awaited = [
+                int(on_device(schedules.slot_behind, schedule_of(run.work), taker, places))
+                for places in range(tail.partials, 0, -1)
+            ]
             assert [(cta, unit.slot, unit.partials) for cta, unit in heads] == [(cta, cta, 0) for cta in awaited]
-            assert all(0 <= slot < run.work.slots for slot in awaited), run.work
+            assert all(0 <= slot < min(taker, run.work.slots) for slot in awaited), run.work
 
 
 def test_a_cta_parks_once_and_before_it_waits(runs):

@@ -56,7 +56,7 @@ class Form(NamedTuple):
         return CPU.randn(rows, (cols // 8 + 2) * 8 + start, dtype=self.dtype)[:, start : start + cols]
 
     def shapes(self, backend):
-        a, b, options = self.call(64, 64, 64)
+        a, b, options = self.call(59, 64, 61)
         return menu(backend, tw.explain(a, b, device="h100", backend=backend, **options).problem, CATALOG["h100"])
 
 

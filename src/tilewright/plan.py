@@ -58,8 +58,8 @@ class Plan:
     @staticmethod
     def _from_text(text: str) -> Plan:
         choices = dict(zip(_CHOICES, json.loads(text), strict=True))
-        tile = choices["tile"] and Tile(*choices["tile"])
-        return Plan(**choices | {"tile": tile, "repack": tuple(choices["repack"])})
+        choices.update(tile=choices["tile"] and Tile(*choices["tile"]), repack=tuple(choices["repack"]))
+        return Plan(**choices)
 
     @property
     def summary(self) -> str:

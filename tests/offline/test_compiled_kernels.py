@@ -74,7 +74,8 @@ PORTABLE_CASES = [
 def assert_sound(in_compiler_process):
     def check(backend, card, problem, choose, schedule):
         plan = reasons.explain(problem, CATALOG[card], Request(backend=backend))
-        shape = choose(menu(backend, problem, plan.device))
+        shapes = menu(backend, problem, plan.device)
+        shape = choose([shape for shape in shapes if schedule == "data_parallel" or not shape.whole_tiles_only])
         plan = with_shape(plan, shape, schedule=schedule, ctas=7, splits=2 if schedule == "split_k" else 1)
         defects = in_compiler_process("offline.inspection:defects_of_plan", plan)
         assert not defects, f"{plan.summary}: {'; '.join(defects)}"

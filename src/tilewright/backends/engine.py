@@ -59,8 +59,10 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     slots = scratch.reserve(work.slots * shape.tile.m * shape.tile.n, torch.float32)
     partials = Partials(slots, scratch.reserve(work.slots * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
     kernel = _KERNELS[plan.backend](operands, shape, work, device, request.batch_invariant)
-    arguments = (*_matrices(operands, kernel), _epilogue(operands), tiling, Schedule(*work[1:]), partials)
-    launches.append(Launch(kernel.function, work.ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options))
+    arguments = (*_matrices(operands, kernel), _epilogue(operands), tiling, _schedule(work), partials)
+    launches.append(
+        Launch(kernel.function, work.ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
+    )
     if work.splits:
         launches.append(_reduce_launch(operands, shape.tile, tiling, work, slots, sms, awaits))
     return launches
@@ -90,6 +92,10 @@ def _matrices(operands: Operands, kernel: GemmKernel) -> list[Any]:
     return [a, *padded(bs, 2), *padded(outputs, 3)]
 
 
+def _schedule(work: Work) -> Schedule:
+    return Schedule(work.whole, work.shared, work.splits, work.steps, work.lanes)
+
+
 def _epilogue(operands: Operands) -> Epilogue:
     spec = operands.problem.epilogue
     gated = spec.gated
@@ -110,7 +116,7 @@ def _reduce_launch(
     outputs = tuple(Matrix(*view.as_fields()) for view in operands.outputs)
     config = Constant(epilogue_config(operands, tma=False))
     extents = (Integer(tile.m, 32, 16), Integer(tile.n, 32, 32))
-    arguments = (outputs, _epilogue(operands), tiling, Schedule(*work[1:]), slots, *extents, config)
+    arguments = (outputs, _epilogue(operands), tiling, _schedule(work), slots, *extents, config)
     lines = work.shared * tile.m * output_width(operands.problem, tile.n) // LINE.value
     ctas = min(sms, ceil_div(lines, _FEWEST_LINES))
     return Launch(reduce_splits, ctas, (*arguments, Constant(awaits)), {"num_warps": 16})

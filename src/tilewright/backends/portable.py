@@ -15,13 +15,13 @@ from tilewright.problem import Device
 def gemm_kernel(operands: Operands, shape: Shape, work: Work, device: Device, batch_invariant: bool) -> GemmKernel:
     needs = resources(operands.problem, device, shape, batch_invariant)
     assert isinstance(needs, Resources), needs
-    # Taking a partial tile needs a panel's worth of registers beside the accumulators.
-    panels = (128, 128) if work.shared and needs.panels == (256,) and not operands.problem.epilogue.gated else needs.panels
     config = PortableConfig(
-        **common_config(operands, shape.tile, panels, needs.slice_n, has_tma(device)),
+        **common_config(operands, shape.tile, needs.panels, needs.slice_n, has_tma(device)),
         precision="tf32" if operands.problem.tf32 else "ieee",
         chiplets=device.chiplets,
         cuts_tiles=work.shared > 0,
         awaits_previous=device.has_dependent_launch,
     )
-    return GemmKernel(portable_gemm, config, shape.tile.m, False, {"num_warps": shape.warps, "num_stages": shape.stages})
+    return GemmKernel(
+        portable_gemm, config, shape.tile.m, False, {"num_warps": shape.warps, "num_stages": shape.stages}
+    )

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 from tilewright.backends.scratch import Scratch
 from tilewright.backends.views import CACHE_LINE, View
 from tilewright.kernels.arguments import Matrix, PackJob
 from tilewright.kernels.pack import VECTOR_BYTES, pack_operands
 from tilewright.problem import ceil_div, round_up
-from tilewright.runtime.launch import TMA_ALIGNMENT, Constant, Launch
+from tilewright.runtime.launch import TMA_ALIGNMENT, Constant, Integer, Launch
 
-_FEWEST_ELEMENTS = 2048
+_GRAIN = 64  # vectors
 _WARPS = 32
 
 
@@ -30,14 +31,25 @@ def packed(view: View, scratch: Scratch) -> View:
 
 
 def pack_launch(pairs: Sequence[tuple[View, View]], sms: int, awaits: bool) -> Launch:
-    """Copy each source to its target."""
-    largest = max(source.rows * source.cols * math.prod(source.distinct_batch) for source, _ in pairs)
-    arguments = (tuple(_job(*pair) for pair in pairs), Constant(len(pairs)), Constant(awaits))
-    return Launch(pack_operands, min(sms, ceil_div(largest, _FEWEST_ELEMENTS)), arguments, {"num_warps": _WARPS})
+    """Copy each source to its target, on a share of the SMs that follows its size."""
+    sizes = [_pitch(*pair) * pair[0].in_memory_order().rows * math.prod(pair[0].distinct_batch) for pair in pairs]
+    # Each copy may round its CTAs up by one.
+    stretch = round_up(ceil_div(sum(sizes), max(sms - len(pairs) + 1, 1)), _GRAIN)
+    ends = list(accumulate((ceil_div(size, stretch) for size in sizes), initial=0))
+    jobs = tuple(_job(*pair, min(first, sms - 1), stretch) for pair, first in zip(pairs, ends, strict=False))
+    return Launch(
+        pack_operands, min(ends[-1], sms), (jobs, Constant(len(jobs)), Constant(awaits)), {"num_warps": _WARPS}
+    )
 
 
-def _job(source: View, target: View) -> PackJob:
-    pitch = (target.col_stride if source.transposed else target.row_stride) * source.base.dtype.itemsize
+def _pitch(source: View, target: View) -> int:
+    """Of the target, in vectors."""
+    pitch = target.col_stride if source.transposed else target.row_stride
+    return pitch * target.base.dtype.itemsize // VECTOR_BYTES.value
+
+
+def _job(source: View, target: View, first_cta: int, stretch: int) -> PackJob:
     outer, inner = source.distinct_batch
     batches = (outer * inner, inner) if outer * inner > 1 else (None, None)
-    return PackJob(Matrix(*source.in_memory_order().as_fields()), target.base, pitch // VECTOR_BYTES.value, *batches)
+    matrix = Matrix(*source.in_memory_order().as_fields())
+    return PackJob(matrix, target.base, _pitch(source, target), first_cta, Integer(stretch, 64), *batches)

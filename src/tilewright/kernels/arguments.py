@@ -38,6 +38,8 @@ class Schedule(NamedTuple):
     splits: Any
     """Slices of each shared tile under split-K; 0 under Stream-K."""
     steps: Any
+    lanes: Any
+    """Under Stream-K, this many adjacent CTAs walk as many adjacent tiles in step."""
 
 
 class Partials(NamedTuple):
@@ -67,6 +69,9 @@ class PackJob(NamedTuple):
     target: Any
     pitch: Any
     """Of the target, in vectors."""
+    first_cta: Any
+    stretch: Any
+    """The vectors that each CTA from `first_cta` on copies."""
     batches: Any
     """None for a single matrix."""
     inner_batches: Any

@@ -1,7 +1,7 @@
 """Copy operands to scratch memory whose rows start on cache lines. None is transposed.
 
-A copy is treated as one long line of vectors, of which each CTA takes an equal stretch; so short rows keep the
-threads as busy as long ones.
+A copy is treated as one long line of vectors, of which each of its CTAs takes an equal stretch; so short rows
+keep the threads as busy as long ones. The copies have CTAs of their own, unless there are too few.
 """
 
 import triton
@@ -12,7 +12,6 @@ from tilewright.kernels.matrices import Block, addresses
 
 VECTOR_BYTES = tl.constexpr(16)
 VECTORS_AT_ONCE = tl.constexpr(4096)
-GRAIN = tl.constexpr(8)  # a stretch starts on a cache line
 
 
 @triton.jit
@@ -21,9 +20,8 @@ def pack_matrix(job):
     vectors = job.source.rows.to(tl.int64) * job.pitch
     if job.batches is not None:
         vectors *= job.batches
-    stretch = (vectors + GRAIN * tl.num_programs(0) - 1) // (GRAIN * tl.num_programs(0)) * GRAIN
-    begin = stretch * tl.program_id(0)
-    end = tl.minimum(begin + stretch, vectors)
+    begin = (tl.program_id(0) - job.first_cta) * job.stretch
+    end = tl.where(begin < 0, begin, tl.minimum(begin + job.stretch, vectors))
     for first in range(begin, end, VECTORS_AT_ONCE):
         ahead = tl.arange(0, VECTORS_AT_ONCE)[:, None]
         elements = tl.arange(0, ELEMENTS)[None, :]
@@ -35,7 +33,9 @@ def pack_matrix(job):
             block = Block(zero, zero, zero, col, rows, elements)
         else:
             batch = rows // job.source.rows
-            block = Block(batch // job.inner_batches, batch % job.inner_batches, zero, col, rows % job.source.rows, elements)
+            block = Block(
+                batch // job.inner_batches, batch % job.inner_batches, zero, col, rows % job.source.rows, elements
+            )
         mine = ahead < tl.minimum(end - first, VECTORS_AT_ONCE).to(tl.int32)
         # The padding of a row is left as it comes: the product never reads it.
         values = tl.load(addresses(job.source, block), mine & (elements < job.source.cols - col))

@@ -38,8 +38,6 @@ def reduce_splits(
     begin = lines * tl.program_id(0) // tl.num_programs(0)
     end = lines * (tl.program_id(0) + 1) // tl.num_programs(0)
     stride = schedule.shared * tile_m * tile_n
-    if AWAITS_PREVIOUS:
-        await_previous_kernel()
 
     for first in range(begin, end, LINES_AT_ONCE):
         ahead = tl.arange(0, LINES_AT_ONCE)[:, None]
@@ -52,6 +50,8 @@ def reduce_splits(
         # A line of another CTA is moved below the matrix, where every access is masked.
         mine = (ahead < end - first) & (rows < outputs[0].rows - row)
         block = Block(outer, inner, tl.where(mine, row, outputs[0].rows), tile_col * out_n, rows, cols)
+        if AWAITS_PREVIOUS:
+            await_previous_kernel()  # here, so that the first pass's arithmetic overlaps the product
 
         parts = ()
         for part in tl.static_range(2 if CONFIG.gated else 1):

@@ -7,6 +7,8 @@ one unit each. The `shared` tiles after them are cut along K in one of two ways:
 - Stream-K lays their steps end to end and gives each CTA an equal share. A share may begin in the tail of one tile
   and end in the head of another. The CTA walks it backwards: so it parks the head before it waits for anything,
   and all heads, like all tails, read the same slice of K at the same time. A CTA waits only for lower-numbered ones.
+  Tiles and CTAs are first dealt into `lanes`, and each lane is shared out by itself. All lanes are cut at the same
+  places, so adjacent CTAs work on adjacent tiles at the same depth, and L2 serves them one copy of what they share.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +28,7 @@ class Unit(NamedTuple):
     slot: Any
     """Where to park the accumulators; -1 if this unit finishes the tile."""
     partials: Any
-    """How many of the CTAs just before this one park a part of the tile for it."""
+    """How many of the CTAs just before this one in its lane park a part of the tile for it."""
 
 
 @triton.jit
@@ -63,15 +65,22 @@ def hands_over(schedule, ctas):
 
 
 @triton.jit
+def slot_behind(schedule, cta, places):
+    """Where the CTA so many places back in the lane parks."""
+    return cta - places * schedule.lanes
+
+
+@triton.jit
 def count_dealt(schedule, place, ctas):
     return (schedule.whole + schedule.shared * schedule.splits - place + ctas - 1) // ctas
 
 
 @triton.jit
 def share(schedule, cta, ctas):
-    """A CTA's range of the shared tiles' steps."""
+    """A CTA's range of its lane's steps."""
     total = schedule.shared.to(tl.int64) * schedule.steps
-    return total * cta // ctas, total * (cta + 1) // ctas
+    place = cta // schedule.lanes
+    return total * place // ctas, total * (place + 1) // ctas
 
 
 @triton.jit
@@ -106,10 +115,10 @@ def streamed_piece(schedule, cta, ctas, index):
     begin = tl.maximum(share_begin - origin, 0).to(tl.int32)
     end = tl.minimum(share_end - origin, schedule.steps).to(tl.int32)
     finishes = end == schedule.steps
-    first_cta = (((origin + 1) * ctas - 1) // (schedule.shared.to(tl.int64) * schedule.steps)).to(tl.int32)
+    first_place = (((origin + 1) * ctas - 1) // (schedule.shared.to(tl.int64) * schedule.steps)).to(tl.int32)
     slot = tl.where(finishes, -1, cta)
-    partials = tl.where(finishes, cta - first_cta, 0)
-    return schedule.whole + tile.to(tl.int32), begin, end, slot, partials
+    partials = tl.where(finishes, cta // schedule.lanes - first_place, 0)
+    return schedule.whole + tile.to(tl.int32) * schedule.lanes + cta % schedule.lanes, begin, end, slot, partials
 
 
 @triton.jit

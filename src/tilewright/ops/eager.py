@@ -55,15 +55,15 @@ def run(
     beta: float,
     options: Options,
 ) -> Tensor:
+    plain = c is None and out is None and preact_out is None
     try:
-        rows = _elastic_rows(a, b) if c is None and out is None and preact_out is None else 0
+        a_shape, b_shape, dtype = a.shape, b.shape, a.dtype
+        rows, pitch = _elastic_rows(a, a_shape, b_shape) if plain else (0, 0)
         form = (
-            (row_capacity(rows), a.shape[-1], a.dim() == 2 and a.stride(0)) if rows else (a.shape, a.stride()),
-            (a.dtype, a.device, a.data_ptr() % 16, a.dtype is torch.float32 and _allows_tf32()),
-            _form(b),
-            bias is not None and _form(bias),
-            not rows and (_form(c), _form(out), _form(preact_out)),
-            (alpha == 1, beta == 0, options),
+            (row_capacity(rows), pitch) if rows else (a_shape, a.stride(), _form(c), _form(out), _form(preact_out)),
+            (dtype, a.device, a.data_ptr() % 16, b_shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16),
+            (_form(bias), alpha == 1, beta == 0, options, dtype is torch.float32 and _allows_tf32()),
+            # 1.0 and True equal 1, but are not valid everywhere that it is.
             (type(alpha), type(beta), type(options.sms), type(options.batch_invariant)),
         )
         prepared = _cache.prepared.get(form)
@@ -78,7 +78,9 @@ def run(
         _cache.prepared[form] = prepared
 
     checked, program, fixed_rows = prepared
-    shape = (*a.shape[:-1], checked.shape[-1]) if rows else checked.shape
+    shape = checked.shape
+    if rows:
+        shape = (rows, shape[-1]) if len(a_shape) == 2 else (*a_shape[:-1], shape[-1])
     if beta == 0:
         c = None
     if out is not None or preact_out is not None:
@@ -90,7 +92,7 @@ def run(
             a, b, bias, c, out, preact_out, alpha, beta, checked.activation, invariant, shape, checked.dtype
         )
     if out is None:
-        out = a.new_empty(shape, dtype=checked.dtype)
+        out = a.new_empty(*shape) if shape and checked.dtype is dtype else a.new_empty(shape, dtype=checked.dtype)
     program((a, b, bias, c, out, preact_out), rows or fixed_rows, (alpha, beta))
     return out
 
@@ -120,15 +122,16 @@ def forget() -> None:
     _cache.prepared.clear()
 
 
-def _elastic_rows(a: Tensor, b: Tensor) -> int:
-    """The rows of `a`, if they are all that changes with their number; else 0. One form then serves many counts."""
-    if b.dim() != 2 or a.dim() < 2:
-        return 0
-    k, n = b.shape
-    if k < 2 or n < 3 or a.shape[-1] != k or not (a.is_contiguous() or (a.dim() == 2 and a.stride(1) == 1)):
-        return 0
-    rows = a.numel() // k
-    return rows if 1 < rows < 2**30 else 0
+def _elastic_rows(a: Tensor, a_shape: torch.Size, b_shape: torch.Size) -> tuple[int, int]:
+    """The rows of `a` and their pitch, if nothing else changes with their number: one form then serves many counts."""
+    if len(b_shape) == 2 and len(a_shape) > 1 and a_shape[-1] == b_shape[0] > 1 and b_shape[1] > 2:
+        if len(a_shape) == 2:
+            rows, (pitch, step) = a_shape[0], a.stride()
+        else:
+            rows, pitch, step = a.numel() // b_shape[0], b_shape[0], a.is_contiguous()
+        if step == 1 and 1 < rows < 2**30:
+            return rows, pitch
+    return 0, 0
 
 
 def _form(tensor: Tensor | None) -> tuple[Any, ...] | None:

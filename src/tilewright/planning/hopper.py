@@ -12,23 +12,27 @@ from tilewright.planning.tiles import (
     output_sizes,
     output_width,
     panel_widths,
+    straddling_operands,
     unaligned_operands,
 )
 from tilewright.problem import Device, Problem
 
-# Rows, columns, bytes of K in a step, and the most stages worth having. The list is short because each entry is a
-# compilation: with the reduce kernel, a sweep of M must stay within twelve.
+# Rows, columns, bytes of K in a step, and the most stages worth having. The lists are short because each entry is a
+# compilation: with the pack and reduce kernels, a sweep of M should stay within twelve.
 _TILES = (
     (128, 256, 128, 4),
     (128, 192, 128, 5),
     (128, 160, 128, 5),
     (128, 128, 128, 6),
-    (128, 96, 128, 7),
-    (128, 64, 128, 8),
-    (64, 128, 128, 8),
+    (64, 128, 256, 4),
+    (64, 96, 256, 5),
+    (64, 64, 256, 6),
+    (64, 32, 256, 8),
 )
-_SWAPPED_TILES = ((16, 64, 256, 8), (16, 128, 256, 6), (64, 64, 256, 6), (32, 64, 256, 8))
-_THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 128, 128, 3))
+# An unaligned operand brings the thread-loaded tiles in their place.
+_ALIGNED_TILES = ((128, 64, 256, 4), (64, 192, 128, 6))
+_SWAPPED_TILES = ((16, 64, 256, 8), (16, 128, 256, 6))
+_THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 64, 256, 3))
 _REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
@@ -64,7 +68,11 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
     unaligned = unaligned_operands(problem)
     if instruction_for(problem, batch_invariant) == "wgmma":
         menu = [(entry, False, unaligned) for entry in _TILES] + [(entry, True, unaligned) for entry in _SWAPPED_TILES]
-        menu += [(entry, True, ()) for entry in _THREAD_LOADED_TILES if unaligned]
+        if unaligned:
+            menu += [(entry, True, ()) for entry in _THREAD_LOADED_TILES]
+        else:
+            menu += [(entry, False, ()) for entry in _ALIGNED_TILES]
+            menu += [(entry, False, (name,)) for name in straddling_operands(problem) for entry in _TILES[:4]]
     else:
         menu = [(entry, False, unaligned) for entry in _REGISTER_TILES]
     for (m, n, k_bytes, most_stages), swapped, repack in menu:
@@ -121,13 +129,13 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     early_bias = bias is not None and not shape.swapped and bias.itemsize * tile.n // 16 <= _BIAS_REGISTERS
     warps, registers, launch_registers = _workers(teams, by_threads, not problem.out.aligned)
     if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
-        if gated:
-            return "its widest WGMMA does not fit in the registers that the storers leave"
-        panels = (128, 128)
+        return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
     return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
 
 
-def _workers(teams: int, loads_by_threads: bool, stores_by_threads: bool) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+def _workers(
+    teams: int, loads_by_threads: bool, stores_by_threads: bool
+) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """Registers are granted by warpgroup, out of 512 for each of its lanes. The first team gets what is left."""
     if loads_by_threads:
         return (8, 4 if stores_by_threads else 1), (152, 72), 128
@@ -135,4 +143,4 @@ def _workers(teams: int, loads_by_threads: bool, stores_by_threads: bool) -> tup
         return (1, 4 if stores_by_threads else 1), (128, 128), 168
     if stores_by_threads:
         return (4, 1, 2, 2), (192, 56, 72, 72), 128
-    return (4, 1, 1, 1), (224, 56, 56, 56), 168
+    return (4, 1, 1, 1), (208, 88, 88, 88), 168

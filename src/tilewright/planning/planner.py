@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import cost, hopper, portable
-from tilewright.planning.tiles import Shape, unaligned_operands
-from tilewright.planning.work import MAX_PARTIAL_BYTES, Work, count_tiles, divide, divide_problem, row_capacity
+from tilewright.planning.tiles import Shape, repacked_bytes, straddling_operands, unaligned_operands
+from tilewright.planning.work import Work, count_tiles, divide, divide_problem, row_capacity
 from tilewright.problem import SCHEDULES, Device, Epilogue, Problem, ceil_div
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
 _MOST_SPLITS = 32
+_MOST_SCRATCH_BYTES = 31 * 2**20
 EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
 
@@ -77,6 +78,7 @@ def candidates(problem: Problem, device: Device, request: Request) -> list[Candi
             Candidate(cost.predict(problem, device, shape, work), shape, schedule, work)
             for shape in _shapes(backend, problem._replace(m=0), device, request.batch_invariant)
             for schedule, work in _divisions(problem, shape.tile, sms, request)
+            if _within_scratch(problem, shape, work) and not (shape.whole_tiles_only and work.shared)
         ]
         # A named schedule is run for real wherever some tile allows it.
         if request.schedule in ("split_k", "stream_k"):
@@ -121,29 +123,36 @@ def _shapes(backend: str, problem: Problem, device: Device, batch_invariant: boo
 def _divisions(problem: Problem, tile: Tile, sms: int, request: Request) -> Iterator[tuple[str, Work]]:
     rows, cols = count_tiles(problem, tile)
     tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
-    options = {("data_parallel", sms, 1): None}
+    yield "data_parallel", divide("data_parallel", tiles, steps, sms)
+    options: list[tuple[str, int, int]] = []
     if request.schedule in ("auto", "stream_k"):
-        options["stream_k", sms, 1] = None
-        # With a whole number of CTAs to a tile, no share spans two tiles.
-        options.update({("stream_k", tiles * each, 1): None for each in (2, 3, 4) if tiles * each < sms})
+        # A round count of CTAs makes more lanes; and with a whole number of them to a tile, no share spans two.
+        counts = [sms, sms // 16 * 16, *(tiles * each for each in (2, 3, 4, 6))]
+        options += [("stream_k", ctas, 1) for ctas in counts if 0 < ctas <= sms]
     if request.schedule in ("auto", "split_k"):
         filling = min(sms // (tiles % sms or sms), _MOST_SPLITS)
         fewest = 2 if request.schedule == "split_k" else 1
-        options.update({("split_k", sms, max(splits, fewest)): None for splits in (filling, filling // 2)})
-    for schedule, ctas, splits in options:
-        work = divide(schedule, tiles, steps, ctas, splits)
-        fits = 4 * work.slots * tile.m * tile.n <= MAX_PARTIAL_BYTES
-        if schedule == "data_parallel" or (
-            work.shared and fits and not (request.batch_invariant and work.adds_partials)
-        ):
+        options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2)]
+    found = {divide(schedule, tiles, steps, ctas, splits): schedule for schedule, ctas, splits in options}
+    for work, schedule in found.items():
+        if work.shared and not (request.batch_invariant and work.adds_partials):
             yield schedule, work
+
+
+def _within_scratch(problem: Problem, shape: Shape, work: Work) -> bool:
+    """Only a copy that an unaligned operand needs may take more."""
+    padding = 1 + 64 / min(problem.m, problem.n, problem.k)
+    optional = 0 if unaligned_operands(problem) else repacked_bytes(problem, shape) * padding
+    return 4 * work.slots * shape.tile.m * shape.tile.n + optional <= _MOST_SCRATCH_BYTES
 
 
 def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> Candidate:
     """The plan's choices, with the counts cut down to what this problem and this budget have."""
     if plan.tile is None or plan.schedule not in SCHEDULES[1:] or min(plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan; take one from tw.explain")
+    # Only the smaller kernels have the registers to read an unaligned operand in place.
     repack = tuple(name for name in unaligned_operands(problem) if name in plan.repack or plan.warps > 4)
+    repack = repack or tuple(name for name in straddling_operands(problem) if name in plan.repack)
     rows, _ = count_tiles(problem, Tile(*plan.tile))
     shape = shape_of(plan)._replace(repack=repack, band=min(plan.band, rows))
     fault = _FAMILIES[plan.backend].resources(problem, device, shape, request.batch_invariant)

@@ -16,7 +16,7 @@ from tilewright.planning.tiles import (
 )
 from tilewright.problem import Device, Problem
 
-# Rows, columns, bytes of K in a step, and warps. Each is compiled with and without partial tiles.
+# Rows, columns, bytes of K in a step, and warps. Each may be compiled with and without partial tiles.
 _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))
 _FMA_TILES = ((128, 128, 64, 8), (64, 64, 64, 4), (16, 64, 128, 4))
 # The instruction, and with it the order of the sum, may change with the tile. So batch invariance keeps to one.
@@ -42,7 +42,8 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
     for m, n, k_bytes, warps in [menu[_INVARIANT_TILE]] if batch_invariant else menu:
         for repack in (unaligned, ()) if unaligned and m <= _THREAD_LOADED_ROWS else (unaligned,):
             for stages in range(_MOST_STAGES, 1, -1):
-                shape = Shape("triton", Tile(m, n, k_bytes // size), warps, stages, repack=repack)
+                tile = Tile(m, n, k_bytes // size)
+                shape = Shape("triton", tile, warps, stages, repack=repack, whole_tiles_only=m * n // (32 * warps) > 64)
                 if isinstance(resources(problem, device, shape, batch_invariant), Resources):
                     yield shape
                     break
@@ -56,7 +57,8 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return f"its width, {tile.n}, cannot be made of panels for this activation"
     if shape.swapped or shape.warps not in (4, 8) or shape.stages < 1 or {tile.m, tile.k} - {16, 32, 64, 128, 256}:
         return "it needs 4 or 8 warps, no swapping, and rows and a step that are powers of two from 16 to 256"
-    if tile.m * tile.n // (32 * shape.warps) > (64 if loaded_by_threads(problem, shape) else 128):
+    needs_pointers = not (has_tma(device) and problem.out.aligned) or loaded_by_threads(problem, shape)
+    if tile.m * tile.n // (32 * shape.warps) > (64 if needs_pointers else 128):
         return "its accumulators do not fit in the registers"
     slice_n = min(64, output_width(problem, tile.n), *panels)
     # The compiler decides what it keeps in shared memory; this is an upper bound, which the offline tests check.

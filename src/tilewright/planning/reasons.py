@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tilewright.plan import Plan, Request
 from tilewright.planning import planner
 from tilewright.planning.planner import Candidate
-from tilewright.planning.tiles import Shape, loaded_by_threads
+from tilewright.planning.tiles import Shape, loaded_by_threads, unaligned_operands
 from tilewright.planning.work import Work, count_tiles, row_capacity
 from tilewright.problem import Device, Problem, ceil_div
 
@@ -75,7 +75,10 @@ def _about_schedule(work: Work) -> Iterator[str]:
 
 def _about_alignment(problem: Problem, shape: Shape) -> Iterator[str]:
     for name in shape.repack:
-        yield f"{name} is not made of 16-byte aligned runs, so it is first copied to scratch memory that is"
+        if name in unaligned_operands(problem):
+            yield f"{name} is not made of 16-byte aligned runs, so it is first copied to scratch memory that is"
+        else:
+            yield f"every other run of {name} straddles L2's sectors, which costs more than first copying it"
     for name in loaded_by_threads(problem, shape):
         yield f"{name} is not made of 16-byte aligned runs, and is read in place without TMA, which beats copying it"
     if not problem.out.aligned:

@@ -19,6 +19,8 @@ class Shape(NamedTuple):
     repack: tuple[str, ...] = ()
     band: int = 0
     """0 leaves it to the planner."""
+    whole_tiles_only: bool = False
+    """Partial tiles would spill its registers."""
 
 
 def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:
@@ -45,6 +47,17 @@ def output_sizes(problem: Problem) -> tuple[int, ...]:
 
 def unaligned_operands(problem: Problem) -> tuple[str, ...]:
     return tuple(name for name, storage in (("a", problem.a), ("b", problem.b)) if not storage.aligned)
+
+
+def straddling_operands(problem: Problem) -> tuple[str, ...]:
+    """Those that TMA can address, but with every other run off L2's 32-byte sectors, at over twice the requests."""
+    storages = (("a", problem.a), ("b", problem.b))
+    return tuple(name for name, storage in storages if storage.aligned and storage.pitch_alignment == 16)
+
+
+def repacked_bytes(problem: Problem, shape: Shape) -> int:
+    rows = problem.m * ("a" in shape.repack) + problem.n * ("b" in shape.repack)
+    return problem.batch * rows * problem.k * problem.dtype.itemsize
 
 
 def loaded_by_threads(problem: Problem, shape: Shape) -> tuple[str, ...]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilewright.plan import Tile
 from tilewright.problem import Problem, ceil_div, round_up
-
-MAX_PARTIAL_BYTES = 31 * 2**20
 
 
 class Work(NamedTuple):
@@ -20,6 +19,11 @@ class Work(NamedTuple):
     """Slices of each shared tile under split-K; 0 under Stream-K."""
     steps: int
     """K steps in a tile."""
+
+    @property
+    def lanes(self) -> int:
+        """The most lanes into which both the shared tiles and the CTAs divide evenly."""
+        return math.gcd(self.shared, self.ctas)
 
     @property
     def slots(self) -> int:

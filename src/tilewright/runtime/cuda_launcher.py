@@ -126,7 +126,9 @@ class _LiveTensorMap:
         if not self._address or (rows != self._rows and self._rows_at):
             for axis in self._rows_at:
                 self._shape[axis] = rows
-            if status := _encode_tiled()(self.at, self._element, len(self._shape), address, self._shape, *self._geometry):
+            if status := _encode_tiled()(
+                self.at, self._element, len(self._shape), address, self._shape, *self._geometry
+            ):
                 _check((driver.CUresult(status),))
         elif address != self._address:
             _check(driver.cuTensorMapReplaceAddress(self._encoded, address))

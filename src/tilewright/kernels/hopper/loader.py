@@ -38,7 +38,7 @@ def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr
 
 @gluon.jit
 def read_by_threads(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
-    """A block that TMA cannot address, in memory order. Registers hold one step only, so L2 is asked for a later one."""
+    """A block that TMA cannot address, in memory order. Registers hold one step, so L2 is asked for a later one."""
     k = step * CONFIG.tile_k
     later_k = gl.minimum(step + PREFETCH_STEPS, unit.end - 1) * CONFIG.tile_k
     if ACCESS.transposed:

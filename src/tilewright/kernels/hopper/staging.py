@@ -52,7 +52,7 @@ def block_of_slice(parts, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
 
 @gluon.jit
 def load_early_biases(accs, epilogue, unit, row, CONFIG: gl.constexpr):
-    """Each slice's biases, asked for before the mainloop so that the epilogue need not wait. `accs` gives the layout."""
+    """Each slice's biases, loaded before the mainloop so that the epilogue need not wait. `accs` gives the layout."""
     biases = ()
     if CONFIG.early_bias:
         parts = parts_of(accs, CONFIG)

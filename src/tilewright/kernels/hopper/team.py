@@ -9,7 +9,7 @@ from tilewright.kernels.hopper.mainloop import multiply, zero_accumulators
 from tilewright.kernels.hopper.rings import Cursor, first_slot, receive_unit
 from tilewright.kernels.hopper.staging import load_early_biases, stage_tile
 from tilewright.kernels.partials import fetch, park, raise_flag, take_flag
-from tilewright.kernels.schedules import hands_over, streams
+from tilewright.kernels.schedules import hands_over, slot_behind, streams
 
 
 @gluon.jit
@@ -54,12 +54,12 @@ def run_team(epilogue, schedule, partials, units, operands, staging, TEAM: gl.co
         accs = zero_accumulators(operands, CONFIG)
         biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
         if resumes & (unit.partials > 0):
-            accs = take_parked(accs, partials, cta - 1, False, TEAM, CONFIG)
+            accs = take_parked(accs, partials, slot_behind(schedule, cta, 1), False, TEAM, CONFIG)
 
         accs, cursor = multiply(accs, operands, cursor, unit.end - unit.begin, TEAM, CONFIG)
 
-        for slot in range(cta - gl.where(resumes, 0, unit.partials), cta):
-            accs = take_parked(accs, partials, slot, True, TEAM, CONFIG)
+        for places in range(gl.where(resumes, 0, unit.partials), 0, -1):
+            accs = take_parked(accs, partials, slot_behind(schedule, cta, places), True, TEAM, CONFIG)
         if unit.slot < 0:
             staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
         else:

@@ -11,7 +11,7 @@ from tilewright.kernels.epilogue import deinterleave, finish
 from tilewright.kernels.matrices import coordinates, narrow, store_block
 from tilewright.kernels.partials import fetch, park, raise_flag, take_flag
 from tilewright.kernels.portable.mainloop import block_at, multiply
-from tilewright.kernels.schedules import count_units, draw, hands_over, seat, streams, unit_of
+from tilewright.kernels.schedules import count_units, draw, hands_over, seat, slot_behind, streams, unit_of
 
 
 @triton.jit
@@ -81,12 +81,12 @@ def run_unit(a, bs, outputs, epilogue, schedule, partials, unit, CONFIG: tl.cons
     resumes = hands_over(schedule, tl.num_programs(0))
     accs = zero_accumulators(CONFIG)
     if resumes & (unit.partials > 0):
-        accs = take_parked(accs, partials, cta - 1, False, CONFIG)
+        accs = take_parked(accs, partials, slot_behind(schedule, cta, 1), False, CONFIG)
 
     accs = multiply(accs, a, bs, unit, CONFIG)
 
-    for slot in range(cta - tl.where(resumes, 0, unit.partials), cta):
-        accs = take_parked(accs, partials, slot, True, CONFIG)
+    for places in range(tl.where(resumes, 0, unit.partials), 0, -1):
+        accs = take_parked(accs, partials, slot_behind(schedule, cta, places), True, CONFIG)
     if unit.slot < 0:
         write_tile(accs, outputs, epilogue, unit, CONFIG)
     else:
