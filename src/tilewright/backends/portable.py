@@ -22,6 +22,7 @@ def gemm_kernel(operands: Operands, shape: Shape, work: Work, device: Device, ba
         cuts_tiles=work.shared > 0,
         awaits_previous=device.has_dependent_launch,
     )
-    return GemmKernel(
-        portable_gemm, config, shape.tile.m, False, {"num_warps": shape.warps, "num_stages": shape.stages}
-    )
+    options = {"num_warps": shape.warps, "num_stages": shape.stages}
+    if device.capability:
+        options["maxnreg"] = 255  # an SM holds one CTA, so ptxas must not spill to make room for a second
+    return GemmKernel(portable_gemm, config, shape.tile.m, False, options)

@@ -56,8 +56,8 @@ def store_block(matrix, block, values):
 @triton.jit
 def coordinates(descriptor, unit, row, col, ACCESS: tl.constexpr):
     """Where a descriptor finds (row, col). A broadcast batch dimension has length 1 in it."""
-    outer = tl.minimum(unit.outer, descriptor.shape[0] - 1)
-    inner = tl.minimum(unit.inner, descriptor.shape[1] - 1)
+    outer = tl.where(unit.outer < descriptor.shape[0], unit.outer, 0)
+    inner = tl.where(unit.inner < descriptor.shape[1], unit.inner, 0)
     if ACCESS.transposed:
         row, col = col, row
     return outer, inner, row, col

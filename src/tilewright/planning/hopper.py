@@ -143,4 +143,4 @@ def _workers(
         return (1, 4 if stores_by_threads else 1), (128, 128), 168
     if stores_by_threads:
         return (4, 1, 2, 2), (192, 56, 72, 72), 128
-    return (4, 1, 1, 1), (208, 88, 88, 88), 168
+    return (4, 1, 1, 1), (216, 72, 72, 72), 168
