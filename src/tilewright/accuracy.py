@@ -23,14 +23,11 @@ _BLOCK_ELEMENTS = 2**23
 
 def epsilon(dtype: torch.dtype, k: int, *, tf32: bool = False) -> float:
     """The most that an element of `a @ b` may be off before it is rounded, as a fraction of `|a| @ |b|`."""
-    # Tensor cores truncate each time they add to the accumulator, so their error grows in step with K.
-    tensor_cores = 2.0**-23 * (4 + k / 16)
-    if dtype != torch.float32:
-        return tensor_cores
-    if tf32:
-        return 2.0**-9 + 2 * tensor_cores
-    # Rounding to nearest errs both ways, so a long sum stays far below its worst case.
-    return 2.0**-24 * (4 + min(k, 8 * math.sqrt(k)))
+    if dtype == torch.float32 and not tf32:
+        return 2.0**-24 * (k + 1)
+    # A tensor core adds 16 products (8 in TF32) to the accumulator at once. It cuts each off 25 bits below the
+    # largest, and cuts the sum to 24 bits. TF32 also cuts both factors to 11 bits.
+    return 2.0**-9 + 2.0**-23 * 3 * (1 + k / 8) if dtype == torch.float32 else 2.0**-23 * 5 * (1 + k / 16)
 
 
 class Deviation(NamedTuple):

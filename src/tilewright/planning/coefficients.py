@@ -21,6 +21,8 @@ class Coefficients(NamedTuple):
     """How much longer that takes with every SM busy than with one: the chip is power-limited."""
     shared_per_kb: float
     feed_per_kb: float
+    fill: float
+    """What a row past the edge costs TMA over one that it loads."""
     thread_feed_per_kb: float
     thread_step: float
     step: float
@@ -35,6 +37,7 @@ class Coefficients(NamedTuple):
     dram_writes: float
     uneven_l2: float
     uneven_dram: float
+    """Exponents: 0 if a partly filled card has all its bandwidth, 1 if it has only its SMs' share."""
 
     # Finishing tiles.
     tile: float
@@ -42,7 +45,6 @@ class Coefficients(NamedTuple):
     drain_per_area: float
     """Nothing hides the stores of the last tile."""
     thread_store_per_area: float
-    thread_stall_per_area: float
 
     # Partial tiles.
     hand_over: float
@@ -51,47 +53,60 @@ class Coefficients(NamedTuple):
     add: float
     add_per_area: float
     reduce: float
+    reduce_late: float
+    """Two teams leave no registers for the reduce kernel to start early in."""
     reduce_per_slice: float
-    partials_per_mb: float
+    reduce_per_mb: float
     scattered: float
-    """What a step of an uneven share costs memory over a plain one, as neighbours stop reading the same slice of K."""
+    """The share of the reads that miss L2 when a step is out of step with the rest of the card."""
 
     pack: float
     pack_dram: float
 
 
+class TorchCoefficients(NamedTuple):
+    launch: float
+    multiply: float
+    dram: float
+    ramp: float
+    """Filling and draining the card, of which a product as short as `ramp_time` pays half."""
+    ramp_time: float
+
+
+TORCH = TorchCoefficients(launch=2.5, multiply=1.0, dram=1.0, ramp=3.0, ramp_time=3.0)
 HOPPER = Coefficients(
-    launch=1.6,
-    crowding=0.641,
-    multiply=0.687,
-    throttle=0.285,
-    shared_per_kb=0.00262,
-    feed_per_kb=0.00521,
-    thread_feed_per_kb=0.014,
-    thread_step=0.63,
+    launch=1.62,
+    crowding=0.499,
+    multiply=0.601,
+    throttle=0.547,
+    shared_per_kb=0.0022,
+    feed_per_kb=0.00496,
+    fill=1.71,
+    thread_feed_per_kb=0.00913,
+    thread_step=0.516,
     step=0.117,
-    l2_per_mb=0.0767,
-    split_lines=(2.01, 1.37, 1.28),
-    dram=0.987,
-    dram_writes=1.69,
-    uneven_l2=0.357,
-    uneven_dram=0.126,
-    tile=0.0946,
-    tile_per_area=0.475,
-    drain_per_area=1.29,
-    thread_store_per_area=4.81,
-    thread_stall_per_area=0.721,
-    hand_over=1.85,
-    hand_over_per_area=3.8,
-    park_per_area=3.62,
-    add=0.694,
-    add_per_area=0.00778,
-    reduce=2.16,
-    reduce_per_slice=0.332,
-    partials_per_mb=0.171,
-    scattered=0.232,
-    pack=3.19,
-    pack_dram=1.45,
+    l2_per_mb=0.0781,
+    split_lines=(1.93, 1.33, 1.24),
+    dram=0.875,
+    dram_writes=1.83,
+    uneven_l2=0.00934,
+    uneven_dram=0.271,
+    tile=0.075,
+    tile_per_area=0.124,
+    drain_per_area=1.71,
+    thread_store_per_area=4.9,
+    hand_over=0.998,
+    hand_over_per_area=4.45,
+    park_per_area=3.68,
+    add=0.775,
+    add_per_area=0.477,
+    reduce=1.56,
+    reduce_late=1.95,
+    reduce_per_slice=0.387,
+    reduce_per_mb=0.548,
+    scattered=0.351,
+    pack=3.42,
+    pack_dram=1.02,
 )
 PORTABLE = Coefficients(
     launch=1.63,
@@ -100,6 +115,7 @@ PORTABLE = Coefficients(
     throttle=0.12,
     shared_per_kb=0.00133,
     feed_per_kb=0.00949,
+    fill=3.0,
     thread_feed_per_kb=0.014,
     thread_step=0.63,
     step=0.237,
@@ -107,21 +123,21 @@ PORTABLE = Coefficients(
     split_lines=(2.01, 1.37, 1.28),
     dram=0.922,
     dram_writes=1.56,
-    uneven_l2=0.988,
+    uneven_l2=0.2,
     uneven_dram=0.089,
     tile=0.0136,
-    tile_per_area=1.5,
+    tile_per_area=0.4,
     drain_per_area=0.918,
     thread_store_per_area=4.81,
-    thread_stall_per_area=0.721,
     hand_over=2.42,
     hand_over_per_area=17.0,
-    park_per_area=7.54,
+    park_per_area=2.0,
     add=1.19,
-    add_per_area=0.00854,
+    add_per_area=1.0,
     reduce=2.16,
-    reduce_per_slice=0.277,
-    partials_per_mb=0.609,
+    reduce_late=1.0,
+    reduce_per_slice=0.1,
+    reduce_per_mb=0.4,
     scattered=0.67,
     pack=3.19,
     pack_dram=1.45,

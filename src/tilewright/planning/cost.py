@@ -13,50 +13,52 @@ from tilewright.planning.work import Work
 from tilewright.problem import Device, Problem, Storage, ceil_div
 
 _AREA = 128 * 256
-_REFERENCE_TFLOPS_PER_SM = 800 / 132
+_REFERENCE_SMS = 132
+_REFERENCE_TFLOPS_PER_SM = 800 / _REFERENCE_SMS
 _FMA_SLOWDOWN = 20
 _ACTIVATION_PER_AREA = {None: 0.0, "relu": 0.2, "silu": 2.0, "gelu": 2.5, "gelu_tanh": 2.5}
 
 
 def predict(problem: Problem, device: Device, shape: Shape, work: Work, using: Coefficients | None = None) -> float:
     costs = using or (coefficients.HOPPER if shape.backend == "hopper" else coefficients.PORTABLE)
-    tile, size = shape.tile, problem.dtype.itemsize
+    tile = shape.tile
     area = tile.m * tile.n / _AREA
+    stored = area * output_width(problem, tile.n) / tile.n * sum(output_sizes(problem)) / 2
     steps, tiles = _busiest_cta(work)
 
-    # The bytes of one step. Rows past the end of A are never read.
-    a_bytes = min(tile.m, problem.m) * tile.k * size * _line_cost(costs, problem.a, "a" in shape.repack)
-    b_bytes = tile.n * tile.k * size * _line_cost(costs, problem.b, "b" in shape.repack)
-    l2 = (work.whole + work.shared) * work.steps * (a_bytes + b_bytes) / 1e6 * costs.l2_per_mb * 132 / device.sms
-    read, written = _traffic(problem)
-    dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
-    # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that some of its clusters fill first.
-    if 2 * work.ctas > device.sms:
-        l2 *= (device.sms / work.ctas) ** costs.uneven_l2
-        dram *= (device.sms / work.ctas) ** costs.uneven_dram
+    # What a row of each operand costs to load in one step, in bytes of an aligned one.
+    row_bytes = tile.k * problem.dtype.itemsize
+    a_row = row_bytes * _line_cost(costs, problem.a, "a" in shape.repack)
+    b_row = row_bytes * _line_cost(costs, problem.b, "b" in shape.repack)
+    step_bytes = min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row
+    # TMA is slower to fill a row past the edge with zeros than to load one. Some CTA has the corner tile.
+    past_m, past_n = -problem.m % tile.m, -problem.n % tile.n
+    corner_bytes = (tile.m - past_m) * a_row + (tile.n - past_n) * b_row + (past_m + past_n) * row_bytes * costs.fill
+    step, corner_step = _step_times(problem, device, shape, work, costs, step_bytes, corner_bytes)
 
-    stored = area * output_width(problem, tile.n) / tile.n * sum(output_sizes(problem)) / 2
-    finishing = costs.tile + area * (costs.tile_per_area + _activation_cost(problem))
-    sm = steps * _step_time(problem, device, shape, work, costs, a_bytes + b_bytes) + tiles * finishing
-    drain = stored * costs.drain_per_area
-    storers = 0.0
-    if not problem.out.aligned:
-        storers = tiles * stored * costs.thread_store_per_area
-        sm += tiles * stored * costs.thread_stall_per_area
-
-    start = costs.launch + costs.crowding * (2 * work.ctas > device.sms)
-    extras = _partials_time(work, area, costs) + _scatter_time(device, work, costs, a_bytes + b_bytes, read)
-    extras += _repack_time(problem, device, shape, costs)
-    return start + _smooth_max(sm, l2, dram, storers) + drain + extras
+    sm = steps * step + min(steps, work.steps) * max(corner_step - step, 0)
+    sm += tiles * (costs.tile + area * (costs.tile_per_area + _activation_cost(problem)))
+    storers = 0.0 if problem.out.aligned else tiles * stored * costs.thread_store_per_area
+    l2, dram = _memory_times(problem, device, work, costs, step_bytes)
+    return (
+        costs.launch
+        + costs.crowding * (2 * work.ctas > device.sms)
+        + _smooth_max(sm, l2, dram, storers)
+        + stored * costs.drain_per_area
+        + _partials_time(work, shape, area, costs)
+        + _scatter_time(problem, device, work, costs, step_bytes)
+        + _repack_time(problem, device, shape, costs)
+    )
 
 
 def predict_torch(problem: Problem, device: Device) -> float:
-    """A roofline. The vendor library comes near it on aligned matrices, and falls to old kernels on others."""
+    """A roofline, which the vendor library comes near on aligned matrices."""
     read, written = _traffic(problem)
     flops = 2 * problem.batch * problem.m * problem.n * problem.k * _slowdown(problem)
     multiply, dram = flops / device.tflops / 1e6, (read + written) / device.bandwidth_gb_s / 1e3
-    aligned = problem.a.aligned and problem.b.aligned and problem.out.aligned
-    return 3.5 + _smooth_max(multiply, dram) * (1 if aligned or problem.dtype.itemsize == 4 else 4.5)
+    costs = coefficients.TORCH
+    ideal = _smooth_max(multiply * costs.multiply, dram * costs.dram)
+    return costs.launch + ideal + costs.ramp * ideal / (ideal + costs.ramp_time)
 
 
 def _smooth_max(*times: float) -> float:
@@ -96,51 +98,60 @@ def _activation_cost(problem: Problem) -> float:
     return _ACTIVATION_PER_AREA[activation.activation] / 2
 
 
-def _step_time(problem: Problem, device: Device, shape: Shape, work: Work, costs: Coefficients, fed: float) -> float:
-    (m, n, k), size = shape.tile, problem.dtype.itemsize
-    rate = device.tflops / device.sms * 1e6
-    multiply = 2 * m * n * k * _slowdown(problem) / rate * costs.multiply
+def _step_times(
+    problem: Problem, device: Device, shape: Shape, work: Work, costs: Coefficients, *loads: float
+) -> list[float]:
+    """One K step of one CTA, for each of these amounts of bytes to load."""
+    m, n, k = shape.tile
+    speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
+    multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
     # Each instruction reads 64 rows of one operand and a panel of the other; and TMA writes both once.
     rows_read = n + m * n / 64 if shape.swapped else m * n.bit_count() + m * n / 64
-    shared = (rows_read + m + n) * k * size / 1e3 * costs.shared_per_kb
-    feed = fed / 1e3 * costs.feed_per_kb
-    if loaded_by_threads(problem, shape):
-        feed = costs.thread_step + fed / 1e3 * costs.thread_feed_per_kb
+    shared = (rows_read + m + n) * k * problem.dtype.itemsize / 1e3 * costs.shared_per_kb
+    latency, per_kb = (
+        (costs.thread_step, costs.thread_feed_per_kb) if loaded_by_threads(problem, shape) else (0, costs.feed_per_kb)
+    )
     # On a card with faster or slower tensor cores, the paths that feed them are taken to be so too.
-    supply = _smooth_max(shared, feed) * _REFERENCE_TFLOPS_PER_SM * 1e6 / rate
-    return _smooth_max(multiply, supply, costs.step) * (1 + costs.throttle * work.ctas / device.sms)
+    scale = (1 + costs.throttle * work.ctas / device.sms) / speed
+    return [scale * _smooth_max(multiply, shared, latency + load / 1e3 * per_kb, costs.step) for load in loads]
 
 
-def _partials_time(work: Work, area: float, costs: Coefficients) -> float:
+def _memory_times(
+    problem: Problem, device: Device, work: Work, costs: Coefficients, step_bytes: float
+) -> tuple[float, float]:
+    """For L2 and for DRAM."""
+    read, written = _traffic(problem)
+    total_steps = (work.whole + work.shared) * work.steps
+    l2 = total_steps * step_bytes / 1e6 * costs.l2_per_mb * _REFERENCE_SMS / device.sms
+    dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
+    # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
+    busy = total_steps / _busiest_cta(work)[0]
+    unevenness = device.sms / busy if 2 * work.ctas > device.sms else 1
+    return l2 * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
+
+
+def _partials_time(work: Work, shape: Shape, area: float, costs: Coefficients) -> float:
     if not work.shared:
         return 0.0
     if not work.adds_partials:
         return costs.hand_over + costs.hand_over_per_area * area
-    traffic = work.slots * area * _AREA * 4 / 1e6 * costs.partials_per_mb
     if work.splits:
-        parking = ceil_div(work.slots, work.ctas) * area * costs.park_per_area
-        return parking + traffic + costs.reduce + costs.reduce_per_slice * work.splits
+        megabytes = work.slots * area * _AREA * 4 / 1e6
+        late = costs.reduce_late * (shape.warps > 4)
+        return costs.reduce + late + costs.reduce_per_slice * work.splits + costs.reduce_per_mb * megabytes
     # A tile has as many parts as shares fit in it; where they do not fit evenly, up to one more.
     added = work.ctas // work.shared - 1 if work.ctas % work.shared == 0 else work.ctas / work.shared
-    return area * costs.park_per_area + traffic + added * (costs.add + costs.add_per_area * area)
+    return area * costs.park_per_area + added * (costs.add + costs.add_per_area * area)
 
 
-def _scatter_time(device: Device, work: Work, costs: Coefficients, step_bytes: float, operand_bytes: int) -> float:
-    """Heads keep step with heads and tails with tails. Whatever lies between is alone with its lane in L2."""
+def _scatter_time(problem: Problem, device: Device, work: Work, costs: Coefficients, step_bytes: float) -> float:
+    """Heads keep step with heads and tails with tails. Whatever lies between shares its reads only across lanes."""
     if work.splits or work.shared in (0, work.lanes):
         return 0.0
-    tiles_between = work.shared - work.ctas if not work.adds_partials else work.shared * (1 - work.shared / work.ctas)
-    missed = operand_bytes / (operand_bytes + device.l2_bytes)
-    return (
-        tiles_between
-        * work.steps
-        * step_bytes
-        * missed
-        / work.lanes**0.5
-        * costs.scattered
-        / device.bandwidth_gb_s
-        / 1e3
-    )
+    between = work.shared * (1 - work.shared / work.ctas) if work.adds_partials else work.shared - work.ctas
+    read, _ = _traffic(problem)
+    missed = between * work.steps * step_bytes * read / (read + device.l2_bytes) / work.lanes**0.5
+    return missed * costs.scattered / device.bandwidth_gb_s / 1e3
 
 
 def _repack_time(problem: Problem, device: Device, shape: Shape, costs: Coefficients) -> float:

@@ -61,6 +61,9 @@ def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str
         return "it cannot keep to a budget"
     if problem.epilogue != Epilogue() or problem.out_dtype != problem.dtype:
         return "it would need further kernels for the epilogue"
+    runs = (problem.n, problem.k, problem.m if "column" in (problem.a.order, problem.out.order) else 0)
+    if problem.dtype.itemsize == 2 and (unaligned_operands(problem) or not problem.out.aligned or math.gcd(8, *runs) < 8):
+        return "on unaligned matrices it is slower, and may add partial sums in 16 bits"
     return None
 
 
