@@ -34,9 +34,9 @@ def kernel_source(kernel: Any, signature: dict[str, Any], constants: dict[Any, A
     return (GluonASTSource if is_gluon(kernel) else ASTSource)(kernel, signature, constants, hints)
 
 
-def descriptor(kernel: Any, base: Any, shape: list[int], strides: list[int], block: list[int]) -> Any:
-    """A host-side TMA descriptor of the kind that `kernel` takes."""
-    if not is_gluon(kernel):
+def descriptor(gluon: bool, base: Any, shape: list[int], strides: list[int], block: list[int]) -> Any:
+    """A host-side TMA descriptor for a Gluon kernel or for a Triton one."""
+    if not gluon:
         return TensorDescriptor(base, shape, strides, block)
     element = {2: gl.float16, 4: gl.float32}[base.dtype.itemsize]
     return GluonDescriptor(base, shape, strides, block, gl.NVMMASharedLayout.get_default_for(block, element))

@@ -31,19 +31,16 @@ def predict(problem: Problem, device: Device, shape: Shape, work: Work, using: C
     a_row = row_bytes * _line_cost(costs, problem.a, "a" in shape.repack)
     b_row = row_bytes * _line_cost(costs, problem.b, "b" in shape.repack)
     step_bytes = min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row
-    # TMA is slower to fill a row past the edge with zeros than to load one. Some CTA has the corner tile.
-    past_m, past_n = -problem.m % tile.m, -problem.n % tile.n
-    corner_bytes = (tile.m - past_m) * a_row + (tile.n - past_n) * b_row + (past_m + past_n) * row_bytes * costs.fill
-    step, corner_step = _step_times(problem, device, shape, work, costs, step_bytes, corner_bytes)
-
-    sm = steps * step + min(steps, work.steps) * max(corner_step - step, 0)
+    sm = steps * _step_time(problem, device, shape, work, costs, tile.m * a_row + tile.n * b_row)
     sm += tiles * (costs.tile + area * (costs.tile_per_area + _activation_cost(problem)))
     storers = 0.0 if problem.out.aligned else tiles * stored * costs.thread_store_per_area
     l2, dram = _memory_times(problem, device, work, costs, step_bytes)
+    filled = _filled_megabytes(problem, shape)
+    l2 += filled * costs.fill_l2_per_mb
     return (
         costs.launch
         + costs.crowding * (2 * work.ctas > device.sms)
-        + _smooth_max(sm, l2, dram, storers)
+        + _smooth_max(sm, l2, dram, storers, filled * costs.fill_per_mb)
         + stored * costs.drain_per_area
         + _partials_time(work, shape, area, costs)
         + _scatter_time(problem, device, work, costs, step_bytes)
@@ -98,10 +95,15 @@ def _activation_cost(problem: Problem) -> float:
     return _ACTIVATION_PER_AREA[activation.activation] / 2
 
 
-def _step_times(
-    problem: Problem, device: Device, shape: Shape, work: Work, costs: Coefficients, *loads: float
-) -> list[float]:
-    """One K step of one CTA, for each of these amounts of bytes to load."""
+def _filled_megabytes(problem: Problem, shape: Shape) -> float:
+    """The zeros that TMA fills in for rows past the edge. They are no cheaper than loads, and all CTAs queue for them."""
+    tile = shape.tile
+    rows = -problem.m % tile.m * ceil_div(problem.n, tile.n) + -problem.n % tile.n * ceil_div(problem.m, tile.m)
+    return problem.batch * rows * problem.k * problem.dtype.itemsize / 1e6
+
+
+def _step_time(problem: Problem, device: Device, shape: Shape, work: Work, costs: Coefficients, load: float) -> float:
+    """One K step of one CTA, which loads this many bytes."""
     m, n, k = shape.tile
     speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
     multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
@@ -113,7 +115,7 @@ def _step_times(
     )
     # On a card with faster or slower tensor cores, the paths that feed them are taken to be so too.
     scale = (1 + costs.throttle * work.ctas / device.sms) / speed
-    return [scale * _smooth_max(multiply, shared, latency + load / 1e3 * per_kb, costs.step) for load in loads]
+    return scale * _smooth_max(multiply, shared, latency + load / 1e3 * per_kb, costs.step)
 
 
 def _memory_times(
@@ -123,6 +125,8 @@ def _memory_times(
     read, written = _traffic(problem)
     total_steps = (work.whole + work.shared) * work.steps
     l2 = total_steps * step_bytes / 1e6 * costs.l2_per_mb * _REFERENCE_SMS / device.sms
+    if work.splits:
+        l2 *= costs.even_start
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
     # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
     busy = total_steps / _busiest_cta(work)[0]

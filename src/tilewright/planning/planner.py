@@ -16,6 +16,7 @@ from tilewright.problem import SCHEDULES, Device, Epilogue, Problem, ceil_div
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
 _MOST_SPLITS = 32
+_TORCH_ADVANTAGE = 0.95
 _MOST_SCRATCH_BYTES = 31 * 2**20
 EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
@@ -27,10 +28,15 @@ class Candidate(NamedTuple):
     schedule: str = "auto"
     work: Work | None = None
 
+    @property
+    def rank(self) -> float:
+        """The lowest wins. Within the model's error, torch is the safer choice."""
+        return self.predicted_us * (_TORCH_ADVANTAGE if self.shape is None else 1)
+
 
 @functools.lru_cache(maxsize=4096)
 def _cheapest(problem: Problem, device: Device, request: Request) -> Plan:
-    return to_plan(min(candidates(problem, device, request), key=lambda each: each.predicted_us), problem)
+    return to_plan(min(candidates(problem, device, request), key=lambda each: each.rank), problem)
 
 
 def choose(problem: Problem, device: Device, request: Request) -> Plan:
@@ -62,7 +68,9 @@ def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str
     if problem.epilogue != Epilogue() or problem.out_dtype != problem.dtype:
         return "it would need further kernels for the epilogue"
     runs = (problem.n, problem.k, problem.m if "column" in (problem.a.order, problem.out.order) else 0)
-    if problem.dtype.itemsize == 2 and (unaligned_operands(problem) or not problem.out.aligned or math.gcd(8, *runs) < 8):
+    if problem.dtype.itemsize == 2 and (
+        unaligned_operands(problem) or not problem.out.aligned or math.gcd(8, *runs) < 8
+    ):
         return "on unaligned matrices it is slower, and may add partial sums in 16 bits"
     return None
 

@@ -18,7 +18,7 @@ _RUNNERS_UP = 4
 def explain(problem: Problem, device: Device, request: Request) -> Plan:
     """The plan that `planner.choose` gives, with its reasons and its runners-up."""
     planned = problem._replace(m=row_capacity(problem.m))
-    ranked = sorted(planner.candidates(planned, device, request), key=lambda each: each.predicted_us)
+    ranked = sorted(planner.candidates(planned, device, request), key=lambda each: each.rank)
     plans = [planner.to_plan(each, planned) for each in ranked[: 1 + _RUNNERS_UP]]
     best, *others = (dataclasses.replace(plan, problem=problem, device=device) for plan in plans)
     reasons = tuple(_reasons(problem, device, request, ranked))
@@ -29,7 +29,7 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
     _, shape, _, work = ranked[0]
     if shape is None or work is None:
         if len(ranked) > 1:
-            yield "this is a plain product, and torch is predicted to be faster than our kernels"
+            yield "this is a plain, aligned product, and no kernel of ours is predicted to be clearly faster than torch"
         else:
             yield "the call names torch" if request.backend == "torch" else f"torch serves tensors on {device.name}"
         return

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import triton
@@ -16,10 +16,12 @@ from tilewright.problem import Device
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, TensorMap, leaves, map_leaves
 
 
-class Variant(NamedTuple):
+@dataclass(frozen=True)
+class Variant:
     """All that a compiled kernel depends on."""
 
-    kernel: Any
+    kernel: Any = field(compare=False)  # hashing it would parse its source
+    name: str
     arch: str
     types: tuple[Any, ...]
     constants: tuple[tuple[tuple[int, ...], Any], ...]
@@ -56,8 +58,9 @@ def variant_of(launch: Launch, device: Device) -> Variant:
             divisors.append((path, leaf.alignment))
         elif isinstance(leaf, Integer) and leaf.multiple_of > 1:
             divisors.append((path, leaf.multiple_of))
-    types = map_leaves(functools.partial(_type_of, launch.kernel), launch.arguments)
-    return Variant(launch.kernel, device.arch, types, tuple(constants), tuple(divisors), tuple(launch.options.items()))
+    types = map_leaves(functools.partial(_type_of, triton_versions.is_gluon(launch.kernel)), launch.arguments)
+    name, options = f"{launch.kernel.fn.__module__}.{launch.kernel.__name__}", tuple(launch.options.items())
+    return Variant(launch.kernel, name, device.arch, types, tuple(constants), tuple(divisors), options)
 
 
 def compile_variant(variant: Variant) -> Any:
@@ -83,13 +86,13 @@ def _target(arch: str) -> GPUTarget:
     return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 
-def _type_of(kernel: Any, leaf: Any) -> str:
+def _type_of(gluon: bool, leaf: Any) -> str:
     if leaf is None or isinstance(leaf, Constant):
         return "constexpr"
     if isinstance(leaf, Pointer):
         return _pointer_type(leaf.dtype)
     if isinstance(leaf, TensorMap):
-        return _descriptor_type(kernel, leaf.base.dtype, leaf.block)
+        return _descriptor_type(gluon, leaf.base.dtype, leaf.block)
     if isinstance(leaf, Integer):
         return f"i{leaf.bits}"
     return "fp32" if isinstance(leaf, (float, Factor)) else "i32"
@@ -101,7 +104,7 @@ def _pointer_type(dtype: torch.dtype) -> str:
 
 
 @functools.cache
-def _descriptor_type(kernel: Any, dtype: torch.dtype, block: tuple[int, ...]) -> str:
+def _descriptor_type(gluon: bool, dtype: torch.dtype, block: tuple[int, ...]) -> str:
     strides = [16] * (len(block) - 1) + [1]
-    example = triton_versions.descriptor(kernel, Address(0, dtype), list(block), strides, list(block))
+    example = triton_versions.descriptor(gluon, Address(0, dtype), list(block), strides, list(block))
     return triton_versions.type_name(example)

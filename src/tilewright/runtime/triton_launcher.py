@@ -66,12 +66,14 @@ def _arguments(
     factors: tuple[float, float],
     tensor_at: Callable[[int, torch.dtype], Any],
 ) -> tuple[Any, ...]:
+    gluon = triton_versions.is_gluon(launch.kernel)
+
     def fill(leaf: Any) -> Any:
         if isinstance(leaf, Pointer):
             return tensor_at(addresses[leaf.buffer] + leaf.offset, leaf.dtype)
         if isinstance(leaf, TensorMap):
             shape = [fill(size) for size in leaf.shape]
-            return triton_versions.descriptor(launch.kernel, fill(leaf.base), shape, [*leaf.strides], [*leaf.block])
+            return triton_versions.descriptor(gluon, fill(leaf.base), shape, [*leaf.strides], [*leaf.block])
         if isinstance(leaf, (Constant, Integer)):
             return leaf.value
         if isinstance(leaf, Factor):

@@ -12,33 +12,52 @@ def block_at(unit, row, col, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 
 @triton.jit
-def load_operand(
-    matrix, unit, row, k, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCESS: tl.constexpr, RAGGED: tl.constexpr
-):
-    """A block of A, or of B as N×K. Only a `RAGGED` step can pass the end of K."""
-    if not ACCESS.tma:
-        block = block_at(unit, row, k, ROWS, DEPTH)
-        mask = inside(matrix, block) if RAGGED else block.rows < matrix.rows - row
-        values = tl.load(addresses(matrix, block), mask, other=0.0)
-    elif ACCESS.transposed:
-        values = matrix.load(coordinates(matrix, unit, row, k, ACCESS)).reshape(DEPTH, ROWS).T
+def load_by_tma(descriptor, unit, row, k, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCESS: tl.constexpr):
+    box = descriptor.load(coordinates(descriptor, unit, row, k, ACCESS))
+    return box.reshape(DEPTH, ROWS).T if ACCESS.transposed else box.reshape(ROWS, DEPTH)
+
+
+@triton.jit
+def load_by_pointers(matrix, block, RAGGED: tl.constexpr):
+    """Only a `RAGGED` step can pass the end of K."""
+    mask = inside(matrix, block) if RAGGED else block.rows < matrix.rows - block.row
+    return tl.load(addresses(matrix, block), mask, other=0.0)
+
+
+@triton.jit
+def load_a(a, unit, k, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
+    if CONFIG.a.tma:
+        values = load_by_tma(a, unit, unit.row, k, CONFIG.tile_m, CONFIG.tile_k, CONFIG.a)
     else:
-        values = matrix.load(coordinates(matrix, unit, row, k, ACCESS)).reshape(ROWS, DEPTH)
-    if INTERPRETED:  # the interpreter cannot multiply bf16
-        values = widen(values)
+        values = load_by_pointers(a, block_at(unit, unit.row, k, CONFIG.tile_m, CONFIG.tile_k), RAGGED)
+    return values
+
+
+@triton.jit
+def load_panel(b, unit, k, PANEL: tl.constexpr, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
+    """K×N, from a `b` that is described as N×K."""
+    WIDTH: tl.constexpr = CONFIG.panels[PANEL].width
+    col = unit.col * (2 if CONFIG.interleaved else 1) + CONFIG.panels[PANEL].offset
+    if CONFIG.b.tma:
+        values = load_by_tma(b, unit, col, k, WIDTH, CONFIG.tile_k, CONFIG.b).T
+    else:
+        block = Block(
+            unit.outer, unit.inner, col, k, tl.arange(0, WIDTH)[None, :], tl.arange(0, CONFIG.tile_k)[:, None]
+        )
+        values = load_by_pointers(b, block, RAGGED)
     return values
 
 
 @triton.jit
 def multiply_step(accs, a, bs, unit, step, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
     k = tl.cast(step, tl.int32) * CONFIG.tile_k
-    b_col = unit.col * (2 if CONFIG.interleaved else 1)
-    left = load_operand(a, unit, unit.row, k, CONFIG.tile_m, CONFIG.tile_k, CONFIG.a, RAGGED)
+    left = load_a(a, unit, k, RAGGED, CONFIG)
     updated = ()
     for p in tl.static_range(len(accs)):
-        col = b_col + CONFIG.panels[p].offset
-        right = load_operand(bs[p], unit, col, k, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b, RAGGED)
-        updated = updated + (tl.dot(left, right.T, accs[p], input_precision=CONFIG.precision),)
+        right = load_panel(bs[p], unit, k, p, RAGGED, CONFIG)
+        if INTERPRETED:  # the interpreter cannot multiply bf16
+            left, right = widen(left), widen(right)
+        updated = updated + (tl.dot(left, right, accs[p], input_precision=CONFIG.precision),)
     return updated
 
 
