@@ -1,0 +1,134 @@
+"""The planner's choices, on meta tensors."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+import torch
+from targets import BF16, FP32
+
+import tilewright as tw
+from tilewright.planning.devices import CATALOG, describe_card
+from tilewright.planning.work import divide_problem
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def plan_for(m, n, k, device="h100", dtype=BF16, **options):
+    return tw.explain(empty(m, k, dtype=dtype), empty(n, k, dtype=dtype).T, device=device, **options)
+
+
+def work_of(plan):
+    return divide_problem(plan.problem, plan.tile, plan.schedule, plan.ctas, plan.splits)
+
+
+def recipe_of(plan, sms=None):
+    from tilewright.backends.engine import lower
+    from tilewright.backends.operands import describe
+    from tilewright.backends.precompile import _example_call
+    from tilewright.plan import Request
+
+    return lower(describe(_example_call(plan.problem)), plan, plan.device, Request(sms))
+
+
+def random_sizes(seed, count, multiple_of=1):
+    pick = random.Random(seed)
+    return [[multiple_of * math.ceil(2 ** pick.uniform(0, 14) / multiple_of) for _ in "mnk"] for _ in range(count)]
+
+
+def test_whole_waves_stay_whole_and_a_wave_and_a_bit_is_streamed():
+    assert plan_for(132 * 128, 1024, 4096, backend="hopper").schedule == "data_parallel"
+    streamed = plan_for(2304, 2048, 8192, backend="hopper")
+    assert (streamed.schedule, work_of(streamed).adds_partials) == ("stream_k", False)
+
+
+def test_batch_invariance_keeps_stream_k_only_where_it_keeps_the_bits():
+    assert plan_for(2304, 2048, 8192, batch_invariant=True).schedule == "stream_k"
+    assert work_of(plan_for(128, 128, 32768, backend="hopper")).adds_partials
+    for size in random_sizes(0, 100):
+        assert not work_of(plan_for(*size, batch_invariant=True)).adds_partials
+
+
+def test_few_rows_are_swapped_and_widths_need_not_be_powers_of_two():
+    assert plan_for(16, 4096, 14336, backend="hopper").swapped
+    assert plan_for(11 * 128, 12 * 192, 4096, backend="hopper").tile.n == 192
+
+
+def test_only_what_is_unaligned_is_copied_and_never_the_weights_of_a_decode_step():
+    assert plan_for(4096, 4096, 4096, backend="hopper").repack == ()
+    assert plan_for(4096, 50257, 768).repack == ()
+    assert plan_for(4096, 4096, 4095).repack == ("a", "b")
+    assert "b" not in plan_for(16, 4096, 4095).repack
+
+
+@pytest.mark.parametrize("device", CATALOG)
+@pytest.mark.parametrize("schedule", ["auto", "data_parallel", "split_k", "stream_k"])
+def test_every_launch_keeps_to_the_budget_and_the_scratch_limit(device, schedule):
+    pytest.importorskip("triton")
+    pick = random.Random(device)
+    for size in random_sizes(device + schedule, 15, multiple_of=8):
+        sms = pick.choice([1, 2, 7, 64, 107])
+        recipe = recipe_of(plan_for(*size, device, schedule=schedule, sms=sms), sms)
+        assert all(1 <= launch.ctas <= sms for launch in recipe.launches)
+        assert not recipe.dependent
+        assert recipe_of(plan_for(*size, device, schedule=schedule, alpha=2.0)).scratch_bytes <= 32 * 2**20
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize("size", [(4096, 4096), (1280, 8192), (576, 7168), (3208, 3704), (50257, 768), (4096, 4095)])
+def test_a_sweep_of_m_needs_at_most_twelve_kernels(backend, size):
+    pytest.importorskip("triton")
+    from tilewright.backends.precompile import variants_of
+
+    plans = [plan_for(m, *size, backend=backend) for m in (1, 2, 17, 33, 49, *range(65, 8193, 64))]
+    distinct = {(plan.problem.m == 1, plan.tile, plan.swapped, plan.repack, plan.schedule): plan for plan in plans}
+    assert 3 <= len({variant for plan in distinct.values() for variant in variants_of(plan)}) <= 12
+
+
+def test_auto_hands_only_plain_aligned_products_to_torch():
+    assert plan_for(384, 4096, 4096).backend == "torch"
+    for options in ({"alpha": 2.0}, {"out_dtype": FP32}, {"sms": 64}, {"batch_invariant": True}):
+        plan = plan_for(384, 4096, 4096, **options)
+        assert plan.backend == "hopper"
+        assert "torch is ruled out" in str(plan)
+    for m, n, k in random_sizes(1, 100):
+        assert plan_for(m + 1, 2 * n + 1, k + 1).backend == "hopper"
+
+
+def test_runners_up_are_ranked_and_each_can_be_pinned():
+    plan = plan_for(1100, 4096, 4096, backend="hopper")
+    times = [each.predicted_us for each in (plan, *plan.runners_up)]
+    assert len(times) > 1 and times == sorted(times)
+    for each in (plan, *plan.runners_up):
+        assert each.summary in str(plan)
+        assert plan_for(1100, 4096, 4096, schedule=each) == each
+
+
+def test_a_pinned_plan_is_cut_down_to_the_problem_and_the_budget():
+    plan = plan_for(2304, 2048, 8192, backend="hopper")
+    assert plan_for(2304, 2048, 8192, schedule=plan, sms=5).ctas == 5
+    assert plan_for(8, 8, 72, schedule=plan).ctas == 2
+
+
+@pytest.mark.parametrize(
+    "change", [{"tile": (128, 200, 64)}, {"tile": (96, 128, 64)}, {"stages": 40}, {"warps": 3}, {"ctas": 0}], ids=str
+)
+def test_a_plan_that_cannot_be_built_is_refused(change):
+    plan = dataclasses.replace(plan_for(4096, 4096, 4096, backend="hopper"), **change)
+    with pytest.raises(ValueError, match=r"schedule=.*tw\.explain"):
+        plan_for(4096, 4096, 4096, schedule=plan)
+
+
+def test_hopper_is_refused_on_other_cards():
+    with pytest.raises(ValueError, match="backend='hopper' needs an sm_90 GPU"):
+        plan_for(64, 64, 64, "a100", backend="hopper")
+
+
+def test_a_card_takes_the_rates_of_its_closest_relative():
+    assert describe_card("NVIDIA H200", "sm_90", 132, 232448, 2**20).bandwidth_gb_s == CATALOG["h200"].bandwidth_gb_s
+    assert describe_card("NVIDIA H100 PCIe", "sm_90", 66, 232448, 2**20).tflops == CATALOG["h100"].tflops / 2
+    assert describe_card("AMD Instinct MI300A", "gfx942", 228, 65536, 2**20).chiplets == 6
+    assert describe_card("AMD Instinct MI250X", "gfx90a", 110, 65536, 2**20).chiplets == 1
