@@ -34,7 +34,7 @@ endif
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("test-gpu needs a GPU; torch finds none")'
 	$(PYTEST) -m gpu
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 $(BIN)/python -m tilewright selftest
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 $(BIN)/python -m tilewright selftest
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

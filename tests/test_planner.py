@@ -26,12 +26,9 @@ def work_of(plan):
 
 
 def recipe_of(plan, sms=None):
-    from tilewright.backends.engine import lower
-    from tilewright.backends.operands import describe
-    from tilewright.backends.precompile import _example_call
-    from tilewright.plan import Request
+    from tilewright.backends.precompile import example_recipe
 
-    return lower(describe(_example_call(plan.problem)), plan, plan.device, Request(sms))
+    return example_recipe(plan, sms)
 
 
 def random_sizes(seed, count, multiple_of=1):
@@ -114,12 +111,78 @@ def test_a_pinned_plan_is_cut_down_to_the_problem_and_the_budget():
 
 
 @pytest.mark.parametrize(
-    "change", [{"tile": (128, 200, 64)}, {"tile": (96, 128, 64)}, {"stages": 40}, {"warps": 3}, {"ctas": 0}], ids=str
+    "change",
+    [
+        {"tile": (128, 200, 64)},
+        {"tile": (96, 128, 64)},
+        {"tile": (0, 128, 64)},
+        {"backend": "foo"},
+        {"warps": 3},
+        {"ctas": 0},
+    ],
+    ids=str,
 )
 def test_a_plan_that_cannot_be_built_is_refused(change):
     plan = dataclasses.replace(plan_for(4096, 4096, 4096, backend="hopper"), **change)
     with pytest.raises(ValueError, match=r"schedule=.*tw\.explain"):
         plan_for(4096, 4096, 4096, schedule=plan)
+
+
+@pytest.mark.parametrize("device", CATALOG)
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_batch_invariance_has_a_portable_tile_that_no_epilogue_changes(device, dtype, tf32):
+    heavy = {"activation": "swiglu", "out_dtype": FP32, "preact_out": empty(512, 4096, dtype=FP32)}
+    plans = [
+        plan_for(512, 4096, 4096, device, dtype, backend="triton", batch_invariant=True, **options)
+        for options in ({}, {"out_dtype": FP32}, {"activation": tw.Gated(interleaved=True)}, heavy)
+    ]
+    assert len({plan.tile for plan in plans}) == 1
+
+
+def test_batch_invariance_refuses_another_portable_tile():
+    with pytest.raises(ValueError, match="batch_invariant=True keeps to the tile"):
+        plan = plan_for(16, 4096, 4096, backend="triton", schedule="data_parallel")
+        plan_for(16, 4096, 4096, schedule=plan, batch_invariant=True)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_explain_knows_what_autograd_adds(backend):
+    a, b, options = empty(4096, 4096), empty(4096, 4096).T, {"activation": "gelu", "device": "h100"}
+    inference = tw.explain(a, b, backend=backend, **options)
+    training = tw.explain(a.requires_grad_(), b, backend=backend, **options)
+    assert (inference.problem.epilogue.preact, training.problem.epilogue.preact) == (None, BF16)
+    assert tw.explain(a, b, schedule=inference, **options).tile == inference.tile
+
+
+def test_explain_counts_the_launches_of_a_looped_batch():
+    plan = tw.explain(empty(20, 1, 30, 1, 64, 64), empty(1, 20, 1, 30, 64, 64), device="h100", backend="hopper")
+    assert "360000 × 64x64x64" in str(plan)
+    assert "launched 400 times" in str(plan)
+
+
+def test_a_pinned_plan_keeps_an_aligned_call_within_the_scratch_limit():
+    plan = dataclasses.replace(plan_for(2048, 8192, 4104, backend="hopper"), repack=("a",), schedule="data_parallel")
+    assert plan_for(2048, 8192, 4104, schedule=plan).repack == ("a",)
+    assert plan_for(65536, 65536, 8200, schedule=plan).repack == ()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda:x"}, "device='cuda:x' is unknown"),
+        ({"backend": "torch", "sms": 4}, "cannot keep to sms=4"),
+        ({"backend": "hopper", "device": "a100"}, "^130x64x64 "),
+    ],
+)
+def test_explain_refuses_what_the_call_would(options, message):
+    with pytest.raises(ValueError, match=message):
+        plan_for(130, 64, 64, **options)
+
+
+def test_cards_before_ampere_use_torch_unless_the_call_needs_our_kernels():
+    turing = describe_card("Tesla T4", "sm_75", 40, 65536, 2**22)
+    assert plan_for(512, 512, 512, turing, torch.float16, activation="gelu").backend == "torch"
+    assert plan_for(512, 512, 512, turing, torch.float16, sms=8).backend == "triton"
 
 
 def test_hopper_is_refused_on_other_cards():

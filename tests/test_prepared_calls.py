@@ -1,9 +1,12 @@
 """A prepared call is reused for every call of its form, and for no other."""
 
+import dataclasses
+
 import pytest
 import torch
 from targets import FP32
 
+import tilewright as tw
 from tilewright.accuracy import worst_deviation
 from tilewright.ops import eager
 
@@ -37,6 +40,12 @@ def test_what_lies_beside_an_aligned_view_is_never_multiplied(kernel_target, ord
         return (frame if order == "row" else frame.T)[:rows, :cols].copy_(kernel_target.randn(rows, cols))
 
     kernel_target.check(view(131, 77), view(77, 136))
+
+
+def test_a_batch_is_repacked(kernel_target):
+    a, b = kernel_target.randn(3, 130, 33), kernel_target.randn(3, 33, 136, order="column")
+    plan = tw.explain(a, b, backend=kernel_target.backend)
+    kernel_target.check(a, b, schedule=dataclasses.replace(plan, repack=("a", "b")))
 
 
 def test_tritons_launcher_gives_the_same_bits(gpu_target, monkeypatch):

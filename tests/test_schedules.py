@@ -10,6 +10,7 @@ import pytest
 from tilewright.planning.work import divide
 
 pytest.importorskip("triton")
+pytest.importorskip("greenlet")
 
 from simulator.source import simulated
 from simulator.tensors import to_tensor

@@ -6,6 +6,7 @@ import torch
 from tilewright.runtime.launch import Buffer, Constant, Integer, Launch, Pointer, TensorMap
 
 pytest.importorskip("triton")
+pytest.importorskip("greenlet")
 
 from simulator import Deadlock, KernelFault, run_launch
 from triton.experimental import gluon

@@ -12,6 +12,7 @@ from tilewright.planning.devices import CATALOG
 from tilewright.planning.work import divide_problem
 
 pytest.importorskip("triton")
+pytest.importorskip("greenlet")
 
 from simulator import simulated_hopper
 from simulator.menus import menu, shape_name, with_shape

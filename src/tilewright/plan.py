@@ -20,6 +20,10 @@ class Tile(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 _CHOICES = ("backend", "tile", "schedule", "ctas", "stages", "warps", "swapped", "splits", "band", "repack")
 
 
@@ -67,8 +71,9 @@ class Plan:
         if self.tile is None:
             return self.backend
         schedule = f"{self.schedule} ×{self.splits}" if self.splits > 1 else self.schedule
+        ctas = counted(self.ctas, "CTA")
         repack = f", repack {' and '.join(self.repack)}" if self.repack else ""
-        return f"{self.backend} {self.tile}{' swapped' * self.swapped} {schedule} on {self.ctas} CTAs{repack}"
+        return f"{self.backend} {self.tile}{' swapped' * self.swapped} {schedule} on {ctas}{repack}"
 
     def __str__(self) -> str:
         lines = [f"{self.problem} on {self.device.name}"] if self.problem and self.device else []
@@ -87,3 +92,7 @@ class Request(NamedTuple):
     schedule: str | Plan = "auto"
     batch_invariant: bool = False
     backend: str = "auto"
+
+    @property
+    def named_backend(self) -> str:
+        return self.schedule.backend if isinstance(self.schedule, Plan) else self.backend

@@ -1,4 +1,4 @@
-"""Frozen descriptions of what to compute, how the caller wants it run, and on which card."""
+"""Frozen descriptions of what to compute, and on which card."""
 
 from __future__ import annotations
 
@@ -101,9 +101,11 @@ class Problem(NamedTuple):
     """Aligned only if its runs also end on 16-byte boundaries, and the second output's do too."""
     epilogue: Epilogue = Epilogue()
     tf32: bool = False
+    repeats: int = 1
+    """Kernels walk two batch dimensions. The host loops over any more that cannot be merged, this many times."""
 
     def __str__(self) -> str:
-        batch = f"{self.batch} × " if self.batch != 1 else ""
+        batch = f"{self.batch * self.repeats} × " if self.batch * self.repeats != 1 else ""
         dtype = "tf32" if self.tf32 else dtype_name(self.dtype)
         operands = ", ".join(
             f"{name} {storage.order}-major{'' if storage.aligned else ' unaligned'}"
@@ -130,6 +132,10 @@ class Device(NamedTuple):
     @property
     def is_gpu(self) -> bool:
         return self.arch != "cpu"
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
 
     @property
     def has_tf32(self) -> bool:

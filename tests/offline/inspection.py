@@ -8,10 +8,7 @@ import re
 import triton
 from triton.compiler.compiler import make_backend
 
-from tilewright.backends.engine import lower
-from tilewright.backends.operands import describe
-from tilewright.backends.precompile import _example_call
-from tilewright.plan import Request
+from tilewright.backends.precompile import example_recipe
 from tilewright.runtime import cuda_launcher
 from tilewright.runtime.compiler import compile_variant, variant_of
 
@@ -20,7 +17,7 @@ _AMD_FLOAT_ATOMIC = r"\b\w+_atomic_\w*f(?:16|32|64)\b"
 
 
 def defects_of_plan(plan):
-    recipe = lower(describe(_example_call(plan.problem)), plan, plan.device, Request())
+    recipe = example_recipe(plan)
     assert recipe.launches
     return [defect for launch in recipe.launches for defect in defects_of_launch(launch, plan.device)]
 
@@ -28,6 +25,8 @@ def defects_of_plan(plan):
 def defects_of_launch(launch, device):
     compiled, log = _compile(variant_of(launch, device))
     defects = [*_nvidia_defects(launch, compiled, log)] if device.capability else [*_amd_defects(compiled)]
+    if compiled.metadata.num_warps * device.warp_size > 1024:
+        defects.append(f"has {compiled.metadata.num_warps} warps, which is over 1,024 threads")
     if compiled.metadata.shared > device.shared_bytes:
         defects.append(f"needs {compiled.metadata.shared} bytes of shared memory, of {device.shared_bytes}")
     return [f"{compiled.name}: {defect}" for defect in defects]

@@ -10,6 +10,7 @@ from tilewright.planning.devices import CATALOG
 from tilewright.problem import Epilogue, Problem, Storage
 
 pytest.importorskip("triton")
+pytest.importorskip("greenlet")
 pytest.importorskip("cuda.bindings")
 
 from simulator.menus import menu, shape_name, with_shape

@@ -48,10 +48,10 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
 
     launches = []
     sources = {"a": (operands.a,), "b": operands.bs}
-    targets = {name: tuple(repack.packed(view, scratch) for view in sources[name]) for name in plan.repack}
+    targets = {name: tuple(repack.place_copy(view, scratch) for view in sources[name]) for name in plan.repack}
     if targets:
         pairs = [pair for name in targets for pair in zip(sources[name], targets[name], strict=True)]
-        launches.append(repack.pack_launch(pairs, sms, awaits))
+        launches.append(repack.pack_launch(pairs, device, sms))
     (a,), bs = (sources | targets).values()
     operands = operands._replace(a=a, bs=bs)
 

@@ -40,7 +40,7 @@ class Call(NamedTuple):
     activation: str | Gated | None
     shape: tuple[int, ...]
     dtype: torch.dtype
-    tf32: bool
+    tf32: bool = False
 
 
 class _Axis(NamedTuple):
@@ -95,8 +95,8 @@ def describe(call: Call, elastic: bool = False) -> Operands:
         Storage("row" if bs[0].transposed else "column", all(part.aligned for part in bs), bs[0].pitch_alignment),
         Storage("column" if out.transposed else "row", all(each.storable for each in outputs), out.pitch_alignment),
     )
-    count = outer.size * inner.size
-    problem = Problem(rows.size, n, k, count, call.a.dtype, call.dtype, *storages, epilogue, call.tf32)
+    count, repeats = outer.size * inner.size, math.prod(loop.size for loop in loops)
+    problem = Problem(rows.size, n, k, count, call.a.dtype, call.dtype, *storages, epilogue, call.tf32, repeats)
     return Operands(problem, a, bs, biases, c, outputs, loops)
 
 

@@ -18,6 +18,7 @@ from tilewright.plan import Plan, Request
 from tilewright.planning.tiles import output_width
 from tilewright.problem import Problem, Storage, round_up
 from tilewright.runtime.compiler import Variant, compile_variant, variant_of
+from tilewright.runtime.launch import Recipe
 
 _WORKER = "import sys; sys.path[:0] = sys.argv[1:]; from tilewright.backends.precompile import _serve; _serve()"
 
@@ -37,10 +38,14 @@ def precompile(plans: Iterable[Plan]) -> None:
 
 
 def variants_of(plan: Plan) -> list[Variant]:
-    """The kernels that `plan` launches on the most ordinary tensors that fit its problem."""
+    assert plan.device
+    return [variant_of(launch, plan.device) for launch in example_recipe(plan).launches]
+
+
+def example_recipe(plan: Plan, sms: int | None = None) -> Recipe:
+    """What `plan` launches on the most ordinary tensors that fit its problem."""
     assert plan.problem and plan.device, "only a plan from tw.explain knows its problem and its device"
-    recipe = lower(describe(_example_call(plan.problem)), plan, plan.device, Request())
-    return [variant_of(launch, plan.device) for launch in recipe.launches]
+    return lower(describe(_example_call(plan.problem)), plan, plan.device, Request(sms))
 
 
 def _example_call(problem: Problem) -> Call:

@@ -10,14 +10,14 @@ from tilewright.backends.scratch import Scratch
 from tilewright.backends.views import CACHE_LINE, View
 from tilewright.kernels.arguments import Matrix, PackJob
 from tilewright.kernels.pack import VECTOR_BYTES, pack_operands
-from tilewright.problem import ceil_div, round_up
+from tilewright.problem import Device, ceil_div, round_up
 from tilewright.runtime.launch import TMA_ALIGNMENT, Constant, Integer, Launch
 
 _GRAIN = 64  # vectors
-_WARPS = 32
+_THREADS = 1024
 
 
-def packed(view: View, scratch: Scratch) -> View:
+def place_copy(view: View, scratch: Scratch) -> View:
     """Where the copy of `view` goes. Long runs start on cache lines, which TMA reads fastest."""
     runs, size = view.in_memory_order(), view.base.dtype.itemsize
     run_bytes = runs.cols * size
@@ -30,7 +30,7 @@ def packed(view: View, scratch: Scratch) -> View:
     return View(base, view.batch, batch_strides, view.rows, view.cols, *strides)
 
 
-def pack_launch(pairs: Sequence[tuple[View, View]], sms: int, awaits: bool) -> Launch:
+def pack_launch(pairs: Sequence[tuple[View, View]], device: Device, sms: int) -> Launch:
     """Copy each source to its target, on a share of the SMs that follows its size."""
     sizes = [_pitch(*pair) * pair[0].in_memory_order().rows * math.prod(pair[0].distinct_batch) for pair in pairs]
     # Each copy may round its CTAs up by one.
@@ -38,7 +38,10 @@ def pack_launch(pairs: Sequence[tuple[View, View]], sms: int, awaits: bool) -> L
     ends = list(accumulate((ceil_div(size, stretch) for size in sizes), initial=0))
     jobs = tuple(_job(*pair, min(first, sms - 1), stretch) for pair, first in zip(pairs, ends, strict=False))
     return Launch(
-        pack_operands, min(ends[-1], sms), (jobs, Constant(len(jobs)), Constant(awaits)), {"num_warps": _WARPS}
+        pack_operands,
+        min(ends[-1], sms),
+        (jobs, Constant(len(jobs)), Constant(device.has_dependent_launch)),
+        {"num_warps": _THREADS // device.warp_size},
     )
 
 

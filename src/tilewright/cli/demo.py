@@ -16,9 +16,9 @@ from tilewright.cli.checks import check_products, enter_platform
 from tilewright.cli.tables import Column, case_column, print_columns
 
 MINIATURES: tuple[tuple[Case, dict[str, Any]], ...] = (
-    (Case(275, 512, 512, title="attention out, Stream-K on 5 SMs"), {"schedule": "stream_k", "sms": 5}),
+    (Case(275, 512, 512, title="attention out"), {"schedule": "stream_k", "sms": 5}),
     (Case(128, 896, 256, activation="swiglu", title="gate and up"), {}),
-    (Case(4, 256, 1792, title="down, decoding, split along K"), {"schedule": "split_k"}),
+    (Case(4, 256, 1792, title="down, decoding"), {"schedule": "split_k"}),
     (Case(128, 384, 96, layout="row-row", bias=True, activation="gelu_tanh", title="MLP"), {}),
     (Case(64, 1571, 96, title="head with an odd vocabulary"), {}),
 )
@@ -45,7 +45,7 @@ def demo() -> None:
 
 
 def _print_predictions(console: Console) -> None:
-    console.print("\nOn an H100 the planner would choose as follows. The times are predictions, not measurements.\n")
+    console.print("\nOn an H100, backend='hopper' would run as follows. The times are predictions, not measurements.\n")
     plans = [ours(case, "hopper").plan("h100") for case in MODELS]
     times = Column("predicted\nus", [f"{plan.predicted_us:.1f}" for plan in plans])
     print_columns(

@@ -20,13 +20,13 @@ def pack_matrix(job):
     vectors = job.source.rows.to(tl.int64) * job.pitch
     if job.batches is not None:
         vectors *= job.batches
-    begin = (tl.program_id(0) - job.first_cta) * job.stretch
+    begin = (tl.program_id(0) - job.first_cta).to(tl.int64) * job.stretch
     end = tl.where(begin < 0, begin, tl.minimum(begin + job.stretch, vectors))
     for first in range(begin, end, VECTORS_AT_ONCE):
         ahead = tl.arange(0, VECTORS_AT_ONCE)[:, None]
         elements = tl.arange(0, ELEMENTS)[None, :]
         along = (first % job.pitch).to(tl.uint32) + ahead.to(tl.uint32)
-        rows = first // job.pitch + along // job.pitch.to(tl.uint32)
+        rows = first // job.pitch + (along // job.pitch.to(tl.uint32)).to(tl.int64)
         col = (along % job.pitch.to(tl.uint32)).to(tl.int32) * ELEMENTS
         zero = tl.cast(0, tl.int32)
         if job.batches is None:

@@ -166,23 +166,29 @@ def _check_request(options: Options, device: torch.device) -> Request:
             raise ValueError(
                 f"backend={backend!r} contradicts schedule, a plan for {schedule.backend!r}; leave backend unset"
             )
-        runner, splits_k = schedule.backend, schedule.schedule == "split_k"
+        splits_k = schedule.schedule == "split_k"
     else:
         _check_choice("schedule", schedule, SCHEDULES, ", or a plan from tw.explain")
         if backend == "torch" and schedule != "auto":
             raise ValueError(f"backend='torch' cannot run schedule={schedule!r}; leave one of them unset")
-        runner, splits_k = backend, schedule == "split_k"
+        splits_k = schedule == "split_k"
 
     if splits_k and batch_invariant:
         raise ValueError(
             "schedule='split_k' adds partial sums, which batch_invariant=True forbids; use 'auto' or 'stream_k'"
         )
-    if runner == "torch" and device.type not in ("cpu", "meta"):
-        if sms is not None:
-            raise ValueError(f"backend='torch' cannot keep to sms={sms} on a GPU; leave one of them unset")
-        if batch_invariant:
+    request = Request(sms, schedule, batch_invariant, backend)
+    if device.type not in ("cpu", "meta"):
+        check_request_on_gpu(request)
+    return request
+
+
+def check_request_on_gpu(request: Request) -> None:
+    if request.named_backend == "torch":
+        if request.sms is not None:
+            raise ValueError(f"backend='torch' cannot keep to sms={request.sms} on a GPU; leave one of them unset")
+        if request.batch_invariant:
             raise ValueError("backend='torch' cannot keep to batch_invariant=True on a GPU; leave one of them unset")
-    return Request(sms, schedule, batch_invariant, backend)
 
 
 def _product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ After that it costs one dictionary look-up, one allocation and the launch.
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ import torch
 from torch import Tensor
 
 from tilewright.backends import torch_backend
-from tilewright.backends.operands import Call, describe
+from tilewright.backends.operands import Call, Operands, describe
 from tilewright.ops.aliasing import check_aliasing
-from tilewright.ops.checks import Checked, Options, check_matmul
+from tilewright.ops.checks import Checked, Options, check_matmul, check_request_on_gpu
 from tilewright.plan import Plan, Request
 from tilewright.planning import planner, reasons
 from tilewright.planning.devices import named_device
@@ -72,7 +73,7 @@ def run(
         raise
     if prepared is None:
         checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
-        prepared = _prepare(a, b, bias, c, out, preact_out, alpha, beta, checked, elastic=rows > 0)
+        prepared = _prepare(call_of((a, b, bias, c, out, preact_out), alpha, beta, checked), checked, elastic=rows > 0)
         if len(_cache.prepared) >= _MOST_FORMS:
             del _cache.prepared[next(iter(_cache.prepared))]
         _cache.prepared[form] = prepared
@@ -97,24 +98,20 @@ def run(
     return out
 
 
-def plan_for(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    c: Tensor | None,
-    out: Tensor | None,
-    preact_out: Tensor | None,
-    alpha: float,
-    beta: float,
-    options: Options,
-    device: str | Device | torch.device | None,
-) -> Plan:
-    checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
-    place = _place(device, a)
+def call_of(tensors: tuple[Any, ...], alpha: float, beta: float, checked: Checked) -> Call:
+    a, b, bias, c, out, preact_out = tensors
+    addend = None if beta == 0 else c
+    return Call(a, b, bias, addend, out, preact_out, alpha != 1, checked.activation, checked.shape, checked.dtype)
+
+
+def plan_for(call: Call, request: Request, device: str | Device | torch.device | None) -> Plan:
+    place = _place(device, call.a)
     card = place if isinstance(place, Device) else device_of(place)
-    request = checked.request if isinstance(place, Device) else _runnable(checked.request, place)
-    problem = describe(_call(a, b, bias, c, out, preact_out, alpha, beta, checked, card)).problem
-    return reasons.explain(problem, card, request)
+    if card.is_gpu:
+        check_request_on_gpu(request)
+    if not isinstance(place, Device):
+        request = _runnable(request, place)
+    return reasons.explain(_operands(call, card).problem, card, request)
 
 
 def forget() -> None:
@@ -144,20 +141,10 @@ def _allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _prepare(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    c: Tensor | None,
-    out: Tensor | None,
-    preact_out: Tensor | None,
-    alpha: float,
-    beta: float,
-    checked: Checked,
-    elastic: bool,
-) -> _Prepared:
-    device, request = device_of(a.device), _runnable(checked.request, a.device)
-    operands = describe(_call(a, b, bias, c, out, preact_out, alpha, beta, checked, device), elastic)
+def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
+    place = call.a.device
+    device, request = device_of(place), _runnable(checked.request, place)
+    operands = _operands(call, device, elastic)
     plan = planner.choose(operands.problem, device, request)
     if plan.backend == "torch":
         return _Prepared(checked, None, 0)
@@ -165,29 +152,17 @@ def _prepare(
     from tilewright.backends.engine import lower
     from tilewright.runtime.program import Program
 
-    return _Prepared(checked, Program(lower(operands, plan, device, request), device, a.device), operands.problem.m)
+    return _Prepared(checked, Program(lower(operands, plan, device, request), device, place), operands.problem.m)
 
 
-def _call(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    c: Tensor | None,
-    out: Tensor | None,
-    preact_out: Tensor | None,
-    alpha: float,
-    beta: float,
-    checked: Checked,
-    device: Device,
-) -> Call:
-    tf32 = a.dtype is torch.float32 and device.has_tf32 and _allows_tf32()
-    addend = None if beta == 0 else c
-    return Call(a, b, bias, addend, out, preact_out, alpha != 1, checked.activation, checked.shape, checked.dtype, tf32)
+def _operands(call: Call, device: Device, elastic: bool = False) -> Operands:
+    tf32 = call.a.dtype is torch.float32 and device.has_tf32 and _allows_tf32()
+    return describe(call._replace(tf32=tf32), elastic)
 
 
 def _runnable(request: Request, place: torch.device) -> Request:
     """Where our kernels cannot run, `auto` means torch, unless the call asks for what only they can do."""
-    named = request.schedule.backend if isinstance(request.schedule, Plan) else request.backend
+    named = request.named_backend
     if named == "torch" or (named == "auto" and place.type != "cuda"):
         return request
     obstacle = obstacle_to_kernels(place)
@@ -205,10 +180,12 @@ def _place(device: object, a: Tensor) -> Device | torch.device:
             raise ValueError("device=None leaves no card to plan meta tensors for; name one, such as device='h100'")
         device = "cuda"
     if isinstance(device, str):
-        device = torch.device(device) if device.split(":")[0] in ("cpu", "cuda") else named_device(device)
+        device = torch.device(device) if re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", device) else named_device(device)
     if isinstance(device, torch.device) and device.type == "cuda":
         if not torch.cuda.is_available():
             raise ValueError(f"device='{device}' needs a GPU and there is none; name a card, such as device='h100'")
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"device='{device}' does not exist; use an index below {torch.cuda.device_count()}")
         return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
     if device is None or isinstance(device, (Device, torch.device)):
         return device or a.device

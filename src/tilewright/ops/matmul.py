@@ -10,7 +10,7 @@ from torch._C import _is_any_autocast_enabled
 
 from tilewright.ops import eager, traced
 from tilewright.ops.bypass import needs_dispatcher
-from tilewright.ops.checks import Options
+from tilewright.ops.checks import Options, check_matmul
 from tilewright.plan import Plan
 from tilewright.problem import INPUT_DTYPES, Device, Gated
 
@@ -150,7 +150,9 @@ def explain(
     if out is None and _is_any_autocast_enabled():
         a, b, bias = _autocast(a), _autocast(b), _autocast(bias)
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
-    return eager.plan_for(a, b, bias, c, out, preact_out, alpha, beta, options, device)
+    checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
+    preact = traced.second_output((a, b, bias, c), preact_out, checked)
+    return eager.plan_for(eager.call_of((a, b, bias, c, out, preact), alpha, beta, checked), checked.request, device)
 
 
 def _autocast(argument: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -45,6 +47,14 @@ def run(
     if a.dim() == 1 or b.dim() == 1:
         result = result.view(checked.shape)
     return result if out is None else out.copy_(result)
+
+
+def second_output(inputs: tuple[Any, ...], preact_out: Tensor | None, checked: Checked) -> Tensor | None:
+    """Where the kernel would write the pre-activation, which autograd may want too; a meta tensor for a new one."""
+    if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)):
+        return preact_out
+    dtype = _preact_dtype(inputs[0], preact_out, checked, differentiable=True)
+    return None if dtype is None else torch.empty(checked.preact_shape, dtype=dtype, device="meta")
 
 
 def _check_derivatives(

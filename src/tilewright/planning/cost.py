@@ -19,8 +19,8 @@ _FMA_SLOWDOWN = 20
 _ACTIVATION_PER_AREA = {None: 0.0, "relu": 0.2, "silu": 2.0, "gelu": 2.5, "gelu_tanh": 2.5}
 
 
-def predict(problem: Problem, device: Device, shape: Shape, work: Work, using: Coefficients | None = None) -> float:
-    costs = using or (coefficients.HOPPER if shape.backend == "hopper" else coefficients.PORTABLE)
+def predict(problem: Problem, device: Device, shape: Shape, work: Work) -> float:
+    costs = coefficients.HOPPER if shape.backend == "hopper" else coefficients.PORTABLE
     tile = shape.tile
     area = tile.m * tile.n / _AREA
     stored = area * output_width(problem, tile.n) / tile.n * sum(output_sizes(problem)) / 2
@@ -37,7 +37,7 @@ def predict(problem: Problem, device: Device, shape: Shape, work: Work, using: C
     l2, dram = _memory_times(problem, device, work, costs, step_bytes)
     filled = _filled_megabytes(problem, shape)
     l2 += filled * costs.fill_l2_per_mb
-    return (
+    return problem.repeats * (
         costs.launch
         + costs.crowding * (2 * work.ctas > device.sms)
         + _smooth_max(sm, l2, dram, storers, filled * costs.fill_per_mb)
@@ -54,7 +54,7 @@ def predict_torch(problem: Problem, device: Device) -> float:
     flops = 2 * problem.batch * problem.m * problem.n * problem.k * _slowdown(problem)
     multiply, dram = flops / device.tflops / 1e6, (read + written) / device.bandwidth_gb_s / 1e3
     costs = coefficients.TORCH
-    ideal = _smooth_max(multiply * costs.multiply, dram * costs.dram)
+    ideal = problem.repeats * _smooth_max(multiply * costs.multiply, dram * costs.dram)
     return costs.launch + ideal + costs.ramp * ideal / (ideal + costs.ramp_time)
 
 
@@ -96,7 +96,7 @@ def _activation_cost(problem: Problem) -> float:
 
 
 def _filled_megabytes(problem: Problem, shape: Shape) -> float:
-    """The zeros that TMA fills in for rows past the edge. They are no cheaper than loads, and all CTAs queue for them."""
+    """The zeros that TMA fills in for rows past the edge. They cost more than loads, as all CTAs queue for them."""
     tile = shape.tile
     rows = -problem.m % tile.m * ceil_div(problem.n, tile.n) + -problem.n % tile.n * ceil_div(problem.m, tile.m)
     return problem.batch * rows * problem.k * problem.dtype.itemsize / 1e6

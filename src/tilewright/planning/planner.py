@@ -11,14 +11,14 @@ from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import cost, hopper, portable
 from tilewright.planning.tiles import Shape, repacked_bytes, straddling_operands, unaligned_operands
 from tilewright.planning.work import Work, count_tiles, divide, divide_problem, row_capacity
-from tilewright.problem import SCHEDULES, Device, Epilogue, Problem, ceil_div
+from tilewright.problem import BACKENDS, SCHEDULES, Device, Epilogue, Problem, ceil_div
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
-_MOST_SPLITS = 32
-_TORCH_ADVANTAGE = 0.95
+_MOST_STAGES = 16
+TORCH_ADVANTAGE = 0.95
 _MOST_SCRATCH_BYTES = 31 * 2**20
-EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
+_EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
 
 class Candidate(NamedTuple):
@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
     @property
     def rank(self) -> float:
         """The lowest wins. Within the model's error, torch is the safer choice."""
-        return self.predicted_us * (_TORCH_ADVANTAGE if self.shape is None else 1)
+        return self.predicted_us * (TORCH_ADVANTAGE if self.shape is None else 1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -40,7 +40,10 @@ def _cheapest(problem: Problem, device: Device, request: Request) -> Plan:
 
 
 def choose(problem: Problem, device: Device, request: Request) -> Plan:
-    return _cheapest(problem._replace(m=row_capacity(problem.m)), device, request)
+    try:
+        return _cheapest(problem._replace(m=row_capacity(problem.m)), device, request)
+    except ValueError as error:
+        raise ValueError(f"{problem}: {error}") from None
 
 
 def budget(device: Device, request: Request) -> int:
@@ -49,10 +52,15 @@ def budget(device: Device, request: Request) -> int:
 
 def kernel_backend(problem: Problem, device: Device, request: Request) -> str | None:
     """The kernel family that would run; None if only torch would. It never depends on M."""
-    named = request.schedule.backend if isinstance(request.schedule, Plan) else request.backend
+    named = request.named_backend
+    if named not in BACKENDS:
+        raise ValueError(f"schedule=<a plan for {named!r}> names no backend; take one from tw.explain")
     if named == "hopper" and device.capability != 90:
         raise ValueError(f"backend='hopper' needs an sm_90 GPU such as an H100, not {device.name}; use backend='auto'")
     if named == "auto" and device.is_gpu:
+        # Triton leaves the tensor cores of older cards unused.
+        if 0 < device.capability < 80 and request == Request():
+            return None
         return "hopper" if device.capability == 90 and problem.dtype.itemsize == 2 else "triton"
     return named if named in _FAMILIES else None
 
@@ -71,7 +79,7 @@ def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str
     if problem.dtype.itemsize == 2 and (
         unaligned_operands(problem) or not problem.out.aligned or math.gcd(8, *runs) < 8
     ):
-        return "on unaligned matrices it is slower, and may add partial sums in 16 bits"
+        return "on unaligned matrices it may add partial sums in 16 bits"
     return None
 
 
@@ -94,9 +102,11 @@ def candidates(problem: Problem, device: Device, request: Request) -> list[Candi
         # A named schedule is run for real wherever some tile allows it.
         if request.schedule in ("split_k", "stream_k"):
             found = [each for each in found if each.work and each.work.shared] or found
+    if not found:
+        raise ValueError(f"no tile of backend={backend!r} fits on {device.name}; use backend='torch'")
     found = [each for each in found if each.work and each.work.whole + each.work.shared <= _MAX_TILES]
     if not found:
-        raise ValueError(f"the product {problem} has more than 2**30 tiles; split the call")
+        raise ValueError("the product has more than 2**30 tiles; split the call")
     if obstacle_to_torch(problem, device, request) is None:
         found.append(Candidate(cost.predict_torch(problem, device)))
     return found
@@ -141,9 +151,9 @@ def _divisions(problem: Problem, tile: Tile, sms: int, request: Request) -> Iter
         counts = [sms, sms // 16 * 16, *(tiles * each for each in (2, 3, 4, 6))]
         options += [("stream_k", ctas, 1) for ctas in counts if 0 < ctas <= sms]
     if request.schedule in ("auto", "split_k"):
-        filling = min(sms // (tiles % sms or sms), _MOST_SPLITS)
+        filling = sms // (tiles % sms or sms)
         fewest = 2 if request.schedule == "split_k" else 1
-        options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2)]
+        options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2, filling // 4)]
     found = {divide(schedule, tiles, steps, ctas, splits): schedule for schedule, ctas, splits in options}
     for work, schedule in found.items():
         if work.shared and not (request.batch_invariant and work.adds_partials):
@@ -159,34 +169,40 @@ def _within_scratch(problem: Problem, shape: Shape, work: Work) -> bool:
 
 def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> Candidate:
     """The plan's choices, with the counts cut down to what this problem and this budget have."""
-    if plan.tile is None or plan.schedule not in SCHEDULES[1:] or min(plan.ctas, plan.splits, plan.band) < 1:
+    if not plan.tile or plan.schedule not in SCHEDULES[1:] or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan; take one from tw.explain")
+    shape = shape_of(plan)
+    work = divide_problem(problem, shape.tile, plan.schedule, min(plan.ctas, budget(device, request)), plan.splits)
     # Only the smaller kernels have the registers to read an unaligned operand in place.
-    repack = tuple(name for name in unaligned_operands(problem) if name in plan.repack or plan.warps > 4)
-    repack = repack or tuple(name for name in straddling_operands(problem) if name in plan.repack)
-    rows, _ = count_tiles(problem, Tile(*plan.tile))
-    shape = shape_of(plan)._replace(repack=repack, band=min(plan.band, rows))
-    fault = _FAMILIES[plan.backend].resources(problem, device, shape, request.batch_invariant)
-    if not isinstance(fault, str):
-        work = divide_problem(problem, shape.tile, plan.schedule, min(plan.ctas, budget(device, request)), plan.splits)
-        if request.batch_invariant and work.adds_partials:
-            fault = "it adds partial sums, which batch_invariant=True forbids"
-        elif 4 * work.slots * shape.tile.m * shape.tile.n >= 2**31:
-            fault = "its partial sums would pass 2 GiB"
-        else:
-            return Candidate(cost.predict(problem, device, shape, work), shape, plan.schedule, work)
-    raise ValueError(
-        f"schedule={plan.summary!r} cannot run {problem}: {fault}; take a plan from tw.explain for this call"
-    )
+    needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or plan.warps > 4)
+    wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)
+    shape = shape._replace(repack=needed or wanted, band=min(plan.band, count_tiles(problem, shape.tile)[0]))
+    if not _within_scratch(problem, shape, work):
+        shape = shape._replace(repack=needed)
+
+    fault = None
+    if request.batch_invariant and work.adds_partials:
+        fault = "it adds partial sums, which batch_invariant=True forbids"
+    elif 4 * work.slots * shape.tile.m * shape.tile.n > _MOST_SCRATCH_BYTES:
+        fault = "its partial sums would need over 32 MiB"
+    else:
+        # A heavier epilogue may leave room for fewer stages, which changes no bits.
+        for stages in range(max(min(plan.stages, _MOST_STAGES), 2), 1, -1):
+            shape = shape._replace(stages=stages)
+            needs = _FAMILIES[plan.backend].resources(problem, device, shape, request.batch_invariant)
+            if not isinstance(needs, str):
+                return Candidate(cost.predict(problem, device, shape, work), shape, plan.schedule, work)
+            fault = needs
+    raise ValueError(f"schedule={plan.summary!r} cannot run: {fault}; take a plan from tw.explain for this call")
 
 
 def _epilogue_only(problem: Problem, device: Device, backend: str, sms: int) -> Candidate:
     """With K = 0 there is nothing to multiply, and with an empty output nothing to launch."""
-    rows, cols = count_tiles(problem, EPILOGUE_ONLY_TILE)
+    rows, cols = count_tiles(problem, _EPILOGUE_ONLY_TILE)
     tiles = problem.batch * rows * cols
     work = Work(min(sms, tiles), tiles, 0, 0, 0)
     predicted_us = cost.predict_torch(problem, device) if tiles else 0.0
-    return Candidate(predicted_us, Shape(backend, EPILOGUE_ONLY_TILE, 0, 0), "data_parallel", work)
+    return Candidate(predicted_us, Shape(backend, _EPILOGUE_ONLY_TILE, 0, 0), "data_parallel", work)
 
 
 def _band(problem: Problem, tile: Tile, ctas: int) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from tilewright.plan import Tile
 from tilewright.planning.tiles import (
     Shape,
@@ -14,15 +16,13 @@ from tilewright.planning.tiles import (
     panel_widths,
     unaligned_operands,
 )
-from tilewright.problem import Device, Problem
+from tilewright.problem import Device, Epilogue, Gated, Problem
 
 # Rows, columns, bytes of K in a step, and warps. Each may be compiled with and without partial tiles.
 _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))
 _FMA_TILES = ((128, 128, 64, 8), (64, 64, 64, 4), (16, 64, 128, 4))
-# The instruction, and with it the order of the sum, may change with the tile. So batch invariance keeps to one.
-_INVARIANT_TILE = 1
 _MOST_STAGES = 4
-_THREAD_LOADED_ROWS = 64
+_THREAD_LOADED_AREA = 64 * 64
 
 
 class Resources(NamedTuple):
@@ -36,17 +36,27 @@ def has_tma(device: Device) -> bool:
 
 def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[Shape]:
     """The kernels that the planner chooses among."""
-    size = problem.dtype.itemsize
-    menu = _FMA_TILES if size == 4 and not problem.tf32 else _TILES
-    unaligned = unaligned_operands(problem)
-    for m, n, k_bytes, warps in [menu[_INVARIANT_TILE]] if batch_invariant else menu:
-        for repack in (unaligned, ()) if unaligned and m <= _THREAD_LOADED_ROWS else (unaligned,):
+    only = _invariant_tile(problem, device) if batch_invariant else None
+    return (shape for shape in _fitting_shapes(problem, device) if only in (None, shape.tile))
+
+
+def _fitting_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
+    size, unaligned = problem.dtype.itemsize, unaligned_operands(problem)
+    for m, n, k_bytes, warps in _FMA_TILES if size == 4 and not problem.tf32 else _TILES:
+        tile, heavy = Tile(m, n, k_bytes // size), m * n // (32 * warps) > 64
+        for repack in (unaligned, ()) if unaligned and m * n <= _THREAD_LOADED_AREA else (unaligned,):
             for stages in range(_MOST_STAGES, 1, -1):
-                tile = Tile(m, n, k_bytes // size)
-                shape = Shape("triton", tile, warps, stages, repack=repack, whole_tiles_only=m * n // (32 * warps) > 64)
-                if isinstance(resources(problem, device, shape, batch_invariant), Resources):
+                shape = Shape("triton", tile, warps, stages, repack=repack, whole_tiles_only=heavy)
+                if isinstance(resources(problem, device, shape, batch_invariant=False), Resources):
                     yield shape
                     break
+
+
+def _invariant_tile(problem: Problem, device: Device) -> Tile:
+    """The instruction, and so the order of the sum, may change with the tile. This one fits under any epilogue."""
+    heaviest = Epilogue(activation=Gated(), preact=torch.float32)
+    worst = Problem(0, 0, 0, 1, problem.dtype, torch.float32, epilogue=heaviest, tf32=problem.tf32)
+    return next(shape.tile for shape in _fitting_shapes(worst, device) if not shape.whole_tiles_only)
 
 
 def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Resources | str:
@@ -60,9 +70,12 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     needs_pointers = not (has_tma(device) and problem.out.aligned) or loaded_by_threads(problem, shape)
     if tile.m * tile.n // (32 * shape.warps) > (64 if needs_pointers else 128):
         return "its accumulators do not fit in the registers"
-    slice_n = min(64, output_width(problem, tile.n), *panels)
-    # The compiler decides what it keeps in shared memory; this is an upper bound, which the offline tests check.
-    epilogue_bytes = tile.m * slice_n * (2 * sum(output_sizes(problem)) if has_tma(device) else 0)
-    if shape.stages * (tile.m + tile.n) * tile.k * size + epilogue_bytes + 1024 > device.shared_bytes:
+    if batch_invariant and tile != (invariant := _invariant_tile(problem, device)):
+        return f"batch_invariant=True keeps to the tile {invariant}"
+    out_bytes = sum(output_sizes(problem))
+    slice_n = min(64 if out_bytes <= 4 else 32 if out_bytes <= 8 else 16, output_width(problem, tile.n), *panels)
+    # The compiler decides what it keeps in shared memory. This is an upper bound, which the offline tests check.
+    buffers, staging = (shape.stages, 2 * tile.m * slice_n * out_bytes) if has_tma(device) else (shape.stages - 1, 0)
+    if buffers * (tile.m + tile.n) * tile.k * size + staging + 1024 > device.shared_bytes:
         return f"its {shape.stages} stages do not fit in shared memory"
     return Resources(panels, slice_n)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from tilewright.plan import Plan, Request
+from tilewright.plan import Plan, Request, counted
 from tilewright.planning import planner
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape, loaded_by_threads, unaligned_operands
@@ -17,6 +17,7 @@ _RUNNERS_UP = 4
 
 def explain(problem: Problem, device: Device, request: Request) -> Plan:
     """The plan that `planner.choose` gives, with its reasons and its runners-up."""
+    planner.choose(problem, device, request)  # raises as the call would
     planned = problem._replace(m=row_capacity(problem.m))
     ranked = sorted(planner.candidates(planned, device, request), key=lambda each: each.rank)
     plans = [planner.to_plan(each, planned) for each in ranked[: 1 + _RUNNERS_UP]]
@@ -29,7 +30,10 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
     _, shape, _, work = ranked[0]
     if shape is None or work is None:
         if len(ranked) > 1:
-            yield "this is a plain, aligned product, and no kernel of ours is predicted to be clearly faster than torch"
+            margin = 1 - planner.TORCH_ADVANTAGE
+            yield f"a plain, aligned product goes to torch unless a kernel of ours is predicted {margin:.0%} faster"
+            yield f"the best of ours is {planner.to_plan(ranked[1], problem).summary}"
+            yield from _about_kernel(problem, device, request, ranked[1])
         else:
             yield "the call names torch" if request.backend == "torch" else f"torch serves tensors on {device.name}"
         return
@@ -40,13 +44,21 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
         yield "the call pins this plan"
     elif request.schedule in ("split_k", "stream_k") and not work.shared:
         yield f"{request.schedule} has no tile that it could cut here, so every tile stays whole"
-    yield from _about_tiles(problem, shape, work, planner.budget(device, request))
-    yield from _about_schedule(work)
-    yield from _about_alignment(problem, shape)
+    yield from _about_kernel(problem, device, request, ranked[0])
     if request.backend == "auto" and request.schedule == "auto":
         obstacle = planner.obstacle_to_torch(problem, device, request)
         torch_us = next((each.predicted_us for each in ranked if each.shape is None), None)
         yield f"torch is ruled out: {obstacle}" if obstacle else f"torch is predicted to take {torch_us:.1f} us"
+
+
+def _about_kernel(problem: Problem, device: Device, request: Request, candidate: Candidate) -> Iterator[str]:
+    _, shape, _, work = candidate
+    if shape and work and work.steps:
+        yield from _about_tiles(problem, shape, work, planner.budget(device, request))
+        yield from _about_schedule(work)
+        yield from _about_alignment(problem, shape)
+    if problem.repeats > 1:
+        yield f"the batch dimensions do not merge into two, so all this is launched {problem.repeats} times"
 
 
 def _about_tiles(problem: Problem, shape: Shape, work: Work, sms: int) -> Iterator[str]:
@@ -54,19 +66,20 @@ def _about_tiles(problem: Problem, shape: Shape, work: Work, sms: int) -> Iterat
     rows, cols = count_tiles(problem, tile)
     tiles = work.whole + work.shared
     padding = 1 - problem.m * problem.n / (rows * tile.m * cols * tile.n)
-    yield (
-        f"{tiles} tiles of {work.steps} K steps make {tiles / sms:.2f} waves on {sms} SMs; whole tiles would keep "
-        f"{tiles / (ceil_div(tiles, sms) * sms):.0%} of them busy, and {padding:.0%} of the tiles' area is padding"
-    )
+    waves = f"{counted(tiles, 'tile')} of {counted(work.steps, 'K step')} make {tiles / sms:.2f} waves"
+    busy = tiles / (ceil_div(tiles, sms) * sms)
+    yield f"{waves}; kept whole, they would use {busy:.0%} of {counted(sms, 'SM')}; {padding:.0%} of them is padding"
     if shape.swapped:
         yield "A and B are swapped, so that the few rows of A take the tensor cores' fine-grained side"
 
 
 def _about_schedule(work: Work) -> Iterator[str]:
     if work.splits:
-        yield f"{work.shared} tiles are cut into {work.splits} slices each, which a second kernel sums in order"
+        yield f"split-K cuts {counted(work.shared, 'tile')} into {work.splits} slices each; a second kernel sums them"
     elif work.shared:
-        sharing = f"{work.shared} tiles are shared out at {work.shared * work.steps / work.ctas:.1f} steps a CTA"
+        sharing = (
+            f"Stream-K shares {counted(work.shared, 'tile')} at {work.shared * work.steps / work.ctas:.1f} steps a CTA"
+        )
         if work.adds_partials:
             yield f"{sharing}; each tile's last CTA adds the others' parts in order"
         else:

@@ -22,7 +22,7 @@ class Variant:
 
     kernel: Any = field(compare=False)  # hashing it would parse its source
     name: str
-    arch: str
+    target: GPUTarget
     types: tuple[Any, ...]
     constants: tuple[tuple[tuple[int, ...], Any], ...]
     divisors: tuple[tuple[tuple[int, ...], int], ...]
@@ -60,7 +60,7 @@ def variant_of(launch: Launch, device: Device) -> Variant:
             divisors.append((path, leaf.multiple_of))
     types = map_leaves(functools.partial(_type_of, triton_versions.is_gluon(launch.kernel)), launch.arguments)
     name, options = f"{launch.kernel.fn.__module__}.{launch.kernel.__name__}", tuple(launch.options.items())
-    return Variant(launch.kernel, name, device.arch, types, tuple(constants), tuple(divisors), options)
+    return Variant(launch.kernel, name, _target(device), types, tuple(constants), tuple(divisors), options)
 
 
 def compile_variant(variant: Variant) -> Any:
@@ -77,13 +77,12 @@ def _compile(variant: Variant) -> Any:
     source = triton_versions.kernel_source(variant.kernel, signature, dict(variant.constants), hints)
     # Without contraction, an element's bits do not depend on which kernel finished it.
     options = {"enable_fp_fusion": False, **dict(variant.options)}
-    return triton.compile(source, target=_target(variant.arch), options=options)
+    return triton.compile(source, target=variant.target, options=options)
 
 
-def _target(arch: str) -> GPUTarget:
-    if arch.startswith("sm_"):
-        return GPUTarget("cuda", int(arch[3:]), 32)
-    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+def _target(device: Device) -> GPUTarget:
+    backend, arch = ("cuda", device.capability) if device.capability else ("hip", device.arch)
+    return GPUTarget(backend, arch, device.warp_size)
 
 
 def _type_of(gluon: bool, leaf: Any) -> str:
