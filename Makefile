@@ -30,7 +30,8 @@ ifeq ($(shell uname -s),Linux)
 	PYTHONPATH="$(NEWEST_TRITON)" $(PYTEST) -n $(JOBS) -m "not gpu" -k "simulator or offline"
 endif
 
-# Without torch's caching allocator, each tensor is an allocation whose bounds the sanitizer knows.
+# Without torch's caching allocator, each tensor is an allocation whose bounds the sanitizer knows. API errors
+# are not counted, as cuda-bindings probes the driver for entry points that are newer than it.
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("test-gpu needs a GPU; torch finds none")'
 	$(PYTEST) -m gpu
