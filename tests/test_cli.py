@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from tilewright.planning.devices import CATALOG
 
 import tilewright as tw
 from tilewright.bench.environment import has_triton
 from tilewright.bench.suites import MODELS
 from tilewright.cli import checks, main
 from tilewright.cli.selftest import PRODUCTS
+from tilewright.planning.devices import CATALOG
 
 needs_triton = pytest.mark.skipif(not has_triton(), reason="needs Triton")
 

@@ -19,16 +19,8 @@ from tilewright.problem import Device, Problem
 
 # Rows, columns, bytes of K in a step, and the most stages worth having. The lists are short because each entry is a
 # compilation: with the pack and reduce kernels, a sweep of M should stay within twelve.
-_TILES = (
-    (128, 256, 128, 4),
-    (128, 192, 128, 5),
-    (128, 160, 128, 5),
-    (128, 128, 128, 6),
-    (64, 128, 256, 4),
-    (64, 96, 256, 5),
-    (64, 64, 256, 6),
-    (64, 32, 256, 8),
-)
+_TALL_TILES = ((128, 256, 128, 4), (128, 192, 128, 5), (128, 160, 128, 5), (128, 128, 128, 6))
+_TILES = (*_TALL_TILES, (64, 128, 256, 4), (64, 96, 256, 5), (64, 64, 256, 6), (64, 32, 256, 8))
 # An unaligned operand brings the thread-loaded tiles in their place.
 _ALIGNED_TILES = ((128, 64, 256, 4), (64, 192, 128, 6))
 _SWAPPED_TILES = ((16, 64, 256, 8), (16, 128, 256, 6))
@@ -72,7 +64,7 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
             menu += [(entry, True, ()) for entry in _THREAD_LOADED_TILES]
         else:
             menu += [(entry, False, ()) for entry in _ALIGNED_TILES]
-            menu += [(entry, False, (name,)) for name in straddling_operands(problem) for entry in _TILES[:4]]
+            menu += [(entry, False, (name,)) for name in straddling_operands(problem) for entry in _TALL_TILES]
     else:
         menu = [(entry, False, unaligned) for entry in _REGISTER_TILES]
     for (m, n, k_bytes, most_stages), swapped, repack in menu:
