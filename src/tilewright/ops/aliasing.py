@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-_SEARCH_LIMIT = 100_000
+_SEARCH_LIMIT: Any = 100_000  # NumPy takes any count here, but its stubs allow only two
 """The most candidates that the exact test may try. Views made by slicing need a handful."""
 
 
