@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.bench.environment import has_triton
 from tilewright.bench.suites import MODELS
 from tilewright.cli import checks, main
 from tilewright.cli.selftest import PRODUCTS
 from tilewright.planning.devices import CATALOG
+from tilewright.runtime.devices import has_triton
 
 needs_triton = pytest.mark.skipif(not has_triton(), reason="needs Triton")
 

@@ -20,7 +20,7 @@ from tilewright.planning.planner import budget, shape_of
 from tilewright.planning.tiles import output_width
 from tilewright.planning.work import Work, count_tiles, divide_problem
 from tilewright.problem import Device, ceil_div
-from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Recipe
+from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
 
 _KERNELS = {"hopper": hopper.gemm_kernel, "triton": portable.gemm_kernel}
 _FLAGS_PER_SLOT = 2
@@ -39,12 +39,12 @@ def lower(operands: Operands, plan: Plan, device: Device, request: Request) -> R
 
 def _launches(operands: Operands, plan: Plan, device: Device, request: Request, scratch: Scratch) -> list[Launch]:
     problem, shape = operands.problem, shape_of(plan)
-    sms, awaits = budget(device, request), device.has_dependent_launch
+    sms = budget(device, request)
     tiling = Tiling(*count_tiles(problem, shape.tile), plan.band, operands.a.batch[1])
     if problem.k == 0:
         work = Work(plan.ctas, 0, problem.batch * tiling.rows * tiling.cols, 0, 0)
         slots = scratch.reserve(1, torch.float32)
-        return [_reduce_launch(operands, shape.tile, tiling, work, slots, sms, awaits)]
+        return [_reduce_launch(operands, shape.tile, tiling, work, slots, device, sms)]
 
     launches = []
     sources = {"a": (operands.a,), "b": operands.bs}
@@ -64,7 +64,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
         Launch(kernel.function, work.ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
     )
     if work.splits:
-        launches.append(_reduce_launch(operands, shape.tile, tiling, work, slots, sms, awaits))
+        launches.append(_reduce_launch(operands, shape.tile, tiling, work, slots, device, sms))
     return launches
 
 
@@ -111,7 +111,7 @@ def _epilogue(operands: Operands) -> Epilogue:
 
 
 def _reduce_launch(
-    operands: Operands, tile: Tile, tiling: Tiling, work: Work, slots: Any, sms: int, awaits: bool
+    operands: Operands, tile: Tile, tiling: Tiling, work: Work, slots: Pointer, device: Device, sms: int
 ) -> Launch:
     outputs = tuple(Matrix(*view.as_fields()) for view in operands.outputs)
     config = Constant(epilogue_config(operands, tma=False))
@@ -119,4 +119,4 @@ def _reduce_launch(
     arguments = (outputs, _epilogue(operands), tiling, _schedule(work), slots, *extents, config)
     lines = work.shared * tile.m * output_width(operands.problem, tile.n) // LINE.value
     ctas = min(sms, ceil_div(lines, _FEWEST_LINES))
-    return Launch(reduce_splits, ctas, (*arguments, Constant(awaits)), {"num_warps": 16})
+    return Launch(reduce_splits, ctas, (*arguments, Constant(device.has_dependent_launch)), {"num_warps": 16})

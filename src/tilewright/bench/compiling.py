@@ -20,7 +20,7 @@ def compile_ahead(contenders: Iterable[Contender]) -> None:
             plan = contender.plan(torch.device("cuda"))
         except ValueError:
             continue
-        if plan is not None and plan.backend != "torch":
+        if plan is not None:
             plans.append(plan)
     try:
         precompile(plans)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import platform
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -11,6 +11,7 @@ import torch
 
 import tilewright as tw
 from tilewright.bench.timing import copy_bandwidth_gb_s
+from tilewright.runtime.devices import has_triton
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,6 @@ def measure_environment() -> Environment:
         versions={name: str(version) for name, version in versions.items() if version},
         date=datetime.now(timezone.utc).isoformat(timespec="seconds"),
     )
-
-
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
 
 
 def gpu_backends() -> tuple[str, ...]:

@@ -11,10 +11,11 @@ from rich.console import Console
 
 from tilewright.bench.compiling import compile_ahead
 from tilewright.bench.contenders import Tilewright
-from tilewright.bench.environment import gpu_backends, has_triton
+from tilewright.bench.environment import gpu_backends
 from tilewright.bench.runner import recording_failure
 from tilewright.cli import terminal
 from tilewright.cli.tables import Column, case_column, print_columns
+from tilewright.runtime.devices import has_triton
 
 
 class Platform(NamedTuple):

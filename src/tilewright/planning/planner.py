@@ -183,7 +183,7 @@ def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> C
     fault = None
     if request.batch_invariant and work.adds_partials:
         fault = "it adds partial sums, which batch_invariant=True forbids"
-    elif 4 * work.slots * shape.tile.m * shape.tile.n > _MOST_SCRATCH_BYTES:
+    elif not _within_scratch(problem, shape, work):
         fault = "its partial sums would need over 32 MiB"
     else:
         # A heavier epilogue may leave room for fewer stages, which changes no bits.

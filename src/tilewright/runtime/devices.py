@@ -24,7 +24,7 @@ def device_of(place: torch.device) -> Device:
 
 def obstacle_to_kernels(place: torch.device) -> str | None:
     """Why our kernels cannot run on tensors in `place`, with the cure; None if they can."""
-    if not _has_triton():
+    if not has_triton():
         return "Triton is not installed; install it, or use backend='torch'"
     from tilewright.triton_versions import INTERPRETED
 
@@ -39,5 +39,5 @@ def obstacle_to_kernels(place: torch.device) -> str | None:
 
 
 @functools.cache
-def _has_triton() -> bool:
+def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None

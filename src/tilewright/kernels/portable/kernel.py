@@ -1,6 +1,6 @@
 """The portable kernel: one persistent CTA on each SM, all of whose warps do everything.
 
-It has the schedules, panels, partials and epilogue of the Hopper kernel, and takes the same arguments.
+It has the schedules, panels, partials and epilogue of the Hopper kernel.
 """
 
 import triton
