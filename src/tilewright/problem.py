@@ -12,8 +12,11 @@ ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 GATED_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 BACKENDS = ("auto", "hopper", "triton", "torch")
 SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
+GROUPED_SCHEDULES = (*SCHEDULES, "dynamic")
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_DIMENSION = 2**31 - 1
+MAX_GROUPS = 2**16
+MAX_LISTED = 1024
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -86,8 +89,23 @@ class Epilogue(NamedTuple):
         return self.activation if isinstance(self.activation, Gated) else None
 
 
+Cut = Literal["rows", "slabs", "depth"]
+
+
+class Groups(NamedTuple):
+    """How a product is grouped. The sizes lie on the device, so no plan depends on them."""
+
+    cut: Cut
+    """The groups share out M; or each has a slab of M rows, and fills its top; or they share out K."""
+    number: int
+    weights: int
+    """The matrices in `b`: 1 under `depth`."""
+    ragged: bool = True
+    """False for slabs that are all full."""
+
+
 class Problem(NamedTuple):
-    """`batch` products of an M×K matrix `a` and a K×N matrix `b`."""
+    """`batch` products of an M×K matrix `a` and a K×N matrix `b`. With `groups`, `batch` counts the outputs."""
 
     m: int
     n: int
@@ -103,9 +121,13 @@ class Problem(NamedTuple):
     tf32: bool = False
     repeats: int = 1
     """Kernels walk two batch dimensions. The host loops over any more that cannot be merged, this many times."""
+    groups: Groups | None = None
 
     def __str__(self) -> str:
         batch = f"{self.batch * self.repeats} × " if self.batch * self.repeats != 1 else ""
+        if self.groups:
+            noun = {"rows": "groups of rows in", "slabs": "slabs of", "depth": "groups of K in"}[self.groups.cut]
+            batch = f"{self.groups.number} {noun} "
         dtype = "tf32" if self.tf32 else dtype_name(self.dtype)
         operands = ", ".join(
             f"{name} {storage.order}-major{'' if storage.aligned else ' unaligned'}"

@@ -13,6 +13,8 @@ from tilewright.planning.work import row_capacity
 from tilewright.problem import Epilogue, Gated, Problem, Storage
 from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Loop, Pointer, Rows
 
+_BUFFERS = 7  # from A to PREACT, and the scratch
+
 
 class Operands(NamedTuple):
     """B is seen as N×K. Under a gated activation, whatever has N columns is seen as two parts: gates and ups."""
@@ -46,7 +48,7 @@ class Call(NamedTuple):
 class _Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]
-    """For each `Buffer`."""
+    """For each `Buffer` of a dense call."""
 
 
 def describe(call: Call, elastic: bool = False) -> Operands:
@@ -157,7 +159,7 @@ def _merge(batch: list[_Axis]) -> list[_Axis]:
 
 
 def _two_largest_last(batch: list[_Axis]) -> list[_Axis]:
-    absent = _Axis(1, (0,) * len(Buffer))
+    absent = _Axis(1, (0,) * _BUFFERS)
     return [absent] * (2 - len(batch)) + (sorted(batch, key=lambda axis: axis.size) if len(batch) > 2 else batch)
 
 

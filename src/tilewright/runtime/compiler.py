@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from tilewright import triton_versions
 from tilewright.problem import Device
-from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, TensorMap, leaves, map_leaves
+from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, TensorMap, Word, leaves, map_leaves
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,8 @@ def _type_of(gluon: bool, leaf: Any) -> str:
         return _descriptor_type(gluon, leaf.base.dtype, leaf.block)
     if isinstance(leaf, Integer):
         return f"i{leaf.bits}"
+    if isinstance(leaf, Word):
+        return "i64"
     return "fp32" if isinstance(leaf, (float, Factor)) else "i32"
 
 

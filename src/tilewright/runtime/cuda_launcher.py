@@ -16,7 +16,7 @@ import torch
 from cuda.bindings import driver
 
 from tilewright.problem import round_up
-from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Rows, TensorMap, leaves
+from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Rows, TensorMap, Word, leaves
 
 _TENSOR_MAP_BYTES = 128
 _HIDDEN_POINTERS = 2  # Triton appends its own two scratch buffers, which our kernels do not use
@@ -65,7 +65,7 @@ def _size_of(parameter: Any) -> int:
         return _TENSOR_MAP_BYTES
     if isinstance(parameter, Integer):
         return parameter.bits // 8
-    return 8 if isinstance(parameter, Pointer) else 4
+    return 8 if isinstance(parameter, (Pointer, Word)) else 4
 
 
 @functools.cache
@@ -160,6 +160,8 @@ class CudaLaunch:
                 self._values[at] = parameter.value
             elif isinstance(parameter, Pointer):
                 self._pointers.append((at, int(parameter.buffer), parameter.offset))
+            elif isinstance(parameter, Word):
+                self._pointers.append((at, parameter.index, 0))
             elif isinstance(parameter, TensorMap):
                 self._maps.append(_LiveTensorMap(parameter, next(descriptors)))
                 self._table[at] = self._maps[-1].at

@@ -25,7 +25,11 @@ class Buffer(enum.IntEnum):
     C = 3
     OUT = 4
     PREACT = 5
-    SCRATCH = 6
+    BOUNDS = 6
+    WEIGHT_INDICES = 7
+    HOST_WORDS = 8
+    """What a grouped call knew only on the host, after its upload."""
+    SCRATCH = -1
 
 
 class Factor(enum.Enum):
@@ -52,8 +56,15 @@ class Integer:
 
 
 @dataclass(frozen=True)
+class Word:
+    """A 64-bit integer that each call gives, at this place among its addresses."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class Pointer:
-    buffer: Buffer
+    buffer: int
     offset: int
     """In bytes."""
     dtype: torch.dtype
@@ -68,6 +79,13 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+
+
+class TensorList(tuple[torch.Tensor, ...]):
+    """Matrices at separate addresses, as one buffer. Kernels reach them by their distances from one that has memory."""
+
+    def data_ptr(self) -> int:
+        return next((member.data_ptr() for member in self if member.numel()), 0)
 
 
 class Launch(NamedTuple):

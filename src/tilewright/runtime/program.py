@@ -11,7 +11,7 @@ import torch
 
 from tilewright.problem import Device
 from tilewright.runtime import compiler, triton_launcher
-from tilewright.runtime.launch import BoundLaunch, Launch, Recipe
+from tilewright.runtime.launch import BoundLaunch, Launch, Recipe, TensorList
 
 
 def bind(launch: Launch, device: Device, place: torch.device, dependent: bool) -> BoundLaunch:
@@ -43,8 +43,10 @@ class Program:
         self._place = place
         self._gpu = place.index if place.type == "cuda" else None
 
-    def __call__(self, tensors: Sequence[torch.Tensor | None], rows: int, factors: tuple[float, float]) -> None:
-        """`tensors` has every `Buffer` but the scratch."""
+    def __call__(
+        self, tensors: Sequence[torch.Tensor | TensorList | None], rows: int, factors: tuple[float, float]
+    ) -> None:
+        """`tensors` has the buffers in order, as far as the last one in use, and without the scratch."""
         if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return self(tensors, rows, factors)

@@ -23,6 +23,7 @@ from tilewright.runtime.launch import (
     Pointer,
     Rows,
     TensorMap,
+    Word,
     map_leaves,
 )
 
@@ -76,6 +77,8 @@ def _arguments(
             return triton_versions.descriptor(gluon, fill(leaf.base), shape, [*leaf.strides], [*leaf.block])
         if isinstance(leaf, (Constant, Integer)):
             return leaf.value
+        if isinstance(leaf, Word):
+            return addresses[leaf.index]
         if isinstance(leaf, Factor):
             return float(factors[leaf.value])
         return rows if isinstance(leaf, Rows) else leaf

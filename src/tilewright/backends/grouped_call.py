@@ -1,0 +1,44 @@
+"""A checked grouped product, in the terms that every backend takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tilewright.problem import Cut, Gated
+
+Matrices = Tensor | Sequence[Tensor]
+"""One tensor, or its pieces at separate addresses: one for each group, or for each weight."""
+Indices = Tensor | Sequence[int]
+"""A vector of int32 or int64 on the operands' device, with any stride and any values; or valid Python integers."""
+
+
+class GroupedCall(NamedTuple):
+    """G groups and W weights. Ragged columns are ragged rows, transposed.
+
+        cut      a          b          c, out, preact_out    bounds
+        rows     [M, K]     [W, K, N]  [M, N]                cut M
+        slabs    [G, M, K]  [W, K, N]  [G, M, N]             count each slab's rows; None if all count
+        depth    [M, K]     [K, N]     [G, M, N]             cut K
+
+    A list that stands for a matrix that is cut holds all of it, and `bounds` are then Python integers that match.
+    """
+
+    cut: Cut
+    a: Matrices
+    b: Matrices
+    bias: Matrices | None
+    """[W, N], where W is G under `depth`. A shared bias is expanded."""
+    c: Matrices | None
+    """Expanded to the result's shape; None if it is not read."""
+    out: Matrices
+    preact_out: Matrices | None
+    bounds: Indices | None
+    cumulative: bool
+    """`bounds` holds ends, not counts."""
+    weight_indices: Indices | None
+    """Any values, also on the host. Never under `depth`."""
+    activation: str | Gated | None
+    """Resolved."""
