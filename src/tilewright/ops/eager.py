@@ -63,7 +63,7 @@ def run(
         form = (
             (row_capacity(rows), pitch) if rows else (a_shape, a.stride(), _form(c), _form(out), _form(preact_out)),
             (dtype, a.device, a.data_ptr() % 16, b_shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16),
-            (_form(bias), alpha == 1, beta == 0, options, dtype is torch.float32 and _allows_tf32()),
+            (_form(bias), alpha == 1, beta == 0, options, dtype is torch.float32 and allows_tf32()),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
             (type(alpha), type(beta), type(options.sms), type(options.batch_invariant)),
         )
@@ -105,12 +105,12 @@ def call_of(tensors: tuple[Any, ...], alpha: float, beta: float, checked: Checke
 
 
 def plan_for(call: Call, request: Request, device: str | Device | torch.device | None) -> Plan:
-    place = _place(device, call.a)
+    place = place_of(device, call.a)
     card = place if isinstance(place, Device) else device_of(place)
     if card.is_gpu:
         check_request_on_gpu(request)
     if not isinstance(place, Device):
-        request = _runnable(request, place)
+        request = runnable(request, place)
     return reasons.explain(_operands(call, card).problem, card, request)
 
 
@@ -137,13 +137,13 @@ def _form(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
 
 
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
     place = call.a.device
-    device, request = device_of(place), _runnable(checked.request, place)
+    device, request = device_of(place), runnable(checked.request, place)
     operands = _operands(call, device, elastic)
     plan = planner.choose(operands.problem, device, request)
     if plan.backend == "torch":
@@ -156,11 +156,11 @@ def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
 
 
 def _operands(call: Call, device: Device, elastic: bool = False) -> Operands:
-    tf32 = call.a.dtype is torch.float32 and device.has_tf32 and _allows_tf32()
+    tf32 = call.a.dtype is torch.float32 and device.has_tf32 and allows_tf32()
     return describe(call._replace(tf32=tf32), elastic)
 
 
-def _runnable(request: Request, place: torch.device) -> Request:
+def runnable(request: Request, place: torch.device) -> Request:
     """Where our kernels cannot run, `auto` means torch, unless the call asks for what only they can do."""
     named = request.named_backend
     if named == "torch" or (named == "auto" and place.type != "cuda"):
@@ -174,7 +174,7 @@ def _runnable(request: Request, place: torch.device) -> Request:
     raise ValueError(f"{asked} cannot run: {obstacle}")
 
 
-def _place(device: object, a: Tensor) -> Device | torch.device:
+def place_of(device: object, a: Tensor) -> Device | torch.device:
     if device is None and a.is_meta:
         if not torch.cuda.is_available():
             raise ValueError("device=None leaves no card to plan meta tensors for; name one, such as device='h100'")
