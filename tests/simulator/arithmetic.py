@@ -70,6 +70,8 @@ def rounded_once(function):
 
     def operation(*operands, **options):
         tensors = [to_tensor(operand) for operand in operands]
+        if not dtypes.is_float(tensors[0].dtype):
+            raise KernelFault(f"{function.__name__} takes floats, not {tensors[0].dtype}")
         return make(function(*(np.asarray(tensor.data, np.float64) for tensor in tensors)), tensors[0].dtype)
 
     return operation

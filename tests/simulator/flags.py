@@ -1,6 +1,6 @@
 """Atomics, which the kernels use as flags between CTAs. A flag is raised while it holds a non-zero value put there."""
 
-from simulator import global_memory
+from simulator import global_memory, tickets
 from simulator.faults import KernelFault
 from simulator.scheduler import current
 from simulator.tensors import to_tensor
@@ -44,7 +44,10 @@ def atomic_cas(pointer, cmp, val, sem=None, scope=None):
 
 
 def atomic_add(pointer, val, mask=None, sem=None, scope=None):
-    return _update(pointer, lambda old: old + val) if mask is None or mask else None
+    """A relaxed addition publishes nothing, so it cannot be a flag."""
+    if not (mask is None or mask):
+        return global_memory.load(pointer, mask)  # garbage
+    return tickets.draw(pointer, val) if sem == "relaxed" else _update(pointer, lambda old: old + val)
 
 
 def load(pointer, *arguments, volatile=False, **options):

@@ -1,56 +1,10 @@
-"""Global memory. A pointer remembers the tensor that it came from, and may touch only that tensor's elements."""
-
-import ctypes
+"""Global memory. A pointer remembers the buffer that it came from, and may touch only that buffer's elements."""
 
 import numpy as np
 import triton.language as tl
 
 from simulator import dtypes
-from simulator.faults import KernelFault
-from simulator.scheduler import current
 from simulator.tensors import LAYOUT, Tensor, make, to_tensor
-
-
-class Region:
-    """The bytes from a tensor's first element to its last."""
-
-    def __init__(self, name, tensor, writable):
-        self.name, self.writable = name, writable
-        self.start = self.size = 0
-        self.owned = None
-        """Which bytes belong to the tensor; None if all do."""
-        if tensor is not None and tensor.numel():
-            item = tensor.element_size()
-            shape, strides = (*tensor.shape, item), (*(stride * item for stride in tensor.stride()), 1)
-            self.start = tensor.data_ptr()
-            self.size = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            if not (tensor.is_contiguous() or (tensor.dim() > 1 and tensor.mT.is_contiguous())):
-                self.owned = np.zeros(self.size, bool)
-                np.ndarray(shape, bool, self.owned, 0, strides)[...] = True
-        self.bytes = np.frombuffer((ctypes.c_uint8 * self.size).from_address(self.start), np.uint8)
-
-    def check_permission(self, writes):
-        if not current().awaited:
-            raise KernelFault(f"{self.name} is accessed before the wait for the previous kernel")
-        if writes and not self.writable:
-            raise KernelFault(f"a store to {self.name}, which is an input")
-
-    def locate(self, offsets, dtype, writes):
-        """The region as an array of `dtype`, and the indices in it of some byte offsets."""
-        size = dtypes.size_of(dtype)
-        if offsets.size:
-            self.check_permission(writes)
-            stray = (offsets < 0) | (offsets > self.size - size)
-            if self.owned is not None and not stray.any():
-                stray = ~(self.owned[offsets] & self.owned[offsets + (size - 1)])
-            if stray.any():
-                access = "store" if writes else "load"
-                raise KernelFault(f"a {access} outside {self.name}, at byte {offsets[stray][0]} of its {self.size}")
-            if (self.start + offsets.flat[0]) % size:
-                raise KernelFault(f"a misaligned {dtype} access to {self.name}")
-        skipped = -self.start % size
-        elements = self.bytes[skipped:][: (self.size - skipped) // size * size].view(dtypes.storage_of(dtype))
-        return elements, offsets // size
 
 
 class Pointer:

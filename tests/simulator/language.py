@@ -1,6 +1,7 @@
 """The stand-in for each name in Triton and Gluon.
 
 The two languages, and their `mbarrier` and `tma` modules, agree wherever they share a name, so one table serves all.
+Only `async_copy` has its own, as it gives other meanings to the names in `tma`.
 """
 
 import types
@@ -8,7 +9,18 @@ import types
 import numpy as np
 import triton.language as tl
 
-from simulator import arithmetic, flags, global_memory, mbarrier, scheduler, shared_memory, tensor_cores, tma
+from simulator import (
+    arithmetic,
+    async_copy,
+    flags,
+    global_memory,
+    mbarrier,
+    scans,
+    scheduler,
+    shared_memory,
+    tensor_cores,
+    tma,
+)
 from simulator.scheduler import current
 from simulator.tensors import LAYOUT, Tensor, to_tensor
 
@@ -50,13 +62,17 @@ STAND_INS = {
     **_named(arithmetic, "arange full zeros zeros_like cast convert_layout join where minimum maximum clamp cdiv"),
     **_named(arithmetic, "assume static_assert multiple_of"),
     **_named(Tensor, "reshape permute trans broadcast_to expand_dims split"),
+    **_named(scans, "cumsum associative_scan"),
     **_named(flags, "load atomic_xchg atomic_cas atomic_add"),
     **_named(shared_memory, "allocate_shared_memory fence_async_shared"),
     **_named(mbarrier, "init invalidate arrive expect wait"),
     **_named(tma, "async_load async_store store_wait"),
     **_named(tensor_cores, "dot dot_fma warpgroup_mma warpgroup_mma_init warpgroup_mma_wait"),
-    **{name: arithmetic.rounded_once(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "sqrt")},
-    **{name: arithmetic.reduction(getattr(np, name)) for name in ("sum", "min", "max")},
+    **{
+        name: arithmetic.rounded_once(getattr(np, name))
+        for name in ("exp", "exp2", "log", "log2", "sqrt", "floor", "ceil")
+    },
+    **{name: arithmetic.reduction(getattr(np, name)) for name in ("min", "max")},
     **dict.fromkeys(("barrier", "thread_barrier", "debug_barrier"), barrier),
     **dict.fromkeys(("constexpr", "max_contiguous", "max_constancy"), _unchanged),
     "abs": arithmetic.absolute,
@@ -72,11 +88,14 @@ STAND_INS = {
     "program_id": program_id,
     "PropagateNan": tl.PropagateNan,
     "range": arithmetic.dynamic_range,
+    "sqrt_rn": arithmetic.rounded_once(np.sqrt),
     "static_range": range,
     "store": global_memory.store,
+    "sum": scans.total,
     "to_tensor": to_tensor,
     "warp_specialize": scheduler.warp_specialize,
 }
+_ASYNC_COPY = {**_named(async_copy, "async_load mbarrier_arrive"), "async_copy_global_to_shared": async_copy.async_load}
 
 
 def stand_in(name, original):
@@ -86,9 +105,10 @@ def stand_in(name, original):
         return original
     if name.endswith("Layout"):
         return LAYOUT
-    if name not in STAND_INS:
+    table = _ASYNC_COPY if getattr(original, "__module__", "").endswith(".async_copy") else STAND_INS
+    if name not in table:
         raise NotImplementedError(f"the simulator has no stand-in for {name}; add one to its language.py")
-    return STAND_INS[name]
+    return table[name]
 
 
 class Module:

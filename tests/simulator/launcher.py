@@ -4,19 +4,20 @@ import triton.language as tl
 
 from simulator import dtypes, flags, global_memory
 from simulator.faults import KernelFault
+from simulator.regions import Region
 from simulator.scheduler import Grid
 from simulator.source import simulated
 from simulator.tensors import make
-from simulator.tma import Descriptor
-from tilewright.runtime.launch import Buffer, Constant, Factor, Integer, Pointer, Rows, TensorMap, map_leaves
+from simulator.tma import describe
+from tilewright.runtime.launch import Buffer, Constant, Factor, Integer, Pointer, Rows, TensorMap, Word, map_leaves
 
 _WRITABLE = (Buffer.OUT, Buffer.PREACT, Buffer.SCRATCH)
 
 
 def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), dependent=False, resident=None, seed=0):
-    """`tensors` maps each `Buffer` in use to its tensor. `addresses` may point into those, at one of their batches."""
-    regions = [global_memory.Region(each.name.lower(), tensors.get(each), each in _WRITABLE) for each in Buffer]
-    addresses = addresses or [region.start for region in regions]
+    """`tensors` maps each `Buffer` in use to its tensor or list. `addresses` may point into those, at a batch."""
+    regions = {each: Region(each.name.lower(), tensors.get(each), each in _WRITABLE) for each in Buffer}
+    addresses = addresses or [0 if tensors.get(each) is None else tensors[each].data_ptr() for each in Buffer]
 
     def fill(leaf):
         if isinstance(leaf, Pointer):
@@ -25,10 +26,12 @@ def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), d
                 _check_hint(f"the address of {region.name}", address, leaf.alignment)
             return global_memory.Pointer(region, address - region.start, tl.pointer_type(dtypes.FROM_TORCH[leaf.dtype]))
         if isinstance(leaf, TensorMap):
-            return Descriptor(fill(leaf.base), [int(fill(size)) for size in leaf.shape], leaf.strides, leaf.block)
+            return describe(fill(leaf.base), [int(fill(size)) for size in leaf.shape], leaf.strides, leaf.block)
         if isinstance(leaf, Integer):
             _check_hint("an integer argument", leaf.value, leaf.multiple_of)
             return make(leaf.value, tl.int64 if leaf.bits == 64 else tl.int32)
+        if isinstance(leaf, Word):
+            return make(addresses[leaf.index], tl.int64)
         if isinstance(leaf, Constant):
             return leaf.value
         if isinstance(leaf, (Factor, float)):

@@ -33,8 +33,8 @@ class Partition(greenlet.greenlet):
         self.cta, self.function, self.arguments, self.warps = cta, function, arguments, warps
         self.awaited = awaited
         """It knows that the kernel before has ended."""
-        self.products, self.stores = [], []
-        """Its WGMMAs and its TMA stores in flight, oldest first."""
+        self.products, self.stores, self.copies = [], [], []
+        """Its WGMMAs, TMA stores and cp.asyncs in flight, oldest first."""
         self.last_poll = None
         self.waits_for = None
         self.joiners = []
@@ -59,6 +59,12 @@ class Partition(greenlet.greenlet):
         waiters.clear()
         self.parent.switch()
 
+    def dawdle(self):
+        """Let any number of the others go first."""
+        grid = self.cta.grid
+        grid.ready.insert(grid.random.randint(0, len(grid.ready)), self)
+        self.parent.switch()
+
     def whereabouts(self):
         calls = [frame for frame in traceback.extract_stack(self.gr_frame) if not frame.filename.startswith(_HERE)]
         path = " > ".join(f"{frame.name}:{frame.lineno}" for frame in calls)
@@ -75,6 +81,8 @@ class Grid:
         self.alive, self.ready = [], []
         self.flags = {}
         """Those that atomics have touched, by address."""
+        self.counters = set()
+        """The addresses that tickets have been drawn from."""
 
     def spawn(self, cta, function, arguments, warps, awaited):
         partition = Partition(cta, function, arguments, warps, awaited)

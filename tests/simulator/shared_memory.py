@@ -1,4 +1,4 @@
-"""Shared memory, and the hazards between threads, TMA and WGMMA.
+"""Shared memory, and the hazards between threads, TMA, cp.async and WGMMA.
 
 An asynchronous transfer holds its buffer from its issue until a wait proves it over: for as long as the hardware may
 take. Any conflicting access in that time is a fault, whether or not it would have changed the result.
@@ -89,8 +89,13 @@ class Transfer:
             raise KernelFault(f"{name} reads what threads stored, with no fence_async_shared in between")
         self._cta.transfers.append(self)
 
+    @property
+    def in_flight(self):
+        return self in self._cta.transfers
+
     def end(self):
-        self._cta.transfers.remove(self)
+        if self.in_flight:  # several barriers may cover one cp.async
+            self._cta.transfers.remove(self)
 
 
 def allocate_shared_memory(element_ty, shape, layout, value=None):

@@ -128,6 +128,8 @@ class Tensor:
             return self != 0
         if dtypes.is_float(dtype):
             return make(self.data, dtype)
+        if dtypes.is_float(self.dtype) and not (abs(self.data) < np.float32(2**63)).all():
+            raise KernelFault(f"{dtype} cannot hold {self}")
         return make(np.asarray(self.data).astype(np.int64) if self.shape else int(self.data), dtype)
 
     cast = to

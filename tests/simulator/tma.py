@@ -8,12 +8,14 @@ import triton.language as tl
 from simulator import dtypes
 from simulator.faults import KernelFault
 from simulator.mbarrier import barrier_in
+from simulator.regions import lattice
 from simulator.scheduler import current
 from simulator.shared_memory import Transfer
 from simulator.tensors import LAYOUT, Tensor, make
 
 _ALIGNMENT = 16
 _LONGEST_BOX_SIDE = 256
+_WINDOW_SIDES = [2**30, 2**30]
 
 
 class Descriptor:
@@ -27,8 +29,8 @@ class Descriptor:
         self._item = item = dtypes.size_of(self.dtype)
         self.block_type = SimpleNamespace(shape=self.block_shape, nbytes=int(np.prod(block_shape)) * item)
 
-        pitches = [stride * item for stride in strides]
-        end = base.offsets + item + sum((size - 1) * pitch for size, pitch in zip(shape, pitches, strict=True))
+        self._base, self._sizes = base.offsets, list(shape)
+        self._pitches = pitches = [stride * item for stride in strides]
         rules = {
             "a 16-byte aligned base": (self.region.start + base.offsets) % _ALIGNMENT == 0,
             "a last stride of 1": strides[-1] == 1,
@@ -37,14 +39,26 @@ class Descriptor:
             "1 to 5 dimensions, none empty": 1 <= len(shape) == len(block_shape) <= 5 and min(shape) > 0,
             "a box of at most 256 a side": max(block_shape) <= _LONGEST_BOX_SIDE,
             "a box whose rows are multiples of 16 bytes": block_shape[-1] * item % _ALIGNMENT == 0,
-            "to lie inside its tensor": base.offsets >= 0 and end <= self.region.size,
         }
-        if broken := [rule for rule, holds in rules.items() if not holds]:
+        if broken := [rule for rule, holds in rules.items() if not holds] or self._place():
             raise KernelFault(f"the descriptor of {self.region.name} ({shape}, strides {strides}) needs {broken[0]}")
-        self._elements = np.ndarray(shape, dtypes.storage_of(self.dtype), self.region.bytes, base.offsets, pitches)
-        owned = self.region.owned
-        if owned is not None and not np.ndarray(shape, bool, owned, base.offsets, pitches).all():
-            raise KernelFault(f"the descriptor of {self.region.name} covers bytes between its elements")
+
+    def _place(self):
+        """Find its memory. Returns the rules that this breaks."""
+        sizes, pitches, item = self._sizes, self._pitches, self._item
+        end = self._base + item + sum((size - 1) * pitch for size, pitch in zip(sizes, pitches, strict=True))
+        if self._base < 0 or end > self.region.size:
+            return ["to lie inside its tensor"]
+        if self.region.strays(lattice(self._base, sizes[:-1], pitches[:-1]), sizes[-1] * item).any():
+            return ["to cover no bytes between its elements"]
+        self._elements = self._array(self._base, sizes)
+        return []
+
+    def _array(self, offset, shape):
+        return np.ndarray(shape, dtypes.storage_of(self.dtype), self.region.bytes, offset, self._pitches)
+
+    def _memory(self, in_tensor, writes):
+        return self._elements[in_tensor]
 
     def _clip(self, coordinates, writes):
         """The part of the box that is inside the tensor: as an index into the tensor, and as one into the box."""
@@ -54,11 +68,11 @@ class Descriptor:
             raise KernelFault(f"a TMA box of {self.region.name} starts at {starts}, off a 16-byte boundary")
         if writes and min(starts) < 0:
             raise KernelFault(f"a TMA store to {self.region.name} starts at {starts}, which is negative")
-        length = self._elements.shape[-1]
+        length = self._sizes[-1]
         if writes and starts[-1] < length < starts[-1] + self.block_shape[-1] and length * self._item % _ALIGNMENT:
             raise KernelFault(f"a TMA store overruns a row of {self.region.name}: it clips only to 16 bytes")
         in_tensor, in_box = [], []
-        for start, length, size in zip(starts, self.block_shape, self._elements.shape, strict=True):
+        for start, length, size in zip(starts, self.block_shape, self._sizes, strict=True):
             first = max(start, 0)
             last = max(min(start + length, size), first)
             in_tensor.append(slice(first, last))
@@ -71,7 +85,7 @@ class Descriptor:
 
     def load(self, offsets):
         in_tensor, in_box = self._clip(offsets, writes=False)
-        inside = dtypes.decode(self._elements[in_tensor], self.dtype)
+        inside = dtypes.decode(self._memory(in_tensor, writes=False), self.dtype)
         box = np.zeros(self.block_shape, inside.dtype)
         box[in_box] = inside
         return Tensor(box, self.dtype)
@@ -80,7 +94,28 @@ class Descriptor:
         value = value.to(self.dtype)
         self.check_box(value)
         in_tensor, in_box = self._clip(offsets, writes=True)
-        self._elements[in_tensor] = dtypes.encode(value.data[in_box], self.dtype)
+        self._memory(in_tensor, writes=True)[...] = dtypes.encode(value.data[in_box], self.dtype)
+
+
+class Window(Descriptor):
+    """Its two outer coordinates spell any distance from the base. So each box is checked, rather than the whole."""
+
+    def _place(self):
+        return ["a base that is one of its elements"] if self.region.strays(self._base, self._item) else []
+
+    def _memory(self, in_tensor, writes):
+        shape = [part.stop - part.start for part in in_tensor]
+        if 0 in shape:
+            return np.empty(shape, dtypes.storage_of(self.dtype))
+        first = self._base + sum(part.start * pitch for part, pitch in zip(in_tensor, self._pitches, strict=True))
+        first = (first + 2**63) % 2**64 - 2**63  # addresses wrap, which is how a window reaches backwards
+        rows = lattice(first, shape[:-1], self._pitches[:-1])
+        self.region.check_owned(rows, shape[-1] * self._item, "a TMA store" if writes else "a TMA load")
+        return self._array(first, shape)
+
+
+def describe(base, shape, strides, block_shape):
+    return (Window if shape[:2] == _WINDOW_SIDES else Descriptor)(base, shape, strides, block_shape)
 
 
 def async_load(tensor_desc, coord, barrier, result, pred=True):
