@@ -22,6 +22,7 @@ LAYERS = [
     {"kernels"},
     {"runtime"},
     {"planning"},
+    {"grouped_accuracy"},
     {"accuracy", "plan"},
     {"activations"},
     {"problem", "triton_versions"},
@@ -84,4 +85,5 @@ def test_the_torch_backend_needs_no_triton():
 
 
 def test_the_public_names():
-    assert sorted(tilewright.__all__) == ["Gated", "Plan", "__version__", "explain", "linear", "matmul"]
+    functions = {"explain", "grouped_matmul", "linear", "matmul", "moe"}
+    assert set(tilewright.__all__) == {"Gated", "Plan", "__version__", *functions}

@@ -61,13 +61,13 @@ def _check_apart(name: str, output: Tensor, others: tuple[Tensor | None, ...]) -
             storage = other.untyped_storage()
             other_start = storage.data_ptr()
             if other_start < end and start < other_start + storage.nbytes():
-                _check_neighbours(name, output, ("a", "b", "bias", "c", "preact_out")[index], other)
+                other_name = ("a", "b", "bias", "c", "preact_out")[index]
+                check_neighbours(name, output, other_name, other, may_coincide=(name, other_name) == ("out", "c"))
 
 
-def _check_neighbours(name: str, output: Tensor, other_name: str, other: Tensor) -> None:
+def check_neighbours(name: str, output: Tensor, other_name: str, other: Tensor, may_coincide: bool) -> None:
     """The exact test, for two views of one buffer."""
     distance = other.data_ptr() - output.data_ptr()
-    may_coincide = name == "out" and other_name == "c"
     same_start = distance == 0 and other.dtype == output.dtype
     if may_coincide and same_start and _layout(other.expand_as(output)) == _layout(output):
         return

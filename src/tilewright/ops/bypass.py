@@ -36,7 +36,8 @@ def needs_dispatcher(*tensors: Tensor | None, ignore_autograd: bool = False) -> 
                 or (recording and tensor.requires_grad)
                 or tensor.is_neg()
                 or tensor.is_nested
-                or not tensor.untyped_storage().data_ptr()  # a meta tensor, or one of autograd's symbolic zeros
+                # Meta tensors and autograd's symbolic zeros lack memory. An empty tensor needs none.
+                or (not tensor.untyped_storage().data_ptr() and (tensor.is_meta or tensor.numel() > 0))
             ):
                 return True
     except RuntimeError:  # sparse and batched tensors have no storage to ask

@@ -24,7 +24,7 @@ from tilewright.problem import (
     dtype_name,
 )
 
-_ADDEND_DTYPES = (*INPUT_DTYPES, torch.float64)
+ADDEND_DTYPES = (*INPUT_DTYPES, torch.float64)
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
 
 
@@ -63,51 +63,46 @@ def check_matmul(
 ) -> Checked:
     """Raise ValueError or TypeError for any call that is wrong whatever the tensors' addresses are."""
     _check_tensors(a, b, bias, c, out, preact_out)
-    _check_factor("alpha", alpha)
-    _check_factor("beta", beta)
-    activation = _check_activation(options.activation)
-    dtype = _result_dtype(a, out, options.out_dtype)
-    request = _check_request(options, a.device)
+    check_factor("alpha", alpha)
+    check_factor("beta", beta)
+    activation = check_activation(options.activation)
+    dtype = result_dtype(a, out, options.out_dtype)
+    request = check_request(options, a.device)
 
     preact_shape = _product_shape(a.shape, b.shape)
     n = b.shape[-1] if b.dim() > 1 else 1
     shape = preact_shape
     if isinstance(activation, Gated):
-        if n % 2 != 0:
-            raise ValueError(
-                f"activation={options.activation!r} pairs gate and up columns, but b has shape {list(b.shape)}, "
-                f"so N = {n} is odd; pass an even number of columns"
-            )
+        check_paired_columns(options.activation, b.shape, n)
         shape = (*preact_shape[:-1], n // 2)
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != n):
         raise ValueError(f"bias has shape {list(bias.shape)}; pass shape [{n}], or pass any other addend as c")
-    if c is not None and not _broadcasts_to(c.shape, shape):
-        raise ValueError(f"c has shape {list(c.shape)}; pass one that broadcasts to the result's, {list(shape)}")
+    if c is not None:
+        check_addend(c, shape)
     if out is not None:
-        _check_output("out", out, shape)
+        check_output("out", out, shape)
     if preact_out is not None:
-        _check_output("preact_out", preact_out, preact_shape)
+        check_output("preact_out", preact_out, preact_shape)
     return Checked(shape, dtype, preact_shape, activation, request)
 
 
 def _check_tensors(
     a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor | None, preact_out: Tensor | None
 ) -> None:
-    _check_tensor("a", a, INPUT_DTYPES, a)
-    _check_tensor("b", b, INPUT_DTYPES, a)
-    if a.dtype != b.dtype:
-        raise TypeError(f"a has dtype {dtype_name(a.dtype)} and b has {dtype_name(b.dtype)}; convert one with .to()")
+    check_tensor("a", a, INPUT_DTYPES, a)
+    check_tensor("b", b, INPUT_DTYPES, a)
+    check_same_dtype("a", a, "b", b)
     for name, tensor, dtypes in (
-        ("bias", bias, _ADDEND_DTYPES),
-        ("c", c, _ADDEND_DTYPES),
+        ("bias", bias, ADDEND_DTYPES),
+        ("c", c, ADDEND_DTYPES),
         ("out", out, INPUT_DTYPES),
         ("preact_out", preact_out, INPUT_DTYPES),
     ):
         if tensor is not None:
-            _check_tensor(name, tensor, dtypes, a)
+            check_tensor(name, tensor, dtypes, a)
 
 
-def _check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
+def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} has type {type(tensor).__name__}; pass a torch.Tensor")
     if tensor.is_nested:
@@ -121,7 +116,15 @@ def _check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a:
         raise ValueError(f"{name} is on {tensor.device} and a is on {a.device}; move them to one device with .to()")
 
 
-def _check_factor(name: str, value: object) -> None:
+def check_same_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.dtype != other.dtype:
+        raise TypeError(
+            f"{name} has dtype {dtype_name(tensor.dtype)} and {other_name} has {dtype_name(other.dtype)}; "
+            "convert one with .to()"
+        )
+
+
+def check_factor(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name}={value!r} is not a real number; pass a Python float")
 
@@ -133,13 +136,13 @@ def _check_choice(name: str, value: object, choices: tuple[str, ...], otherwise:
         raise ValueError(f"{name}={value!r} is unknown; use one of {', '.join(choices)}{otherwise}")
 
 
-def _check_activation(activation: str | Gated | None) -> str | Gated | None:
+def check_activation(activation: str | Gated | None) -> str | Gated | None:
     if activation is not None and not isinstance(activation, Gated):
         _check_choice("activation", activation, _ACTIVATION_NAMES, ", or a tw.Gated")
     return resolve(activation)
 
 
-def _result_dtype(a: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
+def result_dtype(a: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
     if out_dtype is None:
         return a.dtype if out is None else out.dtype
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in INPUT_DTYPES:
@@ -149,7 +152,7 @@ def _result_dtype(a: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) 
     return out_dtype
 
 
-def _check_request(options: Options, device: torch.device) -> Request:
+def check_request(options: Options, device: torch.device, schedules: tuple[str, ...] = SCHEDULES) -> Request:
     sms, schedule, batch_invariant, backend = options.sms, options.schedule, options.batch_invariant, options.backend
     if sms is not None:
         if isinstance(sms, bool) or not isinstance(sms, (int, Integral, torch.SymInt)):
@@ -168,7 +171,7 @@ def _check_request(options: Options, device: torch.device) -> Request:
             )
         splits_k = schedule.schedule == "split_k"
     else:
-        _check_choice("schedule", schedule, SCHEDULES, ", or a plan from tw.explain")
+        _check_choice("schedule", schedule, schedules, ", or a plan from tw.explain")
         if backend == "torch" and schedule != "auto":
             raise ValueError(f"backend='torch' cannot run schedule={schedule!r}; leave one of them unset")
         splits_k = schedule == "split_k"
@@ -202,7 +205,7 @@ def _product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
         )
     batch = _broadcast_batch(a, b)
     rows, columns = tuple(a[-2:-1]), tuple(b[-1:]) if len(b) > 1 else ()
-    if _are_concrete(a, b):
+    if are_concrete(a, b):
         _check_limits(a, b, batch, rows)
     return (*batch, *rows, *columns)
 
@@ -234,21 +237,30 @@ def _check_limits(a: Sequence[int], b: Sequence[int], batch: tuple[int, ...], ro
         )
 
 
-def _broadcasts_to(source: Sequence[int], shape: tuple[int, ...]) -> bool:
-    spare = len(shape) - len(source)
-    return spare >= 0 and all(size == full or size == 1 for size, full in zip(source, shape[spare:], strict=True))
+def check_paired_columns(activation: str | Gated | None, b: Sequence[int], n: int) -> None:
+    if n % 2 != 0:
+        raise ValueError(
+            f"activation={activation!r} pairs gate and up columns, but b has shape {list(b)}, "
+            f"so N = {n} is odd; pass an even number of columns"
+        )
 
 
-def _check_output(name: str, output: Tensor, shape: tuple[int, ...]) -> None:
+def check_addend(c: Tensor, shape: tuple[int, ...]) -> None:
+    spare = len(shape) - c.dim()
+    if spare < 0 or any(size != full and size != 1 for size, full in zip(c.shape, shape[spare:], strict=True)):
+        raise ValueError(f"c has shape {list(c.shape)}; pass one that broadcasts to the result's, {list(shape)}")
+
+
+def check_output(name: str, output: Tensor, shape: tuple[int, ...]) -> None:
     if tuple(output.shape) != shape:
         raise ValueError(f"{name} has shape {list(output.shape)}; pass a tensor of shape {list(shape)}")
-    if _are_concrete(shape, output.stride()) and not output.is_contiguous() and overlaps_itself(shape, output.stride()):
+    if are_concrete(shape, output.stride()) and not output.is_contiguous() and overlaps_itself(shape, output.stride()):
         raise ValueError(
             f"{name} overlaps itself, with shape {list(shape)} and strides {list(output.stride())}; "
             "pass a tensor whose elements are distinct, not an expanded one"
         )
 
 
-def _are_concrete(first: Sequence[int], second: Sequence[int]) -> bool:
+def are_concrete(first: Sequence[int], second: Sequence[int]) -> bool:
     """Comparing symbolic sizes would add guards to a compiled graph, so those are checked when it runs."""
     return not torch.compiler.is_dynamo_compiling() and all(type(size) is int for size in (*first, *second))

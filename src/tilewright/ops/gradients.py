@@ -42,7 +42,7 @@ def describe(
 ) -> Call:
     forms = tuple(None if tensor is None else Form(tensor.shape, tensor.dtype) for tensor in (a, b, bias, c))
     # The strides of a single row say nothing, so a batch-invariant gradient must not depend on them.
-    column_major = (not options.batch_invariant and _is_column_major(a), _is_column_major(b))
+    column_major = (not options.batch_invariant and is_column_major(a), is_column_major(b))
     return Call(forms, column_major, alpha, beta, options)
 
 
@@ -57,27 +57,21 @@ def backward(
     """The gradients of `a`, `b`, `bias` and `c`. `saved` holds `a`, `b`, `bias` and the pre-activation, or Nones."""
     a, b, bias, preact = saved
     a_form, b_form, bias_form, c_form = (form if need else None for form, need in zip(call.forms, needed, strict=True))
-    options = _inherited(call.options)
+    options = inherited(call.options)
     grad_a = grad_b = grad_bias = grad_c = None
 
     if c_form is not None:
-        if call.beta == 0:
-            grad_c = grad.new_zeros(c_form.shape, dtype=c_form.dtype)
-        else:
-            grad_c = _sum_to(grad if call.beta == 1 else grad.float() * call.beta, c_form)
+        grad_c = addend_gradient(grad, call.beta, c_form)
 
     activation = call.options.activation
     if activation is not None and any(needed[:3]):
         # The saved pre-activation has no history, so a second derivative needs it computed again.
         if preact is None or torch.is_grad_enabled():
             preact = multiply(a, b, bias, call.alpha, options._replace(out_dtype=preact_dtype(a.dtype, grad.dtype)))
-        differentiate = _activation_backward
-        if options.batch_invariant and grad.is_cpu and type(grad) is Tensor and grad.numel() > 0:
-            differentiate = _activation_backward_by_row
-        grad = differentiate(grad.to(preact.dtype), preact, activation)
+        grad = preact_gradient(grad, preact, activation, options.batch_invariant)
 
     if bias_form is not None:
-        grad_bias = _sum_to(grad, bias_form)
+        grad_bias = sum_to(grad, bias_form)
     if a_form is not None:
         grad = grad.to(a_form.dtype)
         grad_a = _contract(multiply, grad.mT, b.mT, a_form, call.column_major[0], call.alpha, options)
@@ -86,18 +80,29 @@ def backward(
     return grad_a, grad_b, grad_bias, grad_c
 
 
-def _is_column_major(matrix: Tensor) -> bool:
+def addend_gradient(grad: Tensor, beta: float, form: Form) -> Tensor:
+    if beta == 0:
+        return grad.new_zeros(form.shape, dtype=form.dtype)
+    return sum_to(grad if beta == 1 else grad.float() * beta, form)
+
+
+def preact_gradient(grad: Tensor, preact: Tensor, activation: str | Gated, batch_invariant: bool) -> Tensor:
+    by_row = batch_invariant and grad.is_cpu and type(grad) is Tensor and grad.numel() > 0
+    return (_activation_backward_by_row if by_row else _activation_backward)(grad.to(preact.dtype), preact, activation)
+
+
+def is_column_major(matrix: Tensor) -> bool:
     return bool(matrix.stride(-2) == 1 and matrix.stride(-1) != 1)
 
 
-def _inherited(options: Options) -> Options:
+def inherited(options: Options) -> Options:
     """The options of the backward products. A plan was made for the forward shape, so only its backend carries over."""
     if isinstance(options.schedule, Plan):
         options = options._replace(schedule="auto", backend=options.schedule.backend)
     return options._replace(activation=None, out_dtype=None)
 
 
-def _sum_to(grad: Tensor, form: Form) -> Tensor:
+def sum_to(grad: Tensor, form: Form) -> Tensor:
     spare = grad.dim() - len(form.shape)
     dims = [dim for dim in range(grad.dim()) if dim < spare or (form.shape[dim - spare] == 1 and grad.shape[dim] != 1)]
     if dims:

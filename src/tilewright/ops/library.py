@@ -20,17 +20,17 @@ from tilewright.problem import Gated
 NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (backward, torch.func.grad or vjp)"
 
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, Tensor? c"
-_SETTINGS = (
+SETTINGS = (
     "float alpha, float beta, str? activation, float[]? gating, ScalarType? out_dtype, "
     "SymInt? sms, str schedule, bool batch_invariant, str backend"
 )
 _library = torch.library.Library("tilewright", "DEF")
 _library.define(
-    f"matmul({_INPUTS}, ScalarType? preact_dtype, {_SETTINGS}) -> (Tensor, Tensor)",
+    f"matmul({_INPUTS}, ScalarType? preact_dtype, {SETTINGS}) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.define(
-    f"matmul_out({_INPUTS}, Tensor(a!) out, Tensor(b!)? preact_out, {_SETTINGS}) -> ()",
+    f"matmul_out({_INPUTS}, Tensor(a!) out, Tensor(b!)? preact_out, {SETTINGS}) -> ()",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 
@@ -55,7 +55,7 @@ def encode(alpha: float, beta: float, options: Options) -> tuple[Any, ...]:
     return float(alpha), float(beta), activation, gating, out_dtype, sms, text, batch_invariant, backend
 
 
-def _decode(arguments: tuple[Any, ...]) -> tuple[float, float, Options]:
+def decode(arguments: tuple[Any, ...]) -> tuple[float, float, Options]:
     alpha, beta, activation, gating, out_dtype, sms, schedule, batch_invariant, backend = arguments
     if gating is not None:
         activation = _gated(activation, *gating)
@@ -78,16 +78,16 @@ def _run(
     a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, preact_dtype: torch.dtype | None, *settings: Any
 ) -> tuple[Tensor, Tensor]:
     if preact_dtype is None:
-        return eager.run(a, b, bias, c, None, None, *_decode(settings)), a.new_empty(0)
+        return eager.run(a, b, bias, c, None, None, *decode(settings)), a.new_empty(0)
     batch = a.shape[:-2] if b.dim() == 2 else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     preact = a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=preact_dtype)
-    return eager.run(a, b, bias, c, None, preact, *_decode(settings)), preact
+    return eager.run(a, b, bias, c, None, preact, *decode(settings)), preact
 
 
 def _run_fake(
     a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, preact_dtype: torch.dtype | None, *settings: Any
 ) -> tuple[Tensor, Tensor]:
-    checked = check_matmul(a, b, bias, c, None, None, *_decode(settings))
+    checked = check_matmul(a, b, bias, c, None, None, *decode(settings))
     preact = a.new_empty(0) if preact_dtype is None else a.new_empty(checked.preact_shape, dtype=preact_dtype)
     return a.new_empty(checked.shape, dtype=checked.dtype), preact
 
@@ -96,17 +96,17 @@ def _run_out(
     a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor, preact_out: Tensor | None, *settings: Any
 ) -> None:
     try:
-        eager.run(a, b, bias, c, out, preact_out, *_decode(settings))
+        eager.run(a, b, bias, c, out, preact_out, *decode(settings))
     except OverlapError:
         # Inductor drops a caller's `out = a.clone()` when nothing reads `a` afterwards, and passes `a` for both.
         bias, c = (None if addend is None else addend.clone() for addend in (bias, c))
-        eager.run(a.clone(), b.clone(), bias, c, out, preact_out, *_decode(settings))
+        eager.run(a.clone(), b.clone(), bias, c, out, preact_out, *decode(settings))
 
 
 def _run_out_fake(
     a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor, preact_out: Tensor | None, *settings: Any
 ) -> None:
-    check_matmul(a, b, bias, c, out, preact_out, *_decode(settings))
+    check_matmul(a, b, bias, c, out, preact_out, *decode(settings))
 
 
 def _run_batched(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[tuple[Tensor, ...], Any]:
@@ -132,7 +132,7 @@ def _run_batched(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tu
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     a, b, bias, c, preact_dtype = inputs[:5]
-    ctx.call = gradients.describe(a, b, bias, c, *_decode(inputs[5:]))
+    ctx.call = gradients.describe(a, b, bias, c, *decode(inputs[5:]))
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     if ctx.call.options.activation is not None:

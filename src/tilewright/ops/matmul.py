@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
+from tilewright.backends.grouped_call import Indices, Matrices
 from tilewright.ops import eager, traced
+from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
+from tilewright.ops.grouped.arguments import Tensors, is_listed
+from tilewright.ops.grouped.bounds import grouping_of
+from tilewright.ops.grouped.matmul import explain_grouped
 from tilewright.plan import Plan
-from tilewright.problem import INPUT_DTYPES, Device, Gated
+from tilewright.problem import Device, Gated
 
 
 def matmul(
@@ -68,7 +74,7 @@ def matmul(
         torch.Size([4, 3])
     """
     if out is None and _is_any_autocast_enabled():
-        a, b, bias = _autocast(a), _autocast(b), _autocast(bias)
+        a, b, bias = autocast(a), autocast(b), autocast(bias)
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
     if needs_dispatcher(a, b, bias, c, out, preact_out):
         return traced.run(a, b, bias, c, out, preact_out, alpha, beta, options)
@@ -116,18 +122,21 @@ def linear(
 
 
 def explain(
-    a: Tensor,
-    b: Tensor,
+    a: Matrices,
+    b: Matrices,
     *,
     device: str | Device | torch.device | None = None,
-    bias: Tensor | None = None,
+    offs: Indices | np.ndarray | None = None,
+    sizes: Indices | np.ndarray | None = None,
+    weight_indices: Indices | np.ndarray | None = None,
+    bias: Matrices | None = None,
     activation: str | Gated | None = None,
-    c: Tensor | None = None,
+    c: Matrices | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
-    out: Tensor | None = None,
+    out: Matrices | None = None,
     out_dtype: torch.dtype | None = None,
-    preact_out: Tensor | None = None,
+    preact_out: Matrices | None = None,
     sms: int | None = None,
     schedule: str | Plan = "auto",
     batch_invariant: bool = False,
@@ -135,7 +144,8 @@ def explain(
 ) -> Plan:
     """The plan by which `matmul` would run these arguments. Nothing is computed, so meta tensors will do.
 
-    `str(plan)` gives the reasons and the runners-up, and `matmul(..., schedule=plan)` pins it.
+    `str(plan)` gives the reasons and the runners-up, and `matmul(..., schedule=plan)` pins it. With `offs`, `sizes`,
+    `weight_indices` or a list of matrices, the plan is that of `grouped_matmul`.
 
     Args:
         device: The card to plan for: a name such as `h100`, which needs no GPU, or a torch device. By default, that
@@ -147,18 +157,19 @@ def explain(
         >>> explain(a, b, device="h100", schedule="stream_k").backend
         'hopper'
     """
-    if out is None and _is_any_autocast_enabled():
-        a, b, bias = _autocast(a), _autocast(b), _autocast(bias)
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
+    tensors, grouping = Tensors(a, b, bias, c, out, preact_out), grouping_of(offs, sizes, weight_indices)
+    if grouping.bounds is not None or grouping.weight_indices is not None or any(map(is_listed, tensors)):
+        return explain_grouped(tensors, grouping, alpha, beta, options, device)
+    return _explain_dense(tensors, alpha, beta, options, device)
+
+
+def _explain_dense(
+    tensors: tuple[Any, ...], alpha: float, beta: float, options: Options, device: str | Device | torch.device | None
+) -> Plan:
+    a, b, bias, c, out, preact_out = tensors
+    if out is None and _is_any_autocast_enabled():
+        a, b, bias = autocast(a), autocast(b), autocast(bias)
     checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
     preact = traced.second_output((a, b, bias, c), preact_out, checked)
     return eager.plan_for(eager.call_of((a, b, bias, c, out, preact), alpha, beta, checked), checked.request, device)
-
-
-def _autocast(argument: Any) -> Any:
-    """Cast a tensor as autocast casts the arguments of `linear`. Anything else is left for the checks to name."""
-    if isinstance(argument, Tensor) and argument.dtype in INPUT_DTYPES:
-        kind = argument.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            return argument.to(torch.get_autocast_dtype(kind))
-    return argument

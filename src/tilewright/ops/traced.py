@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tilewright.ops import gradients, library
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Checked, Options, check_matmul
+from tilewright.problem import Gated
 
 
 def run(
@@ -29,10 +31,11 @@ def run(
     # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
     checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
     settings = library.encode(alpha, beta, Options(checked.activation, checked.dtype, *checked.request))
-    differentiable = _check_derivatives(a, b, bias, c, out, preact_out)
+    named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out), ("preact_out", preact_out))
+    differentiable = check_derivatives(named, has_out=out is not None)
 
     has_outputs = out is not None or preact_out is not None
-    if has_outputs and not differentiable and _can_write_in_place(out, preact_out):
+    if has_outputs and not differentiable and can_write_in_place(out, preact_out):
         if out is None:
             out = a.new_empty(checked.shape, dtype=checked.dtype)
         library.matmul_out(a, b, bias, c, out, preact_out, *settings)
@@ -40,7 +43,7 @@ def run(
 
     if has_outputs and not needs_dispatcher(a, b, bias, c, out, preact_out, ignore_autograd=True):
         check_aliasing(a, b, bias, None if beta == 0 else c, out, preact_out)
-    preact_dtype = _preact_dtype(a, preact_out, checked, differentiable)
+    preact_dtype = second_dtype(a, preact_out, checked.activation, checked.dtype, differentiable)
     result, preact = _apply_to_matrices(a, b, bias, c, preact_dtype, settings)
     if preact_out is not None:
         preact_out.copy_(preact.view(checked.preact_shape))
@@ -53,22 +56,19 @@ def second_output(inputs: tuple[Any, ...], preact_out: Tensor | None, checked: C
     """Where the kernel would write the pre-activation, which autograd may want too; a meta tensor for a new one."""
     if not (torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)):
         return preact_out
-    dtype = _preact_dtype(inputs[0], preact_out, checked, differentiable=True)
+    dtype = second_dtype(inputs[0], preact_out, checked.activation, checked.dtype, differentiable=True)
     return None if dtype is None else torch.empty(checked.preact_shape, dtype=dtype, device="meta")
 
 
-def _check_derivatives(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor | None, preact_out: Tensor | None
-) -> bool:
+def check_derivatives(named: Sequence[tuple[str, Tensor | None]], has_out: bool) -> bool:
     """Raise where a derivative would be lost. Returns whether autograd records the call."""
-    named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out), ("preact_out", preact_out))
     # An eager call learns of tangents from autograd. An operator in a compiled graph would drop them unasked.
     if forward_ad._current_level >= 0 and torch.compiler.is_dynamo_compiling():
         raise NotImplementedError(library.NO_FORWARD_MODE)
     if not torch.is_grad_enabled():
         return False
     tracked = [name for name, tensor in named if tensor is not None and tensor.requires_grad]
-    if tracked and out is not None:
+    if tracked and has_out:
         raise ValueError(
             f"out cannot be used when a gradient is needed, and {tracked[0]} has requires_grad=True; "
             "leave out unset, or call under torch.no_grad()"
@@ -78,21 +78,23 @@ def _check_derivatives(
     return len(tracked) > 0
 
 
-def _can_write_in_place(out: Tensor | None, preact_out: Tensor | None) -> bool:
+def can_write_in_place(*outputs: Tensor | None) -> bool:
     """Transforms and lazily negated views have rules for `copy_`, but none for an operator that mutates."""
     if torch.compiler.is_dynamo_compiling():
         return True
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    return not any(output is not None and output.is_neg() for output in (out, preact_out))
+    return not any(output is not None and output.is_neg() for output in outputs)
 
 
-def _preact_dtype(a: Tensor, preact_out: Tensor | None, checked: Checked, differentiable: bool) -> torch.dtype | None:
+def second_dtype(
+    a: Tensor, preact_out: Tensor | None, activation: str | Gated | None, dtype: torch.dtype, differentiable: bool
+) -> torch.dtype | None:
     """The dtype of the operator's second output, which serves the caller, the backward pass, or both."""
     wanted = None if preact_out is None else preact_out.dtype
-    if not differentiable or checked.activation is None:
+    if not differentiable or activation is None:
         return wanted
-    kept = gradients.preact_dtype(a.dtype, checked.dtype)
+    kept = gradients.preact_dtype(a.dtype, dtype)
     return kept if wanted is None or wanted == kept else torch.float32
 
 

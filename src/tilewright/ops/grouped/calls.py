@@ -1,0 +1,88 @@
+"""Turn real tensors into a `GroupedCall` and run it, with no dispatcher and no autograd."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices
+from tilewright.ops.checks import Options
+from tilewright.ops.grouped import bounds, dispatch
+from tilewright.ops.grouped.aliasing import check_grouped_aliasing
+from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_listed, members, transposed
+from tilewright.ops.grouped.checks import Checked, check_grouped
+
+_MOST_SIGNATURES = 1024
+_passed: dict[Any, Checked] = {}
+
+
+def check(
+    tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options: Options, form: Form | None = None
+) -> Checked:
+    """`check_grouped`, which a call without lists has to pass only once for each signature."""
+    try:
+        signature = (
+            *map(_tensor_signature, tensors),
+            (_index_signature(grouping.bounds), grouping.cumulative, _index_signature(grouping.weight_indices)),
+            # 1.0 and True equal 1, but are not valid everywhere that it is.
+            (options, type(alpha), type(beta), type(options.sms), type(options.batch_invariant)),
+        )
+        checked = _passed.get(signature)
+    except (TypeError, AttributeError, RuntimeError):  # a list, or an argument that the checks will name
+        return check_grouped(tensors, grouping, alpha, beta, options, form)
+    if checked is None:
+        if len(_passed) >= _MOST_SIGNATURES:
+            _passed.clear()
+        checked = _passed[signature] = check_grouped(tensors, grouping, alpha, beta, options, form)
+    return checked
+
+
+def run(tensors: Tensors, grouping: Grouping, alpha: float, beta: float, checked: Checked) -> Any:
+    """Returns `out`, or the whole result as one new tensor."""
+    a, b, bias, c, out, preact_out = tensors
+    shapes = checked.shapes
+    values = bounds.values_to_check(grouping.bounds)
+    if values is not None:
+        bounds.check_values(values, grouping, shapes.form, shapes.extent)
+    if beta == 0:
+        c = None
+    if out is not None or preact_out is not None:
+        check_grouped_aliasing(Tensors(a, b, bias, c, out, preact_out))
+        torch.autograd.graph.increment_version([*members(out), *members(preact_out)])
+    if out is None:
+        out = first(a).new_empty(shapes.result, dtype=checked.dtype)
+    dispatch.run(call_of(Tensors(a, b, bias, c, out, preact_out), grouping, checked), alpha, beta, checked.request)
+    return out
+
+
+def call_of(tensors: Tensors, grouping: Grouping, checked: Checked) -> GroupedCall:
+    """`tensors` has an `out`, and a `c` only if it is read."""
+    a, b, bias, c, out, preact_out = tensors
+    assert out is not None
+    form, shape, _, weights, _, pieces = checked.shapes
+    if isinstance(bias, Tensor) and bias.dim() == 1:
+        bias = bias.expand(weights, -1)
+    if isinstance(c, Tensor) and c.shape != shape:
+        c = c.expand(shape)
+    if form == "columns":
+        form, (b, a, c, out, preact_out) = "rows", map(transposed, (a, b, c, out, preact_out))
+
+    sizes, cumulative = (_for_backend(grouping.bounds, a), grouping.cumulative) if pieces is None else (pieces, False)
+    indices = _for_backend(grouping.weight_indices, a)
+    if indices is not None and not isinstance(indices, Tensor):
+        indices = [index if 0 <= index < weights else -1 for index in indices]  # Python's may exceed 64 bits
+    return GroupedCall(form, a, b, bias, c, out, preact_out, sizes, cumulative, indices, checked.activation)
+
+
+def _for_backend(indices: Indices | None, a: Matrices) -> Indices | None:
+    return indices.tolist() if isinstance(indices, Tensor) and indices.is_cpu and not first(a).is_cpu else indices
+
+
+def _tensor_signature(tensor: Any) -> tuple[Any, ...] | None:
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+def _index_signature(indices: Any) -> Any:
+    return len(indices) if is_listed(indices) else _tensor_signature(indices)

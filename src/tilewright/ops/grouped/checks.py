@@ -1,0 +1,92 @@
+"""The checks of a grouped call. Like those of `matmul`, they also run on meta and fake tensors and under Dynamo."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.checks import (
+    ADDEND_DTYPES,
+    Options,
+    check_activation,
+    check_factor,
+    check_request,
+    check_same_dtype,
+    check_tensor,
+    result_dtype,
+)
+from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_listed
+from tilewright.ops.grouped.bounds import check_indices
+from tilewright.ops.grouped.forms import possible_forms
+from tilewright.ops.grouped.shapes import Shapes, check_shapes
+from tilewright.plan import Request
+from tilewright.problem import GROUPED_SCHEDULES, INPUT_DTYPES, MAX_LISTED, Gated
+
+
+class Checked(NamedTuple):
+    """What follows from a valid call."""
+
+    shapes: Shapes
+    dtype: torch.dtype
+    activation: str | Gated | None
+    """Resolved."""
+    request: Request
+
+
+def check_lengths(tensors: Tensors) -> None:
+    """This comes before anything that walks a list."""
+    for name, argument in zip(Tensors._fields, tensors, strict=True):
+        if isinstance(argument, (list, tuple)) and not 0 < len(argument) <= MAX_LISTED:
+            raise ValueError(f"{name} is a list of {len(argument)}; pass 1 to {MAX_LISTED} members, or one tensor")
+
+
+def check_grouped(
+    tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options: Options, form: Form | None = None
+) -> Checked:
+    """Raise ValueError or TypeError for any call that is wrong whatever the addresses and the bounds' values are.
+
+    A `form` that is known already is not worked out again, as lists of equal matrices may fit several.
+    """
+    a = first(tensors.a)
+    for name, argument in zip(Tensors._fields, tensors, strict=True):
+        if argument is not None or name in ("a", "b"):
+            _check_matrices(name, argument, a)
+    check_same_dtype("a", a, "b", first(tensors.b))
+    check_indices(grouping.bounds_name, grouping.bounds, a)
+    check_indices("weight_indices", grouping.weight_indices, a)
+    check_factor("alpha", alpha)
+    check_factor("beta", beta)
+    activation = check_activation(options.activation)
+    dtype = result_dtype(a, first(tensors.out), options.out_dtype)
+    request = check_request(options, a.device, GROUPED_SCHEDULES)
+    forms = possible_forms(tensors, grouping) if form is None else [form]
+    return Checked(_first_fit(tensors, grouping, forms, options.activation), dtype, activation, request)
+
+
+def _check_matrices(name: str, argument: Any, a: Tensor) -> None:
+    dtypes = ADDEND_DTYPES if name in ("bias", "c") else INPUT_DTYPES
+    if not is_listed(argument):
+        check_tensor(name, argument, dtypes, a)
+        if name in ("a", "b") and argument.dim() not in (2, 3):
+            raise ValueError(f"{name} has shape {list(argument.shape)}; pass a matrix, a stack of them or a list")
+        return
+    rank, noun = (1, "vectors") if name == "bias" else (2, "matrices")
+    for index, member in enumerate(argument):
+        label = f"{name}[{index}]"
+        check_tensor(label, member, dtypes, a)
+        check_same_dtype(label, member, f"{name}[0]", argument[0])
+        if member.dim() != rank:
+            raise ValueError(f"{label} has shape {list(member.shape)}; pass a list of {noun}")
+
+
+def _first_fit(tensors: Tensors, grouping: Grouping, forms: list[Form], activation: str | Gated | None) -> Shapes:
+    if len(forms) > 1:
+        for form in forms:
+            try:
+                return check_shapes(tensors, grouping, form, activation)
+            except ValueError:
+                continue
+    # If none fits, this says why the likeliest does not.
+    return check_shapes(tensors, grouping, forms[0], activation)

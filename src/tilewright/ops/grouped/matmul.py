@@ -1,0 +1,133 @@
+"""The public grouped product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch._C import _is_any_autocast_enabled
+
+from tilewright.backends.grouped_call import Indices, Matrices
+from tilewright.ops.autocast import autocast
+from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.checks import Options
+from tilewright.ops.grouped import calls, dispatch, traced
+from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, is_listed, members
+from tilewright.ops.grouped.bounds import check_values, grouping_of, host_values
+from tilewright.ops.grouped.checks import check_grouped, check_lengths
+from tilewright.ops.grouped.forms import split
+from tilewright.ops.grouped.shapes import Shapes
+from tilewright.ops.traced import second_dtype
+from tilewright.plan import Plan
+from tilewright.problem import Device, Gated
+
+
+def grouped_matmul(
+    a: Matrices,
+    b: Matrices,
+    offs: Indices | np.ndarray | None = None,
+    *,
+    sizes: Indices | np.ndarray | None = None,
+    weight_indices: Indices | np.ndarray | None = None,
+    bias: Matrices | None = None,
+    activation: str | Gated | None = None,
+    c: Matrices | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Matrices | None = None,
+    out_dtype: torch.dtype | None = None,
+    preact_out: Matrices | None = None,
+    sms: int | None = None,
+    schedule: str | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Compute `matmul` for each of G groups, of any sizes, at once. With `s` for the span of group g:
+
+        a          b          result     group g
+        [M, K]     [G, K, N]  [M, N]     out[s] = a[s] @ b[g]           ragged rows
+        [M, K]     [K, N]     [G, M, N]  out[g] = a[:, s] @ b[s]        ragged K
+        [G, M, K]  [K, N]     [M, N]     out[:, s] = a[g] @ b[:, s]     ragged columns
+        [G, M, K]  [G, K, N]  [G, M, N]  out[g] = a[g] @ b[g]           slabs; `sizes[g]` rows of each count
+
+    Rows and columns in no group are `beta * c`, or zero, and whatever `a` or the gradient holds there is ignored.
+    `a`, `b`, `bias`, `c`, `out` and `preact_out` may each be a list: of the members of a stack, or of the pieces of a
+    matrix that is cut. Pieces give the groups' sizes themselves. Keywords not described here are those of `matmul`.
+
+    Args:
+        offs: Where each group ends. An int32 or int64 tensor on the operands' GPU is never read by the host, unless
+            `TILEWRIGHT_CHECK=1` is set or torch is the backend, and bad values in it are clamped. Bad values in a list,
+            an array or a CPU tensor raise.
+        sizes: The size of each group, in place of `offs`.
+        weight_indices: The weight and bias of each group, which are then `[W, ...]`. An index outside `[0, W)` leaves
+            its rows in no group. Under ragged columns the weights are in `a`; ragged K has none.
+        bias: `[N]`, or a row for each weight: `[W, N]`, `[G, N]` under ragged K, and only `[W, M]` under ragged
+            columns.
+        activation: As in `matmul`, but not a gated one under ragged columns.
+        schedule: As in `matmul`, or `dynamic`.
+
+    Returns:
+        `out`, or a new contiguous tensor. If the operand that carries the groups is a list, the result is a list of
+        views of that tensor.
+
+    Raises:
+        TypeError, ValueError: For a wrong argument, before anything is launched.
+
+    Example:
+        >>> x, experts = torch.randn(10, 8), torch.randn(3, 8, 6)
+        >>> grouped_matmul(x, experts, sizes=[7, 0, 3], activation="swiglu").shape
+        torch.Size([10, 3])
+    """
+    tensors, flat = _prepared(Tensors(a, b, bias, c, out, preact_out))
+    grouping = grouping_of(offs, sizes, weight_indices)
+    options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
+    if needs_dispatcher(*flat, *grouping.tensors):
+        checked, result = traced.run(tensors, grouping, alpha, beta, options)
+    else:
+        checked = calls.check(tensors, grouping, alpha, beta, options)
+        result = calls.run(tensors, grouping, alpha, beta, checked)
+    if out is None and _gives_list(tensors, checked.shapes):
+        return split(result, "out", checked.shapes.form, checked.shapes.pieces)
+    return result
+
+
+def explain_grouped(
+    tensors: Tensors,
+    grouping: Grouping,
+    alpha: float,
+    beta: float,
+    options: Options,
+    device: str | Device | torch.device | None,
+) -> Plan:
+    tensors, flat = _prepared(tensors)
+    checked = check_grouped(tensors, grouping, alpha, beta, options)
+    shapes, values = checked.shapes, host_values(grouping.bounds)
+    if values is not None:
+        check_values(values, grouping, shapes.form, shapes.extent)
+
+    a, b, bias, c, out, preact_out = tensors
+    if out is None:
+        out = torch.empty(shapes.result, dtype=checked.dtype, device="meta")
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in flat):
+        dtype = second_dtype(first(a), first(preact_out), checked.activation, checked.dtype, differentiable=True)
+        preact_out = None if dtype is None else torch.empty(shapes.preact, dtype=dtype, device="meta")
+    call = calls.call_of(Tensors(a, b, bias, None if beta == 0 else c, out, preact_out), grouping, checked)
+    return dispatch.plan_for(call, alpha, checked.request, device)
+
+
+def _prepared(tensors: Tensors) -> tuple[Tensors, Any]:
+    """The arguments after autocast, and all that they hold, with or without Nones."""
+    has_lists = any(map(is_listed, tensors))
+    if has_lists:
+        check_lengths(tensors)
+    if tensors.out is None and _is_any_autocast_enabled():
+        a, b, bias = (list(map(autocast, members(each))) if is_listed(each) else autocast(each) for each in tensors[:3])
+        tensors = Tensors(a, b, bias, tensors.c, None, tensors.preact_out)
+    return tensors, flatten(tensors)[0] if has_lists else tensors
+
+
+def _gives_list(tensors: Tensors, shapes: Shapes) -> bool:
+    if shapes.form == "depth":
+        return is_listed(tensors.a) or is_listed(tensors.b)
+    return is_listed(tensors.b if shapes.form == "columns" else tensors.a)
