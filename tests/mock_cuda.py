@@ -9,6 +9,7 @@ import types
 import torch
 
 GRAPH_LAUNCH_US = 4.0
+RESIDENT_BYTES = 2**30
 
 
 class MockCuda:
@@ -19,6 +20,8 @@ class MockCuda:
         self.replays = []
         """The kernels of each replay, as (name, microseconds) pairs."""
         self.broken = False
+        self.sync_debug_mode = 0
+        self.peak_bytes = 0
         card = types.SimpleNamespace(name="Mock H100", multi_processor_count=132)
         replacements = {
             "CUDAGraph": lambda: _Graph(self),
@@ -27,6 +30,11 @@ class MockCuda:
             "stream": self._use_stream,
             "synchronize": self._synchronize,
             "empty_cache": self._synchronize,
+            "get_sync_debug_mode": lambda: self.sync_debug_mode,
+            "set_sync_debug_mode": lambda mode: setattr(self, "sync_debug_mode", mode),
+            "reset_peak_memory_stats": lambda: setattr(self, "peak_bytes", 0),
+            "memory_allocated": lambda: RESIDENT_BYTES,
+            "max_memory_allocated": lambda: RESIDENT_BYTES + self.peak_bytes,
             "is_available": lambda: True,
             "current_device": lambda: 0,
             "get_device_name": lambda: card.name,
@@ -41,6 +49,14 @@ class MockCuda:
             self.now_us += us
         else:
             self.capturing.kernels.append((name, us))
+
+    def allocate_briefly(self, size):
+        self.peak_bytes = max(self.peak_bytes, size)
+
+    def copy_to_host(self):
+        self._synchronize()
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
 
     @contextlib.contextmanager
     def _use_stream(self, stream):

@@ -143,12 +143,12 @@ def test_every_case_of_a_suite_has_a_hopper_plan(card, name):
     suite = SUITES[name]
     for case in suite.cases:
         (ours,) = (each for each in suite.contenders(case, "hopper") if each.role == "ours")
-        assert ours.plan("h100").backend == "hopper"
+        assert {plan.backend for plan in ours.plans("h100").values()} == {"hopper"}
 
 
 def test_stream_k_races_the_same_tile(card):
     suite = SUITES["stream-k"]
-    baseline, ours, _ = (each.plan("h100") for each in suite.contenders(suite.cases[0], "hopper"))
+    baseline, ours = (each.plan("h100") for each in suite.contenders(suite.cases[0], "hopper")[:2])
     assert (baseline.schedule, ours.schedule) == ("data_parallel", "stream_k")
     assert (baseline.tile, baseline.stages) == (ours.tile, ours.stages)
 
@@ -294,7 +294,9 @@ def test_startup_uses_a_fresh_process_with_an_empty_cache(monkeypatch):
         list(startup.cold_start("hopper"))
 
 
-@pytest.mark.parametrize(("name", "width"), list(itertools.product(["odd", "epilogue", "demo", "decode"], [80, 120])))
+@pytest.mark.parametrize(
+    ("name", "width"), list(itertools.product(["odd", "epilogue", "demo", "decode", "grouped-odd", "moe"], [80, 120]))
+)
 def test_tables_fit_the_terminal_with_no_shape_or_number_cut(name, width):
     suite, plan = SUITES[name], "hopper 128x256x64 data_parallel on 132 CTAs, repack a and b"
     rows = [Row(case) for case in suite.cases]

@@ -1,5 +1,6 @@
 """The commands, as a user with no GPU meets them."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -9,9 +10,11 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.bench.grouped_contenders import grouped_ours
 from tilewright.bench.suites import MODELS
 from tilewright.cli import checks, main
-from tilewright.cli.selftest import PRODUCTS
+from tilewright.cli.selftest import BAD_SIZES, PRODUCTS
+from tilewright.ops.grouped import bounds
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime.devices import has_triton
 
@@ -84,6 +87,15 @@ def test_version_and_help(tilewright):
         ("explain 8x8x8 --activation tanh", ["--activation 'tanh'", "swiglu"]),
         ("explain 8x9x8 --activation swiglu", ["9", "even"]),
         ("explain 8x8x8 --sms -1", ["--sms -1"]),
+        ("explain 8x8x8 --groups 0", ["--groups 0", "65536"]),
+        ("explain 8x8x8 --groups 65537", ["--groups 65537", "65536"]),
+        ("explain 8x8x8 --groups 2 --pass backward", ["--pass 'backward'", "wgrad"]),
+        ("explain 8x8x8 --groups 2 --batch 3", ["--batch 3", "--groups"]),
+        ("explain 8x8x8 --groups 2 --layout row-row", ["--layout 'row-row'", "--pass"]),
+        ("explain 8x9x8 --groups 2 --activation swiglu", ["9", "even"]),
+        ("explain 8x1000000000x1000000000 --groups 64", ["smaller"]),
+        ("explain 8x8x8 --pass wgrad", ["--pass 'wgrad'", "--groups"]),
+        ("explain 8x8x8 --schedule dynamic", ["--schedule 'dynamic'", "stream_k"]),
         ("explain 8x8x8 --batch 0", ["--batch 0"]),
         ("explain 2147483647x2147483647x8", ["smaller"]),
         ("explain 8x8x8 --device a100 --backend hopper", ["hopper"]),
@@ -135,6 +147,15 @@ def test_explain_passes_on_every_option(tilewright):
     assert printed == f"{plan}\n"
 
 
+@pytest.mark.parametrize("option", ["", "--pass forward", "--pass dgrad", "--pass wgrad"])
+def test_explain_plans_each_pass_of_a_grouped_product(tilewright, option):
+    x, dy, weights, offs = meta(4000, 2048), meta(4000, 768), meta(16, 768, 2048), meta(16, dtype=torch.int32)
+    a, b = {"--pass dgrad": (dy, weights), "--pass wgrad": (dy.T, x)}.get(option, (x, weights.mT))
+    plan = tw.explain(a, b, offs=offs, device="h100", schedule="dynamic")
+    command = f"explain 4000x768x2048 --groups 16 {option} --device h100 --schedule dynamic"
+    assert tilewright(command) == (0, f"{plan}\n", "")
+
+
 def test_explain_needs_no_triton():
     program = "import sys; sys.modules['triton'] = None; from tilewright.cli import main; main()"
     printed = in_new_process("-c", program, "explain", "512x512x512", "--device", "h100", "--dtype", "tf32")
@@ -145,9 +166,16 @@ def test_explain_needs_no_triton():
 def test_selftest_runs_the_portable_kernels_under_the_interpreter():
     printed = in_new_process("-m", "tilewright", "selftest", CUDA_VISIBLE_DEVICES="")
     assert "interpreter" in printed
-    assert printed.count(" triton ") == len(PRODUCTS)
+    assert sum(" triton " in line for line in printed.splitlines()) == len(PRODUCTS)
+    assert all(word in printed for word in ("dgrad", "wgrad", "lists", "experts"))
     assert all(schedule in printed for schedule in ("data_parallel", "split_k", "stream_k"))
     assert f"{len(PRODUCTS)} of {len(PRODUCTS)} products agree" in printed
+
+
+@pytest.mark.parametrize(("case", "options"), BAD_SIZES, ids=["rows", "depth"])
+def test_selftests_bad_sizes_are_clamped_once_past_the_host(kernel_target, monkeypatch, case, options):
+    monkeypatch.setattr(bounds, "values_to_check", lambda offs: None)
+    grouped_ours(case, kernel_target.backend, **options).check(case.operands(kernel_target.device))
 
 
 def test_selftest_without_triton_says_that_no_kernel_ran():
@@ -159,9 +187,11 @@ def test_selftest_without_triton_says_that_no_kernel_ran():
 
 @pytest.mark.parametrize("command", ["selftest", "demo"])
 def test_a_wrong_result_fails_the_command(tilewright, monkeypatch, command):
-    matmul = tw.matmul
+    matmul, grouped_matmul, moe = tw.matmul, tw.grouped_matmul, tw.moe
     monkeypatch.setattr(checks, "has_triton", lambda: False)
     monkeypatch.setattr(tw, "matmul", lambda *operands, **options: matmul(*operands, **options).mul_(1.05))
+    monkeypatch.setattr(tw, "grouped_matmul", functools.partial(grouped_matmul, alpha=1.05))
+    monkeypatch.setattr(tw, "moe", lambda **arguments: 1.05 * moe(**arguments))
     status, printed, _ = tilewright(command)
     assert status == 1
     assert "FAILED" in printed and "\n0 of " in printed

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,6 +16,41 @@ LAYOUTS = ("row-col", "row-row", "col-row", "col-col")
 
 ROTATION_BYTES = 200_000_000
 MAX_OPERAND_SETS = 16
+
+
+class AnyCase(Protocol):
+    """What the runner and the tables need of a dense, grouped or mixture-of-experts case: a frozen dataclass."""
+
+    @property
+    def title(self) -> str: ...
+    @property
+    def family(self) -> str:
+        """The cases of a suite that share this name get a summary of their own."""
+
+    @property
+    def flops(self) -> int: ...
+    @property
+    def bytes_moved(self) -> int: ...
+    @property
+    def operand_sets(self) -> int: ...
+
+    def operands(self, device: str, seed: int = 0) -> Any: ...
+
+
+def sets_to_rotate(bytes_moved: int) -> int:
+    """How many sets of operands to rotate through, so that none is found in the cache."""
+    return min(max(ROTATION_BYTES // bytes_moved + 1, 2), MAX_OPERAND_SETS)
+
+
+def normal_source(dtype: str, device: str, seed: int) -> Callable[..., torch.Tensor]:
+    """A function `normal(*shape, std=1.0)` that draws one tensor after another from `seed`."""
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
+
+    def normal(*shape: int, std: float = 1.0) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=DTYPES[dtype], device=device)
+        return tensor if generator is None else tensor.normal_(std=std, generator=generator)
+
+    return normal
 
 
 class Operands(NamedTuple):
@@ -54,6 +90,10 @@ class Case:
         return " ".join(filter(None, words))
 
     @property
+    def family(self) -> str:
+        return ""
+
+    @property
     def neighbour(self) -> Case:
         """The same product on the next multiples of 8."""
         return replace(self, m=round_up(self.m, 8), n=round_up(self.n, 8), k=round_up(self.k, 8))
@@ -74,17 +114,12 @@ class Case:
 
     @property
     def operand_sets(self) -> int:
-        """How many sets of operands to rotate through, so that none is found in the cache."""
-        return min(max(ROTATION_BYTES // self.bytes_moved + 1, 2), MAX_OPERAND_SETS)
+        return sets_to_rotate(self.bytes_moved)
 
     def operands(self, device: str, seed: int = 0) -> Operands:
         """Random normal operands."""
         batch = (self.batch,) if self.batch != 1 else ()
-        generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
-
-        def normal(*shape: int, std: float = 1.0) -> torch.Tensor:
-            tensor = torch.empty(shape, dtype=DTYPES[self.dtype], device=device)
-            return tensor if generator is None else tensor.normal_(std=std, generator=generator)
+        normal = normal_source(self.dtype, device, seed)
 
         def matrix(rows: int, columns: int, order: str = "row", std: float = 1.0) -> torch.Tensor:
             if order == "row":

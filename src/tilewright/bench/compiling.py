@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Iterable
 
 import torch
 
 from tilewright.bench.contenders import Contender
+from tilewright.plan import Plan
 
 
 def compile_ahead(contenders: Iterable[Contender]) -> None:
     """Compile on every core at once. What fails here fails again when it runs, and is reported there."""
     from tilewright.backends.precompile import precompile  # imports Triton, which only a GPU run needs
 
-    plans = []
+    plans: list[Plan] = []
     for contender in contenders:
-        try:
-            plan = contender.plan(torch.device("cuda"))
-        except ValueError:
-            continue
-        if plan is not None:
-            plans.append(plan)
+        with contextlib.suppress(Exception):
+            plans += contender.plans(torch.device("cuda")).values()
     try:
         precompile(plans)
     except Exception as error:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
@@ -12,7 +13,7 @@ import torch
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
 from tilewright.activations import activate, resolve
-from tilewright.bench.cases import Case, Operands
+from tilewright.bench.cases import AnyCase, Case, Operands
 from tilewright.plan import Plan
 
 Role = Literal["ours", "baseline", "extra", "reference"]
@@ -28,15 +29,25 @@ class Contender(Protocol):
     @property
     def role(self) -> Role: ...
     @property
-    def case(self) -> Case: ...
+    def case(self) -> AnyCase: ...
 
-    def __call__(self, operands: Operands) -> torch.Tensor: ...
+    def __call__(self, operands: Any) -> object: ...
 
-    def plan(self, device: torch.device | str) -> Plan | None:
-        """What tilewright would run, if it is tilewright that runs."""
+    def plans(self, device: torch.device | str) -> dict[str, Plan]:
+        """The products that tilewright would run, by name; a lone one needs no name. Empty if it is torch that runs."""
 
-    def check(self, operands: Operands) -> None:
+    def check(self, operands: Any) -> None:
         """Raise AssertionError unless the result agrees with float64."""
+
+
+class OurContender(Contender, Protocol):
+    name: str
+    role: Role
+    options: dict[str, Any]
+
+
+def describe_plans(plans: Mapping[str, Plan]) -> str:
+    return "; ".join(f"{name}: {plan.summary}" if name else plan.summary for name, plan in plans.items())
 
 
 @dataclass
@@ -53,6 +64,9 @@ class Tilewright:
         operands = self.case.operands("meta")
         keywords = self._epilogue(operands) | self.options
         return tw.explain(operands.a, operands.b, out=operands.out, device=device, **keywords)
+
+    def plans(self, device: torch.device | str) -> dict[str, Plan]:
+        return {"": self.plan(device)}
 
     def check(self, operands: Operands) -> None:
         operands.out.fill_(torch.nan)
@@ -91,20 +105,24 @@ class Torch:
             return self._compiled_product(operands.a, operands.b, operands.bias, operands.c, self.case.activation)
         return torch_product(operands, self.case.activation)
 
-    def plan(self, device: torch.device | str) -> None:
-        return None
+    def plans(self, device: torch.device | str) -> dict[str, Plan]:
+        return {}
 
     def check(self, operands: Operands) -> None:
         operands.out.fill_(torch.nan)
         a, b, _, bias, c = operands
         exact = _functional_product(a.double(), b.double(), _double(bias), _double(c), self.case.activation)
-        error, size = float((self(operands) - exact).norm()), float(exact.norm())
-        if not error <= TORCH_RELATIVE_ERROR * size:
-            raise AssertionError(f"the result is {error:.3g} away from float64's, whose norm is {size:.3g}")
+        assert_near(self(operands), exact)
 
     @functools.cached_property
     def _compiled_product(self) -> Callable[..., torch.Tensor]:
         return torch.compile(_functional_product, fullgraph=True, dynamic=False)
+
+
+def assert_near(result: torch.Tensor, exact: torch.Tensor) -> None:
+    error, size = float((result - exact).norm()), float(exact.norm())
+    if not error <= TORCH_RELATIVE_ERROR * size:
+        raise AssertionError(f"the result is {error:.3g} away from float64's, whose norm is {size:.3g}")
 
 
 def _double(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -115,9 +133,17 @@ def ours(case: Case, backend: str, **options: Any) -> Tilewright:
     return Tilewright("ours", "ours", case, {"backend": backend, **options})
 
 
+def with_auto(contender: OurContender) -> list[Contender]:
+    """`contender`, and the same call with the backend left to the planner."""
+    if contender.options["backend"] == "auto":
+        return [contender]
+    auto = copy.copy(contender)
+    auto.name, auto.role, auto.options = "auto", "extra", contender.options | {"backend": "auto"}
+    return [contender, auto]
+
+
 def against_torch(case: Case, backend: str) -> list[Contender]:
-    auto = [Tilewright("auto", "extra", case, {"backend": "auto"})] if backend != "auto" else []
-    return [Torch("torch", "baseline", case), ours(case, backend), *auto]
+    return [Torch("torch", "baseline", case), *with_auto(ours(case, backend))]
 
 
 def against_torch_and_neighbour(case: Case, backend: str) -> list[Contender]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilewright.bench.cases import Case
+from tilewright.bench.cases import AnyCase
 from tilewright.bench.contenders import Role
 from tilewright.bench.environment import Environment
 
@@ -23,15 +24,21 @@ class Timing:
     us: float
     plan: str | None = None
     predicted_us: float | None = None
+    peak_bytes: int | None = None
+    """The most memory that a call allocates at once, its results included."""
+    weight_gb_s: float | None = None
+    """The size of the weights in use, over the call's time."""
 
 
 @dataclass
 class Row:
     """One case. A contender that failed has an error and no timing."""
 
-    case: Case
+    case: AnyCase
     timings: dict[str, Timing] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
+    eager: bool = False
+    """No graph was used, since the baseline or ours could not be captured."""
 
     @property
     def ratios(self) -> dict[str, float]:
@@ -62,6 +69,24 @@ class Summary(NamedTuple):
     worst_case: str
     cases: int
 
+    @staticmethod
+    def of(values: Sequence[tuple[float, str]]) -> Summary:
+        """Each value comes with the name of its case, and the least is the worst."""
+        return Summary(statistics.geometric_mean(value for value, _ in values), *min(values), len(values))
+
+
+def summarise(rows: Sequence[Row]) -> dict[str, Summary]:
+    columns: dict[str, list[tuple[float, str]]] = {}
+    for row in rows:
+        for name, ratio in row.ratios.items():
+            columns.setdefault(name, []).append((ratio, str(row.case)))
+    return {name: Summary.of(column) for name, column in columns.items()}
+
+
+def families(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    names = dict.fromkeys(row.case.family for row in rows if row.case.family)
+    return {name: [row for row in rows if row.case.family == name] for name in names}
+
 
 @dataclass
 class SuiteResult:
@@ -79,14 +104,7 @@ class SuiteResult:
 
     @property
     def summaries(self) -> dict[str, Summary]:
-        columns: dict[str, list[tuple[float, str]]] = {}
-        for row in self.rows:
-            for name, ratio in row.ratios.items():
-                columns.setdefault(name, []).append((ratio, str(row.case)))
-        return {
-            name: Summary(statistics.geometric_mean(ratio for ratio, _ in column), *min(column), len(column))
-            for name, column in columns.items()
-        }
+        return summarise(self.rows)
 
 
 @dataclass
@@ -112,7 +130,15 @@ class Report:
 
 def _suite_json(suite: SuiteResult) -> dict[str, Any]:
     return asdict(suite) | {
-        "rows": [asdict(row) | {"ratios": row.ratios} for row in suite.rows],
+        "rows": [
+            asdict(row) | {"label": str(row.case), "family": row.case.family, "ratios": row.ratios}
+            for row in suite.rows
+        ],
         "figures": [figure._asdict() for figure in suite.figures],
-        "summary": {name: summary._asdict() for name, summary in suite.summaries.items()},
+        "summary": _summary_json(suite.rows),
+        "family_summaries": {family: _summary_json(rows) for family, rows in families(suite.rows).items()},
     }
+
+
+def _summary_json(rows: Sequence[Row]) -> dict[str, Any]:
+    return {name: summary._asdict() for name, summary in summarise(rows).items()}

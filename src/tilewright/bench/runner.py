@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
-from tilewright.bench.cases import Case, Operands
+from tilewright.bench.cases import AnyCase
 from tilewright.bench.compiling import compile_ahead
-from tilewright.bench.contenders import Contender
+from tilewright.bench.contenders import Contender, describe_plans
+from tilewright.bench.grouped_cases import GroupedCase
 from tilewright.bench.results import Row, SuiteResult, Timing
 from tilewright.bench.suites import Race, Suite
-from tilewright.bench.timing import race
+from tilewright.bench.timing import peak_bytes, race, race_eagerly, waits_for_gpu
 
 
 def compile_suites(suites: Iterable[Suite], backend: str) -> None:
@@ -42,23 +44,25 @@ def run_suite(suite: Suite, backend: str, result: SuiteResult, after_step: Calla
         result.complete = True
 
 
-def race_case(suite: Race, case: Case, backend: str) -> Row:
+def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
     row = Row(case)
     with recording_failure(row.errors):
         contenders = suite.contenders(case, backend)
+        seeds = range(case.operand_sets)
         operands = {
-            each: [each.operands("cuda", seed) for seed in range(case.operand_sets)]
+            each: [each.operands("cuda", seed) for seed in seeds]
             for each in dict.fromkeys(contender.case for contender in contenders)
         }
-        accurate = []
+        fit = []
         for contender in contenders:
             with recording_failure(row.errors, f"{contender.name}: "):
-                contender.check(operands[contender.case][0])
-                accurate.append(contender)
-        if accurate:
-            calls = {each.name: functools.partial(_call_on_set, each, operands[each.case]) for each in accurate}
-            times = race(calls, [(index,) for index in range(case.operand_sets)])
-            row.timings = {each.name: _timing(each, times[each.name]) for each in accurate}
+                _admit(contender, operands[contender.case][0], row)
+                fit.append(contender)
+        if fit:
+            calls = {each.name: functools.partial(_call_on_set, each, operands[each.case]) for each in fit}
+            times = (race_eagerly if row.eager else race)(calls, [(index,) for index in seeds])
+            for each in fit:
+                row.timings[each.name] = _timing(suite, each, operands[each.case][0], times[each.name])
     return row
 
 
@@ -83,13 +87,29 @@ def _steps(suite: Suite, backend: str, result: SuiteResult) -> Iterator[None]:
             yield
 
 
-def _call_on_set(contender: Contender, operand_sets: Sequence[Operands], index: int) -> None:
+def _admit(contender: Contender, operands: Any, row: Row) -> None:
+    """Raise unless `contender` is accurate and can be timed. Only a baseline or ours may make the row eager."""
+    contender.check(operands)
+    if not row.eager and waits_for_gpu(functools.partial(contender, operands)):
+        if contender.role not in ("baseline", "ours"):
+            raise RuntimeError("it waits for the GPU, so no graph can capture it")
+        row.eager = True
+
+
+def _call_on_set(contender: Contender, operand_sets: Sequence[Any], index: int) -> None:
     contender(operand_sets[index])
 
 
-def _timing(contender: Contender, us: float) -> Timing:
-    plan = contender.plan(torch.device("cuda"))
-    return Timing(contender.role, us) if plan is None else Timing(contender.role, us, plan.summary, plan.predicted_us)
+def _timing(suite: Race, contender: Contender, operands: Any, us: float) -> Timing:
+    case, plans = contender.case, contender.plans(torch.device("cuda"))
+    return Timing(
+        contender.role,
+        us,
+        plan=describe_plans(plans) or None,
+        predicted_us=sum(plan.predicted_us for plan in plans.values()) if plans else None,
+        peak_bytes=peak_bytes(functools.partial(contender, operands)) if suite.peak_memory else None,
+        weight_gb_s=case.weight_bytes / us / 1e3 if suite.weight_bandwidth and isinstance(case, GroupedCase) else None,
+    )
 
 
 def _one_line(error: Exception) -> str:

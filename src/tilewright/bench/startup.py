@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ from tilewright.bench.cases import Case
 from tilewright.bench.compiling import compile_ahead
 from tilewright.bench.contenders import ours
 from tilewright.bench.results import Figure
+from tilewright.bench.timing import peak_bytes
 
 FIRST_CALL = Case(4096, 4096, 4096)
 SWEEP = replace(FIRST_CALL, m=8192)
@@ -73,8 +75,4 @@ def peak_scratch(cases: Sequence[Case], backend: str) -> Iterator[Figure]:
 
 
 def _scratch_bytes(case: Case, backend: str) -> int:
-    operands = case.operands("cuda")
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    ours(case, backend)(operands)
-    return torch.cuda.max_memory_allocated() - before
+    return peak_bytes(functools.partial(ours(case, backend), case.operands("cuda")))

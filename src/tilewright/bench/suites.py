@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.bench import host, startup
-from tilewright.bench.cases import Case
+from tilewright.bench import grouped_suites, host, startup
+from tilewright.bench.cases import AnyCase, Case
 from tilewright.bench.contenders import (
     Contender,
     against_compiled_torch,
@@ -16,6 +16,13 @@ from tilewright.bench.contenders import (
     against_torch,
     against_torch_and_neighbour,
 )
+from tilewright.bench.grouped_contenders import (
+    against_compact,
+    against_gather_and_bmm,
+    against_grouped_mm,
+    against_loop_and_padded,
+)
+from tilewright.bench.moe_contenders import against_torch_layer
 from tilewright.bench.results import Figure
 from tilewright.problem import round_up
 
@@ -25,8 +32,11 @@ class Race(NamedTuple):
 
     name: str
     description: str
-    cases: tuple[Case, ...]
-    contenders: Callable[[Case, str], list[Contender]] = against_torch
+    cases: tuple[AnyCase, ...]
+    contenders: Callable[[Any, str], list[Contender]] = against_torch
+    peak_memory: bool = False
+    weight_bandwidth: bool = False
+    """Also report how fast the weights in use are read."""
 
 
 class Survey(NamedTuple):
@@ -142,6 +152,44 @@ _SUITES: tuple[Suite, ...] = (
         "Stream-K against our own data-parallel, same tile",
         (Case(2304, 2048, 8192),),
         against_data_parallel,
+    ),
+    Race(
+        "grouped",
+        "the three passes of experts' weights, against torch._grouped_mm",
+        grouped_suites.GROUPED,
+        against_grouped_mm,
+    ),
+    Race(
+        "grouped-decode",
+        "a few rows for each expert, against torch._grouped_mm",
+        grouped_suites.GROUPED_DECODE,
+        against_grouped_mm,
+        weight_bandwidth=True,
+    ),
+    Race(
+        "grouped-odd",
+        "unaligned groups, against a loop of torch.mm and against ours padded",
+        grouped_suites.GROUPED_ODD,
+        against_loop_and_padded,
+    ),
+    Race(
+        "grouped-sparse",
+        "empty groups and spare rows, against ours without them plus zero_",
+        grouped_suites.GROUPED_SPARSE,
+        against_compact,
+    ),
+    Race(
+        "lora",
+        "each request's adapter added to a result, against a gather and torch.baddbmm",
+        grouped_suites.LORA,
+        against_gather_and_bmm,
+    ),
+    Race(
+        "moe",
+        "whole expert layers, against the same from torch._grouped_mm",
+        grouped_suites.MOE,
+        against_torch_layer,
+        peak_memory=True,
     ),
     Race("demo", "layers of Llama-3 8B and GPT-2, against eager torch", MODELS),
     Survey("host", "the host's time for an eager bf16 call", (host.repeated_shape, host.new_m_each_call)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import statistics
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -31,6 +32,42 @@ def race(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROU
     return medians
 
 
+def race_eagerly(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROUNDS) -> dict[str, float]:
+    """As `race`, for calls that no graph can capture. The host's time counts wherever the GPU has to wait for it."""
+
+    def one_pass(call: Call) -> None:
+        for operands in operand_sets:
+            call(*operands)
+
+    runs = {name: functools.partial(one_pass, call) for name, call in calls.items()}
+    return {name: us / len(operand_sets) for name, us in _interleaved_medians(runs, rounds).items()}
+
+
+def waits_for_gpu(call: Callable[[], object]) -> bool:
+    """Whether `call` synchronises, which rules out a graph. Trying a capture could leave torch's allocator broken."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        except RuntimeError as error:
+            if "synchronizing CUDA operation" not in str(error):
+                raise
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return False
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most memory that `call` holds at once, beyond what was allocated before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def rotated(items: Sequence[T], turns: int) -> list[T]:
     first = turns % len(items)
     return [*items[first:], *items[:first]]
@@ -52,10 +89,15 @@ def _race_graphs(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: i
         name: _capture(call, [*operand_sets] * passes[name]) if passes[name] > 1 else one_pass[name]
         for name, call in calls.items()
     }
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    medians = _interleaved_medians({name: graph.replay for name, graph in graphs.items()}, rounds)
+    return {name: us / (passes[name] * len(operand_sets)) for name, us in medians.items()}
+
+
+def _interleaved_medians(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(rounds):
-        for name in rotated(list(calls), turn):
-            samples[name].append(_elapsed_us(graphs[name].replay) / (passes[name] * len(operand_sets)))
+        for name in rotated(list(runs), turn):
+            samples[name].append(_elapsed_us(runs[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ import typer
 
 from tilewright.bench.cases import LAYOUTS
 from tilewright.bench.environment import gpu_backends, measure_environment
+from tilewright.bench.figures import overall_figures
 from tilewright.bench.results import Report, SuiteResult
 from tilewright.bench.runner import compile_suites, run_suite, step_count
 from tilewright.bench.suites import RANDOM_SIZES, SUITES, Race, Suite, random_suite, shapes_suite
@@ -33,7 +34,9 @@ def bench(
         typer.Option(help=f"Ours: {', '.join(BACKENDS)}. By default hopper on Hopper, and triton elsewhere."),
     ] = None,
     dtype: Annotated[str | None, typer.Option(help=f"{arguments.DTYPE_HELP} By default bf16.")] = None,
-    layout: Annotated[str | None, typer.Option(help=f"{arguments.LAYOUT_HELP} By default each case's own.")] = None,
+    layout: Annotated[
+        str | None, typer.Option(help=f"{arguments.LAYOUT_HELP} For dense suites; by default each case's own.")
+    ] = None,
     seed: Annotated[int, number_option("For the random suite: which shapes it draws.")] = 0,
     count: Annotated[int, number_option("For the random suite: how many shapes.")] = 100,
     multiple_of: Annotated[int, number_option("For the random suite: round sizes up to multiples of this.")] = 1,
@@ -107,6 +110,7 @@ def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> Suite
             progress.update(task, advance=1, refresh=True)
 
         run_suite(suite, report.backend, result, after_step)
+    result.figures += overall_figures(result.rows, report.environment.bandwidth_gb_s)
     store()
     return result
 
@@ -134,7 +138,12 @@ def _select_suites(targets: Sequence[str], random: Race) -> list[Suite]:
 def _with_changes(suite: Suite, changes: dict[str, Any]) -> Suite:
     if not isinstance(suite, Race):
         return suite
-    return suite._replace(cases=tuple(replace(case, **changes) for case in suite.cases))
+    return suite._replace(cases=tuple(_changed(case, changes) for case in suite.cases))
+
+
+def _changed(case: Any, changes: dict[str, Any]) -> Any:
+    """A grouped case has no layout to change: its pass sets that."""
+    return replace(case, **{field.name: changes[field.name] for field in fields(case) if field.name in changes})
 
 
 def _check_plot(plot: Path, json: Path | None, suites: Sequence[Suite]) -> None:

@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 
 from tilewright.bench.compiling import compile_ahead
-from tilewright.bench.contenders import Tilewright
+from tilewright.bench.contenders import OurContender, describe_plans
 from tilewright.bench.environment import gpu_backends
 from tilewright.bench.runner import recording_failure
 from tilewright.cli import terminal
@@ -35,7 +35,7 @@ def enter_platform() -> Platform:
     return Platform(device, ("triton",), "No GPU: the portable kernels run on the CPU, under Triton's interpreter")
 
 
-def check_products(console: Console, products: Sequence[Tilewright], device: str) -> bool:
+def check_products(console: Console, products: Sequence[OurContender], device: str) -> bool:
     """Print what ran and how it fared. True if every product was accurate."""
     plans, verdicts, failures = [], [], []
     with terminal.progress_bar() as progress:
@@ -46,7 +46,7 @@ def check_products(console: Console, products: Sequence[Tilewright], device: str
             errors: list[str] = []
             plans.append(product.options["backend"])
             with recording_failure(errors):
-                plans[-1] = product.plan(torch.device(device)).summary
+                plans[-1] = describe_plans(product.plans(torch.device(device)))
                 product.check(product.case.operands(device))
             verdicts.append("FAILED" if errors else "ok")
             failures += [f"FAILED {product.case} on {plans[-1]}: {error}" for error in errors]

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
-from tilewright.bench.cases import LAYOUTS
+from tilewright.bench.cases import LAYOUTS, Case
 from tilewright.bench.contenders import ours
+from tilewright.bench.grouped_cases import PASSES, GroupedCase, log_normal_sizes
+from tilewright.bench.grouped_contenders import grouped_ours
 from tilewright.cli import arguments
 from tilewright.cli.arguments import CommandError, number_option
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, SCHEDULES
+from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, GROUPED_SCHEDULES, MAX_GROUPS, SCHEDULES
 
 DEFAULT_CARD = "h100"
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
@@ -30,10 +32,16 @@ def explain(
     dtype: Annotated[str, typer.Option(help=arguments.DTYPE_HELP)] = "bf16",
     layout: Annotated[str, typer.Option(help=arguments.LAYOUT_HELP)] = "row-col",
     batch: Annotated[int, number_option("How many such products.")] = 1,
+    groups: Annotated[
+        int | None, number_option("Share the M rows among this many groups, each with its own NxK weight.")
+    ] = None,
+    pass_name: Annotated[
+        str | None, typer.Option("--pass", help=f"With --groups: {', '.join(PASSES)}. By default forward.")
+    ] = None,
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False,
     activation: Annotated[str | None, typer.Option(help=f"{', '.join(_ACTIVATION_NAMES)}.")] = None,
     sms: Annotated[int | None, number_option("Use at most this many SMs.")] = None,
-    schedule: Annotated[str, typer.Option(help=f"{', '.join(SCHEDULES)}.")] = "auto",
+    schedule: Annotated[str, typer.Option(help=f"{', '.join(SCHEDULES)}; with --groups, dynamic too.")] = "auto",
     backend: Annotated[str, typer.Option(help=f"{', '.join(BACKENDS)}.")] = "auto",
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="Keep each row's bits the same whatever M is.")
@@ -50,13 +58,15 @@ def explain(
     )
     if case.bytes_moved > _MAX_BYTES:
         raise CommandError(f"{case} is more than a tensor can address; pass a smaller shape or --batch")
-    contender = ours(
-        case,
-        arguments.one_of("--backend", backend, BACKENDS),
-        schedule=arguments.one_of("--schedule", schedule, SCHEDULES),
-        sms=None if sms is None else arguments.at_least("--sms", sms, 0),
-        batch_invariant=batch_invariant,
-    )
+    if pass_name is not None and groups is None:
+        raise CommandError(f"--pass {pass_name!r} is for a grouped product; add --groups, or drop it")
+    options: dict[str, Any] = {
+        "backend": arguments.one_of("--backend", backend, BACKENDS),
+        "schedule": arguments.one_of("--schedule", schedule, SCHEDULES if groups is None else GROUPED_SCHEDULES),
+        "sms": None if sms is None else arguments.at_least("--sms", sms, 0),
+        "batch_invariant": batch_invariant,
+    }
+    contender = ours(case, **options) if groups is None else grouped_ours(_grouped(case, groups, pass_name), **options)
     has_gpu = torch.cuda.is_available()
     default_device = torch.device("cuda") if has_gpu else DEFAULT_CARD
     try:
@@ -66,3 +76,24 @@ def explain(
     if device is None and not has_gpu:
         print(f"No GPU found, so this is the plan for --device {DEFAULT_CARD}.", file=sys.stderr)
     print(plan)
+
+
+def _grouped(case: Case, groups: int, pass_name: str | None) -> GroupedCase:
+    if not 1 <= groups <= MAX_GROUPS:
+        raise CommandError(f"--groups {groups} is out of range; pass 1 to {MAX_GROUPS}")
+    if case.batch != 1:
+        raise CommandError(f"--batch {case.batch} cannot be combined with --groups; drop one of them")
+    if case.layout != Case.layout:
+        raise CommandError(f"--layout {case.layout!r} cannot be combined with --groups; --pass sets the layout")
+    if groups * case.bytes_moved > _MAX_BYTES:
+        raise CommandError(f"{case} in {groups} groups is more than a tensor can address; pass a smaller shape")
+    return GroupedCase(
+        case.m,
+        case.n,
+        case.k,
+        log_normal_sizes(groups, case.m),  # any will do, as no plan depends on them
+        "forward" if pass_name is None else arguments.one_of("--pass", pass_name, PASSES),
+        dtype=case.dtype,
+        bias=case.bias,
+        activation=case.activation,
+    )

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tilewright.bench.cases import Case
-from tilewright.bench.results import Row, SuiteResult
+from tilewright.bench.cases import AnyCase
+from tilewright.bench.moe_cases import MoeCase
+from tilewright.bench.results import Row, SuiteResult, Timing, families, summarise
 
 # With fewer operations for each byte moved, a product is limited by memory on any recent card.
 _MEMORY_BOUND_FLOPS_PER_BYTE = 100
@@ -36,27 +37,39 @@ def print_columns(console: Console, key: Column, *groups: Sequence[Column]) -> N
         console.print()
 
 
-def case_column(cases: Sequence[Case]) -> Column:
-    return Column("MxNxK", [f"{case.title}\n  {case}" if case.title else str(case) for case in cases], numeric=False)
+def case_column(cases: Sequence[AnyCase]) -> Column:
+    header = "layer" if all(isinstance(case, MoeCase) for case in cases) else "MxNxK"
+    return Column(header, [f"{case.title}\n  {case}" if case.title else str(case) for case in cases], numeric=False)
 
 
 def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> None:
     console.print(f"\n{suite.name}: {suite.description}\n", style="bold")
     if suite.rows:
         key = case_column([row.case for row in suite.rows])
-        print_columns(console, key, _speed_columns(suite, bandwidth_gb_s), _plan_columns(suite.rows))
+        print_columns(
+            console, key, _speed_columns(suite, bandwidth_gb_s), _memory_columns(suite.rows), _plan_columns(suite.rows)
+        )
     if suite.figures:
         names = Column("figure", [figure.name for figure in suite.figures], numeric=False)
         values = Column("value", [f"{round(figure.value, 2):g} {figure.unit}" for figure in suite.figures])
         print_columns(console, names, [values, Column("how", [each.detail for each in suite.figures], numeric=False)])
-    for name, summary in suite.summaries.items():
-        timed = f" over {summary.cases} of {len(suite.rows)} cases" if summary.cases < len(suite.rows) else ""
-        console.print(
-            f"{_ratio_header(suite, name)}: geomean {summary.geomean:.3f}{timed}, "
-            f"worst {summary.worst:.3f} at {summary.worst_case}"
-        )
+    _print_summaries(console, suite, suite.rows)
+    for family, rows in families(suite.rows).items():
+        _print_summaries(console, suite, rows, f"{family}: ")
+    if eager := [str(row.case) for row in suite.rows if row.eager]:
+        which = "every case" if len(eager) == len(suite.rows) else ", ".join(eager)
+        console.print(f"Timed eagerly on both sides, as one waits for the GPU and so cannot be captured: {which}")
     for failure in suite.failures:
         console.print(f"FAILED {failure}", style="bold red", soft_wrap=True)
+
+
+def _print_summaries(console: Console, suite: SuiteResult, rows: Sequence[Row], prefix: str = "") -> None:
+    for name, summary in summarise(rows).items():
+        timed = f" over {summary.cases} of {len(rows)} cases" if summary.cases < len(rows) else ""
+        console.print(
+            f"{prefix}{_ratio_header(suite, name)}: geomean {summary.geomean:.3f}{timed}, "
+            f"worst {summary.worst:.3f} at {summary.worst_case}"
+        )
 
 
 def _table(columns: Sequence[Column]) -> Table:
@@ -81,7 +94,26 @@ def _speed_columns(suite: SuiteResult, bandwidth_gb_s: float) -> list[Column]:
         )
         for name in suite.summaries
     ]
-    return [*times, *ratios, _rate_column(rows, bandwidth_gb_s)]
+    shares = _measured_columns(
+        rows, "weights\nread", lambda each: each.weight_gb_s and f"{each.weight_gb_s / bandwidth_gb_s:.0%}"
+    )
+    return [*times, *ratios, *(shares or [_rate_column(rows, bandwidth_gb_s)])]
+
+
+def _memory_columns(rows: Sequence[Row]) -> list[Column]:
+    return _measured_columns(rows, "peak\nMiB", lambda each: each.peak_bytes and f"{each.peak_bytes / 2**20:.1f}")
+
+
+def _measured_columns(rows: Sequence[Row], header: str, cell: Callable[[Timing], object]) -> list[Column]:
+    """A column for the baseline and one for ours, if the suite measured what `cell` shows."""
+    sides = ("baseline", "ours")
+    names = dict.fromkeys(
+        name for row in rows for name, each in row.timings.items() if each.role in sides and cell(each)
+    )
+    return [
+        Column(f"{name}\n{header}", [str(cell(row.timings[name]) or "") if name in row.timings else "" for row in rows])
+        for name in names
+    ]
 
 
 def _ratio_header(suite: SuiteResult, name: str) -> str:
