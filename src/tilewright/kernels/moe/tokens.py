@@ -1,0 +1,67 @@
+"""From tokens to their sorted rows, and back. Both kernels walk the tokens, so each byte is read once."""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.moe.strided import load_wide, locate, store_narrow
+
+
+@triton.jit
+def block_of(unit, across, CONFIG: tl.constexpr):
+    tokens = (unit // across) * CONFIG.rows + tl.arange(0, CONFIG.rows)
+    return tokens, (unit % across).to(tl.int32) * CONFIG.cols + tl.arange(0, CONFIG.cols)[None, :]
+
+
+@triton.jit
+def rows_of(rows, tokens, first, count, top_k, CONFIG: tl.constexpr):
+    """The rows of the tokens' next choices, or -1. They are read together, so that their latencies overlap.
+
+    They are read as vectors: Triton would read a column once for each element that a thread holds of a row.
+    """
+    CHOICES: tl.constexpr = CONFIG.choices
+    found = ()
+    for step in tl.static_range(CHOICES):
+        exists = (tokens < count) & (first + step < top_k)
+        found = found + (tl.load(rows + tokens * top_k + first + step, exists, other=-1),)
+    return found
+
+
+@triton.jit
+def spread_tokens(rows, source, target, count, top_k, width, CONFIG: tl.constexpr):
+    """Copy each token to its rows. The rows of dropped slots are left as they come: no product reads them."""
+    if CONFIG.awaits_previous:
+        await_previous_kernel()
+    CHOICES: tl.constexpr = CONFIG.choices
+    across = tl.cdiv(width, CONFIG.cols)
+    for unit in range(tl.program_id(0), tl.cdiv(count, CONFIG.rows) * across, tl.num_programs(0)):
+        tokens, cols = block_of(unit, across, CONFIG)
+        values = tl.load(locate(source, tokens[:, None], cols), (tokens[:, None] < count) & (cols < width))
+        for first in range(0, top_k, CONFIG.choices):
+            found = rows_of(rows, tokens, first, count, top_k, CONFIG)
+            for step in tl.static_range(CHOICES):
+                row = found[step][:, None]
+                tl.store(locate(target, row, cols), values, (row >= 0) & (cols < width))
+
+
+@triton.jit
+def combine_rows(rows, source, target, weights, count, top_k, width, CONFIG: tl.constexpr):
+    """Sum each token's rows in the order of its choices, times `weights` if they are given."""
+    if CONFIG.awaits_previous:
+        await_previous_kernel()
+    CHOICES: tl.constexpr = CONFIG.choices
+    across = tl.cdiv(width, CONFIG.cols)
+    for unit in range(tl.program_id(0), tl.cdiv(count, CONFIG.rows) * across, tl.num_programs(0)):
+        tokens, cols = block_of(unit, across, CONFIG)
+        total = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
+        for first in range(0, top_k, CONFIG.choices):
+            found = rows_of(rows, tokens, first, count, top_k, CONFIG)
+            for step in tl.static_range(CHOICES):
+                row = found[step][:, None]
+                values = load_wide(source, row, cols, (row >= 0) & (cols < width))
+                if weights.base is None:
+                    total += values
+                else:
+                    weight = load_wide(weights, tokens, tl.cast(first + step, tl.int32), found[step] >= 0)
+                    total = tl.fma(weight[:, None], values, total)
+        store_narrow(target, tokens[:, None], cols, total, (tokens[:, None] < count) & (cols < width))

@@ -1,0 +1,108 @@
+"""The layer's argument checks. They read metadata only, so they also run on fake tensors and under Dynamo."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_same_dtype
+from tilewright.problem import INPUT_DTYPES, MAX_DIMENSION, MAX_GROUPS, Gated, dtype_name
+
+_ID_DTYPES = (torch.int32, torch.int64)
+
+
+def check_layer(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> None:
+    _check_tensor("x", x, INPUT_DTYPES, x)
+    _check_tensor("expert_ids", expert_ids, _ID_DTYPES, x)
+    _check_tensor("expert_weights", expert_weights, ADDEND_DTYPES, x)
+    _check_weight("gate_up", gate_up, "[E, 2I, H]", x)
+    _check_weight("down", down, "[E, H, I]", x)
+    _check_choices(x, expert_ids, expert_weights)
+
+    experts, width, size = gate_up.shape
+    if size != x.shape[-1]:
+        raise ValueError(
+            f"gate_up has shape {list(gate_up.shape)} and x has shape {list(x.shape)}; pass gate_up as [E, 2I, H] with "
+            f"H = {x.shape[-1]}, or as gate_up.mT if it is stored as [E, H, 2I]"
+        )
+    if down.shape[0] != experts or down.shape[1] != size:
+        raise ValueError(
+            f"down has shape {list(down.shape)}; pass shape [{experts}, {size}, I], or down.mT if it is stored as "
+            "[E, I, H]"
+        )
+    if not 0 < experts <= MAX_GROUPS:
+        raise ValueError(f"gate_up has shape {list(gate_up.shape)}; pass from 1 to {MAX_GROUPS} experts")
+    for name, bias, columns in (("gate_up_bias", gate_up_bias, width), ("down_bias", down_bias, size)):
+        if bias is not None:
+            _check_tensor(name, bias, ADDEND_DTYPES, x)
+            if tuple(bias.shape) != (experts, columns):
+                raise ValueError(f"{name} has shape {list(bias.shape)}; pass shape [{experts}, {columns}]")
+    sizes = (expert_ids.numel(), width, size, down.shape[2])
+    if are_concrete(sizes, ()) and max(sizes) > MAX_DIMENSION:
+        raise ValueError(
+            f"expert_ids has shape {list(expert_ids.shape)} and gate_up has shape {list(gate_up.shape)}; split the "
+            "call, so that the number of ids and each dimension stay below 2**31"
+        )
+
+
+def check_widths(gate_up: Tensor, down: Tensor, activation: str | Gated | None) -> None:
+    """The activation leaves as many columns as `down` takes."""
+    gated = isinstance(activation, Gated)
+    width = down.shape[2] * (2 if gated else 1)
+    if gate_up.shape[1] != width:
+        raise ValueError(
+            f"gate_up has shape {list(gate_up.shape)} and down has shape {list(down.shape)}; with "
+            f"{'a gated' if gated else 'an ungated'} activation, pass gate_up as "
+            f"[{gate_up.shape[0]}, {width}, {gate_up.shape[2]}]"
+        )
+
+
+def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
+    """What an unfused activation returned."""
+    _check_tensor("the result of activation", hidden, ADDEND_DTYPES, preact)
+    if tuple(hidden.shape) != (preact.shape[0], down.shape[2]):
+        raise ValueError(
+            f"activation turned shape {list(preact.shape)} into {list(hidden.shape)}, and down has shape "
+            f"{list(down.shape)}; return shape [{preact.shape[0]}, {down.shape[2]}]"
+        )
+
+
+def _check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], x: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} has type {type(tensor).__name__}; pass a torch.Tensor")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} is nested or sparse, with layout {tensor.layout}; pass a dense tensor")
+    if tensor.dtype not in dtypes:
+        names = ", ".join(dtype_name(dtype) for dtype in dtypes)
+        raise TypeError(f"{name} has dtype {dtype_name(tensor.dtype)}; use one of {names}")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device} and x is on {x.device}; move them to one device with .to()")
+
+
+def _check_weight(name: str, weight: Tensor, shape: str, x: Tensor) -> None:
+    _check_tensor(name, weight, INPUT_DTYPES, x)
+    check_same_dtype("x", x, name, weight)
+    if weight.dim() != 3:
+        raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix for each expert, as {shape}")
+
+
+def _check_choices(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
+    if x.dim() == 0:
+        raise ValueError("x has shape []; pass tokens of shape [..., H]")
+    if expert_ids.dim() != x.dim() or expert_ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"expert_ids has shape {list(expert_ids.shape)} and x has shape {list(x.shape)}; pass k ids for each "
+            "token, in the shape of x with k for its last size"
+        )
+    if expert_weights.shape != expert_ids.shape:
+        raise ValueError(
+            f"expert_weights has shape {list(expert_weights.shape)}; pass that of expert_ids, {list(expert_ids.shape)}"
+        )

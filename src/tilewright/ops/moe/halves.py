@@ -1,0 +1,221 @@
+"""The layer on real tensors, forward and backward, in two halves that meet at the activation's argument.
+
+`up` takes tokens to sorted rows, and `down` takes those back to tokens. A fused activation is computed by `up`, in its
+product, and differentiated by `down`, in the pass that also serves the routing weights. Any other activation is left
+to autograd between the two. An output that is not wanted is an empty tensor, as an operator must return one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tilewright.backends.grouped_call import GroupedCall
+from tilewright.backends.moe.steps import Routing, RowGradients, Steps
+from tilewright.backends.moe.torch_steps import TorchSteps
+from tilewright.ops import eager
+from tilewright.ops.gradients import is_column_major, preact_gradient
+from tilewright.ops.grouped import dispatch
+from tilewright.plan import Request
+from tilewright.planning import planner
+from tilewright.problem import Cut, Gated, Problem
+
+Activation = str | Gated | None
+
+_ANY_PRODUCT = Problem(1, 1, 1)
+
+
+def steps_for(place: torch.device, request: Request) -> Steps:
+    """Our kernels where the products run on ours. It raises if the request cannot be met."""
+    device, request = eager.device_of(place), eager.runnable(request, place)
+    if planner.kernel_backend(_ANY_PRODUCT, device, request) is None:
+        return TorchSteps(preact_gradient, request.batch_invariant)
+    # This imports Triton, which the torch backend does without.
+    from tilewright.backends.moe.kernel_steps import KernelSteps
+
+    return KernelSteps(device, planner.budget(device, request), request.batch_invariant)
+
+
+def infer(
+    x: Tensor,
+    gate_up: Tensor,
+    down_weight: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Activation,
+    request: Request,
+) -> Tensor:
+    """The whole forward pass, when nothing is kept."""
+    steps = steps_for(x.device, request)
+    routing = steps.sort(expert_ids, gate_up.shape[0])
+    hidden = x.new_empty(routing.slots.shape[0], down_weight.shape[2])
+    _gather_and_multiply(steps, x, gate_up, gate_up_bias, hidden, None, routing, activation, request)
+    rows = _multiply_rows(hidden, down_weight.mT, down_bias, routing, request)
+    del hidden
+    return steps.combine(rows, routing, expert_weights)
+
+
+def sort(expert_ids: Tensor, experts: int, request: Request) -> Routing:
+    return steps_for(expert_ids.device, request).sort(expert_ids, experts)
+
+
+def up(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    keeps_preact: bool,
+    routing: Routing,
+    activation: Activation,
+    request: Request,
+) -> tuple[Tensor, Tensor]:
+    """The activation's argument and its result. With no activation there is only the first."""
+    preact, hidden = up_outputs(x, weight, keeps_preact, routing, activation)
+    outputs = (preact, None) if activation is None else (hidden, preact if keeps_preact else None)
+    _gather_and_multiply(steps_for(x.device, request), x, weight, bias, *outputs, routing, activation, request)
+    return preact, hidden
+
+
+def up_outputs(
+    x: Tensor, weight: Tensor, keeps_preact: bool, routing: Routing, activation: Activation
+) -> tuple[Tensor, Tensor]:
+    rows, width = routing.slots.shape[0], weight.shape[1]
+    preact = x.new_empty((rows, width) if keeps_preact or activation is None else 0)
+    return preact, x.new_empty(0 if activation is None else (rows, hidden_width(width, activation)))
+
+
+def down(
+    preact: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    expert_weights: Tensor,
+    hidden: Tensor | None,
+    routing: Routing,
+    activation: Activation,
+    request: Request,
+) -> Tensor:
+    """`hidden` is the activation of `preact`, or None if there is no activation."""
+    rows = _multiply_rows(preact if hidden is None else hidden, weight.mT, bias, routing, request)
+    return steps_for(rows.device, request).combine(rows, routing, expert_weights)
+
+
+def down_backward(
+    grad: Tensor,
+    preact: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    expert_weights: Tensor,
+    needed: Sequence[bool],
+    routing: Routing,
+    activation: Activation,
+    request: Request,
+) -> tuple[Tensor, ...]:
+    """The gradients of `preact`, `weight`, `bias` and `expert_weights`.
+
+    The routing weights are applied after the product with `weight`. So their own gradient is a dot product with the
+    activation, and the experts' outputs need not be kept.
+    """
+    steps = steps_for(grad.device, request)
+    grad_rows = steps.gather(grad, routing)
+    grad_hidden = _multiply_rows(grad_rows, weight, None, routing, request) if needed[0] or needed[3] else None
+    grad_preact = new_gradient(preact) if needed[0] else None
+    grad_weights = new_gradient(expert_weights) if needed[3] else None
+    grad_weight = grad_bias = weighted = None
+    if needed[1]:
+        weighted = preact.new_empty(preact.shape[0], weight.shape[2]) if grad_hidden is None else grad_hidden
+    if grad_hidden is not None or weighted is not None:
+        bias_term = bias if needed[3] else None
+        inputs = (preact, expert_weights, grad_rows, grad_hidden, bias_term)
+        steps.differentiate(RowGradients(*inputs, grad_preact, weighted, grad_weights), routing, activation)
+    del grad_hidden
+    if weighted is not None:
+        grad_weight = _weight_gradient(grad_rows, weighted, weight, routing, request)
+    if bias is not None and needed[2]:
+        grad_bias = new_gradient(bias)
+        steps.sum_by_expert(grad_rows, routing, expert_weights, grad_bias)
+    return _or_empty(grad, grad_preact, grad_weight, grad_bias, grad_weights)
+
+
+def up_backward(
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    needed: Sequence[bool],
+    routing: Routing,
+    activation: Activation,
+    request: Request,
+) -> tuple[Tensor, ...]:
+    """The gradients of `x`, `weight` and `bias`, from that of the activation's argument."""
+    steps = steps_for(grad.device, request)
+    grad_x = grad_weight = grad_bias = None
+    if needed[0]:
+        grad_x = steps.combine(_multiply_rows(grad, weight, None, routing, request), routing, None)
+    if bias is not None and needed[2]:
+        grad_bias = new_gradient(bias)
+        steps.sum_by_expert(grad, routing, None, grad_bias)
+    if x is not None and needed[1]:  # last, as it is the largest
+        grad_weight = _weight_gradient(grad, steps.gather(x, routing), weight, routing, request)
+    return _or_empty(grad, grad_x, grad_weight, grad_bias)
+
+
+def hidden_width(preact_width: int, activation: Activation) -> int:
+    return preact_width // 2 if isinstance(activation, Gated) else preact_width
+
+
+def new_gradient(tensor: Tensor) -> Tensor:
+    """A stack of weights gets its own layout, which autograd would otherwise copy the gradient into."""
+    if tensor.dim() == 3 and is_column_major(tensor):
+        return tensor.new_empty(tensor.mT.shape).mT
+    return tensor.new_empty(tensor.shape)
+
+
+def _or_empty(like: Tensor, *gradients: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _gather_and_multiply(
+    steps: Steps,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    preact_out: Tensor | None,
+    routing: Routing,
+    activation: Activation,
+    request: Request,
+) -> None:
+    _multiply("rows", steps.gather(x, routing), weight.mT, out, routing, request, bias, activation, preact_out)
+
+
+def _multiply_rows(rows: Tensor, matrices: Tensor, bias: Tensor | None, routing: Routing, request: Request) -> Tensor:
+    out = rows.new_empty(rows.shape[0], matrices.shape[2])
+    _multiply("rows", rows, matrices, out, routing, request, bias)
+    return out
+
+
+def _weight_gradient(grad: Tensor, inputs: Tensor, weight: Tensor, routing: Routing, request: Request) -> Tensor:
+    out = new_gradient(weight)
+    if out.is_contiguous():
+        _multiply("depth", grad.mT, inputs, out, routing, request)
+    else:
+        _multiply("depth", inputs.mT, grad, out.mT, routing, request)
+    return out
+
+
+def _multiply(
+    cut: Cut,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    routing: Routing,
+    request: Request,
+    bias: Tensor | None = None,
+    activation: Activation = None,
+    preact_out: Tensor | None = None,
+) -> None:
+    call = GroupedCall(cut, a, b, bias, None, out, preact_out, routing.ends, True, None, activation)
+    dispatch.run(call, 1.0, 0.0, request)

@@ -1,0 +1,122 @@
+"""The public mixture-of-experts layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
+
+from tilewright.ops.autocast import autocast
+from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.checks import Options, check_activation, check_request
+from tilewright.ops.library import NO_FORWARD_MODE
+from tilewright.ops.moe import halves, library
+from tilewright.ops.moe.checks import check_hidden, check_layer, check_widths
+from tilewright.plan import Request
+from tilewright.problem import Gated
+
+Unfused = Callable[[Tensor], Tensor]
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: str | Gated | Unfused | None = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    sms: int | None = None,
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """Run each token through the experts that it chose, and sum their weighted outputs in the order of its choices.
+
+    Expert e computes `activation(x @ gate_up[e].T + gate_up_bias[e]) @ down[e].T + down_bias[e]`. Gradients flow to
+    every float tensor. Under autocast, all of them but `expert_weights` are cast first. Any strides will do.
+
+    Args:
+        x: `[..., H]`, in bf16, fp16 or fp32.
+        gate_up: `[E, 2I, H]`, or `[E, I, H]` with an ungated activation, in the dtype of `x`.
+        down: `[E, H, I]`, in the dtype of `x`.
+        expert_ids: `[..., k]`, in int32 or int64. An id outside `[0, E)` contributes nothing.
+        expert_weights: `[..., k]`, in any float dtype.
+        activation: One of `matmul`'s, which is fused; or a function from rows of the first product to rows of width I.
+        gate_up_bias: `[E, 2I]` or `[E, I]`, in any float dtype.
+        down_bias: `[E, H]`, in any float dtype.
+        sms: Use at most this many SMs. None, 0 or more than the card has means all.
+        batch_invariant: Make the bits of a token's result, and of its gradients in `x` and `expert_weights`,
+            independent of the other tokens and of `sms`.
+        backend: `auto`, `hopper`, `triton` or `torch`. A named backend runs or raises.
+
+    Returns:
+        A new contiguous tensor with the shape and dtype of `x`.
+
+    Raises:
+        TypeError, ValueError: For a wrong argument, before anything is launched.
+
+    Example:
+        >>> x, gate_up, down = torch.randn(5, 8), torch.randn(4, 32, 8), torch.randn(4, 8, 16)
+        >>> weights, ids = torch.randn(5, 4).softmax(-1).topk(2)
+        >>> moe(x, gate_up, down, ids, weights).shape
+        torch.Size([5, 8])
+    """
+    if _is_any_autocast_enabled():
+        x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
+        gate_up_bias, down_bias = autocast(gate_up_bias), autocast(down_bias)
+    fused, unfused = (None, activation) if callable(activation) else (check_activation(activation), None)
+    check_layer(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
+    if unfused is None:
+        check_widths(gate_up, down, fused)
+    request = check_request(Options(None, None, sms, "auto", batch_invariant, backend), x.device)
+
+    shape = x.shape
+    if len(shape) != 2:
+        tokens = math.prod(shape[:-1])
+        x, expert_ids, expert_weights = [t.reshape(tokens, t.shape[-1]) for t in (x, expert_ids, expert_weights)]
+    tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
+    if unfused is None and not needs_dispatcher(*tensors):
+        out = halves.infer(*tensors, fused, request)
+    else:
+        out = _by_operators(*tensors, fused, unfused, request)
+    return out if len(shape) == 2 else out.view(shape)
+
+
+def _by_operators(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    fused: str | Gated | None,
+    unfused: Unfused | None,
+    request: Request,
+) -> Tensor:
+    # An eager call learns of tangents from autograd. An operator in a compiled graph would drop them unasked.
+    if forward_ad._current_level >= 0 and torch.compiler.is_dynamo_compiling():
+        raise NotImplementedError(NO_FORWARD_MODE)
+    tracked = [tensor is not None and tensor.requires_grad for tensor in (x, gate_up, gate_up_bias)]
+    keeps_preact = torch.is_grad_enabled() and any(tracked)
+
+    settings = library.settings_of(fused, request)
+    routing = library.sort(expert_ids, gate_up.shape[0], *settings)
+    preact, hidden = library.up(x, gate_up, gate_up_bias, keeps_preact, *routing, *settings)
+    if fused is not None and keeps_preact:
+        return library.down(preact, down, down_bias, expert_weights, hidden, *routing, *settings)
+
+    if unfused is not None:
+        hidden = unfused(preact)
+        check_hidden(hidden, preact, down)
+        hidden = hidden.to(x.dtype)
+    elif fused is None:
+        hidden = preact
+    del preact
+    return library.down(hidden, down, down_bias, expert_weights, None, *routing, *library.settings_of(None, request))

@@ -1,0 +1,162 @@
+"""The halves of the layer as operators, for autograd, `torch.compile` and tensor subclasses.
+
+Each but `sort` ends with the same arguments: the tensors of a `Routing`, then the settings of a product.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.backends.moe.steps import Routing
+from tilewright.ops.checks import Options
+from tilewright.ops.library import SETTINGS, decode, encode
+from tilewright.ops.moe import halves
+from tilewright.ops.moe.halves import Activation
+from tilewright.ops.moe.operator import define
+from tilewright.plan import Request
+
+NO_SECOND_DERIVATIVE = "tw.moe has no second derivative; build the layer from tw.grouped_matmul if you need one"
+
+_SHARED = f"Tensor ends, Tensor experts, Tensor slots, Tensor rows, {SETTINGS}"
+_SETTINGS_AT = -len(SETTINGS.split(","))
+_ROUTING_AT = _SETTINGS_AT - len(Routing._fields)
+
+
+def settings_of(activation: Activation, request: Request) -> tuple[Any, ...]:
+    return encode(1.0, 1.0, Options(activation, None, *request))
+
+
+def _decode_settings(settings: tuple[Any, ...]) -> tuple[Activation, Request]:
+    options = decode(settings)[2]
+    return options.activation, Request(*options[2:])
+
+
+def _decode(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An operator's own arguments, then the routing, the activation and the request."""
+    routing = Routing(*arguments[_ROUTING_AT:_SETTINGS_AT])
+    return *arguments[:_ROUTING_AT], routing, *_decode_settings(arguments[_SETTINGS_AT:])
+
+
+def _sort(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
+    return tuple(halves.sort(expert_ids, experts, _decode_settings(settings)[1]))
+
+
+def _sort_fake(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
+    shapes = (experts, expert_ids.numel(), expert_ids.numel(), expert_ids.shape)
+    return tuple(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+def _up(*arguments: Any) -> Any:
+    return halves.up(*_decode(arguments))
+
+
+def _up_fake(*arguments: Any) -> Any:
+    x, weight, _, keeps_preact, routing, activation, _ = _decode(arguments)
+    return halves.up_outputs(x, weight, keeps_preact, routing, activation)
+
+
+def _up_backward(*arguments: Any) -> Any:
+    return halves.up_backward(*_decode(arguments))
+
+
+def _up_backward_fake(*arguments: Any) -> Any:
+    grad, _, weight, bias, needed, routing, _, _ = _decode(arguments)
+    return _fake_gradients(grad, (grad.new_empty(routing.rows.shape[0], weight.shape[2]), weight, bias), needed)
+
+
+def _down(*arguments: Any) -> Any:
+    return halves.down(*_decode(arguments))
+
+
+def _down_fake(preact: Tensor, weight: Tensor, bias: Tensor | None, expert_weights: Tensor, *rest: Any) -> Any:
+    return preact.new_empty(expert_weights.shape[0], weight.shape[1])
+
+
+def _down_backward(*arguments: Any) -> Any:
+    return halves.down_backward(*_decode(arguments))
+
+
+def _down_backward_fake(grad: Tensor, *arguments: Any) -> Any:
+    return _fake_gradients(grad, arguments[:4], arguments[4])
+
+
+def _fake_gradients(grad: Tensor, inputs: tuple[Any, ...], needed: list[bool]) -> Any:
+    pairs = zip(inputs, needed, strict=True)
+    return tuple(halves.new_gradient(tensor) if need else grad.new_empty(0) for tensor, need in pairs)
+
+
+def _save_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, bias = inputs[:3]
+    ctx.mark_non_differentiable(output[1])
+    _save(ctx, (x if ctx.needs_input_grad[1] else None, weight, bias), inputs)
+
+
+def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _save(ctx, inputs[:4], inputs)
+
+
+def _save(ctx: Any, differentiable: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*differentiable, *inputs[_ROUTING_AT:_SETTINGS_AT])
+    ctx.settings = inputs[_SETTINGS_AT:]
+
+
+def _gradients_by(operator: Any) -> Any:
+    def backward(ctx: Any, grad: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        *inputs, ends, experts, slots, rows = ctx.saved_tensors
+        needed = list(ctx.needs_input_grad[: len(inputs)])
+        grads = operator(grad, *inputs, needed, ends, experts, slots, rows, *ctx.settings)
+        return tuple(grads[index] if need else None for index, need in enumerate(ctx.needs_input_grad))
+
+    return backward
+
+
+def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    pass
+
+
+def _refuse(ctx: Any, *grads: Any) -> Any:
+    raise NotImplementedError(NO_SECOND_DERIVATIVE)
+
+
+_FINAL = (_save_nothing, _refuse)
+
+sort = define(
+    f"moe_sort(Tensor expert_ids, SymInt experts, {SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _sort,
+    _sort_fake,
+    *_FINAL,
+)
+up_backward = define(
+    f"moe_up_backward(Tensor grad, Tensor? x, Tensor weight, Tensor? bias, bool[] needed, {_SHARED})"
+    " -> (Tensor, Tensor, Tensor)",
+    _up_backward,
+    _up_backward_fake,
+    *_FINAL,
+)
+down_backward = define(
+    "moe_down_backward(Tensor grad, Tensor preact, Tensor weight, Tensor? bias, Tensor expert_weights, bool[] needed, "
+    f"{_SHARED}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _down_backward,
+    _down_backward_fake,
+    *_FINAL,
+)
+up = define(
+    f"moe_up(Tensor x, Tensor weight, Tensor? bias, bool keeps_preact, {_SHARED}) -> (Tensor, Tensor)",
+    _up,
+    _up_fake,
+    _save_up,
+    _gradients_by(up_backward),
+)
+down = define(
+    f"moe_down(Tensor preact, Tensor weight, Tensor? bias, Tensor expert_weights, Tensor? hidden, {_SHARED}) -> Tensor",
+    _down,
+    _down_fake,
+    _save_down,
+    _gradients_by(down_backward),
+)
