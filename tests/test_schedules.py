@@ -12,41 +12,46 @@ from tilewright.planning.work import divide
 pytest.importorskip("triton")
 pytest.importorskip("greenlet")
 
+import triton.language as tl
 from simulator.source import simulated
 from simulator.tensors import to_tensor
 
+from tilewright.backends import engine
 from tilewright.kernels import schedules
-from tilewright.kernels.arguments import Schedule, Tiling
+from tilewright.kernels.arguments import Tiling
+from tilewright.kernels.tiles import locate as locate_tile
+from tilewright.runtime.launch import Integer
 
-UNIT_TILE = SimpleNamespace(tile_m=1, out_n=1)
+UNIT_TILE = SimpleNamespace(tile_m=1, out_n=1, grouped=False, ragged_depth=False)
+
+
+def in_registers(argument):
+    if isinstance(argument, tuple):
+        return argument._make(map(in_registers, argument))
+    if isinstance(argument, Integer):
+        return to_tensor(argument.value).to(tl.int64)
+    return to_tensor(argument) if isinstance(argument, int) else argument
 
 
 def on_device(function, *numbers, constants=()):
     """Call device code with int32 arguments. A product that wraps raises."""
-    arguments = [each._make(map(to_tensor, each)) if isinstance(each, tuple) else to_tensor(each) for each in numbers]
-    return simulated(function)(*arguments, *constants)
+    return simulated(function)(*map(in_registers, numbers), *constants)
 
 
-def schedule_of(work):
-    return Schedule(*work[1:], work.lanes)
-
-
-def count_units(work, cta, chiplets=1):
-    return int(on_device(schedules.count_units, schedule_of(work), cta, work.ctas, constants=[chiplets]))
-
-
-def draw(work, cta, index, chiplets=1):
-    """The tiles lie in one row, so that a unit's `col` is the number of its tile."""
-    tiling = Tiling(1, work.whole + work.shared, 1, 1)
-    unit = on_device(schedules.draw, schedule_of(work), tiling, cta, work.ctas, index, constants=[chiplets, UNIT_TILE])
-    return unit._make(map(int, unit))
+def walk(work, cta, chiplets=1, skipped=0):
+    """A CTA's units, after so many rounds of the deal. The tiles lie in one row, so `col` is a tile's number."""
+    schedule, tiling = engine.schedule_of(work), Tiling(1, work.tiles, work.steps, 1, 1, None)
+    turn = on_device(schedules.first_turn, schedule, cta, work.ctas, constants=[chiplets])
+    turn = turn._replace(number=turn.number + skipped * work.ctas)
+    while True:
+        unit, turn = on_device(schedules.draw, schedule, tiling, None, turn, cta, work.ctas, constants=[UNIT_TILE])
+        if not on_device(schedules.exists, unit):
+            return
+        yield unit._make(map(int, unit))
 
 
 def units_by_cta(work, chiplets=1):
-    return [
-        [draw(work, cta, index, chiplets) for index in range(count_units(work, cta, chiplets))]
-        for cta in range(work.ctas)
-    ]
+    return [list(walk(work, cta, chiplets)) for cta in range(work.ctas)]
 
 
 def requests(schedule):
@@ -119,7 +124,7 @@ def test_streamed_shares_differ_by_at_most_one_step(runs):
 def test_slices_are_parked_where_the_reduce_kernel_looks_and_nobody_waits(runs, schedule):
     for run in runs[schedule]:
         work = run.work
-        assert not on_device(schedules.streams, schedule_of(work))
+        assert not engine.schedule_of(work).sharers
         for tile, pieces in pieces_by_tile(run).items():
             slots = [-1] if tile < work.whole else list(range(tile - work.whole, work.slots, work.shared))
             assert [(unit.slot, unit.partials) for _, unit in pieces] == [(slot, 0) for slot in slots], work
@@ -130,7 +135,7 @@ def test_each_parked_partial_has_one_taker_with_a_higher_id(runs):
         for *heads, (taker, tail) in pieces_by_tile(run).values():
             assert tail.slot == -1, run.work
             awaited = [
-                int(on_device(schedules.slot_behind, schedule_of(run.work), taker, places))
+                int(on_device(schedules.slot_behind, engine.schedule_of(run.work), taker, places))
                 for places in range(tail.partials, 0, -1)
             ]
             assert [(cta, unit.slot, unit.partials) for cta, unit in heads] == [(cta, cta, 0) for cta in awaited]
@@ -149,7 +154,7 @@ def test_hand_over_is_for_tiles_no_longer_than_a_share(runs):
     for run in runs["stream_k"]:
         work = run.work
         if work.shared:
-            hands_over = bool(on_device(schedules.hands_over, schedule_of(work), work.ctas))
+            hands_over = bool(engine.schedule_of(work).resumes)
             shares = [sum(unit.end - unit.begin for unit in units if unit.col >= work.whole) for units in run.ctas]
             assert hands_over == (work.steps <= min(shares)) == (not work.adds_partials), work
             assert hands_over or run.tiles < work.ctas, work
@@ -160,7 +165,9 @@ def test_hand_over_is_for_tiles_no_longer_than_a_share(runs):
 
 
 def locate(tiling, tile):
-    return tuple(map(int, on_device(schedules.locate, tiling, tile)))
+    rows, cols, band, inner = tiling
+    unit = on_device(locate_tile, Tiling(rows, cols, 1, band, inner, None), tile, 1, 1, constants=[UNIT_TILE])
+    return tuple(map(int, unit[:4]))
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(1, 1), (2, 3)])
@@ -168,12 +175,12 @@ def test_locate_reaches_every_tile_once(outer, inner):
     for rows, cols in itertools.product(range(1, 8), (1, 2, 5)):
         places = list(itertools.product(range(outer), range(inner), range(rows), range(cols)))
         for band in range(1, rows + 1):
-            tiling = Tiling(rows, cols, band, inner)
+            tiling = (rows, cols, band, inner)
             assert sorted(locate(tiling, tile) for tile in range(len(places))) == places, tiling
 
 
 def test_locate_walks_down_a_band_before_it_moves_right():
-    walk = [locate(Tiling(3, 2, 2, 1), tile)[2:] for tile in range(6)]
+    walk = [locate((3, 2, 2, 1), tile)[2:] for tile in range(6)]
     assert walk == [(0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (2, 1)]
 
 
@@ -194,18 +201,14 @@ HUGE = [(2**30, 2**27), (2**30 - 1, 3), (263, 2**27 - 1), (5, 2**27), (2**20 + 7
 def test_products_past_32_bits_do_not_wrap(schedule, tiles, steps):
     work = divide(schedule, tiles, steps, 132, 26)
     assert work.shared
-    whole, pieces = 0, []
-    for cta in range(work.ctas):
-        count = count_units(work, cta)
-        while count and (unit := draw(work, cta, count - 1)).col >= work.whole:
-            pieces.append((unit.col * steps + unit.begin, unit.col * steps + unit.end))
-            count -= 1
-        whole += count
+    skipped = work.whole // work.ctas
+    assert skipped * work.ctas == work.whole
+    units = [unit for cta in range(work.ctas) for unit in walk(work, cta, skipped=skipped)]
+    pieces = [(unit.col * steps + unit.begin, unit.col * steps + unit.end) for unit in units]
     begins, ends = zip(*sorted(pieces), strict=True)
-    assert whole == work.whole
-    assert (*begins, tiles * steps) == (whole * steps, *ends)
+    assert (*begins, tiles * steps) == (work.whole * steps, *ends)
 
 
 def test_locate_reaches_the_last_of_the_most_tiles():
-    assert locate(Tiling(2**15, 2**15, 11, 1), 2**30 - 1) == (0, 0, 2**15 - 1, 2**15 - 1)
-    assert locate(Tiling(2, 2, 2, 2**14), 2**30 - 1) == (2**14 - 1, 2**14 - 1, 1, 1)
+    assert locate((2**15, 2**15, 11, 1), 2**30 - 1) == (0, 0, 2**15 - 1, 2**15 - 1)
+    assert locate((2, 2, 2, 2**14), 2**30 - 1) == (2**14 - 1, 2**14 - 1, 1, 1)

@@ -7,7 +7,7 @@ from unittest import mock
 from simulator.launcher import run_launch
 from tilewright.ops import eager
 from tilewright.planning.devices import CATALOG, describe_card
-from tilewright.runtime import program
+from tilewright.runtime import direct, program  # noqa: F401 (`direct` must keep the interpreter's `bind`)
 from tilewright.runtime.launch import Buffer
 
 

@@ -1,19 +1,19 @@
-"""From a plan to its launches: the repacking, the product on either kernel family, and the split-K reduction."""
+"""From a plan to its launches: repacking, the table of groups, the product, and the split-K reduction."""
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from tilewright.backends import hopper, portable, repack
-from tilewright.backends.gemm import GemmKernel, epilogue_config
+from tilewright.backends.gemm import GemmKernel, epilogue_config, operand
 from tilewright.backends.operands import Operands
 from tilewright.backends.scratch import Scratch
+from tilewright.backends.tabulation import tabulation
 from tilewright.backends.views import View
-from tilewright.kernels.arguments import Epilogue, Matrix, Partials, Schedule, Tiling
+from tilewright.kernels.arguments import Epilogue, Matrix, Operand, Partials, Schedule, Tiling
 from tilewright.kernels.reduce import LINE, reduce_splits
 from tilewright.plan import Plan, Request, Tile
 from tilewright.planning.planner import budget, shape_of
@@ -39,61 +39,78 @@ def lower(operands: Operands, plan: Plan, device: Device, request: Request) -> R
 
 def _launches(operands: Operands, plan: Plan, device: Device, request: Request, scratch: Scratch) -> list[Launch]:
     problem, shape = operands.problem, shape_of(plan)
-    sms = budget(device, request)
-    tiling = Tiling(*count_tiles(problem, shape.tile), plan.band, operands.a.batch[1])
-    if problem.k == 0:
-        work = Work(plan.ctas, 0, problem.batch * tiling.rows * tiling.cols, 0, 0)
-        slots = scratch.reserve(1, torch.float32)
-        return [_reduce_launch(operands, shape.tile, tiling, work, slots, device, sms)]
+    tile, sms = shape.tile, budget(device, request)
+    steps = problem.k and ceil_div(problem.k, tile.k)
+    tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None)
+    if problem.k == 0 and not problem.groups:
+        tiles = problem.batch * tiling.rows * tiling.cols
+        nothing = scratch.reserve(1, torch.float32)
+        only_shared = Schedule(0, tiles, 0, 0, 0, 1, 0, 0, Integer(0, 64))
+        return [_reduce_launch(operands, tile, tiling, only_shared, nothing, tiles, device, sms)]
 
-    launches = []
-    sources = {"a": (operands.a,), "b": operands.bs}
-    targets = {name: tuple(repack.place_copy(view, scratch) for view in sources[name]) for name in plan.repack}
-    if targets:
-        pairs = [pair for name in targets for pair in zip(sources[name], targets[name], strict=True)]
-        launches.append(repack.pack_launch(pairs, device, sms))
-    (a,), bs = (sources | targets).values()
-    operands = operands._replace(a=a, bs=bs)
+    operands, launches = _with_readable_operands(operands, plan, device, sms, scratch)
+    schedule: Schedule | Pointer
+    if problem.groups:
+        first, tiling, schedule, tickets = tabulation(operands, tiling, plan, device, request, scratch)
+        launches.append(first)
+        ctas, splits = plan.ctas, plan.schedule == "split_k"
+        slot_count = shared = ctas * (plan.schedule in ("split_k", "stream_k"))
+    else:
+        work = divide_problem(problem, tile, plan.schedule, plan.ctas, plan.splits)
+        schedule, tickets = schedule_of(work), None
+        ctas, splits, slot_count, shared = work.ctas, work.splits > 0, work.slots, work.shared
 
-    work = divide_problem(problem, shape.tile, plan.schedule, plan.ctas, plan.splits)
-    slots = scratch.reserve(work.slots * shape.tile.m * shape.tile.n, torch.float32)
-    partials = Partials(slots, scratch.reserve(work.slots * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
-    kernel = _KERNELS[plan.backend](operands, shape, work, device, request.batch_invariant)
-    arguments = (*_matrices(operands, kernel), _epilogue(operands), tiling, _schedule(work), partials)
+    slots = scratch.reserve(slot_count * tile.m * tile.n, torch.float32)
+    partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
+    kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
+    descriptors, matrices = zip(*_matrices(operands, kernel), strict=True)
+    arguments = (*descriptors, matrices, _epilogue(operands), tiling, schedule, partials, tickets)
     launches.append(
-        Launch(kernel.function, work.ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
+        Launch(kernel.function, ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
     )
-    if work.splits:
-        launches.append(_reduce_launch(operands, shape.tile, tiling, work, slots, device, sms))
+    if splits:
+        launches.append(_reduce_launch(operands, tile, tiling, schedule, slots, shared, device, sms))
     return launches
 
 
-def _matrices(operands: Operands, kernel: GemmKernel) -> list[Any]:
-    """The arguments a, b0, b1, out, preact0 and preact1."""
-    config = kernel.config
+def _with_readable_operands(
+    operands: Operands, plan: Plan, device: Device, sms: int, scratch: Scratch
+) -> tuple[Operands, list[Launch]]:
+    """The operands as the product reads them, and the launch that repacks any."""
+    if operands.problem.k == 0:  # a descriptor cannot be empty, even if it is never used
+        unread = View(scratch.reserve(8, operands.problem.dtype), (1, 1), (0, 0), 1, 8, 8, 1)
+        return operands._replace(a=unread, bs=(unread,) * len(operands.bs)), []
+    sources = {"a": (operands.a,), "b": operands.bs}
+    targets = {name: tuple(repack.place_copy(view, scratch) for view in sources[name]) for name in plan.repack}
+    pairs = [pair for name in targets for pair in zip(sources[name], targets[name], strict=True)]
+    (a,), bs = (sources | targets).values()
+    return operands._replace(a=a, bs=bs), [repack.pack_launch(pairs, device, sms)] if pairs else []
 
-    def argument(view: View, tma: bool, rows: int, cols: int) -> Any:
-        if tma:
-            return view.as_tensor_map(rows, cols)
-        return Matrix(*(view.in_memory_order() if kernel.in_memory_order else view).as_fields())
 
-    def padded(arguments: Sequence[Any], count: int) -> list[Any]:
-        return [*arguments, *[None] * (count - len(arguments))]
+def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
+    """For a, b0, b1, out, preact0 and preact1."""
+    config, order = kernel.config, kernel.in_memory_order
 
-    a = argument(operands.a, config.a.tma, kernel.block_rows, config.tile_k)
+    def padded(found: Sequence[Operand], count: int) -> list[Operand]:
+        return [*found, *[Operand(None, None)] * (count - len(found))]
+
+    a = operand(operands.a, config.a, (kernel.block_rows, config.tile_k), order)
     bs = [
-        argument(view, config.b.tma, panel.width, config.tile_k)
+        operand(view, config.b, (panel.width, config.tile_k), order)
         for view, panel in zip(operands.bs * 2, config.panels, strict=False)
     ]
     outputs = [
-        argument(view, access.tma, kernel.block_rows, config.slice_n)
+        operand(view, access, (kernel.block_rows, config.slice_n), order)
         for view, access in zip(operands.outputs, config.outputs, strict=True)
     ]
     return [a, *padded(bs, 2), *padded(outputs, 3)]
 
 
-def _schedule(work: Work) -> Schedule:
-    return Schedule(work.whole, work.shared, work.splits, work.steps, work.lanes)
+def schedule_of(work: Work) -> Schedule:
+    sharers = work.ctas if work.shared and not work.splits else 0
+    resumes = sharers > 0 and not work.adds_partials
+    length = Integer(work.shared * work.steps, 64)
+    return Schedule(work.whole, work.shared, 0, work.splits, sharers, work.lanes, int(resumes), 0, length)
 
 
 def _epilogue(operands: Operands) -> Epilogue:
@@ -111,12 +128,19 @@ def _epilogue(operands: Operands) -> Epilogue:
 
 
 def _reduce_launch(
-    operands: Operands, tile: Tile, tiling: Tiling, work: Work, slots: Pointer, device: Device, sms: int
+    operands: Operands,
+    tile: Tile,
+    tiling: Tiling,
+    schedule: Schedule | Pointer,
+    slots: Pointer,
+    most_tiles: int,
+    device: Device,
+    sms: int,
 ) -> Launch:
     outputs = tuple(Matrix(*view.as_fields()) for view in operands.outputs)
     config = Constant(epilogue_config(operands, tma=False))
     extents = (Integer(tile.m, 32, 16), Integer(tile.n, 32, 32))
-    arguments = (outputs, _epilogue(operands), tiling, _schedule(work), slots, *extents, config)
-    lines = work.shared * tile.m * output_width(operands.problem, tile.n) // LINE.value
+    arguments = (outputs, _epilogue(operands), tiling, schedule, slots, *extents, config)
+    lines = most_tiles * tile.m * output_width(operands.problem, tile.n) // LINE.value
     ctas = min(sms, ceil_div(lines, _FEWEST_LINES))
     return Launch(reduce_splits, ctas, (*arguments, Constant(device.has_dependent_launch)), {"num_warps": 16})

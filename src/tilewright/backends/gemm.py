@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.backends.operands import Operands
 from tilewright.backends.views import View
-from tilewright.kernels.arguments import Access, EpilogueConfig, GemmConfig, Panel
+from tilewright.kernels.arguments import Access, EpilogueConfig, GemmConfig, Matrix, Operand, Panel
 from tilewright.plan import Tile
 from tilewright.planning.tiles import output_width
 from tilewright.problem import Gated
@@ -27,13 +27,17 @@ class GemmKernel(NamedTuple):
 
 def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
     activation, gated = operands.problem.epilogue.activation, operands.problem.epilogue.gated
+    groups = operands.problem.groups
     return EpilogueConfig(
+        grouped=groups is not None,
+        ragged_rows=groups is not None and groups.cut != "depth",
+        ragged_depth=groups is not None and groups.cut == "depth",
         has_bias=bool(operands.biases),
         has_c=operands.c is not None,
         activation=activation.activation if isinstance(activation, Gated) else activation,
         gated=gated is not None,
         interleaved=gated is not None and gated.interleaved,
-        outputs=tuple(_access(view, tma and view.storable) for view in operands.outputs),
+        outputs=tuple(access(view, tma and view.storable) for view in operands.outputs),
     )
 
 
@@ -49,10 +53,18 @@ def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice
         "out_n": output_width(operands.problem, tile.n),
         "slice_n": slice_n,
         "panels": tuple(Panel(width, start, start * one_matrix) for width, start in zip(widths, starts, strict=False)),
-        "a": _access(operands.a, tma and operands.a.aligned),
-        "b": _access(operands.bs[0], tma and all(view.aligned for view in operands.bs)),
+        "a": access(operands.a, tma and operands.a.aligned),
+        "b": access(operands.bs[0], tma and all(view.aligned for view in operands.bs)),
     }
 
 
-def _access(view: View, tma: bool) -> Access:
-    return Access(Access.TMA * tma | Access.TRANSPOSED * view.transposed)
+def access(view: View, tma: bool) -> Access:
+    return Access(Access.TMA * tma | Access.TRANSPOSED * view.transposed | Access.WINDOWED * (tma and view.windowed))
+
+
+def operand(view: View, reached: Access, block: tuple[int, int], in_memory_order: bool) -> Operand:
+    """The view as a kernel's arguments, for blocks of this shape."""
+    matrix = Matrix(*(view.in_memory_order() if in_memory_order or reached.tma else view).as_fields())
+    if reached.tma:
+        return Operand(view.as_tensor_map(*block), matrix if reached.windowed else None)
+    return Operand(None, matrix)

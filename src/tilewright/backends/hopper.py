@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from tilewright.backends.gemm import GemmKernel, common_config
+from tilewright.backends.gemm import GemmKernel, access, common_config, operand
 from tilewright.backends.operands import Operands
-from tilewright.kernels.arguments import HopperConfig
+from tilewright.kernels.arguments import Access, HopperConfig
 from tilewright.kernels.hopper.kernel import hopper_gemm
 from tilewright.planning.hopper import Resources, resources
 from tilewright.planning.tiles import Shape
-from tilewright.planning.work import Work
 from tilewright.problem import Device
 
 
-def gemm_kernel(operands: Operands, shape: Shape, work: Work, device: Device, batch_invariant: bool) -> GemmKernel:
+def gemm_kernel(
+    operands: Operands, shape: Shape, cuts_tiles: bool, device: Device, batch_invariant: bool
+) -> GemmKernel:
     """Neither the schedule nor the budget is compiled in."""
     needs = resources(operands.problem, device, shape, batch_invariant)
     assert isinstance(needs, Resources), needs
@@ -27,11 +28,11 @@ def gemm_kernel(operands: Operands, shape: Shape, work: Work, device: Device, ba
         teams=needs.teams,
         team_m=team_m,
         staging_slots=needs.staging_slots,
-        stages_c=stages_c,
+        c=access(c, tma=True) if c and stages_c else Access(0),
         early_bias=needs.early_bias,
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,
     )
     options = {"num_warps": shape.warps // needs.teams, "maxnreg": needs.launch_registers}
-    staged_c = c.as_tensor_map(team_m, needs.slice_n) if c and stages_c else None
-    return GemmKernel(hopper_gemm, config, team_m, True, options, (staged_c,))
+    staged_c = operand(c, config.c, (team_m, needs.slice_n), True) if c and stages_c else (None, None)
+    return GemmKernel(hopper_gemm, config, team_m, True, options, tuple(staged_c))

@@ -10,10 +10,22 @@ from torch import Tensor
 
 from tilewright.backends.views import View
 from tilewright.planning.work import row_capacity
-from tilewright.problem import Epilogue, Gated, Problem, Storage
+from tilewright.problem import Epilogue, Gated, Problem
 from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Loop, Pointer, Rows
 
 _BUFFERS = 7  # from A to PREACT, and the scratch
+
+
+class GroupSizes(NamedTuple):
+    """Where a grouped call's sizes and weight indices lie."""
+
+    bounds: Pointer | None
+    bounds_stride: int
+    cumulative: bool
+    extent: int
+    """Of the dimension that is ragged."""
+    weight_indices: Pointer | None
+    indices_stride: int
 
 
 class Operands(NamedTuple):
@@ -26,7 +38,8 @@ class Operands(NamedTuple):
     c: View | None
     outputs: tuple[View, ...]
     """The result, then the parts of the pre-activation if it is wanted."""
-    loops: tuple[Loop, ...]
+    loops: tuple[Loop, ...] = ()
+    sizes: GroupSizes | None = None
 
 
 class Call(NamedTuple):
@@ -84,22 +97,38 @@ def describe(call: Call, elastic: bool = False) -> Operands:
     preacts = () if call.preact_out is None else _parts(output_view(Buffer.PREACT, n), gated)
     outputs = (output_view(Buffer.OUT, cols.size), *preacts)
 
-    epilogue = Epilogue(
-        call.scaled,
-        biases[0].base.dtype if biases else None,
-        call.activation,
-        c.base.dtype if c else None,
-        preacts[0].base.dtype if preacts else None,
+    problem = describe_problem(rows.size, n, k, a, bs, biases, c, outputs, call.scaled, call.activation)._replace(
+        batch=outer.size * inner.size, tf32=call.tf32, repeats=math.prod(loop.size for loop in loops)
     )
-    out = outputs[0]
-    storages = (
-        Storage("column" if a.transposed else "row", a.aligned, a.pitch_alignment),
-        Storage("row" if bs[0].transposed else "column", all(part.aligned for part in bs), bs[0].pitch_alignment),
-        Storage("column" if out.transposed else "row", all(each.storable for each in outputs), out.pitch_alignment),
-    )
-    count, repeats = outer.size * inner.size, math.prod(loop.size for loop in loops)
-    problem = Problem(rows.size, n, k, count, call.a.dtype, call.dtype, *storages, epilogue, call.tf32, repeats)
     return Operands(problem, a, bs, biases, c, outputs, loops)
+
+
+def describe_problem(
+    m: int,
+    n: int,
+    k: int,
+    a: View,
+    bs: tuple[View, ...],
+    biases: tuple[View, ...],
+    c: View | None,
+    outputs: tuple[View, ...],
+    scaled: bool,
+    activation: str | Gated | None,
+) -> Problem:
+    out, *preacts = outputs
+    bias, addend, preact = (views[0].base.dtype if views else None for views in (biases, [c] if c else [], preacts))
+    b = bs[0].as_storage(all(part.aligned for part in bs))
+    return Problem(
+        m,
+        n,
+        k,
+        dtype=a.base.dtype,
+        out_dtype=out.base.dtype,
+        a=a.as_storage(a.aligned),
+        b=b._replace(order="row" if bs[0].transposed else "column"),
+        out=out.as_storage(all(each.storable for each in outputs)),
+        epilogue=Epilogue(scaled, bias, activation, addend, preact),
+    )
 
 
 def _axes(call: Call) -> list[_Axis]:

@@ -8,18 +8,19 @@ from tilewright.kernels.arguments import PortableConfig
 from tilewright.kernels.portable.kernel import portable_gemm
 from tilewright.planning.portable import Resources, has_tma, resources
 from tilewright.planning.tiles import Shape
-from tilewright.planning.work import Work
 from tilewright.problem import Device
 
 
-def gemm_kernel(operands: Operands, shape: Shape, work: Work, device: Device, batch_invariant: bool) -> GemmKernel:
+def gemm_kernel(
+    operands: Operands, shape: Shape, cuts_tiles: bool, device: Device, batch_invariant: bool
+) -> GemmKernel:
     needs = resources(operands.problem, device, shape, batch_invariant)
     assert isinstance(needs, Resources), needs
     config = PortableConfig(
         **common_config(operands, shape.tile, needs.panels, needs.slice_n, has_tma(device)),
         precision="tf32" if operands.problem.tf32 else "ieee",
         chiplets=device.chiplets,
-        cuts_tiles=work.shared > 0,
+        cuts_tiles=cuts_tiles,
         awaits_previous=device.has_dependent_launch,
     )
     options = {"num_warps": shape.warps, "num_stages": shape.stages}

@@ -19,20 +19,24 @@ _THREADS = 1024
 
 def place_copy(view: View, scratch: Scratch) -> View:
     """Where the copy of `view` goes. Long runs start on cache lines, which TMA reads fastest."""
-    runs, size = view.in_memory_order(), view.base.dtype.itemsize
+    transposed = _runs_down(view)
+    runs, size = view.transpose() if transposed else view, view.base.dtype.itemsize
     run_bytes = runs.cols * size
     pitch = round_up(run_bytes, CACHE_LINE if run_bytes > CACHE_LINE else TMA_ALIGNMENT) // size
-    outer, inner = view.distinct_batch
+    outer, inner = (1, 1) if view.ragged else view.distinct_batch
     area = runs.rows * pitch
     batch_strides = (inner * area if outer > 1 else 0, area if inner > 1 else 0)
-    strides = (1, pitch) if view.transposed else (pitch, 1)
+    strides = (1, pitch) if transposed else (pitch, 1)
     base = scratch.reserve(outer * inner * area, view.base.dtype)
-    return View(base, view.batch, batch_strides, view.rows, view.cols, *strides)
+    return View(base, view.batch, batch_strides, view.rows, view.cols, *strides, view.ragged, view.ragged == "cols")
 
 
 def pack_launch(pairs: Sequence[tuple[View, View]], device: Device, sms: int) -> Launch:
     """Copy each source to its target, on a share of the SMs that follows its size."""
-    sizes = [_pitch(*pair) * pair[0].in_memory_order().rows * math.prod(pair[0].distinct_batch) for pair in pairs]
+    pairs = [
+        (source.transpose(), target.transpose()) if _runs_down(source) else (source, target) for source, target in pairs
+    ]
+    sizes = [_pitch(target) * target.rows * math.prod(target.distinct_batch) for _, target in pairs]
     # Each copy may round its CTAs up by one.
     stretch = round_up(ceil_div(sum(sizes), max(sms - len(pairs) + 1, 1)), _GRAIN)
     ends = list(accumulate((ceil_div(size, stretch) for size in sizes), initial=0))
@@ -45,14 +49,19 @@ def pack_launch(pairs: Sequence[tuple[View, View]], device: Device, sms: int) ->
     )
 
 
-def _pitch(source: View, target: View) -> int:
-    """Of the target, in vectors."""
-    pitch = target.col_stride if source.transposed else target.row_stride
-    return pitch * target.base.dtype.itemsize // VECTOR_BYTES.value
+def _runs_down(source: View) -> bool:
+    """A copy keeps the order of its source, unless groups would then begin inside its runs."""
+    return source.ragged == "cols" if source.ragged else source.transposed
+
+
+def _pitch(target: View) -> int:
+    """In vectors."""
+    return target.row_stride * target.base.dtype.itemsize // VECTOR_BYTES.value
 
 
 def _job(source: View, target: View, first_cta: int, stretch: int) -> PackJob:
     outer, inner = source.distinct_batch
-    batches = (outer * inner, inner) if outer * inner > 1 else (None, None)
-    matrix = Matrix(*source.in_memory_order().as_fields())
-    return PackJob(matrix, target.base, _pitch(source, target), first_cta, Integer(stretch, 64), *batches)
+    starts = source.members and source.members.starts
+    batches = (outer * inner, inner) if outer * inner > 1 or starts else (None, None)
+    matrix = Matrix(*source._replace(ragged=None).as_fields())
+    return PackJob(matrix, target.base, _pitch(target), first_cta, Integer(stretch, 64), *batches, starts)

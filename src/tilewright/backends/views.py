@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from tilewright.runtime.launch import TMA_ALIGNMENT, Integer, Pointer, Rows, TensorMap
+from tilewright.problem import Storage
+from tilewright.runtime.launch import TMA_ALIGNMENT, WINDOW_BITS, Integer, Pointer, Rows, TensorMap
 
 CACHE_LINE = 128
 _TMA_STRIDE_LIMIT = 2**40
+
+
+class Members(NamedTuple):
+    """Where a kernel reads about the matrices of a list. The first three are the last fields of its `Matrix`."""
+
+    distances: Pointer
+    row_strides: Pointer | None
+    col_strides: Pointer | None
+    starts: Pointer | None
+    """Where each piece of a ragged matrix begins."""
 
 
 class View(NamedTuple):
@@ -21,6 +32,11 @@ class View(NamedTuple):
     cols: int
     row_stride: int
     col_stride: int
+    ragged: Literal["rows", "cols"] | None = None
+    """The dimension in which groups begin and end anywhere."""
+    windowed: bool = False
+    """An access must stop at the end of its group or its member, and not only at the end of the tensor."""
+    members: Members | None = None
 
     @property
     def transposed(self) -> bool:
@@ -31,20 +47,31 @@ class View(NamedTuple):
             return True
         return self.cols > 1 and (self.rows == 1 or 0 < self.row_stride < self.col_stride)
 
+    def transpose(self) -> View:
+        members = self.members
+        return View(
+            *self[:3],
+            self.cols,
+            self.rows,
+            self.col_stride,
+            self.row_stride,
+            self.ragged and ("cols" if self.ragged == "rows" else "rows"),
+            self.windowed,
+            members and members._replace(row_strides=members.col_strides, col_strides=members.row_strides),
+        )
+
     def in_memory_order(self) -> View:
         """This view or its transpose, whichever has its runs as rows."""
-        if not self.transposed:
-            return self
-        return View(*self[:3], self.cols, self.rows, self.col_stride, self.row_stride)
+        return self.transpose() if self.transposed else self
 
     @property
     def alignment(self) -> int:
-        """The bytes, up to 16, that divide the start of every run; 0 if the runs have gaps."""
-        runs = self.in_memory_order()
-        if runs.cols > 1 and runs.col_stride != 1:
+        """The bytes, up to 16, that divide the start of every run; 0 if the runs may have gaps."""
+        runs, size = self.in_memory_order(), self.base.dtype.itemsize
+        if (runs.cols > 1 and runs.col_stride != 1) or (self.members and self.members.row_strides):
             return 0
-        strides = math.gcd(*runs.batch_strides, runs.row_stride if runs.rows > 1 else 0)
-        return math.gcd(self.base.alignment, strides * self.base.dtype.itemsize)
+        strides = math.gcd(*runs.batch_strides, runs.row_stride if runs.rows > 1 else 0, runs.ragged == "cols")
+        return math.gcd(self.base.alignment, strides * size)
 
     @property
     def aligned(self) -> bool:
@@ -68,6 +95,9 @@ class View(NamedTuple):
     def distinct_batch(self) -> tuple[int, int]:
         return (self.batch[0] if self.batch_strides[0] else 1, self.batch[1] if self.batch_strides[1] else 1)
 
+    def as_storage(self, aligned: bool) -> Storage:
+        return Storage("column" if self.transposed else "row", aligned, self.pitch_alignment)
+
     def shifted(self, elements: int) -> View:
         base, shift = self.base, elements * self.base.dtype.itemsize
         return self._replace(
@@ -79,8 +109,12 @@ class View(NamedTuple):
         block = (block_cols, block_rows) if self.transposed else (block_rows, block_cols)
         unused = TMA_ALIGNMENT // self.base.dtype.itemsize  # the stride of a dimension of length 1 must be legal too
         pitch = runs.row_stride if runs.rows > 1 else unused
-        strides = (*(stride or unused for stride in runs.batch_strides), pitch, 1)
-        return TensorMap(self.base, (*self.distinct_batch, runs.rows, runs.cols), strides, (1, 1, *block))
+        if self.windowed:  # see `window_coordinates`
+            shape, strides = (2**WINDOW_BITS, 2**WINDOW_BITS, block[0]), (unused << WINDOW_BITS, unused)
+        else:
+            shape = (*self.distinct_batch, runs.rows)
+            strides = (runs.batch_strides[0] or unused, runs.batch_strides[1] or unused)
+        return TensorMap(self.base, (*shape, runs.cols), (*strides, pitch, 1), (1, 1, *block))
 
     def as_fields(self) -> tuple[Any, ...]:
         """The fields of a kernel's `Matrix`, with the hints that let the compiler use wide accesses."""
@@ -90,8 +124,10 @@ class View(NamedTuple):
         base = Pointer(self.base.buffer, self.base.offset, self.base.dtype, vector * size)
         batch_strides = [Integer(stride, 64, vector) for stride in runs.batch_strides]
         whole_vectors = runs.cols % vector == 0 and not isinstance(runs.cols, Rows)
-        extents = [runs.rows, Integer(runs.cols, 32, vector) if whole_vectors else runs.cols]
+        length = Integer(runs.cols, 32, vector) if whole_vectors else runs.cols
+        extents = [None if runs.ragged == "rows" else runs.rows, None if runs.ragged == "cols" else length]
         pitch = Integer(runs.row_stride if runs.rows > 1 else 0, 64, vector)
         strides = [pitch, None if alignment else Integer(runs.col_stride, 64)]
         order = -1 if self.transposed else 1
-        return (base, *extents[::order], *batch_strides, *strides[::order])
+        members = self.members[:3] if self.members else (None,) * 3
+        return (base, *extents[::order], *batch_strides, *strides[::order], *members)

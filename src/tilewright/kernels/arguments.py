@@ -15,19 +15,41 @@ class Matrix(NamedTuple):
     base: Any
     rows: Any
     cols: Any
+    """Either may be None: that dimension is ragged, and ends at each unit's `stop`."""
     outer_stride: Any
     inner_stride: Any
     row_stride: Any
     col_stride: Any
+    members: Any
+    """For a list, points to each member's distance from `base`, in units of the one batch stride that is not 0."""
+    row_strides: Any
+    col_strides: Any
+    """For a list whose members' strides differ, these point to them."""
+
+
+class Operand(NamedTuple):
+    """A descriptor where TMA can reach the matrix; a `Matrix` where it cannot; both for a windowed descriptor."""
+
+    descriptor: Any
+    matrix: Any
+
+
+class Table(NamedTuple):
+    """What is known of each group. `kernels/tiles.py` lists the columns."""
+
+    base: Any
+    groups: Any
 
 
 class Tiling(NamedTuple):
-    """The tiles of a dense problem."""
+    """The tiles of one matrix. Where groups differ in `rows` or `steps`, the table has them."""
 
     rows: Any
     cols: Any
+    steps: Any
     band: Any
     inner_batches: Any
+    table: Any
 
 
 class Schedule(NamedTuple):
@@ -35,11 +57,45 @@ class Schedule(NamedTuple):
 
     whole: Any
     shared: Any
+    blank: Any
     splits: Any
-    """Slices of each shared tile under split-K; 0 under Stream-K."""
-    steps: Any
+    """Slices of each shared tile under split-K; otherwise 0."""
+    sharers: Any
+    """The CTAs that have a share under Stream-K; otherwise 0."""
     lanes: Any
-    """Under Stream-K, this many adjacent CTAs walk as many adjacent tiles in step."""
+    """This many adjacent CTAs walk as many adjacent tiles in step."""
+    resumes: Any
+    """No tile is longer than a share, so a tail can resume its head's accumulators and keep the order of the sum."""
+    dynamic: Any
+    """Units are dealt by ticket."""
+    length: Any
+    """The steps of all shares, in 64 bits."""
+
+
+class Sizes(NamedTuple):
+    """The groups as the caller gave them."""
+
+    bounds: Any
+    bounds_stride: Any
+    cumulative: Any
+    extent: Any
+    """Of the dimension that is ragged."""
+    weight_indices: Any
+    indices_stride: Any
+    weights: Any
+
+
+class Policy(NamedTuple):
+    """The planner's choices, from which a grouped problem's `Schedule` is made on the device."""
+
+    ctas: Any
+    splits: Any
+    streams: Any
+    dynamic: Any
+    adds_partials: Any
+    """Whether it may."""
+    long_depth: Any
+    """The tiles of a group with more K than this are dealt first."""
 
 
 class Partials(NamedTuple):
@@ -75,15 +131,18 @@ class PackJob(NamedTuple):
     batches: Any
     """None for a single matrix."""
     inner_batches: Any
+    starts: Any
+    """For the pieces of a ragged matrix, points to the row at which each begins. `batches` counts them."""
 
 
 class Access(enum.IntFlag):
     """How a kernel reaches one matrix. It is an integer so that one kernel function can pass it to another."""
 
     TMA = 1
-    """The argument is a descriptor, not a `Matrix`."""
     TRANSPOSED = 2
     """Memory runs down the columns. A descriptor then describes the transpose."""
+    WINDOWED = 4
+    """The descriptor is moved onto each block, so that it can follow a list, or clip at the end of a group."""
 
     @property
     def tma(self) -> bool:
@@ -93,9 +152,16 @@ class Access(enum.IntFlag):
     def transposed(self) -> bool:
         return Access.TRANSPOSED in self
 
+    @property
+    def windowed(self) -> bool:
+        return Access.WINDOWED in self
+
 
 @dataclass(frozen=True)
 class EpilogueConfig:
+    grouped: bool
+    ragged_rows: bool
+    ragged_depth: bool
     has_bias: bool
     has_c: bool
     activation: str | None
@@ -141,8 +207,8 @@ class HopperConfig(GemmConfig):
     teams: int
     team_m: int
     staging_slots: int
-    stages_c: bool
-    """The storer brings `c` into the staging ring by TMA, and the team adds to it there."""
+    c: Access
+    """With TMA, the storer brings `c` into the staging ring, and the team adds to it there."""
     early_bias: bool
     """The bias waits in registers during the mainloop."""
     worker_warps: tuple[int, ...]

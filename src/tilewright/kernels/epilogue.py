@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.activations import activate
-from tilewright.kernels.matrices import load_block, offsets, widen
+from tilewright.kernels.matrices import across, batch_offset, load_block, widen
 
 
 @triton.jit
@@ -20,13 +20,46 @@ def deinterleave(values):
 
 
 @triton.jit
+def slices_of(values, WIDTH: tl.constexpr):
+    """Cut into slices of `WIDTH` columns. Each thread only renames its registers."""
+    ROWS: tl.constexpr = values.shape[0]
+    HALF: tl.constexpr = values.shape[1] // 2
+    if values.shape[1] == WIDTH:
+        slices = (values,)
+    else:
+        left, right = values.reshape([ROWS, 2, HALF]).permute(0, 2, 1).split()
+        slices = slices_of(left, WIDTH) + slices_of(right, WIDTH)
+    return slices
+
+
+@triton.jit
+def slice_parts(accs, CONFIG: tl.constexpr):
+    """The tile's slices from left to right: of its gates and of its ups, or of all of it."""
+    if CONFIG.interleaved:
+        accs = deinterleave(accs[0])
+    if CONFIG.gated:
+        parts = (slices_of(accs[0], CONFIG.slice_n), slices_of(accs[1], CONFIG.slice_n))
+    else:
+        slices = ()
+        for p in tl.static_range(len(accs)):
+            slices = slices + slices_of(accs[p], CONFIG.slice_n)
+        parts = (slices,)
+    return parts
+
+
+@triton.jit
 def load_biases(epilogue, block, CONFIG: tl.constexpr):
     """One row for each part, or nothing."""
     biases = ()
     for part in tl.static_range(CONFIG.has_bias * (1 + CONFIG.gated)):
         bias = epilogue.biases[part]
-        pointers = bias.base + offsets(block.col, bias.col_stride) + offsets(block.cols, bias.col_stride)
-        biases = biases + (tl.load(pointers, block.cols < bias.cols - block.col),)
+        pointers = bias.base + across(bias, block, block.col) + across(bias, block, block.cols)
+        mask = block.cols < bias.cols - block.col
+        if CONFIG.grouped:
+            values = tl.load(pointers + batch_offset(bias, block), mask & (block.inner >= 0), other=0.0)
+        else:
+            values = tl.load(pointers, mask)
+        biases = biases + (values,)
     return biases
 
 

@@ -6,18 +6,21 @@ import triton
 import triton.language as tl
 
 from tilewright import triton_versions
+from tilewright.runtime import launch
 
 INTERPRETED = tl.constexpr(triton_versions.INTERPRETED)
+WINDOW_BITS = tl.constexpr(launch.WINDOW_BITS)
 
 
 class Block(NamedTuple):
-    """Some elements of a matrix: the batch indices, a corner, and a column and a row of distances from it.
+    """Some elements of a matrix: a unit's indices and `stop`, a corner, and a column and a row of distances from it.
 
     Distances are mostly constants, and kept apart from the corner they fold into the instructions.
     """
 
     outer: Any
     inner: Any
+    stop: Any
     row: Any
     col: Any
     rows: Any
@@ -25,22 +28,59 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def offsets(numbers, stride):
-    if stride is not None:
+def block_of(unit, row, col, rows, cols):
+    return Block(unit.outer, unit.inner, unit.stop, row, col, rows, cols)
+
+
+@triton.jit
+def member_of(matrix, place):
+    """`place` is a unit or a block. Rows in no group have no weight, and read nothing of the one that they name."""
+    return tl.where(matrix.outer_stride != 0, place.outer, tl.maximum(place.inner, 0))
+
+
+@triton.jit
+def batch_offset(matrix, place):
+    if matrix.members is None:
+        offset = place.outer.to(tl.int64) * matrix.outer_stride + place.inner.to(tl.int64) * matrix.inner_stride
+    else:
+        offset = tl.load(matrix.members + member_of(matrix, place)) * (matrix.outer_stride + matrix.inner_stride)
+    return offset
+
+
+@triton.jit
+def offsets(numbers, stride, strides, matrix, place):
+    if strides is not None:
+        numbers = numbers.to(tl.int64) * tl.load(strides + member_of(matrix, place))
+    elif stride is not None:
         numbers = numbers.to(tl.int64) * stride
     return numbers
 
 
 @triton.jit
+def down(matrix, place, rows):
+    return offsets(rows, matrix.row_stride, matrix.row_strides, matrix, place)
+
+
+@triton.jit
+def across(matrix, place, cols):
+    return offsets(cols, matrix.col_stride, matrix.col_strides, matrix, place)
+
+
+@triton.jit
 def addresses(matrix, block):
-    batch = block.outer.to(tl.int64) * matrix.outer_stride + block.inner.to(tl.int64) * matrix.inner_stride
-    corner = matrix.base + batch + offsets(block.row, matrix.row_stride) + offsets(block.col, matrix.col_stride)
-    return corner + offsets(block.rows, matrix.row_stride) + offsets(block.cols, matrix.col_stride)
+    corner = matrix.base + batch_offset(matrix, block) + down(matrix, block, block.row)
+    corner += across(matrix, block, block.col)
+    return corner + down(matrix, block, block.rows) + across(matrix, block, block.cols)
+
+
+@triton.jit
+def extent(size, place):
+    return place.stop if size is None else size
 
 
 @triton.jit
 def inside(matrix, block):
-    return (block.rows < matrix.rows - block.row) & (block.cols < matrix.cols - block.col)
+    return (block.rows < extent(matrix.rows, block) - block.row) & (block.cols < extent(matrix.cols, block) - block.col)
 
 
 @triton.jit
@@ -50,17 +90,35 @@ def load_block(matrix, block):
 
 @triton.jit
 def store_block(matrix, block, values):
-    tl.store(addresses(matrix, block), values, inside(matrix, block))
+    tl.store(addresses(matrix, block), narrow(values, matrix.base.dtype.element_ty), inside(matrix, block))
 
 
 @triton.jit
-def coordinates(descriptor, unit, row, col, ACCESS: tl.constexpr):
+def window_coordinates(descriptor, matrix, unit, run, start):
+    """A windowed descriptor is one block tall, and its outer coordinates reach any address, as they wrap at 64 bits.
+
+    It is placed so that its last run is the block's last real one. TMA then clips the runs after that.
+    """
+    RUNS: tl.constexpr = descriptor.block_shape[2]
+    ITEM_BYTES: tl.constexpr = descriptor.dtype.primitive_bitwidth // 8
+    DIGIT: tl.constexpr = (1 << WINDOW_BITS) - 1
+    skipped = RUNS - tl.minimum(tl.maximum(extent(matrix.rows, unit) - run, 0), RUNS)
+    offset = (batch_offset(matrix, unit) + (run - skipped).to(tl.int64) * descriptor.strides[2]) * ITEM_BYTES >> 4
+    return ((offset >> WINDOW_BITS) & DIGIT).to(tl.int32), (offset & DIGIT).to(tl.int32), skipped, start
+
+
+@triton.jit
+def coordinates(operand, unit, row, col, ACCESS: tl.constexpr):
     """Where a descriptor finds (row, col). A broadcast batch dimension has length 1 in it."""
-    outer = tl.where(unit.outer < descriptor.shape[0], unit.outer, 0)
-    inner = tl.where(unit.inner < descriptor.shape[1], unit.inner, 0)
     if ACCESS.transposed:
         row, col = col, row
-    return outer, inner, row, col
+    if ACCESS.windowed:
+        found = window_coordinates(operand.descriptor, operand.matrix, unit, row, col)
+    else:
+        outer = tl.where(unit.outer < operand.descriptor.shape[0], unit.outer, 0)
+        inner = tl.where(unit.inner < operand.descriptor.shape[1], tl.maximum(unit.inner, 0), 0)
+        found = outer, inner, row, col
+    return found
 
 
 @triton.jit

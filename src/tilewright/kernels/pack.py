@@ -1,4 +1,4 @@
-"""Copy operands to scratch memory whose rows start on cache lines. None is transposed.
+"""Copy operands to scratch memory whose rows start on cache lines.
 
 A copy is treated as one long line of vectors, of which each of its CTAs takes an equal stretch; so short rows
 keep the threads as busy as long ones. The copies have CTAs of their own, unless there are too few.
@@ -9,6 +9,7 @@ import triton.language as tl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.matrices import Block, addresses
+from tilewright.kernels.tiles import search
 
 VECTOR_BYTES = tl.constexpr(16)
 VECTORS_AT_ONCE = tl.constexpr(4096)
@@ -18,7 +19,7 @@ VECTORS_AT_ONCE = tl.constexpr(4096)
 def pack_matrix(job):
     ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
     vectors = job.source.rows.to(tl.int64) * job.pitch
-    if job.batches is not None:
+    if job.batches is not None and job.starts is None:
         vectors *= job.batches
     begin = (tl.program_id(0) - job.first_cta).to(tl.int64) * job.stretch
     end = tl.where(begin < 0, begin, tl.minimum(begin + job.stretch, vectors))
@@ -27,15 +28,18 @@ def pack_matrix(job):
         elements = tl.arange(0, ELEMENTS)[None, :]
         along = (first % job.pitch).to(tl.uint32) + ahead.to(tl.uint32)
         rows = first // job.pitch + (along // job.pitch.to(tl.uint32)).to(tl.int64)
+        if job.source.members is not None:  # a vector past the end must not look up a member past the last
+            rows = tl.minimum(rows, (vectors - 1) // job.pitch)
         col = (along % job.pitch.to(tl.uint32)).to(tl.int32) * ELEMENTS
         zero = tl.cast(0, tl.int32)
-        if job.batches is None:
-            block = Block(zero, zero, zero, col, rows, elements)
+        if job.starts is not None:
+            block = Block(search(job.starts, job.batches, rows), zero, zero, zero, col, rows, elements)
+        elif job.batches is None:
+            block = Block(zero, zero, zero, zero, col, rows, elements)
         else:
             batch = rows // job.source.rows
-            block = Block(
-                batch // job.inner_batches, batch % job.inner_batches, zero, col, rows % job.source.rows, elements
-            )
+            outer, inner = batch // job.inner_batches, batch % job.inner_batches
+            block = Block(outer, inner, zero, zero, col, rows % job.source.rows, elements)
         mine = ahead < tl.minimum(end - first, VECTORS_AT_ONCE).to(tl.int32)
         # The padding of a row is left as it comes: the product never reads it.
         values = tl.load(addresses(job.source, block), mine & (elements < job.source.cols - col))

@@ -15,23 +15,25 @@ def slot_addresses(slots, slot, rows, cols, tile_m, tile_n):
 
 
 @triton.jit
-def park(acc, partials, slot, rows, cols, CONFIG: tl.constexpr):
-    tl.store(slot_addresses(partials.slots, slot, rows, cols, CONFIG.tile_m, CONFIG.tile_n), acc, cache_modifier=".cg")
+def park(accs, places, partials, schedule, slot, flag, CONFIG: tl.constexpr):
+    """`places` has the row and column numbers, in the tile, of each accumulator."""
+    for p in tl.static_range(len(accs)):
+        pointers = slot_addresses(partials.slots, slot, places[p][0], places[p][1], CONFIG.tile_m, CONFIG.tile_n)
+        tl.store(pointers, accs[p], cache_modifier=".cg")
+    if schedule.sharers > 0:  # the reduce kernel needs no flag
+        tl.debug_barrier()  # one thread raises it, for the stores of all
+        tl.atomic_xchg(partials.flags + flag, partials.token, sem="release", scope="gpu")
 
 
 @triton.jit
-def fetch(partials, slot, rows, cols, CONFIG: tl.constexpr):
-    return tl.load(slot_addresses(partials.slots, slot, rows, cols, CONFIG.tile_m, CONFIG.tile_n), cache_modifier=".cg")
-
-
-@triton.jit
-def raise_flag(partials, flag):
-    tl.debug_barrier()  # one thread raises it, for the stores of all
-    tl.atomic_xchg(partials.flags + flag, partials.token, sem="release", scope="gpu")
-
-
-@triton.jit
-def take_flag(partials, flag):
+def take_parked(accs, places, partials, slot, flag, ADD: tl.constexpr, CONFIG: tl.constexpr):
+    """Wait for another CTA, then add its accumulators to these, or take them in their place."""
     lowered = partials.token * 0
     while tl.atomic_cas(partials.flags + flag, partials.token, lowered, sem="acquire", scope="gpu") != partials.token:
         pass
+    taken = ()
+    for p in tl.static_range(len(accs)):
+        pointers = slot_addresses(partials.slots, slot, places[p][0], places[p][1], CONFIG.tile_m, CONFIG.tile_n)
+        parked = tl.load(pointers, cache_modifier=".cg")
+        taken = taken + (accs[p] + parked if ADD else parked,)
+    return taken

@@ -9,9 +9,10 @@ import triton.language as tl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.epilogue import finish
-from tilewright.kernels.matrices import Block, addresses, inside, narrow
+from tilewright.kernels.matrices import block_of, extent, store_block
 from tilewright.kernels.partials import slot_addresses
-from tilewright.kernels.schedules import locate
+from tilewright.kernels.schedules import read_schedule
+from tilewright.kernels.tiles import locate
 
 LINE = tl.constexpr(32)
 LINES_AT_ONCE = tl.constexpr(128)
@@ -30,8 +31,19 @@ def sum_slices(pointers, mask, splits, stride):
 
 @triton.jit
 def reduce_splits(
-    outputs, epilogue, tiling, schedule, slots, tile_m, tile_n, CONFIG: tl.constexpr, AWAITS_PREVIOUS: tl.constexpr
+    outputs,
+    epilogue,
+    tiling,
+    given_schedule,
+    slots,
+    tile_m,
+    tile_n,
+    CONFIG: tl.constexpr,
+    AWAITS_PREVIOUS: tl.constexpr,
 ):
+    if AWAITS_PREVIOUS and CONFIG.grouped:
+        await_previous_kernel()
+    schedule = read_schedule(given_schedule, CONFIG)
     out_n = tile_n // 2 if CONFIG.gated else tile_n
     lines_per_tile = tile_m * (out_n // LINE)
     lines = schedule.shared.to(tl.int64) * lines_per_tile
@@ -45,11 +57,11 @@ def reduce_splits(
         slot = (first // lines_per_tile).to(tl.int32) + line // lines_per_tile
         rows = line % tile_m
         cols = line % lines_per_tile // tile_m * LINE + tl.arange(0, LINE)[None, :]
-        outer, inner, tile_row, tile_col = locate(tiling, schedule.whole + slot)
-        row = tile_row * tile_m
+        tile = locate(tiling, schedule.whole + tl.minimum(slot, schedule.shared - 1), tile_m, out_n, CONFIG)
         # A line of another CTA is moved below the matrix, where every access is masked.
-        mine = (ahead < end - first) & (rows < outputs[0].rows - row)
-        block = Block(outer, inner, tl.where(mine, row, outputs[0].rows), tile_col * out_n, rows, cols)
+        bottom = extent(outputs[0].rows, tile)
+        mine = (ahead < end - first) & (rows < bottom - tile.row)
+        block = block_of(tile, tl.where(mine, tile.row, bottom), tile.col, rows, cols)
         if AWAITS_PREVIOUS:
             await_previous_kernel()  # here, so that the first pass's arithmetic overlaps the product
 
@@ -60,5 +72,4 @@ def reduce_splits(
             parts = parts + (sum_slices(pointers, mine, schedule.splits, stride),)
         values = finish(parts, epilogue, block, CONFIG)
         for index in tl.static_range(len(CONFIG.outputs)):
-            rounded = narrow(values[index], outputs[index].base.dtype.element_ty)
-            tl.store(addresses(outputs[index], block), rounded, inside(outputs[index], block))
+            store_block(outputs[index], block, values[index])

@@ -1,7 +1,7 @@
-"""Which CTA takes which unit of work, in closed form. Both kernel families run this code.
+"""Which CTA takes which unit of work. Both kernel families run this code.
 
-A unit is a tile and a range of its K steps, and is never empty. The first `whole` tiles are dealt round the CTAs,
-one unit each. The `shared` tiles after them are cut along K in one of two ways:
+The first `whole` tiles are dealt to the CTAs, one unit each: in turn, or to whichever CTA draws the next ticket. The
+`shared` tiles after them are cut along K in one of two ways:
 
 - Split-K cuts each into `splits` slices, dealt in the same way. All are parked, and the reduce kernel sums them.
 - Stream-K lays their steps end to end and gives each CTA an equal share. A share may begin in the tail of one tile
@@ -9,6 +9,8 @@ one unit each. The `shared` tiles after them are cut along K in one of two ways:
   and all heads, like all tails, read the same slice of K at the same time. A CTA waits only for lower-numbered ones.
   Tiles and CTAs are first dealt into `lanes`, and each lane is shared out by itself. All lanes are cut at the same
   places, so adjacent CTAs work on adjacent tiles at the same depth, and L2 serves them one copy of what they share.
+
+The `blank` tiles come last, and are dealt too. Only a grouped problem has units with no steps.
 """
 
 from typing import Any, NamedTuple
@@ -16,32 +18,33 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.kernels.arguments import Schedule
+from tilewright.kernels.tiles import Unit, locate, tile_at
 
-class Unit(NamedTuple):
-    outer: Any
-    inner: Any
-    row: Any
-    col: Any
-    """In the output's columns."""
-    begin: Any
-    end: Any
-    slot: Any
-    """Where to park the accumulators; -1 if this unit finishes the tile."""
-    partials: Any
-    """How many of the CTAs just before this one in its lane park a part of the tile for it."""
+SCHEDULE_FIELDS = tl.constexpr(len(Schedule._fields))
+
+
+class Turn(NamedTuple):
+    """How far a CTA has come."""
+
+    number: Any
+    """Of its next unit in the deal."""
+    share_begin: Any
+    share_end: Any
+    """What is left of its range of its lane's steps."""
 
 
 @triton.jit
-def locate(tiling, tile):
-    """A tile's batch indices, tile row and tile column. The walk goes in bands, so that a wave shares operands."""
-    per_batch = tiling.rows * tiling.cols
-    batch = tile // per_batch
-    tile = tile % per_batch
-    per_band = tiling.band * tiling.cols
-    top = tile // per_band * tiling.band
-    height = tl.minimum(tiling.band, tiling.rows - top)
-    tile = tile % per_band
-    return batch // tiling.inner_batches, batch % tiling.inner_batches, top + tile % height, tile // height
+def read_schedule(schedule, CONFIG: tl.constexpr):
+    """A grouped problem's schedule depends on its sizes, so the argument points to where `tabulate` left it."""
+    if CONFIG.grouped:
+        fields = ()
+        for index in tl.static_range(SCHEDULE_FIELDS - 1):
+            fields = fields + (tl.load(schedule + index).to(tl.int32),)
+        found = Schedule(*fields, tl.load(schedule + (SCHEDULE_FIELDS - 1)))
+    else:
+        found = schedule
+    return found
 
 
 @triton.jit
@@ -54,87 +57,83 @@ def seat(cta, ctas, CHIPLETS: tl.constexpr):
 
 
 @triton.jit
-def streams(schedule):
-    return (schedule.shared > 0) & (schedule.splits == 0)
-
-
-@triton.jit
-def hands_over(schedule, ctas):
-    """No tile is longer than a share, so a tail can resume its head's accumulators and keep the order of the sum."""
-    return schedule.shared >= ctas
-
-
-@triton.jit
 def slot_behind(schedule, cta, places):
     """Where the CTA so many places back in the lane parks."""
     return cta - places * schedule.lanes
 
 
 @triton.jit
-def count_dealt(schedule, place, ctas):
-    return (schedule.whole + schedule.shared * schedule.splits - place + ctas - 1) // ctas
+def first_turn(schedule, cta, ctas, CHIPLETS: tl.constexpr):
+    share_begin = schedule.length * 0
+    share_end = share_begin
+    if cta < schedule.sharers:
+        place = cta // schedule.lanes
+        share_begin = schedule.length * place // schedule.sharers
+        share_end = schedule.length * (place + 1) // schedule.sharers
+    return Turn(seat(cta, ctas, CHIPLETS), share_begin, share_end)
 
 
 @triton.jit
-def share(schedule, cta, ctas):
-    """A CTA's range of its lane's steps."""
-    total = schedule.shared.to(tl.int64) * schedule.steps
-    place = cta // schedule.lanes
-    return total * place // ctas, total * (place + 1) // ctas
+def cut(tile, begin, end, slot, partials):
+    return Unit(tile.outer, tile.inner, tile.row, tile.col, tile.k, tile.stop, begin, end, slot, partials)
 
 
 @triton.jit
-def count_units(schedule, cta, ctas, CHIPLETS: tl.constexpr):
-    count = count_dealt(schedule, seat(cta, ctas, CHIPLETS), ctas)
-    if streams(schedule):
-        begin, end = share(schedule, cta, ctas)
-        count += ((end - 1) // schedule.steps - begin // schedule.steps + 1).to(tl.int32)
-    return count
-
-
-@triton.jit
-def dealt_piece(schedule, number):
-    tile = number
+def dealt_unit(schedule, tiling, number, CONFIG: tl.constexpr):
+    slices = schedule.shared * schedule.splits
+    slot = number - schedule.whole
+    if slot >= slices:
+        number += schedule.shared - slices
+        slot = -1
+    elif slot >= 0:
+        number = schedule.whole + slot % schedule.shared
+    tile = locate(tiling, number, CONFIG.tile_m, CONFIG.out_n, CONFIG)
     begin = 0
-    end = schedule.steps
-    slot = -1
-    if number >= schedule.whole:
-        slot = number - schedule.whole
-        tile = schedule.whole + slot % schedule.shared
+    end = tile.end
+    if slot >= 0:
         split = (slot // schedule.shared).to(tl.int64)
-        begin = (split * schedule.steps // schedule.splits).to(tl.int32)
-        end = ((split + 1) * schedule.steps // schedule.splits).to(tl.int32)
-    return tile, begin, end, slot
+        begin = (split * tile.end // schedule.splits).to(tl.int32)
+        end = ((split + 1) * tile.end // schedule.splits).to(tl.int32)
+    return cut(tile, begin, end, tl.maximum(slot, -1), 0)
 
 
 @triton.jit
-def streamed_piece(schedule, cta, ctas, index):
-    share_begin, share_end = share(schedule, cta, ctas)
-    tile = (share_end - 1) // schedule.steps - index
-    origin = tile * schedule.steps
-    begin = tl.maximum(share_begin - origin, 0).to(tl.int32)
-    end = tl.minimum(share_end - origin, schedule.steps).to(tl.int32)
-    finishes = end == schedule.steps
-    first_place = (((origin + 1) * ctas - 1) // (schedule.shared.to(tl.int64) * schedule.steps)).to(tl.int32)
-    slot = tl.where(finishes, -1, cta)
+def streamed_unit(schedule, tiling, turn, cta, CONFIG: tl.constexpr):
+    """The last piece of what is left of the share."""
+    in_lane, origin = tile_at(tiling, schedule.lanes, turn.share_end - 1, CONFIG)
+    number = schedule.whole + in_lane * schedule.lanes + cta % schedule.lanes
+    tile = locate(tiling, number, CONFIG.tile_m, CONFIG.out_n, CONFIG)
+    begin = tl.maximum(turn.share_begin - origin, 0).to(tl.int32)
+    end = (turn.share_end - origin).to(tl.int32)
+    finishes = end == tile.end
+    first_place = (((origin + 1) * schedule.sharers - 1) // schedule.length).to(tl.int32)
     partials = tl.where(finishes, cta // schedule.lanes - first_place, 0)
-    return schedule.whole + tile.to(tl.int32) * schedule.lanes + cta % schedule.lanes, begin, end, slot, partials
+    return cut(tile, begin, end, tl.where(finishes, -1, cta), partials)
 
 
 @triton.jit
-def unit_of(tiling, tile, begin, end, slot, partials, CONFIG: tl.constexpr):
-    outer, inner, row, col = locate(tiling, tile)
-    return Unit(outer, inner, row * CONFIG.tile_m, col * CONFIG.out_n, begin, end, slot, partials)
+def no_unit():
+    return Unit(0, 0, 0, 0, 0, 0, 0, -1, 0, 0)
 
 
 @triton.jit
-def draw(schedule, tiling, cta, ctas, index, CHIPLETS: tl.constexpr, CONFIG: tl.constexpr):
-    """The CTA's unit number `index`, of `count_units`."""
-    place = seat(cta, ctas, CHIPLETS)
-    dealt = count_dealt(schedule, place, ctas)
-    if index < dealt:
-        tile, begin, end, slot = dealt_piece(schedule, place + index * ctas)
-        partials = 0
+def exists(unit):
+    return unit.end >= 0
+
+
+@triton.jit
+def draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG: tl.constexpr):
+    """The CTA's next unit, which `exists` unless it is done; and its turn after that."""
+    number, share_end = turn.number, turn.share_end
+    if tickets is not None:
+        if schedule.dynamic != 0:
+            number = tl.atomic_add(tickets, 1, sem="relaxed")
+    if number < schedule.whole + schedule.shared * schedule.splits + schedule.blank:
+        unit = dealt_unit(schedule, tiling, number, CONFIG)
+        number += ctas
+    elif turn.share_begin < share_end:
+        unit = streamed_unit(schedule, tiling, turn, cta, CONFIG)
+        share_end -= unit.end - unit.begin
     else:
-        tile, begin, end, slot, partials = streamed_piece(schedule, cta, ctas, index - dealt)
-    return unit_of(tiling, tile, begin, end, slot, partials, CONFIG)
+        unit = no_unit()
+    return unit, Turn(number, turn.share_begin, share_end)

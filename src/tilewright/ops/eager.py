@@ -39,7 +39,7 @@ class _ThreadCache(threading.local):
     """A program is patched in place on each call, so threads cannot share one."""
 
     def __init__(self) -> None:
-        self.prepared: dict[Any, _Prepared] = {}
+        self.prepared: dict[Any, Any] = {}
 
 
 _cache = _ThreadCache()
@@ -74,9 +74,7 @@ def run(
     if prepared is None:
         checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
         prepared = _prepare(call_of((a, b, bias, c, out, preact_out), alpha, beta, checked), checked, elastic=rows > 0)
-        if len(_cache.prepared) >= _MOST_FORMS:
-            del _cache.prepared[next(iter(_cache.prepared))]
-        _cache.prepared[form] = prepared
+        remember(form, prepared)
 
     checked, program, fixed_rows = prepared
     shape = checked.shape
@@ -114,6 +112,17 @@ def plan_for(call: Call, request: Request, device: str | Device | torch.device |
     return reasons.explain(_operands(call, card).problem, card, request)
 
 
+def recall(form: Any) -> Any:
+    return _cache.prepared.get(form)
+
+
+def remember(form: Any, prepared: Any) -> Any:
+    if len(_cache.prepared) >= _MOST_FORMS:
+        del _cache.prepared[next(iter(_cache.prepared))]
+    _cache.prepared[form] = prepared
+    return prepared
+
+
 def forget() -> None:
     """Drop this thread's prepared calls."""
     _cache.prepared.clear()
@@ -146,18 +155,28 @@ def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
     device, request = device_of(place), runnable(checked.request, place)
     operands = _operands(call, device, elastic)
     plan = planner.choose(operands.problem, device, request)
+    return _Prepared(checked, program_for(operands, plan, device, request, place), operands.problem.m)
+
+
+def program_for(
+    operands: Operands, plan: Plan, device: Device, request: Request, place: torch.device
+) -> Callable[..., None] | None:
+    """None if torch runs the product."""
     if plan.backend == "torch":
-        return _Prepared(checked, None, 0)
+        return None
     # These import Triton, which the torch backend does without.
     from tilewright.backends.engine import lower
     from tilewright.runtime.program import Program
 
-    return _Prepared(checked, Program(lower(operands, plan, device, request), device, place), operands.problem.m)
+    return Program(lower(operands, plan, device, request), device, place)
+
+
+def uses_tf32(dtype: torch.dtype, device: Device) -> bool:
+    return dtype is torch.float32 and device.has_tf32 and allows_tf32()
 
 
 def _operands(call: Call, device: Device, elastic: bool = False) -> Operands:
-    tf32 = call.a.dtype is torch.float32 and device.has_tf32 and allows_tf32()
-    return describe(call._replace(tf32=tf32), elastic)
+    return describe(call._replace(tf32=uses_tf32(call.a.dtype, device)), elastic)
 
 
 def runnable(request: Request, place: torch.device) -> Request:

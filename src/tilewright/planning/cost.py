@@ -13,38 +13,34 @@ from tilewright.planning.work import Work
 from tilewright.problem import Device, Problem, Storage, ceil_div
 
 _AREA = 128 * 256
-_REFERENCE_SMS = 132
-_REFERENCE_TFLOPS_PER_SM = 800 / _REFERENCE_SMS
+REFERENCE_SMS = 132
+_REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN = 20
 _ACTIVATION_PER_AREA = {None: 0.0, "relu": 0.2, "silu": 2.0, "gelu": 2.5, "gelu_tanh": 2.5}
 
 
-def predict(problem: Problem, device: Device, shape: Shape, work: Work) -> float:
-    costs = coefficients.HOPPER if shape.backend == "hopper" else coefficients.PORTABLE
-    tile = shape.tile
-    area = tile.m * tile.n / _AREA
-    stored = area * output_width(problem, tile.n) / tile.n * sum(output_sizes(problem)) / 2
-    steps, tiles = _busiest_cta(work)
+def coefficients_of(shape: Shape) -> Coefficients:
+    return coefficients.HOPPER if shape.backend == "hopper" else coefficients.PORTABLE
 
-    # What a row of each operand costs to load in one step, in bytes of an aligned one.
-    row_bytes = tile.k * problem.dtype.itemsize
-    a_row = row_bytes * _line_cost(costs, problem.a, "a" in shape.repack)
-    b_row = row_bytes * _line_cost(costs, problem.b, "b" in shape.repack)
+
+def predict(problem: Problem, device: Device, shape: Shape, work: Work) -> float:
+    costs, tile = coefficients_of(shape), shape.tile
+    steps, tiles = _busiest_cta(work)
+    a_row, b_row = row_costs(problem, shape)
     step_bytes = min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row
-    sm = steps * _step_time(problem, device, shape, work, costs, tile.m * a_row + tile.n * b_row)
-    sm += tiles * (costs.tile + area * (costs.tile_per_area + _activation_cost(problem)))
-    storers = 0.0 if problem.out.aligned else tiles * stored * costs.thread_store_per_area
+    sm = steps * step_time(problem, device, shape, work.ctas) + tiles * finish_time(problem, shape)
+    storers = tiles * thread_store_time(problem, shape)
     l2, dram = _memory_times(problem, device, work, costs, step_bytes)
     filled = _filled_megabytes(problem, shape)
     l2 += filled * costs.fill_l2_per_mb
     return problem.repeats * (
         costs.launch
         + costs.crowding * (2 * work.ctas > device.sms)
-        + _smooth_max(sm, l2, dram, storers, filled * costs.fill_per_mb)
-        + stored * costs.drain_per_area
-        + _partials_time(work, shape, area, costs)
+        + smooth_max(sm, l2, dram, storers, filled * costs.fill_per_mb)
+        + _stored_area(problem, shape) * costs.drain_per_area
+        + _partials_time(work, shape, costs)
         + _scatter_time(problem, device, work, costs, step_bytes)
-        + _repack_time(problem, device, shape, costs)
+        + repack_time(problem, device, shape)
     )
 
 
@@ -54,11 +50,11 @@ def predict_torch(problem: Problem, device: Device) -> float:
     flops = 2 * problem.batch * problem.m * problem.n * problem.k * _slowdown(problem)
     multiply, dram = flops / device.tflops / 1e6, (read + written) / device.bandwidth_gb_s / 1e3
     costs = coefficients.TORCH
-    ideal = problem.repeats * _smooth_max(multiply * costs.multiply, dram * costs.dram)
+    ideal = problem.repeats * smooth_max(multiply * costs.multiply, dram * costs.dram)
     return costs.launch + ideal + costs.ramp * ideal / (ideal + costs.ramp_time)
 
 
-def _smooth_max(*times: float) -> float:
+def smooth_max(*times: float) -> float:
     return sum([time**6 for time in times]) ** (1 / 6)
 
 
@@ -82,6 +78,33 @@ def _busiest_cta(work: Work) -> tuple[int, int]:
     return steps + ceil_div(work.shared * work.steps, work.ctas), tiles + ceil_div(work.shared, work.ctas)
 
 
+def _area(shape: Shape) -> float:
+    return shape.tile.m * shape.tile.n / _AREA
+
+
+def _stored_area(problem: Problem, shape: Shape) -> float:
+    """In 16-bit elements."""
+    return _area(shape) * output_width(problem, shape.tile.n) / shape.tile.n * sum(output_sizes(problem)) / 2
+
+
+def finish_time(problem: Problem, shape: Shape) -> float:
+    costs = coefficients_of(shape)
+    return costs.tile + _area(shape) * (costs.tile_per_area + _activation_cost(problem))
+
+
+def thread_store_time(problem: Problem, shape: Shape) -> float:
+    return 0.0 if problem.out.aligned else _stored_area(problem, shape) * coefficients_of(shape).thread_store_per_area
+
+
+def row_costs(problem: Problem, shape: Shape) -> tuple[float, float]:
+    """What a row of A, and one of B, cost to load in one step, in bytes of an aligned one."""
+    costs, row_bytes = coefficients_of(shape), shape.tile.k * problem.dtype.itemsize
+    return (
+        row_bytes * _line_cost(costs, problem.a, "a" in shape.repack),
+        row_bytes * _line_cost(costs, problem.b, "b" in shape.repack),
+    )
+
+
 def _line_cost(costs: Coefficients, storage: Storage, repacked: bool) -> float:
     if repacked or not storage.aligned or storage.pitch_alignment == 128:
         return 1.0
@@ -102,9 +125,10 @@ def _filled_megabytes(problem: Problem, shape: Shape) -> float:
     return problem.batch * rows * problem.k * problem.dtype.itemsize / 1e6
 
 
-def _step_time(problem: Problem, device: Device, shape: Shape, work: Work, costs: Coefficients, load: float) -> float:
-    """One K step of one CTA, which loads this many bytes."""
-    m, n, k = shape.tile
+def step_time(problem: Problem, device: Device, shape: Shape, ctas: int) -> float:
+    """One K step of one CTA."""
+    costs, (m, n, k), (a_row, b_row) = coefficients_of(shape), shape.tile, row_costs(problem, shape)
+    load = m * a_row + n * b_row
     speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
     multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
     # Each instruction reads 64 rows of one operand and a panel of the other; and TMA writes both once.
@@ -114,8 +138,8 @@ def _step_time(problem: Problem, device: Device, shape: Shape, work: Work, costs
         (costs.thread_step, costs.thread_feed_per_kb) if loaded_by_threads(problem, shape) else (0, costs.feed_per_kb)
     )
     # On a card with faster or slower tensor cores, the paths that feed them are taken to be so too.
-    scale = (1 + costs.throttle * work.ctas / device.sms) / speed
-    return scale * _smooth_max(multiply, shared, latency + load / 1e3 * per_kb, costs.step)
+    scale = (1 + costs.throttle * ctas / device.sms) / speed
+    return scale * smooth_max(multiply, shared, latency + load / 1e3 * per_kb, costs.step)
 
 
 def _memory_times(
@@ -124,7 +148,7 @@ def _memory_times(
     """For L2 and for DRAM."""
     read, written = _traffic(problem)
     total_steps = (work.whole + work.shared) * work.steps
-    l2 = total_steps * step_bytes / 1e6 * costs.l2_per_mb * _REFERENCE_SMS / device.sms
+    l2 = total_steps * step_bytes / 1e6 * costs.l2_per_mb * REFERENCE_SMS / device.sms
     if work.splits:
         l2 *= costs.even_start
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
@@ -134,17 +158,27 @@ def _memory_times(
     return l2 * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
 
 
-def _partials_time(work: Work, shape: Shape, area: float, costs: Coefficients) -> float:
+def _partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
     if not work.shared:
         return 0.0
     if not work.adds_partials:
-        return costs.hand_over + costs.hand_over_per_area * area
+        return hand_over_time(shape)
     if work.splits:
-        megabytes = work.slots * area * _AREA * 4 / 1e6
+        megabytes = work.slots * _area(shape) * _AREA * 4 / 1e6
         late = costs.reduce_late * (shape.warps > 4)
         return costs.reduce + late + costs.reduce_per_slice * work.splits + costs.reduce_per_mb * megabytes
     # A tile has as many parts as shares fit in it; where they do not fit evenly, up to one more.
     added = work.ctas // work.shared - 1 if work.ctas % work.shared == 0 else work.ctas / work.shared
+    return add_time(shape, added)
+
+
+def hand_over_time(shape: Shape) -> float:
+    costs = coefficients_of(shape)
+    return costs.hand_over + costs.hand_over_per_area * _area(shape)
+
+
+def add_time(shape: Shape, added: float) -> float:
+    costs, area = coefficients_of(shape), _area(shape)
     return area * costs.park_per_area + added * (costs.add + costs.add_per_area * area)
 
 
@@ -153,12 +187,17 @@ def _scatter_time(problem: Problem, device: Device, work: Work, costs: Coefficie
     if work.splits or work.shared in (0, work.lanes):
         return 0.0
     between = work.shared * (1 - work.shared / work.ctas) if work.adds_partials else work.shared - work.ctas
-    read, _ = _traffic(problem)
-    missed = between * work.steps * step_bytes * read / (read + device.l2_bytes) / work.lanes**0.5
+    return scatter_time(device, costs, between * work.steps * step_bytes, _traffic(problem)[0], work.lanes)
+
+
+def scatter_time(device: Device, costs: Coefficients, scattered: float, read: float, lanes: int) -> float:
+    """For so many bytes of loads that are out of step, in operands of `read` bytes."""
+    missed = scattered * read / (read + device.l2_bytes) / lanes**0.5
     return missed * costs.scattered / device.bandwidth_gb_s / 1e3
 
 
-def _repack_time(problem: Problem, device: Device, shape: Shape, costs: Coefficients) -> float:
+def repack_time(problem: Problem, device: Device, shape: Shape) -> float:
     if not shape.repack:
         return 0.0
+    costs = coefficients_of(shape)
     return costs.pack + 2 * repacked_bytes(problem, shape) * costs.pack_dram / device.bandwidth_gb_s / 1e3

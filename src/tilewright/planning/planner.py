@@ -8,16 +8,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.plan import Plan, Request, Tile
-from tilewright.planning import cost, hopper, portable
+from tilewright.planning import cost, grouped, hopper, portable
+from tilewright.planning.grouped import Division
 from tilewright.planning.tiles import Shape, repacked_bytes, straddling_operands, unaligned_operands
-from tilewright.planning.work import Work, count_tiles, divide, divide_problem, row_capacity
-from tilewright.problem import BACKENDS, SCHEDULES, Device, Epilogue, Problem, ceil_div
+from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
+from tilewright.problem import BACKENDS, GROUPED_SCHEDULES, SCHEDULES, Device, Epilogue, Problem, ceil_div
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
 _MOST_STAGES = 16
 TORCH_ADVANTAGE = 0.95
 _MOST_SCRATCH_BYTES = 31 * 2**20
+_OTHER_LOAD_WEIGHT = 0.25
 _EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
 
@@ -26,12 +28,14 @@ class Candidate(NamedTuple):
     shape: Shape | None = None
     """None for torch."""
     schedule: str = "auto"
-    work: Work | None = None
+    work: Work | Division | None = None
+    caution: float = 1.0
+    """A grouped plan is also judged by how it does on a load other than the likeliest."""
 
     @property
     def rank(self) -> float:
         """The lowest wins. Within the model's error, torch is the safer choice."""
-        return self.predicted_us * (TORCH_ADVANTAGE if self.shape is None else 1)
+        return self.predicted_us * (TORCH_ADVANTAGE if self.shape is None else self.caution)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,7 +45,7 @@ def _cheapest(problem: Problem, device: Device, request: Request) -> Plan:
 
 def choose(problem: Problem, device: Device, request: Request) -> Plan:
     try:
-        return _cheapest(problem._replace(m=row_capacity(problem.m)), device, request)
+        return _cheapest(at_capacity(problem), device, request)
     except ValueError as error:
         raise ValueError(f"{problem}: {error}") from None
 
@@ -69,6 +73,8 @@ def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str
     """Why `auto` may not hand this product to torch on a GPU."""
     if request.backend != "auto" or request.schedule != "auto":
         return "the call names a backend or a schedule"
+    if problem.groups:
+        return "it would read the group sizes on the host"
     if request.batch_invariant:
         return "its rows change with M"
     if budget(device, request) < device.sms:
@@ -94,17 +100,17 @@ def candidates(problem: Problem, device: Device, request: Request) -> list[Candi
         found = [_pinned(problem, device, request, request.schedule)]
     else:
         found = [
-            Candidate(cost.predict(problem, device, shape, work), shape, schedule, work)
+            _priced(problem, device, request, shape, schedule, work)
             for shape in _shapes(backend, problem._replace(m=0), device, request.batch_invariant)
-            for schedule, work in _divisions(problem, shape.tile, sms, request)
-            if _within_scratch(problem, shape, work) and not (shape.whole_tiles_only and work.shared)
+            for schedule, work in _divisions(problem, shape, sms, request)
+            if _within_scratch(problem, shape, work)
         ]
         # A named schedule is run for real wherever some tile allows it.
         if request.schedule in ("split_k", "stream_k"):
-            found = [each for each in found if each.work and each.work.shared] or found
+            found = [each for each in found if each.work and each.work.slots] or found
     if not found:
         raise ValueError(f"no tile of backend={backend!r} fits on {device.name}; use backend='torch'")
-    found = [each for each in found if each.work and each.work.whole + each.work.shared <= _MAX_TILES]
+    found = [each for each in found if each.work and each.work.tiles <= _MAX_TILES]
     if not found:
         raise ValueError("the product has more than 2**30 tiles; split the call")
     if obstacle_to_torch(problem, device, request) is None:
@@ -113,13 +119,13 @@ def candidates(problem: Problem, device: Device, request: Request) -> list[Candi
 
 
 def to_plan(candidate: Candidate, problem: Problem) -> Plan:
-    predicted_us, shape, schedule, work = candidate
+    predicted_us, shape, schedule, work, _ = candidate
     if shape is None or work is None:
         return Plan("torch", None, schedule, 0, predicted_us=predicted_us)
     return Plan(
         shape.backend,
         shape.tile,
-        schedule if work.shared else "data_parallel",
+        schedule if work.slots or schedule == "dynamic" else "data_parallel",
         work.ctas,
         predicted_us=predicted_us,
         stages=shape.stages,
@@ -141,7 +147,23 @@ def _shapes(backend: str, problem: Problem, device: Device, batch_invariant: boo
     return tuple(dict.fromkeys(_FAMILIES[backend].shapes(problem, device, batch_invariant)))
 
 
-def _divisions(problem: Problem, tile: Tile, sms: int, request: Request) -> Iterator[tuple[str, Work]]:
+def _priced(
+    problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division
+) -> Candidate:
+    if isinstance(work, Work):
+        return Candidate(cost.predict(problem, device, shape, work), shape, schedule, work)
+    likely, other = (
+        grouped.predict(problem, device, shape, work, load, may_add=not request.batch_invariant)
+        for load in grouped.typical_loads(problem)
+    )
+    return Candidate(likely, shape, schedule, work, (other / likely) ** _OTHER_LOAD_WEIGHT)
+
+
+def _divisions(problem: Problem, shape: Shape, sms: int, request: Request) -> Iterator[tuple[str, Work | Division]]:
+    if problem.groups:
+        yield from ((each.schedule, each) for each in grouped.divisions(problem, shape, sms, request))
+        return
+    tile = shape.tile
     rows, cols = count_tiles(problem, tile)
     tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
     yield "data_parallel", divide("data_parallel", tiles, steps, sms)
@@ -156,11 +178,11 @@ def _divisions(problem: Problem, tile: Tile, sms: int, request: Request) -> Iter
         options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2, filling // 4)]
     found = {divide(schedule, tiles, steps, ctas, splits): schedule for schedule, ctas, splits in options}
     for work, schedule in found.items():
-        if work.shared and not (request.batch_invariant and work.adds_partials):
+        if work.shared and not shape.whole_tiles_only and not (request.batch_invariant and work.adds_partials):
             yield schedule, work
 
 
-def _within_scratch(problem: Problem, shape: Shape, work: Work) -> bool:
+def _within_scratch(problem: Problem, shape: Shape, work: Work | Division) -> bool:
     """Only a copy that an unaligned operand needs may take more."""
     padding = 1 + 64 / min(problem.m, problem.n, problem.k)
     optional = 0 if unaligned_operands(problem) else repacked_bytes(problem, shape) * padding
@@ -169,10 +191,12 @@ def _within_scratch(problem: Problem, shape: Shape, work: Work) -> bool:
 
 def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> Candidate:
     """The plan's choices, with the counts cut down to what this problem and this budget have."""
-    if not plan.tile or plan.schedule not in SCHEDULES[1:] or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
-        raise ValueError(f"schedule={plan.summary!r} is not a whole plan; take one from tw.explain")
+    schedules = (GROUPED_SCHEDULES if problem.groups else SCHEDULES)[1:]
+    if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
+        raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
     shape = shape_of(plan)
-    work = divide_problem(problem, shape.tile, plan.schedule, min(plan.ctas, budget(device, request)), plan.splits)
+    divider = grouped.division if problem.groups else divide_problem
+    work = divider(problem, shape.tile, plan.schedule, min(plan.ctas, budget(device, request)), plan.splits)
     # Only the smaller kernels have the registers to read an unaligned operand in place.
     needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or plan.warps > 4)
     wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)
@@ -191,7 +215,7 @@ def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> C
             shape = shape._replace(stages=stages)
             needs = _FAMILIES[plan.backend].resources(problem, device, shape, request.batch_invariant)
             if not isinstance(needs, str):
-                return Candidate(cost.predict(problem, device, shape, work), shape, plan.schedule, work)
+                return _priced(problem, device, request, shape, plan.schedule, work)
             fault = needs
     raise ValueError(f"schedule={plan.summary!r} cannot run: {fault}; take a plan from tw.explain for this call")
 
@@ -209,4 +233,6 @@ def _band(problem: Problem, tile: Tile, ctas: int) -> int:
     """The band in which one wave covers a square of the output, and so reads the least; evened out over the rows."""
     rows, _ = count_tiles(problem, tile)
     square = max(math.sqrt(ctas * tile.n / tile.m), 1)
+    if problem.groups and problem.groups.cut != "depth":  # the device evens it out for each group
+        return round(square)
     return max(ceil_div(rows, max(round(rows / square), 1)), 1)

@@ -6,19 +6,26 @@ import dataclasses
 from collections.abc import Iterator
 
 from tilewright.plan import Plan, Request, counted
-from tilewright.planning import planner
+from tilewright.planning import grouped, planner
+from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape, loaded_by_threads, unaligned_operands
-from tilewright.planning.work import Work, count_tiles, row_capacity
+from tilewright.planning.work import Work, at_capacity, count_tiles
 from tilewright.problem import Device, Problem, ceil_div
 
 _RUNNERS_UP = 4
+_GROUPED_SCHEDULES = {
+    "data_parallel": "the tiles of all groups are dealt round the CTAs",
+    "dynamic": "each CTA draws its next tile by ticket, which evens out tiles of unequal cost",
+    "stream_k": "Stream-K shares out the K steps of the tiles, across groups",
+    "split_k": "split-K cuts the last wave's tiles into slices; a second kernel sums them",
+}
 
 
 def explain(problem: Problem, device: Device, request: Request) -> Plan:
     """The plan that `planner.choose` gives, with its reasons and its runners-up."""
     planner.choose(problem, device, request)  # raises as the call would
-    planned = problem._replace(m=row_capacity(problem.m))
+    planned = at_capacity(problem)
     ranked = sorted(planner.candidates(planned, device, request), key=lambda each: each.rank)
     plans = [planner.to_plan(each, planned) for each in ranked[: 1 + _RUNNERS_UP]]
     best, *others = (dataclasses.replace(plan, problem=problem, device=device) for plan in plans)
@@ -27,7 +34,7 @@ def explain(problem: Problem, device: Device, request: Request) -> Plan:
 
 
 def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Candidate]) -> Iterator[str]:
-    _, shape, _, work = ranked[0]
+    shape, work = ranked[0].shape, ranked[0].work
     if shape is None or work is None:
         if len(ranked) > 1:
             margin = 1 - planner.TORCH_ADVANTAGE
@@ -37,12 +44,12 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
         else:
             yield "the call names torch" if request.backend == "torch" else f"torch serves tensors on {device.name}"
         return
-    if not work.steps:
+    if isinstance(work, Work) and not work.steps:
         yield "K is 0, so only the epilogue runs" if work.whole else "the output is empty, so nothing runs"
         return
     if isinstance(request.schedule, Plan):
         yield "the call pins this plan"
-    elif request.schedule in ("split_k", "stream_k") and not work.shared:
+    elif request.schedule in ("split_k", "stream_k") and not work.slots:
         yield f"{request.schedule} has no tile that it could cut here, so every tile stays whole"
     yield from _about_kernel(problem, device, request, ranked[0])
     if request.backend == "auto" and request.schedule == "auto":
@@ -52,13 +59,27 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
 
 
 def _about_kernel(problem: Problem, device: Device, request: Request, candidate: Candidate) -> Iterator[str]:
-    _, shape, _, work = candidate
-    if shape and work and work.steps:
+    shape, work = candidate.shape, candidate.work
+    if shape and isinstance(work, Division):
+        yield from _about_groups(at_capacity(problem), shape, work, planner.budget(device, request))
+        yield from _about_alignment(problem, shape)
+    elif shape and isinstance(work, Work) and work.steps:
         yield from _about_tiles(problem, shape, work, planner.budget(device, request))
         yield from _about_schedule(work)
         yield from _about_alignment(problem, shape)
     if problem.repeats > 1:
         yield f"the batch dimensions do not merge into two, so all this is launched {problem.repeats} times"
+
+
+def _about_groups(problem: Problem, shape: Shape, division: Division, sms: int) -> Iterator[str]:
+    load, _ = grouped.typical_loads(problem)
+    tiles, steps = grouped.count_tiles(problem, shape.tile, load)
+    yield "a small kernel first reads the sizes on the device, so this plan serves any"
+    yield (
+        f"{counted(load.groups, 'group')} of about {load.size:.0f} make {tiles:.0f} tiles of {steps:.0f} K steps, "
+        f"or {tiles / sms:.2f} waves on {counted(sms, 'SM')}"
+    )
+    yield _GROUPED_SCHEDULES[division.schedule]
 
 
 def _about_tiles(problem: Problem, shape: Shape, work: Work, sms: int) -> Iterator[str]:

@@ -56,8 +56,11 @@ def straddling_operands(problem: Problem) -> tuple[str, ...]:
 
 
 def repacked_bytes(problem: Problem, shape: Shape) -> int:
-    rows = problem.m * ("a" in shape.repack) + problem.n * ("b" in shape.repack)
-    return problem.batch * rows * problem.k * problem.dtype.itemsize
+    groups = problem.groups
+    a_count = 1 if groups and groups.cut == "depth" else problem.batch
+    b_count = groups.weights if groups else problem.batch
+    rows = a_count * problem.m * ("a" in shape.repack) + b_count * problem.n * ("b" in shape.repack)
+    return rows * problem.k * problem.dtype.itemsize
 
 
 def loaded_by_threads(problem: Problem, shape: Shape) -> tuple[str, ...]:

@@ -21,6 +21,10 @@ class Work(NamedTuple):
     """K steps in a tile."""
 
     @property
+    def tiles(self) -> int:
+        return self.whole + self.shared
+
+    @property
     def lanes(self) -> int:
         """The most lanes into which both the shared tiles and the CTAs divide evenly."""
         return math.gcd(self.shared, self.ctas)
@@ -41,9 +45,25 @@ def row_capacity(m: int) -> int:
     return m if m <= 1 else min(round_up(m, 16 if m <= 64 else 64), 2**31 - 1)
 
 
+def ragged_capacity(length: int) -> int:
+    """The same for the dimension that groups share out. The device counts the tiles, so it can be coarse."""
+    return min(round_up(length, max(2 ** length.bit_length() // 16, 16)), 2**31 - 1)
+
+
+def at_capacity(problem: Problem) -> Problem:
+    """The problem that is planned in its place."""
+    cut = problem.groups and problem.groups.cut
+    if cut == "rows":
+        return problem._replace(m=ragged_capacity(problem.m), k=max(problem.k, 1))
+    if cut:
+        return problem._replace(k=max(ragged_capacity(problem.k) if cut == "depth" else problem.k, 1))
+    return problem._replace(m=row_capacity(problem.m))
+
+
 def count_tiles(problem: Problem, tile: Tile) -> tuple[int, int]:
     """Tile rows and tile columns of one matrix."""
-    return ceil_div(row_capacity(problem.m), tile.m), ceil_div(problem.n, tile.n)
+    rows = problem.m if problem.groups else row_capacity(problem.m)
+    return ceil_div(rows, tile.m), ceil_div(problem.n, tile.n)
 
 
 def divide(schedule: str, tiles: int, steps: int, ctas: int, splits: int = 1) -> Work:

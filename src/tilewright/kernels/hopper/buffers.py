@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.kernels.matrices import Block
+from tilewright.kernels.matrices import block_of
 
 
 @gluon.constexpr_function
@@ -12,8 +12,8 @@ def buffer_layout(shape, dtype):
 
 
 @gluon.jit
-def allocate_buffers(matrix, COUNT: gl.constexpr, ROWS: gl.constexpr, COLS: gl.constexpr, ACCESS: gl.constexpr):
-    DTYPE: gl.constexpr = matrix.dtype if ACCESS.tma else matrix.base.dtype.element_ty
+def allocate_buffers(operand, COUNT: gl.constexpr, ROWS: gl.constexpr, COLS: gl.constexpr, ACCESS: gl.constexpr):
+    DTYPE: gl.constexpr = operand.descriptor.dtype if ACCESS.tma else operand.matrix.base.dtype.element_ty
     RUNS: gl.constexpr = COLS if ACCESS.transposed else ROWS
     RUN: gl.constexpr = ROWS if ACCESS.transposed else COLS
     # TMA addresses two batch dimensions too.
@@ -52,4 +52,4 @@ def numbers(ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
 @gluon.jit
 def block_at(unit, row, col, ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
     rows, cols = numbers(ROWS, COLS, LAYOUT)
-    return Block(unit.outer, unit.inner, row, col, rows, cols)
+    return block_of(unit, row, col, rows, cols)

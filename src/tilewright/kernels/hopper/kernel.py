@@ -11,13 +11,15 @@ They meet only at rings in shared memory:
     operands          the loader, and the bytes of its TMA  every team
     staging (a team)  that team                             its storer, or the bytes of `c` that it loads
 
-The teams share B but never wait for each other, so one's epilogue can overlap the other's products.
+The teams share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
+group ends above the second team's rows, nothing is loaded for that team, and it only hands the stages back.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from tilewright.kernels.arguments import Operand
 from tilewright.kernels.hopper.buffers import allocate_buffers
 from tilewright.kernels.hopper.loader import run_loader
 from tilewright.kernels.hopper.rings import make_ring, make_unit_ring
@@ -43,13 +45,31 @@ def make_staging_ring(outputs, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def hopper_gemm(a, b0, b1, out, preact0, preact1, epilogue, tiling, schedule, partials, c, CONFIG: gl.constexpr):
+def hopper_gemm(
+    a_map,
+    b0_map,
+    b1_map,
+    out_map,
+    preact0_map,
+    preact1_map,
+    matrices,
+    epilogue,
+    tiling,
+    schedule,
+    partials,
+    tickets,
+    c_map,
+    c_matrix,
+    CONFIG: gl.constexpr,
+):
     """B is given as N×K, once for each panel. Operands and outputs are described in memory order, by either means.
 
     Descriptors stand alone because Triton cannot pass them in a tuple.
     """
-    bs = (b0, b1)
-    outputs = (out, preact0, preact1)
+    a = Operand(a_map, matrices[0])
+    bs = (Operand(b0_map, matrices[1]), Operand(b1_map, matrices[2]))
+    outputs = (Operand(out_map, matrices[3]), Operand(preact0_map, matrices[4]), Operand(preact1_map, matrices[5]))
+    c = Operand(c_map, c_matrix)
     units = make_unit_ring(2 * CONFIG.teams)
     operands = make_operand_ring(a, bs, CONFIG)
     staging0 = make_staging_ring(outputs, CONFIG)
@@ -61,7 +81,7 @@ def hopper_gemm(a, b0, b1, out, preact0, preact1, epilogue, tiling, schedule, pa
         gl.warp_specialize(
             [
                 (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
-                (run_loader, (a, bs, tiling, schedule, units, operands, CONFIG)),
+                (run_loader, (a, bs, tiling, schedule, tickets, units, operands, CONFIG)),
                 (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
             ],
             CONFIG.worker_warps,
@@ -72,7 +92,7 @@ def hopper_gemm(a, b0, b1, out, preact0, preact1, epilogue, tiling, schedule, pa
             [
                 (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
                 (run_team, (epilogue, schedule, partials, units, operands, staging1, 1, CONFIG)),
-                (run_loader, (a, bs, tiling, schedule, units, operands, CONFIG)),
+                (run_loader, (a, bs, tiling, schedule, tickets, units, operands, CONFIG)),
                 (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
                 (run_storer, (outputs, c, units, staging1, 1, CONFIG)),
             ],

@@ -6,17 +6,18 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout, numbers
-from tilewright.kernels.hopper.rings import first_slot, next_slot, send_end, send_unit, wait_empty
-from tilewright.kernels.matrices import Block, addresses, coordinates, load_block
-from tilewright.kernels.schedules import count_units, draw
+from tilewright.kernels.hopper.rings import first_slot, next_slot, send_unit, wait_empty
+from tilewright.kernels.matrices import addresses, block_of, coordinates, extent, load_block
+from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
+from tilewright.kernels.tiles import has_rows
 from tilewright.triton_versions import partition_barrier, tma_load
 
 PREFETCH_STEPS = gl.constexpr(2)
 
 
 @gluon.constexpr_function
-def tma_bytes(config, bits):
-    rows = config.tile_m * config.a.tma + config.tile_n * config.b.tma
+def tma_bytes(config, teams, bits):
+    rows = teams * config.team_m * config.a.tma + config.tile_n * config.b.tma
     return rows * config.tile_k * bits // 8
 
 
@@ -25,9 +26,9 @@ def prefetch(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr)
     """Bring a block into L2, by asking for the last element of every 128 bytes of it."""
     LINE: gl.constexpr = min(1024 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
     runs, lines = numbers(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
-    rows = gl.minimum(runs, matrix.rows - 1 - run)
-    cols = gl.minimum(lines * LINE + (LINE - 1), matrix.cols - 1 - start)
-    pointers = addresses(matrix, Block(unit.outer, unit.inner, run, start, rows, cols))
+    rows = gl.minimum(runs, extent(matrix.rows, unit) - 1 - run)
+    cols = gl.minimum(lines * LINE + (LINE - 1), extent(matrix.cols, unit) - 1 - start)
+    pointers = addresses(matrix, block_of(unit, run, start, rows, cols))
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 
@@ -39,8 +40,8 @@ def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr
 @gluon.jit
 def read_by_threads(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
     """A block that TMA cannot address, in memory order. Registers hold one step, so L2 is asked for a later one."""
-    k = step * CONFIG.tile_k
-    later_k = gl.minimum(step + PREFETCH_STEPS, unit.end - 1) * CONFIG.tile_k
+    k = unit.k + step * CONFIG.tile_k
+    later_k = unit.k + gl.minimum(step + PREFETCH_STEPS, unit.end - 1) * CONFIG.tile_k
     if ACCESS.transposed:
         prefetch(matrix, unit, later_k, row, CONFIG.tile_k, ROWS)
         values = read_runs(matrix, unit, k, row, CONFIG.tile_k, ROWS)
@@ -54,18 +55,20 @@ def read_by_threads(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.cons
 def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
     PANELS: gl.constexpr = len(CONFIG.panels)
     TEAMS: gl.constexpr = CONFIG.teams
+    BITS: gl.constexpr = ring.buffers[0].dtype.primitive_bitwidth
     a_buffers = ring.buffers[0]
     b_col = unit.col * (2 if CONFIG.interleaved else 1)
-    k = step * CONFIG.tile_k
+    k = unit.k + step * CONFIG.tile_k
 
     a_blocks = ()
     b_blocks = ()
     for team in gl.static_range(0 if CONFIG.a.tma else TEAMS):
         row = unit.row + team * CONFIG.team_m
-        a_blocks = a_blocks + (read_by_threads(a, unit, row, step, CONFIG.team_m, CONFIG.a, CONFIG),)
+        a_blocks = a_blocks + (read_by_threads(a.matrix, unit, row, step, CONFIG.team_m, CONFIG.a, CONFIG),)
     for p in gl.static_range(0 if CONFIG.b.tma else PANELS):
         col = b_col + CONFIG.panels[p].offset
-        b_blocks = b_blocks + (read_by_threads(bs[p], unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG),)
+        block = read_by_threads(bs[p].matrix, unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG)
+        b_blocks = b_blocks + (block,)
 
     wait_empty(ring, cursor)
     for team in gl.static_range(len(a_blocks)):
@@ -77,29 +80,37 @@ def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
         partition_barrier()
 
     full = ring.full.index(cursor.slot)
-    if CONFIG.a.tma or CONFIG.b.tma:
-        mbarrier.expect(full, tma_bytes(CONFIG, a_buffers.dtype.primitive_bitwidth))
-    else:
+    if not (CONFIG.a.tma or CONFIG.b.tma):
         mbarrier.arrive(full)
+    elif has_rows(unit, (TEAMS - 1) * CONFIG.team_m, CONFIG):
+        mbarrier.expect(full, tma_bytes(CONFIG, TEAMS, BITS))
+    else:
+        mbarrier.expect(full, tma_bytes(CONFIG, 1, BITS))
     for p in gl.static_range(PANELS if CONFIG.b.tma else 0):
         at = coordinates(bs[p], unit, b_col + CONFIG.panels[p].offset, k, CONFIG.b)
-        tma_load(bs[p], at, full, ring.buffers[1 + p].index(cursor.slot))
+        tma_load(bs[p].descriptor, at, full, ring.buffers[1 + p].index(cursor.slot))
     for team in gl.static_range(TEAMS if CONFIG.a.tma else 0):
-        at = coordinates(a, unit, unit.row + team * CONFIG.team_m, k, CONFIG.a)
-        tma_load(a, at, full, a_buffers.index(cursor.slot * TEAMS + team))
+        if has_rows(unit, team * CONFIG.team_m, CONFIG):
+            at = coordinates(a, unit, unit.row + team * CONFIG.team_m, k, CONFIG.a)
+            tma_load(a.descriptor, at, full, a_buffers.index(cursor.slot * TEAMS + team))
 
 
 @gluon.jit
-def run_loader(a, bs, tiling, schedule, units, operands, CONFIG: gl.constexpr):
+def run_loader(a, bs, tiling, given_schedule, tickets, units, operands, CONFIG: gl.constexpr):
     cta = gl.program_id(0)
     ctas = gl.num_programs(0)
+    if CONFIG.grouped:
+        await_previous_kernel()
+    schedule = read_schedule(given_schedule, CONFIG)
+    turn = first_turn(schedule, cta, ctas, 1)
     unit_cursor = first_slot()
     cursor = first_slot()
-    for index in range(count_units(schedule, cta, ctas, 1)):
-        unit = draw(schedule, tiling, cta, ctas, index, 1, CONFIG)
+    going = gl.to_tensor(True)
+    while going:
+        unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
         unit_cursor = send_unit(units, unit_cursor, unit)
-        await_previous_kernel()  # here, so that drawing the first unit overlaps that kernel
+        await_previous_kernel()  # here, so that drawing a dense problem's first unit overlaps that kernel
         for step in range(unit.begin, unit.end):
             load_step(a, bs, operands, cursor, unit, step, CONFIG)
             cursor = next_slot(operands, cursor)
-    send_end(units, unit_cursor)
+        going = exists(unit)

@@ -104,3 +104,13 @@ def multiply(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr
     else:
         accs, cursor = multiply_sync(accs, ring, cursor, steps, TEAM, CONFIG)
     return accs, cursor
+
+
+@gluon.jit
+def pass_steps(ring, cursor, steps):
+    """Hand the stages back unread."""
+    for _ in range(steps):
+        wait_full(ring, cursor)
+        mark_empty(ring, cursor)
+        cursor = next_slot(ring, cursor)
+    return cursor

@@ -9,10 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tilewright.kernels.schedules import Unit
+from tilewright.kernels.tiles import Unit
 from tilewright.triton_versions import partition_barrier
 
 UNIT_FIELDS = gl.constexpr(len(Unit._fields))
+UNIT_WORDS = gl.constexpr(16)  # a buffer's width is a power of two
 UNIT_SLOTS = gl.constexpr(4)
 
 
@@ -81,20 +82,20 @@ def mark_previous_empty(ring, cursor, pred):
 
 
 @gluon.constexpr_function
-def unit_layout(warps):
+def unit_layout(words, warps):
     """Every thread holds all the fields."""
-    return gl.BlockedLayout([len(Unit._fields)], [32], [warps], [0])
+    return gl.BlockedLayout([words], [32], [warps], [0])
 
 
 @gluon.jit
 def make_unit_ring(READERS: gl.constexpr):
-    fields = gl.allocate_shared_memory(gl.int32, [UNIT_SLOTS, UNIT_FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    fields = gl.allocate_shared_memory(gl.int32, [UNIT_SLOTS, UNIT_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return make_ring(fields, UNIT_SLOTS, READERS)
 
 
 @gluon.jit
 def send_unit(ring, cursor, unit):
-    field = gl.arange(0, UNIT_FIELDS, unit_layout(gl.num_warps()))
+    field = gl.arange(0, UNIT_WORDS, unit_layout(UNIT_WORDS, gl.num_warps()))
     values = gl.zeros_like(field)
     for index in gl.static_range(UNIT_FIELDS):
         values = gl.where(field == index, unit[index], values)
@@ -105,14 +106,8 @@ def send_unit(ring, cursor, unit):
 
 
 @gluon.jit
-def send_end(ring, cursor):
-    """An empty unit tells the readers that no more will come."""
-    return send_unit(ring, cursor, (0,) * UNIT_FIELDS)
-
-
-@gluon.jit
 def receive_unit(ring, cursor):
-    field = gl.arange(0, UNIT_FIELDS, unit_layout(gl.num_warps()))
+    field = gl.arange(0, UNIT_WORDS, unit_layout(UNIT_WORDS, gl.num_warps()))
     wait_full(ring, cursor)
     values = ring.buffers.index(cursor.slot).load(field.type.layout)
     mark_empty(ring, cursor)

@@ -4,43 +4,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from tilewright.kernels.epilogue import combine, deinterleave, load_biases
+from tilewright.kernels.epilogue import combine, load_biases, slice_parts
 from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout
 from tilewright.kernels.hopper.rings import mark_full, next_slot, wait_empty
 from tilewright.kernels.matrices import load_block
 
 
 @gluon.jit
-def slices_of(values, WIDTH: gl.constexpr):
-    """Cut into slices of `WIDTH` columns. Each thread only renames its registers."""
-    ROWS: gl.constexpr = values.shape[0]
-    HALF: gl.constexpr = values.shape[1] // 2
-    if values.shape[1] == WIDTH:
-        slices = (values,)
-    else:
-        left, right = values.reshape([ROWS, 2, HALF]).permute(0, 2, 1).split()
-        slices = slices_of(left, WIDTH) + slices_of(right, WIDTH)
-    return slices
-
-
-@gluon.jit
 def parts_of(accs, CONFIG: gl.constexpr):
-    """The tile's slices from left to right: of its gates and of its ups, or of all of it."""
     if CONFIG.swapped:
         accs = [acc.permute(1, 0) for acc in accs]
-    if CONFIG.interleaved:
-        pairs = accs[0]
-        if CONFIG.swapped:  # neighbouring columns lie in different threads
-            pairs = gl.convert_layout(pairs, copy_layout(16, gl.num_warps(), 2))
-        accs = deinterleave(pairs)
-    if CONFIG.gated:
-        parts = (slices_of(accs[0], CONFIG.slice_n), slices_of(accs[1], CONFIG.slice_n))
-    else:
-        slices = ()
-        for p in gl.static_range(len(accs)):
-            slices = slices + slices_of(accs[p], CONFIG.slice_n)
-        parts = (slices,)
-    return parts
+        if CONFIG.interleaved:  # neighbouring columns lie in different threads
+            accs = (gl.convert_layout(accs[0], copy_layout(16, gl.num_warps(), 2)),)
+    return slice_parts(accs, CONFIG)
 
 
 @gluon.jit
@@ -66,9 +42,9 @@ def stage_slice(parts, early_biases, epilogue, ring, cursor, unit, row, SLICE: g
     block = block_of_slice(parts, unit, row, SLICE, CONFIG)
     accs = [part[SLICE] for part in parts]
     biases = early_biases[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
-    c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.stages_c else None
+    c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.c.tma else None
     wait_empty(ring, cursor)
-    if CONFIG.stages_c:
+    if CONFIG.c.tma:
         c = as_matrix(ring.buffers[0].index(cursor.slot), CONFIG.outputs[0]).load(accs[0].type.layout)
     values = combine(accs, biases, c, epilogue, CONFIG)
     for index in gl.static_range(len(CONFIG.outputs)):

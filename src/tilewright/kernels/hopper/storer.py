@@ -7,7 +7,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout
 from tilewright.kernels.hopper.rings import first_slot, mark_empty, next_slot, receive_unit, wait_full
-from tilewright.kernels.matrices import addresses, coordinates, offsets
+from tilewright.kernels.matrices import addresses, coordinates, down, extent
+from tilewright.kernels.schedules import exists
+from tilewright.kernels.tiles import has_rows
 from tilewright.triton_versions import partition_barrier, tma_load, tma_store
 
 
@@ -23,20 +25,22 @@ def write_by_threads(matrix, buffer, unit, run, start):
     LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), 1)
     block = block_at(unit, run, start, AT_ONCE, LENGTH, LAYOUT)
     pointers = addresses(matrix, block)
-    runs_left = gl.where(block.cols < matrix.cols - start, matrix.rows - run - block.rows, 0)
+    in_run = block.cols < extent(matrix.cols, unit) - start
+    runs_left = gl.where(in_run, extent(matrix.rows, unit) - run - block.rows, 0)
+    step = down(matrix, unit, gl.to_tensor(AT_ONCE))
     for done in gl.static_range(0, RUNS, AT_ONCE):
         gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), runs_left > done)
-        pointers += offsets(gl.to_tensor(AT_ONCE), matrix.row_stride)
+        pointers += step
 
 
 @gluon.jit
 def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr):
     if ACCESS.tma:
-        tma_store(output, coordinates(output, unit, row, col, ACCESS), buffer)
+        tma_store(output.descriptor, coordinates(output, unit, row, col, ACCESS), buffer)
     elif ACCESS.transposed:
-        write_by_threads(output, as_runs(buffer), unit, col, row)
+        write_by_threads(output.matrix, as_runs(buffer), unit, col, row)
     else:
-        write_by_threads(output, as_runs(buffer), unit, row, col)
+        write_by_threads(output.matrix, as_runs(buffer), unit, row, col)
 
 
 @gluon.jit
@@ -45,14 +49,14 @@ def offer_c(c, ring, cursor, unit, row, col, CONFIG: gl.constexpr):
     empty = ring.empty.index(cursor.slot)
     fence_async_shared()
     partition_barrier()
-    mbarrier.expect(empty, CONFIG.team_m * CONFIG.slice_n * c.dtype.primitive_bitwidth // 8)
-    tma_load(c, coordinates(c, unit, row, col, CONFIG.outputs[0]), empty, ring.buffers[0].index(cursor.slot))
+    mbarrier.expect(empty, CONFIG.team_m * CONFIG.slice_n * c.descriptor.dtype.primitive_bitwidth // 8)
+    tma_load(c.descriptor, coordinates(c, unit, row, col, CONFIG.c), empty, ring.buffers[0].index(cursor.slot))
 
 
 @gluon.jit
 def store_tile(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
     RING_N: gl.constexpr = CONFIG.staging_slots * CONFIG.slice_n
-    if CONFIG.stages_c:
+    if CONFIG.c.tma:
         ahead = cursor
         for offset in range(0, RING_N, CONFIG.slice_n):  # every slot, while the team multiplies
             offer_c(c, ring, ahead, unit, row, unit.col + offset, CONFIG)
@@ -63,7 +67,7 @@ def store_tile(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
             buffer = ring.buffers[index].index(cursor.slot)
             write_slice(outputs[index], buffer, unit, row, unit.col + offset, CONFIG.outputs[index])
         tma.store_wait(0)
-        if not CONFIG.stages_c:
+        if not CONFIG.c.tma:
             mark_empty(ring, cursor)
         elif offset + RING_N < CONFIG.out_n:
             offer_c(c, ring, cursor, unit, row, unit.col + offset + RING_N, CONFIG)
@@ -76,7 +80,7 @@ def run_storer(outputs, c, units, ring, TEAM: gl.constexpr, CONFIG: gl.constexpr
     await_previous_kernel()
     cursor = first_slot()
     unit, unit_cursor = receive_unit(units, first_slot())
-    while unit.begin < unit.end:
-        if unit.slot < 0:
+    while exists(unit):
+        if (unit.slot < 0) & has_rows(unit, TEAM * CONFIG.team_m, CONFIG):
             cursor = store_tile(outputs, c, ring, cursor, unit, unit.row + TEAM * CONFIG.team_m, CONFIG)
         unit, unit_cursor = receive_unit(units, unit_cursor)

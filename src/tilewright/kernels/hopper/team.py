@@ -5,11 +5,12 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import numbers
-from tilewright.kernels.hopper.mainloop import multiply, zero_accumulators
+from tilewright.kernels.hopper.mainloop import multiply, pass_steps, zero_accumulators
 from tilewright.kernels.hopper.rings import Cursor, first_slot, receive_unit
 from tilewright.kernels.hopper.staging import load_early_biases, stage_tile
-from tilewright.kernels.partials import fetch, park, raise_flag, take_flag
-from tilewright.kernels.schedules import hands_over, slot_behind, streams
+from tilewright.kernels.partials import park, take_parked
+from tilewright.kernels.schedules import exists, read_schedule, slot_behind
+from tilewright.kernels.tiles import has_rows
 
 
 @gluon.jit
@@ -22,48 +23,58 @@ def place_in_tile(acc, TEAM: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.const
 
 
 @gluon.jit
-def park_all(accs, partials, slot, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def places_in_tile(accs, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    places = ()
     for p in gl.static_range(len(accs)):
-        rows, cols = place_in_tile(accs[p], TEAM, p, CONFIG)
-        park(accs[p], partials, slot, rows, cols, CONFIG)
+        places = places + (place_in_tile(accs[p], TEAM, p, CONFIG),)
+    return places
 
 
 @gluon.jit
-def take_parked(accs, partials, slot, ADD: gl.constexpr, TEAM: gl.constexpr, CONFIG: gl.constexpr):
-    """Wait for the same team of another CTA, then add its accumulators to these, or take them in their place."""
-    take_flag(partials, slot * CONFIG.teams + TEAM)
-    taken = ()
-    for p in gl.static_range(len(accs)):
-        rows, cols = place_in_tile(accs[p], TEAM, p, CONFIG)
-        parked = fetch(partials, slot, rows, cols, CONFIG)
-        taken = taken + (accs[p] + parked if ADD else parked,)
-    return taken
+def take_from(accs, partials, schedule, back, ADD: gl.constexpr, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    """From the same team of the CTA so many places back."""
+    slot = slot_behind(schedule, gl.program_id(0), back)
+    return take_parked(
+        accs, places_in_tile(accs, TEAM, CONFIG), partials, slot, slot * CONFIG.teams + TEAM, ADD, CONFIG
+    )
 
 
 @gluon.jit
-def run_team(epilogue, schedule, partials, units, operands, staging, TEAM: gl.constexpr, CONFIG: gl.constexpr):
-    cta = gl.program_id(0)
-    resumes = hands_over(schedule, gl.num_programs(0))
-    cursor = first_slot()
-    # A slot that brings `c` is not free on the first lap: it must be waited for like any later one.
-    staging_cursor = Cursor(gl.to_tensor(0), gl.to_tensor(int(CONFIG.stages_c)))
-    await_previous_kernel()
-    unit, unit_cursor = receive_unit(units, first_slot())
-    while unit.begin < unit.end:
-        row = unit.row + TEAM * CONFIG.team_m
-        accs = zero_accumulators(operands, CONFIG)
-        biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
-        if resumes & (unit.partials > 0):
-            accs = take_parked(accs, partials, slot_behind(schedule, cta, 1), False, TEAM, CONFIG)
+def run_unit(epilogue, schedule, partials, unit, rings, cursors, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    operands, staging = rings
+    cursor, staging_cursor = cursors
+    row = unit.row + TEAM * CONFIG.team_m
+    accs = zero_accumulators(operands, CONFIG)
+    biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
+    if (schedule.resumes != 0) & (unit.partials > 0):
+        accs = take_from(accs, partials, schedule, 1, False, TEAM, CONFIG)
 
+    if not CONFIG.grouped or unit.begin < unit.end:
         accs, cursor = multiply(accs, operands, cursor, unit.end - unit.begin, TEAM, CONFIG)
 
-        for places in range(gl.where(resumes, 0, unit.partials), 0, -1):
-            accs = take_parked(accs, partials, slot_behind(schedule, cta, places), True, TEAM, CONFIG)
-        if unit.slot < 0:
-            staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
+    for back in range(gl.where(schedule.resumes != 0, 0, unit.partials), 0, -1):
+        accs = take_from(accs, partials, schedule, back, True, TEAM, CONFIG)
+    if unit.slot < 0:
+        staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
+    else:
+        flag = unit.slot * CONFIG.teams + TEAM
+        park(accs, places_in_tile(accs, TEAM, CONFIG), partials, schedule, unit.slot, flag, CONFIG)
+    return cursor, staging_cursor
+
+
+@gluon.jit
+def run_team(epilogue, given_schedule, partials, units, operands, staging, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    cursor = first_slot()
+    # A slot that brings `c` is not free on the first lap: it must be waited for like any later one.
+    staging_cursor = Cursor(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma)))
+    await_previous_kernel()
+    schedule = read_schedule(given_schedule, CONFIG)
+    unit, unit_cursor = receive_unit(units, first_slot())
+    while exists(unit):
+        if has_rows(unit, TEAM * CONFIG.team_m, CONFIG):
+            cursor, staging_cursor = run_unit(
+                epilogue, schedule, partials, unit, (operands, staging), (cursor, staging_cursor), TEAM, CONFIG
+            )
         else:
-            park_all(accs, partials, unit.slot, TEAM, CONFIG)
-            if streams(schedule):
-                raise_flag(partials, unit.slot * CONFIG.teams + TEAM)
+            cursor = pass_steps(operands, cursor, unit.end - unit.begin)
         unit, unit_cursor = receive_unit(units, unit_cursor)

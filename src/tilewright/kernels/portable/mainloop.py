@@ -3,24 +3,24 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.matrices import INTERPRETED, Block, addresses, coordinates, inside, widen
+from tilewright.kernels.matrices import INTERPRETED, addresses, block_of, coordinates, extent, inside, widen
 
 
 @triton.jit
 def block_at(unit, row, col, ROWS: tl.constexpr, COLS: tl.constexpr):
-    return Block(unit.outer, unit.inner, row, col, tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :])
+    return block_of(unit, row, col, tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :])
 
 
 @triton.jit
-def load_by_tma(descriptor, unit, row, k, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCESS: tl.constexpr):
-    box = descriptor.load(coordinates(descriptor, unit, row, k, ACCESS))
+def load_by_tma(operand, unit, row, k, ROWS: tl.constexpr, DEPTH: tl.constexpr, ACCESS: tl.constexpr):
+    box = operand.descriptor.load(coordinates(operand, unit, row, k, ACCESS))
     return box.reshape(DEPTH, ROWS).T if ACCESS.transposed else box.reshape(ROWS, DEPTH)
 
 
 @triton.jit
 def load_by_pointers(matrix, block, RAGGED: tl.constexpr):
     """Only a `RAGGED` step can pass the end of K."""
-    mask = inside(matrix, block) if RAGGED else block.rows < matrix.rows - block.row
+    mask = inside(matrix, block) if RAGGED else block.rows < extent(matrix.rows, block) - block.row
     return tl.load(addresses(matrix, block), mask, other=0.0)
 
 
@@ -29,7 +29,7 @@ def load_a(a, unit, k, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
     if CONFIG.a.tma:
         values = load_by_tma(a, unit, unit.row, k, CONFIG.tile_m, CONFIG.tile_k, CONFIG.a)
     else:
-        values = load_by_pointers(a, block_at(unit, unit.row, k, CONFIG.tile_m, CONFIG.tile_k), RAGGED)
+        values = load_by_pointers(a.matrix, block_at(unit, unit.row, k, CONFIG.tile_m, CONFIG.tile_k), RAGGED)
     return values
 
 
@@ -41,16 +41,14 @@ def load_panel(b, unit, k, PANEL: tl.constexpr, RAGGED: tl.constexpr, CONFIG: tl
     if CONFIG.b.tma:
         values = load_by_tma(b, unit, col, k, WIDTH, CONFIG.tile_k, CONFIG.b).T
     else:
-        block = Block(
-            unit.outer, unit.inner, col, k, tl.arange(0, WIDTH)[None, :], tl.arange(0, CONFIG.tile_k)[:, None]
-        )
-        values = load_by_pointers(b, block, RAGGED)
+        block = block_of(unit, col, k, tl.arange(0, WIDTH)[None, :], tl.arange(0, CONFIG.tile_k)[:, None])
+        values = load_by_pointers(b.matrix, block, RAGGED)
     return values
 
 
 @triton.jit
 def multiply_step(accs, a, bs, unit, step, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
-    k = tl.cast(step, tl.int32) * CONFIG.tile_k
+    k = unit.k + tl.cast(step, tl.int32) * CONFIG.tile_k
     left = load_a(a, unit, k, RAGGED, CONFIG)
     updated = ()
     for p in tl.static_range(len(accs)):
@@ -68,7 +66,7 @@ def multiply(accs, a, bs, unit, CONFIG: tl.constexpr):
         for step in range(unit.begin, unit.end):
             accs = multiply_step(accs, a, bs, unit, step, False, CONFIG)
     else:
-        depth = bs[0].cols if CONFIG.a.tma else a.cols
+        depth = extent(bs[0].matrix.cols if CONFIG.a.tma else a.matrix.cols, unit) - unit.k
         full_end = tl.minimum(unit.end, depth // CONFIG.tile_k)
         for step in range(unit.begin, full_end):
             accs = multiply_step(accs, a, bs, unit, step, False, CONFIG)

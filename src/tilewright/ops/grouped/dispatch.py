@@ -1,20 +1,76 @@
-"""Run a checked grouped call on its backend."""
+"""Run a checked grouped call on its backend. It is planned and bound once for each form."""
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
+from torch import Tensor
 
 from tilewright.backends import torch_grouped
 from tilewright.backends.grouped_call import GroupedCall
+from tilewright.backends.grouped_forms import GroupedForm, form_of
+from tilewright.backends.grouped_operands import describe_grouped
+from tilewright.backends.host_words import HostWords
+from tilewright.ops import eager
+from tilewright.ops.checks import check_request_on_gpu
 from tilewright.plan import Plan, Request
+from tilewright.planning import planner, reasons
 from tilewright.problem import Device
+from tilewright.runtime.launch import TensorList
+
+
+class _Prepared(NamedTuple):
+    program: Any
+    """None if torch runs the product."""
+    words: HostWords
 
 
 def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
-    if request.named_backend not in ("auto", "torch"):
-        raise NotImplementedError
-    torch_grouped.run(call, alpha, beta, request.batch_invariant)
+    first = _first_matrix(call)
+    if first is None:
+        return
+    place = first.device
+    device = eager.device_of(place)
+    form, length = form_of(call, alpha != 1, eager.uses_tf32(first.dtype, device))
+    key = (form, request, place)
+    program, words = eager.recall(key) or eager.remember(key, _prepare(form, request, place, device))
+    if program is None:
+        torch_grouped.run(call, alpha, beta, request.batch_invariant)
+        return
+    buffers = [each if each is None or isinstance(each, Tensor) else TensorList(each) for each in call[1:7]]
+    buffers += [each if isinstance(each, Tensor) else None for each in (call.bounds, call.weight_indices)]
+    if words.count:
+        from tilewright.runtime.upload import upload  # it imports Triton
+
+        buffers.append(upload(words.values(call), place))
+    program(buffers, length, (alpha, beta))
 
 
 def plan_for(call: GroupedCall, alpha: float, request: Request, device: str | Device | torch.device | None) -> Plan:
-    raise NotImplementedError
+    first = call.a if isinstance(call.a, Tensor) else call.a[0]
+    place = eager.place_of(device, first)
+    card = place if isinstance(place, Device) else eager.device_of(place)
+    if card.is_gpu:
+        check_request_on_gpu(request)
+    if not isinstance(place, Device):
+        request = eager.runnable(request, place)
+    form, length = form_of(call, alpha != 1, eager.uses_tf32(first.dtype, card))
+    problem = describe_grouped(form, HostWords()).problem
+    if call.cut != "slabs":
+        problem = problem._replace(m=length) if call.cut == "rows" else problem._replace(k=length)
+    return reasons.explain(problem, card, request)
+
+
+def _first_matrix(call: GroupedCall) -> Tensor | None:
+    """Of `a`; None if there is no output to write."""
+    if not (call.out.numel() if isinstance(call.out, Tensor) else any(member.numel() for member in call.out)):
+        return None
+    return call.a if isinstance(call.a, Tensor) else call.a[0]
+
+
+def _prepare(form: GroupedForm, request: Request, place: torch.device, device: Device) -> _Prepared:
+    request, words = eager.runnable(request, place), HostWords()
+    operands = describe_grouped(form, words)
+    plan = planner.choose(operands.problem, device, request)
+    return _Prepared(eager.program_for(operands, plan, device, request, place), words)

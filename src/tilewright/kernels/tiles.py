@@ -1,0 +1,147 @@
+"""Which tiles exist: from a tile's number to its place in the problem.
+
+A dense problem's tiles follow from its shape. A grouped problem's are looked up in the table that `tabulate` wrote.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+# The table's columns. Each has an entry for every group, one for the rows after the last group, and one for the total.
+START = tl.constexpr(0)
+STOP = tl.constexpr(1)
+LIMIT = tl.constexpr(2)  # rows from STOP up to here are in no group
+WEIGHT = tl.constexpr(3)
+STEPS = tl.constexpr(4)
+STEPS_BEFORE = tl.constexpr(5)
+# Tiles are numbered kind by kind. Long ones come first, so that none is left to finish alone. Blank ones have no steps.
+LONG_BEFORE = tl.constexpr(6)
+ORDINARY_BEFORE = tl.constexpr(7)
+BLANK_BEFORE = tl.constexpr(8)
+COLUMNS = 9
+
+
+class Unit(NamedTuple):
+    """A tile, and a range of its K steps."""
+
+    outer: Any
+    """A batch index, or the group."""
+    inner: Any
+    """A batch index, or the group's weight; -1 for rows in no group."""
+    row: Any
+    col: Any
+    """In the output's columns."""
+    k: Any
+    """Where step 0 begins."""
+    stop: Any
+    """Where the group ends, in the dimension that is ragged."""
+    begin: Any
+    end: Any
+    slot: Any
+    """Where to park the accumulators; -1 if this unit finishes the tile."""
+    partials: Any
+    """How many of the CTAs just before this one in its lane park a part of the tile for it."""
+
+
+@triton.jit
+def search(ascending, count, value):
+    """The last index that holds at most `value`. The first one does."""
+    found = (value * 0).to(tl.int32)
+    while count > 1:
+        probe = found + count // 2
+        found = tl.where(tl.load(ascending + probe) <= value, probe, found)
+        count -= count // 2
+    return found
+
+
+@triton.jit
+def column(table, name):
+    return table.base + name * (table.groups + 2)
+
+
+@triton.jit
+def look_up(table, name, group):
+    return tl.load(column(table, name) + group)
+
+
+@triton.jit
+def walk_in_bands(tile, rows, cols, band):
+    """A tile's row and column. Going down a band before moving right makes a wave share its operands."""
+    top = tile // (band * cols) * band
+    height = tl.minimum(band, rows - top)
+    tile = tile % (band * cols)
+    return top + tile % height, tile // height
+
+
+@triton.jit
+def locate_in_batch(tiling, tile, tile_m, out_n):
+    batch = tile // (tiling.rows * tiling.cols)
+    row, col = walk_in_bands(tile % (tiling.rows * tiling.cols), tiling.rows, tiling.cols, tiling.band)
+    outer, inner = batch // tiling.inner_batches, batch % tiling.inner_batches
+    return Unit(outer, inner, row * tile_m, col * out_n, 0, 0, 0, tiling.steps, -1, 0)
+
+
+@triton.jit
+def find_group(table, tile):
+    """The group that has a tile, the tile's number in it, and whether it is blank."""
+    long = look_up(table, LONG_BEFORE, table.groups + 1)
+    real = long + look_up(table, ORDINARY_BEFORE, table.groups + 1)
+    blank = tile >= real
+    before = column(table, tl.where(blank, BLANK_BEFORE, tl.where(tile < long, LONG_BEFORE, ORDINARY_BEFORE)))
+    tile -= tl.where(blank, real, tl.where(tile < long, 0, long))
+    group = search(before, table.groups + 1, tile)
+    return group, tile - tl.load(before + group), blank
+
+
+@triton.jit
+def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
+    table = tiling.table
+    group, tile, blank = find_group(table, tile)
+    start = look_up(table, tl.where(blank, STOP, START), group)
+    stop = look_up(table, tl.where(blank, LIMIT, STOP), group)
+    steps = tl.where(blank, 0, look_up(table, STEPS, group))
+    if CONFIG.ragged_depth:
+        row, col = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band)
+        unit = Unit(group, 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0)
+    else:
+        weight = tl.where(blank, -1, look_up(table, WEIGHT, group))
+        rows = (stop - start - 1) // tile_m + 1
+        # A thin last band would read all of the weight again for a few rows, so the bands are evened out.
+        band = tl.cdiv(rows, tl.maximum((rows + tiling.band // 2) // tiling.band, 1))
+        row, col = walk_in_bands(tile, rows, tiling.cols, band)
+        unit = Unit(group, weight, start + row * tile_m, col * out_n, 0, stop, 0, steps, -1, 0)
+    return unit
+
+
+@triton.jit
+def locate(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
+    """The whole of a tile, as one unit."""
+    if CONFIG.grouped:
+        unit = locate_in_groups(tiling, tile, tile_m, out_n, CONFIG)
+    else:
+        unit = locate_in_batch(tiling, tile, tile_m, out_n)
+    return unit
+
+
+@triton.jit
+def tile_at(tiling, lanes, position, CONFIG: tl.constexpr):
+    """With a lane's tiles laid end to end: which of them holds this step, and the position of its first step."""
+    if CONFIG.ragged_depth:
+        table = tiling.table
+        per_group = tiling.rows * tiling.cols // lanes
+        group = search(column(table, STEPS_BEFORE), table.groups, (position // per_group).to(tl.int32))
+        steps = look_up(table, STEPS, group)
+        ahead = position - look_up(table, STEPS_BEFORE, group).to(tl.int64) * per_group
+        tile = look_up(table, ORDINARY_BEFORE, group) // lanes + ahead // steps
+        origin = position - ahead % steps
+    else:
+        tile = position // tiling.steps
+        origin = tile * tiling.steps
+    return tile.to(tl.int32), origin
+
+
+@triton.jit
+def has_rows(unit, FIRST: tl.constexpr, CONFIG: tl.constexpr):
+    """Whether the group reaches down to this row of the tile."""
+    return unit.stop - unit.row > FIRST if CONFIG.ragged_rows and FIRST > 0 else True
