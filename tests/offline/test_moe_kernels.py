@@ -19,18 +19,21 @@ from tilewright.backends.moe.steps import RowGradients
 from tilewright.runtime import direct
 from tilewright.runtime.compiler import compile_variant, variant_of
 
+SWIGLU = tw.Gated("silu")
 GPT_OSS = tw.Gated("silu", interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
 CASES = {
     "qwen": {},
     "gpt-oss": {"top_k": 4, "size": 2880, "width": 2880, "activation": GPT_OSS, "biased": True},
     "budget": {"sms": 16, "activation": GPT_OSS, "biased": True},
     "odd": {"top_k": 10, "size": 2049, "width": 767, "dtype": FP16, "activation": "gelu", "biased": True},
+    "only-down": {"activation": None, "unwanted": ("grad_hidden", "grad_preact", "grad_weights")},
+    "frozen-experts": {"activation": tw.Gated("relu"), "unwanted": ("weighted",)},
     "fp32": {"top_k": 1, "dtype": FP32, "activation": tw.Gated("gelu_tanh"), "biased": True},
 }
 
 
 def launches(
-    card, tokens=8192, top_k=8, size=2048, width=768, dtype=BF16, activation=tw.Gated(), biased=False, sms=None
+    card, tokens=8192, top_k=8, size=2048, width=768, dtype=BF16, activation=SWIGLU, biased=False, sms=None, unwanted=()
 ):
     """Those of a forward and a backward pass, with both kinds of sort."""
     device, experts = CATALOG[card], 128
@@ -46,7 +49,7 @@ def launches(
         hidden, bias = empty(len(rows), width), empty(experts, size) if biased else None
         preact = empty(len(rows), width * (2 if isinstance(activation, tw.Gated) else 1))
         job = RowGradients(preact, weights, rows, hidden, bias, preact, hidden, weights)
-        steps.differentiate(job, routing, activation)
+        steps.differentiate(job._replace(**dict.fromkeys(unwanted)), routing, activation)
         for factors in (weights, None):
             steps.combine(rows, routing, factors)
             if biased:
@@ -77,10 +80,11 @@ def test_no_defects(in_compiler_process, card, case):
 
 @pytest.mark.parametrize("case", ["qwen", "gpt-oss"])
 def test_matrices_move_in_vectors(in_compiler_process, case):
-    """The other accesses, of 4 bytes, are to row numbers and routing weights."""
+    """Row numbers and routing weights take 4 bytes; a lone element of a matrix would take 2."""
     found = in_compiler_process("offline.test_moe_kernels:accesses", case)
     for kernel in ("spread_tokens", "combine_rows", "differentiate_rows"):
-        assert found[kernel] - {("ld", 4), ("st", 4)} == {("ld", 16), ("st", 16)}, kernel
+        assert {("ld", 16), ("st", 16)} <= found[kernel], kernel
+        assert min(size for _, size in found[kernel]) == 4, kernel
     assert case == "qwen" or ("ld", 16) in found["sum_columns"]
 
 

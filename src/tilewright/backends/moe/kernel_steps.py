@@ -15,7 +15,7 @@ from tilewright.kernels.moe.arguments import ActivationConfig, BlockConfig, Choi
 from tilewright.kernels.moe.tokens import combine_rows, spread_tokens
 from tilewright.problem import Device, Gated, ceil_div, round_up
 from tilewright.runtime import direct
-from tilewright.runtime.launch import Constant, Integer
+from tilewright.runtime.launch import Constant, Integer, map_leaves
 
 
 class Shape(NamedTuple):
@@ -33,7 +33,7 @@ SCAN = Shape(256, 8, 256)
 PLACE = Shape(1, 256, 256)
 TOKENS = Shape(8, 256, 256)
 DIFFERENTIATE = Shape(8, 256, 256)
-COLUMN_SUMS = Shape(128, 64, 256)
+COLUMN_SUMS = Shape(128, 64, 512)
 
 MOST_COMPARED_SLOTS = 2048
 """Comparing takes quadratic time, and its keys, of up to (E + 1) times the slots, must fit 31 bits."""
@@ -94,8 +94,8 @@ class KernelSteps(NamedTuple):
         if isinstance(activation, Gated):
             width //= 2
             gating, kind = _gating(activation), (activation.activation, True, activation.interleaved)
-        by_slot = ("weights", "grad_weights")
-        matrices = job._make((_scalars if name in by_slot else _vectors)(each) for name, each in job._asdict().items())
+        matrices = map_leaves(_vectors, job)
+        matrices = matrices._replace(weights=_scalars(job.weights), grad_weights=_scalars(job.grad_weights))
         widths = (_hinted(width), None if job.bias is None else _hinted(job.bias.shape[1]))
         arguments = (routing.slots, routing.experts, matrices, _choices(routing), *widths, gating)
         # The order of a row's sum follows the CTA's shape.

@@ -1,4 +1,4 @@
-"""The steps in torch's own operations. Dropped slots are masked and not filtered out, so no shape depends on the ids."""
+"""The steps in torch's own operations. Dropped slots are masked, not filtered out, so no shape depends on the ids."""
 
 from __future__ import annotations
 

@@ -11,29 +11,43 @@ from tilewright.kernels.moe.strided import load_wide, locate_slots, store_narrow
 
 
 @triton.jit
-def through_activation(job, rows, first, grad, exists, routed, width, gating, CONFIG: tl.constexpr):
-    """Return a block of the activation, and store its argument's gradient if that is wanted."""
+def columns_from(first, preact, CONFIG: tl.constexpr):
+    """Beside interleaved pairs a thread takes the columns of its own pairs, so that nothing passes between threads."""
     cols = first + tl.arange(0, CONFIG.cols)[None, :]
-    inside = cols < width
+    if CONFIG.interleaved:
+        PAIRS_IN_VECTOR: tl.constexpr = 64 // preact.base.dtype.element_ty.primitive_bitwidth
+        cols = tl.max_contiguous(cols, [1, PAIRS_IN_VECTOR])
+    return cols
+
+
+@triton.jit
+def recompute(preact, rows, first, mask, width, gating, CONFIG: tl.constexpr):
+    """A block of the activation, then its slopes: one, or by the gate and by the up value."""
+    cols = first + tl.arange(0, CONFIG.cols)[None, :]
     if CONFIG.interleaved:
         pairs = 2 * first + tl.arange(0, 2 * CONFIG.cols)[None, :]
-        gate, up = deinterleave(load_wide(job.preact, rows, pairs, routed & (pairs < 2 * width)))
-        hidden, by_gate, by_up = gated_value_and_slopes(gate, up, gating, CONFIG)
-        if job.grad_preact.base is not None:
-            both = tl.interleave(grad * by_gate, grad * by_up)
-            store_narrow(job.grad_preact, rows, pairs, both, exists & (pairs < 2 * width))
+        gate, up = deinterleave(load_wide(preact, rows, pairs, mask & (pairs < 2 * width)))
+        result = gated_value_and_slopes(gate, up, gating, CONFIG)
     elif CONFIG.gated:
-        gate = load_wide(job.preact, rows, cols, routed & inside)
-        up = load_wide(job.preact, rows, width + cols, routed & inside)
-        hidden, by_gate, by_up = gated_value_and_slopes(gate, up, gating, CONFIG)
-        if job.grad_preact.base is not None:
-            store_narrow(job.grad_preact, rows, cols, grad * by_gate, exists & inside)
-            store_narrow(job.grad_preact, rows, width + cols, grad * by_up, exists & inside)
+        gate = load_wide(preact, rows, cols, mask & (cols < width))
+        up = load_wide(preact, rows, width + cols, mask & (cols < width))
+        result = gated_value_and_slopes(gate, up, gating, CONFIG)
     else:
-        hidden, slope = value_and_slope(load_wide(job.preact, rows, cols, routed & inside), CONFIG)
-        if job.grad_preact.base is not None:
-            store_narrow(job.grad_preact, rows, cols, grad * slope, exists & inside)
-    return hidden
+        result = value_and_slope(load_wide(preact, rows, cols, mask & (cols < width)), CONFIG)
+    return result
+
+
+@triton.jit
+def store_grad_preact(target, rows, first, mask, width, grad, recomputed, CONFIG: tl.constexpr):
+    if CONFIG.interleaved:
+        pairs = 2 * first + tl.arange(0, 2 * CONFIG.cols)[None, :]
+        both = tl.interleave(grad * recomputed[1], grad * recomputed[2])
+        store_narrow(target, rows, pairs, both, mask & (pairs < 2 * width))
+    else:
+        cols = first + tl.arange(0, CONFIG.cols)[None, :]
+        store_narrow(target, rows, cols, grad * recomputed[1], mask & (cols < width))
+        if CONFIG.gated:
+            store_narrow(target, rows, width + cols, grad * recomputed[2], mask & (cols < width))
 
 
 @triton.jit
@@ -51,20 +65,20 @@ def differentiate_rows(slots, experts, job, choices, width, out_width, gating, C
         terms = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
 
         for first in tl.range(0, width, CONFIG.cols, num_stages=CONFIG.stages):
-            cols = first + tl.arange(0, CONFIG.cols)[None, :]
-            if job.grad_hidden.base is None:
-                grad = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
-            else:
+            cols = columns_from(first, job.preact, CONFIG)
+            recomputed = recompute(job.preact, rows, first, routed, width, gating, CONFIG)
+            if job.grad_hidden.base is not None:
                 grad = load_wide(job.grad_hidden, rows, cols, routed & (cols < width))
-            hidden = through_activation(job, rows, first, weight * grad, exists, routed, width, gating, CONFIG)
-            terms = tl.fma(grad, hidden, terms)
+                terms = tl.fma(grad, recomputed[0], terms)
+                if job.grad_preact.base is not None:
+                    store_grad_preact(job.grad_preact, rows, first, exists, width, weight * grad, recomputed, CONFIG)
             if job.weighted.base is not None:
-                store_narrow(job.weighted, rows, cols, weight * hidden, routed & (cols < width))
+                store_narrow(job.weighted, rows, cols, weight * recomputed[0], routed & (cols < width))
 
         if job.grad_weights.base is not None:
             if job.bias.base is not None:
                 for first in tl.range(0, out_width, CONFIG.cols, num_stages=CONFIG.stages):
-                    cols = first + tl.arange(0, CONFIG.cols)[None, :]
+                    cols = columns_from(first, job.preact, CONFIG)
                     inside = routed & (cols < out_width)
                     bias = load_wide(job.bias, expert, cols, inside)
                     terms = tl.fma(load_wide(job.grad_rows, rows, cols, inside), bias, terms)

@@ -8,7 +8,7 @@ from tilewright.kernels.moe.strided import load_wide, locate, store_narrow
 
 
 @triton.jit
-def block_of(unit, across, CONFIG: tl.constexpr):
+def tokens_and_columns(unit, across, CONFIG: tl.constexpr):
     tokens = (unit // across) * CONFIG.rows + tl.arange(0, CONFIG.rows)
     return tokens, (unit % across).to(tl.int32) * CONFIG.cols + tl.arange(0, CONFIG.cols)[None, :]
 
@@ -35,7 +35,7 @@ def spread_tokens(rows, source, target, count, top_k, width, CONFIG: tl.constexp
     CHOICES: tl.constexpr = CONFIG.choices
     across = tl.cdiv(width, CONFIG.cols)
     for unit in range(tl.program_id(0), tl.cdiv(count, CONFIG.rows) * across, tl.num_programs(0)):
-        tokens, cols = block_of(unit, across, CONFIG)
+        tokens, cols = tokens_and_columns(unit, across, CONFIG)
         values = tl.load(locate(source, tokens[:, None], cols), (tokens[:, None] < count) & (cols < width))
         for first in range(0, top_k, CONFIG.choices):
             found = rows_of(rows, tokens, first, count, top_k, CONFIG)
@@ -52,7 +52,7 @@ def combine_rows(rows, source, target, weights, count, top_k, width, CONFIG: tl.
     CHOICES: tl.constexpr = CONFIG.choices
     across = tl.cdiv(width, CONFIG.cols)
     for unit in range(tl.program_id(0), tl.cdiv(count, CONFIG.rows) * across, tl.num_programs(0)):
-        tokens, cols = block_of(unit, across, CONFIG)
+        tokens, cols = tokens_and_columns(unit, across, CONFIG)
         total = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
         for first in range(0, top_k, CONFIG.choices):
             found = rows_of(rows, tokens, first, count, top_k, CONFIG)

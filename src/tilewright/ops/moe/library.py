@@ -15,7 +15,7 @@ from tilewright.ops.checks import Options
 from tilewright.ops.library import SETTINGS, decode, encode
 from tilewright.ops.moe import halves
 from tilewright.ops.moe.halves import Activation
-from tilewright.ops.moe.operator import define
+from tilewright.ops.moe.registration import define
 from tilewright.plan import Request
 
 NO_SECOND_DERIVATIVE = "tw.moe has no second derivative; build the layer from tw.grouped_matmul if you need one"
