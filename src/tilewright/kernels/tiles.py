@@ -103,7 +103,7 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
     steps = tl.where(blank, 0, look_up(table, STEPS, group))
     if CONFIG.ragged_depth:
         row, col = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band)
-        unit = Unit(group, 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0)
+        unit = Unit(group, group * 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0)
     else:
         weight = tl.where(blank, -1, look_up(table, WEIGHT, group))
         rows = (stop - start - 1) // tile_m + 1
