@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -166,7 +167,7 @@ def test_explain_needs_no_triton():
 def test_selftest_runs_the_portable_kernels_under_the_interpreter():
     printed = in_new_process("-m", "tilewright", "selftest", CUDA_VISIBLE_DEVICES="")
     assert "interpreter" in printed
-    assert sum(" triton " in line for line in printed.splitlines()) == len(PRODUCTS)
+    assert len(re.findall(r" ok  (up: )?triton ", printed)) == len(PRODUCTS)
     assert all(word in printed for word in ("dgrad", "wgrad", "lists", "experts"))
     assert all(schedule in printed for schedule in ("data_parallel", "split_k", "stream_k"))
     assert f"{len(PRODUCTS)} of {len(PRODUCTS)} products agree" in printed
