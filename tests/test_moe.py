@@ -1,14 +1,16 @@
 """`tw.moe` and its gradients, against a loop over the experts in float64."""
 
+# ruff: noqa: F811 (a test names its fixtures as it imported them)
+
 import pytest
 import torch
 import torch.nn.functional as F
 from targets import BF16, FP16, FP32, short_name
-from test_moe_reference import DIFFERENTIABLE, GPT_OSS, check, make_layer, needs_interpreter, run  # noqa: F401
+from test_moe_reference import DIFFERENTIABLE, GPT_OSS, check, layer_target, make_layer, run, steps_target  # noqa: F401
 
 import tilewright as tw
 
-pytestmark = pytest.mark.usefixtures("needs_interpreter", "poisoned_memory")
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 ACTIVATIONS = {
     "geglu": "geglu",
@@ -23,100 +25,98 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=short_name)
-def test_dtypes(target, dtype):
-    check(target, make_layer(target, dtype=dtype))
+def test_dtypes(layer_target, dtype):
+    check(layer_target, make_layer(layer_target, dtype=dtype))
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations(target, name):
-    if target.backend == "hopper" and target.device == "cpu":
-        pytest.skip("the layer's own kernels are the interpreter's, and the products' epilogues have their own tests")
+def test_activations(steps_target, name):
     activation = ACTIVATIONS[name]
-    check(target, make_layer(target, dtype=FP32, gated="glu" in name), activation)
+    check(steps_target, make_layer(steps_target, dtype=FP32, gated="glu" in name), activation)
 
 
-def test_gpt_oss(target):
-    layer = make_layer(target, biased=True, order="column", spread=4)
-    _, grads = check(target, layer, GPT_OSS)
+def test_gpt_oss(layer_target):
+    layer = make_layer(layer_target, biased=True, order="column", spread=4)
+    _, grads = check(layer_target, layer, GPT_OSS)
     assert [grads[name].stride() for name in ("gate_up", "down")] == [
         layer[name].stride() for name in ("gate_up", "down")
     ]
 
 
-def test_a_function_and_its_parameters(target):
-    layer = make_layer(target)
+def test_a_function_and_its_parameters(steps_target):
+    layer = make_layer(steps_target)
     layer["expert_ids"][0] = -1
-    scale = torch.tensor(0.5, device=target.device, requires_grad=True)
+    scale = torch.tensor(0.5, device=steps_target.device, requires_grad=True)
 
     def activation(preact):
         gate, up = preact.to(torch.promote_types(preact.dtype, FP32)).chunk(2, -1)
         return F.softplus(gate) * (up + 1) * scale.to(gate.dtype)
 
-    check(target, layer, activation)
+    check(steps_target, layer, activation)
     assert scale.grad.isfinite()
 
 
-def test_odd_sizes_and_any_strides(target):
-    layer = make_layer(target, tokens=7, size=21, width=13, biased=True, weights_dtype=torch.float64)
+def test_odd_sizes_and_any_strides(layer_target):
+    layer = make_layer(layer_target, tokens=7, size=21, width=13, biased=True, weights_dtype=torch.float64)
     for name in ("x", "expert_ids", "expert_weights", "gate_up_bias", "down_bias"):
         layer[name] = layer[name].T.repeat_interleave(2, 1).T[1::2]
     layer["expert_ids"] = layer["expert_ids"].int()
     layer["down_bias"] = layer["down_bias"].float()
-    check(target, layer, grad=target.randn(7, 21, order="column"))
+    check(layer_target, layer, grad=layer_target.randn(7, 21, order="column"))
 
 
-def test_an_expanded_gradient(target):
-    layer = make_layer(target, weights_dtype=BF16)
-    check(target, layer, grad=target.randn(1, 1).expand_as(layer["x"]))
+def test_an_expanded_gradient(steps_target):
+    layer = make_layer(steps_target, weights_dtype=BF16)
+    check(steps_target, layer, grad=steps_target.randn(1, 1).expand_as(layer["x"]))
 
 
-def test_dropped_slots_contribute_nothing(target):
-    layer = make_layer(target, biased=True, order="column")
-    ids, grad = layer["expert_ids"], target.randn(*layer["x"].shape)
+def test_dropped_slots_contribute_nothing(layer_target):
+    layer = make_layer(layer_target, biased=True, order="column")
+    ids, grad = layer["expert_ids"], layer_target.randn(*layer["x"].shape)
     ids[0], ids[1, 0], ids[2, 1], ids[3, 0] = -1, len(layer["down"]), 2**32 + 1, -(2**40)
     layer["expert_weights"][(ids < 0) | (ids >= len(layer["down"]))] = torch.nan
     layer["x"][0] = grad[0] = torch.nan
-    check(target, layer, GPT_OSS, grad=grad)
+    check(layer_target, layer, GPT_OSS, grad=grad)
 
 
 @pytest.mark.parametrize("expert", [2, -1], ids=["one-expert", "all-dropped"])
-def test_every_slot_has_the_same_id(target, expert):
-    layer = make_layer(target)
+def test_every_slot_has_the_same_id(layer_target, expert):
+    layer = make_layer(layer_target)
     layer["expert_ids"].fill_(expert)
-    check(target, layer)
+    check(layer_target, layer)
 
 
 @pytest.mark.parametrize("empty", ["tokens", "top_k", "size", "width"])
-def test_empty(target, empty):
-    check(target, make_layer(target, biased=True, order="column", **{empty: 0}), GPT_OSS)
+def test_empty(layer_target, empty):
+    check(layer_target, make_layer(layer_target, biased=True, order="column", **{empty: 0}), GPT_OSS)
 
 
 @pytest.mark.parametrize("shape", [(), (2, 3)], ids=short_name)
-def test_leading_dimensions(target, shape):
-    layer = make_layer(target, tokens=torch.Size(shape).numel())
-    flat = tw.moe(**layer, backend=target.backend)
+def test_leading_dimensions(steps_target, shape):
+    layer = make_layer(steps_target, tokens=torch.Size(shape).numel())
+    flat = tw.moe(**layer, backend=steps_target.backend)
     layer.update({name: layer[name].view(*shape, -1) for name in ("x", "expert_ids", "expert_weights")})
-    assert torch.equal(tw.moe(**layer, backend=target.backend), flat.view(*shape, -1))
+    assert torch.equal(tw.moe(**layer, backend=steps_target.backend), flat.view(*shape, -1))
 
 
 @pytest.mark.parametrize("wanted", DIFFERENTIABLE)
-def test_one_gradient_alone(target, wanted):
-    check(target, make_layer(target, tokens=5, biased=True, order="column"), GPT_OSS, wanted=[wanted])
+def test_one_gradient_alone(steps_target, wanted):
+    check(steps_target, make_layer(steps_target, biased=True, order="column"), GPT_OSS, wanted=[wanted])
 
 
-def test_inference_gives_the_bits_of_training(target):
-    layer, options = make_layer(target), {"batch_invariant": True}
+def test_inference_gives_the_bits_of_training(layer_target):
+    layer, options = make_layer(layer_target), {"batch_invariant": True}
     assert torch.equal(
-        tw.moe(**layer, backend=target.backend, **options), run(target, layer, wanted=["x"], **options)[0]
+        tw.moe(**layer, backend=layer_target.backend, **options), run(layer_target, layer, wanted=["x"], **options)[0]
     )
 
 
-def test_batch_invariant(target):
-    layer = make_layer(target)
-    layer["x"], grad = target.randn(*layer["x"].shape), target.randn(*layer["x"].shape)
+def test_batch_invariant(layer_target):
+    layer = make_layer(layer_target)
+    layer["x"], grad = layer_target.randn(*layer["x"].shape), layer_target.randn(*layer["x"].shape)
     per_token = ["x", "expert_weights"]
     few = layer | {name: layer[name][3:5] for name in (*per_token, "expert_ids")}
-    out, grads = run(target, layer, grad=grad, wanted=per_token, batch_invariant=True)
-    few_out, few_grads = run(target, few, grad=grad[3:5], wanted=per_token, batch_invariant=True, sms=2)
+    out, grads = run(layer_target, layer, grad=grad, wanted=per_token, batch_invariant=True)
+    few_out, few_grads = run(layer_target, few, grad=grad[3:5], wanted=per_token, batch_invariant=True, sms=2)
     assert torch.equal(out[3:5], few_out)
     assert all(torch.equal(grads[name][3:5], few_grads[name]) for name in per_token)

@@ -1,4 +1,4 @@
-"""What the layer's tests share: inputs, a reference that uses none of the library, and the comparison."""
+"""What the layer's tests share: inputs, a reference in float64, and the comparison."""
 
 import pytest
 import torch
@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from targets import BF16, FP32, Target
 
 import tilewright as tw
+from tilewright.ops.grouped import dispatch
+from tilewright.plan import Request
 
 GPT_OSS = tw.Gated("silu", interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
 DIFFERENTIABLE = ("x", "gate_up", "down", "expert_weights", "gate_up_bias", "down_bias")
@@ -22,11 +24,21 @@ _GATES = {"swiglu": tw.Gated("silu"), "geglu": tw.Gated("gelu"), "geglu_tanh": t
 
 
 @pytest.fixture
-def needs_interpreter(request):
-    """Beside the simulated products, the layer's own kernels run in Triton's interpreter."""
-    targets = [request.getfixturevalue(name) for name in ("target", "kernel_target") if name in request.fixturenames]
-    if Target("hopper", "cpu") in targets and torch.cuda.is_available():
+def layer_target(target):
+    """Every backend. Beside the simulated products, the layer's own kernels run in Triton's interpreter."""
+    if target == Target("hopper", "cpu") and torch.cuda.is_available():
         pytest.skip("Triton compiles its kernels when there is a GPU")
+    return target
+
+
+@pytest.fixture
+def steps_target(target, monkeypatch):
+    """The layer's own steps, round products that torch runs, which need neither interpreting nor compiling."""
+    if target.backend == "hopper":
+        pytest.skip("the steps are the same kernels on both kernel backends")
+    run_product = dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch")))
+    return target
 
 
 def make_layer(

@@ -1,19 +1,14 @@
 """The steps round the layer's products, at sizes that span several blocks, chunks and CTAs."""
 
+# ruff: noqa: F811 (a test names its fixtures as it imported them)
+
 import pytest
 import torch
 from targets import BF16, FP32, short_name
-from test_moe_reference import GPT_OSS, check, make_layer
+from test_moe_reference import GPT_OSS, check, make_layer, steps_target  # noqa: F401
 
 from tilewright.ops.moe.halves import steps_for
 from tilewright.plan import Request
-
-
-@pytest.fixture
-def own_target(target):
-    if target.backend == "hopper":
-        pytest.skip("the steps are the same kernels on both kernel backends")
-    return target
 
 
 def steps_on(target, sms=None):
@@ -43,18 +38,18 @@ def random_ids(target, tokens, top_k, experts):
 @pytest.mark.parametrize(
     ("tokens", "top_k", "experts", "sms"), [(1, 1, 1, None), (171, 3, 5, 3), (3, 2, 300, None), (700, 3, 20, 3)]
 )
-def test_sort(own_target, tokens, top_k, experts, sms):
-    ids = random_ids(own_target, tokens, top_k, experts)
-    assert_sorted(steps_on(own_target, sms).sort(ids, experts), ids, experts)
+def test_sort(steps_target, tokens, top_k, experts, sms):
+    ids = random_ids(steps_target, tokens, top_k, experts)
+    assert_sorted(steps_on(steps_target, sms).sort(ids, experts), ids, experts)
 
 
 @pytest.mark.usefixtures("poisoned_memory")
-def test_sort_with_long_chunks_and_many_experts(own_target, monkeypatch):
-    if own_target.backend != "torch":
+def test_sort_with_long_chunks_and_many_experts(steps_target, monkeypatch):
+    if steps_target.backend != "torch":
         monkeypatch.setattr("tilewright.backends.moe.kernel_steps.MOST_TABLE_CELLS", 4000)
-    ids = random_ids(own_target, 1100, 2, 1100).int()
+    ids = random_ids(steps_target, 1100, 2, 1100).int()
     ids[100:400] = 1050
-    assert_sorted(steps_on(own_target).sort(ids, 1100), ids, 1100)
+    assert_sorted(steps_on(steps_target).sort(ids, 1100), ids, 1100)
 
 
 @pytest.mark.parametrize(
@@ -66,12 +61,12 @@ def test_sort_at_full_size(gpu_target, sizes):
         assert_sorted(steps_on(gpu_target, sms).sort(ids, sizes[2]), ids, sizes[2])
 
 
-def test_combine_adds_in_the_order_of_the_choices_and_rounds_once(own_target):
+def test_combine_adds_in_the_order_of_the_choices_and_rounds_once(steps_target):
     """The weights are powers of two, so a fused multiply-add changes nothing."""
-    steps, ids = steps_on(own_target, sms=3), random_ids(own_target, 19, 11, 6)
-    routing, rows = steps.sort(ids, 6), own_target.randn(19 * 11, 304)
-    weights = 2.0 ** torch.randint(-12, 12, ids.shape, device=own_target.device)
-    expected = torch.zeros(19, 304, dtype=FP32, device=own_target.device)
+    steps, ids = steps_on(steps_target, sms=3), random_ids(steps_target, 19, 11, 6)
+    routing, rows = steps.sort(ids, 6), steps_target.randn(19 * 11, 304)
+    weights = 2.0 ** torch.randint(-12, 12, ids.shape, device=steps_target.device)
+    expected = torch.zeros(19, 304, dtype=FP32, device=steps_target.device)
     for chosen, weight in zip(routing.rows.T, weights.T, strict=True):
         expected += (rows[chosen] * weight[:, None]).where(chosen[:, None] >= 0, 0)
     assert torch.equal(steps.combine(rows, routing, weights), expected.to(BF16))
@@ -80,9 +75,9 @@ def test_combine_adds_in_the_order_of_the_choices_and_rounds_once(own_target):
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(
     ("sizes", "activation"),
-    [((17, 9, 2, 32, 16), GPT_OSS), ((5, 2, 2, 272, 272), GPT_OSS), ((5, 2, 2, 272, 272), "swiglu")],
+    [((17, 9, 2, 32, 16), GPT_OSS), ((8, 2, 2, 272, 272), GPT_OSS), ((8, 2, 2, 272, 272), "swiglu")],
     ids=["many-rows", "wide-interleaved", "wide"],
 )
-def test_several_blocks(own_target, sizes, activation):
+def test_several_blocks(steps_target, sizes, activation):
     options = {"biased": True, "order": "column"} if activation == GPT_OSS else {}
-    check(own_target, make_layer(own_target, *sizes, **options), activation, sms=2)
+    check(steps_target, make_layer(steps_target, *sizes, **options), activation, sms=2)
