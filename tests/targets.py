@@ -2,17 +2,28 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
+from tilewright.grouped_accuracy import assert_grouped_accurate
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+FORMS = ("rows", "depth", "columns", "slabs")
+
+# For tests of many variants, each of which a GPU would have to compile.
+on_cpu_targets = pytest.mark.parametrize("target", ["torch", "interpreter", "simulator"], indirect=True)
 
 
 class Target(NamedTuple):
     backend: str
     device: str
+
+    @property
+    def tf32(self):
+        """The simulator truncates to TF32 as a GPU does, though its tensors are on the CPU."""
+        return torch.backends.cuda.matmul.fp32_precision == "tf32" if self.backend == "hopper" else None
 
     def randn(self, *shape, dtype=BF16, order="row"):
         if order == "column":
@@ -51,12 +62,75 @@ class Target(NamedTuple):
             assert result.is_contiguous()
         else:
             assert result is out
-        # The simulator truncates to TF32 as a GPU does, though its tensors are on the CPU.
-        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" if self.backend == "hopper" else None
-        assert_accurate(result, a, b, tf32=tf32, **formula)
+        assert_accurate(result, a, b, tf32=self.tf32, **formula)
         if preact_out is not None:
             assert_accurate(preact_out, a, b, bias=options.get("bias"), alpha=options.get("alpha", 1.0))
         return result
+
+    def integers(self, values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def grouped_operands(self, form, groups, m, n, k, dtype=BF16):
+        """`a` and `b` for a product whose whole dimensions are M, N and K, laid out as in an expert layer.
+
+        Ragged K is then its weight gradient, and ragged columns are its forward pass, transposed.
+        """
+        a_order, b_order = ("column", "row") if form == "depth" else ("row", "column")
+        a = self.randn(*[groups] * (form in ("columns", "slabs")), m, k, dtype=dtype, order=a_order)
+        b = self.randn(*[groups] * (form in ("rows", "slabs")), k, n, dtype=dtype, order=b_order)
+        return a, b.mul_(max(k, 1) ** -0.5)
+
+    def grouped_matmul(self, a, b, offs=None, **options):
+        if self.backend == "torch":
+            options.pop("schedule", None)
+        return tw.grouped_matmul(a, b, offs, backend=self.backend, **options)
+
+    def check_grouped(self, a, b, offs=None, **options):
+        """`check` for a grouped product."""
+        linear = {name: options[name] for name in ("sizes", "weight_indices", "bias", "alpha") if name in options}
+        rest = {name: options[name] for name in ("activation", "c", "beta") if name in options}
+        if rest.get("c") is not None:
+            rest["c"] = each_of(torch.clone, rest["c"])
+        out, preact_out = options.get("out"), options.get("preact_out")
+
+        result = self.grouped_matmul(a, b, offs, **options)
+
+        if out is None:
+            like = members(a)[0]
+            assert (members(result)[0].dtype, members(result)[0].device) == (
+                options.get("out_dtype") or like.dtype,
+                like.device,
+            )
+            assert isinstance(result, list) or result.is_contiguous()
+        else:
+            assert result is out
+        assert_grouped_accurate(result, a, b, offs, tf32=self.tf32, **linear, **rest)
+        if preact_out is not None:
+            assert_grouped_accurate(preact_out, a, b, offs, tf32=self.tf32, **linear)
+        return result
+
+
+def members(matrices):
+    return [matrices] if isinstance(matrices, torch.Tensor) else list(matrices)
+
+
+def each_of(function, matrices):
+    return function(matrices) if isinstance(matrices, torch.Tensor) else [function(matrix) for matrix in matrices]
+
+
+def apart(whole, dim=None, sizes=None):
+    """The members of a stack, or the pieces of a matrix, each in an allocation of its own and in the same layout."""
+    return [part.detach().clone() for part in (whole.unbind() if dim is None else whole.split(list(sizes), dim))]
+
+
+def cut_dims(form):
+    """The dimension that a form cuts in `a`, in `b` and in the result; None in a stack."""
+    return {"rows": (0, None, 0), "depth": (1, 0, None), "columns": (None, 1, 1), "slabs": (None, None, None)}[form]
+
+
+def dimensions(form, extent, other=24, depth=40):
+    """M, N and K, with `extent` for the one that the groups' sizes count."""
+    return {"depth": (other, depth, extent), "columns": (other, extent, depth)}.get(form, (extent, other, depth))
 
 
 def short_name(value):

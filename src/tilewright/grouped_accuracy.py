@@ -52,14 +52,14 @@ def assert_grouped_accurate(
     are clamped.
     """
     offs, sizes, weight_indices = (_integers(each) for each in (offs, sizes, weight_indices))
-    form = _form(result, a, b, c, offs, sizes)
+    bias = None if bias is None else _joined(bias, None)
+    form = _form(result, a, b, bias, c, offs, sizes, weight_indices is not None)
     a_dim, b_dim, result_dim = _CUT_DIMS[form]
     for matrices, dim in ((a, a_dim), (b, b_dim), (result, result_dim), (c, result_dim)):
         if dim is not None and isinstance(matrices, (list, tuple)):
             offs, sizes = None, [piece.shape[dim] for piece in matrices]
     a, b, result = _joined(a, a_dim), _joined(b, b_dim), _joined(result, result_dim)
     c = None if c is None or beta == 0 else _joined(c, result_dim).expand_as(result)
-    bias = None if bias is None else _joined(bias, None)
     if form == "columns":
         form, a, b, result, c = "rows", b.mT, a.mT, result.mT, None if c is None else c.mT
 
@@ -80,13 +80,25 @@ def assert_grouped_accurate(
             raise AssertionError(f"{part.label}: {error}") from None
 
 
-def _form(result: Any, a: Any, b: Any, c: Any, offs: list[int] | None, sizes: list[int] | None) -> str:
+def _form(
+    result: Any,
+    a: Any,
+    b: Any,
+    bias: Tensor | None,
+    c: Any,
+    offs: list[int] | None,
+    sizes: list[int] | None,
+    has_indices: bool,
+) -> str:
     """Lists of equal matrices may fit several forms, and then any that gives the same numbers will do."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return {(2, 3): "rows", (2, 2): "depth", (3, 2): "columns", (3, 3): "slabs"}[a.dim(), b.dim()]
     rows, a_depths, b_depths, columns = (_lengths(operand, dim) for operand in (a, b) for dim in (-2, -1))
+    if bias is not None and bias.shape[-1] != columns[0]:
+        return "columns"
     if _is_matrix(a) or _is_matrix(b):
-        cuts_k = not _is_matrix(result) and sum(a_depths) == sum(b_depths) and len({*rows}) == len({*columns}) == 1
+        all_alike = all(len(set(each)) == 1 for each in (rows, columns, _lengths(result, -2), _lengths(result, -1)))
+        cuts_k = all_alike and not _is_matrix(result) and not has_indices and sum(a_depths) == sum(b_depths)
         return "depth" if cuts_k else "rows" if _is_matrix(a) else "columns"
     for form, lengths in (("rows", rows), ("depth", a_depths), ("columns", columns)):
         if len(set(lengths)) > 1:
@@ -97,8 +109,9 @@ def _form(result: Any, a: Any, b: Any, c: Any, offs: list[int] | None, sizes: li
         return "slabs" if offs is None else "columns"
     if _is_matrix(c) and len(c) > max(rows[0], 1):
         return "rows"
-    repeats_k = not isinstance(b, Tensor) and sizes == a_depths == b_depths
-    return "depth" if repeats_k else "slabs"
+    if offs is not None:
+        return "rows" if offs[0] == rows[0] else "depth" if offs[0] == a_depths[0] else "columns"
+    return "depth" if not isinstance(b, Tensor) and sizes == a_depths == b_depths else "slabs"
 
 
 def _is_matrix(matrices: object) -> bool:

@@ -14,7 +14,7 @@ from tilewright.ops import eager, traced
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
-from tilewright.ops.grouped.arguments import Tensors, is_listed
+from tilewright.ops.grouped.arguments import Tensors, is_listed, members
 from tilewright.ops.grouped.bounds import grouping_of
 from tilewright.ops.grouped.matmul import explain_grouped
 from tilewright.plan import Plan
@@ -159,7 +159,8 @@ def explain(
     """
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
     tensors, grouping = Tensors(a, b, bias, c, out, preact_out), grouping_of(offs, sizes, weight_indices)
-    if grouping.bounds is not None or grouping.weight_indices is not None or any(map(is_listed, tensors)):
+    has_lists = any(is_listed(each) and any(isinstance(one, Tensor) for one in members(each)) for each in tensors)
+    if has_lists or grouping.bounds is not None or grouping.weight_indices is not None:
         return explain_grouped(tensors, grouping, alpha, beta, options, device)
     return _explain_dense(tensors, alpha, beta, options, device)
 

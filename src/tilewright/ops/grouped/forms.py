@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.backends.grouped_call import Matrices
-from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, is_listed
+from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_listed
 from tilewright.ops.grouped.bounds import host_values
 
 CUT_DIMS: dict[Form, dict[str, int]] = {
@@ -35,6 +35,8 @@ def possible_forms(tensors: Tensors, grouping: Grouping) -> list[Form]:
                 "let the groups differ in only one of M, K and N, and give both operands the same K"
             )
         forms = fitting or forms  # an output that fits none is named with the shape that it should have
+    if len(forms) > 1:
+        return [form for form in forms if _depth(tensors.a, -1, form) == _depth(tensors.b, -2, form)] or forms
     return forms
 
 
@@ -81,6 +83,11 @@ def _by_preference(grouping: Grouping) -> list[Form]:
     if isinstance(grouping.bounds, Tensor) and host_values(grouping.bounds) is None:
         return ["slabs", "rows", "depth", "columns"]
     return ["rows", "depth", "slabs", "columns"]
+
+
+def _depth(operand: Any, dim: int, form: Form) -> int:
+    """The K of a tensor, or of a list of equal matrices."""
+    return first(operand).shape[dim] * (len(operand) if form == "depth" and is_listed(operand) else 1)
 
 
 def _possible_cut_dims(name: str, argument: Any) -> tuple[int | None, ...]:

@@ -19,6 +19,8 @@ Multiply = Callable[[Tensors, Grouping, Form, float, Options], Tensor]
 """A differentiable grouped product, called with the inputs, their grouping and form, `alpha` and the options."""
 
 _TRANSPOSED: dict[Form, Form] = {"rows": "columns", "columns": "rows", "depth": "depth", "slabs": "slabs"}
+_ALIGNED_WIDTH = 8
+"""One row of ones would do for a bias, but TMA could not address it, and its stride would change with M."""
 
 
 class Input(NamedTuple):
@@ -156,8 +158,8 @@ class _Products(NamedTuple):
     def _sum_groups(self, grad: Tensor, grouping: Grouping, of_bias: Input) -> Tensor:
         """A product with ones sums each group's rows, and reads no others."""
         options = self.options._replace(out_dtype=torch.float32)
-        sums = self.multiply(Tensors(grad.new_ones(1, grad.shape[0]), grad), grouping, "depth", 1.0, options)
-        return dense.sum_to(sums.squeeze(1), of_bias.whole)
+        ones = grad.new_ones(grad.shape[0], _ALIGNED_WIDTH).mT
+        return dense.sum_to(self.multiply(Tensors(ones, grad), grouping, "depth", 1.0, options)[:, 0], of_bias.whole)
 
 
 def _describe_input(name: str, argument: Any, form: Form) -> Input:
