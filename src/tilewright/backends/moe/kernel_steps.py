@@ -33,7 +33,9 @@ SCAN = Shape(256, 8, 256)
 PLACE = Shape(1, 256, 256)
 TOKENS = Shape(8, 256, 256)
 DIFFERENTIATE = Shape(8, 256, 256)
-COLUMN_SUMS = Shape(128, 64, 512)
+DIFFERENTIATE_PAIRS = Shape(4, 256, 256)
+"""For interleaved gates and ups, where a row of a block takes twice the threads."""
+COLUMN_SUMS = Shape(64, 64, 256)
 
 MOST_COMPARED_SLOTS = 2048
 """Comparing takes quadratic time, and its keys, of up to (E + 1) times the slots, must fit 31 bits."""
@@ -90,16 +92,17 @@ class KernelSteps(NamedTuple):
 
     def differentiate(self, job: RowGradients, routing: Routing, activation: str | Gated | None) -> None:
         rows, width = job.preact.shape
-        gating, kind = Gating(None, None, None), (activation, False, False)
+        shape, gating, kind = DIFFERENTIATE, Gating(None, None, None), (activation, False, False)
         if isinstance(activation, Gated):
             width //= 2
+            shape = DIFFERENTIATE_PAIRS if activation.interleaved else DIFFERENTIATE
             gating, kind = _gating(activation), (activation.activation, True, activation.interleaved)
         matrices = map_leaves(_vectors, job)
         matrices = matrices._replace(weights=_scalars(job.weights), grad_weights=_scalars(job.grad_weights))
         widths = (_hinted(width), None if job.bias is None else _hinted(job.bias.shape[1]))
         arguments = (routing.slots, routing.experts, matrices, _choices(routing), *widths, gating)
-        # The order of a row's sum follows the CTA's shape.
-        shape = DIFFERENTIATE if self.batch_invariant else self._grown(DIFFERENTIATE)
+        if not self.batch_invariant:  # the order of a row's sum follows the CTA's shape
+            shape = self._grown(shape)
         config = (ActivationConfig, *kind, DIFFERENTIATE_STAGES)
         self._launch(backward.differentiate_rows, ceil_div(rows, shape.rows), shape, arguments, *config)
 
@@ -114,9 +117,8 @@ class KernelSteps(NamedTuple):
         shape = self._grown(TOKENS)
         units = ceil_div(count, shape.rows) * ceil_div(width, shape.cols)
         at_once = min(_next_power_of_two(top_k), MOST_CHOICES_AT_ONCE)
-        self._launch(
-            kernel, units, shape, (routing.rows, *matrices, count, top_k, _hinted(width)), TokenConfig, at_once
-        )
+        arguments = (routing.rows, *matrices, count, top_k, _hinted(width))
+        self._launch(kernel, units, shape, arguments, TokenConfig, at_once)
 
     def _grown(self, shape: Shape) -> Shape:
         if self.sms == self.device.sms:

@@ -93,7 +93,7 @@ def sum_columns(ends, slots, source, target, weights, choices, width, CONFIG: tl
         await_previous_kernel()
     across = tl.cdiv(width, CONFIG.cols)
     for unit in range(tl.program_id(0), choices.experts * across, tl.num_programs(0)):
-        expert = unit // across
+        expert = (unit // across).to(tl.int32)
         cols = (unit % across).to(tl.int32) * CONFIG.cols + tl.arange(0, CONFIG.cols)[None, :]
         end = tl.load(ends + expert)
         total = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)

@@ -22,7 +22,7 @@ def rows_of(rows, tokens, first, count, top_k, CONFIG: tl.constexpr):
     CHOICES: tl.constexpr = CONFIG.choices
     found = ()
     for step in tl.static_range(CHOICES):
-        exists = (tokens < count) & (first + step < top_k)
+        exists = tokens < tl.where(first + step < top_k, count, 0)
         found = found + (tl.load(rows + tokens * top_k + first + step, exists, other=-1),)
     return found
 
