@@ -109,6 +109,16 @@ def test_a_shared_bias_and_a_broadcast_addend(form, sizes):
     check_gradients(TORCH, form, {**inputs, "bias": inputs["bias"][0], "c": inputs["bias"][1]}, sizes)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_16_bit_operands_with_an_fp32_result_and_bias(form):
+    inputs = inputs_for(TORCH, form, BF16)
+    ours, exact = leaves({**inputs, "bias": inputs["bias"].float()}), leaves(inputs, torch.float64)
+    tw.grouped_matmul(**ours, sizes=SIZES, activation="gelu", out_dtype=FP32).sum().backward()
+    loop(form, **exact, sizes=SIZES, activation="gelu").sum().backward()
+    for name in inputs:
+        assert_near(ours[name].grad, exact[name].grad)
+
+
 def test_a_batch_of_slabs():
     check_gradients(TORCH, "slabs", inputs_for(TORCH, "slabs", FP32), sizes=None)
 

@@ -17,12 +17,11 @@ def as_one(matrices, dim):
     return torch.stack(matrices) if dim is None else torch.cat(matrices, dim)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "name"), [case for case in itertools.product(FORMS, ["sizes", "offs", None]) if case != ("slabs", "offs")]
+)
 @pytest.mark.parametrize("sizes", [(5, 0, 3), (2, 2, 2), (6,)], ids=short_name)
-@pytest.mark.parametrize("name", ["sizes", "offs", None])
 def test_any_argument_may_be_a_list(form, sizes, name):
-    if (form, name) == ("slabs", "offs"):
-        return
     m, n, k = dimensions(form, sum(sizes), other=7, depth=9)
     groups = len(sizes)
     a = torch.randn(*[groups] * (form in ("columns", "slabs")), m, k)
@@ -80,6 +79,12 @@ def test_a_list_of_weights_takes_sizes_and_indices_from_the_device(target):
     a, b = target.grouped_operands("rows", 3, 40, 24, 40)
     groups = {"sizes": target.integers([5, 0, 19, 9]), "weight_indices": target.integers([2, 1, 3, 2])}
     target.check_grouped(a, apart(b), bias=apart(target.randn(3, 24)), **groups)
+
+
+def test_lazily_negated_members():
+    a, b, out = [torch.randn(2, 4), torch.randn(3, 4)], torch.randn(2, 4, 6), [torch.empty(2, 6), torch.empty(3, 6)]
+    tw.grouped_matmul([torch._neg_view(a[0]), a[1]], b, out=[out[0], torch._neg_view(out[1])])
+    torch.testing.assert_close(out, [-a[0] @ b[0], -a[1] @ b[1]])
 
 
 def test_a_list_of_1024():

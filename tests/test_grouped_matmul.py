@@ -91,7 +91,8 @@ def test_no_store_reaches_the_next_slab(target, rows):
 
 
 def test_an_odd_k_with_transposed_weights(target):
-    target.check_grouped(*target.grouped_operands("rows", 4, 8, 512, 1025), target.integers([2, 4, 6, 8]))
+    n, k = (512, 1025) if target.device == "cuda" else (24, 129)
+    target.check_grouped(*target.grouped_operands("rows", 4, 8, n, k), target.integers([2, 4, 6, 8]))
 
 
 def test_2000_groups(target):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -54,12 +55,15 @@ def _spans(tensors: Tensors) -> list[_Span]:
             continue
         listed = is_listed(argument)
         for position, tensor in enumerate(members(argument)):
-            if tensor.numel() > 0:
-                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-                start = tensor.data_ptr()
-                end = start + (last + 1) * tensor.element_size()
-                spans.append(_Span(start, end, name, position if listed else None, tensor))
+            start, length = tensor.data_ptr(), _reach(tensor.shape, tensor.stride()) * tensor.element_size()
+            if length > 0:
+                spans.append(_Span(start, start + length, name, position if listed else None, tensor))
     return spans
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
 
 
 def _check_pair(output: _Span, other: _Span) -> None:

@@ -53,7 +53,9 @@ def grouped_matmul(
 
     Rows and columns in no group are `beta * c`, or zero, and whatever `a` or the gradient holds there is ignored.
     `a`, `b`, `bias`, `c`, `out` and `preact_out` may each be a list: of the members of a stack, or of the pieces of a
-    matrix that is cut. Pieces give the groups' sizes themselves. Keywords not described here are those of `matmul`.
+    matrix that is cut. Pieces give the groups' sizes themselves. Lists whose members all have one shape may fit
+    several forms, and take the first that does of rows, K, slabs and columns. So `sizes` then count the rows of slabs
+    unless they repeat the pieces' M or K. Keywords not described here are those of `matmul`.
 
     Args:
         offs: Where each group ends. An int32 or int64 tensor on the operands' GPU is never read by the host, unless

@@ -16,7 +16,6 @@ from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, 
 from tilewright.ops.grouped.checks import Checked, check_grouped
 from tilewright.ops.grouped.forms import split
 from tilewright.ops.grouped.shapes import Shapes
-from tilewright.ops.library import NO_FORWARD_MODE
 from tilewright.ops.traced import can_write_in_place, check_derivatives, second_dtype
 
 
@@ -54,7 +53,7 @@ def run(tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options
 
 def _refuse_transforms() -> None:
     if forward_ad._current_level >= 0:
-        raise NotImplementedError(NO_FORWARD_MODE.replace(", torch.func.grad or vjp", " or torch.autograd.grad"))
+        raise NotImplementedError("grouped_matmul has no forward-mode derivative; use backward or torch.autograd.grad")
     if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
         raise NotImplementedError(
             "grouped_matmul does not run under torch.func's transforms; "
