@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.problem import Device, Problem
 
@@ -51,6 +51,8 @@ class Plan:
     """The operands, of `a` and `b`, that are first copied to aligned scratch memory."""
     problem: Problem | None = field(default=None, compare=False, repr=False)
     device: Device | None = field(default=None, compare=False, repr=False)
+    _form: Any = field(default=None, compare=False, repr=False)
+    """A grouped call's form, which selects a kernel by more than the problem tells: lists and indices."""
     reasons: tuple[str, ...] = field(default=(), compare=False, repr=False)
     runners_up: tuple[Plan, ...] = field(default=(), compare=False, repr=False)
     _text: str = field(init=False, compare=False, repr=False)

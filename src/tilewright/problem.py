@@ -73,6 +73,8 @@ class Storage(NamedTuple):
     """The runs are contiguous and all start on 16-byte boundaries, so that TMA can address them."""
     pitch_alignment: int = 128
     """The bytes, up to a cache line, that divide the distance between runs."""
+    whole_words: bool = False
+    """Though not aligned, the runs are contiguous, and start and end on 4-byte boundaries."""
 
 
 class Epilogue(NamedTuple):

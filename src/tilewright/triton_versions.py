@@ -11,7 +11,7 @@ import triton
 from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -22,6 +22,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The new name comes first: in 3.9 the old ones still exist, but raise when called.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 partition_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 

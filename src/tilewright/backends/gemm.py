@@ -37,7 +37,7 @@ def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
         activation=activation.activation if isinstance(activation, Gated) else activation,
         gated=gated is not None,
         interleaved=gated is not None and gated.interleaved,
-        outputs=tuple(access(view, tma and view.storable) for view in operands.outputs),
+        outputs=tuple(access((view,), tma and view.storable) for view in operands.outputs),
     )
 
 
@@ -53,13 +53,16 @@ def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice
         "out_n": output_width(operands.problem, tile.n),
         "slice_n": slice_n,
         "panels": tuple(Panel(width, start, start * one_matrix) for width, start in zip(widths, starts, strict=False)),
-        "a": access(operands.a, tma and operands.a.aligned),
-        "b": access(operands.bs[0], tma and all(view.aligned for view in operands.bs)),
+        "a": access((operands.a,), tma and operands.a.aligned),
+        "b": access(operands.bs, tma and all(view.aligned for view in operands.bs)),
     }
 
 
-def access(view: View, tma: bool) -> Access:
-    return Access(Access.TMA * tma | Access.TRANSPOSED * view.transposed | Access.WINDOWED * (tma and view.windowed))
+def access(parts: tuple[View, ...], tma: bool) -> Access:
+    order = Access.TRANSPOSED * parts[0].transposed
+    if tma:
+        return Access(order | Access.TMA | Access.WINDOWED * parts[0].windowed)
+    return Access(order | Access.WORDS * all(part.whole_words for part in parts))
 
 
 def operand(view: View, reached: Access, block: tuple[int, int], in_memory_order: bool) -> Operand:

@@ -28,7 +28,7 @@ def gemm_kernel(
         teams=needs.teams,
         team_m=team_m,
         staging_slots=needs.staging_slots,
-        c=access(c, tma=True) if c and stages_c else Access(0),
+        c=access((c,), tma=True) if c and stages_c else Access(0),
         early_bias=needs.early_bias,
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,

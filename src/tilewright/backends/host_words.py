@@ -51,13 +51,16 @@ class HostWords:
         """Distances count `grain` elements, and lead to where index 0 of a ragged matrix would lie."""
         size = layout.dtype.itemsize
 
+        def members_of(call: GroupedCall) -> Any:
+            return call[1 + buffer]
+
         def strides_of(call: GroupedCall) -> list[tuple[int, ...]]:
             if layout.regular:
                 return [layout.strides] * layout.number
-            return [(0, *member.stride())[-2:] for member in call[1 + buffer]]
+            return [(0, *member.stride())[-2:] for member in members_of(call)]
 
         def distances(call: GroupedCall) -> list[int]:
-            members = call[1 + buffer]
+            members = members_of(call)
             anchor = TensorList(members).data_ptr()
             starts = [0] * layout.number if ragged is None else _starts(call)
             return [

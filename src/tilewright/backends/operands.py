@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.backends.views import View
 from tilewright.planning.work import row_capacity
-from tilewright.problem import Epilogue, Gated, Problem
+from tilewright.problem import Epilogue, Gated, Problem, Storage
 from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Loop, Pointer, Rows
 
 _BUFFERS = 7  # from A to PREACT, and the scratch
@@ -117,18 +117,22 @@ def describe_problem(
 ) -> Problem:
     out, *preacts = outputs
     bias, addend, preact = (views[0].base.dtype if views else None for views in (biases, [c] if c else [], preacts))
-    b = bs[0].as_storage(all(part.aligned for part in bs))
     return Problem(
         m,
         n,
         k,
         dtype=a.base.dtype,
         out_dtype=out.base.dtype,
-        a=a.as_storage(a.aligned),
-        b=b._replace(order="row" if bs[0].transposed else "column"),
-        out=out.as_storage(all(each.storable for each in outputs)),
+        a=_storage((a,), a.transposed, a.aligned),
+        b=_storage(bs, not bs[0].transposed, all(part.aligned for part in bs)),
+        out=_storage(outputs, out.transposed, all(each.storable for each in outputs)),
         epilogue=Epilogue(scaled, bias, activation, addend, preact),
     )
+
+
+def _storage(views: tuple[View, ...], by_column: bool, aligned: bool) -> Storage:
+    whole_words = not aligned and all(view.whole_words for view in views)
+    return Storage("column" if by_column else "row", aligned, views[0].pitch_alignment, whole_words)
 
 
 def _axes(call: Call) -> list[_Axis]:

@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 
 from tilewright.backends.engine import lower
-from tilewright.backends.grouped_call import GroupedCall
-from tilewright.backends.grouped_forms import GroupedForm, form_of
 from tilewright.backends.grouped_operands import describe_grouped
 from tilewright.backends.host_words import HostWords
 from tilewright.backends.operands import Call, describe
@@ -49,8 +47,7 @@ def variants_of(plan: Plan) -> list[Variant]:
 def example_recipe(plan: Plan, sms: int | None = None) -> Recipe:
     """What `plan` launches on the most ordinary tensors that fit its problem."""
     assert plan.problem and plan.device, "only a plan from tw.explain knows its problem and its device"
-    problem, call = plan.problem, _example_call(plan.problem)
-    operands = describe_grouped(_example_form(problem, call), HostWords()) if problem.groups else describe(call)
+    operands = describe_grouped(plan._form, HostWords()) if plan._form else describe(_example_call(plan.problem))
     return lower(operands, plan, plan.device, Request(sms))
 
 
@@ -60,8 +57,9 @@ def _example_call(problem: Problem) -> Call:
 
     def matrix(rows: int, cols: int, dtype: torch.dtype, storage: Storage) -> Tensor:
         runs, run = (rows, cols) if storage.order == "row" else (cols, rows)
-        pitch = round_up(run, 8) if storage.aligned else run + (run * dtype.itemsize % 16 == 0)
-        start = int(not storage.aligned and runs == 1)
+        nudge = 0 if storage.aligned else 4 // dtype.itemsize if storage.whole_words else 1
+        pitch = round_up(run, 8) + nudge
+        start = nudge * (runs == 1)
         memory = torch.empty(problem.batch, runs, pitch + start, dtype=dtype, device="meta")[..., start : start + run]
         return memory if storage.order == "row" else memory.mT
 
@@ -78,19 +76,6 @@ def _example_call(problem: Problem) -> Call:
         problem.out_dtype,
         problem.tf32,
     )
-
-
-def _example_form(problem: Problem, call: Call) -> GroupedForm:
-    """Single tensors, and int32 ends or counts on the device."""
-    assert problem.groups and call.out is not None
-    cut, groups, weights, ragged = problem.groups
-    a = call.a if cut == "slabs" else call.a[0]
-    b = call.b[0] if cut == "depth" else call.b[:1].expand(weights, -1, -1)
-    bias = None if call.bias is None else call.bias.expand(groups if cut == "depth" else weights, -1)
-    c, out, preact = (each if each is None or cut != "rows" else each[0] for each in call[3:6])
-    bounds = torch.empty(groups, dtype=torch.int32, device="meta") if ragged else None
-    grouped = GroupedCall(cut, a, b, bias, c, out, preact, bounds, cut != "slabs", None, call.activation)
-    return form_of(grouped, call.scaled, call.tf32)[0]
 
 
 def _run_worker(jobs: list[tuple[Plan, int]]) -> None:

@@ -61,7 +61,7 @@ def _pitch(target: View) -> int:
 
 def _job(source: View, target: View, first_cta: int, stretch: int) -> PackJob:
     outer, inner = source.distinct_batch
-    starts = source.members and source.members.starts
-    batches = (outer * inner, inner) if outer * inner > 1 or starts else (None, None)
+    starts = source.members.starts if source.members else None
+    batches, inner_batches = (outer * inner, inner) if outer * inner > 1 or starts else (None, None)
     matrix = Matrix(*source._replace(ragged=None).as_fields())
-    return PackJob(matrix, target.base, _pitch(target), first_cta, Integer(stretch, 64), *batches, starts)
+    return PackJob(matrix, target.base, _pitch(target), first_cta, Integer(stretch, 64), batches, inner_batches, starts)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, NamedTuple
 
-from tilewright.problem import Storage
 from tilewright.runtime.launch import TMA_ALIGNMENT, WINDOW_BITS, Integer, Pointer, Rows, TensorMap
 
 CACHE_LINE = 128
+WORD = 4
 _TMA_STRIDE_LIMIT = 2**40
 
 
@@ -92,11 +92,14 @@ class View(NamedTuple):
         return self.aligned and self.in_memory_order().cols * self.base.dtype.itemsize % TMA_ALIGNMENT == 0
 
     @property
+    def whole_words(self) -> bool:
+        """Threads can move it 4 bytes at a time, as an asynchronous copy needs."""
+        length = self.in_memory_order().cols
+        return self.alignment >= WORD and length * self.base.dtype.itemsize % WORD == 0 and not isinstance(length, Rows)
+
+    @property
     def distinct_batch(self) -> tuple[int, int]:
         return (self.batch[0] if self.batch_strides[0] else 1, self.batch[1] if self.batch_strides[1] else 1)
-
-    def as_storage(self, aligned: bool) -> Storage:
-        return Storage("column" if self.transposed else "row", aligned, self.pitch_alignment)
 
     def shifted(self, elements: int) -> View:
         base, shift = self.base, elements * self.base.dtype.itemsize
@@ -119,12 +122,13 @@ class View(NamedTuple):
     def as_fields(self) -> tuple[Any, ...]:
         """The fields of a kernel's `Matrix`, with the hints that let the compiler use wide accesses."""
         runs, alignment, size = self.in_memory_order(), self.alignment, self.base.dtype.itemsize
-        # Aligned or not, and nothing between: each further case would be one more compilation.
-        vector = TMA_ALIGNMENT // size if alignment == TMA_ALIGNMENT else 1
+        # Each further case would be one more compilation.
+        vector = TMA_ALIGNMENT // size if alignment == TMA_ALIGNMENT else WORD // size if self.whole_words else 1
+        vector = max(vector, 1)
         base = Pointer(self.base.buffer, self.base.offset, self.base.dtype, vector * size)
         batch_strides = [Integer(stride, 64, vector) for stride in runs.batch_strides]
-        whole_vectors = runs.cols % vector == 0 and not isinstance(runs.cols, Rows)
-        length = Integer(runs.cols, 32, vector) if whole_vectors else runs.cols
+        whole = next(count for count in (vector, min(vector, 2), 1) if runs.cols % count == 0)
+        length = runs.cols if isinstance(runs.cols, Rows) else Integer(runs.cols, 32, whole)
         extents = [None if runs.ragged == "rows" else runs.rows, None if runs.ragged == "cols" else length]
         pitch = Integer(runs.row_stride if runs.rows > 1 else 0, 64, vector)
         strides = [pitch, None if alignment else Integer(runs.col_stride, 64)]

@@ -143,6 +143,8 @@ class Access(enum.IntFlag):
     """Memory runs down the columns. A descriptor then describes the transpose."""
     WINDOWED = 4
     """The descriptor is moved onto each block, so that it can follow a list, or clip at the end of a group."""
+    WORDS = 8
+    """Without TMA, threads can move it 4 bytes at a time, and copy it to shared memory asynchronously."""
 
     @property
     def tma(self) -> bool:
@@ -155,6 +157,10 @@ class Access(enum.IntFlag):
     @property
     def windowed(self) -> bool:
         return Access.WINDOWED in self
+
+    @property
+    def words(self) -> bool:
+        return Access.WORDS in self
 
 
 @dataclass(frozen=True)

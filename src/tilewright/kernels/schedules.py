@@ -41,7 +41,8 @@ def read_schedule(schedule, CONFIG: tl.constexpr):
         fields = ()
         for index in tl.static_range(SCHEDULE_FIELDS - 1):
             fields = fields + (tl.load(schedule + index).to(tl.int32),)
-        found = Schedule(*fields, tl.load(schedule + (SCHEDULE_FIELDS - 1)))
+        fields = fields + (tl.load(schedule + (SCHEDULE_FIELDS - 1)),)
+        found = Schedule(*fields)
     else:
         found = schedule
     return found

@@ -2,12 +2,13 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout, numbers
+from tilewright.kernels.hopper.buffers import as_runs
 from tilewright.kernels.hopper.rings import first_slot, next_slot, send_unit, wait_empty
-from tilewright.kernels.matrices import addresses, block_of, coordinates, extent, load_block
+from tilewright.kernels.hopper.threads import copy_runs, prefetch_runs, read_runs
+from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
 from tilewright.kernels.tiles import has_rows
 from tilewright.triton_versions import partition_barrier, tma_load
@@ -21,63 +22,78 @@ def tma_bytes(config, teams, bits):
     return rows * config.tile_k * bits // 8
 
 
-@gluon.jit
-def prefetch(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
-    """Bring a block into L2, by asking for the last element of every 128 bytes of it."""
-    LINE: gl.constexpr = min(1024 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
-    runs, lines = numbers(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
-    rows = gl.minimum(runs, extent(matrix.rows, unit) - 1 - run)
-    cols = gl.minimum(lines * LINE + (LINE - 1), extent(matrix.cols, unit) - 1 - start)
-    pointers = addresses(matrix, block_of(unit, run, start, rows, cols))
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+@gluon.constexpr_function
+def through_registers(access):
+    return not (access.tma or access.words)
 
 
 @gluon.jit
-def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
-    return load_block(matrix, block_at(unit, run, start, RUNS, LENGTH, copy_layout(LENGTH, gl.num_warps(), 2)))
-
-
-@gluon.jit
-def read_by_threads(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
-    """A block that TMA cannot address, in memory order. Registers hold one step, so L2 is asked for a later one."""
+def read_block(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
+    """Registers hold one step, so L2 is asked for a later one."""
     k = unit.k + step * CONFIG.tile_k
     later_k = unit.k + gl.minimum(step + PREFETCH_STEPS, unit.end - 1) * CONFIG.tile_k
     if ACCESS.transposed:
-        prefetch(matrix, unit, later_k, row, CONFIG.tile_k, ROWS)
+        prefetch_runs(matrix, unit, later_k, row, CONFIG.tile_k, ROWS)
         values = read_runs(matrix, unit, k, row, CONFIG.tile_k, ROWS)
     else:
-        prefetch(matrix, unit, row, later_k, ROWS, CONFIG.tile_k)
+        prefetch_runs(matrix, unit, row, later_k, ROWS, CONFIG.tile_k)
         values = read_runs(matrix, unit, row, k, ROWS, CONFIG.tile_k)
     return values
 
 
 @gluon.jit
-def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
+def copy_block(matrix, buffer, unit, row, k, ACCESS: gl.constexpr):
+    if ACCESS.transposed:
+        copy_runs(matrix, as_runs(buffer), unit, k, row, ACCESS)
+    else:
+        copy_runs(matrix, as_runs(buffer), unit, row, k, ACCESS)
+
+
+@gluon.jit
+def fill_by_threads(a, bs, ring, cursor, unit, b_col, step, CONFIG: gl.constexpr):
+    """Wait for the stage, and put in it what TMA cannot."""
     PANELS: gl.constexpr = len(CONFIG.panels)
     TEAMS: gl.constexpr = CONFIG.teams
-    BITS: gl.constexpr = ring.buffers[0].dtype.primitive_bitwidth
-    a_buffers = ring.buffers[0]
-    b_col = unit.col * (2 if CONFIG.interleaved else 1)
     k = unit.k + step * CONFIG.tile_k
-
     a_blocks = ()
     b_blocks = ()
-    for team in gl.static_range(0 if CONFIG.a.tma else TEAMS):
+    for team in gl.static_range(TEAMS * through_registers(CONFIG.a)):
         row = unit.row + team * CONFIG.team_m
-        a_blocks = a_blocks + (read_by_threads(a.matrix, unit, row, step, CONFIG.team_m, CONFIG.a, CONFIG),)
-    for p in gl.static_range(0 if CONFIG.b.tma else PANELS):
+        a_blocks = a_blocks + (read_block(a.matrix, unit, row, step, CONFIG.team_m, CONFIG.a, CONFIG),)
+    for p in gl.static_range(PANELS * through_registers(CONFIG.b)):
         col = b_col + CONFIG.panels[p].offset
-        block = read_by_threads(bs[p].matrix, unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG)
-        b_blocks = b_blocks + (block,)
+        b_blocks = b_blocks + (read_block(bs[p].matrix, unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG),)
 
     wait_empty(ring, cursor)
+    for p in gl.static_range(PANELS if CONFIG.b.words else 0):
+        col = b_col + CONFIG.panels[p].offset
+        copy_block(bs[p].matrix, ring.buffers[1 + p].index(cursor.slot), unit, col, k, CONFIG.b)
+    for team in gl.static_range(TEAMS if CONFIG.a.words else 0):
+        if has_rows(unit, team * CONFIG.team_m, CONFIG):
+            row = unit.row + team * CONFIG.team_m
+            copy_block(a.matrix, ring.buffers[0].index(cursor.slot * TEAMS + team), unit, row, k, CONFIG.a)
+    if CONFIG.a.words or CONFIG.b.words:
+        async_copy.mbarrier_arrive(ring.full.index(cursor.slot))  # holds the phase open until the copies land
+
     for team in gl.static_range(len(a_blocks)):
-        as_runs(a_buffers.index(cursor.slot * TEAMS + team)).store(a_blocks[team])
+        as_runs(ring.buffers[0].index(cursor.slot * TEAMS + team)).store(a_blocks[team])
     for p in gl.static_range(len(b_blocks)):
         as_runs(ring.buffers[1 + p].index(cursor.slot)).store(b_blocks[p])
-    if not (CONFIG.a.tma and CONFIG.b.tma):
+    if len(a_blocks) + len(b_blocks) > 0:
         fence_async_shared()
-        partition_barrier()
+    partition_barrier()
+
+
+@gluon.jit
+def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
+    TEAMS: gl.constexpr = CONFIG.teams
+    BITS: gl.constexpr = ring.buffers[0].dtype.primitive_bitwidth
+    b_col = unit.col * (2 if CONFIG.interleaved else 1)
+    k = unit.k + step * CONFIG.tile_k
+    if CONFIG.a.tma and CONFIG.b.tma:
+        wait_empty(ring, cursor)
+    else:
+        fill_by_threads(a, bs, ring, cursor, unit, b_col, step, CONFIG)
 
     full = ring.full.index(cursor.slot)
     if not (CONFIG.a.tma or CONFIG.b.tma):
@@ -86,13 +102,13 @@ def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
         mbarrier.expect(full, tma_bytes(CONFIG, TEAMS, BITS))
     else:
         mbarrier.expect(full, tma_bytes(CONFIG, 1, BITS))
-    for p in gl.static_range(PANELS if CONFIG.b.tma else 0):
+    for p in gl.static_range(len(CONFIG.panels) if CONFIG.b.tma else 0):
         at = coordinates(bs[p], unit, b_col + CONFIG.panels[p].offset, k, CONFIG.b)
         tma_load(bs[p].descriptor, at, full, ring.buffers[1 + p].index(cursor.slot))
     for team in gl.static_range(TEAMS if CONFIG.a.tma else 0):
         if has_rows(unit, team * CONFIG.team_m, CONFIG):
             at = coordinates(a, unit, unit.row + team * CONFIG.team_m, k, CONFIG.a)
-            tma_load(a.descriptor, at, full, a_buffers.index(cursor.slot * TEAMS + team))
+            tma_load(a.descriptor, at, full, ring.buffers[0].index(cursor.slot * TEAMS + team))
 
 
 @gluon.jit

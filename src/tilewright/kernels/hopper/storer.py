@@ -5,32 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout
+from tilewright.kernels.hopper.buffers import as_runs
 from tilewright.kernels.hopper.rings import first_slot, mark_empty, next_slot, receive_unit, wait_full
-from tilewright.kernels.matrices import addresses, coordinates, down, extent
+from tilewright.kernels.hopper.threads import write_runs
+from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import exists
 from tilewright.kernels.tiles import has_rows
 from tilewright.triton_versions import partition_barrier, tma_load, tma_store
-
-
-@gluon.jit
-def write_by_threads(matrix, buffer, unit, run, start):
-    """Store a buffer that TMA cannot.
-
-    The storer has few registers, so it takes a few runs at a time and steps its pointers from one batch to the next.
-    """
-    RUNS: gl.constexpr = buffer.shape[0]
-    LENGTH: gl.constexpr = buffer.shape[1]
-    AT_ONCE: gl.constexpr = min(RUNS, max(8, 128 * gl.num_warps() // LENGTH))
-    LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), 1)
-    block = block_at(unit, run, start, AT_ONCE, LENGTH, LAYOUT)
-    pointers = addresses(matrix, block)
-    in_run = block.cols < extent(matrix.cols, unit) - start
-    runs_left = gl.where(in_run, extent(matrix.rows, unit) - run - block.rows, 0)
-    step = down(matrix, unit, gl.to_tensor(AT_ONCE))
-    for done in gl.static_range(0, RUNS, AT_ONCE):
-        gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), runs_left > done)
-        pointers += step
 
 
 @gluon.jit
@@ -38,9 +19,9 @@ def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr):
     if ACCESS.tma:
         tma_store(output.descriptor, coordinates(output, unit, row, col, ACCESS), buffer)
     elif ACCESS.transposed:
-        write_by_threads(output.matrix, as_runs(buffer), unit, col, row)
+        write_runs(output.matrix, as_runs(buffer), unit, col, row, ACCESS)
     else:
-        write_by_threads(output.matrix, as_runs(buffer), unit, row, col)
+        write_runs(output.matrix, as_runs(buffer), unit, row, col, ACCESS)
 
 
 @gluon.jit

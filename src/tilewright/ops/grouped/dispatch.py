@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +60,7 @@ def plan_for(call: GroupedCall, alpha: float, request: Request, device: str | De
     problem = describe_grouped(form, HostWords()).problem
     if call.cut != "slabs":
         problem = problem._replace(m=length) if call.cut == "rows" else problem._replace(k=length)
-    return reasons.explain(problem, card, request)
+    return replace(reasons.explain(problem, card, request), _form=form)
 
 
 def _first_matrix(call: GroupedCall) -> Tensor | None:

@@ -1,0 +1,76 @@
+"""Moving blocks that TMA cannot address between global and shared memory, with a partition's own threads.
+
+Matrices and buffers are in memory order here: a block is some runs, and the same stretch of each.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.kernels.hopper.buffers import block_at, copy_layout, numbers
+from tilewright.kernels.matrices import addresses, block_of, down, extent, load_block
+from tilewright.triton_versions import async_load
+
+
+@gluon.constexpr_function
+def per_thread(dtype, access):
+    return 32 // dtype.primitive_bitwidth if access.words else 1
+
+
+@gluon.jit
+def runs_left(matrix, block):
+    """How many runs lie from each element down to the edge; none for an element past the end of its run."""
+    in_run = block.cols < extent(matrix.cols, block) - block.col
+    return gl.where(in_run, extent(matrix.rows, block) - block.row - block.rows, 0)
+
+
+@gluon.jit
+def write_runs(matrix, buffer, unit, run, start, ACCESS: gl.constexpr):
+    """The storer has few registers, so it takes a few runs at a time and steps its pointers on to the next."""
+    RUNS: gl.constexpr = buffer.shape[0]
+    LENGTH: gl.constexpr = buffer.shape[1]
+    PER_THREAD: gl.constexpr = per_thread(buffer.dtype, ACCESS)
+    AT_ONCE: gl.constexpr = min(RUNS, max(8, 128 * PER_THREAD * gl.num_warps() // LENGTH))
+    LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), PER_THREAD)
+    start = start // PER_THREAD * PER_THREAD  # it is so already, but the compiler cannot see through the unit ring
+    block = block_at(unit, run, start, AT_ONCE, LENGTH, LAYOUT)
+    pointers = addresses(matrix, block)
+    step = down(matrix, unit, gl.to_tensor(AT_ONCE))
+    left = runs_left(matrix, block)
+    for done in gl.static_range(0, RUNS, AT_ONCE):
+        gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), left > done)
+        pointers += step
+
+
+@gluon.jit
+def anew(value):
+    """Hide that a value is the same at every K. The compiler would keep all its multiples, and spill them."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def copy_runs(matrix, buffer, unit, run, start, ACCESS: gl.constexpr):
+    """Start an asynchronous copy, which fills with zeros past the edges."""
+    LENGTH: gl.constexpr = buffer.shape[1]
+    LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), per_thread(buffer.dtype, ACCESS))
+    AT_ONCE: gl.constexpr = gl.num_warps() * max(32 * per_thread(buffer.dtype, ACCESS) // LENGTH, 1)
+    runs, cols = numbers(buffer.shape[0], LENGTH, LAYOUT)
+    first = block_of(unit, run, start, runs % AT_ONCE, cols)
+    left = runs_left(matrix, first)
+    step = down(matrix, unit, anew(gl.to_tensor(AT_ONCE)))
+    async_load(buffer, addresses(matrix, first) + runs // AT_ONCE * step, left > runs - runs % AT_ONCE)
+
+
+@gluon.jit
+def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
+    return load_block(matrix, block_at(unit, run, start, RUNS, LENGTH, copy_layout(LENGTH, gl.num_warps(), 2)))
+
+
+@gluon.jit
+def prefetch_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
+    """Bring a block into L2, by asking for the last element of every 128 bytes of it."""
+    LINE: gl.constexpr = min(1024 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
+    runs, lines = numbers(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
+    rows = gl.minimum(runs, extent(matrix.rows, unit) - 1 - run)
+    cols = gl.minimum(lines * LINE + (LINE - 1), extent(matrix.cols, unit) - 1 - start)
+    pointers = addresses(matrix, block_of(unit, run, start, rows, cols))
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
