@@ -5,6 +5,7 @@ Names are bound here, outside the kernels, because Triton 3.6 resolves a module'
 
 from __future__ import annotations
 
+import ast
 from typing import Any
 
 import triton
@@ -13,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
-from triton.runtime.jit import mangle_type
+from triton.runtime.jit import JITCallable, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -32,7 +33,22 @@ def is_gluon(kernel: Any) -> bool:
 
 def kernel_source(kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], hints: dict[Any, Any]) -> Any:
     """What `triton.compile` takes. Unlike a call of the kernel, it specialises on nothing but what is given."""
+    hash_callees_first(kernel, set())
     return (GluonASTSource if is_gluon(kernel) else ASTSource)(kernel, signature, constants, hints)
+
+
+def hash_callees_first(function: Any, seen: set[int]) -> str:
+    """Its key in Triton's cache on disk.
+
+    Triton folds a callee's global constants into the key only if that callee has been hashed before. So, left alone,
+    the key would depend on which kernels this process had compiled, and another process would miss it.
+    """
+    seen.add(id(function))
+    for node in ast.walk(function.parse()) if function.hash is None else ():
+        callee = function.fn.__globals__.get(node.id) if isinstance(node, ast.Name) else None
+        if isinstance(callee, JITCallable) and id(callee) not in seen:
+            hash_callees_first(callee, seen)
+    return function.cache_key
 
 
 def descriptor(gluon: bool, base: Any, shape: list[int], strides: list[int], block: list[int]) -> Any:
