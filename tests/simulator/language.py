@@ -42,8 +42,6 @@ def barrier():
 
 
 def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
-    if asm == "mov.b32 $0, $1;":
-        return args[0]
     for instruction in asm.split("//")[0].split(";"):
         if instruction.strip() == "griddepcontrol.wait":
             current().awaited = True

@@ -93,7 +93,7 @@ class View(NamedTuple):
 
     @property
     def whole_words(self) -> bool:
-        """Threads can move it 4 bytes at a time, as an asynchronous copy needs."""
+        """Threads can move it 4 bytes at a time."""
         length = self.in_memory_order().cols
         return self.alignment >= WORD and length * self.base.dtype.itemsize % WORD == 0 and not isinstance(length, Rows)
 

@@ -144,7 +144,7 @@ class Access(enum.IntFlag):
     WINDOWED = 4
     """The descriptor is moved onto each block, so that it can follow a list, or clip at the end of a group."""
     WORDS = 8
-    """Without TMA, threads can move it 4 bytes at a time, and copy it to shared memory asynchronously."""
+    """Without TMA, threads can move it 4 bytes at a time."""
 
     @property
     def tma(self) -> bool:

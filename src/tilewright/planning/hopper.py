@@ -9,7 +9,6 @@ from tilewright.plan import Tile
 from tilewright.planning.tiles import (
     Shape,
     loaded_by_threads,
-    loaded_through_registers,
     output_sizes,
     output_width,
     panel_widths,
@@ -95,8 +94,7 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     tile, size = shape.tile, problem.dtype.itemsize
     instruction = instruction_for(problem, batch_invariant)
     panels = panel_widths(problem, tile.n)
-    by_threads = loaded_through_registers(problem, shape)
-    copies = bool(loaded_by_threads(problem, shape))
+    by_threads = bool(loaded_by_threads(problem, shape))
     if panels is None:
         return f"its width, {tile.n}, cannot be made of panels for this activation"
     if shape.warps not in (4, 8) or tile.k * size not in (64, 128, 256) or shape.stages < 2:
@@ -121,24 +119,18 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return f"its {shape.stages} stages do not fit in shared memory"
     bias = problem.epilogue.bias
     early_bias = bias is not None and not shape.swapped and bias.itemsize * tile.n // 16 <= _BIAS_REGISTERS
-    warps, registers, launch_registers = _workers(teams, by_threads, copies, not problem.out.aligned)
+    warps, registers, launch_registers = _workers(teams, by_threads, not problem.out.aligned)
     if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
-        if gated or not (copies or problem.groups):
-            return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
-        panels = (128, 128)
+        return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
     return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
 
 
 def _workers(
-    teams: int, loads_by_threads: bool, copies: bool, stores_by_threads: bool
+    teams: int, loads_by_threads: bool, stores_by_threads: bool
 ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """Registers are granted by warpgroup, out of 512 for each of its lanes. The first team gets what is left."""
     if loads_by_threads:
         return (8, 4 if stores_by_threads else 1), (152, 72), 128
-    if copies and teams == 1:
-        return (4, 4 if stores_by_threads else 1), (128, 128), 168
-    if copies:
-        return (4, 4, *[2 if stores_by_threads else 1] * 2), (184, 80, 64, 64), 128
     if teams == 1:
         return (1, 4 if stores_by_threads else 1), (128, 128), 168
     if stores_by_threads:

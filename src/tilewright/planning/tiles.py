@@ -66,8 +66,3 @@ def repacked_bytes(problem: Problem, shape: Shape) -> int:
 def loaded_by_threads(problem: Problem, shape: Shape) -> tuple[str, ...]:
     """The operands that are read in place although they are unaligned."""
     return tuple(name for name in unaligned_operands(problem) if name not in shape.repack)
-
-
-def loaded_through_registers(problem: Problem, shape: Shape) -> bool:
-    """Otherwise threads only start copies, and can keep every stage in flight."""
-    return any(not getattr(problem, name).whole_words for name in loaded_by_threads(problem, shape))

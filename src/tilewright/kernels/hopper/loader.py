@@ -2,12 +2,12 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import as_runs
 from tilewright.kernels.hopper.rings import first_slot, next_slot, send_unit, wait_empty
-from tilewright.kernels.hopper.threads import copy_runs, prefetch_runs, read_runs
+from tilewright.kernels.hopper.threads import prefetch_runs, read_runs
 from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
 from tilewright.kernels.tiles import has_rows
@@ -20,11 +20,6 @@ PREFETCH_STEPS = gl.constexpr(2)
 def tma_bytes(config, teams, bits):
     rows = teams * config.team_m * config.a.tma + config.tile_n * config.b.tma
     return rows * config.tile_k * bits // 8
-
-
-@gluon.constexpr_function
-def through_registers(access):
-    return not (access.tma or access.words)
 
 
 @gluon.jit
@@ -42,45 +37,24 @@ def read_block(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr
 
 
 @gluon.jit
-def copy_block(matrix, buffer, unit, row, k, ACCESS: gl.constexpr):
-    if ACCESS.transposed:
-        copy_runs(matrix, as_runs(buffer), unit, k, row, ACCESS)
-    else:
-        copy_runs(matrix, as_runs(buffer), unit, row, k, ACCESS)
-
-
-@gluon.jit
-def fill_by_threads(a, bs, ring, cursor, unit, b_col, step, CONFIG: gl.constexpr):
-    """Wait for the stage, and put in it what TMA cannot."""
-    PANELS: gl.constexpr = len(CONFIG.panels)
+def fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG: gl.constexpr):
+    """Read what TMA cannot, wait for the stage, and write it there."""
     TEAMS: gl.constexpr = CONFIG.teams
-    k = unit.k + step * CONFIG.tile_k
     a_blocks = ()
     b_blocks = ()
-    for team in gl.static_range(TEAMS * through_registers(CONFIG.a)):
+    for team in gl.static_range(0 if CONFIG.a.tma else TEAMS):
         row = unit.row + team * CONFIG.team_m
         a_blocks = a_blocks + (read_block(a.matrix, unit, row, step, CONFIG.team_m, CONFIG.a, CONFIG),)
-    for p in gl.static_range(PANELS * through_registers(CONFIG.b)):
+    for p in gl.static_range(0 if CONFIG.b.tma else len(CONFIG.panels)):
         col = b_col + CONFIG.panels[p].offset
         b_blocks = b_blocks + (read_block(bs[p].matrix, unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG),)
 
     wait_empty(ring, cursor)
-    for p in gl.static_range(PANELS if CONFIG.b.words else 0):
-        col = b_col + CONFIG.panels[p].offset
-        copy_block(bs[p].matrix, ring.buffers[1 + p].index(cursor.slot), unit, col, k, CONFIG.b)
-    for team in gl.static_range(TEAMS if CONFIG.a.words else 0):
-        if has_rows(unit, team * CONFIG.team_m, CONFIG):
-            row = unit.row + team * CONFIG.team_m
-            copy_block(a.matrix, ring.buffers[0].index(cursor.slot * TEAMS + team), unit, row, k, CONFIG.a)
-    if CONFIG.a.words or CONFIG.b.words:
-        async_copy.mbarrier_arrive(ring.full.index(cursor.slot))  # holds the phase open until the copies land
-
     for team in gl.static_range(len(a_blocks)):
-        as_runs(ring.buffers[0].index(cursor.slot * TEAMS + team)).store(a_blocks[team])
+        as_runs(ring.buffers[0].index(cursor.slot * CONFIG.teams + team)).store(a_blocks[team])
     for p in gl.static_range(len(b_blocks)):
         as_runs(ring.buffers[1 + p].index(cursor.slot)).store(b_blocks[p])
-    if len(a_blocks) + len(b_blocks) > 0:
-        fence_async_shared()
+    fence_async_shared()
     partition_barrier()
 
 
@@ -93,7 +67,7 @@ def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
     if CONFIG.a.tma and CONFIG.b.tma:
         wait_empty(ring, cursor)
     else:
-        fill_by_threads(a, bs, ring, cursor, unit, b_col, step, CONFIG)
+        fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG)
 
     full = ring.full.index(cursor.slot)
     if not (CONFIG.a.tma or CONFIG.b.tma):

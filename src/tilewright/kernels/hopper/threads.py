@@ -8,19 +8,6 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.hopper.buffers import block_at, copy_layout, numbers
 from tilewright.kernels.matrices import addresses, block_of, down, extent, load_block
-from tilewright.triton_versions import async_load
-
-
-@gluon.constexpr_function
-def per_thread(dtype, access):
-    return 32 // dtype.primitive_bitwidth if access.words else 1
-
-
-@gluon.jit
-def runs_left(matrix, block):
-    """How many runs lie from each element down to the edge; none for an element past the end of its run."""
-    in_run = block.cols < extent(matrix.cols, block) - block.col
-    return gl.where(in_run, extent(matrix.rows, block) - block.row - block.rows, 0)
 
 
 @gluon.jit
@@ -28,36 +15,18 @@ def write_runs(matrix, buffer, unit, run, start, ACCESS: gl.constexpr):
     """The storer has few registers, so it takes a few runs at a time and steps its pointers on to the next."""
     RUNS: gl.constexpr = buffer.shape[0]
     LENGTH: gl.constexpr = buffer.shape[1]
-    PER_THREAD: gl.constexpr = per_thread(buffer.dtype, ACCESS)
+    PER_THREAD: gl.constexpr = 32 // buffer.dtype.primitive_bitwidth if ACCESS.words else 1
     AT_ONCE: gl.constexpr = min(RUNS, max(8, 128 * PER_THREAD * gl.num_warps() // LENGTH))
     LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), PER_THREAD)
     start = start // PER_THREAD * PER_THREAD  # it is so already, but the compiler cannot see through the unit ring
     block = block_at(unit, run, start, AT_ONCE, LENGTH, LAYOUT)
     pointers = addresses(matrix, block)
     step = down(matrix, unit, gl.to_tensor(AT_ONCE))
-    left = runs_left(matrix, block)
+    in_run = block.cols < extent(matrix.cols, unit) - start
+    runs_left = gl.where(in_run, extent(matrix.rows, unit) - run - block.rows, 0)
     for done in gl.static_range(0, RUNS, AT_ONCE):
-        gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), left > done)
+        gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), runs_left > done)
         pointers += step
-
-
-@gluon.jit
-def anew(value):
-    """Hide that a value is the same at every K. The compiler would keep all its multiples, and spill them."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def copy_runs(matrix, buffer, unit, run, start, ACCESS: gl.constexpr):
-    """Start an asynchronous copy, which fills with zeros past the edges."""
-    LENGTH: gl.constexpr = buffer.shape[1]
-    LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), per_thread(buffer.dtype, ACCESS))
-    AT_ONCE: gl.constexpr = gl.num_warps() * max(32 * per_thread(buffer.dtype, ACCESS) // LENGTH, 1)
-    runs, cols = numbers(buffer.shape[0], LENGTH, LAYOUT)
-    first = block_of(unit, run, start, runs % AT_ONCE, cols)
-    left = runs_left(matrix, first)
-    step = down(matrix, unit, anew(gl.to_tensor(AT_ONCE)))
-    async_load(buffer, addresses(matrix, first) + runs // AT_ONCE * step, left > runs - runs % AT_ONCE)
 
 
 @gluon.jit
