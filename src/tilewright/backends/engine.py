@@ -100,7 +100,7 @@ def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
         for view, panel in zip(operands.bs * 2, config.panels, strict=False)
     ]
     outputs = [
-        operand(view, access, (kernel.block_rows, config.slice_n), order)
+        operand(view, access, (kernel.block_rows, config.slice_n * view.cols // operands.outputs[0].cols), order)
         for view, access in zip(operands.outputs, config.outputs, strict=True)
     ]
     return [a, *padded(bs, 2), *padded(outputs, 3)]

@@ -6,7 +6,7 @@ import dataclasses
 
 from tilewright.backends.grouped_forms import RAGGED_DIMENSIONS, GroupedForm, IndexLayout, Layout
 from tilewright.backends.host_words import HostWords, Part
-from tilewright.backends.operands import GroupSizes, Operands, describe_problem
+from tilewright.backends.operands import GroupSizes, Operands, describe_problem, halves
 from tilewright.backends.views import View
 from tilewright.problem import Gated, Groups, Storage
 from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Pointer, Rows
@@ -26,10 +26,9 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
         return tuple(_view(form, buffer, layout, part, words) for part in _parts(layout.shape[1], gating))
 
     (a,) = views(Buffer.A)
-    # Interleaved weights are multiplied as they lie, and parted in registers.
-    bs = tuple(view.transpose() for view in views(Buffer.B, None if gated and gated.interleaved else gated))
+    bs = tuple(view.transpose() for view in views(Buffer.B, halves(gated)))
     biases, addends = views(Buffer.BIAS, gated), views(Buffer.C)
-    outputs = (*views(Buffer.OUT), *views(Buffer.PREACT, gated))
+    outputs = (*views(Buffer.OUT), *views(Buffer.PREACT, halves(gated)))
     operands = (a, bs, biases, addends[0] if addends else None, outputs)
 
     (m, k), n = a_layout.shape, b_layout.shape[1]

@@ -29,7 +29,7 @@ class GroupSizes(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """B is seen as N×K. Under a gated activation, whatever has N columns is seen as two parts: gates and ups."""
+    """B is seen as N×K. Under a gated activation, whatever has N columns may be seen as two parts: gates and ups."""
 
     problem: Problem
     a: View
@@ -90,11 +90,11 @@ def describe(call: Call, elastic: bool = False) -> Operands:
     a = view(Buffer.A, m, k, rows.strides[Buffer.A], call.a.stride(-1))
     b = view(Buffer.B, n, k, cols.strides[Buffer.B], call.b.stride(-min(call.b.dim(), 2)))
     bs: tuple[View, ...] = (b,)
-    if gated and not gated.interleaved:  # interleaved weights are multiplied as they lie, and parted in registers
+    if halves(gated):
         bs = (b._replace(rows=n // 2), b._replace(rows=n // 2).shifted(n // 2 * b.row_stride))
     biases = () if call.bias is None else _parts(view(Buffer.BIAS, 1, n, 0, call.bias.stride(0)), gated)
     c = None if call.c is None else output_view(Buffer.C, cols.size)
-    preacts = () if call.preact_out is None else _parts(output_view(Buffer.PREACT, n), gated)
+    preacts = () if call.preact_out is None else _parts(output_view(Buffer.PREACT, n), halves(gated))
     outputs = (output_view(Buffer.OUT, cols.size), *preacts)
 
     problem = describe_problem(rows.size, n, k, a, bs, biases, c, outputs, call.scaled, call.activation)._replace(
@@ -133,6 +133,11 @@ def describe_problem(
 def _storage(views: tuple[View, ...], by_column: bool, aligned: bool) -> Storage:
     whole_words = not aligned and all(view.whole_words for view in views)
     return Storage("column" if by_column else "row", aligned, views[0].pitch_alignment, whole_words)
+
+
+def halves(gated: Gated | None) -> Gated | None:
+    """Interleaved weights and pre-activations are moved as they lie, and parted in registers."""
+    return None if gated and gated.interleaved else gated
 
 
 def _axes(call: Call) -> list[_Axis]:

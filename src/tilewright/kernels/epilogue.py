@@ -20,6 +20,19 @@ def deinterleave(values):
 
 
 @triton.jit
+def interleave(even, odd):
+    ROWS: tl.constexpr = even.shape[0]
+    COLS: tl.constexpr = even.shape[1] * 2
+    return tl.reshape(tl.join(even, odd), [ROWS, COLS])
+
+
+@triton.constexpr_function
+def spread(config, output):
+    """An output's columns for each one of the result. Interleaved gates and ups are stored together."""
+    return 2 if config.interleaved and output > 0 else 1
+
+
+@triton.jit
 def slices_of(values, WIDTH: tl.constexpr):
     """Cut into slices of `WIDTH` columns. Each thread only renames its registers."""
     ROWS: tl.constexpr = values.shape[0]
@@ -90,7 +103,7 @@ def apply_gate(gate, up, epilogue, CONFIG: tl.constexpr):
 
 @triton.jit
 def combine(parts, biases, c, epilogue, CONFIG: tl.constexpr):
-    """The result for a block of the output, then the pre-activation of each part.
+    """The result for a block of the output, then the pre-activation: of each part, or interleaved.
 
     `parts` holds the block's accumulators: one, or under a gated activation the gates and the ups.
     """
@@ -98,6 +111,8 @@ def combine(parts, biases, c, epilogue, CONFIG: tl.constexpr):
     if CONFIG.gated:
         preacts = preacts + (preactivation(parts, biases, epilogue, 1, CONFIG),)
         result = apply_gate(preacts[0], preacts[1], epilogue, CONFIG)
+        if CONFIG.interleaved and len(CONFIG.outputs) > 1:
+            preacts = (interleave(preacts[0], preacts[1]),)
     else:
         result = activate(preacts[0], CONFIG)
     if CONFIG.has_c:

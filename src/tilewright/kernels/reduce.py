@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.epilogue import finish
+from tilewright.kernels.epilogue import finish, interleave, spread
 from tilewright.kernels.matrices import block_of, extent, store_block
 from tilewright.kernels.partials import slot_addresses
 from tilewright.kernels.schedules import read_schedule
@@ -72,4 +72,8 @@ def reduce_splits(
             parts = parts + (sum_slices(pointers, mine, schedule.splits, stride),)
         values = finish(parts, epilogue, block, CONFIG)
         for index in tl.static_range(len(CONFIG.outputs)):
-            store_block(outputs[index], block, values[index])
+            if spread(CONFIG, index) == 1:
+                store_block(outputs[index], block, values[index])
+            else:
+                pairs = block_of(tile, block.row, 2 * tile.col, rows, interleave(2 * cols, 2 * cols + 1))
+                store_block(outputs[index], pairs, values[index])

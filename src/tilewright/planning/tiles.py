@@ -39,7 +39,7 @@ def output_width(problem: Problem, width: int) -> int:
 
 
 def output_sizes(problem: Problem) -> tuple[int, ...]:
-    """The element size of each matrix that the epilogue writes."""
+    """The bytes that the epilogue writes for an element of the result: its own, then its pre-activations'."""
     preact = problem.epilogue.preact
     preacts = () if preact is None else (preact.itemsize,) * (2 if problem.epilogue.gated else 1)
     return (problem.out_dtype.itemsize, *preacts)

@@ -20,6 +20,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from tilewright.kernels.arguments import Operand
+from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.buffers import allocate_buffers
 from tilewright.kernels.hopper.loader import run_loader
 from tilewright.kernels.hopper.rings import make_ring, make_unit_ring
@@ -40,7 +41,10 @@ def make_staging_ring(outputs, CONFIG: gl.constexpr):
     SLOTS: gl.constexpr = CONFIG.staging_slots
     buffers = ()
     for i in gl.static_range(len(CONFIG.outputs)):
-        buffers = buffers + (allocate_buffers(outputs[i], SLOTS, CONFIG.team_m, CONFIG.slice_n, CONFIG.outputs[i]),)
+        slices = allocate_buffers(
+            outputs[i], SLOTS, CONFIG.team_m, CONFIG.slice_n * spread(CONFIG, i), CONFIG.outputs[i]
+        )
+        buffers = buffers + (slices,)
     return make_ring(buffers, SLOTS, 1)
 
 

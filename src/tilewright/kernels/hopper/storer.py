@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.buffers import as_runs
 from tilewright.kernels.hopper.rings import first_slot, mark_empty, next_slot, receive_unit, wait_full
 from tilewright.kernels.hopper.threads import write_runs
@@ -46,7 +47,8 @@ def store_tile(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
         wait_full(ring, cursor)
         for index in gl.static_range(len(CONFIG.outputs)):
             buffer = ring.buffers[index].index(cursor.slot)
-            write_slice(outputs[index], buffer, unit, row, unit.col + offset, CONFIG.outputs[index])
+            col = (unit.col + offset) * spread(CONFIG, index)
+            write_slice(outputs[index], buffer, unit, row, col, CONFIG.outputs[index])
         tma.store_wait(0)
         if not CONFIG.c.tma:
             mark_empty(ring, cursor)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tilewright.kernels.arguments import Operand
 from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.epilogue import finish, slice_parts
+from tilewright.kernels.epilogue import finish, slice_parts, spread
 from tilewright.kernels.matrices import coordinates, narrow, store_block
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.portable.mainloop import block_at, multiply
@@ -40,13 +40,13 @@ def take_from(accs, partials, schedule, back, ADD: tl.constexpr, CONFIG: tl.cons
 
 
 @triton.jit
-def write_block(output, values, unit, col, block, ACCESS: tl.constexpr):
+def write_block(output, values, unit, col, ACCESS: tl.constexpr):
     if ACCESS.tma:
         descriptor = output.descriptor
         rounded = narrow(values.T if ACCESS.transposed else values, descriptor.dtype)
         descriptor.store(coordinates(output, unit, unit.row, col, ACCESS), rounded.reshape(descriptor.block_shape))
     else:
-        store_block(output.matrix, block, values)
+        store_block(output.matrix, block_at(unit, unit.row, col, values.shape[0], values.shape[1]), values)
 
 
 @triton.jit
@@ -55,7 +55,7 @@ def write_slice(parts, outputs, epilogue, unit, SLICE: tl.constexpr, CONFIG: tl.
     block = block_at(unit, unit.row, col, CONFIG.tile_m, CONFIG.slice_n)
     values = finish([part[SLICE] for part in parts], epilogue, block, CONFIG)
     for index in tl.static_range(len(CONFIG.outputs)):
-        write_block(outputs[index], values[index], unit, col, block, CONFIG.outputs[index])
+        write_block(outputs[index], values[index], unit, col * spread(CONFIG, index), CONFIG.outputs[index])
 
 
 @triton.jit
