@@ -104,6 +104,8 @@ class Groups(NamedTuple):
     """The matrices in `b`: 1 under `depth`."""
     ragged: bool = True
     """False for slabs that are all full."""
+    gathered: bool = False
+    """The rows of `a` are picked from a shorter matrix as they are loaded."""
 
 
 class Problem(NamedTuple):

@@ -53,7 +53,7 @@ def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice
         "out_n": output_width(operands.problem, tile.n),
         "slice_n": slice_n,
         "panels": tuple(Panel(width, start, start * one_matrix) for width, start in zip(widths, starts, strict=False)),
-        "a": access((operands.a,), tma and operands.a.aligned),
+        "a": Access.GATHERED if operands.gather_repeats else access((operands.a,), tma and operands.a.aligned),
         "b": access(operands.bs, tma and all(view.aligned for view in operands.bs)),
     }
 

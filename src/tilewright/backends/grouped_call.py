@@ -15,6 +15,14 @@ Indices = Tensor | Sequence[int]
 """A vector of int32 or int64 on the operands' device, with any stride and any values; or valid Python integers."""
 
 
+class Gather(NamedTuple):
+    """Row r of the left operand is row `slots[r] // repeats` of `a`. Kernels trust these numbers."""
+
+    slots: Tensor
+    """Contiguous int32."""
+    repeats: int
+
+
 class GroupedCall(NamedTuple):
     """G groups and W weights. Ragged columns are ragged rows, transposed.
 
@@ -42,3 +50,5 @@ class GroupedCall(NamedTuple):
     """Any values, also on the host. Never under `depth`."""
     activation: str | Gated | None
     """Resolved."""
+    gather: Gather | None = None
+    """Only for a call that `dispatch.gains_by_gathering` accepts."""

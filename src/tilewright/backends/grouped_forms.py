@@ -47,6 +47,8 @@ class GroupedForm(NamedTuple):
     activation: str | Gated | None
     scaled: bool
     tf32: bool
+    gather_repeats: int
+    """0 if there is no gather."""
 
 
 # The dimension that is ragged in a, b, bias, c, out and preact_out.
@@ -60,15 +62,14 @@ def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, i
     for place, (matrices, dimension) in enumerate(zip(call[1:7], dimensions, strict=True)):
         layout = None if matrices is None else _layout(matrices, dimension, is_bias=place == 2)
         if layout and dimension is not None:
-            length = layout.shape[dimension]
+            length = len(call.gather.slots) if call.gather else layout.shape[dimension]
             capacity = ragged_capacity(length)
             layout = layout._replace(shape=(layout.shape[0], capacity) if dimension else (capacity, layout.shape[1]))
         layouts.append(layout)
     groups = len(call.out if call.bounds is None else call.bounds)
     bounds, indices = _index_layout(call.bounds), _index_layout(call.weight_indices)
-    return GroupedForm(
-        call.cut, groups, tuple(layouts), bounds, call.cumulative, indices, call.activation, scaled, tf32
-    ), length
+    options = (call.activation, scaled, tf32, call.gather.repeats if call.gather else 0)
+    return GroupedForm(call.cut, groups, tuple(layouts), bounds, call.cumulative, indices, *options), length
 
 
 def _index_layout(indices: Indices | None) -> IndexLayout | None:

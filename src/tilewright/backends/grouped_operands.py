@@ -35,11 +35,12 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
     problem = describe_problem(m, n, k, *operands, form.scaled, form.activation)._replace(
         batch=1 if form.cut == "rows" else form.groups,
         tf32=form.tf32,
-        groups=Groups(form.cut, form.groups, weights, form.bounds is not None),
+        groups=Groups(form.cut, form.groups, weights, form.bounds is not None, form.gather_repeats > 0),
     )
     if k == 0:  # the operands are never read
         problem = problem._replace(a=Storage("row"), b=Storage("column"))
-    return Operands(problem, *operands, sizes=_sizes(form, m if form.cut != "depth" else k, weights, words))
+    sizes = _sizes(form, k if form.cut == "depth" else m, weights, words)
+    return Operands(problem, *operands, sizes=sizes, gather_repeats=form.gather_repeats)
 
 
 def _parts(cols: int, gated: Gated | None) -> tuple[Part, ...]:

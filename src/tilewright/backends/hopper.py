@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import torch
+
 from tilewright.backends.gemm import GemmKernel, access, common_config, operand
 from tilewright.backends.operands import Operands
-from tilewright.kernels.arguments import Access, HopperConfig
+from tilewright.kernels.arguments import Access, Gather, HopperConfig
 from tilewright.kernels.hopper.kernel import hopper_gemm
 from tilewright.planning.hopper import Resources, resources
 from tilewright.planning.tiles import Shape
 from tilewright.problem import Device
+from tilewright.runtime.launch import Buffer, Pointer
+
+_SLOTS = Pointer(Buffer.GATHER, 0, torch.int32, 4)
 
 
 def gemm_kernel(
@@ -35,4 +40,5 @@ def gemm_kernel(
     )
     options = {"num_warps": shape.warps // needs.teams, "maxnreg": needs.launch_registers}
     staged_c = operand(c, config.c, (team_m, needs.slice_n), True) if c and stages_c else (None, None)
-    return GemmKernel(hopper_gemm, config, team_m, True, options, tuple(staged_c))
+    gather = Gather(_SLOTS, operands.gather_repeats) if operands.gather_repeats else None
+    return GemmKernel(hopper_gemm, config, team_m, True, options, (*staged_c, gather))

@@ -40,6 +40,7 @@ class Operands(NamedTuple):
     """The result, then the parts of the pre-activation if it is wanted."""
     loops: tuple[Loop, ...] = ()
     sizes: GroupSizes | None = None
+    gather_repeats: int = 0
 
 
 class Call(NamedTuple):

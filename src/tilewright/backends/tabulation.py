@@ -15,8 +15,8 @@ from tilewright.plan import Plan, Request
 from tilewright.problem import MAX_DIMENSION, Device
 from tilewright.runtime.launch import Constant, Integer, Launch, Pointer
 
-_THREADS = 256
-_MANY_AT_ONCE = 2048
+_BLOCKS = ((64, 32), (256, 256), (2048, 256))
+"""Groups at once, and threads. A single warp scans with no barrier."""
 _LONG_OVER_MEAN = 2
 
 
@@ -52,9 +52,10 @@ def tabulation(
         int(plan.schedule == "dynamic"),
         int(not request.batch_invariant),
         # Stream-K lays the tiles end to end in the order of their groups.
-        MAX_DIMENSION if streams else min(_LONG_OVER_MEAN * given.extent // groups.number, MAX_DIMENSION),
+        MAX_DIMENSION if streams else min(_LONG_OVER_MEAN * given.extent // max(groups.number, 1), MAX_DIMENSION),
     )
-    constants = (groups.cut, _THREADS if entries <= _THREADS else _MANY_AT_ONCE, device.has_dependent_launch)
+    at_once, threads = next((block for block in _BLOCKS if entries <= block[0]), _BLOCKS[-1])
+    constants = (groups.cut, at_once, device.has_dependent_launch)
     arguments = (sizes, policy, tiling, schedule, tickets, plan.tile[0], plan.tile[2], *map(Constant, constants))
-    launch = Launch(tabulate, 1, arguments, {"num_warps": _THREADS // device.warp_size})
+    launch = Launch(tabulate, 1, arguments, {"num_warps": max(threads // device.warp_size, 1)})
     return Tabulation(launch, tiling, schedule, tickets)

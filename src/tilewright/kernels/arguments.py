@@ -34,6 +34,13 @@ class Operand(NamedTuple):
     matrix: Any
 
 
+class Gather(NamedTuple):
+    """Row r of A lies at row `slots[r] // repeats` of its matrix."""
+
+    slots: Any
+    repeats: Any
+
+
 class Table(NamedTuple):
     """What is known of each group. `kernels/tiles.py` lists the columns."""
 
@@ -145,6 +152,8 @@ class Access(enum.IntFlag):
     """The descriptor is moved onto each block, so that it can follow a list, or clip at the end of a group."""
     WORDS = 8
     """Without TMA, threads can move it 4 bytes at a time."""
+    GATHERED = 16
+    """Its rows are picked by number, and copied asynchronously."""
 
     @property
     def tma(self) -> bool:
@@ -161,6 +170,10 @@ class Access(enum.IntFlag):
     @property
     def words(self) -> bool:
         return Access.WORDS in self
+
+    @property
+    def gathered(self) -> bool:
+        return Access.GATHERED in self
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def read_schedule(schedule, CONFIG: tl.constexpr):
         for index in tl.static_range(SCHEDULE_FIELDS - 1):
             fields = fields + (tl.load(schedule + index).to(tl.int32),)
         fields = fields + (tl.load(schedule + (SCHEDULE_FIELDS - 1)),)
-        found = Schedule(*fields)
+        found = Schedule(*fields)  # type: ignore[call-arg]
     else:
         found = schedule
     return found

@@ -184,12 +184,12 @@ def apply(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Call the `matmul` operator, in the cheapest form that whatever watches the call can differentiate."""
     if not needs_dispatcher(*arguments[:4], ignore_autograd=True):
         return _EagerMatmul.apply(*arguments)
-    if not torch.compiler.is_dynamo_compiling() and _transform_differentiates():
+    if not torch.compiler.is_dynamo_compiling() and transform_differentiates():
         return _TransformableMatmul.apply(*arguments)
     return matmul(*arguments)
 
 
-def _transform_differentiates() -> bool:
+def transform_differentiates() -> bool:
     """An operator's own gradient fails under `torch.func.grad`, and drops forward-mode tangents without a word."""
     transforms = get_interpreter_stack() or ()
     return forward_ad._current_level >= 0 or any(transform.key() == TransformType.Grad for transform in transforms)

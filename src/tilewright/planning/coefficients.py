@@ -76,6 +76,26 @@ class TorchCoefficients(NamedTuple):
     ramp_time: float
 
 
+class GroupedCoefficients(NamedTuple):
+    tabulate: float
+    first_ticket: float
+    ticket: float
+    lone_team: float
+    """A tile in which only one team has rows, over a full one."""
+    tail: float
+    """The tiles that the last CTA runs beyond the mean."""
+    drift: float
+    drift_waves: float
+    """Without tickets, CTAs drift apart and share less in L2. That costs up to `drift`, and half after these waves."""
+    longest: float
+    """The longest tile of a ragged K, over the mean."""
+    luck: float
+    partials: float
+    scattered: float
+    """Over their cost in a dense product."""
+
+
+GROUPED = GroupedCoefficients(tabulate=2, first_ticket=0, ticket=0.46, lone_team=0.8, tail=0.51, drift=0.06, drift_waves=15.86, longest=2.5, luck=0.45, partials=1.7, scattered=1.32)
 TORCH = TorchCoefficients(launch=2.07, multiply=1.09, dram=0.886, ramp=4.66, ramp_time=1.13)
 HOPPER = Coefficients(
     launch=1.7,

@@ -7,16 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.plan import Request, Tile
-from tilewright.planning import cost
+from tilewright.planning import coefficients, cost
 from tilewright.planning.tiles import Shape, output_sizes, output_width
 from tilewright.problem import Device, Groups, Problem, ceil_div
 
 _CROWDED = 16
 """The second load that is priced has all the work in one group in this many."""
-_LARGEST_OVER_MEAN = 4
-_TABULATE_US = 2.5
-_TICKET_US = 0.3
-_HALF_TILE_COST = 0.65
 
 
 class Division(NamedTuple):
@@ -64,10 +60,9 @@ def division(problem: Problem, tile: Tile, schedule: str, ctas: int, splits: int
 
 def divisions(problem: Problem, shape: Shape, sms: int, request: Request) -> Iterator[Division]:
     tile = shape.tile
-    if request.schedule in ("auto", "data_parallel", "dynamic"):
-        one_wave = _most_tiles(problem, tile) <= sms
-        dealt = request.schedule if request.schedule != "auto" else "data_parallel" if one_wave else "dynamic"
-        yield division(problem, tile, str(dealt), sms)
+    for dealt in ("data_parallel", "dynamic"):
+        if request.schedule in ("auto", dealt):
+            yield division(problem, tile, dealt, sms)
     if request.schedule in ("auto", "stream_k") and not shape.whole_tiles_only:
         # A round count of CTAs makes more lanes.
         yield from dict.fromkeys(division(problem, tile, "stream_k", ctas) for ctas in (sms, sms // 16 * 16) if ctas)
@@ -82,7 +77,7 @@ def typical_loads(problem: Problem) -> tuple[Load, Load]:
         full = Load(groups.number, problem.m)
         return (Load(groups.number, problem.m / 2), full) if groups.ragged else (full, full)
     total = problem.m if groups.cut == "rows" else problem.k
-    spread = min(groups.number, total)
+    spread = max(min(groups.number, total), 1)
     crowded = ceil_div(spread, _CROWDED)
     return Load(spread, total / spread), Load(crowded, total / crowded)
 
@@ -96,39 +91,56 @@ def count_tiles(problem: Problem, tile: Tile, load: Load) -> tuple[float, float]
 
 
 def predict(problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool) -> float:
-    groups, tile, costs = _groups(problem), shape.tile, cost.coefficients_of(shape)
-    deep = groups.cut == "depth"
+    tile, costs = shape.tile, cost.coefficients_of(shape)
     tiles, steps = count_tiles(problem, tile, load)
-    longest = min(steps * _LARGEST_OVER_MEAN, ceil_div(problem.k, tile.k)) if deep else steps
     a_row, b_row = cost.row_costs(problem, shape)
-    step_bytes = min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row
-    step = cost.step_time(problem, device, shape, chosen.ctas)
-    if groups.cut != "depth" and shape.backend == "hopper" and shape.warps > 4:
-        halves = _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
-        step *= 1 - (2 - halves) * (1 - _HALF_TILE_COST)
-    finish = cost.finish_time(problem, shape) + _TICKET_US * (chosen.schedule == "dynamic")
+    loaded = tiles * steps * (min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row)
     read, written = _traffic(problem, load)
 
-    extra = 0.0
-    ctas = min(chosen.ctas, tiles * math.sqrt(steps))
-    if chosen.schedule in ("stream_k", "split_k") and (may_add or longest <= tiles * steps / ctas):
-        sm = tiles * steps * step / ctas + math.ceil(tiles / ctas) * finish
-        parts = longest * ctas / (tiles * steps)
-        extra = cost.hand_over_time(shape) if parts <= 1 else cost.add_time(shape, parts)
+    sm, partials = _busiest_cta(problem, device, shape, chosen, load, may_add)
+    if partials:
         # Under `depth` every tile is shared, and lanes divide a group's tiles. Otherwise their number is luck.
-        shared = tiles if deep else min(tiles, ctas) / 2
-        lanes = math.gcd(round(tiles / load.groups), chosen.ctas) if deep else 2
-        rereads = max(shared * steps * step_bytes - read * shared / tiles, 0)
-        extra += cost.scatter_time(device, costs, rereads, read, lanes)
-    else:
+        deep = _groups(problem).cut == "depth"
         waves = tiles / chosen.ctas
-        sm = max((waves + 0.5) * (steps * step + finish), longest * step + finish)
-
-    l2 = tiles * steps * step_bytes / 1e6 * costs.l2_per_mb * cost.REFERENCE_SMS / device.sms
+        shared = 1 if deep else 1 - waves if waves < 1 else min(waves - 1, 0.5) / waves
+        lanes = math.gcd(round(tiles / load.groups), chosen.ctas) if deep else 2
+        rereads = shared * max(loaded - read, 0) * coefficients.GROUPED.scattered
+        partials += cost.scatter_time(device, costs, rereads, read, lanes)
+    l2 = loaded / 1e6 * costs.l2_per_mb * cost.REFERENCE_SMS / device.sms
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
     storers = math.ceil(tiles / chosen.ctas) * cost.thread_store_time(problem, shape)
-    fixed = _TABULATE_US + costs.launch + cost.repack_time(problem, device, shape)
-    return fixed + cost.smooth_max(sm, l2, dram, storers) + extra
+    start = (
+        costs.launch
+        + coefficients.GROUPED.tabulate
+        + coefficients.GROUPED.first_ticket * (chosen.schedule == "dynamic")
+    )
+    return start + cost.repack_time(problem, device, shape) + cost.smooth_max(sm, l2, dram, storers) + partials
+
+
+def _busiest_cta(
+    problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool
+) -> tuple[float, float]:
+    """Its time for products and epilogues, and its time for partial tiles."""
+    tile, costs, deep = shape.tile, coefficients.GROUPED, _groups(problem).cut == "depth"
+    tiles, steps = count_tiles(problem, tile, load)
+    longest = min(steps * costs.longest, ceil_div(problem.k, tile.k)) if deep else steps
+    step = cost.step_time(problem, device, shape, chosen.ctas)
+    if not deep and shape.backend == "hopper" and shape.warps > 4:
+        lone_teams = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
+        step *= 1 - lone_teams * (1 - costs.lone_team)
+    finish = cost.finish_time(problem, shape) + (costs.ticket if chosen.schedule == "dynamic" else 0)
+    waves, each = tiles / chosen.ctas, steps * step + finish
+    drift = 1 if chosen.schedule == "dynamic" else 1 + costs.drift * waves / (waves + costs.drift_waves)
+
+    sharers = min(chosen.ctas, tiles * math.sqrt(steps))
+    parts = longest * sharers / (tiles * steps)
+    if chosen.slots and (may_add or parts <= 1):
+        partials = cost.hand_over_time(shape) if parts <= 1 else cost.add_time(shape, parts)
+        finished = math.ceil(waves) * (2 if deep else 1)  # a share of short tiles has more of them
+        return (tiles * steps * step / sharers + finished * finish) * drift, partials * costs.partials
+    # Unequal tiles that are dealt in turn add up unequally.
+    luck = costs.luck * math.sqrt(waves) if deep and chosen.schedule != "dynamic" else 0
+    return max((waves + costs.tail + luck) * each * drift, longest * step + finish), 0.0
 
 
 def _groups(problem: Problem) -> Groups:

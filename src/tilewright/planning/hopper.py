@@ -25,6 +25,9 @@ _TILES = (*_TALL_TILES, (64, 128, 256, 4), (64, 96, 256, 5), (64, 64, 256, 6), (
 _ALIGNED_TILES = ((128, 64, 256, 4), (64, 192, 128, 6))
 _SWAPPED_TILES = ((16, 64, 256, 8), (16, 128, 256, 6))
 _THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 64, 256, 3))
+_GROUPED_SWAPPED_TILES = ((32, 128, 256, 5), (32, 256, 128, 5))
+GATHERING_TILE = (128, 256, 128, 4)
+_GATHERING_WORKERS = ((4, 2, 1, 1), (200, 104, 104, 104), 168)
 _REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
@@ -58,8 +61,12 @@ def instruction_for(problem: Problem, batch_invariant: bool) -> str:
 def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[Shape]:
     """The kernels that the planner chooses among."""
     unaligned = unaligned_operands(problem)
-    if instruction_for(problem, batch_invariant) == "wgmma":
+    if _gathers(problem):
+        menu = [(GATHERING_TILE, False, unaligned)]
+    elif instruction_for(problem, batch_invariant) == "wgmma":
         menu = [(entry, False, unaligned) for entry in _TILES] + [(entry, True, unaligned) for entry in _SWAPPED_TILES]
+        if problem.groups:
+            menu += [(entry, True, unaligned) for entry in _GROUPED_SWAPPED_TILES]
         if unaligned:
             menu += [(entry, True, ()) for entry in _THREAD_LOADED_TILES]
         else:
@@ -75,6 +82,10 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
         shape = Shape("hopper", tile, warps, most_stages, swapped, repack)
         if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant):
             yield fitted
+
+
+def _gathers(problem: Problem) -> bool:
+    return problem.groups is not None and problem.groups.gathered
 
 
 def _with_stages_that_fit(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Shape | None:
@@ -118,8 +129,12 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     if staging_slots < 1:
         return f"its {shape.stages} stages do not fit in shared memory"
     bias = problem.epilogue.bias
-    early_bias = bias is not None and not shape.swapped and bias.itemsize * tile.n // 16 <= _BIAS_REGISTERS
-    warps, registers, launch_registers = _workers(teams, by_threads, not problem.out.aligned)
+    # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
+    bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
+    early_bias = not shape.swapped and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
+    warps, registers, launch_registers = (
+        _GATHERING_WORKERS if _gathers(problem) else _workers(teams, by_threads, not problem.out.aligned)
+    )
     if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
     return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
@@ -134,5 +149,5 @@ def _workers(
     if teams == 1:
         return (1, 4 if stores_by_threads else 1), (128, 128), 168
     if stores_by_threads:
-        return (4, 1, 2, 2), (192, 56, 72, 72), 128
+        return (4, 1, 2, 2), (176, 88, 72, 72), 128
     return (4, 1, 1, 1), (216, 72, 72, 72), 168

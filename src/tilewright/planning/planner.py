@@ -19,6 +19,7 @@ _MAX_TILES = 2**30
 _MOST_STAGES = 16
 TORCH_ADVANTAGE = 0.95
 _MOST_SCRATCH_BYTES = 31 * 2**20
+_WIDEST_GATHERED = 3072
 _OTHER_LOAD_WEIGHT = 0.25
 _EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
@@ -48,6 +49,17 @@ def choose(problem: Problem, device: Device, request: Request) -> Plan:
         return _cheapest(at_capacity(problem), device, request)
     except ValueError as error:
         raise ValueError(f"{problem}: {error}") from None
+
+
+def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bool:
+    """Gathering slows each step a little, and saves one copy of A. So it pays where A is used for few columns."""
+    assert problem.groups
+    copied = problem._replace(groups=problem.groups._replace(gathered=False))
+    whole_vectors = problem.dtype.itemsize == 2 and problem.a.order == "row" and problem.k % 8 == 0 < problem.k
+    if not whole_vectors or unaligned_operands(problem) or not problem.out.aligned or problem.n > _WIDEST_GATHERED:
+        return False
+    plan = choose(copied, device, request)
+    return plan.backend == "hopper" and plan.tile is not None and plan.tile[:2] == hopper.GATHERING_TILE[:2]
 
 
 def budget(device: Device, request: Request) -> int:

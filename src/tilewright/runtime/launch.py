@@ -29,7 +29,8 @@ class Buffer(enum.IntEnum):
     PREACT = 5
     BOUNDS = 6
     WEIGHT_INDICES = 7
-    HOST_WORDS = 8
+    GATHER = 8
+    HOST_WORDS = 9
     """What a grouped call knew only on the host, after its upload."""
     SCRATCH = -1
 

@@ -1,6 +1,6 @@
 """The Hopper kernel: one persistent CTA on each SM, whose warps have three roles.
 
-    loader   1 warp; 8 if TMA cannot address an operand    draws units, loads A and B
+    loader   1 warp; 2 to gather; 8 for unaligned operands draws units, loads A and B
     teams    1 or 2 warpgroups, each with its own rows     multiply, park or resume partials, run the epilogue
     storers  1 warp a team; more for an unaligned output   write finished slices to global memory
 
@@ -8,7 +8,7 @@ They meet only at rings in shared memory:
 
     ring              `full` is signalled by                `empty` is signalled by
     units             the loader                            every team and every storer
-    operands          the loader, and the bytes of its TMA  every team
+    operands          the loader, and its TMA and copies    every team
     staging (a team)  that team                             its storer, or the bytes of `c` that it loads
 
 The teams share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
@@ -64,6 +64,7 @@ def hopper_gemm(
     tickets,
     c_map,
     c_matrix,
+    gather,
     CONFIG: gl.constexpr,
 ):
     """B is given as N×K, once for each panel. Operands and outputs are described in memory order, by either means.
@@ -85,7 +86,7 @@ def hopper_gemm(
         gl.warp_specialize(
             [
                 (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
-                (run_loader, (a, bs, tiling, schedule, tickets, units, operands, CONFIG)),
+                (run_loader, (a, bs, gather, tiling, schedule, tickets, units, operands, CONFIG)),
                 (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
             ],
             CONFIG.worker_warps,
@@ -96,7 +97,7 @@ def hopper_gemm(
             [
                 (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
                 (run_team, (epilogue, schedule, partials, units, operands, staging1, 1, CONFIG)),
-                (run_loader, (a, bs, tiling, schedule, tickets, units, operands, CONFIG)),
+                (run_loader, (a, bs, gather, tiling, schedule, tickets, units, operands, CONFIG)),
                 (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
                 (run_storer, (outputs, c, units, staging1, 1, CONFIG)),
             ],

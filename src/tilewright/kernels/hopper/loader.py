@@ -2,12 +2,12 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import as_runs
 from tilewright.kernels.hopper.rings import first_slot, next_slot, send_unit, wait_empty
-from tilewright.kernels.hopper.threads import prefetch_runs, read_runs
+from tilewright.kernels.hopper.threads import find_sources, gather_runs, prefetch_runs, read_runs
 from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
 from tilewright.kernels.tiles import has_rows
@@ -59,13 +59,24 @@ def fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG: gl.co
 
 
 @gluon.jit
-def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
+def fill_by_gathering(a, sources, ring, cursor, k, CONFIG: gl.constexpr):
+    wait_empty(ring, cursor)
+    for team in gl.static_range(len(sources)):
+        gather_runs(a.matrix, as_runs(ring.buffers[0].index(cursor.slot * CONFIG.teams + team)), sources[team], k)
+    async_copy.mbarrier_arrive(ring.full.index(cursor.slot))  # holds the phase open until the copies land
+    partition_barrier()
+
+
+@gluon.jit
+def load_step(a, bs, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
     TEAMS: gl.constexpr = CONFIG.teams
     BITS: gl.constexpr = ring.buffers[0].dtype.primitive_bitwidth
     b_col = unit.col * (2 if CONFIG.interleaved else 1)
     k = unit.k + step * CONFIG.tile_k
     if CONFIG.a.tma and CONFIG.b.tma:
         wait_empty(ring, cursor)
+    elif CONFIG.a.gathered:
+        fill_by_gathering(a, sources, ring, cursor, k, CONFIG)
     else:
         fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG)
 
@@ -86,7 +97,8 @@ def load_step(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def run_loader(a, bs, tiling, given_schedule, tickets, units, operands, CONFIG: gl.constexpr):
+def run_loader(a, bs, gather, tiling, given_schedule, tickets, units, operands, CONFIG: gl.constexpr):
+    GATHERS: gl.constexpr = CONFIG.teams * CONFIG.a.gathered
     cta = gl.program_id(0)
     ctas = gl.num_programs(0)
     if CONFIG.grouped:
@@ -100,7 +112,10 @@ def run_loader(a, bs, tiling, given_schedule, tickets, units, operands, CONFIG: 
         unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
         unit_cursor = send_unit(units, unit_cursor, unit)
         await_previous_kernel()  # here, so that drawing a dense problem's first unit overlaps that kernel
+        sources = ()
+        for team in gl.static_range(GATHERS):
+            sources = sources + (find_sources(gather, operands.buffers[0], unit, team * CONFIG.team_m),)
         for step in range(unit.begin, unit.end):
-            load_step(a, bs, operands, cursor, unit, step, CONFIG)
+            load_step(a, bs, sources, operands, cursor, unit, step, CONFIG)
             cursor = next_slot(operands, cursor)
         going = exists(unit)

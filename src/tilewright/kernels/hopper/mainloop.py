@@ -7,6 +7,7 @@ panel takes their 64-row side, and a few rows of A their fine-grained one.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mma_v2,
     warpgroup_mma,
     warpgroup_mma_init,
@@ -59,6 +60,8 @@ def multiply_async(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.con
     gl.assume(steps > 0)  # a path round the loop would make ptxas serialise every WGMMA
     for step in range(steps):
         wait_full(ring, cursor)
+        if CONFIG.a.gathered:
+            fence_async_shared()  # the loader cannot, as it does not wait for its copies
         issued = ()
         for p in gl.static_range(PANELS):
             left, right = factors(ring, cursor, TEAM, p, CONFIG)

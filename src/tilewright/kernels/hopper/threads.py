@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.hopper.buffers import block_at, copy_layout, numbers
 from tilewright.kernels.matrices import addresses, block_of, down, extent, load_block
+from tilewright.triton_versions import async_load
 
 
 @gluon.jit
@@ -27,6 +28,29 @@ def write_runs(matrix, buffer, unit, run, start, ACCESS: gl.constexpr):
     for done in gl.static_range(0, RUNS, AT_ONCE):
         gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), runs_left > done)
         pointers += step
+
+
+@gluon.constexpr_function
+def gather_layout(length, warps, dtype):
+    return copy_layout(length, warps, 128 // dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def find_sources(gather, buffers, unit, FIRST: gl.constexpr):
+    """Where a buffer's worth of the unit's rows lie, from this one on; -1 for those past the end of the group."""
+    LAYOUT: gl.constexpr = gather_layout(buffers.shape[4], gl.num_warps(), buffers.dtype)
+    rows = FIRST + gl.arange(0, buffers.shape[3], gl.SliceLayout(1, LAYOUT))
+    wanted = (rows < unit.stop - unit.row) & (unit.begin < unit.end)
+    return gl.load(gather.slots + unit.row + rows, wanted, other=-gather.repeats) // gather.repeats
+
+
+@gluon.jit
+def gather_runs(matrix, buffer, sources, start):
+    """Start an asynchronous copy, which fills with zeros past the edges."""
+    LAYOUT: gl.constexpr = gather_layout(buffer.shape[1], gl.num_warps(), buffer.dtype)
+    cols = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    pointers = matrix.base + start + cols + sources[:, None].to(gl.int64) * matrix.row_stride
+    async_load(buffer, pointers, (sources[:, None] >= 0) & (cols < matrix.cols - start))
 
 
 @gluon.jit

@@ -41,8 +41,9 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
         return
     buffers = [each if each is None or isinstance(each, Tensor) else TensorList(each) for each in call[1:7]]
     buffers += [each if isinstance(each, Tensor) else None for each in (call.bounds, call.weight_indices)]
+    buffers.append(call.gather.slots if call.gather else None)
     if words.count:
-        from tilewright.runtime.upload import upload  # it imports Triton
+        from tilewright.backends.upload import upload  # it imports Triton
 
         buffers.append(upload(words.values(call), place))
     program(buffers, length, (alpha, beta))
@@ -61,6 +62,19 @@ def plan_for(call: GroupedCall, alpha: float, request: Request, device: str | De
     if call.cut != "slabs":
         problem = problem._replace(m=length) if call.cut == "rows" else problem._replace(k=length)
     return replace(reasons.explain(problem, card, request), _form=form)
+
+
+def gains_by_gathering(call: GroupedCall, request: Request) -> bool:
+    """Whether the product should pick its rows itself, or they should first be copied into place."""
+    assert isinstance(call.a, Tensor)
+    place = call.a.device
+    key = (form_of(call, scaled=False, tf32=False)[0], request, place, gains_by_gathering)
+    verdict = eager.recall(key)
+    if verdict is None:
+        problem = describe_grouped(key[0], HostWords()).problem
+        verdict = planner.gains_by_gathering(problem, eager.device_of(place), eager.runnable(request, place))
+        eager.remember(key, verdict)
+    return bool(verdict)
 
 
 def _first_matrix(call: GroupedCall) -> Tensor | None:

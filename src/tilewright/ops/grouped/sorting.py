@@ -66,7 +66,7 @@ def _on_device(indices: Indices, place: torch.device) -> Tensor:
     if place.type != "cuda" or obstacle_to_kernels(place) is not None:
         return torch.tensor(values, dtype=torch.int64, device=place)
     # This imports Triton, which the torch backend does without.
-    from tilewright.runtime.upload import upload
+    from tilewright.backends.upload import upload
 
     return upload(values, place)
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import GroupedCall
+from tilewright.backends.grouped_call import Gather, GroupedCall
 from tilewright.backends.moe.steps import Routing, RowGradients, Steps
 from tilewright.backends.moe.torch_steps import TorchSteps
 from tilewright.ops import eager
@@ -188,7 +188,11 @@ def _gather_and_multiply(
     activation: Activation,
     request: Request,
 ) -> None:
-    _multiply("rows", steps.gather(x, routing), weight.mT, out, routing, request, bias, activation, preact_out)
+    gather = Gather(routing.slots, max(routing.rows.shape[1], 1))
+    call = GroupedCall("rows", x, weight.mT, bias, None, out, preact_out, routing.ends, True, None, activation, gather)
+    if not (out.numel() and dispatch.gains_by_gathering(call, request)):
+        call = call._replace(a=steps.gather(x, routing), gather=None)
+    dispatch.run(call, 1.0, 0.0, request)
 
 
 def _multiply_rows(rows: Tensor, matrices: Tensor, bias: Tensor | None, routing: Routing, request: Request) -> Tensor:
@@ -214,8 +218,5 @@ def _multiply(
     routing: Routing,
     request: Request,
     bias: Tensor | None = None,
-    activation: Activation = None,
-    preact_out: Tensor | None = None,
 ) -> None:
-    call = GroupedCall(cut, a, b, bias, None, out, preact_out, routing.ends, True, None, activation)
-    dispatch.run(call, 1.0, 0.0, request)
+    dispatch.run(GroupedCall(cut, a, b, bias, None, out, None, routing.ends, True, None, None), 1.0, 0.0, request)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.bypass import needs_dispatcher
-from tilewright.ops.library import NO_FORWARD_MODE, _transform_differentiates
+from tilewright.ops.library import NO_FORWARD_MODE, transform_differentiates
 
 Function = Callable[..., Any]
 
@@ -43,7 +43,7 @@ def define(schema: str, run: Function, fake: Function, setup_context: Function, 
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         if not needs_dispatcher(*tensors, ignore_autograd=True):
             return direct.apply(*arguments) if torch.is_grad_enabled() else run(*arguments)
-        return transformable.apply(*arguments) if _transform_differentiates() else operator(*arguments)
+        return transformable.apply(*arguments) if transform_differentiates() else operator(*arguments)
 
     return apply
 

@@ -9,20 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import triton
-import triton.language as tl
 
+from tilewright.kernels.words import write_words
 from tilewright.problem import round_up
 from tilewright.runtime import direct
 
 _FEW = 32
 _MANY = 256  # a launch takes 4 KB of arguments
-
-
-@triton.jit
-def write_words(target, words):
-    for index in tl.static_range(len(words)):
-        tl.store(target + index, words[index])
 
 
 def upload(values: Sequence[int], place: torch.device) -> torch.Tensor:

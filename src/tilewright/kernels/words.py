@@ -1,0 +1,10 @@
+"""Write a kernel's own arguments to memory."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def write_words(target, words):
+    for index in tl.static_range(len(words)):
+        tl.store(target + index, words[index])
