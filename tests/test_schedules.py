@@ -124,7 +124,7 @@ def test_streamed_shares_differ_by_at_most_one_step(runs):
 def test_slices_are_parked_where_the_reduce_kernel_looks_and_nobody_waits(runs, schedule):
     for run in runs[schedule]:
         work = run.work
-        assert not engine.schedule_of(work).sharers
+        assert not any(unit.lanes for units in run.ctas for unit in units)
         for tile, pieces in pieces_by_tile(run).items():
             slots = [-1] if tile < work.whole else list(range(tile - work.whole, work.slots, work.shared))
             assert [(unit.slot, unit.partials) for _, unit in pieces] == [(slot, 0) for slot in slots], work
@@ -135,8 +135,7 @@ def test_each_parked_partial_has_one_taker_with_a_higher_id(runs):
         for *heads, (taker, tail) in pieces_by_tile(run).values():
             assert tail.slot == -1, run.work
             awaited = [
-                int(on_device(schedules.slot_behind, engine.schedule_of(run.work), taker, places))
-                for places in range(tail.partials, 0, -1)
+                int(on_device(schedules.slot_behind, tail, taker, places)) for places in range(tail.partials, 0, -1)
             ]
             assert [(cta, unit.slot, unit.partials) for cta, unit in heads] == [(cta, cta, 0) for cta in awaited]
             assert all(0 <= slot < min(taker, run.work.slots) for slot in awaited), run.work

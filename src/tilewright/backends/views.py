@@ -126,7 +126,8 @@ class View(NamedTuple):
         vector = TMA_ALIGNMENT // size if alignment == TMA_ALIGNMENT else WORD // size if self.whole_words else 1
         vector = max(vector, 1)
         base = Pointer(self.base.buffer, self.base.offset, self.base.dtype, vector * size)
-        batch_strides = [Integer(stride, 64, vector) for stride in runs.batch_strides]
+        outer, inner = runs.batch_strides
+        batch_strides = [Integer(stride, 64, vector) for stride in (outer + inner if self.members else outer, inner)]
         whole = next(count for count in (vector, min(vector, 2), 1) if runs.cols % count == 0)
         length = runs.cols if isinstance(runs.cols, Rows) else Integer(runs.cols, 32, whole)
         extents = [None if runs.ragged == "rows" else runs.rows, None if runs.ragged == "cols" else length]

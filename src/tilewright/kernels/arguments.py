@@ -21,7 +21,8 @@ class Matrix(NamedTuple):
     row_stride: Any
     col_stride: Any
     members: Any
-    """For a list, points to each member's distance from `base`, in units of the one batch stride that is not 0."""
+    """For a list, points to each member's distance from `base`, in outer strides. The outer index picks the member, or
+    the inner one if its stride is not 0."""
     row_strides: Any
     col_strides: Any
     """For a list whose members' strides differ, these point to them."""

@@ -35,7 +35,7 @@ def block_of(unit, row, col, rows, cols):
 @triton.jit
 def member_of(matrix, place):
     """`place` is a unit or a block. Rows in no group have no weight, and read nothing of the one that they name."""
-    return tl.where(matrix.outer_stride != 0, place.outer, tl.maximum(place.inner, 0))
+    return tl.where(matrix.inner_stride == 0, place.outer, tl.maximum(place.inner, 0))
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def batch_offset(matrix, place):
     if matrix.members is None:
         offset = place.outer.to(tl.int64) * matrix.outer_stride + place.inner.to(tl.int64) * matrix.inner_stride
     else:
-        offset = tl.load(matrix.members + member_of(matrix, place)) * (matrix.outer_stride + matrix.inner_stride)
+        offset = tl.load(matrix.members + member_of(matrix, place)) * matrix.outer_stride
     return offset
 
 

@@ -15,12 +15,12 @@ def slot_addresses(slots, slot, rows, cols, tile_m, tile_n):
 
 
 @triton.jit
-def park(accs, places, partials, schedule, slot, flag, CONFIG: tl.constexpr):
+def park(accs, places, partials, unit, flag, CONFIG: tl.constexpr):
     """`places` has the row and column numbers, in the tile, of each accumulator."""
     for p in tl.static_range(len(accs)):
-        pointers = slot_addresses(partials.slots, slot, places[p][0], places[p][1], CONFIG.tile_m, CONFIG.tile_n)
+        pointers = slot_addresses(partials.slots, unit.slot, places[p][0], places[p][1], CONFIG.tile_m, CONFIG.tile_n)
         tl.store(pointers, accs[p], cache_modifier=".cg")
-    if schedule.sharers > 0:  # the reduce kernel needs no flag
+    if unit.lanes > 0:  # the reduce kernel needs no flag
         tl.debug_barrier()  # one thread raises it, for the stores of all
         tl.atomic_xchg(partials.flags + flag, partials.token, sem="release", scope="gpu")
 

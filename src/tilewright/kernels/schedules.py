@@ -58,9 +58,9 @@ def seat(cta, ctas, CHIPLETS: tl.constexpr):
 
 
 @triton.jit
-def slot_behind(schedule, cta, places):
+def slot_behind(unit, cta, places):
     """Where the CTA so many places back in the lane parks."""
-    return cta - places * schedule.lanes
+    return cta - places * unit.lanes
 
 
 @triton.jit
@@ -75,8 +75,10 @@ def first_turn(schedule, cta, ctas, CHIPLETS: tl.constexpr):
 
 
 @triton.jit
-def cut(tile, begin, end, slot, partials):
-    return Unit(tile.outer, tile.inner, tile.row, tile.col, tile.k, tile.stop, begin, end, slot, partials)
+def cut(tile, begin, end, slot, partials, lanes, resumes):
+    return Unit(
+        tile.outer, tile.inner, tile.row, tile.col, tile.k, tile.stop, begin, end, slot, partials, lanes, resumes
+    )
 
 
 @triton.jit
@@ -95,7 +97,7 @@ def dealt_unit(schedule, tiling, number, CONFIG: tl.constexpr):
         split = (slot // schedule.shared).to(tl.int64)
         begin = (split * tile.end // schedule.splits).to(tl.int32)
         end = ((split + 1) * tile.end // schedule.splits).to(tl.int32)
-    return cut(tile, begin, end, tl.maximum(slot, -1), 0)
+    return cut(tile, begin, end, tl.maximum(slot, -1), 0, 0, 0)
 
 
 @triton.jit
@@ -109,12 +111,12 @@ def streamed_unit(schedule, tiling, turn, cta, CONFIG: tl.constexpr):
     finishes = end == tile.end
     first_place = (((origin + 1) * schedule.sharers - 1) // schedule.length).to(tl.int32)
     partials = tl.where(finishes, cta // schedule.lanes - first_place, 0)
-    return cut(tile, begin, end, tl.where(finishes, -1, cta), partials)
+    return cut(tile, begin, end, tl.where(finishes, -1, cta), partials, schedule.lanes, schedule.resumes)
 
 
 @triton.jit
 def no_unit():
-    return Unit(0, 0, 0, 0, 0, 0, 0, -1, 0, 0)
+    return Unit(0, 0, 0, 0, 0, 0, 0, -1, 0, 0, 0, 0)
 
 
 @triton.jit

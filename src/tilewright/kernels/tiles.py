@@ -42,6 +42,9 @@ class Unit(NamedTuple):
     """Where to park the accumulators; -1 if this unit finishes the tile."""
     partials: Any
     """How many of the CTAs just before this one in its lane park a part of the tile for it."""
+    lanes: Any
+    resumes: Any
+    """As in the `Schedule`, if the unit is part of a Stream-K share; otherwise 0."""
 
 
 @triton.jit
@@ -79,7 +82,7 @@ def locate_in_batch(tiling, tile, tile_m, out_n):
     batch = tile // (tiling.rows * tiling.cols)
     row, col = walk_in_bands(tile % (tiling.rows * tiling.cols), tiling.rows, tiling.cols, tiling.band)
     outer, inner = batch // tiling.inner_batches, batch % tiling.inner_batches
-    return Unit(outer, inner, row * tile_m, col * out_n, 0, 0, 0, tiling.steps, -1, 0)
+    return Unit(outer, inner, row * tile_m, col * out_n, 0, 0, 0, tiling.steps, -1, 0, 0, 0)
 
 
 @triton.jit
@@ -103,14 +106,14 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
     steps = tl.where(blank, 0, look_up(table, STEPS, group))
     if CONFIG.ragged_depth:
         row, col = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band)
-        unit = Unit(group, group * 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0)
+        unit = Unit(group, group * 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0, 0, 0)
     else:
         weight = tl.where(blank, -1, look_up(table, WEIGHT, group))
         rows = (stop - start - 1) // tile_m + 1
         # A thin last band would read all of the weight again for a few rows, so the bands are evened out.
         band = tl.cdiv(rows, tl.maximum((rows + tiling.band // 2) // tiling.band, 1))
         row, col = walk_in_bands(tile, rows, tiling.cols, band)
-        unit = Unit(group, weight, start + row * tile_m, col * out_n, 0, stop, 0, steps, -1, 0)
+        unit = Unit(group, weight, start + row * tile_m, col * out_n, 0, stop, 0, steps, -1, 0, 0, 0)
     return unit
 
 

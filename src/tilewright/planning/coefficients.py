@@ -95,7 +95,19 @@ class GroupedCoefficients(NamedTuple):
     """Over their cost in a dense product."""
 
 
-GROUPED = GroupedCoefficients(tabulate=2, first_ticket=0, ticket=0.46, lone_team=0.8, tail=0.51, drift=0.06, drift_waves=15.86, longest=2.5, luck=0.45, partials=1.7, scattered=1.32)
+GROUPED = GroupedCoefficients(
+    tabulate=2,
+    first_ticket=0,
+    ticket=0.46,
+    lone_team=0.8,
+    tail=0.51,
+    drift=0.06,
+    drift_waves=15.86,
+    longest=2.5,
+    luck=0.45,
+    partials=1.7,
+    scattered=1.32,
+)
 TORCH = TorchCoefficients(launch=2.07, multiply=1.09, dram=0.886, ramp=4.66, ramp_time=1.13)
 HOPPER = Coefficients(
     launch=1.7,

@@ -85,7 +85,7 @@ def hopper_gemm(
     if CONFIG.teams == 1:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
+                (run_team, (epilogue, partials, units, operands, staging0, 0, CONFIG)),
                 (run_loader, (a, bs, gather, tiling, schedule, tickets, units, operands, CONFIG)),
                 (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
             ],
@@ -95,8 +95,8 @@ def hopper_gemm(
     else:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, schedule, partials, units, operands, staging0, 0, CONFIG)),
-                (run_team, (epilogue, schedule, partials, units, operands, staging1, 1, CONFIG)),
+                (run_team, (epilogue, partials, units, operands, staging0, 0, CONFIG)),
+                (run_team, (epilogue, partials, units, operands, staging1, 1, CONFIG)),
                 (run_loader, (a, bs, gather, tiling, schedule, tickets, units, operands, CONFIG)),
                 (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
                 (run_storer, (outputs, c, units, staging1, 1, CONFIG)),

@@ -9,7 +9,7 @@ from tilewright.kernels.hopper.mainloop import multiply, pass_steps, zero_accumu
 from tilewright.kernels.hopper.rings import Cursor, first_slot, receive_unit
 from tilewright.kernels.hopper.staging import load_early_biases, stage_tile
 from tilewright.kernels.partials import park, take_parked
-from tilewright.kernels.schedules import exists, read_schedule, slot_behind
+from tilewright.kernels.schedules import exists, slot_behind
 from tilewright.kernels.tiles import has_rows
 
 
@@ -31,49 +31,48 @@ def places_in_tile(accs, TEAM: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def take_from(accs, partials, schedule, back, ADD: gl.constexpr, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def take_from(accs, partials, unit, back, ADD: gl.constexpr, TEAM: gl.constexpr, CONFIG: gl.constexpr):
     """From the same team of the CTA so many places back."""
-    slot = slot_behind(schedule, gl.program_id(0), back)
+    slot = slot_behind(unit, gl.program_id(0), back)
     return take_parked(
         accs, places_in_tile(accs, TEAM, CONFIG), partials, slot, slot * CONFIG.teams + TEAM, ADD, CONFIG
     )
 
 
 @gluon.jit
-def run_unit(epilogue, schedule, partials, unit, rings, cursors, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def run_unit(epilogue, partials, unit, rings, cursors, TEAM: gl.constexpr, CONFIG: gl.constexpr):
     operands, staging = rings
     cursor, staging_cursor = cursors
     row = unit.row + TEAM * CONFIG.team_m
     accs = zero_accumulators(operands, CONFIG)
     biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
-    if (schedule.resumes != 0) & (unit.partials > 0):
-        accs = take_from(accs, partials, schedule, 1, False, TEAM, CONFIG)
+    if (unit.resumes != 0) & (unit.partials > 0):
+        accs = take_from(accs, partials, unit, 1, False, TEAM, CONFIG)
 
     if not CONFIG.grouped or unit.begin < unit.end:
         accs, cursor = multiply(accs, operands, cursor, unit.end - unit.begin, TEAM, CONFIG)
 
-    for back in range(gl.where(schedule.resumes != 0, 0, unit.partials), 0, -1):
-        accs = take_from(accs, partials, schedule, back, True, TEAM, CONFIG)
+    for back in range(gl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
+        accs = take_from(accs, partials, unit, back, True, TEAM, CONFIG)
     if unit.slot < 0:
         staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
     else:
         flag = unit.slot * CONFIG.teams + TEAM
-        park(accs, places_in_tile(accs, TEAM, CONFIG), partials, schedule, unit.slot, flag, CONFIG)
+        park(accs, places_in_tile(accs, TEAM, CONFIG), partials, unit, flag, CONFIG)
     return cursor, staging_cursor
 
 
 @gluon.jit
-def run_team(epilogue, given_schedule, partials, units, operands, staging, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def run_team(epilogue, partials, units, operands, staging, TEAM: gl.constexpr, CONFIG: gl.constexpr):
     cursor = first_slot()
     # A slot that brings `c` is not free on the first lap: it must be waited for like any later one.
     staging_cursor = Cursor(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma)))
     await_previous_kernel()
-    schedule = read_schedule(given_schedule, CONFIG)
     unit, unit_cursor = receive_unit(units, first_slot())
     while exists(unit):
         if has_rows(unit, TEAM * CONFIG.team_m, CONFIG):
             cursor, staging_cursor = run_unit(
-                epilogue, schedule, partials, unit, (operands, staging), (cursor, staging_cursor), TEAM, CONFIG
+                epilogue, partials, unit, (operands, staging), (cursor, staging_cursor), TEAM, CONFIG
             )
         else:
             cursor = pass_steps(operands, cursor, unit.end - unit.begin)

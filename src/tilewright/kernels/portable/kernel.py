@@ -34,8 +34,8 @@ def places_in_tile(CONFIG: tl.constexpr):
 
 
 @triton.jit
-def take_from(accs, partials, schedule, back, ADD: tl.constexpr, CONFIG: tl.constexpr):
-    slot = slot_behind(schedule, tl.program_id(0), back)
+def take_from(accs, partials, unit, back, ADD: tl.constexpr, CONFIG: tl.constexpr):
+    slot = slot_behind(unit, tl.program_id(0), back)
     return take_parked(accs, places_in_tile(CONFIG), partials, slot, slot, ADD, CONFIG)
 
 
@@ -66,21 +66,21 @@ def write_tile(accs, outputs, epilogue, unit, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def run_unit(a, bs, outputs, epilogue, schedule, partials, unit, CONFIG: tl.constexpr):
+def run_unit(a, bs, outputs, epilogue, partials, unit, CONFIG: tl.constexpr):
     accs = zero_accumulators(CONFIG)
-    if CONFIG.cuts_tiles and (schedule.resumes != 0) & (unit.partials > 0):
-        accs = take_from(accs, partials, schedule, 1, False, CONFIG)
+    if CONFIG.cuts_tiles and (unit.resumes != 0) & (unit.partials > 0):
+        accs = take_from(accs, partials, unit, 1, False, CONFIG)
 
     if not CONFIG.grouped or unit.begin < unit.end:
         accs = multiply(accs, a, bs, unit, CONFIG)
 
     if CONFIG.cuts_tiles:
-        for back in range(tl.where(schedule.resumes != 0, 0, unit.partials), 0, -1):
-            accs = take_from(accs, partials, schedule, back, True, CONFIG)
+        for back in range(tl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
+            accs = take_from(accs, partials, unit, back, True, CONFIG)
     if not CONFIG.cuts_tiles or unit.slot < 0:
         write_tile(accs, outputs, epilogue, unit, CONFIG)
     else:
-        park(accs, places_in_tile(CONFIG), partials, schedule, unit.slot, unit.slot, CONFIG)
+        park(accs, places_in_tile(CONFIG), partials, unit, unit.slot, CONFIG)
 
 
 @triton.jit
@@ -111,10 +111,10 @@ def portable_gemm(
         turn = first_turn(schedule, cta, ctas, CONFIG.chiplets)
         unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
         while exists(unit):
-            run_unit(a, bs, outputs, epilogue, schedule, partials, unit, CONFIG)
+            run_unit(a, bs, outputs, epilogue, partials, unit, CONFIG)
             unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
     else:
         FLATTEN: tl.constexpr = CONFIG.a.tma and CONFIG.b.tma
         for tile in tl.range(seat(cta, ctas, CONFIG.chiplets), schedule.whole, ctas, flatten=FLATTEN):
             unit = locate(tiling, tl.cast(tile, tl.int32), CONFIG.tile_m, CONFIG.out_n, CONFIG)
-            run_unit(a, bs, outputs, epilogue, schedule, partials, unit, CONFIG)
+            run_unit(a, bs, outputs, epilogue, partials, unit, CONFIG)
