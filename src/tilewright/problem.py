@@ -127,6 +127,10 @@ class Problem(NamedTuple):
     """Kernels walk two batch dimensions. The host loops over any more that cannot be merged, this many times."""
     groups: Groups | None = None
 
+    @property
+    def reads_operands(self) -> bool:
+        return self.k > 0 and not (self.groups and self.groups.weights == 0)
+
     def __str__(self) -> str:
         batch = f"{self.batch * self.repeats} × " if self.batch * self.repeats != 1 else ""
         if self.groups:

@@ -77,7 +77,7 @@ def _with_readable_operands(
     operands: Operands, plan: Plan, device: Device, sms: int, scratch: Scratch
 ) -> tuple[Operands, list[Launch]]:
     """The operands as the product reads them, and the launch that repacks any."""
-    if operands.problem.k == 0:  # a descriptor cannot be empty, even if it is never used
+    if not operands.problem.reads_operands:  # a descriptor cannot be empty, even if it is never used
         unread = View(scratch.reserve(8, operands.problem.dtype), (1, 1), (0, 0), 1, 8, 8, 1)
         return operands._replace(a=unread, bs=(unread,) * len(operands.bs)), []
     sources = {"a": (operands.a,), "b": operands.bs}

@@ -37,7 +37,7 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
         tf32=form.tf32,
         groups=Groups(form.cut, form.groups, weights, form.bounds is not None, form.gather_repeats > 0),
     )
-    if k == 0:  # the operands are never read
+    if not problem.reads_operands:
         problem = problem._replace(a=Storage("row"), b=Storage("column"))
     sizes = _sizes(form, k if form.cut == "depth" else m, weights, words)
     return Operands(problem, *operands, sizes=sizes, gather_repeats=form.gather_repeats)
