@@ -7,6 +7,9 @@ import pytest
 import torch
 from targets import Target
 
+from tilewright.ops.grouped import dispatch
+from tilewright.plan import Request
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it decorates a kernel, so it must be set before any is imported.
@@ -66,6 +69,25 @@ def gpu_target(request):
     with _prepared(request.param) as prepared:
         yield prepared
     torch.cuda.empty_cache()  # other test processes share the card
+
+
+@pytest.fixture
+def layer_target(target):
+    """Every backend. Beside the simulated products, the layer's own kernels run in Triton's interpreter."""
+    if target == Target("hopper", "cpu") and HAS_GPU:
+        pytest.skip("Triton compiles its kernels when there is a GPU")
+    return target
+
+
+@pytest.fixture
+def steps_target(target, monkeypatch):
+    """The layer's own steps, round products that torch runs, which need neither interpreting nor compiling."""
+    if target.backend == "hopper":
+        pytest.skip("the steps are the same kernels on both kernel backends")
+    run_product = dispatch.run
+    monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments: False)
+    monkeypatch.setattr(dispatch, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch")))
+    return target
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,13 @@
 """`tw.moe` and its gradients, against a loop over the experts in float64."""
 
-# ruff: noqa: F811 (a test names its fixtures as it imported them)
-
 import pytest
 import torch
 import torch.nn.functional as F
+from moe_layers import DIFFERENTIABLE, GPT_OSS, check, make_layer, run
 from targets import BF16, FP16, FP32, short_name
-from test_moe_reference import DIFFERENTIABLE, GPT_OSS, check, layer_target, make_layer, run, steps_target  # noqa: F401
 
 import tilewright as tw
+from tilewright.ops.grouped import dispatch
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -120,3 +119,16 @@ def test_batch_invariant(layer_target):
     few_out, few_grads = run(layer_target, few, grad=grad[3:5], wanted=per_token, batch_invariant=True, sms=2)
     assert torch.equal(out[3:5], few_out)
     assert all(torch.equal(grads[name][3:5], few_grads[name]) for name in per_token)
+
+
+@pytest.mark.parametrize(("activation", "biased", "order"), [("swiglu", False, "row"), (GPT_OSS, True, "column")])
+def test_a_fused_gather_gives_the_bits_of_a_copy(layer_target, monkeypatch, activation, biased, order):
+    if layer_target.backend != "hopper":
+        pytest.skip("only the Hopper kernel gathers")
+    layer = make_layer(layer_target, 90, 3, size=136, width=136, biased=biased, order=order)
+    layer["expert_ids"][::7, 1] = -1
+    grad, found = layer_target.randn(90, 136), []
+    for gathers in (True, False):
+        monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments, verdict=gathers: verdict)
+        found.append(check(layer_target, layer, activation, grad=grad, batch_invariant=True))
+    torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
+from moe_layers import CPU, make_layer
 from targets import BF16, FP16
-from test_moe_reference import CPU, make_layer
 
 import tilewright as tw
 from tilewright.backends.moe.torch_steps import TorchSteps

@@ -1,11 +1,9 @@
 """The steps round the layer's products, at sizes that span several blocks, chunks and CTAs."""
 
-# ruff: noqa: F811 (a test names its fixtures as it imported them)
-
 import pytest
 import torch
+from moe_layers import GPT_OSS, check, make_layer
 from targets import BF16, FP32, short_name
-from test_moe_reference import GPT_OSS, check, make_layer, steps_target  # noqa: F401
 
 from tilewright.ops.moe.halves import steps_for
 from tilewright.plan import Request

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from moe_layers import CPU, GPT_OSS, check, make_layer, run
 from targets import BF16, FP32
 from test_layers import run_python
-from test_moe_reference import CPU, GPT_OSS, check, make_layer, run
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 

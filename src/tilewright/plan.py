@@ -75,7 +75,8 @@ class Plan:
         schedule = f"{self.schedule} ×{self.splits}" if self.splits > 1 else self.schedule
         ctas = counted(self.ctas, "CTA")
         repack = f", repack {' and '.join(self.repack)}" if self.repack else ""
-        return f"{self.backend} {self.tile}{' swapped' * self.swapped} {schedule} on {ctas}{repack}"
+        gather = ", gather a" if self.problem and self.problem.groups and self.problem.groups.gathered else ""
+        return f"{self.backend} {self.tile}{' swapped' * self.swapped} {schedule} on {ctas}{repack}{gather}"
 
     def __str__(self) -> str:
         lines = [f"{self.problem} on {self.device.name}"] if self.problem and self.device else []

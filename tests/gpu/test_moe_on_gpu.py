@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
+from moe_layers import GPT_OSS, assert_close, check, make_layer, run
 from targets import Target
-from test_moe_reference import GPT_OSS, assert_close, check, make_layer, run
 
 import tilewright as tw
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from tilewright.bench.contenders import Contender, Role, with_auto
 from tilewright.bench.moe_baseline import torch_moe
 from tilewright.bench.moe_cases import MoeCase, MoeOperands, MoeTensors
 from tilewright.bench.moe_reference import assert_layer_accurate
-from tilewright.plan import Plan
+from tilewright.plan import Plan, Request
+from tilewright.planning import planner, reasons
 
 
 @dataclass
@@ -57,8 +58,9 @@ class MoeTilewright(_Layer):
             return explain(inputs.T, grad) if case.gpt_oss else explain(grad.T, inputs)
 
         kept = preact if case.backward else None
+        up = explain(rows, gate_up.mT, bias=gate_up_bias, activation=case.activation, preact_out=kept)
         plans = {
-            "up": explain(rows, gate_up.mT, bias=gate_up_bias, activation=case.activation, preact_out=kept),
+            "up": _gathering(up, case.top_k, Request(**self.options)) or up,
             "down": explain(inner, down.mT, bias=down_bias),
         }
         if case.backward:
@@ -68,6 +70,15 @@ class MoeTilewright(_Layer):
 
     def _forward(self, inputs: MoeTensors, expert_ids: Tensor) -> Tensor:
         return tw.moe(**inputs._asdict(), expert_ids=expert_ids, activation=self.case.activation, **self.options)
+
+
+def _gathering(plan: Plan, top_k: int, request: Request) -> Plan | None:
+    """The plan of the first product, if that picks its tokens itself."""
+    assert plan.problem and plan.problem.groups and plan.device
+    problem = plan.problem._replace(groups=plan.problem.groups._replace(gathered=True))
+    if not planner.gains_by_gathering(problem, plan.device, request):
+        return None
+    return replace(reasons.explain(problem, plan.device, request), _form=plan._form._replace(gather_repeats=top_k))
 
 
 class MoeTorch(_Layer):

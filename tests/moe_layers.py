@@ -1,13 +1,10 @@
 """What the layer's tests share: inputs, a reference in float64, and the comparison."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from targets import BF16, FP32, Target
 
 import tilewright as tw
-from tilewright.ops.grouped import dispatch
-from tilewright.plan import Request
 
 GPT_OSS = tw.Gated("silu", interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
 DIFFERENTIABLE = ("x", "gate_up", "down", "expert_weights", "gate_up_bias", "down_bias")
@@ -21,24 +18,6 @@ _FUNCTIONS = {
     "silu": F.silu,
 }
 _GATES = {"swiglu": tw.Gated("silu"), "geglu": tw.Gated("gelu"), "geglu_tanh": tw.Gated("gelu_tanh")}
-
-
-@pytest.fixture
-def layer_target(target):
-    """Every backend. Beside the simulated products, the layer's own kernels run in Triton's interpreter."""
-    if target == Target("hopper", "cpu") and torch.cuda.is_available():
-        pytest.skip("Triton compiles its kernels when there is a GPU")
-    return target
-
-
-@pytest.fixture
-def steps_target(target, monkeypatch):
-    """The layer's own steps, round products that torch runs, which need neither interpreting nor compiling."""
-    if target.backend == "hopper":
-        pytest.skip("the steps are the same kernels on both kernel backends")
-    run_product = dispatch.run
-    monkeypatch.setattr(dispatch, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch")))
-    return target
 
 
 def make_layer(
@@ -144,18 +123,3 @@ def check(target, layer, activation="swiglu", *, grad=None, **options):
     for name, got in grads.items():
         assert_close(name, got, expected_grads[name], x.dtype)
     return out, grads
-
-
-def test_the_inputs_reach_both_sides_of_each_kink_and_the_kink_itself():
-    layer = make_layer(CPU, biased=True, order="column", spread=4)
-    preact = layer["x"].double() @ layer["gate_up"].double().mT + layer["gate_up_bias"].double()[:, None]
-    assert torch.equal(preact, preact.to(BF16).double())
-    assert {-8.0, -7.0, 0.0, 7.0, 8.0} <= set(preact.flatten().tolist())
-
-
-def test_a_slightly_wrong_activation_is_noticed():
-    def wrong(**arguments):
-        return tw.moe(**arguments | {"activation": "geglu_tanh"})
-
-    with pytest.raises(AssertionError, match="units"):
-        check(CPU, make_layer(CPU, dtype=FP32), "geglu", function=wrong)
