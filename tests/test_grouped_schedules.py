@@ -45,7 +45,7 @@ def record_units(log, tiling, given_schedule, tickets, CONFIG: tl.constexpr):
         unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
 
 
-def walk(cut, sizes, spare, other, n, schedule, ctas, batch_invariant=False):
+def walk(cut, sizes, spare, other, n, schedule, ctas, batch_invariant=False, named=True):
     """Each CTA's units. `other` is K under ragged rows, and M under a ragged K."""
     total, bounds = sum(sizes) + spare, torch.tensor(sizes, dtype=torch.int32)
     shapes = ((total, other), (len(sizes), other, n)) if cut == "rows" else ((total, other), (total, n))
@@ -53,15 +53,17 @@ def walk(cut, sizes, spare, other, n, schedule, ctas, batch_invariant=False):
     plan = tw.explain(a if cut == "rows" else a.T, b, sizes=bounds.to("meta"), device="h100")
     choices = {"tile": TILE, "warps": 4, "stages": 3, "swapped": False, "band": 3}
     plan = dataclasses.replace(plan, **choices, schedule=schedule, ctas=ctas, splits=3)
-    recipe = lower(describe_grouped(plan._form, HostWords()), plan, plan.device, Request(None, plan, batch_invariant))
-    tabulate, product = recipe.launches[:2]
+    request = Request(None, schedule if named else "auto", batch_invariant)
+    recipe = lower(describe_grouped(plan._form, HostWords()), plan, plan.device, request)
+    prepare, product = recipe.launches[:2]
+    job = prepare.arguments[1]
 
     log = torch.full((ctas, MOST_UNITS.value, FIELDS.value), -1, dtype=torch.int32)
     scratch = torch.full((recipe.scratch_bytes,), 255, dtype=torch.uint8)
     tensors = {Buffer.OUT: log, Buffer.BOUNDS: bounds, Buffer.SCRATCH: scratch}
-    arguments = (Pointer(Buffer.OUT, 0, torch.int32, 4), *tabulate.arguments[2:5], product.arguments[-1])
+    arguments = (Pointer(Buffer.OUT, 0, torch.int32, 4), job.tiling, job.schedule, job.tickets, product.arguments[-1])
     assert isinstance(arguments[-1], Constant)
-    for launch in (tabulate, Launch(record_units, ctas, arguments, {"num_warps": 1})):
+    for launch in (prepare, Launch(record_units, ctas, arguments, {"num_warps": 1})):
         run_launch(launch, tensors, rows=total)
     units = [[Unit(*fields) for fields in rows[rows[:, Unit._fields.index("end")] >= 0].tolist()] for rows in log]
     return SimpleNamespace(cut=cut, sizes=sizes, spare=spare, other=other, n=n, ctas=units)
@@ -155,6 +157,12 @@ def test_stream_k_spreads_few_tiles_of_rows_over_all_ctas():
     assert {steps_of(units) for units in run.ctas} == {21, 22}
 
 
+@pytest.mark.parametrize(("tiles", "cuts"), [(25, True), (35, False), (36, False)])
+def test_the_device_declines_a_hand_over_that_would_save_too_little(tiles, cuts):
+    run = walk("rows", [64] * tiles, 0, 4096, 64, "stream_k", 12, named=False)
+    assert any(unit.partials for units in run.ctas for unit in units) == cuts
+
+
 def test_long_tiles_are_dealt_first_and_blank_ones_last():
     (units,) = walk("depth", [0, 100, 60, 3000, 100], 0, 64, 64, "dynamic", 1).ctas
     assert [unit.outer for unit in units] == [3, 1, 2, 4, 0]
@@ -166,7 +174,7 @@ def test_batch_invariance_cuts_only_tiles_that_can_be_handed_over(sizes, cuts):
     assert max(len(pieces) for pieces in pieces_by_tile(run).values()) == 1 + cuts
 
 
-@pytest.mark.parametrize("groups", [62, 63, 254, 255, 2046, 2047, 4200])
+@pytest.mark.parametrize("groups", [62, 63, 254, 255, 1022, 1023, 4200])
 def test_the_table_spans_the_blocks_in_which_it_is_written(groups):
     sizes = [70 * (group % 61 == 0 or group == groups - 1) for group in range(groups)]
     run = walk("rows", sizes, 3, 8, 8, "dynamic", 2)

@@ -14,7 +14,7 @@ from tilewright.triton_versions import kernel_source
 kernels = {name: pkgutil.resolve_name("tilewright.kernels." + name) for name in sys.argv[1:]}
 print(sorted((name, kernel_source(kernel, {}, {}, {}).hash()) for name, kernel in kernels.items()))
 """
-KERNELS = ["tabulate:tabulate", "pack:pack_operands", "hopper.kernel:hopper_gemm", "portable.kernel:portable_gemm"]
+KERNELS = ["prepare:prepare", "reduce:reduce_splits", "hopper.kernel:hopper_gemm", "portable.kernel:portable_gemm"]
 
 
 def keys_in_order(kernels):

@@ -1,4 +1,4 @@
-"""From a plan to its launches: repacking, the table of groups, the product, and the split-K reduction."""
+"""From a plan to its launches: the preparation, the product on either kernel family, and the split-K reduction."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from tilewright.backends import hopper, portable, repack
+from tilewright.backends import hopper, portable, preparation, repack
 from tilewright.backends.gemm import GemmKernel, epilogue_config, operand
 from tilewright.backends.operands import Operands
 from tilewright.backends.scratch import Scratch
-from tilewright.backends.tabulation import tabulation
+from tilewright.backends.tabulation import table_job
 from tilewright.backends.views import View
 from tilewright.kernels.arguments import Epilogue, Matrix, Operand, Partials, Schedule, Tiling
 from tilewright.kernels.reduce import LINE, reduce_splits
@@ -48,11 +48,11 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
         only_shared = Schedule(0, tiles, 0, 0, 0, 1, 0, 0, Integer(0, 64))
         return [_reduce_launch(operands, tile, tiling, only_shared, nothing, tiles, device, sms)]
 
-    operands, launches = _with_readable_operands(operands, plan, device, sms, scratch)
-    schedule: Schedule | Pointer
-    if problem.groups:
-        first, tiling, schedule, tickets = tabulation(operands, tiling, plan, device, request, scratch)
-        launches.append(first)
+    operands, copies = _with_readable_operands(operands, plan, scratch)
+    table = table_job(operands, tiling, plan, device, request, scratch) if problem.groups else None
+    launches = preparation.launches(copies, problem.groups, table, device, sms)
+    if table:
+        tiling, schedule, tickets = table.tiling, table.schedule, table.tickets
         ctas, splits = plan.ctas, plan.schedule == "split_k"
         slot_count = shared = ctas * (plan.schedule in ("split_k", "stream_k"))
     else:
@@ -74,9 +74,9 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
 
 
 def _with_readable_operands(
-    operands: Operands, plan: Plan, device: Device, sms: int, scratch: Scratch
-) -> tuple[Operands, list[Launch]]:
-    """The operands as the product reads them, and the launch that repacks any."""
+    operands: Operands, plan: Plan, scratch: Scratch
+) -> tuple[Operands, list[tuple[View, View]]]:
+    """The operands as the product reads them, and the source and the target of each copy that this needs."""
     if not operands.problem.reads_operands:  # a descriptor cannot be empty, even if it is never used
         unread = View(scratch.reserve(8, operands.problem.dtype), (1, 1), (0, 0), 1, 8, 8, 1)
         return operands._replace(a=unread, bs=(unread,) * len(operands.bs)), []
@@ -84,7 +84,7 @@ def _with_readable_operands(
     targets = {name: tuple(repack.place_copy(view, scratch) for view in sources[name]) for name in plan.repack}
     pairs = [pair for name in targets for pair in zip(sources[name], targets[name], strict=True)]
     (a,), bs = (sources | targets).values()
-    return operands._replace(a=a, bs=bs), [repack.pack_launch(pairs, device, sms)] if pairs else []
+    return operands._replace(a=a, bs=bs), pairs
 
 
 def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:

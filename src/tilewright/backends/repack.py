@@ -1,20 +1,25 @@
-"""The launch that copies unaligned operands to scratch memory."""
+"""Where the copies of unaligned operands go, and which CTAs make them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from tilewright.backends.scratch import Scratch
 from tilewright.backends.views import CACHE_LINE, View
 from tilewright.kernels.arguments import Matrix, PackJob
-from tilewright.kernels.pack import VECTOR_BYTES, pack_operands
-from tilewright.problem import Device, ceil_div, round_up
-from tilewright.runtime.launch import TMA_ALIGNMENT, Constant, Integer, Launch
+from tilewright.kernels.pack import BLOCK_ROWS, BLOCK_VECTORS, VECTOR_BYTES, VECTORS_AT_ONCE
+from tilewright.problem import ceil_div, round_up
+from tilewright.runtime.launch import TMA_ALIGNMENT, Integer
 
-_GRAIN = 64  # vectors
-_THREADS = 1024
+
+class Copies(NamedTuple):
+    jobs: tuple[PackJob, ...]
+    transposes: tuple[bool, ...]
+    ctas: int
+    """That the launch needs."""
 
 
 def place_copy(view: View, scratch: Scratch) -> View:
@@ -31,22 +36,24 @@ def place_copy(view: View, scratch: Scratch) -> View:
     return View(base, view.batch, batch_strides, view.rows, view.cols, *strides, view.ragged, view.ragged == "cols")
 
 
-def pack_launch(pairs: Sequence[tuple[View, View]], device: Device, sms: int) -> Launch:
-    """Copy each source to its target, on a share of the SMs that follows its size."""
+def share_out(pairs: Sequence[tuple[View, View]], ctas: range) -> Copies:
+    """Copy each source to its target, on a share of the CTAs that follows its size."""
     pairs = [
         (source.transpose(), target.transpose()) if _runs_down(source) else (source, target) for source, target in pairs
     ]
-    sizes = [_pitch(target) * target.rows * math.prod(target.distinct_batch) for _, target in pairs]
+    transposes = tuple(source.ragged is not None and source.transposed for source, _ in pairs)
+    sizes = [_vectors(target, in_blocks) for (_, target), in_blocks in zip(pairs, transposes, strict=True)]
     # Each copy may round its CTAs up by one.
-    stretch = round_up(ceil_div(sum(sizes), max(sms - len(pairs) + 1, 1)), _GRAIN)
-    ends = list(accumulate((ceil_div(size, stretch) for size in sizes), initial=0))
-    jobs = tuple(_job(*pair, min(first, sms - 1), stretch) for pair, first in zip(pairs, ends, strict=False))
-    return Launch(
-        pack_operands,
-        min(ends[-1], sms),
-        (jobs, Constant(len(jobs)), Constant(device.has_dependent_launch)),
-        {"num_warps": _THREADS // device.warp_size},
-    )
+    stretch = round_up(ceil_div(sum(sizes), max(len(ctas) - len(pairs) + 1, 1)), VECTORS_AT_ONCE.value)
+    ends = list(accumulate((ceil_div(size, stretch) for size in sizes), initial=ctas.start))
+    jobs = tuple(_job(*pair, min(first, ctas[-1]), stretch) for pair, first in zip(pairs, ends, strict=False))
+    return Copies(jobs, transposes, min(ends[-1], ctas.stop))
+
+
+def _vectors(target: View, in_blocks: bool) -> int:
+    if in_blocks:
+        return round_up(target.rows, BLOCK_ROWS.value) * round_up(_pitch(target), BLOCK_VECTORS.value)
+    return _pitch(target) * target.rows * math.prod(target.distinct_batch)
 
 
 def _runs_down(source: View) -> bool:

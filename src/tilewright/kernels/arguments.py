@@ -47,6 +47,7 @@ class Table(NamedTuple):
 
     base: Any
     groups: Any
+    pitch: Any
 
 
 class Tiling(NamedTuple):
@@ -102,8 +103,21 @@ class Policy(NamedTuple):
     dynamic: Any
     adds_partials: Any
     """Whether it may."""
+    hand_over_steps: Any
+    """What a hand-over costs. Stream-K is declined where the last wave wastes fewer steps a CTA."""
     long_depth: Any
     """The tiles of a group with more K than this are dealt first."""
+
+
+class TableJob(NamedTuple):
+    sizes: Any
+    policy: Any
+    tiling: Any
+    tile_m: Any
+    tile_k: Any
+    schedule: Any
+    tickets: Any
+    """These two are written, as is the tiling's table."""
 
 
 class Partials(NamedTuple):
@@ -175,6 +189,16 @@ class Access(enum.IntFlag):
     @property
     def gathered(self) -> bool:
         return Access.GATHERED in self
+
+
+@dataclass(frozen=True)
+class PrepareConfig:
+    transposes: tuple[bool, ...]
+    """For each copy."""
+    cut: str | None
+    """None if there are no groups."""
+    groups_at_once: int
+    awaits_previous: bool
 
 
 @dataclass(frozen=True)

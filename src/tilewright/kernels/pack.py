@@ -7,12 +7,13 @@ keep the threads as busy as long ones. The copies have CTAs of their own, unless
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.matrices import Block, addresses
+from tilewright.kernels.matrices import Block, addresses, inside
 from tilewright.kernels.tiles import search
 
 VECTOR_BYTES = tl.constexpr(16)
-VECTORS_AT_ONCE = tl.constexpr(4096)
+VECTORS_AT_ONCE = tl.constexpr(2048)
+BLOCK_ROWS = tl.constexpr(128)
+BLOCK_VECTORS = tl.constexpr(16)
 
 
 @triton.jit
@@ -47,8 +48,20 @@ def pack_matrix(job):
 
 
 @triton.jit
-def pack_operands(jobs, JOBS: tl.constexpr, AWAITS_PREVIOUS: tl.constexpr):
-    if AWAITS_PREVIOUS:
-        await_previous_kernel()
-    for index in tl.static_range(JOBS):
-        pack_matrix(jobs[index])
+def transpose_matrix(job):
+    """For a ragged matrix whose memory runs down its columns. A CTA takes the blocks that begin in its stretch."""
+    ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
+    AREA: tl.constexpr = BLOCK_ROWS * BLOCK_VECTORS
+    across = tl.cdiv(job.pitch, BLOCK_VECTORS)
+    blocks = ((job.source.rows - 1) // BLOCK_ROWS + 1).to(tl.int64) * across
+    begin = (tl.program_id(0) - job.first_cta).to(tl.int64) * job.stretch
+    end = tl.where(begin < 0, begin, begin + job.stretch)
+    for number in range(tl.cdiv(begin, AREA), tl.minimum(tl.cdiv(end, AREA), blocks)):
+        rows = tl.cast(number // across, tl.int32) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        cols = tl.cast(number % across, tl.int32) * (BLOCK_VECTORS * ELEMENTS) + tl.arange(0, BLOCK_VECTORS * ELEMENTS)
+        zero = tl.cast(0, tl.int32)
+        member = zero if job.starts is None else search(job.starts, job.batches, rows)[None, :]
+        block = Block(member, zero, zero, zero, zero, rows[None, :], cols[:, None])
+        values = tl.load(addresses(job.source, block), inside(job.source, block))
+        pointers = job.target + (rows.to(tl.int64) * job.pitch * ELEMENTS)[:, None] + cols[None, :]
+        tl.store(pointers, values.T, (rows < job.source.rows)[:, None] & (cols < job.pitch * ELEMENTS)[None, :])

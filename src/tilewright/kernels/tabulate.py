@@ -1,13 +1,12 @@
-"""The small kernel ahead of a grouped product. It alone reads the caller's sizes, and it trusts none of them.
+"""Read a grouped product's sizes, ahead of it. Nothing else reads them, and none is trusted.
 
-It writes the table in which tiles are looked up, and then the schedule for as many tiles as there turn out to be.
+One CTA writes the table in which tiles are looked up, and then the schedule for as many tiles as there turn out to be.
 """
 
 import triton
 import triton.language as tl
 
 from tilewright.kernels.arguments import Schedule
-from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.schedules import SCHEDULE_FIELDS
 from tilewright.kernels.tiles import (
     BLANK_BEFORE,
@@ -65,7 +64,7 @@ def count_blocks(length, block):
 
 @triton.jit
 def write(table, name, group, values):
-    tl.store(column(table, name) + group, values, group < table.groups + 2)
+    tl.store(column(table, name) + group, values, group < table.pitch)
 
 
 @triton.jit
@@ -93,8 +92,8 @@ def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH:
     lanes = 1
     resumes = 0
     length = tl.cast(0, tl.int64)
+    last_wave = (real + policy.ctas - 1) % policy.ctas + 1
     if (policy.splits > 1) & (real > 0):
-        last_wave = (real - 1) % policy.ctas + 1
         slices = tl.minimum(tl.minimum(policy.splits, policy.ctas // last_wave), longest)
         if slices > 1:
             shared = last_wave
@@ -110,7 +109,8 @@ def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH:
         most = tl.sqrt(steps.to(tl.float32) * streamed.to(tl.float32) + 0.5)
         ctas = tl.minimum(most, policy.ctas.to(tl.float32)).to(tl.int32)
         hands_over = longest <= steps // ctas
-        if hands_over | (policy.adds_partials != 0):
+        wasted = (policy.ctas - last_wave).to(tl.int64) * longest // policy.ctas
+        if tl.where(hands_over, wasted >= policy.hand_over_steps, policy.adds_partials != 0):
             shared = streamed
             sharers = ctas
             lanes = greatest_common_divisor(group_tiles if RAGGED_DEPTH else streamed, ctas)
@@ -120,18 +120,11 @@ def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH:
 
 
 @triton.jit
-def tabulate(
-    sizes,
-    policy,
-    tiling,
-    schedule,
-    tickets,
-    tile_m,
-    tile_k,
-    CUT: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-    AWAITS_PREVIOUS: tl.constexpr,
-):
+def tabulate(job, CONFIG: tl.constexpr):
+    AT_ONCE: tl.constexpr = CONFIG.groups_at_once
+    sizes = job.sizes
+    policy = job.policy
+    tiling = job.tiling
     table, groups = tiling.table, tiling.table.groups
     group_tiles = tiling.rows * tiling.cols
     earliest = 0
@@ -140,21 +133,19 @@ def tabulate(
     long_total = 0
     ordinary_total = 0
     blank_total = 0
-    if AWAITS_PREVIOUS:
-        await_previous_kernel()
     for first in range(0, groups + 2, AT_ONCE):
         group = first + tl.arange(0, AT_ONCE)
-        if CUT == "slabs":
+        if CONFIG.cut == "slabs":
             start = group * 0
             limit = tl.where(group < groups, sizes.extent, 0)
             stop = limit if sizes.bounds is None else read_bound(sizes, group, groups).to(tl.int32)
         else:
             start, stop = read_ranges(sizes, group, groups, earliest)
             earliest = tl.max(start, 0)
-            limit = tl.where(group == groups, sizes.extent, stop) if CUT == "rows" else stop
+            limit = tl.where(group == groups, sizes.extent, stop) if CONFIG.cut == "rows" else stop
 
-        if CUT == "depth":
-            steps = count_blocks(stop - start, tile_k)
+        if CONFIG.cut == "depth":
+            steps = count_blocks(stop - start, job.tile_k)
             real = tl.where(steps > 0, group_tiles, 0)
             blank = tl.where(group < groups, group_tiles - real, 0)
             long = tl.where(stop - start > policy.long_depth, real, 0)
@@ -165,8 +156,8 @@ def tabulate(
             weight = read_weights(sizes, group, groups)
             stop = tl.where(weight < 0, start, stop)
             steps = group * 0 + tiling.steps
-            real = count_blocks(stop - start, tile_m) * tiling.cols
-            blank = count_blocks(limit - stop, tile_m) * tiling.cols
+            real = count_blocks(stop - start, job.tile_m) * tiling.cols
+            blank = count_blocks(limit - stop, job.tile_m) * tiling.cols
             write(table, WEIGHT, group, weight)
             write(table, LONG_BEFORE, group, group * 0)
         write(table, START, group, start)
@@ -177,7 +168,9 @@ def tabulate(
         blank_total = write_sums(table, BLANK_BEFORE, group, blank, blank_total)
         longest = tl.maximum(longest, tl.max(steps, 0))
 
-    fields = divide(policy, long_total + ordinary_total, blank_total, longest, group_tiles, steps_total, CUT == "depth")
+    fields = divide(
+        policy, long_total + ordinary_total, blank_total, longest, group_tiles, steps_total, CONFIG.cut == "depth"
+    )
     for index in tl.static_range(SCHEDULE_FIELDS):
-        tl.store(schedule + index, fields[index])
-    tl.store(tickets, 0)
+        tl.store(job.schedule + index, fields[index])
+    tl.store(job.tickets, 0)

@@ -60,7 +60,7 @@ def search(ascending, count, value):
 
 @triton.jit
 def column(table, name):
-    return table.base + name * (table.groups + 2)
+    return table.base + name * table.pitch
 
 
 @triton.jit

@@ -78,7 +78,6 @@ class TorchCoefficients(NamedTuple):
 
 class GroupedCoefficients(NamedTuple):
     tabulate: float
-    first_ticket: float
     ticket: float
     lone_team: float
     """A tile in which only one team has rows, over a full one."""
@@ -87,6 +86,8 @@ class GroupedCoefficients(NamedTuple):
     drift: float
     drift_waves: float
     """Without tickets, CTAs drift apart and share less in L2. That costs up to `drift`, and half after these waves."""
+    uneven_dram: float
+    """Some SMs get more of DRAM than others, and only tickets give them more of the tiles."""
     longest: float
     """The longest tile of a ragged K, over the mean."""
     luck: float
@@ -97,16 +98,16 @@ class GroupedCoefficients(NamedTuple):
 
 GROUPED = GroupedCoefficients(
     tabulate=2,
-    first_ticket=0,
-    ticket=0.46,
+    ticket=0.55,
     lone_team=0.8,
-    tail=0.51,
-    drift=0.06,
-    drift_waves=15.86,
+    tail=0.48,
+    drift=0.1,
+    drift_waves=60,
+    uneven_dram=0.03,
     longest=2.5,
     luck=0.45,
     partials=1.7,
-    scattered=1.32,
+    scattered=1.48,
 )
 TORCH = TorchCoefficients(launch=2.07, multiply=1.09, dram=0.886, ramp=4.66, ramp_time=1.13)
 HOPPER = Coefficients(

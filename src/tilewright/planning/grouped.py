@@ -11,6 +11,7 @@ from tilewright.planning import coefficients, cost
 from tilewright.planning.tiles import Shape, output_sizes, output_width
 from tilewright.problem import Device, Groups, Problem, ceil_div
 
+_MANY_WAVES = 8
 _CROWDED = 16
 """The second load that is priced has all the work in one group in this many."""
 
@@ -108,13 +109,17 @@ def predict(problem: Problem, device: Device, shape: Shape, chosen: Division, lo
         partials += cost.scatter_time(device, costs, rereads, read, lanes)
     l2 = loaded / 1e6 * costs.l2_per_mb * cost.REFERENCE_SMS / device.sms
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
+    if chosen.schedule != "dynamic":
+        dram *= 1 + coefficients.GROUPED.uneven_dram * min(tiles / chosen.ctas / _MANY_WAVES, 1)
     storers = math.ceil(tiles / chosen.ctas) * cost.thread_store_time(problem, shape)
-    start = (
-        costs.launch
-        + coefficients.GROUPED.tabulate
-        + coefficients.GROUPED.first_ticket * (chosen.schedule == "dynamic")
-    )
+    start = costs.launch + (0 if shape.repack else coefficients.GROUPED.tabulate)
     return start + cost.repack_time(problem, device, shape) + cost.smooth_max(sm, l2, dram, storers) + partials
+
+
+def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int) -> int:
+    return round(
+        cost.hand_over_time(shape) * coefficients.GROUPED.partials / cost.step_time(problem, device, shape, ctas)
+    )
 
 
 def _busiest_cta(
@@ -135,9 +140,11 @@ def _busiest_cta(
     sharers = min(chosen.ctas, tiles * math.sqrt(steps))
     parts = longest * sharers / (tiles * steps)
     if chosen.slots and (may_add or parts <= 1):
-        partials = cost.hand_over_time(shape) if parts <= 1 else cost.add_time(shape, parts)
+        partials = costs.partials * (cost.hand_over_time(shape) if parts <= 1 else cost.add_time(shape, parts))
+        if parts <= 1 and not deep:  # the device takes the cheaper of a hand-over and the last wave, however full
+            partials = partials - partials**2 / (2 * each) if partials < each else costs.tail * each
         finished = math.ceil(waves) * (2 if deep else 1)  # a share of short tiles has more of them
-        return (tiles * steps * step / sharers + finished * finish) * drift, partials * costs.partials
+        return (tiles * steps * step / sharers + finished * finish) * drift, partials
     # Unequal tiles that are dealt in turn add up unequally.
     luck = costs.luck * math.sqrt(waves) if deep and chosen.schedule != "dynamic" else 0
     return max((waves + costs.tail + luck) * each * drift, longest * step + finish), 0.0

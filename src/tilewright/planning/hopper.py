@@ -89,13 +89,17 @@ def _gathers(problem: Problem) -> bool:
 
 
 def _with_stages_that_fit(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Shape | None:
-    """Stages give way to staging the whole tile, so that a team never waits for its storer; but three must remain."""
+    """Stages give way to staging the whole tile, so that a team never waits for its storer; but three must remain.
+
+    Groups reuse little, so their operands come from DRAM, whose latency needs the stages more.
+    """
+    deep = problem.groups is not None and problem.out.aligned and problem.epilogue.addend is None
     for stages in range(shape.stages, 2, -1):
         fitted = shape._replace(stages=stages)
         found = resources(problem, device, fitted, batch_invariant)
         if isinstance(found, Resources):
             slices = output_width(problem, shape.tile.n) // found.slice_n
-            if stages == 3 or found.staging_slots >= slices:
+            if stages == 3 or deep or found.staging_slots >= slices:
                 return fitted
     return None
 

@@ -19,7 +19,7 @@ _MAX_TILES = 2**30
 _MOST_STAGES = 16
 TORCH_ADVANTAGE = 0.95
 _MOST_SCRATCH_BYTES = 31 * 2**20
-_WIDEST_GATHERED = 3072
+_WIDEST_GATHERED = 4096
 _OTHER_LOAD_WEIGHT = 0.25
 _EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
@@ -59,7 +59,9 @@ def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bo
     if not whole_vectors or unaligned_operands(problem) or not problem.out.aligned or problem.n > _WIDEST_GATHERED:
         return False
     plan = choose(copied, device, request)
-    return plan.backend == "hopper" and plan.tile is not None and plan.tile[:2] == hopper.GATHERING_TILE[:2]
+    # Copies take longer to land than TMA's loads, and with a stage fewer the gather loses.
+    rows, cols, _, stages = hopper.GATHERING_TILE
+    return plan.backend == "hopper" and plan.tile is not None and (*plan.tile[:2], plan.stages) == (rows, cols, stages)
 
 
 def budget(device: Device, request: Request) -> int:

@@ -17,7 +17,7 @@ _RUNNERS_UP = 4
 _GROUPED_SCHEDULES = {
     "data_parallel": "the tiles of all groups are dealt round the CTAs",
     "dynamic": "each CTA draws its next tile by ticket, which evens out tiles of unequal cost",
-    "stream_k": "Stream-K shares out the K steps of the tiles, across groups",
+    "stream_k": "Stream-K shares out the K steps of the tiles across groups, if their number makes that pay",
     "split_k": "split-K cuts the last wave's tiles into slices; a second kernel sums them",
 }
 

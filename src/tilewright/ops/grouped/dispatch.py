@@ -31,7 +31,7 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
     first = _first_matrix(call)
     if first is None:
         return
-    place = first.device
+    call, place = _simplest(call), first.device
     device = eager.device_of(place)
     form, length = form_of(call, alpha != 1, eager.uses_tf32(first.dtype, device))
     key = (form, request, place)
@@ -57,6 +57,7 @@ def plan_for(call: GroupedCall, alpha: float, request: Request, device: str | De
         check_request_on_gpu(request)
     if not isinstance(place, Device):
         request = eager.runnable(request, place)
+    call = _simplest(call)
     form, length = form_of(call, alpha != 1, eager.uses_tf32(first.dtype, card))
     problem = describe_grouped(form, HostWords()).problem
     if call.cut != "slabs":
@@ -75,6 +76,13 @@ def gains_by_gathering(call: GroupedCall, request: Request) -> bool:
         verdict = planner.gains_by_gathering(problem, eager.device_of(place), eager.runnable(request, place))
         eager.remember(key, verdict)
     return bool(verdict)
+
+
+def _simplest(call: GroupedCall) -> GroupedCall:
+    """Lists of equal pieces are full slabs. Nothing is ragged then, so TMA can read them in either order."""
+    if call.cut != "rows" or any(isinstance(each, Tensor) for each in (call.a, call.c, call.out, call.preact_out)):
+        return call
+    return call._replace(cut="slabs", bounds=None) if len({len(piece) for piece in call.a}) == 1 else call
 
 
 def _first_matrix(call: GroupedCall) -> Tensor | None:

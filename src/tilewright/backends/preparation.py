@@ -1,0 +1,32 @@
+"""The launch ahead of a product, if it needs one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.backends import repack
+from tilewright.backends.views import View
+from tilewright.kernels.arguments import PrepareConfig, TableJob
+from tilewright.kernels.prepare import prepare
+from tilewright.problem import MAX_DIMENSION, Device, Groups
+from tilewright.runtime.launch import Constant, Launch
+
+_COPYING_THREADS = 512
+_TABLE_BLOCKS = ((64, 32), (256, 256), (1024, 256))
+"""Groups at once, and threads. A single warp scans with no barrier."""
+
+
+def launches(
+    pairs: Sequence[tuple[View, View]], groups: Groups | None, table: TableJob | None, device: Device, sms: int
+) -> list[Launch]:
+    """`pairs` has the source and the target of each copy. The table gets a CTA of its own, unless there is only one."""
+    if not (pairs or groups):
+        return []
+    # Many short CTAs copy fastest, as the loads of one overlap the stores of another.
+    most_ctas = MAX_DIMENSION if sms == device.sms else sms
+    copies = repack.share_out(pairs, range(int(groups is not None and most_ctas > 1), most_ctas))
+    entries = groups.number + 2 if groups else 0
+    at_once, threads = next((block for block in _TABLE_BLOCKS if entries <= block[0]), _TABLE_BLOCKS[-1])
+    config = PrepareConfig(copies.transposes, groups.cut if groups else None, at_once, device.has_dependent_launch)
+    warps = max((_COPYING_THREADS if pairs else threads) // device.warp_size, 1)
+    return [Launch(prepare, max(copies.ctas, 1), (copies.jobs or None, table, Constant(config)), {"num_warps": warps})]

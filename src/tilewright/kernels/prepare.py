@@ -1,0 +1,21 @@
+"""The one launch ahead of a product: it copies unaligned operands, and tabulates groups beside that."""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.pack import pack_matrix, transpose_matrix
+from tilewright.kernels.tabulate import tabulate
+
+
+@triton.jit
+def prepare(copies, groups, CONFIG: tl.constexpr):
+    if CONFIG.awaits_previous:
+        await_previous_kernel()
+    if CONFIG.cut is not None and tl.program_id(0) == 0:
+        tabulate(groups, CONFIG)
+    for index in tl.static_range(len(CONFIG.transposes)):
+        if CONFIG.transposes[index]:
+            transpose_matrix(copies[index])
+        else:
+            pack_matrix(copies[index])
