@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tilewright.backends.grouped_call import Matrices
 from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_listed
-from tilewright.ops.grouped.bounds import host_values
 
 CUT_DIMS: dict[Form, dict[str, int]] = {
     "rows": {"a": 0, "c": 0, "out": 0, "preact_out": 0},
@@ -21,8 +20,8 @@ CUT_DIMS: dict[Form, dict[str, int]] = {
 
 
 def possible_forms(tensors: Tensors, grouping: Grouping) -> list[Form]:
-    """The likeliest first. Only lists whose members all have one shape leave more than one."""
-    forms = _by_preference(grouping)
+    """The likeliest first. Lists whose members all have one shape may leave several, which give the same values."""
+    forms: list[Form] = ["rows", "slabs", "depth", "columns"]
     for name, argument in zip(Tensors._fields, tensors, strict=True):
         # The rank of a tensor `c` says nothing, as it may broadcast.
         if argument is None or name == "bias" or (name == "c" and not is_listed(argument)):
@@ -34,6 +33,12 @@ def possible_forms(tensors: Tensors, grouping: Grouping) -> list[Form]:
                 f"a is {_describe(tensors.a)} and b is {_describe(tensors.b)}, which no grouped product pairs; "
                 "let the groups differ in only one of M, K and N, and give both operands the same K"
             )
+        if name == "b":
+            clear = [form for form in fitting if _ambiguity(form, tensors, grouping) is None]
+            if not clear:
+                described = f"a is {_describe(tensors.a)} and b is {_describe(tensors.b)}"
+                raise ValueError(f"{described}, but {_ambiguity(fitting[0], tensors, grouping)}")
+            fitting = clear
         forms = fitting or forms  # an output that fits none is named with the shape that it should have
     if len(forms) > 1:
         return [form for form in forms if _depth(tensors.a, -1, form) == _depth(tensors.b, -2, form)] or forms
@@ -74,15 +79,19 @@ def split(whole: Tensor, name: str, form: Form, pieces: Sequence[int] | None) ->
     return list(whole.split_with_sizes(pieces, dim))
 
 
-def _by_preference(grouping: Grouping) -> list[Form]:
-    """Bounds that match the pieces of a list repeat them. Sizes that cannot be compared with them mask slabs."""
-    if grouping.bounds is None:
-        return ["rows", "slabs", "depth", "columns"]
-    if grouping.cumulative:
-        return ["rows", "depth", "columns", "slabs"]
-    if isinstance(grouping.bounds, Tensor) and host_values(grouping.bounds) is None:
-        return ["slabs", "rows", "depth", "columns"]
-    return ["rows", "depth", "slabs", "columns"]
+def _ambiguity(form: Form, tensors: Tensors, grouping: Grouping) -> str | None:
+    """Why the call may not have this form. With groups of equal size, or just one, it would then read in two ways."""
+    a_listed, b_listed = is_listed(tensors.a), is_listed(tensors.b)
+    if form == "depth" and a_listed != b_listed:
+        return "a list beside one matrix holds weights; to cut K, pass both a and b as lists, or neither"
+    if form == "slabs" and a_listed and grouping.bounds is not None:
+        return f"{grouping.bounds_name} can only repeat the sizes of a list's pieces; to mask slabs, stack a"
+    if form == "columns" and b_listed:
+        if tensors.bias is not None or grouping.weight_indices is not None:
+            return "bias and weight_indices take a list b for the weights; to cut its columns, pass b as one matrix"
+        if grouping.bounds is not None and not (grouping.cumulative or a_listed):
+            return "sizes would count the rows of a's slabs; leave it unset, as the pieces of b give their own sizes"
+    return None
 
 
 def _depth(operand: Any, dim: int, form: Form) -> int:

@@ -53,9 +53,12 @@ def grouped_matmul(
 
     Rows and columns in no group are `beta * c`, or zero, and whatever `a` or the gradient holds there is ignored.
     `a`, `b`, `bias`, `c`, `out` and `preact_out` may each be a list: of the members of a stack, or of the pieces of a
-    matrix that is cut. Pieces give the groups' sizes themselves. Lists whose members all have one shape may fit
-    several forms, and take the first that does of rows, K, slabs and columns. So `sizes` then count the rows of slabs
-    unless they repeat the pieces' M or K. Keywords not described here are those of `matmul`.
+    matrix that is cut. Pieces give the groups' sizes themselves, and `offs` or `sizes` can only repeat them. So slabs
+    are masked only if `a` is one tensor, and a ragged K takes both operands as lists or neither.
+
+    Gradients flow to `a`, `b`, `bias` and `c`, in reverse mode and outside `torch.func`. With `weight_indices` or
+    masked slabs, those of `b` and `bias` first sort copies of the rows, with torch kernels that `sms` does not limit.
+    Keywords not described here are those of `matmul`.
 
     Args:
         offs: Where each group ends. An int32 or int64 tensor on the operands' GPU is never read by the host, unless
@@ -130,6 +133,4 @@ def _prepared(tensors: Tensors) -> tuple[Tensors, Any]:
 
 
 def _gives_list(tensors: Tensors, shapes: Shapes) -> bool:
-    if shapes.form == "depth":
-        return is_listed(tensors.a) or is_listed(tensors.b)
     return is_listed(tensors.b if shapes.form == "columns" else tensors.a)

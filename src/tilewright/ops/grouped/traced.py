@@ -12,7 +12,7 @@ from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
 from tilewright.ops.grouped import calls, library
 from tilewright.ops.grouped.aliasing import check_grouped_aliasing
-from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, members
+from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, is_listed, members
 from tilewright.ops.grouped.checks import Checked, check_grouped
 from tilewright.ops.grouped.forms import split
 from tilewright.ops.grouped.shapes import Shapes
@@ -29,8 +29,9 @@ def run(tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options
     _refuse_transforms()
     named = [(name, tensor) for name, each in zip(Tensors._fields, tensors, strict=True) for tensor in members(each)]
     differentiable = check_derivatives(named, has_out=out is not None)
-    if grouping.bounds is None and shapes.pieces is not None:
-        grouping = Grouping(shapes.pieces, False, grouping.weight_indices)  # the backward products lack the list
+    # The backward products lack the list. And bounds that a trace cannot read may repeat any dimension of two lists.
+    if shapes.pieces is not None and (grouping.bounds is None or (is_listed(a) and is_listed(b))):
+        grouping = Grouping(shapes.pieces, False, grouping.weight_indices)
     options = Options(checked.activation, checked.dtype, *checked.request)
 
     outputs = [*members(out), *members(preact_out)]
