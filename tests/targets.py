@@ -118,6 +118,18 @@ def each_of(function, matrices):
     return function(matrices) if isinstance(matrices, torch.Tensor) else [function(matrix) for matrix in matrices]
 
 
+def accepted_lists(form, listed, given):
+    """Those of the `listed` arguments that may be lists, in a call that has the `given` keywords."""
+    listed, given = set(listed), set(given)
+    if form == "depth" and ("a" in listed) != ("b" in listed):
+        return listed - {"a", "b"}
+    if form == "slabs" and "sizes" in given:
+        return listed - {"a"}
+    if form == "columns" and (given & {"bias", "weight_indices"} or ("sizes" in given and "a" not in listed)):
+        return listed - {"b"}
+    return listed
+
+
 def apart(whole, dim=None, sizes=None):
     """The members of a stack, or the pieces of a matrix, each in an allocation of its own and in the same layout."""
     return [part.detach().clone() for part in (whole.unbind() if dim is None else whole.split(list(sizes), dim))]

@@ -43,7 +43,7 @@ def arguments_of(case, sizes):
         "weights in a list": {"a": leaf(m, 7), "b": [leaf(7, 12) for _ in sizes], "sizes": counts},
         "pieces of rows": {"a": [leaf(size, 7) for size in sizes], "b": [leaf(7, 12) for _ in sizes]},
         "pieces of K": {"a": [leaf(7, size) for size in sizes], "b": [leaf(size, 12) for size in sizes]},
-        "equal pieces of K": {"a": leaf(7, 3 * m), "b": [leaf(m, 12) for _ in sizes]},
+        "equal pieces of K": {"a": [leaf(7, m) for _ in sizes], "b": [leaf(m, 12) for _ in sizes]},
     }[case]
 
 

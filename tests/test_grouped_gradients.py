@@ -4,7 +4,19 @@ import itertools
 
 import pytest
 import torch
-from targets import BF16, FORMS, FP32, Target, apart, cut_dims, dimensions, each_of, members, on_cpu_targets
+from targets import (
+    BF16,
+    FORMS,
+    FP32,
+    Target,
+    accepted_lists,
+    apart,
+    cut_dims,
+    dimensions,
+    each_of,
+    members,
+    on_cpu_targets,
+)
 
 import tilewright as tw
 from tilewright.activations import activate, resolve
@@ -196,6 +208,7 @@ def test_lists_of_parameters(form, listed, indices):
     inputs = inputs_for(TORCH, form, FP32, extent=33)
     a_dim, b_dim, result_dim = cut_dims(form)
     dims = {"a": a_dim, "b": b_dim, "bias": None, "c": result_dim}
+    listed = sorted(accepted_lists(form, listed, [*inputs, "sizes"])) or ["c"]
     ours = leaves({name: apart(x, dims[name], SIZES) if name in listed else x for name, x in inputs.items()})
     frozen = ours[listed[0]][0].requires_grad_(False)
     exact = leaves(inputs, torch.float64)

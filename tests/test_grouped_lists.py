@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from targets import BF16, FORMS, FP16, apart, cut_dims, dimensions, on_cpu_targets, short_name
+from targets import BF16, FORMS, FP16, accepted_lists, apart, cut_dims, dimensions, on_cpu_targets, short_name
 
 import tilewright as tw
 
@@ -34,7 +34,7 @@ def test_any_argument_may_be_a_list(form, sizes, name):
     a_dim, b_dim, result_dim = cut_dims(form)
     dims = {"a": a_dim, "b": b_dim, "bias": None, "c": result_dim, "out": result_dim}
     for flags in itertools.product([False, True], repeat=len(dims)):
-        listed = list(itertools.compress(dims, flags))
+        listed = accepted_lists(form, itertools.compress(dims, flags), [*whole, *bounds])
         if name is None and form != "slabs" and all(dims[each] is None for each in listed):
             continue
         given = {**whole, "out": torch.empty(shape)}
@@ -44,16 +44,19 @@ def test_any_argument_may_be_a_list(form, sizes, name):
         torch.testing.assert_close(as_one(result, result_dim), expected, msg=f"with lists for {listed}")
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("listed", ["a", "b", "ab"])
+@pytest.mark.parametrize(
+    ("form", "listed"),
+    [case for case in itertools.product(FORMS, ["a", "b", "ab"]) if case[0] != "depth" or case[1] == "ab"],
+)
 def test_the_result_is_a_list_if_the_groups_come_in_one(form, listed):
     sizes = [5, 0, 3]
     m, n, k = dimensions(form, 8)
     a_dim, b_dim, result_dim = cut_dims(form)
     a, b = torch.randn(*[3] * (a_dim is None), m, k), torch.randn(*[3] * (b_dim is None), k, n)
-    expected = tw.grouped_matmul(a, b, sizes=sizes)
+    bounds = {} if form == "slabs" else {"offs": [5, 5, 8]}
+    expected = tw.grouped_matmul(a, b, **bounds)
     result = tw.grouped_matmul(
-        apart(a, a_dim, sizes) if "a" in listed else a, apart(b, b_dim, sizes) if "b" in listed else b, sizes=sizes
+        apart(a, a_dim, sizes) if "a" in listed else a, apart(b, b_dim, sizes) if "b" in listed else b, **bounds
     )
     carriers = {"rows": "a", "depth": "ab", "columns": "b", "slabs": "a"}[form]
     assert isinstance(result, list) == bool(set(carriers) & set(listed))
@@ -70,15 +73,65 @@ def test_members_may_have_any_strides_or_be_empty(target, form):
         [layout(part) for layout, part in zip(layouts, apart(whole, dim, sizes), strict=True)]
         for whole, dim in zip((a, b), cut_dims(form), strict=False)
     )
-    result = target.check_grouped(a, b, **({"sizes": sizes} if form == "slabs" else {}))
+    result = target.check_grouped(a, b)
     out = [layout(torch.full_like(part, torch.nan)) for layout, part in zip(layouts[::-1], result, strict=True)]
-    target.check_grouped(a, b, out=out, **({"sizes": sizes} if form == "slabs" else {}))
+    target.check_grouped(a, b, out=out)
 
 
 def test_a_list_of_weights_takes_sizes_and_indices_from_the_device(target):
     a, b = target.grouped_operands("rows", 3, 40, 24, 40)
     groups = {"sizes": target.integers([5, 0, 19, 9]), "weight_indices": target.integers([2, 1, 3, 2])}
     target.check_grouped(a, apart(b), bias=apart(target.randn(3, 24)), **groups)
+
+
+@pytest.mark.parametrize("sizes", [[4, 4], [3, 5], [5]], ids=str)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sizes_beside_two_lists_never_mask(sizes, compiled):
+    dy, x = ([torch.randn(size, width) for size in sizes] for width in (16, 6))
+
+    def wgrad(dy, x, sizes):
+        return tw.grouped_matmul([piece.T for piece in dy], x, sizes=sizes)
+
+    torch.compiler.reset()
+    call = torch.compile(wgrad, backend="aot_eager", fullgraph=True) if compiled else wgrad
+    torch.testing.assert_close(call(dy, x, torch.tensor(sizes)), [d.T @ p for d, p in zip(dy, x, strict=True)])
+
+
+@pytest.mark.parametrize("counts", [[8, 8], [8, 7]], ids=str)
+def test_a_list_of_slabs_is_not_masked_only_sometimes(counts):
+    a, b = list(torch.randn(2, 16, 8)), torch.randn(2, 8, 5)
+    with pytest.raises(ValueError, match="sizes gives group 0 a size of 8, and a gives it 16"):
+        tw.grouped_matmul(a, b, sizes=counts)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "cure"),
+    [
+        ((8, 5), [(2, 6), (3, 6)], {}, "pass both a and b as lists"),
+        ([(8, 2), (8, 3)], (5, 6), {}, "pass both a and b as lists"),
+        ((2, 8, 4), [(4, 3), (4, 5)], {"sizes": [3, 5]}, "leave it unset"),
+        ((2, 4, 6), [(6, 3), (6, 5)], {"bias": torch.zeros(2, 4)}, "pass b as one matrix"),
+        ([(4, 6), (4, 6)], [(6, 3), (6, 5)], {"weight_indices": [1, 0]}, "pass b as one matrix"),
+    ],
+)
+def test_a_call_that_equal_sizes_would_give_another_meaning_is_refused(a, b, options, cure):
+    a, b = (
+        [torch.randn(each) for each in shape] if isinstance(shape, list) else torch.randn(shape) for shape in (a, b)
+    )
+    with pytest.raises(ValueError, match=cure):
+        tw.grouped_matmul(a, b, **options)
+
+
+def test_a_parameter_list_is_a_list_and_any_integer_an_index():
+    x, weights = torch.randn(5, 4), torch.nn.ParameterList(list(torch.randn(2, 4, 6)))
+    tw.grouped_matmul(x, weights, sizes=[2, 3], weight_indices=[1, 2**70]).sum().backward()
+    torch.testing.assert_close([weight.grad for weight in weights], [torch.zeros(4, 6), x[:2].T @ torch.ones(2, 6)])
+
+
+def test_equal_pieces_are_read_in_place_in_either_order(target):
+    target.check_grouped(list(target.randn(3, 24, 40, order="column")), list(target.randn(3, 40, 16)))
+    dy, x = (list(torch.empty(8, 256, 2048, dtype=BF16, device="meta")) for _ in "ab")
+    assert tw.explain([piece.T for piece in dy], x, device="h100").repack == ()
 
 
 def test_lazily_negated_members():

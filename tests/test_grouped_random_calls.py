@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from targets import BF16, FORMS, FP16, FP32, cut_dims, dimensions
+from targets import BF16, FORMS, FP16, FP32, accepted_lists, cut_dims, dimensions
 
 import tilewright as tw
 
@@ -58,6 +58,8 @@ def check_a_random_call(draw):
     a_dim, b_dim, result_dim = cut_dims(form)
     dims = {"a": a_dim, "b": b_dim, "bias": None, "c": result_dim, "out": result_dim, "preact_out": result_dim}
     listed = {name for name in dims if draw.maybe()} if draw.maybe(0.4) else set()
+    optional = [name for name, chance in (("bias", 0.5), ("weight_indices", 0.3), ("sizes", 0.5)) if draw.maybe(chance)]
+    listed = accepted_lists(form, listed, optional + ["sizes"] * (form == "slabs"))
     has_pieces = any(dims[name] is not None for name in listed)
     extent = (max(sizes) if form == "slabs" else sum(sizes)) + (0 if has_pieces else draw.choice([0, 0, 1, 70]))
 
@@ -66,11 +68,10 @@ def check_a_random_call(draw):
     n = columns * (2 if activation in GATES else 1)
     groups = weights = len(sizes)
     options = {"activation": activation, "alpha": draw.choice([1.0, -0.25]), "beta": draw.choice([1.0, 1.0, 0.5, 0.0])}
-    if form != "depth" and draw.maybe(0.3):
+    if form != "depth" and "weight_indices" in optional:
         weights = draw.randint(1, 3)
         options["weight_indices"] = draw.integers(draw.choices(range(-1, weights + 1), k=groups), on_host=False)
-    # Beside a list of equal weights, `sizes` would count the rows of slabs.
-    if form == "slabs" or (draw.maybe() and not (form == "columns" and "b" in listed)):
+    if form == "slabs" or "sizes" in optional:
         options["sizes"] = draw.integers(sizes, has_pieces)
     else:
         options["offs"] = draw.integers(list(itertools.accumulate(sizes)), has_pieces)
@@ -82,7 +83,7 @@ def check_a_random_call(draw):
     b = matrices("b", (*[weights] * (b_dim is None), k, n), dtype)
     rows = (*[groups] * (result_dim is None), m)
     options["out"] = matrices("out", (*rows, columns), draw.choice([dtype, FP32]))
-    if draw.maybe():
+    if "bias" in optional:
         options["bias"] = matrices("bias", (weights, m if form == "columns" else n), dtype)
     if draw.maybe():
         options["c"] = options["out"] if draw.maybe() else matrices("c", (*rows, columns), FP32)

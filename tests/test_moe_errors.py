@@ -24,7 +24,7 @@ WRONG = [
     ({"x": [1.0]}, TypeError, "x has type list"),
     ({"x": empty()}, ValueError, r"x has shape \[\]"),
     ({"x": empty(11, 32, dtype=torch.float64)}, TypeError, "x has dtype float64"),
-    ({"x": torch.zeros(11, 32).to_sparse()}, TypeError, "x is nested or sparse"),
+    ({"x": torch.zeros(11, 32).to_sparse()}, TypeError, "x has layout torch.sparse_coo"),
     ({"gate_up": empty(4, 32, 32, dtype=FP16)}, TypeError, "x has dtype bfloat16 and gate_up has float16"),
     ({"gate_up": empty(32, 32)}, ValueError, r"gate_up has shape \[32, 32\]; pass a matrix for each expert"),
     ({"gate_up": empty(4, 32, 31)}, ValueError, r"H = 32, or as gate_up.mT"),

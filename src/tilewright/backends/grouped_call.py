@@ -47,8 +47,13 @@ class GroupedCall(NamedTuple):
     cumulative: bool
     """`bounds` holds ends, not counts."""
     weight_indices: Indices | None
-    """Any values, also on the host. Never under `depth`."""
+    """Any values of 64 bits, also on the host. Never under `depth`."""
     activation: str | Gated | None
     """Resolved."""
     gather: Gather | None = None
     """Only for a call that `dispatch.gains_by_gathering` accepts."""
+
+    @property
+    def matrices(self) -> tuple[Matrices | None, ...]:
+        """In the order of `Buffer`."""
+        return self.a, self.b, self.bias, self.c, self.out, self.preact_out

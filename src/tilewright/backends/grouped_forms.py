@@ -12,7 +12,7 @@ from torch import Tensor
 from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices
 from tilewright.planning.work import ragged_capacity
 from tilewright.problem import Cut, Gated
-from tilewright.runtime.launch import TMA_ALIGNMENT
+from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer
 
 
 class Layout(NamedTuple):
@@ -59,8 +59,8 @@ def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, i
     """The form, and the exact length of the dimension that the groups share out."""
     dimensions = RAGGED_DIMENSIONS[call.cut]
     layouts, length = [], 0
-    for place, (matrices, dimension) in enumerate(zip(call[1:7], dimensions, strict=True)):
-        layout = None if matrices is None else _layout(matrices, dimension, is_bias=place == 2)
+    for buffer, (matrices, dimension) in enumerate(zip(call.matrices, dimensions, strict=True)):
+        layout = None if matrices is None else _layout(matrices, dimension, is_bias=buffer == Buffer.BIAS)
         if layout and dimension is not None:
             length = len(call.gather.slots) if call.gather else layout.shape[dimension]
             capacity = ragged_capacity(length)

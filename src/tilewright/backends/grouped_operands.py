@@ -39,7 +39,7 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
     )
     if not problem.reads_operands:
         problem = problem._replace(a=Storage("row"), b=Storage("column"))
-    sizes = _sizes(form, k if form.cut == "depth" else m, weights, words)
+    sizes = _sizes(form, k if form.cut == "depth" else m, words)
     return Operands(problem, *operands, sizes=sizes, gather_repeats=form.gather_repeats)
 
 
@@ -80,7 +80,7 @@ def _view(form: GroupedForm, buffer: Buffer, layout: Layout, part: Part, words: 
     return view._replace(batch_strides=(0, grain) if by_weight else (grain, 0), members=members)
 
 
-def _sizes(form: GroupedForm, extent: int, weights: int, words: HostWords) -> GroupSizes:
+def _sizes(form: GroupedForm, extent: int, words: HostWords) -> GroupSizes:
     bounds = weight_indices = None
     cumulative = form.cumulative
     if form.bounds and not form.bounds.on_host:
@@ -92,9 +92,7 @@ def _sizes(form: GroupedForm, extent: int, weights: int, words: HostWords) -> Gr
         bounds, cumulative = dataclasses.replace(starts, offset=starts.offset + starts.dtype.itemsize), True
     if (indices := form.weight_indices) is not None:
         weight_indices = (
-            words.weight_indices(form.groups, weights)
-            if indices.on_host
-            else _on_device(Buffer.WEIGHT_INDICES, indices)
+            words.weight_indices(form.groups) if indices.on_host else _on_device(Buffer.WEIGHT_INDICES, indices)
         )
     return GroupSizes(
         bounds,

@@ -44,15 +44,15 @@ class HostWords:
     def counts(self, groups: int) -> Pointer:
         return self._add(groups, lambda call: _on_host(call.bounds))
 
-    def weight_indices(self, groups: int, weights: int) -> Pointer:
-        return self._add(groups, lambda call: [i if 0 <= i < weights else -1 for i in _on_host(call.weight_indices)])
+    def weight_indices(self, groups: int) -> Pointer:
+        return self._add(groups, lambda call: _on_host(call.weight_indices))
 
     def members(self, buffer: Buffer, layout: Layout, ragged: int | None, part: Part, grain: int) -> Members:
         """Distances count `grain` elements, and lead to where index 0 of a ragged matrix would lie."""
         size = layout.dtype.itemsize
 
         def members_of(call: GroupedCall) -> Any:
-            return call[1 + buffer]
+            return call.matrices[buffer]
 
         def strides_of(call: GroupedCall) -> list[tuple[int, ...]]:
             if layout.regular:

@@ -102,7 +102,7 @@ def _check_tensors(
             check_tensor(name, tensor, dtypes, a)
 
 
-def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
+def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a: Tensor, a_name: str = "a") -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} has type {type(tensor).__name__}; pass a torch.Tensor")
     if tensor.is_nested:
@@ -113,7 +113,9 @@ def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a: 
         names = ", ".join(dtype_name(dtype) for dtype in dtypes)
         raise TypeError(f"{name} has dtype {dtype_name(tensor.dtype)}; use one of {names}")
     if tensor.device != a.device:
-        raise ValueError(f"{name} is on {tensor.device} and a is on {a.device}; move them to one device with .to()")
+        raise ValueError(
+            f"{name} is on {tensor.device} and {a_name} is on {a.device}; move them to one device with .to()"
+        )
 
 
 def check_same_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:

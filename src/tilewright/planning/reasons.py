@@ -61,7 +61,7 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
 def _about_kernel(problem: Problem, device: Device, request: Request, candidate: Candidate) -> Iterator[str]:
     shape, work = candidate.shape, candidate.work
     if shape and isinstance(work, Division):
-        yield from _about_groups(at_capacity(problem), shape, work, planner.budget(device, request))
+        yield from _about_groups(problem, shape, work, planner.budget(device, request))
         yield from _about_alignment(problem, shape)
     elif shape and isinstance(work, Work) and work.steps:
         yield from _about_tiles(problem, shape, work, planner.budget(device, request))
@@ -72,13 +72,15 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
 
 
 def _about_groups(problem: Problem, shape: Shape, division: Division, sms: int) -> Iterator[str]:
+    yield "a small kernel first reads the sizes on the device, so this plan serves any"
+    if not (problem.groups and problem.groups.number and problem.reads_operands):
+        yield "there is nothing to multiply, so only the epilogue runs"
+        return
     load, _ = grouped.typical_loads(problem)
     tiles, steps = grouped.count_tiles(problem, shape.tile, load)
-    yield "a small kernel first reads the sizes on the device, so this plan serves any"
-    yield (
-        f"{counted(load.groups, 'group')} of about {load.size:.0f} make {tiles:.0f} tiles of {steps:.0f} K steps, "
-        f"or {tiles / sms:.2f} waves on {counted(sms, 'SM')}"
-    )
+    made = f"{counted(round(tiles), 'tile')} of {counted(round(steps), 'K step')}"
+    waves = f"{tiles / sms:.2f} waves on {counted(sms, 'SM')}"
+    yield f"{counted(load.groups, 'group')} of about {load.size:.0f} would make {made}, or {waves}"
     yield _GROUPED_SCHEDULES[division.schedule]
 
 

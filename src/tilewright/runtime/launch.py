@@ -43,7 +43,7 @@ class Factor(enum.Enum):
 
 
 class Rows(int):
-    """The row count that each call gives. As a number it is the most that a call may give."""
+    """The length that each call gives: M, or K where groups share that out. As a number it is the most allowed."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,10 @@ def grouping_of(offs: Any, sizes: Any, weight_indices: Any) -> Grouping:
     if offs is not None and sizes is not None:
         raise ValueError("offs and sizes say the same thing twice; pass the groups' ends as offs, or their sizes")
     bounds = _indices("sizes", sizes) if offs is None else _indices("offs", offs)
-    return Grouping(bounds, offs is not None, _indices("weight_indices", weight_indices))
+    indices = _indices("weight_indices", weight_indices)
+    if isinstance(indices, list):  # Python's integers may exceed 64 bits
+        indices = [-1 if type(index) is int and not 0 <= index < MAX_GROUPS else index for index in indices]
+    return Grouping(bounds, offs is not None, indices)
 
 
 def check_indices(name: str, indices: Indices | None, a: Tensor) -> None:

@@ -21,21 +21,23 @@ _passed: dict[Any, Checked] = {}
 def check(
     tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options: Options, form: Form | None = None
 ) -> Checked:
-    """`check_grouped`, which a call without lists has to pass only once for each signature."""
+    """`check_grouped`, which a call without pieces has to pass only once for each signature."""
     try:
         signature = (
             *map(_tensor_signature, tensors),
             (_index_signature(grouping.bounds), grouping.cumulative, _index_signature(grouping.weight_indices)),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
-            (options, type(alpha), type(beta), type(options.sms), type(options.batch_invariant)),
+            (options, type(alpha), type(beta), type(options.sms), type(options.batch_invariant), form),
         )
         checked = _passed.get(signature)
-    except (TypeError, AttributeError, RuntimeError):  # a list, or an argument that the checks will name
+    except (TypeError, AttributeError, RuntimeError):  # an argument that the checks will name
         return check_grouped(tensors, grouping, alpha, beta, options, form)
     if checked is None:
+        checked = check_grouped(tensors, grouping, alpha, beta, options, form)
         if len(_passed) >= _MOST_SIGNATURES:
             _passed.clear()
-        checked = _passed[signature] = check_grouped(tensors, grouping, alpha, beta, options, form)
+        if checked.shapes.pieces is None:  # pieces are checked against the bounds' values, which a signature lacks
+            _passed[signature] = checked
     return checked
 
 
@@ -71,8 +73,6 @@ def call_of(tensors: Tensors, grouping: Grouping, checked: Checked) -> GroupedCa
 
     sizes, cumulative = (_for_backend(grouping.bounds, a), grouping.cumulative) if pieces is None else (pieces, False)
     indices = _for_backend(grouping.weight_indices, a)
-    if indices is not None and not isinstance(indices, Tensor):
-        indices = [index if 0 <= index < weights else -1 for index in indices]  # Python's may exceed 64 bits
     return GroupedCall(form, a, b, bias, c, out, preact_out, sizes, cumulative, indices, checked.activation)
 
 
@@ -81,6 +81,8 @@ def _for_backend(indices: Indices | None, a: Matrices) -> Indices | None:
 
 
 def _tensor_signature(tensor: Any) -> tuple[Any, ...] | None:
+    if is_listed(tensor):
+        return tuple([(member.shape, member.stride(), member.dtype, member.device) for member in tensor])
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 

@@ -39,7 +39,7 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
     if program is None:
         torch_grouped.run(call, alpha, beta, request.batch_invariant)
         return
-    buffers = [each if each is None or isinstance(each, Tensor) else TensorList(each) for each in call[1:7]]
+    buffers = [each if each is None or isinstance(each, Tensor) else TensorList(each) for each in call.matrices]
     buffers += [each if isinstance(each, Tensor) else None for each in (call.bounds, call.weight_indices)]
     buffers.append(call.gather.slots if call.gather else None)
     if words.count:
@@ -79,10 +79,17 @@ def gains_by_gathering(call: GroupedCall, request: Request) -> bool:
 
 
 def _simplest(call: GroupedCall) -> GroupedCall:
-    """Lists of equal pieces are full slabs. Nothing is ragged then, so TMA can read them in either order."""
-    if call.cut != "rows" or any(isinstance(each, Tensor) for each in (call.a, call.c, call.out, call.preact_out)):
+    """Equal pieces of a column-major `a` are run as full slabs, which TMA can read in that order."""
+    if call.cut != "rows" or isinstance(call.a, Tensor) or call.a[0].stride(1) == 1:
         return call
-    return call._replace(cut="slabs", bounds=None) if len({len(piece) for piece in call.a}) == 1 else call
+    if any(piece.shape != call.a[0].shape for piece in call.a):
+        return call
+
+    def as_slabs(matrices: Any) -> Any:
+        return matrices.unflatten(0, (len(call.a), len(call.a[0]))) if isinstance(matrices, Tensor) else matrices
+
+    outputs = {name: as_slabs(getattr(call, name)) for name in ("c", "out", "preact_out")}
+    return call._replace(cut="slabs", bounds=None, **outputs)
 
 
 def _first_matrix(call: GroupedCall) -> Tensor | None:

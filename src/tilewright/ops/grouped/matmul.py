@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._C import _is_any_autocast_enabled
+from torch.nn import ParameterList
 
 from tilewright.backends.grouped_call import Indices, Matrices
 from tilewright.ops.autocast import autocast
@@ -21,6 +22,8 @@ from tilewright.ops.grouped.shapes import Shapes
 from tilewright.ops.traced import second_dtype
 from tilewright.plan import Plan
 from tilewright.problem import Device, Gated
+
+_LISTS = (list, tuple, ParameterList)
 
 
 def grouped_matmul(
@@ -123,13 +126,18 @@ def explain_grouped(
 
 def _prepared(tensors: Tensors) -> tuple[Tensors, Any]:
     """The arguments after autocast, and all that they hold, with or without Nones."""
-    has_lists = any(map(is_listed, tensors))
+    has_lists = any(isinstance(each, _LISTS) for each in tensors)
     if has_lists:
+        tensors = Tensors(*map(_plain, tensors))
         check_lengths(tensors)
     if tensors.out is None and _is_any_autocast_enabled():
         a, b, bias = (list(map(autocast, members(each))) if is_listed(each) else autocast(each) for each in tensors[:3])
         tensors = Tensors(a, b, bias, tensors.c, None, tensors.preact_out)
     return tensors, flatten(tensors)[0] if has_lists else tensors
+
+
+def _plain(argument: Any) -> Any:
+    return list(argument) if isinstance(argument, ParameterList) else argument
 
 
 def _gives_list(tensors: Tensors, shapes: Shapes) -> bool:

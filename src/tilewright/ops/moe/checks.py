@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_same_dtype
-from tilewright.problem import INPUT_DTYPES, MAX_DIMENSION, MAX_GROUPS, Gated, dtype_name
+from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_same_dtype, check_tensor
+from tilewright.problem import INPUT_DTYPES, MAX_DIMENSION, MAX_GROUPS, Gated
 
 _ID_DTYPES = (torch.int32, torch.int64)
 
@@ -76,15 +76,7 @@ def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
 
 
 def _check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], x: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} has type {type(tensor).__name__}; pass a torch.Tensor")
-    if tensor.is_nested or tensor.layout != torch.strided:
-        raise TypeError(f"{name} is nested or sparse, with layout {tensor.layout}; pass a dense tensor")
-    if tensor.dtype not in dtypes:
-        names = ", ".join(dtype_name(dtype) for dtype in dtypes)
-        raise TypeError(f"{name} has dtype {dtype_name(tensor.dtype)}; use one of {names}")
-    if tensor.device != x.device:
-        raise ValueError(f"{name} is on {tensor.device} and x is on {x.device}; move them to one device with .to()")
+    check_tensor(name, tensor, dtypes, x, "x")
 
 
 def _check_weight(name: str, weight: Tensor, shape: str, x: Tensor) -> None:

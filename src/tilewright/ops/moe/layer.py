@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,7 +71,8 @@ def moe(
     if _is_any_autocast_enabled():
         x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
         gate_up_bias, down_bias = autocast(gate_up_bias), autocast(down_bias)
-    fused, unfused = (None, activation) if callable(activation) else (check_activation(activation), None)
+    given: Any = activation
+    fused, unfused = (None, given) if callable(given) and given is not Gated else (check_activation(given), None)
     check_layer(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     if unfused is None:
         check_widths(gate_up, down, fused)
