@@ -73,7 +73,10 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     if batch_invariant and tile != (invariant := _invariant_tile(problem, device)):
         return f"batch_invariant=True keeps to the tile {invariant}"
     out_bytes = sum(output_sizes(problem))
-    slice_n = min(64 if out_bytes <= 4 else 32 if out_bytes <= 8 else 16, output_width(problem, tile.n), *panels)
+    addend = problem.epilogue.addend
+    # Unaligned, each element of a slice of `c` and of the output has a pointer of its own.
+    in_registers = out_bytes + (addend.itemsize if addend and not problem.out.aligned else 0)
+    slice_n = min(64 if in_registers <= 4 else 32 if in_registers <= 8 else 16, output_width(problem, tile.n), *panels)
     # The compiler decides what it keeps in shared memory. This is an upper bound, which the offline tests check.
     buffers, staging = (shape.stages, 2 * tile.m * slice_n * out_bytes) if has_tma(device) else (shape.stages - 1, 0)
     if buffers * (tile.m + tile.n) * tile.k * size + staging + 1024 > device.shared_bytes:
