@@ -24,9 +24,10 @@ def launches(
         return []
     # Many short CTAs copy fastest, as the loads of one overlap the stores of another.
     most_ctas = MAX_DIMENSION if sms == device.sms else sms
-    copies = repack.share_out(pairs, range(int(groups is not None and most_ctas > 1), most_ctas))
+    copies = repack.share_out(pairs, max(most_ctas - bool(groups), 1))
     entries = groups.number + 2 if groups else 0
     at_once, threads = next((block for block in _TABLE_BLOCKS if entries <= block[0]), _TABLE_BLOCKS[-1])
     config = PrepareConfig(copies.transposes, groups.cut if groups else None, at_once, device.has_dependent_launch)
     warps = max((_COPYING_THREADS if pairs else threads) // device.warp_size, 1)
-    return [Launch(prepare, max(copies.ctas, 1), (copies.jobs or None, table, Constant(config)), {"num_warps": warps})]
+    ctas = min(copies.ctas + bool(groups), most_ctas)
+    return [Launch(prepare, ctas, (copies.jobs or None, table, Constant(config)), {"num_warps": warps})]

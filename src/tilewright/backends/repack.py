@@ -19,7 +19,6 @@ class Copies(NamedTuple):
     jobs: tuple[PackJob, ...]
     transposes: tuple[bool, ...]
     ctas: int
-    """That the launch needs."""
 
 
 def place_copy(view: View, scratch: Scratch) -> View:
@@ -36,7 +35,7 @@ def place_copy(view: View, scratch: Scratch) -> View:
     return View(base, view.batch, batch_strides, view.rows, view.cols, *strides, view.ragged, view.ragged == "cols")
 
 
-def share_out(pairs: Sequence[tuple[View, View]], ctas: range) -> Copies:
+def share_out(pairs: Sequence[tuple[View, View]], ctas: int) -> Copies:
     """Copy each source to its target, on a share of the CTAs that follows its size."""
     pairs = [
         (source.transpose(), target.transpose()) if _runs_down(source) else (source, target) for source, target in pairs
@@ -44,10 +43,10 @@ def share_out(pairs: Sequence[tuple[View, View]], ctas: range) -> Copies:
     transposes = tuple(source.ragged is not None and source.transposed for source, _ in pairs)
     sizes = [_vectors(target, in_blocks) for (_, target), in_blocks in zip(pairs, transposes, strict=True)]
     # Each copy may round its CTAs up by one.
-    stretch = round_up(ceil_div(sum(sizes), max(len(ctas) - len(pairs) + 1, 1)), VECTORS_AT_ONCE.value)
-    ends = list(accumulate((ceil_div(size, stretch) for size in sizes), initial=ctas.start))
-    jobs = tuple(_job(*pair, min(first, ctas[-1]), stretch) for pair, first in zip(pairs, ends, strict=False))
-    return Copies(jobs, transposes, min(ends[-1], ctas.stop))
+    stretch = round_up(ceil_div(sum(sizes), max(ctas - len(pairs) + 1, 1)), VECTORS_AT_ONCE.value)
+    ends = list(accumulate((ceil_div(size, stretch) for size in sizes), initial=0))
+    jobs = tuple(_job(*pair, min(first, ctas - 1), stretch) for pair, first in zip(pairs, ends, strict=False))
+    return Copies(jobs, transposes, min(ends[-1], ctas))
 
 
 def _vectors(target: View, in_blocks: bool) -> int:

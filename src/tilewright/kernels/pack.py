@@ -17,12 +17,12 @@ BLOCK_VECTORS = tl.constexpr(16)
 
 
 @triton.jit
-def pack_matrix(job):
+def pack_matrix(job, place):
     ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
     vectors = job.source.rows.to(tl.int64) * job.pitch
     if job.batches is not None and job.starts is None:
         vectors *= job.batches
-    begin = (tl.program_id(0) - job.first_cta).to(tl.int64) * job.stretch
+    begin = (place - job.first_cta).to(tl.int64) * job.stretch
     end = tl.where(begin < 0, begin, tl.minimum(begin + job.stretch, vectors))
     for first in range(begin, end, VECTORS_AT_ONCE):
         ahead = tl.arange(0, VECTORS_AT_ONCE)[:, None]
@@ -48,13 +48,13 @@ def pack_matrix(job):
 
 
 @triton.jit
-def transpose_matrix(job):
+def transpose_matrix(job, place):
     """For a ragged matrix whose memory runs down its columns. A CTA takes the blocks that begin in its stretch."""
     ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
     AREA: tl.constexpr = BLOCK_ROWS * BLOCK_VECTORS
     across = tl.cdiv(job.pitch, BLOCK_VECTORS)
     blocks = ((job.source.rows - 1) // BLOCK_ROWS + 1).to(tl.int64) * across
-    begin = (tl.program_id(0) - job.first_cta).to(tl.int64) * job.stretch
+    begin = (place - job.first_cta).to(tl.int64) * job.stretch
     end = tl.where(begin < 0, begin, begin + job.stretch)
     for number in range(tl.cdiv(begin, AREA), tl.minimum(tl.cdiv(end, AREA), blocks)):
         rows = tl.cast(number // across, tl.int32) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)

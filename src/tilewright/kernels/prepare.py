@@ -14,8 +14,10 @@ def prepare(copies, groups, CONFIG: tl.constexpr):
         await_previous_kernel()
     if CONFIG.cut is not None and tl.program_id(0) == 0:
         tabulate(groups, CONFIG)
+    # CTAs start in order, and copy from the end back. So L2 is left holding what the product reads first.
+    place = tl.num_programs(0) - 1 - tl.program_id(0)
     for index in tl.static_range(len(CONFIG.transposes)):
         if CONFIG.transposes[index]:
-            transpose_matrix(copies[index])
+            transpose_matrix(copies[index], place)
         else:
-            pack_matrix(copies[index])
+            pack_matrix(copies[index], place)

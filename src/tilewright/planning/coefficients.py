@@ -98,16 +98,16 @@ class GroupedCoefficients(NamedTuple):
 
 GROUPED = GroupedCoefficients(
     tabulate=2,
-    ticket=0.55,
+    ticket=0.51,
     lone_team=0.8,
-    tail=0.48,
-    drift=0.1,
-    drift_waves=60,
-    uneven_dram=0.03,
+    tail=0.53,
+    drift=0.08,
+    drift_waves=16,
+    uneven_dram=0.04,
     longest=2.5,
     luck=0.45,
     partials=1.7,
-    scattered=1.48,
+    scattered=1.73,
 )
 TORCH = TorchCoefficients(launch=2.07, multiply=1.09, dram=0.886, ramp=4.66, ramp_time=1.13)
 HOPPER = Coefficients(

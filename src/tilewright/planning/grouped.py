@@ -99,19 +99,17 @@ def predict(problem: Problem, device: Device, shape: Shape, chosen: Division, lo
     read, written = _traffic(problem, load)
 
     sm, partials = _busiest_cta(problem, device, shape, chosen, load, may_add)
-    if partials:
+    deep, waves = _groups(problem).cut == "depth", tiles / chosen.ctas
+    if partials and (deep or waves < 1):
         # Under `depth` every tile is shared, and lanes divide a group's tiles. Otherwise their number is luck.
-        deep = _groups(problem).cut == "depth"
-        waves = tiles / chosen.ctas
-        shared = 1 if deep else 1 - waves if waves < 1 else min(waves - 1, 0.5) / waves
         lanes = math.gcd(round(tiles / load.groups), chosen.ctas) if deep else 2
-        rereads = shared * max(loaded - read, 0) * coefficients.GROUPED.scattered
+        rereads = (1 if deep else 1 - waves) * max(loaded - read, 0) * coefficients.GROUPED.scattered
         partials += cost.scatter_time(device, costs, rereads, read, lanes)
     l2 = loaded / 1e6 * costs.l2_per_mb * cost.REFERENCE_SMS / device.sms
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
     if chosen.schedule != "dynamic":
-        dram *= 1 + coefficients.GROUPED.uneven_dram * min(tiles / chosen.ctas / _MANY_WAVES, 1)
-    storers = math.ceil(tiles / chosen.ctas) * cost.thread_store_time(problem, shape)
+        dram *= 1 + coefficients.GROUPED.uneven_dram * min(waves / _MANY_WAVES, 1)
+    storers = math.ceil(waves) * cost.thread_store_time(problem, shape)
     start = costs.launch + (0 if shape.repack else coefficients.GROUPED.tabulate)
     return start + cost.repack_time(problem, device, shape) + cost.smooth_max(sm, l2, dram, storers) + partials
 
@@ -141,10 +139,12 @@ def _busiest_cta(
     parts = longest * sharers / (tiles * steps)
     if chosen.slots and (may_add or parts <= 1):
         partials = costs.partials * (cost.hand_over_time(shape) if parts <= 1 else cost.add_time(shape, parts))
-        if parts <= 1 and not deep:  # the device takes the cheaper of a hand-over and the last wave, however full
-            partials = partials - partials**2 / (2 * each) if partials < each else costs.tail * each
-        finished = math.ceil(waves) * (2 if deep else 1)  # a share of short tiles has more of them
-        return (tiles * steps * step / sharers + finished * finish) * drift, partials
+        if deep or parts > 1:
+            finished = math.ceil(waves) * (2 if deep else 1)  # a share of short tiles has more of them
+            return (tiles * steps * step / sharers + finished * finish) * drift, partials
+        # The device takes the cheaper of a hand-over and the idle part of the last wave, which may be any.
+        idle = min(partials / each, 1)
+        return max((waves + costs.tail * idle * (2 - idle)) * each * drift, each), 0.0
     # Unequal tiles that are dealt in turn add up unequally.
     luck = costs.luck * math.sqrt(waves) if deep and chosen.schedule != "dynamic" else 0
     return max((waves + costs.tail + luck) * each * drift, longest * step + finish), 0.0
