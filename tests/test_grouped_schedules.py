@@ -157,8 +157,8 @@ def test_stream_k_spreads_few_tiles_of_rows_over_all_ctas():
     assert {steps_of(units) for units in run.ctas} == {21, 22}
 
 
-@pytest.mark.parametrize(("tiles", "cuts"), [(25, True), (35, False), (36, False)])
-def test_the_device_declines_a_hand_over_that_would_save_too_little(tiles, cuts):
+@pytest.mark.parametrize(("tiles", "cuts"), [(25, True), (35, False), (36, False), (3, True), (11, False)])
+def test_the_device_declines_to_stream_where_that_would_save_too_little(tiles, cuts):
     run = walk("rows", [64] * tiles, 0, 4096, 64, "stream_k", 12, named=False)
     assert any(unit.partials for units in run.ctas for unit in units) == cuts
 

@@ -9,7 +9,7 @@ from tilewright.backends.host_words import HostWords, Part
 from tilewright.backends.operands import GroupSizes, Operands, describe_problem, halves
 from tilewright.backends.views import View
 from tilewright.problem import Gated, Groups, Storage
-from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Pointer, Rows
+from tilewright.runtime.launch import Buffer, Pointer, Rows
 
 
 def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
@@ -75,7 +75,7 @@ def _view(form: GroupedForm, buffer: Buffer, layout: Layout, part: Part, words: 
         view, part = view.shifted(part.first * layout.strides[1]), part._replace(first=0)
     if not layout.listed:
         return view
-    grain = TMA_ALIGNMENT // layout.dtype.itemsize if layout.regular and view.alignment == TMA_ALIGNMENT else 1
+    grain = max(view.alignment // layout.dtype.itemsize, 1) if layout.regular else 1
     members = words.members(buffer, layout, dimension, part, grain)
     return view._replace(batch_strides=(0, grain) if by_weight else (grain, 0), members=members)
 

@@ -11,7 +11,7 @@ from tilewright.backends.scratch import Scratch
 from tilewright.backends.views import CACHE_LINE, View
 from tilewright.kernels.arguments import Matrix, PackJob
 from tilewright.kernels.pack import BLOCK_ROWS, BLOCK_VECTORS, VECTOR_BYTES, VECTORS_AT_ONCE
-from tilewright.problem import ceil_div, round_up
+from tilewright.problem import MAX_DIMENSION, ceil_div, round_up
 from tilewright.runtime.launch import TMA_ALIGNMENT, Integer
 
 
@@ -65,7 +65,17 @@ def _pitch(target: View) -> int:
     return target.row_stride * target.base.dtype.itemsize // VECTOR_BYTES.value
 
 
+def _as_one_matrix(source: View) -> View:
+    """Matrices that lie end to end are copied as one, which takes less arithmetic."""
+    (outer, inner), area = source.distinct_batch, source.rows * source.row_stride
+    end_to_end = source.batch_strides == (inner * area * (outer > 1), area * (inner > 1))
+    if source.members or not end_to_end or not 1 < outer * inner <= MAX_DIMENSION // source.rows or source.rows == 1:
+        return source
+    return source._replace(batch=(1, 1), batch_strides=(0, 0), rows=outer * inner * source.rows)
+
+
 def _job(source: View, target: View, first_cta: int, stretch: int) -> PackJob:
+    source = _as_one_matrix(source)
     outer, inner = source.distinct_batch
     starts = source.members.starts if source.members else None
     batches, inner_batches = (outer * inner, inner) if outer * inner > 1 or starts else (None, None)

@@ -17,6 +17,24 @@ BLOCK_VECTORS = tl.constexpr(16)
 
 
 @triton.jit
+def find_rows(job, top, below, col, elements):
+    """The source of the rows so far below the target's row `top`. Dividing each in 64 bits would outlast the copy."""
+    zero = tl.cast(0, tl.int32)
+    if job.starts is not None:
+        rows = top + below.to(tl.int64)
+        block = Block(search(job.starts, job.batches, rows), zero, zero, zero, col, rows, elements)
+    elif job.batches is None:
+        block = Block(zero, zero, zero, top, col, below, elements)
+    else:
+        height, inner_batches = job.source.rows.to(tl.uint32), job.inner_batches.to(tl.uint32)
+        rows = (top % job.source.rows).to(tl.uint32) + below
+        batch = (top // job.source.rows).to(tl.uint32) + rows // height
+        outer, inner = (batch // inner_batches).to(tl.int32), (batch % inner_batches).to(tl.int32)
+        block = Block(outer, inner, zero, zero, col, rows % height, elements)
+    return block
+
+
+@triton.jit
 def pack_matrix(job, place):
     ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
     vectors = job.source.rows.to(tl.int64) * job.pitch
@@ -28,19 +46,12 @@ def pack_matrix(job, place):
         ahead = tl.arange(0, VECTORS_AT_ONCE)[:, None]
         elements = tl.arange(0, ELEMENTS)[None, :]
         along = (first % job.pitch).to(tl.uint32) + ahead.to(tl.uint32)
-        rows = first // job.pitch + (along // job.pitch.to(tl.uint32)).to(tl.int64)
-        if job.source.members is not None:  # a vector past the end must not look up a member past the last
-            rows = tl.minimum(rows, (vectors - 1) // job.pitch)
+        below = along // job.pitch.to(tl.uint32)
         col = (along % job.pitch.to(tl.uint32)).to(tl.int32) * ELEMENTS
-        zero = tl.cast(0, tl.int32)
-        if job.starts is not None:
-            block = Block(search(job.starts, job.batches, rows), zero, zero, zero, col, rows, elements)
-        elif job.batches is None:
-            block = Block(zero, zero, zero, zero, col, rows, elements)
-        else:
-            batch = rows // job.source.rows
-            outer, inner = batch // job.inner_batches, batch % job.inner_batches
-            block = Block(outer, inner, zero, zero, col, rows % job.source.rows, elements)
+        top = first // job.pitch
+        if job.source.members is not None:  # a vector past the end must not look up a member past the last
+            below = tl.minimum(below, tl.minimum((vectors - 1) // job.pitch - top, VECTORS_AT_ONCE).to(tl.uint32))
+        block = find_rows(job, top, below, col, elements)
         mine = ahead < tl.minimum(end - first, VECTORS_AT_ONCE).to(tl.int32)
         # The padding of a row is left as it comes: the product never reads it.
         values = tl.load(addresses(job.source, block), mine & (elements < job.source.cols - col))

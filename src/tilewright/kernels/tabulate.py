@@ -110,7 +110,7 @@ def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH:
         ctas = tl.minimum(most, policy.ctas.to(tl.float32)).to(tl.int32)
         hands_over = longest <= steps // ctas
         wasted = (policy.ctas - last_wave).to(tl.int64) * longest // policy.ctas
-        if tl.where(hands_over, wasted >= policy.hand_over_steps, policy.adds_partials != 0):
+        if (wasted >= policy.hand_over_steps) & (hands_over | (policy.adds_partials != 0)):
             shared = streamed
             sharers = ctas
             lanes = greatest_common_divisor(group_tiles if RAGGED_DEPTH else streamed, ctas)
