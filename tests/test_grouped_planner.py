@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright.plan import Request
 from tilewright.planning import planner
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import Groups, Problem, Storage
+from tilewright.problem import Epilogue, Groups, Problem, Storage
 
 
 def empty(*shape, dtype=BF16):
@@ -81,3 +81,4 @@ def test_the_gather_is_fused_for_narrow_experts_with_many_rows():
     assert gains()
     assert not any([gains(n=28672), gains(rows=256), gains(card="a100"), gains(backend="triton"), gains(k=2044)])
     assert not any([gains(dtype=torch.float32), gains(a=Storage("column")), gains(b=Storage(aligned=False))])
+    assert gains(epilogue=Epilogue(activation="gelu")) and not gains(epilogue=Epilogue(bias=torch.bfloat16))

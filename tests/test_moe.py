@@ -121,11 +121,11 @@ def test_batch_invariant(layer_target):
     assert all(torch.equal(grads[name][3:5], few_grads[name]) for name in per_token)
 
 
-@pytest.mark.parametrize(("activation", "biased", "order"), [("swiglu", False, "row"), (GPT_OSS, True, "column")])
-def test_a_fused_gather_gives_the_bits_of_a_copy(layer_target, monkeypatch, activation, biased, order):
+@pytest.mark.parametrize(("activation", "order"), [("swiglu", "row"), (GPT_OSS, "column")])
+def test_a_fused_gather_gives_the_bits_of_a_copy(layer_target, monkeypatch, activation, order):
     if layer_target.backend != "hopper":
         pytest.skip("only the Hopper kernel gathers")
-    layer = make_layer(layer_target, 90, 3, size=136, width=136, biased=biased, order=order)
+    layer = make_layer(layer_target, 90, 3, size=136, width=136, order=order)
     layer["expert_ids"][::7, 1] = -1
     grad, found = layer_target.randn(90, 136), []
     for gathers in (True, False):

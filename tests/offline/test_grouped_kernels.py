@@ -48,15 +48,20 @@ def masked_slabs(**options):
     return tw.explain(empty(GROUPS, 16, 4096), empty(GROUPS, 512, 4096).mT, sizes=offs(), **options)
 
 
-def gathering(**options):
-    epilogue = {"activation": "swiglu", "preact_out": empty(ROWS, 2048)}
+def gathering(activation="swiglu", **options):
+    epilogue = {"activation": activation, "preact_out": empty(ROWS, 2048)}
     plan = tw.explain(empty(ROWS, 2048), empty(GROUPS, 2048, 2048).mT, offs=offs(), **epilogue, **options)
     return dataclasses.replace(plan, _form=plan._form._replace(gather_repeats=8))
+
+
+def gathering_ungated(**options):
+    return gathering("gelu", **options)
 
 
 CASES = [
     *[("hopper", "h100", case) for case in (gated_forward, accumulating_wgrad, odd_lists, adapters, masked_slabs)],
     ("hopper", "h100", gathering),
+    ("hopper", "h100", gathering_ungated),
     ("triton", "h100", accumulating_wgrad),
     ("triton", "a100", gated_forward),
     ("triton", "b200", masked_slabs),

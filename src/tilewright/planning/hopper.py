@@ -27,7 +27,7 @@ _SWAPPED_TILES = ((16, 64, 256, 8), (16, 128, 256, 6))
 _THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 64, 256, 3))
 _GROUPED_SWAPPED_TILES = ((32, 128, 256, 5), (32, 256, 128, 5))
 GATHERING_TILE = (128, 256, 128, 4)
-_GATHERING_WORKERS = ((4, 2, 1, 1), (200, 104, 104, 104), 168)
+_GATHERING_WORKERS = ((4, 2, 1, 1), (192, 120, 120, 120), 168)
 _REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition

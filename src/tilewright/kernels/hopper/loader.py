@@ -59,10 +59,12 @@ def fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG: gl.co
 
 
 @gluon.jit
-def fill_by_gathering(a, sources, ring, cursor, k, CONFIG: gl.constexpr):
+def fill_by_gathering(a, sources, ring, cursor, unit, k, CONFIG: gl.constexpr):
     wait_empty(ring, cursor)
     for team in gl.static_range(len(sources)):
-        gather_runs(a.matrix, as_runs(ring.buffers[0].index(cursor.slot * CONFIG.teams + team)), sources[team], k)
+        if has_rows(unit, team * CONFIG.team_m, CONFIG):
+            buffer = as_runs(ring.buffers[0].index(cursor.slot * CONFIG.teams + team))
+            gather_runs(a.matrix, buffer, sources[team], k)
     async_copy.mbarrier_arrive(ring.full.index(cursor.slot))  # holds the phase open until the copies land
     partition_barrier()
 
@@ -76,7 +78,7 @@ def load_step(a, bs, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
     if CONFIG.a.tma and CONFIG.b.tma:
         wait_empty(ring, cursor)
     elif CONFIG.a.gathered:
-        fill_by_gathering(a, sources, ring, cursor, k, CONFIG)
+        fill_by_gathering(a, sources, ring, cursor, unit, k, CONFIG)
     else:
         fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG)
 

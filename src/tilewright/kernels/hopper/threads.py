@@ -37,20 +37,23 @@ def gather_layout(length, warps, dtype):
 
 @gluon.jit
 def find_sources(gather, buffers, unit, FIRST: gl.constexpr):
-    """Where a buffer's worth of the unit's rows lie, from this one on; -1 for those past the end of the group."""
+    """Where a buffer's worth of the unit's rows lie, from this one on.
+
+    Those past the end of the group repeat its last row. Their results are dropped, and masks would take registers.
+    """
     LAYOUT: gl.constexpr = gather_layout(buffers.shape[4], gl.num_warps(), buffers.dtype)
     rows = FIRST + gl.arange(0, buffers.shape[3], gl.SliceLayout(1, LAYOUT))
-    wanted = (rows < unit.stop - unit.row) & (unit.begin < unit.end)
-    return gl.load(gather.slots + unit.row + rows, wanted, other=-gather.repeats) // gather.repeats
+    rows = gl.minimum(rows, unit.stop - 1 - unit.row)
+    return gl.load(gather.slots + unit.row + rows, unit.begin < unit.end, other=0) // gather.repeats
 
 
 @gluon.jit
 def gather_runs(matrix, buffer, sources, start):
-    """Start an asynchronous copy, which fills with zeros past the edges."""
+    """Start an asynchronous copy, which fills with zeros past the last column."""
     LAYOUT: gl.constexpr = gather_layout(buffer.shape[1], gl.num_warps(), buffer.dtype)
     cols = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     pointers = matrix.base + start + cols + sources[:, None].to(gl.int64) * matrix.row_stride
-    async_load(buffer, pointers, (sources[:, None] >= 0) & (cols < matrix.cols - start))
+    async_load(buffer, pointers, cols < matrix.cols - start)
 
 
 @gluon.jit
