@@ -109,7 +109,8 @@ def test_a_list_of_slabs_is_not_masked_only_sometimes(counts):
     [
         ((8, 5), [(2, 6), (3, 6)], {}, "pass both a and b as lists"),
         ([(8, 2), (8, 3)], (5, 6), {}, "pass both a and b as lists"),
-        ((2, 8, 4), [(4, 3), (4, 5)], {"sizes": [3, 5]}, "leave it unset"),
+        ((2, 8, 4), [(4, 3), (4, 5)], {"sizes": [3, 5]}, "sizes would count the rows"),
+        ((2, 8, 4), [(4, 3), (4, 5)], {}, "pass their ends as offs"),
         ((2, 4, 6), [(6, 3), (6, 5)], {"bias": torch.zeros(2, 4)}, "pass b as one matrix"),
         ([(4, 6), (4, 6)], [(6, 3), (6, 5)], {"weight_indices": [1, 0]}, "pass b as one matrix"),
     ],
@@ -120,6 +121,16 @@ def test_a_call_that_equal_sizes_would_give_another_meaning_is_refused(a, b, opt
     )
     with pytest.raises(ValueError, match=cure):
         tw.grouped_matmul(a, b, **options)
+
+
+@pytest.mark.parametrize("widths", [[3, 5], [4, 4]], ids=str)
+def test_listed_columns_give_the_same_kind_of_result_for_any_widths(widths):
+    a, b = torch.randn(2, 6, 4), [torch.randn(4, width) for width in widths]
+    expected = [weight @ piece for weight, piece in zip(a, b, strict=True)]
+    result = tw.grouped_matmul(a, b, offs=[widths[0], 8])
+    assert isinstance(result, list)
+    torch.testing.assert_close(result, expected)
+    torch.testing.assert_close(tw.grouped_matmul(a, b, out=torch.empty(6, 8)), torch.cat(expected, 1))
 
 
 def test_a_parameter_list_is_a_list_and_any_integer_an_index():

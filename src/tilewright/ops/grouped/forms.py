@@ -90,7 +90,9 @@ def _ambiguity(form: Form, tensors: Tensors, grouping: Grouping) -> str | None:
         if tensors.bias is not None or grouping.weight_indices is not None:
             return "bias and weight_indices take a list b for the weights; to cut its columns, pass b as one matrix"
         if grouping.bounds is not None and not (grouping.cumulative or a_listed):
-            return "sizes would count the rows of a's slabs; leave it unset, as the pieces of b give their own sizes"
+            return "sizes would count the rows of a's slabs; to cut the columns of b, pass their ends as offs"
+        if grouping.bounds is None and not a_listed and tensors.out is None:
+            return "equally wide pieces would be the weights of a's slabs; to cut columns, pass their ends as offs"
     return None
 
 

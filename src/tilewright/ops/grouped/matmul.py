@@ -57,7 +57,8 @@ def grouped_matmul(
     Rows and columns in no group are `beta * c`, or zero, and whatever `a` or the gradient holds there is ignored.
     `a`, `b`, `bias`, `c`, `out` and `preact_out` may each be a list: of the members of a stack, or of the pieces of a
     matrix that is cut. Pieces give the groups' sizes themselves, and `offs` or `sizes` can only repeat them. So slabs
-    are masked only if `a` is one tensor, and a ragged K takes both operands as lists or neither.
+    are masked only if `a` is one tensor, and a ragged K takes both operands as lists or neither. Beside a 3D `a`, a
+    list `b` holds the slabs' weights, unless `offs` or `out` shows that it holds pieces of columns.
 
     Gradients flow to `a`, `b`, `bias` and `c`, in reverse mode and outside `torch.func`. With `weight_indices` or
     masked slabs, those of `b` and `bias` first sort copies of the rows, with torch kernels that `sms` does not limit.
