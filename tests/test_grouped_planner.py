@@ -81,4 +81,5 @@ def test_the_gather_is_fused_for_narrow_experts_with_many_rows():
     assert gains()
     assert not any([gains(n=28672), gains(rows=256), gains(card="a100"), gains(backend="triton"), gains(k=2044)])
     assert not any([gains(dtype=torch.float32), gains(a=Storage("column")), gains(b=Storage(aligned=False))])
-    assert gains(epilogue=Epilogue(activation="gelu")) and not gains(epilogue=Epilogue(bias=torch.bfloat16))
+    assert gains(epilogue=Epilogue(activation=tw.Gated()))
+    assert not any([gains(epilogue=Epilogue(bias=BF16)), gains(epilogue=Epilogue(activation=tw.Gated(limit=7.0)))])

@@ -121,7 +121,7 @@ def test_batch_invariant(layer_target):
     assert all(torch.equal(grads[name][3:5], few_grads[name]) for name in per_token)
 
 
-@pytest.mark.parametrize(("activation", "order"), [("swiglu", "row"), (GPT_OSS, "column")])
+@pytest.mark.parametrize(("activation", "order"), [("swiglu", "row"), (tw.Gated(interleaved=True), "column")])
 def test_a_fused_gather_gives_the_bits_of_a_copy(layer_target, monkeypatch, activation, order):
     if layer_target.backend != "hopper":
         pytest.skip("only the Hopper kernel gathers")

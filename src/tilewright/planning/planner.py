@@ -58,7 +58,9 @@ def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bo
     whole_vectors = problem.dtype.itemsize == 2 and problem.a.order == "row" and problem.k % 8 == 0 < problem.k
     if not whole_vectors or unaligned_operands(problem) or not problem.out.aligned or problem.n > _WIDEST_GATHERED:
         return False
-    if problem.epilogue.bias is not None:  # the teams would spill, as the loader takes the registers that hold it
+    # The loader takes registers from the teams, and these epilogues would then spill.
+    gated = problem.epilogue.gated
+    if problem.epilogue.bias is not None or (gated and gated.limit is not None):
         return False
     plan = choose(copied, device, request)
     # Copies take longer to land than TMA's loads, and with a stage fewer the gather loses.
