@@ -104,7 +104,7 @@ class Policy(NamedTuple):
     adds_partials: Any
     """Whether it may."""
     hand_over_steps: Any
-    """What a hand-over costs. Stream-K is declined where the last wave wastes fewer steps a CTA."""
+    """What a hand-over costs. Stream-K, even one that adds partials, is declined if fewer steps a CTA are wasted."""
     long_depth: Any
     """The tiles of a group with more K than this are dealt first."""
 

@@ -2,7 +2,8 @@
 
 `up` takes tokens to sorted rows, and `down` takes those back to tokens. A fused activation is computed by `up`, in its
 product, and differentiated by `down`, in the pass that also serves the routing weights. Any other activation is left
-to autograd between the two. An output that is not wanted is an empty tensor, as an operator must return one.
+to autograd between the two. An output that is not wanted is an empty tensor, as an operator must return one. All
+the operators end in the same arguments, so each half takes `activation`, whether it reads it or not.
 """
 
 from __future__ import annotations
