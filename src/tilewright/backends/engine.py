@@ -16,9 +16,10 @@ from tilewright.backends.views import View
 from tilewright.kernels.arguments import Epilogue, Matrix, Operand, Partials, Schedule, Tiling
 from tilewright.kernels.reduce import LINE, reduce_splits
 from tilewright.plan import Plan, Request, Tile
+from tilewright.planning import grouped
 from tilewright.planning.planner import budget, shape_of
 from tilewright.planning.tiles import output_width
-from tilewright.planning.work import Work, count_tiles, divide_problem
+from tilewright.planning.work import Work, at_capacity, count_tiles, divide_problem
 from tilewright.problem import Device, ceil_div
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
 
@@ -53,8 +54,8 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     launches = preparation.launches(copies, problem.groups, table, device, sms)
     if table:
         tiling, schedule, tickets = table.tiling, table.schedule, table.tickets
-        ctas, splits = plan.ctas, plan.schedule == "split_k"
-        slot_count = shared = ctas * (plan.schedule in ("split_k", "stream_k"))
+        division = grouped.division(at_capacity(problem), tile, plan.schedule, plan.ctas, plan.splits)
+        ctas, splits, slot_count, shared = division.ctas, division.adds_partials, division.slots, division.slots
     else:
         work = divide_problem(problem, tile, plan.schedule, plan.ctas, plan.splits)
         schedule, tickets = schedule_of(work), None

@@ -48,22 +48,29 @@ def batch_offset(matrix, place):
 
 
 @triton.jit
-def offsets(numbers, stride, strides, matrix, place):
-    if strides is not None:
-        numbers = numbers.to(tl.int64) * tl.load(strides + member_of(matrix, place))
-    elif stride is not None:
+def offsets(numbers, stride):
+    if stride is not None:
         numbers = numbers.to(tl.int64) * stride
     return numbers
 
 
 @triton.jit
+def member_offsets(numbers, stride, strides, matrix, place):
+    if strides is not None:
+        numbers = numbers.to(tl.int64) * tl.load(strides + member_of(matrix, place))
+    else:
+        numbers = offsets(numbers, stride)
+    return numbers
+
+
+@triton.jit
 def down(matrix, place, rows):
-    return offsets(rows, matrix.row_stride, matrix.row_strides, matrix, place)
+    return member_offsets(rows, matrix.row_stride, matrix.row_strides, matrix, place)
 
 
 @triton.jit
 def across(matrix, place, cols):
-    return offsets(cols, matrix.col_stride, matrix.col_strides, matrix, place)
+    return member_offsets(cols, matrix.col_stride, matrix.col_strides, matrix, place)
 
 
 @triton.jit

@@ -27,7 +27,6 @@ _SWAPPED_TILES = ((16, 64, 256, 8), (16, 128, 256, 6))
 _THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 64, 256, 3))
 _GROUPED_SWAPPED_TILES = ((32, 128, 256, 5), (32, 256, 128, 5))
 GATHERING_TILE = (128, 256, 128, 4)
-_GATHERING_WORKERS = ((4, 2, 1, 1), (192, 120, 120, 120), 168)
 _REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
@@ -136,18 +135,18 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
     early_bias = not shape.swapped and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
-    warps, registers, launch_registers = (
-        _GATHERING_WORKERS if _gathers(problem) else _workers(teams, by_threads, not problem.out.aligned)
-    )
+    warps, registers, launch_registers = _workers(teams, _gathers(problem), by_threads, not problem.out.aligned)
     if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
     return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
 
 
 def _workers(
-    teams: int, loads_by_threads: bool, stores_by_threads: bool
+    teams: int, gathers: bool, loads_by_threads: bool, stores_by_threads: bool
 ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """Registers are granted by warpgroup, out of 512 for each of its lanes. The first team gets what is left."""
+    if gathers:
+        return (4, 2, 1, 1), (192, 120, 120, 120), 168
     if loads_by_threads:
         return (8, 4 if stores_by_threads else 1), (152, 72), 128
     if teams == 1:

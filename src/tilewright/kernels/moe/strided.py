@@ -3,14 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.matrices import narrow, widen
-
-
-@triton.jit
-def offsets(numbers, stride):
-    if stride is not None:
-        numbers = numbers.to(tl.int64) * stride
-    return numbers
+from tilewright.kernels.matrices import narrow, offsets, widen
 
 
 @triton.jit
