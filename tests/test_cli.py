@@ -96,7 +96,7 @@ def test_version_and_help(tilewright):
         ("explain 8x9x8 --groups 2 --activation swiglu", ["9", "even"]),
         ("explain 8x1000000000x1000000000 --groups 64", ["smaller"]),
         ("explain 8x8x8 --pass wgrad", ["--pass 'wgrad'", "--groups"]),
-        ("explain 8x8x8 --schedule dynamic", ["--schedule 'dynamic'", "stream_k"]),
+        ("explain 8x8x8 --schedule static", ["--schedule 'static'", "stream_k"]),
         ("explain 8x8x8 --batch 0", ["--batch 0"]),
         ("explain 2147483647x2147483647x8", ["smaller"]),
         ("explain 8x8x8 --device a100 --backend hopper", ["hopper"]),

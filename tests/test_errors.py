@@ -89,12 +89,20 @@ def test_nested_tensors_are_refused(layout):
         tw.matmul(torch.nested.nested_tensor([ones(2, 4), ones(3, 4)], layout=layout), ones(4, 6))
 
 
-@pytest.mark.parametrize("options", [{"sms": 4}, {"batch_invariant": True}], ids=str)
-def test_torch_keeps_neither_a_budget_nor_invariance_on_a_gpu(options):
+def test_torch_does_not_keep_invariance_on_a_gpu():
     with torch._subclasses.FakeTensorMode():
         a = torch.empty(4, 4, device="cuda")
-    with pytest.raises(ValueError, match=f"backend='torch' cannot keep to {next(iter(options))}"):
-        check_matmul(a, a, None, None, None, None, 1.0, 1.0, Options(backend="torch", **options))
+    with pytest.raises(ValueError, match="backend='torch' cannot keep to batch_invariant"):
+        check_matmul(a, a, None, None, None, None, 1.0, 1.0, Options(backend="torch", batch_invariant=True))
+
+
+def test_torch_keeps_no_budget_on_a_gpu_but_the_whole_card():
+    a = ones(4, 4)
+    with pytest.raises(ValueError, match="backend='torch' cannot keep to sms=131"):
+        tw.explain(a, a, device="h100", backend="torch", sms=131)
+    with tw.sm_budget(4), pytest.raises(ValueError, match="backend='torch' cannot keep to sms=4"):
+        tw.explain(a, a, device="h100", backend="torch")
+    assert tw.explain(a, a, device="h100", backend="torch", sms=132).backend == "torch"
 
 
 def test_options_are_normalised():

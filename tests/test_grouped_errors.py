@@ -112,11 +112,6 @@ def test_pieces_refuse_sizes_from_the_device():
         tw.grouped_matmul(a, b, sizes=ones(3, device="meta").int())
 
 
-def test_only_grouped_calls_have_the_dynamic_schedule():
-    with pytest.raises(ValueError, match="schedule='dynamic' is unknown"):
-        tw.matmul(ones(2, 2), ones(2, 2), schedule="dynamic")
-
-
 def test_an_output_may_overlap_nothing():
     buffer = torch.zeros(20, 4)
     square, sizes = ones(3, 4, 4), [2, 0, 8]

@@ -85,5 +85,5 @@ def test_the_torch_backend_needs_no_triton():
 
 
 def test_the_public_names():
-    functions = {"explain", "grouped_matmul", "linear", "matmul", "moe"}
-    assert set(tilewright.__all__) == {"Gated", "Plan", "__version__", *functions}
+    functions = {"explain", "grouped_matmul", "linear", "matmul", "moe", "partition_sms", "sm_budget"}
+    assert set(tilewright.__all__) == {"Gated", "Grid", "Partition", "Plan", "__version__", *functions}

@@ -3,9 +3,24 @@
 from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import explain, linear, matmul
 from tilewright.ops.moe.layer import moe
-from tilewright.plan import Plan
+from tilewright.plan import Grid, Plan
 from tilewright.problem import Gated
+from tilewright.runtime.budgets import sm_budget
+from tilewright.runtime.partitions import Partition, partition_sms
 
 __version__ = "0.1.0"
 
-__all__ = ["Gated", "Plan", "__version__", "explain", "grouped_matmul", "linear", "matmul", "moe"]
+__all__ = [
+    "Gated",
+    "Grid",
+    "Partition",
+    "Plan",
+    "__version__",
+    "explain",
+    "grouped_matmul",
+    "linear",
+    "matmul",
+    "moe",
+    "partition_sms",
+    "sm_budget",
+]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, astuple, dataclass, field
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from tilewright.problem import Device, Problem
@@ -18,6 +19,35 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A schedule that lays `m` CTAs along the rows of the output, `n` along its columns and `k` along K.
+
+    A CTA takes every `m`-th row of tiles, counted through all groups or batches, and every `n`-th column. `k` above 1
+    cuts each tile into slices, which a second kernel sums. No kernel of the call has more than `m * n * k` CTAs.
+    """
+
+    m: int
+    n: int
+    k: int = 1
+
+    def __post_init__(self) -> None:
+        for name, count in (("m", self.m), ("n", self.n), ("k", self.k)):
+            if isinstance(count, bool) or not isinstance(count, (int, Integral)):
+                raise TypeError(f"Grid: {name}={count!r} is not an integer; pass a count of CTAs")
+            if count < 1:
+                raise ValueError(f"Grid: {name}={count} is not positive; pass a count of CTAs, 1 or more")
+            if type(count) is not int:
+                object.__setattr__(self, name, int(count))
+
+    def __repr__(self) -> str:
+        return f"Grid({self.m}, {self.n}, {self.k})"
+
+    @property
+    def ctas(self) -> int:
+        return self.m * self.n * self.k
 
 
 def counted(count: int, noun: str) -> str:
@@ -49,6 +79,8 @@ class Plan:
     """Tiles are walked in bands of this many tile rows."""
     repack: tuple[str, ...] = ()
     """The operands, of `a` and `b`, that are first copied to aligned scratch memory."""
+    grid: Grid | None = None
+    """Under the schedule `grid`, the CTAs along each dimension."""
     problem: Problem | None = field(default=None, compare=False, repr=False)
     device: Device | None = field(default=None, compare=False, repr=False)
     _form: Any = field(default=None, compare=False, repr=False)
@@ -59,13 +91,15 @@ class Plan:
     """The choices as one string, which an operator's schema can carry and Dynamo can read."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_text", json.dumps([getattr(self, name) for name in _CHOICES]))
+        choices = [getattr(self, name) for name in _CHOICES]
+        object.__setattr__(self, "_text", json.dumps([*choices, *(astuple(self.grid) if self.grid else ())]))
 
     @staticmethod
     def _from_text(text: str) -> Plan:
-        choices = dict(zip(_CHOICES, json.loads(text), strict=True))
+        values = json.loads(text)
+        choices, grid = dict(zip(_CHOICES, values, strict=False)), values[len(_CHOICES) :]
         choices.update(tile=choices["tile"] and Tile(*choices["tile"]), repack=tuple(choices["repack"]))
-        return Plan(**choices)
+        return Plan(**choices, grid=Grid(*grid) if grid else None)
 
     @property
     def summary(self) -> str:
@@ -73,6 +107,8 @@ class Plan:
         if self.tile is None:
             return self.backend
         schedule = f"{self.schedule} ×{self.splits}" if self.splits > 1 else self.schedule
+        if self.grid:
+            schedule = f"grid {self.grid.m}×{self.grid.n}×{self.grid.k}"
         ctas = counted(self.ctas, "CTA")
         repack = f", repack {' and '.join(self.repack)}" if self.repack else ""
         gather = ", gather a" if self.problem and self.problem.groups and self.problem.groups.gathered else ""
@@ -88,14 +124,26 @@ class Plan:
         return "\n".join(lines)
 
 
+Scheduling = str | Grid | Plan
+"""What `schedule=` takes."""
+
+
 class Request(NamedTuple):
     """What the caller asked of the planner."""
 
     sms: int | None = None
-    schedule: str | Plan = "auto"
+    schedule: Scheduling = "auto"
     batch_invariant: bool = False
     backend: str = "auto"
 
     @property
     def named_backend(self) -> str:
         return self.schedule.backend if isinstance(self.schedule, Plan) else self.backend
+
+    @property
+    def grid(self) -> Grid | None:
+        return grid_of(self.schedule)
+
+
+def grid_of(schedule: Scheduling) -> Grid | None:
+    return schedule.grid if isinstance(schedule, Plan) else schedule if isinstance(schedule, Grid) else None

@@ -11,8 +11,7 @@ import torch
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 GATED_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 BACKENDS = ("auto", "hopper", "triton", "torch")
-SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
-GROUPED_SCHEDULES = (*SCHEDULES, "dynamic")
+SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k", "dynamic")
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_DIMENSION = 2**31 - 1
 MAX_GROUPS = 2**16

@@ -5,7 +5,7 @@ import threading
 from unittest import mock
 
 from simulator.launcher import run_launch
-from tilewright.ops import eager
+from tilewright.ops import eager, requests
 from tilewright.planning.devices import CATALOG, describe_card
 from tilewright.runtime import direct, program  # noqa: F401 (`direct` must keep the interpreter's `bind`)
 from tilewright.runtime.launch import Buffer
@@ -41,7 +41,8 @@ def simulated_hopper(sms=8, resident=None, seed=0):
         return run
 
     with (
-        mock.patch.multiple(eager, device_of=lambda place: card, obstacle_to_kernels=lambda place: None),
+        mock.patch.object(eager, "device_of", lambda place: card),
+        mock.patch.object(requests, "obstacle_to_kernels", lambda place: None),
         mock.patch.multiple(program, bind=bind, Program=Program),
     ):
         eager.forget()

@@ -16,7 +16,7 @@ from tilewright.bench.grouped_contenders import grouped_ours
 from tilewright.cli import arguments
 from tilewright.cli.arguments import CommandError, number_option
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, GROUPED_SCHEDULES, MAX_GROUPS, SCHEDULES
+from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS, SCHEDULES
 
 DEFAULT_CARD = "h100"
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
@@ -41,7 +41,7 @@ def explain(
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False,
     activation: Annotated[str | None, typer.Option(help=f"{', '.join(_ACTIVATION_NAMES)}.")] = None,
     sms: Annotated[int | None, number_option("Use at most this many SMs.")] = None,
-    schedule: Annotated[str, typer.Option(help=f"{', '.join(SCHEDULES)}; with --groups, dynamic too.")] = "auto",
+    schedule: Annotated[str, typer.Option(help=f"{', '.join(SCHEDULES)}.")] = "auto",
     backend: Annotated[str, typer.Option(help=f"{', '.join(BACKENDS)}.")] = "auto",
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="Keep each row's bits the same whatever M is.")
@@ -62,7 +62,7 @@ def explain(
         raise CommandError(f"--pass {pass_name!r} is for a grouped product; add --groups, or drop it")
     options: dict[str, Any] = {
         "backend": arguments.one_of("--backend", backend, BACKENDS),
-        "schedule": arguments.one_of("--schedule", schedule, SCHEDULES if groups is None else GROUPED_SCHEDULES),
+        "schedule": arguments.one_of("--schedule", schedule, SCHEDULES),
         "sms": None if sms is None else arguments.at_least("--sms", sms, 0),
         "batch_invariant": batch_invariant,
     }

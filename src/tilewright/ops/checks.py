@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tilewright.activations import resolve
 from tilewright.ops.aliasing import overlaps_itself
-from tilewright.plan import Plan, Request
+from tilewright.plan import Grid, Plan, Request, Scheduling, grid_of
 from tilewright.problem import (
     ACTIVATIONS,
     BACKENDS,
@@ -23,6 +23,7 @@ from tilewright.problem import (
     Gated,
     dtype_name,
 )
+from tilewright.runtime.budgets import check_sms
 
 ADDEND_DTYPES = (*INPUT_DTYPES, torch.float64)
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
@@ -34,7 +35,7 @@ class Options(NamedTuple):
     activation: str | Gated | None = None
     out_dtype: torch.dtype | None = None
     sms: int | None = None
-    schedule: str | Plan = "auto"
+    schedule: Scheduling = "auto"
     batch_invariant: bool = False
     backend: str = "auto"
 
@@ -154,14 +155,9 @@ def result_dtype(a: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -
     return out_dtype
 
 
-def check_request(options: Options, device: torch.device, schedules: tuple[str, ...] = SCHEDULES) -> Request:
-    sms, schedule, batch_invariant, backend = options.sms, options.schedule, options.batch_invariant, options.backend
-    if sms is not None:
-        if isinstance(sms, bool) or not isinstance(sms, (int, Integral, torch.SymInt)):
-            raise TypeError(f"sms={sms!r} is not an integer; pass a count of SMs, or None for all")
-        if sms < 0:
-            raise ValueError(f"sms={sms} is negative; pass a count of SMs, or None for all")
-        sms = None if sms == 0 else sms if isinstance(sms, torch.SymInt) else int(sms)
+def check_request(options: Options, device: torch.device) -> Request:
+    sms = check_sms("sms", options.sms)
+    schedule, batch_invariant, backend = options.schedule, options.batch_invariant, options.backend
     if not isinstance(batch_invariant, bool):
         raise TypeError(f"batch_invariant={batch_invariant!r} is not a bool; pass True or False")
     _check_choice("backend", backend, BACKENDS)
@@ -173,7 +169,8 @@ def check_request(options: Options, device: torch.device, schedules: tuple[str, 
             )
         splits_k = schedule.schedule == "split_k"
     else:
-        _check_choice("schedule", schedule, schedules, ", or a plan from tw.explain")
+        if not isinstance(schedule, Grid):
+            _check_choice("schedule", schedule, SCHEDULES, ", a tw.Grid, or a plan from tw.explain")
         if backend == "torch" and schedule != "auto":
             raise ValueError(f"backend='torch' cannot run schedule={schedule!r}; leave one of them unset")
         splits_k = schedule == "split_k"
@@ -182,6 +179,9 @@ def check_request(options: Options, device: torch.device, schedules: tuple[str, 
         raise ValueError(
             "schedule='split_k' adds partial sums, which batch_invariant=True forbids; use 'auto' or 'stream_k'"
         )
+    grid = grid_of(schedule)
+    if grid is not None and grid.k > 1 and batch_invariant:
+        raise ValueError(f"schedule={grid} adds partial sums, which batch_invariant=True forbids; use k=1")
     request = Request(sms, schedule, batch_invariant, backend)
     if device.type not in ("cpu", "meta"):
         check_request_on_gpu(request)
@@ -189,11 +189,8 @@ def check_request(options: Options, device: torch.device, schedules: tuple[str, 
 
 
 def check_request_on_gpu(request: Request) -> None:
-    if request.named_backend == "torch":
-        if request.sms is not None:
-            raise ValueError(f"backend='torch' cannot keep to sms={request.sms} on a GPU; leave one of them unset")
-        if request.batch_invariant:
-            raise ValueError("backend='torch' cannot keep to batch_invariant=True on a GPU; leave one of them unset")
+    if request.named_backend == "torch" and request.batch_invariant:
+        raise ValueError("backend='torch' cannot keep to batch_invariant=True on a GPU; leave one of them unset")
 
 
 def _product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

@@ -16,14 +16,15 @@ from torch import Tensor
 
 from tilewright.backends import torch_backend
 from tilewright.backends.operands import Call, Operands, describe
+from tilewright.ops import requests
 from tilewright.ops.aliasing import check_aliasing
-from tilewright.ops.checks import Checked, Options, check_matmul, check_request_on_gpu
+from tilewright.ops.checks import Checked, Options, check_matmul
 from tilewright.plan import Plan, Request
 from tilewright.planning import planner, reasons
 from tilewright.planning.devices import named_device
 from tilewright.planning.work import row_capacity
 from tilewright.problem import Device
-from tilewright.runtime.devices import device_of, obstacle_to_kernels
+from tilewright.runtime.devices import device_of
 
 _MOST_FORMS = 1024
 
@@ -58,14 +59,15 @@ def run(
 ) -> Tensor:
     plain = c is None and out is None and preact_out is None
     try:
-        a_shape, b_shape, dtype = a.shape, b.shape, a.dtype
+        a_shape, b_shape, dtype, place = a.shape, b.shape, a.dtype, a.device
         rows, pitch = _elastic_rows(a, a_shape, b_shape) if plain else (0, 0)
         form = (
             (row_capacity(rows), pitch) if rows else (a_shape, a.stride(), _form(c), _form(out), _form(preact_out)),
-            (dtype, a.device, a.data_ptr() % 16, b_shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16),
+            (dtype, place, a.data_ptr() % 16, b_shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16),
             (_form(bias), alpha == 1, beta == 0, options, dtype is torch.float32 and allows_tf32()),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
             (type(alpha), type(beta), type(options.sms), type(options.batch_invariant)),
+            requests.surroundings(place),
         )
         prepared = _cache.prepared.get(form)
     except (TypeError, AttributeError, RuntimeError):
@@ -103,13 +105,16 @@ def call_of(tensors: tuple[Any, ...], alpha: float, beta: float, checked: Checke
 
 
 def plan_for(call: Call, request: Request, device: str | Device | torch.device | None) -> Plan:
-    place = place_of(device, call.a)
-    card = place if isinstance(place, Device) else device_of(place)
-    if card.is_gpu:
-        check_request_on_gpu(request)
-    if not isinstance(place, Device):
-        request = runnable(request, place)
+    card, request = settle_on(place_of(device, call.a), request)
     return reasons.explain(_operands(call, card).problem, card, request)
+
+
+def settle_on(place: Device | torch.device, request: Request) -> tuple[Device, Request]:
+    """The card, and what the request comes to on it."""
+    if isinstance(place, Device):
+        return place, requests.settle(request, place, None)
+    card = device_of(place)
+    return card, requests.settle(request, card, place)
 
 
 def recall(form: Any) -> Any:
@@ -152,7 +157,7 @@ def allows_tf32() -> bool:
 
 def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
     place = call.a.device
-    device, request = device_of(place), runnable(checked.request, place)
+    device, request = settle_on(place, checked.request)
     operands = _operands(call, device, elastic)
     plan = planner.choose(operands.problem, device, request)
     return _Prepared(checked, program_for(operands, plan, device, request, place), operands.problem.m)
@@ -177,20 +182,6 @@ def uses_tf32(dtype: torch.dtype, device: Device) -> bool:
 
 def _operands(call: Call, device: Device, elastic: bool = False) -> Operands:
     return describe(call._replace(tf32=uses_tf32(call.a.dtype, device)), elastic)
-
-
-def runnable(request: Request, place: torch.device) -> Request:
-    """Where our kernels cannot run, `auto` means torch, unless the call asks for what only they can do."""
-    named = request.named_backend
-    if named == "torch" or (named == "auto" and place.type != "cuda"):
-        return request
-    obstacle = obstacle_to_kernels(place)
-    if obstacle is None:
-        return request
-    if request == Request():
-        return Request(backend="torch")
-    asked = f"backend={named!r}" if named != "auto" else "a call with sms, schedule or batch_invariant"
-    raise ValueError(f"{asked} cannot run: {obstacle}")
 
 
 def place_of(device: object, a: Tensor) -> Device | torch.device:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from tilewright.activations import gate_factor, join_gate_and_up, split_gate_and_up, up_factor
 from tilewright.ops.checks import Options
-from tilewright.plan import Plan
+from tilewright.plan import Plan, grid_of
 from tilewright.problem import Gated
+from tilewright.runtime.budgets import least
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None, float, Options], Tensor]
 """A differentiable `alpha * (a @ b) + bias`, called with `a`, `b`, `bias`, `alpha` and the options."""
@@ -96,9 +97,15 @@ def is_column_major(matrix: Tensor) -> bool:
 
 
 def inherited(options: Options) -> Options:
-    """The options of the backward products. A plan was made for the forward shape, so only its backend carries over."""
-    if isinstance(options.schedule, Plan):
-        options = options._replace(schedule="auto", backend=options.schedule.backend)
+    """The options of the backward products.
+
+    A plan or a grid was made for the forward shape. Only the one's backend and the other's count of CTAs carry over.
+    """
+    schedule, grid = options.schedule, grid_of(options.schedule)
+    if isinstance(schedule, Plan):
+        options = options._replace(schedule="auto", backend=schedule.backend)
+    if grid is not None:
+        options = options._replace(schedule="auto", sms=least(options.sms, grid.ctas))
     return options._replace(activation=None, out_dtype=None)
 
 

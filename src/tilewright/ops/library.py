@@ -14,11 +14,12 @@ from tilewright.ops import eager, gradients
 from tilewright.ops.aliasing import OverlapError
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
-from tilewright.plan import Plan
+from tilewright.plan import Grid, Plan
 from tilewright.problem import Gated
 
 NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (backward, torch.func.grad or vjp)"
 
+_GRID = "grid "
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, Tensor? c"
 SETTINGS = (
     "float alpha, float beta, str? activation, float[]? gating, ScalarType? out_dtype, "
@@ -44,7 +45,7 @@ matmul_out = torch.ops.tilewright.matmul_out.default
 def encode(alpha: float, beta: float, options: Options) -> tuple[Any, ...]:
     """The operators' trailing arguments, from checked options with a resolved activation.
 
-    A schema carries neither a `Gated` nor a `Plan`, so the one travels as four numbers and the other as text.
+    A schema has no type for our classes, so a `Gated` travels as four numbers, and a `Plan` or a `Grid` as text.
     """
     activation, out_dtype, sms, schedule, batch_invariant, backend = options
     gating = None
@@ -52,6 +53,8 @@ def encode(alpha: float, beta: float, options: Options) -> tuple[Any, ...]:
         numbers = (activation.interleaved, activation.limit or 0, activation.gate_scale, activation.up_offset)
         activation, gating = activation.activation, [float(number) for number in numbers]
     text = schedule._text if isinstance(schedule, Plan) else schedule
+    if isinstance(schedule, Grid):
+        text = f"{_GRID}{int(schedule.m)} {int(schedule.n)} {int(schedule.k)}"
     return float(alpha), float(beta), activation, gating, out_dtype, sms, text, batch_invariant, backend
 
 
@@ -61,6 +64,8 @@ def decode(arguments: tuple[Any, ...]) -> tuple[float, float, Options]:
         activation = _gated(activation, *gating)
     if schedule.startswith("["):
         schedule = _plan(schedule)
+    elif schedule.startswith(_GRID):
+        schedule = Grid(*map(int, schedule.removeprefix(_GRID).split()))
     return alpha, beta, Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
 
 

@@ -17,7 +17,7 @@ from tilewright.ops.checks import Options, check_matmul
 from tilewright.ops.grouped.arguments import Tensors, is_listed, members
 from tilewright.ops.grouped.bounds import grouping_of
 from tilewright.ops.grouped.matmul import explain_grouped
-from tilewright.plan import Plan
+from tilewright.plan import Grid, Plan
 from tilewright.problem import Device, Gated
 
 
@@ -34,7 +34,7 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     preact_out: Tensor | None = None,
     sms: int | None = None,
-    schedule: str | Plan = "auto",
+    schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
     backend: str = "auto",
 ) -> Tensor:
@@ -56,8 +56,10 @@ def matmul(
             It cannot be used when a gradient is needed.
         out_dtype: bf16, fp16 or fp32; by default the dtype of `a`.
         preact_out: Receives `alpha * (a @ b) + bias`, for a hand-written backward. No gradient flows through it.
-        sms: Use at most this many SMs. None, 0 or more than the card has means all.
-        schedule: `auto`, `data_parallel`, `split_k`, `stream_k`, or a `Plan` from `explain`, to pin it.
+        sms: Use at most this many SMs. None, 0 or more than the card has means all. An enclosing `sm_budget` and the
+            stream's partition limit the call too.
+        schedule: `auto`, `data_parallel`, `split_k`, `stream_k` or `dynamic`; a `Grid`; or a `Plan` from `explain`,
+            to pin it.
         batch_invariant: Make the bits of each row of the result, and of the gradient of `a`, independent of the
             other rows and of `sms`.
         backend: `auto`, `hopper`, `triton` or `torch`. A named backend runs or raises.
@@ -94,7 +96,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
     preact_out: Tensor | None = None,
     sms: int | None = None,
-    schedule: str | Plan = "auto",
+    schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
     backend: str = "auto",
 ) -> Tensor:
@@ -138,7 +140,7 @@ def explain(
     out_dtype: torch.dtype | None = None,
     preact_out: Matrices | None = None,
     sms: int | None = None,
-    schedule: str | Plan = "auto",
+    schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
     backend: str = "auto",
 ) -> Plan:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewright.ops import gradients, library
+from tilewright.ops import gradients, library, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Checked, Options, check_matmul
@@ -30,7 +30,8 @@ def run(
     """The counterpart of `eager.run` that goes through the dispatcher."""
     # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
     checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
-    settings = library.encode(alpha, beta, Options(checked.activation, checked.dtype, *checked.request))
+    request = requests.to_record(checked.request)
+    settings = library.encode(alpha, beta, Options(checked.activation, checked.dtype, *request))
     named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out), ("preact_out", preact_out))
     differentiable = check_derivatives(named, has_out=out is not None)
 

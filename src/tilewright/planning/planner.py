@@ -12,7 +12,7 @@ from tilewright.planning import cost, grouped, hopper, portable
 from tilewright.planning.grouped import Division
 from tilewright.planning.tiles import Shape, repacked_bytes, straddling_operands, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
-from tilewright.problem import BACKENDS, GROUPED_SCHEDULES, SCHEDULES, Device, Epilogue, Problem, ceil_div
+from tilewright.problem import BACKENDS, SCHEDULES, Device, Epilogue, Problem, ceil_div
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
@@ -209,7 +209,7 @@ def _within_scratch(problem: Problem, shape: Shape, work: Work | Division) -> bo
 
 def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> Candidate:
     """The plan's choices, with the counts cut down to what this problem and this budget have."""
-    schedules = (GROUPED_SCHEDULES if problem.groups else SCHEDULES)[1:]
+    schedules = SCHEDULES[1:]
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
     shape = shape_of(plan)

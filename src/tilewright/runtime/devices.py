@@ -41,3 +41,8 @@ def obstacle_to_kernels(place: torch.device) -> str | None:
 @functools.cache
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def has_cuda_bindings() -> bool:
+    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))

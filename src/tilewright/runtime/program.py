@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +9,7 @@ import torch
 
 from tilewright.problem import Device
 from tilewright.runtime import compiler, triton_launcher
+from tilewright.runtime.devices import has_cuda_bindings
 from tilewright.runtime.launch import BoundLaunch, Launch, Recipe, TensorList
 
 
@@ -19,18 +18,13 @@ def bind(launch: Launch, device: Device, place: torch.device, dependent: bool) -
         return triton_launcher.bind_interpreted(launch)
     compiled = compiler.compile_variant(compiler.variant_of(launch, device))
     with torch.cuda.device(place):
-        if device.capability and _has_cuda_bindings():
+        if device.capability and has_cuda_bindings():
             from tilewright.runtime import cuda_launcher
 
             cuda_launcher.ensure_context(place.index)
             if direct := cuda_launcher.bind(launch, compiled, place.index, dependent):
                 return direct
         return triton_launcher.bind(launch, compiled, place.index)
-
-
-@functools.cache
-def _has_cuda_bindings() -> bool:
-    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
 
 
 class Program:

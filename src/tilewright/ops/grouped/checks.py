@@ -22,7 +22,7 @@ from tilewright.ops.grouped.bounds import check_indices
 from tilewright.ops.grouped.forms import possible_forms
 from tilewright.ops.grouped.shapes import Shapes, check_shapes
 from tilewright.plan import Request
-from tilewright.problem import GROUPED_SCHEDULES, INPUT_DTYPES, MAX_LISTED, Gated
+from tilewright.problem import INPUT_DTYPES, MAX_LISTED, Gated
 
 
 class Checked(NamedTuple):
@@ -60,7 +60,7 @@ def check_grouped(
     check_factor("beta", beta)
     activation = check_activation(options.activation)
     dtype = result_dtype(a, first(tensors.out), options.out_dtype)
-    request = check_request(options, a.device, GROUPED_SCHEDULES)
+    request = check_request(options, a.device)
     forms = possible_forms(tensors, grouping) if form is None else [form]
     return Checked(_first_fit(tensors, grouping, forms, options.activation), dtype, activation, request)
 

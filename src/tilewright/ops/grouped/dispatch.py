@@ -13,8 +13,7 @@ from tilewright.backends.grouped_call import GroupedCall
 from tilewright.backends.grouped_forms import GroupedForm, form_of
 from tilewright.backends.grouped_operands import describe_grouped
 from tilewright.backends.host_words import HostWords
-from tilewright.ops import eager
-from tilewright.ops.checks import check_request_on_gpu
+from tilewright.ops import eager, requests
 from tilewright.plan import Plan, Request
 from tilewright.planning import planner, reasons
 from tilewright.problem import Device
@@ -34,7 +33,7 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
     call, place = _simplest(call), first.device
     device = eager.device_of(place)
     form, length = form_of(call, alpha != 1, eager.uses_tf32(first.dtype, device))
-    key = (form, request, place)
+    key = (form, request, place, requests.surroundings(place))
     program, words = eager.recall(key) or eager.remember(key, _prepare(form, request, place, device))
     if program is None:
         torch_grouped.run(call, alpha, beta, request.batch_invariant)
@@ -51,12 +50,7 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
 
 def plan_for(call: GroupedCall, alpha: float, request: Request, device: str | Device | torch.device | None) -> Plan:
     first = call.a if isinstance(call.a, Tensor) else call.a[0]
-    place = eager.place_of(device, first)
-    card = place if isinstance(place, Device) else eager.device_of(place)
-    if card.is_gpu:
-        check_request_on_gpu(request)
-    if not isinstance(place, Device):
-        request = eager.runnable(request, place)
+    card, request = eager.settle_on(eager.place_of(device, first), request)
     call = _simplest(call)
     form, length = form_of(call, alpha != 1, eager.uses_tf32(first.dtype, card))
     problem = describe_grouped(form, HostWords()).problem
@@ -69,11 +63,11 @@ def gains_by_gathering(call: GroupedCall, request: Request) -> bool:
     """Whether the product should pick its rows itself, or they should first be copied into place."""
     assert isinstance(call.a, Tensor)
     place = call.a.device
-    key = (form_of(call, scaled=False, tf32=False)[0], request, place, gains_by_gathering)
+    key = (form_of(call, scaled=False, tf32=False)[0], request, place, requests.surroundings(place), gains_by_gathering)
     verdict = eager.recall(key)
     if verdict is None:
         problem = describe_grouped(key[0], HostWords()).problem
-        verdict = planner.gains_by_gathering(problem, eager.device_of(place), eager.runnable(request, place))
+        verdict = planner.gains_by_gathering(problem, *eager.settle_on(place, request))
         eager.remember(key, verdict)
     return bool(verdict)
 
@@ -100,7 +94,7 @@ def _first_matrix(call: GroupedCall) -> Tensor | None:
 
 
 def _prepare(form: GroupedForm, request: Request, place: torch.device, device: Device) -> _Prepared:
-    request, words = eager.runnable(request, place), HostWords()
+    request, words = requests.settle(request, device, place), HostWords()
     operands = describe_grouped(form, words)
     plan = planner.choose(operands.problem, device, request)
     return _Prepared(eager.program_for(operands, plan, device, request, place), words)

@@ -20,7 +20,7 @@ from tilewright.ops.grouped.checks import check_grouped, check_lengths
 from tilewright.ops.grouped.forms import split
 from tilewright.ops.grouped.shapes import Shapes
 from tilewright.ops.traced import second_dtype
-from tilewright.plan import Plan
+from tilewright.plan import Grid, Plan
 from tilewright.problem import Device, Gated
 
 _LISTS = (list, tuple, ParameterList)
@@ -42,7 +42,7 @@ def grouped_matmul(
     out_dtype: torch.dtype | None = None,
     preact_out: Matrices | None = None,
     sms: int | None = None,
-    schedule: str | Plan = "auto",
+    schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
     backend: str = "auto",
 ) -> Any:
@@ -74,7 +74,6 @@ def grouped_matmul(
         bias: `[N]`, or a row for each weight: `[W, N]`, `[G, N]` under ragged K, and only `[W, M]` under ragged
             columns.
         activation: As in `matmul`, but not a gated one under ragged columns.
-        schedule: As in `matmul`, or `dynamic`.
 
     Returns:
         `out`, or a new contiguous tensor. If the operand that carries the groups is a list, the result is a list of

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilewright.ops import requests
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
 from tilewright.ops.grouped import calls, library
@@ -32,7 +33,7 @@ def run(tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options
     # The backward products lack the list. And bounds that a trace cannot read may repeat any dimension of two lists.
     if shapes.pieces is not None and (grouping.bounds is None or (is_listed(a) and is_listed(b))):
         grouping = Grouping(shapes.pieces, False, grouping.weight_indices)
-    options = Options(checked.activation, checked.dtype, *checked.request)
+    options = Options(checked.activation, checked.dtype, *requests.to_record(checked.request))
 
     outputs = [*members(out), *members(preact_out)]
     if outputs and not differentiable and can_write_in_place(*outputs):

@@ -30,7 +30,7 @@ _ANY_PRODUCT = Problem(1, 1, 1)
 
 def steps_for(place: torch.device, request: Request) -> Steps:
     """Our kernels where the products run on ours. It raises if the request cannot be met."""
-    device, request = eager.device_of(place), eager.runnable(request, place)
+    device, request = eager.settle_on(place, request)
     if planner.kernel_backend(_ANY_PRODUCT, device, request) is None:
         return TorchSteps(preact_gradient, request.batch_invariant)
     # This imports Triton, which the torch backend does without.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
+from tilewright.ops import requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_activation, check_request
@@ -86,7 +87,7 @@ def moe(
     if unfused is None and not needs_dispatcher(*tensors):
         out = halves.infer(*tensors, fused, request)
     else:
-        out = _by_operators(*tensors, fused, unfused, request)
+        out = _by_operators(*tensors, fused, unfused, requests.to_record(request))
     return out if len(shape) == 2 else out.view(shape)
 
 
