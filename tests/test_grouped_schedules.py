@@ -33,16 +33,16 @@ SCHEDULES = ["data_parallel", "dynamic", "split_k", "stream_k"]
 
 
 @triton.jit
-def record_units(log, tiling, given_schedule, tickets, CONFIG: tl.constexpr):
+def record_units(log, tiling, given_schedule, dealer, CONFIG: tl.constexpr):
     cta, ctas = tl.program_id(0), tl.num_programs(0)
     schedule = read_schedule(given_schedule, CONFIG)
     log += cta * (MOST_UNITS * FIELDS)
-    unit, turn = draw(schedule, tiling, tickets, first_turn(schedule, cta, ctas, 1), cta, ctas, CONFIG)
+    unit, turn = draw(schedule, tiling, dealer, first_turn(schedule, cta, ctas, 1), cta, ctas, CONFIG)
     while exists(unit):
         for index in tl.static_range(FIELDS):
             tl.store(log + index, unit[index])
         log += FIELDS
-        unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
+        unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
 
 
 def walk(cut, sizes, spare, other, n, schedule, ctas, batch_invariant=False, named=True):
@@ -61,7 +61,13 @@ def walk(cut, sizes, spare, other, n, schedule, ctas, batch_invariant=False, nam
     log = torch.full((ctas, MOST_UNITS.value, FIELDS.value), -1, dtype=torch.int32)
     scratch = torch.full((recipe.scratch_bytes,), 255, dtype=torch.uint8)
     tensors = {Buffer.OUT: log, Buffer.BOUNDS: bounds, Buffer.SCRATCH: scratch}
-    arguments = (Pointer(Buffer.OUT, 0, torch.int32, 4), job.tiling, job.schedule, job.tickets, product.arguments[-1])
+    arguments = (
+        Pointer(Buffer.OUT, 0, torch.int32, 4),
+        job.tiling,
+        job.schedule,
+        product.arguments[product.kernel.arg_names.index("dealer")],
+        product.arguments[-1],
+    )
     assert isinstance(arguments[-1], Constant)
     for launch in (prepare, Launch(record_units, ctas, arguments, {"num_warps": 1})):
         run_launch(launch, tensors, rows=total)

@@ -25,7 +25,7 @@ LAYERS = [
     {"grouped_accuracy"},
     {"accuracy", "plan"},
     {"activations"},
-    {"problem", "triton_versions"},
+    {"problem", "timeline", "triton_versions"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
@@ -85,5 +85,5 @@ def test_the_torch_backend_needs_no_triton():
 
 
 def test_the_public_names():
-    functions = {"explain", "grouped_matmul", "linear", "matmul", "moe", "partition_sms", "sm_budget"}
+    functions = {"explain", "grouped_matmul", "linear", "matmul", "moe", "partition_sms", "sm_budget", "trace"}
     assert set(tilewright.__all__) == {"Gated", "Grid", "Partition", "Plan", "__version__", *functions}

@@ -18,7 +18,7 @@ from simulator.tensors import to_tensor
 
 from tilewright.backends import engine
 from tilewright.kernels import schedules
-from tilewright.kernels.arguments import Tiling
+from tilewright.kernels.arguments import Dealer, Tiling
 from tilewright.kernels.tiles import locate as locate_tile
 from tilewright.runtime.launch import Integer
 
@@ -43,8 +43,9 @@ def walk(work, cta, chiplets=1, skipped=0):
     schedule, tiling = engine.schedule_of(work), Tiling(1, work.tiles, work.steps, 1, 1, None)
     turn = on_device(schedules.first_turn, schedule, cta, work.ctas, constants=[chiplets])
     turn = turn._replace(number=turn.number + skipped * work.ctas)
+    dealer = Dealer(None, work.grid.m, work.grid.n) if work.grid else Dealer(None, None, None)
     while True:
-        unit, turn = on_device(schedules.draw, schedule, tiling, None, turn, cta, work.ctas, constants=[UNIT_TILE])
+        unit, turn = on_device(schedules.draw, schedule, tiling, dealer, turn, cta, work.ctas, constants=[UNIT_TILE])
         if not on_device(schedules.exists, unit):
             return
         yield unit._make(map(int, unit))

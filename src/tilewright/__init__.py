@@ -3,6 +3,7 @@
 from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import explain, linear, matmul
 from tilewright.ops.moe.layer import moe
+from tilewright.ops.tracing import trace
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Gated
 from tilewright.runtime.budgets import sm_budget
@@ -23,4 +24,5 @@ __all__ = [
     "moe",
     "partition_sms",
     "sm_budget",
+    "trace",
 ]

@@ -9,6 +9,7 @@ import triton
 from triton.compiler.compiler import make_backend
 
 from tilewright.backends.precompile import example_recipe
+from tilewright.backends.recorder import Recorder
 from tilewright.runtime import cuda_launcher
 from tilewright.runtime.compiler import compile_variant, variant_of
 
@@ -16,10 +17,12 @@ _PTX_FLOAT_ATOMIC = r"\b(?:atom|red|cp\.reduce)\.[\w.:]*\.b?f(?:16|32|64)\w*|\bc
 _AMD_FLOAT_ATOMIC = r"\b\w+_atomic_\w*f(?:16|32|64)\b"
 
 
-def defects_of_plan(plan):
-    recipe = example_recipe(plan)
-    assert recipe.launches
-    return [defect for launch in recipe.launches for defect in defects_of_launch(launch, plan.device)]
+def defects_of_plan(plan, traced=False):
+    launches = example_recipe(plan).launches
+    assert launches
+    if traced:
+        launches = [Recorder().instrument(launch, plan.device) for launch in launches]
+    return [defect for launch in launches for defect in defects_of_launch(launch, plan.device)]
 
 
 def defects_of_launch(launch, device):

@@ -7,8 +7,8 @@ from unittest import mock
 from simulator.launcher import run_launch
 from tilewright.ops import eager, requests
 from tilewright.planning.devices import CATALOG, describe_card
-from tilewright.runtime import direct, program  # noqa: F401 (`direct` must keep the interpreter's `bind`)
-from tilewright.runtime.launch import Buffer
+from tilewright.runtime import direct, program, recording  # noqa: F401 (`direct` must keep the interpreter's `bind`)
+from tilewright.runtime.launch import LOG, Buffer
 
 
 @contextlib.contextmanager
@@ -36,6 +36,8 @@ def simulated_hopper(sms=8, resident=None, seed=0):
     def bind(launch, device, place, dependent):
         def run(addresses, rows, factors, stream):
             order = {"dependent": dependent, "resident": resident, "seed": seed}
+            if recording.active:
+                call.tensors[LOG] = recording.active._logs[place]
             run_launch(launch, call.tensors, addresses=addresses, rows=rows, factors=factors, **order)
 
         return run

@@ -4,6 +4,7 @@ The two languages, and their `mbarrier` and `tma` modules, agree wherever they s
 Only `async_copy` has its own, as it gives other meanings to the names in `tma`.
 """
 
+import itertools
 import types
 
 import numpy as np
@@ -24,6 +25,8 @@ from simulator import (
 from simulator.scheduler import current
 from simulator.tensors import LAYOUT, Tensor, to_tensor
 
+_TICKS = itertools.count(step=1000)
+
 
 def program_id(axis):
     return Tensor(current().cta.index if axis == 0 else 0, tl.int32)
@@ -42,6 +45,10 @@ def barrier():
 
 
 def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
+    if "%smid" in asm:
+        return program_id(0)
+    if "%globaltimer" in asm:
+        return Tensor(next(_TICKS), dtype)
     for instruction in asm.split("//")[0].split(";"):
         if instruction.strip() == "griddepcontrol.wait":
             current().awaited = True

@@ -9,7 +9,7 @@ from simulator.scheduler import Grid
 from simulator.source import simulated
 from simulator.tensors import make
 from simulator.tma import describe
-from tilewright.runtime.launch import Buffer, Constant, Factor, Integer, Pointer, Rows, TensorMap, Word, map_leaves
+from tilewright.runtime.launch import LOG, Buffer, Constant, Factor, Integer, Pointer, Rows, TensorMap, Word, map_leaves
 
 _WRITABLE = (Buffer.OUT, Buffer.PREACT, Buffer.SCRATCH)
 
@@ -17,6 +17,8 @@ _WRITABLE = (Buffer.OUT, Buffer.PREACT, Buffer.SCRATCH)
 def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), dependent=False, resident=None, seed=0):
     """`tensors` maps each `Buffer` in use to its tensor or list. `addresses` may point into those, at a batch."""
     regions = {each: Region(each.name.lower(), tensors.get(each), each in _WRITABLE) for each in Buffer}
+    if LOG in tensors:
+        regions[LOG] = Region("log", tensors[LOG], True)
     addresses = addresses or [0 if tensors.get(each) is None else tensors[each].data_ptr() for each in Buffer]
 
     def fill(leaf):
@@ -33,7 +35,7 @@ def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), d
         if isinstance(leaf, Word):
             return make(addresses[leaf.index], tl.int64)
         if isinstance(leaf, Constant):
-            return leaf.value
+            return simulated(leaf.value) if hasattr(leaf.value, "fn") else leaf.value
         if isinstance(leaf, (Factor, float)):
             return make(factors[leaf.value] if isinstance(leaf, Factor) else leaf, tl.float32)
         return None if leaf is None else make(rows if isinstance(leaf, Rows) else leaf, tl.int32)

@@ -11,7 +11,7 @@ def draw(pointer, step):
     partition.dawdle()
     ticket = global_memory.load(pointer)
     counters, address = partition.cta.grid.counters, pointer.region.start + pointer.offsets
-    if address not in counters and ticket != 0:
+    if address not in counters and ticket != 0 and pointer.region.name != "log":
         raise KernelFault(f"the counter at byte {pointer.offsets} of {pointer.region.name} starts at {ticket}, not 0")
     counters.add(address)
     global_memory.store(pointer, ticket + step)

@@ -13,7 +13,7 @@ from tilewright.backends.operands import Operands
 from tilewright.backends.scratch import Scratch
 from tilewright.backends.tabulation import table_job
 from tilewright.backends.views import View
-from tilewright.kernels.arguments import Epilogue, Matrix, Operand, Partials, Schedule, Tiling
+from tilewright.kernels.arguments import Dealer, Epilogue, Matrix, Operand, Partials, ReduceConfig, Schedule, Tiling
 from tilewright.kernels.reduce import LINE, reduce_splits
 from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import grouped
@@ -51,21 +51,27 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
 
     operands, copies = _with_readable_operands(operands, plan, scratch)
     table = table_job(operands, tiling, plan, device, request, scratch) if problem.groups else None
-    launches = preparation.launches(copies, problem.groups, table, device, sms)
+    dynamic = plan.schedule == "dynamic"
+    # One kernel serves a grouped product's schedules, as the planner may pick any for a tile.
+    tickets = scratch.reserve(1, torch.int32) if table or dynamic else None
+    launches = preparation.launches(copies, problem.groups, table, tickets, device, sms)
+    choices = (tile, plan.schedule, plan.ctas, plan.splits, plan.grid)
     if table:
-        tiling, schedule, tickets = table.tiling, table.schedule, table.tickets
-        division = grouped.division(at_capacity(problem), tile, plan.schedule, plan.ctas, plan.splits)
+        tiling, schedule = table.tiling, table.schedule
+        division = grouped.division(at_capacity(problem), *choices)
         ctas, splits, slot_count, shared = division.ctas, division.adds_partials, division.slots, division.slots
+        grid = division.grid
     else:
-        work = divide_problem(problem, tile, plan.schedule, plan.ctas, plan.splits)
-        schedule, tickets = schedule_of(work), None
-        ctas, splits, slot_count, shared = work.ctas, work.splits > 0, work.slots, work.shared
+        work = divide_problem(problem, *choices)
+        schedule = schedule_of(work)._replace(dynamic=int(dynamic))
+        ctas, splits, slot_count, shared, grid = work.ctas, work.splits > 0, work.slots, work.shared, work.grid
 
+    dealer = Dealer(tickets, grid.m, grid.n) if grid else Dealer(tickets, None, None)
     slots = scratch.reserve(slot_count * tile.m * tile.n, torch.float32)
     partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
     kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
     descriptors, matrices = zip(*_matrices(operands, kernel), strict=True)
-    arguments = (*descriptors, matrices, _epilogue(operands), tiling, schedule, partials, tickets)
+    arguments = (*descriptors, matrices, _epilogue(operands), tiling, schedule, partials, dealer, None)
     launches.append(
         Launch(kernel.function, ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
     )
@@ -139,9 +145,11 @@ def _reduce_launch(
     sms: int,
 ) -> Launch:
     outputs = tuple(Matrix(*view.as_fields()) for view in operands.outputs)
-    config = Constant(epilogue_config(operands, tma=False))
+    config = Constant(
+        ReduceConfig(**vars(epilogue_config(operands, tma=False)), awaits_previous=device.has_dependent_launch)
+    )
     extents = (Integer(tile.m, 32, 16), Integer(tile.n, 32, 32))
     arguments = (outputs, _epilogue(operands), tiling, schedule, slots, *extents, config)
     lines = most_tiles * tile.m * output_width(operands.problem, tile.n) // LINE.value
     ctas = min(sms, ceil_div(lines, _FEWEST_LINES))
-    return Launch(reduce_splits, ctas, (*arguments, Constant(device.has_dependent_launch)), {"num_warps": 16})
+    return Launch(reduce_splits, ctas, arguments, {"num_warps": 16})

@@ -6,7 +6,7 @@ from tilewright.backends.gemm import GemmKernel, common_config
 from tilewright.backends.operands import Operands
 from tilewright.kernels.arguments import PortableConfig
 from tilewright.kernels.portable.kernel import portable_gemm
-from tilewright.planning.portable import Resources, has_tma, resources
+from tilewright.planning.portable import Resources, has_tma, is_heavy, resources
 from tilewright.planning.tiles import Shape
 from tilewright.problem import Device
 
@@ -20,7 +20,8 @@ def gemm_kernel(
         **common_config(operands, shape.tile, needs.panels, needs.slice_n, has_tma(device)),
         precision="tf32" if operands.problem.tf32 else "ieee",
         chiplets=device.chiplets,
-        cuts_tiles=cuts_tiles,
+        # The budget changes the schedule, so one kernel serves them all where the registers allow it.
+        cuts_tiles=cuts_tiles or not is_heavy(shape.tile, shape.warps),
         awaits_previous=device.has_dependent_launch,
     )
     options = {"num_warps": shape.warps, "num_stages": shape.stages}

@@ -9,7 +9,7 @@ from tilewright.backends.views import View
 from tilewright.kernels.arguments import PrepareConfig, TableJob
 from tilewright.kernels.prepare import prepare
 from tilewright.problem import MAX_DIMENSION, Device, Groups
-from tilewright.runtime.launch import Constant, Launch
+from tilewright.runtime.launch import Constant, Launch, Pointer
 
 _COPYING_THREADS = 512
 _TABLE_BLOCKS = ((64, 32), (256, 256), (1024, 256))
@@ -17,10 +17,15 @@ _TABLE_BLOCKS = ((64, 32), (256, 256), (1024, 256))
 
 
 def launches(
-    pairs: Sequence[tuple[View, View]], groups: Groups | None, table: TableJob | None, device: Device, sms: int
+    pairs: Sequence[tuple[View, View]],
+    groups: Groups | None,
+    table: TableJob | None,
+    tickets: Pointer | None,
+    device: Device,
+    sms: int,
 ) -> list[Launch]:
     """`pairs` has the source and the target of each copy. The table gets a CTA of its own, unless there is only one."""
-    if not (pairs or groups):
+    if not (pairs or groups or tickets):
         return []
     # Many short CTAs copy fastest, as the loads of one overlap the stores of another.
     most_ctas = MAX_DIMENSION if sms == device.sms else sms
@@ -29,5 +34,5 @@ def launches(
     at_once, threads = next((block for block in _TABLE_BLOCKS if entries <= block[0]), _TABLE_BLOCKS[-1])
     config = PrepareConfig(copies.transposes, groups.cut if groups else None, at_once, device.has_dependent_launch)
     warps = max((_COPYING_THREADS if pairs else threads) // device.warp_size, 1)
-    ctas = min(copies.ctas + bool(groups), most_ctas)
-    return [Launch(prepare, ctas, (copies.jobs or None, table, Constant(config)), {"num_warps": warps})]
+    ctas = min(max(copies.ctas + bool(groups), 1), most_ctas)
+    return [Launch(prepare, ctas, (copies.jobs or None, table, tickets, Constant(config)), {"num_warps": warps})]

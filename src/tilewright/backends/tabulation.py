@@ -25,7 +25,7 @@ def table_job(
     assert groups and given and plan.tile
     pitch = Integer(round_up(groups.number + 2, _VECTOR), 32, _VECTOR)
     tiling = tiling._replace(table=Table(scratch.reserve(COLUMNS * pitch.value, torch.int32), groups.number, pitch))
-    schedule, tickets = scratch.reserve(len(Schedule._fields), torch.int64), scratch.reserve(1, torch.int32)
+    schedule = scratch.reserve(len(Schedule._fields), torch.int64)
     sizes = Sizes(
         given.bounds,
         Integer(given.bounds_stride, 64),
@@ -37,14 +37,16 @@ def table_job(
     )
     streams = plan.schedule == "stream_k"
     insists = request.schedule == "stream_k" or groups.cut == "depth"
+    long_depth = _LONG_OVER_MEAN * given.extent // max(groups.number, 1)
     policy = Policy(
         plan.ctas,
-        plan.splits if plan.schedule == "split_k" else 1,
+        plan.splits if plan.schedule in ("split_k", "grid") else 1,
+        int(plan.grid is not None),
         int(streams),
         int(plan.schedule == "dynamic"),
         int(not request.batch_invariant),
         0 if insists else grouped.hand_over_steps(operands.problem, device, shape_of(plan), plan.ctas),
-        # Stream-K lays the tiles end to end in the order of their groups.
-        MAX_DIMENSION if streams else min(_LONG_OVER_MEAN * given.extent // max(groups.number, 1), MAX_DIMENSION),
+        # Stream-K and a grid take the tiles in the order of their groups.
+        MAX_DIMENSION if streams or plan.grid else min(long_depth, MAX_DIMENSION),
     )
-    return TableJob(sizes, policy, tiling, plan.tile[0], plan.tile[2], schedule, tickets)
+    return TableJob(sizes, policy, tiling, plan.tile[0], plan.tile[2], schedule)

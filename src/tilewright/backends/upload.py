@@ -13,6 +13,7 @@ import torch
 from tilewright.kernels.words import write_words
 from tilewright.problem import round_up
 from tilewright.runtime import direct
+from tilewright.runtime.launch import Constant
 
 _FEW = 32
 _MANY = 256  # a launch takes 4 KB of arguments
@@ -26,5 +27,7 @@ def upload(values: Sequence[int], place: torch.device) -> torch.Tensor:
     words = (*values, *[0] * (round_up(len(values), at_once) - len(values)))
     target = torch.empty(len(words), dtype=torch.int64, device=place)
     for first in range(0, len(words), at_once):
-        direct.launch(write_words, 1, 1, (target[first:], words[first : first + at_once]), dependent=False)
+        direct.launch(
+            write_words, 1, 1, (target[first:], words[first : first + at_once], Constant(at_once)), dependent=False
+        )
     return target[: len(values)]

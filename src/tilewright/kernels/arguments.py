@@ -81,6 +81,41 @@ class Schedule(NamedTuple):
     """The steps of all shares, in 64 bits."""
 
 
+class Dealer(NamedTuple):
+    """The means to deal units other than in turn. Those that the plan does not use are None."""
+
+    tickets: Any
+    """Points to the counter."""
+    grid_rows: Any
+    grid_cols: Any
+    """The CTAs that a grid has along M and along N."""
+
+
+class Log(NamedTuple):
+    """Where a traced kernel appends its `Record`s."""
+
+    base: Any
+    capacity: Any
+    launch: Any
+
+
+class Record(NamedTuple):
+    """One unit, or with `end` below 0 a whole CTA, which comes after its units. The first record holds the count."""
+
+    launch: Any
+    cta: Any
+    sm: Any
+    started: Any
+    ended: Any
+    """In nanoseconds."""
+    outer: Any
+    inner: Any
+    row: Any
+    col: Any
+    begin: Any
+    end: Any
+
+
 class Sizes(NamedTuple):
     """The groups as the caller gave them."""
 
@@ -99,6 +134,8 @@ class Policy(NamedTuple):
 
     ctas: Any
     splits: Any
+    splits_all: Any
+    """Every tile is cut, as on a grid, and not only the last wave."""
     streams: Any
     dynamic: Any
     adds_partials: Any
@@ -116,8 +153,7 @@ class TableJob(NamedTuple):
     tile_m: Any
     tile_k: Any
     schedule: Any
-    tickets: Any
-    """These two are written, as is the tiling's table."""
+    """It is written, as is the tiling's table."""
 
 
 class Partials(NamedTuple):
@@ -213,6 +249,11 @@ class EpilogueConfig:
     interleaved: bool
     outputs: tuple[Access, ...]
     """The result, then the pre-activation's parts if they are wanted."""
+
+
+@dataclass(frozen=True)
+class ReduceConfig(EpilogueConfig):
+    awaits_previous: bool
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The one launch ahead of a product: it copies unaligned operands, and tabulates groups beside that."""
+"""The one launch ahead of a product: it copies unaligned operands, tabulates groups, and zeroes the tickets."""
 
 import triton
 import triton.language as tl
@@ -9,9 +9,11 @@ from tilewright.kernels.tabulate import tabulate
 
 
 @triton.jit
-def prepare(copies, groups, CONFIG: tl.constexpr):
+def prepare(copies, groups, tickets, CONFIG: tl.constexpr):
     if CONFIG.awaits_previous:
         await_previous_kernel()
+    if tickets is not None and tl.program_id(0) == 0:
+        tl.store(tickets, 0)
     if CONFIG.cut is not None and tl.program_id(0) == 0:
         tabulate(groups, CONFIG)
     # CTAs start in order, and copy from the end back. So L2 is left holding what the product reads first.

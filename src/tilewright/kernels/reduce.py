@@ -30,18 +30,8 @@ def sum_slices(pointers, mask, splits, stride):
 
 
 @triton.jit
-def reduce_splits(
-    outputs,
-    epilogue,
-    tiling,
-    given_schedule,
-    slots,
-    tile_m,
-    tile_n,
-    CONFIG: tl.constexpr,
-    AWAITS_PREVIOUS: tl.constexpr,
-):
-    if AWAITS_PREVIOUS and CONFIG.grouped:
+def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile_n, CONFIG: tl.constexpr):
+    if CONFIG.awaits_previous and CONFIG.grouped:
         await_previous_kernel()
     schedule = read_schedule(given_schedule, CONFIG)
     out_n = tile_n // 2 if CONFIG.gated else tile_n
@@ -62,7 +52,7 @@ def reduce_splits(
         bottom = extent(outputs[0].rows, tile)
         mine = (ahead < end - first) & (rows < bottom - tile.row)
         block = block_of(tile, tl.where(mine, tile.row, bottom), tile.col, rows, cols)
-        if AWAITS_PREVIOUS:
+        if CONFIG.awaits_previous:
             await_previous_kernel()  # here, so that the first pass's arithmetic overlaps the product
 
         parts = ()

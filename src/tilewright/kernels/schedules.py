@@ -1,7 +1,7 @@
 """Which CTA takes which unit of work. Both kernel families run this code.
 
-The first `whole` tiles are dealt to the CTAs, one unit each: in turn, or to whichever CTA draws the next ticket. The
-`shared` tiles after them are cut along K in one of two ways:
+The first `whole` tiles are dealt to the CTAs, one unit each: in turn, by their place on a grid, or to whichever CTA
+draws the next ticket. The `shared` tiles after them are cut along K in one of two ways:
 
 - Split-K cuts each into `splits` slices, dealt in the same way. All are parked, and the reduce kernel sums them.
 - Stream-K lays their steps end to end and gives each CTA an equal share. A share may begin in the tail of one tile
@@ -125,14 +125,34 @@ def exists(unit):
 
 
 @triton.jit
-def draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG: tl.constexpr):
+def number_on_grid(schedule, tiling, dealer, number, ctas):
+    """What a CTA is dealt in place of `number`: the tiles of its rows and columns, then blank ones in turn.
+
+    A grid walks in bands of one row, and cuts every tile or none.
+    """
+    place, earlier = number % ctas, number // ctas
+    top, left = place % dealer.grid_rows, place // dealer.grid_rows % dealer.grid_cols
+    split = place // (dealer.grid_rows * dealer.grid_cols)
+    own_rows = tl.cdiv((schedule.whole + schedule.shared) // tiling.cols - top, dealer.grid_rows)
+    own_cols = tl.cdiv(tiling.cols - left, dealer.grid_cols)
+    if earlier < own_rows * own_cols:
+        row, col = top + earlier // own_cols * dealer.grid_rows, left + earlier % own_cols * dealer.grid_cols
+        dealt = split * schedule.shared + row * tiling.cols + col
+    else:
+        dealt = schedule.whole + schedule.shared * schedule.splits + (number - own_rows * own_cols * ctas)
+    return dealt
+
+
+@triton.jit
+def draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG: tl.constexpr):
     """The CTA's next unit, which `exists` unless it is done; and its turn after that."""
     number, share_end = turn.number, turn.share_end
-    if tickets is not None:
+    if dealer.tickets is not None:
         if schedule.dynamic != 0:
-            number = tl.atomic_add(tickets, 1, sem="relaxed")
-    if number < schedule.whole + schedule.shared * schedule.splits + schedule.blank:
-        unit = dealt_unit(schedule, tiling, number, CONFIG)
+            number = tl.atomic_add(dealer.tickets, 1, sem="relaxed")
+    dealt = number if dealer.grid_rows is None else number_on_grid(schedule, tiling, dealer, number, ctas)
+    if dealt < schedule.whole + schedule.shared * schedule.splits + schedule.blank:
+        unit = dealt_unit(schedule, tiling, dealt, CONFIG)
         number += ctas
     elif turn.share_begin < share_end:
         unit = streamed_unit(schedule, tiling, turn, cta, CONFIG)

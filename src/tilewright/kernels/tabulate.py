@@ -93,7 +93,10 @@ def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH:
     resumes = 0
     length = tl.cast(0, tl.int64)
     last_wave = (real + policy.ctas - 1) % policy.ctas + 1
-    if (policy.splits > 1) & (real > 0):
+    if (policy.splits > 1) & (policy.splits_all != 0):
+        shared = real
+        splits = policy.splits
+    elif (policy.splits > 1) & (real > 0):
         slices = tl.minimum(tl.minimum(policy.splits, policy.ctas // last_wave), longest)
         if slices > 1:
             shared = last_wave
@@ -173,4 +176,3 @@ def tabulate(job, CONFIG: tl.constexpr):
     )
     for index in tl.static_range(SCHEDULE_FIELDS):
         tl.store(job.schedule + index, fields[index])
-    tl.store(job.tickets, 0)

@@ -5,6 +5,6 @@ import triton.language as tl
 
 
 @triton.jit
-def write_words(target, words):
-    for index in tl.static_range(len(words)):
+def write_words(target, words, COUNT: tl.constexpr):
+    for index in tl.static_range(COUNT):
         tl.store(target + index, words[index])

@@ -24,6 +24,7 @@ from tilewright.planning import planner, reasons
 from tilewright.planning.devices import named_device
 from tilewright.planning.work import row_capacity
 from tilewright.problem import Device
+from tilewright.runtime import recording
 from tilewright.runtime.devices import device_of
 
 _MOST_FORMS = 1024
@@ -88,6 +89,7 @@ def run(
         check_aliasing(a, b, bias, c, out, preact_out)
         torch.autograd.graph.increment_version([tensor for tensor in (out, preact_out) if tensor is not None])
     if program is None:
+        recording.count_torch_product()
         invariant = checked.request.batch_invariant
         return torch_backend.run(
             a, b, bias, c, out, preact_out, alpha, beta, checked.activation, invariant, shape, checked.dtype

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from tilewright.ops.checks import check_request_on_gpu
@@ -27,8 +29,10 @@ def settle(request: Request, device: Device, place: torch.device | None) -> Requ
     Where our kernels cannot run, `auto` means torch, unless the call asks for what only they can do.
     """
     budget, partition = (budgets.enclosing(), None) if place is None else surroundings(place)
-    request = _limited(request, budget, device)
     named = request.named_backend
+    card = device.sms if device.is_gpu or named != "auto" else None
+    _check_grid(request, functools.reduce(budgets.least, (request.sms, budget, partition, card)))
+    request = _limited(request, budget, device)
     if named == "torch":  # the hardware keeps it to a partition
         if device.is_gpu and (place is None or place.type == "cuda"):
             check_request_on_gpu(request)
@@ -48,6 +52,15 @@ def settle(request: Request, device: Device, place: torch.device | None) -> Requ
 def _limited(request: Request, limit: int | None, device: Device) -> Request:
     sms = budgets.least(request.sms, limit)
     return request._replace(sms=sms if sms is not None and sms < device.sms else None)
+
+
+def _check_grid(request: Request, limit: int | None) -> None:
+    grid = request.grid
+    if grid and limit is not None and grid.ctas > limit:
+        raise ValueError(
+            f"schedule={grid} has {grid.ctas} CTAs, and the call may use {limit} SMs; "
+            "pass a smaller grid, or raise the budget"
+        )
 
 
 def _refuse_budget(request: Request) -> None:

@@ -16,6 +16,8 @@ _AREA = 128 * 256
 REFERENCE_SMS = 132
 _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN = 20
+_SATURATING_SHARE = 0.9
+"""With one CTA on each, it takes this share of the SMs to copy at the card's bandwidth."""
 _ACTIVATION_PER_AREA = {None: 0.0, "relu": 0.2, "silu": 2.0, "gelu": 2.5, "gelu_tanh": 2.5}
 
 
@@ -23,14 +25,14 @@ def coefficients_of(shape: Shape) -> Coefficients:
     return coefficients.HOPPER if shape.backend == "hopper" else coefficients.PORTABLE
 
 
-def predict(problem: Problem, device: Device, shape: Shape, work: Work) -> float:
+def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int) -> float:
     costs, tile = coefficients_of(shape), shape.tile
-    steps, tiles = _busiest_cta(work)
+    steps, tiles = _busiest_cta(problem, shape, work)
     a_row, b_row = row_costs(problem, shape)
     step_bytes = min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row
     sm = steps * step_time(problem, device, shape, work.ctas) + tiles * finish_time(problem, shape)
     storers = tiles * thread_store_time(problem, shape)
-    l2, dram = _memory_times(problem, device, work, costs, step_bytes)
+    l2, dram = _memory_times(problem, device, work, costs, step_bytes, steps)
     filled = _filled_megabytes(problem, shape)
     l2 += filled * costs.fill_l2_per_mb
     return problem.repeats * (
@@ -40,8 +42,13 @@ def predict(problem: Problem, device: Device, shape: Shape, work: Work) -> float
         + _stored_area(problem, shape) * costs.drain_per_area
         + _partials_time(work, shape, costs)
         + _scatter_time(problem, device, work, costs, step_bytes)
-        + repack_time(problem, device, shape)
+        + repack_time(problem, device, shape, sms)
     )
+
+
+def ticket_time(problem: Problem) -> float:
+    """What the dynamic schedule adds: a kernel to zero the counter, and the first draw, which nothing hides."""
+    return problem.repeats * (coefficients.GROUPED.tabulate + coefficients.GROUPED.ticket)
 
 
 def predict_torch(problem: Problem, device: Device) -> float:
@@ -69,8 +76,12 @@ def _traffic(problem: Problem) -> tuple[int, int]:
     return read + (m * out_n * addend.itemsize if addend else 0), m * out_n * sum(output_sizes(problem))
 
 
-def _busiest_cta(work: Work) -> tuple[int, int]:
+def _busiest_cta(problem: Problem, shape: Shape, work: Work) -> tuple[int, int]:
     """Its K steps, and the tiles that it finishes."""
+    if work.grid:
+        cols = ceil_div(problem.n, shape.tile.n)
+        tiles = ceil_div(work.tiles // cols, work.grid.m) * ceil_div(cols, work.grid.n)
+        return tiles * ceil_div(work.steps, work.grid.k), tiles
     tiles = ceil_div(work.whole, work.ctas)
     steps = tiles * work.steps
     if work.splits:
@@ -143,7 +154,7 @@ def step_time(problem: Problem, device: Device, shape: Shape, ctas: int) -> floa
 
 
 def _memory_times(
-    problem: Problem, device: Device, work: Work, costs: Coefficients, step_bytes: float
+    problem: Problem, device: Device, work: Work, costs: Coefficients, step_bytes: float, most_steps: int
 ) -> tuple[float, float]:
     """For L2 and for DRAM."""
     read, written = _traffic(problem)
@@ -153,7 +164,7 @@ def _memory_times(
         l2 *= costs.even_start
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
     # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
-    busy = total_steps / _busiest_cta(work)[0]
+    busy = total_steps / most_steps
     unevenness = device.sms / busy if 2 * work.ctas > device.sms else 1
     return l2 * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
 
@@ -196,8 +207,9 @@ def scatter_time(device: Device, costs: Coefficients, scattered: float, read: fl
     return missed * costs.scattered / device.bandwidth_gb_s / 1e3
 
 
-def repack_time(problem: Problem, device: Device, shape: Shape) -> float:
+def repack_time(problem: Problem, device: Device, shape: Shape, sms: int) -> float:
     if not shape.repack:
         return 0.0
     costs = coefficients_of(shape)
-    return costs.pack + 2 * repacked_bytes(problem, shape) * costs.pack_dram / device.bandwidth_gb_s / 1e3
+    gb_s = device.bandwidth_gb_s * min(sms / (_SATURATING_SHARE * device.sms), 1)
+    return costs.pack + 2 * repacked_bytes(problem, shape) * costs.pack_dram / gb_s / 1e3

@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright.plan import Request, Tile
+from tilewright.plan import Grid, Request, Tile
 from tilewright.planning import coefficients, cost
 from tilewright.planning.tiles import Shape, output_sizes, output_width
+from tilewright.planning.work import fit_grid
 from tilewright.problem import Device, Groups, Problem, ceil_div
 
 _MANY_WAVES = 8
@@ -24,15 +25,18 @@ class Division(NamedTuple):
     splits: int
     tiles: int
     """The most that there can be, blank ones included."""
+    grid: Grid | None = None
 
     @property
     def slots(self) -> int:
+        if self.grid:
+            return self.tiles * self.splits if self.splits > 1 else 0
         return self.ctas if self.schedule in ("split_k", "stream_k") else 0
 
     @property
     def adds_partials(self) -> bool:
         """Stream-K is told on the device whether it may."""
-        return self.schedule == "split_k"
+        return self.schedule == "split_k" or self.splits > 1
 
 
 class Load(NamedTuple):
@@ -52,10 +56,15 @@ def _most_tiles(problem: Problem, tile: Tile) -> int:
     return problem.batch * rows * ceil_div(problem.n, tile.n)
 
 
-def division(problem: Problem, tile: Tile, schedule: str, ctas: int, splits: int = 1) -> Division:
+def division(
+    problem: Problem, tile: Tile, schedule: str, ctas: int, splits: int = 1, grid: Grid | None = None
+) -> Division:
     """With no more CTAs than could ever have work."""
-    parts = ceil_div(problem.k, tile.k) if schedule in ("split_k", "stream_k") else 1
-    tiles = _most_tiles(problem, tile)
+    tiles, cols, steps = _most_tiles(problem, tile), ceil_div(problem.n, tile.n), ceil_div(problem.k, tile.k)
+    if grid:
+        grid = fit_grid(grid, tiles // cols, cols, steps)
+        return Division(schedule, grid.ctas, grid.k, tiles, grid)
+    parts = steps if schedule in ("split_k", "stream_k") else 1
     return Division(schedule, min(ctas, tiles * parts), splits if schedule == "split_k" else 1, tiles)
 
 
@@ -91,7 +100,9 @@ def count_tiles(problem: Problem, tile: Tile, load: Load) -> tuple[float, float]
     return load.groups * _blocks(problem, load.size, tile.m) * cols, ceil_div(problem.k, tile.k)
 
 
-def predict(problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool) -> float:
+def predict(
+    problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool, sms: int
+) -> float:
     tile, costs = shape.tile, cost.coefficients_of(shape)
     tiles, steps = count_tiles(problem, tile, load)
     a_row, b_row = cost.row_costs(problem, shape)
@@ -111,7 +122,7 @@ def predict(problem: Problem, device: Device, shape: Shape, chosen: Division, lo
         dram *= 1 + coefficients.GROUPED.uneven_dram * min(waves / _MANY_WAVES, 1)
     storers = math.ceil(waves) * cost.thread_store_time(problem, shape)
     start = costs.launch + (0 if shape.repack else coefficients.GROUPED.tabulate)
-    return start + cost.repack_time(problem, device, shape) + cost.smooth_max(sm, l2, dram, storers) + partials
+    return start + cost.repack_time(problem, device, shape, sms) + cost.smooth_max(sm, l2, dram, storers) + partials
 
 
 def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int) -> int:
@@ -132,6 +143,10 @@ def _busiest_cta(
         lone_teams = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
         step *= 1 - lone_teams * (1 - costs.lone_team)
     finish = cost.finish_time(problem, shape) + (costs.ticket if chosen.schedule == "dynamic" else 0)
+    if chosen.grid:
+        cols = ceil_div(problem.n, tile.n)
+        rounds = math.ceil(tiles / cols / chosen.grid.m) * ceil_div(cols, chosen.grid.n)
+        return rounds * (steps / chosen.grid.k * step + finish), 0.0
     waves, each = tiles / chosen.ctas, steps * step + finish
     drift = 1 if chosen.schedule == "dynamic" else 1 + costs.drift * waves / (waves + costs.drift_waves)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tilewright.plan import Plan, Request, Tile
+from tilewright.plan import Grid, Plan, Request, Tile
 from tilewright.planning import cost, grouped, hopper, portable
 from tilewright.planning.grouped import Division
 from tilewright.planning.tiles import Shape, repacked_bytes, straddling_operands, unaligned_operands
@@ -19,8 +19,11 @@ _MAX_TILES = 2**30
 _MOST_STAGES = 16
 TORCH_ADVANTAGE = 0.95
 _MOST_SCRATCH_BYTES = 31 * 2**20
+_MOST_GRID_SCRATCH_BYTES = 2**31
+"""A grid that cuts K parks every slice of every tile, and slots are addressed in 32 bits."""
 _WIDEST_GATHERED = 4096
 _OTHER_LOAD_WEIGHT = 0.25
+_NEIGHBOUR_SHARE = 1 / 8
 _EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
 
@@ -31,7 +34,7 @@ class Candidate(NamedTuple):
     schedule: str = "auto"
     work: Work | Division | None = None
     caution: float = 1.0
-    """A grouped plan is also judged by how it does on a load other than the likeliest."""
+    """A grouped plan is also judged on a load other than the likeliest, and a dynamic one beside a neighbour."""
 
     @property
     def rank(self) -> float:
@@ -69,7 +72,8 @@ def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bo
 
 
 def budget(device: Device, request: Request) -> int:
-    return min(request.sms or device.sms, device.sms)
+    grid = request.grid
+    return min(request.sms or device.sms, grid.ctas if grid else device.sms, device.sms)
 
 
 def kernel_backend(problem: Problem, device: Device, request: Request) -> str | None:
@@ -120,17 +124,23 @@ def candidates(problem: Problem, device: Device, request: Request) -> list[Candi
         found = [
             _priced(problem, device, request, shape, schedule, work)
             for shape in _shapes(backend, problem._replace(m=0), device, request.batch_invariant)
-            for schedule, work in _divisions(problem, shape, sms, request)
+            for schedule, work in _divisions(problem, device, shape, request)
             if _within_scratch(problem, shape, work)
         ]
         # A named schedule is run for real wherever some tile allows it.
         if request.schedule in ("split_k", "stream_k"):
             found = [each for each in found if each.work and each.work.slots] or found
+        elif request.grid:
+            fullest = max((each.work.ctas for each in found if each.work), default=0)
+            found = [each for each in found if each.work and each.work.ctas == fullest]
     if not found:
         raise ValueError(f"no tile of backend={backend!r} fits on {device.name}; use backend='torch'")
     found = [each for each in found if each.work and each.work.tiles <= _MAX_TILES]
     if not found:
         raise ValueError("the product has more than 2**30 tiles; split the call")
+    found = [each for each in found if _parked_bytes(each.shape, each.work) <= _MOST_GRID_SCRATCH_BYTES]
+    if not found:
+        raise ValueError(f"schedule={request.grid} would park over 2 GiB of partial sums; lower k, or split the call")
     if obstacle_to_torch(problem, device, request) is None:
         found.append(Candidate(cost.predict_torch(problem, device)))
     return found
@@ -143,15 +153,16 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
     return Plan(
         shape.backend,
         shape.tile,
-        schedule if work.slots or schedule == "dynamic" else "data_parallel",
+        schedule if work.slots or schedule in ("dynamic", "grid") else "data_parallel",
         work.ctas,
         predicted_us=predicted_us,
         stages=shape.stages,
         warps=shape.warps,
         swapped=shape.swapped,
         splits=max(work.splits, 1),
-        band=shape.band or _band(problem, shape.tile, work.ctas),
+        band=1 if work.grid else shape.band or _band(problem, shape.tile, work.ctas),
         repack=shape.repack,
+        grid=work.grid,
     )
 
 
@@ -168,29 +179,49 @@ def _shapes(backend: str, problem: Problem, device: Device, batch_invariant: boo
 def _priced(
     problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division
 ) -> Candidate:
-    if isinstance(work, Work):
-        return Candidate(cost.predict(problem, device, shape, work), shape, schedule, work)
-    likely, other = (
-        grouped.predict(problem, device, shape, work, load, may_add=not request.batch_invariant)
-        for load in grouped.typical_loads(problem)
-    )
+    sms = budget(device, request)
+    if isinstance(work, Division):
+        likely, other = (
+            grouped.predict(problem, device, shape, work, load, not request.batch_invariant, sms)
+            for load in grouped.typical_loads(problem)
+        )
+    elif schedule == "dynamic":
+        crowded = divide(schedule, work.tiles, work.steps, sms - int(sms * _NEIGHBOUR_SHARE))
+        likely, other = (
+            cost.predict(problem, device, shape, each, sms) + cost.ticket_time(problem) for each in (work, crowded)
+        )
+    else:
+        likely = other = cost.predict(problem, device, shape, work, sms)
     return Candidate(likely, shape, schedule, work, (other / likely) ** _OTHER_LOAD_WEIGHT)
 
 
-def _divisions(problem: Problem, shape: Shape, sms: int, request: Request) -> Iterator[tuple[str, Work | Division]]:
+def _divider(problem: Problem) -> Callable[..., Work | Division]:
+    return grouped.division if problem.groups else divide_problem
+
+
+def _divisions(
+    problem: Problem, device: Device, shape: Shape, request: Request
+) -> Iterator[tuple[str, Work | Division]]:
+    sms = budget(device, request)
+    if isinstance(request.schedule, Grid):
+        work = _divider(problem)(problem, shape.tile, "grid", sms, grid=request.schedule)
+        if not (work.slots and shape.whole_tiles_only):
+            yield "grid", work
+        return
     if problem.groups:
         yield from ((each.schedule, each) for each in grouped.divisions(problem, shape, sms, request))
         return
     tile = shape.tile
     rows, cols = count_tiles(problem, tile)
     tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
-    yield "data_parallel", divide("data_parallel", tiles, steps, sms)
+    yield "dynamic" if request.schedule == "dynamic" else "data_parallel", divide("data_parallel", tiles, steps, sms)
     options: list[tuple[str, int, int]] = []
     if request.schedule in ("auto", "stream_k"):
         # A round count of CTAs makes more lanes; and with a whole number of them to a tile, no share spans two.
         counts = [sms, sms // 16 * 16, *(tiles * each for each in (2, 3, 4, 6))]
         options += [("stream_k", ctas, 1) for ctas in counts if 0 < ctas <= sms]
-    if request.schedule in ("auto", "split_k"):
+    # Under a budget the reduce kernel cannot start early, and a change of budget should not have to compile it.
+    if request.schedule == "split_k" or (request.schedule == "auto" and sms == device.sms):
         filling = sms // (tiles % sms or sms)
         fewest = 2 if request.schedule == "split_k" else 1
         options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2, filling // 4)]
@@ -201,20 +232,24 @@ def _divisions(problem: Problem, shape: Shape, sms: int, request: Request) -> It
 
 
 def _within_scratch(problem: Problem, shape: Shape, work: Work | Division) -> bool:
-    """Only a copy that an unaligned operand needs may take more."""
+    """Only a grid's slices, and a copy that an unaligned operand needs, may take more."""
     padding = 1 + 64 / min(problem.m, problem.n, problem.k)
     optional = 0 if unaligned_operands(problem) else repacked_bytes(problem, shape) * padding
-    return 4 * work.slots * shape.tile.m * shape.tile.n + optional <= _MOST_SCRATCH_BYTES
+    return (0 if work.grid else _parked_bytes(shape, work)) + optional <= _MOST_SCRATCH_BYTES
+
+
+def _parked_bytes(shape: Shape | None, work: Work | Division | None) -> int:
+    return 4 * work.slots * shape.tile.m * shape.tile.n if shape and work else 0
 
 
 def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> Candidate:
     """The plan's choices, with the counts cut down to what this problem and this budget have."""
-    schedules = SCHEDULES[1:]
+    schedules = ("grid",) if plan.grid else SCHEDULES[1:]
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
     shape = shape_of(plan)
-    divider = grouped.division if problem.groups else divide_problem
-    work = divider(problem, shape.tile, plan.schedule, min(plan.ctas, budget(device, request)), plan.splits)
+    ctas = min(plan.ctas, budget(device, request))
+    work = _divider(problem)(problem, shape.tile, plan.schedule, ctas, plan.splits, plan.grid)
     # Only the smaller kernels have the registers to read an unaligned operand in place.
     needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or plan.warps > 4)
     wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)

@@ -18,7 +18,7 @@ from tilewright.planning.tiles import (
 )
 from tilewright.problem import Device, Epilogue, Gated, Problem
 
-# Rows, columns, bytes of K in a step, and warps. Each may be compiled with and without partial tiles.
+# Rows, columns, bytes of K in a step, and warps.
 _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))
 _FMA_TILES = ((128, 128, 64, 8), (64, 64, 64, 4), (16, 64, 128, 4))
 _MOST_STAGES = 4
@@ -34,6 +34,11 @@ def has_tma(device: Device) -> bool:
     return device.capability >= 90
 
 
+def is_heavy(tile: Tile, warps: int) -> bool:
+    """Its accumulators leave no registers for partial tiles."""
+    return tile.m * tile.n // (32 * warps) > 64
+
+
 def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[Shape]:
     """The kernels that the planner chooses among."""
     only = _invariant_tile(problem, device) if batch_invariant else None
@@ -43,10 +48,10 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
 def _fitting_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
     size, unaligned = problem.dtype.itemsize, unaligned_operands(problem)
     for m, n, k_bytes, warps in _FMA_TILES if size == 4 and not problem.tf32 else _TILES:
-        tile, heavy = Tile(m, n, k_bytes // size), m * n // (32 * warps) > 64
+        tile = Tile(m, n, k_bytes // size)
         for repack in (unaligned, ()) if unaligned and m * n <= _THREAD_LOADED_AREA else (unaligned,):
             for stages in range(_MOST_STAGES, 1, -1):
-                shape = Shape("triton", tile, warps, stages, repack=repack, whole_tiles_only=heavy)
+                shape = Shape("triton", tile, warps, stages, repack=repack, whole_tiles_only=is_heavy(tile, warps))
                 if isinstance(resources(problem, device, shape, batch_invariant=False), Resources):
                     yield shape
                     break

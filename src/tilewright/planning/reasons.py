@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from tilewright.plan import Plan, Request, counted
+from tilewright.plan import Grid, Plan, Request, counted
 from tilewright.planning import grouped, planner
 from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
@@ -47,6 +47,8 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
     if isinstance(work, Work) and not work.steps:
         yield "K is 0, so only the epilogue runs" if work.whole else "the output is empty, so nothing runs"
         return
+    if (sms := planner.budget(device, request)) < device.sms:
+        yield f"no kernel of the call gets more than {sms} of the card's {device.sms} SMs"
     if isinstance(request.schedule, Plan):
         yield "the call pins this plan"
     elif request.schedule in ("split_k", "stream_k") and not work.slots:
@@ -65,7 +67,7 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
         yield from _about_alignment(problem, shape)
     elif shape and isinstance(work, Work) and work.steps:
         yield from _about_tiles(problem, shape, work, planner.budget(device, request))
-        yield from _about_schedule(work)
+        yield from _about_schedule(candidate.schedule, work)
         yield from _about_alignment(problem, shape)
     if problem.repeats > 1:
         yield f"the batch dimensions do not merge into two, so all this is launched {problem.repeats} times"
@@ -81,7 +83,7 @@ def _about_groups(problem: Problem, shape: Shape, division: Division, sms: int) 
     made = f"{counted(round(tiles), 'tile')} of {counted(round(steps), 'K step')}"
     waves = f"{tiles / sms:.2f} waves on {counted(sms, 'SM')}"
     yield f"{counted(load.groups, 'group')} of about {load.size:.0f} would make {made}, or {waves}"
-    yield _GROUPED_SCHEDULES[division.schedule]
+    yield _about_grid(division.grid) if division.grid else _GROUPED_SCHEDULES[division.schedule]
 
 
 def _about_tiles(problem: Problem, shape: Shape, work: Work, sms: int) -> Iterator[str]:
@@ -96,8 +98,17 @@ def _about_tiles(problem: Problem, shape: Shape, work: Work, sms: int) -> Iterat
         yield "A and B are swapped, so that the few rows of A take the tensor cores' fine-grained side"
 
 
-def _about_schedule(work: Work) -> Iterator[str]:
-    if work.splits:
+def _about_grid(grid: Grid) -> str:
+    laid = f"a grid has {counted(grid.m, 'CTA')} along the rows of tiles and {grid.n} along their columns"
+    return f"{laid}; {grid.k} slices of K are summed by a second kernel" if grid.k > 1 else laid
+
+
+def _about_schedule(schedule: str, work: Work) -> Iterator[str]:
+    if schedule == "dynamic":
+        yield "each CTA draws its next tile by ticket, so the SMs that other work leaves free share all the tiles"
+    elif work.grid:
+        yield _about_grid(work.grid)
+    elif work.splits:
         yield f"split-K cuts {counted(work.shared, 'tile')} into {work.splits} slices each; a second kernel sums them"
     elif work.shared:
         sharing = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tilewright.plan import Tile
+from tilewright.plan import Grid, Tile
 from tilewright.problem import Problem, ceil_div, round_up
 
 
@@ -19,6 +19,8 @@ class Work(NamedTuple):
     """Slices of each shared tile under split-K; 0 under Stream-K."""
     steps: int
     """K steps in a tile."""
+    grid: Grid | None = None
+    """If the CTAs are laid along the dimensions, and not dealt the tiles in turn."""
 
     @property
     def tiles(self) -> int:
@@ -82,6 +84,20 @@ def divide(schedule: str, tiles: int, steps: int, ctas: int, splits: int = 1) ->
     return Work(min(ctas, tiles), tiles, 0, 0, steps)
 
 
-def divide_problem(problem: Problem, tile: Tile, schedule: str, ctas: int, splits: int) -> Work:
-    rows, cols = count_tiles(problem, tile)
-    return divide(schedule, problem.batch * rows * cols, ceil_div(problem.k, tile.k), ctas, splits)
+def fit_grid(grid: Grid, rows: int, cols: int, steps: int) -> Grid:
+    """With no more CTAs along a dimension than it has tiles or steps."""
+    return Grid(min(grid.m, rows), min(grid.n, cols), min(grid.k, steps))
+
+
+def lay_grid(grid: Grid, rows: int, cols: int, steps: int) -> Work:
+    grid, tiles = fit_grid(grid, rows, cols, steps), rows * cols
+    return Work(grid.ctas, 0, tiles, grid.k, steps, grid) if grid.k > 1 else Work(grid.ctas, tiles, 0, 0, steps, grid)
+
+
+def divide_problem(
+    problem: Problem, tile: Tile, schedule: str, ctas: int, splits: int = 1, grid: Grid | None = None
+) -> Work:
+    (rows, cols), steps = count_tiles(problem, tile), ceil_div(problem.k, tile.k)
+    if grid:
+        return lay_grid(grid, problem.batch * rows, cols, steps)
+    return divide(schedule, problem.batch * rows * cols, steps, ctas, splits)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from tilewright.problem import Device
+from tilewright.runtime import recording
 from tilewright.runtime.devices import device_of
 from tilewright.runtime.launch import TMA_ALIGNMENT, BoundLaunch, Launch, Pointer, Word
-from tilewright.runtime.program import bind
+from tilewright.runtime.program import bind, bind_recorded
 
 _MOST_FORMS = 1024
 
@@ -28,20 +29,22 @@ def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dep
 
     Arguments are tensors, `int`s, and whatever a `Launch` holds. An `int` has 64 bits and may change freely. Of a
     tensor, only its dtype and whether it is 16-byte aligned are compiled in. With `dependent` the kernel may start
-    early, so it must call `await_previous_kernel`.
+    early, so it must call `await_previous_kernel`. The last argument, and no other, is a `Constant`.
     """
     place = arguments[0].device
     if place.type == "cuda" and torch._C._cuda_getDevice() != place.index:
         with torch.cuda.device(place):
             return launch(kernel, ctas, threads, arguments, dependent)
     words: list[int] = []
-    form = (id(kernel), ctas, threads, dependent, place, _form(arguments, words))
+    recorder = recording.active
+    form = (id(kernel), ctas, threads, dependent, place, recorder, _form(arguments, words))
     bound = _cache.bound.get(form)
     if bound is None:
         if len(_cache.bound) >= _MOST_FORMS:
             del _cache.bound[next(iter(_cache.bound))]
         device = device_of(place)
-        bound = _cache.bound[form] = bind(describe(kernel, ctas, threads, arguments, device), device, place, dependent)
+        binding = (describe(kernel, ctas, threads, arguments, device), device, place, dependent)
+        bound = _cache.bound[form] = bind(*binding) if recorder is None else bind_recorded(recorder, *binding)
     bound(words, 0, (1.0, 1.0), torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0)
 
 

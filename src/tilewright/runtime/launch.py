@@ -35,6 +35,10 @@ class Buffer(enum.IntEnum):
     SCRATCH = -1
 
 
+LOG, LAUNCH_NUMBER = -3, -2
+"""Where a traced launch finds these among its addresses."""
+
+
 class Factor(enum.Enum):
     """A float that each call gives."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from tilewright.problem import Device
-from tilewright.runtime import compiler, triton_launcher
+from tilewright.runtime import compiler, recording, triton_launcher
 from tilewright.runtime.devices import has_cuda_bindings
 from tilewright.runtime.launch import BoundLaunch, Launch, Recipe, TensorList
 
@@ -27,11 +27,24 @@ def bind(launch: Launch, device: Device, place: torch.device, dependent: bool) -
         return triton_launcher.bind(launch, compiled, place.index)
 
 
+def bind_recorded(
+    recorder: recording.Recorder, launch: Launch, device: Device, place: torch.device, dependent: bool
+) -> BoundLaunch:
+    run = bind(recorder.instrument(launch, device), device, place, dependent)
+
+    def call(addresses: Sequence[int], rows: int, factors: tuple[float, float], stream: int) -> None:
+        run([*addresses, *recorder.enrol(launch, place, stream), addresses[-1]], rows, factors, stream)
+
+    return call
+
+
 class Program:
     """It belongs to the thread that made it."""
 
     def __init__(self, recipe: Recipe, device: Device, place: torch.device) -> None:
         self._launches = [bind(launch, device, place, recipe.dependent) for launch in recipe.launches]
+        self._recorded: list[BoundLaunch] = []
+        self._recipe, self._device = recipe, device
         self._scratch_bytes = recipe.scratch_bytes
         self._loops = recipe.loops
         self._place = place
@@ -44,16 +57,24 @@ class Program:
         if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return self(tensors, rows, factors)
+        recorder = recording.active
+        launches = self._launches if recorder is None else self._with_records(recorder)
         stream = 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
         # Fresh from torch's allocator, which keeps streams and graphs apart.
         scratch = self.allocate_scratch() if self._scratch_bytes else None
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, scratch)]
         for shifted in self._shifts(addresses) if self._loops else (addresses,):
-            for launch in self._launches:
+            for launch in launches:
                 launch(shifted, rows, factors, stream)
 
     def allocate_scratch(self) -> torch.Tensor:
         return torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._place)
+
+    def _with_records(self, recorder: recording.Recorder) -> list[BoundLaunch]:
+        if not self._recorded:
+            where = (self._device, self._place, self._recipe.dependent)
+            self._recorded = [bind_recorded(recorder, launch, *where) for launch in self._recipe.launches]
+        return self._recorded
 
     def _shifts(self, addresses: list[int]) -> Iterator[list[int]]:
         for indices in itertools.product(*(range(loop.size) for loop in self._loops)):

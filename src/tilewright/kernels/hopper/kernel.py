@@ -61,7 +61,8 @@ def hopper_gemm(
     tiling,
     schedule,
     partials,
-    tickets,
+    dealer,
+    log,
     c_map,
     c_matrix,
     gather,
@@ -85,8 +86,8 @@ def hopper_gemm(
     if CONFIG.teams == 1:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, partials, units, operands, staging0, 0, CONFIG)),
-                (run_loader, (a, bs, gather, tiling, schedule, tickets, units, operands, CONFIG)),
+                (run_team, (epilogue, partials, units, operands, staging0, log, 0, CONFIG)),
+                (run_loader, (a, bs, gather, tiling, schedule, dealer, units, operands, CONFIG)),
                 (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
             ],
             CONFIG.worker_warps,
@@ -95,9 +96,9 @@ def hopper_gemm(
     else:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, partials, units, operands, staging0, 0, CONFIG)),
-                (run_team, (epilogue, partials, units, operands, staging1, 1, CONFIG)),
-                (run_loader, (a, bs, gather, tiling, schedule, tickets, units, operands, CONFIG)),
+                (run_team, (epilogue, partials, units, operands, staging0, log, 0, CONFIG)),
+                (run_team, (epilogue, partials, units, operands, staging1, None, 1, CONFIG)),
+                (run_loader, (a, bs, gather, tiling, schedule, dealer, units, operands, CONFIG)),
                 (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
                 (run_storer, (outputs, c, units, staging1, 1, CONFIG)),
             ],

@@ -99,11 +99,11 @@ def load_step(a, bs, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def run_loader(a, bs, gather, tiling, given_schedule, tickets, units, operands, CONFIG: gl.constexpr):
+def run_loader(a, bs, gather, tiling, given_schedule, dealer, units, operands, CONFIG: gl.constexpr):
     GATHERS: gl.constexpr = CONFIG.teams * CONFIG.a.gathered
     cta = gl.program_id(0)
     ctas = gl.num_programs(0)
-    if CONFIG.grouped:
+    if CONFIG.grouped or dealer.tickets is not None:
         await_previous_kernel()
     schedule = read_schedule(given_schedule, CONFIG)
     turn = first_turn(schedule, cta, ctas, 1)
@@ -111,7 +111,7 @@ def run_loader(a, bs, gather, tiling, given_schedule, tickets, units, operands, 
     cursor = first_slot()
     going = gl.to_tensor(True)
     while going:
-        unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
+        unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
         unit_cursor = send_unit(units, unit_cursor, unit)
         await_previous_kernel()  # here, so that drawing a dense problem's first unit overlaps that kernel
         sources = ()

@@ -11,6 +11,7 @@ from tilewright.kernels.hopper.staging import load_early_biases, stage_tile
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.schedules import exists, slot_behind
 from tilewright.kernels.tiles import has_rows
+from tilewright.kernels.tracing import now, record
 
 
 @gluon.jit
@@ -63,17 +64,21 @@ def run_unit(epilogue, partials, unit, rings, cursors, TEAM: gl.constexpr, CONFI
 
 
 @gluon.jit
-def run_team(epilogue, partials, units, operands, staging, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def run_team(epilogue, partials, units, operands, staging, log, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    started = now(log)
     cursor = first_slot()
     # A slot that brings `c` is not free on the first lap: it must be waited for like any later one.
     staging_cursor = Cursor(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma)))
     await_previous_kernel()
     unit, unit_cursor = receive_unit(units, first_slot())
     while exists(unit):
+        unit_started = now(log)
         if has_rows(unit, TEAM * CONFIG.team_m, CONFIG):
             cursor, staging_cursor = run_unit(
                 epilogue, partials, unit, (operands, staging), (cursor, staging_cursor), TEAM, CONFIG
             )
         else:
             cursor = pass_steps(operands, cursor, unit.end - unit.begin)
+        record(log, unit, unit_started)
         unit, unit_cursor = receive_unit(units, unit_cursor)
+    record(log, unit, started)

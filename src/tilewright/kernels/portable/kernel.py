@@ -12,8 +12,9 @@ from tilewright.kernels.epilogue import finish, slice_parts, spread
 from tilewright.kernels.matrices import coordinates, narrow, store_block
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.portable.mainloop import block_at, multiply
-from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule, seat, slot_behind
+from tilewright.kernels.schedules import draw, exists, first_turn, no_unit, read_schedule, seat, slot_behind
 from tilewright.kernels.tiles import locate
+from tilewright.kernels.tracing import now, record
 
 
 @triton.jit
@@ -66,7 +67,8 @@ def write_tile(accs, outputs, epilogue, unit, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def run_unit(a, bs, outputs, epilogue, partials, unit, CONFIG: tl.constexpr):
+def run_unit(a, bs, outputs, epilogue, partials, log, unit, CONFIG: tl.constexpr):
+    started = now(log)
     accs = zero_accumulators(CONFIG)
     if CONFIG.cuts_tiles and (unit.resumes != 0) & (unit.partials > 0):
         accs = take_from(accs, partials, unit, 1, False, CONFIG)
@@ -81,6 +83,7 @@ def run_unit(a, bs, outputs, epilogue, partials, unit, CONFIG: tl.constexpr):
         write_tile(accs, outputs, epilogue, unit, CONFIG)
     else:
         park(accs, places_in_tile(CONFIG), partials, unit, unit.slot, CONFIG)
+    record(log, unit, started)
 
 
 @triton.jit
@@ -96,9 +99,11 @@ def portable_gemm(
     tiling,
     given_schedule,
     partials,
-    tickets,
+    dealer,
+    log,
     CONFIG: tl.constexpr,
 ):
+    started = now(log)
     cta = tl.program_id(0)
     ctas = tl.num_programs(0)
     a = Operand(a_map, matrices[0])
@@ -107,14 +112,16 @@ def portable_gemm(
     if CONFIG.awaits_previous:
         await_previous_kernel()
     schedule = read_schedule(given_schedule, CONFIG)
-    if CONFIG.cuts_tiles or CONFIG.grouped:
+    IN_TURN: tl.constexpr = dealer.tickets is None and dealer.grid_rows is None
+    if CONFIG.cuts_tiles or CONFIG.grouped or not IN_TURN:
         turn = first_turn(schedule, cta, ctas, CONFIG.chiplets)
-        unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
+        unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
         while exists(unit):
-            run_unit(a, bs, outputs, epilogue, partials, unit, CONFIG)
-            unit, turn = draw(schedule, tiling, tickets, turn, cta, ctas, CONFIG)
+            run_unit(a, bs, outputs, epilogue, partials, log, unit, CONFIG)
+            unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
     else:
         FLATTEN: tl.constexpr = CONFIG.a.tma and CONFIG.b.tma
         for tile in tl.range(seat(cta, ctas, CONFIG.chiplets), schedule.whole, ctas, flatten=FLATTEN):
             unit = locate(tiling, tl.cast(tile, tl.int32), CONFIG.tile_m, CONFIG.out_n, CONFIG)
-            run_unit(a, bs, outputs, epilogue, partials, unit, CONFIG)
+            run_unit(a, bs, outputs, epilogue, partials, log, unit, CONFIG)
+    record(log, no_unit(), started)

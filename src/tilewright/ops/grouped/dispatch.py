@@ -17,6 +17,7 @@ from tilewright.ops import eager, requests
 from tilewright.plan import Plan, Request
 from tilewright.planning import planner, reasons
 from tilewright.problem import Device
+from tilewright.runtime import recording
 from tilewright.runtime.launch import TensorList
 
 
@@ -36,6 +37,7 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
     key = (form, request, place, requests.surroundings(place))
     program, words = eager.recall(key) or eager.remember(key, _prepare(form, request, place, device))
     if program is None:
+        recording.count_torch_product()
         torch_grouped.run(call, alpha, beta, request.batch_invariant)
         return
     buffers = [each if each is None or isinstance(each, Tensor) else TensorList(each) for each in call.matrices]

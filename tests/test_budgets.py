@@ -1,0 +1,146 @@
+"""`sm_budget`, and what the planner and the compiler make of a budget."""
+
+import threading
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import tilewright as tw
+from tilewright.planning.devices import CATALOG
+from tilewright.runtime import budgets
+
+
+def meta(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def planned(m=4096, n=4096, k=4096, **options):
+    return tw.explain(meta(m, k), meta(n, k).T, device="h100", **options)
+
+
+def most_ctas(function):
+    with tw.trace() as trace:
+        function()
+    return max(kernel.ctas for kernel in trace.kernels)
+
+
+def test_the_least_of_all_limits_holds():
+    with tw.sm_budget(40):
+        assert planned(sms=64).ctas == planned().ctas == 40
+        assert planned(sms=16).ctas == 16
+        for inner, expected in ((8, 8), (64, 40), (0, 40), (None, 40)):
+            with tw.sm_budget(inner):
+                assert planned().ctas == expected
+        assert planned().ctas == 40
+    assert budgets.enclosing() is None
+
+
+@pytest.mark.parametrize("n", [0, None, 132, 10**12])
+def test_a_budget_of_the_whole_card_changes_nothing(n):
+    expected = planned(256)
+    assert expected.backend == "torch"
+    with tw.sm_budget(n):
+        assert planned(256) == expected
+
+
+@pytest.mark.parametrize(("n", "error"), [(-1, ValueError), (2.5, TypeError), (4.0, TypeError), (True, TypeError)])
+def test_a_budget_is_a_count(n, error):
+    with pytest.raises(error, match=f"sm_budget: n={n} is"):
+        tw.sm_budget(n)
+
+
+def test_a_budget_ends_with_its_block_and_stays_in_its_thread():
+    budget, seen = tw.sm_budget(4), []
+    with pytest.raises(KeyError), budget, budget:
+        thread = threading.Thread(target=lambda: seen.append(budgets.enclosing()))
+        thread.start()
+        thread.join()
+        raise KeyError
+    assert [*seen, budgets.enclosing()] == [None, None]
+
+
+def test_a_prepared_call_follows_the_budget(kernel_target):
+    a, b = kernel_target.operands(200, 264, 64)
+    experts, sizes = b.expand(2, -1, -1), kernel_target.integers([150, 50])
+    for call in (lambda: kernel_target.check(a, b), lambda: kernel_target.check_grouped(a, experts, sizes=sizes)):
+        assert most_ctas(call) > 3
+        for n in (3, 1):
+            with tw.sm_budget(n):
+                assert most_ctas(call) == n
+        assert most_ctas(call) > 3
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_the_backward_pass_keeps_the_budget_of_the_call_and_its_own(kernel_target, compiled):
+    a, b = (each.requires_grad_() for each in kernel_target.operands(136, 136, 136))
+    call = kernel_target.matmul
+    if compiled:
+        call = torch.compile(lambda a, b: kernel_target.matmul(a, b), backend="aot_eager", fullgraph=True)
+    grad = torch.ones_like(a)
+    for n in (3, 2):
+        with tw.sm_budget(n):
+            result = call(a, b)
+        assert most_ctas(lambda result=result: result.backward(grad)) == n
+    result = call(a, b)
+    with tw.sm_budget(1):
+        assert most_ctas(lambda: result.backward(grad)) == 1
+
+
+def test_checkpointed_code_runs_again_within_the_budget_round_backward(kernel_target):
+    a, b = (each.requires_grad_() for each in kernel_target.operands(136, 136, 136))
+
+    def step():
+        result = torch.utils.checkpoint.checkpoint(lambda: kernel_target.matmul(a, b).relu(), use_reentrant=False)
+        result.backward(torch.ones_like(result))
+
+    with tw.sm_budget(2):
+        assert most_ctas(step) == 2
+
+
+def test_a_compiled_function_is_not_compiled_again_for_each_budget():
+    def function(a):
+        with tw.sm_budget(5):
+            return tw.matmul(tw.matmul(a, a), a, schedule=tw.Grid(1, 1))
+
+    counter, a = CompileCounterWithBackend("eager"), torch.eye(4)
+    compiled = torch.compile(function, backend=counter, fullgraph=True)
+    assert torch.equal(compiled(a), a)
+    assert {node.args[10] for node in counter.graphs[0].graph.nodes if "tilewright" in str(node.target)} == {5}
+    for n in range(1, 12):
+        with tw.sm_budget(n):
+            compiled(a)
+    assert counter.frame_count == 2
+    assert budgets.enclosing() is None
+
+
+@pytest.mark.parametrize("shape", [(256, 4096, 4096), (1, 28672, 4096), (4097, 4097, 4097), (512, 512, 16384)], ids=str)
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_no_launch_passes_the_budget_and_a_tile_keeps_its_kernels(shape, backend):
+    pytest.importorskip("triton")
+    from tilewright.backends.precompile import example_recipe
+    from tilewright.runtime.compiler import variant_of
+
+    kernels = {}
+    for sms in (*range(1, 132, 5), 64, 128):
+        plan = planned(*shape, sms=sms, backend=backend)
+        recipe = example_recipe(plan, sms)
+        assert not recipe.dependent
+        assert 0 < max(launch.ctas for launch in recipe.launches) <= sms
+        variants = [variant_of(launch, CATALOG["h100"]) for launch in recipe.launches]
+        assert kernels.setdefault((plan.tile, plan.repack), variants) == variants
+
+
+@pytest.mark.parametrize("sms", [41, 61, 101, 117])
+def test_stream_k_keeps_an_odd_count_of_sms_busy(sms):
+    plan = planned(1024, 4096, 14336, sms=sms)
+    assert plan.schedule == "stream_k"
+    assert f"no kernel of the call gets more than {sms}" in str(plan)
+    assert plan.predicted_us < 0.95 * planned(1024, 4096, 14336, sms=sms, schedule="data_parallel").predicted_us
+
+
+def test_a_repack_is_priced_at_what_the_budget_can_copy():
+    def repack_us(sms):
+        return planned(k=4095, sms=sms).predicted_us - planned(sms=sms).predicted_us
+
+    assert 3 < repack_us(4) / repack_us(16) < 5
