@@ -1,10 +1,10 @@
 """Grouped calls never wait for the GPU, so they can be captured, and replayed on other sizes."""
 
 import contextlib
-import json
 
 import pytest
 import torch
+from profiled import grids_of
 from targets import apart
 
 import tilewright as tw
@@ -132,20 +132,11 @@ def test_the_check_variable_reads_sizes_from_the_device(gpu_target, monkeypatch)
 
 
 @pytest.mark.parametrize("schedule", ["auto", "split_k", "stream_k", "dynamic"])
-def test_no_kernel_of_a_training_step_exceeds_the_budget(gpu_target, schedule, tmp_path):
+def test_no_kernel_of_a_training_step_exceeds_the_budget(gpu_target, schedule):
     inputs = *gpu_target.grouped_operands("rows", 6, 3500, 768, 2048), gpu_target.randn(3500, 768)
     options = {"sizes": gpu_target.integers([162, 0, 2577, 446, 0, 83]), "sms": 4, "schedule": schedule}
     training_step(gpu_target, *inputs, **options)
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        training_step(gpu_target, *inputs, **options)
-        torch.cuda.synchronize()
-    profile.export_chrome_trace(str(tmp_path / "trace.json"))
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    grids = [event["args"]["grid"] for event in events if event.get("cat") == "kernel"]
-    if not grids:
-        pytest.skip("the profiler sees no kernels on this machine")
-    assert all(x * y * z <= 4 for x, y, z in grids)
+    assert max(ctas for _, ctas in grids_of(lambda: training_step(gpu_target, *inputs, **options))) <= 4
 
 
 @pytest.mark.gpu

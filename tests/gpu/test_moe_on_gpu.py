@@ -1,10 +1,10 @@
 """`tw.moe` at the sizes of real models, in graphs, and under a budget."""
 
-import json
 
 import pytest
 import torch
 from moe_layers import GPT_OSS, assert_close, check, make_layer, run
+from profiled import grids_of
 from targets import Target
 
 import tilewright as tw
@@ -88,19 +88,13 @@ def test_batch_invariant(gpu_target):
         assert_same(run(gpu_target, few, sms=sms, **options), expected)
 
 
-def test_no_kernel_exceeds_the_budget(gpu_target, tmp_path):
+def test_no_kernel_exceeds_the_budget(gpu_target):
     layer = make_layer(gpu_target, *SMALL, **BIASED)
     grad = gpu_target.randn(*layer["x"].shape)
     check(gpu_target, layer, GPT_OSS, grad=grad, sms=5)
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run(gpu_target, layer, GPT_OSS, grad=grad, sms=5)
-        torch.cuda.synchronize()
-    profile.export_chrome_trace(str(tmp_path / "trace.json"))
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    grids = [(event["name"], event["args"]["grid"]) for event in events if event.get("cat") == "kernel"]
+    grids = grids_of(lambda: run(gpu_target, layer, GPT_OSS, grad=grad, sms=5))
     assert len(grids) >= 16
-    assert [(name, grid) for name, grid in grids if torch.Size(grid).numel() > 5] == []
+    assert [(name, ctas) for name, ctas in grids if ctas > 5] == []
 
 
 def test_compiled(gpu_target):

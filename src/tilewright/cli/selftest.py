@@ -16,6 +16,7 @@ from tilewright.bench.moe_cases import MoeCase
 from tilewright.bench.moe_contenders import moe_ours
 from tilewright.cli import terminal
 from tilewright.cli.checks import check_products, enter_platform
+from tilewright.plan import Grid
 
 _SIZES = (150, 0, 1, 77, 0, 36)
 _STREAM_K = {"schedule": "stream_k", "sms": 5}
@@ -27,8 +28,8 @@ PRODUCTS: tuple[tuple[AnyCase, dict[str, Any]], ...] = (
     (Case(392, 520, 520, layout="col-row", residual=True), {"schedule": "stream_k", "sms": 5}),
     (Case(72, 136, 2048, bias=True), {"schedule": "split_k"}),
     (Case(3, 391, 1023, dtype="fp16"), {"schedule": "data_parallel"}),
-    (Case(259, 515, 197), {"schedule": "data_parallel", "sms": 2}),
-    (Case(136, 264, 200, dtype="fp16", layout="row-row", bias=True, activation="gelu"), {"sms": 2}),
+    (Case(259, 515, 197), {"schedule": "dynamic", "sms": 2}),
+    (Case(136, 264, 200, dtype="fp16", layout="row-row", bias=True, activation="gelu"), {"schedule": Grid(1, 2, 2)}),
     (Case(264, 528, 392, activation="swiglu"), {"schedule": "stream_k", "sms": 4}),
     (Case(72, 100, 88, dtype="fp32", layout="col-col", batch=3), {"schedule": "data_parallel"}),
     (_RAGGED_ROWS, _STREAM_K),
