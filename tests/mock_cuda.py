@@ -19,14 +19,16 @@ class MockCuda:
         self.capturing = None
         self.replays = []
         """The kernels of each replay, as (name, microseconds) pairs."""
+        self.replay_streams = []
+        """For each replay, the stream that captured it and the one that ran it."""
         self.broken = False
         self.sync_debug_mode = 0
         self.peak_bytes = 0
-        card = types.SimpleNamespace(name="Mock H100", multi_processor_count=132)
+        self.card = card = types.SimpleNamespace(name="Mock H100", multi_processor_count=132)
         replacements = {
             "CUDAGraph": lambda: _Graph(self),
             "Event": lambda enable_timing: _Event(self),
-            "Stream": lambda device: object(),
+            "Stream": lambda device, priority=0: types.SimpleNamespace(query=lambda: True),
             "stream": self._use_stream,
             "synchronize": self._synchronize,
             "empty_cache": self._synchronize,
@@ -80,7 +82,7 @@ class _Graph:
     def capture_begin(self):
         assert self.cuda.stream is not None, "CUDA cannot capture the default stream"
         assert self.cuda.capturing is None
-        self.cuda.capturing = self
+        self.cuda.capturing, self.stream = self, self.cuda.stream
 
     def capture_end(self):
         assert self.cuda.capturing is self
@@ -89,6 +91,7 @@ class _Graph:
     def replay(self):
         assert self.cuda.capturing is None
         self.cuda.replays.append(self.kernels)
+        self.cuda.replay_streams.append((self.stream, self.cuda.stream))
         self.cuda.now_us += GRAPH_LAUNCH_US + sum(us for _, us in self.kernels)
 
 

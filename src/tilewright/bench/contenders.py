@@ -16,8 +16,9 @@ from tilewright.activations import activate, resolve
 from tilewright.bench.cases import AnyCase, Case, Operands
 from tilewright.plan import Plan
 
-Role = Literal["ours", "baseline", "extra", "reference"]
-"""The fastest baseline is set against ours and against each extra, such as `auto`. A reference is set against ours."""
+Role = Literal["ours", "baseline", "extra", "reference", "part"]
+"""The fastest baseline is set against ours and against each extra, such as `auto`. A reference is set against ours.
+A part is ours on fewer SMs, and is set against ours by its speed for each SM."""
 
 # torch rounds after every step of an epilogue, so it is held only to computing the same thing.
 TORCH_RELATIVE_ERROR = 0.02

@@ -16,6 +16,8 @@ from tilewright.bench.environment import Environment
 FORMAT = "tilewright-bench"
 FORMAT_VERSION = 1
 """Raised when a key is removed or changes meaning. Adding a key does not raise it."""
+ALL_PARTS = "all budgets"
+"""The summary of every contender whose role is `part`."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Timing:
     """The most memory that a call allocates at once, its results included."""
     weight_gb_s: float | None = None
     """The size of the weights in use, over the call's time."""
+    sms: int | None = None
+    """The `sms` that our call was given."""
 
 
 @dataclass
@@ -42,7 +46,10 @@ class Row:
 
     @property
     def ratios(self) -> dict[str, float]:
-        """Above 1, tilewright is the faster. Keyed by every contender that is not a baseline."""
+        """Above 1, tilewright is the faster. Keyed by every contender that is not a baseline.
+
+        A part's is its speed for each SM over that of ours.
+        """
         baseline_us = min((each.us for each in self.timings.values() if each.role == "baseline"), default=None)
         ours = self.timings.get("ours")
         ratios = {}
@@ -51,6 +58,8 @@ class Row:
                 ratios[name] = baseline_us / timing.us
             elif timing.role == "reference" and ours is not None:
                 ratios[name] = timing.us / ours.us
+            elif timing.role == "part" and timing.sms and ours is not None and ours.sms:
+                ratios[name] = (ours.us * ours.sms) / (timing.us * timing.sms)
         return ratios
 
 
@@ -77,9 +86,14 @@ class Summary(NamedTuple):
 
 def summarise(rows: Sequence[Row]) -> dict[str, Summary]:
     columns: dict[str, list[tuple[float, str]]] = {}
+    parts = []
     for row in rows:
         for name, ratio in row.ratios.items():
             columns.setdefault(name, []).append((ratio, str(row.case)))
+            if row.timings[name].role == "part":
+                parts.append((ratio, f"{row.case} on {name}"))
+    if parts:
+        columns[ALL_PARTS] = parts
     return {name: Summary.of(column) for name, column in columns.items()}
 
 
@@ -97,6 +111,8 @@ class SuiteResult:
     errors: list[str] = field(default_factory=list)
     """Failures that belong to no row."""
     complete: bool = False
+    family_descriptions: dict[str, str] = field(default_factory=dict)
+    """If there are any, the families measure different things, and a summary of them all means little."""
 
     @property
     def failures(self) -> list[str]:

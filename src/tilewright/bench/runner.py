@@ -27,6 +27,13 @@ def compile_suites(suites: Iterable[Suite], backend: str) -> None:
     compile_ahead(contenders)
 
 
+def for_card(suite: Suite, sms: int) -> Suite:
+    """Without the cases that need a larger card."""
+    if not isinstance(suite, Race):
+        return suite
+    return suite._replace(cases=tuple(case for case in suite.cases if suite.fits(case, sms)))
+
+
 def step_count(suite: Suite) -> int:
     return len(suite.cases if isinstance(suite, Race) else suite.probes)
 
@@ -46,7 +53,7 @@ def run_suite(suite: Suite, backend: str, result: SuiteResult, after_step: Calla
 
 def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
     row = Row(case)
-    with recording_failure(row.errors):
+    with recording_failure(row.errors), suite.venue(case) as venue:
         contenders = suite.contenders(case, backend)
         seeds = range(case.operand_sets)
         operands = {
@@ -60,7 +67,7 @@ def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
                 fit.append(contender)
         if fit:
             calls = {each.name: functools.partial(_call_on_set, each, operands[each.case]) for each in fit}
-            times = (race_eagerly if row.eager else race)(calls, [(index,) for index in seeds])
+            times = (race_eagerly if row.eager else race)(calls, [(index,) for index in seeds], venue=venue)
             for each in fit:
                 row.timings[each.name] = _timing(suite, each, operands[each.case][0], times[each.name])
     return row
@@ -109,6 +116,7 @@ def _timing(suite: Race, contender: Contender, operands: Any, us: float) -> Timi
         predicted_us=sum(plan.predicted_us for plan in plans.values()) if plans else None,
         peak_bytes=peak_bytes(functools.partial(contender, operands)) if suite.peak_memory else None,
         weight_gb_s=case.weight_bytes / us / 1e3 if suite.weight_bandwidth and isinstance(case, GroupedCase) else None,
+        sms=getattr(contender, "options", {}).get("sms"),
     )
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.bench import grouped_suites, host, startup
+from tilewright.bench import budget_cases, grouped_suites, host, startup
+from tilewright.bench.budget_contenders import on_part_of_the_card, venue_of
 from tilewright.bench.cases import AnyCase, Case
 from tilewright.bench.contenders import (
     Contender,
@@ -24,6 +26,7 @@ from tilewright.bench.grouped_contenders import (
 )
 from tilewright.bench.moe_contenders import against_torch_layer
 from tilewright.bench.results import Figure
+from tilewright.bench.timing import IDLE_CARD, Venue
 from tilewright.problem import round_up
 
 
@@ -37,6 +40,12 @@ class Race(NamedTuple):
     peak_memory: bool = False
     weight_bandwidth: bool = False
     """Also report how fast the weights in use are read."""
+    venue: Callable[[Any], contextlib.AbstractContextManager[Venue]] = lambda case: contextlib.nullcontext(IDLE_CARD)
+    """Entered round all the work on a case."""
+    fits: Callable[[Any, int], bool] = lambda case, sms: True
+    """Whether a case is run on a card of this many SMs."""
+    family_descriptions: Mapping[str, str] = {}
+    """For families that measure different things, and so are reported apart."""
 
 
 class Survey(NamedTuple):
@@ -190,6 +199,15 @@ _SUITES: tuple[Suite, ...] = (
         grouped_suites.MOE,
         against_torch_layer,
         peak_memory=True,
+    ),
+    Race(
+        "budget",
+        "products on part of the GPU",
+        budget_cases.BUDGET,
+        on_part_of_the_card,
+        venue=venue_of,
+        fits=budget_cases.fits_card,
+        family_descriptions=budget_cases.FAMILIES,
     ),
     Race("demo", "layers of Llama-3 8B and GPT-2, against eager torch", MODELS),
     Survey("host", "the host's time for an eager bf16 call", (host.repeated_shape, host.new_m_each_call)),

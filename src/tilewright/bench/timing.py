@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import statistics
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -21,18 +22,34 @@ OperandSets = Sequence[Sequence[Any]]
 T = TypeVar("T")
 
 
-def race(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROUNDS) -> dict[str, float]:
+class Venue(NamedTuple):
+    """The conditions of a race, which is timed on the current stream."""
+
+    capture_stream: torch.cuda.Stream | None = None
+    """By default, one of the whole card."""
+    while_timing: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    """Entered round each timed run. By then, everything that the run launches has run before."""
+
+
+IDLE_CARD = Venue()
+
+
+def race(
+    calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROUNDS, venue: Venue = IDLE_CARD
+) -> dict[str, float]:
     """The median microseconds of each `call(*operands)`, counting every kernel that it launches.
 
     Each contender is captured in a graph that rotates through `operand_sets`. Every round replays all the graphs,
     starting from a different one, so that drifting clocks favour none.
     """
-    medians = _race_graphs(calls, operand_sets, rounds)
+    medians = _race_graphs(calls, operand_sets, rounds, venue)
     torch.cuda.empty_cache()  # the pools of dead graphs are not reused, and a later capture could not free them
     return medians
 
 
-def race_eagerly(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROUNDS) -> dict[str, float]:
+def race_eagerly(
+    calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROUNDS, venue: Venue = IDLE_CARD
+) -> dict[str, float]:
     """As `race`, for calls that no graph can capture. The host's time counts wherever the GPU has to wait for it."""
 
     def one_pass(call: Call) -> None:
@@ -40,7 +57,7 @@ def race_eagerly(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: i
             call(*operands)
 
     runs = {name: functools.partial(one_pass, call) for name, call in calls.items()}
-    return {name: us / len(operand_sets) for name, us in _interleaved_medians(runs, rounds).items()}
+    return {name: us / len(operand_sets) for name, us in _interleaved_medians(runs, rounds, venue).items()}
 
 
 def waits_for_gpu(call: Callable[[], object]) -> bool:
@@ -81,23 +98,27 @@ def copy_bandwidth_gb_s() -> float:
     return 2 * source.nbytes / statistics.median(_elapsed_us(copy) for _ in range(ROUNDS)) / 1e3
 
 
-def _race_graphs(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int) -> dict[str, float]:
+def _race_graphs(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int, venue: Venue) -> dict[str, float]:
+    stream = venue.capture_stream or _capture_stream(torch.cuda.current_device())
     # Every graph lives to the end, since destroying one may free the cuBLAS workspace that the others use.
-    one_pass = {name: _capture(call, operand_sets) for name, call in calls.items()}
+    one_pass = {name: _capture(call, operand_sets, stream) for name, call in calls.items()}
     passes = {name: _passes(_elapsed_us(graph.replay), len(operand_sets)) for name, graph in one_pass.items()}
     graphs = {
-        name: _capture(call, [*operand_sets] * passes[name]) if passes[name] > 1 else one_pass[name]
+        name: _capture(call, [*operand_sets] * passes[name], stream) if passes[name] > 1 else one_pass[name]
         for name, call in calls.items()
     }
-    medians = _interleaved_medians({name: graph.replay for name, graph in graphs.items()}, rounds)
+    medians = _interleaved_medians({name: graph.replay for name, graph in graphs.items()}, rounds, venue)
     return {name: us / (passes[name] * len(operand_sets)) for name, us in medians.items()}
 
 
-def _interleaved_medians(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def _interleaved_medians(runs: Mapping[str, Callable[[], object]], rounds: int, venue: Venue) -> dict[str, float]:
+    for run in runs.values():
+        run()  # a graph's first replay uploads it
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(rounds):
         for name in rotated(list(runs), turn):
-            samples[name].append(_elapsed_us(runs[name]))
+            with venue.while_timing():
+                samples[name].append(_elapsed_us(runs[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -111,10 +132,10 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture(call: Call, operand_sets: OperandSets) -> torch.cuda.CUDAGraph:
+def _capture(call: Call, operand_sets: OperandSets, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+    with torch.cuda.stream(stream):
         call(*operand_sets[0])  # compiles, and allocates what a library keeps for each stream
         torch.cuda.synchronize()
         graph.capture_begin()

@@ -15,7 +15,7 @@ from tilewright.bench.cases import LAYOUTS
 from tilewright.bench.environment import gpu_backends, measure_environment
 from tilewright.bench.figures import overall_figures
 from tilewright.bench.results import Report, SuiteResult
-from tilewright.bench.runner import compile_suites, run_suite, step_count
+from tilewright.bench.runner import compile_suites, for_card, run_suite, step_count
 from tilewright.bench.suites import RANDOM_SIZES, SUITES, Race, Suite, random_suite, shapes_suite
 from tilewright.cli import arguments, terminal
 from tilewright.cli.arguments import CommandError, number_option
@@ -77,6 +77,7 @@ def select_backend(backend: str | None) -> str:
 def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = None, plot: Path | None = None) -> None:
     console = terminal.output()
     report = Report(measure_environment(), backend)
+    suites = [for_card(suite, report.environment.sms) for suite in suites]
     console.print(f"{report.environment}\nours is backend={backend!r}; a speedup is the baseline's time over ours")
     with terminal.progress_bar() as progress:
         progress.add_task("compiling kernels", total=None)
@@ -96,6 +97,8 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
 
 def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> SuiteResult:
     result = SuiteResult(suite.name, suite.description)
+    if isinstance(suite, Race):
+        result.family_descriptions.update(suite.family_descriptions)
     report.suites.append(result)
 
     def store() -> None:

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from tilewright.bench.cases import AnyCase
 from tilewright.bench.moe_cases import MoeCase
-from tilewright.bench.results import Row, SuiteResult, Timing, families, summarise
+from tilewright.bench.results import ALL_PARTS, Row, SuiteResult, Timing, families, summarise
 
 # With fewer operations for each byte moved, a product is limited by memory on any recent card.
 _MEMORY_BOUND_FLOPS_PER_BYTE = 100
@@ -44,18 +44,20 @@ def case_column(cases: Sequence[AnyCase]) -> Column:
 
 def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> None:
     console.print(f"\n{suite.name}: {suite.description}\n", style="bold")
-    if suite.rows:
-        key = case_column([row.case for row in suite.rows])
-        print_columns(
-            console, key, _speed_columns(suite, bandwidth_gb_s), _memory_columns(suite.rows), _plan_columns(suite.rows)
-        )
+    if suite.family_descriptions:
+        for family, rows in families(suite.rows).items():
+            console.print(f"{family}: {suite.family_descriptions[family]}\n")
+            _print_rows(console, rows, bandwidth_gb_s)
+    elif suite.rows:
+        _print_rows(console, suite.rows, bandwidth_gb_s)
     if suite.figures:
         names = Column("figure", [figure.name for figure in suite.figures], numeric=False)
         values = Column("value", [f"{round(figure.value, 2):g} {figure.unit}" for figure in suite.figures])
         print_columns(console, names, [values, Column("how", [each.detail for each in suite.figures], numeric=False)])
-    _print_summaries(console, suite, suite.rows)
+    if not suite.family_descriptions:
+        _print_summaries(console, suite.rows)
     for family, rows in families(suite.rows).items():
-        _print_summaries(console, suite, rows, f"{family}: ")
+        _print_summaries(console, rows, f"{family}: ")
     if eager := [str(row.case) for row in suite.rows if row.eager]:
         which = "every case" if len(eager) == len(suite.rows) else ", ".join(eager)
         console.print(f"Timed eagerly on both sides, as one waits for the GPU and so cannot be captured: {which}")
@@ -63,11 +65,16 @@ def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> 
         console.print(f"FAILED {failure}", style="bold red", soft_wrap=True)
 
 
-def _print_summaries(console: Console, suite: SuiteResult, rows: Sequence[Row], prefix: str = "") -> None:
+def _print_rows(console: Console, rows: Sequence[Row], bandwidth_gb_s: float) -> None:
+    key = case_column([row.case for row in rows])
+    print_columns(console, key, _speed_columns(rows, bandwidth_gb_s), _memory_columns(rows), _plan_columns(rows))
+
+
+def _print_summaries(console: Console, rows: Sequence[Row], prefix: str = "") -> None:
     for name, summary in summarise(rows).items():
         timed = f" over {summary.cases} of {len(rows)} cases" if summary.cases < len(rows) else ""
         console.print(
-            f"{prefix}{_ratio_header(suite, name)}: geomean {summary.geomean:.3f}{timed}, "
+            f"{prefix}{' '.join(_ratio_header(rows, name))}: geomean {summary.geomean:.3f}{timed}, "
             f"worst {summary.worst:.3f} at {summary.worst_case}"
         )
 
@@ -83,16 +90,15 @@ def _table(columns: Sequence[Column]) -> Table:
     return table
 
 
-def _speed_columns(suite: SuiteResult, bandwidth_gb_s: float) -> list[Column]:
-    rows = suite.rows
+def _speed_columns(rows: Sequence[Row], bandwidth_gb_s: float) -> list[Column]:
     baselines = dict.fromkeys(name for row in rows for name, each in row.timings.items() if each.role == "baseline")
     times = [Column(f"{name}\nus", [_time(row, name) for row in rows]) for name in (*baselines, "ours")]
     ratios = [
         Column(
-            _ratio_header(suite, name).replace(" ", "\n"),
+            "\n".join(_ratio_header(rows, name)),
             [f"{row.ratios[name]:.2f}" if name in row.ratios else "" for row in rows],
         )
-        for name in suite.summaries
+        for name in dict.fromkeys(name for row in rows for name in row.ratios)
     ]
     shares = _measured_columns(
         rows, "weights\nread", lambda each: each.weight_gb_s and f"{each.weight_gb_s / bandwidth_gb_s:.0%}"
@@ -116,9 +122,11 @@ def _measured_columns(rows: Sequence[Row], header: str, cell: Callable[[Timing],
     ]
 
 
-def _ratio_header(suite: SuiteResult, name: str) -> str:
-    role = next(row.timings[name].role for row in suite.rows if name in row.timings)
-    return f"{name} /ours" if role == "reference" else f"{name} speedup"
+def _ratio_header(rows: Sequence[Row], name: str) -> tuple[str, ...]:
+    role = "part" if name == ALL_PARTS else next(row.timings[name].role for row in rows if name in row.timings)
+    if role == "part":
+        return name, "per SM", "/whole"
+    return name, "/ours" if role == "reference" else "speedup"
 
 
 def _time(row: Row, name: str) -> str:
