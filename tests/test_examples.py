@@ -1,0 +1,40 @@
+"""The scripts in examples/ run as a user would run them."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def prefill_beside_decode(*arguments, **variables):
+    command = [sys.executable, ROOT / "examples" / "prefill_beside_decode.py", *arguments]
+    paths = os.pathsep.join(filter(None, (str(ROOT / "src"), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | variables | {"PYTHONPATH": paths}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+
+
+def test_with_no_gpu_it_says_so_in_one_line():
+    done = prefill_beside_decode(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stdout, done.stderr) == (1, "", "This example needs a GPU, and torch finds none.\n")
+
+
+@pytest.mark.gpu
+def test_it_prints_a_row_for_each_scenario(tmp_path):
+    picture = tmp_path / "trace.png"
+    plot = ("--plot", picture) if importlib.util.find_spec("matplotlib") else ()
+    done = prefill_beside_decode("--quick", *plot)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    _, *lines = done.stdout.split("\n\n")[1].splitlines()
+    rows = {name: cells for name, _, *cells in (line.rsplit(maxsplit=5) for line in lines)}
+    partitioned = [] if "Skipping the partitioned" in done.stdout else ["partitioned"]
+    assert list(rows) == ["decode alone", "shared", "budgeted", *partitioned]
+    for name, (steps, median_us, p99_us, tflops) in rows.items():
+        assert int(steps) >= 100 and 0 < int(median_us) <= int(p99_us)
+        assert tflops == "-" if name == "decode alone" else int(tflops) > 0
+    assert not plot or picture.read_bytes().startswith(b"\x89PNG")
