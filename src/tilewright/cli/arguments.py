@@ -12,11 +12,14 @@ import torch
 import typer
 
 from tilewright.bench.cases import DTYPES, LAYOUTS, Case
-from tilewright.problem import MAX_DIMENSION
+from tilewright.plan import Grid
+from tilewright.problem import MAX_DIMENSION, SCHEDULES
+from tilewright.timeline import check_picture
 
 DTYPE_NAMES = (*DTYPES, "tf32")
 DTYPE_HELP = "bf16, fp16, fp32, or tf32 for fp32 on tensor cores."
 LAYOUT_HELP = f"Whether a, then b, is row- or column-major: {', '.join(LAYOUTS)}. x @ weight.T is row-col."
+SCHEDULE_HELP = f"{', '.join(SCHEDULES)}, or a grid of CTAs as MxNxK, such as 4x8x1."
 
 _SHAPE = re.compile(r"([0-9]{1,20})[xX×]([0-9]{1,20})[xX×]([0-9]{1,20})")
 
@@ -33,6 +36,18 @@ def parse_shape(text: str) -> Case:
     if not all(1 <= size <= MAX_DIMENSION for size in (m, n, k)):
         raise CommandError(f"shape {text!r} has a size out of range; keep each from 1 to {MAX_DIMENSION}")
     return Case(m, n, k)
+
+
+def parse_schedule(text: str) -> str | Grid:
+    if text in SCHEDULES:
+        return text
+    match = _SHAPE.fullmatch(text)
+    if match is None:
+        raise CommandError(f"--schedule {text!r} is unknown; use one of {SCHEDULE_HELP.removesuffix('.')}")
+    counts = [int(count) for count in match.groups()]
+    if not all(1 <= count <= MAX_DIMENSION for count in counts):
+        raise CommandError(f"--schedule {text!r} has a count of CTAs out of range; keep each from 1 to {MAX_DIMENSION}")
+    return Grid(*counts)
 
 
 def number_option(description: str) -> Any:
@@ -64,6 +79,14 @@ def select_dtype(name: str) -> str:
         return name
     torch.set_float32_matmul_precision("high")
     return "fp32"
+
+
+def check_plot(path: Path) -> None:
+    try:
+        check_picture(path, "--plot ")
+    except (ImportError, ValueError) as error:
+        raise CommandError(str(error)) from None
+    check_writable("--plot", path)
 
 
 def check_writable(option: str, path: Path) -> None:

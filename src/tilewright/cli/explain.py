@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -15,8 +16,10 @@ from tilewright.bench.grouped_cases import PASSES, GroupedCase, log_normal_sizes
 from tilewright.bench.grouped_contenders import grouped_ours
 from tilewright.cli import arguments
 from tilewright.cli.arguments import CommandError, number_option
+from tilewright.cli.schedule_picture import picture_of
+from tilewright.plan import Plan, Request
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS, SCHEDULES
+from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS
 
 DEFAULT_CARD = "h100"
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
@@ -41,11 +44,14 @@ def explain(
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False,
     activation: Annotated[str | None, typer.Option(help=f"{', '.join(_ACTIVATION_NAMES)}.")] = None,
     sms: Annotated[int | None, number_option("Use at most this many SMs.")] = None,
-    schedule: Annotated[str, typer.Option(help=f"{', '.join(SCHEDULES)}.")] = "auto",
+    schedule: Annotated[str, typer.Option(help=arguments.SCHEDULE_HELP)] = "auto",
     backend: Annotated[str, typer.Option(help=f"{', '.join(BACKENDS)}.")] = "auto",
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="Keep each row's bits the same whatever M is.")
     ] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the predicted schedule: .png, .svg or .pdf.")
+    ] = None,
 ) -> None:
     """Show the plan for a product and why. Needs no GPU."""
     case = replace(
@@ -62,20 +68,31 @@ def explain(
         raise CommandError(f"--pass {pass_name!r} is for a grouped product; add --groups, or drop it")
     options: dict[str, Any] = {
         "backend": arguments.one_of("--backend", backend, BACKENDS),
-        "schedule": arguments.one_of("--schedule", schedule, SCHEDULES),
+        "schedule": arguments.parse_schedule(schedule),
         "sms": None if sms is None else arguments.at_least("--sms", sms, 0),
         "batch_invariant": batch_invariant,
     }
-    contender = ours(case, **options) if groups is None else grouped_ours(_grouped(case, groups, pass_name), **options)
+    grouped = None if groups is None else _grouped(case, groups, pass_name)
+    if plot is not None:
+        arguments.check_plot(plot)
     has_gpu = torch.cuda.is_available()
     default_device = torch.device("cuda") if has_gpu else DEFAULT_CARD
-    try:
-        plan = contender.plan(default_device if device is None else device)
-    except (TypeError, ValueError) as error:
-        raise CommandError(str(error)) from None
+
+    def plan_on(backend: str) -> Plan:
+        changed = options | {"backend": backend}
+        contender = ours(case, **changed) if grouped is None else grouped_ours(grouped, **changed)
+        try:
+            return contender.plan(default_device if device is None else device)
+        except (TypeError, ValueError) as error:
+            raise CommandError(str(error)) from None
+
+    plan = plan_on(backend)
+    picture = None if plot is None else picture_of(plan, plan_on, Request(**options), grouped.sizes if grouped else ())
     if device is None and not has_gpu:
         print(f"No GPU found, so this is the plan for --device {DEFAULT_CARD}.", file=sys.stderr)
     print(plan)
+    if plot is not None and picture is not None:
+        picture.draw(plot)
 
 
 def _grouped(case: Case, groups: int, pass_name: str | None) -> GroupedCase:
@@ -91,7 +108,7 @@ def _grouped(case: Case, groups: int, pass_name: str | None) -> GroupedCase:
         case.m,
         case.n,
         case.k,
-        log_normal_sizes(groups, case.m),  # any will do, as no plan depends on them
+        log_normal_sizes(groups, case.m),  # only the picture depends on them
         "forward" if pass_name is None else arguments.one_of("--pass", pass_name, PASSES),
         dtype=case.dtype,
         bias=case.bias,
