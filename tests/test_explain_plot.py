@@ -5,7 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from test_cli import in_new_process, meta, tilewright  # noqa: F401 (a fixture)
+from test_cli import meta, tilewright  # noqa: F401 (a fixture)
 
 import tilewright as tw
 from tilewright.cli import schedule_picture
@@ -123,7 +123,9 @@ def test_without_matplotlib_it_says_how_to_get_it(explain, monkeypatch):
     )
 
 
-def test_a_picture_needs_no_triton(tmp_path):
-    program = "import sys; sys.modules['triton'] = None; from tilewright.cli import main; main()"
-    in_new_process("-c", program, "explain", "512x512x512", "--groups=4", "--device=h100", f"--plot={tmp_path}/a.png")
+def test_a_picture_needs_no_triton(explain, tmp_path, monkeypatch):
+    """That importing the commands needs none is tested with them."""
+    for name in {"triton", *(name for name in sys.modules if name.startswith(("triton.", "tilewright.kernels")))}:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert explain("512x512x512 --groups 4 --plot a.png")[0] == 0
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
