@@ -15,7 +15,6 @@ from tilewright.problem import MAX_DIMENSION, Device, round_up
 from tilewright.runtime.launch import Integer
 
 _VECTOR = 4  # entries in 16 bytes
-_LONG_OVER_MEAN = 2
 
 
 def table_job(
@@ -36,8 +35,6 @@ def table_job(
         groups.weights,
     )
     streams = plan.schedule == "stream_k"
-    insists = request.schedule == "stream_k" or groups.cut == "depth"
-    long_depth = _LONG_OVER_MEAN * given.extent // max(groups.number, 1)
     policy = Policy(
         plan.ctas,
         plan.splits if plan.schedule in ("split_k", "grid") else 1,
@@ -45,8 +42,10 @@ def table_job(
         int(streams),
         int(plan.schedule == "dynamic"),
         int(not request.batch_invariant),
-        0 if insists else grouped.hand_over_steps(operands.problem, device, shape_of(plan), plan.ctas),
+        grouped.hand_over_steps(operands.problem, device, shape_of(plan), plan.ctas, request),
         # Stream-K and a grid take the tiles in the order of their groups.
-        MAX_DIMENSION if streams or plan.grid else min(long_depth, MAX_DIMENSION),
+        MAX_DIMENSION
+        if streams or plan.grid
+        else min(grouped.long_depth(operands.problem, given.extent), MAX_DIMENSION),
     )
     return TableJob(sizes, policy, tiling, plan.tile[0], plan.tile[2], schedule)

@@ -37,7 +37,9 @@ def _draw_suite(axes: Axes, suite: SuiteResult) -> None:
     labels = [f"{row.case}{' (failed)' * bool(row.errors)}" for row in suite.rows]
     axes.set_yticks(range(len(labels)), labels, fontsize="small")
     axes.set_ylim(len(labels) - 0.4, -0.6)
-    axes.set_xlabel("their time over ours: above 1, tilewright is faster")
+    by_sm = any(timing.role == "part" for row in suite.rows for timing in row.timings.values())
+    per_sm = "; for a count of SMs, speed for each SM over the whole card's" * by_sm
+    axes.set_xlabel(f"their time over ours: above 1, tilewright is faster{per_sm}")
     axes.set_title(f"{suite.name}: {suite.description}", loc="left", fontsize="medium")
     if suite.summaries:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)

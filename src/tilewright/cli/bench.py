@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -21,8 +20,6 @@ from tilewright.cli import arguments, terminal
 from tilewright.cli.arguments import CommandError, number_option
 from tilewright.cli.tables import print_suite
 from tilewright.problem import BACKENDS
-
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def bench(
@@ -151,12 +148,8 @@ def _changed(case: Any, changes: dict[str, Any]) -> Any:
 
 def _check_plot(plot: Path, json: Path | None, suites: Sequence[Suite]) -> None:
     named = f"--plot {str(plot)!r}"
-    if plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise CommandError(f"{named} has no known picture format; end it in one of {', '.join(PLOT_SUFFIXES)}")
+    arguments.check_plot(plot)
     if not any(isinstance(suite, Race) for suite in suites):
         raise CommandError(f"{named} would be empty, as these suites race no shapes; add one that does, or drop it")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise CommandError(f"{named} needs matplotlib; run `pip install matplotlib`")
-    arguments.check_writable("--plot", plot)
     if json is not None and json.resolve() == plot.resolve():
         raise CommandError(f"{named} is the --json file too; give each its own")

@@ -40,7 +40,7 @@ def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int
         + costs.crowding * (2 * work.ctas > device.sms)
         + smooth_max(sm, l2, dram, storers, filled * costs.fill_per_mb)
         + _stored_area(problem, shape) * costs.drain_per_area
-        + _partials_time(work, shape, costs)
+        + partials_time(work, shape, costs)
         + _scatter_time(problem, device, work, costs, step_bytes)
         + repack_time(problem, device, shape, sms)
     )
@@ -169,7 +169,7 @@ def _memory_times(
     return l2 * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
 
 
-def _partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
+def partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
     if not work.shared:
         return 0.0
     if not work.adds_partials:

@@ -46,7 +46,7 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     preparing = lanes if plan.repack else lanes[: len(jobs)]
     before = [Bar(lane, 0, prepared, f"{' and '.join(jobs)} kernel") for lane in preparing]
 
-    reducing = cost._partials_time(work, shape, costs) if work.splits else 0
+    reducing = cost.partials_time(work, shape, costs) if work.splits else 0
     start, length = prepared + costs.launch, max(bar.end for bar in product)
     stretch = max((plan.predicted_us - start - reducing) / length, 1)
     product = [Bar(lane, start + begin * stretch, start + end * stretch, kind) for lane, begin, end, kind in product]

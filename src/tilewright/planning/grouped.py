@@ -12,6 +12,7 @@ from tilewright.planning.tiles import Shape, output_sizes, output_width
 from tilewright.planning.work import fit_grid
 from tilewright.problem import Device, Groups, Problem, ceil_div
 
+_LONG_OVER_MEAN = 2
 _MANY_WAVES = 8
 _CROWDED = 16
 """The second load that is priced has all the work in one group in this many."""
@@ -125,7 +126,15 @@ def predict(
     return start + cost.repack_time(problem, device, shape, sms) + cost.smooth_max(sm, l2, dram, storers) + partials
 
 
-def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int) -> int:
+def long_depth(problem: Problem, extent: int) -> int:
+    """The tiles of a group with more K than this are dealt first."""
+    return _LONG_OVER_MEAN * extent // max(_groups(problem).number, 1)
+
+
+def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int, request: Request) -> int:
+    """The idle steps for each CTA below which the device declines Stream-K."""
+    if request.schedule == "stream_k" or _groups(problem).cut == "depth":
+        return 0
     return round(
         cost.hand_over_time(shape) * coefficients.GROUPED.partials / cost.step_time(problem, device, shape, ctas)
     )

@@ -14,8 +14,6 @@ from tilewright.planning.planner import shape_of
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide_problem
 from tilewright.problem import ceil_div
 
-_LONG_OVER_MEAN = 2
-
 
 class Unit(NamedTuple):
     """A tile, by its number in the schedule, and a range of its K steps."""
@@ -60,7 +58,7 @@ def deal_of(plan: Plan, request: Request, sizes: Sequence[int] = ()) -> Deal:
     else:
         assert problem.groups.cut == "depth"
         if plan.schedule != "stream_k" and not plan.grid:
-            long_depth = _LONG_OVER_MEAN * at_capacity(problem).k // len(sizes)
+            long_depth = grouped.long_depth(problem, at_capacity(problem).k)
             sizes = sorted(sizes, key=lambda size: size <= long_depth)
         stretches = [(rows * cols, ceil_div(size, tile.k)) for size in sizes if size]
         real, blank = rows * cols * len(stretches), rows * cols * sizes.count(0)
@@ -93,9 +91,8 @@ def _divided(deal: Deal, plan: Plan, request: Request) -> Deal:
     length = sum(tiles * steps for tiles, steps in deal.stretches) if deep else streamed * longest
     sharers = min(math.isqrt(length * streamed), ctas)
     resumes = longest <= length // sharers
-    insists = deep or request.schedule == "stream_k"
     wasted = (ctas - last_wave) * longest // ctas
-    pays = insists or wasted >= grouped.hand_over_steps(plan.problem, plan.device, shape_of(plan), ctas)
+    pays = wasted >= grouped.hand_over_steps(plan.problem, plan.device, shape_of(plan), ctas, request)
     if not pays or (request.batch_invariant and not resumes):
         return deal
     lanes = math.gcd(deal.stretches[0][0] if deep else streamed, sharers)
