@@ -16,6 +16,7 @@ pytest.importorskip("cuda.bindings")
 from offline.inspection import defects_of_launch
 from tilewright.backends.moe.kernel_steps import KernelSteps
 from tilewright.backends.moe.steps import RowGradients
+from tilewright.backends.passes.launcher import Launcher
 from tilewright.runtime import direct
 from tilewright.runtime.compiler import compile_variant, variant_of
 
@@ -37,7 +38,7 @@ def launches(
 ):
     """Those of a forward and a backward pass, with both kinds of sort."""
     device, experts = CATALOG[card], 128
-    steps = KernelSteps(device, sms or device.sms, False)
+    steps = KernelSteps(Launcher(device, sms or device.sms))
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -93,3 +94,10 @@ def test_the_number_of_tokens_is_not_compiled_in():
         return {variant_of(launch, CATALOG["h100"]) for launch in launches("h100", tokens, biased=True)}
 
     assert all(variants(tokens) <= variants(8192) for tokens in (1, 16, 33, 257, 1000, 2**20))
+
+
+def test_a_budget_is_not_compiled_in():
+    def variants(sms):
+        return [variant_of(launch, CATALOG["h100"]) for launch in launches("h100", biased=True, sms=sms)]
+
+    assert variants(1) == variants(16) == variants(None)

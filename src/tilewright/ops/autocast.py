@@ -7,13 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.ops import requests
+from tilewright.ops.checks import Options
+from tilewright.ops.passes.choice import passes_for
+from tilewright.plan import Request
 from tilewright.problem import INPUT_DTYPES
+from tilewright.runtime.budgets import check_sms
 
 
-def autocast(argument: Any) -> Any:
-    """Cast a tensor as autocast casts the arguments of `linear`. Anything else is left for the checks to name."""
-    if isinstance(argument, Tensor) and argument.dtype in INPUT_DTYPES:
-        kind = argument.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            return argument.to(torch.get_autocast_dtype(kind))
-    return argument
+def autocast(argument: Any, options: Options | None = None) -> Any:
+    """Cast a tensor as autocast casts the arguments of `linear`. Anything else is left for the checks to name.
+
+    The cast and its gradient keep to the budget in the call's `options`, which are not yet checked.
+    """
+    if not (isinstance(argument, Tensor) and argument.dtype in INPUT_DTYPES):
+        return argument
+    kind = argument.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind) or argument.dtype == torch.get_autocast_dtype(kind):
+        return argument
+    dtype = torch.get_autocast_dtype(kind)
+    if options is None or argument.is_nested or argument.layout != torch.strided:
+        return argument.to(dtype)
+    request = Request(check_sms("sms", options.sms), options.schedule, options.batch_invariant, options.backend)
+    return passes_for(argument, requests.to_record(request)).cast(argument, dtype)

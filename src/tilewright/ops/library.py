@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack
-from torch.autograd import forward_ad
 
 from tilewright.ops import eager, gradients
 from tilewright.ops.aliasing import OverlapError
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
-from tilewright.plan import Grid, Plan
-from tilewright.problem import Gated
+from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.registration import NO_FORWARD_MODE, transform_differentiates
+from tilewright.ops.settings import SETTINGS, decode, encode
 
-NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (backward, torch.func.grad or vjp)"
-
-_GRID = "grid "
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, Tensor? c"
-SETTINGS = (
-    "float alpha, float beta, str? activation, float[]? gating, ScalarType? out_dtype, "
-    "SymInt? sms, str schedule, bool batch_invariant, str backend"
-)
 _library = torch.library.Library("tilewright", "DEF")
 _library.define(
     f"matmul({_INPUTS}, ScalarType? preact_dtype, {SETTINGS}) -> (Tensor, Tensor)",
@@ -40,43 +31,6 @@ matmul = torch.ops.tilewright.matmul.default
 Both operands need at least two dimensions."""
 matmul_out = torch.ops.tilewright.matmul_out.default
 """Writes into `out` and `preact_out`, and has no gradient."""
-
-
-def encode(alpha: float, beta: float, options: Options) -> tuple[Any, ...]:
-    """The operators' trailing arguments, from checked options with a resolved activation.
-
-    A schema has no type for our classes, so a `Gated` travels as four numbers, and a `Plan` or a `Grid` as text.
-    """
-    activation, out_dtype, sms, schedule, batch_invariant, backend = options
-    gating = None
-    if isinstance(activation, Gated):
-        numbers = (activation.interleaved, activation.limit or 0, activation.gate_scale, activation.up_offset)
-        activation, gating = activation.activation, [float(number) for number in numbers]
-    text = schedule._text if isinstance(schedule, Plan) else schedule
-    if isinstance(schedule, Grid):
-        text = f"{_GRID}{int(schedule.m)} {int(schedule.n)} {int(schedule.k)}"
-    return float(alpha), float(beta), activation, gating, out_dtype, sms, text, batch_invariant, backend
-
-
-def decode(arguments: tuple[Any, ...]) -> tuple[float, float, Options]:
-    alpha, beta, activation, gating, out_dtype, sms, schedule, batch_invariant, backend = arguments
-    if gating is not None:
-        activation = _gated(activation, *gating)
-    if schedule.startswith("["):
-        schedule = _plan(schedule)
-    elif schedule.startswith(_GRID):
-        schedule = Grid(*map(int, schedule.removeprefix(_GRID).split()))
-    return alpha, beta, Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
-
-
-_plan = functools.lru_cache(maxsize=256)(Plan._from_text)
-
-
-@functools.lru_cache(maxsize=256)
-def _gated(activation: str, interleaved: float, limit: float, gate_scale: float, up_offset: float) -> Gated:
-    return Gated(
-        activation, interleaved=bool(interleaved), limit=limit or None, gate_scale=gate_scale, up_offset=up_offset
-    )
 
 
 def _run(
@@ -104,8 +58,10 @@ def _run_out(
         eager.run(a, b, bias, c, out, preact_out, *decode(settings))
     except OverlapError:
         # Inductor drops a caller's `out = a.clone()` when nothing reads `a` afterwards, and passes `a` for both.
-        bias, c = (None if addend is None else addend.clone() for addend in (bias, c))
-        eager.run(a.clone(), b.clone(), bias, c, out, preact_out, *decode(settings))
+        alpha, beta, options = decode(settings)
+        passes = passes_for(out, options)
+        bias, c = (None if addend is None else passes.clone(addend) for addend in (bias, c))
+        eager.run(passes.clone(a), passes.clone(b), bias, c, out, preact_out, alpha, beta, options)
 
 
 def _run_out_fake(
@@ -192,12 +148,6 @@ def apply(*arguments: Any) -> tuple[Tensor, Tensor]:
     if not torch.compiler.is_dynamo_compiling() and transform_differentiates():
         return _TransformableMatmul.apply(*arguments)
     return matmul(*arguments)
-
-
-def transform_differentiates() -> bool:
-    """An operator's own gradient fails under `torch.func.grad`, and drops forward-mode tangents without a word."""
-    transforms = get_interpreter_stack() or ()
-    return forward_ad._current_level >= 0 or any(transform.key() == TransformType.Grad for transform in transforms)
 
 
 _library.impl("matmul", _run, "CompositeExplicitAutograd")

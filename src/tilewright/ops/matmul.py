@@ -41,7 +41,8 @@ def matmul(
     """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32, and round it once.
 
     Gradients flow to `a`, `b`, `bias` and `c`, and their products keep `backend`, `sms`, `batch_invariant` and a named
-    `schedule`. Under autocast, `a`, `b` and `bias` are cast first, unless `out` is given.
+    `schedule`. Under autocast, `a`, `b` and `bias` are cast first, unless `out` is given. A budget covers those casts
+    and the whole backward pass, but only the products of one that `create_graph` or `torch.func` records.
 
     Args:
         a: `[..., M, K]` or `[K]`, in bf16, fp16 or fp32, with any strides. fp32 follows torch's TF32 setting.
@@ -75,9 +76,9 @@ def matmul(
         >>> matmul(x, w, activation="swiglu").shape
         torch.Size([4, 3])
     """
-    if out is None and _is_any_autocast_enabled():
-        a, b, bias = autocast(a), autocast(b), autocast(bias)
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
+    if out is None and _is_any_autocast_enabled():
+        a, b, bias = autocast(a, options), autocast(b, options), autocast(bias, options)
     if needs_dispatcher(a, b, bias, c, out, preact_out):
         return traced.run(a, b, bias, c, out, preact_out, alpha, beta, options)
     return eager.run(a, b, bias, c, out, preact_out, alpha, beta, options)

@@ -13,6 +13,9 @@ from tilewright.ops import gradients, library, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Checked, Options, check_matmul
+from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.registration import NO_FORWARD_MODE
+from tilewright.ops.settings import encode
 from tilewright.problem import Gated
 
 
@@ -31,7 +34,7 @@ def run(
     # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
     checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
     request = requests.to_record(checked.request)
-    settings = library.encode(alpha, beta, Options(checked.activation, checked.dtype, *request))
+    settings = encode(alpha, beta, Options(checked.activation, checked.dtype, *request))
     named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out), ("preact_out", preact_out))
     differentiable = check_derivatives(named, has_out=out is not None)
 
@@ -47,10 +50,13 @@ def run(
     preact_dtype = second_dtype(a, preact_out, checked.activation, checked.dtype, differentiable)
     result, preact = _apply_to_matrices(a, b, bias, c, preact_dtype, settings)
     if preact_out is not None:
-        preact_out.copy_(preact.view(checked.preact_shape))
+        passes_for(a, request).copy_into(preact_out, preact.view(checked.preact_shape))
     if a.dim() == 1 or b.dim() == 1:
         result = result.view(checked.shape)
-    return result if out is None else out.copy_(result)
+    if out is None:
+        return result
+    passes_for(a, request).copy_into(out, result)
+    return out
 
 
 def second_output(inputs: tuple[Any, ...], preact_out: Tensor | None, checked: Checked) -> Tensor | None:
@@ -65,7 +71,7 @@ def check_derivatives(named: Sequence[tuple[str, Tensor | None]], has_out: bool)
     """Raise where a derivative would be lost. Returns whether autograd records the call."""
     # An eager call learns of tangents from autograd. An operator in a compiled graph would drop them unasked.
     if forward_ad._current_level >= 0 and torch.compiler.is_dynamo_compiling():
-        raise NotImplementedError(library.NO_FORWARD_MODE)
+        raise NotImplementedError(NO_FORWARD_MODE)
     if not torch.is_grad_enabled():
         return False
     tracked = [name for name, tensor in named if tensor is not None and tensor.requires_grad]

@@ -4,50 +4,9 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.epilogue import deinterleave
 from tilewright.kernels.matrices import narrow, widen
-from tilewright.kernels.moe.derivatives import gated_value_and_slopes, value_and_slope
-from tilewright.kernels.moe.strided import load_wide, locate_slots, store_narrow
-
-
-@triton.jit
-def columns_from(first, preact, CONFIG: tl.constexpr):
-    """Beside interleaved pairs a thread takes the columns of its own pairs, so that nothing passes between threads."""
-    cols = first + tl.arange(0, CONFIG.cols)[None, :]
-    if CONFIG.interleaved:
-        PAIRS_IN_VECTOR: tl.constexpr = 64 // preact.base.dtype.element_ty.primitive_bitwidth
-        cols = tl.max_contiguous(cols, [1, PAIRS_IN_VECTOR])
-    return cols
-
-
-@triton.jit
-def recompute(preact, rows, first, mask, width, gating, CONFIG: tl.constexpr):
-    """A block of the activation, then its slopes: one, or by the gate and by the up value."""
-    cols = first + tl.arange(0, CONFIG.cols)[None, :]
-    if CONFIG.interleaved:
-        pairs = 2 * first + tl.arange(0, 2 * CONFIG.cols)[None, :]
-        gate, up = deinterleave(load_wide(preact, rows, pairs, mask & (pairs < 2 * width)))
-        result = gated_value_and_slopes(gate, up, gating, CONFIG)
-    elif CONFIG.gated:
-        gate = load_wide(preact, rows, cols, mask & (cols < width))
-        up = load_wide(preact, rows, width + cols, mask & (cols < width))
-        result = gated_value_and_slopes(gate, up, gating, CONFIG)
-    else:
-        result = value_and_slope(load_wide(preact, rows, cols, mask & (cols < width)), CONFIG)
-    return result
-
-
-@triton.jit
-def store_grad_preact(target, rows, first, mask, width, grad, recomputed, CONFIG: tl.constexpr):
-    if CONFIG.interleaved:
-        pairs = 2 * first + tl.arange(0, 2 * CONFIG.cols)[None, :]
-        both = tl.interleave(grad * recomputed[1], grad * recomputed[2])
-        store_narrow(target, rows, pairs, both, mask & (pairs < 2 * width))
-    else:
-        cols = first + tl.arange(0, CONFIG.cols)[None, :]
-        store_narrow(target, rows, cols, grad * recomputed[1], mask & (cols < width))
-        if CONFIG.gated:
-            store_narrow(target, rows, width + cols, grad * recomputed[2], mask & (cols < width))
+from tilewright.kernels.passes.activations import columns_from, recompute, store_grad_preact
+from tilewright.kernels.passes.strided import load_wide, locate_slots, store_narrow
 
 
 @triton.jit
@@ -64,7 +23,7 @@ def differentiate_rows(slots, experts, job, choices, width, out_width, gating, C
         exists, routed = rows < choices.slots, expert < choices.experts
         terms = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
 
-        for first in tl.range(0, width, CONFIG.cols, num_stages=CONFIG.stages):
+        for first in tl.range(0, width, CONFIG.cols, num_stages=1):
             cols = columns_from(first, job.preact, CONFIG)
             recomputed = recompute(job.preact, rows, first, routed, width, gating, CONFIG)
             if job.grad_hidden.base is not None:
@@ -77,7 +36,7 @@ def differentiate_rows(slots, experts, job, choices, width, out_width, gating, C
 
         if job.grad_weights.base is not None:
             if job.bias.base is not None:
-                for first in tl.range(0, out_width, CONFIG.cols, num_stages=CONFIG.stages):
+                for first in tl.range(0, out_width, CONFIG.cols, num_stages=1):
                     cols = columns_from(first, job.preact, CONFIG)
                     inside = routed & (cols < out_width)
                     bias = load_wide(job.bias, expert, cols, inside)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.moe.strided import locate_slots
+from tilewright.kernels.passes.strided import locate_slots
 
 EXPERTS_AT_ONCE = tl.constexpr(1024)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.moe.strided import load_wide, locate, store_narrow
+from tilewright.kernels.passes.strided import load_wide, locate, store_narrow
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from tilewright.ops.checks import Options
 from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, flatten, members, transposed, unflatten
 from tilewright.ops.grouped.forms import listed_pieces, split, whole_shape
 from tilewright.ops.grouped.sorting import sort_by_weight
+from tilewright.ops.passes.choice import Passes, passes_for_backward
 
 Multiply = Callable[[Tensors, Grouping, Form, float, Options], Tensor]
 """A differentiable grouped product, called with the inputs, their grouping and form, `alpha` and the options."""
@@ -80,7 +81,8 @@ def backward(multiply: Multiply, call: Call, saved: Sequence[Any], grouping: Gro
     a, b, bias, preact = saved
     of_a, of_b, of_bias, of_c = call.wanted
     options = dense.inherited(call.options)
-    grad_c = None if of_c is None else dense.addend_gradient(grad, call.beta, of_c.whole)
+    passes = passes_for_backward(grad, options)
+    grad_c = None if of_c is None else dense.addend_gradient(passes, grad, call.beta, of_c.whole)
 
     activation = call.options.activation
     if activation is not None and any(call.wanted[:3]):
@@ -89,11 +91,11 @@ def backward(multiply: Multiply, call: Call, saved: Sequence[Any], grouping: Gro
             kept = options._replace(out_dtype=dense.preact_dtype(first(a).dtype, grad.dtype))
             preact = multiply(Tensors(a, b, bias), grouping, call.form, call.alpha, kept)
         if call.form == "columns":
-            grad = dense.preact_gradient(grad.mT, preact.mT, activation, options.batch_invariant).mT
+            grad = passes.preact_gradient(grad.mT, preact.mT, activation).mT
         else:
-            grad = dense.preact_gradient(grad, preact, activation, options.batch_invariant)
+            grad = passes.preact_gradient(grad, preact, activation)
 
-    products = _Products(multiply, grouping, call.weights, call.alpha, options)
+    products = _Products(multiply, passes, grouping, call.weights, call.alpha, options)
     if call.form == "depth":
         grad_a, grad_b, grad_bias = products.of_depth(a, b, grad, of_a, of_b, of_bias)
     elif call.form == "columns":
@@ -109,6 +111,7 @@ class _Products(NamedTuple):
     """The backward products of one call. Each method returns the gradients of `a`, `b` and `bias`, whole."""
 
     multiply: Multiply
+    passes: Passes
     grouping: Grouping
     weights: int
     alpha: float
@@ -119,12 +122,12 @@ class _Products(NamedTuple):
     ) -> tuple[Tensor | None, ...]:
         grad_a = grad_b = grad_bias = None
         if of_bias is not None:
-            grad_bias = _sum_rows(grad, of_bias)
+            grad_bias = _sum_rows(self.passes, grad, of_bias)
         if of_a is not None:
-            grad = grad.to(of_a.whole.dtype)
+            grad = self._cast(grad, of_a)
             grad_a = self._product("columns", grad, transposed(b), self.grouping, of_a.column_major)
         if of_b is not None:
-            grad_b = self._product("rows", transposed(a), grad.to(of_b.whole.dtype), self.grouping, of_b.column_major)
+            grad_b = self._product("rows", transposed(a), self._cast(grad, of_b), self.grouping, of_b.column_major)
         return grad_a, grad_b, grad_bias
 
     def of_rows(
@@ -137,18 +140,23 @@ class _Products(NamedTuple):
             # Masks and indices apply to rows, so such slabs cannot be transposed. And the strides of a single row
             # say nothing, so a batch-invariant gradient must not depend on them.
             flip = of_a.column_major and (form == "rows" or all_rows_count) and not self.options.batch_invariant
-            grad_a = self._product(form, grad.to(of_a.whole.dtype), transposed(b), grouping, flip)
+            grad_a = self._product(form, self._cast(grad, of_a), transposed(b), grouping, flip)
         if of_b is None and of_bias is None:
             return grad_a, None, None
 
         if not all_rows_count and (form == "slabs" or grouping.weight_indices is not None):
-            a, grad, grouping = sort_by_weight(None if of_b is None else a, grad, grouping, self.weights)
+            a, grad, grouping = sort_by_weight(self.passes, None if of_b is None else a, grad, grouping, self.weights)
         if of_bias is not None:
-            grad_bias = _sum_rows(grad, of_bias) if all_rows_count else self._sum_groups(grad, grouping, of_bias)
+            grad_bias = (
+                _sum_rows(self.passes, grad, of_bias) if all_rows_count else self._sum_groups(grad, grouping, of_bias)
+            )
         if of_b is not None:
             form = "slabs" if all_rows_count else "depth"
-            grad_b = self._product(form, transposed(a), grad.to(of_b.whole.dtype), grouping, of_b.column_major)
+            grad_b = self._product(form, transposed(a), self._cast(grad, of_b), grouping, of_b.column_major)
         return grad_a, grad_b, grad_bias
+
+    def _cast(self, grad: Tensor, operand: Input) -> Tensor:
+        return self.passes.cast(grad, operand.whole.dtype)
 
     def _product(self, form: Form, left: Matrices, right: Matrices, grouping: Grouping, column_major: bool) -> Tensor:
         if column_major:
@@ -158,8 +166,9 @@ class _Products(NamedTuple):
     def _sum_groups(self, grad: Tensor, grouping: Grouping, of_bias: Input) -> Tensor:
         """A product with ones sums each group's rows, and reads no others."""
         options = self.options._replace(out_dtype=torch.float32)
-        ones = grad.new_ones(grad.shape[0], _ALIGNED_WIDTH).mT
-        return dense.sum_to(self.multiply(Tensors(ones, grad), grouping, "depth", 1.0, options)[:, 0], of_bias.whole)
+        ones = self.passes.full(grad, (grad.shape[0], _ALIGNED_WIDTH), grad.dtype, 1.0).mT
+        sums = self.multiply(Tensors(ones, grad), grouping, "depth", 1.0, options)[:, 0]
+        return self.passes.contiguous(dense.sum_to(self.passes, sums, of_bias.whole))
 
 
 def _describe_input(name: str, argument: Any, form: Form) -> Input:
@@ -172,9 +181,9 @@ def _flipped(operand: Input | None) -> Input | None:
     return None if operand is None else operand._replace(column_major=not operand.column_major)
 
 
-def _sum_rows(grad: Tensor, of_bias: Input) -> Tensor:
+def _sum_rows(passes: Passes, grad: Tensor, of_bias: Input) -> Tensor:
     shape, dtype = of_bias.whole
-    return dense.sum_to(grad, dense.Form((*shape[:-1], 1, shape[-1]), dtype)).squeeze(-2)
+    return dense.sum_to(passes, grad, dense.Form((*shape[:-1], 1, shape[-1]), dtype)).squeeze(-2)
 
 
 def _by_member(call: Call, wholes: Sequence[Tensor | None]) -> list[Tensor | None]:

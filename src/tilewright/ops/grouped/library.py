@@ -24,7 +24,8 @@ from tilewright.ops.grouped.arguments import (
     unflatten,
 )
 from tilewright.ops.grouped.checks import check_grouped
-from tilewright.ops.library import SETTINGS, decode, encode
+from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.settings import SETTINGS, decode, encode
 
 # A schema has no type for "a tensor or a list", so the tensors travel as one list, with the codes of `flatten`.
 _REST = f"int[] codes, str form, {GROUPING_SCHEMA}, {SETTINGS}"
@@ -111,7 +112,8 @@ def _run_out(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> None:
         run(inputs)
     except OverlapError:
         # Inductor drops a caller's `out = a.clone()` when nothing reads `a` afterwards, and passes `a` for both.
-        run([tensor.clone() for tensor in inputs])
+        passes = passes_for(outputs[0], _decode([*inputs, *outputs], *rest).options)
+        run([passes.clone(tensor) for tensor in inputs])
 
 
 def _run_out_fake(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> None:

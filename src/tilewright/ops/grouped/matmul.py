@@ -10,6 +10,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.nn import ParameterList
 
 from tilewright.backends.grouped_call import Indices, Matrices
+from tilewright.ops import requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
@@ -17,8 +18,9 @@ from tilewright.ops.grouped import calls, dispatch, traced
 from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, is_listed, members
 from tilewright.ops.grouped.bounds import check_values, grouping_of, host_values
 from tilewright.ops.grouped.checks import check_grouped, check_lengths
-from tilewright.ops.grouped.forms import split
+from tilewright.ops.grouped.lists import as_list
 from tilewright.ops.grouped.shapes import Shapes
+from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.traced import second_dtype
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Device, Gated
@@ -61,8 +63,8 @@ def grouped_matmul(
     list `b` holds the slabs' weights, unless `offs` or `out` shows that it holds pieces of columns.
 
     Gradients flow to `a`, `b`, `bias` and `c`, in reverse mode and outside `torch.func`. With `weight_indices` or
-    masked slabs, those of `b` and `bias` first sort copies of the rows, with torch kernels that `sms` does not limit.
-    Keywords not described here are those of `matmul`.
+    masked slabs, those of `b` and `bias` first sort copies of the rows. Keywords not described here are those of
+    `matmul`.
 
     Args:
         offs: Where each group ends. An int32 or int64 tensor on the operands' GPU is never read by the host, unless
@@ -87,16 +89,17 @@ def grouped_matmul(
         >>> grouped_matmul(x, experts, sizes=[7, 0, 3], activation="swiglu").shape
         torch.Size([10, 3])
     """
-    tensors, flat = _prepared(Tensors(a, b, bias, c, out, preact_out))
-    grouping = grouping_of(offs, sizes, weight_indices)
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
+    tensors, flat = _prepared(Tensors(a, b, bias, c, out, preact_out), options)
+    grouping = grouping_of(offs, sizes, weight_indices)
     if needs_dispatcher(*flat, *grouping.tensors):
         checked, result = traced.run(tensors, grouping, alpha, beta, options)
     else:
         checked = calls.check(tensors, grouping, alpha, beta, options)
         result = calls.run(tensors, grouping, alpha, beta, checked)
     if out is None and _gives_list(tensors, checked.shapes):
-        return split(result, "out", checked.shapes.form, checked.shapes.pieces)
+        passes = passes_for(result, requests.to_record(checked.request))
+        return as_list(passes, result, checked.shapes.form, checked.shapes.pieces)
     return result
 
 
@@ -124,14 +127,17 @@ def explain_grouped(
     return dispatch.plan_for(call, alpha, checked.request, device)
 
 
-def _prepared(tensors: Tensors) -> tuple[Tensors, Any]:
+def _prepared(tensors: Tensors, options: Options | None = None) -> tuple[Tensors, Any]:
     """The arguments after autocast, and all that they hold, with or without Nones."""
     has_lists = any(isinstance(each, _LISTS) for each in tensors)
     if has_lists:
         tensors = Tensors(*map(_plain, tensors))
         check_lengths(tensors)
     if tensors.out is None and _is_any_autocast_enabled():
-        a, b, bias = (list(map(autocast, members(each))) if is_listed(each) else autocast(each) for each in tensors[:3])
+        a, b, bias = (
+            [autocast(member, options) for member in members(each)] if is_listed(each) else autocast(each, options)
+            for each in tensors[:3]
+        )
         tensors = Tensors(a, b, bias, tensors.c, None, tensors.preact_out)
     return tensors, flatten(tensors)[0] if has_lists else tensors
 

@@ -13,7 +13,11 @@ import torch
 from torch import Tensor
 
 from tilewright.backends.grouped_call import Indices, Matrices
-from tilewright.ops.grouped.arguments import GROUPING_SCHEMA, Grouping, decode_grouping, encode_grouping
+from tilewright.ops.grouped.arguments import GROUPING_SCHEMA, Grouping, decode_grouping, encode_grouping, members
+from tilewright.ops.passes.choice import Passes
+from tilewright.ops.passes.kernel_passes import KernelPasses
+from tilewright.ops.passes.operators import launcher_for
+from tilewright.ops.registration import define_without_gradient
 from tilewright.runtime.devices import obstacle_to_kernels
 
 # An operator, because a compiled graph can neither upload the host's integers nor read a CPU tensor's.
@@ -26,8 +30,14 @@ order_by_weight = torch.ops.tilewright.order_by_weight.default
 """Returns a permutation of the rows of `grad`, a matrix or slabs, and where each weight's rows end in it."""
 
 
-def sort_by_weight(a: Matrices | None, grad: Tensor, grouping: Grouping, weights: int) -> tuple[Any, Tensor, Grouping]:
+def sort_by_weight(
+    passes: Passes, a: Matrices | None, grad: Tensor, grouping: Grouping, weights: int
+) -> tuple[Any, Tensor, Grouping]:
     """Copies of `a` and `grad` as sorted matrices, and the grouping that has one group for each weight."""
+    if isinstance(passes, KernelPasses):
+        pieces = [passes.flatten(piece, 0, -2) for piece in members(a)]
+        rows, grad, ends = sort_rows(pieces, grad, weights, *encode_grouping(grouping), passes.sms)
+        return None if a is None else rows, grad, Grouping(ends, cumulative=True)
     order, ends = order_by_weight(grad.detach(), weights, *encode_grouping(grouping))
     if a is not None:
         a = (a.flatten(0, -2) if isinstance(a, Tensor) else torch.cat(list(a))).index_select(0, order)
@@ -38,13 +48,13 @@ def _order(grad: Tensor, weights: int, *encoded: Any) -> tuple[Tensor, Tensor]:
     bounds, cumulative, indices = decode_grouping(*encoded)
     place, extent = grad.device, grad.shape[-2]
     rows, numbers = torch.arange(extent, device=place), torch.arange(weights, device=place)
-    owners = numbers if indices is None else _on_device(indices, place).clamp(-1, weights)
+    owners = numbers if indices is None else _on_device(indices, place).long().clamp(-1, weights)
     owners = owners.masked_fill(owners < 0, weights)  # one past the last weight stands for none
 
     if bounds is None:
         owner_of_row = owners[:, None].expand(-1, extent)
     else:
-        clamped = _on_device(bounds, place).clamp(0, extent)
+        clamped = _on_device(bounds, place).long().clamp(0, extent)
         if grad.dim() == 3:
             owner_of_row = torch.where(rows < clamped[:, None], owners[:, None], weights)
         else:
@@ -59,9 +69,34 @@ def _order_fake(grad: Tensor, weights: int, *_encoded: Any) -> tuple[Tensor, Ten
     return grad.new_empty(math.prod(grad.shape[:-1]), dtype=torch.int64), grad.new_empty(weights, dtype=torch.int64)
 
 
+def _sort_rows(pieces: list[Tensor], grad: Tensor, weights: int, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """To the expert layer's kernels, a row is a token that makes one choice."""
+    # These import Triton, which the torch backend does without.
+    from tilewright.backends.moe.kernel_steps import KernelSteps
+    from tilewright.backends.passes.owners import owners_of_rows
+
+    *encoded, sms = rest
+    grouping, steps = decode_grouping(*encoded), KernelSteps(launcher_for(grad, sms))
+    bounds, indices = (None if each is None else _on_device(each, grad.device) for each in grouping[::2])
+    routing = steps.sort(owners_of_rows(steps.launcher, grad, weights, bounds, grouping.cumulative, indices), weights)
+    rows, start = _new_rows(pieces, grad), 0
+    for piece in pieces:
+        steps.spread(piece, routing.rows[start : start + len(piece)], rows)
+        start += len(piece)
+    return rows, steps.gather(KernelPasses(sms).flatten(grad, 0, -2), routing), routing.ends
+
+
+def _sort_rows_fake(pieces: list[Tensor], grad: Tensor, weights: int, *_rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _new_rows(pieces, grad), _new_rows([grad], grad), grad.new_empty(weights, dtype=torch.int32)
+
+
+def _new_rows(pieces: list[Tensor], grad: Tensor) -> Tensor:
+    return pieces[0].new_empty(math.prod(grad.shape[:-1]), pieces[0].shape[-1]) if pieces else grad.new_empty(0)
+
+
 def _on_device(indices: Indices, place: torch.device) -> Tensor:
     if isinstance(indices, Tensor) and indices.device == place:
-        return indices.long()
+        return indices
     values = indices.tolist() if isinstance(indices, Tensor) else indices
     if place.type != "cuda" or obstacle_to_kernels(place) is not None:
         return torch.tensor(values, dtype=torch.int64, device=place)
@@ -73,3 +108,12 @@ def _on_device(indices: Indices, place: torch.device) -> Tensor:
 
 _library.impl("order_by_weight", _order, "CompositeExplicitAutograd")
 torch.library.register_fake(order_by_weight, _order_fake, lib=_library)
+
+sort_rows = define_without_gradient(
+    f"sort_rows(Tensor[] pieces, Tensor grad, SymInt weights, {GROUPING_SCHEMA}, SymInt? sms)"
+    " -> (Tensor, Tensor, Tensor)",
+    _sort_rows,
+    _sort_rows_fake,
+)
+"""On our kernels: the sorted rows of the pieces together, those of `grad`, and where each weight's rows end. The rows
+after the last weight's are undefined."""

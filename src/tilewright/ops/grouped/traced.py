@@ -17,6 +17,7 @@ from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, 
 from tilewright.ops.grouped.checks import Checked, check_grouped
 from tilewright.ops.grouped.forms import split
 from tilewright.ops.grouped.shapes import Shapes
+from tilewright.ops.passes.choice import Passes, passes_for
 from tilewright.ops.traced import can_write_in_place, check_derivatives, second_dtype
 
 
@@ -47,9 +48,9 @@ def run(tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options
     preact_dtype = second_dtype(first(a), first(preact_out), checked.activation, checked.dtype, differentiable)
     result, preact = library.apply(Tensors(a, b, bias, c), grouping, shapes.form, preact_dtype, alpha, beta, options)
     if preact_out is not None:
-        _copy(preact, preact_out, shapes)
+        _copy(passes_for(result, options), preact, preact_out, shapes)
     if out is not None:
-        _copy(result, out, shapes)
+        _copy(passes_for(result, options), result, out, shapes)
     return checked, result if out is None else out
 
 
@@ -63,7 +64,7 @@ def _refuse_transforms() -> None:
         )
 
 
-def _copy(whole: Tensor, target: Any, shapes: Shapes) -> None:
+def _copy(passes: Passes, whole: Tensor, target: Any, shapes: Shapes) -> None:
     parts = [whole] if isinstance(target, Tensor) else split(whole, "out", shapes.form, shapes.pieces)
     for member, part in zip(members(target), parts, strict=True):
-        member.copy_(part)
+        passes.copy_into(member, part)

@@ -17,8 +17,10 @@ from tilewright.backends.grouped_call import Gather, GroupedCall
 from tilewright.backends.moe.steps import Routing, RowGradients, Steps
 from tilewright.backends.moe.torch_steps import TorchSteps
 from tilewright.ops import eager
-from tilewright.ops.gradients import is_column_major, preact_gradient
+from tilewright.ops.gradients import is_column_major
 from tilewright.ops.grouped import dispatch
+from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.passes.torch_passes import preact_gradient
 from tilewright.plan import Request
 from tilewright.planning import planner
 from tilewright.problem import Cut, Gated, Problem
@@ -33,10 +35,18 @@ def steps_for(place: torch.device, request: Request) -> Steps:
     device, request = eager.settle_on(place, request)
     if planner.kernel_backend(_ANY_PRODUCT, device, request) is None:
         return TorchSteps(preact_gradient, request.batch_invariant)
-    # This imports Triton, which the torch backend does without.
+    # These import Triton, which the torch backend does without.
     from tilewright.backends.moe.kernel_steps import KernelSteps
+    from tilewright.backends.passes.launcher import Launcher
 
-    return KernelSteps(device, planner.budget(device, request), request.batch_invariant)
+    return KernelSteps(Launcher(device, planner.budget(device, request)))
+
+
+def by_token(tensor: Tensor, request: Request) -> Tensor:
+    """`[..., n]` as a matrix."""
+    if tensor.dim() <= 2:
+        return tensor if tensor.dim() == 2 else tensor.unsqueeze(0)
+    return passes_for(tensor, request).flatten(tensor, 0, -2)
 
 
 def infer(
@@ -98,9 +108,14 @@ def down(
     activation: Activation,
     request: Request,
 ) -> Tensor:
-    """`hidden` is the activation of `preact`, or None if there is no activation."""
+    """`hidden` is the activation of `preact`, or None if there is no activation.
+
+    The result has the leading dimensions of `expert_weights`. Autograd would copy the gradient of a later view with a
+    kernel that keeps to no budget.
+    """
     rows = _multiply_rows(preact if hidden is None else hidden, weight.mT, bias, routing, request)
-    return steps_for(rows.device, request).combine(rows, routing, expert_weights)
+    out = steps_for(rows.device, request).combine(rows, routing, by_token(expert_weights, request))
+    return out if expert_weights.dim() == 2 else out.resize_(*expert_weights.shape[:-1], out.shape[1])
 
 
 def down_backward(
@@ -120,7 +135,8 @@ def down_backward(
     activation, and the experts' outputs need not be kept.
     """
     steps = steps_for(grad.device, request)
-    grad_rows = steps.gather(grad, routing)
+    grad_rows = steps.gather(by_token(grad, request), routing)
+    weights_shape, expert_weights = expert_weights.shape, by_token(expert_weights, request)
     grad_hidden = _multiply_rows(grad_rows, weight, None, routing, request) if needed[0] or needed[3] else None
     grad_preact = new_gradient(preact) if needed[0] else None
     grad_weights = new_gradient(expert_weights) if needed[3] else None
@@ -137,6 +153,8 @@ def down_backward(
     if bias is not None and needed[2]:
         grad_bias = new_gradient(bias)
         steps.sum_by_expert(grad_rows, routing, expert_weights, grad_bias)
+    if grad_weights is not None:
+        grad_weights = grad_weights.view(weights_shape)
     return _or_empty(grad, grad_preact, grad_weight, grad_bias, grad_weights)
 
 

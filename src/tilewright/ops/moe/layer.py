@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +14,10 @@ from tilewright.ops import requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_activation, check_request
-from tilewright.ops.library import NO_FORWARD_MODE
 from tilewright.ops.moe import halves, library
 from tilewright.ops.moe.checks import check_hidden, check_layer, check_widths
+from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.registration import NO_FORWARD_MODE
 from tilewright.plan import Request
 from tilewright.problem import Gated
 
@@ -69,26 +69,25 @@ def moe(
         >>> moe(x, gate_up, down, ids, weights).shape
         torch.Size([5, 8])
     """
+    options = Options(None, None, sms, "auto", batch_invariant, backend)
     if _is_any_autocast_enabled():
-        x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
-        gate_up_bias, down_bias = autocast(gate_up_bias), autocast(down_bias)
+        x, gate_up, down = autocast(x, options), autocast(gate_up, options), autocast(down, options)
+        gate_up_bias, down_bias = autocast(gate_up_bias, options), autocast(down_bias, options)
     given: Any = activation
     fused, unfused = (None, given) if callable(given) and given is not Gated else (check_activation(given), None)
     check_layer(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     if unfused is None:
         check_widths(gate_up, down, fused)
-    request = check_request(Options(None, None, sms, "auto", batch_invariant, backend), x.device)
+    request = check_request(options, x.device)
 
-    shape = x.shape
-    if len(shape) != 2:
-        tokens = math.prod(shape[:-1])
-        x, expert_ids, expert_weights = [t.reshape(tokens, t.shape[-1]) for t in (x, expert_ids, expert_weights)]
     tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
-    if unfused is None and not needs_dispatcher(*tensors):
-        out = halves.infer(*tensors, fused, request)
-    else:
-        out = _by_operators(*tensors, fused, unfused, requests.to_record(request))
-    return out if len(shape) == 2 else out.view(shape)
+    if unfused is not None or needs_dispatcher(*tensors):
+        return _by_operators(*tensors, fused, unfused, requests.to_record(request))
+    if x.dim() == 2:
+        return halves.infer(*tensors, fused, request)
+    request = requests.to_record(request)
+    tokens, ids, weights = [halves.by_token(tensor, request) for tensor in (x, expert_ids, expert_weights)]
+    return halves.infer(tokens, gate_up, down, ids, weights, gate_up_bias, down_bias, fused, request).view(x.shape)
 
 
 def _by_operators(
@@ -109,6 +108,7 @@ def _by_operators(
     tracked = [tensor is not None and tensor.requires_grad for tensor in (x, gate_up, gate_up_bias)]
     keeps_preact = torch.is_grad_enabled() and any(tracked)
 
+    x, expert_ids = halves.by_token(x, request), halves.by_token(expert_ids, request)
     settings = library.settings_of(fused, request)
     routing = library.sort(expert_ids, gate_up.shape[0], *settings)
     preact, hidden = library.up(x, gate_up, gate_up_bias, keeps_preact, *routing, *settings)
@@ -118,7 +118,7 @@ def _by_operators(
     if unfused is not None:
         hidden = unfused(preact)
         check_hidden(hidden, preact, down)
-        hidden = hidden.to(x.dtype)
+        hidden = passes_for(hidden, request).cast(hidden, x.dtype)
     elif fused is None:
         hidden = preact
     del preact

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from tilewright.backends.moe.steps import Routing
 from tilewright.ops.checks import Options
-from tilewright.ops.library import SETTINGS, decode, encode
 from tilewright.ops.moe import halves
 from tilewright.ops.moe.halves import Activation
-from tilewright.ops.moe.registration import define
+from tilewright.ops.registration import define
+from tilewright.ops.settings import SETTINGS, decode, encode
 from tilewright.plan import Request
 
 NO_SECOND_DERIVATIVE = "tw.moe has no second derivative; build the layer from tw.grouped_matmul if you need one"
@@ -72,7 +72,7 @@ def _down(*arguments: Any) -> Any:
 
 
 def _down_fake(preact: Tensor, weight: Tensor, bias: Tensor | None, expert_weights: Tensor, *rest: Any) -> Any:
-    return preact.new_empty(expert_weights.shape[0], weight.shape[1])
+    return preact.new_empty(*expert_weights.shape[:-1], weight.shape[1])
 
 
 def _down_backward(*arguments: Any) -> Any:
@@ -80,7 +80,9 @@ def _down_backward(*arguments: Any) -> Any:
 
 
 def _down_backward_fake(grad: Tensor, *arguments: Any) -> Any:
-    return _fake_gradients(grad, arguments[:4], arguments[4])
+    preact, weight, bias, expert_weights, needed = arguments[:5]
+    contiguous = expert_weights.new_empty(expert_weights.shape)  # with three dimensions it is still no stack
+    return _fake_gradients(grad, (preact, weight, bias, contiguous), needed)
 
 
 def _fake_gradients(grad: Tensor, inputs: tuple[Any, ...], needed: list[bool]) -> Any:

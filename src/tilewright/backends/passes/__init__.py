@@ -1,0 +1,1 @@
+"""What a call does round its products, on kernels that keep to a budget."""

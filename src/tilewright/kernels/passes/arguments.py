@@ -1,0 +1,61 @@
+"""What the host hands to these kernels."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.kernels.arguments import Matrix
+
+
+class Strided(NamedTuple):
+    """A matrix, or none if `base` is None. Strides count elements; None is a stride of 1."""
+
+    base: Any
+    row_stride: Any
+    col_stride: Any
+
+    @property
+    def device(self):
+        return self.base.device
+
+
+class Batch(Matrix):
+    """A `Matrix` whose base is a tensor, so that it can tell a launch its device."""
+
+    _fields = Matrix._fields  # Triton does not look for them in a base class
+
+    @property
+    def device(self):
+        return self.base.device
+
+
+class Blocks(NamedTuple):
+    """How many blocks there are in all, along the inner batch dimension, down a matrix and across it."""
+
+    total: Any
+    inner: Any
+    down: Any
+    across: Any
+
+
+class Gating(NamedTuple):
+    """The numbers of a `Gated`, as an epilogue holds them. Those that change nothing are None."""
+
+    limit: Any
+    gate_scale: Any
+    up_offset: Any
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    """A CTA works on this many rows and columns at a time."""
+
+    rows: int
+    cols: int
+    awaits_previous: bool
+
+
+@dataclass(frozen=True)
+class ActivationConfig(BlockConfig):
+    activation: str | None
+    gated: bool
+    interleaved: bool
