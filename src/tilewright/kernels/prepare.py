@@ -13,9 +13,9 @@ def prepare(copies, groups, tickets, CONFIG: tl.constexpr):
     if CONFIG.awaits_previous:
         await_previous_kernel()
     if tickets is not None and tl.program_id(0) == 0:
+        if CONFIG.cut is not None:  # groups always have tickets
+            tabulate(groups, CONFIG)
         tl.store(tickets, 0)
-    if CONFIG.cut is not None and tl.program_id(0) == 0:
-        tabulate(groups, CONFIG)
     # CTAs start in order, and copy from the end back. So L2 is left holding what the product reads first.
     place = tl.num_programs(0) - 1 - tl.program_id(0)
     for index in tl.static_range(len(CONFIG.transposes)):
