@@ -10,6 +10,8 @@ from targets import Target
 from tilewright.ops.grouped import dispatch
 from tilewright.plan import Request
 
+# Ranks that one process plays wait for each other, so their streams must not share a hardware queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it decorates a kernel, so it must be set before any is imported.

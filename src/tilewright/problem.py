@@ -16,6 +16,8 @@ INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_DIMENSION = 2**31 - 1
 MAX_GROUPS = 2**16
 MAX_LISTED = 1024
+MAX_RANKS = 16
+"""Of a fused collective, where one warp polls two flags from each."""
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -141,6 +143,31 @@ class Problem(NamedTuple):
             for name, storage in (("a", self.a), ("b", self.b), ("out", self.out))
         )
         return f"{batch}{self.m}x{self.n}x{self.k} {dtype} ({operands})"
+
+
+Collective = Literal["reduce_scatter", "all_gather", "all_reduce"]
+
+
+class Exchange(NamedTuple):
+    """A product and its collective, as every rank sees them.
+
+    Whole, the left operand is `leads` matrices of `rows` by `k`. Each one's rows are cut into a shard for each rank, of
+    `shard` rows but for the last ones, which may be short or empty.
+    """
+
+    collective: Collective
+    ranks: int
+    leads: int
+    rows: int
+    shard: int
+    n: int
+    k: int
+    dtype: torch.dtype = torch.bfloat16
+    out_dtype: torch.dtype = torch.bfloat16
+    gated: bool = False
+
+    def rows_of(self, rank: int) -> int:
+        return min(max(self.rows - rank * self.shard, 0), self.shard)
 
 
 class Device(NamedTuple):

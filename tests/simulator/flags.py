@@ -44,10 +44,10 @@ def atomic_cas(pointer, cmp, val, sem=None, scope=None):
 
 
 def atomic_add(pointer, val, mask=None, sem=None, scope=None):
-    """A relaxed addition publishes nothing, so it cannot be a flag."""
+    """A relaxed addition publishes nothing, and nobody waits for one that also acquires. So neither is a flag."""
     if not (mask is None or mask):
         return global_memory.load(pointer, mask)  # garbage
-    return tickets.draw(pointer, val) if sem == "relaxed" else _update(pointer, lambda old: old + val)
+    return tickets.draw(pointer, val) if sem in ("relaxed", "acq_rel") else _update(pointer, lambda old: old + val)
 
 
 def load(pointer, *arguments, volatile=False, **options):

@@ -27,7 +27,7 @@ def simulated_hopper(sms=8, resident=None, seed=0):
             try:
                 super().__call__(tensors, *arguments)
             finally:
-                del call.tensors
+                call.tensors = None
 
         def allocate_scratch(self):
             call.tensors[Buffer.SCRATCH] = super().allocate_scratch().fill_(0xFF)  # NaN in every float type

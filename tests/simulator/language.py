@@ -16,6 +16,7 @@ from simulator import (
     flags,
     global_memory,
     mbarrier,
+    peers,
     scans,
     scheduler,
     shared_memory,
@@ -45,6 +46,9 @@ def barrier():
 
 
 def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
+    for instruction, stand_in in peers.INSTRUCTIONS.items():
+        if instruction in asm:
+            return stand_in(*args)
     if "%smid" in asm:
         return program_id(0)
     if "%globaltimer" in asm:

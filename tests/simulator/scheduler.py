@@ -35,6 +35,8 @@ class Partition(greenlet.greenlet):
         """It knows that the kernel before has ended."""
         self.products, self.stores, self.copies = [], [], []
         """Its WGMMAs, TMA stores and cp.asyncs in flight, oldest first."""
+        self.unlanded = []
+        """Its TMA stores to a peer, which are carried out only when it waits for their writes."""
         self.last_poll = None
         self.waits_for = None
         self.joiners = []
@@ -99,6 +101,7 @@ class Grid:
                     started += 1
                 elif self.ready:
                     self._take_turn()
+                    getattr(self.hub, "between_turns", lambda: None)()
                 else:
                     waits = "".join(f"\n  {partition.whereabouts()}" for partition in self.alive)
                     raise Deadlock(f"{kernel.__name__} hangs, with {started} of {self.ctas} CTAs started:{waits}")

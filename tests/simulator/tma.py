@@ -1,5 +1,6 @@
 """Tensor descriptors, and stand-ins for Gluon's `tma`."""
 
+import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -129,7 +130,11 @@ def async_load(tensor_desc, coord, barrier, result, pred=True):
 def async_store(tensor_desc, coord, src):
     tensor_desc.check_box(src)
     current().stores.append(Transfer("a TMA store", src, writes=False))
-    tensor_desc.store(coord, Tensor(src.data, src.dtype))
+    land = functools.partial(tensor_desc.store, coord, Tensor(src.data.copy(), src.dtype))
+    if tensor_desc.region.name == "arena":
+        current().unlanded.append(land)
+    else:
+        land()
 
 
 def store_wait(pendings, read_only=True):

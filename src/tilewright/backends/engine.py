@@ -70,14 +70,24 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     slots = scratch.reserve(slot_count * tile.m * tile.n, torch.float32)
     partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
     kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
-    descriptors, matrices = zip(*_matrices(operands, kernel), strict=True)
-    arguments = (*descriptors, matrices, _epilogue(operands), tiling, schedule, partials, dealer, None)
-    launches.append(
-        Launch(kernel.function, ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
-    )
+    launches.append(product_launch(operands, kernel, ctas, tiling, schedule, partials, dealer))
     if splits:
         launches.append(_reduce_launch(operands, tile, tiling, schedule, slots, shared, device, sms))
     return launches
+
+
+def product_launch(
+    operands: Operands,
+    kernel: GemmKernel,
+    ctas: int,
+    tiling: Tiling,
+    schedule: Schedule | Pointer | None,
+    partials: Partials | None,
+    dealer: Dealer,
+) -> Launch:
+    descriptors, matrices = zip(*_matrices(operands, kernel), strict=True)
+    arguments = (*descriptors, matrices, _epilogue(operands), tiling, schedule, partials, dealer, None)
+    return Launch(kernel.function, ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
 
 
 def _with_readable_operands(

@@ -41,4 +41,4 @@ def gemm_kernel(
     options = {"num_warps": shape.warps // needs.teams, "maxnreg": needs.launch_registers}
     staged_c = operand(c, config.c, (team_m, needs.slice_n), True) if c and stages_c else (None, None)
     gather = Gather(_SLOTS, operands.gather_repeats) if operands.gather_repeats else None
-    return GemmKernel(hopper_gemm, config, team_m, True, options, (*staged_c, gather))
+    return GemmKernel(hopper_gemm, config, team_m, True, options, (*staged_c, gather, None, None, None))

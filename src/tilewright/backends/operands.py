@@ -90,12 +90,10 @@ def describe(call: Call, elastic: bool = False) -> Operands:
     gated = call.activation if isinstance(call.activation, Gated) else None
     a = view(Buffer.A, m, k, rows.strides[Buffer.A], call.a.stride(-1))
     b = view(Buffer.B, n, k, cols.strides[Buffer.B], call.b.stride(-min(call.b.dim(), 2)))
-    bs: tuple[View, ...] = (b,)
-    if halves(gated):
-        bs = (b._replace(rows=n // 2), b._replace(rows=n // 2).shifted(n // 2 * b.row_stride))
-    biases = () if call.bias is None else _parts(view(Buffer.BIAS, 1, n, 0, call.bias.stride(0)), gated)
+    bs = weight_parts(b, gated)
+    biases = () if call.bias is None else column_parts(view(Buffer.BIAS, 1, n, 0, call.bias.stride(0)), gated)
     c = None if call.c is None else output_view(Buffer.C, cols.size)
-    preacts = () if call.preact_out is None else _parts(output_view(Buffer.PREACT, n), halves(gated))
+    preacts = () if call.preact_out is None else column_parts(output_view(Buffer.PREACT, n), halves(gated))
     outputs = (output_view(Buffer.OUT, cols.size), *preacts)
 
     problem = describe_problem(rows.size, n, k, a, bs, biases, c, outputs, call.scaled, call.activation)._replace(
@@ -202,7 +200,14 @@ def _two_largest_last(batch: list[_Axis]) -> list[_Axis]:
     return [absent] * (2 - len(batch)) + (sorted(batch, key=lambda axis: axis.size) if len(batch) > 2 else batch)
 
 
-def _parts(view: View, gated: Gated | None) -> tuple[View, ...]:
+def weight_parts(b: View, gated: Gated | None) -> tuple[View, ...]:
+    if not halves(gated):
+        return (b,)
+    gates = b._replace(rows=b.rows // 2)
+    return gates, gates.shifted(gates.rows * b.row_stride)
+
+
+def column_parts(view: View, gated: Gated | None) -> tuple[View, ...]:
     if gated is None:
         return (view,)
     half = view.cols // 2

@@ -112,7 +112,7 @@ class View(NamedTuple):
         block = (block_cols, block_rows) if self.transposed else (block_rows, block_cols)
         unused = TMA_ALIGNMENT // self.base.dtype.itemsize  # the stride of a dimension of length 1 must be legal too
         pitch = runs.row_stride if runs.rows > 1 else unused
-        if self.windowed:  # see `window_coordinates`
+        if self.windowed:  # see `window_on`
             shape, strides = (2**WINDOW_BITS, 2**WINDOW_BITS, block[0]), (unused << WINDOW_BITS, unused)
         else:
             shape = (*self.distinct_batch, runs.rows)

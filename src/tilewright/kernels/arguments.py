@@ -8,6 +8,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tilewright.problem import MAX_RANKS
+
 
 class Matrix(NamedTuple):
     """A batch of matrices, addressed by pointer. Strides count elements; None is a stride of 1."""
@@ -193,6 +195,62 @@ class PackJob(NamedTuple):
     """For the pieces of a ragged matrix, points to the row at which each begins. `batches` counts them."""
 
 
+class Relay(NamedTuple):
+    """A fused collective, as one rank sees it."""
+
+    rank: Any
+    ranks: Any
+    leads: Any
+    rows: Any
+    shard: Any
+    """As in an `Exchange`."""
+    width: Any
+    """Of the matrix that travels."""
+    piece_width: Any
+    """It travels in pieces as tall as a tile and this wide, with a flag for each team's rows."""
+    stage_tiles: Any
+    """The tiles of one shard that are sent before those of the next."""
+    signature: Any
+    """A hash of the call, which every rank must match."""
+    signals: Any
+    ledger: Any
+    report: Any
+    """These point to `ArenaWord`s, to `LedgerWord`s, and to the host's word for a fault."""
+
+
+HASH_BITS = 24
+
+
+class ArenaWord(enum.IntEnum):
+    """The 64-bit words that begin an arena. Peers write them, and its own rank polls them."""
+
+    GREETINGS = 0
+    ABORT = MAX_RANKS
+    FLAGS = 2 * MAX_RANKS
+
+
+class LedgerWord(enum.IntEnum):
+    """The 64-bit words that a rank keeps to itself."""
+
+    EPOCH = 0
+    """The calls that have ended."""
+    TICKETS = 1
+    LEFT = 2
+    """The CTAs that have ended."""
+    TIMEOUT = 3
+    """In nanoseconds."""
+    DISTANCES = 4
+    """In bytes, from this rank's arena to each one's."""
+
+
+class Fault(enum.IntEnum):
+    """An abort word has one of these above 16 bits, then a byte for the rank at fault, and one for who saw it."""
+
+    SILENT = 2
+    ABSENT = 3
+    DIFFERS = 4
+
+
 class Access(enum.IntFlag):
     """How a kernel reaches one matrix. It is an integer so that one kernel function can pass it to another."""
 
@@ -298,6 +356,7 @@ class HopperConfig(GemmConfig):
     """The bias waits in registers during the mainloop."""
     worker_warps: tuple[int, ...]
     worker_registers: tuple[int, ...]
+    collective: str | None = None
 
 
 @dataclass(frozen=True)

@@ -101,16 +101,17 @@ def store_block(matrix, block, values):
 
 
 @triton.jit
-def window_coordinates(descriptor, matrix, unit, run, start):
+def window_on(descriptor, origin, run, stop, start):
     """A windowed descriptor is one block tall, and its outer coordinates reach any address, as they wrap at 64 bits.
 
-    It is placed so that its last run is the block's last real one. TMA then clips the runs after that.
+    The matrix begins `origin` elements from its base. It is placed so that its last run is the block's last one before
+    `stop`. TMA then clips the runs after that.
     """
     RUNS: tl.constexpr = descriptor.block_shape[2]
     ITEM_BYTES: tl.constexpr = descriptor.dtype.primitive_bitwidth // 8
     DIGIT: tl.constexpr = (1 << WINDOW_BITS) - 1
-    skipped = RUNS - tl.minimum(tl.maximum(extent(matrix.rows, unit) - run, 0), RUNS)
-    offset = (batch_offset(matrix, unit) + (run - skipped).to(tl.int64) * descriptor.strides[2]) * ITEM_BYTES >> 4
+    skipped = RUNS - tl.minimum(tl.maximum(stop - run, 0), RUNS)
+    offset = (origin + (run - skipped).to(tl.int64) * descriptor.strides[2]) * ITEM_BYTES >> 4
     return ((offset >> WINDOW_BITS) & DIGIT).to(tl.int32), (offset & DIGIT).to(tl.int32), skipped, start
 
 
@@ -120,7 +121,8 @@ def coordinates(operand, unit, row, col, ACCESS: tl.constexpr):
     if ACCESS.transposed:
         row, col = col, row
     if ACCESS.windowed:
-        found = window_coordinates(operand.descriptor, operand.matrix, unit, row, col)
+        origin, stop = batch_offset(operand.matrix, unit), extent(operand.matrix.rows, unit)
+        found = window_on(operand.descriptor, origin, row, stop, col)
     else:
         outer = tl.where(unit.outer < operand.descriptor.shape[0], unit.outer, 0)
         inner = tl.where(unit.inner < operand.descriptor.shape[1], tl.maximum(unit.inner, 0), 0)

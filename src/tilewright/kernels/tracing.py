@@ -11,13 +11,19 @@ RECORD_FIELDS = tl.constexpr(len(Record._fields))
 
 
 @triton.jit
+def clock():
+    """In nanoseconds, and the same on every SM."""
+    return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
+
+
+@triton.jit
 def now(log):
     if log is None:
         time = 0
     elif INTERPRETED:  # it has no clock, so each look is one microsecond
         time = tl.atomic_add(log.base + 1, 1000)
     else:
-        time = tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
+        time = clock()
     return time
 
 

@@ -63,9 +63,11 @@ def run(
         a_shape, b_shape, dtype, place = a.shape, b.shape, a.dtype, a.device
         rows, pitch = _elastic_rows(a, a_shape, b_shape) if plain else (0, 0)
         form = (
-            (row_capacity(rows), pitch) if rows else (a_shape, a.stride(), _form(c), _form(out), _form(preact_out)),
+            (row_capacity(rows), pitch)
+            if rows
+            else (a_shape, a.stride(), form_of(c), form_of(out), form_of(preact_out)),
             (dtype, place, a.data_ptr() % 16, b_shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16),
-            (_form(bias), alpha == 1, beta == 0, options, dtype is torch.float32 and allows_tf32()),
+            (form_of(bias), alpha == 1, beta == 0, options, dtype is torch.float32 and allows_tf32()),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
             (type(alpha), type(beta), type(options.sms), type(options.batch_invariant)),
             requests.surroundings(place),
@@ -147,7 +149,7 @@ def _elastic_rows(a: Tensor, a_shape: torch.Size, b_shape: torch.Size) -> tuple[
     return 0, 0
 
 
-def _form(tensor: Tensor | None) -> tuple[Any, ...] | None:
+def form_of(tensor: Tensor | None) -> tuple[Any, ...] | None:
     if tensor is None:
         return None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16

@@ -32,6 +32,10 @@ class Buffer(enum.IntEnum):
     GATHER = 8
     HOST_WORDS = 9
     """What a grouped call knew only on the host, after its upload."""
+    ARENA = 10
+    LEDGER = 11
+    REPORT = 12
+    """A fused collective's, as in its `Arena`."""
     SCRATCH = -1
 
 

@@ -9,10 +9,12 @@ They meet only at rings in shared memory:
     ring              `full` is signalled by                `empty` is signalled by
     units             the loader                            every team and every storer
     operands          the loader, and its TMA and copies    every team
-    staging (a team)  that team                             its storer, or the bytes of `c` that it loads
+    staging (a team)  that team                             its storer, or the bytes that it loads
 
 The teams share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
 group ends above the second team's rows, nothing is loaded for that team, and it only hands the stages back.
+
+In a fused collective the loader also waits for peers (`signals.py`), and the storers are couriers (`courier.py`).
 """
 
 from triton.experimental import gluon
@@ -22,8 +24,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from tilewright.kernels.arguments import Operand
 from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.buffers import allocate_buffers
-from tilewright.kernels.hopper.loader import run_loader
+from tilewright.kernels.hopper.courier import run_courier
+from tilewright.kernels.hopper.loader import run_loader, run_relaying_loader
 from tilewright.kernels.hopper.rings import make_ring, make_unit_ring
+from tilewright.kernels.hopper.signals import leave
 from tilewright.kernels.hopper.storer import run_storer
 from tilewright.kernels.hopper.team import run_team
 
@@ -49,6 +53,22 @@ def make_staging_ring(outputs, CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def load(a, bs, gather, relay, tiling, schedule, dealer, units, operands, CONFIG: gl.constexpr):
+    if CONFIG.collective is None:
+        run_loader(a, bs, gather, tiling, schedule, dealer, units, operands, CONFIG)
+    else:
+        run_relaying_loader(a, bs, relay, tiling, dealer.tickets, units, operands, CONFIG)
+
+
+@gluon.jit
+def store(outputs, c, wire, own_rows, relay, units, staging, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    if CONFIG.collective is None:
+        run_storer(outputs, c, units, staging, TEAM, CONFIG)
+    else:
+        run_courier(outputs[0], wire, own_rows, relay, units, staging, TEAM, CONFIG)
+
+
+@gluon.jit
 def hopper_gemm(
     a_map,
     b0_map,
@@ -66,6 +86,9 @@ def hopper_gemm(
     c_map,
     c_matrix,
     gather,
+    wire_map,
+    own_rows_map,
+    relay,
     CONFIG: gl.constexpr,
 ):
     """B is given as N×K, once for each panel. Operands and outputs are described in memory order, by either means.
@@ -76,7 +99,8 @@ def hopper_gemm(
     bs = (Operand(b0_map, matrices[1]), Operand(b1_map, matrices[2]))
     outputs = (Operand(out_map, matrices[3]), Operand(preact0_map, matrices[4]), Operand(preact1_map, matrices[5]))
     c = Operand(c_map, c_matrix)
-    units = make_unit_ring(2 * CONFIG.teams)
+    own_rows = Operand(own_rows_map, None)
+    units = make_unit_ring(4 if CONFIG.collective is None else 1, 2 * CONFIG.teams)
     operands = make_operand_ring(a, bs, CONFIG)
     staging0 = make_staging_ring(outputs, CONFIG)
     if CONFIG.teams == 2:
@@ -86,9 +110,9 @@ def hopper_gemm(
     if CONFIG.teams == 1:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, partials, units, operands, staging0, log, 0, CONFIG)),
-                (run_loader, (a, bs, gather, tiling, schedule, dealer, units, operands, CONFIG)),
-                (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
+                (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
+                (load, (a, bs, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
+                (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
             ],
             CONFIG.worker_warps,
             CONFIG.worker_registers,
@@ -96,12 +120,14 @@ def hopper_gemm(
     else:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, partials, units, operands, staging0, log, 0, CONFIG)),
-                (run_team, (epilogue, partials, units, operands, staging1, None, 1, CONFIG)),
-                (run_loader, (a, bs, gather, tiling, schedule, dealer, units, operands, CONFIG)),
-                (run_storer, (outputs, c, units, staging0, 0, CONFIG)),
-                (run_storer, (outputs, c, units, staging1, 1, CONFIG)),
+                (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
+                (run_team, (epilogue, partials, relay, units, operands, staging1, None, 1, CONFIG)),
+                (load, (a, bs, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
+                (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
+                (store, (outputs, c, wire_map, own_rows, relay, units, staging1, 1, CONFIG)),
             ],
             CONFIG.worker_warps,
             CONFIG.worker_registers,
         )
+    if CONFIG.collective is not None:
+        leave(relay, dealer.tickets)

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import as_runs
 from tilewright.kernels.hopper.rings import first_slot, next_slot, send_unit, wait_empty
+from tilewright.kernels.hopper.signals import draw_when_ready, meet, stamp_of
 from tilewright.kernels.hopper.threads import find_sources, gather_runs, prefetch_runs, read_runs
 from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
@@ -99,6 +100,14 @@ def load_step(a, bs, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def load_steps(a, bs, sources, ring, cursor, unit, CONFIG: gl.constexpr):
+    for step in range(unit.begin, unit.end):
+        load_step(a, bs, sources, ring, cursor, unit, step, CONFIG)
+        cursor = next_slot(ring, cursor)
+    return cursor
+
+
+@gluon.jit
 def run_loader(a, bs, gather, tiling, given_schedule, dealer, units, operands, CONFIG: gl.constexpr):
     GATHERS: gl.constexpr = CONFIG.teams * CONFIG.a.gathered
     cta = gl.program_id(0)
@@ -117,7 +126,22 @@ def run_loader(a, bs, gather, tiling, given_schedule, dealer, units, operands, C
         sources = ()
         for team in gl.static_range(GATHERS):
             sources = sources + (find_sources(gather, operands.buffers[0], unit, team * CONFIG.team_m),)
-        for step in range(unit.begin, unit.end):
-            load_step(a, bs, sources, operands, cursor, unit, step, CONFIG)
-            cursor = next_slot(operands, cursor)
+        cursor = load_steps(a, bs, sources, operands, cursor, unit, CONFIG)
         going = exists(unit)
+
+
+@gluon.jit
+def run_relaying_loader(a, bs, relay, tiling, tickets, units, operands, CONFIG: gl.constexpr):
+    """It does all of the CTA's waiting for peers, so the other warps always finish what they were given."""
+    stamp = stamp_of(relay)
+    sound = meet(relay, stamp)
+    unit_cursor = first_slot()
+    cursor = first_slot()
+    going = gl.to_tensor(True)
+    while going:
+        wait_empty(units, unit_cursor)  # or one CTA would hoard the units that need no loads
+        unit, sound = draw_when_ready(relay, tiling, tickets, stamp, sound, CONFIG)
+        going = exists(unit)
+        if (unit.row < unit.stop) | ~going:
+            unit_cursor = send_unit(units, unit_cursor, unit)
+            cursor = load_steps(a, bs, (), operands, cursor, unit, CONFIG)

@@ -14,7 +14,6 @@ from tilewright.triton_versions import partition_barrier
 
 UNIT_FIELDS = gl.constexpr(len(Unit._fields))
 UNIT_WORDS = gl.constexpr(16)  # a buffer's width is a power of two
-UNIT_SLOTS = gl.constexpr(4)
 
 
 class Ring(NamedTuple):
@@ -88,9 +87,9 @@ def unit_layout(words, warps):
 
 
 @gluon.jit
-def make_unit_ring(READERS: gl.constexpr):
-    fields = gl.allocate_shared_memory(gl.int32, [UNIT_SLOTS, UNIT_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return make_ring(fields, UNIT_SLOTS, READERS)
+def make_unit_ring(SLOTS: gl.constexpr, READERS: gl.constexpr):
+    fields = gl.allocate_shared_memory(gl.int32, [SLOTS, UNIT_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return make_ring(fields, SLOTS, READERS)
 
 
 @gluon.jit

@@ -38,15 +38,8 @@ def load_early_biases(accs, epilogue, unit, row, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def stage_slice(parts, early_biases, epilogue, ring, cursor, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
-    block = block_of_slice(parts, unit, row, SLICE, CONFIG)
-    accs = [part[SLICE] for part in parts]
-    biases = early_biases[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
-    c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.c.tma else None
-    wait_empty(ring, cursor)
-    if CONFIG.c.tma:
-        c = as_matrix(ring.buffers[0].index(cursor.slot), CONFIG.outputs[0]).load(accs[0].type.layout)
-    values = combine(accs, biases, c, epilogue, CONFIG)
+def hand_over(values, ring, cursor, CONFIG: gl.constexpr):
+    """A slice of each output, to the storer."""
     for index in gl.static_range(len(CONFIG.outputs)):
         buffer = ring.buffers[index].index(cursor.slot)
         as_matrix(buffer, CONFIG.outputs[index]).store(values[index].to(buffer.dtype))
@@ -55,9 +48,32 @@ def stage_slice(parts, early_biases, epilogue, ring, cursor, unit, row, SLICE: g
 
 
 @gluon.jit
+def stage_slice(parts, early_biases, epilogue, ring, cursor, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
+    block = block_of_slice(parts, unit, row, SLICE, CONFIG)
+    accs = [part[SLICE] for part in parts]
+    biases = early_biases[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
+    c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.c.tma else None
+    wait_empty(ring, cursor)
+    if CONFIG.c.tma:
+        c = as_matrix(ring.buffers[0].index(cursor.slot), CONFIG.outputs[0]).load(accs[0].type.layout)
+    hand_over(combine(accs, biases, c, epilogue, CONFIG), ring, cursor, CONFIG)
+
+
+@gluon.jit
 def stage_tile(accs, early_biases, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
     parts = parts_of(accs, CONFIG)
     for s in gl.static_range(len(parts[0])):
         stage_slice(parts, early_biases, epilogue, ring, cursor, unit, row, s, CONFIG)
+        cursor = next_slot(ring, cursor)
+    return cursor
+
+
+@gluon.jit
+def stage_partial(accs, ring, cursor, CONFIG: gl.constexpr):
+    """With no epilogue, which comes after the ranks' sum."""
+    slices = parts_of(accs, CONFIG)[0]
+    for s in gl.static_range(len(slices)):
+        wait_empty(ring, cursor)
+        hand_over((slices[s],), ring, cursor, CONFIG)
         cursor = next_slot(ring, cursor)
     return cursor

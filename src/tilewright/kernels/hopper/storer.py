@@ -26,13 +26,18 @@ def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr):
 
 
 @gluon.jit
-def offer_c(c, ring, cursor, unit, row, col, CONFIG: gl.constexpr):
-    """Hand a slot to the team with a slice of `c` in it: the bytes of the load signal `empty`."""
+def offer_block(descriptor, at, ring, cursor):
+    """Hand a slot to the team with a block in it: the bytes of the load signal `empty`."""
     empty = ring.empty.index(cursor.slot)
     fence_async_shared()
     partition_barrier()
-    mbarrier.expect(empty, CONFIG.team_m * CONFIG.slice_n * c.descriptor.dtype.primitive_bitwidth // 8)
-    tma_load(c.descriptor, coordinates(c, unit, row, col, CONFIG.c), empty, ring.buffers[0].index(cursor.slot))
+    mbarrier.expect(empty, descriptor.block_type.nbytes)
+    tma_load(descriptor, at, empty, ring.buffers[0].index(cursor.slot))
+
+
+@gluon.jit
+def offer_c(c, ring, cursor, unit, row, col, CONFIG: gl.constexpr):
+    offer_block(c.descriptor, coordinates(c, unit, row, col, CONFIG.c), ring, cursor)
 
 
 @gluon.jit

@@ -7,7 +7,8 @@ from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import numbers
 from tilewright.kernels.hopper.mainloop import multiply, pass_steps, zero_accumulators
 from tilewright.kernels.hopper.rings import Cursor, first_slot, receive_unit
-from tilewright.kernels.hopper.staging import load_early_biases, stage_tile
+from tilewright.kernels.hopper.staging import load_early_biases, stage_partial, stage_tile
+from tilewright.kernels.hopper.summing import sum_blocks
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.schedules import exists, slot_behind
 from tilewright.kernels.tiles import has_rows
@@ -64,19 +65,39 @@ def run_unit(epilogue, partials, unit, rings, cursors, TEAM: gl.constexpr, CONFI
 
 
 @gluon.jit
-def run_team(epilogue, partials, units, operands, staging, log, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def run_relayed_unit(epilogue, relay, unit, rings, cursors, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    operands, staging = rings
+    cursor, staging_cursor = cursors
+    row = unit.row + TEAM * CONFIG.team_m
+    if unit.begin < unit.end:
+        accs = zero_accumulators(operands, CONFIG)
+        biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
+        accs, cursor = multiply(accs, operands, cursor, unit.end - unit.begin, TEAM, CONFIG)
+        if CONFIG.collective == "all_gather":
+            staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
+        else:
+            staging_cursor = stage_partial(accs, staging, staging_cursor, CONFIG)
+    else:
+        staging_cursor = sum_blocks(epilogue, relay, staging, staging_cursor, unit, row, CONFIG)
+    return cursor, staging_cursor
+
+
+@gluon.jit
+def run_team(epilogue, partials, relay, units, operands, staging, log, TEAM: gl.constexpr, CONFIG: gl.constexpr):
     started = now(log)
     cursor = first_slot()
-    # A slot that brings `c` is not free on the first lap: it must be waited for like any later one.
-    staging_cursor = Cursor(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma)))
+    # A slot that brings a block is not free on the first lap: it must be waited for like any later one.
+    staging_cursor = Cursor(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma or CONFIG.collective is not None)))
     await_previous_kernel()
     unit, unit_cursor = receive_unit(units, first_slot())
     while exists(unit):
         unit_started = now(log)
         if has_rows(unit, TEAM * CONFIG.team_m, CONFIG):
-            cursor, staging_cursor = run_unit(
-                epilogue, partials, unit, (operands, staging), (cursor, staging_cursor), TEAM, CONFIG
-            )
+            rings, cursors = (operands, staging), (cursor, staging_cursor)
+            if CONFIG.collective is None:
+                cursor, staging_cursor = run_unit(epilogue, partials, unit, rings, cursors, TEAM, CONFIG)
+            else:
+                cursor, staging_cursor = run_relayed_unit(epilogue, relay, unit, rings, cursors, TEAM, CONFIG)
         else:
             cursor = pass_steps(operands, cursor, unit.end - unit.begin)
         record(log, unit, unit_started)

@@ -1,0 +1,76 @@
+"""From a fused collective to its one launch: the Hopper kernel, with peers for a destination."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+
+import torch
+
+from tilewright.backends import hopper
+from tilewright.backends.arena import Arena
+from tilewright.backends.engine import product_launch
+from tilewright.backends.fused_call import FusedCall, view_of
+from tilewright.backends.operands import Operands, column_parts, describe_problem, weight_parts
+from tilewright.backends.views import View
+from tilewright.kernels.arguments import HASH_BITS, Access, Dealer, HopperConfig, LedgerWord, Relay, Tiling
+from tilewright.planning.collectives import Relaying, relaying
+from tilewright.planning.planner import shape_of
+from tilewright.problem import Device, Exchange, Gated, ceil_div
+from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Pointer, Recipe
+
+_TICKETS = Pointer(Buffer.LEDGER, 8 * LedgerWord.TICKETS, torch.int32, 4)
+
+
+def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
+    """TMA can address `a`, `b` and `out`, and the first and the last are row-major."""
+    exchange, cut = call.exchange, relaying(call.exchange, device)
+    shape, gathers = shape_of(cut.plan), exchange.collective == "all_gather"
+    data = Pointer(Buffer.ARENA, arena.room.data_offset, exchange.out_dtype, TMA_ALIGNMENT)
+    wire = View(data, (1, 1), (0, 0), exchange.ranks * exchange.shard, cut.pitch, cut.pitch, 1)
+    operands, own_rows = _operands(call, wire)
+
+    kernel = hopper.gemm_kernel(operands, shape, False, device, False)
+    config = kernel.config
+    assert isinstance(config, HopperConfig)
+    # The staging ring is the collective's, so `c` is read by pointer.
+    config = dataclasses.replace(
+        config, collective=exchange.collective, ragged_rows=True, c=Access(0), early_bias=config.early_bias and gathers
+    )
+    block = (config.team_m, config.slice_n)
+    maps = (wire._replace(windowed=True).as_tensor_map(*block), own_rows and own_rows.as_tensor_map(*block))
+    kernel = kernel._replace(config=config, own_arguments=(None, None, None, *maps, _relay(exchange, cut, arena.rank)))
+
+    tile = shape.tile
+    counts = (ceil_div(exchange.shard, tile.m), ceil_div(exchange.n, tile.n), ceil_div(exchange.k, tile.k))
+    tiling = Tiling(*counts, cut.plan.band, exchange.leads, None)
+    ctas = min(sms, (exchange.ranks + 1) * cut.tiles)
+    launch = product_launch(operands, kernel, ctas, tiling, None, None, Dealer(_TICKETS, None, None))
+    return Recipe([launch], 0, (), dependent=False)
+
+
+def _operands(call: FusedCall, wire: View) -> tuple[Operands, View | None]:
+    """What the product reads and writes; and in an all-gather, this rank's rows of A."""
+    exchange = call.exchange
+    gated = call.activation if isinstance(call.activation, Gated) else None
+    # A descriptor cannot be empty, even if it is never used.
+    unused = wire._replace(rows=1)
+    a, own_rows = view_of(call.a, Buffer.A) if call.a.numel() else unused, None
+    if exchange.collective == "all_gather":
+        lead_stride = exchange.ranks * exchange.shard * wire.row_stride
+        a, own_rows = wire._replace(batch=(1, exchange.leads), batch_strides=(0, lead_stride), cols=exchange.k), a
+    out = view_of(call.out, Buffer.OUT) if call.out.numel() else unused
+    if exchange.collective != "reduce_scatter":
+        out = out._replace(ragged="rows", windowed=True)
+    bs = weight_parts(view_of(call.b.mT[None], Buffer.B), gated)
+    biases = () if call.bias is None else column_parts(view_of(call.bias[None, None], Buffer.BIAS), gated)
+    views = (a, bs, biases, None if call.c is None else view_of(call.c, Buffer.C), (out,))
+    problem = describe_problem(exchange.rows, exchange.n, exchange.k, *views, call.alpha != 1, call.activation)
+    return Operands(problem, *views), own_rows
+
+
+def _relay(exchange: Exchange, cut: Relaying, rank: int) -> Relay:
+    signature = zlib.crc32(repr((exchange, cut.plan.tile, cut[1:])).encode()) % 2**HASH_BITS
+    words = (Pointer(buffer, 0, torch.int64, 8) for buffer in (Buffer.ARENA, Buffer.LEDGER, Buffer.REPORT))
+    geometry = (exchange.ranks, exchange.leads, exchange.rows, exchange.shard, cut.width, cut.piece_width)
+    return Relay(rank, *geometry, cut.stage_tiles, signature, *words)

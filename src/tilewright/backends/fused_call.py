@@ -1,0 +1,39 @@
+"""A checked product with a collective, in the terms that the fused kernel takes."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tilewright.backends.views import View
+from tilewright.problem import Exchange, Gated
+from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Pointer
+
+
+class FusedCall(NamedTuple):
+    """`a`, `c` and `out` are `[leads, rows, columns]`, with any strides.
+
+    They have this rank's shard of the rows where the collective leaves it no more: `a` in an all-gather, and the
+    others in a reduce-scatter.
+    """
+
+    exchange: Exchange
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+    c: Tensor | None
+    """Expanded; None if it is not read."""
+    out: Tensor
+    alpha: float
+    beta: float
+    activation: str | Gated | None
+    """Resolved."""
+
+
+def view_of(matrices: Tensor, buffer: Buffer) -> View:
+    """The lead is the inner batch index."""
+    (leads, rows, cols), (lead_stride, *strides) = matrices.shape, matrices.stride()
+    base = Pointer(buffer, 0, matrices.dtype, math.gcd(TMA_ALIGNMENT, matrices.data_ptr()))
+    return View(base, (1, leads), (0, lead_stride * (leads > 1)), rows, cols, strides[0], strides[1])

@@ -1,0 +1,85 @@
+"""Run one rank's part of a fused collective, on an arena that the caller has set up with its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tilewright.backends.arena import Arena, Room
+from tilewright.backends.fused_call import FusedCall, view_of
+from tilewright.backends.operands import weight_parts
+from tilewright.ops import eager, requests
+from tilewright.ops.passes.choice import passes_for
+from tilewright.plan import Request
+from tilewright.planning import planner
+from tilewright.planning.collectives import obstacle, relaying
+from tilewright.problem import Device, Exchange, Gated, round_up
+from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer
+
+__all__ = ["FusedCall", "bind", "gathered", "obstacle", "room"]
+
+
+def room(exchange: Exchange, device: Device) -> Room:
+    cut = relaying(exchange, device)
+    return Room(cut.flags, cut.data_bytes)
+
+
+def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
+    """Compile, and return what launches. So no rank's compiler runs while its peers' kernels wait for it."""
+    request, usable = Request(sms, backend="hopper"), _usable(call)
+    tensors = (usable.a, usable.b, usable.bias, usable.c, usable.out)
+    form = (
+        (call.exchange, *map(eager.form_of, tensors), call.alpha == 1, call.activation),
+        (arena.rank, arena.room, sms, requests.surroundings(arena.place)),
+    )
+    program = eager.recall(form) or eager.remember(form, _program(usable, arena, request))
+    passes = passes_for(call.out, request)
+    buffers = (*tensors, *[None] * (Buffer.ARENA - len(tensors)), arena.memories, arena.ledger, arena.report)
+
+    def launch() -> None:
+        for copy, original in ((usable.a, call.a), (usable.b, call.b)):
+            if copy is not original:
+                passes.copy_into(copy, original)
+        arena.take_turn()
+        program(buffers, 0, (call.alpha, call.beta))
+        if usable.out is not call.out:
+            passes.copy_into(call.out, usable.out[..., : call.out.shape[2]])
+
+    return launch
+
+
+def gathered(exchange: Exchange, arena: Arena) -> Tensor:
+    """All the rows of `a` after an all-gather, until the arena's next call."""
+    cut = relaying(exchange, eager.device_of(arena.place))
+    data = arena.memories[0][arena.room.data_offset :][: cut.data_bytes].view(exchange.dtype)
+    return data.view(exchange.leads, -1, cut.pitch)[:, : exchange.rows, : exchange.k]
+
+
+def _program(call: FusedCall, arena: Arena, request: Request) -> Callable[..., None]:
+    device, request = eager.settle_on(arena.place, request)
+    assert arena.ranks == call.exchange.ranks and arena.room.union(room(call.exchange, device)) == arena.room
+    # These import Triton.
+    from tilewright.backends.collectives import lower
+    from tilewright.runtime.program import Program
+
+    return Program(lower(call, arena, device, planner.budget(device, request)), device, arena.place)
+
+
+def _usable(call: FusedCall) -> FusedCall:
+    """With new memory in place of what TMA cannot address. The plan must not depend on one rank's layouts."""
+    a, out = view_of(call.a, Buffer.A), view_of(call.out, Buffer.OUT)
+    gated = call.activation if isinstance(call.activation, Gated) else None
+    if call.a.numel() and (a.transposed or not a.aligned):
+        call = call._replace(a=_with_aligned_rows(call.a)[..., : a.cols])
+    if not all(part.aligned for part in weight_parts(view_of(call.b.mT[None], Buffer.B), gated)):
+        call = call._replace(b=_with_aligned_rows(call.b.mT)[:, : a.cols].mT)
+    if call.out.numel() and (out.transposed or not out.storable):
+        call = call._replace(out=_with_aligned_rows(call.out))
+    return call
+
+
+def _with_aligned_rows(like: Tensor) -> Tensor:
+    width = round_up(like.shape[-1], TMA_ALIGNMENT // like.dtype.itemsize)
+    return torch.empty((*like.shape[:-1], width), dtype=like.dtype, device=like.device)

@@ -1,0 +1,83 @@
+"""How a fused collective is cut up. It follows from the exchange and the card alone, so all ranks agree on it."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from tilewright.plan import Plan, Request
+from tilewright.planning import planner
+from tilewright.problem import MAX_DIMENSION, MAX_RANKS, Device, Epilogue, Exchange, Gated, Problem, ceil_div, round_up
+
+_TILE_WIDTHS = (128, 256)
+_MOST_TILES = 2**24
+_LINE_BYTES = 128
+_SPREADERS = 32
+"""The pieces of a shard of A. So many CTAs fill a link, and the others go on multiplying."""
+_NARROWEST_SPREAD = 512
+_WAVES_IN_A_ROUND = 2
+"""With fewer, an all-reduce's sums would be drawn before the sends that they wait for have ended."""
+
+
+class Relaying(NamedTuple):
+    plan: Plan
+    width: int
+    """Of the matrix that travels: A in an all-gather, and otherwise the product."""
+    pitch: int
+    piece_width: int
+    stage_tiles: int
+    tiles: int
+    """In one shard."""
+    flags: int
+    data_bytes: int
+
+
+def obstacle(exchange: Exchange, device: Device) -> str | None:
+    """Why the kernel cannot run this; None if it can."""
+    if device.capability != 90:
+        return f"it needs sm_90 GPUs such as the H100, not {device.name}"
+    if not 2 <= exchange.ranks <= MAX_RANKS:
+        return f"it needs 2 to {MAX_RANKS} ranks, not {exchange.ranks}"
+    if exchange.dtype.itemsize != 2:
+        return "it needs bf16 or fp16 operands"
+    if not (exchange.leads and exchange.rows and exchange.n and exchange.k):
+        return "the product is empty"
+    if exchange.collective != "all_gather" and exchange.gated:
+        return "it cannot apply a gated activation after the sum"
+    if exchange.collective == "all_gather" and exchange.out_dtype != exchange.dtype:
+        return "an all-gather's result must have the dtype of its operands"
+    tiles = exchange.ranks * exchange.leads * ceil_div(exchange.shard, 64) * ceil_div(exchange.n, min(_TILE_WIDTHS))
+    if tiles > _MOST_TILES or max(exchange.ranks * exchange.shard, exchange.n, exchange.k) > MAX_DIMENSION // 2:
+        return "the product has more than 2**24 tiles, or a dimension above 2**30"
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def relaying(exchange: Exchange, device: Device) -> Relaying:
+    plan = _plan(exchange, device)
+    assert plan.tile
+    blocks = exchange.leads * ceil_div(exchange.shard, plan.tile.m)
+    tiles = blocks * ceil_div(exchange.n, plan.tile.n)
+    width, piece_width, stage_tiles, planes = exchange.n, plan.tile.n, tiles, 1
+    if exchange.collective == "all_gather":
+        # A product's loader polls the flags of all the pieces across it at once.
+        width, across = exchange.k, min(ceil_div(_SPREADERS, blocks), MAX_RANKS)
+        piece_width = max(round_up(ceil_div(width, across), 64), _NARROWEST_SPREAD)
+    elif exchange.collective == "all_reduce":
+        rounds = ceil_div(tiles * exchange.ranks, _WAVES_IN_A_ROUND * device.sms)
+        stage_tiles, planes = ceil_div(tiles, rounds), 2
+    size = exchange.out_dtype.itemsize
+    pitch, teams = round_up(width, _LINE_BYTES // size), plan.warps // 4
+    flags = planes * exchange.ranks * blocks * ceil_div(width, piece_width) * teams
+    data_bytes = planes * exchange.leads * exchange.ranks * exchange.shard * pitch * size
+    return Relaying(plan, width, pitch, piece_width, stage_tiles, tiles, flags, data_bytes)
+
+
+def _plan(exchange: Exchange, device: Device) -> Plan:
+    """That of the shards as a batch, on the whole card and on aligned operands: ranks may differ in both."""
+    epilogue = Epilogue(activation=Gated() if exchange.gated else None)
+    sizes = (exchange.shard, exchange.n, exchange.k, exchange.ranks * exchange.leads)
+    problem = Problem(*sizes, exchange.dtype, exchange.out_dtype, epilogue=epilogue)
+    found = planner.candidates(problem, device, Request(schedule="dynamic", backend="hopper"))
+    usable = [each for each in found if each.shape and not each.shape.swapped and each.shape.tile.n in _TILE_WIDTHS]
+    return planner.to_plan(min(usable, key=lambda each: each.rank), problem)
