@@ -4,6 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
+from tilewright.bench.collective_cases import CollectiveCase
+from tilewright.bench.environment import Environment
+from tilewright.bench.lone_rank import fused_plan
+from tilewright.bench.projection import Projection, project, was_reported
 from tilewright.bench.results import Figure, Row, Summary, families
 
 
@@ -11,6 +17,28 @@ def overall_figures(rows: Sequence[Row], bandwidth_gb_s: float) -> Iterator[Figu
     yield from _weight_bandwidth(rows, bandwidth_gb_s)
     for family, members in families(rows).items():
         yield from _peak_memory(family, members)
+        yield from _cost_of_fusing(family, members)
+
+
+def projections(rows: Sequence[Row], environment: Environment) -> Iterator[Projection]:
+    for row in rows:
+        if isinstance(row.case, CollectiveCase) and was_reported(row.case) and "ours" in row.ratios:
+            tile = fused_plan(row.case, torch.device("cuda")).tile
+            assert tile
+            fused_us, gemm_us = row.timings["ours"].us, row.timings["torch"].us
+            yield project(row.case, fused_us, gemm_us, tile, environment.sms, environment.bandwidth_gb_s)
+
+
+def _cost_of_fusing(family: str, rows: Sequence[Row]) -> Iterator[Figure]:
+    """By K, since the sum costs the same however long the product takes."""
+    by_depth: dict[int, list[tuple[float, str]]] = {}
+    for row in rows:
+        if isinstance(row.case, CollectiveCase) and "ours" in row.ratios:
+            by_depth.setdefault(row.case.k, []).append((1 / row.ratios["ours"], str(row.case)))
+    for k, ratios in by_depth.items():
+        worst, case = max(ratios)
+        name = f"{family}, K = {k}: time, ours over torch.mm"
+        yield Figure(name, worst, "x", f"the highest, at {case}; lower is better")
 
 
 def _weight_bandwidth(rows: Sequence[Row], bandwidth_gb_s: float) -> Iterator[Figure]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tilewright.bench.cases import AnyCase
 from tilewright.bench.contenders import Role
 from tilewright.bench.environment import Environment
+from tilewright.bench.projection import Projection
 
 FORMAT = "tilewright-bench"
 FORMAT_VERSION = 1
@@ -113,6 +114,7 @@ class SuiteResult:
     complete: bool = False
     family_descriptions: dict[str, str] = field(default_factory=dict)
     """If there are any, the families measure different things, and a summary of them all means little."""
+    projections: list[Projection] = field(default_factory=list)
 
     @property
     def failures(self) -> list[str]:

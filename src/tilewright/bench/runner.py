@@ -69,6 +69,8 @@ def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
             calls = {each.name: functools.partial(_call_on_set, each, operands[each.case]) for each in fit}
             times = (race_eagerly if row.eager else race)(calls, [(index,) for index in seeds], venue=venue)
             for each in fit:
+                if suite.checks_twice:
+                    each.check(operands[each.case][-1])
                 row.timings[each.name] = _timing(suite, each, operands[each.case][0], times[each.name])
     return row
 

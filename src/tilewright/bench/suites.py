@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.bench import budget_cases, grouped_suites, host, startup
+from tilewright.bench import budget_cases, collective_cases, grouped_suites, host, startup
 from tilewright.bench.budget_contenders import on_part_of_the_card, venue_of
 from tilewright.bench.cases import AnyCase, Case
 from tilewright.bench.contenders import (
@@ -24,6 +24,7 @@ from tilewright.bench.grouped_contenders import (
     against_grouped_mm,
     against_loop_and_padded,
 )
+from tilewright.bench.lone_rank import against_plain_product
 from tilewright.bench.moe_contenders import against_torch_layer
 from tilewright.bench.results import Figure
 from tilewright.bench.timing import IDLE_CARD, Venue
@@ -46,6 +47,8 @@ class Race(NamedTuple):
     """Whether a case is run on a card of this many SMs."""
     family_descriptions: Mapping[str, str] = {}
     """For families that measure different things, and so are reported apart."""
+    checks_twice: bool = False
+    """Check after the race too, for a kernel whose calls share state: one that fails midway would look fast."""
 
 
 class Survey(NamedTuple):
@@ -208,6 +211,13 @@ _SUITES: tuple[Suite, ...] = (
         venue=venue_of,
         fits=budget_cases.fits_card,
         family_descriptions=budget_cases.FAMILIES,
+    ),
+    Race(
+        "collective-rank",
+        "one rank of eight, fused, with its peers' memory on this GPU and no link, against torch.mm alone",
+        collective_cases.ONE_RANK,
+        against_plain_product,
+        checks_twice=True,
     ),
     Race("demo", "layers of Llama-3 8B and GPT-2, against eager torch", MODELS),
     Survey("host", "the host's time for an eager bf16 call", (host.repeated_shape, host.new_m_each_call)),

@@ -12,7 +12,7 @@ import typer
 
 from tilewright.bench.cases import LAYOUTS
 from tilewright.bench.environment import gpu_backends, measure_environment
-from tilewright.bench.figures import overall_figures
+from tilewright.bench.figures import overall_figures, projections
 from tilewright.bench.results import Report, SuiteResult
 from tilewright.bench.runner import compile_suites, for_card, run_suite, step_count
 from tilewright.bench.suites import RANDOM_SIZES, SUITES, Race, Suite, random_suite, shapes_suite
@@ -111,6 +111,7 @@ def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> Suite
 
         run_suite(suite, report.backend, result, after_step)
     result.figures += overall_figures(result.rows, report.environment.bandwidth_gb_s)
+    result.projections += projections(result.rows, report.environment)
     store()
     return result
 
@@ -138,7 +139,13 @@ def _select_suites(targets: Sequence[str], random: Race) -> list[Suite]:
 def _with_changes(suite: Suite, changes: dict[str, Any]) -> Suite:
     if not isinstance(suite, Race):
         return suite
-    return suite._replace(cases=tuple(_changed(case, changes) for case in suite.cases))
+    return suite._replace(cases=_changed_cases(suite.cases, changes))
+
+
+def _changed_cases(cases: Sequence[Any], changes: dict[str, Any]) -> tuple[Any, ...]:
+    """Cases that differed only in their layout become one."""
+    changed = tuple(_changed(case, changes) for case in cases)
+    return tuple(dict.fromkeys(changed)) if "layout" in changes else changed
 
 
 def _changed(case: Any, changes: dict[str, Any]) -> Any:

@@ -9,7 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tilewright.bench import projection
 from tilewright.bench.cases import AnyCase
+from tilewright.bench.collective_cases import CollectiveCase
 from tilewright.bench.moe_cases import MoeCase
 from tilewright.bench.results import ALL_PARTS, Row, SuiteResult, Timing, families, summarise
 
@@ -58,6 +60,8 @@ def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> 
         _print_summaries(console, suite.rows)
     for family, rows in families(suite.rows).items():
         _print_summaries(console, rows, f"{family}: ")
+    if suite.projections:
+        _print_projections(console, suite.projections)
     if eager := [str(row.case) for row in suite.rows if row.eager]:
         which = "every case" if len(eager) == len(suite.rows) else ", ".join(eager)
         console.print(f"Timed eagerly on both sides, as one waits for the GPU and so cannot be captured: {which}")
@@ -68,6 +72,27 @@ def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> 
 def _print_rows(console: Console, rows: Sequence[Row], bandwidth_gb_s: float) -> None:
     key = case_column([row.case for row in rows])
     print_columns(console, key, _speed_columns(rows, bandwidth_gb_s), _memory_columns(rows), _plan_columns(rows))
+
+
+def _print_projections(console: Console, rows: Sequence[projection.Projection]) -> None:
+    console.print(f"\n{projection.LABEL}\n", style="bold")
+    rates = projection.LINK_RATES_GB_S
+    ours = [Column(f"projected\n{rate} GB/s\nus", [f"{row.projected_us[rate]:.0f}" for row in rows]) for rate in rates]
+    others = [
+        Column("Flux\nreported\nus", [f"{row.reported_flux_us:.0f}" for row in rows]),
+        Column("GEMM + NCCL\nestimated\nus", [f"{row.estimated_pair_us:.0f}" for row in rows]),
+    ]
+    speedups = [f"{row.estimated_pair_us / row.projected_us[rates[-1]]:.2f}" for row in rows]
+    break_even = [f"{rate:.0f}" if (rate := row.projected_break_even_gb_s) else "none" for row in rows]
+    verdicts = [
+        Column(f"projected\nspeedup at\n{rates[-1]} GB/s", speedups),
+        Column("projected\nbreak-even\nGB/s", break_even),
+    ]
+    print_columns(console, Column("MxNxK", [row.case for row in rows], numeric=False), ours, others, verdicts)
+    console.print(
+        f"Flux's times are from {projection.FLUX_SOURCE}. GEMM + NCCL is torch.mm here plus NCCL's times from "
+        f"{projection.NCCL_SOURCE}. Both reports are of 8 H100s. Speedup and break-even are against GEMM + NCCL."
+    )
 
 
 def _print_summaries(console: Console, rows: Sequence[Row], prefix: str = "") -> None:
@@ -100,6 +125,9 @@ def _speed_columns(rows: Sequence[Row], bandwidth_gb_s: float) -> list[Column]:
         )
         for name in dict.fromkeys(name for row in rows for name in row.ratios)
     ]
+    if all(isinstance(row.case, CollectiveCase) for row in rows):
+        costs = [f"{1 / row.ratios['ours']:.3f}" if "ours" in row.ratios else "" for row in rows]
+        ratios = [Column("time, ours\n/torch", costs)]
     shares = _measured_columns(
         rows, "weights\nread", lambda each: each.weight_gb_s and f"{each.weight_gb_s / bandwidth_gb_s:.0%}"
     )
