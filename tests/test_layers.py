@@ -17,6 +17,7 @@ LAYERS = [
     {"cli"},
     {"bench"},
     {"__init__"},
+    {"distributed"},
     {"ops"},
     {"backends"},
     {"kernels"},
@@ -69,6 +70,7 @@ def test_importing_loads_no_compiler_and_touches_no_gpu():
         "print(*set(sys.modules) - modules)"
     )
     assert "tilewright" in loaded
+    assert "torch.distributed._symmetric_memory" not in loaded
     assert not {"triton", "cuda.bindings", "torch._dynamo", "torch._inductor", "sympy", "rich", "typer"} & set(loaded)
 
 
@@ -86,4 +88,6 @@ def test_the_torch_backend_needs_no_triton():
 
 def test_the_public_names():
     functions = {"explain", "grouped_matmul", "linear", "matmul", "moe", "partition_sms", "sm_budget", "trace"}
-    assert set(tilewright.__all__) == {"Gated", "Grid", "Partition", "Plan", "__version__", *functions}
+    assert set(tilewright.__all__) == {"Gated", "Grid", "Partition", "Plan", "__version__", "distributed", *functions}
+    products = {"all_gather_matmul", "matmul_all_reduce", "matmul_reduce_scatter"}
+    assert set(tilewright.distributed.__all__) == {"check", "configure", "tune", *products}

@@ -1,5 +1,6 @@
 """Matrix multiplication for PyTorch on one persistent kernel engine."""
 
+from tilewright import distributed
 from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import explain, linear, matmul
 from tilewright.ops.moe.layer import moe
@@ -17,6 +18,7 @@ __all__ = [
     "Partition",
     "Plan",
     "__version__",
+    "distributed",
     "explain",
     "grouped_matmul",
     "linear",

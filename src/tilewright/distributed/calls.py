@@ -1,0 +1,151 @@
+"""A checked call on real tensors, in the one shape that every route takes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Form, Tensors
+from tilewright.distributed.terms import OPERATION, Terms
+from tilewright.ops import eager
+from tilewright.ops.aliasing import check_aliasing
+from tilewright.ops.passes.choice import Passes, passes_for
+from tilewright.ops.settings import encode_activation
+from tilewright.plan import Request
+from tilewright.planning import planner
+from tilewright.problem import Device, Exchange, Gated, Problem, ceil_div, dtype_name
+
+
+class Call(NamedTuple):
+    """The tensors but `b` and `bias` are `[leads, rows, columns]`, with this rank's rows where they are shared out."""
+
+    exchange: Exchange
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+    c: Tensor | None
+    """None if it is not read."""
+    out: Tensor
+    preact: Tensor | None
+    gathered: Tensor | None
+    """These two are further outputs, and contiguous."""
+    alpha: float
+    beta: float
+    activation: str | Gated | None
+    device: Device
+    request: Request
+    """Settled, so `sms` is the least of all limits."""
+    passes: Passes
+
+    @property
+    def key(self) -> Hashable:
+        """All that a timing holds for."""
+        present = tuple(tensor is not None for tensor in (self.bias, self.c, self.preact, self.gathered))
+        return self.exchange, self.a.device, self.request, self.activation, self.alpha == 1, present
+
+
+class Results(NamedTuple):
+    """In the caller's shapes."""
+
+    out: Tensor
+    preact: Tensor | None
+    gathered: Tensor | None
+
+
+def new_results(a: Tensor, out: Tensor | None, form: Form, return_gathered: bool, tracked: str) -> Results:
+    """`tracked` names those of `a`, `b` and `bias` that need gradients, for which more is kept."""
+    keeps_gathered = return_gathered or (form.collective == "all_gather" and "b" in tracked.split())
+    return Results(
+        a.new_empty(form.shape, dtype=form.dtype) if out is None else out,
+        a.new_empty((*form.shape[:-1], form.n), dtype=form.dtype) if tracked and form.activation is not None else None,
+        a.new_empty(form.whole) if keeps_gathered else None,
+    )
+
+
+def call_of(tensors: Tensors, results: Results, asked: Asked, form: Form, ranks: int) -> tuple[Call, bool]:
+    """Also whether its `out` is a view of the result. If not, it must be copied there."""
+    a, b, bias, c, out = tensors
+    c = None if asked.beta == 0 else c
+    if out is not None:
+        check_aliasing(a, b, bias, c, out, None)
+        torch.autograd.graph.increment_version(out)
+    device, request = eager.settle_on(a.device, form.request)
+    if request.backend != "auto":  # it would raise only after the peers have gone ahead
+        planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype), device, request)
+    passes = passes_for(a, request)
+    exchange = exchange_of(form, a.dtype, ranks)
+
+    def stacked(tensor: Tensor) -> Tensor:
+        view = _view_as_stack(tensor, exchange.leads)
+        return stacked(passes.contiguous(tensor)) if view is None else view
+
+    view = _view_as_stack(results.out, exchange.leads)
+    call = Call(
+        exchange,
+        stacked(a),
+        b,
+        bias,
+        None if c is None else stacked(c.expand(form.shape)),
+        stacked(results.out.new_empty(form.shape)) if view is None else view,
+        None if results.preact is None else stacked(results.preact),
+        None if results.gathered is None else stacked(results.gathered),
+        float(asked.alpha),
+        float(asked.beta),
+        form.activation,
+        device,
+        request,
+        passes,
+    )
+    return call, view is not None
+
+
+def _view_as_stack(tensor: Tensor, leads: int) -> Tensor | None:
+    if tensor.dim() == 2:
+        return tensor.unsqueeze(0)
+    try:
+        return tensor.view(leads, math.prod(tensor.shape[:-1]) // max(leads, 1), tensor.shape[-1])
+    except RuntimeError:
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def exchange_of(form: Form, dtype: torch.dtype, ranks: int) -> Exchange:
+    *outer, k = form.whole
+    leads, size, inner = math.prod(outer[: form.dim]), outer[form.dim], math.prod(outer[form.dim + 1 :])
+    if leads == 0:
+        size = 0
+    elif form.collective == "all_reduce":
+        size, inner = size * inner, 1
+    shard, gated = ceil_div(size, ranks) * inner, isinstance(form.activation, Gated)
+    return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated)
+
+
+@functools.lru_cache(maxsize=1024)
+def terms_of(form: Form, dtype: torch.dtype, place: torch.device, has_bias: bool, method: str, tracked: str) -> Terms:
+    gathers = form.collective == "all_gather"
+    values = {
+        OPERATION: FUNCTION_NAMES[form.collective],
+        "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a": list(
+            form.whole
+        ),
+        DIM_NAMES.get(form.collective, "the dimension"): form.dim,
+        "N": form.n,
+        "the dtype of a": dtype_name(dtype),
+        "the result's dtype": dtype_name(form.dtype),
+        "the device": place.type,
+        "method": repr(method),
+        "requires_grad": f"set for {', '.join(tracked.split())}" if tracked else "unset",
+    }
+    # After a gather each rank has columns of its own, and so an epilogue of its own.
+    if gathers:
+        values["activation"] = "gated" if isinstance(form.activation, Gated) else "not gated"
+    else:
+        name, gating = encode_activation(form.activation)
+        values["activation"] = repr(name) if gating is None else f"gated {name} {gating}"
+        values["bias"] = "given" if has_bias else "None"
+    return Terms({name: str(value) for name, value in values.items()})

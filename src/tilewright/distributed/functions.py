@@ -1,0 +1,192 @@
+"""The public products with a collective."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+
+from tilewright.distributed import dispatch, library
+from tilewright.distributed.checks import Asked, Tensors, check_call
+from tilewright.distributed.groups import check_group, state_of
+from tilewright.ops import requests
+from tilewright.ops.aliasing import check_aliasing
+from tilewright.ops.autocast import autocast
+from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.checks import Options
+from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.traced import check_derivatives
+from tilewright.problem import Gated
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def matmul_reduce_scatter(
+    a: Tensor,
+    b: Tensor,
+    group: ProcessGroup | None = None,
+    *,
+    scatter_dim: int = 0,
+    bias: Tensor | None = None,
+    activation: str | Gated | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    sms: int | None = None,
+    backend: str = "auto",
+    method: str = "auto",
+) -> Tensor:
+    """Sum `a @ b` over the ranks, and keep this rank's shard of the rows. Every rank must call it.
+
+    Each rank's product is rounded to the result's dtype. Then `activation(alpha * sum + bias) + beta * c` runs once.
+    The keywords that are not listed here are those of `tw.matmul`.
+
+    Args:
+        a: `[M, K]` or `[..., S, K]`, of the same shape on every rank.
+        b: `[K, N]`, likewise. Pass `weight.mT` for a weight of `[N, K]`.
+        group: By default, the default group.
+        scatter_dim: The dimension of `a` to share out. Shards hold `ceil(size / ranks)`, and the last ones fewer.
+        bias: The same on every rank. Its gradient covers this rank's rows.
+        c: It broadcasts to this rank's result.
+        method: `fused` runs one kernel that sends each tile as it is finished, or raises. `unfused` runs the product
+            and the group's own collective. `auto` is `fused` only where `tune` has found that faster.
+
+    Raises:
+        TypeError, ValueError: For a wrong argument. The other ranks then raise a RuntimeError that names this one.
+        RuntimeError: If the ranks' calls differ, a peer is late or gone, or `method="fused"` cannot run.
+    """
+    asked = Asked(
+        "reduce_scatter", method, alpha, beta, Options(activation, out_dtype, sms, backend=backend), scatter_dim
+    )
+    return _call(group, Tensors(a, b, bias, c, out), asked)[0]
+
+
+@overload
+def all_gather_matmul(
+    a: Tensor, b: Tensor, group: ProcessGroup | None = None, *, return_gathered: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def all_gather_matmul(
+    a: Tensor, b: Tensor, group: ProcessGroup | None = None, *, return_gathered: Literal[False] = False, **options: Any
+) -> Tensor: ...
+
+
+@overload
+def all_gather_matmul(
+    a: Tensor, b: Tensor, group: ProcessGroup | None = None, *, return_gathered: bool, **options: Any
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+def all_gather_matmul(  # type: ignore[misc]
+    a: Tensor,
+    b: Tensor,
+    group: ProcessGroup | None = None,
+    *,
+    gather_dim: int = 0,
+    gathered_size: int | None = None,
+    return_gathered: bool = False,
+    bias: Tensor | None = None,
+    activation: str | Gated | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    sms: int | None = None,
+    backend: str = "auto",
+    method: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Join the ranks' shards of `a`, and multiply them by this rank's `b`. Every rank must call it.
+
+    The other arguments, and the errors, are those of `matmul_reduce_scatter`. Each rank has its own `bias`.
+
+    Args:
+        a: This rank's shard.
+        b: `[K, N]`, of the same shape on every rank.
+        gather_dim: The dimension of `a` that is shared out.
+        gathered_size: The whole size of that dimension, which is needed if the shards are unequal. They must then be
+            cut as `matmul_reduce_scatter` cuts them.
+        return_gathered: Return `(result, gathered)`, with the whole of `a`. Gradients flow through both.
+    """
+    options = Options(activation, out_dtype, sms, backend=backend)
+    asked = Asked("all_gather", method, alpha, beta, options, gather_dim, gathered_size, return_gathered)
+    result, gathered = _call(group, Tensors(a, b, bias, c, out), asked)
+    return (result, gathered) if return_gathered else result
+
+
+def matmul_all_reduce(
+    a: Tensor,
+    b: Tensor,
+    group: ProcessGroup | None = None,
+    *,
+    bias: Tensor | None = None,
+    activation: str | Gated | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    sms: int | None = None,
+    backend: str = "auto",
+    method: str = "auto",
+) -> Tensor:
+    """Sum `a @ b` over the ranks, and give every rank all of it. Every rank must call it.
+
+    The arguments and the errors are those of `matmul_reduce_scatter`, and every rank passes the same `c` too. The
+    backward pass sends nothing: it takes all ranks to compute the same loss from the result.
+    """
+    asked = Asked("all_reduce", method, alpha, beta, Options(activation, out_dtype, sms, backend=backend))
+    return _call(group, Tensors(a, b, bias, c, out), asked)[0]
+
+
+def _call(group: ProcessGroup | None, tensors: Tensors, asked: Asked) -> tuple[Tensor, Any]:
+    group = check_group(group)
+    try:
+        tensors = with_autocast(tensors, asked)
+        watched = needs_dispatcher(*tensors)
+        if watched:
+            asked, tracked = to_record(tensors, asked, group.rank(), group.size())
+    except (TypeError, ValueError) as error:
+        if not torch.compiler.is_compiling():
+            state_of(group).refuse(error)
+        raise
+    if not watched:
+        results = dispatch.run(group, tensors, asked)
+        return results.out, results.gathered
+    result, gathered = library.apply(library.member_of(group), tensors, asked, tracked)
+    if tensors.out is None:
+        return result, gathered
+    passes_for(result, asked.options).copy_into(tensors.out, result)
+    return tensors.out, gathered
+
+
+def with_autocast(tensors: Tensors, asked: Asked) -> Tensors:
+    if tensors.out is not None or not _is_any_autocast_enabled():
+        return tensors
+    a, b, bias, c, _ = tensors
+    return Tensors(autocast(a, asked.options), autocast(b, asked.options), autocast(bias, asked.options), c)
+
+
+def to_record(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> tuple[Asked, str]:
+    """The keywords as an operator takes them, and the names of those of `a`, `b` and `bias` that need gradients."""
+    # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
+    form = check_call(tensors, asked, rank, ranks)
+    a, b, bias, c, out = tensors
+    named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out))
+    differentiable = check_derivatives(named, has_out=out is not None)
+    if out is not None and not needs_dispatcher(a, b, bias, c, out, ignore_autograd=True):
+        check_aliasing(a, b, bias, None if asked.beta == 0 else c, out, None)
+    tracked = [name for name, tensor in named[:3] if differentiable and tensor is not None and tensor.requires_grad]
+    options = Options(form.activation, form.dtype, *requests.to_record(form.request))
+    size = None if asked.gathered_size is None else form.whole[form.dim]
+    recorded = Asked(
+        asked.collective, asked.method, asked.alpha, asked.beta, options, form.dim, size, asked.return_gathered
+    )
+    return recorded, " ".join(tracked)

@@ -1,0 +1,77 @@
+"""Get a call ready for the fused kernel, on all ranks or on none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tilewright.distributed.arenas import together
+from tilewright.distributed.calls import Call
+from tilewright.distributed.epilogue import finish_preact
+from tilewright.distributed.groups import GroupState
+from tilewright.problem import Exchange
+from tilewright.runtime.devices import has_triton
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from tilewright.backends.arena import Room
+
+
+def prepare(state: GroupState, group: ProcessGroup, call: Call) -> Callable[[], None]:
+    """For a call that is new. All ranks return what launches it, or all raise `CannotFuse`."""
+    room = together(state.channel, "planning a fused call", lambda: _room(state, call))
+    state.arenas.make_room(group, call.a.device, room)
+    return together(state.channel, "compiling a fused call", lambda: bind(state, call))
+
+
+def bind(state: GroupState, call: Call) -> Callable[[], None]:
+    """For a call that the arena has room for. It involves no peer."""
+    from tilewright.ops import fused
+
+    _raise_local_obstacle(state, call)
+    arena, exchange = state.arenas.current, _in_kernel(call)
+    assert arena is not None
+    ending = (call.c, call.out, call.alpha, call.beta, call.activation)
+    if call.preact is not None:
+        ending = (None, call.preact, call.alpha, 1.0, None)
+    launch_kernel = fused.bind(fused.FusedCall(exchange, call.a, call.b, call.bias, *ending), arena, call.request.sms)
+
+    def launch() -> None:
+        state.arenas.note_launch()
+        launch_kernel()
+        if call.gathered is not None:
+            call.passes.copy_into(call.gathered, fused.gathered(exchange, arena))
+        if call.preact is not None:
+            finish_preact(call, call.preact)
+
+    return launch
+
+
+def _room(state: GroupState, call: Call) -> Room:
+    if not has_triton():
+        raise ValueError("Triton is not installed")
+    from tilewright.ops import fused
+
+    if not state.channel.is_local:
+        raise ValueError("the ranks are on several hosts, or share no /dev/shm")
+    if obstacle := fused.obstacle(call.exchange, call.device):
+        raise ValueError(obstacle)
+    _raise_local_obstacle(state, call)
+    return fused.room(_in_kernel(call), call.device)
+
+
+def _raise_local_obstacle(state: GroupState, call: Call) -> None:
+    """These may change though the terms do not."""
+    if call.request.backend not in ("auto", "hopper"):
+        raise ValueError(f"the kernel is the hopper backend's, and the call has backend={call.request.backend!r}")
+    arena = state.arenas.current
+    if arena is not None and arena.place != call.a.device:
+        raise ValueError(
+            f"a is on {call.a.device} and the group's arena on {arena.place}; make a group for each device"
+        )
+
+
+def _in_kernel(call: Call) -> Exchange:
+    """The kernel has one output, so it stops short of an activation whose argument is kept."""
+    return call.exchange if call.preact is None else call.exchange._replace(gated=False)

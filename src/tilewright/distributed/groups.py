@@ -1,0 +1,170 @@
+"""What we keep for each process group, and the functions that set it up and look at it."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import math
+import weakref
+from collections.abc import Iterator
+from numbers import Integral, Real
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from tilewright.distributed.arenas import Arenas, CannotFuse, is_capturing, synchronize
+from tilewright.distributed.channel import Channel, OutOfStep, Stranded
+from tilewright.distributed.routes import Records, Route
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_FALLBACK_TIMEOUT_S = 600.0
+
+
+class GroupState:
+    """It holds no reference to its group, and ends with it."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        store = dist.distributed_c10d._get_process_group_store(group)
+        self.channel = Channel(store, group.rank(), group.size(), _timeout_of(group))
+        self.arenas = Arenas(self.channel)
+        self.records = Records()
+        self.forced: Route | None = None
+        self.last_route: Route | None = None
+
+    def raise_any_fault(self) -> None:
+        """It waits for nothing."""
+        if self.arenas.current is not None and (fault := self.arenas.fault()):
+            self.channel.check(fault)
+
+    def refuse(self, error: Exception) -> None:
+        """Tell the peers why this rank cannot make its call. The caller then raises its own error."""
+        with contextlib.suppress(RuntimeError), self.in_step():
+            self.channel.refuse(error)
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Round anything that posts."""
+        try:
+            yield
+        except Stranded as error:
+            self.arenas.abort(error.peer)
+            raise
+
+
+_states: weakref.WeakKeyDictionary[ProcessGroup, GroupState] = weakref.WeakKeyDictionary()
+
+
+def state_of(group: ProcessGroup) -> GroupState:
+    return _states.get(group) or _states.setdefault(group, GroupState(group))
+
+
+def check_group(group: ProcessGroup | None) -> ProcessGroup:
+    if group is None:
+        if not dist.is_available() or not dist.is_initialized():
+            raise ValueError("group=None means the default group, and there is none; call dist.init_process_group")
+        return dist.distributed_c10d._get_default_group()
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("group does not have this process as a member; make the call on its members only")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group={group!r} is not a process group; pass one, such as mesh.get_group(), or None")
+    return group
+
+
+def configure(
+    group: ProcessGroup | None = None, *, timeout: float | datetime.timedelta | None = None, reserve_bytes: int = 0
+) -> None:
+    """Set a group up, or make it usable again after a fault. Every rank must call it, and it waits for the GPU.
+
+    Tuning records are kept. Graphs that were captured before a fault must be captured again.
+
+    Args:
+        group: By default, the default group.
+        timeout: How many seconds this rank waits for a peer, on the host and in a fused kernel. It starts as the
+            group's own timeout, and None leaves it as it is.
+        reserve_bytes: Make the arena of fused calls at least this large now, on the current GPU. It cannot grow while
+            a graph is captured. With no GPU there is no arena, and nothing is reserved.
+
+    Raises:
+        RuntimeError: If a peer does not call it in time, or the memory cannot be reserved.
+    """
+    group = check_group(group)
+    seconds = _check_timeout(timeout)
+    if isinstance(reserve_bytes, bool) or not isinstance(reserve_bytes, Integral):
+        raise TypeError(f"reserve_bytes={reserve_bytes!r} is not an integer; pass a count of bytes")
+    if reserve_bytes < 0:
+        raise ValueError(f"reserve_bytes={reserve_bytes} is negative; pass a count of bytes, or 0 for none")
+    state = state_of(group)
+    channel, arenas = state.channel, state.arenas
+    place = _place_of(state)
+    if place is not None and is_capturing(place):
+        raise RuntimeError("tw.distributed.configure waits for the GPU; call it before the graph's capture begins")
+
+    channel.timeout = seconds or channel.timeout
+    for arena in arenas.in_use():
+        arena.set_timeout(channel.timeout)
+    with contextlib.suppress(OutOfStep):
+        channel.check(arenas.fault())
+    has_failed = channel.failure is not None
+    channel.open()
+    failures, wishes = zip(*channel.gather("configure", (has_failed, int(reserve_bytes))), strict=True)
+    try:
+        if any(failures):
+            arenas.rebuild(group)
+        if max(wishes):
+            _reserve(state, group, max(wishes))
+    except CannotFuse as error:
+        raise RuntimeError(f"the arena cannot be set up: {error}") from error
+
+
+def check(group: ProcessGroup | None = None) -> None:
+    """Wait for this rank's GPU, and raise if a call on the group has failed. The other ranks need not call it.
+
+    A fused kernel that meets a fault fills its output with NaN, and the next call raises. The replay of a graph is no
+    call, so use this after it.
+
+    Raises:
+        RuntimeError: It names the rank at fault. `configure` makes the group usable again.
+    """
+    state = state_of(check_group(group))
+    if state.arenas.current is not None:
+        synchronize(state.arenas.current.place)
+    state.channel.check(state.arenas.fault())
+
+
+def _place_of(state: GroupState) -> torch.device | None:
+    if state.arenas.current is not None:
+        return state.arenas.current.place
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+
+
+def _reserve(state: GroupState, group: ProcessGroup, nbytes: int) -> None:
+    if torch.cuda.is_available():
+        torch.cuda.init()
+    place = _place_of(state)
+    # Where no call can be fused, none needs an arena.
+    if all(state.channel.gather("reserving", place is not None and state.channel.is_local and group.size() > 1)):
+        from tilewright.backends.arena import Room
+
+        assert place is not None
+        state.arenas.make_room(group, place, Room(0, nbytes))
+
+
+def _check_timeout(timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, Real):
+        raise TypeError(f"timeout={timeout!r} is not a duration; pass seconds, or a datetime.timedelta")
+    if not 0 < float(seconds) < math.inf:
+        raise ValueError(f"timeout={timeout!r} is not positive and finite; pass seconds, or None to leave it as it is")
+    return float(seconds)
+
+
+def _timeout_of(group: ProcessGroup) -> float:
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    except (AttributeError, IndexError, RuntimeError):  # not every backend has options
+        return _FALLBACK_TIMEOUT_S

@@ -1,0 +1,175 @@
+"""The operators through which autograd and `torch.compile` see a call, and the backward pass, which calls them again.
+
+They take the group by its name, and this rank too, as a compiled graph's shapes depend on it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._library.effects import EffectType
+
+from tilewright.distributed import dispatch, unfused
+from tilewright.distributed.calls import Results, exchange_of, new_results
+from tilewright.distributed.checks import Asked, Form, Tensors, check_call, share_of, with_size
+from tilewright.distributed.groups import state_of
+from tilewright.distributed.terms import OPERATION, Terms
+from tilewright.ops import gradients, traced
+from tilewright.ops.checks import Options
+from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.registration import define, define_without_gradient
+from tilewright.ops.settings import SETTINGS, decode, encode
+from tilewright.plan import Request
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Member = tuple[str, int, int]
+"""The group's name, this rank, and the number of ranks."""
+_MEMBER = "str group, int rank, int ranks"
+_ASKED = f"str collective, str method, int dim, SymInt? gathered_size, bool return_gathered, {SETTINGS}"
+
+
+def member_of(group: ProcessGroup) -> Member:
+    return group.group_name, group.rank(), group.size()
+
+
+def apply(member: Member, tensors: Tensors, asked: Asked, tracked: str) -> tuple[Tensor, Tensor]:
+    """The result and the gathered `a`, for checked keywords with a resolved activation."""
+    head = (asked.collective, asked.method, asked.dim, asked.gathered_size, asked.return_gathered)
+    out, _, gathered = _collective_matmul(
+        *tensors[:4], *member, tracked, *head, *encode(asked.alpha, asked.beta, asked.options)
+    )
+    return out, gathered
+
+
+def _decode(arguments: tuple[Any, ...]) -> tuple[Member, Tensors, Asked, str]:
+    a, b, bias, c, name, rank, ranks, tracked, collective, method, dim, size, return_gathered = arguments[:13]
+    asked = Asked(collective, method, *decode(arguments[13:]), dim, size, return_gathered)
+    return (name, rank, ranks), Tensors(a, b, bias, c), asked, tracked
+
+
+def _group_named(name: Any) -> ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def _as_outputs(results: Results) -> tuple[Tensor, ...]:
+    return tuple(results.out.new_empty(0) if result is None else result for result in results)
+
+
+def _run(*arguments: Any) -> tuple[Tensor, ...]:
+    member, tensors, asked, tracked = _decode(arguments)
+    return _as_outputs(dispatch.run(_group_named(member[0]), tensors, asked, tracked))
+
+
+def _run_fake(*arguments: Any) -> tuple[Tensor, ...]:
+    member, tensors, asked, tracked = _decode(arguments)
+    form = check_call(tensors, asked, *member[1:])
+    return _as_outputs(new_results(tensors.a, None, form, asked.return_gathered, tracked))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+    ctx.member, (a, b, bias, c, _), asked, _ = _decode(inputs)
+    ctx.asked, ctx.call = asked, gradients.describe(a, b, bias, c, asked.alpha, asked.beta, asked.options)
+    _, preact, gathered = outputs
+    ctx.mark_non_differentiable(preact, *([] if asked.return_gathered else [gathered]))
+    ctx.set_materialize_grads(False)
+    whole_a = gathered if asked.collective == "all_gather" else a
+    ctx.save_for_backward(whole_a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, preact)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: None, grad_gathered: Tensor | None) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("tw.distributed has no second derivative; use backward() without create_graph")
+    needed, asked = ctx.needs_input_grad, ctx.asked
+    grads = [None] * 4 if grad is None else _gradients(ctx, grad)
+    if asked.return_gathered and grad_gathered is not None and needed[0]:
+        share = _scatter_sum(grad_gathered, *ctx.member, asked.dim, asked.options.sms, asked.options.backend)
+        grads[0] = share if grads[0] is None else grads[0] + share
+    return (*grads, *[None] * (len(needed) - 4))
+
+
+def _gradients(ctx: Any, grad: Tensor) -> list[Any]:
+    """Of `a`, `b`, `bias` and `c`."""
+    (whole_a, b, preact), asked, call = ctx.saved_tensors, ctx.asked, ctx.call
+    needs_a, needs_b, needs_bias, needs_c = ctx.needs_input_grad[:4]
+    a_form, _, bias_form, c_form = call.forms
+    options = gradients.inherited(asked.options)
+    passes = passes_for(grad, options)
+    grad_a = grad_b = grad_bias = grad_c = None
+
+    if needs_c:
+        grad_c = gradients.addend_gradient(passes, grad, asked.beta, c_form)
+    if asked.options.activation is not None and (needs_a or needs_b or needs_bias):
+        grad = passes.preact_gradient(grad, preact, asked.options.activation)
+    if needs_bias:
+        grad_bias = gradients.sum_to(passes, grad, bias_form)
+    if not (needs_a or needs_b):
+        return [None, None, grad_bias, grad_c]
+
+    grad = passes.cast(grad, a_form.dtype)
+    dual = dual_of(asked, a_form.shape, needs_a, needs_b)
+    if dual is not None:
+        # With no gradient for `a`, only the gather is wanted.
+        weight = b.mT if needs_a else grad.new_empty(grad.shape[-1], 0)
+        grad_a, gathered = apply(ctx.member, Tensors(grad, weight), dual, "")
+        grad = gathered if dual.return_gathered else grad
+    local = (needs_a and dual is None, needs_b, False, False)
+    product = call._replace(options=options)
+    local_a, grad_b = gradients.backward(_multiply, product, (whole_a, b, None, None), local, grad)[:2]  # type: ignore[arg-type]
+    return [(local_a if dual is None else grad_a) if needs_a else None, grad_b, grad_bias, grad_c]
+
+
+def dual_of(asked: Asked, a_shape: Any, needs_a: bool, needs_b: bool) -> Asked | None:
+    """The call that the backward pass makes with the result's gradient and `b.mT`, if it makes one."""
+    dual = Asked("reduce_scatter", asked.method, asked.alpha, 1.0, gradients.inherited(asked.options), asked.dim)
+    if asked.collective == "all_gather" and needs_a:
+        return dual
+    if asked.collective == "reduce_scatter" and (needs_a or needs_b):
+        method = asked.method if needs_a else "unfused"
+        size = a_shape[asked.dim]
+        return dual._replace(collective="all_gather", method=method, gathered_size=size, return_gathered=needs_b)
+    return None
+
+
+def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, options: Options) -> Tensor:
+    return traced.run(a, b, bias, None, None, None, alpha, 1.0, options)
+
+
+def _new_share(grad: Tensor, name: str, rank: int, ranks: int, dim: int, *request: Any) -> Tensor:
+    return grad.new_empty(with_size(tuple(grad.shape), dim, share_of(grad.shape[dim], rank, ranks)))
+
+
+def _run_scatter_sum(grad: Tensor, name: str, rank: int, ranks: int, dim: int, sms: int | None, backend: str) -> Tensor:
+    group, shape, request = _group_named(name), tuple(grad.shape), Request(sms, backend=backend)
+    state, passes = state_of(group), passes_for(grad, request)
+    state.raise_any_fault()
+    with state.in_step():
+        state.channel.agree(Terms({OPERATION: "the gradient of a gathered input", "its shape": str(list(shape))}))
+    share = with_size(shape, dim, share_of(shape[dim], rank, ranks))
+    exchange = exchange_of(
+        Form("reduce_scatter", shape, dim, shape[-1], share, grad.dtype, None, request), grad.dtype, ranks
+    )
+    stack = passes.contiguous(grad).view(exchange.leads, exchange.rows, exchange.k)
+    return unfused.scatter_sum(passes, stack, exchange, group).view(share)
+
+
+_collective_matmul = define(
+    f"collective_matmul(Tensor a, Tensor b, Tensor? bias, Tensor? c, {_MEMBER}, str tracked, {_ASKED})"
+    " -> (Tensor, Tensor, Tensor)",
+    _run,
+    _run_fake,
+    _setup_context,
+    _backward,
+)
+_scatter_sum = define_without_gradient(
+    f"scatter_sum(Tensor grad, {_MEMBER}, int dim, SymInt? sms, str backend) -> Tensor", _run_scatter_sum, _new_share
+)
+
+# The compiler would otherwise drop a call whose result one rank does not use, and reorder calls as it sees fit.
+_effects = torch.library.Library("tilewright", "FRAGMENT")
+for _name in ("collective_matmul", "scatter_sum"):
+    _effects._register_effectful_op(f"tilewright::{_name}", EffectType.ORDERED)

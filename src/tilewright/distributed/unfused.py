@@ -1,0 +1,150 @@
+"""A product and the group's own collective: whole, or in chunks of rows that travel beside each other's products.
+
+An asynchronous collective runs on the backend's own stream, or thread, and waiting for it blocks only our stream.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from tilewright.distributed import shards
+from tilewright.distributed.calls import Call
+from tilewright.distributed.epilogue import finish_sum, may_sum_in_out
+from tilewright.distributed.routes import Route
+from tilewright.ops import eager
+from tilewright.ops.checks import Options
+from tilewright.ops.passes.choice import Passes
+from tilewright.problem import Exchange, ceil_div, round_up
+from tilewright.runtime.budgets import least
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_TILE_ROWS = 128
+# From torch 2.13 the older names warn.
+_REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+
+
+def run(call: Call, route: Route, group: ProcessGroup) -> None:
+    exchange = call.exchange
+    if exchange.rows == 0 or (exchange.n == 0 and exchange.collective != "all_gather"):
+        return
+    if exchange.collective == "reduce_scatter":
+        _reduce_scatter(call, route, group)
+    elif exchange.collective == "all_reduce":
+        _all_reduce(call, route, group)
+    elif route.chunks == 1:
+        _gather_whole(call, group)
+    else:
+        _gather_in_chunks(call, route, group)
+
+
+def scatter_sum(passes: Passes, stack: Tensor, exchange: Exchange, group: ProcessGroup) -> Tensor:
+    """A reduce-scatter of `[leads, rows, columns]` with no product."""
+    total = stack.new_empty(exchange.leads, exchange.shard, stack.shape[2])
+    if total.numel():
+        partials = passes.contiguous(shards.by_rank(passes, stack, exchange))
+        getattr(dist, _REDUCE_SCATTER)(total.flatten(0, 1), partials.flatten(0, 1), group=group)
+    return passes.contiguous(total[:, : exchange.rows_of(group.rank())])
+
+
+def _reduce_scatter(call: Call, route: Route, group: ProcessGroup) -> None:
+    exchange, own_rows = call.exchange, call.out.shape[1]
+    direct = own_rows == exchange.shard and may_sum_in_out(call)
+    total = call.out if direct else call.out.new_empty(exchange.leads, exchange.shard, exchange.n)
+    a, target = shards.by_rank(call.passes, call.a, exchange), total.flatten(0, 1)
+    reduce_scatter = getattr(dist, _REDUCE_SCATTER)
+    if route.chunks == 1:
+        reduce_scatter(target, _partial(call, a.flatten(0, 1), None, call.request.sms), group=group)
+    else:
+        pending: list[tuple[Any, Tensor]] = []
+        for rows in _chunks(len(target), route):
+            partial = _partial(call, a[:, rows], None, _budget(call, route, overlaps=bool(pending))).flatten(0, 1)
+            pending.append((reduce_scatter(target[rows], partial, group=group, async_op=True), partial))
+        for work, _ in pending:
+            work.wait()
+    finish_sum(call, total if direct else total[:, :own_rows])
+
+
+def _all_reduce(call: Call, route: Route, group: ProcessGroup) -> None:
+    total = call.out if may_sum_in_out(call) else call.out.new_empty(1, call.exchange.rows, call.exchange.n)
+    a, target = call.a[0], total[0]
+    if route.chunks == 1:
+        dist.all_reduce(_partial(call, a, target, call.request.sms), group=group)
+    else:
+        pending: list[Any] = []
+        for rows in _chunks(len(target), route):
+            partial = _partial(call, a[rows], target[rows], _budget(call, route, overlaps=bool(pending)))
+            pending.append(dist.all_reduce(partial, group=group, async_op=True))
+        for work in pending:
+            work.wait()
+    finish_sum(call, total)
+
+
+def _gather_whole(call: Call, group: ProcessGroup) -> None:
+    exchange, gathered = call.exchange, call.gathered
+    direct = None if gathered is None else shards.view_by_rank(gathered, exchange)
+    received = shards.new_by_rank(call.a, exchange) if direct is None else direct
+    if exchange.k:
+        getattr(dist, _ALL_GATHER)(received.flatten(0, 1), shards.padded(call.passes, call.a, exchange), group=group)
+    if gathered is None and exchange.leads == 1:
+        gathered = received.view(1, exchange.ranks * exchange.shard, exchange.k)[:, : exchange.rows]
+    elif gathered is None or direct is None:
+        gathered = call.a.new_empty(exchange.leads, exchange.rows, exchange.k) if gathered is None else gathered
+        shards.copy_from_ranks(call.passes, gathered, received, exchange)
+    stacks = (gathered, call.c, call.out, call.preact)
+    _product(call, call.request.sms, *(t if t is None or exchange.leads > 1 else t[0] for t in stacks))
+
+
+def _gather_in_chunks(call: Call, route: Route, group: ProcessGroup) -> None:
+    exchange, passes = call.exchange, call.passes
+    own, all_gather = shards.padded(passes, call.a, exchange), getattr(dist, _ALL_GATHER)
+    pending = []
+    for rows in _chunks(len(own), route):
+        received = own.new_empty(exchange.ranks, *own[rows].shape)
+        work = all_gather(received.flatten(0, 1), own[rows], group=group, async_op=True) if exchange.k else None
+        pending.append((rows, received, work))
+
+    staged = shards.view_by_rank(call.out, exchange) is None
+    results = (call.out, call.preact, call.gathered)
+    arrange = shards.new_by_rank if staged else shards.view_by_rank
+    targets = [None if result is None else arrange(result, exchange) for result in results]
+    c = None if call.c is None else shards.by_rank(passes, call.c, exchange)
+    for index, (rows, received, work) in enumerate(pending):
+        if work is not None:
+            work.wait()
+        addend, out, preact, gathered = (None if tensor is None else tensor[:, rows] for tensor in (c, *targets))
+        _product(call, _budget(call, route, overlaps=index + 1 < len(pending)), received, addend, out, preact)
+        if gathered is not None:
+            passes.copy_into(gathered, received)
+    for result, target in zip(results, targets, strict=True):
+        if staged and result is not None and target is not None:
+            shards.copy_from_ranks(passes, result, target, exchange)
+
+
+def _chunks(rows: int, route: Route) -> list[slice]:
+    step = ceil_div(rows, route.chunks)
+    if step > _TILE_ROWS:
+        step = round_up(step, _TILE_ROWS)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def _budget(call: Call, route: Route, overlaps: bool) -> int | None:
+    if not (overlaps and route.spare_sms and call.device.is_gpu) or call.request.backend == "torch":
+        return call.request.sms
+    return least(call.request.sms, max(call.device.sms - route.spare_sms, 1))
+
+
+def _partial(call: Call, a: Tensor, out: Tensor | None, sms: int | None) -> Tensor:
+    options = Options(None, call.exchange.out_dtype, sms, backend=call.request.backend)
+    return eager.run(a, call.b, None, None, out, None, 1.0, 1.0, options)
+
+
+def _product(call: Call, sms: int | None, *tensors: Any) -> None:
+    a, c, out, preact = tensors
+    options = Options(call.activation, None, sms, backend=call.request.backend)
+    eager.run(a, call.b, call.bias, c, out, preact, call.alpha, call.beta, options)
