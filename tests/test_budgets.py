@@ -1,12 +1,17 @@
 """`sm_budget`, and what the planner and the compiler make of a budget."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tilewright as tw
+from tilewright.ops.checks import Options
+from tilewright.ops.passes.choice import passes_for_backward
+from tilewright.ops.passes.torch_passes import TorchPasses
+from tilewright.ops.settings import encode
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime import budgets
 
@@ -58,6 +63,56 @@ def test_a_budget_ends_with_its_block_and_stays_in_its_thread():
         thread.join()
         raise KeyError
     assert [*seen, budgets.enclosing()] == [None, None]
+
+
+def test_blocks_may_end_in_any_order():
+    def job(n):
+        with tw.sm_budget(n):
+            yield
+
+    wide, narrow = job(64), job(2)
+    next(wide), next(narrow), wide.close()
+    assert budgets.enclosing() == 2
+    with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="ends in another thread"):
+        pool.submit(tw.sm_budget(2).__exit__).result()
+    narrow.close()
+    assert budgets.enclosing() is None
+    with pytest.raises(TypeError, match="would end before job runs"):
+        tw.sm_budget(2)(job)
+
+
+def test_a_budget_decorates_a_function():
+    assert tw.sm_budget(16)(planned)().ctas == 16
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_keeps_the_budget_that_it_was_exported_with(strict):
+    class Square(torch.nn.Module):
+        def forward(self, a):
+            return tw.matmul(a, a)
+
+    with tw.sm_budget(2):
+        graph = torch.export.export(Square(), (torch.eye(4),), strict=strict).graph
+    assert [node.args[10] for node in graph.nodes if "tilewright" in str(node.target)] == [2]
+
+
+def test_an_operator_keeps_the_budget_round_it_for_the_backward_pass(layer_target):
+    if layer_target.backend == "torch":
+        pytest.skip("torch has no budget")
+    a, b = (each.requires_grad_() for each in layer_target.operands(136, 136, 136))
+    settings = encode(1.0, 1.0, Options("gelu", backend=layer_target.backend))
+    with tw.sm_budget(2):
+        result, _ = torch.ops.tilewright.matmul(a, b, None, None, a.dtype, *settings)
+    grad = torch.ones_like(result)
+    assert most_ctas(lambda: result.backward(grad)) == 2
+
+
+def test_a_budget_of_the_whole_card_or_a_sparse_gradient_leaves_the_passes_to_torch(kernel_target):
+    grad, options = kernel_target.randn(4, 4), Options(sms=1000, backend=kernel_target.backend)
+    with torch.no_grad():
+        assert isinstance(passes_for_backward(grad, options), TorchPasses)
+        assert isinstance(passes_for_backward(grad.to_sparse(), options._replace(sms=2)), TorchPasses)
+        assert not isinstance(passes_for_backward(grad, options._replace(sms=2)), TorchPasses)
 
 
 def test_a_prepared_call_follows_the_budget(kernel_target):

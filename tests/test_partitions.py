@@ -83,7 +83,10 @@ def card(monkeypatch):
     ("counts", "granted"),
     [
         ([64, None], [64, 68]),
-        ([None, 1, 10], [108, 8, 16]),
+        ([None, 1, 10], [112, 8, 12]),
+        ([100, 32], [100, 32]),
+        ([124, None], [124, 8]),
+        ([12, 120], [12, 120]),
         ([8, 16, 24, None], [8, 16, 24, 84]),
         ([16] * 8, [16] * 7 + [20]),
         ([132], [132]),
@@ -99,7 +102,7 @@ def test_counts_round_up_and_no_sm_is_granted_twice(card, counts, granted):
 
 
 def test_open_partitions_keep_their_sms_from_later_ones(card):
-    (first,) = tw.partition_sms([100])
+    (first,) = tw.partition_sms([104])
     with pytest.raises(ValueError, match=r"28 of the card's 132 SMs are available, with a granularity of 8.*close a"):
         tw.partition_sms([16, 16])
     (second,) = tw.partition_sms([None], device=0)
@@ -107,7 +110,7 @@ def test_open_partitions_keep_their_sms_from_later_ones(card):
     assert not card.granules_of(first) & card.granules_of(second)
 
 
-@pytest.mark.parametrize("counts", [[133], [128, None], [8] * 17], ids=str)
+@pytest.mark.parametrize("counts", [[133], [66, 66], [128, None], [8] * 17], ids=str)
 def test_asking_for_too_much_sets_nothing_aside(card, counts):
     with pytest.raises(ValueError, match="132 of the card's 132 SMs are available, with a granularity of 8"):
         tw.partition_sms(counts)

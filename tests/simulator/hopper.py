@@ -5,10 +5,15 @@ import threading
 from unittest import mock
 
 from simulator.launcher import run_launch
+from tilewright.kernels.prepare import prepare
+from tilewright.kernels.reduce import reduce_splits
 from tilewright.ops import eager, requests
 from tilewright.planning.devices import CATALOG, describe_card
-from tilewright.runtime import direct, program, recording  # noqa: F401 (`direct` must keep the interpreter's `bind`)
+from tilewright.runtime import direct, program, recording  # `direct` keeps the interpreter's `bind`
 from tilewright.runtime.launch import LOG, Buffer
+
+_SIMULATED = (prepare, reduce_splits)
+"""Of the kernels that a trace wraps, those that are part of a program."""
 
 
 @contextlib.contextmanager
@@ -34,6 +39,9 @@ def simulated_hopper(sms=8, resident=None, seed=0):
             return call.tensors[Buffer.SCRATCH]
 
     def bind(launch, device, place, dependent):
+        if launch.kernel.__name__ == "recorded" and launch.arguments[2].value not in _SIMULATED:
+            return direct.bind(launch, device, place, dependent)
+
         def run(addresses, rows, factors, stream):
             order = {"dependent": dependent, "resident": resident, "seed": seed}
             if recording.active:

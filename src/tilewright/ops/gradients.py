@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import Passes, passes_for_backward
-from tilewright.plan import Plan, grid_of
+from tilewright.plan import Grid, Plan
 from tilewright.runtime.budgets import least
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None, float, Options], Tensor]
@@ -95,11 +95,11 @@ def inherited(options: Options) -> Options:
 
     A plan or a grid was made for the forward shape. Only the one's backend and the other's count of CTAs carry over.
     """
-    schedule, grid = options.schedule, grid_of(options.schedule)
+    schedule = options.schedule
     if isinstance(schedule, Plan):
         options = options._replace(schedule="auto", backend=schedule.backend)
-    if grid is not None:
-        options = options._replace(schedule="auto", sms=least(options.sms, grid.ctas))
+    elif isinstance(schedule, Grid):
+        options = options._replace(schedule="auto", sms=least(options.sms, schedule.ctas))
     return options._replace(activation=None, out_dtype=None)
 
 

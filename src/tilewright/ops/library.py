@@ -13,7 +13,7 @@ from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import NO_FORWARD_MODE, transform_differentiates
-from tilewright.ops.settings import SETTINGS, decode, encode
+from tilewright.ops.settings import SETTINGS, decode, encode, for_backward
 
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, Tensor? c"
 _library = torch.library.Library("tilewright", "DEF")
@@ -93,7 +93,7 @@ def _run_batched(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tu
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     a, b, bias, c, preact_dtype = inputs[:5]
-    ctx.call = gradients.describe(a, b, bias, c, *decode(inputs[5:]))
+    ctx.call = gradients.describe(a, b, bias, c, *decode(for_backward(inputs[5:], output[0])))
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     if ctx.call.options.activation is not None:

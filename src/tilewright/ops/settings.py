@@ -6,15 +6,19 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from tilewright.ops.checks import Options
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Gated
+from tilewright.runtime import budgets
 
 ACTIVATION = "str? activation, float[]? gating"
 SETTINGS = (
     f"float alpha, float beta, {ACTIVATION}, ScalarType? out_dtype, "
     "SymInt? sms, str schedule, bool batch_invariant, str backend"
 )
+_SMS_AT = -4
 _GRID = "grid "
 
 
@@ -41,6 +45,14 @@ def decode(arguments: tuple[Any, ...]) -> tuple[float, float, Options]:
         beta,
         Options(decode_activation(activation, gating), out_dtype, sms, schedule, batch_invariant, backend),
     )
+
+
+def for_backward(settings: Sequence[Any], result: Tensor) -> tuple[Any, ...]:
+    """With the enclosing budget, which an exported program's arguments lack. A graph being traced must not keep it."""
+    budget = budgets.enclosing()
+    if budget is None or type(result) is not Tensor:
+        return tuple(settings)
+    return (*settings[:_SMS_AT], budgets.least(settings[_SMS_AT], budget), *settings[_SMS_AT + 1 :])
 
 
 def encode_activation(activation: str | Gated | None) -> tuple[str | None, list[float] | None]:

@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import threading
+from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._C import _get_obj_in_tls, _is_key_in_tls, _stash_obj_in_tls
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.sym_node import DynamicInt
 
 # The budget is kept twice. Autograd hands torch's own thread-local state to its threads, where checkpointed code runs
 # again; but Dynamo can trace only a `threading.local`.
 _KEY = "tilewright.sm_budget"
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class _Traceable(threading.local):
+class _OwnThread(threading.local):
     def __init__(self) -> None:
-        # Dynamo would take a class attribute for a constant.
-        self.sms: Any = None
-        self.outer: tuple[Any, ...] = ()
+        self.open: list[int] = []
+        """The limits of the blocks that are open. Coroutines and generators may leave them in any order."""
+        self.inherited: int | None = None
+        # Dynamo reads these two. It would take a class attribute for a constant.
+        self.constant: Any = None
+        self.symbolic: Any = None
 
 
-_traceable = _Traceable()
+_own = _OwnThread()
 
 
 class sm_budget:
     """Inside `with sm_budget(n):`, each of this thread's calls uses at most `n` SMs, as does its backward pass.
 
     Budgets nest, and a call keeps to the least of them and its own `sms`. A CUDA graph keeps the budget that it was
-    captured with. Other libraries' kernels are not limited: that takes `partition_sms`.
+    captured with. Other libraries' kernels are not limited: that takes `partition_sms`. It also decorates a function.
 
     Args:
         n: A count of SMs. None, 0 or more than the card has means all.
@@ -41,31 +48,67 @@ class sm_budget:
     """
 
     def __init__(self, n: int | None) -> None:
-        self._sms = check_sms("sm_budget: n", n)
+        self._sms: Any = check_sms("sm_budget: n", n)
+        self._outer: Any = None
 
     def __enter__(self) -> None:
-        outer = enclosing()
-        _traceable.outer = (*_traceable.outer, outer)
-        _set(least(outer, self._sms))
+        if is_dynamo_compiling():
+            self._outer = enclosing()
+            _set_traced(least(self._outer, self._sms))
+        elif self._sms is not None:
+            if not _own.open:
+                _own.inherited = enclosing()
+            _own.open.append(self._sms)
+            _publish()
 
     def __exit__(self, *exception: object) -> None:
-        _set(_traceable.outer[-1])
-        _traceable.outer = _traceable.outer[:-1]
+        if is_dynamo_compiling():
+            _set_traced(self._outer)
+        elif self._sms is not None:
+            if self._sms not in _own.open:
+                raise RuntimeError(
+                    f"sm_budget({self._sms}) ends in another thread than it began in, which stays limited; "
+                    "do not hold it across a yield or an await"
+                )
+            _own.open.remove(self._sms)
+            _publish()
 
+    def __call__(self, function: _Function) -> _Function:
+        kinds = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+        if any(is_kind(function) for is_kind in kinds):
+            raise TypeError(f"sm_budget would end before {function.__name__} runs; use `with` round the calls in it")
 
-def _set(sms: Any) -> None:
-    if is_dynamo_compiling():
-        _traceable.sms = sms
-    else:
-        # As a plain int, each value would compile the caller's graph again.
-        _traceable.sms = None if sms is None else DynamicInt(sms)
-        _stash_obj_in_tls(_KEY, sms)
+        @functools.wraps(function)
+        def limited(*arguments: Any, **keywords: Any) -> Any:
+            with sm_budget(self._sms):
+                return function(*arguments, **keywords)
+
+        return cast(_Function, limited)
 
 
 def enclosing() -> int | None:
     if is_dynamo_compiling():
-        return _traceable.sms
+        return _own.constant if _is_exporting() else _own.symbolic
     return _get_obj_in_tls(_KEY) if _is_key_in_tls(_KEY) else None
+
+
+def _is_exporting() -> bool:
+    """The Dynamo of torch 2.11 takes `is_exporting()` for true under `torch.compile` too."""
+    return is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def _publish() -> None:
+    sms = _own.constant = min(_own.open, default=None)
+    # As a plain int, each value would compile the caller's graph again. An exported one takes no such input.
+    _own.symbolic = None if sms is None else DynamicInt(sms)
+    _stash_obj_in_tls(_KEY, least(_own.inherited, sms))
+
+
+def _set_traced(sms: Any) -> None:
+    if _is_exporting():
+        _own.constant = sms
+    else:
+        _own.symbolic = sms
 
 
 def least(first: Any, second: Any) -> Any:

@@ -119,24 +119,39 @@ def _stream_of(index: int, numbers: tuple[int, ...]) -> int:
 
 
 def _share_out(counts: Sequence[int | None], sizes: list[int], free: list[int]) -> list[tuple[int, ...]]:
-    """The granules of each partition."""
+    """The granules of each partition. The last may be of another size, and goes where it wastes the least."""
+    takers = [*reversed(range(len(counts))), *[None] * (None not in counts)]
+    fitting = [shares for taker in takers if (shares := _fill(counts, sizes, free[:-1], {taker: free[-1:]}))]
+    if not fitting:
+        available = sum(sizes[number] for number in free)
+        last = f", but for one group of {sizes[-1]}" if sizes[-1] != sizes[0] else ""
+        raise ValueError(
+            f"counts={list(counts)} asks for too much: {available} of the card's {sum(sizes)} SMs are available, "
+            f"with a granularity of {sizes[0]}{last}, to which each count is rounded up; ask for fewer"
+            + ", or close a partition"
+            * (len(free) < len(sizes))
+        )
+
+    def granted(shares: list[tuple[int, ...]]) -> int:
+        return sum(sizes[number] for count, share in zip(counts, shares, strict=True) if count for number in share)
+
+    return min(fitting, key=granted)
+
+
+def _fill(
+    counts: Sequence[int | None], sizes: list[int], free: list[int], given: dict[int | None, list[int]]
+) -> list[tuple[int, ...]] | None:
+    """Top up each share in turn, the one that takes the rest last. None if the granules run out."""
     left, shares = iter(free), {}
     for place, count in sorted(enumerate(counts), key=lambda entry: entry[1] is None):
-        share: list[int] = []
-        granted = 0
-        while (count is None or granted < count) and (number := next(left, None)) is not None:
-            share.append(number)
-            granted += sizes[number]
-        if granted < (count or 1):
-            available = sum(sizes[number] for number in free)
-            last = f", and the last {sizes[-1]} together" if sizes[-1] != sizes[0] else ""
-            raise ValueError(
-                f"counts={list(counts)} asks for too much: {available} of the card's {sum(sizes)} SMs are available, "
-                f"with a granularity of {sizes[0]}{last}; ask for fewer"
-                + ", or close a partition"
-                * (len(free) < len(sizes))
-            )
-        shares[place] = tuple(share)
+        share = given.get(place, [])
+        while count is None or sum(sizes[number] for number in share) < count:
+            if (number := next(left, None)) is None:
+                break
+            share = [*share, number]
+        if sum(sizes[number] for number in share) < (count or 1):
+            return None
+        shares[place] = tuple(sorted(share))
     return [shares[place] for place in range(len(counts))]
 
 

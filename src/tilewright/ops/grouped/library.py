@@ -25,7 +25,7 @@ from tilewright.ops.grouped.arguments import (
 )
 from tilewright.ops.grouped.checks import check_grouped
 from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.settings import SETTINGS, decode, encode
+from tilewright.ops.settings import SETTINGS, decode, encode, for_backward
 
 # A schema has no type for "a tensor or a list", so the tensors travel as one list, with the codes of `flatten`.
 _REST = f"int[] codes, str form, {GROUPING_SCHEMA}, {SETTINGS}"
@@ -145,7 +145,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     # torch takes an empty list of integers for one of tensors, and wants the like among the gradients.
     ctx.no_grads = [[] if isinstance(each, list) and not each else None for each in inputs[1:]]
     needed = [tensor.requires_grad for tensor in tensors]
-    _remember(ctx, _decode(tensors, *rest), needed, output[1], preact_dtype is not None)
+    _remember(ctx, _decode(tensors, *for_backward(rest, output[0])), needed, output[1], preact_dtype is not None)
 
 
 def _backward(ctx: Any, grad: Tensor | None, _grad_preact: Tensor | None) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from tilewright.ops.checks import Options
 from tilewright.ops.moe import halves
 from tilewright.ops.moe.halves import Activation
 from tilewright.ops.registration import define
-from tilewright.ops.settings import SETTINGS, decode, encode
+from tilewright.ops.settings import SETTINGS, decode, encode, for_backward
 from tilewright.plan import Request
 
 NO_SECOND_DERIVATIVE = "tw.moe has no second derivative; build the layer from tw.grouped_matmul if you need one"
@@ -103,7 +103,7 @@ def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _save(ctx: Any, differentiable: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*differentiable, *inputs[_ROUTING_AT:_SETTINGS_AT])
-    ctx.settings = inputs[_SETTINGS_AT:]
+    ctx.settings = for_backward(inputs[_SETTINGS_AT:], inputs[_ROUTING_AT])
 
 
 def _gradients_by(operator: Any) -> Any:

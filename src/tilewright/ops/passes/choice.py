@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
+from tilewright.ops import eager
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.kernel_passes import KernelPasses
 from tilewright.ops.passes.operators import is_transformed
@@ -24,15 +28,18 @@ def passes_for(tensor: Tensor, asked: Options | Request) -> Passes:
     grid = grid_of(asked.schedule)
     sms = asked.sms if grid is None else budgets.least(asked.sms, grid.ctas)
     # A budget that encloses the tracing of a graph, whose tensors are of other types, must not be baked into it.
-    wanted = sms is not None or asked.batch_invariant or (budgets.enclosing() is not None and type(tensor) is Tensor)
-    if wanted and _runs_our_kernels(tensor.device, asked) and not is_transformed():
-        return KernelPasses(sms)
-    return _on_torch(asked)
+    is_real = type(tensor) in (Tensor, Parameter) and not is_dynamo_compiling()
+    limit: Any = budgets.least(sms, budgets.enclosing()) if is_real else sms
+    if (limit is None and not asked.batch_invariant) or not _runs_our_kernels(tensor.device, asked) or is_transformed():
+        return _on_torch(asked)
+    if is_real and not asked.batch_invariant and limit >= eager.device_of(tensor.device).sms:
+        return _ON_TORCH
+    return KernelPasses(sms)
 
 
 def passes_for_backward(grad: Tensor, asked: Options) -> Passes:
-    """Only torch's formulas can be differentiated again."""
-    return _on_torch(asked) if torch.is_grad_enabled() else passes_for(grad, asked)
+    """Only torch's formulas can be differentiated again, or take a sparse gradient."""
+    return _on_torch(asked) if torch.is_grad_enabled() or grad.layout != torch.strided else passes_for(grad, asked)
 
 
 def _on_torch(asked: Options | Request) -> TorchPasses:
