@@ -1,0 +1,46 @@
+"""The launch of a fused collective on an H100 that is not there, with a tile of the test's choosing."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from tilewright.activations import resolve
+from tilewright.backends import collectives
+from tilewright.backends.arena import Room
+from tilewright.backends.fused_call import FusedCall
+from tilewright.planning import planner
+from tilewright.planning.collectives import obstacle, relaying
+from tilewright.planning.devices import CATALOG
+
+H100 = CATALOG["h100"]
+
+
+def cut_with(tile, exchange, device=H100):
+    """It bypasses the cache, where other tests would find it."""
+    assert obstacle(exchange, device) is None
+    listed = planner.candidates
+
+    def with_that_tile(*problem):
+        return [each for each in listed(*problem) if each.shape and each.shape.tile[:2] == tile]
+
+    with mock.patch.object(planner, "candidates", with_that_tile):
+        return relaying.__wrapped__(exchange, device)
+
+
+def launch_of(exchange, cut, rank=0, device=H100, *, bias=False, activation=None, c=False, alpha=1.0, order="column"):
+    collective, _, leads, rows, _, n, k, dtype, out_dtype, gated = exchange
+
+    def meta(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    own = exchange.rows_of(rank)
+    a = meta(leads, own if collective == "all_gather" else rows, k)
+    b = meta(n, k).T if order == "column" else meta(k, n)
+    shape = (leads, own if collective == "reduce_scatter" else rows, n // 2 if gated else n)
+    addends = (meta(n) if bias else None, meta(*shape) if c else None)
+    call = FusedCall(exchange, a, b, *addends, meta(*shape, dtype=out_dtype), alpha, 1.0, resolve(activation))
+    arena = SimpleNamespace(rank=rank, room=Room(cut.flags, cut.data_bytes))
+    with mock.patch.object(collectives, "relaying", return_value=cut):
+        (launch,) = collectives.lower(call, arena, device, device.sms).launches
+    return launch
