@@ -39,7 +39,7 @@ def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
     )
     block = (config.team_m, config.slice_n)
     maps = (wire._replace(windowed=True).as_tensor_map(*block), own_rows and own_rows.as_tensor_map(*block))
-    kernel = kernel._replace(config=config, own_arguments=(None, None, None, *maps, _relay(exchange, cut, arena.rank)))
+    kernel = kernel._replace(config=config, own_arguments=(None, None, None, *maps, _relay(exchange, cut, arena)))
 
     tile = shape.tile
     counts = (ceil_div(exchange.shard, tile.m), ceil_div(exchange.n, tile.n), ceil_div(exchange.k, tile.k))
@@ -69,8 +69,8 @@ def _operands(call: FusedCall, wire: View) -> tuple[Operands, View | None]:
     return Operands(problem, *views), own_rows
 
 
-def _relay(exchange: Exchange, cut: Relaying, rank: int) -> Relay:
-    signature = zlib.crc32(repr((exchange, cut.plan.tile, cut[1:])).encode()) % 2**HASH_BITS
+def _relay(exchange: Exchange, cut: Relaying, arena: Arena) -> Relay:
+    signature = zlib.crc32(repr((exchange, cut.plan.tile, cut[1:], arena.room)).encode()) % 2**HASH_BITS
     words = (Pointer(buffer, 0, torch.int64, 8) for buffer in (Buffer.ARENA, Buffer.LEDGER, Buffer.REPORT))
     geometry = (exchange.ranks, exchange.leads, exchange.rows, exchange.shard, cut.width, cut.piece_width)
-    return Relay(rank, *geometry, cut.stage_tiles, signature, *words)
+    return Relay(arena.rank, *geometry, cut.stage_tiles, signature, *words)

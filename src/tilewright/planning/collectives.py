@@ -48,7 +48,7 @@ def obstacle(exchange: Exchange, device: Device) -> str | None:
         return "an all-gather's result must have the dtype of its operands"
     tiles = exchange.ranks * exchange.leads * ceil_div(exchange.shard, 64) * ceil_div(exchange.n, min(_TILE_WIDTHS))
     if tiles > _MOST_TILES or max(exchange.ranks * exchange.shard, exchange.n, exchange.k) > MAX_DIMENSION // 2:
-        return "the product has more than 2**24 tiles, or a dimension above 2**30"
+        return "the product has more than 2**24 tiles, or a dimension of 2**30 or more"
     return None
 
 
