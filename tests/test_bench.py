@@ -94,7 +94,7 @@ def test_race_rotates_operands_and_who_goes_first(cuda):
 
 def test_race_takes_the_median(cuda, monkeypatch):
     times = iter([2000, *[2000, 9000, 1500] * 3])
-    monkeypatch.setattr(timing, "_elapsed_us", lambda enqueue: next(times))
+    monkeypatch.setattr(timing, "elapsed_us", lambda enqueue: next(times))
     assert timing.race({"noisy": lambda: None}, [()]) == {"noisy": 2000}
 
 

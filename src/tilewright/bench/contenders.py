@@ -16,9 +16,10 @@ from tilewright.activations import activate, resolve
 from tilewright.bench.cases import AnyCase, Case, Operands
 from tilewright.plan import Plan
 
-Role = Literal["ours", "baseline", "extra", "reference", "part"]
+Role = Literal["ours", "baseline", "extra", "reference", "part", "component"]
 """The fastest baseline is set against ours and against each extra, such as `auto`. A reference is set against ours.
-A part is ours on fewer SMs, and is set against ours by its speed for each SM."""
+A part is ours on fewer SMs, and is set against ours by its speed for each SM. A component does only some of
+the job, and is set against nothing."""
 
 # torch rounds after every step of an epilogue, so it is held only to computing the same thing.
 TORCH_RELATIVE_ERROR = 0.02

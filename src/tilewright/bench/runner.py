@@ -46,7 +46,7 @@ def run_suite(suite: Suite, backend: str, result: SuiteResult, after_step: Calla
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
     except RuntimeError as error:
-        result.errors.append(f"the GPU can run nothing more in this process: {_one_line(error)}")
+        result.errors.append(f"the GPU can run nothing more in this process: {one_line(error)}")
     else:
         result.complete = True
 
@@ -81,7 +81,7 @@ def recording_failure(errors: list[str], prefix: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        errors.append(prefix + _one_line(error))
+        errors.append(prefix + one_line(error))
 
 
 def _steps(suite: Suite, backend: str, result: SuiteResult) -> Iterator[None]:
@@ -122,5 +122,5 @@ def _timing(suite: Race, contender: Contender, operands: Any, us: float) -> Timi
     )
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

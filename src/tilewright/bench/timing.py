@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import statistics
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -90,19 +91,30 @@ def rotated(items: Sequence[T], turns: int) -> list[T]:
     return [*items[first:], *items[:first]]
 
 
+def interleaved_samples(
+    runs: Mapping[str, Call], rounds: int, elapsed: Callable[[Call], float], venue: Venue = IDLE_CARD
+) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for turn in range(rounds):
+        for name in rotated(list(runs), turn):
+            with venue.while_timing():
+                samples[name].append(elapsed(runs[name]))
+    return samples
+
+
 def copy_bandwidth_gb_s() -> float:
     """Bytes read and written in a second by a large copy. It runs eagerly, as a graph's copy node is slower."""
     free_bytes, _ = torch.cuda.mem_get_info()
     source = torch.zeros(min(2**31, free_bytes // 4), dtype=torch.uint8, device="cuda")
     copy = functools.partial(torch.empty_like(source).copy_, source)
-    return 2 * source.nbytes / statistics.median(_elapsed_us(copy) for _ in range(ROUNDS)) / 1e3
+    return 2 * source.nbytes / statistics.median(elapsed_us(copy) for _ in range(ROUNDS)) / 1e3
 
 
 def _race_graphs(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int, venue: Venue) -> dict[str, float]:
     stream = venue.capture_stream or _capture_stream(torch.cuda.current_device())
     # Every graph lives to the end, since destroying one may free the cuBLAS workspace that the others use.
     one_pass = {name: _capture(call, operand_sets, stream) for name, call in calls.items()}
-    passes = {name: _passes(_elapsed_us(graph.replay), len(operand_sets)) for name, graph in one_pass.items()}
+    passes = {name: _passes(elapsed_us(graph.replay), len(operand_sets)) for name, graph in one_pass.items()}
     graphs = {
         name: _capture(call, [*operand_sets] * passes[name], stream) if passes[name] > 1 else one_pass[name]
         for name, call in calls.items()
@@ -114,11 +126,7 @@ def _race_graphs(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: i
 def _interleaved_medians(runs: Mapping[str, Callable[[], object]], rounds: int, venue: Venue) -> dict[str, float]:
     for run in runs.values():
         run()  # a graph's first replay uploads it
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    for turn in range(rounds):
-        for name in rotated(list(runs), turn):
-            with venue.while_timing():
-                samples[name].append(_elapsed_us(runs[name]))
+    samples = interleaved_samples(runs, rounds, elapsed_us, venue)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -147,7 +155,7 @@ def _capture(call: Call, operand_sets: OperandSets, stream: torch.cuda.Stream) -
     return graph
 
 
-def _elapsed_us(enqueue: Callable[[], object]) -> float:
+def elapsed_us(enqueue: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     enqueue()  # keeps the GPU busy while the host enqueues the timed run
     start.record()
@@ -155,3 +163,11 @@ def _elapsed_us(enqueue: Callable[[], object]) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end) * 1e3
+
+
+def elapsed_on_host_us(run: Callable[[], object]) -> float:
+    """As `elapsed_us`, it times the second of two runs."""
+    run()
+    start = time.perf_counter()
+    run()
+    return (time.perf_counter() - start) * 1e6

@@ -13,24 +13,28 @@ import typer
 from tilewright.bench.cases import LAYOUTS
 from tilewright.bench.environment import gpu_backends, measure_environment
 from tilewright.bench.figures import overall_figures, projections
+from tilewright.bench.node import suite as node_suite
+from tilewright.bench.node.runner import default_backend
 from tilewright.bench.results import Report, SuiteResult
 from tilewright.bench.runner import compile_suites, for_card, run_suite, step_count
 from tilewright.bench.suites import RANDOM_SIZES, SUITES, Race, Suite, random_suite, shapes_suite
-from tilewright.cli import arguments, terminal
+from tilewright.cli import arguments, bench_node, terminal
 from tilewright.cli.arguments import CommandError, number_option
 from tilewright.cli.tables import print_suite
 from tilewright.problem import BACKENDS
 
+_SUITE_NAMES = ", ".join([*SUITES, node_suite.NAME])
+
 
 def bench(
-    targets: Annotated[
-        list[str], typer.Argument(metavar="SUITE|MxNxK", help=f"Shapes, or suites: {', '.join(SUITES)}.")
-    ],
+    targets: Annotated[list[str], typer.Argument(metavar="SUITE|MxNxK", help=f"Shapes, or suites: {_SUITE_NAMES}.")],
     backend: Annotated[
         str | None,
         typer.Option(help=f"Ours: {', '.join(BACKENDS)}. By default hopper on Hopper, and triton elsewhere."),
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help=f"{arguments.DTYPE_HELP} By default bf16.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help=f"{arguments.DTYPE_HELP} By default bf16, or fp16 for collectives.")
+    ] = None,
     layout: Annotated[
         str | None, typer.Option(help=f"{arguments.LAYOUT_HELP} For dense suites; by default each case's own.")
     ] = None,
@@ -44,8 +48,10 @@ def bench(
 
     Every result is first checked against float64. Times are medians of interleaved CUDA graph replays over
     rotating operands. A speedup is the baseline's time over ours.
+
+    Start the suite `collective` as `torchrun --nproc-per-node GPUS -m tilewright bench collective [MxNxK ...]`.
+    It times eager calls, and runs on CPUs too.
     """
-    suites = _select_suites(targets, _random_suite(seed, count, multiple_of))
     changes: dict[str, Any] = {}
     if dtype is not None:
         changes["dtype"] = arguments.select_dtype(dtype)
@@ -53,6 +59,10 @@ def bench(
         changes["layout"] = arguments.one_of("--layout", layout, LAYOUTS)
     if backend is not None:
         arguments.one_of("--backend", backend, BACKENDS)
+    if node_suite.NAME in targets:
+        _bench_on_every_rank(targets, changes, backend, json, plot)
+        return
+    suites = _select_suites(targets, _random_suite(seed, count, multiple_of))
     if json is not None:
         arguments.check_writable("--json", json)
     if plot is not None:
@@ -90,6 +100,21 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
         write_plot(report, plot)
     if not report.passed:
         raise typer.Exit(1)
+
+
+def _bench_on_every_rank(
+    targets: Sequence[str], changes: dict[str, Any], backend: str | None, json: Path | None, plot: Path | None
+) -> None:
+    others = [target for target in dict.fromkeys(targets) if target != node_suite.NAME]
+    if named := [target for target in others if not target[:1].isdigit()]:
+        raise CommandError(f"suite {named[0]!r} cannot run with {node_suite.NAME!r}, which takes only shapes; drop it")
+    if plot is not None:
+        raise CommandError(f"--plot cannot draw the suite {node_suite.NAME!r}; use --json")
+    shapes, seat = [arguments.parse_shape(target) for target in others], bench_node.take_seat()
+    if backend not in (None, "auto", "torch"):
+        select_backend(backend)
+    cases = _changed_cases(node_suite.cases_for(seat, shapes), changes)
+    bench_node.run_and_report(seat, cases, backend or default_backend(seat), json)
 
 
 def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> SuiteResult:
@@ -132,7 +157,7 @@ def _select_suites(targets: Sequence[str], random: Race) -> list[Suite]:
         elif target[:1].isdigit():
             cases.append(arguments.parse_shape(target))
         else:
-            raise CommandError(f"suite {target!r} is unknown; use one of {', '.join(known)}, or a shape as MxNxK")
+            raise CommandError(f"suite {target!r} is unknown; use one of {_SUITE_NAMES}, or a shape as MxNxK")
     return [*suites, shapes_suite(cases)] if cases else suites
 
 

@@ -13,7 +13,7 @@ from tilewright.bench import projection
 from tilewright.bench.cases import AnyCase
 from tilewright.bench.collective_cases import CollectiveCase
 from tilewright.bench.moe_cases import MoeCase
-from tilewright.bench.results import ALL_PARTS, Row, SuiteResult, Timing, families, summarise
+from tilewright.bench.results import ALL_PARTS, Figure, Row, SuiteResult, Timing, families, summarise
 
 # With fewer operations for each byte moved, a product is limited by memory on any recent card.
 _MEMORY_BOUND_FLOPS_PER_BYTE = 100
@@ -52,10 +52,7 @@ def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> 
             _print_rows(console, rows, bandwidth_gb_s)
     elif suite.rows:
         _print_rows(console, suite.rows, bandwidth_gb_s)
-    if suite.figures:
-        names = Column("figure", [figure.name for figure in suite.figures], numeric=False)
-        values = Column("value", [f"{round(figure.value, 2):g} {figure.unit}" for figure in suite.figures])
-        print_columns(console, names, [values, Column("how", [each.detail for each in suite.figures], numeric=False)])
+    print_figures(console, suite.figures)
     if not suite.family_descriptions:
         _print_summaries(console, suite.rows)
     for family, rows in families(suite.rows).items():
@@ -65,6 +62,17 @@ def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> 
     if eager := [str(row.case) for row in suite.rows if row.eager]:
         which = "every case" if len(eager) == len(suite.rows) else ", ".join(eager)
         console.print(f"Timed eagerly on both sides, as one waits for the GPU and so cannot be captured: {which}")
+    print_failures(console, suite)
+
+
+def print_figures(console: Console, figures: Sequence[Figure]) -> None:
+    if figures:
+        names = Column("figure", [figure.name for figure in figures], numeric=False)
+        values = Column("value", [f"{round(figure.value, 2):g} {figure.unit}" for figure in figures])
+        print_columns(console, names, [values, Column("how", [each.detail for each in figures], numeric=False)])
+
+
+def print_failures(console: Console, suite: SuiteResult) -> None:
     for failure in suite.failures:
         console.print(f"FAILED {failure}", style="bold red", soft_wrap=True)
 

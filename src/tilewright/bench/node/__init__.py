@@ -1,0 +1,1 @@
+"""The `collective` suite, which every rank of a process group runs."""
