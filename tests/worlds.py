@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import multiprocessing
+import multiprocessing.connection
 import os
 import time
 import traceback
@@ -11,8 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-_forkserver = multiprocessing.get_context("forkserver")
-_forkserver.set_forkserver_preload(["torch", "torch.distributed", "pytest"])
+multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 
 
 def _serve(pipe, rank, ranks, store_path, backend, variables):
@@ -40,7 +40,7 @@ class World:
     def run(self, function, *arguments, seconds=90, exiting=()):
         """What each rank returns from a function of a test module. The ranks in `exiting` end within it."""
         if not self._processes:
-            self._start()
+            self.start()
         for pipe in self._pipes:
             pipe.send((function, arguments))
         deadline, results, failures = time.monotonic() + seconds, {}, []
@@ -70,12 +70,14 @@ class World:
             pipe.close()
         self._processes, self._pipes = [], []
 
-    def _start(self):
+    def start(self):
         self._starts += 1
         store_path = self._folder / f"store-{self._starts}"
+        # Forks share the time that importing takes, but CUDA does not survive one.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         for rank in range(self.ranks):
-            ours, theirs = _forkserver.Pipe()
-            process = _forkserver.Process(target=_serve, args=(theirs, rank, self.ranks, store_path, *self._settings))
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, self.ranks, store_path, *self._settings))
             process.daemon = True
             process.start()
             theirs.close()

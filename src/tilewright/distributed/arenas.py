@@ -115,9 +115,10 @@ class Arenas:
 
         def allocate() -> torch.Tensor:
             if is_capturing(place):
+                enough = max(room.data_bytes, room.flags * _BYTES_PER_FLAG)
                 raise RuntimeError(
-                    f"the arena must grow to {room.data_bytes} bytes, which it cannot during a graph's capture; make "
-                    f"the call once before capturing, or call tw.distributed.configure(reserve_bytes={room.data_bytes})"
+                    "the arena must grow, which it cannot during a graph's capture; make the call once before "
+                    f"capturing, or call tw.distributed.configure(reserve_bytes={enough})"
                 )
             own = symmetric.allocate(room.nbytes, place)
             _first_data_word(own, room).fill_(token)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -10,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Form, Tensors
+from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Form, Tensors, check_call
 from tilewright.distributed.terms import OPERATION, Terms
-from tilewright.ops import eager
+from tilewright.ops import eager, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.passes.choice import Passes, passes_for
 from tilewright.ops.settings import encode_activation
@@ -67,22 +66,53 @@ def new_results(a: Tensor, out: Tensor | None, form: Form, return_gathered: bool
     )
 
 
-def call_of(tensors: Tensors, results: Results, asked: Asked, form: Form, ranks: int) -> tuple[Call, bool]:
+class Setting(NamedTuple):
+    """What all calls of one form have in common."""
+
+    form: Form
+    exchange: Exchange
+    terms: Terms
+    device: Device
+    request: Request
+    passes: Passes
+
+
+def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: int) -> Setting:
+    """A call is checked once for each form."""
+    a, b, bias, c, out = tensors
+    try:
+        key = (
+            (a.shape, a.dtype, a.device, b.shape, b.dtype, b.device),
+            (eager.form_of(bias), eager.form_of(c), eager.form_of(out), tracked, rank, ranks),
+            # 1.0 and True equal 1, but are not valid everywhere that it is.
+            (asked[:2], asked[4:], *map(type, asked), type(asked.options.sms)),
+            requests.surroundings(a.device),
+        )
+        setting = eager.recall(key)
+    except (TypeError, AttributeError):
+        check_call(tensors, asked, rank, ranks)  # names the argument at fault
+        raise
+    if setting is not None:
+        return setting
+    form = check_call(tensors, asked, rank, ranks)
+    device, request = eager.settle_on(a.device, form.request)
+    planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype), device, request)  # it must not raise once peers go ahead
+    exchange, terms = exchange_of(form, a.dtype, ranks), _terms_of(form, tensors, asked.method, tracked)
+    return eager.remember(key, Setting(form, exchange, terms, device, request, passes_for(a, request)))
+
+
+def call_of(tensors: Tensors, results: Results, asked: Asked, setting: Setting) -> tuple[Call, bool]:
     """Also whether its `out` is a view of the result. If not, it must be copied there."""
     a, b, bias, c, out = tensors
+    form, exchange, _, device, request, passes = setting
     c = None if asked.beta == 0 else c
     if out is not None:
         check_aliasing(a, b, bias, c, out, None)
         torch.autograd.graph.increment_version(out)
-    device, request = eager.settle_on(a.device, form.request)
-    if request.backend != "auto":  # it would raise only after the peers have gone ahead
-        planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype), device, request)
-    passes = passes_for(a, request)
-    exchange = exchange_of(form, a.dtype, ranks)
 
     def stacked(tensor: Tensor) -> Tensor:
         view = _view_as_stack(tensor, exchange.leads)
-        return stacked(passes.contiguous(tensor)) if view is None else view
+        return passes.contiguous(tensor).view(_stack_shape(tensor, exchange.leads)) if view is None else view
 
     view = _view_as_stack(results.out, exchange.leads)
     call = Call(
@@ -108,12 +138,15 @@ def _view_as_stack(tensor: Tensor, leads: int) -> Tensor | None:
     if tensor.dim() == 2:
         return tensor.unsqueeze(0)
     try:
-        return tensor.view(leads, math.prod(tensor.shape[:-1]) // max(leads, 1), tensor.shape[-1])
+        return tensor.view(_stack_shape(tensor, leads))
     except RuntimeError:
         return None
 
 
-@functools.lru_cache(maxsize=1024)
+def _stack_shape(tensor: Tensor, leads: int) -> tuple[int, int, int]:
+    return leads, math.prod(tensor.shape[:-1]) // max(leads, 1), tensor.shape[-1]
+
+
 def exchange_of(form: Form, dtype: torch.dtype, ranks: int) -> Exchange:
     *outer, k = form.whole
     leads, size, inner = math.prod(outer[: form.dim]), outer[form.dim], math.prod(outer[form.dim + 1 :])
@@ -125,19 +158,17 @@ def exchange_of(form: Form, dtype: torch.dtype, ranks: int) -> Exchange:
     return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated)
 
 
-@functools.lru_cache(maxsize=1024)
-def terms_of(form: Form, dtype: torch.dtype, place: torch.device, has_bias: bool, method: str, tracked: str) -> Terms:
+def _terms_of(form: Form, tensors: Tensors, method: str, tracked: str) -> Terms:
     gathers = form.collective == "all_gather"
+    whole = "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a"
     values = {
         OPERATION: FUNCTION_NAMES[form.collective],
-        "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a": list(
-            form.whole
-        ),
+        whole: list(form.whole),
         DIM_NAMES.get(form.collective, "the dimension"): form.dim,
         "N": form.n,
-        "the dtype of a": dtype_name(dtype),
+        "the dtype of a": dtype_name(tensors.a.dtype),
         "the result's dtype": dtype_name(form.dtype),
-        "the device": place.type,
+        "the device": tensors.a.device.type,
         "method": repr(method),
         "requires_grad": f"set for {', '.join(tracked.split())}" if tracked else "unset",
     }
@@ -147,5 +178,5 @@ def terms_of(form: Form, dtype: torch.dtype, place: torch.device, has_bias: bool
     else:
         name, gating = encode_activation(form.activation)
         values["activation"] = repr(name) if gating is None else f"gated {name} {gating}"
-        values["bias"] = "given" if has_bias else "None"
+        values["bias"] = "None" if tensors.bias is None else "given"
     return Terms({name: str(value) for name, value in values.items()})

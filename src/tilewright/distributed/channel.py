@@ -124,15 +124,15 @@ class Channel:
 
     def fail(self, text: str) -> NoReturn:
         """Give up at the step that is under way."""
-        self.break_off(text, self._step)
+        self.break_off(text, within_step=True)
         raise OutOfStep(f"{self.failure}; {_CURE}") from None
 
-    def break_off(self, text: str, step: int | None = None) -> None:
-        """Make the ranks' calls raise from this step on, by default the next."""
+    def break_off(self, text: str, within_step: bool = False) -> None:
+        """Make the ranks' calls raise from the next step on, or from the one that is under way."""
         if self.failure is None:
             self.failure = text
             if self._mailbox is not None:
-                self._mailbox.sound_alarm(step or self._step + 1, text)
+                self._mailbox.sound_alarm(max(self._step + (not within_step), 1), text)
 
     def check(self, fault: str | None = None) -> None:
         """Raise if any rank has given up, or else for a fault that a kernel reports."""
@@ -160,7 +160,7 @@ class Channel:
         text = describe_differences(self._share(f"{self._prefix}/{self._step}", terms.values, gone_on))
         if not gone_on:
             raise RuntimeError(text)
-        self.break_off(text, self._step + 1)
+        self.break_off(text)
         raise Stranded(f"{text}; {_CURE}", min(gone_on))
 
     def _share(self, name: str, value: Any, known: dict[int, Terms] | None = None) -> list[Any]:

@@ -107,7 +107,11 @@ def with_size(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:
 def share_of(size: Any, rank: int, ranks: int) -> Any:
     """A rank's part of a size, which may be symbolic."""
     shard = (size + ranks - 1) // ranks
-    return shard if rank == 0 else torch.sym_min(torch.sym_max(size - rank * shard, 0), shard)
+    if rank == 0:
+        return shard
+    if isinstance(size, torch.SymInt):  # `min` would add a guard. Dynamo adds none, and takes no constants in these
+        return torch.sym_min(torch.sym_max(size - rank * shard, 0), shard)
+    return min(max(size - rank * shard, 0), shard)
 
 
 def _check_dim(name: str, dim: Any, a: Tensor) -> int:

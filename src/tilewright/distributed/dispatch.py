@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.distributed import fusing, unfused
 from tilewright.distributed.arenas import CannotFuse
-from tilewright.distributed.calls import Call, Results, call_of, new_results, terms_of
-from tilewright.distributed.checks import Asked, Tensors, check_call
+from tilewright.distributed.calls import Call, Results, call_of, new_results, setting_of
+from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import GroupState, state_of
 from tilewright.distributed.routes import FUSED, WHOLE, Record, Route
 from tilewright.distributed.terms import Terms
@@ -37,7 +37,7 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "") 
     try:
         take(state, group, call, terms, preferred_route(state, call, asked.method), insists=asked.method == "fused")
     except CannotFuse as error:
-        raise RuntimeError(f"method='fused' cannot run: {error}; use method='auto'") from error
+        raise RuntimeError(f"method='fused' cannot run: {error}; method='auto' can") from error
     if not writes_out:
         call.passes.copy_into(results.out, call.out.view(results.out.shape))
     return results
@@ -45,12 +45,10 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "") 
 
 def prepare(state: GroupState, tensors: Tensors, asked: Asked, tracked: str) -> Prepared:
     """All that can go wrong on one rank alone, and involves no peer."""
-    a, channel = tensors.a, state.channel
-    form = check_call(tensors, asked, channel.rank, channel.ranks)
-    results = new_results(a, tensors.out, form, asked.return_gathered, tracked)
-    call, writes_out = call_of(tensors, results, asked, form, channel.ranks)
-    terms = terms_of(form, a.dtype, a.device, tensors.bias is not None, asked.method, tracked)
-    return Prepared(call, terms, results, writes_out)
+    setting = setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
+    results = new_results(tensors.a, tensors.out, setting.form, asked.return_gathered, tracked)
+    call, writes_out = call_of(tensors, results, asked, setting)
+    return Prepared(call, setting.terms, results, writes_out)
 
 
 def preferred_route(state: GroupState, call: Call, method: str) -> Route:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from tilewright.distributed.arenas import Arenas, CannotFuse, is_capturing, synchronize
+from tilewright.distributed.arenas import Arenas, CannotFuse, synchronize
 from tilewright.distributed.channel import Channel, OutOfStep, Stranded
 from tilewright.distributed.routes import Records, Route
 
@@ -51,6 +51,9 @@ class GroupState:
             yield
         except Stranded as error:
             self.arenas.abort(error.peer)
+            raise
+        except KeyboardInterrupt:  # its post may stand, though it makes no call
+            self.channel.break_off(f"rank {self.channel.rank} was interrupted", within_step=True)
             raise
 
 
@@ -98,8 +101,7 @@ def configure(
         raise ValueError(f"reserve_bytes={reserve_bytes} is negative; pass a count of bytes, or 0 for none")
     state = state_of(group)
     channel, arenas = state.channel, state.arenas
-    place = _place_of(state)
-    if place is not None and is_capturing(place):
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("tw.distributed.configure waits for the GPU; call it before the graph's capture begins")
 
     channel.timeout = seconds or channel.timeout
@@ -134,16 +136,10 @@ def check(group: ProcessGroup | None = None) -> None:
     state.channel.check(state.arenas.fault())
 
 
-def _place_of(state: GroupState) -> torch.device | None:
-    if state.arenas.current is not None:
-        return state.arenas.current.place
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
-
-
 def _reserve(state: GroupState, group: ProcessGroup, nbytes: int) -> None:
-    if torch.cuda.is_available():
-        torch.cuda.init()
-    place = _place_of(state)
+    place = None if state.arenas.current is None else state.arenas.current.place
+    if place is None and torch.cuda.is_available():
+        place = torch.device("cuda", torch.cuda.current_device())
     # Where no call can be fused, none needs an arena.
     if all(state.channel.gather("reserving", place is not None and state.channel.is_local and group.size() > 1)):
         from tilewright.backends.arena import Room

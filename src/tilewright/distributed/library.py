@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._library.effects import EffectType
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.distributed import dispatch, unfused
 from tilewright.distributed.calls import Results, exchange_of, new_results
@@ -68,13 +69,21 @@ def _run(*arguments: Any) -> tuple[Tensor, ...]:
 def _run_fake(*arguments: Any) -> tuple[Tensor, ...]:
     member, tensors, asked, tracked = _decode(arguments)
     form = check_call(tensors, asked, *member[1:])
+    _exempt_from_recomputing()
     return _as_outputs(new_results(tensors.a, None, form, asked.return_gathered, tracked))
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+def _exempt_from_recomputing() -> None:
+    """The compiler fails if `checkpoint` has it repeat an ordered operator. It tags the node just after this runs."""
+    tags = torch.fx.traceback.get_current_meta()
+    if "recompute" in tags:
+        tags["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.member, (a, b, bias, c, _), asked, _ = _decode(inputs)
     ctx.asked, ctx.call = asked, gradients.describe(a, b, bias, c, asked.alpha, asked.beta, asked.options)
-    _, preact, gathered = outputs
+    _, preact, gathered = output
     ctx.mark_non_differentiable(preact, *([] if asked.return_gathered else [gathered]))
     ctx.set_materialize_grads(False)
     whole_a = gathered if asked.collective == "all_gather" else a

@@ -225,6 +225,7 @@ def _is_close(result: Tensor, expected: Tensor, call: Call) -> bool:
     if not result.numel():
         return True
     rounding = max(torch.finfo(result.dtype).eps, torch.finfo(torch.float16).eps)
+    rounding *= 4 if call.exchange.gated else 1  # a large gate magnifies the error of its up value
     size = expected.abs().float()
     # An element may be small only because its terms cancel.
     size += torch.linalg.vector_norm(size) / math.sqrt(size.numel())
