@@ -77,12 +77,13 @@ class StandIn:
 
 
 @contextlib.contextmanager
-def standing_in(group):
+def standing_in(group, for_kernel=True):
     with tempfile.TemporaryDirectory() as folder:
         stand_in = StandIn(group, folder)
         kernel = {name: getattr(stand_in, name) for name in ("room", "bind", "gathered")}
+        kernel["obstacle"] = lambda exchange, device: None
         with (
-            mock.patch.multiple(fused, obstacle=lambda exchange, device: None, **kernel),
+            mock.patch.multiple(fused, **kernel) if for_kernel else contextlib.nullcontext(),
             mock.patch.multiple(symmetric, allocate=stand_in.allocate, connect=stand_in.connect),
             mock.patch.object(arenas, "is_capturing", lambda place: stand_in.capturing),
         ):

@@ -390,6 +390,29 @@ def test_fused_results_and_gradients_share_one_arena():
 
 
 @on_ranks(2)
+def test_the_kernels_own_source_runs_on_memory_that_two_processes_share():
+    if not (importlib.util.find_spec("triton") and importlib.util.find_spec("greenlet")):
+        return
+    from simulator import simulated_hopper
+
+    with new_group() as group, standing_in(group, for_kernel=False), simulated_hopper(sms=2):
+        for function in FUNCTIONS:
+            case = Case(function, (2, 9, 64), 64, 1, torch.bfloat16, activation="silu", **EVERYTHING)
+            case._replace(tracked="a b bias c").check(group, method="fused")
+        check(group)
+
+        operands = ones(12 - 6 * dist.get_rank(), torch.bfloat16)
+        for rows in (12, 6):
+            matmul_all_reduce(*ones(rows, torch.bfloat16), group, method="fused")
+        time.sleep(0.1 * dist.get_rank())
+        with pytest.raises(RuntimeError, match="differ"):
+            assert matmul_all_reduce(*operands, group, method="fused").isnan().all()
+            check(group)
+        configure(group)
+        assert matmul_all_reduce(*ones(12, torch.bfloat16), group, method="fused").eq(8).all()
+
+
+@on_ranks(2)
 def test_the_arena_grows_but_not_in_a_capture_and_outlives_its_graphs():
     with fusing_group() as (group, stand_in):
         arenas, stand_in.only_queues = state_of(group).arenas, True

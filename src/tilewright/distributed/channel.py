@@ -67,12 +67,14 @@ class Channel:
         greeting, name = f"tilewright/open/{self._openings}", secrets.token_hex(16)
         mailbox: Mailbox | None = None
         try:
-            if self.rank == 0:
-                with contextlib.suppress(OSError):
-                    SharedMailbox.create(_path_of(name), self.ranks)
             # Keys are named for this opening alone, as a store may outlive a group.
             name = self._share(greeting, name)[0]
             self._prefix = f"tilewright/{name}"
+            # The file exists only once all have come, so that a rank that is killed as it waits leaves none.
+            if self.rank == 0:
+                with contextlib.suppress(OSError):
+                    SharedMailbox.create(_path_of(name), self.ranks)
+            self._share(f"{self._prefix}/created", None)
             with contextlib.suppress(OSError):
                 mailbox = SharedMailbox(_path_of(name), self.rank, self.ranks)
             if not all(self._share(f"{self._prefix}/opened", mailbox is not None)):

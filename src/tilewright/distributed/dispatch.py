@@ -37,7 +37,7 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "") 
     try:
         take(state, group, call, terms, preferred_route(state, call, asked.method), insists=asked.method == "fused")
     except CannotFuse as error:
-        raise RuntimeError(f"method='fused' cannot run: {error}; method='auto' can") from error
+        raise RuntimeError(f"method='fused' cannot run: {error}; method='auto' would run it unfused") from error
     if not writes_out:
         call.passes.copy_into(results.out, call.out.view(results.out.shape))
     return results
