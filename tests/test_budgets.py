@@ -156,7 +156,7 @@ def test_checkpointed_code_runs_again_within_the_budget_round_backward(kernel_ta
 def test_a_compiled_function_is_not_compiled_again_for_each_budget():
     def function(a):
         with tw.sm_budget(5):
-            return tw.matmul(tw.matmul(a, a), a, schedule=tw.Grid(1, 1))
+            return tw.matmul(tw.matmul(a, a, sms=9), a, schedule=tw.Grid(1, 1))
 
     counter, a = CompileCounterWithBackend("eager"), torch.eye(4)
     compiled = torch.compile(function, backend=counter, fullgraph=True)

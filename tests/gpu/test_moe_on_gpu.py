@@ -1,6 +1,5 @@
 """`tw.moe` at the sizes of real models, in graphs, and under a budget."""
 
-
 import pytest
 import torch
 from moe_layers import GPT_OSS, assert_close, check, make_layer, run

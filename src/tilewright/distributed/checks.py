@@ -11,9 +11,9 @@ from torch import Tensor
 from tilewright.ops.checks import (
     ADDEND_DTYPES,
     Options,
-    _check_choice,
     are_concrete,
     check_addend,
+    check_choice,
     check_matmul,
     check_output,
     check_tensor,
@@ -77,7 +77,7 @@ def check_call(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> Form:
     if b.dim() != 2:
         raise ValueError(f"b has shape {list(b.shape)}; pass one matrix, [K, N]")
     product = check_matmul(a, b, bias, None, None, None, asked.alpha, asked.beta, asked.options)
-    _check_choice("method", asked.method, METHODS)
+    check_choice("method", asked.method, METHODS)
     if not isinstance(asked.return_gathered, bool):
         raise TypeError(f"return_gathered={asked.return_gathered!r} is not a bool; pass True or False")
 

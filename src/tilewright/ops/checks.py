@@ -132,7 +132,7 @@ def check_factor(name: str, value: object) -> None:
         raise TypeError(f"{name}={value!r} is not a real number; pass a Python float")
 
 
-def _check_choice(name: str, value: object, choices: tuple[str, ...], otherwise: str = "") -> None:
+def check_choice(name: str, value: object, choices: tuple[str, ...], otherwise: str = "") -> None:
     if not isinstance(value, str):
         raise TypeError(f"{name}={value!r} is not a name; use one of {', '.join(choices)}{otherwise}")
     if value not in choices:
@@ -141,7 +141,7 @@ def _check_choice(name: str, value: object, choices: tuple[str, ...], otherwise:
 
 def check_activation(activation: str | Gated | None) -> str | Gated | None:
     if activation is not None and not isinstance(activation, Gated):
-        _check_choice("activation", activation, _ACTIVATION_NAMES, ", or a tw.Gated")
+        check_choice("activation", activation, _ACTIVATION_NAMES, ", or a tw.Gated")
     return resolve(activation)
 
 
@@ -160,7 +160,7 @@ def check_request(options: Options, device: torch.device) -> Request:
     schedule, batch_invariant, backend = options.schedule, options.batch_invariant, options.backend
     if not isinstance(batch_invariant, bool):
         raise TypeError(f"batch_invariant={batch_invariant!r} is not a bool; pass True or False")
-    _check_choice("backend", backend, BACKENDS)
+    check_choice("backend", backend, BACKENDS)
 
     if isinstance(schedule, Plan):
         if backend not in ("auto", schedule.backend):
@@ -170,7 +170,7 @@ def check_request(options: Options, device: torch.device) -> Request:
         splits_k = schedule.schedule == "split_k"
     else:
         if not isinstance(schedule, Grid):
-            _check_choice("schedule", schedule, SCHEDULES, ", a tw.Grid, or a plan from tw.explain")
+            check_choice("schedule", schedule, SCHEDULES, ", a tw.Grid, or a plan from tw.explain")
         if backend == "torch" and schedule != "auto":
             raise ValueError(f"backend='torch' cannot run schedule={schedule!r}; leave one of them unset")
         splits_k = schedule == "split_k"

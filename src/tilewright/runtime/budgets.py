@@ -115,7 +115,8 @@ def least(first: Any, second: Any) -> Any:
     """Of two limits, either of which may be None or symbolic."""
     if first is None or second is None:
         return second if first is None else first
-    return torch.sym_min(first, second)
+    # Dynamo keeps `min` symbolic by itself, and refuses `sym_min` of two constants.
+    return min(first, second) if is_dynamo_compiling() else torch.sym_min(first, second)
 
 
 def check_sms(name: str, sms: Any) -> Any:
