@@ -32,6 +32,7 @@ from tilewright.distributed import (
     probes,
     tune,
     tuning,
+    unfused,
 )
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import state_of
@@ -99,6 +100,20 @@ def is_last():
 
 
 # Results
+
+
+@on_ranks(2, 3)
+def test_a_bare_call_takes_a_short_way_that_its_peers_need_not():
+    with new_group() as group, mock.patch.object(unfused, "run_bare", wraps=unfused.run_bare) as run_bare:
+        for function in FUNCTIONS:
+            Case(function, out_dtype=torch.float32, dtype=torch.bfloat16).check(group)
+            Case(function, c=is_last(), beta=0.0).check(group)
+        Case(GATHER, bias=True, activation="swiglu", alpha=0.5, return_gathered=True).check(group)
+        assert run_bare.call_count == (4 if is_last() else 7)
+        run_bare.reset_mock()
+        for case in (Case(SCATTER, alpha=0.5), Case(REDUCE, bias=True), Case(SCATTER, (7, 16)), Case(GATHER, (7, 16))):
+            case.check(group)
+        assert not run_bare.called
 
 
 @on_ranks(2, 3, 4)

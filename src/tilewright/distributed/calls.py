@@ -75,6 +75,8 @@ class Setting(NamedTuple):
     device: Device
     request: Request
     passes: Passes
+    is_bare: bool
+    """Its whole route is a product of matrices and a collective, with no padding, copy or later epilogue."""
 
 
 def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: int) -> Setting:
@@ -82,14 +84,14 @@ def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: i
     a, b, bias, c, out = tensors
     try:
         key = (
-            (a.shape, a.dtype, a.device, b.shape, b.dtype, b.device),
+            (a.shape, a.is_contiguous(), a.dtype, a.device, b.shape, b.dtype, b.device, asked.alpha == 1),
             (eager.form_of(bias), eager.form_of(c), eager.form_of(out), tracked, rank, ranks),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
             (asked[:2], asked[4:], *map(type, asked), type(asked.options.sms)),
             requests.surroundings(a.device),
         )
         setting = eager.recall(key)
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError, RuntimeError):
         check_call(tensors, asked, rank, ranks)  # names the argument at fault
         raise
     if setting is not None:
@@ -98,13 +100,20 @@ def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: i
     device, request = eager.settle_on(a.device, form.request)
     planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype), device, request)  # it must not raise once peers go ahead
     exchange, terms = exchange_of(form, a.dtype, ranks), _terms_of(form, tensors, asked.method, tracked)
-    return eager.remember(key, Setting(form, exchange, terms, device, request, passes_for(a, request)))
+    if form.collective == "all_gather":
+        needs_no_more = a.is_contiguous()
+    else:
+        needs_no_more = bias is None and form.activation is None and asked.alpha == 1
+    even = form.collective == "all_reduce" or exchange.rows % ranks == 0
+    is_matrix = a.dim() == 2 and 0 not in (*form.whole, form.n)
+    is_bare = is_matrix and even and needs_no_more and c is None and out is None and not tracked
+    return eager.remember(key, Setting(form, exchange, terms, device, request, passes_for(a, request), is_bare))
 
 
 def call_of(tensors: Tensors, results: Results, asked: Asked, setting: Setting) -> tuple[Call, bool]:
     """Also whether its `out` is a view of the result. If not, it must be copied there."""
     a, b, bias, c, out = tensors
-    form, exchange, _, device, request, passes = setting
+    form, exchange, _, device, request, passes, _ = setting
     c = None if asked.beta == 0 else c
     if out is not None:
         check_aliasing(a, b, bias, c, out, None)

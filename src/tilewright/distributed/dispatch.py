@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.distributed import fusing, unfused
 from tilewright.distributed.arenas import CannotFuse
-from tilewright.distributed.calls import Call, Results, call_of, new_results, setting_of
+from tilewright.distributed.calls import Call, Results, Setting, call_of, new_results, setting_of
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import GroupState, state_of
 from tilewright.distributed.routes import FUSED, WHOLE, Record, Route
@@ -30,10 +30,17 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "") 
     state = state_of(group)
     state.raise_any_fault()
     try:
-        call, terms, results, writes_out = prepare(state, tensors, asked, tracked)
+        setting = setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
+        stays_whole = asked.method != "fused" and not state.records and state.forced is None
+        prepared = None if setting.is_bare and stays_whole else _prepare(tensors, asked, tracked, setting)
     except Exception as error:
         state.refuse(error)
         raise
+    if prepared is None:
+        with state.in_step():
+            state.channel.agree(setting.terms, WHOLE.vote)  # one such vote settles it
+        return _as_agreed(state, WHOLE, unfused.run_bare, tensors, asked, setting, group)
+    call, terms, results, writes_out = prepared
     try:
         take(state, group, call, terms, preferred_route(state, call, asked.method), insists=asked.method == "fused")
     except CannotFuse as error:
@@ -45,7 +52,12 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "") 
 
 def prepare(state: GroupState, tensors: Tensors, asked: Asked, tracked: str) -> Prepared:
     """All that can go wrong on one rank alone, and involves no peer."""
-    setting = setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
+    return _prepare(
+        tensors, asked, tracked, setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
+    )
+
+
+def _prepare(tensors: Tensors, asked: Asked, tracked: str, setting: Setting) -> Prepared:
     results = new_results(tensors.a, tensors.out, setting.form, asked.return_gathered, tracked)
     call, writes_out = call_of(tensors, results, asked, setting)
     return Prepared(call, setting.terms, results, writes_out)
@@ -66,12 +78,17 @@ def take(state: GroupState, group: ProcessGroup, call: Call, terms: Terms, route
     """Take this route if all ranks prefer it, and else the whole one. Ranks that insist on fused raise instead."""
     with state.in_step():
         route, launch = _agree(state, group, call, terms, route, insists)
+    if launch is None:
+        _as_agreed(state, route, unfused.run, call, route, group)
+    else:
+        _as_agreed(state, route, launch)
+
+
+def _as_agreed(state: GroupState, route: Route, function: Callable[..., Any], *arguments: Any) -> Any:
+    """The peers are going ahead, so a failure here leaves the group out of step."""
     state.last_route = route
     try:
-        if launch is None:
-            unfused.run(call, route, group)
-        else:
-            launch()
+        return function(*arguments)
     except BaseException as error:
         state.channel.break_off(f"rank {state.channel.rank} failed within a call: {error!r}")
         raise

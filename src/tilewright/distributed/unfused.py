@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.distributed import shards
-from tilewright.distributed.calls import Call
+from tilewright.distributed.calls import Call, Results, Setting
+from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.epilogue import finish_sum, may_sum_in_out
 from tilewright.distributed.routes import Route
 from tilewright.ops import eager
@@ -41,6 +42,23 @@ def run(call: Call, route: Route, group: ProcessGroup) -> None:
         _gather_whole(call, group)
     else:
         _gather_in_chunks(call, route, group)
+
+
+def run_bare(tensors: Tensors, asked: Asked, setting: Setting, group: ProcessGroup) -> Results:
+    """The whole route, where it needs no views. In a small call those would cost the host more than the rest."""
+    (a, b, bias, _, _), form = tensors, setting.form
+    if form.collective == "all_gather":
+        gathered = a.new_empty(form.whole)
+        getattr(dist, _ALL_GATHER)(gathered, a, group=group)
+        product = eager.run(gathered, b, bias, None, None, None, asked.alpha, 1.0, asked.options)
+        return Results(product, None, gathered if asked.return_gathered else None)
+    total = partial = eager.run(a, b, None, None, None, None, 1.0, 1.0, asked.options)
+    if form.collective == "all_reduce":
+        dist.all_reduce(total, group=group)
+    else:
+        total = partial.new_empty(form.shape)
+        getattr(dist, _REDUCE_SCATTER)(total, partial, group=group)
+    return Results(total, None, None)
 
 
 def scatter_sum(passes: Passes, stack: Tensor, exchange: Exchange, group: ProcessGroup) -> Tensor:
