@@ -50,6 +50,7 @@ def test_one_sentence_says_what_limits_a_case(us, words):
 def test_the_hidden_share_is_that_of_the_faster_overlapping_route():
     assert verdict.hidden_share(times(200, 400, 500) | {PIPELINED: 400}) == 0.5
     assert [verdict.hidden_share(times(200, 400, fused)) for fused in (None, 700, 150)] == [None, 0, 1]
+    assert verdict.hidden_share(times(200, 400, 500) | {"ours": 500}) == 0
 
 
 def test_a_round_takes_as_long_as_its_slowest_rank():

@@ -102,6 +102,26 @@ def is_last():
 # Results
 
 
+@on_ranks(2)
+def test_ranks_must_agree_on_alpha_and_on_an_all_reduce_s_addend():
+    with pytest.raises(RuntimeError, match=r"alpha is 1\.0 on rank 0 but 2\.0 on rank 1"):
+        all_gather_matmul(*ones(), alpha=1 + dist.get_rank())
+    with pytest.raises(RuntimeError, match=r"c is unread on rank 0 but added with beta=1\.0 on rank 1"):
+        matmul_all_reduce(*ones(), c=torch.ones(8) if is_last() else None)
+
+
+@on_ranks(2)
+def test_a_rank_that_misses_the_group_s_collective_ends_the_group():
+    failure = MemoryError if is_last() else None
+    with new_group() as group:
+        # As with NCCL, the peer only queues its part.
+        with mock.patch.object(dist, "all_reduce", side_effect=failure), contextlib.suppress(MemoryError):
+            matmul_all_reduce(*ones(), group)
+        for call in (configure, lambda group: matmul_all_reduce(*ones(), group)):
+            with pytest.raises(RuntimeError, match=r"rank 1 failed within an unfused call.*make a new one"):
+                call(group)
+
+
 @on_ranks(2, 3)
 def test_a_bare_call_takes_a_short_way_that_its_peers_need_not():
     with new_group() as group, mock.patch.object(unfused, "run_bare", wraps=unfused.run_bare) as run_bare:

@@ -212,6 +212,21 @@ def test_torch_compile(on_two):
     on_two(compiled)
 
 
+def with_inductor_s_graphs():
+    def block(a, b):
+        return matmul_all_reduce(a * 2, b, method="fused") + 1
+
+    function = torch.compile(block, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):
+        a, b, _ = case_of(REDUCE, seed=seed).arguments()
+        assert torch.equal(function(a, b), block(a, b))
+    check()
+
+
+def test_reduce_overhead(on_two):
+    on_two(with_inductor_s_graphs)
+
+
 def tuned():
     case = case_of(REDUCE)
     a, b, _ = case.arguments()

@@ -45,7 +45,8 @@ class Call(NamedTuple):
     def key(self) -> Hashable:
         """All that a timing holds for."""
         present = tuple(tensor is not None for tensor in (self.bias, self.c, self.preact, self.gathered))
-        return self.exchange, self.a.device, self.request, self.activation, self.alpha == 1, present
+        by_rows = tuple(tensor.stride(-1) == 1 for tensor in (self.a, self.b, self.out))
+        return self.exchange, self.a.device, self.request, self.activation, self.alpha == 1, present, by_rows
 
 
 class Results(NamedTuple):
@@ -84,10 +85,10 @@ def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: i
     a, b, bias, c, out = tensors
     try:
         key = (
-            (a.shape, a.is_contiguous(), a.dtype, a.device, b.shape, b.dtype, b.device, asked.alpha == 1),
+            (a.shape, a.is_contiguous(), a.dtype, a.device, b.shape, b.dtype, b.device),
             (eager.form_of(bias), eager.form_of(c), eager.form_of(out), tracked, rank, ranks),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
-            (asked[:2], asked[4:], *map(type, asked), type(asked.options.sms)),
+            (asked, *map(type, asked), type(asked.options.sms)),
             requests.surroundings(a.device),
         )
         setting = eager.recall(key)
@@ -99,7 +100,7 @@ def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: i
     form = check_call(tensors, asked, rank, ranks)
     device, request = eager.settle_on(a.device, form.request)
     planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype), device, request)  # it must not raise once peers go ahead
-    exchange, terms = exchange_of(form, a.dtype, ranks), _terms_of(form, tensors, asked.method, tracked)
+    exchange, terms = exchange_of(form, a.dtype, ranks), _terms_of(form, tensors, asked, tracked)
     if form.collective == "all_gather":
         needs_no_more = a.is_contiguous()
     else:
@@ -167,7 +168,7 @@ def exchange_of(form: Form, dtype: torch.dtype, ranks: int) -> Exchange:
     return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated)
 
 
-def _terms_of(form: Form, tensors: Tensors, method: str, tracked: str) -> Terms:
+def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str) -> Terms:
     gathers = form.collective == "all_gather"
     whole = "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a"
     values = {
@@ -178,7 +179,8 @@ def _terms_of(form: Form, tensors: Tensors, method: str, tracked: str) -> Terms:
         "the dtype of a": dtype_name(tensors.a.dtype),
         "the result's dtype": dtype_name(form.dtype),
         "the device": tensors.a.device.type,
-        "method": repr(method),
+        "method": repr(asked.method),
+        "alpha": float(asked.alpha),
         "requires_grad": f"set for {', '.join(tracked.split())}" if tracked else "unset",
     }
     # After a gather each rank has columns of its own, and so an epilogue of its own.
@@ -188,4 +190,6 @@ def _terms_of(form: Form, tensors: Tensors, method: str, tracked: str) -> Terms:
         name, gating = encode_activation(form.activation)
         values["activation"] = repr(name) if gating is None else f"gated {name} {gating}"
         values["bias"] = "None" if tensors.bias is None else "given"
+    if form.collective == "all_reduce":
+        values["c"] = "unread" if tensors.c is None or asked.beta == 0 else f"added with beta={float(asked.beta)}"
     return Terms({name: str(value) for name, value in values.items()})

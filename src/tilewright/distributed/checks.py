@@ -70,6 +70,9 @@ class Form(NamedTuple):
 def check_call(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> Form:
     """Raise ValueError or TypeError for a call that is wrong whatever the peers pass."""
     a, b, bias, c, out = tensors
+    for name, tensor in zip(Tensors._fields, tensors, strict=True):
+        if type(tensor).__name__ == "DTensor":
+            raise TypeError(f"{name} is a DTensor; pass this rank's part of it, {name}.to_local()")
     check_tensor("a", a, INPUT_DTYPES, a)
     check_tensor("b", b, INPUT_DTYPES, a)
     if a.dim() < 2:

@@ -90,6 +90,8 @@ def _as_agreed(state: GroupState, route: Route, function: Callable[..., Any], *a
     try:
         return function(*arguments)
     except BaseException as error:
+        if route != FUSED:
+            state.has_missed_a_collective = True
         state.channel.break_off(f"rank {state.channel.rank} failed within a call: {error!r}")
         raise
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from tilewright.distributed.arenas import Arenas, CannotFuse, synchronize
 from tilewright.distributed.channel import Channel, OutOfStep, Stranded
 from tilewright.distributed.routes import Records, Route
+from tilewright.distributed.terms import name_ranks
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -27,12 +28,16 @@ class GroupState:
     """It holds no reference to its group, and ends with it."""
 
     def __init__(self, group: ProcessGroup) -> None:
+        if dist.get_backend(group) == "fake":
+            raise ValueError("group has torch's fake backend, with no peers to agree with; use gloo or nccl")
         store = dist.distributed_c10d._get_process_group_store(group)
         self.channel = Channel(store, group.rank(), group.size(), _timeout_of(group))
         self.arenas = Arenas(self.channel)
         self.records = Records()
         self.forced: Route | None = None
         self.last_route: Route | None = None
+        self.has_missed_a_collective = False
+        """Its peers may have queued one of the group's own, which would pair with this rank's next."""
 
     def raise_any_fault(self) -> None:
         """It waits for nothing."""
@@ -91,7 +96,8 @@ def configure(
             a graph is captured. With no GPU there is no arena, and nothing is reserved.
 
     Raises:
-        RuntimeError: If a peer does not call it in time, or the memory cannot be reserved.
+        RuntimeError: If a peer does not call it within the group's own timeout, a rank has failed within an unfused
+            call, or the memory cannot be reserved.
     """
     group = check_group(group)
     seconds = _check_timeout(timeout)
@@ -110,8 +116,20 @@ def configure(
     with contextlib.suppress(OutOfStep):
         channel.check(arenas.fault())
     has_failed = channel.failure is not None
-    channel.open()
-    failures, wishes = zip(*channel.gather("configure", (has_failed, int(reserve_bytes))), strict=True)
+    # A peer that was late for a call is late for this too.
+    own_timeout, channel.timeout = channel.timeout, max(channel.timeout, _timeout_of(group))
+    try:
+        channel.open()
+    finally:
+        channel.timeout = own_timeout
+    own = (has_failed, state.has_missed_a_collective, int(reserve_bytes))
+    failures, misses, wishes = zip(*channel.gather("configure", own), strict=True)
+    if any(misses):
+        channel.break_off(
+            f"{name_ranks(rank for rank, missed in enumerate(misses) if missed)} failed within an unfused call, so the "
+            "group's own collectives may be out of step for good; destroy the group and make a new one"
+        )
+        raise OutOfStep(channel.failure)
     try:
         if any(failures):
             arenas.rebuild(group)

@@ -92,7 +92,9 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 def _backward(ctx: Any, grad: Tensor | None, _: None, grad_gathered: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
-        raise NotImplementedError("tw.distributed has no second derivative; use backward() without create_graph")
+        raise NotImplementedError(
+            "tw.distributed has no second derivative, and no torch.func.grad; use backward() without create_graph"
+        )
     needed, asked = ctx.needs_input_grad, ctx.asked
     grads = [None] * 4 if grad is None else _gradients(ctx, grad)
     if asked.return_gathered and grad_gathered is not None and needed[0]:
@@ -166,6 +168,8 @@ def _run_scatter_sum(grad: Tensor, name: str, rank: int, ranks: int, dim: int, s
     return unfused.scatter_sum(passes, stack, exchange, group).view(share)
 
 
+# Inductor decides on each rank by itself when to capture and when to replay, and ranks must do so together.
+_NOT_REPLAYED = (torch.Tag.cudagraph_unsafe,)
 _collective_matmul = define(
     f"collective_matmul(Tensor a, Tensor b, Tensor? bias, Tensor? c, {_MEMBER}, str tracked, {_ASKED})"
     " -> (Tensor, Tensor, Tensor)",
@@ -173,9 +177,13 @@ _collective_matmul = define(
     _run_fake,
     _setup_context,
     _backward,
+    _NOT_REPLAYED,
 )
 _scatter_sum = define_without_gradient(
-    f"scatter_sum(Tensor grad, {_MEMBER}, int dim, SymInt? sms, str backend) -> Tensor", _run_scatter_sum, _new_share
+    f"scatter_sum(Tensor grad, {_MEMBER}, int dim, SymInt? sms, str backend) -> Tensor",
+    _run_scatter_sum,
+    _new_share,
+    _NOT_REPLAYED,
 )
 
 # The compiler would otherwise drop a call whose result one rank does not use, and reorder calls as it sees fit.

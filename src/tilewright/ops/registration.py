@@ -15,12 +15,15 @@ from tilewright.ops.bypass import needs_dispatcher
 NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (backward, torch.func.grad or vjp)"
 
 Function = Callable[..., Any]
+Tags = tuple[torch.Tag, ...]
 
 _library = torch.library.Library("tilewright", "FRAGMENT")
 
 
-def define(schema: str, run: Function, fake: Function, setup_context: Function, backward: Function) -> Function:
-    name, operator = _register(schema, run, fake)
+def define(
+    schema: str, run: Function, fake: Function, setup_context: Function, backward: Function, tags: Tags = ()
+) -> Function:
+    name, operator = _register(schema, run, fake, tags)
     torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
 
     def run_and_save(ctx: Any, *arguments: Any) -> Any:
@@ -48,8 +51,8 @@ def define(schema: str, run: Function, fake: Function, setup_context: Function, 
     return apply
 
 
-def define_without_gradient(schema: str, run: Function, fake: Function) -> Function:
-    operator = _register(schema, run, fake)[1]
+def define_without_gradient(schema: str, run: Function, fake: Function, tags: Tags = ()) -> Function:
+    operator = _register(schema, run, fake, tags)[1]
 
     def apply(*arguments: Any) -> Any:
         listed = [each for argument in arguments for each in (argument if isinstance(argument, list) else [argument])]
@@ -73,8 +76,8 @@ def transform_differentiates() -> bool:
     return forward_ad._current_level >= 0 or any(transform.key() == TransformType.Grad for transform in transforms)
 
 
-def _register(schema: str, run: Function, fake: Function) -> tuple[str, Any]:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _register(schema: str, run: Function, fake: Function, tags: Tags) -> tuple[str, Any]:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = getattr(torch.ops.tilewright, name).default
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tilewright.bench.node.results import COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
+from tilewright.bench.node.results import AUTO, COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
 
 Times = Mapping[str, float]
 """Microseconds, by contender."""
 
 
 def hidden_share(us: Times) -> float | None:
-    """What the faster overlapping route saves on the pair, as a share of the collective alone."""
+    """What the faster overlapping route saves on the faster plain one, as a share of the collective alone."""
     overlapped = [us[name] for name in (PIPELINED, FUSED_WAY) if name in us]
     if not overlapped or PAIR not in us:
         return None
-    return min(max((us[PAIR] - min(overlapped)) / us[COLLECTIVE], 0.0), 1.0)
+    return min(max((min(us[PAIR], us.get(AUTO, us[PAIR])) - min(overlapped)) / us[COLLECTIVE], 0.0), 1.0)
 
 
 def limit(us: Times, sent_bytes: int) -> str:

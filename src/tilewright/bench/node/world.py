@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import faulthandler
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -92,6 +93,9 @@ class World:
             dist.all_gather_object(values, value, self._hosts)
         return values
 
+    def leave(self) -> None:
+        self._hosts = None
+
     def pool(self, text: str | None) -> str | None:
         """What any rank has to say, with who says it."""
         found = by_value(self.gather(text))
@@ -122,9 +126,12 @@ def joined(seat: Seat) -> Iterator[World]:
     dist.init_process_group(
         seat.backend, timeout=_COLLECTIVE_TIMEOUT, world_size=seat.ranks, rank=seat.rank, store=store
     )
+    world = World(seat)
     try:
-        yield World(seat)
+        yield world
     finally:
+        world.leave()
         dist.destroy_process_group()
+        gc.collect()  # a gloo thread that outlives the interpreter aborts the process
         if seat.on_gpu:
             faulthandler.cancel_dump_traceback_later()
