@@ -1,6 +1,7 @@
 """Partitions, over a stand-in for the driver's green contexts. `gpu/test_budgets_on_gpu.py` has the real ones."""
 
 import contextlib
+import functools
 import gc
 
 import pytest
@@ -44,6 +45,10 @@ class Card:
             self.current = before
 
 
+def emptied(cached):
+    return functools.cache(cached.__wrapped__)
+
+
 @pytest.fixture
 def card(monkeypatch):
     card = Card()
@@ -60,7 +65,8 @@ def card(monkeypatch):
             "obstacle": lambda: None,
             "granules": lambda index: card.granules,
             "create_stream": card.create_stream,
-            "sms_of_stream": card.sms_of_stream,
+            "context_query": lambda: lambda stream: (0, stream),
+            "sms_of": card.sms_of_stream,
         },
         torch.cuda: {
             "ExternalStream": Stream,
@@ -70,7 +76,10 @@ def card(monkeypatch):
             "current_device": lambda: 0,
         },
         torch._C: {"_cuda_getCurrentRawStream": lambda index: card.current},
-        partitions: {"_taken": set(), "_stream_of": partitions.functools.cache(partitions._stream_of.__wrapped__)},
+        partitions: {
+            "_taken": set(),
+            **{name: emptied(getattr(partitions, name)) for name in ("_stream_of", "probe_of")},
+        },
         requests: {"obstacle_to_kernels": lambda place: None},
     }
     for owner, names in stand_ins.items():
@@ -183,4 +192,4 @@ def test_an_old_driver_is_named(monkeypatch):
     monkeypatch.setattr(green_contexts, "obstacle", green_contexts.obstacle.__wrapped__)
     with pytest.raises(RuntimeError, match=r"needs CUDA's green contexts, but the driver supports CUDA 12\.2"):
         tw.partition_sms([8])
-    assert green_contexts.sms_of_stream(0) is None
+    assert green_contexts.context_query() is None

@@ -15,7 +15,7 @@ from tilewright.runtime.devices import obstacle_to_kernels
 
 def surroundings(place: torch.device) -> tuple[int | None, int | None]:
     """The enclosing budget and the stream's partition, which are part of a call's form."""
-    return budgets.enclosing(), partitions.sms_at_hand(place.index) if place.type == "cuda" else None
+    return budgets.enclosing() if budgets.ever_entered else None, partitions.probe_of(place)()
 
 
 def to_record(request: Request) -> Request:

@@ -44,7 +44,7 @@ class Work(NamedTuple):
 
 def row_capacity(m: int) -> int:
     """One plan, and one set of launch arguments, serves every M that rounds up to this."""
-    return m if m <= 1 else min(round_up(m, 16 if m <= 64 else 64), 2**31 - 1)
+    return m if m <= 1 else min(m + -m % (16 if m <= 64 else 64), 2**31 - 1)  # every call asks, so no `round_up`
 
 
 def ragged_capacity(length: int) -> int:

@@ -31,6 +31,8 @@ class _OwnThread(threading.local):
 
 
 _own = _OwnThread()
+ever_entered = False
+"""Until then, in any thread, a call need not look for a budget."""
 
 
 class sm_budget:
@@ -98,6 +100,8 @@ def _is_exporting() -> bool:
 
 
 def _publish() -> None:
+    global ever_entered
+    ever_entered = True
     sms = _own.constant = min(_own.open, default=None)
     # As a plain int, each value would compile the caller's graph again. An exported one takes no such input.
     _own.symbolic = None if sms is None else DynamicInt(sms)

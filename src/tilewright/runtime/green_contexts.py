@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,16 +33,13 @@ def obstacle() -> str | None:
     return None
 
 
-def sms_of_stream(stream: int) -> int | None:
-    """None unless it belongs to a green context. Every call asks, as the driver reuses the handles of streams."""
-    if obstacle():
-        return None
-    driver = _driver()
-    # This fails for the default stream of a thread that has no context yet, which is not a green one.
-    failed, context = driver.cuStreamGetGreenCtx(stream)
-    if failed or not int(context):
-        return None
-    return _checked(driver.cuGreenCtxGetDevResource(context, _sm_resource()))[0].sm.smCount
+def context_query() -> Callable[[int], tuple[Any, Any]] | None:
+    """The driver's own function from a stream to a status and its green context, which is 0 if it has none."""
+    return None if obstacle() else _driver().cuStreamGetGreenCtx
+
+
+def sms_of(context: Any) -> int:
+    return _checked(_driver().cuGreenCtxGetDevResource(context, _sm_resource()))[0].sm.smCount
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -96,17 +96,32 @@ def partition_sms(counts: Sequence[int | None], device: torch.device | str | int
         return [Partition(index, numbers) for numbers in shares]
 
 
-def sms_at_hand(index: int) -> int | None:
-    """The SMs to which the device's current stream is confined; None if it is not."""
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    if _entered.stack and stream != (partition := _entered.stack[-1][0]).stream.cuda_stream:
-        raise ValueError(
-            f"the call is inside `with partition:` for {partition!r}, but would run on another stream, of "
-            f"cuda:{index}; keep to partition.stream, and capture with torch.cuda.graph(g, stream=partition.stream)"
-        )
-    sms = green_contexts.sms_of_stream(stream)
-    # The driver takes stream 0 for that of the current device.
-    return sms if sms and (stream or torch._C._cuda_getDevice() == index) else None
+@functools.cache
+def probe_of(place: torch.device) -> Callable[[], int | None]:
+    """What tells the SMs to which the device's current stream is confined, or None if it is not.
+
+    It runs on every call, as the driver reuses the handles of streams. So it looks nothing up that it can keep.
+    """
+    query = green_contexts.context_query() if place.type == "cuda" else None
+    if query is None:
+        return lambda: None
+    index, current_stream = place.index, torch._C._cuda_getCurrentRawStream
+
+    def probe() -> int | None:
+        stream = current_stream(index)
+        if _entered.stack and stream != (partition := _entered.stack[-1][0]).stream.cuda_stream:
+            raise ValueError(
+                f"the call is inside `with partition:` for {partition!r}, but would run on another stream, of "
+                f"{place}; keep to partition.stream, and capture with torch.cuda.graph(g, stream=partition.stream)"
+            )
+        # It fails for the default stream of a thread that has no context yet, which is not a green one.
+        failed, context = query(stream)
+        # The driver takes stream 0 for that of the current device.
+        if failed or not int(context) or not (stream or torch._C._cuda_getDevice() == index):
+            return None
+        return green_contexts.sms_of(context)
+
+    return probe
 
 
 @functools.cache
