@@ -76,5 +76,29 @@ def mend_interpreter() -> None:
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
+def hasten_interpreter() -> None:
+    """3.6 patches the language again at each call of a helper, which takes most of its time. Once a module will do."""
+    from triton.runtime import interpreter
+
+    patch_language, run_grid = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: set[int] = set()
+
+    def patch_once(function: Any) -> Any:
+        if id(function.__globals__) in patched:
+            return None
+        patched.add(id(function.__globals__))
+        return patch_language(function)
+
+    def run_afresh(*arguments: Any, **keywords: Any) -> Any:
+        patched.clear()  # a launch undoes its patches as it ends
+        try:
+            return run_grid(*arguments, **keywords)
+        finally:
+            patched.clear()
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
+
+
 if INTERPRETED and VERSION == (3, 6):
     mend_interpreter()
+    hasten_interpreter()
