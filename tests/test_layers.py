@@ -22,7 +22,7 @@ LAYERS = [
     {"backends"},
     {"kernels"},
     {"runtime"},
-    {"planning"},
+    {"planning", "shapes"},
     {"grouped_accuracy"},
     {"accuracy", "plan"},
     {"activations"},
@@ -71,7 +71,8 @@ def test_importing_loads_no_compiler_and_touches_no_gpu():
     )
     assert "tilewright" in loaded
     assert "torch.distributed._symmetric_memory" not in loaded
-    assert not {"triton", "cuda.bindings", "torch._dynamo", "torch._inductor", "sympy", "rich", "typer"} & set(loaded)
+    costly = {"triton", "cuda.bindings", "torch._dynamo", "torch._inductor", "sympy", "rich", "typer", "yaml"}
+    assert not costly & set(loaded)
 
 
 def test_the_torch_backend_needs_no_triton():

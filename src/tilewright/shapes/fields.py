@@ -1,0 +1,94 @@
+"""The fields of a row, whatever its format, and how they make a shape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tilewright.problem import ACTIVATIONS, GATED_ACTIVATIONS, MAX_GROUPS
+from tilewright.shapes.errors import Refusal, quoted
+from tilewright.shapes.shape import Shape
+from tilewright.shapes.values import choice, count, folded
+
+Row = tuple[int, dict[str, str]]
+"""A line, and the text of each field."""
+
+SIZES = ("m", "n", "k")
+_DTYPES = {
+    "bf16": "bfloat16 torch.bfloat16",
+    "fp16": "f16 float16 half torch.float16 torch.half",
+    "fp32": "f32 float32 float torch.float32 torch.float",
+}
+_TRUE, _FALSE = "yes y on 1 1.0", "no n off 0 0.0"
+# T and N are ROCm's only under ROCm's names: as a `layout`, BLAS users would mean the opposite.
+_order = choice({"row": f"T true {_TRUE}", "col": f"N false {_FALSE}"}, "use T for row-major or N for column-major")
+_READERS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(SIZES, count),
+    "dtype": choice(_DTYPES),
+    "layout": choice({"row-col": "RCR", "row-row": "RRR", "col-row": "CRR", "col-col": "CCR"}),
+    "trans": choice({"row-col": "TN", "row-row": "TT", "col-row": "NT", "col-col": "NN"}, "use TN, TT, NT or NN"),
+    "rowMajorA": _order,
+    "rowMajorB": _order,
+    "batch": count,
+    "bias": choice({True: f"T {_TRUE}", False: f"F {_FALSE}"}, "use true or false"),
+    "activation": choice(dict.fromkeys((*ACTIVATIONS, *GATED_ACTIVATIONS), "")),
+    "groups": functools.partial(count, most=MAX_GROUPS),
+    "pass": choice({"forward": "fwd", "dgrad": "", "wgrad": ""}),
+    "world_size": count,
+    "collective": choice({"reduce_scatter": "", "all_gather": "AGKernel", "all_reduce": ""}),
+}
+_FIELDS = {folded(name): name for name in _READERS} | {"datatype": "dtype", "hasbias": "bias"}
+_BLANKS = ("", "none", "null", "~", "na", "n/a", "nan")
+
+
+@functools.lru_cache(maxsize=256)
+def field_named(name: str) -> str | None:
+    return _FIELDS.get(folded(name))
+
+
+def places_of_fields(names: Iterable[str], line: int) -> dict[str, int]:
+    """Where each field stands among `names`. Other names are ignored."""
+    places: dict[str, int] = {}
+    for place, name in enumerate(names):
+        if (field := field_named(name)) and places.setdefault(field, place) != place:
+            raise Refusal(f"{field} is given twice, the second time as {quoted(name)}; keep one", line)
+    return places
+
+
+def value_of(field: str, text: str, line: int | None = None) -> Any:
+    try:
+        return _READERS[field](text)
+    except ValueError as error:
+        if text.strip():
+            raise Refusal(f"{field} {quoted(text)} {error}", line) from None
+        raise Refusal(f"{field} is missing; give every problem its m, n and k", line) from None
+
+
+def shape_of(line: int, cells: dict[str, str]) -> Shape:
+    """Takes the sizes out of `cells`."""
+    try:
+        sizes = [value_of(name, cells.pop(name, "")) for name in SIZES]
+        shape = Shape._make((line, *sizes, *_options(tuple(cells.items()))))
+    except Refusal as refusal:
+        raise Refusal(str(refusal), line) from None
+    if conflict := shape.conflict:
+        raise Refusal(conflict, line)
+    return shape
+
+
+@functools.lru_cache(maxsize=256)  # a long file repeats a few combinations
+def _options(cells: tuple[tuple[str, str], ...]) -> tuple[Any, ...]:
+    """The fields of a shape that follow its sizes."""
+    given = {field: value_of(field, text) for field, text in cells if folded(text) not in _BLANKS}
+    layouts: dict[str, str] = {field: given.pop(field) for field in ("layout", "trans") if field in given}
+    a, b = given.pop("rowMajorA", None), given.pop("rowMajorB", None)
+    if a and b:
+        layouts["rowMajorA and rowMajorB"] = f"{a}-{b}"
+    elif a or b:
+        raise Refusal(f"rowMajor{'B' if a else 'A'} is missing; give both rowMajorA and rowMajorB, or neither")
+    if len(set(layouts.values())) > 1:
+        claims = " but ".join(f"{layout} by {field}" for field, layout in layouts.items())
+        raise Refusal(f"the layout is {claims}; keep one")
+    given["layout"], given["pass_name"] = next(iter(layouts.values()), None), given.pop("pass", None)
+    return Shape(0, 1, 1, 1, **given)[1 + len(SIZES) :]

@@ -1,0 +1,52 @@
+"""Read one cell. A ValueError's message follows the field and its value, and gives the cure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import TypeVar
+
+from tilewright.problem import MAX_DIMENSION
+
+T = TypeVar("T")
+
+_NOT_A_WORD = re.compile(r"[\s_\-'\"\ufeff]")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}(\.\d{3}|,000)")
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.\s'’_])\d{3}((?P=mark)\d{3}){0,3}((?!(?P=mark))[.,]0+)?")
+_DECIMAL = re.compile(r"[+-]?\d{1,20}([.,]\d{0,20})?([eE][+-]?\d{1,2})?")
+
+
+def folded(text: str) -> str:
+    """What is left of a name without its letter case, spaces, quotes, hyphens and underscores."""
+    return _NOT_A_WORD.sub("", text).lower()
+
+
+def count(text: str, most: int = MAX_DIMENSION) -> int:
+    value = int(text) if text.isdecimal() and len(text) < 20 else _whole_number(text.strip().strip("'\"").strip())
+    if not 1 <= value <= most:
+        raise ValueError(f"is out of range; write 1 to {most}")
+    return value
+
+
+def _whole_number(text: str) -> int:
+    if _AMBIGUOUS.fullmatch(text):
+        raise ValueError("could have decimals or thousands; write the digits alone, such as 4096")
+    if thousands := _IN_THOUSANDS.fullmatch(text):
+        text = text.replace(thousands["mark"], "")
+    if _DECIMAL.fullmatch(text) and (value := Decimal(text.replace(",", "."))) == int(value):
+        return int(value)
+    raise ValueError("is not a whole number; write one such as 4096")
+
+
+def choice(spellings: Mapping[T, str], cure: str = "") -> Callable[[str], T]:
+    """A reader of the keys of `spellings`, each of which may also be written as any word of its value."""
+    meanings = {folded(word): key for key, words in spellings.items() for word in (str(key), *words.split())}
+    cure = cure or f"use one of {', '.join(map(str, spellings))}"
+
+    def read(text: str) -> T:
+        if (word := folded(text)) not in meanings:
+            raise ValueError(f"is unknown; {cure}")
+        return meanings[word]
+
+    return read
