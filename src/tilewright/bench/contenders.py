@@ -84,14 +84,22 @@ def torch_product(operands: Operands, activation: str | None) -> torch.Tensor:
     a, b, out, bias, c = operands
     if activation is None and (bias is None or c is None):
         addend = c if bias is None else bias
-        return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
+        return _product_plus(addend, a, b, out)
     return _functional_product(a, b, bias, c, activation)
+
+
+def _product_plus(
+    addend: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    if a.dim() == 3:
+        return torch.bmm(a, b, out=out) if addend is None else torch.baddbmm(addend, a, b, out=out)
+    return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
 
 
 def _functional_product(
     a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, c: torch.Tensor | None, activation: str | None
 ) -> torch.Tensor:
-    result = activate(torch.mm(a, b) if bias is None else torch.addmm(bias, a, b), resolve(activation))
+    result = activate(_product_plus(bias, a, b), resolve(activation))
     return result if c is None else result + c
 
 
