@@ -18,6 +18,7 @@ from tilewright.bench.contenders import (
     against_torch,
     against_torch_and_neighbour,
 )
+from tilewright.bench.grouped_cases import GroupedCase
 from tilewright.bench.grouped_contenders import (
     against_compact,
     against_gather_and_bmm,
@@ -148,6 +149,16 @@ def random_suite(seed: int = 0, count: int = 100, multiple_of: int = 1) -> Race:
 
 def shapes_suite(cases: Iterable[Case]) -> Race:
     return Race("shapes", "the shapes given, against torch.mm", tuple(cases), against_torch_and_neighbour)
+
+
+def grouped_shapes_suite(cases: Iterable[GroupedCase]) -> Race:
+    description = "the grouped shapes given, against torch._grouped_mm, or a loop of torch.mm if unaligned"
+    return Race("grouped-shapes", description, tuple(cases), _against_grouped_torch)
+
+
+def _against_grouped_torch(case: GroupedCase, backend: str) -> list[Contender]:
+    """`torch._grouped_mm` takes only rows of whole 16 bytes."""
+    return (against_loop_and_padded if case.n % 8 or case.k % 8 else against_grouped_mm)(case, backend)
 
 
 _SUITES: tuple[Suite, ...] = (

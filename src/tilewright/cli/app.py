@@ -14,6 +14,7 @@ from tilewright.cli.bench import bench
 from tilewright.cli.demo import demo
 from tilewright.cli.explain import explain
 from tilewright.cli.selftest import selftest
+from tilewright.shapes import ShapeFileError
 
 # Typer exports no name for this class, which is click's in some releases and its own in others.
 _UsageError: Any = typer.BadParameter.__base__
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         status = typer.main.get_command(app).main(arguments or ["--help"], "tilewright", standalone_mode=False)
-    except CommandError as error:
+    except (CommandError, ShapeFileError) as error:
         _refuse(str(error))
     except _UsageError as error:
         command_path = error.ctx.command_path if error.ctx else "tilewright"

@@ -20,6 +20,7 @@ DTYPE_NAMES = (*DTYPES, "tf32")
 DTYPE_HELP = "bf16, fp16, fp32, or tf32 for fp32 on tensor cores."
 LAYOUT_HELP = f"Whether a, then b, is row- or column-major: {', '.join(LAYOUTS)}. x @ weight.T is row-col."
 SCHEDULE_HELP = f"{', '.join(SCHEDULES)}, or a grid of CTAs as MxNxK, such as 4x8x1."
+MAX_BYTES = 2**62
 
 _SHAPE = re.compile(r"([0-9]{1,20})[xX×]([0-9]{1,20})[xX×]([0-9]{1,20})")
 

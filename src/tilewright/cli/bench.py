@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tilewright.bench.cases import LAYOUTS
+from tilewright.bench.cases import LAYOUTS, Case
 from tilewright.bench.environment import gpu_backends, measure_environment
 from tilewright.bench.figures import overall_figures, projections
 from tilewright.bench.node import suite as node_suite
@@ -18,16 +19,20 @@ from tilewright.bench.node.runner import default_backend
 from tilewright.bench.results import Report, SuiteResult
 from tilewright.bench.runner import compile_suites, for_card, run_suite, step_count
 from tilewright.bench.suites import RANDOM_SIZES, SUITES, Race, Suite, random_suite, shapes_suite
-from tilewright.cli import arguments, bench_node, terminal
+from tilewright.cli import arguments, bench_node, shape_files, terminal
 from tilewright.cli.arguments import CommandError, number_option
 from tilewright.cli.tables import print_suite
 from tilewright.problem import BACKENDS
+from tilewright.shapes import Shape, read_shapes
 
 _SUITE_NAMES = ", ".join([*SUITES, node_suite.NAME])
 
 
 def bench(
-    targets: Annotated[list[str], typer.Argument(metavar="SUITE|MxNxK", help=f"Shapes, or suites: {_SUITE_NAMES}.")],
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="SUITE|MxNxK", help=f"Shapes, or suites: {_SUITE_NAMES}.")
+    ] = None,
+    shapes: Annotated[Path | None, shape_files.OPTION] = None,
     backend: Annotated[
         str | None,
         typer.Option(help=f"Ours: {', '.join(BACKENDS)}. By default hopper on Hopper, and triton elsewhere."),
@@ -52,6 +57,8 @@ def bench(
     Start the suite `collective` as `torchrun --nproc-per-node GPUS -m tilewright bench collective [MxNxK ...]`.
     It times eager calls, and runs on CPUs too.
     """
+    if not targets and shapes is None:
+        raise CommandError("nothing to race; pass a SUITE, a shape or --shapes FILE (see `tilewright bench --help`)")
     changes: dict[str, Any] = {}
     if dtype is not None:
         changes["dtype"] = arguments.select_dtype(dtype)
@@ -59,10 +66,16 @@ def bench(
         changes["layout"] = arguments.one_of("--layout", layout, LAYOUTS)
     if backend is not None:
         arguments.one_of("--backend", backend, BACKENDS)
+    listed = [] if shapes is None else _read_whole(shapes, {"--json": json, "--plot": plot})
+    targets = targets or ([node_suite.NAME] if all(shape.is_collective for shape in listed) else [])
     if node_suite.NAME in targets:
-        _bench_on_every_rank(targets, changes, backend, json, plot)
+        _bench_on_every_rank(targets, shapes, listed, changes, backend, json, plot)
         return
-    suites = _select_suites(targets, _random_suite(seed, count, multiple_of))
+    suites, cases = _select_targets(targets, _random_suite(seed, count, multiple_of))
+    if shapes is not None:
+        suites += shape_files.suites_of(shapes, listed, cases)
+    elif cases:
+        suites.append(shapes_suite(cases))
     if json is not None:
         arguments.check_writable("--json", json)
     if plot is not None:
@@ -102,8 +115,23 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
         raise typer.Exit(1)
 
 
+def _read_whole(path: Path, outputs: dict[str, Path | None]) -> list[Shape]:
+    """All of it, so that a bad row is found before anything is timed."""
+    listed = list(read_shapes(path))
+    for option, output in outputs.items():
+        if output is not None and os.path.exists(output) and output.samefile(path):
+            raise CommandError(f"{option} {str(output)!r} would overwrite the --shapes file; name another")
+    return listed
+
+
 def _bench_on_every_rank(
-    targets: Sequence[str], changes: dict[str, Any], backend: str | None, json: Path | None, plot: Path | None
+    targets: Sequence[str],
+    path: Path | None,
+    listed: Sequence[Shape],
+    changes: dict[str, Any],
+    backend: str | None,
+    json: Path | None,
+    plot: Path | None,
 ) -> None:
     others = [target for target in dict.fromkeys(targets) if target != node_suite.NAME]
     if named := [target for target in others if not target[:1].isdigit()]:
@@ -111,10 +139,12 @@ def _bench_on_every_rank(
     if plot is not None:
         raise CommandError(f"--plot cannot draw the suite {node_suite.NAME!r}; use --json")
     shapes, seat = [arguments.parse_shape(target) for target in others], bench_node.take_seat()
+    cases = node_suite.cases_for(seat, shapes) if shapes or path is None else []
+    if path is not None:
+        cases += shape_files.collective_cases_of(path, listed, seat)
     if backend not in (None, "auto", "torch"):
         select_backend(backend)
-    cases = _changed_cases(node_suite.cases_for(seat, shapes), changes)
-    bench_node.run_and_report(seat, cases, backend or default_backend(seat), json)
+    bench_node.run_and_report(seat, _changed_cases(cases, changes), backend or default_backend(seat), json)
 
 
 def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> SuiteResult:
@@ -147,8 +177,8 @@ def _random_suite(seed: int, count: int, multiple_of: int) -> Race:
     return random_suite(seed, arguments.at_least("--count", count, 1), multiple_of)
 
 
-def _select_suites(targets: Sequence[str], random: Race) -> list[Suite]:
-    """Each named suite once, and then the shapes as one more."""
+def _select_targets(targets: Sequence[str], random: Race) -> tuple[list[Suite], list[Case]]:
+    """Each named suite once, and each shape."""
     known = SUITES | {random.name: random}
     suites, cases = [], []
     for target in dict.fromkeys(targets):
@@ -158,7 +188,7 @@ def _select_suites(targets: Sequence[str], random: Race) -> list[Suite]:
             cases.append(arguments.parse_shape(target))
         else:
             raise CommandError(f"suite {target!r} is unknown; use one of {_SUITE_NAMES}, or a shape as MxNxK")
-    return [*suites, shapes_suite(cases)] if cases else suites
+    return suites, cases
 
 
 def _with_changes(suite: Suite, changes: dict[str, Any]) -> Suite:

@@ -14,27 +14,28 @@ from tilewright.bench.cases import LAYOUTS, Case
 from tilewright.bench.contenders import ours
 from tilewright.bench.grouped_cases import PASSES, GroupedCase, log_normal_sizes
 from tilewright.bench.grouped_contenders import grouped_ours
-from tilewright.cli import arguments
-from tilewright.cli.arguments import CommandError, number_option
+from tilewright.cli import arguments, shape_files
+from tilewright.cli.arguments import MAX_BYTES, CommandError, number_option
 from tilewright.cli.schedule_picture import picture_of
 from tilewright.plan import Plan, Request
 from tilewright.planning.devices import CATALOG
 from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS
+from tilewright.shapes import Shape, ShapeFileError, read_shapes
 
 DEFAULT_CARD = "h100"
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
-_MAX_BYTES = 2**62
 
 
 def explain(
-    shape: Annotated[str, typer.Argument(metavar="MxNxK", help="An MxK matrix times a KxN matrix.")],
+    shape: Annotated[str | None, typer.Argument(metavar="MxNxK", help="An MxK matrix times a KxN matrix.")] = None,
+    shapes: Annotated[Path | None, shape_files.OPTION] = None,
     device: Annotated[
         str | None,
         typer.Option(help=f"{', '.join(CATALOG)}. By default this machine's GPU, or {DEFAULT_CARD} if it has none."),
     ] = None,
-    dtype: Annotated[str, typer.Option(help=arguments.DTYPE_HELP)] = "bf16",
-    layout: Annotated[str, typer.Option(help=arguments.LAYOUT_HELP)] = "row-col",
-    batch: Annotated[int, number_option("How many such products.")] = 1,
+    dtype: Annotated[str | None, typer.Option(help=f"{arguments.DTYPE_HELP} By default bf16.")] = None,
+    layout: Annotated[str | None, typer.Option(help=f"{arguments.LAYOUT_HELP} That is the default.")] = None,
+    batch: Annotated[int | None, number_option("How many such products. By default 1.")] = None,
     groups: Annotated[
         int | None, number_option("Share the M rows among this many groups, each with its own NxK weight.")
     ] = None,
@@ -53,63 +54,107 @@ def explain(
         Path | None, typer.Option(metavar="FILE", help="Draw the predicted schedule: .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Show the plan for a product and why. Needs no GPU."""
-    case = replace(
-        arguments.parse_shape(shape),
-        dtype=arguments.select_dtype(dtype),
-        layout=arguments.one_of("--layout", layout, LAYOUTS),
-        batch=arguments.at_least("--batch", batch, 1),
-        bias=bias,
-        activation=None if activation is None else arguments.one_of("--activation", activation, _ACTIVATION_NAMES),
-    )
-    if case.bytes_moved > _MAX_BYTES:
-        raise CommandError(f"{case} is more than a tensor can address; pass a smaller shape or --batch")
-    if pass_name is not None and groups is None:
-        raise CommandError(f"--pass {pass_name!r} is for a grouped product; add --groups, or drop it")
+    """Show the plan for a product and why. Needs no GPU.
+
+    With --shapes, print one line for each problem of a file. Options replace the file's fields.
+    """
+    if (shape is None) == (shapes is None):
+        raise CommandError("pass either a shape as MxNxK or --shapes FILE (see `tilewright explain --help`)")
+    fields = {
+        "dtype": None if dtype is None else arguments.select_dtype(dtype),
+        "layout": None if layout is None else arguments.one_of("--layout", layout, LAYOUTS),
+        "batch": None if batch is None else arguments.at_least("--batch", batch, 1),
+        "bias": bias or None,
+        "activation": None if activation is None else arguments.one_of("--activation", activation, _ACTIVATION_NAMES),
+    }
+    changes: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
     options: dict[str, Any] = {
         "backend": arguments.one_of("--backend", backend, BACKENDS),
         "schedule": arguments.parse_schedule(schedule),
         "sms": None if sms is None else arguments.at_least("--sms", sms, 0),
         "batch_invariant": batch_invariant,
     }
+    if groups is not None and not 1 <= groups <= MAX_GROUPS:
+        raise CommandError(f"--groups {groups} is out of range; pass 1 to {MAX_GROUPS}")
+    if pass_name is not None:
+        arguments.one_of("--pass", pass_name, PASSES)
+    if shapes is not None:
+        if plot is not None:
+            raise CommandError("--plot draws one plan, and --shapes gives many; pass one shape as MxNxK")
+        changes |= {name: value for name, value in (("groups", groups), ("pass_name", pass_name)) if value}
+        _explain_file(shapes, changes, device, options)
+        return
+    assert shape is not None
+    case = replace(arguments.parse_shape(shape), **changes)
+    if case.bytes_moved > MAX_BYTES:
+        raise CommandError(f"{case} is more than a tensor can address; pass a smaller shape or --batch")
+    if pass_name is not None and groups is None:
+        raise CommandError(f"--pass {pass_name!r} is for a grouped product; add --groups, or drop it")
     grouped = None if groups is None else _grouped(case, groups, pass_name)
     if plot is not None:
         arguments.check_plot(plot)
-    has_gpu = torch.cuda.is_available()
-    default_device = torch.device("cuda") if has_gpu else DEFAULT_CARD
 
     def plan_on(backend: str) -> Plan:
-        changed = options | {"backend": backend}
-        contender = ours(case, **changed) if grouped is None else grouped_ours(grouped, **changed)
-        try:
-            return contender.plan(default_device if device is None else device)
-        except (TypeError, ValueError) as error:
-            raise CommandError(str(error)) from None
+        return _plan(grouped or case, device, options | {"backend": backend})
 
     plan = plan_on(backend)
     picture = None if plot is None else picture_of(plan, plan_on, Request(**options), grouped.sizes if grouped else ())
-    if device is None and not has_gpu:
-        print(f"No GPU found, so this is the plan for --device {DEFAULT_CARD}.", file=sys.stderr)
+    _say_if_card_is_assumed(device)
     print(plan)
     if plot is not None and picture is not None:
         picture.draw(plot)
 
 
+def _explain_file(path: Path, changes: dict[str, Any], device: str | None, options: dict[str, Any]) -> None:
+    """The file is read twice, so that a bad row comes before any output and no row is kept."""
+    if device is not None:
+        _plan(Case(1, 1, 1), device, {"backend": "auto"})  # an unknown card is no row's fault
+    for shape in read_shapes(path):
+        shape_files.case_of(path, shape, changes)
+    _say_if_card_is_assumed(device)
+    for shape in read_shapes(path):
+        case = shape_files.case_of(path, shape, changes)
+        try:
+            plan = _plan(case, device, options)
+        except CommandError as error:
+            raise ShapeFileError(path, str(error), shape.line) from None
+        print(f"{case}{_place_in_collective(shape)}: {plan.summary}; predicted {plan.predicted_us:.1f} us", flush=True)
+
+
+def _place_in_collective(shape: Shape) -> str:
+    if not shape.is_collective:
+        return ""
+    ranks = f" of {shape.world_size}" if shape.world_size else ""
+    return f", one rank{ranks} in {(shape.collective or 'a collective').replace('_', '-')}"
+
+
+def _plan(case: Case | GroupedCase, device: str | None, options: dict[str, Any]) -> Plan:
+    default_device = torch.device("cuda") if torch.cuda.is_available() else DEFAULT_CARD
+    contender = ours(case, **options) if isinstance(case, Case) else grouped_ours(case, **options)
+    try:
+        return contender.plan(default_device if device is None else device)
+    except (TypeError, ValueError) as error:
+        raise CommandError(str(error)) from None
+
+
+def _say_if_card_is_assumed(device: str | None) -> None:
+    if device is None and not torch.cuda.is_available():
+        print(f"No GPU found, so this is the plan for --device {DEFAULT_CARD}.", file=sys.stderr)
+
+
 def _grouped(case: Case, groups: int, pass_name: str | None) -> GroupedCase:
-    if not 1 <= groups <= MAX_GROUPS:
-        raise CommandError(f"--groups {groups} is out of range; pass 1 to {MAX_GROUPS}")
     if case.batch != 1:
         raise CommandError(f"--batch {case.batch} cannot be combined with --groups; drop one of them")
     if case.layout != Case.layout:
         raise CommandError(f"--layout {case.layout!r} cannot be combined with --groups; --pass sets the layout")
-    if groups * case.bytes_moved > _MAX_BYTES:
+    if groups * case.bytes_moved > MAX_BYTES:
         raise CommandError(f"{case} in {groups} groups is more than a tensor can address; pass a smaller shape")
     return GroupedCase(
         case.m,
         case.n,
         case.k,
         log_normal_sizes(groups, case.m),  # only the picture depends on them
-        "forward" if pass_name is None else arguments.one_of("--pass", pass_name, PASSES),
+        pass_name or "forward",
         dtype=case.dtype,
         bias=case.bias,
         activation=case.activation,
