@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, astuple, dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tilewright.problem import Device, Problem
+from tilewright.problem import MAX_DIMENSION, SCHEDULES, Device, Problem
 
 
 class Tile(NamedTuple):
@@ -55,6 +56,27 @@ def counted(count: int, noun: str) -> str:
 
 
 _CHOICES = ("backend", "tile", "schedule", "ctas", "stages", "warps", "swapped", "splits", "band", "repack")
+_COUNTS = ("ctas", "stages", "warps", "splits", "band")
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value <= MAX_DIMENSION
+
+
+def _is_three_counts(value: object) -> bool:
+    return isinstance(value, (list, tuple)) and len(value) == 3 and all(map(_is_count, value))
+
+
+_FORMS: dict[str, Callable[[Any], bool]] = {
+    "backend": lambda value: value in ("hopper", "triton"),
+    "tile": _is_three_counts,
+    "schedule": lambda value: value in (*SCHEDULES[1:], "grid"),
+    **dict.fromkeys(_COUNTS, _is_count),
+    "swapped": lambda value: isinstance(value, bool),
+    "repack": lambda value: isinstance(value, (list, tuple)) and all(name in ("a", "b") for name in value),
+    "grid": lambda value: value is None or _is_three_counts(value),
+    "compiler_options": lambda value: isinstance(value, Mapping) and all(map(_is_count, value.values())),
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +91,8 @@ class Plan:
     _: KW_ONLY
     predicted_us: float = field(default=0.0, compare=False)
     source: str = field(default="model", compare=False)
+    """`model`, or `tuned` for a plan that was timed."""
+    measured_us: float | None = field(default=None, compare=False)
     stages: int = 0
     warps: int = 0
     """The warps that multiply."""
@@ -81,6 +105,8 @@ class Plan:
     """The operands, of `a` and `b`, that are first copied to aligned scratch memory."""
     grid: Grid | None = None
     """Under the schedule `grid`, the CTAs along each dimension."""
+    compiler_options: tuple[tuple[str, int], ...] = ()
+    """On AMD: `waves_per_eu`, `kpack` and `matrix_instr_nonkdim`, where they are not left to Triton."""
     problem: Problem | None = field(default=None, compare=False, repr=False)
     device: Device | None = field(default=None, compare=False, repr=False)
     _form: Any = field(default=None, compare=False, repr=False)
@@ -92,14 +118,46 @@ class Plan:
 
     def __post_init__(self) -> None:
         choices = [getattr(self, name) for name in _CHOICES]
-        object.__setattr__(self, "_text", json.dumps([*choices, *(astuple(self.grid) if self.grid else ())]))
+        choices += astuple(self.grid) if self.grid else ()
+        choices += [dict(self.compiler_options)] if self.compiler_options else ()
+        object.__setattr__(self, "_text", json.dumps(choices))
 
     @staticmethod
     def _from_text(text: str) -> Plan:
         values = json.loads(text)
+        options = tuple(values.pop().items()) if isinstance(values[-1], dict) else ()
         choices, grid = dict(zip(_CHOICES, values, strict=False)), values[len(_CHOICES) :]
         choices.update(tile=choices["tile"] and Tile(*choices["tile"]), repack=tuple(choices["repack"]))
-        return Plan(**choices, grid=Grid(*grid) if grid else None)
+        return Plan(**choices, grid=Grid(*grid) if grid else None, compiler_options=options)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The choices as JSON's types, as records and the tuner's reports hold them."""
+        if self.tile is None:
+            return {"backend": self.backend}
+        choices = {name: getattr(self, name) for name in _CHOICES}
+        choices.update(tile=list(self.tile), repack=list(self.repack), grid=self.grid and list(astuple(self.grid)))
+        choices.update(compiler_options=dict(self.compiler_options))
+        return {name: value for name, value in choices.items() if value or name in _COUNTS}
+
+    @staticmethod
+    def from_dict(choices: Mapping[str, Any]) -> Plan:
+        """The plan that `to_dict` gave. Whether it suits a call is checked when that call pins it."""
+        if not isinstance(choices, Mapping):
+            raise TypeError(f"choices={choices!r:.200} is not a dict; pass what Plan.to_dict gave")
+        if choices.get("backend") == "torch":
+            return Plan("torch", None, "auto", 0)
+        given = {"swapped": False, "repack": [], "grid": None, "compiler_options": {}, **choices}
+        if wrong := [name for name, accepts in _FORMS.items() if name not in given or not accepts(given[name])]:
+            raise ValueError(
+                f"choices[{wrong[0]!r}]={given.get(wrong[0])!r:.200} is no plan's; pass what Plan.to_dict gave"
+            )
+        if unknown := [name for name in given if name not in _FORMS]:
+            raise ValueError(f"choices has {unknown[0]!r:.200}, which this release does not know; upgrade tilewright")
+        given.update(
+            tile=Tile(*given["tile"]), repack=tuple(given["repack"]), grid=given["grid"] and Grid(*given["grid"])
+        )
+        given.update(compiler_options=tuple(sorted(given["compiler_options"].items())))
+        return Plan(**given)
 
     @property
     def summary(self) -> str:
@@ -114,9 +172,18 @@ class Plan:
         gather = ", gather a" if self.problem and self.problem.groups and self.problem.groups.gathered else ""
         return f"{self.backend} {self.tile}{' swapped' * self.swapped} {schedule} on {ctas}{repack}{gather}"
 
+    @property
+    def details(self) -> str:
+        """The choices that `summary` leaves out."""
+        if self.tile is None:
+            return ""
+        options = "".join(f", {name} {value}" for name, value in self.compiler_options)
+        return f"{self.warps} warps, {self.stages} stages, band {self.band}{options}"
+
     def __str__(self) -> str:
         lines = [f"{self.problem} on {self.device.name}"] if self.problem and self.device else []
-        lines.append(f"plan: {self.summary}; predicted {self.predicted_us:.1f} us ({self.source})")
+        measured = "" if self.measured_us is None else f"measured {self.measured_us:.1f} us, "
+        lines.append(f"plan: {self.summary}; {measured}predicted {self.predicted_us:.1f} us ({self.source})")
         lines += [f"  - {reason}" for reason in self.reasons]
         if self.runners_up:
             lines.append("runners-up:")

@@ -190,6 +190,10 @@ class Device(NamedTuple):
         return self.arch != "cpu"
 
     @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
     def warp_size(self) -> int:
         return 64 if self.arch.startswith("gfx9") else 32
 

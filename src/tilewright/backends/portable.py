@@ -24,7 +24,7 @@ def gemm_kernel(
         cuts_tiles=cuts_tiles or not is_heavy(shape.tile, shape.warps),
         awaits_previous=device.has_dependent_launch,
     )
-    options = {"num_warps": shape.warps, "num_stages": shape.stages}
+    options = {"num_warps": shape.warps, "num_stages": shape.stages, **dict(shape.compiler_options)}
     if device.capability:
         options["maxnreg"] = 255  # an SM holds one CTA, so ptxas must not spill to make room for a second
     return GemmKernel(portable_gemm, config, shape.tile.m, False, options)

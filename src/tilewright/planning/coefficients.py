@@ -96,6 +96,17 @@ class GroupedCoefficients(NamedTuple):
     """Over their cost in a dense product."""
 
 
+class Model(NamedTuple):
+    """The constants that can be refitted for a card. Those of groups describe the schedules more than the card."""
+
+    hopper: Coefficients
+    triton: Coefficients
+    torch: TorchCoefficients
+
+    def of(self, backend: str) -> Coefficients:
+        return self.hopper if backend == "hopper" else self.triton
+
+
 GROUPED = GroupedCoefficients(
     tabulate=2,
     ticket=0.51,
@@ -109,8 +120,8 @@ GROUPED = GroupedCoefficients(
     partials=1.7,
     scattered=1.73,
 )
-TORCH = TorchCoefficients(launch=2.07, multiply=1.09, dram=0.886, ramp=4.66, ramp_time=1.13)
-HOPPER = Coefficients(
+_TORCH = TorchCoefficients(launch=2.07, multiply=1.09, dram=0.886, ramp=4.66, ramp_time=1.13)
+_HOPPER = Coefficients(
     launch=1.7,
     crowding=0.632,
     multiply=0.751,
@@ -146,7 +157,7 @@ HOPPER = Coefficients(
     pack=3.13,
     pack_dram=0.937,
 )
-PORTABLE = Coefficients(
+_PORTABLE = Coefficients(
     launch=1.7,
     crowding=0.431,
     multiply=0.779,
@@ -182,3 +193,4 @@ PORTABLE = Coefficients(
     pack=3.37,
     pack_dram=1.01,
 )
+BUILT_IN = Model(_HOPPER, _PORTABLE, _TORCH)

@@ -7,7 +7,7 @@ nearly level slow each other, so the maximum is a smooth one. Starting, finishin
 from __future__ import annotations
 
 from tilewright.planning import coefficients
-from tilewright.planning.coefficients import Coefficients
+from tilewright.planning.coefficients import Coefficients, TorchCoefficients
 from tilewright.planning.tiles import Shape, loaded_by_threads, output_sizes, output_width, repacked_bytes
 from tilewright.planning.work import Work
 from tilewright.problem import Device, Problem, Storage, ceil_div
@@ -21,17 +21,13 @@ _SATURATING_SHARE = 0.9
 _ACTIVATION_PER_AREA = {None: 0.0, "relu": 0.2, "silu": 2.0, "gelu": 2.5, "gelu_tanh": 2.5}
 
 
-def coefficients_of(shape: Shape) -> Coefficients:
-    return coefficients.HOPPER if shape.backend == "hopper" else coefficients.PORTABLE
-
-
-def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int) -> float:
-    costs, tile = coefficients_of(shape), shape.tile
+def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int, costs: Coefficients) -> float:
+    tile = shape.tile
     steps, tiles = _busiest_cta(problem, shape, work)
-    a_row, b_row = row_costs(problem, shape)
+    a_row, b_row = row_costs(problem, shape, costs)
     step_bytes = min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row
-    sm = steps * step_time(problem, device, shape, work.ctas) + tiles * finish_time(problem, shape)
-    storers = tiles * thread_store_time(problem, shape)
+    sm = steps * step_time(problem, device, shape, work.ctas, costs) + tiles * finish_time(problem, shape, costs)
+    storers = tiles * thread_store_time(problem, shape, costs)
     l2, dram = _memory_times(problem, device, work, costs, step_bytes, steps)
     filled = _filled_megabytes(problem, shape)
     l2 += filled * costs.fill_l2_per_mb
@@ -42,7 +38,7 @@ def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int
         + _stored_area(problem, shape) * costs.drain_per_area
         + partials_time(work, shape, costs)
         + _scatter_time(problem, device, work, costs, step_bytes)
-        + repack_time(problem, device, shape, sms)
+        + repack_time(problem, device, shape, sms, costs)
     )
 
 
@@ -51,12 +47,11 @@ def ticket_time(problem: Problem) -> float:
     return problem.repeats * (coefficients.GROUPED.tabulate + coefficients.GROUPED.ticket)
 
 
-def predict_torch(problem: Problem, device: Device) -> float:
+def predict_torch(problem: Problem, device: Device, costs: TorchCoefficients) -> float:
     """A roofline, which the vendor library comes near on aligned matrices."""
     read, written = _traffic(problem)
     flops = 2 * problem.batch * problem.m * problem.n * problem.k * _slowdown(problem)
     multiply, dram = flops / device.tflops / 1e6, (read + written) / device.bandwidth_gb_s / 1e3
-    costs = coefficients.TORCH
     ideal = problem.repeats * smooth_max(multiply * costs.multiply, dram * costs.dram)
     return costs.launch + ideal + costs.ramp * ideal / (ideal + costs.ramp_time)
 
@@ -98,18 +93,17 @@ def _stored_area(problem: Problem, shape: Shape) -> float:
     return _area(shape) * output_width(problem, shape.tile.n) / shape.tile.n * sum(output_sizes(problem)) / 2
 
 
-def finish_time(problem: Problem, shape: Shape) -> float:
-    costs = coefficients_of(shape)
+def finish_time(problem: Problem, shape: Shape, costs: Coefficients) -> float:
     return costs.tile + _area(shape) * (costs.tile_per_area + _activation_cost(problem))
 
 
-def thread_store_time(problem: Problem, shape: Shape) -> float:
-    return 0.0 if problem.out.aligned else _stored_area(problem, shape) * coefficients_of(shape).thread_store_per_area
+def thread_store_time(problem: Problem, shape: Shape, costs: Coefficients) -> float:
+    return 0.0 if problem.out.aligned else _stored_area(problem, shape) * costs.thread_store_per_area
 
 
-def row_costs(problem: Problem, shape: Shape) -> tuple[float, float]:
+def row_costs(problem: Problem, shape: Shape, costs: Coefficients) -> tuple[float, float]:
     """What a row of A, and one of B, cost to load in one step, in bytes of an aligned one."""
-    costs, row_bytes = coefficients_of(shape), shape.tile.k * problem.dtype.itemsize
+    row_bytes = shape.tile.k * problem.dtype.itemsize
     return (
         row_bytes * _line_cost(costs, problem.a, "a" in shape.repack),
         row_bytes * _line_cost(costs, problem.b, "b" in shape.repack),
@@ -136,9 +130,9 @@ def _filled_megabytes(problem: Problem, shape: Shape) -> float:
     return problem.batch * rows * problem.k * problem.dtype.itemsize / 1e6
 
 
-def step_time(problem: Problem, device: Device, shape: Shape, ctas: int) -> float:
+def step_time(problem: Problem, device: Device, shape: Shape, ctas: int, costs: Coefficients) -> float:
     """One K step of one CTA."""
-    costs, (m, n, k), (a_row, b_row) = coefficients_of(shape), shape.tile, row_costs(problem, shape)
+    (m, n, k), (a_row, b_row) = shape.tile, row_costs(problem, shape, costs)
     load = m * a_row + n * b_row
     speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
     multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
@@ -173,23 +167,22 @@ def partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
     if not work.shared:
         return 0.0
     if not work.adds_partials:
-        return hand_over_time(shape)
+        return hand_over_time(shape, costs)
     if work.splits:
         megabytes = work.slots * _area(shape) * _AREA * 4 / 1e6
         late = costs.reduce_late * (shape.warps > 4)
         return costs.reduce + late + costs.reduce_per_slice * work.splits + costs.reduce_per_mb * megabytes
     # A tile has as many parts as shares fit in it; where they do not fit evenly, up to one more.
     added = work.ctas // work.shared - 1 if work.ctas % work.shared == 0 else work.ctas / work.shared
-    return add_time(shape, added)
+    return add_time(shape, added, costs)
 
 
-def hand_over_time(shape: Shape) -> float:
-    costs = coefficients_of(shape)
+def hand_over_time(shape: Shape, costs: Coefficients) -> float:
     return costs.hand_over + costs.hand_over_per_area * _area(shape)
 
 
-def add_time(shape: Shape, added: float) -> float:
-    costs, area = coefficients_of(shape), _area(shape)
+def add_time(shape: Shape, added: float, costs: Coefficients) -> float:
+    area = _area(shape)
     return area * costs.park_per_area + added * (costs.add + costs.add_per_area * area)
 
 
@@ -207,9 +200,8 @@ def scatter_time(device: Device, costs: Coefficients, scattered: float, read: fl
     return missed * costs.scattered / device.bandwidth_gb_s / 1e3
 
 
-def repack_time(problem: Problem, device: Device, shape: Shape, sms: int) -> float:
+def repack_time(problem: Problem, device: Device, shape: Shape, sms: int, costs: Coefficients) -> float:
     if not shape.repack:
         return 0.0
-    costs = coefficients_of(shape)
     gb_s = device.bandwidth_gb_s * min(sms / (_SATURATING_SHARE * device.sms), 1)
     return costs.pack + 2 * repacked_bytes(problem, shape) * costs.pack_dram / gb_s / 1e3

@@ -17,6 +17,7 @@ from tilewright.timeline import Bar
 
 class _Prices(NamedTuple):
     shape: Shape
+    costs: coefficients.Coefficients
     step: float
     finish: float
 
@@ -32,14 +33,13 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     """
     assert plan.problem and plan.device
     problem, device, shape, work = at_capacity(plan.problem), plan.device, shape_of(plan), deal.work
-    costs, dynamic, lanes = cost.coefficients_of(shape), plan.schedule == "dynamic", range(work.ctas)
+    costs, dynamic, lanes = coefficients.BUILT_IN.of(shape.backend), plan.schedule == "dynamic", range(work.ctas)
     ticket = coefficients.GROUPED.ticket if dynamic and problem.groups else 0
-    prices = _Prices(
-        shape, cost.step_time(problem, device, shape, work.ctas), cost.finish_time(problem, shape) + ticket
-    )
+    step, finish = cost.step_time(problem, device, shape, work.ctas, costs), cost.finish_time(problem, shape, costs)
+    prices = _Prices(shape, costs, step, finish + ticket)
     product = list(_by_ticket(deal, prices) if dynamic else _in_turn(deal, prices, device.chiplets))
 
-    prepared = cost.repack_time(problem, device, shape, budget(device, request))
+    prepared = cost.repack_time(problem, device, shape, budget(device, request), costs)
     jobs = ["repack"] * bool(plan.repack) + ["table" if problem.groups else "counter"] * bool(problem.groups or dynamic)
     if jobs and not plan.repack:
         prepared = coefficients.GROUPED.tabulate
@@ -91,12 +91,12 @@ def _phases(unit: Unit, deal: Deal, prices: _Prices) -> list[tuple[str, float, b
     if deal.work.splits:
         return [("slice of K", mainloop, False)]
     if deal.resumes:
-        half = cost.hand_over_time(prices.shape) / 2
+        half = cost.hand_over_time(prices.shape, prices.costs) / 2
         if unit.parks:
             return [("head that is parked", mainloop + half, False)]
         return [("tail that resumes", half + mainloop + finish, True)]
-    parking = cost.add_time(prices.shape, 0)
+    parking = cost.add_time(prices.shape, 0, prices.costs)
     if unit.parks:
         return [("part that is parked", mainloop + parking, False)]
-    adding = cost.add_time(prices.shape, len(unit.awaited)) - parking
+    adding = cost.add_time(prices.shape, len(unit.awaited), prices.costs) - parking
     return [("tail", mainloop, False), ("adding the parked parts", adding + finish, True)]

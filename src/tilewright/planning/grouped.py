@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.plan import Grid, Request, Tile
-from tilewright.planning import coefficients, cost
+from tilewright.planning import cost
+from tilewright.planning.coefficients import BUILT_IN, GROUPED, Coefficients
 from tilewright.planning.tiles import Shape, output_sizes, output_width
 from tilewright.planning.work import fit_grid
 from tilewright.problem import Device, Groups, Problem, ceil_div
@@ -102,28 +103,36 @@ def count_tiles(problem: Problem, tile: Tile, load: Load) -> tuple[float, float]
 
 
 def predict(
-    problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool, sms: int
+    problem: Problem,
+    device: Device,
+    shape: Shape,
+    chosen: Division,
+    load: Load,
+    may_add: bool,
+    sms: int,
+    costs: Coefficients,
 ) -> float:
-    tile, costs = shape.tile, cost.coefficients_of(shape)
+    tile = shape.tile
     tiles, steps = count_tiles(problem, tile, load)
-    a_row, b_row = cost.row_costs(problem, shape)
+    a_row, b_row = cost.row_costs(problem, shape, costs)
     loaded = tiles * steps * (min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row)
     read, written = _traffic(problem, load)
 
-    sm, partials = _busiest_cta(problem, device, shape, chosen, load, may_add)
+    sm, partials = _busiest_cta(problem, device, shape, chosen, load, may_add, costs)
     deep, waves = _groups(problem).cut == "depth", tiles / chosen.ctas
     if partials and (deep or waves < 1):
         # Under `depth` every tile is shared, and lanes divide a group's tiles. Otherwise their number is luck.
         lanes = math.gcd(round(tiles / load.groups), chosen.ctas) if deep else 2
-        rereads = (1 if deep else 1 - waves) * max(loaded - read, 0) * coefficients.GROUPED.scattered
+        rereads = (1 if deep else 1 - waves) * max(loaded - read, 0) * GROUPED.scattered
         partials += cost.scatter_time(device, costs, rereads, read, lanes)
     l2 = loaded / 1e6 * costs.l2_per_mb * cost.REFERENCE_SMS / device.sms
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
     if chosen.schedule != "dynamic":
-        dram *= 1 + coefficients.GROUPED.uneven_dram * min(waves / _MANY_WAVES, 1)
-    storers = math.ceil(waves) * cost.thread_store_time(problem, shape)
-    start = costs.launch + (0 if shape.repack else coefficients.GROUPED.tabulate)
-    return start + cost.repack_time(problem, device, shape, sms) + cost.smooth_max(sm, l2, dram, storers) + partials
+        dram *= 1 + GROUPED.uneven_dram * min(waves / _MANY_WAVES, 1)
+    storers = math.ceil(waves) * cost.thread_store_time(problem, shape, costs)
+    start = costs.launch + (0 if shape.repack else GROUPED.tabulate)
+    start += cost.repack_time(problem, device, shape, sms, costs)
+    return start + cost.smooth_max(sm, l2, dram, storers) + partials
 
 
 def long_depth(problem: Problem, extent: int) -> int:
@@ -135,43 +144,45 @@ def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int, r
     """The idle steps for each CTA below which the device declines Stream-K."""
     if request.schedule == "stream_k" or _groups(problem).cut == "depth":
         return 0
-    return round(
-        cost.hand_over_time(shape) * coefficients.GROUPED.partials / cost.step_time(problem, device, shape, ctas)
-    )
+    costs = BUILT_IN.of(shape.backend)  # a plan must launch the same, however the card is calibrated
+    step = cost.step_time(problem, device, shape, ctas, costs)
+    return round(cost.hand_over_time(shape, costs) * GROUPED.partials / step)
 
 
 def _busiest_cta(
-    problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool
+    problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool, costs: Coefficients
 ) -> tuple[float, float]:
     """Its time for products and epilogues, and its time for partial tiles."""
-    tile, costs, deep = shape.tile, coefficients.GROUPED, _groups(problem).cut == "depth"
+    tile, deep = shape.tile, _groups(problem).cut == "depth"
     tiles, steps = count_tiles(problem, tile, load)
-    longest = min(steps * costs.longest, ceil_div(problem.k, tile.k)) if deep else steps
-    step = cost.step_time(problem, device, shape, chosen.ctas)
+    longest = min(steps * GROUPED.longest, ceil_div(problem.k, tile.k)) if deep else steps
+    step = cost.step_time(problem, device, shape, chosen.ctas, costs)
     if not deep and shape.backend == "hopper" and shape.warps > 4:
         lone_teams = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
-        step *= 1 - lone_teams * (1 - costs.lone_team)
-    finish = cost.finish_time(problem, shape) + (costs.ticket if chosen.schedule == "dynamic" else 0)
+        step *= 1 - lone_teams * (1 - GROUPED.lone_team)
+    finish = cost.finish_time(problem, shape, costs) + (GROUPED.ticket if chosen.schedule == "dynamic" else 0)
     if chosen.grid:
         cols = ceil_div(problem.n, tile.n)
         rounds = math.ceil(tiles / cols / chosen.grid.m) * ceil_div(cols, chosen.grid.n)
         return rounds * (steps / chosen.grid.k * step + finish), 0.0
     waves, each = tiles / chosen.ctas, steps * step + finish
-    drift = 1 if chosen.schedule == "dynamic" else 1 + costs.drift * waves / (waves + costs.drift_waves)
+    drift = 1 if chosen.schedule == "dynamic" else 1 + GROUPED.drift * waves / (waves + GROUPED.drift_waves)
 
     sharers = min(chosen.ctas, tiles * math.sqrt(steps))
     parts = longest * sharers / (tiles * steps)
     if chosen.slots and (may_add or parts <= 1):
-        partials = costs.partials * (cost.hand_over_time(shape) if parts <= 1 else cost.add_time(shape, parts))
+        partials = GROUPED.partials * (
+            cost.hand_over_time(shape, costs) if parts <= 1 else cost.add_time(shape, parts, costs)
+        )
         if deep or parts > 1:
             finished = math.ceil(waves) * (2 if deep else 1)  # a share of short tiles has more of them
             return (tiles * steps * step / sharers + finished * finish) * drift, partials
         # The device takes the cheaper of a hand-over and the idle part of the last wave, which may be any.
         idle = min(partials / each, 1)
-        return max((waves + costs.tail * idle * (2 - idle)) * each * drift, each), 0.0
+        return max((waves + GROUPED.tail * idle * (2 - idle)) * each * drift, each), 0.0
     # Unequal tiles that are dealt in turn add up unequally.
-    luck = costs.luck * math.sqrt(waves) if deep and chosen.schedule != "dynamic" else 0
-    return max((waves + costs.tail + luck) * each * drift, longest * step + finish), 0.0
+    luck = GROUPED.luck * math.sqrt(waves) if deep and chosen.schedule != "dynamic" else 0
+    return max((waves + GROUPED.tail + luck) * each * drift, longest * step + finish), 0.0
 
 
 def _groups(problem: Problem) -> Groups:

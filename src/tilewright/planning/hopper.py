@@ -113,6 +113,8 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return f"its width, {tile.n}, cannot be made of panels for this activation"
     if shape.warps not in (4, 8) or tile.k * size not in (64, 128, 256) or shape.stages < 2:
         return "it needs 4 or 8 warps, a step of 64, 128 or 256 bytes, and at least 2 stages"
+    if shape.compiler_options:
+        return "compiler options are for AMD cards"
     teams = shape.warps // 4
     if shape.swapped:
         if instruction != "wgmma" or teams > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tilewright.plan import Grid, Plan, Request, Tile
 from tilewright.planning import cost, grouped, hopper, portable
+from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
 from tilewright.planning.tiles import Shape, repacked_bytes, straddling_operands, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
@@ -43,13 +44,13 @@ class Candidate(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _cheapest(problem: Problem, device: Device, request: Request) -> Plan:
-    return to_plan(min(candidates(problem, device, request), key=lambda each: each.rank), problem)
+def _cheapest(problem: Problem, device: Device, request: Request, model: Model) -> Plan:
+    return to_plan(min(candidates(problem, device, request, model), key=lambda each: each.rank), problem)
 
 
-def choose(problem: Problem, device: Device, request: Request) -> Plan:
+def choose(problem: Problem, device: Device, request: Request, model: Model = BUILT_IN) -> Plan:
     try:
-        return _cheapest(at_capacity(problem), device, request)
+        return _cheapest(at_capacity(problem), device, request, model)
     except ValueError as error:
         raise ValueError(f"{problem}: {error}") from None
 
@@ -111,19 +112,22 @@ def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str
     return None
 
 
-def candidates(problem: Problem, device: Device, request: Request) -> list[Candidate]:
+def candidates(
+    problem: Problem, device: Device, request: Request, model: Model = BUILT_IN, shapes: Iterable[Shape] | None = None
+) -> list[Candidate]:
+    """Of a problem at its capacity. `shapes` replace the family's menu, and must fit the problem."""
     backend = kernel_backend(problem, device, request)
     if backend is None:
-        return [Candidate(cost.predict_torch(problem, device))]
+        return [Candidate(cost.predict_torch(problem, device, model.torch))]
     sms = budget(device, request)
     if not (problem.batch and problem.m and problem.n and problem.k):
-        found = [_epilogue_only(problem, device, backend, sms)]
+        found = [_epilogue_only(problem, device, backend, sms, model)]
     elif isinstance(request.schedule, Plan):
-        found = [_pinned(problem, device, request, request.schedule)]
+        found = [pinned(problem, device, request, request.schedule, model)]
     else:
         found = [
-            _priced(problem, device, request, shape, schedule, work)
-            for shape in _shapes(backend, problem._replace(m=0), device, request.batch_invariant)
+            _priced(problem, device, request, shape, schedule, work, model)
+            for shape in (menu(backend, problem, device, request.batch_invariant) if shapes is None else shapes)
             for schedule, work in _divisions(problem, device, shape, request)
             if _within_scratch(problem, shape, work)
         ]
@@ -142,7 +146,7 @@ def candidates(problem: Problem, device: Device, request: Request) -> list[Candi
     if not found:
         raise ValueError(f"schedule={request.grid} would park over 2 GiB of partial sums; lower k, or split the call")
     if obstacle_to_torch(problem, device, request) is None:
-        found.append(Candidate(cost.predict_torch(problem, device)))
+        found.append(Candidate(cost.predict_torch(problem, device, model.torch)))
     return found
 
 
@@ -163,12 +167,19 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
         band=1 if work.grid else shape.band or _band(problem, shape.tile, work.ctas),
         repack=shape.repack,
         grid=work.grid,
+        compiler_options=shape.compiler_options,
     )
 
 
 def shape_of(plan: Plan) -> Shape:
     assert plan.tile is not None
-    return Shape(plan.backend, Tile(*plan.tile), plan.warps, plan.stages, plan.swapped, plan.repack, plan.band)
+    kernel = (plan.backend, Tile(*plan.tile), plan.warps, plan.stages, plan.swapped)
+    return Shape(*kernel, plan.repack, plan.band, compiler_options=plan.compiler_options)
+
+
+def menu(backend: str, problem: Problem, device: Device, batch_invariant: bool) -> tuple[Shape, ...]:
+    """The kernels that an untuned call chooses among."""
+    return _shapes(backend, problem._replace(m=0), device, batch_invariant)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -177,21 +188,22 @@ def _shapes(backend: str, problem: Problem, device: Device, batch_invariant: boo
 
 
 def _priced(
-    problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division
+    problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division, model: Model
 ) -> Candidate:
-    sms = budget(device, request)
+    sms, costs = budget(device, request), model.of(shape.backend)
     if isinstance(work, Division):
         likely, other = (
-            grouped.predict(problem, device, shape, work, load, not request.batch_invariant, sms)
+            grouped.predict(problem, device, shape, work, load, not request.batch_invariant, sms, costs)
             for load in grouped.typical_loads(problem)
         )
     elif schedule == "dynamic":
         crowded = divide(schedule, work.tiles, work.steps, sms - int(sms * _NEIGHBOUR_SHARE))
         likely, other = (
-            cost.predict(problem, device, shape, each, sms) + cost.ticket_time(problem) for each in (work, crowded)
+            cost.predict(problem, device, shape, each, sms, costs) + cost.ticket_time(problem)
+            for each in (work, crowded)
         )
     else:
-        likely = other = cost.predict(problem, device, shape, work, sms)
+        likely = other = cost.predict(problem, device, shape, work, sms, costs)
     return Candidate(likely, shape, schedule, work, (other / likely) ** _OTHER_LOAD_WEIGHT)
 
 
@@ -242,7 +254,7 @@ def _parked_bytes(shape: Shape | None, work: Work | Division | None) -> int:
     return 4 * work.slots * shape.tile.m * shape.tile.n if shape and work else 0
 
 
-def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> Candidate:
+def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model: Model = BUILT_IN) -> Candidate:
     """The plan's choices, with the counts cut down to what this problem and this budget have."""
     schedules = ("grid",) if plan.grid else SCHEDULES[1:]
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
@@ -268,17 +280,17 @@ def _pinned(problem: Problem, device: Device, request: Request, plan: Plan) -> C
             shape = shape._replace(stages=stages)
             needs = _FAMILIES[plan.backend].resources(problem, device, shape, request.batch_invariant)
             if not isinstance(needs, str):
-                return _priced(problem, device, request, shape, plan.schedule, work)
+                return _priced(problem, device, request, shape, plan.schedule, work, model)
             fault = needs
     raise ValueError(f"schedule={plan.summary!r} cannot run: {fault}; take a plan from tw.explain for this call")
 
 
-def _epilogue_only(problem: Problem, device: Device, backend: str, sms: int) -> Candidate:
+def _epilogue_only(problem: Problem, device: Device, backend: str, sms: int, model: Model) -> Candidate:
     """With K = 0 there is nothing to multiply, and with an empty output nothing to launch."""
     rows, cols = count_tiles(problem, _EPILOGUE_ONLY_TILE)
     tiles = problem.batch * rows * cols
     work = Work(min(sms, tiles), tiles, 0, 0, 0)
-    predicted_us = cost.predict_torch(problem, device) if tiles else 0.0
+    predicted_us = cost.predict_torch(problem, device, model.torch) if tiles else 0.0
     return Candidate(predicted_us, Shape(backend, _EPILOGUE_ONLY_TILE, 0, 0), "data_parallel", work)
 
 

@@ -23,6 +23,8 @@ _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 12
 _FMA_TILES = ((128, 128, 64, 8), (64, 64, 64, 4), (16, 64, 128, 4))
 _MOST_STAGES = 4
 _THREAD_LOADED_AREA = 64 * 64
+AMD_OPTIONS = {"waves_per_eu": (1, 2, 4), "kpack": (1, 2), "matrix_instr_nonkdim": (16, 32)}
+"""Those of Triton's compiler that a plan may set, and their values."""
 
 
 class Resources(NamedTuple):
@@ -72,6 +74,10 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return f"its width, {tile.n}, cannot be made of panels for this activation"
     if shape.swapped or shape.warps not in (4, 8) or shape.stages < 1 or {tile.m, tile.k} - {16, 32, 64, 128, 256}:
         return "it needs 4 or 8 warps, no swapping, and rows and a step that are powers of two from 16 to 256"
+    if shape.compiler_options and (batch_invariant or not device.is_amd):
+        return "compiler options are for AMD cards, and batch_invariant=True forbids them"
+    if any(value not in AMD_OPTIONS.get(name, ()) for name, value in shape.compiler_options):
+        return f"its compiler options are not among {AMD_OPTIONS}"
     needs_pointers = not (has_tma(device) and problem.out.aligned) or loaded_by_threads(problem, shape)
     if tile.m * tile.n // (32 * shape.warps) > (64 if needs_pointers else 128):
         return "its accumulators do not fit in the registers"

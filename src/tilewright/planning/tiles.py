@@ -21,6 +21,7 @@ class Shape(NamedTuple):
     """0 leaves it to the planner."""
     whole_tiles_only: bool = False
     """Partial tiles would spill its registers."""
+    compiler_options: tuple[tuple[str, int], ...] = ()
 
 
 def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:
