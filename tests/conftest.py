@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 
 import pytest
 import torch
@@ -9,9 +10,13 @@ from targets import Target
 
 from tilewright.ops.grouped import dispatch
 from tilewright.plan import Request
+from tilewright.records import store
 
 # Ranks that one process plays wait for each other, so their streams must not share a hardware queue.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+# The records of whoever runs the tests must not choose their plans.
+_EMPTY_CACHE = tempfile.TemporaryDirectory()
+os.environ[store.FOLDER_VARIABLE] = _EMPTY_CACHE.name
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it decorates a kernel, so it must be set before any is imported.
@@ -108,6 +113,15 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(True, warn_only=True)  # this makes torch.empty fill with NaN
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def records_folder(tmp_path, monkeypatch):
+    """For a test that keeps records. It does not exist yet."""
+    monkeypatch.setenv(store.FOLDER_VARIABLE, str(tmp_path / "cache"))
+    store.plan_afresh()
+    yield store.folder()
+    store.plan_afresh()
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ from mock_cuda import MockCuda
 from rich.console import Console
 
 import tilewright as tw
+from tilewright import timing
 from tilewright.accuracy import assert_accurate
-from tilewright.bench import contenders, environment, host, startup, suites, timing
+from tilewright.bench import contenders, environment, host, startup, suites
 from tilewright.bench.cases import LAYOUTS, Case
 from tilewright.bench.results import Row, SuiteResult, Timing
 from tilewright.bench.suites import SUITES, Race
@@ -240,7 +241,7 @@ def test_other_cards_run_the_portable_kernels(card, monkeypatch, capsys):
 def test_host_times_each_new_m_once_and_takes_the_mean(card, monkeypatch):
     monkeypatch.setattr(host, "MAX_M", 64)
     monkeypatch.setattr(host, "time", types.SimpleNamespace(perf_counter_ns=lambda: card.now_us * 1e3))
-    monkeypatch.setattr(torch, "mm", lambda a, b: card.launch("torch", 10) or a @ b)
+    monkeypatch.setattr(torch, "mm", lambda a, b, out=None: card.launch("torch", 10) or torch.matmul(a, b, out=out))
     matmul = tw.matmul
 
     def uneven_matmul(a, b, **options):

@@ -11,7 +11,8 @@ import torch
 from mock_cuda import MockCuda
 
 import tilewright as tw
-from tilewright.bench import budget_cases, contenders, environment, holder, timing
+from tilewright import timing
+from tilewright.bench import budget_cases, contenders, environment, holder
 from tilewright.bench.budget_cases import BESIDE, CARVE_OUT, GREEN, IDLE, PER_SM
 from tilewright.bench.cases import Case
 from tilewright.bench.grouped_cases import GroupedCase

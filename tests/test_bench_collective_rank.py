@@ -9,7 +9,8 @@ import torch
 from mock_cuda import MockCuda
 
 import tilewright as tw
-from tilewright.bench import contenders, environment, lone_rank, projection, timing
+from tilewright import timing
+from tilewright.bench import contenders, environment, lone_rank, projection
 from tilewright.bench.cases import Case
 from tilewright.bench.collective_cases import COLLECTIVES, ONE_RANK, CollectiveCase
 from tilewright.bench.suites import SUITES

@@ -13,7 +13,8 @@ import torch
 from mock_cuda import MockCuda
 
 import tilewright as tw
-from tilewright.bench import environment, grouped_suites, moe_contenders, timing
+from tilewright import timing
+from tilewright.bench import environment, grouped_suites, moe_contenders
 from tilewright.bench.grouped_cases import PASSES, GroupedCase, log_normal_sizes
 from tilewright.bench.grouped_contenders import GroupedTorch, against_compact, grouped_ours, torch_grouped_mm
 from tilewright.bench.moe_cases import MoeCase

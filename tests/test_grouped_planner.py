@@ -6,7 +6,7 @@ from targets import BF16
 
 import tilewright as tw
 from tilewright.plan import Request
-from tilewright.planning import planner
+from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
 from tilewright.problem import Epilogue, Groups, Problem, Storage
 
@@ -76,7 +76,7 @@ def test_a_sweep_of_the_rows_needs_a_bounded_set_of_kernels(product):
 def test_the_gather_is_fused_for_narrow_experts_with_many_rows():
     def gains(rows=65536, n=1536, k=2048, card="h100", backend="auto", **changes):
         problem = Problem(rows, n, k, groups=Groups("rows", 128, 128, gathered=True))._replace(**changes)
-        return planner.gains_by_gathering(problem, CATALOG[card], Request(backend=backend))
+        return choice.gains_by_gathering(problem, CATALOG[card], Request(backend=backend))
 
     assert gains()
     assert not any([gains(n=28672), gains(rows=256), gains(card="a100"), gains(backend="triton"), gains(k=2044)])

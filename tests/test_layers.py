@@ -15,18 +15,21 @@ PACKAGE = Path(tilewright.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
+    {"sweep"},
     {"bench"},
     {"__init__"},
+    {"tuning"},
     {"distributed"},
     {"ops"},
     {"backends"},
     {"kernels"},
     {"runtime"},
-    {"planning", "shapes"},
+    {"planning"},
+    {"records", "shapes"},
     {"grouped_accuracy"},
     {"accuracy", "plan"},
     {"activations"},
-    {"problem", "timeline", "triton_versions"},
+    {"files", "problem", "timeline", "timing", "triton_versions"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -15,7 +15,7 @@ from tilewright.bench.contenders import Contender, Torch, against_torch, ours, w
 from tilewright.bench.grouped_cases import GroupedCase
 from tilewright.bench.grouped_contenders import grouped_ours
 from tilewright.bench.holder import Holder
-from tilewright.bench.timing import IDLE_CARD, Venue
+from tilewright.timing import IDLE_CARD, Venue
 
 
 @dataclass

@@ -10,8 +10,8 @@ from datetime import datetime, timezone
 import torch
 
 import tilewright as tw
-from tilewright.bench.timing import copy_bandwidth_gb_s
 from tilewright.runtime.devices import has_triton
+from tilewright.timing import copy_bandwidth_gb_s
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tilewright.bench.cases import Case
 from tilewright.bench.compiling import compile_ahead
 from tilewright.bench.contenders import ours
 from tilewright.bench.results import Figure
-from tilewright.bench.timing import ROUNDS, Call, OperandSets, rotated
+from tilewright.timing import ROUNDS, Call, OperandSets, rotated
 
 CASE = Case(64, 64, 64)
 CALLS_PER_ROUND = 500

@@ -14,7 +14,7 @@ from tilewright.bench.moe_baseline import torch_moe
 from tilewright.bench.moe_cases import MoeCase, MoeOperands, MoeTensors
 from tilewright.bench.moe_reference import assert_layer_accurate
 from tilewright.plan import Plan, Request
-from tilewright.planning import planner, reasons
+from tilewright.planning import choice, reasons
 
 
 @dataclass
@@ -76,7 +76,7 @@ def _gathering(plan: Plan, top_k: int, request: Request) -> Plan | None:
     """The plan of the first product, if that picks its tokens itself."""
     assert plan.problem and plan.problem.groups and plan.device
     problem = plan.problem._replace(groups=plan.problem.groups._replace(gathered=True))
-    if not planner.gains_by_gathering(problem, plan.device, request):
+    if not choice.gains_by_gathering(problem, plan.device, request):
         return None
     return replace(reasons.explain(problem, plan.device, request), _form=plan._form._replace(gather_repeats=top_k))
 

@@ -15,7 +15,7 @@ from tilewright.bench.contenders import Contender, describe_plans
 from tilewright.bench.grouped_cases import GroupedCase
 from tilewright.bench.results import Row, SuiteResult, Timing
 from tilewright.bench.suites import Race, Suite
-from tilewright.bench.timing import peak_bytes, race, race_eagerly, waits_for_gpu
+from tilewright.timing import peak_bytes, race, race_eagerly, waits_for_gpu
 
 
 def compile_suites(suites: Iterable[Suite], backend: str) -> None:

@@ -19,7 +19,7 @@ from tilewright.bench.cases import Case
 from tilewright.bench.compiling import compile_ahead
 from tilewright.bench.contenders import ours
 from tilewright.bench.results import Figure
-from tilewright.bench.timing import peak_bytes
+from tilewright.timing import peak_bytes
 
 FIRST_CALL = Case(4096, 4096, 4096)
 SWEEP = replace(FIRST_CALL, m=8192)

@@ -28,8 +28,8 @@ from tilewright.bench.grouped_contenders import (
 from tilewright.bench.lone_rank import against_plain_product
 from tilewright.bench.moe_contenders import against_torch_layer
 from tilewright.bench.results import Figure
-from tilewright.bench.timing import IDLE_CARD, Venue
 from tilewright.problem import round_up
+from tilewright.timing import IDLE_CARD, Venue
 
 
 class Race(NamedTuple):

@@ -20,10 +20,10 @@ from tilewright.ops import requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.checks import Checked, Options, check_matmul
 from tilewright.plan import Plan, Request
-from tilewright.planning import planner, reasons
+from tilewright.planning import choice, reasons
 from tilewright.planning.devices import named_device
 from tilewright.planning.work import row_capacity
-from tilewright.problem import Device
+from tilewright.problem import Device, Problem
 from tilewright.runtime import recording
 from tilewright.runtime.devices import device_of
 
@@ -45,6 +45,8 @@ class _ThreadCache(threading.local):
 
 
 _cache = _ThreadCache()
+observers: list[Callable[[Problem, Request], None]] = []
+"""Each is told of every form that any thread prepares."""
 
 
 def run(
@@ -163,8 +165,15 @@ def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
     place = call.a.device
     device, request = settle_on(place, checked.request)
     operands = _operands(call, device, elastic)
-    plan = planner.choose(operands.problem, device, request)
+    plan = plan_to_run(operands.problem, device, request)
     return _Prepared(checked, program_for(operands, plan, device, request, place), operands.problem.m)
+
+
+def plan_to_run(problem: Problem, device: Device, request: Request) -> Plan:
+    plan = choice.choose(problem, device, request)
+    for observe in tuple(observers):
+        observe(problem, request)
+    return plan
 
 
 def program_for(

@@ -9,13 +9,14 @@ import torch
 from tilewright.ops.checks import check_request_on_gpu
 from tilewright.plan import Request
 from tilewright.problem import Device
+from tilewright.records import store
 from tilewright.runtime import budgets, partitions
 from tilewright.runtime.devices import obstacle_to_kernels
 
 
-def surroundings(place: torch.device) -> tuple[int | None, int | None]:
-    """The enclosing budget and the stream's partition, which are part of a call's form."""
-    return budgets.enclosing() if budgets.ever_entered else None, partitions.probe_of(place)()
+def surroundings(place: torch.device) -> tuple[int | None, int | None, int]:
+    """The enclosing budget, the stream's partition and the state of the records, which are part of a call's form."""
+    return budgets.enclosing() if budgets.ever_entered else None, partitions.probe_of(place)(), store.generation
 
 
 def to_record(request: Request) -> Request:
@@ -28,7 +29,7 @@ def settle(request: Request, device: Device, place: torch.device | None) -> Requ
 
     Where our kernels cannot run, `auto` means torch, unless the call asks for what only they can do.
     """
-    budget, partition = (budgets.enclosing(), None) if place is None else surroundings(place)
+    budget, partition = (budgets.enclosing(), None) if place is None else surroundings(place)[:2]
     named = request.named_backend
     card = device.sms if device.is_gpu or named != "auto" else None
     _check_grid(request, functools.reduce(budgets.least, (request.sms, budget, partition, card)))

@@ -22,7 +22,6 @@ TORCH_ADVANTAGE = 0.95
 _MOST_SCRATCH_BYTES = 31 * 2**20
 _MOST_GRID_SCRATCH_BYTES = 2**31
 """A grid that cuts K parks every slice of every tile, and slots are addressed in 32 bits."""
-_WIDEST_GATHERED = 4096
 _OTHER_LOAD_WEIGHT = 0.25
 _NEIGHBOUR_SHARE = 1 / 8
 _EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
@@ -53,23 +52,6 @@ def choose(problem: Problem, device: Device, request: Request, model: Model = BU
         return _cheapest(at_capacity(problem), device, request, model)
     except ValueError as error:
         raise ValueError(f"{problem}: {error}") from None
-
-
-def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bool:
-    """Gathering slows each step a little, and saves one copy of A. So it pays where A is used for few columns."""
-    assert problem.groups
-    copied = problem._replace(groups=problem.groups._replace(gathered=False))
-    whole_vectors = problem.dtype.itemsize == 2 and problem.a.order == "row" and problem.k % 8 == 0 < problem.k
-    if not whole_vectors or unaligned_operands(problem) or not problem.out.aligned or problem.n > _WIDEST_GATHERED:
-        return False
-    # The loader takes registers from the teams, and these epilogues would then spill.
-    gated = problem.epilogue.gated
-    if problem.epilogue.bias is not None or (gated and gated.limit is not None):
-        return False
-    plan = choose(copied, device, request)
-    # Copies take longer to land than TMA's loads, and with a stage fewer the gather loses.
-    rows, cols, _, stages = hopper.GATHERING_TILE
-    return plan.backend == "hopper" and plan.tile is not None and (*plan.tile[:2], plan.stages) == (rows, cols, stages)
 
 
 def budget(device: Device, request: Request) -> int:

@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from tilewright.plan import Grid, Plan, Request, counted
-from tilewright.planning import grouped, planner
+from tilewright.planning import calibration, grouped, planner, tuned
+from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape, loaded_by_threads, unaligned_operands
@@ -23,14 +24,27 @@ _GROUPED_SCHEDULES = {
 
 
 def explain(problem: Problem, device: Device, request: Request) -> Plan:
-    """The plan that `planner.choose` gives, with its reasons and its runners-up."""
-    planner.choose(problem, device, request)  # raises as the call would
+    """The plan that `choice.choose` gives, with its reasons and its runners-up."""
+    model = calibration.model_for(device)
+    planner.choose(problem, device, request, model)  # raises as the call would
     planned = at_capacity(problem)
-    ranked = sorted(planner.candidates(planned, device, request), key=lambda each: each.rank)
+    ranked = sorted(planner.candidates(planned, device, request, model), key=lambda each: each.rank)
     plans = [planner.to_plan(each, planned) for each in ranked[: 1 + _RUNNERS_UP]]
+    if recorded := tuned.find(problem, device, request, model):
+        reasons = list(_tuned_reasons(problem, device, request, recorded, plans[0]))
+        plans = [recorded, *[plan for plan in plans if plan != recorded][:_RUNNERS_UP]]
+    else:
+        reasons = list(_reasons(problem, device, request, ranked))
+    reasons += ["the predictions are calibrated for this card"] * (model is not BUILT_IN)
     best, *others = (dataclasses.replace(plan, problem=problem, device=device) for plan in plans)
-    reasons = tuple(_reasons(problem, device, request, ranked))
-    return dataclasses.replace(best, reasons=reasons, runners_up=tuple(others))
+    return dataclasses.replace(best, reasons=tuple(reasons), runners_up=tuple(others))
+
+
+def _tuned_reasons(problem: Problem, device: Device, request: Request, plan: Plan, untuned: Plan) -> Iterator[str]:
+    otherwise = "the cost model agrees" if plan == untuned else f"the cost model would pick {untuned.summary}"
+    yield f"a tuning record holds this as the fastest plan; {otherwise}"
+    if plan.backend != "torch":
+        yield from _about_kernel(problem, device, request, planner.pinned(at_capacity(problem), device, request, plan))
 
 
 def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Candidate]) -> Iterator[str]:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tilewright.problem import ACTIVATIONS, GATED_ACTIVATIONS, MAX_GROUPS
+from tilewright.problem import ACTIVATIONS, BACKENDS, MAX_GROUPS, SCHEDULES
 from tilewright.shapes.errors import Refusal, quoted
-from tilewright.shapes.shape import Shape
-from tilewright.shapes.values import choice, count, folded
+from tilewright.shapes.shape import GATES, Shape
+from tilewright.shapes.values import choice, count, folded, number
 
 Row = tuple[int, dict[str, str]]
 """A line, and the text of each field."""
 
 SIZES = ("m", "n", "k")
-_DTYPES = {
+_DTYPES: dict[Any, str] = {
     "bf16": "bfloat16 torch.bfloat16",
     "fp16": "f16 float16 half torch.float16 torch.half",
     "fp32": "f32 float32 float torch.float32 torch.float",
@@ -23,20 +24,46 @@ _DTYPES = {
 _TRUE, _FALSE = "yes y on 1 1.0", "no n off 0 0.0"
 # T and N are ROCm's only under ROCm's names: as a `layout`, BLAS users would mean the opposite.
 _order = choice({"row": f"T true {_TRUE}", "col": f"N false {_FALSE}"}, "use T for row-major or N for column-major")
+_flag = choice({True: f"T {_TRUE}", False: f"F {_FALSE}"}, "use true or false")
+_presence = choice(
+    {True: f"T {_TRUE}", False: f"F {_FALSE}", **_DTYPES, "fp64": "f64 float64 double"}, "use true, false or a dtype"
+)
+_alignment = choice({2**power: f"{2**power}.0" for power in range(1, 8)})
+_named_schedule = choice(dict.fromkeys(SCHEDULES, ""), f"use one of {', '.join(SCHEDULES)}, or a grid such as 4x8x1")
+_GRID = re.compile(r"(\d+)[x×](\d+)[x×](\d+)")
+
+
+def _schedule(text: str) -> str:
+    grid = _GRID.fullmatch(folded(text))
+    return "x".join(str(count(each)) for each in grid.groups()) if grid else _named_schedule(text)
+
+
 _READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(SIZES, count),
-    "dtype": choice(_DTYPES),
+    "dtype": choice({**_DTYPES, "tf32": ""}),
     "layout": choice({"row-col": "RCR", "row-row": "RRR", "col-row": "CRR", "col-col": "CCR"}),
     "trans": choice({"row-col": "TN", "row-row": "TT", "col-row": "NT", "col-col": "NN"}, "use TN, TT, NT or NN"),
     "rowMajorA": _order,
     "rowMajorB": _order,
     "batch": count,
-    "bias": choice({True: f"T {_TRUE}", False: f"F {_FALSE}"}, "use true or false"),
-    "activation": choice(dict.fromkeys((*ACTIVATIONS, *GATED_ACTIVATIONS), "")),
+    "bias": _presence,
+    "activation": choice(dict.fromkeys((*ACTIVATIONS, *GATES), "")),
     "groups": functools.partial(count, most=MAX_GROUPS),
-    "pass": choice({"forward": "fwd", "dgrad": "", "wgrad": ""}),
+    "pass": choice({"forward": "fwd", "dgrad": "", "wgrad": "", "slabs": "", "masked": ""}),
     "world_size": count,
     "collective": choice({"reduce_scatter": "", "all_gather": "AGKernel", "all_reduce": ""}),
+    "weights": functools.partial(count, most=MAX_GROUPS),
+    "out_dtype": choice(_DTYPES),
+    "out_layout": choice({"row": "R", "col": "C column"}),
+    **dict.fromkeys(("residual", "preact"), _presence),
+    **dict.fromkeys(("scaled", "interleaved", "batch_invariant"), _flag),
+    "limit": functools.partial(number, accepts=lambda value: value > 0, cure="write a positive number"),
+    "gate_scale": functools.partial(number, accepts=bool, cure="write a number other than 0"),
+    "up_offset": number,
+    **dict.fromkeys(("a_align", "b_align", "out_align"), _alignment),
+    "sms": count,
+    "schedule": _schedule,
+    "backend": choice(dict.fromkeys(BACKENDS, "")),
 }
 _FIELDS = {folded(name): name for name in _READERS} | {"datatype": "dtype", "hasbias": "bias"}
 _BLANKS = ("", "none", "null", "~", "na", "n/a", "nan")
@@ -75,6 +102,14 @@ def shape_of(line: int, cells: dict[str, str]) -> Shape:
     if conflict := shape.conflict:
         raise Refusal(conflict, line)
     return shape
+
+
+def from_fields(fields: dict[str, Any]) -> Shape:
+    """The shape whose `fields()` these are, as a record or a result holds them. Raises ValueError if there is none."""
+    try:
+        return shape_of(0, {name: str(value) for name, value in dict(fields).items()})
+    except Refusal as refusal:
+        raise ValueError(str(refusal)) from None
 
 
 @functools.lru_cache(maxsize=256)  # a long file repeats a few combinations

@@ -1,14 +1,21 @@
-"""One problem of a shape file."""
+"""One problem of a shape file. Records, sweeps and the tuner's reports describe their problems the same way."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.problem import GATED_ACTIVATIONS, Collective
 
+GATES = {**GATED_ACTIVATIONS, "reglu": "relu"}
+PASS_LAYOUTS = {"forward": "row-col", "dgrad": "row-row", "wgrad": "col-row", "slabs": "row-col", "masked": "row-col"}
+_GATING = ("interleaved", "limit", "gate_scale", "up_offset")
+
 
 class Shape(NamedTuple):
-    """An M×K matrix times a K×N one. None is what the file leaves open."""
+    """An M×K matrix times a K×N one. None is what the file leaves open.
+
+    With groups, the sizes are those of a layer whatever its pass: M rows in all, and weights of N×K.
+    """
 
     line: int
     m: int
@@ -17,32 +24,84 @@ class Shape(NamedTuple):
     dtype: str | None = None
     layout: str | None = None
     batch: int = 1
-    bias: bool = False
+    bias: bool | str = False
+    """Like `residual` and `preact`, it is a dtype if that differs from the operands'."""
     activation: str | None = None
     groups: int | None = None
     pass_name: str | None = None
     world_size: int | None = None
     """With one, M×N×K is the product that each rank computes."""
     collective: Collective | None = None
+    weights: int | None = None
+    out_dtype: str | None = None
+    out_layout: str = "row"
+    scaled: bool = False
+    residual: bool | str = False
+    preact: bool | str = False
+    interleaved: bool = False
+    limit: float | None = None
+    gate_scale: float = 1.0
+    up_offset: float = 0.0
+    a_align: int | None = None
+    """The bytes that divide the start of every run, if the matrix is not simply contiguous."""
+    b_align: int | None = None
+    out_align: int | None = None
+    sms: int | None = None
+    schedule: str = "auto"
+    backend: str = "auto"
+    batch_invariant: bool = False
+
+    def __str__(self) -> str:
+        """The sizes, and whatever differs from a plain bf16 `x @ weight.T`."""
+        rest = self.fields()
+        words = [f"{rest.pop('m')}x{rest.pop('n')}x{rest.pop('k')}"]
+        if self.groups:
+            words += [f"in {rest.pop('groups')} groups", rest.pop("pass", "forward")]
+        for name, usual in (("dtype", "bf16"), ("layout", self.usual_layout), ("activation", ""), ("collective", "")):
+            words += [value] if (value := rest.pop(name, usual)) != usual else []
+        return " ".join(words + [name if value is True else f"{name}={value}" for name, value in rest.items()])
+
+    def fields(self) -> dict[str, Any]:
+        """Those that are not blank, under the names that a file gives them."""
+        return {name: value for name, value, blank in zip(NAMES, self[1:], _BLANKS, strict=True) if value != blank}
 
     @property
     def is_collective(self) -> bool:
         return self.world_size is not None or self.collective is not None
 
     @property
+    def usual_layout(self) -> str:
+        return PASS_LAYOUTS[self.pass_name or "forward"]
+
+    @property
+    def product(self) -> tuple[int, int, int]:
+        """The rows, columns and depth of what is computed."""
+        if self.pass_name == "dgrad":
+            return self.m, self.k, self.n
+        return (self.n, self.k, self.m) if self.pass_name == "wgrad" else (self.m, self.n, self.k)
+
+    @property
     def conflict(self) -> str | None:
         """Why these fields cannot go together, and the cure; None if they can."""
-        if self.activation in GATED_ACTIVATIONS:
-            name, width = ("n", self.n) if self.pass_name in (None, "forward") else ("k", self.k)
+        if self.activation in GATES:
+            name, width = ("k", self.k) if self.pass_name in ("dgrad", "wgrad") else ("n", self.n)
             if width % 2:
                 return f"{name} {width} is odd, and activation {self.activation!r} halves it; make it even"
+        elif self.interleaved or self.limit or self.gate_scale != 1 or self.up_offset:
+            return f"{next(filter(self.fields().__contains__, _GATING))} needs a gated activation; add one, or drop it"
         if self.groups is None:
             if self.pass_name not in (None, "forward"):
                 return f"pass {self.pass_name!r} is for a grouped product; add groups, or drop it"
+            if self.weights:
+                return f"weights {self.weights} is for a grouped product; add groups, or drop it"
         elif self.batch != 1:
             return f"batch {self.batch} cannot be combined with groups; drop one of them"
-        elif self.layout not in (None, "row-col"):
-            return f"layout {self.layout!r} cannot be combined with groups; drop it, as pass sets the layout"
         elif self.is_collective:
             return f"groups {self.groups} cannot be combined with a collective; drop one of them"
+        elif self.weights and self.pass_name == "wgrad":
+            return f"weights {self.weights} cannot be combined with pass 'wgrad', which reads none; drop it"
         return None
+
+
+NAMES = tuple("pass" if field == "pass_name" else field for field in Shape._fields[1:])
+_BLANKS = Shape(0, 0, 0, 0)[1:]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -37,6 +38,16 @@ def _whole_number(text: str) -> int:
     if _DECIMAL.fullmatch(text) and (value := Decimal(text.replace(",", "."))) == int(value):
         return int(value)
     raise ValueError("is not a whole number; write one such as 4096")
+
+
+def number(text: str, accepts: Callable[[float], bool] = math.isfinite, cure: str = "write one such as 1.5") -> float:
+    """A decimal comma will do."""
+    text = text.strip().strip("'\"").strip()
+    if not _DECIMAL.fullmatch(text):
+        raise ValueError(f"is not a number; {cure}")
+    if not accepts(value := float(text.replace(",", "."))):
+        raise ValueError(f"is out of range; {cure}")
+    return value
 
 
 def choice(spellings: Mapping[T, str], cure: str = "") -> Callable[[str], T]:

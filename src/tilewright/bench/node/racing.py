@@ -31,10 +31,10 @@ from tilewright.bench.node.results import (
 from tilewright.bench.node.ways import Inputs
 from tilewright.bench.node.world import Failure, World
 from tilewright.bench.results import Timing
-from tilewright.bench.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, interleaved_samples
 from tilewright.distributed import probes
 from tilewright.distributed.routes import FUSED, WHOLE, Route
 from tilewright.distributed.tuning import choose
+from tilewright.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, interleaved_samples
 
 ROUNDS = 12
 _ROUNDS_ON_GLOO = 3

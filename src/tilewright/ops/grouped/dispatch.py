@@ -15,7 +15,7 @@ from tilewright.backends.grouped_operands import describe_grouped
 from tilewright.backends.host_words import HostWords
 from tilewright.ops import eager, requests
 from tilewright.plan import Plan, Request
-from tilewright.planning import planner, reasons
+from tilewright.planning import choice, reasons
 from tilewright.problem import Device
 from tilewright.runtime import recording
 from tilewright.runtime.launch import TensorList
@@ -69,7 +69,7 @@ def gains_by_gathering(call: GroupedCall, request: Request) -> bool:
     verdict = eager.recall(key)
     if verdict is None:
         problem = describe_grouped(key[0], HostWords()).problem
-        verdict = planner.gains_by_gathering(problem, *eager.settle_on(place, request))
+        verdict = choice.gains_by_gathering(problem, *eager.settle_on(place, request))
         eager.remember(key, verdict)
     return bool(verdict)
 
@@ -98,5 +98,5 @@ def _first_matrix(call: GroupedCall) -> Tensor | None:
 def _prepare(form: GroupedForm, request: Request, place: torch.device, device: Device) -> _Prepared:
     request, words = requests.settle(request, device, place), HostWords()
     operands = describe_grouped(form, words)
-    plan = planner.choose(operands.problem, device, request)
+    plan = eager.plan_to_run(operands.problem, device, request)
     return _Prepared(eager.program_for(operands, plan, device, request, place), words)

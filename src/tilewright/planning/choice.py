@@ -1,0 +1,34 @@
+"""The plan that a call gets: the one that was tuned for it, or else the cost model's."""
+
+from __future__ import annotations
+
+from tilewright.plan import Plan, Request
+from tilewright.planning import calibration, hopper, planner, tuned
+from tilewright.planning.tiles import unaligned_operands
+from tilewright.problem import Device, Problem
+
+_WIDEST_GATHERED = 4096
+
+
+def choose(problem: Problem, device: Device, request: Request) -> Plan:
+    model = calibration.model_for(device)
+    untuned = planner.choose(problem, device, request, model)  # it raises for what cannot run
+    return tuned.find(problem, device, request, model) or untuned
+
+
+def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bool:
+    """Gathering slows each step a little, and saves one copy of A. So it pays where A is used for few columns."""
+    assert problem.groups
+    copied = problem._replace(groups=problem.groups._replace(gathered=False))
+    whole_vectors = problem.dtype.itemsize == 2 and problem.a.order == "row" and problem.k % 8 == 0 < problem.k
+    if not whole_vectors or unaligned_operands(problem) or not problem.out.aligned or problem.n > _WIDEST_GATHERED:
+        return False
+    # The loader takes registers from the teams, and these epilogues would then spill.
+    gated = problem.epilogue.gated
+    if problem.epilogue.bias is not None or (gated and gated.limit is not None):
+        return False
+    plan = choose(copied, device, request)
+    # Copies take longer to land than TMA's loads, and with a stage fewer the gather loses.
+    rows, cols, step_bytes, stages = hopper.GATHERING_TILE
+    kernel = (plan.backend, plan.tile, plan.warps, plan.stages)
+    return kernel == ("hopper", (rows, cols, step_bytes // 2), 8, stages)

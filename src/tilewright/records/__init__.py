@@ -1,0 +1,1 @@
+"""What tuning has found, kept for later calls and later processes."""

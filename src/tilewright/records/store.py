@@ -1,0 +1,133 @@
+"""The folder of records. Each is a file that is replaced whole, so writers need no lock and a kill harms nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from tilewright.files import UNFINISHED, write_whole
+from tilewright.records.record import MALFORMED, Record, fault_of, name_of
+
+T = TypeVar("T")
+
+FOLDER_VARIABLE = "TILEWRIGHT_CACHE_DIR"
+_PATTERN = f"*-{'[0-9a-f]' * 32}.json"
+_MOST_BYTES = 2**20
+
+generation = 0
+"""Part of every prepared call's form, so that a change reaches all threads at their next call."""
+_generations = itertools.count(1)
+_unsaved: dict[Path, Record] = {}
+"""What a read-only folder refused. It serves this process."""
+_ignoring = 0
+
+
+class RecordWarning(UserWarning):
+    """A record could not be used or kept. The call goes on without it."""
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T]):
+    name: str
+    parse: Callable[[dict[str, Any]], T]
+    """From a record's value. It raises one of `MALFORMED` if it cannot."""
+    describe: Callable[[Record], tuple[str, str]]
+    """What a record is for, and what it chose. It raises likewise."""
+
+    def load(self, key: dict[str, Any]) -> T | None:
+        """None if there is no record that can be used. A warning then says why, unless there is none at all."""
+        path = self.path(key)
+        if _ignoring or not (path in _unsaved or os.path.exists(path)):
+            return None
+        try:
+            record = read(path)
+            if record.staleness:
+                raise ValueError(record.staleness)
+            return self.parse(record.value)
+        except MALFORMED as error:
+            self.reject(key, fault_of(error))
+            return None
+
+    def save(self, key: dict[str, Any], value: dict[str, Any]) -> bool:
+        """It takes effect here in any case. False, with a warning, if later processes will not see it."""
+        record = Record.new(self.name, key, value)
+        try:
+            write(record)
+        except OSError as error:
+            _unsaved[self.path(key)] = record
+            plan_afresh()
+            cure = f"so what was tuned lasts only as long as this process; set {FOLDER_VARIABLE} to a writable folder"
+            warnings.warn(f"{str(folder())!r} cannot be written ({error.strerror}), {cure}", RecordWarning, 2)
+            return False
+        return True
+
+    def reject(self, key: dict[str, Any], fault: str) -> None:
+        cure = "tune again, or run `tilewright records clear --unusable`"
+        warnings.warn(f"the record {str(self.path(key))!r} is ignored: {fault}; {cure}", RecordWarning, 2)
+
+    def path(self, key: dict[str, Any]) -> Path:
+        return folder() / name_of(self.name, key)
+
+
+def folder() -> Path:
+    root = os.environ.get(FOLDER_VARIABLE) or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilewright")
+    return Path(os.path.expanduser(root), "records")
+
+
+def paths() -> list[Path]:
+    return sorted(folder().glob(_PATTERN))
+
+
+def read(path: Path) -> Record:
+    """Raises one of `MALFORMED`."""
+    if path in _unsaved:
+        return _unsaved[path]
+    try:
+        if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+            raise ValueError("it is not a small file")
+        record = Record.from_json(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise ValueError(f"it cannot be read ({error.strerror})") from None
+    if record.name != path.name:
+        raise ValueError("its key does not match its name")
+    return record
+
+
+def write(record: Record) -> None:
+    path = folder() / record.name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, json.dumps(record.to_json()) + "\n")
+    _unsaved.pop(path, None)
+    plan_afresh()
+
+
+def remove(doomed: list[Path]) -> None:
+    """With them go the drafts that killed writers left."""
+    for path in (*doomed, *folder().glob(f".*{UNFINISHED}")):
+        path.unlink(missing_ok=True)
+    plan_afresh()
+
+
+def plan_afresh() -> None:
+    global generation
+    generation = next(_generations)
+
+
+@contextlib.contextmanager
+def ignored() -> Iterator[None]:
+    """Within it, every thread plans as if nothing had been tuned or calibrated."""
+    global _ignoring
+    _ignoring += 1
+    plan_afresh()
+    try:
+        yield
+    finally:
+        _ignoring -= 1
+        plan_afresh()
