@@ -12,6 +12,9 @@ from tilewright.activations import activate
 from tilewright.backends.arena import Room
 from tilewright.distributed import arenas, symmetric
 from tilewright.ops import fused
+from tilewright.plan import Tile
+
+TILES = (Tile(128, 256, 64), Tile(128, 128, 64), Tile(64, 128, 128))
 
 
 class StandIn:
@@ -24,11 +27,13 @@ class StandIn:
         self.capturing = False
         self.error = 0.0
         """It is added to the result's last element."""
+        self.wrong_tiles = (None, *TILES)
+        self.last_tile = None
         self.only_queues = False
         """A launch returns before any peer has come, as one on a GPU does."""
         self.maps_itself = False
 
-    def room(self, exchange, device):
+    def room(self, exchange, device, tile=None):
         return Room(exchange.ranks, exchange.leads * exchange.rows * max(exchange.n, exchange.k) * 4)
 
     def bind(self, call, arena, sms):
@@ -60,7 +65,7 @@ class StandIn:
         return values
 
     def _launch(self, call, arena):
-        self.launches += 1
+        self.launches, self.last_tile = self.launches + 1, call.tile
         if self.only_queues:
             return
         exchange, b = call.exchange, call.b.float()
@@ -73,7 +78,7 @@ class StandIn:
             total = total[:, arena.rank * exchange.shard :][:, : exchange.shard]
         result = activate(call.alpha * total + (0 if call.bias is None else call.bias), call.activation)
         call.out.copy_(result if call.c is None else result + call.beta * call.c)
-        call.out[-1:, -1:, -1:] += self.error
+        call.out[-1:, -1:, -1:] += self.error * (call.tile in self.wrong_tiles)
 
 
 @contextlib.contextmanager
@@ -82,6 +87,7 @@ def standing_in(group, for_kernel=True):
         stand_in = StandIn(group, folder)
         kernel = {name: getattr(stand_in, name) for name in ("room", "bind", "gathered")}
         kernel["obstacle"] = lambda exchange, device: None
+        kernel["usable_tiles"] = lambda exchange, device: list(TILES)
         with (
             mock.patch.multiple(fused, **kernel) if for_kernel else contextlib.nullcontext(),
             mock.patch.multiple(symmetric, allocate=stand_in.allocate, connect=stand_in.connect),

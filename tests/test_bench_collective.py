@@ -18,7 +18,8 @@ import tilewright as tw
 from tilewright.bench.node import racing, stress, suite, verdict, ways, world
 from tilewright.bench.node.results import COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
 from tilewright.cli import bench_node, main
-from tilewright.distributed import tuning
+from tilewright.distributed import contest
+from tilewright.records import store
 
 SENT_BYTES = 7 * 2**24
 TINY_STRESS = stress._Size((1, 21), 16, 1)
@@ -119,7 +120,7 @@ def test_bad_input_is_refused(alone, capsys, arguments, word):
 def play_a_rank(folder, *ports):
     """Three runs, with a stand-in for the fused kernel: a sound one, then with rank 1 wrong, then with it failing."""
     is_faulty, real_run, statuses = os.environ["RANK"] == "1", bench_node.run_suite, []
-    stress._SMALL, tuning._ROUNDS, tuning._ROUND_S, racing._ROUNDS_ON_GLOO = TINY_STRESS, 1, 1e-6, 1
+    stress._SMALL, contest._ROUNDS, contest._ROUND_S, racing._ROUNDS_ON_GLOO = TINY_STRESS, 1, 1e-6, 1
     racing.LoneRank = mock.Mock()  # it has tests of its own
 
     def run_suite(*arguments):
@@ -133,6 +134,7 @@ def play_a_rank(folder, *ports):
     for run, (port, shape) in enumerate(zip(ports, ("32x24x16", "33x24x16", "8x8x8"), strict=True)):
         os.environ["MASTER_PORT"] = port
         statuses.append(status_of(shape, "--dtype", "bf16", "--json", Path(folder, f"{run}.json")))
+    assert not store.paths()
     print(statuses, file=sys.stderr)
 
 

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from collective_cases import FUNCTIONS, GATHER, REDUCE, SCATTER, Case
 from fused_stand_in import standing_in
+from rank_helpers import fusing_group, is_last, new_group, ones
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from worlds import World
@@ -31,12 +32,11 @@ from tilewright.distributed import (
     matmul_reduce_scatter,
     probes,
     tune,
-    tuning,
     unfused,
 )
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import state_of
-from tilewright.distributed.routes import FUSED, WHOLE, Record, pipelined
+from tilewright.distributed.routes import FUSED, WHOLE, pipelined
 from tilewright.kernels.arguments import ArenaWord, Fault, LedgerWord
 from tilewright.ops.checks import Options
 
@@ -71,32 +71,6 @@ def on_ranks(*sizes):
 
 def run_check(name):
     globals()[name].on_each_rank()
-
-
-@contextlib.contextmanager
-def new_group(shares_memory=True):
-    """With state of its own, which a check may break."""
-    group = dist.new_group()
-    with mock.patch.object(mailboxes, "SHARED_FOLDER", mailboxes.SHARED_FOLDER if shares_memory else "/nowhere"):
-        configure(group, timeout=30)
-        assert state_of(group).channel.is_local == shares_memory
-        yield group
-    dist.barrier()
-    dist.destroy_process_group(group)
-
-
-@contextlib.contextmanager
-def fusing_group():
-    with new_group() as group, standing_in(group) as stand_in:
-        yield group, stand_in
-
-
-def ones(rows=12, dtype=torch.float32):
-    return torch.ones(rows, 4, dtype=dtype), torch.ones(4, 8, dtype=dtype)
-
-
-def is_last():
-    return dist.get_rank() == dist.get_world_size() - 1
 
 
 # Results
@@ -498,12 +472,12 @@ def test_one_ranks_failure_to_set_up_is_everyones():
 
 
 @on_ranks(2)
-def test_ranks_that_prefer_different_routes_all_run_whole():
+def test_ranks_that_prefer_different_routes_all_take_that_of_rank_0():
     with fusing_group() as (group, _):
-        for routes in ((FUSED, pipelined(2)), (pipelined(2), pipelined(3))):
+        for routes in ((FUSED, pipelined(2)), (pipelined(2, 16), pipelined(3)), (WHOLE, FUSED)):
             with probes.forced(routes[dist.get_rank()], group):
                 Case(SCATTER).check(group)
-            assert probes.last_route(group) == WHOLE
+            assert probes.last_route(group) == routes[0]
 
 
 @on_ranks(2)
@@ -565,75 +539,6 @@ def test_a_kernels_fault_is_raised_by_the_next_call_of_any_method():
         configure(group)
         Case(REDUCE).check(group, method="fused")
         check(group)
-
-
-# Tuning
-
-
-def timed_as(seconds):
-    """By the kind of route, on this rank."""
-    return mock.patch.object(tuning._Contest, "_seconds", lambda self, route, repeats: seconds[route.kind])
-
-
-@on_ranks(2)
-def test_tune_times_every_route_and_reads_no_argument():
-    a, b = (torch.full_like(tensor, torch.nan) for tensor in ones())
-    with new_group() as group, mock.patch.multiple(tuning, _ROUNDS=1, _MOST_REPEATS=1):
-        found = tune(all_gather_matmul, a, b, group, activation="swiglu")
-        *timed, fused = found.trials
-        assert all(trial.time_us > 0 and trial.objection is None for trial in timed) and "sm_90" in fused.objection
-        assert str(found).startswith("all_gather_matmul 24x8x4 float32 on 2 ranks") and "<- chosen" in str(found)
-        assert state_of(group).channel.gather("the tables", str(found)) == [str(found)] * 2
-        all_gather_matmul(a, b, group, activation="swiglu")
-        assert probes.last_route(group) == found.choice
-
-
-@on_ranks(2)
-def test_auto_fuses_only_what_was_faster_on_the_slowest_rank_and_equal():
-    case = Case(SCATTER, dtype=torch.bfloat16, bias=True)
-    a, b, options = case.arguments()
-    with fusing_group() as (group, stand_in):
-
-        def tuned(fused, pipelined=1.0):
-            with timed_as({"whole": 1.0, "pipelined": pipelined, "fused": fused}):
-                found = tune(matmul_reduce_scatter, a, b, group, **options)
-            case.check(group)
-            assert probes.last_route(group) == probes.planned_route(matmul_reduce_scatter, a, b, group, **options)
-            assert probes.last_route(group) == found.choice
-            return found
-
-        assert tuned(0.96 if is_last() else 0.5).choice == WHOLE
-        assert tuned(0.5, pipelined=0.8).choice == FUSED
-        case.check(group, method="unfused")
-        assert probes.last_route(group).kind == "pipelined"
-        for other in (case._replace(shape=(32, 16)), case._replace(bias=False)):
-            other.check(group)
-            assert probes.last_route(group) == WHOLE
-
-        stand_in.error = 0.5 * is_last()
-        found = tuned(0.5)
-        assert found.choice == WHOLE and "differs from the plain pair's on rank 1" in str(found)
-
-
-@on_ranks(2)
-def test_tune_covers_the_backward_pass():
-    with fusing_group() as (group, stand_in), mock.patch.object(tuning, "_PIPELINES", ()):
-        for function in (SCATTER, GATHER):
-            case = Case(function, (3, 5, 16), dim=1, tracked="a b", activation="relu")
-            a, b, options = case.arguments()
-            with timed_as({"whole": 1.0, "fused": 0.5}):
-                assert tune(getattr(tw.distributed, function), a, b, group, **options).backward.choice == FUSED
-            stand_in.launches = 0
-            case.check(group)
-            assert stand_in.launches == 2
-
-
-def test_a_route_must_gain_over_five_percent_on_the_best_simpler_one():
-    chunks = pipelined(2)
-    assert tuning.choose({WHOLE: 100, chunks: 96, FUSED: 92}) == Record(WHOLE, WHOLE)
-    assert tuning.choose({WHOLE: 100, chunks: 90, FUSED: 86}) == Record(chunks, chunks)
-    assert tuning.choose({WHOLE: 100, chunks: 90, FUSED: 85}) == Record(FUSED, chunks)
-    assert tuning.choose({WHOLE: 100}) == Record(WHOLE, WHOLE)
 
 
 def _outlive_the_last_rank():

@@ -1,7 +1,6 @@
 """The fused kernel's own source, on several simulated ranks at once. Stores to peers land as late as they may."""
 
 import functools
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from targets import FP16, FP32, Target
 
 from tilewright.backends.arena import Room, virtual_arenas
 from tilewright.ops import fused
-from tilewright.planning import collectives, planner
+from tilewright.plan import Tile
 
 pytest.importorskip("triton")
 pytest.importorskip("greenlet")
@@ -54,19 +53,11 @@ def check(*rounds, **options):
 
 @each_collective
 @pytest.mark.parametrize("width", [128, 256])
-def test_tiles_of_two_teams_with_one_resident_cta(collective, width, monkeypatch):
+def test_tiles_of_two_teams_with_one_resident_cta(collective, width):
     """The last tile of one shard has a row for its second team, and that of the other has none."""
-    listed = planner.candidates
-    monkeypatch.setattr(
-        collectives,
-        "planner",
-        SimpleNamespace(
-            candidates=lambda *problem: [each for each in listed(*problem) if each.shape.tile[:2] == (128, width)],
-            to_plan=planner.to_plan,
-        ),
-    )
+    calls = make_calls(SIMULATED, exchange_of(collective, 2, 385, 392 + width, 72))
     with simulated_hopper(sms=3, resident=1):
-        check(make_calls(SIMULATED, exchange_of(collective, 2, 385, 392 + width, 72)))
+        check([call._replace(tile=Tile(128, width, 64)) for call in calls])
 
 
 def test_mixed_calls_follow_each_other_on_ranks_that_are_out_of_step():
@@ -128,6 +119,13 @@ def test_ranks_that_differ_are_named():
     for arena, call in zip(arenas, calls, strict=True):
         assert all(part in arena.fault() for part in ("rank 0", "rank 1", "differ"))
         assert call.out.isnan().all()
+
+
+def test_ranks_whose_tiles_differ_are_named():
+    arenas, calls = arenas_for(2), make_calls(SIMULATED, exchange_of("reduce_scatter", 2, 20, 64, 64))
+    with simulated_hopper(sms=2):
+        run(arenas, [call._replace(tile=Tile(128, n, 64)) for call, n in zip(calls, (128, 256), strict=True)])
+    assert all("differ" in arena.fault() for arena in arenas)
 
 
 def test_a_rank_that_greets_and_then_dies_is_named():

@@ -24,7 +24,7 @@ _TICKETS = Pointer(Buffer.LEDGER, 8 * LedgerWord.TICKETS, torch.int32, 4)
 
 def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
     """TMA can address `a`, `b` and `out`, and the first and the last are row-major."""
-    exchange, cut = call.exchange, relaying(call.exchange, device)
+    exchange, cut = call.exchange, relaying(call.exchange, device, call.tile)
     shape, gathers = shape_of(cut.plan), exchange.collective == "all_gather"
     data = Pointer(Buffer.ARENA, arena.room.data_offset, exchange.out_dtype, TMA_ALIGNMENT)
     wire = View(data, (1, 1), (0, 0), exchange.ranks * exchange.shard, cut.pitch, cut.pitch, 1)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tilewright.backends.views import View
+from tilewright.plan import Tile
 from tilewright.problem import Exchange, Gated
 from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Pointer
 
@@ -30,6 +31,8 @@ class FusedCall(NamedTuple):
     beta: float
     activation: str | Gated | None
     """Resolved."""
+    tile: Tile | None = None
+    """The same on every rank. None leaves it to the cost model."""
 
 
 def view_of(matrices: Tensor, buffer: Buffer) -> View:

@@ -22,6 +22,8 @@ _HEADROOM = 1 / 8
 _BYTES_PER_FLAG = 1024
 """An arena has a flag for so much data at least, so that one sized by its bytes alone does not run out of them."""
 _LEAST_BYTES = 2**20
+_rendezvous_count = 0
+"""torch numbers them for each process, not for each group, and ranks whose numbers differ never meet."""
 
 Result = TypeVar("Result")
 
@@ -87,13 +89,18 @@ class Arenas:
                 words = memory[: self.current.room.data_offset].view(torch.int64)
                 words[ArenaWord.ABORT].fill_(Fault.DIFFERS << 16 | self._channel.rank << 8 | peer)
 
-    def make_room(self, group: ProcessGroup, place: torch.device, room: Room) -> None:
-        """Every rank must call it."""
+    def make_room(self, group: ProcessGroup, place: torch.device, room: Room, warily: bool = False) -> None:
+        """Every rank must call it. `warily`, they raise `CannotFuse` rather than risk a hang in torch's rendezvous."""
         current = self.current
         fits = current is not None and current.room.union(room) == current.room
         wishes = [wish for wish in self._channel.gather("sizing the arena", None if fits else room) if wish]
         if not wishes:
             return
+        if warily and len(set(self._channel.gather("counting the arenas", _rendezvous_count))) > 1:
+            raise CannotFuse(
+                "some ranks have set up arenas for other groups, after which torch's rendezvous may hang; call "
+                "tw.distributed.configure(reserve_bytes=...) on the widest group first"
+            )
         flags, data_bytes = map(max, zip(*wishes, strict=True))
         # An arena that has had to grow is likely to again.
         scale = 1 if current is None else 1 + _HEADROOM
@@ -111,6 +118,7 @@ class Arenas:
     def _build(self, group: ProcessGroup, place: torch.device, room: Room) -> None:
         from tilewright.backends.arena import Arena
 
+        global _rendezvous_count
         channel, token = self._channel, secrets.randbits(62)
 
         def allocate() -> torch.Tensor:
@@ -137,6 +145,7 @@ class Arenas:
             own = together(channel, "allocating the arena", allocate)
             channel.check(self.fault())
             tokens = channel.gather("marking the arena", token)
+            _rendezvous_count += 1
             mapping = together(channel, "mapping the arena", lambda: symmetric.connect(own, group))
             arena = together(channel, "clearing the arena", set_up)
         if self.current is not None and self._is_captured:

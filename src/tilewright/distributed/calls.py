@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -41,13 +40,6 @@ class Call(NamedTuple):
     """Settled, so `sms` is the least of all limits."""
     passes: Passes
 
-    @property
-    def key(self) -> Hashable:
-        """All that a timing holds for."""
-        present = tuple(tensor is not None for tensor in (self.bias, self.c, self.preact, self.gathered))
-        by_rows = tuple(tensor.stride(-1) == 1 for tensor in (self.a, self.b, self.out))
-        return self.exchange, self.a.device, self.request, self.activation, self.alpha == 1, present, by_rows
-
 
 class Results(NamedTuple):
     """In the caller's shapes."""
@@ -59,12 +51,19 @@ class Results(NamedTuple):
 
 def new_results(a: Tensor, out: Tensor | None, form: Form, return_gathered: bool, tracked: str) -> Results:
     """`tracked` names those of `a`, `b` and `bias` that need gradients, for which more is kept."""
-    keeps_gathered = return_gathered or (form.collective == "all_gather" and "b" in tracked.split())
     return Results(
         a.new_empty(form.shape, dtype=form.dtype) if out is None else out,
-        a.new_empty((*form.shape[:-1], form.n), dtype=form.dtype) if tracked and form.activation is not None else None,
-        a.new_empty(form.whole) if keeps_gathered else None,
+        a.new_empty((*form.shape[:-1], form.n), dtype=form.dtype) if keeps_preact(form, tracked) else None,
+        a.new_empty(form.whole) if keeps_gathered(form, return_gathered, tracked) else None,
     )
+
+
+def keeps_preact(form: Form, tracked: str) -> bool:
+    return bool(tracked) and form.activation is not None
+
+
+def keeps_gathered(form: Form, return_gathered: bool, tracked: str) -> bool:
+    return return_gathered or (form.collective == "all_gather" and "b" in tracked.split())
 
 
 class Setting(NamedTuple):

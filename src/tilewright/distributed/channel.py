@@ -22,7 +22,7 @@ from tilewright.distributed.terms import DIGEST_BITS, OPERATION, Terms, describe
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-MOST_VOTE = 0xFF
+MOST_VOTE = 0x7FFF
 _WENT_ON = MOST_VOTE + 1
 """Marks the post of a rank that did not wait."""
 _DIGEST_SHIFT = mailboxes.POST_BITS - DIGEST_BITS

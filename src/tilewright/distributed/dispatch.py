@@ -1,87 +1,127 @@
-"""Run a call on real tensors, by a route that all ranks have agreed on."""
+"""Run a call on real tensors, by the route that rank 0 names.
+
+Only rank 0 looks at records. Its vote, at the step that every call takes anyway, holds the whole route, so the ranks
+cannot part whatever becomes of the files.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.distributed import fusing, unfused
+from tilewright.distributed import fusing, topology, unfused
 from tilewright.distributed.arenas import CannotFuse
 from tilewright.distributed.calls import Call, Results, Setting, call_of, new_results, setting_of
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import GroupState, state_of
-from tilewright.distributed.routes import FUSED, WHOLE, Record, Route
+from tilewright.distributed.routes import FUSED, WHOLE, Route
+from tilewright.distributed.subjects import subject_of
 from tilewright.distributed.terms import Terms
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_MOST_FAMILIAR = 4096
+_FOR_WHOLE = WHOLE.vote
+_FOR_A_SURVEY = 0
+"""No route has this vote. Rank 0 must know what the group is made of before it can look for a record."""
 
 
 class Prepared(NamedTuple):
     call: Call
-    terms: Terms
     results: Results
     writes_out: bool
 
 
-def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "") -> Results:
+def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "", obstacle: str | None = None) -> Results:
+    """`obstacle` is why this call has just failed to fuse."""
     state = state_of(group)
     state.raise_any_fault()
+    channel, insists = state.channel, asked.method == "fused"
     try:
-        setting = setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
-        stays_whole = asked.method != "fused" and not state.records and state.forced is None
-        prepared = None if setting.is_bare and stays_whole else _prepare(tensors, asked, tracked, setting)
+        setting = setting_of(tensors, asked, tracked, channel.rank, channel.ranks)
+        prepared = None if setting.is_bare and not insists else prepare(tensors, asked, tracked, setting)
+        vote = _FOR_WHOLE if channel.rank or insists else _vote(state, setting, tensors, asked, tracked, obstacle)
     except Exception as error:
         state.refuse(error)
         raise
-    if prepared is None:
-        with state.in_step():
-            state.channel.agree(setting.terms, WHOLE.vote)  # one such vote settles it
+    if prepared is not None and insists:
+        _insist_on_fused(state, group, prepared.call, setting.terms)
+        return _finished(prepared)
+
+    with state.in_step():
+        vote = channel.agree(setting.terms, vote)[0]
+        if vote == _FOR_A_SURVEY:
+            state.records.topologies[tensors.a.device] = topology.survey(channel, group, tensors.a.device)
+    if vote == _FOR_A_SURVEY:
+        return run(group, tensors, asked, tracked, obstacle)
+    if prepared is None and vote == _FOR_WHOLE:
         return _as_agreed(state, WHOLE, unfused.run_bare, tensors, asked, setting, group)
-    call, terms, results, writes_out = prepared
+    route = Route.of_vote(vote)
+    prepared = prepared or _as_agreed(state, route, prepare, tensors, asked, tracked, setting)
     try:
-        take(state, group, call, terms, preferred_route(state, call, asked.method), insists=asked.method == "fused")
+        take(state, group, prepared.call, setting.terms, route, insists=False)
     except CannotFuse as error:
-        raise RuntimeError(f"method='fused' cannot run: {error}; method='auto' would run it unfused") from error
-    if not writes_out:
-        call.passes.copy_into(results.out, call.out.view(results.out.shape))
-    return results
+        obstacle = str(error)
+    else:
+        return _finished(prepared)
+    return run(group, tensors, asked, tracked, obstacle)
 
 
-def prepare(state: GroupState, tensors: Tensors, asked: Asked, tracked: str) -> Prepared:
-    """All that can go wrong on one rank alone, and involves no peer."""
-    return _prepare(
-        tensors, asked, tracked, setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
-    )
-
-
-def _prepare(tensors: Tensors, asked: Asked, tracked: str, setting: Setting) -> Prepared:
+def prepare(tensors: Tensors, asked: Asked, tracked: str, setting: Setting) -> Prepared:
+    """It involves no peer."""
     results = new_results(tensors.a, tensors.out, setting.form, asked.return_gathered, tracked)
     call, writes_out = call_of(tensors, results, asked, setting)
-    return Prepared(call, setting.terms, results, writes_out)
-
-
-def preferred_route(state: GroupState, call: Call, method: str) -> Route:
-    if method == "fused":
-        return FUSED
-    if state.forced is not None:
-        return state.forced
-    record = state.records.get(call.key) if state.records else None
-    if record is None:
-        return WHOLE
-    return record.best if method == "auto" else record.unfused
+    return Prepared(call, results, writes_out)
 
 
 def take(state: GroupState, group: ProcessGroup, call: Call, terms: Terms, route: Route, insists: bool) -> None:
-    """Take this route if all ranks prefer it, and else the whole one. Ranks that insist on fused raise instead."""
-    with state.in_step():
-        route, launch = _agree(state, group, call, terms, route, insists)
-    if launch is None:
+    """All ranks have agreed on the terms and the route. They all run it, or all raise `CannotFuse`."""
+    if not route.is_fused:
         _as_agreed(state, route, unfused.run, call, route, group)
-    else:
-        _as_agreed(state, route, launch)
+        return
+    with state.in_step():
+        launch = fusing.prepare(state, group, call, terms, route.tile, insists)
+    _as_agreed(state, route, launch)
+
+
+def _vote(
+    state: GroupState, setting: Setting, tensors: Tensors, asked: Asked, tracked: str, obstacle: str | None
+) -> int:
+    records = state.records
+    if state.forced is not None:
+        return state.forced.vote if obstacle is None else _FOR_WHOLE
+    if not records.may_exist():
+        return _FOR_WHOLE
+    if tensors.a.device not in records.topologies:
+        return _FOR_A_SURVEY
+    subject = subject_of(setting, tensors, asked, tracked)
+    if obstacle is not None:
+        records.stop_fusing(subject, obstacle)
+    choice = records.find(subject)
+    return (choice.best if asked.method == "auto" else choice.unfused).vote
+
+
+def _insist_on_fused(state: GroupState, group: ProcessGroup, call: Call, terms: Terms) -> None:
+    """With the cost model's tile, as a call that waits for no host cannot hear of another."""
+    try:
+        with state.in_step():
+            if terms.digest in state.channel.familiar:
+                launch = _bind_or_refuse(state, call)
+                state.channel.announce(terms)  # the kernels compare their calls
+            else:
+                state.channel.agree(terms)
+                launch = fusing.prepare(state, group, call, terms, None, insists=True)
+    except CannotFuse as error:
+        raise RuntimeError(f"method='fused' cannot run: {error}; method='auto' would run it unfused") from error
+    _as_agreed(state, FUSED, launch)
+
+
+def _bind_or_refuse(state: GroupState, call: Call) -> Callable[[], None]:
+    try:
+        return fusing.bind(state, call, None)
+    except Exception as error:
+        state.refuse(error)
+        raise CannotFuse(f"{error} (rank {state.channel.rank})") from error
 
 
 def _as_agreed(state: GroupState, route: Route, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -90,41 +130,14 @@ def _as_agreed(state: GroupState, route: Route, function: Callable[..., Any], *a
     try:
         return function(*arguments)
     except BaseException as error:
-        if route != FUSED:
+        if not route.is_fused:
             state.has_missed_a_collective = True
         state.channel.break_off(f"rank {state.channel.rank} failed within a call: {error!r}")
         raise
 
 
-def _agree(
-    state: GroupState, group: ProcessGroup, call: Call, terms: Terms, route: Route, insists: bool
-) -> tuple[Route, Callable[[], None] | None]:
-    channel, launch = state.channel, None
-    if route == FUSED and terms.digest in channel.familiar:
-        try:
-            launch = fusing.bind(state, call)
-        except Exception as error:
-            if insists:
-                state.refuse(error)
-                raise CannotFuse(f"{error} (rank {channel.rank})") from error
-            route = WHOLE
-    if launch is not None and insists:  # no vote could change the route, and the kernels compare their calls
-        channel.announce(terms)
-        return route, launch
-
-    if set(channel.agree(terms, route.vote)) != {route.vote}:
-        return WHOLE, None
-    if route != FUSED or launch is not None:
-        return route, launch
-    try:
-        launch = fusing.prepare(state, group, call)
-    except CannotFuse:
-        if insists:
-            raise
-        if record := state.records.get(call.key):
-            state.records[call.key] = Record(record.unfused, record.unfused)
-        return WHOLE, None
-    if len(channel.familiar) >= _MOST_FAMILIAR:
-        del channel.familiar[next(iter(channel.familiar))]
-    channel.familiar[terms.digest] = terms
-    return route, launch
+def _finished(prepared: Prepared) -> Results:
+    call, results, writes_out = prepared
+    if not writes_out:
+        call.passes.copy_into(results.out, call.out.view(results.out.shape))
+    return results

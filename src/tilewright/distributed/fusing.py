@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,9 @@ from tilewright.distributed.arenas import together
 from tilewright.distributed.calls import Call
 from tilewright.distributed.epilogue import finish_preact
 from tilewright.distributed.groups import GroupState
+from tilewright.distributed.routes import FUSED, Route, fused_with
+from tilewright.distributed.terms import Terms
+from tilewright.plan import Tile
 from tilewright.problem import Exchange
 from tilewright.runtime.devices import has_triton
 
@@ -17,15 +21,36 @@ if TYPE_CHECKING:
 
     from tilewright.backends.arena import Room
 
-
-def prepare(state: GroupState, group: ProcessGroup, call: Call) -> Callable[[], None]:
-    """For a call that is new. All ranks return what launches it, or all raise `CannotFuse`."""
-    room = together(state.channel, "planning a fused call", lambda: _room(state, call))
-    state.arenas.make_room(group, call.a.device, room)
-    return together(state.channel, "compiling a fused call", lambda: bind(state, call))
+_MOST_FAMILIAR = 4096
 
 
-def bind(state: GroupState, call: Call) -> Callable[[], None]:
+def routes_for(call: Call) -> list[Route]:
+    """One for each tile, the cost model's best first. With none, trying `FUSED` gives the reason."""
+    if not has_triton():
+        return [FUSED]
+    from tilewright.ops import fused
+
+    if fused.obstacle(call.exchange, call.device):
+        return [FUSED]
+    return [fused_with(tile) for tile in fused.usable_tiles(_in_kernel(call), call.device)]
+
+
+def prepare(
+    state: GroupState, group: ProcessGroup, call: Call, terms: Terms, tile: Tile | None, insists: bool
+) -> Callable[[], None]:
+    """All ranks return what launches the call, or all raise `CannotFuse`. A record alone does not insist."""
+    channel, terms = state.channel, terms if tile is None else _with_tile(terms, tile)
+    if terms.digest not in channel.familiar:
+        room = together(channel, "planning a fused call", lambda: _room(state, call, tile))
+        state.arenas.make_room(group, call.a.device, room, warily=not insists)
+    launch = together(channel, "compiling a fused call", lambda: bind(state, call, tile))
+    channel.familiar[terms.digest] = terms
+    if len(channel.familiar) > _MOST_FAMILIAR:
+        del channel.familiar[next(iter(channel.familiar))]
+    return launch
+
+
+def bind(state: GroupState, call: Call, tile: Tile | None) -> Callable[[], None]:
     """For a call that the arena has room for. It involves no peer."""
     from tilewright.ops import fused
 
@@ -35,7 +60,8 @@ def bind(state: GroupState, call: Call) -> Callable[[], None]:
     ending = (call.c, call.out, call.alpha, call.beta, call.activation)
     if call.preact is not None:
         ending = (None, call.preact, call.alpha, 1.0, None)
-    launch_kernel = fused.bind(fused.FusedCall(exchange, call.a, call.b, call.bias, *ending), arena, call.request.sms)
+    fused_call = fused.FusedCall(exchange, call.a, call.b, call.bias, *ending, tile)
+    launch_kernel = fused.bind(fused_call, arena, call.request.sms)
 
     def launch() -> None:
         state.arenas.note_launch()
@@ -48,7 +74,13 @@ def bind(state: GroupState, call: Call) -> Callable[[], None]:
     return launch
 
 
-def _room(state: GroupState, call: Call) -> Room:
+@functools.lru_cache(maxsize=_MOST_FAMILIAR)
+def _with_tile(terms: Terms, tile: Tile) -> Terms:
+    """Each tile needs room of its own in the arena."""
+    return Terms(terms.values | {"the tile": str(tile)})
+
+
+def _room(state: GroupState, call: Call, tile: Tile | None) -> Room:
     if not has_triton():
         raise ValueError("Triton is not installed")
     from tilewright.ops import fused
@@ -58,7 +90,7 @@ def _room(state: GroupState, call: Call) -> Room:
     if obstacle := fused.obstacle(call.exchange, call.device):
         raise ValueError(obstacle)
     _raise_local_obstacle(state, call)
-    return fused.room(_in_kernel(call), call.device)
+    return fused.room(_in_kernel(call), call.device, tile)
 
 
 def _raise_local_obstacle(state: GroupState, call: Call) -> None:

@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from tilewright.distributed.arenas import Arenas, CannotFuse, synchronize
 from tilewright.distributed.channel import Channel, OutOfStep, Stranded
-from tilewright.distributed.routes import Records, Route
+from tilewright.distributed.records import GroupRecords
+from tilewright.distributed.routes import Route
 from tilewright.distributed.terms import name_ranks
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class GroupState:
         store = dist.distributed_c10d._get_process_group_store(group)
         self.channel = Channel(store, group.rank(), group.size(), _timeout_of(group))
         self.arenas = Arenas(self.channel)
-        self.records = Records()
+        self.records = GroupRecords()
         self.forced: Route | None = None
         self.last_route: Route | None = None
         self.has_missed_a_collective = False

@@ -1,11 +1,15 @@
-"""The ways in which a call can run, and the record of which was fastest."""
+"""The ways in which a call can run, and their forms as a vote and as JSON."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from tilewright.distributed.channel import MOST_VOTE
+from tilewright.plan import Tile
+
+_MOST_CHUNKS, _MOST_SPARE_SMS = 63, 255
+_FUSED_VOTES = (_MOST_CHUNKS + 1) * (_MOST_SPARE_SMS + 1)
+"""The first of them. A tile's sides follow as three digits."""
+_SIDE_UNIT, _SIDE_BASE = 32, 16
 
 
 class Route(NamedTuple):
@@ -13,15 +17,48 @@ class Route(NamedTuple):
     chunks: int = 1
     spare_sms: int = 0
     """The SMs that the products leave to the collectives beside them."""
+    tile: Tile | None = None
+    """The fused kernel's, or None for the cost model's choice."""
+
+    @property
+    def is_fused(self) -> bool:
+        return self.kind == "fused"
 
     @property
     def vote(self) -> int:
-        """What ranks must have in common to take it."""
-        return 0 if self.kind == "fused" else self.chunks
+        """All of it, in a number that fits a post."""
+        if not self.is_fused:
+            return self.spare_sms * (_MOST_CHUNKS + 1) + self.chunks
+        return _FUSED_VOTES + sum(side // _SIDE_UNIT * _SIDE_BASE**digit for digit, side in enumerate(self.tile or ()))
+
+    @staticmethod
+    def of_vote(vote: int) -> Route:
+        if vote < _FUSED_VOTES:
+            spare_sms, chunks = divmod(vote, _MOST_CHUNKS + 1)
+            return WHOLE if chunks == 1 else pipelined(chunks, spare_sms)
+        sides = [(vote - _FUSED_VOTES) // _SIDE_BASE**digit % _SIDE_BASE * _SIDE_UNIT for digit in range(3)]
+        return fused_with(Tile(*sides)) if any(sides) else FUSED
+
+    def to_json(self) -> dict[str, Any]:
+        if self.kind == "pipelined":
+            return {"kind": self.kind, "chunks": self.chunks, "spare_sms": self.spare_sms}
+        return {"kind": self.kind} | ({"tile": list(self.tile)} if self.tile else {})
+
+    @staticmethod
+    def from_json(found: Any) -> Route:
+        """Raises ValueError for what `to_json` cannot have given."""
+        match found:
+            case {"kind": "whole", **rest} if not rest:
+                return WHOLE
+            case {"kind": "pipelined", "chunks": int(chunks), "spare_sms": int(spare_sms), **rest} if not rest:
+                return pipelined(chunks, spare_sms)
+            case {"kind": "fused", "tile": [int(m), int(n), int(k)], **rest} if not rest:
+                return fused_with(Tile(m, n, k))
+        raise ValueError(f"its route, {found!r:.200}, is not one that this release knows")
 
     def __str__(self) -> str:
         if self.kind != "pipelined":
-            return self.kind
+            return self.kind + (f" with {self.tile} tiles" if self.tile else "")
         return f"pipelined in {self.chunks} chunks" + (f", {self.spare_sms} SMs left free" if self.spare_sms else "")
 
 
@@ -29,15 +66,22 @@ WHOLE, FUSED = Route("whole"), Route("fused")
 
 
 def pipelined(chunks: int, spare_sms: int = 0) -> Route:
-    if not 1 < chunks <= MOST_VOTE:
-        raise ValueError(f"chunks={chunks} cannot be pipelined; pass a count from 2 to {MOST_VOTE}")
+    if not 1 < chunks <= _MOST_CHUNKS:
+        raise ValueError(f"chunks={chunks} cannot be pipelined; pass a count from 2 to {_MOST_CHUNKS}")
+    if not 0 <= spare_sms <= _MOST_SPARE_SMS:
+        raise ValueError(f"spare_sms={spare_sms} cannot be left free; pass a count from 0 to {_MOST_SPARE_SMS}")
     return Route("pipelined", chunks, spare_sms)
 
 
-class Record(NamedTuple):
+def fused_with(tile: Tile) -> Route:
+    sides = range(_SIDE_UNIT, _SIDE_UNIT * _SIDE_BASE, _SIDE_UNIT)
+    if not all(side in sides for side in tile):
+        raise ValueError(f"tile={tile} cannot be fused; pass sides that are multiples of {sides[0]} up to {sides[-1]}")
+    return Route("fused", tile=tile)
+
+
+class Choice(NamedTuple):
+    """The routes of `method="auto"` and of `method="unfused"`."""
+
     best: Route
     unfused: Route
-
-
-class Records(dict[Hashable, Record]):
-    """By `Call.key`. They need not be the same on all ranks, which vote on each call."""

@@ -12,17 +12,17 @@ from tilewright.backends.fused_call import FusedCall, view_of
 from tilewright.backends.operands import weight_parts
 from tilewright.ops import eager, requests
 from tilewright.ops.passes.choice import passes_for
-from tilewright.plan import Request
+from tilewright.plan import Request, Tile
 from tilewright.planning import planner
-from tilewright.planning.collectives import obstacle, relaying
+from tilewright.planning.collectives import obstacle, relaying, usable_tiles
 from tilewright.problem import Device, Exchange, Gated, round_up
 from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer
 
-__all__ = ["FusedCall", "bind", "gathered", "obstacle", "room"]
+__all__ = ["FusedCall", "bind", "gathered", "obstacle", "room", "usable_tiles"]
 
 
-def room(exchange: Exchange, device: Device) -> Room:
-    cut = relaying(exchange, device)
+def room(exchange: Exchange, device: Device, tile: Tile | None = None) -> Room:
+    cut = relaying(exchange, device, tile)
     return Room(cut.flags, cut.data_bytes)
 
 
@@ -31,7 +31,7 @@ def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
     request, usable = Request(sms, backend="hopper"), _usable(call)
     tensors = (usable.a, usable.b, usable.bias, usable.c, usable.out)
     form = (
-        (call.exchange, *map(eager.form_of, tensors), call.alpha == 1, call.activation),
+        (call.exchange, *map(eager.form_of, tensors), call.alpha == 1, call.activation, call.tile),
         (arena.rank, arena.room, sms, requests.surroundings(arena.place)),
     )
     program = eager.recall(form) or eager.remember(form, _program(usable, arena, request))
@@ -59,7 +59,7 @@ def gathered(exchange: Exchange, arena: Arena) -> Tensor:
 
 def _program(call: FusedCall, arena: Arena, request: Request) -> Callable[..., None]:
     device, request = eager.settle_on(arena.place, request)
-    assert arena.ranks == call.exchange.ranks and arena.room.union(room(call.exchange, device)) == arena.room
+    assert arena.ranks == call.exchange.ranks and arena.room.union(room(call.exchange, device, call.tile)) == arena.room
     # These import Triton.
     from tilewright.backends.collectives import lower
     from tilewright.runtime.program import Program

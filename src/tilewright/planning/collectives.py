@@ -1,11 +1,11 @@
-"""How a fused collective is cut up. It follows from the exchange and the card alone, so all ranks agree on it."""
+"""How a fused collective is cut up. It follows from the exchange, the card and the tile alone, so all ranks agree."""
 
 from __future__ import annotations
 
 import functools
 from typing import NamedTuple
 
-from tilewright.plan import Plan, Request
+from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import planner
 from tilewright.problem import MAX_DIMENSION, MAX_RANKS, Device, Epilogue, Exchange, Gated, Problem, ceil_div, round_up
 
@@ -52,9 +52,17 @@ def obstacle(exchange: Exchange, device: Device) -> str | None:
     return None
 
 
+def usable_tiles(exchange: Exchange, device: Device) -> list[Tile]:
+    """Those that the kernel can use, the cost model's best first."""
+    return list(dict.fromkeys(plan.tile for plan in _plans(exchange, device) if plan.tile))
+
+
 @functools.lru_cache(maxsize=1024)
-def relaying(exchange: Exchange, device: Device) -> Relaying:
-    plan = _plan(exchange, device)
+def relaying(exchange: Exchange, device: Device, tile: Tile | None = None) -> Relaying:
+    """With no tile, the cost model's best."""
+    plan = next((plan for plan in _plans(exchange, device) if tile in (None, plan.tile)), None)
+    if plan is None:
+        raise ValueError(f"the kernel has no tile {tile}, only {', '.join(map(str, usable_tiles(exchange, device)))}")
     assert plan.tile
     blocks = exchange.leads * ceil_div(exchange.shard, plan.tile.m)
     tiles = blocks * ceil_div(exchange.n, plan.tile.n)
@@ -73,11 +81,11 @@ def relaying(exchange: Exchange, device: Device) -> Relaying:
     return Relaying(plan, width, pitch, piece_width, stage_tiles, tiles, flags, data_bytes)
 
 
-def _plan(exchange: Exchange, device: Device) -> Plan:
-    """That of the shards as a batch, on the whole card and on aligned operands: ranks may differ in both."""
+def _plans(exchange: Exchange, device: Device) -> list[Plan]:
+    """Those of the shards as a batch, on the whole card and on aligned operands: ranks may differ in both."""
     epilogue = Epilogue(activation=Gated() if exchange.gated else None)
     sizes = (exchange.shard, exchange.n, exchange.k, exchange.ranks * exchange.leads)
     problem = Problem(*sizes, exchange.dtype, exchange.out_dtype, epilogue=epilogue)
     found = planner.candidates(problem, device, Request(schedule="dynamic", backend="hopper"))
     usable = [each for each in found if each.shape and not each.shape.swapped and each.shape.tile.n in _TILE_WIDTHS]
-    return planner.to_plan(min(usable, key=lambda each: each.rank), problem)
+    return [planner.to_plan(each, problem) for each in sorted(usable, key=lambda each: each.rank)]

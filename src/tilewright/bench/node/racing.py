@@ -31,9 +31,8 @@ from tilewright.bench.node.results import (
 from tilewright.bench.node.ways import Inputs
 from tilewright.bench.node.world import Failure, World
 from tilewright.bench.results import Timing
-from tilewright.distributed import probes
+from tilewright.distributed.contest import choose
 from tilewright.distributed.routes import FUSED, WHOLE, Route
-from tilewright.distributed.tuning import choose
 from tilewright.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, interleaved_samples
 
 ROUNDS = 12
@@ -105,9 +104,8 @@ class CaseRace:
             self._row.obstacles[PIPELINED] = "one rank has no transfer to overlap"
             return
         (function, keywords), inputs = ways.our_function(self._case), self._inputs[0]
-        keywords |= {"method": "unfused", "backend": self._backend}
+        keywords |= {"method": "unfused", "backend": self._backend, "save": False}
         tuning = self._world.together(lambda: tw.distributed.tune(function, inputs.a, inputs.b, **keywords))
-        probes.forget_records()
         trials = [trial for trial in tuning.trials if trial.route.kind == "pipelined"]
         self._row.errors += [f"{trial.route}: {trial.objection}" for trial in trials if trial.objection]
         if sound := [trial for trial in trials if not trial.objection]:
