@@ -5,6 +5,7 @@ so it gets a group of one. The ranks take turns on the card, and no timing here 
 """
 
 import contextlib
+import faulthandler
 import os
 import time
 from unittest import mock
@@ -13,21 +14,28 @@ import pytest
 import torch
 import torch.distributed as dist
 from collective_cases import FUNCTIONS, GATHER, REDUCE, SCATTER, Case
+from rank_helpers import cache_of_its_own
 from worlds import World
 
 import tilewright as tw
+from tilewright.bench.node.tuner import RouteTuner
+from tilewright.bench.node.world import Seat
+from tilewright.bench.node.world import World as NodeWorld
 from tilewright.distributed import (
     all_gather_matmul,
     check,
     configure,
+    contest,
     matmul_all_reduce,
     matmul_reduce_scatter,
     probes,
+    topology,
     tune,
-    tuning,
 )
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import FUSED, WHOLE, pipelined
+from tilewright.records import store
+from tilewright.shapes import Shape
 
 pytestmark = pytest.mark.gpu
 
@@ -227,19 +235,50 @@ def test_reduce_overhead(on_two):
     on_two(with_inductor_s_graphs)
 
 
-def tuned():
-    case = case_of(REDUCE)
-    a, b, _ = case.arguments()
-    with mock.patch.multiple(tuning, _ROUNDS=1, _PIPELINES=((2, 16),)):
-        found = tune(matmul_all_reduce, a, b)
-    assert all(trial.objection is None for trial in found.trials), str(found)
-    case.check()
-    assert probes.last_route() == found.choice
-    probes.forget_records()
+def tuned(function, cache):
+    """Fused is made to win, as the timings on one GPU mean nothing."""
+    case = case_of(function, (1000, SIZE), bias=True)
+    a, b, options = case.arguments()
+    with (
+        cache_of_its_own(cache),
+        mock.patch.multiple(contest, _ROUNDS=1, _ALL_PIPELINES=((2, 16),)),
+        mock.patch.object(contest.Contest, "_seconds", lambda self, route, repeats: 1 - route.is_fused / 2),
+    ):
+        found = tune(getattr(tw.distributed, function), a, b, exhaustive=True, **options)
+        assert all(trial.objection is None for trial in found.trials), str(found)
+        assert len({trial.route.tile for trial in found.trials if trial.route.is_fused}) == 3 and found.saved
+        case._replace(shape=(1001, SIZE)).check()
+        assert probes.last_route() == found.choice and found.choice.is_fused
+
+        def call():
+            return getattr(tw.distributed, function)(a, b, **options)
+
+        call()
+        with no_host_sync():
+            call()
+        graph, result = captured(call)
+        assert probes.last_route() == found.choice
+        graph.replay()
+        check()
+        case.assert_close("the replayed result", result, case.expected()[0]["result"])
 
 
-def test_tune(on_two):
-    on_two(tuned)
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_every_tile_is_right_and_a_record_fuses_with_no_host_sync_and_in_a_graph(on_two, function, tmp_path):
+    on_two(tuned, function, tmp_path)
+
+
+def surveyed():
+    group, place = dist.group.WORLD, torch.device("cuda", 0)
+    on_gpu, on_cpu = (topology.survey(state_of(group).channel, group, each) for each in (place, torch.device("cpu")))
+    assert on_gpu["devices"] != on_cpu["devices"] and (on_gpu["backend"], on_gpu["hosts"]) == ("gloo", 1)
+    return on_gpu
+
+
+def test_later_processes_know_the_group_again(worlds):
+    before = worlds["gloo"].run(surveyed)
+    worlds["gloo"].close()
+    assert worlds["gloo"].run(surveyed) == before
 
 
 def mismatch(in_graphs):
@@ -338,3 +377,23 @@ def refusal_and_a_budget():
 
 def test_one_rank_is_not_fused_and_keeps_to_a_budget(on_nccl):
     on_nccl(refusal_and_a_budget)
+
+
+def tuned_as_the_command_does(cache):
+    seat = Seat(0, 1, torch.device("cuda", 0))
+    shapes = [
+        Shape(0, 512, SIZE, SIZE, bias=True, activation="swiglu", collective="all_gather"),
+        Shape(0, 512, SIZE, SIZE, "bf16", "row-row", out_dtype="fp32", residual=True, collective="reduce_scatter"),
+        Shape(0, 512, SIZE, SIZE, "tf32", scaled=True, sms=64, collective="all_reduce"),
+    ]
+    torch.cuda.set_device(0)
+    with cache_of_its_own(cache), contextlib.closing(RouteTuner(NodeWorld(seat, 90), TIMEOUT_S)) as tuner:
+        for shape in shapes:
+            ranking = tuner.tune(shape._replace(world_size=1), save=True, exhaustive=False)
+            assert ranking.saved and ranking.baseline_time and not ranking.failures, ranking
+        assert {store.read(path).key["group"]["backend"] for path in store.paths()} == {"nccl"}
+    faulthandler.cancel_dump_traceback_later()
+
+
+def test_our_routes_agree_with_torch_s_pair_on_nccl(worlds, tmp_path):
+    worlds["nccl"].run(tuned_as_the_command_does, tmp_path, seconds=3 * LONGEST_CHECK_S)

@@ -18,10 +18,10 @@ from tilewright.bench.runner import one_line
 from tilewright.distributed.terms import by_value
 
 SHARING_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
-_COLLECTIVE_TIMEOUT = datetime.timedelta(seconds=90)
-_AGREEMENT_TIMEOUT = 3 * _COLLECTIVE_TIMEOUT
-"""A rank that has failed waits so long, so that it hears from the peers whom it left in a collective."""
-_WATCHDOG_S = 600
+_COLLECTIVE_TIMEOUT_S = 90.0
+_AGREEMENT_TIMEOUTS = 3
+"""A rank that has failed waits so many, so that it hears from the peers whom it left in a collective."""
+_WATCHDOG_TIMEOUTS = 7
 
 T = TypeVar("T")
 
@@ -80,18 +80,24 @@ class Failure(RuntimeError):
 class World:
     """Ranks agree over a gloo group of their own, which works whatever has become of the GPUs."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
-        self._hosts = dist.new_group(backend="gloo", timeout=_AGREEMENT_TIMEOUT) if seat.ranks > 1 else None
+    def __init__(self, seat: Seat, timeout_s: float) -> None:
+        self.seat, self._watchdog_s = seat, _WATCHDOG_TIMEOUTS * timeout_s
+        patience = datetime.timedelta(seconds=_AGREEMENT_TIMEOUTS * timeout_s)
+        self._hosts = dist.new_group(backend="gloo", timeout=patience) if seat.ranks > 1 else None
 
     def gather(self, value: T) -> list[T]:
         if self.seat.on_gpu and sys.__stderr__:
             # torch's symmetric-memory kernels wait with no timeout. This prints the stack and exits with 1.
-            faulthandler.dump_traceback_later(_WATCHDOG_S, exit=True, file=sys.__stderr__)
+            faulthandler.dump_traceback_later(self._watchdog_s, exit=True, file=sys.__stderr__)
         values: list[Any] = [value] * self.seat.ranks
         if self._hosts is not None:
             dist.all_gather_object(values, value, self._hosts)
         return values
+
+    def rest(self) -> None:
+        """Nothing can hang before the next `gather`, however long that is in coming."""
+        if self.seat.on_gpu:
+            faulthandler.cancel_dump_traceback_later()
 
     def leave(self) -> None:
         self._hosts = None
@@ -118,20 +124,19 @@ class World:
 
 
 @contextlib.contextmanager
-def joined(seat: Seat) -> Iterator[World]:
-    """The default group lasts as long as this."""
+def joined(seat: Seat, longest_wait_s: float = 0.0) -> Iterator[World]:
+    """The default group lasts as long as this. `longest_wait_s` is the timeout of any group that the caller makes."""
+    timeout_s = max(longest_wait_s, _COLLECTIVE_TIMEOUT_S)
     if seat.on_gpu:
         torch.cuda.set_device(seat.place)
     store = dist.HashStore() if seat.ranks == 1 else None
-    dist.init_process_group(
-        seat.backend, timeout=_COLLECTIVE_TIMEOUT, world_size=seat.ranks, rank=seat.rank, store=store
-    )
-    world = World(seat)
+    timeout = datetime.timedelta(seconds=timeout_s)
+    dist.init_process_group(seat.backend, timeout=timeout, world_size=seat.ranks, rank=seat.rank, store=store)
+    world = World(seat, timeout_s)
     try:
         yield world
     finally:
         world.leave()
         dist.destroy_process_group()
         gc.collect()  # a gloo thread that outlives the interpreter aborts the process
-        if seat.on_gpu:
-            faulthandler.cancel_dump_traceback_later()
+        world.rest()

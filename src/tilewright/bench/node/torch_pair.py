@@ -1,0 +1,57 @@
+"""A call as one would write it with torch alone: its product, the group's collective, and a kernel for each step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.activations import activate
+from tilewright.distributed.calls import Call
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+# From torch 2.13 the older names warn.
+_REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+
+
+def run(call: Call, group: ProcessGroup) -> Tensor:
+    """For a call on one matrix. The result has the shape of `call.out`."""
+    exchange, a, bias, alpha = call.exchange, call.a[0], call.bias, call.alpha
+    padded_rows = exchange.ranks * exchange.shard
+    if exchange.collective == "all_gather":
+        whole = a.new_empty(padded_rows, exchange.k)
+        getattr(dist, _ALL_GATHER)(whole, _padded(a, exchange.shard).contiguous(), group=group)
+        if bias is not None and bias.dtype == a.dtype == exchange.out_dtype:
+            total, bias, alpha = torch.addmm(bias, whole[: exchange.rows], call.b, alpha=alpha), None, 1.0
+        else:
+            total = _product(whole[: exchange.rows], call.b, exchange.out_dtype)
+    elif exchange.collective == "all_reduce":
+        total = _product(a, call.b, exchange.out_dtype)
+        dist.all_reduce(total, group=group)
+    else:
+        total = call.out.new_empty(exchange.shard, exchange.n)
+        getattr(dist, _REDUCE_SCATTER)(total, _product(_padded(a, padded_rows), call.b, total.dtype), group=group)
+        total = total[: call.out.shape[1]]
+    if alpha != 1:
+        total *= alpha
+    if bias is not None:
+        total += bias
+    total = activate(total, call.activation)[None]
+    return total if call.c is None else total.add_(call.c, alpha=call.beta)
+
+
+def _padded(matrix: Tensor, rows: int) -> Tensor:
+    """torch's collectives take equal shards only."""
+    return matrix if len(matrix) == rows else F.pad(matrix, (0, 0, 0, rows - len(matrix)))
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == a.dtype or a.dtype == torch.float32:
+        return torch.mm(a, b).to(dtype)
+    return (torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else torch.mm(a.float(), b.float())).to(dtype)
