@@ -37,6 +37,19 @@ def kernel_source(kernel: Any, signature: dict[str, Any], constants: dict[Any, A
     return (GluonASTSource if is_gluon(kernel) else ASTSource)(kernel, signature, constants, hints)
 
 
+class NotCached(Exception):
+    """`triton.compile` would have had to compile."""
+
+
+def forbid_compiling(source: Any) -> None:
+    """Triton has no way to ask its cache. But it reads a source only after a miss."""
+
+    def refuse(*arguments: Any, **keywords: Any) -> None:
+        raise NotCached
+
+    source.make_ir = refuse
+
+
 def hash_callees_first(function: Any, seen: set[int]) -> str:
     """Its key in Triton's cache on disk.
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import pickle
-import subprocess
-import sys
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,40 +14,63 @@ from torch import Tensor
 from tilewright.backends.engine import lower
 from tilewright.backends.grouped_operands import describe_grouped
 from tilewright.backends.host_words import HostWords
-from tilewright.backends.operands import Call, describe
+from tilewright.backends.operands import Call, Operands, describe
 from tilewright.plan import Plan, Request
 from tilewright.planning.tiles import output_width
-from tilewright.problem import Problem, Storage, round_up
-from tilewright.runtime.compiler import Variant, compile_variant, variant_of
+from tilewright.problem import Device, Problem, Storage, round_up
+from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, variant_of
 from tilewright.runtime.launch import Recipe
+from tilewright.runtime.workers import Worker, WorkerLost
 
-_WORKER = "import sys; sys.path[:0] = sys.argv[1:]; from tilewright.backends.precompile import _serve; _serve()"
+_MOST_WORKERS = 16
+_TIMEOUT_S = 300.0
+
+
+class Job(NamedTuple):
+    operands: Operands
+    plan: Plan
+    device: Device
+    request: Request = Request()
+
+    @property
+    def variants(self) -> list[Variant]:
+        return [variant_of(launch, self.device) for launch in lower(*self).launches]
 
 
 def precompile(plans: Iterable[Plan]) -> None:
     """The plans come from `tw.explain`. A kernel that fails here is left to fail, and say why, when it is called."""
-    jobs: dict[Variant, tuple[Plan, int]] = {}
-    for plan in plans:
-        if plan.backend != "torch" and plan.device and plan.device.is_gpu:
-            for index, variant in enumerate(variants_of(plan)):
-                jobs.setdefault(variant, (plan, index))
-    workers = min(len(jobs), os.cpu_count() or 1)
-    if workers > 1:
-        shares = [list(jobs.values())[first::workers] for first in range(workers)]
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(_run_worker, shares))
+    compile_jobs([_example_job(plan) for plan in plans if plan.tile and plan.device and plan.device.is_gpu])
+
+
+def compile_jobs(
+    jobs: Sequence[Job], progress: Callable[[int, int], None] = lambda done, total: None
+) -> dict[int, str]:
+    """Why each job that failed did so, by its place. No process is started for kernels that are in the cache."""
+    users: dict[Variant, list[tuple[int, int]]] = {}
+    for place, job in enumerate(jobs):
+        for launch, variant in enumerate(job.variants):
+            users.setdefault(variant, []).append((place, launch))
+    missing = [places for variant, places in users.items() if not is_compiled(variant)]
+    failures: dict[int, str] = {}
+    for done, (index, fault) in enumerate(_in_parallel([(jobs[place], launch) for (place, launch), *_ in missing]), 1):
+        failures |= {place: fault for place, _ in missing[index] if fault}
+        progress(done, len(missing))
+    return failures
 
 
 def variants_of(plan: Plan) -> list[Variant]:
-    assert plan.device
-    return [variant_of(launch, plan.device) for launch in example_recipe(plan).launches]
+    return _example_job(plan).variants
 
 
 def example_recipe(plan: Plan, sms: int | None = None) -> Recipe:
-    """What `plan` launches on the most ordinary tensors that fit its problem."""
+    return lower(*_example_job(plan)._replace(request=Request(sms)))
+
+
+def _example_job(plan: Plan) -> Job:
+    """`plan` on the most ordinary tensors that fit its problem."""
     assert plan.problem and plan.device, "only a plan from tw.explain knows its problem and its device"
     operands = describe_grouped(plan._form, HostWords()) if plan._form else describe(_example_call(plan.problem))
-    return lower(operands, plan, plan.device, Request(sms))
+    return Job(operands, plan, plan.device)
 
 
 def _example_call(problem: Problem) -> Call:
@@ -78,11 +100,31 @@ def _example_call(problem: Problem) -> Call:
     )
 
 
-def _run_worker(jobs: list[tuple[Plan, int]]) -> None:
-    command = [sys.executable, "-c", _WORKER, *sys.path]
-    subprocess.run(command, input=pickle.dumps(jobs), capture_output=True, check=False)
+def _in_parallel(launches: Sequence[tuple[Job, int]]) -> Iterator[tuple[int, str | None]]:
+    """The index of each launch as its compilation ends, and its fault if it has one."""
+    waiting = iter(list(enumerate(launches)))
+    ended: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
+
+    def keep_one_core_busy() -> None:
+        worker = Worker()
+        for index, (job, launch) in waiting:
+            try:
+                list(worker.run(_compile, job, launch, timeout_s=_TIMEOUT_S))
+                ended.put((index, None))
+            except Exception as error:
+                ended.put((index, str(error) if isinstance(error, WorkerLost) else repr(error)))
+        worker.close()
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for _ in range(min(len(launches), cores, _MOST_WORKERS)):
+        threading.Thread(target=keep_one_core_busy, daemon=True).start()
+    try:
+        for _ in launches:
+            yield ended.get()
+    finally:
+        list(waiting)  # after an interruption, nothing more is begun
 
 
-def _serve() -> None:
-    for plan, index in pickle.load(sys.stdin.buffer):
-        compile_variant(variants_of(plan)[index])
+def _compile(job: Job, launch: int) -> Iterator[None]:
+    compile_variant(job.variants[launch])
+    yield None

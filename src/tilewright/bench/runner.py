@@ -15,6 +15,7 @@ from tilewright.bench.contenders import Contender, describe_plans
 from tilewright.bench.grouped_cases import GroupedCase
 from tilewright.bench.results import Row, SuiteResult, Timing
 from tilewright.bench.suites import Race, Suite
+from tilewright.runtime.workers import one_line
 from tilewright.timing import peak_bytes, race, race_eagerly, waits_for_gpu
 
 
@@ -120,7 +121,3 @@ def _timing(suite: Race, contender: Contender, operands: Any, us: float) -> Timi
         weight_gb_s=case.weight_bytes / us / 1e3 if suite.weight_bandwidth and isinstance(case, GroupedCase) else None,
         sms=getattr(contender, "options", {}).get("sms"),
     )
-
-
-def one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"

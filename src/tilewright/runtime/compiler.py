@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from dataclasses import dataclass, field
@@ -71,10 +72,20 @@ def compile_variant(variant: Variant) -> Any:
     return _compiled[variant]
 
 
-def _compile(variant: Variant) -> Any:
+def is_compiled(variant: Variant) -> bool:
+    """Whether this process has it, or Triton's cache on disk."""
+    with _lock, contextlib.suppress(triton_versions.NotCached):
+        if variant not in _compiled:
+            _compiled[variant] = _compile(variant, only_from_cache=True)
+    return variant in _compiled
+
+
+def _compile(variant: Variant, only_from_cache: bool = False) -> Any:
     signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
     hints = {path: [["tt.divisibility", divisor]] for path, divisor in variant.divisors}
     source = triton_versions.kernel_source(variant.kernel, signature, dict(variant.constants), hints)
+    if only_from_cache:
+        triton_versions.forbid_compiling(source)
     # Without contraction, an element's bits do not depend on which kernel finished it.
     options = {"enable_fp_fusion": False, **dict(variant.options)}
     return triton.compile(source, target=variant.target, options=options)

@@ -1,0 +1,126 @@
+"""A process of our own, for work that may crash or hang: only a kill ends a stuck kernel or compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+START_TIMEOUT_S = 300.0
+"""Importing torch from a cold network disk can take minutes."""
+_EXIT_TIMEOUT_S = 10.0
+_LAST_WORDS = 300
+_START = "import sys; sys.path[:] = sys.argv[3:]; from tilewright.runtime.workers import _serve; _serve()"
+_ITEM, _DONE, _RAISED = range(3)
+
+
+class WorkerLost(RuntimeError):
+    """The work raised, crashed or hung, and its process is gone. The next work starts another."""
+
+
+class Worker:
+    """One thread at a time may use it."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self) -> None:
+        """It returns at once, and the process gets ready meanwhile."""
+        if self.is_running:
+            return
+        self.close()
+        self._connection, theirs = multiprocessing.Pipe()
+        self._log, self._ready = tempfile.TemporaryFile(), False  # noqa: SIM115
+        command = [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
+        with theirs:
+            # In a session of its own, Ctrl-C reaches only us, and one signal ends it with all that it has started.
+            streams: Any = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True, **streams)
+
+    def run(self, work: Callable[..., Iterator[T]], *arguments: Any, timeout_s: float) -> Iterator[T]:
+        """What `work(*arguments)` yields there. It has `timeout_s` for each item."""
+        self.start()
+        finished = False
+        try:
+            if not self._ready:
+                self._ready, _ = self._receive(START_TIMEOUT_S)
+            with contextlib.suppress(OSError):  # the next step says why it is gone
+                self._connection.send((work, arguments))
+            while (reply := self._receive(timeout_s))[0] == _ITEM:
+                yield reply[1]
+            if reply[0] == _RAISED:
+                raise WorkerLost(reply[1])
+            finished = True
+        finally:
+            if not finished:
+                self.close()
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_TIMEOUT_S)
+            self._connection.close()
+            self._log.close()
+
+    def _receive(self, timeout_s: float) -> tuple[Any, Any]:
+        try:
+            if not self._connection.poll(timeout_s):
+                raise WorkerLost(f"it hung, and was stopped after {timeout_s:g} s")
+            return self._connection.recv()
+        except (EOFError, OSError):
+            raise WorkerLost(self._cause_of_death()) from None
+
+    def _cause_of_death(self) -> str:
+        assert self._process
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_TIMEOUT_S)
+        status = self._process.returncode or 0
+        self._log.seek(max(os.fstat(self._log.fileno()).st_size - _LAST_WORDS, 0))
+        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        ending = signal.strsignal(-status) if status < 0 else f"status {status}"
+        return f"it crashed ({ending}){f': {last_line}' if last_line else ''}"
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _serve() -> NoReturn:
+    connection = Connection(int(sys.argv[1]))
+    threading.Thread(target=_die_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
+    connection.send((True, None))
+    try:
+        while True:
+            work, arguments = connection.recv()
+            for item in work(*arguments):
+                connection.send((_ITEM, item))
+            connection.send((_DONE, None))
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            connection.send((_RAISED, one_line(error)))
+    os._exit(1)  # a broken GPU may never let the interpreter finish
+
+
+def _die_with_parent(parent: int) -> None:
+    """Or a stuck kernel would hold the GPU after the parent was killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
