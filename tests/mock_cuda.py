@@ -79,7 +79,10 @@ class _Graph:
         self.cuda = cuda
         self.kernels = []
 
-    def capture_begin(self):
+    def pool(self):
+        return id(self)
+
+    def capture_begin(self, pool=None):
         assert self.cuda.stream is not None, "CUDA cannot capture the default stream"
         assert self.cuda.capturing is None
         self.cuda.capturing, self.stream = self, self.cuda.stream

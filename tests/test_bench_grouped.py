@@ -15,12 +15,13 @@ from mock_cuda import MockCuda
 import tilewright as tw
 from tilewright import timing
 from tilewright.bench import environment, grouped_suites, moe_contenders
-from tilewright.bench.grouped_cases import PASSES, GroupedCase, log_normal_sizes
+from tilewright.bench.grouped_cases import PASSES, GroupedCase
 from tilewright.bench.grouped_contenders import GroupedTorch, against_compact, grouped_ours, torch_grouped_mm
 from tilewright.bench.moe_cases import MoeCase
 from tilewright.bench.moe_reference import assert_layer_accurate
 from tilewright.bench.suites import SUITES
 from tilewright.cli import main
+from tilewright.tuning.stand_ins import log_normal_sizes
 
 GROUPED_MM_US, MM_US, PRODUCT_US, LAYER_US = 1500.0, 400.0, 1000.0, 2000.0
 BANDWIDTH_GB_S = 0.01

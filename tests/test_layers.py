@@ -92,6 +92,7 @@ def test_the_torch_backend_needs_no_triton():
 
 def test_the_public_names():
     functions = {"explain", "grouped_matmul", "linear", "matmul", "moe", "partition_sms", "sm_budget", "trace"}
+    functions |= {"record_shapes", "tune"}
     assert set(tilewright.__all__) == {"Gated", "Grid", "Partition", "Plan", "__version__", "distributed", *functions}
     products = {"all_gather_matmul", "matmul_all_reduce", "matmul_reduce_scatter"}
     assert set(tilewright.distributed.__all__) == {"check", "configure", "tune", *products}

@@ -9,6 +9,8 @@ from tilewright.plan import Grid, Plan
 from tilewright.problem import Gated
 from tilewright.runtime.budgets import sm_budget
 from tilewright.runtime.partitions import Partition, partition_sms
+from tilewright.tuning.api import tune
+from tilewright.tuning.recording import record_shapes
 
 __version__ = "0.1.0"
 
@@ -25,6 +27,8 @@ __all__ = [
     "matmul",
     "moe",
     "partition_sms",
+    "record_shapes",
     "sm_budget",
     "trace",
+    "tune",
 ]

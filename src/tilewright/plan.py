@@ -161,7 +161,7 @@ class Plan:
 
     @property
     def summary(self) -> str:
-        """The choices on one line."""
+        """The main choices on one line."""
         if self.tile is None:
             return self.backend
         schedule = f"{self.schedule} ×{self.splits}" if self.splits > 1 else self.schedule
@@ -173,12 +173,12 @@ class Plan:
         return f"{self.backend} {self.tile}{' swapped' * self.swapped} {schedule} on {ctas}{repack}{gather}"
 
     @property
-    def details(self) -> str:
-        """The choices that `summary` leaves out."""
+    def description(self) -> str:
+        """All the choices on one line."""
         if self.tile is None:
-            return ""
+            return self.summary
         options = "".join(f", {name} {value}" for name, value in self.compiler_options)
-        return f"{self.warps} warps, {self.stages} stages, band {self.band}{options}"
+        return f"{self.summary}, {self.warps} warps, {self.stages} stages, band {self.band}{options}"
 
     def __str__(self) -> str:
         lines = [f"{self.problem} on {self.device.name}"] if self.problem and self.device else []

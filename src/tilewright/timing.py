@@ -17,6 +17,8 @@ ROUNDS = 9
 # Long enough that a graph's launch is lost in it, short enough that the chip stays clear of its power limit.
 REPLAY_US = 1000.0
 MAX_CALLS_PER_GRAPH = 1024
+ROTATION_BYTES = 200_000_000
+MAX_OPERAND_SETS = 16
 
 Call = Callable[..., object]
 OperandSets = Sequence[Sequence[Any]]
@@ -33,6 +35,16 @@ class Venue(NamedTuple):
 
 
 IDLE_CARD = Venue()
+
+
+class Replay(NamedTuple):
+    run: Callable[[], object]
+    calls: int
+
+
+def sets_to_rotate(bytes_moved: int) -> int:
+    """How many sets of operands to rotate through, so that none is found in the cache."""
+    return min(max(ROTATION_BYTES // bytes_moved + 1, 2), MAX_OPERAND_SETS)
 
 
 def race(
@@ -59,6 +71,17 @@ def race_eagerly(
 
     runs = {name: functools.partial(one_pass, call) for name, call in calls.items()}
     return {name: us / len(operand_sets) for name, us in _interleaved_medians(runs, rounds, venue).items()}
+
+
+def captured(call: Call, operand_sets: OperandSets, expected_us: float, replay_us: float) -> Replay:
+    """A graph of about `replay_us`, for races in quick succession.
+
+    All such graphs share their temporary memory, so that none has to be freed: replay one at a time. Keep those of a
+    race alive until it ends, since destroying one may free the cuBLAS workspace that the others use.
+    """
+    device = torch.cuda.current_device()
+    calls = [*operand_sets] * _passes(expected_us * len(operand_sets), len(operand_sets), replay_us)
+    return Replay(_capture(call, calls, _capture_stream(device), _pool_keeper(device).pool()).replay, len(calls))
 
 
 def waits_for_gpu(call: Callable[[], object]) -> bool:
@@ -130,8 +153,8 @@ def _interleaved_medians(runs: Mapping[str, Callable[[], object]], rounds: int, 
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _passes(pass_us: float, calls_per_pass: int) -> int:
-    wanted = math.ceil(REPLAY_US / max(pass_us, 1.0))
+def _passes(pass_us: float, calls_per_pass: int, replay_us: float = REPLAY_US) -> int:
+    wanted = math.ceil(replay_us / max(pass_us, 1.0))
     return max(1, min(wanted, MAX_CALLS_PER_GRAPH // calls_per_pass))
 
 
@@ -140,13 +163,21 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture(call: Call, operand_sets: OperandSets, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+@functools.cache
+def _pool_keeper(device: int) -> torch.cuda.CUDAGraph:
+    """A pool cannot be used again once its last graph has gone."""
+    return _capture(torch.zeros(1, device="cuda").zero_, [()], _capture_stream(device))
+
+
+def _capture(
+    call: Call, operand_sets: OperandSets, stream: torch.cuda.Stream, pool: Any = None
+) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         call(*operand_sets[0])  # compiles, and allocates what a library keeps for each stream
         torch.cuda.synchronize()
-        graph.capture_begin()
+        graph.capture_begin(pool=pool)
         try:
             for operands in operand_sets:
                 call(*operands)

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tilewright.problem import GATED_ACTIVATIONS, round_up
+from tilewright.timing import MAX_OPERAND_SETS, sets_to_rotate  # noqa: F401
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 LAYOUTS = ("row-col", "row-row", "col-row", "col-col")
 """Whether `a`, then `b`, is row- or column-major. `x @ weight.T` is row-col."""
-
-ROTATION_BYTES = 200_000_000
-MAX_OPERAND_SETS = 16
 
 
 class AnyCase(Protocol):
@@ -35,11 +33,6 @@ class AnyCase(Protocol):
     def operand_sets(self) -> int: ...
 
     def operands(self, device: str, seed: int = 0) -> Any: ...
-
-
-def sets_to_rotate(bytes_moved: int) -> int:
-    """How many sets of operands to rotate through, so that none is found in the cache."""
-    return min(max(ROTATION_BYTES // bytes_moved + 1, 2), MAX_OPERAND_SETS)
 
 
 def normal_source(dtype: str, device: str, seed: int) -> Callable[..., torch.Tensor]:

@@ -10,21 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.bench.cases import DTYPES, normal_source, sets_to_rotate
+from tilewright.bench.cases import DTYPES, normal_source
 from tilewright.problem import GATED_ACTIVATIONS, round_up
+from tilewright.timing import sets_to_rotate
 
 PASSES = ("forward", "dgrad", "wgrad")
-LOAD_SIGMA = 0.8
 
 Matrices = Tensor | list[Tensor]
-
-
-def log_normal_sizes(groups: int, rows: int, seed: int = 0) -> tuple[int, ...]:
-    """Skewed loads that sum to `rows`. They are multiples of nothing, and a light one may be zero."""
-    generator = random.Random(seed)
-    totals = list(itertools.accumulate(generator.lognormvariate(0, LOAD_SIGMA) for _ in range(groups)))
-    ends = [round(rows * total / totals[-1]) for total in totals]
-    return tuple(end - start for start, end in itertools.pairwise([0, *ends]))
 
 
 class GroupedOperands(NamedTuple):

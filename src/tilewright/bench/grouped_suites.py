@@ -6,8 +6,9 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.bench.grouped_cases import PASSES, GroupedCase, log_normal_sizes
+from tilewright.bench.grouped_cases import PASSES, GroupedCase
 from tilewright.bench.moe_cases import MoeCase
+from tilewright.tuning.stand_ins import log_normal_sizes
 
 # The layer, its groups, K and N, and its rows in training and in decoding.
 _EXPERT_WEIGHTS = (

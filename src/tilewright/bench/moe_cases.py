@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.bench.cases import DTYPES, normal_source, sets_to_rotate
+from tilewright.bench.cases import DTYPES, normal_source
 from tilewright.problem import Gated
+from tilewright.timing import sets_to_rotate
 
 GPT_OSS_GATE = Gated(interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
 ROUTING_SKEW = 0.4

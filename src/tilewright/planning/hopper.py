@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,6 +29,10 @@ _THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 64, 256, 3))
 _GROUPED_SWAPPED_TILES = ((32, 128, 256, 5), (32, 256, 128, 5))
 GATHERING_TILE = (128, 256, 128, 4)
 _REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
+# The tuner's: rows and warps, and columns.
+_WIDER_TILES = (((64, 4), (128, 4), (128, 8), (256, 8)), (32, 64, 96, 128, 160, 192, 256))
+_WIDER_SWAPPED_TILES = (((16, 4), (32, 4), (64, 4)), (64, 128, 256))
+_WIDER_STAGES = 8
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
 _BIAS_REGISTERS = 32
@@ -81,6 +86,22 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
         shape = Shape("hopper", tile, warps, most_stages, swapped, repack)
         if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant):
             yield fitted
+
+
+def wider_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
+    """The kernels that the tuner chooses among, beside the planner's."""
+    if instruction_for(problem, batch_invariant=False) != "wgmma":
+        return
+    unaligned, straddling = unaligned_operands(problem), straddling_operands(problem)
+    repacks = [unaligned] if unaligned else [(), *((name,) for name in straddling)]
+    for swapped, (heights, widths) in ((False, _WIDER_TILES), (True, _WIDER_SWAPPED_TILES)):
+        copies = repacks[:1] if swapped else repacks
+        for (m, warps), n, k_bytes, repack in itertools.product(heights, widths, (128, 256), copies):
+            shape = Shape(
+                "hopper", Tile(m, n, k_bytes // problem.dtype.itemsize), warps, _WIDER_STAGES, swapped, repack
+            )
+            if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant=False):
+                yield fitted
 
 
 def _gathers(problem: Problem) -> bool:

@@ -54,6 +54,11 @@ def choose(problem: Problem, device: Device, request: Request, model: Model = BU
         raise ValueError(f"{problem}: {error}") from None
 
 
+def prefers_torch(torch_us: float, our_us: float) -> bool:
+    """Within the model's error, torch is the safer choice."""
+    return torch_us * TORCH_ADVANTAGE < our_us
+
+
 def budget(device: Device, request: Request) -> int:
     grid = request.grid
     return min(request.sms or device.sms, grid.ctas if grid else device.sms, device.sms)
@@ -265,6 +270,32 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
                 return _priced(problem, device, request, shape, plan.schedule, work, model)
             fault = needs
     raise ValueError(f"schedule={plan.summary!r} cannot run: {fault}; take a plan from tw.explain for this call")
+
+
+def adopted(problem: Problem, device: Device, request: Request, plan: Plan, model: Model = BUILT_IN) -> Plan:
+    """`plan` as that of a call that does not pin it. Raises ValueError unless it keeps to all that the call asks."""
+    if plan.backend != kernel_backend(problem, device, request):
+        raise ValueError(f"its plan is for backend={plan.backend!r}")
+    if not _keeps_to(plan, request) or (plan.grid and plan.grid.ctas > budget(device, request)):
+        raise ValueError(f"its plan, {plan.summary}, does not keep to schedule={request.schedule!r} and the budget")
+    if request.batch_invariant and not is_on_menu(problem, device, request, plan):
+        raise ValueError("its kernel is not among those that give the bits of batch_invariant=True")
+    (found,) = candidates(problem, device, request._replace(schedule=plan), model)
+    return to_plan(found, problem)
+
+
+def is_on_menu(problem: Problem, device: Device, request: Request, plan: Plan) -> bool:
+    """An untuned call could take its kernel, but for the stages, which change no bits."""
+    kernels = menu(plan.backend, problem, device, request.batch_invariant)
+    return any((plan.tile, plan.warps, plan.swapped) == (each.tile, each.warps, each.swapped) for each in kernels)
+
+
+def _keeps_to(plan: Plan, request: Request) -> bool:
+    if asked := request.grid:
+        return plan.grid is not None and plan.grid.m <= asked.m and plan.grid.n <= asked.n and plan.grid.k <= asked.k
+    # A schedule that finds no tile to cut is data-parallel.
+    uncut = plan.schedule == "data_parallel" and request.schedule in ("split_k", "stream_k")
+    return uncut or request.schedule in ("auto", plan.schedule)
 
 
 def _epilogue_only(problem: Problem, device: Device, backend: str, sms: int, model: Model) -> Candidate:

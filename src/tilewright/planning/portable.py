@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,11 @@ from tilewright.problem import Device, Epilogue, Gated, Problem
 # Rows, columns, bytes of K in a step, and warps.
 _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))
 _FMA_TILES = ((128, 128, 64, 8), (64, 64, 64, 4), (16, 64, 128, 4))
+_WIDER_TILES = tuple(
+    (m, n, k_bytes, warps)
+    for m, n, k_bytes, warps in itertools.product((16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256), (4, 8))
+    if warps == 4 or m * n >= 128 * 64
+)
 _MOST_STAGES = 4
 _THREAD_LOADED_AREA = 64 * 64
 AMD_OPTIONS = {"waves_per_eu": (1, 2, 4), "kpack": (1, 2), "matrix_instr_nonkdim": (16, 32)}
@@ -47,9 +53,15 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
     return (shape for shape in _fitting_shapes(problem, device) if only in (None, shape.tile))
 
 
-def _fitting_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
+def wider_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
+    """The kernels that the tuner chooses among, beside the planner's."""
+    return _fitting_shapes(problem, device, _WIDER_TILES)
+
+
+def _fitting_shapes(problem: Problem, device: Device, tiles: Iterable[tuple[int, ...]] = ()) -> Iterator[Shape]:
+    """By default, of the planner's tiles."""
     size, unaligned = problem.dtype.itemsize, unaligned_operands(problem)
-    for m, n, k_bytes, warps in _FMA_TILES if size == 4 and not problem.tf32 else _TILES:
+    for m, n, k_bytes, warps in tiles or (_FMA_TILES if size == 4 and not problem.tf32 else _TILES):
         tile = Tile(m, n, k_bytes // size)
         for repack in (unaligned, ()) if unaligned and m * n <= _THREAD_LOADED_AREA else (unaligned,):
             for stages in range(_MOST_STAGES, 1, -1):

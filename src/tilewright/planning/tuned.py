@@ -28,8 +28,7 @@ def _parse(value: dict[str, Any]) -> list[Plan]:
 
 def _describe(record: Record) -> tuple[str, str]:
     winner = _parse(record.value)[0]
-    choice = ", ".join(filter(None, (winner.summary, winner.details)))
-    return str(from_fields(record.key["shape"])), f"{choice}: {winner.measured_us:.1f} us"
+    return str(from_fields(record.key["shape"])), f"{winner.description}: {winner.measured_us:.1f} us"
 
 
 PLANS = Kind("plan", _parse, _describe)
@@ -77,37 +76,11 @@ def find(problem: Problem, device: Device, request: Request, model: Model) -> Pl
             if planner.obstacle_to_torch(problem, device, request) is None:
                 return replace(plan, predicted_us=cost.predict_torch(problem, device, model.torch))
             continue
-        if problem.groups and problem.groups.gathered and not _is_on_menu(plan, problem, device, request):
+        if problem.groups and problem.groups.gathered and not planner.is_on_menu(problem, device, request, plan):
             continue  # the record is that of the product on copied rows, and few kernels can gather
         try:
-            return replace(_fitted(plan, problem, device, request, model), source="tuned", measured_us=plan.measured_us)
+            adopted = planner.adopted(problem, device, request, plan, model)
+            return replace(adopted, source="tuned", measured_us=plan.measured_us)
         except ValueError as error:
             PLANS.reject(key, str(error).partition(";")[0])
     return None
-
-
-def _fitted(plan: Plan, problem: Problem, device: Device, request: Request, model: Model) -> Plan:
-    """A file may hold anything, so the plan is held to all that the call asks."""
-    family, asked = planner.kernel_backend(problem, device, request), request.schedule
-    if plan.backend != family:
-        raise ValueError(f"its plan is for backend={plan.backend!r}")
-    if not _keeps_to(plan, request) or (plan.grid and plan.grid.ctas > planner.budget(device, request)):
-        raise ValueError(f"its plan, {plan.summary}, does not keep to schedule={asked!r} and the budget")
-    (found,) = planner.candidates(problem, device, request._replace(schedule=plan), model)
-    if request.batch_invariant and not _is_on_menu(plan, problem, device, request):
-        raise ValueError("its kernel is not among those that give the bits of batch_invariant=True")
-    return planner.to_plan(found, problem)
-
-
-def _keeps_to(plan: Plan, request: Request) -> bool:
-    if asked := request.grid:
-        return plan.grid is not None and plan.grid.m <= asked.m and plan.grid.n <= asked.n and plan.grid.k <= asked.k
-    # A schedule that finds no tile to cut is data-parallel.
-    uncut = plan.schedule == "data_parallel" and request.schedule in ("split_k", "stream_k")
-    return uncut or request.schedule in ("auto", plan.schedule)
-
-
-def _is_on_menu(plan: Plan, problem: Problem, device: Device, request: Request) -> bool:
-    """An untuned call could take its kernel, but for the stages, which change no bits."""
-    menu = planner.menu(plan.backend, problem, device, request.batch_invariant)
-    return any((plan.tile, plan.warps, plan.swapped) == (each.tile, each.warps, each.swapped) for each in menu)

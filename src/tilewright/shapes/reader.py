@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import stat
 from collections.abc import Iterator
 from typing import TextIO
 
+from tilewright.files import open_text
 from tilewright.shapes.errors import Refusal, ShapeFileError
 from tilewright.shapes.fields import shape_of
 from tilewright.shapes.formats import format_of
@@ -36,10 +36,7 @@ def _open(path: str | os.PathLike[str]) -> TextIO:
         raise Refusal("is a folder; name a file")
     if not stat.S_ISREG(mode):
         raise Refusal("is a pipe or a device, which cannot be read twice; save the shapes to a file")
-    with open(path, "rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    # Every word that we read is ASCII, so another encoding can spoil only what we ignore.
-    return open(path, encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return open_text(path)
 
 
 def _shapes_in(file: TextIO) -> Iterator[Shape]:

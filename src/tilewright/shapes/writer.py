@@ -1,0 +1,50 @@
+"""Write shapes as a file that `read_shapes` reads back the same."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewright.files import write_whole
+from tilewright.shapes.shape import NAMES, Shape
+
+_DELIMITERS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
+SUFFIXES = (*_DELIMITERS, ".json", ".jsonl", ".yaml", ".yml")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_shapes(path: Path, shapes: Sequence[Shape]) -> None:
+    """The suffix, which is one of `SUFFIXES`, gives the format."""
+    suffix, rows = path.suffix.lower(), [shape.fields() for shape in shapes]
+    lines = [json.dumps(row) for row in rows]
+    if suffix in _DELIMITERS:
+        text = table_of(rows, columns_of(shapes), _DELIMITERS[suffix])
+    elif suffix == ".json":
+        text = "[\n" + ",\n".join(lines) + "\n]\n"
+    else:
+        text = "".join(f"{'' if suffix == '.jsonl' else '- '}{line}\n" for line in lines)
+    write_whole(path, text)
+
+
+def columns_of(shapes: Iterable[Shape]) -> list[str]:
+    """The fields that some shape has."""
+    used = {"m", "n", "k"}.union(*(shape.fields() for shape in shapes))
+    return [name for name in NAMES if name in used]
+
+
+def table_of(rows: Iterable[dict[str, Any]], columns: Sequence[str], delimiter: str = ",") -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([columns, *([_cell(row.get(name)) for name in columns] for row in rows)])
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet must take text for text."""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

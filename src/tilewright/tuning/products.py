@@ -1,0 +1,173 @@
+"""A shape as a call on stand-ins, which can be planned, run and checked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tilewright.accuracy import assert_accurate
+from tilewright.backends.grouped_call import GroupedCall
+from tilewright.backends.grouped_forms import GroupedForm, form_of
+from tilewright.backends.grouped_operands import describe_grouped
+from tilewright.backends.host_words import HostWords
+from tilewright.backends.operands import Call, Operands, describe
+from tilewright.grouped_accuracy import assert_grouped_accurate
+from tilewright.ops import requests
+from tilewright.ops.checks import Options, check_request
+from tilewright.ops.grouped.matmul import grouped_matmul
+from tilewright.ops.matmul import matmul
+from tilewright.plan import Grid, Plan, Request
+from tilewright.planning import reasons
+from tilewright.problem import Cut, Device, Gated
+from tilewright.shapes.shape import GATES, Shape
+from tilewright.timing import sets_to_rotate
+from tilewright.tuning.stand_ins import StandIns, dtype_of, stand_ins, typical_sizes, weight_indices
+
+_ALPHA = 0.5
+_CUTS: dict[str | None, Cut] = {"wgrad": "depth", "slabs": "slabs", "masked": "slabs"}
+_SAMPLED_ROWS, _WIDEST_GAP = 16, 61
+"""A sample has at least so many rows, and one in every tile of 64."""
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Product:
+    shape: Shape
+    group_sizes: tuple[int, ...] | None = None
+    """If they are known. Otherwise they are typical ones."""
+
+    def __str__(self) -> str:
+        return str(self.shape)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return typical_sizes(self.shape) if self.group_sizes is None else self.group_sizes
+
+    @property
+    def activation(self) -> str | Gated | None:
+        shape = self.shape
+        if shape.activation not in GATES:
+            return shape.activation
+        gating: Any = {name: getattr(shape, name) for name in ("interleaved", "limit", "gate_scale", "up_offset")}
+        return Gated(GATES[shape.activation], **gating)
+
+    @property
+    def alpha(self) -> float:
+        return _ALPHA if self.shape.scaled else 1.0
+
+    @property
+    def flops(self) -> int:
+        return 2 * self._rows * self.shape.n * self.shape.k
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least traffic of the product alone: each operand read once, and the result written once."""
+        shape, weights = self.shape, self.shape.batch
+        if shape.groups:
+            weights = len({index for index, size in zip(weight_indices(shape), self.sizes, strict=True) if size})
+        return (self._rows * (shape.n + shape.k) + weights * shape.n * shape.k) * dtype_of(shape).itemsize
+
+    @property
+    def operand_sets(self) -> int:
+        return sets_to_rotate(max(self.bytes_moved, self.shape.m * (self.shape.n + self.shape.k)))
+
+    @property
+    def _schedule(self) -> str | Grid:
+        name = self.shape.schedule
+        return Grid(*map(int, name.split("x"))) if name[0].isdigit() else name
+
+    @property
+    def _rows(self) -> int:
+        return sum(self.sizes) if self.shape.groups else self.shape.batch * self.shape.m
+
+    def operands(self, place: torch.device | str, seed: int = 0) -> StandIns:
+        return stand_ins(self.shape, self.sizes, place, seed)
+
+    def request_on(self, device: Device) -> Request:
+        """Raises ValueError, as the call would, if the shape's options contradict each other."""
+        shape = self.shape
+        options = Options(None, None, shape.sms, self._schedule, shape.batch_invariant, shape.backend)
+        return requests.settle(check_request(options, _META), device, None)
+
+    def described(self, device: Device) -> Operands:
+        """As the planner and the kernels will see it."""
+        if self.shape.groups:
+            return describe_grouped(self._form(device), HostWords())
+        tensors = self.operands("meta")
+        how = (self.shape.scaled, self.activation, tuple(tensors.out.shape), tensors.out.dtype, self._is_tf32(device))
+        return describe(Call(*tensors[:6], *how))
+
+    def explain(self, device: Device) -> Plan:
+        plan = reasons.explain(self.described(device).problem, device, self.request_on(device))
+        return replace(plan, _form=self._form(device)) if self.shape.groups else plan
+
+    def run(self, tensors: StandIns, **how: Any) -> None:
+        """`how` has `schedule` or `backend`. Call it within `precision()`."""
+        how = {"sms": self.shape.sms, "schedule": self._schedule, "batch_invariant": self.shape.batch_invariant, **how}
+        product: Any = grouped_matmul if self.shape.groups else matmul
+        outputs = {"out": tensors.out, "preact_out": tensors.preact_out}
+        product(
+            tensors.a, tensors.b, activation=self.activation, c=tensors.c, **self._linear(tensors), **outputs, **how
+        )
+
+    def check(self, tensors: StandIns, sampled: bool = False) -> None:
+        """Raise AssertionError unless the outputs are as near to float64's as a call promises.
+
+        A sample of a dense product has rows from every tile, and looks for NaN in all the others.
+        """
+        if sampled and not self.shape.groups:
+            if any(output.isnan().any() for output in outputs_of(tensors)):
+                raise AssertionError("part of the result is NaN, or was never written")
+            tensors = _sample(tensors)
+        judge: Any = assert_grouped_accurate if self.shape.groups else assert_accurate
+        linear = self._linear(tensors) | {"tf32": self.shape.dtype == "tf32"}
+        judge(tensors.out, tensors.a, tensors.b, activation=self.activation, c=tensors.c, **linear)
+        if tensors.preact_out is not None:
+            judge(tensors.preact_out, tensors.a, tensors.b, **linear)
+
+    @contextlib.contextmanager
+    def precision(self) -> Iterator[None]:
+        """TF32 is a setting of torch's."""
+        settings, wanted = torch.backends.cuda.matmul, self.shape.dtype == "tf32"
+        before = settings.fp32_precision
+        if dtype_of(self.shape) != torch.float32 or wanted == (before == "tf32"):
+            yield
+            return
+        settings.fp32_precision = "tf32" if wanted else "ieee"
+        try:
+            yield
+        finally:
+            settings.fp32_precision = before
+
+    def _is_tf32(self, device: Device) -> bool:
+        return self.shape.dtype == "tf32" and device.has_tf32
+
+    def _linear(self, tensors: StandIns) -> dict[str, Any]:
+        """The keywords on which the pre-activation depends."""
+        linear = {"bias": tensors.bias, "alpha": self.alpha}
+        if not self.shape.groups:
+            return linear
+        bounds = "sizes" if self.shape.pass_name == "masked" else "offs"
+        return linear | {bounds: tensors.bounds, "weight_indices": tensors.weight_indices}
+
+    def _form(self, device: Device) -> GroupedForm:
+        tensors, cut = self.operands("meta"), _CUTS.get(self.shape.pass_name, "rows")
+        call = GroupedCall(cut, *tensors[:7], cut != "slabs", tensors.weight_indices, self.activation)
+        return form_of(call, self.shape.scaled, self._is_tf32(device))[0]
+
+
+def outputs_of(tensors: StandIns) -> list[torch.Tensor]:
+    return [tensors.out] if tensors.preact_out is None else [tensors.out, tensors.preact_out]
+
+
+def _sample(tensors: StandIns) -> StandIns:
+    rows = tensors.a.shape[-2]
+    step = min(max(rows // _SAMPLED_ROWS, 1), _WIDEST_GAP)
+    chosen = (..., slice((rows - 1) % step, None, step), slice(None))  # the last row is among them
+    with_rows = {name: getattr(tensors, name) for name in ("a", "c", "out", "preact_out")}
+    return tensors._replace(**{name: each[chosen] for name, each in with_rows.items() if each is not None})

@@ -1,0 +1,133 @@
+"""Find the fastest plans of one product: screen the openings, vary the leaders, then race the finalists with care."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.plan import Plan, Request
+from tilewright.planning import calibration, cost, planner, tuned
+from tilewright.planning.space import Space
+from tilewright.planning.work import at_capacity
+from tilewright.problem import Problem
+from tilewright.tuning.products import Product
+from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
+from tilewright.tuning.referee import Outcome, Referee
+from tilewright.tuning.trials import SCREENING, THOROUGH, Method
+
+_LEAST_FINALISTS = 6
+
+
+class Effort(NamedTuple):
+    exhaustive: bool
+    leaders: int
+    """The fastest kernels, whose other choices are then varied."""
+    climbs: int
+
+
+PRUNED, EXHAUSTIVE = Effort(False, leaders=2, climbs=1), Effort(True, leaders=5, climbs=3)
+Progress = Callable[[str], None]
+
+
+class Found(NamedTuple):
+    problem: Problem
+    request: Request
+    plans: list[Plan]
+    """The finalists that passed, the fastest first, each with its measured time."""
+    untuned: Plan
+    """With the call's own backend, so it may be torch."""
+    finals: Outcome
+    failures: dict[Plan, str]
+    tried: int
+    notes: tuple[str, ...]
+
+
+def search(
+    referee: Referee, product: Product, effort: Effort = PRUNED, top: int = 5, progress: Progress = lambda step: None
+) -> Found:
+    """Raises ValueError if the call itself would, and CannotRace."""
+    device = referee.device
+    problem, request = product.described(device).problem, product.request_on(device)
+    space = Space(at_capacity(problem), device, request, calibration.model_for(device))
+    untuned = planner.choose(problem, device, request, space.model)
+    torch_plan = Plan("torch", None, "auto", 0, predicted_us=cost.predict_torch(problem, device, space.model.torch))
+    contest, notes = _Contest(referee, product, progress), []
+    if planner.kernel_backend(problem, device, request) is None:
+        finalists = [] if problem.groups and device.is_gpu else [torch_plan]
+    else:
+        openings = space.openings(effort.exhaustive)
+        contest.screen(openings)
+        for _ in range(effort.climbs):
+            leaders = contest.leaders(effort.leaders)
+            if others := [each for plan in leaders for each in space.variations(plan) if each not in contest.tried]:
+                contest.screen([*leaders, *others])
+        finalists = [openings[0], *contest.fastest()[: max(top, _LEAST_FINALISTS)], *[torch_plan] * space.admits_torch]
+        if not space.admits_torch:
+            obstacle = planner.obstacle_to_torch(problem, device, request._replace(backend="auto"))
+            notes.append(f"torch is timed, but cannot take this call: {obstacle}")
+
+    finals = contest.race(finalists, THOROUGH, with_baseline=True)
+    if torch_plan in finals.times and device.is_gpu and not notes and finalists != [torch_plan]:
+        finals = finals._replace(baseline_time=finals.times[torch_plan])  # they are the same call
+    ranked = [replace(plan, source="tuned", measured_us=time.us) for plan, time in _by_time(finals.times)]
+    return Found(problem, request, ranked, untuned, finals, contest.failures, len(contest.tried), tuple(notes))
+
+
+def keep(found: Found, referee: Referee) -> bool:
+    """Make the winner the plan of such calls. False if later processes will not see it."""
+    return tuned.save(found.problem, referee.device, found.request, found.plans)
+
+
+def ranking_of(found: Found, product: Product, saved: bool) -> Ranking:
+    finals = found.finals
+    entries = tuple(
+        Entry(plan.description, plan.to_dict(), finals.times[plan], plan.predicted_us, plan == found.untuned)
+        for plan in found.plans
+    )
+    failures = tuple(Failure(plan.description, reason) for plan, reason in found.failures.items())
+    shape, baseline = product.shape, (finals.baseline, finals.baseline_time)
+    return Ranking(shape, product.flops, entries, *baseline, found.tried, failures, found.notes, saved)
+
+
+def _by_time(times: dict[Plan, Time]) -> list[tuple[Plan, Time]]:
+    return sorted(times.items(), key=lambda pair: pair[1].us)
+
+
+class _Contest:
+    def __init__(self, referee: Referee, product: Product, progress: Progress) -> None:
+        self._referee, self._product, self._progress = referee, product, progress
+        self._times: dict[Plan, Time] = {}
+        self.tried: set[Plan] = set()
+        self.failures: dict[Plan, str] = {}
+
+    def race(self, plans: Iterable[Plan], method: Method, with_baseline: bool) -> Outcome:
+        plans = list(dict.fromkeys(plans))
+        new = [plan for plan in plans if plan not in self.tried]
+        self.tried.update(new)
+        self.failures |= self._referee.compile([(self._product, new)], self._show_compiling)[0]
+        plans = [plan for plan in plans if plan not in self.failures]
+        self._progress(f"timing {len(plans)} plans")
+        outcome = self._referee.race(self._product, plans, method, with_baseline)
+        self.failures |= outcome.failures
+        return outcome
+
+    def screen(self, plans: list[Plan]) -> None:
+        """Clocks drift between screenings, so earlier times are rescaled by the plans that ran in both."""
+        times = self.race(plans, SCREENING, with_baseline=False).times
+        drifts = sorted(time.us / self._times[plan].us for plan, time in times.items() if plan in self._times)
+        drift = drifts[len(drifts) // 2] if drifts else 1.0
+        self._times = {plan: Time(time.us * drift) for plan, time in self._times.items()} | times
+
+    def fastest(self) -> list[Plan]:
+        return [plan for plan, _ in _by_time(self._times) if plan not in self.failures]
+
+    def leaders(self, count: int) -> list[Plan]:
+        """The fastest plan of each of the fastest tiles."""
+        by_tile: dict[object, Plan] = {}
+        for plan in self.fastest():
+            by_tile.setdefault((plan.tile, plan.warps, plan.swapped, plan.repack), plan)
+        return list(by_tile.values())[:count]
+
+    def _show_compiling(self, done: int, total: int) -> None:
+        self._progress(f"compiled {done} of {total} kernels")
