@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.bench import budget_cases, collective_cases, grouped_suites, host, startup
+from tilewright.bench import budget_cases, collective_cases, grouped_suites, host, shape_cases, startup
 from tilewright.bench.budget_contenders import on_part_of_the_card, venue_of
 from tilewright.bench.cases import AnyCase, Case
 from tilewright.bench.contenders import (
@@ -134,16 +135,22 @@ MODELS = (
 RANDOM_SIZES = (128, 8192)
 
 
-def random_suite(seed: int = 0, count: int = 100, multiple_of: int = 1) -> Race:
+def random_sizes(seed: int, multiple_of: int) -> Iterator[tuple[int, int, int]]:
     generator = random.Random(seed)
     low, high = RANDOM_SIZES
 
     def size() -> int:
         return round_up(round(low * (high / low) ** generator.random()), multiple_of)
 
+    while True:
+        yield size(), size(), size()
+
+
+def random_suite(seed: int = 0, count: int = 100, multiple_of: int = 1) -> Race:
+    low, high = RANDOM_SIZES
     multiples = f", multiples of {multiple_of}" if multiple_of > 1 else ""
     description = f"{count} shapes, log-uniform in {low} to {high}{multiples}, seed {seed}, against torch.mm"
-    cases = tuple(Case(size(), size(), size()) for _ in range(count))
+    cases = tuple(Case(*sizes) for sizes in itertools.islice(random_sizes(seed, multiple_of), count))
     return Race("random", description, cases, against_torch_and_neighbour)
 
 
@@ -154,6 +161,11 @@ def shapes_suite(cases: Iterable[Case]) -> Race:
 def grouped_shapes_suite(cases: Iterable[GroupedCase]) -> Race:
     description = "the grouped shapes given, against torch._grouped_mm, or a loop of torch.mm if unaligned"
     return Race("grouped-shapes", description, tuple(cases), _against_grouped_torch)
+
+
+def other_shapes_suite(cases: Iterable[shape_cases.ShapeCase]) -> Race:
+    description = "the shapes given with further fields, against eager torch on the whole card"
+    return Race("other-shapes", description, tuple(cases), shape_cases.against_eager_torch, venue=shape_cases.venue_of)
 
 
 def _against_grouped_torch(case: GroupedCase, backend: str) -> list[Contender]:

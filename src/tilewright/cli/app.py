@@ -11,17 +11,24 @@ import typer
 import tilewright as tw
 from tilewright.cli.arguments import CommandError
 from tilewright.cli.bench import bench
+from tilewright.cli.calibrate import calibrate
 from tilewright.cli.demo import demo
 from tilewright.cli.explain import explain
+from tilewright.cli.records import records
+from tilewright.cli.report import report
 from tilewright.cli.selftest import selftest
+from tilewright.cli.sweep import sweep
+from tilewright.cli.tune import tune
 from tilewright.shapes import ShapeFileError
+from tilewright.sweep.results import ResultsError
 
 # Typer exports no name for this class, which is click's in some releases and its own in others.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (demo, bench, explain, selftest):
+for command in (demo, bench, explain, selftest, tune, sweep, report, calibrate):
     app.command()(command)
+app.add_typer(records, name="records")
 
 
 def _print_version(wanted: bool) -> None:
@@ -44,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         status = typer.main.get_command(app).main(arguments or ["--help"], "tilewright", standalone_mode=False)
-    except (CommandError, ShapeFileError) as error:
+    except (CommandError, ShapeFileError, ResultsError) as error:
         _refuse(str(error))
     except _UsageError as error:
         command_path = error.ctx.command_path if error.ctx else "tilewright"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 import typer
 
 from tilewright.bench.cases import DTYPES, LAYOUTS, Case
+from tilewright.files import obstacle_to_writing
 from tilewright.plan import Grid
 from tilewright.problem import MAX_DIMENSION, SCHEDULES
 from tilewright.timeline import check_picture
@@ -74,6 +76,12 @@ def at_least(option: str, value: int, least: int) -> int:
     return value
 
 
+def in_range(option: str, value: int, least: int, most: int) -> int:
+    if not least <= value <= most:
+        raise CommandError(f"{option} {value} is out of range; pass {least} to {most}")
+    return value
+
+
 def select_dtype(name: str) -> str:
     """The name of the operands' dtype. TF32 is no dtype but a setting of torch's, which this turns on."""
     if one_of("--dtype", name, DTYPE_NAMES) != "tf32":
@@ -91,14 +99,25 @@ def check_plot(path: Path) -> None:
 
 
 def check_writable(option: str, path: Path) -> None:
-    if os.path.isdir(path):
-        raise CommandError(f"{option} {str(path)!r} is a folder; name a file")
-    existed = os.path.lexists(path)
-    try:
-        path.open("a").close()
-    except OSError as error:
-        raise CommandError(
-            f"{option} {str(path)!r} cannot be written ({error.strerror}); name a file in a folder you can write to"
-        ) from None
-    if not existed:
-        path.unlink()
+    if obstacle := obstacle_to_writing(path):
+        raise CommandError(f"{option} {str(path)!r} {obstacle}")
+
+
+def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | None]) -> None:
+    """Each can be written, and is neither an input nor another output."""
+    taken = dict(inputs)
+    for option, path in outputs.items():
+        if path is not None:
+            check_apart({option: path}, taken)
+            check_writable(option, path)
+            taken[option] = path
+
+
+def check_apart(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | None]) -> None:
+    for (option, output), (name, path) in itertools.product(outputs.items(), inputs.items()):
+        if output is not None and path is not None and _is_same_file(output, path):
+            raise CommandError(f"{option} {str(output)!r} would overwrite the {name} file; name another")
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    return one.samefile(other) if os.path.exists(one) and os.path.exists(other) else one.resolve() == other.resolve()

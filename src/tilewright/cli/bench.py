@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -19,10 +18,12 @@ from tilewright.bench.node.runner import default_backend
 from tilewright.bench.results import Report, SuiteResult
 from tilewright.bench.runner import compile_suites, for_card, run_suite, step_count
 from tilewright.bench.suites import RANDOM_SIZES, SUITES, Race, Suite, random_suite, shapes_suite
+from tilewright.bench.tuned import with_tuned_plans
 from tilewright.cli import arguments, bench_node, shape_files, terminal
 from tilewright.cli.arguments import CommandError, number_option
 from tilewright.cli.tables import print_suite
 from tilewright.problem import BACKENDS
+from tilewright.records import store
 from tilewright.shapes import Shape, read_shapes
 
 _SUITE_NAMES = ", ".join([*SUITES, node_suite.NAME])
@@ -66,14 +67,16 @@ def bench(
         changes["layout"] = arguments.one_of("--layout", layout, LAYOUTS)
     if backend is not None:
         arguments.one_of("--backend", backend, BACKENDS)
-    listed = [] if shapes is None else _read_whole(shapes, {"--json": json, "--plot": plot})
+    listed = [] if shapes is None else list(read_shapes(shapes))  # a bad row comes before anything is timed
+    arguments.check_apart({"--json": json, "--plot": plot}, {"--shapes": shapes})
     targets = targets or ([node_suite.NAME] if all(shape.is_collective for shape in listed) else [])
     if node_suite.NAME in targets:
-        _bench_on_every_rank(targets, shapes, listed, changes, backend, json, plot)
+        with store.ignored():
+            _bench_on_every_rank(targets, shapes, listed, changes, backend, json, plot)
         return
     suites, cases = _select_targets(targets, _random_suite(seed, count, multiple_of))
     if shapes is not None:
-        suites += shape_files.suites_of(shapes, listed, cases)
+        suites += shape_files.suites_of(shapes, listed, cases, changes | ({"dtype": dtype} if dtype else {}))
     elif cases:
         suites.append(shapes_suite(cases))
     if json is not None:
@@ -97,13 +100,14 @@ def select_backend(backend: str | None) -> str:
 def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = None, plot: Path | None = None) -> None:
     console = terminal.output()
     report = Report(measure_environment(), backend)
-    suites = [for_card(suite, report.environment.sms) for suite in suites]
+    suites = [with_tuned_plans(for_card(suite, report.environment.sms), backend) for suite in suites]
     console.print(f"{report.environment}\nours is backend={backend!r}; a speedup is the baseline's time over ours")
-    with terminal.progress_bar() as progress:
+    with terminal.progress_bar() as progress, store.ignored():
         progress.add_task("compiling kernels", total=None)
         compile_suites(suites, backend)
     for suite in suites:
-        result = _run_with_progress(suite, report, json)
+        with store.ignored():
+            result = _run_with_progress(suite, report, json)
         print_suite(console, result, report.environment.bandwidth_gb_s)
         if not result.complete:
             break
@@ -113,15 +117,6 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
         write_plot(report, plot)
     if not report.passed:
         raise typer.Exit(1)
-
-
-def _read_whole(path: Path, outputs: dict[str, Path | None]) -> list[Shape]:
-    """All of it, so that a bad row is found before anything is timed."""
-    listed = list(read_shapes(path))
-    for option, output in outputs.items():
-        if output is not None and os.path.exists(output) and output.samefile(path):
-            raise CommandError(f"{option} {str(output)!r} would overwrite the --shapes file; name another")
-    return listed
 
 
 def _bench_on_every_rank(
@@ -153,7 +148,7 @@ def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> Suite
         result.family_descriptions.update(suite.family_descriptions)
     report.suites.append(result)
 
-    def store() -> None:
+    def write() -> None:
         if json is not None:
             report.write_json(json)
 
@@ -161,19 +156,18 @@ def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> Suite
         task = progress.add_task(suite.name, total=step_count(suite))
 
         def after_step() -> None:
-            store()
+            write()
             progress.update(task, advance=1, refresh=True)
 
         run_suite(suite, report.backend, result, after_step)
     result.figures += overall_figures(result.rows, report.environment.bandwidth_gb_s)
     result.projections += projections(result.rows, report.environment)
-    store()
+    write()
     return result
 
 
 def _random_suite(seed: int, count: int, multiple_of: int) -> Race:
-    if not 1 <= multiple_of <= RANDOM_SIZES[1]:
-        raise CommandError(f"--multiple-of {multiple_of} is out of range; pass 1 to {RANDOM_SIZES[1]}")
+    arguments.in_range("--multiple-of", multiple_of, 1, RANDOM_SIZES[1])
     return random_suite(seed, arguments.at_least("--count", count, 1), multiple_of)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,15 +13,21 @@ import typer
 
 from tilewright.bench.cases import LAYOUTS, Case
 from tilewright.bench.contenders import ours
-from tilewright.bench.grouped_cases import PASSES, GroupedCase, log_normal_sizes
+from tilewright.bench.grouped_cases import PASSES, GroupedCase
 from tilewright.bench.grouped_contenders import grouped_ours
-from tilewright.cli import arguments, shape_files
+from tilewright.cli import arguments, problems, shape_files
 from tilewright.cli.arguments import MAX_BYTES, CommandError, number_option
 from tilewright.cli.schedule_picture import picture_of
+from tilewright.ops import eager
 from tilewright.plan import Plan, Request
+from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS
+from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS, Device
+from tilewright.runtime.devices import device_of
 from tilewright.shapes import Shape, ShapeFileError, read_shapes
+from tilewright.shapes.describing import schedule_name
+from tilewright.tuning.products import Product
+from tilewright.tuning.stand_ins import log_normal_sizes
 
 DEFAULT_CARD = "h100"
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
@@ -82,7 +89,9 @@ def explain(
         if plot is not None:
             raise CommandError("--plot draws one plan, and --shapes gives many; pass one shape as MxNxK")
         changes |= {name: value for name, value in (("groups", groups), ("pass_name", pass_name)) if value}
-        _explain_file(shapes, changes, device, options)
+        changes |= {name: value for name, value in options.items() if value not in (None, 0, "auto")}
+        changes |= {"schedule": schedule_name(options["schedule"])} if "schedule" in changes else {}
+        _explain_file(shapes, changes | ({"dtype": dtype} if dtype else {}), device)
         return
     assert shape is not None
     case = replace(arguments.parse_shape(shape), **changes)
@@ -105,25 +114,40 @@ def explain(
         picture.draw(plot)
 
 
-def _explain_file(path: Path, changes: dict[str, Any], device: str | None, options: dict[str, Any]) -> None:
+def _explain_file(path: Path, changes: dict[str, Any], device: str | None) -> None:
     """The file is read twice, so that a bad row comes before any output and no row is kept."""
-    if device is not None:
-        _plan(Case(1, 1, 1), device, {"backend": "auto"})  # an unknown card is no row's fault
-    for shape in read_shapes(path):
-        shape_files.case_of(path, shape, changes)
-    _say_if_card_is_assumed(device)
-    for shape in read_shapes(path):
-        case = shape_files.case_of(path, shape, changes)
+
+    def listed() -> Iterator[Shape]:
+        return problems.checked((shape_files.changed(shape, changes) for shape in read_shapes(path)), path)
+
+    for _ in listed():
+        pass
+    card = card_named(device)
+    for shape in listed():
+        product = Product(shape)
         try:
-            plan = _plan(case, device, options)
-        except CommandError as error:
+            plan = choice.choose(product.described(card).problem, card, product.request_on(card))
+        except ValueError as error:
             raise ShapeFileError(path, str(error), shape.line) from None
-        print(f"{case}{_place_in_collective(shape)}: {plan.summary}; predicted {plan.predicted_us:.1f} us", flush=True)
+        alone = shape._replace(dtype=shape.dtype or "fp16", world_size=None, collective=None)
+        label = f"{alone}{_place_in_collective(shape)}" if shape.is_collective else shape
+        time = f"tuned, {plan.measured_us:.1f}" if plan.measured_us else f"predicted {plan.predicted_us:.1f}"
+        print(f"{label}: {plan.summary}; {time} us", flush=True)
+
+
+def card_named(device: str | None, say_if_assumed: bool = True) -> Device:
+    """By default this machine's GPU."""
+    assumed = "cuda" if torch.cuda.is_available() else DEFAULT_CARD
+    try:
+        place = eager.place_of(assumed if device is None else device, torch.empty(0))
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    if say_if_assumed:
+        _say_if_card_is_assumed(device)
+    return place if isinstance(place, Device) else device_of(place)
 
 
 def _place_in_collective(shape: Shape) -> str:
-    if not shape.is_collective:
-        return ""
     ranks = f" of {shape.world_size}" if shape.world_size else ""
     return f", one rank{ranks} in {(shape.collective or 'a collective').replace('_', '-')}"
 

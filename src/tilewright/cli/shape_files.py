@@ -9,75 +9,78 @@ from typing import Any
 
 import typer
 
-from tilewright.bench.cases import Case
+from tilewright.bench.cases import DTYPES, Case
 from tilewright.bench.collective_cases import COLLECTIVES, CollectiveCase
-from tilewright.bench.grouped_cases import GroupedCase, log_normal_sizes
+from tilewright.bench.grouped_cases import PASSES, GroupedCase
 from tilewright.bench.node.world import Seat
-from tilewright.bench.suites import Race, grouped_shapes_suite, shapes_suite
-from tilewright.cli.arguments import MAX_BYTES
+from tilewright.bench.shape_cases import ShapeCase
+from tilewright.bench.suites import Race, grouped_shapes_suite, other_shapes_suite, shapes_suite
+from tilewright.cli import problems
 from tilewright.plan import counted
 from tilewright.shapes import Shape, ShapeFileError
+from tilewright.tuning.stand_ins import log_normal_sizes
 
 OPTION: Any = typer.Option(
     metavar="FILE", help="Take problems from CSV, TSV, JSON, YAML, or a log of Flux's or ROCm's tuner."
 )
+_DENSE_FIELDS = {"m", "n", "k", "dtype", "layout", "batch", "bias", "activation", "residual", "pass"}
+_GROUPED_FIELDS = {"m", "n", "k", "dtype", "groups", "pass"}
+_COLLECTIVE_FIELDS = {"m", "n", "k", "dtype", "layout", "world_size", "collective", "pass"}
 
 
-def case_of(path: Path, shape: Shape, changes: Mapping[str, Any]) -> Case | GroupedCase:
-    """The product that one GPU computes. `changes` replace the file's fields, but not a grouped case's layout."""
-    shape = shape._replace(**changes)
-    if shape.groups and "layout" in changes:
-        shape = shape._replace(layout=None)
-    if conflict := shape.conflict:
-        raise ShapeFileError(path, conflict, shape.line)
-    sizes = shape.m, shape.n, shape.k
-    dtype = shape.dtype or (CollectiveCase.dtype if shape.is_collective else Case.dtype)
-    common: dict[str, Any] = {"dtype": dtype, "bias": shape.bias, "activation": shape.activation}
-    case = Case(*sizes, layout=shape.layout or Case.layout, batch=shape.batch, **common)
-    if case.bytes_moved * (shape.groups or 1) > MAX_BYTES:
-        raise ShapeFileError(path, f"{case} is more than a tensor can address; write smaller sizes", shape.line)
-    if shape.groups is None:
-        return case
-    return GroupedCase(*sizes, log_normal_sizes(shape.groups, shape.m), shape.pass_name or "forward", **common)
-
-
-def suites_of(path: Path, shapes: Sequence[Shape], given: Sequence[Case]) -> list[Race]:
+def suites_of(path: Path, shapes: Sequence[Shape], given: Sequence[Case], changes: Mapping[str, Any]) -> list[Race]:
     """The suites that run on one GPU. The dense one begins with the `given` cases."""
-    local = [shape for shape in shapes if not shape.is_collective]
-    for shape in local:
-        if shape.groups:
-            _require_plain(path, shape, "a grouped product", "bias", "activation")
-    cases = dict.fromkeys([*given, *(case_of(path, shape, {}) for shape in local)])
+    local = [changed(shape, changes) for shape in shapes if not shape.is_collective]
+    cases = dict.fromkeys([*given, *map(_case_of, problems.checked(local, path))])
     if left := len(shapes) - len(local):
         _note(f"{counted(left, 'problem')} with a world size left out; run `bench collective --shapes` under torchrun")
     dense = shapes_suite(case for case in cases if isinstance(case, Case))
     grouped = grouped_shapes_suite(case for case in cases if isinstance(case, GroupedCase))
-    return [suite for suite in (dense, grouped) if suite.cases]
+    others = other_shapes_suite(case for case in cases if isinstance(case, ShapeCase))
+    return [suite for suite in (dense, grouped, others) if suite.cases]
+
+
+def changed(shape: Shape, changes: Mapping[str, Any]) -> Shape:
+    """`changes` replace the file's fields, but not the layout of a grouped product, which follows from its pass."""
+    replaced = shape._replace(**changes)
+    return replaced._replace(layout=shape.layout if shape.groups else None) if replaced.groups else replaced
+
+
+def _case_of(shape: Shape) -> Case | GroupedCase | ShapeCase:
+    """A suite's case if that can say it all, as those have more baselines."""
+    fields, sizes, dtype = shape.fields().keys(), (shape.m, shape.n, shape.k), shape.dtype or Case.dtype
+    if dtype in DTYPES and shape.groups and fields <= _GROUPED_FIELDS and shape.pass_name in (None, *PASSES):
+        return GroupedCase(*sizes, log_normal_sizes(shape.groups, shape.m), shape.pass_name or "forward", dtype=dtype)
+    has_flags = isinstance(shape.bias, bool) and isinstance(shape.residual, bool)
+    if dtype in DTYPES and fields <= _DENSE_FIELDS and has_flags and shape.activation != "reglu":
+        epilogue: Any = {"bias": shape.bias, "activation": shape.activation, "residual": shape.residual}
+        return Case(*sizes, dtype=dtype, layout=shape.layout or Case.layout, batch=shape.batch, **epilogue)
+    return ShapeCase(str(shape), shape.fields())
 
 
 def collective_cases_of(path: Path, shapes: Sequence[Shape], seat: Seat) -> list[CollectiveCase]:
     """Of the problems that have a world size, or of all if none has. One that names no collective runs each."""
     chosen = [shape for shape in shapes if shape.is_collective] or shapes
     cases = []
-    for shape in chosen:
-        _require_plain(path, shape, "a collective", "batch", "bias", "activation", "groups")
-        case_of(path, shape, {})  # checks its size
+    for shape in problems.checked(chosen, path):
+        given = shape.fields() | ({"tf32": True} if shape.dtype == "tf32" else {})
+        if field := next((name for name in given if name not in _COLLECTIVE_FIELDS), None):
+            raise ShapeFileError(path, f"{field} {given[field]!r} is not raced in a collective; drop it", shape.line)
         form: dict[str, Any] = {"dtype": shape.dtype or CollectiveCase.dtype, "layout": shape.layout or Case.layout}
         for collective in (shape.collective,) if shape.collective else COLLECTIVES:
             cases.append(CollectiveCase(shape.m, shape.n, shape.k, collective=collective, ranks=seat.ranks, **form))
-    if seat.rank == 0:
-        if left := len(shapes) - len(chosen):
-            _note(f"{counted(left, 'problem')} with no world size left out; run `bench --shapes` without torchrun")
-        if other := next((shape for shape in chosen if shape.world_size not in (None, seat.ranks)), None):
-            ranks = counted(seat.ranks, "rank")
-            _note(f"line {other.line} has world_size {other.world_size}, but runs on {ranks}, each with its MxNxK")
+    note_what_differs(shapes, chosen, seat, "bench")
     return list(dict.fromkeys(cases))
 
 
-def _require_plain(path: Path, shape: Shape, kind: str, *fields: str) -> None:
-    for field in fields:
-        if (value := getattr(shape, field)) != Shape._field_defaults[field]:
-            raise ShapeFileError(path, f"{field} {value!r} is not raced in {kind}; leave it blank", shape.line)
+def note_what_differs(shapes: Sequence[Shape], chosen: Sequence[Shape], seat: Seat, command: str) -> None:
+    """Of a file's problems and those that the ranks will run."""
+    if seat.rank == 0:
+        if left := len(shapes) - len(chosen):
+            _note(f"{counted(left, 'problem')} with no world size left out; run `{command} --shapes` without torchrun")
+        if other := next((shape for shape in chosen if shape.world_size not in (None, seat.ranks)), None):
+            ranks = counted(seat.ranks, "rank")
+            _note(f"line {other.line} has world_size {other.world_size}, but runs on {ranks}, each with its MxNxK")
 
 
 def _note(message: str) -> None:

@@ -1,13 +1,18 @@
-"""Consoles and the progress bar."""
+"""Consoles, and the display of progress."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TextColumn, TimeElapsedColumn
 
 _PIPE_WIDTH = 240
+_PERIOD_ON_TERMINAL_S, _PERIOD_IN_LOG_S = 0.25, 10.0
 
 
 def output() -> Console:
@@ -17,16 +22,89 @@ def output() -> Console:
 
 
 def progress_bar() -> Progress:
-    """A bar on standard error, if that is a terminal. It has no thread to redraw it, which would disturb timings."""
+    return _progress(
+        TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    )
+
+
+def _progress(*columns: ProgressColumn) -> Progress:
+    """On standard error, if that is a terminal. It has no thread to redraw it, which would disturb timings."""
     console = Console(stderr=True)
     return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
+        *columns,
         console=console,
         auto_refresh=False,
         transient=True,
         redirect_stdout=False,
         disable=not console.is_terminal,
     )
+
+
+def printable(text: str) -> str:
+    """Text from a file, with nothing left in it that a terminal would act on."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+@contextlib.contextmanager
+def status(title: str) -> Iterator[Callable[[str], None]]:
+    """A line on standard error, if that is a terminal, and a function that says what is being done."""
+    with _progress(TextColumn("{task.description}", markup=False), TimeElapsedColumn()) as progress:
+        task = progress.add_task(title, total=None)
+        yield lambda step: progress.update(task, description=f"{title}: {step}", refresh=True)
+
+
+class Meter:
+    """Progress and the time left, on standard error: a bar on a terminal, and otherwise a line now and then."""
+
+    def __init__(self, noun: str, total: int, done: int, is_silent: bool = False) -> None:
+        self._noun, self._total, self._first, self._done, self._is_silent = noun, total, done, done, is_silent
+        self._bar = _progress(BarColumn(), TextColumn("{task.description}", markup=False))
+        self._period_s = _PERIOD_IN_LOG_S if self._bar.disable else _PERIOD_ON_TERMINAL_S
+        self._start = self._shown = time.monotonic()
+        self._count: Callable[[], int] = lambda: done
+
+    def __enter__(self) -> Meter:
+        if not self._is_silent:
+            self._bar.start()
+            self._task = self._bar.add_task("", total=self._total)
+            self._show(self._count_text)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done = self._count()
+        if not self._is_silent and not self._bar.disable:
+            self._bar.stop()
+
+    @property
+    def rate(self) -> str:
+        return f"{self._done - self._first:,} new, at {self._per_second:.1f} a second"
+
+    def update(self, count: Callable[[], int]) -> None:
+        """`count` gives how many are done. It is called only when that is shown."""
+        self._count = count
+        if self._is_due():
+            self._done = count()
+            left = timedelta(seconds=round((self._total - self._done) / (self._per_second or 1)))
+            self._show(f"{self._count_text}, {self._per_second:.1f} a second, {left} left")
+
+    def show_compiling(self, done: int, total: int) -> None:
+        if self._is_due():
+            self._show(f"{self._count_text}; compiled {done} of {total} kernels")
+
+    @property
+    def _count_text(self) -> str:
+        return f"{self._done:,} of {self._total:,} {self._noun}"
+
+    @property
+    def _per_second(self) -> float:
+        return (self._done - self._first) / max(time.monotonic() - self._start, 1e-9)
+
+    def _is_due(self) -> bool:
+        return not self._is_silent and time.monotonic() >= self._shown + self._period_s
+
+    def _show(self, text: str) -> None:
+        self._shown = time.monotonic()
+        if self._bar.disable:
+            print(text, file=sys.stderr, flush=True)
+        else:
+            self._bar.update(self._task, completed=self._done, description=text, refresh=True)

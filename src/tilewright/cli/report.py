@@ -1,0 +1,94 @@
+"""`tilewright report`: sum up a sweep."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from tilewright.cli import arguments, terminal
+from tilewright.cli.arguments import CommandError, number_option
+from tilewright.cli.tables import Column, print_columns
+from tilewright.sweep.results import Header, read_results
+from tilewright.sweep.summary import PERCENTILES, Ratios, Summary, summarise, times_of
+
+BOUNDS = (0.9, 0.95)
+
+
+def report(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A sweep's results. It may still be running.")],
+    worst: Annotated[int, number_option("How many of the worst shapes to list.")] = 10,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw speed against arithmetic intensity: .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Sum up a sweep: percentiles of the speedup, and the worst shapes."""
+    arguments.in_range("--worst", worst, 0, 10_000)
+    if plot is not None:
+        arguments.check_plot(plot)
+        arguments.check_outputs({"--plot": plot}, {"results": file})
+    header, rows = read_results(file)
+    summary = summarise(rows, worst)
+    if plot is not None and not summary.intensities:
+        raise CommandError(f"--plot {str(plot)!r} would be empty, as no shape has a time yet; drop it")
+    console, title = terminal.output(), terminal.printable(_title(header, summary))
+    console.print(f"{title}\n", soft_wrap=True)
+    _print_ratios(console, header, summary)
+    _print_worst(console, summary)
+    if summary.failed:
+        console.print(f"{summary.failed} of the shapes had a failure. The first:")
+        for failure in summary.failures:
+            console.print(terminal.printable(f"FAILED {failure}"), style="bold red", soft_wrap=True)
+    if plot is not None:
+        from tilewright.sweep.plot import write_plot  # matplotlib is optional
+
+        write_plot(summary, title, header.is_measured, plot)
+
+
+def _title(header: Header, summary: Summary) -> str:
+    how = "measured on" if header.is_measured else "predicted, and not measured, for"
+    versions = ", ".join(f"{name} {version}" for name, version in header.versions.items())
+    return f"{summary.rows:,} shapes {how} {header.card.name}; {versions}"
+
+
+def _print_ratios(console: Console, header: Header, summary: Summary) -> None:
+    searched = "an exhaustive search" if header.settings.get("plans") == "exhaustive" else "those timed"
+    named = {
+        "our kernels' speedup over torch": summary.ours,
+        "auto's speedup over torch": summary.auto,
+        f"untuned speed over the best of {searched}": summary.untuned,
+        "predicted time over measured": summary.accuracy,
+    }
+    print_ratios(console, named)
+    if not header.is_measured:
+        console.print("The model prices torch only on plain, aligned products, so only those have a speedup.\n")
+
+
+def print_ratios(console: Console, named: dict[str, Ratios]) -> None:
+    if present := {name: ratios for name, ratios in named.items() if ratios.values}:
+        all_ratios = present.values()
+        overall = [
+            Column("shapes", [f"{len(each.values):,}" for each in all_ratios]),
+            Column("geomean", [f"{each.geomean:.3f}" for each in all_ratios]),
+            *(
+                Column(f"above\n{bound:.2f}", [f"{each.share_above(bound):.1%}" for each in all_ratios])
+                for bound in BOUNDS
+            ),
+        ]
+        by_percentile = zip(PERCENTILES, *(each.percentiles for each in all_ratios), strict=True)
+        spread = [Column(f"p{percent}", [f"{value:.2f}" for value in values]) for percent, *values in by_percentile]
+        print_columns(console, Column("ratio", list(present), numeric=False), overall, spread)
+
+
+def _print_worst(console: Console, summary: Summary) -> None:
+    if rows := [row for _, row in summary.worst]:
+        speeds = [
+            Column("speedup", [f"{ratio:.2f}" for ratio, _ in summary.worst]),
+            Column("ours\nus", [f"{times_of(row)[0]:.1f}" for row in rows]),
+            Column("torch\nus", [f"{times_of(row)[1]:.1f}" for row in rows]),
+            Column("auto\ntakes", ["torch" if row.auto_takes_torch else "ours" for row in rows], numeric=False),
+        ]
+        plans = [Column("our plan", [row.trials[0].plan.summary for row in rows], numeric=False)]
+        print_columns(console, Column("worst shapes", [str(row.shape) for row in rows], numeric=False), speeds, plans)

@@ -1,0 +1,162 @@
+"""`tilewright sweep`: race the untuned plan against torch on many shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import torch
+import typer
+
+import tilewright as tw
+from tilewright.bench.suites import RANDOM_SIZES, random_sizes
+from tilewright.cli import arguments, problems, shape_files, terminal
+from tilewright.cli.arguments import CommandError, number_option
+from tilewright.cli.explain import card_named
+from tilewright.planning import calibration
+from tilewright.planning.coefficients import BUILT_IN, Model
+from tilewright.planning.devices import CATALOG
+from tilewright.problem import Device
+from tilewright.records.record import versions
+from tilewright.shapes import Shape, read_shapes
+from tilewright.shapes.reader import MAX_ROWS
+from tilewright.sweep import rows
+from tilewright.sweep.journal import Journal
+from tilewright.sweep.results import Header, Row
+from tilewright.tuning.referee import TIMEOUT_S, Referee
+
+_BATCH = 1000
+_KERNEL_BACKENDS = ("hopper", "triton")
+
+
+class _Source(NamedTuple):
+    shapes: Callable[[], Iterable[Shape]]
+    identity: dict[str, Any]
+
+
+def sweep(
+    shapes: Annotated[Path | None, shape_files.OPTION] = None,
+    random: Annotated[
+        int | None, number_option("Draw so many shapes, each size log-uniform in {} to {}.".format(*RANDOM_SIZES))
+    ] = None,
+    seed: Annotated[int, number_option("With --random: which shapes it draws.")] = 0,
+    multiple_of: Annotated[int, number_option("With --random: round sizes up to multiples of this.")] = 1,
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The results. If it exists, its sweep is continued.")
+    ] = Path("sweep.jsonl"),
+    dtype: Annotated[str | None, typer.Option(help=f"{arguments.DTYPE_HELP} By default bf16.")] = None,
+    layout: Annotated[str | None, typer.Option(help=arguments.LAYOUT_HELP)] = None,
+    backend: Annotated[str | None, typer.Option(help="Ours: hopper or triton. By default what auto would use.")] = None,
+    plans: Annotated[
+        str,
+        typer.Option(help="one: the untuned plan. menu: its rivals too, for `calibrate`. exhaustive: a whole search."),
+    ] = "one",
+    model_only: Annotated[bool, typer.Option("--model-only", help="Only plan and predict. Needs no GPU.")] = False,
+    device: Annotated[str | None, typer.Option(help=f"With --model-only: {', '.join(CATALOG)}.")] = None,
+    timeout: Annotated[int, number_option("Seconds after which a plan counts as hung.")] = int(TIMEOUT_S),
+) -> None:
+    """Time the untuned plan and torch on many shapes.
+
+    Each row is stored as it comes, and the same command continues after a kill. Under torchrun each GPU takes a share.
+    `tilewright report FILE` sums it up.
+    """
+    arguments.one_of("--plans", plans, rows.PLANS)
+    arguments.in_range("--timeout", timeout, 1, 10**6)
+    if model_only and plans != "one":
+        raise CommandError(f"--plans {plans!r} needs timings, and --model-only takes none; drop one of them")
+    if device is not None and not model_only:
+        raise CommandError(f"--device {device!r} names a card to predict for; add --model-only, or drop it")
+    texts = {"dtype": dtype, "layout": layout}
+    changes = {name: problems.parse_value(f"--{name}", name, text) for name, text in texts.items() if text is not None}
+    changes |= {} if backend is None else {"backend": arguments.one_of("--backend", backend, _KERNEL_BACKENDS)}
+    source = _source(shapes, random, seed, multiple_of)
+
+    def listed() -> Iterator[Shape]:
+        return problems.checked((shape_files.changed(shape, changes) for shape in source.shapes()), shapes)
+
+    total = sum(1 for _ in listed())  # a bad row comes before any work
+    arguments.check_apart({"--out": out}, {"--shapes": shapes})
+    rank, ranks, gpu = _find_rank(uses_gpu=not model_only)
+    with contextlib.ExitStack() as stack:
+        if model_only:
+            referee, card = None, card_named(device, say_if_assumed=rank == 0)
+        else:
+            referee = stack.enter_context(
+                Referee(problems.place_for_timing("sweep", gpu, "add --model-only, or "), timeout)
+            )
+            card = referee.device
+        if backend == "hopper" and card.capability != 90:
+            raise CommandError(f"--backend 'hopper' needs an sm_90 GPU such as an H100, not {card.name}; use triton")
+        model = calibration.model_for(card)
+        settings = source.identity | {"changes": changes, "plans": plans, "model_only": model_only}
+        journal = Journal(out, _header(card, model, settings))
+        mine = itertools.islice(enumerate(listed()), rank, None, ranks)
+        waiting = ((place, problems.runnable_on(shape, card.is_gpu)) for place, shape in mine if place not in journal)
+        with terminal.Meter("shapes", total, journal.count_below(total), is_silent=rank > 0) as meter:
+            failed = 0
+            for finished in _finished_rows(waiting, referee, card, model, plans, meter):
+                journal.append(finished)
+                failed += sum(bool(row.failures) for row in finished)
+                meter.update(lambda: journal.count_below(total))
+    if rank == 0:
+        others = ", and other ranks may still add theirs" if journal.count_below(total) < total else ""
+        print(f"{journal.count_below(total)} of {total} shapes are in {out}{others}; {meter.rate}")
+    if failed:
+        print(f"{failed} had a failure, which `tilewright report {out}` shows", file=sys.stderr)
+        raise typer.Exit(1 if ranks == 1 else 0)  # torchrun would end the other ranks
+
+
+def _source(path: Path | None, count: int | None, seed: int, multiple_of: int) -> _Source:
+    if (path is None) == (count is None):
+        raise CommandError("pass either --shapes FILE or --random N (see `tilewright sweep --help`)")
+    if path is not None:
+        digest = hashlib.sha256()
+        for shape in read_shapes(path):  # what it says counts, and not how it is saved
+            digest.update(str(shape).encode() + b"\n")
+        return _Source(lambda: read_shapes(path), {"source": f"shapes {digest.hexdigest()[:16]}"})
+    arguments.in_range("--random", count or 0, 1, MAX_ROWS)
+    arguments.in_range("--multiple-of", multiple_of, 1, RANDOM_SIZES[1])
+
+    def drawn() -> Iterator[Shape]:
+        return (Shape(0, *sizes) for sizes in itertools.islice(random_sizes(seed, multiple_of), count))
+
+    return _Source(drawn, {"source": "random", "seed": seed, "multiple_of": multiple_of})
+
+
+def _find_rank(uses_gpu: bool) -> tuple[int, int, int | None]:
+    """This process's rank, the count of ranks, and its GPU."""
+    rank, local_rank = (int(os.environ.get(name, "0")) for name in ("RANK", "LOCAL_RANK"))
+    ranks, local_ranks = (int(os.environ.get(name, "1")) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    gpus = torch.cuda.device_count() if uses_gpu and torch.cuda.is_available() else 0
+    if 0 < gpus < local_ranks:
+        raise CommandError(f"{local_ranks} ranks need a GPU each, and torch finds {gpus}; start fewer")
+    return rank, ranks, local_rank if ranks > 1 else None
+
+
+def _header(card: Device, model: Model, settings: dict[str, Any]) -> Header:
+    constants = "built in" if model is BUILT_IN else hashlib.sha256(repr(model).encode()).hexdigest()[:16]
+    date = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    return Header(card, settings | {"calibration": constants}, {"tilewright": tw.__version__, **versions()}, date)
+
+
+def _finished_rows(
+    waiting: Iterator[rows.Numbered],
+    referee: Referee | None,
+    card: Device,
+    model: Model,
+    plans: str,
+    meter: terminal.Meter,
+) -> Iterator[list[Row]]:
+    """Measured rows come one at a time, and predicted ones by the batch."""
+    while batch := list(itertools.islice(waiting, _BATCH)):
+        if referee is None:
+            yield [rows.predicted(numbered, card, model) for numbered in batch]
+        else:
+            yield from ([row] for row in rows.measured(batch, referee, model, plans, meter.show_compiling))

@@ -1,0 +1,1 @@
+"""Sweeps over many shapes: their results, reports of them, and the cost model's calibration on them."""

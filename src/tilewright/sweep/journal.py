@@ -1,0 +1,82 @@
+"""Append to a results file that other processes append to as well, and that a kill may have cut short."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+from tilewright.files import write_whole
+from tilewright.records.record import MALFORMED
+from tilewright.shapes.reader import MAX_ROWS
+from tilewright.sweep.results import Header, ResultsError, Row, position_of, read_results
+
+
+class Journal:
+    """Before each write it reads what others have added, under a lock. So no row is ever there twice."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        self._path, self._lock = path, FileLock(f"{os.path.realpath(path)}.lock")
+        self._done, self._read, self._lines = bytearray(MAX_ROWS), 0, 0
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise ResultsError(path, "is not a file; name one")
+        try:
+            os.stat(os.path.dirname(self._lock.lock_file))  # or the lock would make a folder of a typing error
+            with self._lock:
+                if not path.exists() or not path.stat().st_size:
+                    write_whole(path, header.to_line())
+                self._check(header)
+                self.append(())
+        except OSError as error:
+            cure = "name a file in a folder that you can write to"
+            raise ResultsError(path, f"cannot be written ({error.strerror}); {cure}") from None
+
+    def __contains__(self, position: int) -> bool:
+        return bool(self._done[position])
+
+    def count_below(self, end: int) -> int:
+        return self._done.count(1, 0, end)
+
+    def append(self, rows: Iterable[Row]) -> None:
+        with self._lock, self._path.open("r+b") as file:
+            self._catch_up(file)
+            for row in rows:
+                if row.position not in self:
+                    file.write(row.to_line().encode())
+                    self._done[row.position], self._lines = True, self._lines + 1
+            self._read = file.tell()
+
+    def _check(self, header: Header) -> None:
+        cure = "name another file, or delete this one to begin again"
+        try:
+            found, _ = read_results(self._path)
+        except ResultsError:
+            raise ResultsError(self._path, f"is not a sweep that this release can continue; {cure}") from None
+        with self._path.open("rb") as file:
+            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                raise ResultsError(self._path, "is in UTF-16, and rows are added in UTF-8; save it as that")
+        then, now = ({"card": each.card.name, **each.settings} for each in (found, header))
+        if other := next((name for name in now if then.get(name) != now[name]), None):
+            difference = f"its {other} is {then.get(other)!r}, not {now[other]!r}"
+            raise ResultsError(self._path, f"holds another sweep: {difference}; {cure}")
+
+    def _catch_up(self, file: BinaryIO) -> None:
+        """It leaves the file at its end, which is the end of a line."""
+        file.seek(self._read)
+        for line in iter(file.readline, b""):
+            try:
+                if line.strip() and "format" not in (found := json.loads(line)):
+                    self._done[position_of(found)] = True
+            except MALFORMED:
+                if line.endswith(b"\n"):
+                    raise ResultsError(self._path, "this is not a sweep's row; remove it", self._lines + 1) from None
+                file.truncate(file.seek(-len(line), os.SEEK_CUR))  # its writer was killed
+                return
+            self._lines += 1
+            if not line.endswith(b"\n"):
+                file.write(b"\n")

@@ -1,0 +1,66 @@
+"""A sweep's timings as the cost model sees them."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from tilewright.planning import cost, planner
+from tilewright.planning.coefficients import Model
+from tilewright.planning.planner import Candidate
+from tilewright.planning.work import Work, at_capacity
+from tilewright.problem import Device, Problem
+from tilewright.sweep.results import Row
+from tilewright.tuning.products import Product
+
+_ONE_IN = 5
+
+
+class Sample(NamedTuple):
+    """One shape."""
+
+    problem: Problem
+    device: Device
+    sms: int
+    candidates: list[Candidate]
+    times_us: list[float]
+    torch_us: float | None
+    """None if `auto` may not take torch."""
+
+    @property
+    def is_held_out(self) -> bool:
+        """By its sizes alone, so that a shape that was swept twice is on one side."""
+        return zlib.crc32(f"{self.problem.m}x{self.problem.n}x{self.problem.k}".encode()) % _ONE_IN == 0
+
+    def predictions(self, model: Model) -> list[Any]:
+        """The model's constants may be arrays, and then so are these."""
+        return [self._predict(candidate, model) for candidate in self.candidates]
+
+    def torch_prediction(self, model: Model) -> Any:
+        return cost.predict_torch(self.problem, self.device, model.torch)
+
+    def _predict(self, candidate: Candidate, model: Model) -> Any:
+        shape, work = candidate.shape, candidate.work
+        assert shape and isinstance(work, Work)
+        return cost.predict(self.problem, self.device, shape, work, self.sms, model.of(shape.backend))
+
+
+def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
+    """Of the dense products for which several plans were timed that the planner might choose."""
+    for row in rows:
+        if row.shape.groups or row.shape.schedule != "auto" or len(row.trials) < 2:
+            continue
+        product, timed = Product(row.shape), []
+        try:
+            problem, request = at_capacity(product.described(device).problem), product.request_on(device)
+            for plan, _, us in row.trials:
+                is_usual = plan.schedule in ("data_parallel", "split_k", "stream_k")
+                if us and is_usual and planner.is_on_menu(problem, device, request, plan):
+                    timed.append((planner.pinned(problem, device, request, plan), us))
+        except ValueError:  # a plan that this release cannot run
+            continue
+        if len(timed) > 1:
+            torch_us = row.torch_us if row.torch_predicted_us else None
+            candidates, times = map(list, zip(*timed, strict=True))
+            yield Sample(problem, device, planner.budget(device, request), candidates, times, torch_us)
