@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +19,7 @@ from tilewright.planning.tiles import output_width
 from tilewright.problem import Device, Problem, Storage, round_up
 from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, variant_of
 from tilewright.runtime.launch import Recipe
-from tilewright.runtime.workers import Worker, WorkerLost
+from tilewright.runtime.workers import Worker, WorkerLost, usable_cores
 
 _MOST_WORKERS = 16
 _TIMEOUT_S = 300.0
@@ -115,8 +114,7 @@ def _in_parallel(launches: Sequence[tuple[Job, int]]) -> Iterator[tuple[int, str
                 ended.put((index, str(error) if isinstance(error, WorkerLost) else repr(error)))
         worker.close()
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for _ in range(min(len(launches), cores, _MOST_WORKERS)):
+    for _ in range(min(len(launches), usable_cores(), _MOST_WORKERS)):
         threading.Thread(target=keep_one_core_busy, daemon=True).start()
     try:
         for _ in launches:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tilewright.problem import GATED_ACTIVATIONS, round_up
-from tilewright.timing import MAX_OPERAND_SETS, sets_to_rotate  # noqa: F401
+from tilewright.timing import sets_to_rotate
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 LAYOUTS = ("row-col", "row-row", "col-row", "col-col")

@@ -126,7 +126,7 @@ def _explain_file(path: Path, changes: dict[str, Any], device: str | None) -> No
     for shape in listed():
         product = Product(shape)
         try:
-            plan = choice.choose(product.described(card).problem, card, product.request_on(card))
+            plan = choice.choose(product.problem_on(card), card, product.request_on(card))
         except ValueError as error:
             raise ShapeFileError(path, str(error), shape.line) from None
         alone = shape._replace(dtype=shape.dtype or "fp16", world_size=None, collective=None)

@@ -63,13 +63,13 @@ def refusal(shape: Shape, path: Path | None, message: str) -> Exception:
     return ShapeFileError(path, message, shape.line) if path and shape.line else CommandError(message)
 
 
-def place_for_timing(command: str, gpu: int | None, alternative: str = "") -> torch.device:
+def place_for_timing(command: str, gpu: int = 0, alternative: str = "") -> torch.device:
     """With no GPU, a rehearsal on the CPU if Triton's interpreter is switched on."""
     if not has_triton():
         raise CommandError(f"{command} needs Triton, which is not installed; install the one that your torch came with")
     if torch.cuda.is_available():
-        torch.cuda.set_device(torch.cuda.current_device() if gpu is None else gpu)
-        return torch.device("cuda", torch.cuda.current_device())
+        torch.cuda.set_device(gpu)
+        return torch.device("cuda", gpu)
     if os.environ.get("TRITON_INTERPRET") != "1":
         cure = f"{alternative}set TRITON_INTERPRET=1 to rehearse tiny shapes on the CPU"
         raise CommandError(f"{command} times kernels on a GPU, and torch finds none; {cure}")

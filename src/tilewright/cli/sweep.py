@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -28,8 +28,9 @@ from tilewright.records.record import versions
 from tilewright.shapes import Shape, read_shapes
 from tilewright.shapes.reader import MAX_ROWS
 from tilewright.sweep import rows
-from tilewright.sweep.journal import Journal
-from tilewright.sweep.results import Header, Row
+from tilewright.sweep.journal import Journal, Line
+from tilewright.sweep.predicting import predicted_lines
+from tilewright.sweep.results import Header
 from tilewright.tuning.referee import TIMEOUT_S, Referee
 
 _BATCH = 1000
@@ -83,14 +84,13 @@ def sweep(
 
     total = sum(1 for _ in listed())  # a bad row comes before any work
     arguments.check_apart({"--out": out}, {"--shapes": shapes})
-    rank, ranks, gpu = _find_rank(uses_gpu=not model_only)
+    rank, local_rank = _from_torchrun("RANK", "LOCAL_RANK", default=0)
+    ranks, local_ranks = _from_torchrun("WORLD_SIZE", "LOCAL_WORLD_SIZE", default=1)
     with contextlib.ExitStack() as stack:
         if model_only:
             referee, card = None, card_named(device, say_if_assumed=rank == 0)
         else:
-            referee = stack.enter_context(
-                Referee(problems.place_for_timing("sweep", gpu, "add --model-only, or "), timeout)
-            )
+            referee = stack.enter_context(Referee(_own_place(local_rank, local_ranks), timeout))
             card = referee.device
         if backend == "hopper" and card.capability != 90:
             raise CommandError(f"--backend 'hopper' needs an sm_90 GPU such as an H100, not {card.name}; use triton")
@@ -101,9 +101,14 @@ def sweep(
         waiting = ((place, problems.runnable_on(shape, card.is_gpu)) for place, shape in mine if place not in journal)
         with terminal.Meter("shapes", total, journal.count_below(total), is_silent=rank > 0) as meter:
             failed = 0
-            for finished in _finished_rows(waiting, referee, card, model, plans, meter):
-                journal.append(finished)
-                failed += sum(bool(row.failures) for row in finished)
+            batches = iter(lambda: list(itertools.islice(waiting, _BATCH)), [])
+            if referee is None:
+                finished = predicted_lines(batches, card, model, local_ranks)
+            else:
+                finished = _measured_lines(batches, referee, model, plans, meter)
+            for lines in finished:
+                journal.append(lines)
+                failed += sum(line.has_failures for line in lines)
                 meter.update(lambda: journal.count_below(total))
     if rank == 0:
         others = ", and other ranks may still add theirs" if journal.count_below(total) < total else ""
@@ -130,14 +135,14 @@ def _source(path: Path | None, count: int | None, seed: int, multiple_of: int) -
     return _Source(drawn, {"source": "random", "seed": seed, "multiple_of": multiple_of})
 
 
-def _find_rank(uses_gpu: bool) -> tuple[int, int, int | None]:
-    """This process's rank, the count of ranks, and its GPU."""
-    rank, local_rank = (int(os.environ.get(name, "0")) for name in ("RANK", "LOCAL_RANK"))
-    ranks, local_ranks = (int(os.environ.get(name, "1")) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    gpus = torch.cuda.device_count() if uses_gpu and torch.cuda.is_available() else 0
-    if 0 < gpus < local_ranks:
+def _from_torchrun(*variables: str, default: int) -> list[int]:
+    return [int(os.environ.get(name, default)) for name in variables]
+
+
+def _own_place(local_rank: int, local_ranks: int) -> torch.device:
+    if torch.cuda.is_available() and (gpus := torch.cuda.device_count()) < local_ranks:
         raise CommandError(f"{local_ranks} ranks need a GPU each, and torch finds {gpus}; start fewer")
-    return rank, ranks, local_rank if ranks > 1 else None
+    return problems.place_for_timing("sweep", local_rank, "add --model-only, or ")
 
 
 def _header(card: Device, model: Model, settings: dict[str, Any]) -> Header:
@@ -146,17 +151,8 @@ def _header(card: Device, model: Model, settings: dict[str, Any]) -> Header:
     return Header(card, settings | {"calibration": constants}, {"tilewright": tw.__version__, **versions()}, date)
 
 
-def _finished_rows(
-    waiting: Iterator[rows.Numbered],
-    referee: Referee | None,
-    card: Device,
-    model: Model,
-    plans: str,
-    meter: terminal.Meter,
-) -> Iterator[list[Row]]:
-    """Measured rows come one at a time, and predicted ones by the batch."""
-    while batch := list(itertools.islice(waiting, _BATCH)):
-        if referee is None:
-            yield [rows.predicted(numbered, card, model) for numbered in batch]
-        else:
-            yield from ([row] for row in rows.measured(batch, referee, model, plans, meter.show_compiling))
+def _measured_lines(
+    batches: Iterable[Sequence[rows.Numbered]], referee: Referee, model: Model, plans: str, meter: terminal.Meter
+) -> Iterator[list[Line]]:
+    for batch in batches:
+        yield from ([Line.of(row)] for row in rows.measured(batch, referee, model, plans, meter.show_compiling))

@@ -138,12 +138,12 @@ def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
     if not local:
         raise CommandError("collectives need their ranks; run `torchrun --nproc-per-node GPUS -m tilewright tune ...`")
     arguments.check_outputs({"--json": settings.json, "--csv": settings.csv}, {"--shapes": settings.path})
-    with Referee(problems.place_for_timing("tune", None), settings.timeout_s) as referee:
+    with Referee(problems.place_for_timing("tune"), settings.timeout_s) as referee:
         device = referee.device
         products = [Product(problems.runnable_on(shape, device.is_gpu)) for shape in _distinct(local)]
         for product in products:
             try:
-                planner.choose(product.described(device).problem, device, product.request_on(device))
+                planner.choose(product.problem_on(device), device, product.request_on(device))
             except ValueError as error:
                 raise problems.refusal(product.shape, settings.path, str(error)) from None
         if left := len(listed) - len(local):

@@ -6,6 +6,8 @@ nearly level slow each other, so the maximum is a smooth one. Starting, finishin
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tilewright.planning import coefficients
 from tilewright.planning.coefficients import Coefficients, TorchCoefficients
 from tilewright.planning.tiles import Shape, loaded_by_threads, output_sizes, output_width, repacked_bytes
@@ -16,30 +18,101 @@ _AREA = 128 * 256
 REFERENCE_SMS = 132
 _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN = 20
+_SHARPNESS = 6
 _SATURATING_SHARE = 0.9
 """With one CTA on each, it takes this share of the SMs to copy at the card's bandwidth."""
 _ACTIVATION_PER_AREA = {None: 0.0, "relu": 0.2, "silu": 2.0, "gelu": 2.5, "gelu_tanh": 2.5}
 
 
-def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int, costs: Coefficients) -> float:
-    tile = shape.tile
-    steps, tiles = _busiest_cta(problem, shape, work)
-    a_row, b_row = row_costs(problem, shape, costs)
-    step_bytes = min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row
-    sm = steps * step_time(problem, device, shape, work.ctas, costs) + tiles * finish_time(problem, shape, costs)
-    storers = tiles * thread_store_time(problem, shape, costs)
-    l2, dram = _memory_times(problem, device, work, costs, step_bytes, steps)
-    filled = _filled_megabytes(problem, shape)
-    l2 += filled * costs.fill_l2_per_mb
-    return problem.repeats * (
-        costs.launch
-        + costs.crowding * (2 * work.ctas > device.sms)
-        + smooth_max(sm, l2, dram, storers, filled * costs.fill_per_mb)
-        + _stored_area(problem, shape) * costs.drain_per_area
-        + partials_time(work, shape, costs)
-        + _scatter_time(problem, device, work, costs, step_bytes)
-        + repack_time(problem, device, shape, sms, costs)
+class Rates(NamedTuple):
+    """What a kernel costs, whatever the sizes."""
+
+    a_row: float
+    b_row: float
+    step: float
+    """With the rest of the card idle."""
+    finish: float
+    thread_store: float
+    fixed: float
+
+
+def rates_of(problem: Problem, device: Device, shape: Shape, costs: Coefficients) -> Rates:
+    return Rates(
+        *row_costs(problem, shape, costs),
+        step_time(problem, device, shape, 0, costs),
+        finish_time(problem, shape, costs),
+        thread_store_time(problem, shape, costs),
+        costs.launch + _stored_area(problem, shape) * costs.drain_per_area,
     )
+
+
+class Pricing:
+    """Of one problem within a budget. What its plans have in common is worked out once."""
+
+    def __init__(self, problem: Problem, device: Device, sms: int, costs: Coefficients) -> None:
+        self._problem, self._device, self._sms, self._costs = problem, device, sms, costs
+        self._read, written = _traffic(problem)
+        self._dram = (self._read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
+        self._l2_per_byte = costs.l2_per_mb / 1e6 * REFERENCE_SMS / device.sms
+        self._repacks: dict[tuple[str, ...], float] = {}
+
+    def time(self, shape: Shape, rates: Rates, work: Work) -> float:
+        problem, device, costs = self._problem, self._device, self._costs
+        steps, tiles = _busiest_cta(problem, shape, work)
+        total_steps, is_crowded = (work.whole + work.shared) * work.steps, 2 * work.ctas > device.sms
+        step_bytes, filled = self._loads(shape, rates)
+        sm = steps * rates.step * (1 + costs.throttle * work.ctas / device.sms) + tiles * rates.finish
+        l2, dram = total_steps * step_bytes * self._l2_per_byte * (costs.even_start if work.splits else 1), self._dram
+        if is_crowded:
+            # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
+            unevenness = device.sms * steps / total_steps
+            l2, dram = l2 * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
+        l2 += filled * costs.fill_l2_per_mb
+        return problem.repeats * (
+            rates.fixed
+            + costs.crowding * is_crowded
+            + smooth_max(sm, l2, dram, tiles * rates.thread_store, filled * costs.fill_per_mb)
+            + partials_time(work, shape, costs)
+            + _scatter_time(device, work, costs, step_bytes, self._read)
+            + self._repack_time(shape)
+        )
+
+    def floors(self, shape: Shape, rates: Rates) -> tuple[float, float]:
+        """This kernel's least time with whole tiles, and with shared ones. They spare the planner most pricing."""
+        problem, costs, sms, (m, n, k) = self._problem, self._costs, self._sms, shape.tile
+        tiles, steps = problem.batch * -(-problem.m // m) * -(-problem.n // n), -(-problem.k // k)
+        step_bytes, filled = self._loads(shape, rates)
+        l2 = tiles * steps * step_bytes * self._l2_per_byte * min(costs.even_start, 1) + filled * costs.fill_l2_per_mb
+        throttle = costs.throttle / self._device.sms
+        memory = l2**_SHARPNESS + self._dram**_SHARPNESS + (filled * costs.fill_per_mb) ** _SHARPNESS
+
+        def at_least(sm_steps: float, ctas: int, finished: int) -> float:
+            sm = sm_steps * rates.step * (1 + throttle * ctas) + finished * rates.finish
+            return (memory + sm**_SHARPNESS + (finished * rates.thread_store) ** _SHARPNESS) ** (1 / _SHARPNESS)
+
+        waves, is_crowded = -(-tiles // sms), 2 * min(tiles, sms) > self._device.sms
+        whole = at_least(waves * steps, min(tiles, sms), waves)
+        shared = at_least(tiles * steps / sms, sms, waves - 1) + _least_partials_time(shape, costs)
+        fixed = rates.fixed + self._repack_time(shape)
+        return problem.repeats * (fixed + whole + costs.crowding * is_crowded), problem.repeats * (fixed + shared)
+
+    def _loads(self, shape: Shape, rates: Rates) -> tuple[float, float]:
+        """The bytes of one step, and the megabytes of zeros that TMA fills in for all rows past the edge.
+
+        Those cost more than loads, as all CTAs queue for them.
+        """
+        (m, n, k, batch, dtype), (tile_m, tile_n, _) = self._problem[:5], shape.tile
+        rows = -m % tile_m * -(-n // tile_n) + -n % tile_n * -(-m // tile_m)
+        return min(tile_m, m) * rates.a_row + min(tile_n, n) * rates.b_row, batch * rows * k * dtype.itemsize / 1e6
+
+    def _repack_time(self, shape: Shape) -> float:
+        if shape.repack not in self._repacks:
+            self._repacks[shape.repack] = repack_time(self._problem, self._device, shape, self._sms, self._costs)
+        return self._repacks[shape.repack]
+
+
+def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int, costs: Coefficients) -> float:
+    return Pricing(problem, device, sms, costs).time(shape, rates_of(problem, device, shape, costs), work)
 
 
 def ticket_time(problem: Problem) -> float:
@@ -57,7 +130,7 @@ def predict_torch(problem: Problem, device: Device, costs: TorchCoefficients) ->
 
 
 def smooth_max(*times: float) -> float:
-    return sum([time**6 for time in times]) ** (1 / 6)
+    return sum([time**_SHARPNESS for time in times]) ** (1 / _SHARPNESS)
 
 
 def _slowdown(problem: Problem) -> int:
@@ -123,13 +196,6 @@ def _activation_cost(problem: Problem) -> float:
     return _ACTIVATION_PER_AREA[activation.activation] / 2
 
 
-def _filled_megabytes(problem: Problem, shape: Shape) -> float:
-    """The zeros that TMA fills in for rows past the edge. They cost more than loads, as all CTAs queue for them."""
-    tile = shape.tile
-    rows = -problem.m % tile.m * ceil_div(problem.n, tile.n) + -problem.n % tile.n * ceil_div(problem.m, tile.m)
-    return problem.batch * rows * problem.k * problem.dtype.itemsize / 1e6
-
-
 def step_time(problem: Problem, device: Device, shape: Shape, ctas: int, costs: Coefficients) -> float:
     """One K step of one CTA."""
     (m, n, k), (a_row, b_row) = shape.tile, row_costs(problem, shape, costs)
@@ -147,22 +213,6 @@ def step_time(problem: Problem, device: Device, shape: Shape, ctas: int, costs: 
     return scale * smooth_max(multiply, shared, latency + load / 1e3 * per_kb, costs.step)
 
 
-def _memory_times(
-    problem: Problem, device: Device, work: Work, costs: Coefficients, step_bytes: float, most_steps: int
-) -> tuple[float, float]:
-    """For L2 and for DRAM."""
-    read, written = _traffic(problem)
-    total_steps = (work.whole + work.shared) * work.steps
-    l2 = total_steps * step_bytes / 1e6 * costs.l2_per_mb * REFERENCE_SMS / device.sms
-    if work.splits:
-        l2 *= costs.even_start
-    dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
-    # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
-    busy = total_steps / most_steps
-    unevenness = device.sms / busy if 2 * work.ctas > device.sms else 1
-    return l2 * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
-
-
 def partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
     if not work.shared:
         return 0.0
@@ -177,6 +227,13 @@ def partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
     return add_time(shape, added, costs)
 
 
+def _least_partials_time(shape: Shape, costs: Coefficients) -> float:
+    area = _area(shape)
+    added = area * (costs.park_per_area + costs.add_per_area) + costs.add
+    reduced = costs.reduce + costs.reduce_late * (shape.warps > 4) + 2 * costs.reduce_per_slice
+    return min(costs.hand_over + costs.hand_over_per_area * area, added, reduced)
+
+
 def hand_over_time(shape: Shape, costs: Coefficients) -> float:
     return costs.hand_over + costs.hand_over_per_area * _area(shape)
 
@@ -186,12 +243,12 @@ def add_time(shape: Shape, added: float, costs: Coefficients) -> float:
     return area * costs.park_per_area + added * (costs.add + costs.add_per_area * area)
 
 
-def _scatter_time(problem: Problem, device: Device, work: Work, costs: Coefficients, step_bytes: float) -> float:
+def _scatter_time(device: Device, work: Work, costs: Coefficients, step_bytes: float, read: int) -> float:
     """Heads keep step with heads and tails with tails. Whatever lies between shares its reads only across lanes."""
     if work.splits or work.shared in (0, work.lanes):
         return 0.0
     between = work.shared * (1 - work.shared / work.ctas) if work.adds_partials else work.shared - work.ctas
-    return scatter_time(device, costs, between * work.steps * step_bytes, _traffic(problem)[0], work.lanes)
+    return scatter_time(device, costs, between * work.steps * step_bytes, read, work.lanes)
 
 
 def scatter_time(device: Device, costs: Coefficients, scattered: float, read: float, lanes: int) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -11,13 +12,20 @@ from tilewright.plan import Grid, Plan, Request, Tile
 from tilewright.planning import cost, grouped, hopper, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
-from tilewright.planning.tiles import Shape, repacked_bytes, straddling_operands, unaligned_operands
+from tilewright.planning.tiles import (
+    WIDEST_FOR_TWO_PANELS,
+    Shape,
+    repacked_bytes,
+    straddling_operands,
+    unaligned_operands,
+)
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
 from tilewright.problem import BACKENDS, SCHEDULES, Device, Epilogue, Problem, ceil_div
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
 _MOST_STAGES = 16
+_ROUNDING = 1 + 1e-9
 TORCH_ADVANTAGE = 0.95
 _MOST_SCRATCH_BYTES = 31 * 2**20
 _MOST_GRID_SCRATCH_BYTES = 2**31
@@ -44,7 +52,35 @@ class Candidate(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _cheapest(problem: Problem, device: Device, request: Request, model: Model) -> Plan:
-    return to_plan(min(candidates(problem, device, request, model), key=lambda each: each.rank), problem)
+    found = _contenders(problem, device, request, model) or candidates(problem, device, request, model)
+    return to_plan(min(found, key=lambda each: each.rank), problem)
+
+
+def _contenders(problem: Problem, device: Device, request: Request, model: Model) -> list[Candidate]:
+    """A few of the `candidates`, among them the cheapest; none unless the call is the usual kind.
+
+    Kernels are priced in the order of their floors, until a floor is above the best price.
+    """
+    backend, sms = kernel_backend(problem, device, request), budget(device, request)
+    if backend is None or request.schedule != "auto" or problem.groups or 0 in problem[:4]:
+        return []
+    pricing = cost.Pricing(problem, device, sms, model.of(backend))
+    kernels = _rated_menu(backend, _sizeless(problem), device, request.batch_invariant, model)
+    best_us, found = math.inf, []
+    floors = [floor for kernel in kernels for floor in pricing.floors(*kernel)]
+    for floor, place in sorted(zip(floors, itertools.count(), strict=False)):
+        if floor > best_us * _ROUNDING:
+            break
+        (shape, rates), shares = kernels[place // 2], place % 2
+        divisions = _dense_divisions(problem, device, shape, request)
+        whole = next(divisions)
+        for schedule, work in divisions if shares else (whole,):
+            predicted_us = pricing.time(shape, rates, work)
+            if predicted_us <= best_us and _within_scratch(problem, shape, work) and work.tiles <= _MAX_TILES:
+                best_us = predicted_us
+                found.append((place, Candidate(predicted_us, shape, schedule, work)))
+    in_order = [candidate for _, candidate in sorted(found, key=lambda pair: pair[0])]  # the first of equals wins
+    return in_order and in_order + _torch_if_allowed(problem, device, request, model)
 
 
 def choose(problem: Problem, device: Device, request: Request, model: Model = BUILT_IN) -> Plan:
@@ -132,9 +168,12 @@ def candidates(
     found = [each for each in found if _parked_bytes(each.shape, each.work) <= _MOST_GRID_SCRATCH_BYTES]
     if not found:
         raise ValueError(f"schedule={request.grid} would park over 2 GiB of partial sums; lower k, or split the call")
-    if obstacle_to_torch(problem, device, request) is None:
-        found.append(Candidate(cost.predict_torch(problem, device, model.torch)))
-    return found
+    return found + _torch_if_allowed(problem, device, request, model)
+
+
+def _torch_if_allowed(problem: Problem, device: Device, request: Request, model: Model) -> list[Candidate]:
+    is_allowed = obstacle_to_torch(problem, device, request) is None
+    return [Candidate(cost.predict_torch(problem, device, model.torch))] if is_allowed else []
 
 
 def to_plan(candidate: Candidate, problem: Problem) -> Plan:
@@ -166,7 +205,20 @@ def shape_of(plan: Plan) -> Shape:
 
 def menu(backend: str, problem: Problem, device: Device, batch_invariant: bool) -> tuple[Shape, ...]:
     """The kernels that an untuned call chooses among."""
-    return _shapes(backend, problem._replace(m=0), device, batch_invariant)
+    return _shapes(backend, _sizeless(problem), device, batch_invariant)
+
+
+def _sizeless(problem: Problem) -> Problem:
+    """As much of it as a menu depends on."""
+    return Problem(0, problem.n * (problem.n > WIDEST_FOR_TWO_PANELS), 0, 1, *problem[4:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _rated_menu(
+    backend: str, problem: Problem, device: Device, batch_invariant: bool, model: Model
+) -> tuple[tuple[Shape, cost.Rates], ...]:
+    shapes = _shapes(backend, problem, device, batch_invariant)
+    return tuple((shape, cost.rates_of(problem, device, shape, model.of(backend))) for shape in shapes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -206,11 +258,15 @@ def _divisions(
         work = _divider(problem)(problem, shape.tile, "grid", sms, grid=request.schedule)
         if not (work.slots and shape.whole_tiles_only):
             yield "grid", work
-        return
-    if problem.groups:
+    elif problem.groups:
         yield from ((each.schedule, each) for each in grouped.divisions(problem, shape, sms, request))
-        return
-    tile = shape.tile
+    else:
+        yield from _dense_divisions(problem, device, shape, request)
+
+
+def _dense_divisions(problem: Problem, device: Device, shape: Shape, request: Request) -> Iterator[tuple[str, Work]]:
+    """That with whole tiles first."""
+    tile, sms = shape.tile, budget(device, request)
     rows, cols = count_tiles(problem, tile)
     tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
     yield "dynamic" if request.schedule == "dynamic" else "data_parallel", divide("data_parallel", tiles, steps, sms)
@@ -224,7 +280,9 @@ def _divisions(
         filling = sms // (tiles % sms or sms)
         fewest = 2 if request.schedule == "split_k" else 1
         options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2, filling // 4)]
-    found = {divide(schedule, tiles, steps, ctas, splits): schedule for schedule, ctas, splits in options}
+    found = {
+        divide(schedule, tiles, steps, ctas, splits): schedule for schedule, ctas, splits in dict.fromkeys(options)
+    }
     for work, schedule in found.items():
         if work.shared and not shape.whole_tiles_only and not (request.batch_invariant and work.adds_partials):
             yield schedule, work

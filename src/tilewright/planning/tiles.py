@@ -7,6 +7,9 @@ from typing import NamedTuple
 from tilewright.plan import Tile
 from tilewright.problem import Problem
 
+WIDEST_FOR_TWO_PANELS = 2**31 - 512
+"""Beyond it, the last tile's columns would pass 32 bits."""
+
 
 class Shape(NamedTuple):
     """The choices of a plan, less its schedule."""
@@ -30,7 +33,7 @@ def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:
     widths = tuple(1 << bit for bit in range(8, 4, -1) if width >> bit & 1)
     if sum(widths) != width or not 0 < len(widths) <= (1 if gated else 2) or (gated and width < 64):
         return None
-    if len(widths) > 1 and problem.n > 2**31 - 512:  # the last tile's columns would pass 32 bits
+    if len(widths) > 1 and problem.n > WIDEST_FOR_TWO_PANELS:
         return None
     return (width // 2,) * 2 if gated and not gated.interleaved else widths
 

@@ -103,6 +103,15 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def await_death_of(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+
+
 def _serve() -> NoReturn:
     connection = Connection(int(sys.argv[1]))
     threading.Thread(target=_die_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
@@ -121,6 +130,5 @@ def _serve() -> NoReturn:
 
 def _die_with_parent(parent: int) -> None:
     """Or a stuck kernel would hold the GPU after the parent was killed."""
-    while os.getppid() == parent:
-        time.sleep(1)
+    await_death_of(parent)
     os.killpg(0, signal.SIGKILL)

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock
 
@@ -15,6 +15,16 @@ from tilewright.files import write_whole
 from tilewright.records.record import MALFORMED
 from tilewright.shapes.reader import MAX_ROWS
 from tilewright.sweep.results import Header, ResultsError, Row, position_of, read_results
+
+
+class Line(NamedTuple):
+    position: int
+    text: str
+    has_failures: bool
+
+    @staticmethod
+    def of(row: Row) -> Line:
+        return Line(row.position, row.to_line(), bool(row.failures))
 
 
 class Journal:
@@ -42,13 +52,13 @@ class Journal:
     def count_below(self, end: int) -> int:
         return self._done.count(1, 0, end)
 
-    def append(self, rows: Iterable[Row]) -> None:
+    def append(self, lines: Iterable[Line]) -> None:
         with self._lock, self._path.open("r+b") as file:
             self._catch_up(file)
-            for row in rows:
-                if row.position not in self:
-                    file.write(row.to_line().encode())
-                    self._done[row.position], self._lines = True, self._lines + 1
+            for line in lines:
+                if line.position not in self:
+                    file.write(line.text.encode())
+                    self._done[line.position], self._lines = True, self._lines + 1
             self._read = file.tell()
 
     def _check(self, header: Header) -> None:

@@ -60,7 +60,7 @@ def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Plan
     position, shape = numbered
     product = Product(shape)
     try:
-        problem, request = at_capacity(product.described(device).problem), product.request_on(device)
+        problem, request = at_capacity(product.problem_on(device)), product.request_on(device)
         family = planner.kernel_backend(problem, device, request)
         if family is None:
             raise ValueError(f"no kernel of ours would run with backend={shape.backend!r} on {device.name}")

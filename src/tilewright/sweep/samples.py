@@ -53,7 +53,7 @@ def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
             continue
         product, timed = Product(row.shape), []
         try:
-            problem, request = at_capacity(product.described(device).problem), product.request_on(device)
+            problem, request = at_capacity(product.problem_on(device)), product.request_on(device)
             for plan, _, us in row.trials:
                 is_usual = plan.schedule in ("data_parallel", "split_k", "stream_k")
                 if us and is_usual and planner.is_on_menu(problem, device, request, plan):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from tilewright.backends.grouped_forms import GroupedForm, form_of
 from tilewright.backends.grouped_operands import describe_grouped
 from tilewright.backends.host_words import HostWords
 from tilewright.backends.operands import Call, Operands, describe
+from tilewright.backends.views import CACHE_LINE
 from tilewright.grouped_accuracy import assert_grouped_accurate
 from tilewright.ops import requests
 from tilewright.ops.checks import Options, check_request
@@ -23,7 +25,7 @@ from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import matmul
 from tilewright.plan import Grid, Plan, Request
 from tilewright.planning import reasons
-from tilewright.problem import Cut, Device, Gated
+from tilewright.problem import Cut, Device, Gated, Problem
 from tilewright.shapes.shape import GATES, Shape
 from tilewright.timing import sets_to_rotate
 from tilewright.tuning.stand_ins import StandIns, dtype_of, stand_ins, typical_sizes, weight_indices
@@ -94,6 +96,14 @@ class Product:
         options = Options(None, None, shape.sms, self._schedule, shape.batch_invariant, shape.backend)
         return requests.settle(check_request(options, _META), device, None)
 
+    def problem_on(self, device: Device) -> Problem:
+        """That of `described`, sooner. How a matrix is aligned depends only on the powers of two in its sizes."""
+        shape = self.shape
+        if shape.groups:
+            return self.described(device).problem
+        alike = [3 * math.gcd(size, CACHE_LINE) if size > 2 else size for size in (shape.m, shape.n, shape.k)]
+        return Problem(shape.m, shape.n, shape.k, *_small_problem(Shape._make((0, *alike, *shape[4:])), device)[3:])
+
     def described(self, device: Device) -> Operands:
         """As the planner and the kernels will see it."""
         if self.shape.groups:
@@ -103,7 +113,7 @@ class Product:
         return describe(Call(*tensors[:6], *how))
 
     def explain(self, device: Device) -> Plan:
-        plan = reasons.explain(self.described(device).problem, device, self.request_on(device))
+        plan = reasons.explain(self.problem_on(device), device, self.request_on(device))
         return replace(plan, _form=self._form(device)) if self.shape.groups else plan
 
     def run(self, tensors: StandIns, **how: Any) -> None:
@@ -159,6 +169,11 @@ class Product:
         tensors, cut = self.operands("meta"), _CUTS.get(self.shape.pass_name, "rows")
         call = GroupedCall(cut, *tensors[:7], cut != "slabs", tensors.weight_indices, self.activation)
         return form_of(call, self.shape.scaled, self._is_tf32(device))[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _small_problem(shape: Shape, device: Device) -> Problem:
+    return Product(shape).described(device).problem
 
 
 def outputs_of(tensors: StandIns) -> list[torch.Tensor]:

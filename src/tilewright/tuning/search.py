@@ -48,7 +48,7 @@ def search(
 ) -> Found:
     """Raises ValueError if the call itself would, and CannotRace."""
     device = referee.device
-    problem, request = product.described(device).problem, product.request_on(device)
+    problem, request = product.problem_on(device), product.request_on(device)
     space = Space(at_capacity(problem), device, request, calibration.model_for(device))
     untuned = planner.choose(problem, device, request, space.model)
     torch_plan = Plan("torch", None, "auto", 0, predicted_us=cost.predict_torch(problem, device, space.model.torch))

@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from tilewright.bench.node import shape_calls, torch_pair
 from tilewright.bench.node.world import World
-from tilewright.bench.runner import one_line
 from tilewright.distributed.channel import OutOfStep
 from tilewright.distributed.contest import BASELINE, LEAST_GAIN, Contest, Outcome, Runner
 from tilewright.distributed.groups import configure, state_of
 from tilewright.distributed.routes import WHOLE, Route
+from tilewright.runtime.workers import one_line
 from tilewright.shapes import Shape
 from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
 

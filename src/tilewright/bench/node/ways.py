@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.bench.cases import MAX_OPERAND_SETS, Operands
+from tilewright.bench.cases import Operands
 from tilewright.bench.collective_cases import CollectiveCase
 from tilewright.bench.node.world import Seat
 from tilewright.distributed import probes
 from tilewright.distributed.arenas import CannotFuse
 from tilewright.distributed.checks import FUNCTION_NAMES
 from tilewright.distributed.routes import FUSED, WHOLE, Route
+from tilewright.timing import MAX_OPERAND_SETS
 
 
 class Inputs(NamedTuple):

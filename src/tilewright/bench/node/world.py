@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from tilewright.bench.runner import one_line
 from tilewright.distributed.terms import by_value
+from tilewright.runtime.workers import one_line
 
 SHARING_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 _COLLECTIVE_TIMEOUT_S = 90.0
