@@ -38,7 +38,7 @@ VERSION_1 = """{"format": "tilewright-record", "version": 1, "kind": "route",
  "key": {"card": {"name": "cpu", "arch": "cpu", "sms": 8},
   "shape": {"m": 32, "n": 8, "k": 16, "dtype": "bf16", "layout": "row-row", "world_size": 2,
    "collective": "reduce_scatter"},
-  "keeps_gathered": false, "group": {"ranks": 2, "backend": "gloo", "hosts": 1, "devices": "93d78f12e9b4fce5"}},
+  "group": {"ranks": 2, "backend": "gloo", "hosts": 1, "devices": "93d78f12e9b4fce5"}},
  "value": {"best": {"route": {"kind": "fused", "tile": [128, 128, 64]}, "us": 410.5},
   "unfused": {"route": {"kind": "pipelined", "chunks": 4, "spare_sms": 16}, "us": 520.0}},
  "versions": {"torch": "2.11.0", "triton": "3.6.0"}, "date": "2026-12-26T08:00:00+00:00"}"""

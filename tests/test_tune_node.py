@@ -21,7 +21,7 @@ from tilewright.cli.tune_node import node_tuner, obstacle
 from tilewright.distributed import contest, probes, unfused
 from tilewright.distributed.routes import WHOLE, fused_with, pipelined
 from tilewright.records import store
-from tilewright.shapes import Shape
+from tilewright.shapes import Shape, read_shapes
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 
@@ -91,6 +91,8 @@ def play_a_rank(cache, port):
         with timed_as({pipelined(4): 50}):
             tune("plain", save=True)
             tune("gated", GATED, save=True)
+        for collective in ("reduce_scatter", "all_gather"):
+            tune(f"batched {collective}", PLAIN._replace(m=7, batch=3, bias=True, collective=collective))
         with mock.patch.object(torch.cuda, "empty_cache", crash if is_last() else lambda: None):
             with pytest.raises(CommandError, match=r"stopped at 12x8x16 .*no room \(rank 1\)"):
                 tune("lost")
@@ -167,6 +169,11 @@ def test_a_shape_with_no_sound_reference_gets_no_record(rankings):
         assert not rankings[case].entries and not rankings[case].saved
 
 
+def test_torchs_pair_agrees_on_a_batch_with_uneven_shards(rankings):
+    for ranking in (rankings["batched reduce_scatter"], rankings["batched all_gather"]):
+        assert ranking.entries and ranking.baseline_time and not ranking.failures
+
+
 def routes_taken(cache):
     gated = Case(GATHER, (7, 16), dtype=torch.bfloat16, out_dtype=torch.float32, bias=True, c=True, alpha=2.0)
     with cache_of_its_own(cache):
@@ -200,11 +207,29 @@ def test_a_world_of_one_keeps_a_record_of_the_shape_as_given(records_folder, mon
     assert store.read(path).key["shape"] == shape._replace(dtype=shape.dtype.replace("tf", "fp")).fields()
 
 
+def test_tuning_a_recorded_training_step_reaches_its_collectives(records_folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    x, up, down = (torch.randn(size, requires_grad=True) for size in ((2, 20, 8), (8, 16), (16, 8)))
+
+    def step():
+        hidden = tw.distributed.all_gather_matmul(x, up, gather_dim=1, activation="gelu")
+        tw.distributed.matmul_reduce_scatter(hidden, down, scatter_dim=1).square().sum().backward()
+
+    with node_tuner(Seat(0, 1, CPU), 30) as tuner:
+        with tw.record_shapes(tmp_path / "model.csv"):
+            step()
+        shapes = [shape for shape in read_shapes(tmp_path / "model.csv") if shape.is_collective]
+        with timed_as({pipelined(2): 50}):
+            assert [tuner.tune(shape, save=True, exhaustive=False).failures for shape in shapes] == [()] * 4
+        with mock.patch.object(unfused, "run", wraps=unfused.run) as spy:
+            step()
+    assert len(shapes) == 4 and [call.args[1] for call in spy.call_args_list] == [pipelined(2)] * 4
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"batch": 2}, "batch 2"),
-        ({"preact": True}, "preact True"),
+        ({"preact": True}, "for an activation"),
         ({"schedule": "stream_k"}, "schedule 'stream_k'"),
         ({"activation": "swiglu", "n": 7}, "make it even"),
         ({"out_dtype": "fp64"}, "out_dtype=torch.float64"),

@@ -129,7 +129,7 @@ def _explain_file(path: Path, changes: dict[str, Any], device: str | None) -> No
             plan = choice.choose(product.problem_on(card), card, product.request_on(card))
         except ValueError as error:
             raise ShapeFileError(path, str(error), shape.line) from None
-        alone = shape._replace(dtype=shape.dtype or "fp16", world_size=None, collective=None)
+        alone = shape._replace(dtype=shape.dtype or "fp16", world_size=None, collective=None, keeps_gathered=False)
         label = f"{alone}{_place_in_collective(shape)}" if shape.is_collective else shape
         time = f"tuned, {plan.measured_us:.1f}" if plan.measured_us else f"predicted {plan.predicted_us:.1f}"
         print(f"{label}: {plan.summary}; {time} us", flush=True)

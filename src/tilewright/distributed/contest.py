@@ -168,7 +168,8 @@ class Contest:
     def _ranks_that_differ(self, runner: Runner) -> str | None:
         """From the whole route, on new inputs, or data that an earlier call left behind would look right."""
         call = self.call
-        outputs = [output for output in (call.out, call.preact, call.gathered) if output is not None]
+        kept = () if runner == BASELINE else (call.preact, call.gathered)
+        outputs = [output for output in (call.out, *kept) if output is not None]
         self._fill(call.a)
         self._run(WHOLE)
         expected = [output.clone() for output in outputs]

@@ -17,6 +17,7 @@ from tilewright.distributed.groups import GroupState, state_of
 from tilewright.distributed.routes import FUSED, WHOLE, Route
 from tilewright.distributed.subjects import subject_of
 from tilewright.distributed.terms import Terms
+from tilewright.ops import observing
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -39,6 +40,8 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "", 
     channel, insists = state.channel, asked.method == "fused"
     try:
         setting = setting_of(tensors, asked, tracked, channel.rank, channel.ranks)
+        if observing.logs and not (subject := subject_of(setting, tensors, asked, tracked)).is_empty:
+            observing.note(subject.shape(), subject.shape())
         prepared = None if setting.is_bare and not insists else prepare(tensors, asked, tracked, setting)
         vote = _FOR_WHOLE if channel.rank or insists else _vote(state, setting, tensors, asked, tracked, obstacle)
     except Exception as error:

@@ -32,10 +32,10 @@ def _parse(value: dict[str, Any]) -> Choice:
 
 
 def _describe(record: Record) -> tuple[str, str]:
-    group, gathered = record.key["group"], " gathered" * bool(record.key["keeps_gathered"])
+    group = record.key["group"]
     members = f"{group['backend']} on {counted(group['hosts'], 'host')}, devices {group['devices']}"
     return (
-        f"{from_fields(record.key['shape'])}{gathered} ({members})",
+        f"{from_fields(record.key['shape'])} ({members})",
         f"{_parse(record.value).best}: {float(record.value['best']['us']):.1f} us",
     )
 
@@ -95,7 +95,6 @@ class GroupRecords:
         return {
             "card": tuned.card_key(subject.device),
             "shape": subject.shape().fields(),
-            "keeps_gathered": subject.keeps_gathered,
             "group": self.topologies[subject.place],
         }
 

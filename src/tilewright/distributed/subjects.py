@@ -40,7 +40,7 @@ class Subject(NamedTuple):
     def shape(self) -> Shape:
         collective, ranks, leads, rows, _, n, k, dtype, out_dtype, _ = self.exchange
         problem = Problem(rows, n, k, leads, dtype, out_dtype, *self.orders, self.epilogue, self.tf32)
-        shape = describing.shape_of(problem, self.request)
+        shape = describing.shape_of(problem, self.request)._replace(keeps_gathered=self.keeps_gathered)
         return shape._replace(world_size=ranks, collective=collective, a_align=None, b_align=None, out_align=None)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tilewright.backends import torch_backend
 from tilewright.backends.operands import Call, Operands, describe
-from tilewright.ops import requests
+from tilewright.ops import observing, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.checks import Checked, Options, check_matmul
 from tilewright.plan import Plan, Request
@@ -45,8 +45,6 @@ class _ThreadCache(threading.local):
 
 
 _cache = _ThreadCache()
-observers: list[Callable[[Problem, Request], None]] = []
-"""Each is told of every form that any thread prepares."""
 
 
 def run(
@@ -171,8 +169,7 @@ def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
 
 def plan_to_run(problem: Problem, device: Device, request: Request) -> Plan:
     plan = choice.choose(problem, device, request)
-    for observe in tuple(observers):
-        observe(problem, request)
+    observing.note_product(problem, request)
     return plan
 
 

@@ -310,7 +310,8 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     # Only the smaller kernels have the registers to read an unaligned operand in place.
     needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or plan.warps > 4)
     wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)
-    shape = shape._replace(repack=needed or wanted, band=min(plan.band, count_tiles(problem, shape.tile)[0]))
+    widest_band = max(count_tiles(problem, shape.tile)[0], _band(problem, shape.tile, work.ctas))
+    shape = shape._replace(repack=needed or wanted, band=min(plan.band, widest_band))
     if not _within_scratch(problem, shape, work):
         shape = shape._replace(repack=needed)
 

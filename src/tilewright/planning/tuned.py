@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,8 +22,8 @@ def _parse(value: dict[str, Any]) -> list[Plan]:
     plans = [
         replace(Plan.from_dict(each["plan"]), source="tuned", measured_us=float(each["us"])) for each in value["plans"]
     ]
-    if not plans:
-        raise ValueError("it holds no plan")
+    if not plans or not all(0 < (plan.measured_us or 0) < math.inf for plan in plans):
+        raise ValueError("it holds no plan, or one with no time")
     return plans
 
 

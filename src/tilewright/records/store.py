@@ -69,8 +69,9 @@ class Kind(Generic[T]):
         return True
 
     def reject(self, key: dict[str, Any], fault: str) -> None:
-        cure = "tune again, or run `tilewright records clear --unusable`"
-        warnings.warn(f"the record {str(self.path(key))!r} is ignored: {fault}; {cure}", RecordWarning, 2)
+        warnings.warn(
+            f"the record {str(self.path(key))!r} is ignored: {fault}; tune again, or delete it", RecordWarning, 2
+        )
 
     def path(self, key: dict[str, Any]) -> Path:
         return folder() / name_of(self.name, key)

@@ -8,22 +8,23 @@ from typing import Any
 import torch
 
 from tilewright.plan import Grid, Plan, Request
-from tilewright.problem import Gated, Problem, Storage
+from tilewright.problem import Gated, Groups, Problem, Storage
 from tilewright.shapes.shape import GATES, PASS_LAYOUTS, Shape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _GATE_NAMES = {activation: name for name, activation in GATES.items()}
-_ORDERS = {"row": "row", "column": "col"}
 _TMA_ALIGNMENT, _CACHE_LINE = 16, 128
 
 
 def shape_of(problem: Problem, request: Request) -> Shape:
     """Equal problems give equal shapes, with as many fields blank as can be. A pinned plan counts as none."""
     m, n, k, groups, epilogue = int(problem.m), int(problem.n), int(problem.k), problem.groups, problem.epilogue
-    layout, pass_name = f"{_ORDERS[problem.a.order]}-{_ORDERS[problem.b.order]}", _pass_of(problem)
+    a_order, a_align = _lie_of(problem.a, m, k, problem.dtype, "row")
+    b_order, b_align = _lie_of(problem.b, k, n, problem.dtype, "col")
+    out_order, out_align = _lie_of(problem.out, m, n // 2 if epilogue.gated else n, problem.out_dtype, "row")
+    layout, pass_name, schedule = f"{a_order}-{b_order}", _pass_of(problem.groups, b_order), request.schedule
     sizes = {"dgrad": (m, k, n), "wgrad": (k, m, n)}.get(pass_name or "", (m, n, k))
-    stacked, schedule = problem.batch > 1 or groups is not None, request.schedule
 
     def presence(dtype: torch.dtype | None) -> bool | str:
         return dtype is not None and (dtype == problem.dtype or _DTYPE_NAMES.get(dtype, "fp32"))
@@ -39,13 +40,13 @@ def shape_of(problem: Problem, request: Request) -> Shape:
         pass_name=pass_name,
         weights=groups.weights if groups and groups.cut != "depth" and groups.weights != groups.number else None,
         out_dtype=None if problem.out_dtype == problem.dtype else _DTYPE_NAMES[problem.out_dtype],
-        out_layout=_ORDERS[problem.out.order],
+        out_layout=out_order,
         scaled=epilogue.scaled,
         residual=presence(epilogue.addend),
         preact=presence(epilogue.preact),
-        a_align=_alignment(problem.a, m, k, problem.dtype, stacked),
-        b_align=_alignment(problem.b, k, n, problem.dtype, stacked),
-        out_align=_alignment(problem.out, m, n // 2 if epilogue.gated else n, problem.out_dtype, True),
+        a_align=a_align,
+        b_align=b_align,
+        out_align=out_align,
         sms=request.sms,
         schedule="auto" if isinstance(schedule, Plan) else schedule_name(schedule),
         backend=request.backend,
@@ -58,12 +59,12 @@ def schedule_name(schedule: str | Grid) -> str:
     return schedule if isinstance(schedule, str) else f"{schedule.m}x{schedule.n}x{schedule.k}"
 
 
-def _pass_of(problem: Problem) -> str | None:
-    if problem.groups is None:
+def _pass_of(groups: Groups | None, b_order: str) -> str | None:
+    if groups is None:
         return None
-    if problem.groups.cut == "slabs":
-        return "masked" if problem.groups.ragged else "slabs"
-    return "wgrad" if problem.groups.cut == "depth" else "forward" if problem.b.order == "column" else "dgrad"
+    if groups.cut == "slabs":
+        return "masked" if groups.ragged else "slabs"
+    return "wgrad" if groups.cut == "depth" else "forward" if b_order == "col" else "dgrad"
 
 
 def _activation_fields(activation: str | Gated | None) -> dict[str, Any]:
@@ -78,12 +79,12 @@ def _activation_fields(activation: str | Gated | None) -> dict[str, Any]:
     }
 
 
-def _alignment(storage: Storage, rows: int, cols: int, dtype: torch.dtype, ends_count: bool) -> int | None:
-    """None if a contiguous matrix is aligned the same. All that TMA cannot address count as one element."""
-    runs, length = (rows, cols) if storage.order == "row" else (cols, rows)
+def _lie_of(storage: Storage, rows: int, cols: int, dtype: torch.dtype, usual_order: str) -> tuple[str, int | None]:
+    """A matrix's order, and its alignment unless a contiguous one has the same. A vector has neither to speak of."""
+    if 1 in (rows, cols):
+        return usual_order, None
+    order, length = ("row", cols) if storage.order == "row" else ("col", rows)
     contiguous = math.gcd(_CACHE_LINE, length * dtype.itemsize)
-    if runs == 1 and (contiguous >= _TMA_ALIGNMENT or not ends_count):
-        contiguous = _CACHE_LINE
     if storage.aligned:
-        return None if storage.pitch_alignment == contiguous else storage.pitch_alignment
-    return None if contiguous < _TMA_ALIGNMENT else dtype.itemsize
+        return order, None if storage.pitch_alignment == contiguous else storage.pitch_alignment
+    return order, None if contiguous < _TMA_ALIGNMENT else dtype.itemsize  # all that TMA cannot address are alike

@@ -56,7 +56,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "out_dtype": choice(_DTYPES),
     "out_layout": choice({"row": "R", "col": "C column"}),
     **dict.fromkeys(("residual", "preact"), _presence),
-    **dict.fromkeys(("scaled", "interleaved", "batch_invariant"), _flag),
+    **dict.fromkeys(("scaled", "interleaved", "batch_invariant", "keeps_gathered"), _flag),
     "limit": functools.partial(number, accepts=lambda value: value > 0, cure="write a positive number"),
     "gate_scale": functools.partial(number, accepts=bool, cure="write a number other than 0"),
     "up_offset": number,

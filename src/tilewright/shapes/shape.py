@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     world_size: int | None = None
     """With one, M×N×K is the product that each rank computes."""
     collective: Collective | None = None
+    keeps_gathered: bool = False
     weights: int | None = None
     out_dtype: str | None = None
     out_layout: str = "row"
@@ -89,6 +90,8 @@ class Shape(NamedTuple):
                 return f"{name} {width} is odd, and activation {self.activation!r} halves it; make it even"
         elif self.interleaved or self.limit or self.gate_scale != 1 or self.up_offset:
             return f"{next(filter(self.fields().__contains__, _GATING))} needs a gated activation; add one, or drop it"
+        if self.keeps_gathered and self.collective != "all_gather":
+            return "keeps_gathered is for an all-gather; name that collective, or drop it"
         if self.groups is None:
             if self.pass_name not in (None, "forward"):
                 return f"pass {self.pass_name!r} is for a grouped product; add groups, or drop it"

@@ -108,6 +108,8 @@ def _place_of(a: Any) -> torch.device | None:
     place = next((each.device for each in members(a) if isinstance(each, Tensor)), None)
     if place is not None and place.type not in ("cuda", "cpu"):
         raise ValueError(f"a is on {place}, where nothing can be timed; pass tensors on the GPU")
+    if place is not None and place.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("tw.tune waits for the GPU; call it before the graph's capture begins")
     return place
 
 

@@ -8,20 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilewright.files import obstacle_to_writing
-from tilewright.ops import eager
-from tilewright.plan import Plan, Request
-from tilewright.planning.tuned import is_tunable
-from tilewright.planning.work import at_capacity
-from tilewright.problem import Problem
+from tilewright.ops import observing
 from tilewright.records import store
-from tilewright.shapes.describing import shape_of
-from tilewright.shapes.shape import Shape
 from tilewright.shapes.writer import SUFFIXES, write_shapes
 
 
 @contextlib.contextmanager
 def record_shapes(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Write the problems that run within the block to a shape file, for `tilewright tune --shapes`.
+    """Write the products and collectives that run within the block to a shape file, for `tilewright tune --shapes`.
 
     It sees all threads, so the backward pass too, and compiled code; but not the replay of a CUDA graph. Calls that one
     record would serve make one row. The file is replaced as the block ends, also by an error.
@@ -29,20 +23,13 @@ def record_shapes(path: str | os.PathLike[str]) -> Iterator[None]:
     Args:
         path: Its suffix gives the format: `.csv`, `.tsv`, `.json`, `.jsonl` or `.yaml`.
     """
-    target = _checked(path)
-    seen: dict[Shape, Shape] = {}
-
-    def observe(problem: Problem, request: Request) -> None:
-        if is_tunable(problem) and not isinstance(request.schedule, Plan):
-            seen.setdefault(shape_of(at_capacity(problem), request), shape_of(problem, request))
-
-    eager.observers.append(observe)
+    target, owner = _checked(path), object()
+    observing.logs[owner] = {}
     store.plan_afresh()  # or calls that were prepared before would pass unseen
     try:
         yield
     finally:
-        eager.observers.remove(observe)
-        write_shapes(target, list(seen.values()))
+        write_shapes(target, list(observing.logs.pop(owner).values()))
 
 
 def _checked(path: object) -> Path:

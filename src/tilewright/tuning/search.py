@@ -10,7 +10,7 @@ from tilewright.plan import Plan, Request
 from tilewright.planning import calibration, cost, planner, tuned
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
-from tilewright.problem import Problem
+from tilewright.problem import Epilogue, Problem
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
 from tilewright.tuning.referee import Outcome, Referee
@@ -68,8 +68,10 @@ def search(
             notes.append(f"torch is timed, but cannot take this call: {obstacle}")
 
     finals = contest.race(finalists, THOROUGH, with_baseline=True)
-    if torch_plan in finals.times and device.is_gpu and not notes and finalists != [torch_plan]:
-        finals = finals._replace(baseline_time=finals.times[torch_plan])  # they are the same call
+    if torch_plan in finals.times and device.is_gpu and problem.epilogue == Epilogue():
+        finals = finals._replace(baseline_time=finals.times[torch_plan])  # they are the same kernel
+    if request.backend not in ("auto", "torch") and torch_plan in finals.times:
+        notes.append(f"torch is ranked too, but a call with backend={request.backend!r} takes the best of ours")
     ranked = [replace(plan, source="tuned", measured_us=time.us) for plan, time in _by_time(finals.times)]
     return Found(problem, request, ranked, untuned, finals, contest.failures, len(contest.tried), tuple(notes))
 

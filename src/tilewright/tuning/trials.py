@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,7 +66,6 @@ def run_trials(
         calls: dict[int, Callable[[StandIns], object]] = {}
         once_us: dict[int, float] = {}
         checker = _Checker(product, sets[0], method.sampled)
-        elapsed_us = timing.elapsed_us if on_gpu else timing.elapsed_on_host_us
         for index, plan in enumerate(plans):
             yield Running(index)
             call = functools.partial(product.run, schedule=plan)
@@ -75,7 +74,7 @@ def run_trials(
                 continue
             calls[index] = call
             if method.screens and on_gpu:
-                once_us[index] = elapsed_us(functools.partial(call, sets[0]))
+                once_us[index] = timing.elapsed_us(functools.partial(call, sets[0]))
         del checker
 
         bound = _OUTCLASSED * min(once_us.values(), default=0) + _HOST_SLACK_US
@@ -96,10 +95,10 @@ def release_memory() -> Iterator[None]:
 
 
 def _race(
-    calls: dict[int, Any], sets: list[StandIns], expected_us: dict[int, float], method: Method, on_gpu: bool
-) -> Any:
-    """Yields as `run_trials` does, and returns the microseconds of one call in each round."""
-    runs = {}
+    calls: dict[int, timing.Call], sets: list[StandIns], expected_us: dict[int, float], method: Method, on_gpu: bool
+) -> Generator[Running, None, dict[int, list[float]]]:
+    """Returns the microseconds of one call in each round."""
+    runs, elapsed_us = {}, timing.elapsed_us if on_gpu else timing.elapsed_on_host_us
     for index, call in calls.items():
         yield Running(index)
         if on_gpu:
@@ -110,7 +109,6 @@ def _race(
     for turn in range(method.rounds if runs else 0):
         for index in timing.rotated(list(runs), turn):
             yield Running(index)
-            elapsed_us = timing.elapsed_us if on_gpu else timing.elapsed_on_host_us
             samples[index].append(elapsed_us(runs[index].run) / runs[index].calls)
     yield Running(None)
     return samples
@@ -129,15 +127,16 @@ class _Checker:
             for output in outputs:
                 output.fill_(torch.nan)
             call(self._tensors)
-            if any(all(map(torch.equal, outputs, known)) for known in self._verified):
-                return None
-            self._product.check(self._tensors, self._sampled)
-        except AssertionError as error:
-            return f"its result is wrong: {error}" if str(error) else one_line(error)
         except Exception as error:
             if outputs[0].is_cuda:
                 torch.cuda.synchronize()  # raises again if the GPU is broken
             return one_line(error)
+        if any(all(map(torch.equal, outputs, known)) for known in self._verified):
+            return None
+        try:
+            self._product.check(self._tensors, self._sampled)
+        except AssertionError as error:
+            return f"its result is wrong: {error}"
         if self._verified and self._product.shape.batch_invariant:
             return "its bits differ from those of the untuned plan, which batch_invariant=True forbids"
         if len(self._verified) < _MOST_VERIFIED:

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from tilewright.bench.collective_cases import CollectiveCase
 from tilewright.distributed.checks import Asked, Tensors, check_call, share_of
 from tilewright.ops.checks import Options
-from tilewright.problem import Gated
 from tilewright.shapes import Shape
 from tilewright.shapes.describing import DTYPES
 from tilewright.shapes.shape import GATES
+from tilewright.tuning.products import Product
 
-_LACKED = ("groups", "batch", "preact", "schedule", "batch_invariant", "a_align", "b_align", "out_align")
-_SCALE = 0.5
+_LACKED = ("groups", "schedule", "batch_invariant", "a_align", "b_align", "out_align")
 
 
 def with_defaults(shape: Shape) -> Shape:
@@ -29,6 +25,8 @@ def obstacle(shape: Shape) -> str | None:
     for field in _LACKED:
         if (value := getattr(shape, field)) != Shape._field_defaults[field]:
             return f"{field} {value!r} cannot be tuned with a collective; leave it blank"
+    if shape.preact and not shape.activation:
+        return "preact is kept in a collective only for an activation's gradient; add one, or leave it blank"
     if conflict := shape.conflict:
         return conflict
     shape = with_defaults(shape)._replace(collective=shape.collective or "all_reduce", world_size=shape.world_size or 1)
@@ -45,13 +43,14 @@ def call_of(shape: Shape, rank: int, place: torch.device) -> tuple[Tensors, Aske
     dtype = DTYPES["fp32" if shape.dtype == "tf32" else shape.dtype]
     out_dtype = DTYPES[shape.out_dtype] if shape.out_dtype else dtype
     gathers, share = shape.collective == "all_gather", share_of(shape.m, rank, shape.world_size)
-    activation = _activation_of(shape)
-    columns = shape.n // 2 if isinstance(activation, Gated) else shape.n
-    result = (share if shape.collective == "reduce_scatter" else shape.m, columns)
+    product, leads = Product(shape), (shape.batch,) * (shape.batch > 1)
+    columns = shape.n // 2 if shape.activation in GATES else shape.n
+    result = (*leads, share if shape.collective == "reduce_scatter" else shape.m, columns)
 
-    def matrix(rows: int, columns: int, order: str, dtype: torch.dtype) -> Tensor:
-        strides = (columns, 1) if order == "row" else (1, rows)
-        return torch.empty_strided((rows, columns), strides, dtype=dtype, device=place)
+    def matrix(sizes: tuple[int, ...], order: str, dtype: torch.dtype) -> Tensor:
+        if order == "row":
+            return torch.empty(sizes, dtype=dtype, device=place)
+        return torch.empty(*sizes[:-2], sizes[-1], sizes[-2], dtype=dtype, device=place).mT
 
     def addend(presence: bool | str, *sizes: int) -> Tensor | None:
         own_dtype = DTYPES[presence] if isinstance(presence, str) else dtype
@@ -59,35 +58,13 @@ def call_of(shape: Shape, rank: int, place: torch.device) -> tuple[Tensors, Aske
 
     a_order, b_order = (shape.layout or shape.usual_layout).split("-")
     tensors = Tensors(
-        matrix(share if gathers else shape.m, shape.k, a_order, dtype),
-        matrix(shape.k, shape.n, b_order, dtype),
+        matrix((*leads, share if gathers else shape.m, shape.k), a_order, dtype),
+        matrix((shape.k, shape.n), b_order, dtype),
         addend(shape.bias, shape.n),
         addend(shape.residual, *result),
-        None if shape.out_layout == "row" else matrix(*result, shape.out_layout, out_dtype),
+        None if shape.out_layout == "row" else matrix(result, shape.out_layout, out_dtype),
     )
-    options = Options(activation, out_dtype, shape.sms, backend=shape.backend)
-    alpha = _SCALE if shape.scaled else 1.0
-    return tensors, Asked(shape.collective, "auto", alpha, 1.0, options, 0, shape.m if gathers else None)
-
-
-@contextlib.contextmanager
-def precision_of(shape: Shape) -> Iterator[None]:
-    """TF32 is a setting of torch's, and no dtype."""
-    settings = torch.backends.cuda.matmul
-    before, settings.fp32_precision = settings.fp32_precision, "tf32" if shape.dtype == "tf32" else "ieee"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
-
-
-def _activation_of(shape: Shape) -> str | Gated | None:
-    if shape.activation not in GATES:
-        return shape.activation
-    return Gated(
-        GATES[shape.activation],
-        interleaved=shape.interleaved,
-        limit=shape.limit,
-        gate_scale=shape.gate_scale,
-        up_offset=shape.up_offset,
-    )
+    options = Options(product.activation, out_dtype, shape.sms, backend=shape.backend)
+    gathering = (shape.m, shape.keeps_gathered) if gathers else (None, False)
+    dim = 0 if shape.collective == "all_reduce" else len(leads)
+    return tensors, Asked(shape.collective, "auto", product.alpha, 1.0, options, dim, *gathering)

@@ -21,28 +21,29 @@ _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "al
 
 
 def run(call: Call, group: ProcessGroup) -> Tensor:
-    """For a call on one matrix. The result has the shape of `call.out`."""
-    exchange, a, bias, alpha = call.exchange, call.a[0], call.bias, call.alpha
-    padded_rows = exchange.ranks * exchange.shard
+    """The result has the shape of `call.out`. torch shards the first dimension, so the rows are moved there."""
+    exchange, a, bias, alpha = call.exchange, call.a.transpose(0, 1).flatten(0, 1), call.bias, call.alpha
+    rows, shard = exchange.leads * exchange.rows, exchange.leads * exchange.shard
+    padded_rows = exchange.ranks * shard
     if exchange.collective == "all_gather":
         whole = a.new_empty(padded_rows, exchange.k)
-        getattr(dist, _ALL_GATHER)(whole, _padded(a, exchange.shard).contiguous(), group=group)
+        getattr(dist, _ALL_GATHER)(whole, _padded(a, shard).contiguous(), group=group)
         if bias is not None and bias.dtype == a.dtype == exchange.out_dtype:
-            total, bias, alpha = torch.addmm(bias, whole[: exchange.rows], call.b, alpha=alpha), None, 1.0
+            total, bias, alpha = torch.addmm(bias, whole[:rows], call.b, alpha=alpha), None, 1.0
         else:
-            total = _product(whole[: exchange.rows], call.b, exchange.out_dtype)
+            total = _product(whole[:rows], call.b, exchange.out_dtype)
     elif exchange.collective == "all_reduce":
         total = _product(a, call.b, exchange.out_dtype)
         dist.all_reduce(total, group=group)
     else:
-        total = call.out.new_empty(exchange.shard, exchange.n)
+        total = call.out.new_empty(shard, exchange.n)
         getattr(dist, _REDUCE_SCATTER)(total, _product(_padded(a, padded_rows), call.b, total.dtype), group=group)
-        total = total[: call.out.shape[1]]
+        total = total[: exchange.leads * call.out.shape[1]]
     if alpha != 1:
         total *= alpha
     if bias is not None:
         total += bias
-    total = activate(total, call.activation)[None]
+    total = activate(total, call.activation).unflatten(0, (-1, exchange.leads)).transpose(0, 1)
     return total if call.c is None else total.add_(call.c, alpha=call.beta)
 
 

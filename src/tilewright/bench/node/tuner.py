@@ -19,6 +19,7 @@ from tilewright.distributed.groups import configure, state_of
 from tilewright.distributed.routes import WHOLE, Route
 from tilewright.runtime.workers import one_line
 from tilewright.shapes import Shape
+from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
 
 if TYPE_CHECKING:
@@ -71,9 +72,9 @@ class RouteTuner:
         group = self._group = self._group or world.together(self._new_group)
         start, contest, own = time.monotonic(), None, None
         try:
-            with torch.no_grad(), shape_calls.precision_of(shape):
+            with torch.no_grad(), Product(shape).precision():
                 like = shape_calls.call_of(shape, seat.rank, seat.place)
-                contest = Contest(group, *like, "", save=save, exhaustive=exhaustive)
+                contest = Contest(group, *like, "a" * bool(shape.preact), save=save, exhaustive=exhaustive)
                 del like
                 routes = {route: reason for route, reason in failed.items() if isinstance(route, Route)}
                 outcome = contest.decide(routes, None if BASELINE in failed else torch_pair.run)
@@ -90,7 +91,7 @@ class RouteTuner:
         return min(mishaps, key=lambda each: each.after_s) if mishaps else (outcome, saved)
 
     def _ranking(self, shape: Shape, failed: dict[Runner | None, str], outcome: Outcome | None, saved: bool) -> Ranking:
-        seat, flops = self._seat, 2 * shape.m * shape.n * shape.k
+        seat, flops = self._seat, Product(shape).flops
         baseline = f"torch's product and {seat.backend}'s {str(shape.collective).replace('_', '-')}"
         caveats = (seat.caveat,) if seat.caveat else ()
         names: dict[Runner | None, str] = {None: "setting up", BASELINE: baseline}

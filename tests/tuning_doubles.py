@@ -1,0 +1,88 @@
+"""Stand-ins for the tuner's worker and for a GPU's clock."""
+
+import os
+import signal
+import time
+import zlib
+
+import torch
+
+from tilewright.planning.devices import CATALOG
+from tilewright.runtime.workers import WorkerLost
+from tilewright.tuning.products import Product
+from tilewright.tuning.ranking import Time
+from tilewright.tuning.referee import Outcome
+
+H100 = CATALOG["h100"]
+
+
+class InlineWorker:
+    """It runs the work in this process, where the simulator is."""
+
+    is_running = False
+
+    def run(self, work, *arguments, timeout_s):
+        try:
+            yield from work(*arguments)
+        except Exception as error:
+            raise WorkerLost(repr(error)) from error
+
+    def close(self):
+        pass
+
+
+def roughly_as_predicted(plan):
+    """Off by up to a tenth, and always the same for one plan."""
+    return plan.predicted_us * (0.9 + 0.2 * zlib.crc32(plan.description.encode()) / 2**32)
+
+
+class PaperReferee:
+    """An H100 on which nothing runs, and each plan takes what `time_of` says. An exception from that is its failure."""
+
+    place, device = torch.device("cpu"), H100
+
+    def __init__(self, time_of=roughly_as_predicted, torch_us=1000.0):
+        self.time_of, self.torch_us, self.raced = time_of, torch_us, []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def compile(self, entrants, progress):
+        return [{} for _ in entrants]
+
+    def race(self, product, plans, method, with_baseline=True):
+        self.raced.append((product, plans))
+        times, failures = {}, {}
+        for plan in plans:
+            try:
+                times[plan] = Time(self.time_of(plan) if plan.tile else self.torch_us)
+            except RuntimeError as error:
+                failures[plan] = str(error)
+        return Outcome(times, failures, "torch.mm", Time(self.torch_us) if with_baseline else None)
+
+
+FINE, WRONG, UNWRITTEN, RAISES, CRASHES, HANGS, STICKS, BREAKS = range(1, 9)
+
+
+class UnrulyProduct(Product):
+    """torch computes it, and a plan's band says how it then misbehaves."""
+
+    def run(self, tensors, schedule):
+        if schedule.band != UNWRITTEN:
+            super().run(tensors, backend="torch")
+        if schedule.band == WRONG:
+            tensors.out[-1, -1] += 1
+        elif schedule.band == RAISES:
+            raise MemoryError("no room")
+        elif schedule.band == CRASHES:
+            print("last words", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif schedule.band == HANGS:
+            time.sleep(600)
+        elif schedule.band == STICKS:
+            torch.cuda._sleep(2**50)
+        elif schedule.band == BREAKS:
+            torch._assert_async(tensors.out.isnan().all())
