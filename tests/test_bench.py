@@ -24,6 +24,8 @@ from tilewright.bench.results import Row, SuiteResult, Timing
 from tilewright.bench.suites import SUITES, Race
 from tilewright.cli import main
 from tilewright.cli.tables import print_suite
+from tilewright.plan import Request
+from tilewright.planning import tuned
 
 TORCH_US, HOPPER_US, AUTO_US, NEIGHBOUR_US = 300.0, 200.0, 150.0, 100.0
 
@@ -320,3 +322,15 @@ def test_bench_on_the_gpu(tmp_path):
     (row,) = json.loads((tmp_path / "out.json").read_text())["suites"][0]["rows"]
     assert row["timings"].keys() == {"torch", "ours", "auto", "neighbour"}
     assert all(1 < each["us"] < 1000 for each in row["timings"].values())
+
+
+def test_a_tuned_plan_gets_a_column_and_changes_no_other(card, records_folder, tmp_path):
+    usual = contenders.ours(Case(64, 128, 256), "hopper").plan("cuda")
+    winner = replace(usual, ctas=3, measured_us=1.0)
+    tuned.save(usual.problem, usual.device, Request(), [winner])
+    assert bench("64x128x256", "72x128x256", "--json", tmp_path / "out.json") == 0
+    with_record, without = (
+        row["timings"] for row in json.loads((tmp_path / "out.json").read_text())["suites"][0]["rows"]
+    )
+    assert (with_record["ours"]["plan"], with_record["tuned"]["plan"]) == (usual.summary, winner.summary)
+    assert "tuned" not in without and with_record["auto"]["plan"] != winner.summary

@@ -12,6 +12,7 @@ from tilewright.bench.collective_cases import CollectiveCase
 from tilewright.bench.contenders import Torch
 from tilewright.bench.grouped_cases import PASSES
 from tilewright.cli import bench, bench_node, main
+from tilewright.planning.devices import CPU
 from tilewright.shapes import ShapeFileError, read_shapes, reader
 
 CLEAN = "m,n,k,layout\n4096,512,64,row-col\n8,16,32,col-row\n"
@@ -204,3 +205,14 @@ def test_a_flux_log_goes_to_the_collective_suite(run, raced, command):
 def test_the_baseline_takes_a_batch(changes):
     case = replace(Case(4, 8, 16, dtype="fp32", batch=3), **changes)
     Torch("torch", "baseline", case).check(case.operands("cpu"))
+
+
+def test_bench_honours_the_fields_that_a_recorded_file_has(run, raced):
+    content = "m,n,k,groups,pass,activation,preact,out_dtype\n24,16,8,,,gelu,true\n40,16,8,3,wgrad,,,fp32"
+    assert run("bench", content)[0] == 0
+    (suite,) = raced
+    assert list(map(str, suite.cases)) == ["24x16x8 gelu preact", "40x16x8 in 3 groups wgrad out_dtype=fp32"]
+    for case in suite.cases:
+        baseline, ours = suite.contenders(case, "auto")
+        baseline.check(case.operands("cpu")), ours.check(case.operands("cpu"))
+        assert ours.plans("cpu")[""].problem == case.product.problem_on(CPU)

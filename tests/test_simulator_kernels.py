@@ -8,6 +8,7 @@ from targets import BF16, FP16, FP32, Target
 
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
+from tilewright.planning import hopper
 from tilewright.planning.devices import CATALOG
 from tilewright.planning.work import divide_problem
 
@@ -103,6 +104,24 @@ def run_checked(shape, schedule, a, b, options, *, tf32=False, **machine):
 def test_one_resident_cta_gives_the_bits_of_many(shape, schedule):
     call = ragged_call(Form(), shape.tile)
     assert torch.equal(run_checked(shape, schedule, *call), run_checked(shape, schedule, *call, resident=1, seed=1))
+
+
+def tuners_params():
+    """Of each height and count of warps, the kernel that the tuner adds with the most panels and the widest."""
+    a, b, options = Form().call(59, 64, 61)
+    problem = tw.explain(a, b, device="h100", backend="hopper", **options).problem
+    usual = {(shape.tile.m, shape.warps, shape.swapped) for shape in Form().shapes("hopper")}
+    wider = sorted(
+        hopper.wider_shapes(problem, CATALOG["h100"]), key=lambda each: (each.tile.n.bit_count(), each.tile.n)
+    )
+    by_kind = {(shape.tile.m, shape.warps, shape.swapped): shape for shape in wider}
+    return [pytest.param(shape, id=shape_name(shape)) for kind, shape in by_kind.items() if kind not in usual]
+
+
+@pytest.mark.parametrize("shape", tuners_params())
+def test_the_tiles_that_only_the_tuner_tries(shape):
+    call = ragged_call(Form(), shape.tile)
+    assert torch.equal(run_checked(shape, "data_parallel", *call), run_checked(shape, "hand_over", *call, resident=1))
 
 
 def form_params():

@@ -148,11 +148,9 @@ class Plan:
             return Plan("torch", None, "auto", 0)
         given = {"swapped": False, "repack": [], "grid": None, "compiler_options": {}, **choices}
         if wrong := [name for name, accepts in _FORMS.items() if name not in given or not accepts(given[name])]:
-            raise ValueError(
-                f"choices[{wrong[0]!r}]={given.get(wrong[0])!r:.200} is no plan's; pass what Plan.to_dict gave"
-            )
+            raise ValueError(f"no plan has {wrong[0]}={given.get(wrong[0])!r:.200}; pass what Plan.to_dict gave")
         if unknown := [name for name in given if name not in _FORMS]:
-            raise ValueError(f"choices has {unknown[0]!r:.200}, which this release does not know; upgrade tilewright")
+            raise ValueError(f"no plan of this release has {unknown[0]!r:.200}; upgrade tilewright")
         given.update(
             tile=Tile(*given["tile"]), repack=tuple(given["repack"]), grid=given["grid"] and Grid(*given["grid"])
         )

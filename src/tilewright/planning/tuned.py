@@ -12,7 +12,7 @@ from tilewright.planning import cost, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.work import at_capacity
 from tilewright.problem import Device, Problem
-from tilewright.records.record import Record
+from tilewright.records.record import Record, fault_of
 from tilewright.records.store import Kind
 from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
@@ -83,5 +83,5 @@ def find(problem: Problem, device: Device, request: Request, model: Model) -> Pl
             adopted = planner.adopted(problem, device, request, plan, model)
             return replace(adopted, source="tuned", measured_us=plan.measured_us)
         except ValueError as error:
-            PLANS.reject(key, str(error).partition(";")[0])
+            PLANS.reject(key, fault_of(error))
     return None

@@ -70,7 +70,7 @@ def versions() -> dict[str, str]:
 
 
 def fault_of(error: BaseException) -> str:
-    """One of `MALFORMED`, in words."""
+    """One of `MALFORMED`, in words, and without any cure."""
     if isinstance(error, (json.JSONDecodeError, UnicodeError, RecursionError)):
         return "it is damaged"
-    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition(";")[0]

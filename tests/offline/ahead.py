@@ -1,0 +1,43 @@
+"""Compile a tuner's candidates as it does before a race."""
+
+import os
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from tilewright.backends import precompile
+from tilewright.planning.devices import CATALOG
+from tilewright.runtime import compiler
+from tilewright.runtime.workers import WorkerLost
+from tilewright.shapes import Shape
+from tilewright.tuning.products import Product
+from tilewright.tuning.referee import Referee
+
+
+def compile_twice(cache):
+    """How many kernels went to workers each time, and the options that the kernel was built with."""
+    product, referee = Product(Shape(0, 16, 64, 64, "fp16")), Referee(torch.device("cuda", 0))
+    referee.device, referee._worker = CATALOG["mi300x"], mock.Mock()
+    usual = Product(product.shape._replace(backend="triton")).explain(referee.device)
+    good = replace(usual, compiler_options=(("kpack", 2), ("matrix_instr_nonkdim", 16), ("waves_per_eu", 2)))
+    plans = [good, replace(good, band=2)]
+    outcomes = []
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
+        for _ in range(2):
+            totals = [0]
+            (failed,) = referee.compile([(product, plans)], lambda done, total, totals=totals: totals.append(total))
+            assert not failed
+            outcomes.append(totals[-1])
+        (variant,) = precompile.Job(product.described(referee.device), good, referee.device).variants
+        metadata = compiler.compile_variant(variant).metadata
+    return outcomes, (metadata.kpack, metadata.matrix_instr_nonkdim, metadata.waves_per_eu)
+
+
+def failures_when_the_compiler_dies(cache):
+    product, referee = Product(Shape(0, 16, 64, 64, backend="triton")), Referee(torch.device("cuda", 0))
+    referee.device, referee._worker = CATALOG["a100"], mock.Mock()
+    usual = product.explain(referee.device)
+    dying = mock.patch.object(precompile.Worker, "run", side_effect=WorkerLost("it crashed (Aborted)"))
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache), dying:
+        return list(referee.compile([(product, [usual, replace(usual, band=2)])], lambda *_: None)[0].values())

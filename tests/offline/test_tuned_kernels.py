@@ -1,0 +1,28 @@
+"""The kernels that only the tuner tries, and how it compiles them."""
+
+from dataclasses import replace
+
+import pytest
+
+from tilewright.plan import Tile
+from tilewright.planning.devices import CATALOG
+from tilewright.shapes import Shape
+from tilewright.tuning.products import Product
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+
+
+def test_teams_of_128_rows_compile_cleanly(in_compiler_process):
+    usual = Product(Shape(0, 1024, 2048, 1024, backend="hopper")).explain(CATALOG["h100"])
+    plan = replace(usual, tile=Tile(256, 128, 64), warps=8, stages=3)
+    assert not in_compiler_process("offline.inspection:defects_of_plan", plan)
+
+
+def test_amds_options_reach_the_compiler_and_a_warm_cache_starts_no_worker(in_compiler_process, tmp_path):
+    assert in_compiler_process("offline.ahead:compile_twice", str(tmp_path)) == ([1, 0], (2, 16, 2))
+
+
+def test_a_kernel_that_kills_the_compiler_fails_all_its_plans(in_compiler_process, tmp_path):
+    failures = in_compiler_process("offline.ahead:failures_when_the_compiler_dies", str(tmp_path))
+    assert failures == ["it does not compile: it crashed (Aborted)"] * 2
