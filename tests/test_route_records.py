@@ -355,6 +355,15 @@ def test_a_folder_that_cannot_be_written_keeps_the_choice_for_this_process():
 
 
 @on_two_ranks
+def test_a_survey_as_a_groups_first_step_finds_what_later_ones_do():
+    group = dist.new_group()
+    with mock.patch.object(topology, "_identity_of", lambda place: "a serial number"):
+        first, second = (topology.survey(state_of(group).channel, group, torch.device("cpu")) for _ in range(2))
+    dist.destroy_process_group(group)
+    assert first == second
+
+
+@on_two_ranks
 def test_an_untuned_call_takes_one_step_and_the_short_way_and_touches_no_file():
     def steps_of_a_call(group):
         channel = state_of(group).channel

@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 def survey(channel: Channel, group: ProcessGroup, place: torch.device) -> dict[str, Any]:
     """Every rank must call it. Hosts are only counted, as a container has a new name at each start."""
+    own = (socket.gethostname(), _identity_of(place), device_of(place).name)
+    hosts, identities, names = zip(*channel.gather("describing the group", own), strict=True)
     # Ranks that can fuse are known by the very GPUs, since the check and the timing were of the links between those.
-    own = (socket.gethostname(), _identity_of(place) if channel.is_local else device_of(place).name)
-    hosts, devices = zip(*channel.gather("describing the group", own), strict=True)
+    devices = identities if channel.is_local else names  # a channel knows that only after its first step
     return {
         "ranks": channel.ranks,
         "backend": _backend_for(group, place),
