@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -125,6 +126,15 @@ def test_a_shape_that_fails_is_stored_and_the_sweep_goes_on(run, out, tmp_path):
     assert "FAILED 65x64x64: out of memory" in run("report sweep.jsonl")[1]
 
 
+def test_a_fault_that_no_shape_escapes_stops_the_sweep_and_costs_it_no_row(run, out):
+    run("sweep --random 2")
+    run.referee.race = mock.Mock(side_effect=CannotRace("the device is busy"))
+    status, printed = run("sweep --random 50")
+    assert status == 2 and "the device is busy" in printed and positions_in(out) == [0, 1]
+    run.referee = PaperReferee()
+    assert run("sweep --random 4")[0] == 0 and positions_in(out) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -210,6 +220,8 @@ def test_an_exhaustive_sweep_shows_how_far_the_untuned_plan_is_from_the_best(run
     run.referee = PaperReferee(lambda plan: 40.0 if plan.tile.m == 256 else 50.0)
     run("sweep --random 2 --plans exhaustive")
     assert "best of an exhaustive search 2 0.800" in " ".join(run("report sweep.jsonl")[1].split())
+    ahead, first_step = run.referee.compiled[:2]
+    assert first_step < ahead and len({product for product, _ in ahead}) == 2
 
 
 class OtherCard(PaperReferee):

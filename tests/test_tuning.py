@@ -27,8 +27,10 @@ from tilewright.planning.devices import CATALOG
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
 from tilewright.records import store
+from tilewright.runtime import workers
 from tilewright.shapes import Shape, read_shapes
 from tilewright.tuning import referee, search, standby, trials
+from tilewright.tuning.baselines import suits_grouped_mm
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Time
 from tilewright.tuning.referee import CannotRace, Referee
@@ -41,6 +43,13 @@ CPU, MID = torch.device("cpu"), Shape(0, 1100, 4096, 4096)
 def space_of(shape, device=H100):
     product = Product(shape)
     return Space(at_capacity(product.problem_on(device)), device, product.request_on(device))
+
+
+def result_of(steps):
+    with pytest.raises(StopIteration) as ending:
+        while True:
+            next(steps)
+    return ending.value.value
 
 
 def random_shapes(count):
@@ -147,6 +156,39 @@ def test_plans_that_are_wrong_or_crash_or_hang_cost_only_themselves():
         os.kill(worker, 0)
 
 
+def test_a_pools_workers_serve_the_next_batch_and_outlive_each_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "usable_cores", lambda: 1)
+    with contextlib.closing(workers.Pool()) as pool:
+        batches = [[(tmp_path, name) for name in names] for names in (["crash", "first"], ["second"])]
+        faults = [dict(pool.run_each(doubles.sign, batch, timeout_s=60)) for batch in batches]
+    assert faults == [{0: "it crashed (Killed)", 1: None}, {0: None}]
+    (worker,) = {int((tmp_path / name).read_text()) for name in ("first", "second")}
+    with pytest.raises(ProcessLookupError):
+        os.kill(worker, 0)
+
+
+def test_one_pause_of_the_host_does_not_drop_a_plan(monkeypatch):
+    monkeypatch.setattr(timing, "elapsed_us", lambda run: run())
+    calls = {0: lambda _: 10.0, 1: lambda _: 12.0, 2: lambda _: 900.0}
+    assert list(result_of(trials._without_outclassed(calls, {0: 10.0, 1: 900.0, 2: 900.0}, None))) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("pass_name", "layout", "takes_any_size"),
+    [
+        ("forward", "row-col", True),
+        ("forward", "col-col", False),
+        ("wgrad", "col-row", True),
+        ("wgrad", "row-row", False),
+        ("wgrad", "col-col", False),
+    ],
+)
+def test_torchs_grouped_product_gets_no_group_that_would_break_it(pass_name, layout, takes_any_size):
+    shape = Shape(0, 64, 32, 32, layout=layout, groups=2, pass_name=pass_name)
+    products = Product(shape, (24, 40)), Product(shape, (25, 39))
+    assert [suits_grouped_mm(each, each.operands("meta")) for each in products] == [True, takes_any_size]
+
+
 def test_a_sampled_check_looks_into_every_tile():
     product = Product(Shape(0, 1500, 8, 8, bias=True, residual=True))
     tensors = product.operands("cpu")
@@ -164,12 +206,10 @@ def test_a_race_on_a_gpu_gives_each_call_its_own_time(monkeypatch):
     calls = {0: lambda each: cuda.launch(each, 5.0), 1: lambda each: cuda.launch(each, 400.0)}
     race = trials._race(calls, ["first", "second"], {0: 4.0, 1: 500.0}, trials.QUICK, on_gpu=True)
     try:
-        with pytest.raises(StopIteration) as ending:
-            while True:
-                next(race)
+        times = result_of(race)
     finally:
         timing._capture_stream.cache_clear(), timing._pool_keeper.cache_clear()
-    assert ending.value.value == {0: pytest.approx([5.0] * 3, rel=0.02), 1: pytest.approx([400.0] * 3, rel=0.02)}
+    assert times == {0: pytest.approx([5.0] * 3, rel=0.02), 1: pytest.approx([400.0] * 3, rel=0.02)}
     assert all({name for name, _ in replay} == {"first", "second"} for replay in cuda.replays)
 
 

@@ -11,7 +11,7 @@ from tilewright.planning.devices import CATALOG
 from tilewright.runtime.workers import WorkerLost
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Time
-from tilewright.tuning.referee import Outcome
+from tilewright.tuning.referee import Outcome, Referee
 
 H100 = CATALOG["h100"]
 
@@ -42,7 +42,7 @@ class PaperReferee:
     place, device = torch.device("cpu"), H100
 
     def __init__(self, time_of=roughly_as_predicted, torch_us=1000.0):
-        self.time_of, self.torch_us, self.raced = time_of, torch_us, []
+        self.time_of, self.torch_us, self.raced, self.compiled = time_of, torch_us, [], []
 
     def __enter__(self):
         return self
@@ -51,6 +51,7 @@ class PaperReferee:
         pass
 
     def compile(self, entrants, progress):
+        self.compiled.append({(product, plan) for product, plans in entrants for plan in plans})
         return [{} for _ in entrants]
 
     def race(self, product, plans, method, with_baseline=True):
@@ -62,6 +63,16 @@ class PaperReferee:
             except RuntimeError as error:
                 failures[plan] = str(error)
         return Outcome(times, failures, "torch.mm", Time(self.torch_us) if with_baseline else None)
+
+    general_fault = Referee.general_fault
+
+
+def sign(folder, name):
+    """Work for a pool, which leaves the number of its process behind."""
+    if name == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    (folder / name).write_text(str(os.getpid()))
+    yield
 
 
 FINE, WRONG, UNWRITTEN, RAISES, CRASHES, HANGS, STICKS, BREAKS = range(1, 9)

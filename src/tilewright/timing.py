@@ -84,6 +84,18 @@ def captured(call: Call, operand_sets: OperandSets, expected_us: float, replay_u
     return Replay(_capture(call, calls, _capture_stream(device), _pool_keeper(device).pool()).replay, len(calls))
 
 
+def free_memory() -> None:
+    """Return torch's cached memory and that of `captured`, whose graphs must all have gone."""
+    _pool_keeper.cache_clear()
+    torch.cuda.empty_cache()
+
+
+def free_memory_if_scarce() -> None:
+    """Ever larger shapes fit in no cached block, and torch can free none during a capture."""
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / 4:
+        free_memory()
+
+
 def waits_for_gpu(call: Callable[[], object]) -> bool:
     """Whether `call` synchronises, which rules out a graph. Trying a capture could leave torch's allocator broken."""
     before = torch.cuda.get_sync_debug_mode()

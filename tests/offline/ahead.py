@@ -9,7 +9,7 @@ import torch
 from tilewright.backends import precompile
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime import compiler
-from tilewright.runtime.workers import WorkerLost
+from tilewright.runtime.workers import Worker, WorkerLost
 from tilewright.shapes import Shape
 from tilewright.tuning.products import Product
 from tilewright.tuning.referee import Referee
@@ -38,6 +38,6 @@ def failures_when_the_compiler_dies(cache):
     product, referee = Product(Shape(0, 16, 64, 64, backend="triton")), Referee(torch.device("cuda", 0))
     referee.device, referee._worker = CATALOG["a100"], mock.Mock()
     usual = product.explain(referee.device)
-    dying = mock.patch.object(precompile.Worker, "run", side_effect=WorkerLost("it crashed (Aborted)"))
+    dying = mock.patch.object(Worker, "run", side_effect=WorkerLost("it crashed (Aborted)"))
     with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache), dying:
         return list(referee.compile([(product, [usual, replace(usual, band=2)])], lambda *_: None)[0].values())

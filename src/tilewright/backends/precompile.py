@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import queue
-import threading
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,9 +18,8 @@ from tilewright.planning.tiles import output_width
 from tilewright.problem import Device, Problem, Storage, round_up
 from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, variant_of
 from tilewright.runtime.launch import Recipe
-from tilewright.runtime.workers import Worker, WorkerLost, usable_cores
+from tilewright.runtime.workers import Pool
 
-_MOST_WORKERS = 16
 _TIMEOUT_S = 300.0
 
 
@@ -38,11 +36,12 @@ class Job(NamedTuple):
 
 def precompile(plans: Iterable[Plan]) -> None:
     """The plans come from `tw.explain`. A kernel that fails here is left to fail, and say why, when it is called."""
-    compile_jobs([_example_job(plan) for plan in plans if plan.tile and plan.device and plan.device.is_gpu])
+    with contextlib.closing(Pool()) as pool:
+        compile_jobs([_example_job(plan) for plan in plans if plan.tile and plan.device and plan.device.is_gpu], pool)
 
 
 def compile_jobs(
-    jobs: Sequence[Job], progress: Callable[[int, int], None] = lambda done, total: None
+    jobs: Sequence[Job], pool: Pool, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> dict[int, str]:
     """Why each job that failed did so, by its place. No process is started for kernels that are in the cache."""
     users: dict[Variant, list[tuple[int, int]]] = {}
@@ -51,7 +50,8 @@ def compile_jobs(
             users.setdefault(variant, []).append((place, launch))
     missing = [places for variant, places in users.items() if not is_compiled(variant)]
     failures: dict[int, str] = {}
-    for done, (index, fault) in enumerate(_in_parallel([(jobs[place], launch) for (place, launch), *_ in missing]), 1):
+    launches = [(jobs[place], launch) for (place, launch), *_ in missing]
+    for done, (index, fault) in enumerate(pool.run_each(_compile, launches, _TIMEOUT_S), 1):
         failures |= {place: fault for place, _ in missing[index] if fault}
         progress(done, len(missing))
     return failures
@@ -97,30 +97,6 @@ def _example_call(problem: Problem) -> Call:
         problem.out_dtype,
         problem.tf32,
     )
-
-
-def _in_parallel(launches: Sequence[tuple[Job, int]]) -> Iterator[tuple[int, str | None]]:
-    """The index of each launch as its compilation ends, and its fault if it has one."""
-    waiting = iter(list(enumerate(launches)))
-    ended: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
-
-    def keep_one_core_busy() -> None:
-        worker = Worker()
-        for index, (job, launch) in waiting:
-            try:
-                list(worker.run(_compile, job, launch, timeout_s=_TIMEOUT_S))
-                ended.put((index, None))
-            except Exception as error:
-                ended.put((index, str(error) if isinstance(error, WorkerLost) else repr(error)))
-        worker.close()
-
-    for _ in range(min(len(launches), usable_cores(), _MOST_WORKERS)):
-        threading.Thread(target=keep_one_core_busy, daemon=True).start()
-    try:
-        for _ in launches:
-            yield ended.get()
-    finally:
-        list(waiting)  # after an interruption, nothing more is begun
 
 
 def _compile(job: Job, launch: int) -> Iterator[None]:

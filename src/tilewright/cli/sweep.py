@@ -31,7 +31,7 @@ from tilewright.sweep import rows
 from tilewright.sweep.journal import Journal, Line
 from tilewright.sweep.predicting import predicted_lines
 from tilewright.sweep.results import Header
-from tilewright.tuning.referee import TIMEOUT_S, Referee
+from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
 
 _BATCH = 1000
 _KERNEL_BACKENDS = ("hopper", "triton")
@@ -154,5 +154,10 @@ def _header(card: Device, model: Model, settings: dict[str, Any]) -> Header:
 def _measured_lines(
     batches: Iterable[Sequence[rows.Numbered]], referee: Referee, model: Model, plans: str, meter: terminal.Meter
 ) -> Iterator[list[Line]]:
-    for batch in batches:
-        yield from ([Line.of(row)] for row in rows.measured(batch, referee, model, plans, meter.show_compiling))
+    try:
+        for batch in batches:
+            yield from ([Line.of(row)] for row in rows.measured(batch, referee, model, plans, meter.show_compiling))
+    except CannotRace as error:
+        raise CommandError(
+            f"nothing can be timed on {referee.place}: {error}; the same command continues once that is mended"
+        ) from None

@@ -1,17 +1,18 @@
-"""A process of our own, for work that may crash or hang: only a kill ends a stuck kernel or compiler."""
+"""Processes of our own, for work that may crash or hang: only a kill ends a stuck kernel or compiler."""
 
 from __future__ import annotations
 
 import contextlib
 import multiprocessing
 import os
+import queue
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
@@ -21,6 +22,7 @@ START_TIMEOUT_S = 300.0
 """Importing torch from a cold network disk can take minutes."""
 _EXIT_TIMEOUT_S = 10.0
 _LAST_WORDS = 300
+_MOST_WORKERS = 16
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tilewright.runtime.workers import _serve; _serve()"
 _ITEM, _DONE, _RAISED = range(3)
 
@@ -97,6 +99,51 @@ class Worker:
         last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         ending = signal.strsignal(-status) if status < 0 else f"status {status}"
         return f"it crashed ({ending}){f': {last_line}' if last_line else ''}"
+
+
+class Pool:
+    """Up to a worker for each core. They start when needed and stay until `close`, as a start takes seconds."""
+
+    def __init__(self) -> None:
+        self._idle: list[Worker] = []
+        self._is_closed = False
+
+    def run_each(
+        self, work: Callable[..., Iterator[object]], calls: Sequence[Sequence[Any]], timeout_s: float
+    ) -> Iterator[tuple[int, str | None]]:
+        """Run `work(*arguments)` for all. Yields the index of each as it ends, and its fault if it has one."""
+        waiting = iter(list(enumerate(calls)))
+        ended: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
+
+        def keep_busy(worker: Worker) -> None:
+            for index, arguments in waiting:
+                try:
+                    list(worker.run(work, *arguments, timeout_s=timeout_s))
+                    ended.put((index, None))
+                except Exception as error:
+                    ended.put((index, str(error) if isinstance(error, WorkerLost) else repr(error)))
+            self._idle.append(worker)
+            if self._is_closed:  # after an interruption
+                self.close()
+
+        count = min(len(calls), usable_cores(), _MOST_WORKERS)
+        busy = [self._idle.pop() if self._idle else Worker() for _ in range(count)]
+        threads = [threading.Thread(target=keep_busy, args=(worker,), daemon=True) for worker in busy]
+        try:
+            for thread in threads:
+                thread.start()
+            for _ in calls:
+                yield ended.get()
+        finally:
+            list(waiting)  # after an interruption, nothing more is begun
+        for thread in threads:
+            thread.join()
+
+    def close(self) -> None:
+        self._is_closed = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
 
 def one_line(error: BaseException) -> str:

@@ -37,7 +37,7 @@ def predicted(numbered: Numbered, device: Device, model: Model) -> Row:
 def measured(
     batch: Sequence[Numbered], referee: Referee, model: Model, plans: str, compiling: Callable[[int, int], None]
 ) -> Iterator[Row]:
-    """The whole batch is compiled first, on all cores."""
+    """The whole batch is compiled first, on all cores. Raises CannotRace once nothing at all can be timed."""
     planned = [_plan(numbered, referee.device, model, plans) for numbered in batch]
     yield from (each.row for each in planned if not each.plans)
     runnable = [each for each in planned if each.plans]
@@ -50,9 +50,12 @@ def measured(
             else:
                 outcome = referee.race(product, [plan for plan in entrants if plan not in failures], QUICK)
         except CannotRace as error:
-            yield row._replace(trials=(), failures=(str(error),))
+            row = row._replace(trials=(), failures=(str(error),))
         else:
-            yield _with_times(row, outcome._replace(failures=failures | outcome.failures))
+            row = _with_times(row, outcome._replace(failures=failures | outcome.failures))
+        if not (row.trials or row.torch_us) and (fault := referee.general_fault()):
+            raise CannotRace(fault)
+        yield row
 
 
 def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Planned:
@@ -65,7 +68,7 @@ def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Plan
         if family is None:
             raise ValueError(f"no kernel of ours would run with backend={shape.backend!r} on {device.name}")
         space = Space(problem, device, request._replace(backend=family), model)
-        entrants = _worth_timing(space.menu()) if plans == "menu" else [planner.choose(*space)]
+        entrants = _entrants(space, plans)
     except ValueError as error:
         return _Planned(Row(position, shape, failures=(str(error),)), product, [])
     trials = (Trial(entrants[0], entrants[0].predicted_us),)
@@ -75,6 +78,13 @@ def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Plan
         takes_torch = planner.prefers_torch(torch_us, entrants[0].predicted_us)
         row = row._replace(auto_takes_torch=takes_torch, torch_predicted_us=torch_us)
     return _Planned(row, product, entrants)
+
+
+def _entrants(space: Space, plans: str) -> list[Plan]:
+    """The untuned plan first."""
+    if plans == "one":
+        return [planner.choose(*space)]
+    return _worth_timing(space.menu()) if plans == "menu" else space.openings(exhaustive=True)
 
 
 def _worth_timing(menu: list[Plan]) -> list[Plan]:

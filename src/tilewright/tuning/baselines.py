@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilewright.activations import activate
 from tilewright.problem import Gated
+from tilewright.runtime.launch import TMA_ALIGNMENT
 from tilewright.timing import waits_for_gpu
 from tilewright.tuning.products import Product
 from tilewright.tuning.stand_ins import StandIns, weight_indices
@@ -30,13 +31,21 @@ def baseline_for(product: Product, tensors: StandIns) -> Baseline:
         name = ("mm", "addmm", "bmm", "baddbmm")[2 * (shape.batch > 1) + bool(shape.bias or shape.residual)]
         return Baseline(f"torch.{name}{epilogue}", lambda each: _dense(*each[:5], product.alpha, product.activation))
     grouped = functools.partial(_grouped, product)
-    if (
-        tensors.a.is_cuda
-        and not (shape.bias or shape.weights or shape.pass_name == "masked")
-        and _runs(grouped, tensors)
-    ):
+    if tensors.a.is_cuda and suits_grouped_mm(product, tensors) and _runs(grouped, tensors):
         return Baseline(f"torch._grouped_mm{epilogue}", grouped)
     return Baseline(f"a loop of torch.mm{epilogue}", functools.partial(_loop, product, weight_indices(shape)))
+
+
+def suits_grouped_mm(product: Product, tensors: StandIns) -> bool:
+    """A group that starts off 16 bytes fails an assertion on the GPU, which the process does not survive."""
+    shape, (a, b) = product.shape, tensors[:2]
+    if shape.bias or shape.weights or shape.pass_name == "masked":
+        return False
+    if shape.pass_name == "wgrad":
+        cuts_runs = a.stride(-1) == 1 or b.stride(-1) != 1
+    else:
+        cuts_runs = a.dim() == 2 and a.stride(-1) != 1
+    return not cuts_runs or all(size * a.element_size() % TMA_ALIGNMENT == 0 for size in product.sizes)
 
 
 def _runs(call: Callable[[StandIns], Tensor], tensors: StandIns) -> bool:

@@ -12,7 +12,8 @@ import torch
 from tilewright.plan import Plan
 from tilewright.problem import Device
 from tilewright.runtime.devices import device_of
-from tilewright.runtime.workers import Worker, WorkerLost
+from tilewright.runtime.workers import Pool, Worker, WorkerLost
+from tilewright.shapes import Shape
 from tilewright.tuning import trials
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Time
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
 class Referee:
     def __init__(self, place: torch.device, timeout_s: float = TIMEOUT_S) -> None:
         self.place, self.timeout_s = place, timeout_s
-        self._worker = Worker()
+        self._worker, self._compilers = Worker(), Pool()
 
     def __enter__(self) -> Referee:
         return self
@@ -69,7 +70,7 @@ class Referee:
                 by_kernel.setdefault(_compiled_part(plan), []).append(plan)
             jobs += [Job(operands, alike[0], self.device, request) for alike in by_kernel.values()]
             users += [(failed, alike) for alike in by_kernel.values()]
-        for index, fault in compile_jobs(jobs, progress).items():
+        for index, fault in compile_jobs(jobs, self._compilers, progress).items():
             failed, alike = users[index]
             failed.update(dict.fromkeys(alike, f"it does not compile: {fault}"))
         return failures
@@ -104,12 +105,21 @@ class Referee:
             return Outcome(by_plan, failures, timed.baseline or baseline, baseline_time)
         raise CannotRace(f"over {_MOST_LOSSES} plans took the worker down; the last: {[*failures.values()][-1]}")
 
+    def general_fault(self) -> str | None:
+        """Why not even torch can be timed on a tiny product, in which case no failure is its shape's own."""
+        try:
+            outcome = self.race(Product(Shape(0, 8, 8, 8, "fp32")), [], trials.QUICK)
+        except CannotRace as error:
+            return str(error)
+        return None if outcome.baseline_time else outcome.baseline
+
     def release_memory(self) -> None:
         if self._worker.is_running:
             list(self._worker.run(trials.release_memory, timeout_s=self.timeout_s))
 
     def close(self) -> None:
         self._worker.close()
+        self._compilers.close()
 
 
 def _compiled_part(plan: Plan) -> Plan:

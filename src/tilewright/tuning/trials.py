@@ -33,7 +33,7 @@ class Method(NamedTuple):
 
 
 THOROUGH = Method(timing.ROUNDS, timing.REPLAY_US)
-SCREENING = Method(2, 250.0, screens=True)
+SCREENING = Method(2, 250.0, sampled=True, screens=True)
 QUICK = Method(3, 250.0, sampled=True)
 
 
@@ -62,8 +62,10 @@ def run_trials(
     """What raises out of this may have broken the GPU, so the process must not be used again."""
     on_gpu = place.type == "cuda"
     with torch.cuda.device(place) if on_gpu else contextlib.nullcontext(), product.precision(), torch.no_grad():
+        if on_gpu:
+            timing.free_memory_if_scarce()
         sets = [product.operands(place, seed) for seed in range(product.operand_sets if on_gpu else 1)]
-        calls: dict[int, Callable[[StandIns], object]] = {}
+        calls: dict[int, timing.Call] = {}
         once_us: dict[int, float] = {}
         checker = _Checker(product, sets[0], method.sampled)
         for index, plan in enumerate(plans):
@@ -77,8 +79,7 @@ def run_trials(
                 once_us[index] = timing.elapsed_us(functools.partial(call, sets[0]))
         del checker
 
-        bound = _OUTCLASSED * min(once_us.values(), default=0) + _HOST_SLACK_US
-        calls = {index: call for index, call in calls.items() if once_us.get(index, 0) <= bound}
+        calls = yield from _without_outclassed(calls, once_us, sets[0])
         expected_us = {index: plans[index].predicted_us for index in calls}
         name = ""
         if with_baseline:
@@ -90,8 +91,21 @@ def run_trials(
 
 def release_memory() -> Iterator[None]:
     if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+        timing.free_memory()
     yield None
+
+
+def _without_outclassed(
+    calls: dict[int, timing.Call], once_us: dict[int, float], tensors: StandIns
+) -> Generator[Running, None, dict[int, timing.Call]]:
+    """It takes two slow calls to drop a plan, as one may have met a pause of the host."""
+    bound = _OUTCLASSED * min(once_us.values(), default=0) + _HOST_SLACK_US
+    kept = dict(calls)
+    for index in (index for index, us in once_us.items() if us > bound):
+        yield Running(index)
+        if timing.elapsed_us(functools.partial(calls[index], tensors)) > bound:
+            del kept[index]
+    return kept
 
 
 def _race(
