@@ -74,6 +74,15 @@ def raced(monkeypatch):
         f"```csv\n{CLEAN}```\n",
         'Shapes: a, b\n\nName, "M" , N ,K,Layout\n#1, 4096.0 ,"512",64,RCR\n,,,,\n# no\nb,8,16,32,Col_Row\nTotal,9,9,9',
         "trans,M,N,K,TFLOPS,us\nTN,4096,512,64,1.5,2\ntrans,M,N,K,TFLOPS,us\nNT,8,16,32,1.5,2\n",
+        "m,n,k,layout,groups\n4096,512,64,row-col,\n\ufeffLayout,K,N,M\ncol-row,32,16,8\n",
+        "# m,n,k,layout\n4096,512,64,row-col\n# k,n,m,layout\n32,16,8,col-row\n",
+        f"M: tokens, N: out, K: in\n{CLEAN}",
+        f"Llama 3 - K: hidden size\nGEMM shapes, M, N, K\n{CLEAN}",
+        "[Llama 3] shapes\n" + CLEAN.replace(",", " "),
+        CLEAN.replace("row-col", "row-col # first, and m, n, k"),
+        CLEAN.replace(",", " ").replace("row-col", "row-col # the first"),
+        CLEAN.replace("\n8", "\n# k, n, m\n8"),
+        "name,m,n,k,layout,\n#1 qkv,4096,512,64,row-col,a remark\nout,8,16,32,col-row\n",
         "Tuning 2 sizes\nSIZE: 4096 512 64 TN nConfigs: 9\nSIZE: 8 16 32 NT nConfigs: 9\n",
         ROCM,
         f"My shapes\n# M, N, K\n{ROCM}",
@@ -109,6 +118,10 @@ def test_it_knows_every_name_that_the_commands_do(file):
         ("m,n,k\n4.096,8,8", "line 2: m '4.096' could have"),
         ("m,n,k\n#REF!,8,8", "line 2: m '#REF!'"),
         ("m,n,k\n4,096,8,8", "line 2: '8' lies beyond"),
+        ("m,n,k,\n8,192,8,64", "line 2: '64' lies beyond"),
+        ("m,n,k,note\n4,096,8,8", "line 2: n '096' looks like the end of a number"),
+        ("m n k groups batch\n8 8 8        4", "line 2: spaces cannot show"),
+        ("- {m: a, n: b, k: c}", "line 1: m 'a'"),
         ('m,n,k,note\n8,8,8,"open\n8,8,8,x', "line 2: the row cannot be split"),
         ("m,n,k,M\n8,8,8,8", "line 1: m is given twice"),
         ("m,n\n8,8", "no column k"),
@@ -160,6 +173,22 @@ def test_a_table_is_not_held_in_memory(file, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 200_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("command", ["explain --device h100", "bench", "sweep --model-only --device h100"])
+@pytest.mark.parametrize(
+    "content", ["m,n,k,dytpe,transA\n8,8,8,fp32,T", "- {m: 8, n: 8, k: 8, dytpe: fp32, transA: T}"]
+)
+def test_names_that_are_no_fields_are_noted_once(run, raced, command, content):
+    status, _, notes = run(command, content)
+    assert status == 0 and notes.count("no field has such a name: 'dytpe', 'transA'\n") == 1
+    assert "note" not in run(f"{command}{' --out other.jsonl' * command.startswith('sweep')}", CLEAN)[2]
+
+
+def test_an_option_replaces_a_grouped_rows_layout_and_a_new_pass_brings_its_own(run):
+    content = "m,n,k,groups,layout\n64,64,64,4,col-row"
+    assert run("explain --layout col-col", content)[1].startswith("64x64x64 in 4 groups forward col-col:")
+    assert run("explain --pass dgrad", content)[1].startswith("64x64x64 in 4 groups dgrad:")
 
 
 def test_explain_prints_a_line_for_each_problem(run):

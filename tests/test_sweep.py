@@ -125,6 +125,24 @@ def test_a_shape_that_fails_is_stored_and_the_sweep_goes_on(run, out, tmp_path):
     assert {row.shape.m: bool(row.failures) for row in read_results(out)[1]} == {64: 0, 65: 1, 66: 1, 67: 0}
     assert "FAILED 65x64x64: out of memory" in run("report sweep.jsonl")[1]
 
+    run.referee = PaperReferee()
+    status, printed = run("sweep --shapes shapes.csv")
+    assert (status, run.referee.raced) == (1, []) and "2 had a failure" in printed
+    out.write_text("".join(line for line in out.read_text().splitlines(True) if '"failures"' not in line))
+    assert "1 had a failure" in run("sweep --shapes shapes.csv")[1] and len(run.referee.raced) == 1
+
+
+def test_a_sweep_is_not_continued_with_another_release_or_dtype(run, out, tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k,world_size\n16,16,16,2")
+    run("sweep --shapes shapes.csv")
+    timed = out.read_text()
+    out.write_text(timed.replace('"torch": "2.', '"torch": "1.'))
+    assert "its torch is '1." in run("sweep --shapes shapes.csv")[1]
+    assert "is stale: it was timed with torch 1." in run("calibrate sweep.jsonl")[1]
+    out.write_text(timed)
+    (tmp_path / "shapes.csv").write_text("m,n,k,world_size,dtype\n16,16,16,2,bf16")
+    assert "its source is" in run("sweep --shapes shapes.csv")[1]
+
 
 def test_a_fault_that_no_shape_escapes_stops_the_sweep_and_costs_it_no_row(run, out):
     run("sweep --random 2")
@@ -140,7 +158,8 @@ def test_a_fault_that_no_shape_escapes_stops_the_sweep_and_costs_it_no_row(run, 
     [
         ("--random 3 --seed 1", "its seed is 0, not 1"),
         ("--random 3 --model-only", "model_only"),
-        ("--random 3 --dtype fp16", "changes"),
+        ("--random 3 --dtype fp16", "choice of --dtype"),
+        ("--shapes shapes.csv --seed 3 --out new.jsonl", "--seed 3 is for --random"),
         ("--shapes shapes.csv", "its source is 'random'"),
         ("--shapes shapes.csv --out shapes.csv", "overwrite"),
         ("--random 3 --out shapes.csv", "not a sweep"),
@@ -194,6 +213,7 @@ def test_the_report_of_a_version_1_file(run, out, content):
         (VERSION_1.replace('"version": 1', '"version": 2'), "version 2"),
         (VERSION_1.replace('"us":8', '"us":-8'), "line 2: -8 is not a positive number"),
         (VERSION_1.replace('"m":385', '"m":"x"'), "line 3: m 'x'"),
+        (VERSION_1 + HEADER.replace("2.11.0", "2.12.0"), "line 5: another sweep begins here"),
         (VERSION_1 + "7\n", "line 5"),
         (VERSION_1 + HEADER.replace('"seed": 0', '"seed": 1'), "line 5: another sweep begins here"),
     ],
@@ -259,7 +279,7 @@ def test_calibration_learns_another_card_and_is_judged_on_unseen_shapes(run, out
     call = (product.problem_on(H100), H100, product.request_on(H100))
     assert choice.choose(*call).predicted_us == pytest.approx(planner.choose(*call, truth).predicted_us, rel=0.03)
     assert "calibrated" in str(product.explain(H100))
-    assert "its calibration is 'built in'" in run("sweep --random 71 --multiple-of 64 --plans menu")[1]
+    assert "its calibration record is 'built in'" in run("sweep --random 71 --multiple-of 64 --plans menu")[1]
 
 
 def test_a_fit_that_is_no_better_is_not_kept(run):
@@ -273,6 +293,11 @@ def test_calibration_needs_timings_of_several_plans(run, options, words):
     run(f"sweep --random 80 {options}")
     status, printed = run("calibrate sweep.jsonl")
     assert status == 2 and words in printed and "--plans menu" in printed
+
+
+def test_a_shape_that_was_swept_twice_counts_once(run):
+    run("sweep --random 30 --plans menu")
+    assert "too few distinct dense shapes (30)" in run("calibrate sweep.jsonl sweep.jsonl sweep.jsonl")[1]
 
 
 @pytest.mark.gpu

@@ -15,9 +15,10 @@ from worlds import World
 
 import tilewright as tw
 from tilewright.bench.node import torch_pair
+from tilewright.bench.node.shape_calls import obstacle
 from tilewright.bench.node.world import Seat
 from tilewright.cli.arguments import CommandError
-from tilewright.cli.tune_node import node_tuner, obstacle
+from tilewright.cli.tune_node import node_tuner
 from tilewright.distributed import contest, probes, unfused
 from tilewright.distributed.routes import WHOLE, fused_with, pipelined
 from tilewright.records import store

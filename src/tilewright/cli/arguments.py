@@ -34,7 +34,8 @@ class CommandError(Exception):
 def parse_shape(text: str) -> Case:
     match = _SHAPE.fullmatch(text)
     if match is None:
-        raise CommandError(f"shape {text!r} is not MxNxK; write three whole numbers, such as 1100x4096x4096")
+        cure = "put --shapes before it" if os.path.isfile(text) else "write three whole numbers, such as 1100x4096x4096"
+        raise CommandError(f"shape {text!r} is not MxNxK; {cure}")
     m, n, k = map(int, match.groups())
     if not all(1 <= size <= MAX_DIMENSION for size in (m, n, k)):
         raise CommandError(f"shape {text!r} has a size out of range; keep each from 1 to {MAX_DIMENSION}")

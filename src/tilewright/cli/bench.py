@@ -67,7 +67,7 @@ def bench(
         changes["layout"] = arguments.one_of("--layout", layout, LAYOUTS)
     if backend is not None:
         arguments.one_of("--backend", backend, BACKENDS)
-    listed = [] if shapes is None else list(read_shapes(shapes))  # a bad row comes before anything is timed
+    listed = [] if shapes is None else list(read_shapes(shapes, terminal.note))  # a bad row comes before any timing
     arguments.check_apart({"--json": json, "--plot": plot}, {"--shapes": shapes})
     targets = targets or ([node_suite.NAME] if all(shape.is_collective for shape in listed) else [])
     if node_suite.NAME in targets:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -12,14 +11,15 @@ import typer
 
 from tilewright.cli import terminal
 from tilewright.cli.arguments import CommandError
-from tilewright.cli.report import print_ratios
+from tilewright.cli.ratios import print_ratios
 from tilewright.planning import calibration
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.problem import Device
+from tilewright.records.record import staleness_of
 from tilewright.sweep.fit import fit
 from tilewright.sweep.judge import judge
 from tilewright.sweep.results import read_results
-from tilewright.sweep.samples import Sample, samples_of
+from tilewright.sweep.samples import Sample, drawn_evenly, samples_of
 
 FEWEST_FITTED, FEWEST_HELD_OUT = 40, 10
 _MOST_SHAPES = 2500
@@ -34,10 +34,10 @@ def calibrate(
 
     One shape in five is held out. The fit is kept only if it does better on those than the model in use.
     """
-    card, samples = _read(files)
+    card, samples = _read(files, will_save=not no_save)
     fitted, held_out = ([each for each in samples if each.is_held_out == side] for side in (False, True))
     if len(fitted) < FEWEST_FITTED or len(held_out) < FEWEST_HELD_OUT:
-        raise CommandError(f"only {len(samples)} dense shapes have timings of several plans, which is too few; {_CURE}")
+        raise CommandError(f"too few distinct dense shapes ({len(samples)}) have timings of several plans; {_CURE}")
     with terminal.status("fitting") as show:
         steps = itertools.count(1)
         model = fit(fitted, lambda: show(f"step {next(steps)}"))
@@ -59,8 +59,7 @@ def calibrate(
         console.print(f"Saved. Untuned calls on {name} now use it.")
 
 
-def _read(paths: Sequence[Path]) -> tuple[Device, list[Sample]]:
-    """At most `_MOST_SHAPES`, drawn evenly from all."""
+def _read(paths: Sequence[Path], will_save: bool) -> tuple[Device, list[Sample]]:
     sweeps = [(path, *read_results(path)) for path in paths]
     card = sweeps[0][1].card
     for path, header, _ in sweeps:
@@ -68,11 +67,7 @@ def _read(paths: Sequence[Path]) -> tuple[Device, list[Sample]]:
             raise CommandError(f"{str(path)!r} has predictions and no timings; {_CURE}")
         if header.card != card:
             raise CommandError(f"{str(path)!r} is of {header.card.name!r}, not {card.name!r}; fit one card at a time")
-    kept: list[Sample] = []
-    generator = random.Random(0)
-    for seen, sample in enumerate(samples_of(itertools.chain(*(rows for _, _, rows in sweeps)), card)):
-        if seen < _MOST_SHAPES:
-            kept.append(sample)
-        elif (place := generator.randrange(seen + 1)) < _MOST_SHAPES:
-            kept[place] = sample
-    return card, kept
+        if will_save and (staleness := staleness_of(header.versions)):
+            cure = "sweep again, or calibrate where that release is installed, or add --no-save"
+            raise CommandError(terminal.printable(f"{str(path)!r} is stale: {staleness}; {cure}"))
+    return card, drawn_evenly(samples_of(itertools.chain(*(rows for _, _, rows in sweeps)), card), _MOST_SHAPES)

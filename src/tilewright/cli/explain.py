@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,21 +14,19 @@ from tilewright.bench.cases import LAYOUTS, Case
 from tilewright.bench.contenders import ours
 from tilewright.bench.grouped_cases import PASSES, GroupedCase
 from tilewright.bench.grouped_contenders import grouped_ours
-from tilewright.cli import arguments, problems, shape_files
+from tilewright.cli import arguments, problems, shape_files, terminal
 from tilewright.cli.arguments import MAX_BYTES, CommandError, number_option
+from tilewright.cli.cards import DEFAULT_CARD, card_named, say_if_card_is_assumed
 from tilewright.cli.schedule_picture import picture_of
-from tilewright.ops import eager
 from tilewright.plan import Plan, Request
 from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS, Device
-from tilewright.runtime.devices import device_of
+from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS
 from tilewright.shapes import Shape, ShapeFileError, read_shapes
 from tilewright.shapes.describing import schedule_name
 from tilewright.tuning.products import Product
 from tilewright.tuning.stand_ins import log_normal_sizes
 
-DEFAULT_CARD = "h100"
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
 
 
@@ -108,7 +105,7 @@ def explain(
 
     plan = plan_on(backend)
     picture = None if plot is None else picture_of(plan, plan_on, Request(**options), grouped.sizes if grouped else ())
-    _say_if_card_is_assumed(device)
+    say_if_card_is_assumed(device)
     print(plan)
     if plot is not None and picture is not None:
         picture.draw(plot)
@@ -117,13 +114,13 @@ def explain(
 def _explain_file(path: Path, changes: dict[str, Any], device: str | None) -> None:
     """The file is read twice, so that a bad row comes before any output and no row is kept."""
 
-    def listed() -> Iterator[Shape]:
-        return problems.checked((shape_files.changed(shape, changes) for shape in read_shapes(path)), path)
+    def listed(shapes: Iterator[Shape]) -> Iterator[Shape]:
+        return problems.checked((problems.changed(shape, changes) for shape in shapes), path)
 
-    for _ in listed():
+    for _ in listed(read_shapes(path, terminal.note)):
         pass
     card = card_named(device)
-    for shape in listed():
+    for shape in listed(read_shapes(path)):
         product = Product(shape)
         try:
             plan = choice.choose(product.problem_on(card), card, product.request_on(card))
@@ -133,18 +130,6 @@ def _explain_file(path: Path, changes: dict[str, Any], device: str | None) -> No
         label = f"{alone}{_place_in_collective(shape)}" if shape.is_collective else shape
         time = f"tuned, {plan.measured_us:.1f}" if plan.measured_us else f"predicted {plan.predicted_us:.1f}"
         print(f"{label}: {plan.summary}; {time} us", flush=True)
-
-
-def card_named(device: str | None, say_if_assumed: bool = True) -> Device:
-    """By default this machine's GPU."""
-    assumed = "cuda" if torch.cuda.is_available() else DEFAULT_CARD
-    try:
-        place = eager.place_of(assumed if device is None else device, torch.empty(0))
-    except ValueError as error:
-        raise CommandError(str(error)) from None
-    if say_if_assumed:
-        _say_if_card_is_assumed(device)
-    return place if isinstance(place, Device) else device_of(place)
 
 
 def _place_in_collective(shape: Shape) -> str:
@@ -159,11 +144,6 @@ def _plan(case: Case | GroupedCase, device: str | None, options: dict[str, Any])
         return contender.plan(default_device if device is None else device)
     except (TypeError, ValueError) as error:
         raise CommandError(str(error)) from None
-
-
-def _say_if_card_is_assumed(device: str | None) -> None:
-    if device is None and not torch.cuda.is_available():
-        print(f"No GPU found, so this is the plan for --device {DEFAULT_CARD}.", file=sys.stderr)
 
 
 def _grouped(case: Case, groups: int, pass_name: str | None) -> GroupedCase:

@@ -28,9 +28,10 @@ def parse_list(option: str, field: str, text: str) -> list[Any]:
     items = [item.strip() for item in text.split(",")]
     if not all(items):
         raise CommandError(f"{option} {text!r} has an empty value; write values with a comma between them")
-    if grouped := next((item for item in items[1:] if len(item) == 3 and item.isdecimal() and item[0] == "0"), None):
-        raise CommandError(f"{option} {text!r} has {grouped!r} after a comma; write each number with digits alone")
-    return list(dict.fromkeys(parse_value(option, field, item) for item in items))
+    optional = field in ("activation", "groups", "sms")
+    return list(
+        dict.fromkeys(None if optional and item == "none" else parse_value(option, field, item) for item in items)
+    )
 
 
 def parse_value(option: str, field: str, text: str) -> Any:
@@ -45,7 +46,14 @@ def combined(shapes: Sequence[Shape], lists: Lists) -> Iterator[Shape]:
     if (count := len(shapes) * math.prod(map(len, lists.values()))) > MAX_ROWS:
         raise CommandError(f"the lists make {count:,} problems, and the limit is {MAX_ROWS:,}; shorten them")
     for shape, values in itertools.product(shapes, itertools.product(*lists.values())):
-        yield shape._replace(**dict(zip(lists, values, strict=True)))
+        yield changed(shape, dict(zip(lists, values, strict=True)))
+
+
+def changed(shape: Shape, changes: Mapping[str, Any]) -> Shape:
+    """Options replace a file's fields. A product that they make grouped, or another pass, gets that pass's layout."""
+    replaced = shape._replace(**changes)
+    was, now = ((bool(each.groups), each.usual_layout) for each in (shape, replaced))
+    return replaced if was == now or "layout" in changes else replaced._replace(layout=None)
 
 
 def checked(shapes: Iterable[Shape], path: Path | None) -> Iterator[Shape]:

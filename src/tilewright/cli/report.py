@@ -10,11 +10,10 @@ from rich.console import Console
 
 from tilewright.cli import arguments, terminal
 from tilewright.cli.arguments import CommandError, number_option
+from tilewright.cli.ratios import print_ratios
 from tilewright.cli.tables import Column, print_columns
 from tilewright.sweep.results import Header, read_results
-from tilewright.sweep.summary import PERCENTILES, Ratios, Summary, summarise, times_of
-
-BOUNDS = (0.9, 0.95)
+from tilewright.sweep.summary import Summary, summarise, times_of
 
 
 def report(
@@ -50,7 +49,7 @@ def report(
 def _title(header: Header, summary: Summary) -> str:
     how = "measured on" if header.is_measured else "predicted, and not measured, for"
     versions = ", ".join(f"{name} {version}" for name, version in header.versions.items())
-    return f"{summary.rows:,} shapes {how} {header.card.name}; {versions}"
+    return f"{summary.rows:,} shape{'s' * (summary.rows != 1)} {how} {header.card.name}; {versions}"
 
 
 def _print_ratios(console: Console, header: Header, summary: Summary) -> None:
@@ -64,22 +63,6 @@ def _print_ratios(console: Console, header: Header, summary: Summary) -> None:
     print_ratios(console, named)
     if not header.is_measured:
         console.print("The model prices torch only on plain, aligned products, so only those have a speedup.\n")
-
-
-def print_ratios(console: Console, named: dict[str, Ratios]) -> None:
-    if present := {name: ratios for name, ratios in named.items() if ratios.values}:
-        all_ratios = present.values()
-        overall = [
-            Column("shapes", [f"{len(each.values):,}" for each in all_ratios]),
-            Column("geomean", [f"{each.geomean:.3f}" for each in all_ratios]),
-            *(
-                Column(f"above\n{bound:.2f}", [f"{each.share_above(bound):.1%}" for each in all_ratios])
-                for bound in BOUNDS
-            ),
-        ]
-        by_percentile = zip(PERCENTILES, *(each.percentiles for each in all_ratios), strict=True)
-        spread = [Column(f"p{percent}", [f"{value:.2f}" for value in values]) for percent, *values in by_percentile]
-        print_columns(console, Column("ratio", list(present), numeric=False), overall, spread)
 
 
 def _print_worst(console: Console, summary: Summary) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from tilewright.bench.grouped_cases import PASSES, GroupedCase
 from tilewright.bench.node.world import Seat
 from tilewright.bench.shape_cases import ShapeCase
 from tilewright.bench.suites import Race, grouped_shapes_suite, other_shapes_suite, shapes_suite
-from tilewright.cli import problems
+from tilewright.cli import problems, terminal
 from tilewright.plan import counted
 from tilewright.shapes import Shape, ShapeFileError
 from tilewright.tuning.stand_ins import log_normal_sizes
@@ -30,20 +29,16 @@ _COLLECTIVE_FIELDS = {"m", "n", "k", "dtype", "layout", "world_size", "collectiv
 
 def suites_of(path: Path, shapes: Sequence[Shape], given: Sequence[Case], changes: Mapping[str, Any]) -> list[Race]:
     """The suites that run on one GPU. The dense one begins with the `given` cases."""
-    local = [changed(shape, changes) for shape in shapes if not shape.is_collective]
+    local = [problems.changed(shape, changes) for shape in shapes if not shape.is_collective]
     cases = dict.fromkeys([*given, *map(_case_of, problems.checked(local, path))])
     if left := len(shapes) - len(local):
-        _note(f"{counted(left, 'problem')} with a world size left out; run `bench collective --shapes` under torchrun")
+        terminal.note(
+            f"{counted(left, 'problem')} with a world size left out; run `bench collective --shapes` under torchrun"
+        )
     dense = shapes_suite(case for case in cases if isinstance(case, Case))
     grouped = grouped_shapes_suite(case for case in cases if isinstance(case, GroupedCase))
     others = other_shapes_suite(case for case in cases if isinstance(case, ShapeCase))
     return [suite for suite in (dense, grouped, others) if suite.cases]
-
-
-def changed(shape: Shape, changes: Mapping[str, Any]) -> Shape:
-    """`changes` replace the file's fields, but not the layout of a grouped product, which follows from its pass."""
-    replaced = shape._replace(**changes)
-    return replaced._replace(layout=shape.layout if shape.groups else None) if replaced.groups else replaced
 
 
 def _case_of(shape: Shape) -> Case | GroupedCase | ShapeCase:
@@ -77,11 +72,11 @@ def note_what_differs(shapes: Sequence[Shape], chosen: Sequence[Shape], seat: Se
     """Of a file's problems and those that the ranks will run."""
     if seat.rank == 0:
         if left := len(shapes) - len(chosen):
-            _note(f"{counted(left, 'problem')} with no world size left out; run `{command} --shapes` without torchrun")
+            terminal.note(
+                f"{counted(left, 'problem')} with no world size left out; run `{command} --shapes` without torchrun"
+            )
         if other := next((shape for shape in chosen if shape.world_size not in (None, seat.ranks)), None):
             ranks = counted(seat.ranks, "rank")
-            _note(f"line {other.line} has world_size {other.world_size}, but runs on {ranks}, each with its MxNxK")
-
-
-def _note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr)
+            terminal.note(
+                f"line {other.line} has world_size {other.world_size}, but runs on {ranks}, each with its MxNxK"
+            )

@@ -3,43 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime, timezone
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated
 
 import torch
 import typer
 
-import tilewright as tw
-from tilewright.bench.suites import RANDOM_SIZES, random_sizes
+from tilewright.bench.suites import RANDOM_SIZES
 from tilewright.cli import arguments, problems, shape_files, terminal
 from tilewright.cli.arguments import CommandError, number_option
-from tilewright.cli.explain import card_named
+from tilewright.cli.cards import card_named
 from tilewright.planning import calibration
-from tilewright.planning.coefficients import BUILT_IN, Model
+from tilewright.planning.coefficients import Model
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import Device
-from tilewright.records.record import versions
-from tilewright.shapes import Shape, read_shapes
+from tilewright.shapes import Shape
 from tilewright.shapes.reader import MAX_ROWS
 from tilewright.sweep import rows
 from tilewright.sweep.journal import Journal, Line
 from tilewright.sweep.predicting import predicted_lines
 from tilewright.sweep.results import Header
+from tilewright.sweep.sources import Source, file_source, random_source
 from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
 
 _BATCH = 1000
 _KERNEL_BACKENDS = ("hopper", "triton")
-
-
-class _Source(NamedTuple):
-    shapes: Callable[[], Iterable[Shape]]
-    identity: dict[str, Any]
 
 
 def sweep(
@@ -80,7 +71,7 @@ def sweep(
     source = _source(shapes, random, seed, multiple_of)
 
     def listed() -> Iterator[Shape]:
-        return problems.checked((shape_files.changed(shape, changes) for shape in source.shapes()), shapes)
+        return problems.checked((problems.changed(shape, changes) for shape in source.shapes()), shapes)
 
     total = sum(1 for _ in listed())  # a bad row comes before any work
     arguments.check_apart({"--out": out}, {"--shapes": shapes})
@@ -96,11 +87,10 @@ def sweep(
             raise CommandError(f"--backend 'hopper' needs an sm_90 GPU such as an H100, not {card.name}; use triton")
         model = calibration.model_for(card)
         settings = source.identity | {"changes": changes, "plans": plans, "model_only": model_only}
-        journal = Journal(out, _header(card, model, settings))
+        journal = Journal(out, Header.new(card, model, settings))
         mine = itertools.islice(enumerate(listed()), rank, None, ranks)
         waiting = ((place, problems.runnable_on(shape, card.is_gpu)) for place, shape in mine if place not in journal)
         with terminal.Meter("shapes", total, journal.count_below(total), is_silent=rank > 0) as meter:
-            failed = 0
             batches = iter(lambda: list(itertools.islice(waiting, _BATCH)), [])
             if referee is None:
                 finished = predicted_lines(batches, card, model, local_ranks)
@@ -108,31 +98,26 @@ def sweep(
                 finished = _measured_lines(batches, referee, model, plans, meter)
             for lines in finished:
                 journal.append(lines)
-                failed += sum(line.has_failures for line in lines)
                 meter.update(lambda: journal.count_below(total))
     if rank == 0:
         others = ", and other ranks may still add theirs" if journal.count_below(total) < total else ""
         print(f"{journal.count_below(total)} of {total} shapes are in {out}{others}; {meter.rate}")
-    if failed:
-        print(f"{failed} had a failure, which `tilewright report {out}` shows", file=sys.stderr)
+    if failed := journal.failures_below(total):
+        cure = "delete a row to have it run again"
+        print(f"{failed} had a failure, which `tilewright report {out}` shows; {cure}", file=sys.stderr)
         raise typer.Exit(1 if ranks == 1 else 0)  # torchrun would end the other ranks
 
 
-def _source(path: Path | None, count: int | None, seed: int, multiple_of: int) -> _Source:
+def _source(path: Path | None, count: int | None, seed: int, multiple_of: int) -> Source:
     if (path is None) == (count is None):
         raise CommandError("pass either --shapes FILE or --random N (see `tilewright sweep --help`)")
-    if path is not None:
-        digest = hashlib.sha256()
-        for shape in read_shapes(path):  # what it says counts, and not how it is saved
-            digest.update(str(shape).encode() + b"\n")
-        return _Source(lambda: read_shapes(path), {"source": f"shapes {digest.hexdigest()[:16]}"})
-    arguments.in_range("--random", count or 0, 1, MAX_ROWS)
-    arguments.in_range("--multiple-of", multiple_of, 1, RANDOM_SIZES[1])
-
-    def drawn() -> Iterator[Shape]:
-        return (Shape(0, *sizes) for sizes in itertools.islice(random_sizes(seed, multiple_of), count))
-
-    return _Source(drawn, {"source": "random", "seed": seed, "multiple_of": multiple_of})
+    if path is None:
+        count = arguments.in_range("--random", count or 0, 1, MAX_ROWS)
+        return random_source(count, seed, arguments.in_range("--multiple-of", multiple_of, 1, RANDOM_SIZES[1]))
+    if seed != 0 or multiple_of != 1:
+        option = f"--seed {seed}" if seed else f"--multiple-of {multiple_of}"
+        raise CommandError(f"{option} is for --random, and --shapes takes the file as it is; drop it")
+    return file_source(path, terminal.note)
 
 
 def _from_torchrun(*variables: str, default: int) -> list[int]:
@@ -143,12 +128,6 @@ def _own_place(local_rank: int, local_ranks: int) -> torch.device:
     if torch.cuda.is_available() and (gpus := torch.cuda.device_count()) < local_ranks:
         raise CommandError(f"{local_ranks} ranks need a GPU each, and torch finds {gpus}; start fewer")
     return problems.place_for_timing("sweep", local_rank, "add --model-only, or ")
-
-
-def _header(card: Device, model: Model, settings: dict[str, Any]) -> Header:
-    constants = "built in" if model is BUILT_IN else hashlib.sha256(repr(model).encode()).hexdigest()[:16]
-    date = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    return Header(card, settings | {"calibration": constants}, {"tilewright": tw.__version__, **versions()}, date)
 
 
 def _measured_lines(

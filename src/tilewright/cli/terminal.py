@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -38,6 +39,12 @@ def _progress(*columns: ProgressColumn) -> Progress:
         redirect_stdout=False,
         disable=not console.is_terminal,
     )
+
+
+def note(message: str) -> None:
+    """Under torchrun, one rank says it for all."""
+    if os.environ.get("RANK", "0") == "0":
+        print(f"note: {message}", file=sys.stderr)
 
 
 def printable(text: str) -> str:

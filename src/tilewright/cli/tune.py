@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -12,6 +11,7 @@ import torch.distributed as dist
 import typer
 
 from tilewright.bench.collective_cases import COLLECTIVES
+from tilewright.bench.node import shape_calls
 from tilewright.bench.node.world import Seat
 from tilewright.cli import arguments, bench_node, problems, shape_files, terminal, tune_node
 from tilewright.cli.arguments import CommandError, number_option
@@ -80,7 +80,8 @@ def tune(
     Each plan is checked against float64 first. Later calls, also in other processes, take the winner. Options that
     take a list multiply the problems, and replace a file's fields.
 
-    For collectives, start it as `torchrun --nproc-per-node GPUS -m tilewright tune ...`.
+    For collectives, start it as `torchrun --nproc-per-node GPUS -m -- tilewright tune ...`. Without the `--`,
+    torchrun takes --m and --n for its own.
     """
     texts = {"dtype": dtype, "layout": layout, "activation": activation, "batch": batch, "groups": groups}
     texts |= {"pass": pass_name, "collective": collective, "sms": sms, "schedule": schedule}
@@ -100,7 +101,7 @@ def tune(
     seat = bench_node.take_seat() if _is_under_torchrun() else None
     given = [Shape(0, case.m, case.n, case.k) for case in map(arguments.parse_shape, targets or ())]
     given += _product_of_sizes(m, n, k, global_k, seat.ranks if seat else 1)
-    given += read_shapes(shapes) if shapes else []
+    given += read_shapes(shapes, terminal.note) if shapes else []
     if not given:
         raise CommandError("nothing to tune; pass MxNxK, --shapes FILE, or --m, --n and --k")
     listed = list(problems.checked(problems.combined(given, lists), shapes))
@@ -136,7 +137,8 @@ def _distinct(shapes: Sequence[Shape]) -> list[Shape]:
 def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
     local = [shape for shape in listed if not shape.is_collective]
     if not local:
-        raise CommandError("collectives need their ranks; run `torchrun --nproc-per-node GPUS -m tilewright tune ...`")
+        cure = "run `torchrun --nproc-per-node GPUS -m -- tilewright tune ...`"
+        raise problems.refusal(listed[0], settings.path, f"a collective or a world size needs ranks; {cure}")
     arguments.check_outputs({"--json": settings.json, "--csv": settings.csv}, {"--shapes": settings.path})
     with Referee(problems.place_for_timing("tune"), settings.timeout_s) as referee:
         device = referee.device
@@ -147,7 +149,7 @@ def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
             except ValueError as error:
                 raise problems.refusal(product.shape, settings.path, str(error)) from None
         if left := len(listed) - len(local):
-            print(f"note: {counted(left, 'collective')} left out; tune those under torchrun", file=sys.stderr)
+            terminal.note(f"{counted(left, 'collective')} left out; tune those under torchrun")
         with Reporter(device.is_gpu, settings.top, settings.json, settings.csv) as reporter:
             for number, product in enumerate(products, 1):
                 reporter.add(_tune_one(referee, product, f"{number} of {len(products)}, {product}", settings))
@@ -173,7 +175,7 @@ def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings
         for collective in ((shape.collective,) if shape.collective else COLLECTIVES)
     ]
     for shape in problems.checked(shapes, settings.path):
-        if obstacle := tune_node.obstacle(shape):
+        if obstacle := shape_calls.obstacle(shape):
             raise problems.refusal(shape, settings.path, obstacle)
     shape_files.note_what_differs(listed, chosen, seat, "tune")
     with tune_node.node_tuner(seat, settings.timeout_s) as tuner:

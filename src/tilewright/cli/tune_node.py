@@ -6,15 +6,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import TypeVar
 
-from tilewright.bench.node.shape_calls import obstacle
 from tilewright.bench.node.tuner import RouteTuner
 from tilewright.bench.node.world import Seat, World, joined
 from tilewright.cli.arguments import CommandError
 from tilewright.runtime.workers import one_line
 from tilewright.shapes import Shape
 from tilewright.tuning.ranking import Ranking
-
-__all__ = ["NodeTuner", "node_tuner", "obstacle"]
 
 T = TypeVar("T")
 

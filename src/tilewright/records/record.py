@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 FORMAT, VERSION = "tilewright-record", 1
-MALFORMED = (ValueError, TypeError, KeyError, RecursionError)
+MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading a record that is not ours may raise."""
 
 
@@ -48,11 +48,19 @@ class Record(NamedTuple):
     @property
     def staleness(self) -> str | None:
         """Why its timings and checks say nothing of the kernels that would run now; None if they do."""
-        for package, now in versions().items():
-            then = str(self.versions.get(package, "none"))
-            if then.split(".")[:2] != now.split(".")[:2]:
-                return f"it was timed with {package} {then:.40}, and this is {now}"
-        return None
+        return staleness_of(self.versions)
+
+
+def staleness_of(timed_with: dict[str, str]) -> str | None:
+    for package, now in versions().items():
+        then = str(timed_with.get(package, "none"))
+        if minor_release(then) != minor_release(now):
+            return f"it was timed with {package} {then:.40}, and this is {now}"
+    return None
+
+
+def minor_release(version: object) -> str:
+    return ".".join(str(version).split(".")[:2])
 
 
 def name_of(kind: str, key: dict[str, Any]) -> str:

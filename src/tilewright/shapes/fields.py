@@ -12,8 +12,8 @@ from tilewright.shapes.errors import Refusal, quoted
 from tilewright.shapes.shape import GATES, Shape
 from tilewright.shapes.values import choice, count, folded, number
 
-Row = tuple[int, dict[str, str]]
-"""A line, and the text of each field."""
+Row = tuple[int, dict[str, str], tuple[str, ...]]
+"""A line, the text of each field, and the names beside them that are no field's."""
 
 SIZES = ("m", "n", "k")
 _DTYPES: dict[Any, str] = {
@@ -81,6 +81,10 @@ def places_of_fields(names: Iterable[str], line: int) -> dict[str, int]:
         if (field := field_named(name)) and places.setdefault(field, place) != place:
             raise Refusal(f"{field} is given twice, the second time as {quoted(name)}; keep one", line)
     return places
+
+
+def other_names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name.strip() and not field_named(name))
 
 
 def value_of(field: str, text: str, line: int | None = None) -> Any:

@@ -15,6 +15,7 @@ from tilewright.shapes.json_files import json_rows
 
 _DELIMITERS = ",;\t"
 _SIZE_KEY = re.compile(r"""(^|[{,-])\s*["']?\s*[mnk]\s*["']?\s*:""", re.IGNORECASE)
+_SIZE_GIVEN = re.compile(rf"""{_SIZE_KEY.pattern}\s*["']?\d""", re.IGNORECASE)
 _FENCE = re.compile(r"^```.*", re.MULTILINE)
 _DOCUMENT_START = re.compile(r"^ *(-\s|---|[\[{]|%YAML|[^#\n][^:\n]*:(\s|$))", re.MULTILINE)
 
@@ -28,19 +29,19 @@ class Format(NamedTuple):
 def format_of(head: str) -> Format:
     """The first line that only one format would have decides, so titles and a log's chatter do not."""
     lines = list(enumerate(head.split("\n"), 1))
-    for number, line in lines:
-        if line.lstrip().startswith("#"):
-            continue
+    visible = [(number, line) for number, line in lines if line.strip() and not line.lstrip().startswith("#")]
+    for number, line in visible:
         if logs.FLUX_MARK.search(line):
             return Format(logs.flux_rows, logs.FLUX_MARK)
         if logs.ROCM_MARK.search(line):
             return Format(logs.rocm_rows, logs.ROCM_MARK)
-        if _SIZE_KEY.search(line.strip()):
+        if _SIZE_GIVEN.search(line.strip()):
             return Format(_document_rows, trees.ROW_MARK)
         if table := _table(number, line, _DELIMITERS, len(SIZES)):
             return table
-    if head.lstrip().startswith(("[", "{", "- ", "---")):
-        return Format(_document_rows, trees.ROW_MARK)
+    if head.lstrip().startswith(("[", "{", "- ", "---")) or any(_SIZE_KEY.search(line.strip()) for _, line in visible):
+        spaced = (_table(number, line, " ", len(SIZES)) for number, line in visible)  # that may have been its title
+        return next(filter(None, spaced), Format(_document_rows, trees.ROW_MARK))
     # Headers that could be mere remarks: behind a `#`, set out with spaces, or short of a size.
     for delimiters, sizes in ((_DELIMITERS, len(SIZES)), (" ", len(SIZES)), (_DELIMITERS, len(SIZES) - 1)):
         for number, line in lines:

@@ -32,7 +32,7 @@ def flux_rows(lines: Iterable[str]) -> Iterator[Row]:
             cells = {field: settings[field] for field in (*SIZES, "world_size") if field in settings}
             if "world_size" in cells:  # a paste may begin after the GemmMeta
                 cells["collective"] = settings.get("comm_spec", "").lower().removesuffix("runtimeconfig")
-            yield line, cells | meta
+            yield line, cells | meta, ()
             meta = {}
 
 
@@ -49,4 +49,4 @@ def rocm_rows(lines: Iterable[str]) -> Iterator[Row]:
     for line, text in enumerate(lines, 1):
         if found := _ROCM_LINE.match(text) or ROCM_MARK.search(text):
             words = text[found.start() :].split()[1:]
-            yield line, dict(zip((*SIZES, "trans"), words, strict=False))
+            yield line, dict(zip((*SIZES, "trans"), words, strict=False)), ()

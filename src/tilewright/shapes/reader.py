@@ -5,25 +5,29 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from tilewright.files import open_text
-from tilewright.shapes.errors import Refusal, ShapeFileError
+from tilewright.shapes.errors import Refusal, ShapeFileError, quoted
 from tilewright.shapes.fields import shape_of
 from tilewright.shapes.formats import format_of
 from tilewright.shapes.shape import Shape
 
 MAX_ROWS = 5_000_000
 _CHUNK = 2**20
+_MOST_NOTED = 20
 _SHORTEST_ROW = len("1,1,1\n")
 
 
-def read_shapes(path: str | os.PathLike[str]) -> Iterator[Shape]:
-    """The file's problems, one at a time and in order. A bad row raises ShapeFileError when it is reached."""
+def read_shapes(path: str | os.PathLike[str], note: Callable[[str], None] = lambda message: None) -> Iterator[Shape]:
+    """The file's problems, one at a time and in order. A bad row raises ShapeFileError when it is reached.
+
+    At the end, `note` hears of any names that were ignored, since one may be a field misspelt.
+    """
     try:
         with _open(path) as file:
-            yield from _shapes_in(file)
+            yield from _shapes_in(file, note)
     except Refusal as refusal:
         raise ShapeFileError(path, str(refusal), refusal.line) from None
     except OSError as error:
@@ -39,7 +43,7 @@ def _open(path: str | os.PathLike[str]) -> TextIO:
     return open_text(path)
 
 
-def _shapes_in(file: TextIO) -> Iterator[Shape]:
+def _shapes_in(file: TextIO, note: Callable[[str], None]) -> Iterator[Shape]:
     head = file.read(_CHUNK)
     if "\0" in head:
         raise Refusal("is not text; save it as CSV, TSV, JSON or YAML, in UTF-8")
@@ -49,12 +53,17 @@ def _shapes_in(file: TextIO) -> Iterator[Shape]:
     if os.fstat(file.fileno()).st_size > MAX_ROWS * _SHORTEST_ROW:
         _count_ahead(file, row_mark)
     file.seek(0)
-    count = 0
-    for count, row in enumerate(rows(file), 1):
+    count, ignored = 0, dict[str, None]()
+    for count, (line, cells, others) in enumerate(rows(file), 1):
         _check_count(count)
-        yield shape_of(*row)
+        if others and len(ignored) <= _MOST_NOTED:
+            ignored |= dict.fromkeys(others)
+        yield shape_of(line, cells)
     if not count:
         raise Refusal("has no problems; add a row with m, n and k")
+    if names := [*map(quoted, ignored)]:
+        listed = ", ".join(names[:_MOST_NOTED]) + ", ..." * (len(names) > _MOST_NOTED)
+        note(f"ignored, as no field has such a name: {listed}")
 
 
 def _count_ahead(file: TextIO, row_mark: re.Pattern[str]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tilewright.shapes.errors import Refusal, quoted
-from tilewright.shapes.fields import SIZES, Row, field_named, places_of_fields
+from tilewright.shapes.fields import SIZES, Row, field_named, other_names, places_of_fields
 
 ROW_MARK = re.compile(r"""\b[mM]["']?[ \t]*:""")
 
@@ -28,10 +28,10 @@ def tree_rows(tree: Any, line: int, shared: dict[str, str] | None = None) -> Ite
     for item in tree if isinstance(tree, list) else [tree]:
         if isinstance(item, Record):
             line = item.line
-            yield line, (shared or {}) | _cells(item)
+            yield line, (shared or {}) | _cells(item), other_names(key for key, _ in item.pairs)
         elif item != "":
             found = quoted(item) if isinstance(item, str) else "a list"
-            raise Refusal(f'{found}, here or next, is no problem; write {{"m": 64, "n": 64, "k": 64}}', line)
+            raise Refusal(f'{found} stands, here or next, in place of a shape; write {{"m": 8, "n": 8, "k": 8}}', line)
 
 
 def _lists_of_problems(record: Record) -> list[list[Any]]:

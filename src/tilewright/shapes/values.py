@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _NOT_A_WORD = re.compile(r"[\s_\-'\"\ufeff]")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}(\.\d{3}|,000)")
+_CUT_OFF = re.compile(r"0\d\d")
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.\s'’_])\d{3}((?P=mark)\d{3}){0,3}((?!(?P=mark))[.,]0+)?")
 _DECIMAL = re.compile(r"[+-]?\d{1,20}([.,]\d{0,20})?([eE][+-]?\d{1,2})?")
 
@@ -24,7 +25,8 @@ def folded(text: str) -> str:
 
 
 def count(text: str, most: int = MAX_DIMENSION) -> int:
-    value = int(text) if text.isdecimal() and len(text) < 20 else _whole_number(text.strip().strip("'\"").strip())
+    is_plain = text.isdecimal() and len(text) < 20 and text[0] != "0"
+    value = int(text) if is_plain else _whole_number(text.strip().strip("'\"").strip())
     if not 1 <= value <= most:
         raise ValueError(f"is out of range; write 1 to {most}")
     return value
@@ -33,6 +35,8 @@ def count(text: str, most: int = MAX_DIMENSION) -> int:
 def _whole_number(text: str) -> int:
     if _AMBIGUOUS.fullmatch(text):
         raise ValueError("could have decimals or thousands; write the digits alone, such as 4096")
+    if _CUT_OFF.fullmatch(text):
+        raise ValueError("looks like the end of a number that a comma has cut; write the digits alone, such as 4096")
     if thousands := _IN_THOUSANDS.fullmatch(text):
         text = text.replace(thousands["mark"], "")
     if _DECIMAL.fullmatch(text) and (value := Decimal(text.replace(",", "."))) == int(value):

@@ -16,6 +16,9 @@ from tilewright.records.record import MALFORMED
 from tilewright.shapes.reader import MAX_ROWS
 from tilewright.sweep.results import Header, ResultsError, Row, position_of, read_results
 
+_WAITING, _PASSED, _FAILED = range(3)
+_IN_WORDS = {"changes": "choice of --dtype, --layout and --backend", "calibration": "calibration record"}
+
 
 class Line(NamedTuple):
     position: int
@@ -47,10 +50,13 @@ class Journal:
             raise ResultsError(path, f"cannot be written ({error.strerror}); {cure}") from None
 
     def __contains__(self, position: int) -> bool:
-        return bool(self._done[position])
+        return self._done[position] != _WAITING
 
     def count_below(self, end: int) -> int:
-        return self._done.count(1, 0, end)
+        return end - self._done.count(_WAITING, 0, end)
+
+    def failures_below(self, end: int) -> int:
+        return self._done.count(_FAILED, 0, end)
 
     def append(self, lines: Iterable[Line]) -> None:
         with self._lock, self._path.open("r+b") as file:
@@ -58,7 +64,8 @@ class Journal:
             for line in lines:
                 if line.position not in self:
                     file.write(line.text.encode())
-                    self._done[line.position], self._lines = True, self._lines + 1
+                    self._done[line.position] = _FAILED if line.has_failures else _PASSED
+                    self._lines += 1
             self._read = file.tell()
 
     def _check(self, header: Header) -> None:
@@ -70,9 +77,9 @@ class Journal:
         with self._path.open("rb") as file:
             if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
                 raise ResultsError(self._path, "is in UTF-16, and rows are added in UTF-8; save it as that")
-        then, now = ({"card": each.card.name, **each.settings} for each in (found, header))
+        then, now = found.identity, header.identity
         if other := next((name for name in now if then.get(name) != now[name]), None):
-            difference = f"its {other} is {then.get(other)!r}, not {now[other]!r}"
+            difference = f"its {_IN_WORDS.get(other, other)} is {then.get(other)!r}, not {now[other]!r}"
             raise ResultsError(self._path, f"holds another sweep: {difference}; {cure}")
 
     def _catch_up(self, file: BinaryIO) -> None:
@@ -81,7 +88,7 @@ class Journal:
         for line in iter(file.readline, b""):
             try:
                 if line.strip() and "format" not in (found := json.loads(line)):
-                    self._done[position_of(found)] = True
+                    self._done[position_of(found)] = _FAILED if found.get("failures") else _PASSED
             except MALFORMED:
                 if line.endswith(b"\n"):
                     raise ResultsError(self._path, "this is not a sweep's row; remove it", self._lines + 1) from None

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Iterator
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilewright import __version__
 from tilewright.files import open_text
 from tilewright.plan import Plan
+from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.problem import Device
-from tilewright.records.record import MALFORMED, fault_of
+from tilewright.records.record import MALFORMED, fault_of, minor_release, versions
 from tilewright.shapes.fields import from_fields
 from tilewright.shapes.reader import MAX_ROWS
 from tilewright.shapes.shape import Shape
@@ -30,9 +34,20 @@ class ResultsError(ValueError):
 class Header(NamedTuple):
     card: Device
     settings: dict[str, Any]
-    """All that a sweep must have in common with this one to continue it."""
     versions: dict[str, str]
     date: str
+
+    @staticmethod
+    def new(card: Device, model: Model, settings: dict[str, Any]) -> Header:
+        constants = "built in" if model is BUILT_IN else hashlib.sha256(repr(model).encode()).hexdigest()[:16]
+        date = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        return Header(card, settings | {"calibration": constants}, {"tilewright": __version__, **versions()}, date)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that a sweep must have in common with this one to continue it."""
+        releases = {name: minor_release(version) for name, version in self.versions.items()}
+        return {"card": self.card.name, **self.settings, **releases}
 
     @property
     def is_measured(self) -> bool:
@@ -127,7 +142,7 @@ def _rows(path: Path, header: Header, lines: Iterator[tuple[int, Any]]) -> Itera
     for number, found in lines:
         try:
             if "format" in found:
-                if Header.from_json(found)[:2] != header[:2]:
+                if Header.from_json(found).identity != header.identity:
                     raise ValueError("another sweep begins here")
             elif not seen[(row := Row.from_json(found)).position]:
                 seen[row.position] = True

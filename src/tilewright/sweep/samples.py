@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ class Sample(NamedTuple):
 
     @property
     def is_held_out(self) -> bool:
-        """By its sizes alone, so that a shape that was swept twice is on one side."""
+        """By its sizes alone, so that its other layouts and dtypes are on the same side."""
         return zlib.crc32(f"{self.problem.m}x{self.problem.n}x{self.problem.k}".encode()) % _ONE_IN == 0
 
     def predictions(self, model: Model) -> list[Any]:
@@ -47,7 +48,11 @@ class Sample(NamedTuple):
 
 
 def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
-    """Of the dense products for which several plans were timed that the planner might choose."""
+    """Of the dense products for which several plans were timed that the planner might choose.
+
+    A product that was swept twice counts once.
+    """
+    seen: set[int] = set()
     for row in rows:
         if row.shape.groups or row.shape.schedule != "auto" or len(row.trials) < 2:
             continue
@@ -60,7 +65,19 @@ def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
                     timed.append((planner.pinned(problem, device, request, plan), us))
         except ValueError:  # a plan that this release cannot run
             continue
-        if len(timed) > 1:
+        if len(timed) > 1 and (identity := hash((problem, request))) not in seen:
+            seen.add(identity)
             torch_us = row.torch_us if row.torch_predicted_us else None
             candidates, times = map(list, zip(*timed, strict=True))
             yield Sample(problem, device, planner.budget(device, request), candidates, times, torch_us)
+
+
+def drawn_evenly(samples: Iterable[Sample], most: int) -> list[Sample]:
+    kept: list[Sample] = []
+    generator = random.Random(0)
+    for seen, sample in enumerate(samples):
+        if seen < most:
+            kept.append(sample)
+        elif (place := generator.randrange(seen + 1)) < most:
+            kept[place] = sample
+    return kept
