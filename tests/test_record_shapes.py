@@ -10,12 +10,16 @@ import tilewright as tw
 from tilewright.bench.contenders import assert_near
 from tilewright.plan import Request
 from tilewright.planning import tuned
+from tilewright.planning.space import Space
+from tilewright.planning.work import at_capacity
+from tilewright.records.record import Record
 from tilewright.shapes import Shape, read_shapes
 from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
 from tilewright.shapes.writer import SUFFIXES, write_shapes
 from tilewright.tuning.baselines import baseline_for
 from tilewright.tuning.products import Product
+from tilewright.tuning.vetting import VETTED_PLANS
 
 BF16 = torch.bfloat16
 
@@ -64,6 +68,15 @@ def test_the_stand_ins_of_a_described_problem_have_its_key():
         problem = product.described(H100).problem
         assert product.problem_on(H100) == problem, shape
         assert key_of(shape_of(problem, product.request_on(H100))) == key_of(shape), shape
+
+
+def test_no_record_that_the_tuner_could_write_is_taken_for_invalid():
+    for shape in SHAPES[:150]:
+        product = Product(shape._replace(m=shape.m * 9, k=shape.k * 5))
+        space = Space(at_capacity(product.problem_on(H100)), H100, product.request_on(H100))
+        plans = [{"plan": plan.to_dict(), "us": 1} for plan in space.openings(exhaustive=True)[::7]]
+        record = Record.new("plan", key_of(product.shape), {"plans": plans})
+        assert VETTED_PLANS.describe(record) == tuned.PLANS.describe(record)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -133,6 +146,15 @@ def test_the_file_is_written_even_after_an_error(tmp_path):
         tw.matmul(torch.ones(0, 4), torch.ones(4, 8))
         raise KeyError
     assert [str(shape) for shape in read_shapes(tmp_path / "model.yaml")] == ["2x8x4 fp32 row-row"]
+
+
+def test_a_block_with_no_call_leaves_the_file_alone(tmp_path):
+    (path := tmp_path / "model.csv").write_text("m,n,k\n1,2,3\n")
+    with pytest.raises(KeyError), tw.record_shapes(path):
+        raise KeyError
+    with pytest.warns(UserWarning, match="no call of tilewright"), tw.record_shapes(path):
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert path.read_text() == "m,n,k\n1,2,3\n"
 
 
 @pytest.mark.parametrize(("name", "words"), [("model.xlsx", "names no format"), ("no/model.csv", "cannot be written")])

@@ -122,6 +122,8 @@ def edited(path, old, new):
         (lambda path: edited(path, '"plans"', '"planes"'), "lacks 'plans'"),
         (lambda path: edited(path, '"ctas": 128', '"ctas": "all"'), "ctas"),
         (lambda path: edited(path, "41.5", "NaN"), "time"),
+        (lambda path: edited(path, "41.5", "9" * 400), "too large"),
+        (lambda path: edited(path, '"warps": 8', '"warps": 3'), "warps"),
     ],
 )
 def test_a_bad_record_is_a_miss_with_a_warning_and_can_be_cleared(records, damage, words):
@@ -146,10 +148,11 @@ def test_a_bad_record_is_a_miss_with_a_warning_and_can_be_cleared(records, damag
         (Request(sms=16), replace(WINNER, schedule="grid", grid=tw.Grid(4, 8)), "does not keep to"),
     ],
 )
-def test_a_plan_that_the_call_cannot_take_is_a_miss_with_a_warning(request_, plan, words):
+def test_a_plan_that_the_call_cannot_take_is_a_miss_with_a_warning(records, request_, plan, words):
     keep(plan, request=request_)
     with pytest.warns(RecordWarning, match=words):
         assert source_of(request=request_) == "model"
+    assert words in records("list")[1] and "1 record deleted" in records("clear", "--unusable")[1]
 
 
 def test_a_record_keeps_within_the_budget():

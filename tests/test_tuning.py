@@ -146,7 +146,8 @@ def test_plans_that_are_wrong_or_crash_or_hang_cost_only_themselves():
         outcome = judge.race(UnrulyProduct(Shape(0, 40, 16, 8)), list(plans.values()), trials.QUICK)
         worker = judge._worker._process.pid
         with pytest.raises(CannotRace, match="allocate"):
-            judge.race(Product(Shape(0, 2**30, 2**28, 2**28)), [], trials.QUICK)
+            endless = replace(plans[doubles.FINE], predicted_us=1e18)
+            judge.race(Product(Shape(0, 2**30, 2**28, 2**28)), [endless], trials.QUICK)
     assert list(outcome.times) == [plans[doubles.FINE]] and outcome.baseline == "torch.mm" and outcome.baseline_time
     reasons = {plan.band: reason for plan, reason in outcome.failures.items()}
     assert "float64 gives" in reasons[doubles.WRONG] and "never written" in reasons[doubles.UNWRITTEN]
@@ -258,6 +259,13 @@ def test_the_winner_takes_effect_at_once_in_every_thread(simulated):
     assert ran == ranked[2:]
 
 
+def test_a_call_that_names_a_backend_can_pin_every_plan_that_it_gets(simulated, monkeypatch):
+    paper, (a, b) = PaperReferee(torch_us=0.01), simulated.operands(20, 64, 72)
+    monkeypatch.setattr(Referee, "race", lambda self, *arguments: paper.race(*arguments))
+    assert tw.tune(a, b, save=False)[0].backend == "torch"
+    assert [plan.backend for plan in tw.tune(a, b, top=2, save=False, backend="hopper")] == ["hopper"] * 2
+
+
 def test_a_grouped_call_is_tuned_on_its_own_sizes(simulated):
     a, b = simulated.grouped_operands("rows", 3, 20, 32, 64)
     with mock.patch.object(search, "search", wraps=search.search) as spy:
@@ -333,10 +341,26 @@ def test_the_reports_agree_and_are_shape_files(command, tmp_path):
         each["rank"] > 1 and each["us"] < 51 for each in found["ranked"]
     ]
     *rows, failure = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
-    assert [json.loads(row["plan"]) for row in rows] == [each["plan"] for each in found["ranked"]] and len(rows) == 4
+    assert [json.loads(row["plan"]) for row in rows] == [each["plan"] for each in found["ranked"]]
+    assert [row["untuned"] for row in rows] == ["false"] * 4 + ["true"]
     assert failure["failure"] == "'=HYPERLINK() [bold]"
     for name in ("out.json", "out.csv"):
         assert {shape._replace(line=0) for shape in read_shapes(tmp_path / name)} == {MID}
+
+
+def test_where_torch_wins_the_best_of_ours_is_reported_too(command, tmp_path):
+    command.referee = PaperReferee(torch_us=0.5)
+    command("4096x4096x4096 --activation none --backend hopper --top 1 --json out.json")
+    (found,) = json.loads((tmp_path / "out.json").read_text())["shapes"]
+    product = Product(Shape(0, 4096, 4096, 4096, backend="hopper"))
+    assert [each["plan"] for each in found["ranked"][:2]] == [{"backend": "torch"}, product.explain(H100).to_dict()]
+
+
+def test_a_run_that_ranks_nothing_leaves_an_older_report(command, tmp_path):
+    (tmp_path / "out.json").write_text("older")
+    command.referee.race = mock.Mock(side_effect=KeyboardInterrupt)
+    command("64x64x64 --json out.json")
+    assert command.referee.race.called and (tmp_path / "out.json").read_text() == "older"
 
 
 @pytest.mark.parametrize(

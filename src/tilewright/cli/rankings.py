@@ -56,6 +56,8 @@ class Reporter:
                 self._store_after = start + (time.monotonic() - start) / _STORING_SHARE
 
     def _store(self) -> None:
+        if not self._rankings:
+            return  # a run that was stopped this early must not cost the user an older report
         if self._json is not None:
             write_whole(self._json, reports.as_json(self._rankings, self._top, asdict(self._environment)))
         if self._csv is not None:
@@ -63,11 +65,10 @@ class Reporter:
 
 
 def print_ranking(console: Console, ranking: Ranking, top: int) -> None:
-    """The untuned plan is shown even if it is not among the top."""
     torch_us = f": {ranking.baseline_time.us:.1f} us" if ranking.baseline_time else ""
     console.print(f"\n{ranking.shape}", style="bold")
     console.print(f"{counted(ranking.tried, 'candidate')}; {ranking.baseline}{torch_us}\n", soft_wrap=True)
-    shown = {rank: entry for rank, entry in enumerate(ranking.entries, 1) if rank <= top or entry.is_untuned}
+    shown = ranking.reported(top)
     if entries := list(shown.values()):
         ranks = Column("rank", [f"{'~' * ranking.is_tied(entry)}{rank}" for rank, entry in shown.items()])
         speeds = [

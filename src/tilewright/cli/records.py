@@ -15,10 +15,10 @@ from tilewright.distributed.records import ROUTES
 from tilewright.files import write_whole
 from tilewright.plan import counted
 from tilewright.planning.calibration import CALIBRATIONS
-from tilewright.planning.tuned import PLANS
 from tilewright.records import store, transfer
+from tilewright.tuning.vetting import VETTED_PLANS
 
-KINDS: tuple[store.Kind[Any], ...] = (PLANS, ROUTES, CALIBRATIONS)
+KINDS: tuple[store.Kind[Any], ...] = (VETTED_PLANS, ROUTES, CALIBRATIONS)
 
 records = typer.Typer(rich_markup_mode=None, help="List, export, import or clear the tuning records.")
 
@@ -74,7 +74,9 @@ def import_records(file: Annotated[Path, typer.Argument(metavar="FILE", help="Wh
 
 @records.command("clear")
 def clear_records(
-    unusable: Annotated[bool, typer.Option("--unusable", help="Only those that are damaged or stale.")] = False,
+    unusable: Annotated[
+        bool, typer.Option("--unusable", help="Only those that are damaged, invalid or stale.")
+    ] = False,
 ) -> None:
     """Delete the records."""
     doomed = [each.path for each in transfer.listing(KINDS) if each.fault or not unusable]

@@ -21,6 +21,8 @@ T = TypeVar("T")
 START_TIMEOUT_S = 300.0
 """Importing torch from a cold network disk can take minutes."""
 _EXIT_TIMEOUT_S = 10.0
+_LONGEST_POLL_S = 2_000_000
+"""The system counts it in milliseconds, in 31 bits."""
 _LAST_WORDS = 300
 _MOST_WORKERS = 16
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tilewright.runtime.workers import _serve; _serve()"
@@ -84,7 +86,7 @@ class Worker:
 
     def _receive(self, timeout_s: float) -> tuple[Any, Any]:
         try:
-            if not self._connection.poll(timeout_s):
+            if not self._connection.poll(min(timeout_s, _LONGEST_POLL_S)):
                 raise WorkerLost(f"it hung, and was stopped after {timeout_s:g} s")
             return self._connection.recv()
         except (EOFError, OSError):

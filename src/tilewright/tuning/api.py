@@ -61,7 +61,8 @@ def tune(
             those of `explain`; a named `backend` or `schedule` narrows the search.
 
     Returns:
-        The fastest plans first, each with its `measured_us`. `schedule=plan` pins any of them.
+        The fastest plans first, each with its `measured_us`. `schedule=plan` pins any of them, so torch is among
+        them only if the call may take it.
 
     Raises:
         TypeError, ValueError: For a wrong argument, before anything is timed.
@@ -88,7 +89,10 @@ def tune(
         ranking = search.ranking_of(found, product, saved=save and search.keep(found, referee))
     _report_failures(ranking)
     known: dict[str, Any] = {"problem": usual.problem, "device": usual.device, "_form": usual._form}
-    return [replace(plan, reasons=_reasons(ranking, rank), **known) for rank, plan in enumerate(found.plans[:top])]
+    plans = [replace(plan, reasons=_reasons(ranking, rank), **known) for rank, plan in enumerate(found.plans)]
+    if not (plans := [plan for plan in plans if backend in ("auto", plan.backend)]):
+        raise RuntimeError(f"no plan with backend={backend!r} could be timed for {ranking.shape}")
+    return plans[:top]
 
 
 def _check_own_arguments(top: object, save: object, exhaustive: object, schedule: object) -> None:

@@ -62,6 +62,11 @@ class Ranking(NamedTuple):
     saved: bool = False
     """Later processes will find its record."""
 
+    def reported(self, top: int) -> dict[int, Entry]:
+        """By rank. Beside the top there is always the untuned plan, and after a winning torch the best of ours."""
+        top = max(top, 2) if self.entries and self.entries[0].choice == {"backend": "torch"} else top
+        return {rank: entry for rank, entry in enumerate(self.entries, 1) if rank <= top or entry.is_untuned}
+
     def tflops(self, entry: Entry) -> float:
         return self.flops / entry.time.us / 1e6
 

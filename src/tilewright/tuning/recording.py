@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,10 +16,11 @@ from tilewright.shapes.writer import SUFFIXES, write_shapes
 
 @contextlib.contextmanager
 def record_shapes(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Write the products and collectives that run within the block to a shape file, for `tilewright tune --shapes`.
+    """Write the block's calls of tilewright to a shape file, for `tilewright tune --shapes`.
 
     It sees all threads, so the backward pass too, and compiled code; but not the replay of a CUDA graph. Calls that one
-    record would serve make one row. The file is replaced as the block ends, also by an error.
+    record would serve make one row. The file is replaced as the block ends, also by an error. If there was no call,
+    it stays as it is, with a warning.
 
     Args:
         path: Its suffix gives the format: `.csv`, `.tsv`, `.json`, `.jsonl` or `.yaml`.
@@ -29,7 +31,11 @@ def record_shapes(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        write_shapes(target, list(observing.logs.pop(owner).values()))
+        if shapes := list(observing.logs.pop(owner).values()):
+            write_shapes(target, shapes)
+    if not shapes:
+        cure = "torch's own products are not seen, so run the model through tw.matmul or tw.linear"
+        warnings.warn(f"{str(path)!r} was not written, as the block made no call of tilewright; {cure}", stacklevel=3)
 
 
 def _checked(path: object) -> Path:

@@ -48,7 +48,7 @@ def _about_torch(ranking: Ranking) -> dict[str, Any]:
 
 
 def _ranked(ranking: Ranking, top: int) -> Iterator[dict[str, Any]]:
-    for rank, entry in enumerate(ranking.entries[:top], 1):
+    for rank, entry in ranking.reported(top).items():
         yield {
             "rank": rank,
             "us": _rounded(entry.time.us),

@@ -1,0 +1,26 @@
+"""Find the plan records that no call could take, without making the call."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.planning import planner
+from tilewright.planning.devices import CATALOG, CPU
+from tilewright.planning.tuned import PLANS
+from tilewright.planning.work import at_capacity
+from tilewright.records.record import Record
+from tilewright.shapes.fields import from_fields
+from tilewright.tuning.products import Product
+
+
+def _vet_and_describe(record: Record) -> tuple[str, str]:
+    """The limits of a kernel go with the architecture. One that we do not know is taken on trust."""
+    card, product = record.key["card"], Product(from_fields(record.key["shape"]))
+    if relative := next((each for each in (*CATALOG.values(), CPU) if each.arch == card["arch"]), None):
+        device = relative._replace(sms=max(int(card["sms"]), 1))
+        for plan in (each for each in PLANS.parse(record.value) if each.tile):
+            planner.adopted(at_capacity(product.problem_on(device)), device, product.request_on(device), plan)
+    return PLANS.describe(record)
+
+
+VETTED_PLANS = replace(PLANS, describe=_vet_and_describe)
