@@ -240,8 +240,21 @@ def test_an_exhaustive_sweep_shows_how_far_the_untuned_plan_is_from_the_best(run
     run.referee = PaperReferee(lambda plan: 40.0 if plan.tile.m == 256 else 50.0)
     run("sweep --random 2 --plans exhaustive")
     assert "best of an exhaustive search 2 0.800" in " ".join(run("report sweep.jsonl")[1].split())
-    ahead, first_step = run.referee.compiled[:2]
-    assert first_step < ahead and len({product for product, _ in ahead}) == 2
+    assert [len({product for product, _ in step}) for step in run.referee.compiled[:2]] == [2, 2]
+
+
+def test_searches_side_by_side_find_what_each_would_alone_and_fail_alone(run, out, monkeypatch):
+    def race(product, *arguments):
+        if product.shape.m == random_suite(0, 2, 1).cases[1].m and len(paper.raced) > 2:
+            raise CannotRace("out of memory")
+        return paper.race(product, *arguments)
+
+    run("sweep --random 4 --plans exhaustive")
+    monkeypatch.setattr(sweep.rows, "_SEARCHES_ABREAST", 3)
+    paper, run.referee.race = PaperReferee(), race
+    run("sweep --random 4 --plans exhaustive --out other.jsonl")
+    rows, others = (sorted(read_results(path)[1]) for path in (out, out.with_name("other.jsonl")))
+    assert others.pop(1).failures == ("out of memory",) and others == [rows[0], *rows[2:]]
 
 
 class OtherCard(PaperReferee):

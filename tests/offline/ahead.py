@@ -25,10 +25,10 @@ def compile_twice(cache):
     outcomes = []
     with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
         for _ in range(2):
-            totals = [0]
-            (failed,) = referee.compile([(product, plans)], lambda done, total, totals=totals: totals.append(total))
+            reports = []
+            (failed,) = referee.compile([(product, plans)], reports.append)
             assert not failed
-            outcomes.append(totals[-1])
+            outcomes.append(len(reports))
         (variant,) = precompile.Job(product.described(referee.device), good, referee.device).variants
         metadata = compiler.compile_variant(variant).metadata
     return outcomes, (metadata.kpack, metadata.matrix_instr_nonkdim, metadata.waves_per_eu)

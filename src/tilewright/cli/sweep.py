@@ -135,7 +135,7 @@ def _measured_lines(
 ) -> Iterator[list[Line]]:
     try:
         for batch in batches:
-            yield from ([Line.of(row)] for row in rows.measured(batch, referee, model, plans, meter.show_compiling))
+            yield from ([Line.of(row)] for row in rows.measured(batch, referee, model, plans, meter.show_step))
     except CannotRace as error:
         raise CommandError(
             f"nothing can be timed on {referee.place}: {error}; the same command continues once that is mended"

@@ -89,14 +89,14 @@ class Meter:
     def update(self, count: Callable[[], int]) -> None:
         """`count` gives how many are done. It is called only when that is shown."""
         self._count = count
-        if self._is_due():
-            self._done = count()
-            left = timedelta(seconds=round((self._total - self._done) / (self._per_second or 1)))
-            self._show(f"{self._count_text}, {self._per_second:.1f} a second, {left} left")
+        self.show_step("")
 
-    def show_compiling(self, done: int, total: int) -> None:
+    def show_step(self, step: str) -> None:
         if self._is_due():
-            self._show(f"{self._count_text}; compiled {done} of {total} kernels")
+            self._done = self._count()
+            left = timedelta(seconds=round((self._total - self._done) / (self._per_second or 1)))
+            pace = f", {self._per_second:.1f} a second, {left} left" if self._per_second else ""
+            self._show(f"{self._count_text}{pace}{f'; {step}' if step else ''}")
 
     @property
     def _count_text(self) -> str:

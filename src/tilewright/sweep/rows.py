@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.plan import Plan
@@ -20,8 +20,11 @@ from tilewright.tuning.trials import QUICK
 
 PLANS = ("one", "menu", "exhaustive")
 _MENU_PLANS, _HOPELESS = 16, 2.0
+_SEARCHES_ABREAST = 25
+"""They end together, so a kill costs the work on so many."""
 
 Numbered = tuple[int, Shape]
+_Outcomes = Iterator[tuple[Row, Outcome | CannotRace]]
 
 
 class _Planned(NamedTuple):
@@ -35,27 +38,43 @@ def predicted(numbered: Numbered, device: Device, model: Model) -> Row:
 
 
 def measured(
-    batch: Sequence[Numbered], referee: Referee, model: Model, plans: str, compiling: Callable[[int, int], None]
+    batch: Sequence[Numbered], referee: Referee, model: Model, plans: str, progress: search.Progress
 ) -> Iterator[Row]:
-    """The whole batch is compiled first, on all cores. Raises CannotRace once nothing at all can be timed."""
+    """Raises CannotRace once nothing at all can be timed."""
     planned = [_plan(numbered, referee.device, model, plans) for numbered in batch]
     yield from (each.row for each in planned if not each.plans)
-    runnable = [each for each in planned if each.plans]
-    broken = referee.compile([(each.product, each.plans) for each in runnable], compiling)
-    for (row, product, entrants), failures in zip(runnable, broken, strict=True):
-        try:
-            if plans == "exhaustive":
-                found = search.search(referee, product, search.EXHAUSTIVE)
-                outcome = found.finals._replace(failures=found.failures)
-            else:
-                outcome = referee.race(product, [plan for plan in entrants if plan not in failures], QUICK)
-        except CannotRace as error:
-            row = row._replace(trials=(), failures=(str(error),))
-        else:
-            row = _with_times(row, outcome._replace(failures=failures | outcome.failures))
+    run = _searched if plans == "exhaustive" else _raced
+    for row, outcome in run([each for each in planned if each.plans], referee, progress):
+        row = (
+            _with_times(row, outcome)
+            if isinstance(outcome, Outcome)
+            else row._replace(trials=(), failures=(str(outcome),))
+        )
         if not (row.trials or row.torch_us) and (fault := referee.general_fault()):
             raise CannotRace(fault)
         yield row
+
+
+def _raced(planned: list[_Planned], referee: Referee, progress: search.Progress) -> _Outcomes:
+    """All are compiled first, on all cores."""
+    broken = referee.compile([(each.product, each.plans) for each in planned], progress)
+    for (row, product, entrants), failures in zip(planned, broken, strict=True):
+        try:
+            outcome = referee.race(product, [plan for plan in entrants if plan not in failures], QUICK)
+        except CannotRace as error:
+            yield row, error
+        else:
+            yield row, outcome._replace(failures=failures | outcome.failures)
+
+
+def _searched(planned: list[_Planned], referee: Referee, progress: search.Progress) -> _Outcomes:
+    for start in range(0, len(planned), _SEARCHES_ABREAST):
+        rows, products, _ = zip(*planned[start : start + _SEARCHES_ABREAST], strict=True)
+        for place, found in search.search_abreast(referee, products, search.EXHAUSTIVE, progress=progress):
+            yield (
+                rows[place],
+                found if isinstance(found, CannotRace) else found.finals._replace(failures=found.failures),
+            )
 
 
 def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Planned:
@@ -68,7 +87,7 @@ def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Plan
         if family is None:
             raise ValueError(f"no kernel of ours would run with backend={shape.backend!r} on {device.name}")
         space = Space(problem, device, request._replace(backend=family), model)
-        entrants = _entrants(space, plans)
+        entrants = _worth_timing(space.menu()) if plans == "menu" else [planner.choose(*space)]
     except ValueError as error:
         return _Planned(Row(position, shape, failures=(str(error),)), product, [])
     trials = (Trial(entrants[0], entrants[0].predicted_us),)
@@ -78,13 +97,6 @@ def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Plan
         takes_torch = planner.prefers_torch(torch_us, entrants[0].predicted_us)
         row = row._replace(auto_takes_torch=takes_torch, torch_predicted_us=torch_us)
     return _Planned(row, product, entrants)
-
-
-def _entrants(space: Space, plans: str) -> list[Plan]:
-    """The untuned plan first."""
-    if plans == "one":
-        return [planner.choose(*space)]
-    return _worth_timing(space.menu()) if plans == "menu" else space.openings(exhaustive=True)
 
 
 def _worth_timing(menu: list[Plan]) -> list[Plan]:

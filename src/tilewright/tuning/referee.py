@@ -53,7 +53,7 @@ class Referee:
         return device_of(self.place)
 
     def compile(
-        self, entrants: Sequence[tuple[Product, Sequence[Plan]]], progress: Callable[[int, int], None]
+        self, entrants: Sequence[tuple[Product, Sequence[Plan]]], progress: Callable[[str], None]
     ) -> list[dict[Plan, str]]:
         """On all cores. For each product, the plans that do not compile, and why."""
         failures: list[dict[Plan, str]] = [{} for _ in entrants]
@@ -70,7 +70,10 @@ class Referee:
                 by_kernel.setdefault(_compiled_part(plan), []).append(plan)
             jobs += [Job(operands, alike[0], self.device, request) for alike in by_kernel.values()]
             users += [(failed, alike) for alike in by_kernel.values()]
-        for index, fault in compile_jobs(jobs, self._compilers, progress).items():
+        faults = compile_jobs(
+            jobs, self._compilers, lambda done, total: progress(f"compiled {done} of {total} kernels")
+        )
+        for index, fault in faults.items():
             failed, alike = users[index]
             failed.update(dict.fromkeys(alike, f"it does not compile: {fault}"))
         return failures

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tilewright.plan import Plan, Request
 from tilewright.planning import calibration, cost, planner, tuned
@@ -13,7 +13,7 @@ from tilewright.planning.work import at_capacity
 from tilewright.problem import Epilogue, Problem
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
-from tilewright.tuning.referee import Outcome, Referee
+from tilewright.tuning.referee import CannotRace, Outcome, Referee
 from tilewright.tuning.trials import SCREENING, THOROUGH, Method
 
 _LEAST_FINALISTS = 6
@@ -28,6 +28,9 @@ class Effort(NamedTuple):
 
 PRUNED, EXHAUSTIVE = Effort(False, leaders=2, climbs=1), Effort(True, leaders=5, climbs=3)
 Progress = Callable[[str], None]
+T = TypeVar("T")
+_Steps = Generator[list[Plan], dict[Plan, str], T]
+"""It pauses with plans to compile, and resumes with the faults of those that did not."""
 
 
 class Found(NamedTuple):
@@ -47,6 +50,30 @@ def search(
     referee: Referee, product: Product, effort: Effort = PRUNED, top: int = 5, progress: Progress = lambda step: None
 ) -> Found:
     """Raises ValueError if the call itself would, and CannotRace."""
+    ((_, found),) = search_abreast(referee, [product], effort, top, progress)
+    if isinstance(found, CannotRace):
+        raise found
+    return found
+
+
+def search_abreast(
+    referee: Referee, products: Sequence[Product], effort: Effort, top: int = 5, progress: Progress = lambda step: None
+) -> Iterator[tuple[int, Found | CannotRace]]:
+    """Each product's place and result, as it ends. One search's step has too few new kernels to fill the cores."""
+    searches = [_steps(referee, product, effort, top, progress) for product in products]
+    wanted = {place: next(steps) for place, steps in enumerate(searches)}
+    while wanted:
+        entrants = [(products[place], plans) for place, plans in wanted.items()]
+        broken = referee.compile(entrants, progress)
+        for place, failures in zip(list(wanted), broken, strict=True):
+            try:
+                wanted[place] = searches[place].send(failures)
+            except (StopIteration, CannotRace) as end:
+                del wanted[place]
+                yield place, end.value if isinstance(end, StopIteration) else end
+
+
+def _steps(referee: Referee, product: Product, effort: Effort, top: int, progress: Progress) -> _Steps[Found]:
     device = referee.device
     problem, request = product.problem_on(device), product.request_on(device)
     space = Space(at_capacity(problem), device, request, calibration.model_for(device))
@@ -57,17 +84,17 @@ def search(
         finalists = [] if problem.groups and device.is_gpu else [torch_plan]
     else:
         openings = space.openings(effort.exhaustive)
-        contest.screen(openings)
+        yield from contest.screen(openings)
         for _ in range(effort.climbs):
             leaders = contest.leaders(effort.leaders)
             if others := [each for plan in leaders for each in space.variations(plan) if each not in contest.tried]:
-                contest.screen([*leaders, *others])
+                yield from contest.screen([*leaders, *others])
         finalists = [openings[0], *contest.fastest()[: max(top, _LEAST_FINALISTS)], *[torch_plan] * space.admits_torch]
         if not space.admits_torch:
             obstacle = planner.obstacle_to_torch(problem, device, request._replace(backend="auto"))
             notes.append(f"torch is timed, but cannot take this call: {obstacle}")
 
-    finals = contest.race(finalists, THOROUGH, with_baseline=True)
+    finals = yield from contest.race(finalists, THOROUGH, with_baseline=True)
     if torch_plan in finals.times and device.is_gpu and problem.epilogue == Epilogue():
         finals = finals._replace(baseline_time=finals.times[torch_plan])  # they are the same kernel
     if request.backend not in ("auto", "torch") and torch_plan in finals.times:
@@ -103,20 +130,20 @@ class _Contest:
         self.tried: set[Plan] = set()
         self.failures: dict[Plan, str] = {}
 
-    def race(self, plans: Iterable[Plan], method: Method, with_baseline: bool) -> Outcome:
+    def race(self, plans: Iterable[Plan], method: Method, with_baseline: bool) -> _Steps[Outcome]:
         plans = list(dict.fromkeys(plans))
         new = [plan for plan in plans if plan not in self.tried]
         self.tried.update(new)
-        self.failures |= self._referee.compile([(self._product, new)], self._show_compiling)[0]
+        self.failures |= yield new
         plans = [plan for plan in plans if plan not in self.failures]
         self._progress(f"timing {len(plans)} plans")
         outcome = self._referee.race(self._product, plans, method, with_baseline)
         self.failures |= outcome.failures
         return outcome
 
-    def screen(self, plans: list[Plan]) -> None:
+    def screen(self, plans: list[Plan]) -> _Steps[None]:
         """Clocks drift between screenings, so earlier times are rescaled by the plans that ran in both."""
-        times = self.race(plans, SCREENING, with_baseline=False).times
+        times = (yield from self.race(plans, SCREENING, with_baseline=False)).times
         drifts = sorted(time.us / self._times[plan].us for plan, time in times.items() if plan in self._times)
         drift = drifts[len(drifts) // 2] if drifts else 1.0
         self._times = {plan: Time(time.us * drift) for plan, time in self._times.items()} | times
@@ -130,6 +157,3 @@ class _Contest:
         for plan in self.fastest():
             by_tile.setdefault((plan.tile, plan.warps, plan.swapped, plan.repack), plan)
         return list(by_tile.values())[:count]
-
-    def _show_compiling(self, done: int, total: int) -> None:
-        self._progress(f"compiled {done} of {total} kernels")
