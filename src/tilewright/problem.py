@@ -18,6 +18,7 @@ MAX_GROUPS = 2**16
 MAX_LISTED = 1024
 MAX_RANKS = 16
 """Of a fused collective, where one warp polls two flags from each."""
+TMA_ALIGNMENT, CACHE_LINE = 16, 128
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -16,8 +16,8 @@ from tilewright.backends.views import View
 from tilewright.kernels.arguments import HASH_BITS, Access, Dealer, HopperConfig, LedgerWord, Relay, Tiling
 from tilewright.planning.collectives import Relaying, relaying
 from tilewright.planning.planner import shape_of
-from tilewright.problem import Device, Exchange, Gated, ceil_div
-from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Pointer, Recipe
+from tilewright.problem import TMA_ALIGNMENT, Device, Exchange, Gated, ceil_div
+from tilewright.runtime.launch import Buffer, Pointer, Recipe
 
 _TICKETS = Pointer(Buffer.LEDGER, 8 * LedgerWord.TICKETS, torch.int32, 4)
 

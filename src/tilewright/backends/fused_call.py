@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tilewright.backends.views import View
 from tilewright.plan import Tile
-from tilewright.problem import Exchange, Gated
-from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Pointer
+from tilewright.problem import TMA_ALIGNMENT, Exchange, Gated
+from tilewright.runtime.launch import Buffer, Pointer
 
 
 class FusedCall(NamedTuple):

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices
 from tilewright.planning.work import ragged_capacity
-from tilewright.problem import Cut, Gated
-from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer
+from tilewright.problem import TMA_ALIGNMENT, Cut, Gated
+from tilewright.runtime.launch import Buffer
 
 
 class Layout(NamedTuple):

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tilewright.backends.views import View
 from tilewright.planning.work import row_capacity
-from tilewright.problem import Epilogue, Gated, Problem, Storage
-from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Loop, Pointer, Rows
+from tilewright.problem import TMA_ALIGNMENT, Epilogue, Gated, Problem, Storage
+from tilewright.runtime.launch import Buffer, Loop, Pointer, Rows
 
 _BUFFERS = 7  # from A to PREACT, and the scratch
 

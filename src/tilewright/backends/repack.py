@@ -8,11 +8,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tilewright.backends.scratch import Scratch
-from tilewright.backends.views import CACHE_LINE, View
+from tilewright.backends.views import View
 from tilewright.kernels.arguments import Matrix, PackJob
 from tilewright.kernels.pack import BLOCK_ROWS, BLOCK_VECTORS, VECTOR_BYTES, VECTORS_AT_ONCE
-from tilewright.problem import MAX_DIMENSION, ceil_div, round_up
-from tilewright.runtime.launch import TMA_ALIGNMENT, Integer
+from tilewright.problem import CACHE_LINE, MAX_DIMENSION, TMA_ALIGNMENT, ceil_div, round_up
+from tilewright.runtime.launch import Integer
 
 
 class Copies(NamedTuple):

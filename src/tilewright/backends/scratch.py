@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.problem import round_up
-from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer, Pointer
+from tilewright.problem import TMA_ALIGNMENT, round_up
+from tilewright.runtime.launch import Buffer, Pointer
 
 
 class Scratch:

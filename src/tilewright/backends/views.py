@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, NamedTuple
 
-from tilewright.runtime.launch import TMA_ALIGNMENT, WINDOW_BITS, Integer, Pointer, Rows, TensorMap
+from tilewright.problem import CACHE_LINE, TMA_ALIGNMENT
+from tilewright.runtime.launch import WINDOW_BITS, Integer, Pointer, Rows, TensorMap
 
-CACHE_LINE = 128
 WORD = 4
 _TMA_STRIDE_LIMIT = 2**40
 

@@ -69,7 +69,7 @@ def import_records(file: Annotated[Path, typer.Argument(metavar="FILE", help="Wh
         raise _unwritable(error) from None
     print(f"{len(taken)} of {counted(len(found), 'record')} imported into {store.folder()}")
     if stale := [record.staleness for record in found if record.staleness]:
-        print(terminal.printable(f"note: {len(stale)} stale, and ignored here: {stale[0]}"), file=sys.stderr)
+        terminal.note(terminal.printable(f"{len(stale)} stale, and ignored here: {stale[0]}"))
 
 
 @records.command("clear")

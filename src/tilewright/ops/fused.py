@@ -15,8 +15,8 @@ from tilewright.ops.passes.choice import passes_for
 from tilewright.plan import Request, Tile
 from tilewright.planning import planner
 from tilewright.planning.collectives import obstacle, relaying, usable_tiles
-from tilewright.problem import Device, Exchange, Gated, round_up
-from tilewright.runtime.launch import TMA_ALIGNMENT, Buffer
+from tilewright.problem import TMA_ALIGNMENT, Device, Exchange, Gated, round_up
+from tilewright.runtime.launch import Buffer
 
 __all__ = ["FusedCall", "bind", "gathered", "obstacle", "room", "usable_tiles"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from tilewright.problem import Device
+from tilewright.problem import TMA_ALIGNMENT, Device
 from tilewright.runtime import recording
 from tilewright.runtime.devices import device_of
-from tilewright.runtime.launch import TMA_ALIGNMENT, BoundLaunch, Launch, Pointer, Word
+from tilewright.runtime.launch import BoundLaunch, Launch, Pointer, Word
 from tilewright.runtime.program import bind, bind_recorded
 
 _MOST_FORMS = 1024

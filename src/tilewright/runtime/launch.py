@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-TMA_ALIGNMENT = 16
 WINDOW_BITS = 30
 """A windowed descriptor's two outer coordinates are digits of a byte offset, of this many bits above the lowest 4."""
 

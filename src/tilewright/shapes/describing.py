@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from tilewright.plan import Grid, Plan, Request
-from tilewright.problem import Gated, Groups, Problem, Storage
+from tilewright.problem import CACHE_LINE, TMA_ALIGNMENT, Gated, Groups, Problem, Storage
 from tilewright.shapes.shape import GATES, PASS_LAYOUTS, Shape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _GATE_NAMES = {activation: name for name, activation in GATES.items()}
-_TMA_ALIGNMENT, _CACHE_LINE = 16, 128
 
 
 def shape_of(problem: Problem, request: Request) -> Shape:
@@ -84,7 +83,7 @@ def _lie_of(storage: Storage, rows: int, cols: int, dtype: torch.dtype, usual_or
     if 1 in (rows, cols):
         return usual_order, None
     order, length = ("row", cols) if storage.order == "row" else ("col", rows)
-    contiguous = math.gcd(_CACHE_LINE, length * dtype.itemsize)
+    contiguous = math.gcd(CACHE_LINE, length * dtype.itemsize)
     if storage.aligned:
         return order, None if storage.pitch_alignment == contiguous else storage.pitch_alignment
-    return order, None if contiguous < _TMA_ALIGNMENT else dtype.itemsize  # all that TMA cannot address are alike
+    return order, None if contiguous < TMA_ALIGNMENT else dtype.itemsize  # all that TMA cannot address are alike

@@ -96,7 +96,7 @@ def value_of(field: str, text: str, line: int | None = None) -> Any:
         raise Refusal(f"{field} is missing; give every problem its m, n and k", line) from None
 
 
-def shape_of(line: int, cells: dict[str, str]) -> Shape:
+def from_cells(line: int, cells: dict[str, str]) -> Shape:
     """Takes the sizes out of `cells`."""
     try:
         sizes = [value_of(name, cells.pop(name, "")) for name in SIZES]
@@ -111,7 +111,7 @@ def shape_of(line: int, cells: dict[str, str]) -> Shape:
 def from_fields(fields: dict[str, Any]) -> Shape:
     """The shape whose `fields()` these are, as a record or a result holds them. Raises ValueError if there is none."""
     try:
-        return shape_of(0, {name: str(value) for name, value in dict(fields).items()})
+        return from_cells(0, {name: str(value) for name, value in dict(fields).items()})
     except Refusal as refusal:
         raise ValueError(str(refusal)) from None
 

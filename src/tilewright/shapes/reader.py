@@ -10,7 +10,7 @@ from typing import TextIO
 
 from tilewright.files import open_text
 from tilewright.shapes.errors import Refusal, ShapeFileError, quoted
-from tilewright.shapes.fields import shape_of
+from tilewright.shapes.fields import from_cells
 from tilewright.shapes.formats import format_of
 from tilewright.shapes.shape import Shape
 
@@ -58,7 +58,7 @@ def _shapes_in(file: TextIO, note: Callable[[str], None]) -> Iterator[Shape]:
         _check_count(count)
         if others and len(ignored) <= _MOST_NOTED:
             ignored |= dict.fromkeys(others)
-        yield shape_of(line, cells)
+        yield from_cells(line, cells)
     if not count:
         raise Refusal("has no problems; add a row with m, n and k")
     if names := [*map(quoted, ignored)]:

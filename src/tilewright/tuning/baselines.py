@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright.activations import activate
-from tilewright.problem import Gated
-from tilewright.runtime.launch import TMA_ALIGNMENT
+from tilewright.problem import TMA_ALIGNMENT, Gated
 from tilewright.timing import waits_for_gpu
 from tilewright.tuning.products import Product
 from tilewright.tuning.stand_ins import StandIns, weight_indices

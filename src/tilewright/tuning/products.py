@@ -17,7 +17,6 @@ from tilewright.backends.grouped_forms import GroupedForm, form_of
 from tilewright.backends.grouped_operands import describe_grouped
 from tilewright.backends.host_words import HostWords
 from tilewright.backends.operands import Call, Operands, describe
-from tilewright.backends.views import CACHE_LINE
 from tilewright.grouped_accuracy import assert_grouped_accurate
 from tilewright.ops import requests
 from tilewright.ops.checks import Options, check_request
@@ -25,7 +24,7 @@ from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import matmul
 from tilewright.plan import Grid, Plan, Request
 from tilewright.planning import reasons
-from tilewright.problem import Cut, Device, Gated, Problem
+from tilewright.problem import CACHE_LINE, Cut, Device, Gated, Problem
 from tilewright.shapes.shape import GATES, Shape
 from tilewright.timing import sets_to_rotate
 from tilewright.tuning.stand_ins import StandIns, dtype_of, stand_ins, typical_sizes, weight_indices

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.problem import round_up
-from tilewright.runtime.launch import TMA_ALIGNMENT
+from tilewright.problem import TMA_ALIGNMENT, round_up
 from tilewright.shapes.describing import DTYPES
 from tilewright.shapes.shape import GATES, Shape
 

@@ -15,8 +15,8 @@ from tilewright.backends.passes.launcher import Launcher, Shape, hinted
 from tilewright.backends.views import View
 from tilewright.kernels.passes import blocks
 from tilewright.kernels.passes.arguments import Batch, Blocks
-from tilewright.problem import MAX_DIMENSION, ceil_div
-from tilewright.runtime.launch import TMA_ALIGNMENT, Pointer
+from tilewright.problem import MAX_DIMENSION, TMA_ALIGNMENT, ceil_div
+from tilewright.runtime.launch import Pointer
 
 BLOCK = Shape(128, 128, 512)
 NARROW_BLOCK = Shape(64, 64, 512)
