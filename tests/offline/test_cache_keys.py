@@ -24,3 +24,18 @@ def keys_in_order(kernels):
 
 def test_a_key_does_not_depend_on_what_was_compiled_before():
     assert keys_in_order(KERNELS) == keys_in_order(KERNELS[::-1])
+
+
+def test_a_cache_without_ptx_leaves_the_launch_to_triton(tmp_path):
+    script = """
+import torch, tilewright as tw
+from tilewright.backends.precompile import example_recipe
+from tilewright.runtime import compiler, cuda_launcher
+a = torch.empty(16, 256, dtype=torch.bfloat16, device="meta")
+plan = tw.explain(a, a.T, device="h100", backend="triton", schedule="data_parallel")
+(launch,) = example_recipe(plan).launches
+print(cuda_launcher.bind(launch, compiler.compile_variant(compiler.variant_of(launch, plan.device)), 0, False))
+"""
+    settings = {"TRITON_INTERPRET": "0", "TRITON_STORE_BINARY_ONLY": "1", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment = {**os.environ, **settings, "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "None\n"

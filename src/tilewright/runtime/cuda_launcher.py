@@ -70,9 +70,9 @@ def _size_of(parameter: Any) -> int:
 
 @functools.cache
 def _declared_sizes(compiled: Any) -> list[int] | None:
-    """The size of each parameter in the PTX, or None if the kernel needs more than a plain launch."""
+    """The size of each parameter in the PTX. None if Triton kept none, or a plain launch will not do."""
     metadata = compiled.metadata
-    entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
+    entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", compiled.asm.get("ptx", ""), re.DOTALL)
     if not entry or metadata.global_scratch_size or metadata.profile_scratch_size or metadata.num_ctas != 1:
         return None
     declared = re.findall(r"\.param[^,]*?\.[busf](\d+)\b[^,\[]*(?:\[(\d+)\])?", entry[1])
