@@ -204,6 +204,8 @@ def test_a_sampled_check_looks_into_every_tile():
 def test_a_race_on_a_gpu_gives_each_call_its_own_time(monkeypatch):
     cuda = MockCuda(monkeypatch)
     monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.ones(1))
+    spins = []
+    monkeypatch.setattr(torch.cuda, "_sleep", spins.append)
     calls = {0: lambda each: cuda.launch(each, 5.0), 1: lambda each: cuda.launch(each, 400.0)}
     race = trials._race(calls, ["first", "second"], {0: 4.0, 1: 500.0}, trials.QUICK, on_gpu=True)
     try:
@@ -212,6 +214,7 @@ def test_a_race_on_a_gpu_gives_each_call_its_own_time(monkeypatch):
         timing._capture_stream.cache_clear(), timing._pool_keeper.cache_clear()
     assert times == {0: pytest.approx([5.0] * 3, rel=0.02), 1: pytest.approx([400.0] * 3, rel=0.02)}
     assert all({name for name, _ in replay} == {"first", "second"} for replay in cuda.replays)
+    assert len(spins) == 4
 
 
 @pytest.fixture

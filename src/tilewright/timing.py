@@ -19,6 +19,7 @@ REPLAY_US = 1000.0
 MAX_CALLS_PER_GRAPH = 1024
 ROTATION_BYTES = 200_000_000
 MAX_OPERAND_SETS = 16
+_SPIN_CYCLES = 250_000
 
 Call = Callable[..., object]
 OperandSets = Sequence[Sequence[Any]]
@@ -198,9 +199,14 @@ def _capture(
     return graph
 
 
-def elapsed_us(enqueue: Callable[[], object]) -> float:
+def spin() -> None:
+    """Keep the GPU busy for about as long as the host takes to launch a graph."""
+    torch.cuda._sleep(_SPIN_CYCLES)
+
+
+def elapsed_us(enqueue: Callable[[], object], lead_in: Callable[[], object] | None = None) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    enqueue()  # keeps the GPU busy while the host enqueues the timed run
+    (lead_in or enqueue)()  # keeps the GPU busy while the host enqueues the timed run
     start.record()
     enqueue()
     end.record()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import queue
@@ -164,6 +165,7 @@ def await_death_of(parent: int) -> None:
 def _serve() -> NoReturn:
     connection = Connection(int(sys.argv[1]))
     threading.Thread(target=_die_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
+    gc.freeze()  # or each full collection would walk all of torch, for a tenth of a second
     connection.send((True, None))
     try:
         while True:

@@ -30,11 +30,13 @@ class Method(NamedTuple):
     sampled: bool = False
     """Check only some rows."""
     screens: bool = False
+    warms_once: bool = False
+    """Only the first round runs each plan before it times it."""
 
 
 THOROUGH = Method(timing.ROUNDS, timing.REPLAY_US)
-SCREENING = Method(2, 250.0, sampled=True, screens=True)
-QUICK = Method(3, 250.0, sampled=True)
+SCREENING = Method(2, 100.0, sampled=True, screens=True)
+QUICK = Method(3, 250.0, sampled=True, warms_once=True)
 
 
 class Running(NamedTuple):
@@ -121,6 +123,8 @@ def _race(
             runs[index] = timing.Replay(functools.partial(call, sets[0]), 1)
     samples: dict[int, list[float]] = {index: [] for index in runs}
     for turn in range(method.rounds if runs else 0):
+        if turn == 1 and method.warms_once and on_gpu:
+            elapsed_us = functools.partial(timing.elapsed_us, lead_in=timing.spin)
         for index in timing.rotated(list(runs), turn):
             yield Running(index)
             samples[index].append(elapsed_us(runs[index].run) / runs[index].calls)
