@@ -24,10 +24,10 @@ class Verdict(NamedTuple):
     """The median share by which a prediction is off."""
 
     def improves_on(self, other: Verdict) -> bool:
-        """It chooses no worse, and it chooses or predicts better."""
+        """It chooses no worse, and it chooses among ours or predicts better. `auto` also gains by a lucky bias."""
         pairs = [(self.choice, other.choice), (self.auto, other.auto)]
         gains = [mine.geomean - theirs.geomean for mine, theirs in pairs if mine.values]
-        return min(gains) > -_NOISE and max(*gains, other.error - self.error) > _NOISE
+        return min(gains) > -_NOISE and max(gains[0], other.error - self.error) > _NOISE
 
 
 def judge(samples: Iterable[Sample], model: Model) -> Verdict:
