@@ -14,7 +14,7 @@ from tilewright.distributed import arenas, symmetric
 from tilewright.ops import fused
 from tilewright.plan import Tile
 
-TILES = (Tile(128, 256, 64), Tile(128, 128, 64), Tile(64, 128, 128))
+TILES = (Tile(128, 256, 64), Tile(128, 128, 64), Tile(64, 128, 64))
 
 
 class StandIn:

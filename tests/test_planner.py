@@ -75,7 +75,10 @@ def test_every_launch_keeps_to_the_budget_and_the_scratch_limit(device, schedule
 
 
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
-@pytest.mark.parametrize("size", [(4096, 4096), (1280, 8192), (576, 7168), (3208, 3704), (50257, 768), (4096, 4095)])
+@pytest.mark.parametrize(
+    "size",
+    [(4096, 4096), (1280, 8192), (576, 7168), (1856, 4736), (928, 1832), (3208, 3704), (50257, 768), (4096, 4095)],
+)
 def test_a_sweep_of_m_needs_at_most_twelve_kernels(backend, size):
     pytest.importorskip("triton")
     from tilewright.backends.precompile import variants_of

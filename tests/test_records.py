@@ -86,7 +86,7 @@ def test_explain_says_that_the_plan_was_tuned():
 def test_a_gathering_product_takes_its_twins_record_only_if_that_kernel_can_gather():
     copied = Problem(4096, 2048, 2048, groups=Groups("rows", 8, 8))
     gathered = copied._replace(groups=copied.groups._replace(gathered=True))
-    rows, cols, _, stages = hopper.GATHERING_TILE
+    rows, cols, _, _, stages, _ = hopper.GATHERING_TILE
     keep(replace(WINNER, tile=Tile(rows, cols, 64), stages=stages), problem=copied)
     assert choice.gains_by_gathering(gathered, H100, AUTO) and source_of(gathered) == "tuned"
     keep(WINNER, problem=copied)

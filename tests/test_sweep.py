@@ -237,7 +237,7 @@ def test_the_plot_has_a_point_for_each_timing(run, out, tmp_path, monkeypatch):
 
 
 def test_an_exhaustive_sweep_shows_how_far_the_untuned_plan_is_from_the_best(run, out):
-    run.referee = PaperReferee(lambda plan: 40.0 if plan.tile.m == 256 else 50.0)
+    run.referee = PaperReferee(lambda plan: 40.0 if plan.tile.m == 32 else 50.0)
     run("sweep --random 2 --plans exhaustive")
     assert "best of an exhaustive search 2 0.800" in " ".join(run("report sweep.jsonl")[1].split())
     assert [len({product for product, _ in step}) for step in run.referee.compiled[:2]] == [2, 2]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from tilewright.planning.coefficients import BUILT_IN, Model
@@ -28,7 +27,7 @@ def _parse(value: dict[str, Any]) -> Model:
 def _checked(field: str, given: Any, usual: Any) -> Any:
     if isinstance(usual, tuple):
         return tuple(_checked(field, *pair) for pair in zip(given, usual, strict=True))
-    if not (given > 0 and abs(math.log(given / usual)) <= math.log(WIDEST_CHANGE)):
+    if not usual / WIDEST_CHANGE <= given <= usual * WIDEST_CHANGE:
         raise ValueError(f"its {field} of {given!r:.40} is out of range")
     return float(given)
 

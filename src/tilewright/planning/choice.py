@@ -29,6 +29,6 @@ def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bo
         return False
     plan = choose(copied, device, request)
     # Copies take longer to land than TMA's loads, and with a stage fewer the gather loses.
-    rows, cols, step_bytes, stages = hopper.GATHERING_TILE
+    rows, cols, step_bytes, warps, stages, _ = hopper.GATHERING_TILE
     kernel = (plan.backend, plan.tile, plan.warps, plan.stages)
-    return kernel == ("hopper", (rows, cols, step_bytes // 2), 8, stages)
+    return kernel == ("hopper", (rows, cols, step_bytes // 2), warps, stages)

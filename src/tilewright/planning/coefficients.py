@@ -1,4 +1,7 @@
-"""The constants of the cost model, fitted to timings of bf16 plans on an H200.
+"""The constants of the cost model, fitted to timings of bf16 plans.
+
+Those of the Hopper kernel's dense products, and torch's, come from an H100, and the rest from an H200. A constant of 0
+is a cost that was not seen in that kernel.
 
 Times are microseconds. An area is a tile's share of 128×256 elements. A kilobyte is 1,000 bytes.
 """
@@ -6,6 +9,8 @@ Times are microseconds. An area is a tile's share of 128×256 elements. A kiloby
 from __future__ import annotations
 
 from typing import NamedTuple
+
+from tilewright.problem import Problem
 
 
 class Coefficients(NamedTuple):
@@ -25,16 +30,26 @@ class Coefficients(NamedTuple):
     thread_step: float
     step: float
     """The least for a step, whatever its size."""
+    straddling_per_kb: float
+    straddling_pair: float
+    """Rows that straddle L2's sectors fill an SM's port; and by this share sooner when its neighbour is busy too."""
 
     # The whole card's memory.
     l2_per_mb: float
     split_lines: tuple[float, float, float]
     """What rows cost L2 over aligned ones, when their pitch is a multiple of only 16, 32 or 64 bytes."""
+    b_merging: float
+    """The CTAs of a band ask for the same rows of B at once, and L2 serves only this share of them."""
     even_start: float
     """After a reduce kernel the CTAs start together and in order, so L2 merges more of their reads."""
+    uneven_start: float
+    """After a copy they start wherever an SM falls idle, and it merges fewer."""
+    lockstep: float
+    """It merges the most in one wave of tiles that all have whole cache lines."""
     fill_per_mb: float
     fill_l2_per_mb: float
     """Zeros for rows past the edge: as a resource of their own, and as a load on L2."""
+    thread_store_l2_per_mb: float
     dram: float
     """Over the time at the card's bandwidth."""
     dram_writes: float
@@ -45,9 +60,12 @@ class Coefficients(NamedTuple):
     # Finishing tiles.
     tile: float
     tile_per_area: float
+    slice: float
     drain_per_area: float
     """Nothing hides the stores of the last tile."""
     thread_store_per_area: float
+    thread_store_teams: float
+    """By this share more with two teams, whose storers have two warps each."""
 
     # Partial tiles.
     hand_over: float
@@ -55,6 +73,10 @@ class Coefficients(NamedTuple):
     park_per_area: float
     add: float
     add_per_area: float
+    spanning: float
+    """More when Stream-K's shares span two tiles, so that a CTA both parks and adds."""
+    lone_team_per_area: float
+    """More when four warps move a whole partial tile."""
     reduce: float
     reduce_late: float
     """Two teams leave no registers for the reduce kernel to start early in."""
@@ -64,13 +86,19 @@ class Coefficients(NamedTuple):
     """The share of the reads that miss L2 when a step is out of step with the rest of the card."""
 
     pack: float
+    pack_crowding: float
     pack_dram: float
 
 
 class TorchCoefficients(NamedTuple):
     launch: float
     multiply: float
+    straddling: float
+    """By this share more if an operand's rows straddle L2's sectors."""
     dram: float
+    dram_writes: float
+    depth: float
+    """For the square root of K: a few tiles take that long, however they are split."""
     ramp: float
     """Filling and draining the card, of which a product as short as `ramp_time` pays half."""
     ramp_time: float
@@ -103,8 +131,10 @@ class Model(NamedTuple):
     triton: Coefficients
     torch: TorchCoefficients
 
-    def of(self, backend: str) -> Coefficients:
-        return self.hopper if backend == "hopper" else self.triton
+    def of(self, backend: str, problem: Problem) -> Coefficients:
+        if backend != "hopper":
+            return self.triton
+        return _HOPPER_IN_GROUPS if problem.groups else self.hopper
 
 
 GROUPED = GroupedCoefficients(
@@ -120,10 +150,66 @@ GROUPED = GroupedCoefficients(
     partials=1.7,
     scattered=1.73,
 )
-_TORCH = TorchCoefficients(launch=2.07, multiply=1.09, dram=0.886, ramp=4.66, ramp_time=1.13)
+_TORCH = TorchCoefficients(
+    launch=1.01,
+    multiply=1.05,
+    straddling=0.286,
+    dram=1,
+    dram_writes=1.41,
+    depth=0.107,
+    ramp=3.78,
+    ramp_time=1.24,
+)
 _HOPPER = Coefficients(
+    launch=1.73,
+    crowding=0.45,
+    multiply=0.714,
+    throttle=0.292,
+    shared_per_kb=0.00225,
+    feed_per_kb=0.00509,
+    thread_feed_per_kb=0.000724,
+    thread_step=0.897,
+    step=0.104,
+    straddling_per_kb=0.0115,
+    straddling_pair=0.53,
+    l2_per_mb=0.11,
+    split_lines=(1.56, 1.25, 1.19),
+    b_merging=0.805,
+    even_start=0.958,
+    uneven_start=1.08,
+    lockstep=0.935,
+    fill_per_mb=0.384,
+    fill_l2_per_mb=0.193,
+    thread_store_l2_per_mb=0.238,
+    dram=1.07,
+    dram_writes=1.28,
+    uneven_l2=0.126,
+    uneven_dram=0.1,
+    tile=0.00151,
+    tile_per_area=0.148,
+    slice=0.116,
+    drain_per_area=1.52,
+    thread_store_per_area=2.87,
+    thread_store_teams=0.804,
+    hand_over=1.38,
+    hand_over_per_area=3.77,
+    park_per_area=3.09,
+    add=0.496,
+    add_per_area=0.958,
+    spanning=0.677,
+    lone_team_per_area=0.419,
+    reduce=3.22,
+    reduce_late=3.94,
+    reduce_per_slice=0.122,
+    reduce_per_mb=0.461,
+    scattered=0.23,
+    pack=1.85,
+    pack_crowding=0.227,
+    pack_dram=0.925,
+)
+# Groups stream their operands from DRAM for milliseconds. These were fitted with `GROUPED`, and stand or fall with it.
+_HOPPER_IN_GROUPS = _HOPPER._replace(
     launch=1.7,
-    crowding=0.632,
     multiply=0.751,
     throttle=0.184,
     shared_per_kb=0.00265,
@@ -133,26 +219,19 @@ _HOPPER = Coefficients(
     step=0.13,
     l2_per_mb=0.0819,
     split_lines=(1.83, 1.22, 1.28),
-    even_start=0.915,
-    fill_per_mb=0.134,
-    fill_l2_per_mb=0.619,
     dram=0.936,
     dram_writes=1.83,
-    uneven_l2=0.0415,
-    uneven_dram=0.625,
     tile=0.00225,
     tile_per_area=0.982,
-    drain_per_area=0.617,
+    slice=0,
     thread_store_per_area=6.61,
+    thread_store_teams=0,
     hand_over=0.912,
     hand_over_per_area=4.78,
     park_per_area=3.22,
     add=0.756,
     add_per_area=0.707,
-    reduce=1.5,
-    reduce_late=9.22,
-    reduce_per_slice=0.485,
-    reduce_per_mb=0.276,
+    lone_team_per_area=0,
     scattered=0.312,
     pack=3.13,
     pack_dram=0.937,
@@ -167,30 +246,41 @@ _PORTABLE = Coefficients(
     thread_feed_per_kb=0.0132,
     thread_step=0.8,
     step=0.233,
+    straddling_per_kb=0,
+    straddling_pair=0,
     l2_per_mb=0.0573,
     split_lines=(1.83, 1.25, 1.16),
+    b_merging=1,
     even_start=1.31,
+    uneven_start=1,
+    lockstep=1,
     fill_per_mb=0.13,
     fill_l2_per_mb=0.35,
+    thread_store_l2_per_mb=0,
     dram=0.981,
     dram_writes=1.48,
     uneven_l2=0.0362,
     uneven_dram=0.128,
     tile=0.00203,
     tile_per_area=1.47,
+    slice=0,
     drain_per_area=0.883,
     thread_store_per_area=5.41,
+    thread_store_teams=0,
     hand_over=2.35,
     hand_over_per_area=16.4,
     park_per_area=10.2,
     add=1.41,
     add_per_area=1.2,
+    spanning=0,
+    lone_team_per_area=0,
     reduce=2.3,
     reduce_late=2.56,
     reduce_per_slice=0.345,
     reduce_per_mb=0.522,
     scattered=0.705,
     pack=3.37,
+    pack_crowding=0,
     pack_dram=1.01,
 )
 BUILT_IN = Model(_HOPPER, _PORTABLE, _TORCH)

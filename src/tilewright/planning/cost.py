@@ -1,24 +1,33 @@
 """The cost model: microseconds for a plan, from the problem and the card alone.
 
-A kernel is as slow as the slowest of its resources: the busiest SM, L2, DRAM and the storers. Resources that are
-nearly level slow each other, so the maximum is a smooth one. Starting, finishing and partial tiles come on top.
+A kernel is as slow as the slowest of its resources: the busiest SM, its port, L2, DRAM and the storers. Resources
+that are nearly level slow each other, so the maximum is smooth. Starting, finishing and partial tiles come on top.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilewright.planning import coefficients
 from tilewright.planning.coefficients import Coefficients, TorchCoefficients
-from tilewright.planning.tiles import Shape, loaded_by_threads, output_sizes, output_width, repacked_bytes
+from tilewright.planning.tiles import (
+    Shape,
+    loaded_by_threads,
+    output_sizes,
+    output_width,
+    repacked_bytes,
+    straddling_operands,
+)
 from tilewright.planning.work import Work
-from tilewright.problem import Device, Problem, Storage, ceil_div
+from tilewright.problem import CACHE_LINE, Device, Problem, Storage, ceil_div
 
 _AREA = 128 * 256
 REFERENCE_SMS = 132
 _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN = 20
 _SHARPNESS = 6
+_WIDEST_SLICE = 64
 _SATURATING_SHARE = 0.9
 """With one CTA on each, it takes this share of the SMs to copy at the card's bandwidth."""
 _ACTIVATION_PER_AREA = {None: 0.0, "relu": 0.2, "silu": 2.0, "gelu": 2.5, "gelu_tanh": 2.5}
@@ -30,16 +39,21 @@ class Rates(NamedTuple):
     a_row: float
     b_row: float
     step: float
-    """With the rest of the card idle."""
+    straddling: float
+    """The step, and its straddling rows' time in the port, with the rest of the card idle."""
     finish: float
     thread_store: float
     fixed: float
 
 
 def rates_of(problem: Problem, device: Device, shape: Shape, costs: Coefficients) -> Rates:
+    (m, n, k), (a_row, b_row) = shape.tile, row_costs(problem, shape, costs)
+    straddling = sum({"a": m, "b": n}[name] for name in straddling_operands(problem) if name not in shape.repack)
     return Rates(
-        *row_costs(problem, shape, costs),
+        a_row,
+        b_row * costs.b_merging,
         step_time(problem, device, shape, 0, costs),
+        straddling * k * problem.dtype.itemsize / 1e3 * costs.straddling_per_kb,
         finish_time(problem, shape, costs),
         thread_store_time(problem, shape, costs),
         costs.launch + _stored_area(problem, shape) * costs.drain_per_area,
@@ -54,6 +68,8 @@ class Pricing:
         self._read, written = _traffic(problem)
         self._dram = (self._read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
         self._l2_per_byte = costs.l2_per_mb / 1e6 * REFERENCE_SMS / device.sms
+        self._l2_stores = 0.0 if problem.out.aligned else written / 1e6 * costs.thread_store_l2_per_mb
+        self._has_whole_lines = problem.a.pitch_alignment == problem.b.pitch_alignment == CACHE_LINE
         self._repacks: dict[tuple[str, ...], float] = {}
 
     def time(self, shape: Shape, rates: Rates, work: Work) -> float:
@@ -62,16 +78,17 @@ class Pricing:
         total_steps, is_crowded = (work.whole + work.shared) * work.steps, 2 * work.ctas > device.sms
         step_bytes, filled = self._loads(shape, rates)
         sm = steps * rates.step * (1 + costs.throttle * work.ctas / device.sms) + tiles * rates.finish
-        l2, dram = total_steps * step_bytes * self._l2_per_byte * (costs.even_start if work.splits else 1), self._dram
+        l2, dram = total_steps * step_bytes * self._l2_per_byte * self._unmerged(shape, work), self._dram
         if is_crowded:
             # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
             unevenness = device.sms * steps / total_steps
             l2, dram = l2 * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
-        l2 += filled * costs.fill_l2_per_mb
+        l2 += filled * costs.fill_l2_per_mb + self._l2_stores
+        port = steps * rates.straddling * (1 + costs.straddling_pair * is_crowded)
         return problem.repeats * (
             rates.fixed
-            + costs.crowding * is_crowded
-            + smooth_max(sm, l2, dram, tiles * rates.thread_store, filled * costs.fill_per_mb)
+            + (costs.crowding + costs.pack_crowding * bool(shape.repack)) * is_crowded
+            + smooth_max(sm, port, l2, dram, tiles * rates.thread_store, filled * costs.fill_per_mb)
             + partials_time(work, shape, costs)
             + _scatter_time(device, work, costs, step_bytes, self._read)
             + self._repack_time(shape)
@@ -82,19 +99,32 @@ class Pricing:
         problem, costs, sms, (m, n, k) = self._problem, self._costs, self._sms, shape.tile
         tiles, steps = problem.batch * -(-problem.m // m) * -(-problem.n // n), -(-problem.k // k)
         step_bytes, filled = self._loads(shape, rates)
-        l2 = tiles * steps * step_bytes * self._l2_per_byte * min(costs.even_start, 1) + filled * costs.fill_l2_per_mb
+        unmerged = min(costs.even_start, 1) * (costs.uneven_start if shape.repack else min(costs.lockstep, 1))
+        l2 = tiles * steps * step_bytes * self._l2_per_byte * unmerged + filled * costs.fill_l2_per_mb
         throttle = costs.throttle / self._device.sms
-        memory = l2**_SHARPNESS + self._dram**_SHARPNESS + (filled * costs.fill_per_mb) ** _SHARPNESS
+        memory = (
+            (l2 + self._l2_stores) ** _SHARPNESS + self._dram**_SHARPNESS + (filled * costs.fill_per_mb) ** _SHARPNESS
+        )
 
         def at_least(sm_steps: float, ctas: int, finished: int) -> float:
             sm = sm_steps * rates.step * (1 + throttle * ctas) + finished * rates.finish
-            return (memory + sm**_SHARPNESS + (finished * rates.thread_store) ** _SHARPNESS) ** (1 / _SHARPNESS)
+            port, storers = sm_steps * rates.straddling, finished * rates.thread_store
+            return (memory + sm**_SHARPNESS + port**_SHARPNESS + storers**_SHARPNESS) ** (1 / _SHARPNESS)
 
         waves, is_crowded = -(-tiles // sms), 2 * min(tiles, sms) > self._device.sms
         whole = at_least(waves * steps, min(tiles, sms), waves)
         shared = at_least(tiles * steps / sms, sms, waves - 1) + _least_partials_time(shape, costs)
         fixed = rates.fixed + self._repack_time(shape)
         return problem.repeats * (fixed + whole + costs.crowding * is_crowded), problem.repeats * (fixed + shared)
+
+    def _unmerged(self, shape: Shape, work: Work) -> float:
+        """L2 serves at once those reads of a line that arrive together. This weighs the rest."""
+        costs = self._costs
+        weight = costs.even_start if work.splits else 1.0
+        if shape.repack:
+            return weight * costs.uneven_start
+        in_step = work.tiles <= work.ctas and (work.splits or work.shared in (0, work.lanes))
+        return weight * costs.lockstep if in_step and self._has_whole_lines else weight
 
     def _loads(self, shape: Shape, rates: Rates) -> tuple[float, float]:
         """The bytes of one step, and the megabytes of zeros that TMA fills in for all rows past the edge.
@@ -124,9 +154,11 @@ def predict_torch(problem: Problem, device: Device, costs: TorchCoefficients) ->
     """A roofline, which the vendor library comes near on aligned matrices."""
     read, written = _traffic(problem)
     flops = 2 * problem.batch * problem.m * problem.n * problem.k * _slowdown(problem)
-    multiply, dram = flops / device.tflops / 1e6, (read + written) / device.bandwidth_gb_s / 1e3
+    multiply = flops / device.tflops / 1e6 * (1 + costs.straddling * bool(straddling_operands(problem)))
+    dram = (read + costs.dram_writes * written) / device.bandwidth_gb_s / 1e3
     ideal = problem.repeats * smooth_max(multiply * costs.multiply, dram * costs.dram)
-    return costs.launch + ideal + costs.ramp * ideal / (ideal + costs.ramp_time)
+    ramp = costs.ramp * ideal / (ideal + costs.ramp_time)
+    return costs.launch + smooth_max(ideal + ramp, costs.depth * math.sqrt(problem.k))
 
 
 def smooth_max(*times: float) -> float:
@@ -167,11 +199,13 @@ def _stored_area(problem: Problem, shape: Shape) -> float:
 
 
 def finish_time(problem: Problem, shape: Shape, costs: Coefficients) -> float:
-    return costs.tile + _area(shape) * (costs.tile_per_area + _activation_cost(problem))
+    slices = shape.tile.n // math.gcd(shape.tile.n, _WIDEST_SLICE)
+    return costs.tile + slices * costs.slice + _area(shape) * (costs.tile_per_area + _activation_cost(problem))
 
 
 def thread_store_time(problem: Problem, shape: Shape, costs: Coefficients) -> float:
-    return 0.0 if problem.out.aligned else _stored_area(problem, shape) * costs.thread_store_per_area
+    per_area = costs.thread_store_per_area * (1 + costs.thread_store_teams * (shape.warps > 4))
+    return 0.0 if problem.out.aligned else _stored_area(problem, shape) * per_area
 
 
 def row_costs(problem: Problem, shape: Shape, costs: Coefficients) -> tuple[float, float]:
@@ -223,24 +257,27 @@ def partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
         late = costs.reduce_late * (shape.warps > 4)
         return costs.reduce + late + costs.reduce_per_slice * work.splits + costs.reduce_per_mb * megabytes
     # A tile has as many parts as shares fit in it; where they do not fit evenly, up to one more.
-    added = work.ctas // work.shared - 1 if work.ctas % work.shared == 0 else work.ctas / work.shared
-    return add_time(shape, added, costs)
+    if work.ctas % work.shared == 0:
+        return add_time(shape, work.ctas // work.shared - 1, costs)
+    return add_time(shape, work.ctas / work.shared, costs) + costs.spanning
 
 
 def _least_partials_time(shape: Shape, costs: Coefficients) -> float:
-    area = _area(shape)
-    added = area * (costs.park_per_area + costs.add_per_area) + costs.add
     reduced = costs.reduce + costs.reduce_late * (shape.warps > 4) + 2 * costs.reduce_per_slice
-    return min(costs.hand_over + costs.hand_over_per_area * area, added, reduced)
+    return min(hand_over_time(shape, costs), add_time(shape, 1, costs), reduced)
 
 
 def hand_over_time(shape: Shape, costs: Coefficients) -> float:
-    return costs.hand_over + costs.hand_over_per_area * _area(shape)
+    return costs.hand_over + costs.hand_over_per_area * _area(shape) + _lone_team_time(shape, costs)
 
 
 def add_time(shape: Shape, added: float, costs: Coefficients) -> float:
     area = _area(shape)
-    return area * costs.park_per_area + added * (costs.add + costs.add_per_area * area)
+    return area * costs.park_per_area + added * (costs.add + costs.add_per_area * area) + _lone_team_time(shape, costs)
+
+
+def _lone_team_time(shape: Shape, costs: Coefficients) -> float:
+    return costs.lone_team_per_area * _area(shape) * (shape.warps == 4)
 
 
 def _scatter_time(device: Device, work: Work, costs: Coefficients, step_bytes: float, read: int) -> float:

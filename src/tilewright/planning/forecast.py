@@ -33,7 +33,8 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     """
     assert plan.problem and plan.device
     problem, device, shape, work = at_capacity(plan.problem), plan.device, shape_of(plan), deal.work
-    costs, dynamic, lanes = coefficients.BUILT_IN.of(shape.backend), plan.schedule == "dynamic", range(work.ctas)
+    costs = coefficients.BUILT_IN.of(shape.backend, problem)
+    dynamic, lanes = plan.schedule == "dynamic", range(work.ctas)
     ticket = coefficients.GROUPED.ticket if dynamic and problem.groups else 0
     step, finish = cost.step_time(problem, device, shape, work.ctas, costs), cost.finish_time(problem, shape, costs)
     prices = _Prices(shape, costs, step, finish + ticket)

@@ -144,7 +144,7 @@ def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int, r
     """The idle steps for each CTA below which the device declines Stream-K."""
     if request.schedule == "stream_k" or _groups(problem).cut == "depth":
         return 0
-    costs = BUILT_IN.of(shape.backend)  # a plan must launch the same, however the card is calibrated
+    costs = BUILT_IN.of(shape.backend, problem)  # a plan must launch the same, however the card is calibrated
     step = cost.step_time(problem, device, shape, ctas, costs)
     return round(cost.hand_over_time(shape, costs) * GROUPED.partials / step)
 

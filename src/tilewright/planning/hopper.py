@@ -18,17 +18,36 @@ from tilewright.planning.tiles import (
 )
 from tilewright.problem import Device, Problem
 
-# Rows, columns, bytes of K in a step, and the most stages worth having. The lists are short because each entry is a
-# compilation: with the pack and reduce kernels, a sweep of M should stay within twelve.
-_TALL_TILES = ((128, 256, 128, 4), (128, 192, 128, 5), (128, 160, 128, 5), (128, 128, 128, 6))
-_TILES = (*_TALL_TILES, (64, 128, 256, 4), (64, 96, 256, 5), (64, 64, 256, 6), (64, 32, 256, 8))
-# An unaligned operand brings the thread-loaded tiles in their place.
-_ALIGNED_TILES = ((128, 64, 256, 4), (64, 192, 128, 6))
-_SWAPPED_TILES = ((16, 64, 256, 8), (16, 128, 256, 6))
-_THREAD_LOADED_TILES = ((16, 128, 256, 3), (64, 64, 256, 3))
-_GROUPED_SWAPPED_TILES = ((32, 128, 256, 5), (32, 256, 128, 5))
-GATHERING_TILE = (128, 256, 128, 4)
-_REGISTER_TILES = ((128, 64, 64, 4), (64, 64, 64, 4))
+
+class _Entry(NamedTuple):
+    rows: int
+    cols: int
+    step_bytes: int
+    warps: int
+    most_stages: int
+    swapped: bool = False
+
+
+def _entries(*rows: tuple[int, int, int, int, int], swapped: bool = False) -> tuple[_Entry, ...]:
+    return tuple(_Entry(*row, swapped) for row in rows)
+
+
+# The lists are short because each entry is a compilation: with the pack and reduce kernels, a sweep of M should stay
+# within twelve. The dense ones are those that add the most in exhaustive sweeps.
+_TALL = _entries((128, 256, 128, 8, 4), (128, 192, 128, 8, 5), (128, 160, 128, 8, 5), (128, 128, 128, 8, 6))
+# One team stores faster than two; and fewer stages leave more of L1 to its stores.
+_FOR_THREAD_STORES = _entries((128, 192, 128, 8, 5), (128, 128, 128, 4, 4), (64, 192, 128, 4, 6), (64, 160, 128, 4, 7))
+_SMALL = _entries((64, 64, 256, 4, 6), (64, 32, 256, 4, 8))
+_SWAPPED = _entries((16, 64, 256, 4, 8), (16, 128, 256, 4, 6), swapped=True)
+_THREAD_LOADED = _entries((16, 128, 256, 4, 3), (64, 64, 256, 4, 3), swapped=True)
+_DENSE = _entries((64, 128, 128, 4, 8), (64, 96, 128, 4, 8))
+_GROUPED = _entries((64, 128, 256, 4, 4), (64, 96, 256, 4, 5))
+_GROUPED_SWAPPED = _entries((32, 128, 256, 4, 5), (32, 256, 128, 4, 5), swapped=True)
+# An unaligned operand brings the thread-loaded tiles in the place of these.
+_DENSE_ALIGNED = _entries((128, 96, 128, 8, 7), (128, 64, 128, 4, 8))
+_GROUPED_ALIGNED = _entries((128, 64, 256, 8, 4), (64, 192, 128, 4, 6))
+_THROUGH_REGISTERS = _entries((128, 64, 64, 8, 4), (64, 64, 64, 4, 4))
+GATHERING_TILE = _TALL[0]
 # The tuner's: rows and warps, and columns.
 _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (256, 8)), (32, 64, 96, 128, 160, 192, 256))
 _WIDER_SWAPPED_TILES = (((16, 4), (32, 4), (64, 4)), (64, 128, 256))
@@ -64,28 +83,32 @@ def instruction_for(problem: Problem, batch_invariant: bool) -> str:
 
 def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[Shape]:
     """The kernels that the planner chooses among."""
-    unaligned = unaligned_operands(problem)
-    if _gathers(problem):
-        menu = [(GATHERING_TILE, False, unaligned)]
-    elif instruction_for(problem, batch_invariant) == "wgmma":
-        menu = [(entry, False, unaligned) for entry in _TILES] + [(entry, True, unaligned) for entry in _SWAPPED_TILES]
-        if problem.groups:
-            menu += [(entry, True, unaligned) for entry in _GROUPED_SWAPPED_TILES]
-        if unaligned:
-            menu += [(entry, True, ()) for entry in _THREAD_LOADED_TILES]
-        else:
-            menu += [(entry, False, ()) for entry in _ALIGNED_TILES]
-            menu += [(entry, False, (name,)) for name in straddling_operands(problem) for entry in _TALL_TILES]
-    else:
-        menu = [(entry, False, unaligned) for entry in _REGISTER_TILES]
-    for (m, n, k_bytes, most_stages), swapped, repack in menu:
+    for (m, n, k_bytes, warps, most_stages, swapped), repack in _menu(problem, batch_invariant):
         if swapped and problem.epilogue.gated:
             n = max(n, 128)
         tile = Tile(m, n, k_bytes // problem.dtype.itemsize)
-        warps = 4 if swapped or m == 64 else 8
         shape = Shape("hopper", tile, warps, most_stages, swapped, repack)
         if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant):
             yield fitted
+
+
+def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[str, ...]]]:
+    """Each entry with the operands that it repacks."""
+    unaligned = unaligned_operands(problem)
+    if _gathers(problem):
+        return [(GATHERING_TILE, unaligned)]
+    if instruction_for(problem, batch_invariant) != "wgmma":
+        return [(entry, unaligned) for entry in _THROUGH_REGISTERS]
+    if problem.groups:
+        wide, aligned = _TALL, _GROUPED_ALIGNED
+        usual = (*wide, *_GROUPED, *_SMALL, *_SWAPPED, *_GROUPED_SWAPPED)
+    else:
+        wide, aligned = (*(_TALL if problem.out.aligned else _FOR_THREAD_STORES), *_DENSE), _DENSE_ALIGNED
+        usual = (*wide, *_SMALL, *_SWAPPED)
+    if unaligned:
+        return [(entry, unaligned) for entry in usual] + [(entry, ()) for entry in _THREAD_LOADED]
+    repacking = [(entry, (name,)) for name in straddling_operands(problem) for entry in wide]
+    return [*((entry, ()) for entry in (*usual, *aligned)), *repacking]
 
 
 def wider_shapes(problem: Problem, device: Device) -> Iterator[Shape]:

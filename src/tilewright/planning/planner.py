@@ -26,7 +26,8 @@ _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
 _MOST_STAGES = 16
 _ROUNDING = 1 + 1e-9
-TORCH_ADVANTAGE = 0.95
+TORCH_ADVANTAGE = 0.88
+"""With this margin for the two models' errors, about one aligned shape in a hundred loses 5% by our kernel."""
 _MOST_SCRATCH_BYTES = 31 * 2**20
 _MOST_GRID_SCRATCH_BYTES = 2**31
 """A grid that cuts K parks every slice of every tile, and slots are addressed in 32 bits."""
@@ -64,7 +65,7 @@ def _contenders(problem: Problem, device: Device, request: Request, model: Model
     backend, sms = kernel_backend(problem, device, request), budget(device, request)
     if backend is None or request.schedule != "auto" or problem.groups or 0 in problem[:4]:
         return []
-    pricing = cost.Pricing(problem, device, sms, model.of(backend))
+    pricing = cost.Pricing(problem, device, sms, model.of(backend, problem))
     kernels = _rated_menu(backend, _sizeless(problem), device, request.batch_invariant, model)
     best_us, found = math.inf, []
     floors = [floor for kernel in kernels for floor in pricing.floors(*kernel)]
@@ -218,7 +219,7 @@ def _rated_menu(
     backend: str, problem: Problem, device: Device, batch_invariant: bool, model: Model
 ) -> tuple[tuple[Shape, cost.Rates], ...]:
     shapes = _shapes(backend, problem, device, batch_invariant)
-    return tuple((shape, cost.rates_of(problem, device, shape, model.of(backend))) for shape in shapes)
+    return tuple((shape, cost.rates_of(problem, device, shape, model.of(backend, problem))) for shape in shapes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -229,7 +230,7 @@ def _shapes(backend: str, problem: Problem, device: Device, batch_invariant: boo
 def _priced(
     problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division, model: Model
 ) -> Candidate:
-    sms, costs = budget(device, request), model.of(shape.backend)
+    sms, costs = budget(device, request), model.of(shape.backend, problem)
     if isinstance(work, Division):
         likely, other = (
             grouped.predict(problem, device, shape, work, load, not request.batch_invariant, sms, costs)

@@ -44,7 +44,7 @@ class Sample(NamedTuple):
     def _predict(self, candidate: Candidate, model: Model) -> Any:
         shape, work = candidate.shape, candidate.work
         assert shape and isinstance(work, Work)
-        return cost.predict(self.problem, self.device, shape, work, self.sms, model.of(shape.backend))
+        return cost.predict(self.problem, self.device, shape, work, self.sms, model.of(shape.backend, self.problem))
 
 
 def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
