@@ -45,5 +45,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,interpreter,plot]"
+	$(INSTALL) ".[dev,interpreter,plot,transformers]"
 	touch $@ $(VENV)/.installed

@@ -1,6 +1,6 @@
 """Matrix multiplication for PyTorch on one persistent kernel engine."""
 
-from tilewright import distributed
+from tilewright import distributed, nn
 from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import explain, linear, matmul
 from tilewright.ops.moe.layer import moe
@@ -26,6 +26,7 @@ __all__ = [
     "linear",
     "matmul",
     "moe",
+    "nn",
     "partition_sms",
     "record_shapes",
     "sm_budget",
