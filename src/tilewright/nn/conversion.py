@@ -1,0 +1,107 @@
+"""`tw.nn.convert`. A layer only changes its class, so whatever refers to it or to its parameters still does."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from tilewright.nn.linear import Linear
+from tilewright.nn.options import Keywords, describe, keywords_of
+from tilewright.nn.projection import project
+from tilewright.plan import Grid, Plan
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_WRAPPERS = ("torch.nn.utils.parametrize", "torch.distributed.fsdp")
+"""These put a class of their own round a layer's, and later look for the layer's among its bases."""
+
+
+def convert(
+    model: _Model,
+    *,
+    sms: int | None = None,
+    schedule: str | Grid | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> _Model:
+    """Switch a model's `torch.nn.Linear` layers, and the `Conv1D` layers of transformers, to tilewright in place.
+
+    Each stays the same object, and an instance of its old class. So tied weights, hooks, parametrisations, optimisers
+    and `state_dict` keys are kept. A layer with a `forward` of its own is left alone, as is `nn.MultiheadAttention`.
+
+    Args:
+        model: Any module, a single layer too. The keywords are those of `Linear`, and replace any that it had.
+
+    Returns:
+        `model`.
+
+    Example:
+        >>> model = convert(nn.Sequential(nn.Linear(8, 16), nn.GELU()))
+        >>> isinstance(model[0], Linear)
+        True
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model has type {type(model).__name__}; pass a torch.nn.Module")
+    keywords = keywords_of(sms, schedule, batch_invariant, backend)
+    layers: list[Any] = [layer for layer in model.modules() if _is_convertible(layer)]
+    # A class may refuse to be derived from, and should do so before any layer has changed.
+    for layer, (name, converted) in [(layer, _change_to(layer)) for layer in layers]:
+        setattr(layer, name, converted)
+        layer._matmul_keywords = keywords
+    return model
+
+
+class _Conv1D(nn.Module):
+    """Goes before GPT-2's layer, whose weight is `[K, N]`."""
+
+    weight: Tensor
+    bias: Tensor
+    _matmul_keywords: Keywords
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, self.weight.t(), self.bias, self._matmul_keywords)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__().removesuffix(')')}, {describe(self._matmul_keywords)})"
+
+
+def _is_convertible(layer: nn.Module) -> bool:
+    # Attention multiplies by the weight of its `out_proj` itself, and never calls it.
+    if "forward" in vars(layer) or isinstance(layer, NonDynamicallyQuantizableLinear):
+        return False
+    owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+    is_conv1d = owner.__name__ == "Conv1D" and owner.__module__.startswith("transformers.")
+    return is_conv1d or owner in (nn.Linear, Linear, _Conv1D)
+
+
+def _change_to(layer: Any) -> tuple[str, type]:
+    """The attribute to set, and its value. A lazy layer replaces its own class at its first call."""
+    if isinstance(layer, LazyModuleMixin) and layer.cls_to_become is nn.Linear:
+        return "cls_to_become", Linear
+    return "__class__", _converted(type(layer))
+
+
+def _converted(cls: type) -> type:
+    if issubclass(cls, (Linear, _Conv1D)) or not issubclass(cls, nn.Module):
+        return cls
+    if cls.__module__.startswith(_WRAPPERS):
+        return type(cls.__name__, tuple(map(_converted, cls.__bases__)), dict(vars(cls)))
+    return Linear if cls is nn.Linear else _derived_from(cls)
+
+
+@functools.cache
+def _derived_from(original: type) -> type:
+    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
+        """Pickle cannot find this class by its name, so it stores the original's."""
+        return _blank, (original,), layer.__getstate__()
+
+    bases = (original, Linear) if issubclass(original, nn.Linear) else (_Conv1D, original)
+    return type(original.__name__, bases, {"__module__": __name__, "__reduce_ex__": reduce})
+
+
+def _blank(original: type) -> Any:
+    """Pickled models name this function."""
+    return object.__new__(_derived_from(original))

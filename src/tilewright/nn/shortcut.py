@@ -1,0 +1,101 @@
+"""When a layer should call `F.linear` itself.
+
+Eager decoding waits for the host, which needs longer to reach any kernel through `tw.linear`. So a product that our
+kernels would not shorten by more than that goes straight to torch. The answer is worked out once for each form.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch.nn import Parameter
+
+from tilewright.backends.operands import describe
+from tilewright.ops import eager, observing
+from tilewright.ops.autocast import autocast
+from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.checks import Options, check_matmul
+from tilewright.plan import Request
+from tilewright.planning import calibration, choice, cost, planner
+from tilewright.planning.work import at_capacity
+from tilewright.problem import Device, Epilogue, Problem
+from tilewright.records import store
+from tilewright.runtime import budgets, partitions, recording
+
+EXTRA_HOST_US = 10.0
+"""What an eager `tw.linear` costs the host beyond torch's own call."""
+_MOST_FORMS = 4096
+
+_answers: dict[tuple[Any, ...], bool] = {}
+
+
+def applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """This runs on every call, so each test is the cheapest that will do. Dynamo cannot trace it."""
+    if (
+        # A backward pass must see the budget or the recording of its own time, and a checkpoint must save the same
+        # tensors when it runs again. Only one route for all calls with gradients can promise that.
+        is_grad_enabled()
+        or type(x) is not Tensor
+        or (type(weight) is not Parameter and type(weight) is not Tensor)
+        or recording.active is not None
+        or observing.logs
+        or _len_torch_dispatch_stack()
+        or (budgets.ever_entered and budgets.enclosing() is not None)
+        # Asking the driver about the stream is slow. The hardware confines torch to others' green contexts anyway.
+        or (partitions._taken and partitions.probe_of(x.device)() is not None)
+    ):
+        return False
+    try:
+        # Torch is right for any tensors, so the form holds only what makes it the better choice.
+        form = (
+            x.shape,
+            x.stride(),
+            x.dtype,
+            x.device,
+            weight.shape,
+            weight.stride(),
+            bias is None,
+            _is_any_autocast_enabled() and torch.get_autocast_dtype("cuda"),
+            store.generation,
+        )
+    except RuntimeError:  # nested and sparse tensors lack a shape or strides
+        return False
+    answer = _answers.get(form)
+    return _decide(form, x, weight, bias) if answer is None else answer
+
+
+def _decide(form: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    with torch._C.DisableTorchFunction():  # a default device is a mode, which changes nothing here
+        if needs_dispatcher(x, weight, bias):
+            return False
+        try:
+            problem, card, request = _product_of(x, weight, bias)
+        except (TypeError, ValueError):  # the long way names the fault, or finds that only torch can run it
+            return False
+    if len(_answers) >= _MOST_FORMS:
+        _answers.clear()
+    answer = _answers[form] = torch_is_sooner(problem, card, request)
+    return answer
+
+
+def _product_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Problem, Device, Request]:
+    tensors = (autocast(x), autocast(weight).t(), autocast(bias), None, None, None)
+    checked = check_matmul(*tensors, 1.0, 1.0, Options())
+    card, request = eager.settle_on(x.device, checked.request)
+    call = eager.call_of(tensors, 1.0, 1.0, checked)._replace(tf32=eager.uses_tf32(checked.dtype, card))
+    return describe(call).problem, card, request
+
+
+def torch_is_sooner(problem: Problem, card: Device, request: Request) -> bool:
+    """As `auto` decides, but counting the host's time, and knowing that `F.linear` adds its bias for nothing."""
+    plan = choice.choose(problem, card, request)
+    if plan.backend == "torch" or plan.source == "tuned":
+        return plan.backend == "torch"
+    plain = at_capacity(problem)._replace(epilogue=Epilogue())
+    if planner.obstacle_to_torch(plain, card, request) is not None:
+        return False
+    torch_us = cost.predict_torch(plain, card, calibration.model_for(card).torch)
+    return planner.prefers_torch(torch_us, plan.predicted_us + EXTRA_HOST_US)
