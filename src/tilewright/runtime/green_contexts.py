@@ -39,7 +39,12 @@ def context_query() -> Callable[[int], tuple[Any, Any]] | None:
 
 
 def sms_of(context: Any) -> int:
-    return _checked(_driver().cuGreenCtxGetDevResource(context, _sm_resource()))[0].sm.smCount
+    return _resource(context).sm.smCount
+
+
+def resource_of(stream: int) -> Any:
+    """The driver's own record of the SMs of a green context's stream."""
+    return _resource(_checked(_driver().cuStreamGetGreenCtx(stream))[0])
 
 
 @functools.cache
@@ -69,6 +74,10 @@ def _driver() -> Any:
 
 def _device(index: int) -> Any:
     return _checked(_driver().cuDeviceGet(index))[0]
+
+
+def _resource(context: Any) -> Any:
+    return _checked(_driver().cuGreenCtxGetDevResource(context, _sm_resource()))[0]
 
 
 def _sm_resource() -> Any:

@@ -84,16 +84,30 @@ def partition_sms(counts: Sequence[int | None], device: torch.device | str | int
         RuntimeError: If the machine has no green contexts.
     """
     _check_counts(counts)
-    if obstacle := green_contexts.obstacle():
-        raise RuntimeError(f"partition_sms needs CUDA's green contexts, but {obstacle}. sms= works without them")
-    index = _index_of(device)
-    torch.cuda.synchronize(index)  # a green context is part of the device's own, which this creates
+    index = ready_gpu(device, "partition_sms")
     with _lock:
         sizes = [granule.sms for granule in green_contexts.granules(index)]
         shares = _share_out(counts, sizes, [number for number in range(len(sizes)) if (index, number) not in _taken])
         for numbers in shares:  # so that none is set aside if the driver refuses one
             _stream_of(index, numbers)
         return [Partition(index, numbers) for numbers in shares]
+
+
+def split_whole_card(counts: Sequence[int | None], index: int) -> list[torch.cuda.Stream]:
+    """The streams that `partition_sms` would give if no partition were open. It sets nothing aside."""
+    with _lock:
+        sizes = [granule.sms for granule in green_contexts.granules(index)]
+        shares = _share_out(counts, sizes, list(range(len(sizes))))
+        return [torch.cuda.ExternalStream(_stream_of(index, numbers), index) for numbers in shares]
+
+
+def ready_gpu(device: Any, purpose: str) -> int:
+    """The index of a device, on which green contexts can now be made."""
+    if obstacle := green_contexts.obstacle():
+        raise RuntimeError(f"{purpose} needs CUDA's green contexts, but {obstacle}. sms= works without them")
+    index = _index_of(device)
+    torch.cuda.synchronize(index)  # a green context is part of the device's own, which this creates
+    return index
 
 
 @functools.cache
