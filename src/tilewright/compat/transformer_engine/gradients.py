@@ -1,0 +1,133 @@
+"""The passes of `GroupedLinear`. They are written out, as its weights' gradients may bypass autograd or come later."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import tilewright as tw
+from tilewright.compat.transformer_engine.column_sums import column_sums
+from tilewright.ops.checks import check_tensor
+from tilewright.problem import INPUT_DTYPES
+
+Gradients = list[Tensor | None]
+
+
+class Call(NamedTuple):
+    weights: Sequence[Tensor]
+    """The parameters themselves. What autograd hands back may lack their attributes."""
+    biases: Sequence[Tensor]
+    """Empty if none is added."""
+    sizes: list[int] | Tensor
+    out: Tensor | None
+    dgrad_out: Tensor | None
+    into_main_grad: bool
+    is_first_microbatch: bool
+    postponed: deque[Callable[[], None]] | None
+    """Where the parameters' gradients wait for `backward_dw`, if they do."""
+    sms: int | None
+    """The budget round the forward pass, which may have ended before the backward pass."""
+
+
+class GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, x: Tensor, *parameters: Tensor) -> Tensor:
+        """`parameters` repeats the call's weights and biases, for autograd to see."""
+        weights = [weight.to(x.dtype) for weight in call.weights]
+        # An alias, so that the caller's buffer stays out of the graph and can be passed again.
+        y = x.new_empty(len(x), len(weights[0])) if call.out is None else call.out.detach()
+        tw.grouped_matmul(x, [weight.mT for weight in weights], sizes=call.sizes, bias=call.biases or None, out=y)
+
+        _, needs_x, *needs_parameters = ctx.needs_input_grad
+        ctx.call = call._replace(out=None)
+        ctx.save_for_backward(
+            call.sizes if isinstance(call.sizes, Tensor) else None,  # so that autograd notices if they are overwritten
+            x if any(needs_parameters[: len(weights)]) else None,
+            *(weights if needs_x else ()),
+        )
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        call, (_, x, *weights) = ctx.call, ctx.saved_tensors
+        main_grads = _main_grads(call.weights) if call.into_main_grad and x is not None else None
+        grad_x = None
+        if weights:
+            grad_x = grad.new_empty(len(grad), weights[0].shape[1]) if call.dgrad_out is None else call.dgrad_out
+            tw.grouped_matmul(grad, weights, sizes=call.sizes, out=grad_x, sms=call.sms)
+
+        if call.postponed is None:
+            grads = _parameter_gradients(call, x, grad, main_grads)
+        else:
+            grads = [None] * (len(call.weights) + len(call.biases))
+            if any(ctx.needs_input_grad[2:]):
+                call.postponed.append(functools.partial(_accumulate_gradients, call, x, grad, main_grads))
+        if main_grads is not None:
+            grads[: len(call.weights)] = _placeholders(call.weights)
+        return None, grad_x, *grads
+
+
+def _parameter_gradients(call: Call, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> Gradients:
+    """Of the weights and then the biases; None for those that are not needed, or went into `main_grads`."""
+    first = call.weights[0]
+    of_weights: Sequence[Tensor | None] = [None] * len(call.weights)
+    of_biases: Sequence[Tensor | None] = [None] * len(call.biases)
+    if x is not None and main_grads is not None:
+        overwrites = call.is_first_microbatch or getattr(first, "overwrite_main_grad", False)
+        addends = None if overwrites else main_grads
+        tw.grouped_matmul(grad.mT, x, sizes=call.sizes, c=addends, out=main_grads, sms=call.sms)
+    elif x is not None:
+        stack = first.new_empty(len(call.weights), *first.shape)
+        of_weights = tw.grouped_matmul(grad.mT, x, sizes=call.sizes, out=stack, sms=call.sms).unbind()
+    if any(bias.requires_grad for bias in call.biases):
+        of_biases = column_sums(grad, call.sizes, call.biases[0].dtype, call.sms)
+    return [*of_weights, *of_biases]
+
+
+@torch.no_grad()
+def _accumulate_gradients(call: Call, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> None:
+    """What autograd would have done with them."""
+    gradients = _parameter_gradients(call, x, grad, main_grads)
+    for parameter, gradient in zip((*call.weights, *call.biases), gradients, strict=True):
+        if gradient is not None and parameter.requires_grad:
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+
+
+def _main_grads(weights: Sequence[Any]) -> list[Tensor]:
+    """They are looked for no sooner than this, as Megatron's FSDP allocates them just before the backward pass."""
+    buffers = {}
+    for group, weight in enumerate(weights):
+        if not weight.requires_grad:
+            continue
+        if hasattr(weight, "__fsdp_param__"):
+            weight.main_grad = weight.get_main_grad()
+        name, buffer = f"weight{group}.main_grad", getattr(weight, "main_grad", None)
+        if buffer is None:
+            raise ValueError(f"fuse_wgrad_accumulation=True, but {name} is not set; set it to zeros like the weight")
+        check_tensor(name, buffer, INPUT_DTYPES, weight, "the weight")
+        if buffer.shape != weight.shape:
+            raise ValueError(f"{name} has shape {list(buffer.shape)}; give it the weight's, {list(weight.shape)}")
+        buffers[group] = buffer
+    # The product covers every group, so a frozen weight's gradient needs somewhere to go.
+    like = next(iter(buffers.values()))
+    return [buffers[group] if group in buffers else torch.empty_like(like) for group in range(len(weights))]
+
+
+def _placeholders(weights: Sequence[Any]) -> Gradients:
+    """Megatron's hooks expect a gradient even when `main_grad` has it, and drop it unread unless `zero_out_wgrad`."""
+    shared = functools.cache(lambda: torch.zeros_like(weights[0]))
+    placeholders: Gradients = [None] * len(weights)
+    for group, weight in enumerate(weights):
+        if weight.requires_grad and hasattr(weight, "grad_added_to_main_grad"):
+            weight.grad_added_to_main_grad = True
+            is_read = getattr(weight, "zero_out_wgrad", False)
+            # Autograd takes over an alias, where it would copy a tensor that something else refers to.
+            placeholders[group] = torch.zeros_like(weight) if is_read else shared().detach()
+    return placeholders

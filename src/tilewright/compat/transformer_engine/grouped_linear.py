@@ -1,0 +1,196 @@
+"""`GroupedLinear`, with TransformerEngine's arguments, attributes and checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from tilewright.compat.transformer_engine import linear_checks as checks
+from tilewright.compat.transformer_engine.gradients import Call, GroupedProduct
+from tilewright.runtime import budgets
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_DEFAULT_INIT = functools.partial(nn.init.normal_, std=0.023)
+
+
+class GroupedLinear(nn.Module):
+    """A linear layer for each group of rows, with the parameters `weight0`, `bias0`, `weight1` and so on.
+
+    Args:
+        fuse_wgrad_accumulation: Add each weight's gradient to its attribute `main_grad`, which may be fp32, in place
+            of `grad`.
+        tp_group, tp_size, parallel_mode: `"column"` divides `out_features` among the ranks, and `"row"` divides
+            `in_features`. The layer sends nothing.
+        get_rng_state_tracker, rng_tracker_name: The weights are drawn within that tracker's `fork`.
+        init_method: Fills a weight. By default from a normal distribution of deviation 0.023.
+        return_bias: Leave the biases unadded, and return `(result, biases)`.
+        delay_wgrad_compute: Leave the parameters' gradients to `backward_dw`.
+        ub_overlap_rs, ub_overlap_ag, single_grouped_weight, single_grouped_bias: They must be False.
+        sequence_parallel, ub_name, save_original_input, name, use_grouped_tensor: No effect.
+    """
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: ProcessGroup | None = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: Callable[[Tensor], Any] | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: torch.device | str = "cuda",
+        ub_overlap_rs: bool = False,
+        ub_overlap_ag: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        save_original_input: bool = False,
+        single_grouped_weight: bool = False,
+        single_grouped_bias: bool = False,
+        name: str | None = None,
+        use_grouped_tensor: bool | None = None,
+    ) -> None:
+        super().__init__()
+        checks.refuse_overlap(ub_overlap_rs=ub_overlap_rs, ub_overlap_ag=ub_overlap_ag)
+        checks.refuse_stacking(single_grouped_weight=single_grouped_weight, single_grouped_bias=single_grouped_bias)
+        self.params_dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
+        self.tp_group, self.tp_size = tp_group, tp_size if tp_group is None else tp_group.size()
+        checks.check_parameters(num_gemms, self.params_dtype, bias, self.tp_size)
+        self.out_features, self.in_features = checks.own_shape(out_features, in_features, parallel_mode, self.tp_size)
+        self.num_gemms, self.parallel_mode, self.name = num_gemms, parallel_mode, name
+        self.sequence_parallel = sequence_parallel and self.tp_size > 1
+        self.use_bias, self.return_bias = bias, return_bias
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.init_method = init_method
+        self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
+        self._postponed: deque[Callable[[], None]] | None = deque() if delay_wgrad_compute else None
+        self._wgrad_hooks: list[Callable[[], Any]] = []
+
+        empty = functools.partial(torch.empty, dtype=self.params_dtype, device=device)
+        for group in range(num_gemms):
+            setattr(self, f"weight{group}", nn.Parameter(empty(self.out_features, self.in_features)))
+            setattr(self, f"bias{group}", nn.Parameter(empty(self.out_features)) if bias else empty(0))
+        self.reset_parameters()
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        inp: Tensor,
+        m_splits: Sequence[int] | Tensor,
+        is_first_microbatch: bool | None = None,
+        out: Tensor | None = None,
+        dgrad_out: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, list[Tensor]]:
+        """Multiply each group's rows by its weight.
+
+        Args:
+            inp: `[..., in_features]`, with the groups' rows in order.
+            m_splits: How many rows each group has. A tensor on the GPU is never read by the host.
+            is_first_microbatch: If true, the backward pass overwrites `main_grad`.
+            out, dgrad_out: Matrices that receive the result and the gradient of `inp`. With either, `inp` may end in
+                rows of no group, which give zeros.
+        """
+        weights, biases = self._each("weight"), self._each("bias")
+        dtype = checks.activation_dtype(inp, weights[0])
+        x = (inp if inp.dim() == 2 else inp.reshape(-1, self.in_features)).to(dtype)
+        checks.check_buffer("out", out, x, self.out_features)
+        checks.check_buffer("dgrad_out", dgrad_out, x, self.in_features)
+        call = Call(
+            weights,
+            biases if self.use_bias and not self.return_bias else [],
+            checks.sizes_of(m_splits, self.num_gemms, len(x), is_padded=out is not None or dgrad_out is not None),
+            out,
+            dgrad_out,
+            self.fuse_wgrad_accumulation,
+            bool(is_first_microbatch),
+            self._postponed,
+            budgets.enclosing(),
+        )
+        y = GroupedProduct.apply(call, x, *call.weights, *call.biases)
+        y = y if inp.dim() == 2 else y.view(*inp.shape[:-1], self.out_features)
+        return (y, [bias.to(dtype) for bias in biases]) if self.return_bias else y
+
+    def need_backward_dw(self) -> bool:
+        return self._postponed is not None
+
+    def backward_dw(self) -> None:
+        """Add the parameters' gradients from the oldest backward pass that has left them, if any, and run the hooks."""
+        if self._postponed:
+            self._postponed.popleft()()
+            for hook in self._wgrad_hooks:
+                hook()
+
+    def register_wgrad_accumulation_and_reduce_hooks(
+        self, wgrad_accumulation_and_reduce_hook: Callable[[], Any]
+    ) -> None:
+        """Have `backward_dw` call it, as autograd's own hooks run before the gradients exist."""
+        self._wgrad_hooks.append(wgrad_accumulation_and_reduce_hook)
+
+    def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
+        self.tp_group = tp_group
+
+    @torch.no_grad()
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Fill the parameters, unless they are on the meta device or that is deferred."""
+        self._mark_parameters()
+        weights = self._each("weight")
+        if defer_init or weights[0].is_meta:
+            return
+        for weight, bias in zip(weights, self._each("bias"), strict=True):
+            with self._forked_rng():
+                (self.init_method or _DEFAULT_INIT)(weight)
+            bias.zero_()
+
+    def get_extra_state(self) -> Tensor:
+        """What TransformerEngine saves without fp8, so that it can load our checkpoints."""
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Any) -> None:
+        """It holds only fp8 scales, so it is dropped, and never unpickled."""
+
+    def extra_repr(self) -> str:
+        sizes = f"num_gemms={self.num_gemms}, in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.use_bias}"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
+        """Also take checkpoints with one stacked `weight` or `bias`, and exports that have lost the extra state."""
+        for kind in ("weight", "bias"):
+            stack = state_dict.pop(prefix + kind, ())
+            state_dict.update({f"{prefix}{kind}{group}": member for group, member in enumerate(stack)})
+        state_dict.setdefault(f"{prefix}_extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
+
+    def _each(self, kind: str) -> list[Tensor]:
+        return [getattr(self, f"{kind}{group}") for group in range(self.num_gemms)]
+
+    def _forked_rng(self) -> contextlib.AbstractContextManager[Any]:
+        if self.get_rng_state_tracker is None:
+            return contextlib.nullcontext()
+        tracker = self.get_rng_state_tracker()
+        return tracker.fork(self.rng_tracker_name) if self.rng_tracker_name else tracker.fork()
+
+    def _mark_parameters(self) -> None:
+        """With the attributes by which Megatron shards, clips and reduces them."""
+        dim = int(self.parallel_mode == "row")
+        sharded = {"tensor_model_parallel": True, "partition_dim": dim, "partition_stride": 1}
+        replicated = {"sequence_parallel": self.sequence_parallel} if self.parallel_mode == "row" else {}
+        of_bias = sharded if self.parallel_mode == "column" else replicated
+        delayed = {"skip_backward_post_hook": True} if self.need_backward_dw() else {}
+        for weight, bias in zip(self._each("weight"), self._each("bias"), strict=True):
+            vars(weight).update(sharded | delayed)
+            # A bias that is returned gets its gradient from autograd, and at once.
+            vars(bias).update(of_bias | ({} if self.return_bias else delayed))
