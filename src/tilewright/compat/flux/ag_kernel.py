@@ -1,0 +1,139 @@
+"""An all-gather and a product."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+import tilewright as tw
+from tilewright.compat.flux.options import AllGatherOption
+from tilewright.compat.flux.products import as_extension, check_matrix, product_of, refuse_scales
+from tilewright.compat.flux.profiling import ProfilingContext, check_context, report
+from tilewright.compat.flux.ranks import refusing_together
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class AGKernel:
+    """Joins the ranks' rows of `input`, and computes `gathered @ weight.T + bias`. No gradient flows through it.
+
+    Args:
+        nnodes: It only appears in reports.
+        full_m: The most rows that all ranks may have together.
+        n_dim: The width of this rank's weight.
+        use_pdl: No effect.
+    """
+
+    def __init__(
+        self,
+        tp_group: ProcessGroup,
+        nnodes: int,
+        full_m: int,
+        n_dim: int,
+        k_dim: int,
+        input_dtype: torch.dtype,
+        output_dtype: torch.dtype | None = None,
+        use_pdl: bool = False,
+    ) -> None:
+        self._product = product_of(tp_group, nnodes, n_dim, input_dtype, output_dtype)
+        self._full_m, self._k = full_m, k_dim
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        output: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        weight_scale: Tensor | None = None,
+        output_scale: Tensor | None = None,
+        fast_accum: bool = False,
+        transpose_weight: bool = False,
+        all_gather_option: AllGatherOption | None = None,
+        gathered_input: Tensor | None = None,
+    ) -> Tensor:
+        """Every rank must call it. `bias` and `output` are `[M, N]`, and `gathered_input` receives all M rows."""
+        group = self._product.group
+        with refusing_together(group):
+            refuse_scales(input_scale, weight_scale, output_scale)
+            b, keywords = self._translate(input, weight, bias, output, transpose_weight, group.size(), gathered_input)
+        with as_extension(input):
+            if gathered_input is None:
+                return tw.distributed.all_gather_matmul(input, b, group, **keywords)
+            result, gathered = tw.distributed.all_gather_matmul(input, b, group, return_gathered=True, **keywords)
+            gathered_input.copy_(gathered)
+            return result
+
+    @torch.compiler.disable
+    def gemm_only(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        output: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        weight_scale: Tensor | None = None,
+        output_scale: Tensor | None = None,
+        fast_accum: bool = False,
+        transpose_weight: bool = False,
+    ) -> Tensor:
+        """The product alone, of an `input` that has all M rows already. It involves no peer."""
+        refuse_scales(input_scale, weight_scale, output_scale)
+        b, keywords = self._translate(input, weight, bias, output, transpose_weight, shards=1)
+        with as_extension(input):
+            return tw.matmul(input, b, **keywords)
+
+    def profiling(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        output: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        weight_scale: Tensor | None = None,
+        output_scale: Tensor | None = None,
+        fast_accum: bool = False,
+        transpose_weight: bool = False,
+        all_gather_option: AllGatherOption | None = None,
+        gathered_input: Tensor | None = None,
+        prof_ctx: ProfilingContext | None = None,
+    ) -> Tensor:
+        """Check and time each route of this call, keep the best, and return the result of `forward`."""
+        group = self._product.group
+        with refusing_together(group):
+            refuse_scales(input_scale, weight_scale, output_scale)
+            check_context(prof_ctx)
+            b, keywords = self._translate(input, weight, bias, output, transpose_weight, group.size(), gathered_input)
+        with as_extension(input):
+            keywords["return_gathered"] = gathered_input is not None
+            tuning = tw.distributed.tune(tw.distributed.all_gather_matmul, input, b, group, **keywords)
+        report(prof_ctx, tuning, self._product, input, has_bias=bias is not None, transpose_weight=transpose_weight)
+        return self.forward(
+            input, weight, bias, output, transpose_weight=transpose_weight, gathered_input=gathered_input
+        )
+
+    def _translate(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        output: Tensor | None,
+        transpose_weight: bool,
+        shards: int,
+        gathered_input: Tensor | None = None,
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Check a call whose `input` is one of so many `shards`. Returns the `b` and the keywords of our product."""
+        product = self._product
+        b = product.right_operand(input, weight, transpose_weight)
+        m, k = len(input) * shards, input.shape[1]
+        if k != self._k:
+            raise ValueError(f"input has {k} columns, and k_dim={self._k}; build an AGKernel for each K")
+        if m > self._full_m:
+            raise ValueError(f"input makes {m} rows in all, and full_m={self._full_m}; build with a larger full_m")
+        product.check_like_result(input, m, bias=bias, output=output)
+        check_matrix("gathered_input", gathered_input, (m, k), product.input_dtype, input)
+        return b, {"c": bias, "out": output, "out_dtype": product.output_dtype}
