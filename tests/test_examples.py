@@ -11,11 +11,15 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def prefill_beside_decode(*arguments, **variables):
-    command = [sys.executable, ROOT / "examples" / "prefill_beside_decode.py", *arguments]
+def run_example(name, *arguments, **variables):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
     paths = os.pathsep.join(filter(None, (str(ROOT / "src"), os.environ.get("PYTHONPATH"))))
     environment = os.environ | variables | {"PYTHONPATH": paths}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+
+
+def prefill_beside_decode(*arguments, **variables):
+    return run_example("prefill_beside_decode.py", *arguments, **variables)
 
 
 def test_with_no_gpu_it_says_so_in_one_line():
@@ -38,3 +42,16 @@ def test_it_prints_a_row_for_each_scenario(tmp_path):
         assert int(steps) >= 100 and 0 < int(median_us) <= int(p99_us)
         assert tflops == "-" if name == "decode alone" else int(tflops) > 0
     assert not plot or picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_converted_distilgpt2_writes_the_same_text():
+    pytest.importorskip("transformers")
+    done = run_example("convert_gpt2.py", "--tokens", "12", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    if "Cannot load" in done.stderr:
+        pytest.skip(f"needs the Hugging Face hub. {done.stderr.splitlines()[-1]}")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    *rows, verdict = done.stdout.splitlines()
+    texts = dict(row.split(maxsplit=1) for row in rows)
+    assert texts["stock"] == texts["auto"] == texts["torch"] and len(texts["stock"].split()) > 12
+    assert verdict == "With 25 layers switched, the texts match."

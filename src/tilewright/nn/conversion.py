@@ -99,7 +99,7 @@ def _derived_from(original: type) -> type:
         return _blank, (original,), layer.__getstate__()
 
     bases = (original, Linear) if issubclass(original, nn.Linear) else (_Conv1D, original)
-    return type(original.__name__, bases, {"__module__": __name__, "__reduce_ex__": reduce})
+    return type(original.__name__, bases, {"__module__": __name__, "__reduce_ex__": reduce, "_matmul_keywords": {}})
 
 
 def _blank(original: type) -> Any:

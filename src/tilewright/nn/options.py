@@ -1,7 +1,8 @@
-"""The keywords of `tw.matmul` that a layer keeps for all its calls."""
+"""What a layer is built with: its sizes, and the keywords of `tw.matmul` that it keeps for all its calls."""
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,6 +11,14 @@ from tilewright.ops.checks import Options, check_request
 from tilewright.plan import Request, Scheduling
 
 Keywords = dict[str, Any]
+
+
+def check_sizes(**sizes: object) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, Integral):
+            raise TypeError(f"{name}={size!r} is not an integer; pass a count")
+        if int(size) < 1:
+            raise ValueError(f"{name}={size} is not positive; pass at least 1")
 
 
 def keywords_of(

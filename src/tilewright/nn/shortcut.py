@@ -44,8 +44,7 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         or observing.logs
         or _len_torch_dispatch_stack()
         or (budgets.ever_entered and budgets.enclosing() is not None)
-        # Asking the driver about the stream is slow. The hardware confines torch to others' green contexts anyway.
-        or (partitions._taken and partitions.probe_of(x.device)() is not None)
+        or partitions._entered.stack
     ):
         return False
     try:
@@ -55,10 +54,14 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
             x.stride(),
             x.dtype,
             x.device,
+            # The stream stands for its partition, as asking the driver is slow. Should a partition ever get a handle
+            # that was seen before, the hardware still confines torch to it.
+            x.is_cuda and torch._C._cuda_getCurrentRawStream(x.get_device()),
             weight.shape,
             weight.stride(),
             bias is None,
             _is_any_autocast_enabled() and torch.get_autocast_dtype("cuda"),
+            x.dtype is torch.float32 and eager.allows_tf32(),
             store.generation,
         )
     except RuntimeError:  # nested and sparse tensors lack a shape or strides

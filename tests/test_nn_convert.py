@@ -1,0 +1,206 @@
+"""`tw.nn.convert`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from targets import BF16, Target
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
+
+
+class Named(nn.Linear):
+    def __init__(self, name):
+        super().__init__(8, 8)
+        self.name = name
+
+
+class Shifted(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+def products_in(model, *inputs):
+    """How many products of one forward pass reach tilewright, on a CPU."""
+    with tw.trace() as trace:
+        model(*inputs)
+    return trace.torch_products
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 8, bias=False))
+
+
+def assert_same_training(model, stock, run):
+    outputs = [run(each) for each in (model, stock)]
+    torch.testing.assert_close(*outputs)
+    for output in outputs:
+        output.square().mean().backward()
+    gradients = [{name: weight.grad for name, weight in each.named_parameters()} for each in (model, stock)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_layers_and_parameters_stay_the_objects_that_they_were():
+    model, x, seen = mlp(), torch.randn(5, 8), []
+    model[2].weight = model[0].weight
+    model.append(model[0])
+    stock, layers, parameters = copy.deepcopy(model), list(model.modules()), list(model.parameters())
+    model[2].register_forward_pre_hook(lambda *_: seen.append("before"))
+    model[2].register_forward_hook(lambda *_: seen.append("after"))
+    model[0].weight.register_hook(lambda grad: seen.append("gradient"))
+
+    assert tw.nn.convert(model) is model
+
+    assert list(model.modules()) == layers and list(map(id, model.parameters())) == list(map(id, parameters))
+    assert list(model.state_dict()) == list(stock.state_dict())
+    assert_same_training(model, stock, lambda each: each(x))
+    assert seen == ["before", "after", "gradient"]
+    assert products_in(model, x) == 3
+
+
+def test_converting_again_sets_the_keywords():
+    layer = tw.nn.convert(nn.Linear(8, 8), sms=4)
+    assert type(layer) is tw.nn.Linear and "sms=4" in repr(layer)
+    assert "sms" not in repr(tw.nn.convert(layer))
+
+
+def test_wrong_arguments_change_nothing():
+    model = mlp()
+    with pytest.raises(ValueError, match="schedule='fast' is unknown"):
+        tw.nn.convert(model, schedule="fast")
+    with pytest.raises(TypeError, match="model has type list"):
+        tw.nn.convert([model])
+    assert type(model[0]) is nn.Linear
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies_are_converted_too_and_subclasses_keep_their_class(duplicate):
+    model, x = nn.Sequential(nn.Linear(8, 8), Named("second")), torch.randn(5, 8)
+    model[1].weight = model[0].weight
+    expected = model(x)
+
+    twin = duplicate(tw.nn.convert(model, sms=4))
+
+    assert isinstance(twin[1], Named) and twin[1].name == "second" and repr(twin) == repr(model)
+    assert twin[1].weight is twin[0].weight is not model[0].weight
+    torch.testing.assert_close(twin(x), expected)
+    assert products_in(twin, x) == 2
+
+
+@pytest.mark.parametrize("converts_first", [False, True])
+def test_parametrisations_and_pruning(converts_first):
+    model, stock, x = mlp(), mlp(), torch.randn(5, 8)
+    stock.load_state_dict(model.state_dict())
+    if converts_first:
+        tw.nn.convert(model)
+    for each in (model, stock):
+        parametrizations.weight_norm(each[0])
+        prune.l1_unstructured(each[2], "weight", 0.5)
+    tw.nn.convert(model)
+
+    assert list(model.state_dict()) == list(stock.state_dict())
+    assert_same_training(model, stock, lambda each: each(x))
+    assert products_in(model, x) == 2 and products_in(copy.deepcopy(model[0]), x) == 1
+    parametrize.remove_parametrizations(model[0], "weight")
+    assert type(model[0]) is tw.nn.Linear
+    torch.testing.assert_close(model(x), stock(x))
+
+
+def test_a_lazy_layer_is_switched_by_its_first_call():
+    layer = tw.nn.convert(nn.LazyLinear(3), sms=4)
+    assert layer(torch.randn(5, 8)).shape == (5, 3)
+    assert type(layer) is tw.nn.Linear and "sms=4" in repr(layer)
+
+
+def test_a_model_on_the_meta_device():
+    with torch.device("meta"):
+        model = tw.nn.convert(mlp())
+        with torch.no_grad():
+            assert model(torch.empty(5, 8)).shape == (5, 8)
+    stock, x = mlp(), torch.randn(5, 8)
+    model.load_state_dict(stock.state_dict(), assign=True)
+    assert_same_training(model, copy.deepcopy(stock), lambda each: each(x))
+
+
+def test_layers_that_compute_something_else_are_left_alone():
+    patched = nn.Linear(8, 8)
+    patched.forward = lambda x: x
+    quantised = torch.ao.nn.qat.Linear(8, 8, qconfig=torch.ao.quantization.default_qat_qconfig)
+    model = nn.ModuleList([Shifted(8, 8), patched, quantised, nn.MultiheadAttention(8, 2), nn.Conv1d(8, 8, 1)])
+    classes = [type(layer) for layer in model.modules()]
+    assert [type(layer) for layer in tw.nn.convert(model).modules()] == classes
+
+
+def test_torch_s_transformer_layer():
+    stock, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True), torch.randn(2, 5, 8)
+    model = tw.nn.convert(copy.deepcopy(stock))
+    assert_same_training(model, stock, lambda each: each(x))
+    assert products_in(model, x) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    stock, x = mlp(), torch.randn(5, 8, requires_grad=True)
+    model = tw.nn.convert(copy.deepcopy(stock))
+    assert_same_training(model, stock, lambda each: checkpoint(each, x, use_reentrant=reentrant))
+
+
+# GPT-2
+
+
+def gpt2(width=16, vocabulary=51, heads=2):
+    transformers = pytest.importorskip("transformers")
+    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    sizes = {"n_layer": 1, "n_embd": width, "n_head": heads, "vocab_size": vocabulary}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0))
+
+
+def check_gpt2(target, tokens, **sizes):
+    """Under autocast, logits and gradients are about as near to fp32's as those of the stock model are."""
+    exact = gpt2(**sizes).to(target.device)
+    ids = torch.randint(exact.config.vocab_size, (2, tokens), device=target.device)
+    stock, model = copy.deepcopy(exact), tw.nn.convert(copy.deepcopy(exact), backend=target.backend)
+
+    def step(each):
+        with torch.autocast(target.device, BF16, enabled=each is not exact):
+            output = each(ids, labels=ids)
+        output.loss.backward()
+        return [output.logits.detach().float(), *(weight.grad for weight in each.parameters())]
+
+    for ours, theirs, wanted in zip(step(model), step(stock), step(exact), strict=True):
+        assert (ours - wanted).norm() <= 2 * (theirs - wanted).norm()
+
+
+@pytest.mark.parametrize("target", ["torch", "simulator"], indirect=True)
+def test_gpt2_trains_as_before(target):
+    check_gpt2(target, 8)
+
+
+@pytest.mark.gpu
+def test_gpt2_trains_as_before_at_full_width():
+    check_gpt2(Target("auto", "cuda"), 256, width=768, vocabulary=50257, heads=12)
+
+
+def test_gpt2_keeps_its_classes_and_its_checkpoints(tmp_path):
+    stock, ids = gpt2(), torch.randint(51, (2, 5))
+    model = pickle.loads(pickle.dumps(tw.nn.convert(copy.deepcopy(stock))))
+    model.gradient_checkpointing_enable()
+
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert all(map(isinstance, model.modules(), map(type, stock.modules())))
+    assert products_in(model, ids) == 5
+    assert_same_training(model, stock, lambda each: each(ids).logits)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(stock).from_pretrained(tmp_path).state_dict(), stock.state_dict())
+
+
+def test_derived_classes_compile_without_a_graph_break():
+    stock, x = nn.Sequential(gpt2(width=8).transformer.h[0].mlp.c_fc, nn.Linear(32, 8), Named("")), torch.randn(5, 8)
+    model = tw.nn.convert(copy.deepcopy(stock))
+    model.compile(backend="aot_eager", fullgraph=True)
+    assert_same_training(model, stock, lambda each: each(x))
+    assert products_in(model, x) == 3
