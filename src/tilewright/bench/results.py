@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tilewright.bench.cases import AnyCase
 from tilewright.bench.contenders import Role
 from tilewright.bench.environment import Environment
+from tilewright.bench.models.cases import ModelCase
 from tilewright.bench.projection import Projection
 
 FORMAT = "tilewright-bench"
@@ -33,13 +34,15 @@ class Timing:
     """The size of the weights in use, over the call's time."""
     sms: int | None = None
     """The `sms` that our call was given."""
+    products: dict[str, str] | None = None
+    """In a whole model, the plan of each distinct product that was switched to tilewright."""
 
 
 @dataclass
 class Row:
     """One case. A contender that failed has an error and no timing."""
 
-    case: AnyCase
+    case: AnyCase | ModelCase
     timings: dict[str, Timing] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     eager: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,18 +14,27 @@ from tilewright.bench.cases import AnyCase
 from tilewright.bench.compiling import compile_ahead
 from tilewright.bench.contenders import Contender, describe_plans
 from tilewright.bench.grouped_cases import GroupedCase
+from tilewright.bench.models.agreement import assert_agree
+from tilewright.bench.models.cases import ModelCase
+from tilewright.bench.models.entrants import Entrant, switched_twins, time_in_turns
+from tilewright.bench.models.products import products_of
+from tilewright.bench.models.tasks import TASKS
 from tilewright.bench.results import Row, SuiteResult, Timing
-from tilewright.bench.suites import Race, Suite
+from tilewright.bench.suites import ModelRace, Race, Suite, Survey
 from tilewright.runtime.workers import one_line
 from tilewright.timing import peak_bytes, race, race_eagerly, waits_for_gpu
 
 
 def compile_suites(suites: Iterable[Suite], backend: str) -> None:
     contenders: list[Contender] = []
-    for suite in (each for each in suites if isinstance(each, Race)):
-        for case in suite.cases:
-            with contextlib.suppress(ValueError):  # the case's own row will report it
-                contenders += suite.contenders(case, backend)
+    for suite in suites:
+        if isinstance(suite, Race):
+            for case in suite.cases:
+                with contextlib.suppress(ValueError):  # the case's own row will report it
+                    contenders += suite.contenders(case, backend)
+        elif isinstance(suite, ModelRace):
+            for model_case in suite.cases:
+                contenders += products_of(model_case, model_case.build("meta"))
     compile_ahead(contenders)
 
 
@@ -36,7 +46,7 @@ def for_card(suite: Suite, sms: int) -> Suite:
 
 
 def step_count(suite: Suite) -> int:
-    return len(suite.cases if isinstance(suite, Race) else suite.probes)
+    return len(suite.probes if isinstance(suite, Survey) else suite.cases)
 
 
 def run_suite(suite: Suite, backend: str, result: SuiteResult, after_step: Callable[[], None]) -> None:
@@ -76,6 +86,21 @@ def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
     return row
 
 
+def race_models(case: ModelCase) -> Row:
+    row = Row(case)
+    with recording_failure(row.errors):
+        stock, tokens = case.operands("cuda")
+        task = TASKS[case.task](case, stock, tokens)
+        expected, fit = task.results(stock), [Entrant("stock", "baseline", stock)]
+        for entrant in switched_twins(case, stock):
+            with recording_failure(row.errors, f"{entrant.name}: "):
+                assert_agree(task.results(entrant.model), expected)
+                fit.append(entrant)
+        del expected  # to make room for the optimiser
+        row.timings |= time_in_turns(case, task, fit)
+    return row
+
+
 @contextlib.contextmanager
 def recording_failure(errors: list[str], prefix: str = "") -> Iterator[None]:
     """One failure must not cost the rest of a long run."""
@@ -89,6 +114,11 @@ def _steps(suite: Suite, backend: str, result: SuiteResult) -> Iterator[None]:
     if isinstance(suite, Race):
         for case in suite.cases:
             result.rows.append(race_case(suite, case, backend))
+            yield
+    elif isinstance(suite, ModelRace):
+        for model_case in suite.cases:
+            result.rows.append(race_models(model_case))
+            gc.collect()  # a cycle of references must not keep one model's weights beside the next one's
             yield
     else:
         for probe in suite.probes:

@@ -27,6 +27,7 @@ from tilewright.bench.grouped_contenders import (
     against_loop_and_padded,
 )
 from tilewright.bench.lone_rank import against_plain_product
+from tilewright.bench.models.cases import WHOLE_MODELS, ModelCase
 from tilewright.bench.moe_contenders import against_torch_layer
 from tilewright.bench.results import Figure
 from tilewright.problem import round_up
@@ -61,7 +62,15 @@ class Survey(NamedTuple):
     probes: tuple[Callable[[str], Iterable[Figure]], ...]
 
 
-Suite = Race | Survey
+class ModelRace(NamedTuple):
+    """Whole models of transformers. They are switched as a user would, so they take no backend."""
+
+    name: str
+    description: str
+    cases: tuple[ModelCase, ...]
+
+
+Suite = Race | ModelRace | Survey
 
 LARGE = (
     Case(4096, 4096, 4096),
@@ -241,6 +250,9 @@ _SUITES: tuple[Suite, ...] = (
         collective_cases.ONE_RANK,
         against_plain_product,
         checks_twice=True,
+    ),
+    ModelRace(
+        "models", "whole models in bf16, eagerly and on backend='auto', against stock transformers", WHOLE_MODELS
     ),
     Race("demo", "layers of Llama-3 8B and GPT-2, against eager torch", MODELS),
     Survey("host", "the host's time for an eager bf16 call", (host.repeated_shape, host.new_m_each_call)),

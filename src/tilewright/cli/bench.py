@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from tilewright.bench.node import suite as node_suite
 from tilewright.bench.node.runner import default_backend
 from tilewright.bench.results import Report, SuiteResult
 from tilewright.bench.runner import compile_suites, for_card, run_suite, step_count
-from tilewright.bench.suites import RANDOM_SIZES, SUITES, Race, Suite, random_suite, shapes_suite
+from tilewright.bench.suites import RANDOM_SIZES, SUITES, ModelRace, Race, Suite, Survey, random_suite, shapes_suite
 from tilewright.bench.tuned import with_tuned_plans
 from tilewright.cli import arguments, bench_node, shape_files, terminal
 from tilewright.cli.arguments import CommandError, number_option
@@ -55,6 +56,8 @@ def bench(
     Every result is first checked against float64. Times are medians of interleaved CUDA graph replays over
     rotating operands. A speedup is the baseline's time over ours.
 
+    The suite `models` needs transformers, whose stock models it checks and times ours against, eagerly.
+
     Start the suite `collective` as `torchrun --nproc-per-node GPUS -m tilewright bench collective [MxNxK ...]`.
     It times eager calls, and runs on CPUs too.
     """
@@ -83,6 +86,8 @@ def bench(
         arguments.check_writable("--json", json)
     if plot is not None:
         _check_plot(plot, json, suites)
+    if any(isinstance(suite, ModelRace) for suite in suites):
+        _check_transformers()
     run_and_report([_with_changes(suite, changes) for suite in suites], select_backend(backend), json, plot)
 
 
@@ -202,10 +207,17 @@ def _changed(case: Any, changes: dict[str, Any]) -> Any:
     return replace(case, **{field.name: changes[field.name] for field in fields(case) if field.name in changes})
 
 
+def _check_transformers() -> None:
+    try:
+        importlib.import_module("tilewright.compat.transformers")
+    except ImportError as error:
+        raise CommandError(f"suite 'models' cannot run: {error}") from None
+
+
 def _check_plot(plot: Path, json: Path | None, suites: Sequence[Suite]) -> None:
     named = f"--plot {str(plot)!r}"
     arguments.check_plot(plot)
-    if not any(isinstance(suite, Race) for suite in suites):
+    if all(isinstance(suite, Survey) for suite in suites):
         raise CommandError(f"{named} would be empty, as these suites race no shapes; add one that does, or drop it")
     if json is not None and json.resolve() == plot.resolve():
         raise CommandError(f"{named} is the --json file too; give each its own")

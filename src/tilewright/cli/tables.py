@@ -12,6 +12,7 @@ from rich.table import Table
 from tilewright.bench import projection
 from tilewright.bench.cases import AnyCase
 from tilewright.bench.collective_cases import CollectiveCase
+from tilewright.bench.models.cases import ModelCase
 from tilewright.bench.moe_cases import MoeCase
 from tilewright.bench.results import ALL_PARTS, Figure, Row, SuiteResult, Timing, families, summarise
 
@@ -39,7 +40,7 @@ def print_columns(console: Console, key: Column, *groups: Sequence[Column]) -> N
         console.print()
 
 
-def case_column(cases: Sequence[AnyCase]) -> Column:
+def case_column(cases: Sequence[AnyCase | ModelCase]) -> Column:
     header = "layer" if all(isinstance(case, MoeCase) for case in cases) else "MxNxK"
     return Column(header, [f"{case.title}\n  {case}" if case.title else str(case) for case in cases], numeric=False)
 
@@ -78,8 +79,23 @@ def print_failures(console: Console, suite: SuiteResult) -> None:
 
 
 def _print_rows(console: Console, rows: Sequence[Row], bandwidth_gb_s: float) -> None:
+    if all(isinstance(row.case, ModelCase) for row in rows):
+        _print_models(console, rows)
+        return
     key = case_column([row.case for row in rows])
     print_columns(console, key, _speed_columns(rows, bandwidth_gb_s), _memory_columns(rows), _plan_columns(rows))
+
+
+def _print_models(console: Console, rows: Sequence[Row]) -> None:
+    key = Column("model", [str(row.case).replace(": ", "\n  ") for row in rows], numeric=False)
+    times = [
+        Column(
+            f"{name}\nms", [f"{row.timings[name].us / 1e3:.2f}" if name in row.timings else "failed" for row in rows]
+        )
+        for name in ("stock", "ours")
+    ]
+    what_ran = ["\n".join(f"{name}: {each.plan}" for name, each in row.timings.items()) for row in rows]
+    print_columns(console, key, [*times, *_ratio_columns(rows)], [Column("what ran", what_ran, numeric=False)])
 
 
 def _print_projections(console: Console, rows: Sequence[projection.Projection]) -> None:
@@ -126,13 +142,7 @@ def _table(columns: Sequence[Column]) -> Table:
 def _speed_columns(rows: Sequence[Row], bandwidth_gb_s: float) -> list[Column]:
     baselines = dict.fromkeys(name for row in rows for name, each in row.timings.items() if each.role == "baseline")
     times = [Column(f"{name}\nus", [_time(row, name) for row in rows]) for name in (*baselines, "ours")]
-    ratios = [
-        Column(
-            "\n".join(_ratio_header(rows, name)),
-            [f"{row.ratios[name]:.2f}" if name in row.ratios else "" for row in rows],
-        )
-        for name in dict.fromkeys(name for row in rows for name in row.ratios)
-    ]
+    ratios = _ratio_columns(rows)
     if all(isinstance(row.case, CollectiveCase) for row in rows):
         costs = [f"{1 / row.ratios['ours']:.3f}" if "ours" in row.ratios else "" for row in rows]
         ratios = [Column("time, ours\n/torch", costs)]
@@ -140,6 +150,16 @@ def _speed_columns(rows: Sequence[Row], bandwidth_gb_s: float) -> list[Column]:
         rows, "weights\nread", lambda each: each.weight_gb_s and f"{each.weight_gb_s / bandwidth_gb_s:.0%}"
     )
     return [*times, *ratios, *(shares or [_rate_column(rows, bandwidth_gb_s)])]
+
+
+def _ratio_columns(rows: Sequence[Row]) -> list[Column]:
+    return [
+        Column(
+            "\n".join(_ratio_header(rows, name)),
+            [f"{row.ratios[name]:.2f}" if name in row.ratios else "" for row in rows],
+        )
+        for name in dict.fromkeys(name for row in rows for name in row.ratios)
+    ]
 
 
 def _memory_columns(rows: Sequence[Row]) -> list[Column]:
@@ -170,7 +190,7 @@ def _time(row: Row, name: str) -> str:
 
 
 def _rate_column(rows: Sequence[Row], bandwidth_gb_s: float) -> Column:
-    timed = [(row.case, row.timings.get("ours")) for row in rows]
+    timed = [(row.case, row.timings.get("ours")) for row in rows if not isinstance(row.case, ModelCase)]
     if all(case.flops < _MEMORY_BOUND_FLOPS_PER_BYTE * case.bytes_moved for case, _ in timed):
         shares = [f"{case.bytes_moved / ours.us / 1e3 / bandwidth_gb_s:.0%}" if ours else "" for case, ours in timed]
         return Column("share of\nbandwidth", shares)

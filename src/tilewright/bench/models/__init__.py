@@ -1,0 +1,1 @@
+"""The `models` suite. Importing its modules does not import transformers."""
