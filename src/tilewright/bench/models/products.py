@@ -26,7 +26,7 @@ def products_of(case: ModelCase, model: Model, linears: bool = True) -> list[Con
 
 
 def plan_summaries(case: ModelCase, products: list[Contender], device: torch.device | str) -> dict[str, str]:
-    summaries = {}
+    summaries: dict[str, str] = {}
     for product in products:
         plans = product.plans(device)
         if isinstance(product.case, MoeCase):
