@@ -3,8 +3,8 @@
     python examples/convert_gpt2.py --prompt "The best way to multiply two matrices is"
 
 It needs transformers, and downloads 350 MB of weights the first time. It runs on a GPU if there is one. Left to choose,
-a converted layer gives products this small to torch, so a second run names a backend. On a CPU that is `torch` too;
-`TRITON_INTERPRET=1` and `--backend triton --tokens 2` run our kernel there, slowly.
+a converted layer gives products this small to torch, so a second run names a backend. On a CPU that is `torch`, which
+takes each product through `tw.linear` but runs none of our kernels.
 """
 
 from __future__ import annotations

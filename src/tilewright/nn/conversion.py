@@ -84,8 +84,8 @@ def _change_to(layer: Any) -> tuple[str, type]:
     return "__class__", _converted(type(layer))
 
 
-def _converted(cls: type) -> type:
-    if issubclass(cls, (Linear, _Conv1D)) or not issubclass(cls, nn.Module):
+def _converted(cls: Any) -> type:
+    if issubclass(cls, (Linear, _Conv1D)) or nn.Module not in cls.__mro__:
         return cls
     if cls.__module__.startswith(_WRAPPERS):
         return type(cls.__name__, tuple(map(_converted, cls.__bases__)), dict(vars(cls)))

@@ -59,8 +59,10 @@ class GroupedLinear(nn.Module):
         weight_indices: Indices | None = None,
     ) -> Tensor:
         """`input` is `[rows, in_features]`, sorted by group, or one slab for each group. See `tw.grouped_matmul`."""
-        grouping = {"sizes": sizes, "weight_indices": weight_indices}
-        return grouped_matmul(input, self.weight.mT, offs, bias=self.bias, **grouping, **self._matmul_keywords)
+        keywords = self._matmul_keywords
+        return grouped_matmul(
+            input, self.weight.mT, offs, sizes=sizes, weight_indices=weight_indices, bias=self.bias, **keywords
+        )
 
     def extra_repr(self) -> str:
         sizes = f"num_groups={self.num_groups}, in_features={self.in_features}, out_features={self.out_features}"

@@ -150,6 +150,7 @@ class ColumnParallelLinear(_ParallelLinear):
             self._ranks.group,
             gather_dim=self.sequence_dim,
             gathered_size=sequence_length,
+            return_gathered=False,
             bias=self.bias,
             method=self.method,
             **self._matmul_keywords,

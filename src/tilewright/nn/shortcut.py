@@ -47,24 +47,25 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         or partitions._entered.stack
     ):
         return False
+    dtype, index = x.dtype, x.get_device()
     try:
         # Torch is right for any tensors, so the form holds only what makes it the better choice.
         form = (
             x.shape,
-            x.stride(),
-            x.dtype,
-            x.device,
+            x.is_contiguous(),
+            dtype,
+            index,
             # The stream stands for its partition, as asking the driver is slow. Should a partition ever get a handle
             # that was seen before, the hardware still confines torch to it.
-            x.is_cuda and torch._C._cuda_getCurrentRawStream(x.get_device()),
+            x.is_cuda and torch._C._cuda_getCurrentRawStream(index),
             weight.shape,
-            weight.stride(),
+            weight.is_contiguous(),
             bias is None,
             _is_any_autocast_enabled() and torch.get_autocast_dtype("cuda"),
-            x.dtype is torch.float32 and eager.allows_tf32(),
+            dtype is torch.float32 and eager.allows_tf32(),
             store.generation,
         )
-    except RuntimeError:  # nested and sparse tensors lack a shape or strides
+    except RuntimeError:  # some nested and sparse tensors cannot say
         return False
     answer = _answers.get(form)
     return _decide(form, x, weight, bias) if answer is None else answer

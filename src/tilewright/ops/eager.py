@@ -156,7 +156,8 @@ def form_of(tensor: Tensor | None) -> tuple[Any, ...] | None:
 
 
 def allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """`torch.backends.cuda.matmul.fp32_precision`, in a fraction of that attribute's time. Every fp32 call asks."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
