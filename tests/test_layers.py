@@ -95,6 +95,9 @@ def test_the_torch_backend_needs_no_triton():
 def test_the_public_names():
     functions = {"explain", "grouped_matmul", "linear", "matmul", "moe", "partition_sms", "sm_budget", "trace"}
     functions |= {"record_shapes", "tune"}
-    assert set(tilewright.__all__) == {"Gated", "Grid", "Partition", "Plan", "__version__", "distributed", *functions}
+    classes = {"Gated", "Grid", "Partition", "Plan"}
+    assert set(tilewright.__all__) == {"__version__", "distributed", "nn", *classes, *functions}
+    layers = {"ColumnParallelLinear", "GroupedLinear", "Linear", "RowParallelLinear"}
+    assert set(tilewright.nn.__all__) == {"convert", *layers}
     products = {"all_gather_matmul", "matmul_all_reduce", "matmul_reduce_scatter"}
     assert set(tilewright.distributed.__all__) == {"check", "configure", "tune", *products}
