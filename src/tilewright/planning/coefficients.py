@@ -61,6 +61,7 @@ class Coefficients(NamedTuple):
     tile: float
     tile_per_area: float
     slice: float
+    """A tile is handed to its storer in slices of up to 64 columns."""
     drain_per_area: float
     """Nothing hides the stores of the last tile."""
     thread_store_per_area: float

@@ -39,8 +39,9 @@ class Rates(NamedTuple):
     a_row: float
     b_row: float
     step: float
+    """With the rest of the card idle."""
     straddling: float
-    """The step, and its straddling rows' time in the port, with the rest of the card idle."""
+    """The time that a step's straddling rows take in the SM's port."""
     finish: float
     thread_store: float
     fixed: float
