@@ -140,6 +140,16 @@ def test_tensors_that_we_do_not_take_go_to_torch(gradients):
         torch.testing.assert_close(layer(x), 2 * expected)
 
 
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("shape", [(), (1,), (1, 3), (5, 3)])
+def test_a_bias_that_broadcasts_goes_to_torch(shape, gradients):
+    layer, x = tw.nn.Linear(8, 3), torch.randn(5, 8)
+    layer.bias = nn.Parameter(torch.randn(shape))
+    store.plan_afresh()
+    with torch.set_grad_enabled(gradients):
+        torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias))
+
+
 def test_forward_mode_and_symbolic_tracing_go_to_torch():
     layer, x, tangent = tw.nn.Linear(8, 3), torch.randn(5, 8), torch.randn(5, 8)
     with forward_ad.dual_level():
@@ -186,14 +196,17 @@ def unwritten(rows, n, k, bias=False, dtype=BF16, **keywords):
 
 
 @torch.no_grad()
-def test_our_kernels_run_where_they_save_more_than_they_cost_the_host(planned_for_h200):
+def test_our_kernels_run_where_they_save_more_than_they_cost_the_host(planned_for_h200, monkeypatch):
     layer, x = unwritten(16, 1280, 8192)
     assert tw.explain(x, layer.weight.T).backend == "hopper"  # by about a microsecond
     assert route_of(layer, x) == "torch"
     assert route_of(*unwritten(16, 1280, 8192, bias=True)) == "torch"
     assert route_of(*unwritten(16, 1280, 8192, backend="hopper")) == "ours"
     assert route_of(*unwritten(16, 50257, 768)) == "ours"
-    assert route_of(*unwritten(8192, 8192, 8192)) == "ours"
+
+    monkeypatch.setattr(shortcut, "EXTRA_HOST_US", 0.0)
+    store.plan_afresh()
+    assert route_of(layer, x) == "ours"
 
 
 @torch.no_grad()
@@ -202,6 +215,14 @@ def test_the_choice_follows_autocast(planned_for_h200):
     assert route_of(layer, x) == "torch"
     with torch.autocast("cpu", BF16):
         assert route_of(layer, x) == "ours"  # torch is slow on odd sizes in 16 bits only
+
+
+@torch.no_grad()
+def test_choosing_under_autocast_casts_nothing(planned_for_h200):
+    layer, x = unwritten(16, 1001, 64, bias=True, dtype=FP32)
+    with torch.autocast("cpu", BF16), mock.patch.object(shortcut, "autocast", wraps=shortcut.autocast) as cast:
+        route_of(layer, x)
+    assert [call.args[0].numel() for call in cast.call_args_list] == [0, 0, 0]
 
 
 @torch.no_grad()

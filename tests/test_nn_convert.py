@@ -135,6 +135,28 @@ def test_layers_that_compute_something_else_are_left_alone():
     assert [type(layer) for layer in tw.nn.convert(model).modules()] == classes
 
 
+def add_hook(layer):
+    """As Accelerate does for a `device_map`."""
+    layer._old_forward, layer._hf_hook = layer.forward, torch.neg
+    layer.forward = lambda x: layer._old_forward(layer._hf_hook(x))
+
+
+def test_layers_that_accelerate_has_hooked_or_released():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(5, 8)
+    add_hook(model[0])
+    model[1].forward = model[1].forward
+    model[2].forward = torch.sin
+    add_hook(model[2])
+    model[3].forward = nn.Linear(8, 8).forward
+    expected = model(x)
+
+    tw.nn.convert(tw.nn.convert(model), sms=4)
+
+    assert ["sms=4" in repr(layer) for layer in model] == [True, True, False, False]
+    assert products_in(model, x) == 2
+    torch.testing.assert_close(model(x), expected)
+
+
 def test_torch_s_transformer_layer():
     stock, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True), torch.randn(2, 5, 8)
     model = tw.nn.convert(copy.deepcopy(stock))

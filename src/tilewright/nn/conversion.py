@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -51,6 +52,8 @@ def convert(
     for layer, (name, converted) in [(layer, _change_to(layer)) for layer in layers]:
         setattr(layer, name, converted)
         layer._matmul_keywords = keywords
+        if kept := _kept_forward(layer):
+            setattr(layer, kept, MethodType(type(layer).forward, layer))
     return model
 
 
@@ -70,11 +73,25 @@ class _Conv1D(nn.Module):
 
 def _is_convertible(layer: nn.Module) -> bool:
     # Attention multiplies by the weight of its `out_proj` itself, and never calls it.
-    if "forward" in vars(layer) or isinstance(layer, NonDynamicallyQuantizableLinear):
+    if isinstance(layer, NonDynamicallyQuantizableLinear):
         return False
     owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
     is_conv1d = owner.__name__ == "Conv1D" and owner.__module__.startswith("transformers.")
-    return is_conv1d or owner in (nn.Linear, Linear, _Conv1D)
+    if not is_conv1d and owner not in (nn.Linear, Linear, _Conv1D):
+        return False
+    kept = _kept_forward(layer)
+    return kept is None or vars(layer)[kept] == MethodType(vars(owner)["forward"], layer)
+
+
+def _kept_forward(layer: nn.Module) -> str | None:
+    """The layer's attribute that runs in place of its class's `forward`, if it has one.
+
+    Accelerate's hooks, which `device_map` adds, wrap the bound method. Once removed, they leave it on the layer.
+    """
+    own = vars(layer)
+    if "forward" not in own:
+        return None
+    return "_old_forward" if "_hf_hook" in own and "_old_forward" in own else "forward"
 
 
 def _change_to(layer: Any) -> tuple[str, type]:

@@ -26,7 +26,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, keywords: Keywords) 
         return F.linear(x, weight, bias)
     obstacle = _obstacle_in("input", x) or _obstacle_in("weight", weight)
     if obstacle is None and bias is not None:
-        obstacle = _obstacle_in("bias", bias)
+        obstacle = _obstacle_in("bias", bias) or _obstacle_in_shape(bias, weight)
     if obstacle is None and forward_ad._current_level >= 0:
         obstacle = "forward-mode derivatives are on"
     if obstacle is None:
@@ -44,6 +44,11 @@ def _obstacle_in(name: str, tensor: Tensor) -> str | None:
     if tensor.is_nested or tensor.layout != torch.strided:
         return f"the {name} is nested or sparse"
     return None
+
+
+def _obstacle_in_shape(bias: Tensor, weight: Tensor) -> str | None:
+    """Torch broadcasts a bias."""
+    return None if bias.shape == weight.shape[:1] else "the bias is not one value for each output feature"
 
 
 def _check_torch_will_do(x: Tensor, keywords: Keywords, obstacle: str) -> None:

@@ -86,11 +86,17 @@ def _decide(form: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 def _product_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Problem, Device, Request]:
-    tensors = (autocast(x), autocast(weight).t(), autocast(bias), None, None, None)
+    tensors = (_as_if_cast(x), _as_if_cast(weight).t(), None if bias is None else _as_if_cast(bias), None, None, None)
     checked = check_matmul(*tensors, 1.0, 1.0, Options())
     card, request = eager.settle_on(x.device, checked.request)
     call = eager.call_of(tensors, 1.0, 1.0, checked)._replace(tf32=eager.uses_tf32(checked.dtype, card))
     return describe(call).problem, card, request
+
+
+def _as_if_cast(tensor: Tensor) -> Tensor:
+    """In autocast's dtype, but unwritten. A graph that is being captured would repeat a real cast on every replay."""
+    dtype = autocast(tensor.new_empty(0)).dtype
+    return tensor if dtype == tensor.dtype else torch.empty_like(tensor, dtype=dtype)
 
 
 def torch_is_sooner(problem: Problem, card: Device, request: Request) -> bool:
