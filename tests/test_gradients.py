@@ -1,5 +1,7 @@
 """Gradients, against torch's autograd on the same formula in float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 from targets import BF16, FP32, Target, short_name
@@ -8,6 +10,7 @@ from torch.autograd import forward_ad
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
 from tilewright.activations import activate, resolve
+from tilewright.backends import torch_backend
 from tilewright.ops import eager
 
 CPU = Target("torch", "cpu")
@@ -297,3 +300,21 @@ def test_autograd_notices_an_overwritten_tensor(target, name):
     target.matmul(*target.operands(136, 144, 200), **options)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_batch_gets_its_gradient_from_the_weight_as_one_matrix():
+    x, weight = torch.randn(4, 6, 16, requires_grad=True), torch.randn(24, 16)
+    y = tw.linear(x, weight)
+    with mock.patch.object(torch_backend, "run", wraps=torch_backend.run) as run:
+        y.sum().backward()
+    assert [call.args[1].shape for call in run.call_args_list] == [weight.shape]
+    torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x))
+
+
+def test_a_vectorised_jacobian_of_a_batch():
+    x, weight = torch.randn(2, 3, 4), torch.randn(5, 4)
+    ours, theirs = (
+        torch.autograd.functional.jacobian(lambda x, linear=linear: linear(x, weight), x, vectorize=True)
+        for linear in (tw.linear, torch.nn.functional.linear)
+    )
+    torch.testing.assert_close(ours, theirs)

@@ -124,6 +124,8 @@ def _contract(
 
     Those dimensions join K, so the sum is one product that is rounded once.
     """
+    if right.dim() == 2 and not column_major:  # torch folds a batch into the rows only beside a plain matrix
+        return multiply(left.mT, right, None, alpha, options)
     rank = max(left.dim(), right.dim())
     if rank > 2:
         batch = (1,) * (rank - len(form.shape)) + tuple(form.shape[:-2])
