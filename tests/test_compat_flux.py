@@ -205,6 +205,7 @@ def wrong_calls():
         (gather.forward, {"bias": torch.ones(4, 5)}, r"bias has shape \[4, 5\].*\[8, 5\]"),
         (gather.forward, {"output": torch.ones(8, 5, dtype=FP16)}, "output has dtype float16"),
         (gather.forward, {"gathered_input": x}, r"gathered_input has shape \[4, 3\]"),
+        (gather.forward, {"gathered_input": x[0].expand(8, 3)}, "gathered_input overlaps itself"),
         (gather.profiling, {"output_scale": scale}, "output_scale"),
     ]
     for method, changes, text in cases:
@@ -217,6 +218,10 @@ def wrong_calls():
 
     with pytest.raises(TypeError, match=r"input_dtype=torch\.float8_e4m3fn"):
         flux.GemmRS(group, 1, 6, 5, torch.float8_e4m3fn, BF16)
+    with pytest.raises(TypeError, match="max_m=None is not an integer"):
+        flux.GemmRS(group, 1, None, 5, FP32)
+    with pytest.raises(ValueError, match="k_dim=-3 is not positive"):
+        flux.AGKernel(group, 1, 8, 5, -3, FP32)
     with pytest.raises(ValueError, match="nnodes=3"):
         flux.AGKernel(group, 3, 8, 5, 3, FP32)
 

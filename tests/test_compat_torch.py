@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
-from rank_helpers import fusing_group, new_group
+from rank_helpers import fusing_group, is_last, new_group
 from targets import BF16, FORMS, FP16, FP32, Target, dimensions, short_name
 from worlds import World
 
@@ -237,3 +237,18 @@ def check_errors():
 
 def test_a_wrong_argument_is_named_and_leaves_the_group_usable(world):
     world.run(check_errors)
+
+
+def check_one_rank_s_error():
+    a, b, name = torch.ones(4, 8), torch.ones(8, 6), dist.group.WORLD.group_name
+    for product, right in (
+        (lambda a, b: fused_matmul_reduce_scatter(a, b, "sum", 0, name), 16),
+        (lambda a, b: fused_all_gather_matmul(a, [b], 0, name)[1][0], 8),
+    ):
+        with pytest.raises(TypeError if is_last() else RuntimeError, match="has float16"):
+            product(a * 10, b.half() if is_last() else b)
+        assert product(a, b).eq(right).all()
+
+
+def test_one_rank_s_wrong_argument_raises_on_all_and_keeps_them_in_step(world):
+    world.run(check_one_rank_s_error)

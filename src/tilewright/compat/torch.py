@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright import grouped_matmul, matmul
+from tilewright.compat.contexts import refusing_together, without_autocast
 from tilewright.distributed import all_gather_matmul, matmul_reduce_scatter
 from tilewright.ops.checks import check_choice, check_same_dtype, check_tensor
 from tilewright.problem import INPUT_DTYPES
@@ -43,7 +43,7 @@ def grouped_mm(
     if mat_a.dim() == mat_b.dim() == 2 and mat_a.shape[1] != mat_b.shape[0]:
         depth = min(mat_a.shape[1], mat_b.shape[0])
         mat_a, mat_b = mat_a[:, :depth], mat_b[:depth]
-    with _without_autocast(mat_a):
+    with without_autocast(mat_a):
         return grouped_matmul(mat_a, mat_b, offs, bias=bias, out_dtype=out_dtype)
 
 
@@ -62,11 +62,12 @@ def fused_matmul_reduce_scatter(
         group_name: A process group's `group_name`, or the group.
     """
     group = _group_of(group_name)
-    check_choice("reduce_op", reduce_op, ("sum", "avg"))
-    dim = _check_dim_of(A, "scatter_dim", scatter_dim)
-    _check_weight("B", B, A, A.shape[-1])
+    with refusing_together(group):
+        check_choice("reduce_op", reduce_op, ("sum", "avg"))
+        dim = _check_dim_of(A, "scatter_dim", scatter_dim)
+        _check_weight("B", B, A, A.shape[-1])
     alpha = 1 / group.size() if reduce_op == "avg" else 1.0
-    with _without_autocast(A):
+    with without_autocast(A):
         if dim < A.dim() - 1:
             return matmul_reduce_scatter(A, B, group, scatter_dim=dim, alpha=alpha)
         # The product's columns are the rows of its transpose.
@@ -91,14 +92,15 @@ def fused_all_gather_matmul(
         The whole of `A`, or None without `return_A`; and the products.
     """
     group = _group_of(group_name)
-    dim = _check_dim_of(A, "gather_dim", gather_dim)
-    gathers_depth = dim == A.dim() - 1
-    if not isinstance(Bs, (list, tuple)):
-        raise TypeError(f"Bs has type {type(Bs).__name__}; pass a list of matrices, such as [B]")
-    for place, B in enumerate(Bs):
-        _check_weight(f"Bs[{place}]", B, A, A.shape[-1] * (group.size() if gathers_depth else 1))
+    with refusing_together(group):
+        dim = _check_dim_of(A, "gather_dim", gather_dim)
+        gathers_depth = dim == A.dim() - 1
+        if not isinstance(Bs, (list, tuple)):
+            raise TypeError(f"Bs has type {type(Bs).__name__}; pass a list of matrices, such as [B]")
+        for place, B in enumerate(Bs):
+            _check_weight(f"Bs[{place}]", B, A, A.shape[-1] * (group.size() if gathers_depth else 1))
 
-    with _without_autocast(A):
+    with without_autocast(A):
         if gathers_depth or len(Bs) == 0:
             whole, products = _gather(A, dim, group), []
         elif return_A or len(Bs) > 1:
@@ -115,13 +117,6 @@ def _gather(shard: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     rows = shard.movedim(dim, 0)
     _, whole = all_gather_matmul(rows, rows.new_empty(rows.shape[-1], 0), group, return_gathered=True)
     return whole.movedim(0, dim).contiguous()
-
-
-def _without_autocast(operand: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """torch's three operators keep their operands' dtype under autocast."""
-    if torch._C._is_any_autocast_enabled() and not operand.is_meta:
-        return torch.autocast(operand.device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _group_of(name: Any) -> ProcessGroup:

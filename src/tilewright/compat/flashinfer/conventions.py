@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.compat.contexts import without_autocast
 from tilewright.ops.checks import check_same_dtype, check_tensor
 from tilewright.problem import INPUT_DTYPES
 
@@ -23,8 +24,5 @@ def check_operands(left_name: str, left: Tensor, right_name: str, right: Tensor,
 
 def run_as_bare_kernel(product: Callable[..., Tensor], a: Tensor, b: Tensor, **options: Any) -> Tensor:
     """Neither autograd nor autocast sees FlashInfer's kernels, and its callers rely on that."""
-    with torch.no_grad():
-        if a.is_meta or not torch._C._is_any_autocast_enabled():
-            return product(a, b, **options)
-        with torch.autocast(a.device.type, enabled=False):
-            return product(a, b, **options)
+    with torch.no_grad(), without_autocast(a):
+        return product(a, b, **options)

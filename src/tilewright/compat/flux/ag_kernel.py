@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.compat.contexts import refusing_together
 from tilewright.compat.flux.options import AllGatherOption
-from tilewright.compat.flux.products import as_extension, check_matrix, product_of, refuse_scales
+from tilewright.compat.flux.products import as_extension, check_extents, check_matrix, product_of, refuse_scales
 from tilewright.compat.flux.profiling import ProfilingContext, check_context, report
-from tilewright.compat.flux.ranks import refusing_together
+from tilewright.ops.checks import check_output
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -38,6 +39,7 @@ class AGKernel:
         output_dtype: torch.dtype | None = None,
         use_pdl: bool = False,
     ) -> None:
+        check_extents(full_m=full_m, n_dim=n_dim, k_dim=k_dim)
         self._product = product_of(tp_group, nnodes, n_dim, input_dtype, output_dtype)
         self._full_m, self._k = full_m, k_dim
 
@@ -136,4 +138,6 @@ class AGKernel:
             raise ValueError(f"input makes {m} rows in all, and full_m={self._full_m}; build with a larger full_m")
         product.check_like_result(input, m, bias=bias, output=output)
         check_matrix("gathered_input", gathered_input, (m, k), product.input_dtype, input)
+        if gathered_input is not None:
+            check_output("gathered_input", gathered_input, (m, k))
         return b, {"c": bias, "out": output, "out_dtype": product.output_dtype}

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.compat.contexts import refusing_together
 from tilewright.compat.flux.options import ReduceScatterOption
-from tilewright.compat.flux.products import as_extension, product_of, refuse_scales
+from tilewright.compat.flux.products import as_extension, check_extents, product_of, refuse_scales
 from tilewright.compat.flux.profiling import ProfilingContext, check_context, report
-from tilewright.compat.flux.ranks import on_any_rank, refusing_together
+from tilewright.compat.flux.ranks import on_any_rank
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -40,8 +41,9 @@ class GemmRS:
         fuse_reduction: bool = False,
         ring_reduction: bool = False,
     ) -> None:
+        check_extents(max_m=max_m, n_dim=n_dim)
         self._product = product_of(tp_group, nnodes, n_dim, input_dtype, output_dtype)
-        self._max_m, self._transpose_weight, self._fuse_reduction = max_m, transpose_weight, fuse_reduction
+        self._max_m, self._transpose_weight, self._fuse_reduction = max_m, transpose_weight, bool(fuse_reduction)
 
     @torch.compiler.disable
     def forward(

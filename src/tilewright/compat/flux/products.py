@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.compat.contexts import without_autocast
 from tilewright.distributed.groups import check_group
+from tilewright.nn.options import check_sizes
 from tilewright.ops.checks import check_tensor
 from tilewright.problem import INPUT_DTYPES
 
@@ -47,12 +49,18 @@ def product_of(
     tp_group: ProcessGroup, nnodes: int, n_dim: int, input_dtype: torch.dtype, output_dtype: torch.dtype | None
 ) -> Product:
     group, output_dtype = check_group(tp_group), input_dtype if output_dtype is None else output_dtype
-    if nnodes < 1 or group.size() % nnodes:
+    check_sizes(nnodes=nnodes)
+    if group.size() % nnodes:
         raise ValueError(f"nnodes={nnodes} does not divide the group's {group.size()} ranks; pass the number of hosts")
     for name, dtype in (("input_dtype", input_dtype), ("output_dtype", output_dtype)):
         if dtype not in INPUT_DTYPES:
             raise TypeError(f"{name}={dtype} is not supported; use torch.bfloat16, torch.float16 or torch.float32")
     return Product(group, nnodes, n_dim, input_dtype, output_dtype)
+
+
+def check_extents(**sizes: int) -> None:
+    """An op may be built for an empty product."""
+    check_sizes(**{name: size for name, size in sizes.items() if size != 0})
 
 
 def check_matrix(name: str, matrix: Tensor | None, shape: tuple[int, int], dtype: torch.dtype, input: Tensor) -> None:
@@ -71,5 +79,5 @@ def refuse_scales(input_scale: Tensor | None, weight_scale: Tensor | None, outpu
 @contextlib.contextmanager
 def as_extension(input: Tensor) -> Iterator[None]:
     """Flux's ops are C++ extensions, which neither autograd nor autocast sees."""
-    with torch.no_grad(), torch.autocast(input.device.type, enabled=False):
+    with torch.no_grad(), without_autocast(input):
         yield

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import tilewright as tw
@@ -17,16 +15,6 @@ if TYPE_CHECKING:
 def init_flux_shm(tp_group: ProcessGroup) -> None:
     """Set the group up now, or again after a fault. Every rank must call it. Otherwise the first product does so."""
     tw.distributed.configure(tp_group)
-
-
-@contextlib.contextmanager
-def refusing_together(group: ProcessGroup) -> Iterator[None]:
-    """Round the checks of a call, so that an error on one rank leaves no peer waiting for it."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        state_of(group).refuse(error)
-        raise
 
 
 def on_any_rank(group: ProcessGroup, holds: bool, operation: str, shared: dict[str, str]) -> bool:
