@@ -352,6 +352,17 @@ def test_when_main_grad_is_overwritten(is_first, attribute):
     torch.testing.assert_close([weight.main_grad for weight in each(layer, "weight")], expected)
 
 
+@pytest.mark.parametrize(("marked", "frozen"), [((0,), ()), ((1, 2), ()), ((1, 2), (0,)), ((0,), (0,))], ids=short_name)
+def test_each_weight_says_whether_its_main_grad_is_overwritten(marked, frozen):
+    layer, (x, grad) = new_layer(fuse_wgrad_accumulation=True), batch()
+    for group, weight in enumerate(each(layer, "weight")):
+        weight.requires_grad_(group not in frozen).overwrite_main_grad = group in marked
+    layer(x, SPLITS).backward(grad)
+    for group, (weight, gradient) in enumerate(zip(each(layer, "weight"), weight_gradients(x, grad), strict=True)):
+        expected = torch.ones_like(gradient) if group in frozen else gradient + (group not in marked)
+        torch.testing.assert_close(weight.main_grad, expected)
+
+
 def test_megatron_s_hooks_get_a_gradient_that_adds_nothing():
     layer, (x, grad), seen = new_layer(fuse_wgrad_accumulation=True), batch(), []
     for weight in each(layer, "weight"):
@@ -408,6 +419,17 @@ def test_delayed_gradients_come_in_order_and_add_up():
         torch.testing.assert_close(layer.weight2.grad, expected)
     torch.testing.assert_close(layer.bias0.grad, sum(grad[:5].sum(0) for _, grad in batches))
     assert hook.call_count == 2
+
+
+@pytest.mark.parametrize("name", ["weight1", "bias2"])
+def test_a_delayed_gradient_that_would_reach_no_parameter_is_refused(name):
+    layer = torch.nn.utils.parametrize.register_parametrization(
+        new_layer(delay_wgrad_compute=True), name, torch.nn.Tanh()
+    )
+    with pytest.raises(ValueError, match=f"{name} is computed from other tensors"):
+        layer(torch.ones(ROWS, K), SPLITS)
+    with torch.no_grad():
+        assert layer(torch.ones(ROWS, K), SPLITS).shape == (ROWS, N)
 
 
 def test_buffers_receive_the_result_and_the_gradient():
@@ -494,6 +516,8 @@ def test_parallel_modes_divide_the_weights(mode, shape, dim):
         {"parallel_mode": "rows"},
         {"params_dtype": torch.float8_e4m3fn},
         {"num_gemms": 1025},
+        {"num_gemms": 2.0},
+        {"in_features": -4},
     ],
 )
 def test_an_unsupported_layer_is_named(options):
@@ -510,6 +534,8 @@ def test_an_unsupported_layer_is_named(options):
         ({"m_splits": [5, 1, 9]}, "the 14 rows of inp"),
         ({"m_splits": [6, -1, 9]}, "the 14 rows of inp"),
         ({"m_splits": torch.tensor([5.0, 0.0, 9.0])}, "m_splits has dtype"),
+        ({"m_splits": [5.0, 0.0, 9.0]}, "m_splits=.* holds other values than integers"),
+        ({"m_splits": None}, "m_splits has type NoneType"),
         ({"inp": torch.ones(ROWS, K + 1)}, "in_features=16"),
         ({"inp": torch.ones(ROWS, K, dtype=BF16)}, "inp has dtype bfloat16 and weight0 has float32"),
         ({"inp": torch.ones(ROWS, K, dtype=torch.float8_e4m3fn)}, "inp has dtype float8_e4m3fn"),

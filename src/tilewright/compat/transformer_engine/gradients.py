@@ -80,8 +80,7 @@ def _parameter_gradients(call: Call, x: Tensor | None, grad: Tensor, main_grads:
     of_weights: Sequence[Tensor | None] = [None] * len(call.weights)
     of_biases: Sequence[Tensor | None] = [None] * len(call.biases)
     if x is not None and main_grads is not None:
-        overwrites = call.is_first_microbatch or getattr(first, "overwrite_main_grad", False)
-        addends = None if overwrites else main_grads
+        addends = None if call.is_first_microbatch else _addends(call.weights, main_grads)
         tw.grouped_matmul(grad.mT, x, sizes=call.sizes, c=addends, out=main_grads, sms=call.sms)
     elif x is not None:
         stack = first.new_empty(len(call.weights), *first.shape)
@@ -89,6 +88,17 @@ def _parameter_gradients(call: Call, x: Tensor | None, grad: Tensor, main_grads:
     if any(bias.requires_grad for bias in call.biases):
         of_biases = column_sums(grad, call.sizes, call.biases[0].dtype, call.sms)
     return [*of_weights, *of_biases]
+
+
+def _addends(weights: Sequence[Tensor], main_grads: list[Tensor]) -> list[Tensor] | None:
+    """A product adds to all of its outputs or to none, so if only some are overwritten, those are cleared first."""
+    trained = [pair for pair in zip(weights, main_grads, strict=True) if pair[0].requires_grad]
+    overwritten = [buffer for weight, buffer in trained if getattr(weight, "overwrite_main_grad", False)]
+    if overwritten and len(overwritten) == len(trained):
+        return None
+    for buffer in overwritten:
+        buffer.zero_()
+    return main_grads
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tilewright.compat.transformer_engine import linear_checks as checks
 from tilewright.compat.transformer_engine.gradients import Call, GroupedProduct
+from tilewright.nn.options import check_sizes
 from tilewright.runtime import budgets
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class GroupedLinear(nn.Module):
         use_grouped_tensor: bool | None = None,
     ) -> None:
         super().__init__()
+        check_sizes(num_gemms=num_gemms, in_features=in_features, out_features=out_features)
         checks.refuse_overlap(ub_overlap_rs=ub_overlap_rs, ub_overlap_ag=ub_overlap_ag)
         checks.refuse_stacking(single_grouped_weight=single_grouped_weight, single_grouped_bias=single_grouped_bias)
         self.params_dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
@@ -120,6 +122,9 @@ class GroupedLinear(nn.Module):
             self._postponed,
             budgets.enclosing(),
         )
+        if self.need_backward_dw():
+            checks.check_leaves("weight", () if call.into_main_grad else call.weights)
+            checks.check_leaves("bias", call.biases)
         y = GroupedProduct.apply(call, x, *call.weights, *call.biases)
         y = y if inp.dim() == 2 else y.view(*inp.shape[:-1], self.out_features)
         return (y, [bias.to(dtype) for bias in biases]) if self.return_bias else y

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ def refuse_stacking(**flags: bool) -> None:
 
 
 def check_parameters(num_gemms: int, dtype: torch.dtype, bias: bool, tp_size: int) -> None:
-    if not 0 < num_gemms <= MAX_LISTED:
+    if num_gemms > MAX_LISTED:
         raise ValueError(f"num_gemms={num_gemms} is not supported; pass 1 to {MAX_LISTED}, or use tw.nn.GroupedLinear")
     if dtype not in INPUT_DTYPES:
         raise TypeError(f"params_dtype={dtype} is not supported; use torch.bfloat16, torch.float16 or torch.float32")
@@ -74,8 +74,20 @@ def check_buffer(name: str, buffer: Tensor | None, x: Tensor, width: int) -> Non
         raise ValueError(f"{name} has requires_grad=True, and would be overwritten; pass {name}.detach()")
 
 
+def check_leaves(kind: str, parameters: Sequence[Tensor]) -> None:
+    """`backward_dw` comes after autograd, so what it leaves in any other tensor's `grad` would reach no parameter."""
+    for group, parameter in enumerate(parameters):
+        if not parameter.is_leaf:
+            raise ValueError(
+                f"{kind}{group} is computed from other tensors, which a delayed gradient cannot reach; "
+                "pass delay_wgrad_compute=False"
+            )
+
+
 def sizes_of(m_splits: Sequence[int] | Tensor, groups: int, rows: int, is_padded: bool) -> list[int] | Tensor:
     """A tensor on the GPU, whose values cannot be checked without a sync; or a checked list of our own."""
+    if not isinstance(m_splits, Sized):
+        raise TypeError(f"m_splits has type {type(m_splits).__name__}; pass a list or a tensor of counts of rows")
     shape = list(m_splits.shape) if isinstance(m_splits, Tensor) else [len(m_splits)]
     if shape != [groups]:
         raise ValueError(f"m_splits has shape {shape}, and num_gemms={groups}; pass a count of rows for each group")
@@ -85,7 +97,10 @@ def sizes_of(m_splits: Sequence[int] | Tensor, groups: int, rows: int, is_padded
         if not m_splits.is_cpu:
             return m_splits if m_splits.dtype == torch.int32 else m_splits.long()
         m_splits = m_splits.tolist()
-    sizes = [operator.index(size) for size in m_splits]
+    try:
+        sizes = [operator.index(size) for size in m_splits]
+    except TypeError:
+        raise TypeError(f"m_splits={m_splits!r} holds other values than integers; pass counts of rows") from None
     if min(sizes) < 0 or sum(sizes) > rows or (sum(sizes) < rows and not is_padded):
         raise ValueError(f"m_splits={sizes} does not share out the {rows} rows of inp; pass counts that add up to them")
     return sizes
