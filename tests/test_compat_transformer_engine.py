@@ -447,6 +447,30 @@ def test_buffers_receive_the_result_and_the_gradient():
         assert_accurate(layer.weight2.grad, grad[5:ROWS].T, x[5:ROWS])
 
 
+@pytest.mark.parametrize("delayed", [False, True])
+def test_the_gradient_of_inp_may_replace_it_only_if_no_weight_needs_it(delayed):
+    layer, (x, grad) = new_layer(delay_wgrad_compute=delayed), batch()
+    with pytest.raises(ValueError, match=r"dgrad_out .* overlaps inp"):
+        layer(x, SPLITS, dgrad_out=x.detach())
+    layer.requires_grad_(False)
+    layer(x, SPLITS, dgrad_out=x.detach()).backward(grad)
+    assert_accurate(x[:5], grad[:5], layer.weight0)
+
+
+@pytest.mark.parametrize("name", ["inp", "the result's gradient"])
+def test_a_delayed_gradient_is_not_made_from_overwritten_tensors(name):
+    layer, (x, grad) = new_layer(fuse_wgrad_accumulation=True, delay_wgrad_compute=True), batch()
+    layer(x, SPLITS).backward(grad)
+    (x if name == "inp" else grad).detach().mul_(2)
+    with pytest.raises(RuntimeError, match=f"{name} was changed in place"):
+        layer.backward_dw()
+    assert layer.weight2.main_grad.eq(1).all() and layer.bias2.grad is None
+
+    layer(x, SPLITS).backward(grad)
+    layer.backward_dw()
+    torch.testing.assert_close(layer.weight2.main_grad - 1, weight_gradients(x, grad)[2])
+
+
 def test_the_backward_pass_keeps_the_forward_s_budget(requests):
     layer, (x, grad) = new_layer(delay_wgrad_compute=True), batch()
     with tw.sm_budget(3):

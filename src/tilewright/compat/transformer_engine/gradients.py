@@ -68,7 +68,7 @@ class GroupedProduct(torch.autograd.Function):
         else:
             grads = [None] * (len(call.weights) + len(call.biases))
             if any(ctx.needs_input_grad[2:]):
-                call.postponed.append(functools.partial(_accumulate_gradients, call, x, grad, main_grads))
+                call.postponed.append(_for_later(call, x, grad, main_grads))
         if main_grads is not None:
             grads[: len(call.weights)] = _placeholders(call.weights)
         return None, grad_x, *grads
@@ -99,6 +99,23 @@ def _addends(weights: Sequence[Tensor], main_grads: list[Tensor]) -> list[Tensor
     for buffer in overwritten:
         buffer.zero_()
     return main_grads
+
+
+def _for_later(call: Call, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> Callable[[], None]:
+    """Autograd no longer watches what it reads, so it compares their versions itself."""
+    reads = {"inp": x, "m_splits": call.sizes, "the result's gradient": grad}
+    watched = [(name, tensor, tensor._version) for name, tensor in reads.items() if isinstance(tensor, Tensor)]
+
+    def run() -> None:
+        for name, tensor, version in watched:
+            if tensor._version != version:
+                raise RuntimeError(
+                    f"{name} was changed in place after the backward pass, or another view of its buffer was, so that "
+                    "pass's gradients are lost; call backward_dw() before the change, or use a buffer for each pass"
+                )
+        _accumulate_gradients(call, x, grad, main_grads)
+
+    return run
 
 
 @torch.no_grad()

@@ -111,6 +111,7 @@ class GroupedLinear(nn.Module):
         x = (inp if inp.dim() == 2 else inp.reshape(-1, self.in_features)).to(dtype)
         checks.check_buffer("out", out, x, self.out_features)
         checks.check_buffer("dgrad_out", dgrad_out, x, self.in_features)
+        checks.check_input_survives(dgrad_out, x, weights)
         call = Call(
             weights,
             biases if self.use_bias and not self.return_bias else [],
