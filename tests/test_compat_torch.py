@@ -252,3 +252,18 @@ def check_one_rank_s_error():
 
 def test_one_rank_s_wrong_argument_raises_on_all_and_keeps_them_in_step(world):
     world.run(check_one_rank_s_error)
+
+
+def check_different_dimensions():
+    square, name = torch.ones(4, 4), dist.group.WORLD.group_name
+    for product, argument in (
+        (lambda dim: fused_matmul_reduce_scatter(square, square, "sum", dim, name), "scatter_dim"),
+        (lambda dim: fused_all_gather_matmul(square, [], dim, name)[0], "gather_dim"),
+    ):
+        with pytest.raises(RuntimeError, match=f"calls differ: .*{argument} is 0 on rank 0 but 1"):
+            product(1 if is_last() else 0)
+        assert product(1).shape == product(0).mT.shape
+
+
+def test_ranks_that_name_different_dimensions_of_a_square_all_raise(world):
+    world.run(check_different_dimensions)

@@ -71,8 +71,8 @@ def fused_matmul_reduce_scatter(
         if dim < A.dim() - 1:
             return matmul_reduce_scatter(A, B, group, scatter_dim=dim, alpha=alpha)
         # The product's columns are the rows of its transpose.
-        columns = matmul_reduce_scatter(B.mT, A.flatten(0, -2).mT, group, alpha=alpha)
-    return columns.mT.contiguous().unflatten(0, A.shape[:-1])
+        columns = matmul_reduce_scatter(_rows_at(dim, B.mT), A.flatten(0, -2).mT, group, scatter_dim=dim, alpha=alpha)
+    return columns.flatten(0, dim).mT.contiguous().unflatten(0, A.shape[:-1])
 
 
 def fused_all_gather_matmul(
@@ -114,9 +114,14 @@ def fused_all_gather_matmul(
 
 def _gather(shard: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     """Beside a product of no columns, so that the ranks compare their calls and the gradient flows as in any other."""
-    rows = shard.movedim(dim, 0)
-    _, whole = all_gather_matmul(rows, rows.new_empty(rows.shape[-1], 0), group, return_gathered=True)
-    return whole.movedim(0, dim).contiguous()
+    rows = _rows_at(dim, shard.movedim(dim, 0))
+    _, whole = all_gather_matmul(rows, rows.new_empty(rows.shape[-1], 0), group, gather_dim=dim, return_gathered=True)
+    return whole.flatten(0, dim).movedim(0, dim).contiguous()
+
+
+def _rows_at(dim: int, rows: Tensor) -> Tensor:
+    """Behind dimensions of size 1, so that the ranks compare the `dim` that their callers named."""
+    return rows[(None,) * dim]
 
 
 def _group_of(name: Any) -> ProcessGroup:
