@@ -32,7 +32,7 @@ def obstacle_to_kernels(place: torch.device) -> str | None:
         return "TRITON_INTERPRET is set, and the interpreter takes CPU tensors only; unset it, or move the tensors"
     if place.type != "cuda" and not (place.type == "cpu" and INTERPRETED):
         return (
-            f"the tensors are on {place}; move them to a GPU, use backend='torch', or for CPU tensors and "
+            f"the tensors are on {place}; move them to a GPU, use backend='auto', or for CPU tensors and "
             "backend='triton' set TRITON_INTERPRET=1 before Triton is imported"
         )
     return None
