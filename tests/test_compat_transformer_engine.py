@@ -452,6 +452,7 @@ def test_the_gradient_of_inp_may_replace_it_only_if_no_weight_needs_it(delayed):
     layer, (x, grad) = new_layer(delay_wgrad_compute=delayed), batch()
     with pytest.raises(ValueError, match=r"dgrad_out .* overlaps inp"):
         layer(x, SPLITS, dgrad_out=x.detach())
+    assert layer(x[:0], [0, 0, 0], dgrad_out=x.detach()[:0]).shape == (0, N)
     layer.requires_grad_(False)
     layer(x, SPLITS, dgrad_out=x.detach()).backward(grad)
     assert_accurate(x[:5], grad[:5], layer.weight0)

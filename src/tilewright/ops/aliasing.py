@@ -29,9 +29,9 @@ def check_aliasing(
 ) -> None:
     """Raise if an output overlaps another tensor, but for `c` being exactly `out`."""
     if out is not None:
-        _check_apart("out", out, (a, b, bias, None if c is out else c, preact_out))
+        check_apart("out", out, (a, b, bias, None if c is out else c, preact_out))
     if preact_out is not None:
-        _check_apart("preact_out", preact_out, (a, b, bias, c))
+        check_apart("preact_out", preact_out, (a, b, bias, c))
 
 
 def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:
@@ -52,7 +52,12 @@ def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-def _check_apart(name: str, output: Tensor, others: tuple[Tensor | None, ...]) -> None:
+def check_apart(
+    name: str,
+    output: Tensor,
+    others: tuple[Tensor | None, ...],
+    other_names: tuple[str, ...] = ("a", "b", "bias", "c", "preact_out"),
+) -> None:
     storage = output.untyped_storage()
     start = storage.data_ptr()
     end = start + storage.nbytes()
@@ -61,7 +66,7 @@ def _check_apart(name: str, output: Tensor, others: tuple[Tensor | None, ...]) -
             storage = other.untyped_storage()
             other_start = storage.data_ptr()
             if other_start < end and start < other_start + storage.nbytes():
-                other_name = ("a", "b", "bias", "c", "preact_out")[index]
+                other_name = other_names[index]
                 check_neighbours(name, output, other_name, other, may_coincide=(name, other_name) == ("out", "c"))
 
 

@@ -102,7 +102,7 @@ def _addends(weights: Sequence[Tensor], main_grads: list[Tensor]) -> list[Tensor
 
 
 def _for_later(call: Call, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> Callable[[], None]:
-    """Autograd no longer watches what it reads, so it compares their versions itself."""
+    """Autograd stops watching these tensors when the backward pass ends, so their versions are compared here."""
     reads = {"inp": x, "m_splits": call.sizes, "the result's gradient": grad}
     watched = [(name, tensor, tensor._version) for name, tensor in reads.items() if isinstance(tensor, Tensor)]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.compat.transformer_engine.gemm_checks import refuse_quantized
-from tilewright.ops.aliasing import check_neighbours
+from tilewright.ops.aliasing import check_apart
 from tilewright.ops.checks import check_same_dtype, check_tensor
 from tilewright.problem import INPUT_DTYPES, MAX_LISTED
 
@@ -77,10 +77,10 @@ def check_buffer(name: str, buffer: Tensor | None, x: Tensor, width: int) -> Non
 
 def check_input_survives(dgrad_out: Tensor | None, x: Tensor, weights: Sequence[Tensor]) -> None:
     """The weights' gradients read the input after `dgrad_out` is written."""
-    if dgrad_out is None or x.is_meta or not (x.numel() and x.requires_grad and torch.is_grad_enabled()):
+    if dgrad_out is None or x.is_meta or not (x.requires_grad and torch.is_grad_enabled()):
         return
     if any(weight.requires_grad for weight in weights):
-        check_neighbours("dgrad_out", dgrad_out, "inp", x, may_coincide=False)
+        check_apart("dgrad_out", dgrad_out, (x,), ("inp",))
 
 
 def check_leaves(kind: str, parameters: Sequence[Tensor]) -> None:
