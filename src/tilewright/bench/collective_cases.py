@@ -10,7 +10,7 @@ from tilewright.problem import Collective, Exchange, ceil_div
 COLLECTIVES: tuple[Collective, ...] = ("reduce_scatter", "all_gather", "all_reduce")
 WEIGHT_LAYOUTS = ("row-col", "row-row")
 FLUX_SHAPES = tuple((m, 8192, k) for k in (1024, 3584) for m in (8192, 16384, 32768))
-"""Those of bytedance/flux issue 100."""
+"""Those for which `projection` has Flux's reported times."""
 
 
 @dataclass(frozen=True, kw_only=True)

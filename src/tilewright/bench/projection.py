@@ -11,8 +11,8 @@ from tilewright.problem import ceil_div
 
 LABEL = "PROJECTION for 8 GPUs from one rank's time on one GPU; not a measurement"
 LINK_RATES_GB_S = (120, 250, 350)
-FLUX_SOURCE = "bytedance/flux issue 100"
-NCCL_SOURCE = "NVIDIA/nccl issue 1047"
+FLUX_SOURCE = "https://github.com/bytedance/flux/issues/100"
+NCCL_SOURCE = "https://github.com/NVIDIA/nccl/issues/1047"
 
 # Both were reported for 8 H100s: Flux's best fused time by M, N and K, and NCCL's reduce-scatter by its bytes.
 _FLUX_US = {
