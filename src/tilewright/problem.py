@@ -13,6 +13,12 @@ GATED_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh
 BACKENDS = ("auto", "hopper", "triton", "torch")
 SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k", "dynamic")
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+EIGHT_BIT_DTYPES = (*FP8_DTYPES, torch.int8)
+SCALE_BLOCK = 128
+"""The side of a block that shares a scale, and the most of K that FP8 tensor cores sum by default."""
+MAX_INT8_DEPTH = 2**17 - 1
+"""One more product of -128 and -128 would overflow int32."""
 MAX_DIMENSION = 2**31 - 1
 MAX_GROUPS = 2**16
 MAX_LISTED = 1024
@@ -110,6 +116,30 @@ class Groups(NamedTuple):
     """The rows of `a` are picked from a shorter matrix as they are loaded."""
 
 
+Scaling = Literal["tensor", "row", "1x128", "128x128"]
+"""What shares a scale, with the operand seen as lines along K: so a "row" of `b` is one of its columns."""
+
+
+class EightBit(NamedTuple):
+    """What more there is to know of 8-bit operands."""
+
+    b_dtype: torch.dtype
+    scalings: tuple[Scaling, Scaling] | None = None
+    """Of `a` and `b`."""
+    fast_accum: bool = False
+    """False wherever it would change nothing."""
+
+    @property
+    def has_blocks(self) -> bool:
+        """A scale changes along K, so the mainloop applies both. Otherwise the epilogue does."""
+        return self.scalings is not None and not {"tensor", "row"}.issuperset(self.scalings)
+
+    @property
+    def promotes(self) -> bool:
+        """The tensor cores' sums are added to fp32 ones every `SCALE_BLOCK` of K."""
+        return self.b_dtype in FP8_DTYPES and not self.fast_accum
+
+
 class Problem(NamedTuple):
     """`batch` products of an M×K matrix `a` and a K×N matrix `b`. With `groups`, `batch` counts the outputs."""
 
@@ -128,6 +158,7 @@ class Problem(NamedTuple):
     repeats: int = 1
     """Kernels walk two batch dimensions. The host loops over any more that cannot be merged, this many times."""
     groups: Groups | None = None
+    eight_bit: EightBit | None = None
 
     @property
     def reads_operands(self) -> bool:
@@ -139,6 +170,11 @@ class Problem(NamedTuple):
             noun = {"rows": "groups of rows in", "slabs": "slabs of", "depth": "groups of K in"}[self.groups.cut]
             batch = f"{self.groups.number} {noun} "
         dtype = "tf32" if self.tf32 else dtype_name(self.dtype)
+        if self.eight_bit:
+            b_dtype, scalings, fast_accum = self.eight_bit
+            dtype += f" × {dtype_name(b_dtype)}" * (b_dtype != self.dtype)
+            dtype += f", scales {' × '.join(scalings)}" if scalings else ""
+            dtype += ", fast_accum" * fast_accum
         operands = ", ".join(
             f"{name} {storage.order}-major{'' if storage.aligned else ' unaligned'}"
             for name, storage in (("a", self.a), ("b", self.b), ("out", self.out))
@@ -201,6 +237,10 @@ class Device(NamedTuple):
     @property
     def has_tf32(self) -> bool:
         return self.capability >= 80 or self.arch == "gfx942"
+
+    @property
+    def has_fp8(self) -> bool:
+        return not 0 < self.capability < 89
 
     @property
     def has_dependent_launch(self) -> bool:
