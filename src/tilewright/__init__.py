@@ -4,6 +4,7 @@ from tilewright import distributed, nn
 from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import explain, linear, matmul
 from tilewright.ops.moe.layer import moe
+from tilewright.ops.quantize import quantize
 from tilewright.ops.tracing import trace
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Gated
@@ -28,6 +29,7 @@ __all__ = [
     "moe",
     "nn",
     "partition_sms",
+    "quantize",
     "record_shapes",
     "sm_budget",
     "trace",

@@ -56,9 +56,9 @@ def next_power_of_two(value: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def hinted(elements: int, bits: int = 32) -> Integer:
+def hinted(elements: int, bits: int = 32, vector: int = _VECTOR) -> Integer:
     """The compiler widens an access only as far as it knows that widths and pitches divide."""
-    return Integer(elements, bits, math.gcd(elements, _VECTOR))
+    return Integer(elements, bits, math.gcd(elements, vector))
 
 
 def vectors(matrix: Tensor | None) -> Strided:

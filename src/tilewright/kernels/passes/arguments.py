@@ -37,6 +37,15 @@ class Blocks(NamedTuple):
     across: Any
 
 
+class Stack(NamedTuple):
+    """Matrices of one shape, which begin `stride` elements apart."""
+
+    first: Strided
+    stride: Any
+    height: Any
+    width: Any
+
+
 class Gating(NamedTuple):
     """The numbers of a `Gated`, as an epilogue holds them. Those that change nothing are None."""
 
@@ -59,3 +68,11 @@ class ActivationConfig(BlockConfig):
     activation: str | None
     gated: bool
     interleaved: bool
+
+
+@dataclass(frozen=True)
+class QuantizeConfig(BlockConfig):
+    dtype: Any
+    """Triton's name for the 8-bit type. Kernels store its bytes, since older cards have no pointers to FP8."""
+    converts: bool
+    """The card rounds fp32 to FP8 in one step."""

@@ -16,30 +16,26 @@ from torch import Tensor
 from tilewright.backends.grouped_call import Gather, GroupedCall
 from tilewright.backends.moe.steps import Routing, RowGradients, Steps
 from tilewright.backends.moe.torch_steps import TorchSteps
-from tilewright.ops import eager
 from tilewright.ops.gradients import is_column_major
 from tilewright.ops.grouped import dispatch
+from tilewright.ops.launchers import launcher_beside_products
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.passes.torch_passes import preact_gradient
 from tilewright.plan import Request
-from tilewright.planning import planner
-from tilewright.problem import Cut, Gated, Problem
+from tilewright.problem import Cut, Gated
 
 Activation = str | Gated | None
-
-_ANY_PRODUCT = Problem(1, 1, 1)
 
 
 def steps_for(place: torch.device, request: Request) -> Steps:
     """Our kernels where the products run on ours. It raises if the request cannot be met."""
-    device, request = eager.settle_on(place, request)
-    if planner.kernel_backend(_ANY_PRODUCT, device, request) is None:
+    launcher = launcher_beside_products(place, request)
+    if launcher is None:
         return TorchSteps(preact_gradient, request.batch_invariant)
-    # These import Triton, which the torch backend does without.
+    # This imports Triton, which the torch backend does without.
     from tilewright.backends.moe.kernel_steps import KernelSteps
-    from tilewright.backends.passes.launcher import Launcher
 
-    return KernelSteps(Launcher(device, planner.budget(device, request)))
+    return KernelSteps(launcher)
 
 
 def by_token(tensor: Tensor, request: Request) -> Tensor:
