@@ -30,7 +30,7 @@ LAYERS = [
     {"records", "shapes"},
     {"grouped_accuracy"},
     {"accuracy", "plan"},
-    {"activations"},
+    {"activations", "scaling"},
     {"files", "problem", "timeline", "timing", "triton_versions"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

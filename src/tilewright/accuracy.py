@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.activations import activate, gate_factor, resolve, split_gate_and_up, up_factor
-from tilewright.problem import Gated
+from tilewright.problem import FP8_DTYPES, SCALE_BLOCK, Gated
+from tilewright.scaling import Scales, arranged, dequantized
 
 _EPILOGUE_ROUNDING = 2.0**-22
 """A few fp32 roundings, relative to the terms of one step of the epilogue."""
@@ -21,8 +22,16 @@ _BLOCK_ELEMENTS = 2**23
 """The size of the float64 temporaries, about ten of which are alive at once."""
 
 
-def epsilon(dtype: torch.dtype, k: int, *, tf32: bool = False) -> float:
+def epsilon(dtype: torch.dtype, k: int, *, tf32: bool = False, fast_accum: bool = False) -> float:
     """The most that an element of `a @ b` may be off before it is rounded, as a fraction of `|a| @ |b|`."""
+    if dtype == torch.int8:
+        return 0.0
+    if dtype in FP8_DTYPES:
+        # A tensor core adds 32 products to the accumulator at once, and cuts each off 13 bits below the largest.
+        instructions = -(-(k if fast_accum else min(k, SCALE_BLOCK)) // 32)
+        return 2.0**-13 * 34 * instructions + 2.0**-23 * (1 + k / SCALE_BLOCK)
+    if dtype == torch.float64:  # dequantised operands, whose sums the tensor cores keep whole
+        return 2.0**-23 * (1 + k / SCALE_BLOCK)
     if dtype == torch.float32 and not tf32:
         return 2.0**-24 * (k + 1)
     # A tensor core adds 16 products (8 in TF32) to the accumulator at once. It cuts each off 25 bits below the
@@ -53,13 +62,20 @@ def assert_accurate(
     alpha: float = 1.0,
     beta: float = 1.0,
     tf32: bool | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
 ) -> None:
     """Raise AssertionError unless every element of `result` is as near to float64's as `tw.matmul` promises.
 
     The keywords are those of `tw.matmul`; if `c` was also `out`, pass a copy made before the call. `tf32=None`
     follows torch's setting. NaN never passes.
+
+    The worst case of an FP8 sum is loose. For a tight check, multiply small integers, which the tensor cores sum
+    exactly, and pass the dequantised operands in float64.
     """
-    worst = worst_deviation(result, a, b, bias=bias, activation=activation, c=c, alpha=alpha, beta=beta, tf32=tf32)
+    formula: dict[str, Any] = {"bias": bias, "activation": activation, "c": c, "alpha": alpha, "beta": beta}
+    worst = worst_deviation(result, a, b, tf32=tf32, scale_a=scale_a, scale_b=scale_b, fast_accum=fast_accum, **formula)
     if worst.ratio > 1:
         raise AssertionError(
             f"element {list(worst.position)} of a {list(result.shape)} result is {worst.value!r}, and float64 gives "
@@ -79,12 +95,17 @@ def worst_deviation(
     alpha: float = 1.0,
     beta: float = 1.0,
     tf32: bool | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
 ) -> Deviation:
     """The element of `result` that uses the most of its error bound. The arguments are `assert_accurate`'s."""
     activation = resolve(activation)
     if tf32 is None:
         tf32 = a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    eps = epsilon(a.dtype, a.shape[-1], tf32=tf32)
+    eps = epsilon(a.dtype, a.shape[-1], tf32=tf32, fast_accum=fast_accum)
+    if a.dtype.itemsize == 1:
+        a, b = dequantized(a, b, arranged(Scales(scale_a, scale_b)))
 
     has_rows, has_columns = a.dim() > 1, b.dim() > 1
     a, b = a if has_rows else a[None], b if has_columns else b[:, None]
@@ -160,18 +181,20 @@ def _activation_error(argument: _Estimate, name: str) -> Tensor:
 
 
 def _compare(result: Tensor, expected: _Estimate) -> Deviation:
+    if result.dtype == torch.int32:
+        return _worst(result.double(), expected.value, torch.zeros_like(expected.value), result == expected.value)
     info = torch.finfo(result.dtype)
     largest = expected.value.abs() + expected.error
     # Below the normal range the spacing stops shrinking, and a GPU may flush fp32 intermediates to zero.
     rounding = info.eps / 2 * largest.clamp(min=info.tiny) + torch.finfo(torch.float32).tiny
-    bound = expected.error + rounding
-
     value = result.double()
-    ratio = ((value - expected.value).abs() / bound).nan_to_num(nan=math.inf, posinf=math.inf)
     overflowed = value.isinf() & (value.sign() == expected.value.sign()) & (largest > info.max)
-    ratio = ratio.masked_fill(overflowed | (value == expected.value), 0)
+    return _worst(value, expected.value, expected.error + rounding, overflowed | (value == expected.value))
 
+
+def _worst(value: Tensor, expected: Tensor, bound: Tensor, is_right: Tensor) -> Deviation:
+    ratio = ((value - expected).abs() / bound).nan_to_num(nan=math.inf, posinf=math.inf).masked_fill(is_right, 0)
     index = int(ratio.argmax())
     position = tuple(index // math.prod(ratio.shape[dim + 1 :]) % size for dim, size in enumerate(ratio.shape))
-    worst, *numbers = torch.stack([each[position] for each in (ratio, value, expected.value, bound)]).tolist()
+    worst, *numbers = torch.stack([each[position] for each in (ratio, value, expected, bound)]).tolist()
     return Deviation(worst, position, *numbers)

@@ -49,7 +49,7 @@ def assert_grouped_accurate(
     """Raise AssertionError unless every element of `result` is as near to float64's as `tw.grouped_matmul` promises.
 
     The arguments are those of `tw.grouped_matmul`; if `c` was also `out`, pass a copy made before the call. Bad bounds
-    are clamped.
+    are clamped. Pass 8-bit operands that have scales dequantised, as `assert_accurate` describes.
     """
     offs, sizes, weight_indices = (_integers(each) for each in (offs, sizes, weight_indices))
     bias = None if bias is None else _joined(bias, None)

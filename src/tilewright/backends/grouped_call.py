@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tilewright.problem import Cut, Gated
+from tilewright.scaling import UNSCALED, Scales
 
 Matrices = Tensor | Sequence[Tensor]
 """One tensor, or its pieces at separate addresses: one for each group, or for each weight."""
@@ -52,6 +53,8 @@ class GroupedCall(NamedTuple):
     """Resolved."""
     gather: Gather | None = None
     """Only for a call that `dispatch.gains_by_gathering` accepts."""
+    scales: Scales = UNSCALED
+    """Arranged: a matrix, or a stack like its operand. Under `depth` a stack has a member for each group."""
 
     @property
     def matrices(self) -> tuple[Matrices | None, ...]:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices
 from tilewright.planning.work import ragged_capacity
-from tilewright.problem import TMA_ALIGNMENT, Cut, Gated
+from tilewright.problem import TMA_ALIGNMENT, Cut, Gated, Scaling
 from tilewright.runtime.launch import Buffer
+from tilewright.scaling import scaling_of
 
 
 class Layout(NamedTuple):
@@ -36,6 +37,16 @@ class IndexLayout(NamedTuple):
     on_host: bool
 
 
+class ScaleLayout(NamedTuple):
+    """Seen as lines along K."""
+
+    scaling: Scaling
+    blocks: int
+    strides: tuple[int, ...]
+    """Between members of the stack, lines and blocks; 0 where there is only one."""
+    alignment: int
+
+
 class GroupedForm(NamedTuple):
     cut: Cut
     groups: int
@@ -49,6 +60,8 @@ class GroupedForm(NamedTuple):
     tf32: bool
     gather_repeats: int
     """0 if there is no gather."""
+    scales: tuple[ScaleLayout, ...] = ()
+    fast_accum: bool = False
 
 
 # The dimension that is ragged in a, b, bias, c, out and preact_out.
@@ -58,9 +71,10 @@ RAGGED_DIMENSIONS = {"rows": (0, None, None, 0, 0, 0), "slabs": (None,) * 6, "de
 def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, int]:
     """The form, and the exact length of the dimension that the groups share out."""
     dimensions = RAGGED_DIMENSIONS[call.cut]
-    layouts, length = [], 0
+    layouts, shapes, length = [], [], 0
     for buffer, (matrices, dimension) in enumerate(zip(call.matrices, dimensions, strict=True)):
         layout = None if matrices is None else _layout(matrices, dimension, is_bias=buffer == Buffer.BIAS)
+        shapes.append(layout.shape if layout else (0, 0))
         if layout and dimension is not None:
             length = len(call.gather.slots) if call.gather else layout.shape[dimension]
             capacity = ragged_capacity(length)
@@ -69,7 +83,19 @@ def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, i
     groups = len(call.out if call.bounds is None else call.bounds)
     bounds, indices = _index_layout(call.bounds), _index_layout(call.weight_indices)
     options = (call.activation, scaled, tf32, call.gather.repeats if call.gather else 0)
-    return GroupedForm(call.cut, groups, tuple(layouts), bounds, call.cumulative, indices, *options), length
+    (m, k), (_, n), scales = shapes[Buffer.A], shapes[Buffer.B], call.scales
+    scale_layouts = (_scale_layout(scales.a, m), _scale_layout(scales.b.mT, n)) if scales.given and k else ()
+    form = GroupedForm(
+        call.cut, groups, tuple(layouts), bounds, call.cumulative, indices, *options, scale_layouts, scales.fast_accum
+    )
+    return form, length
+
+
+def _scale_layout(scale: Tensor, lines: int) -> ScaleLayout:
+    strides = [0, *[stride * (size > 1) for size, stride in zip(scale.shape, scale.stride(), strict=True)]][-3:]
+    return ScaleLayout(
+        scaling_of(scale.shape, lines), scale.shape[-1], tuple(strides), math.gcd(TMA_ALIGNMENT, scale.data_ptr())
+    )
 
 
 def _index_layout(indices: Indices | None) -> IndexLayout | None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 
+import torch
+
 from tilewright.backends.grouped_forms import RAGGED_DIMENSIONS, GroupedForm, IndexLayout, Layout
 from tilewright.backends.host_words import HostWords, Part
 from tilewright.backends.operands import GroupSizes, Operands, describe_problem, halves
 from tilewright.backends.views import View
 from tilewright.problem import Gated, Groups, Storage
 from tilewright.runtime.launch import Buffer, Pointer, Rows
+from tilewright.scaling import eight_bit_of
 
 
 def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
@@ -32,7 +35,9 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
     operands = (a, bs, biases, addends[0] if addends else None, outputs)
 
     (m, k), n = a_layout.shape, b_layout.shape[1]
-    problem = describe_problem(m, n, k, *operands, form.scaled, form.activation)._replace(
+    scalings = (form.scales[0].scaling, form.scales[1].scaling) if form.scales else None
+    eight_bit = eight_bit_of(a_layout.dtype, b_layout.dtype, scalings, form.fast_accum)
+    problem = describe_problem(m, n, k, *operands, form.scaled, form.activation, eight_bit)._replace(
         batch=1 if form.cut == "rows" else form.groups,
         tf32=form.tf32,
         groups=Groups(form.cut, form.groups, weights, form.bounds is not None, form.gather_repeats > 0),
@@ -40,7 +45,17 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
     if not problem.reads_operands:
         problem = problem._replace(a=Storage("row"), b=Storage("column"))
     sizes = _sizes(form, k if form.cut == "depth" else m, words)
-    return Operands(problem, *operands, sizes=sizes, gather_repeats=form.gather_repeats)
+    scales = (_scale_view(form, Buffer.SCALE_A, a.rows), _scale_view(form, Buffer.SCALE_B, n)) if form.scales else ()
+    return Operands(problem, *operands, sizes=sizes, gather_repeats=form.gather_repeats, scales=scales)
+
+
+def _scale_view(form: GroupedForm, buffer: Buffer, lines: int) -> View:
+    _, blocks, (stack_stride, *strides), alignment = form.scales[buffer - Buffer.SCALE_A]
+    by_weight = buffer == Buffer.SCALE_B and form.cut != "depth"
+    batch_strides = (0, stack_stride) if by_weight else (stack_stride, 0)
+    return View(
+        Pointer(buffer, 0, torch.float32, alignment), (1, 1), batch_strides, lines, blocks, strides[0], strides[1]
+    )
 
 
 def _parts(cols: int, gated: Gated | None) -> tuple[Part, ...]:

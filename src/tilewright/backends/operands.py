@@ -10,10 +10,11 @@ from torch import Tensor
 
 from tilewright.backends.views import View
 from tilewright.planning.work import row_capacity
-from tilewright.problem import TMA_ALIGNMENT, Epilogue, Gated, Problem, Storage
+from tilewright.problem import TMA_ALIGNMENT, EightBit, Epilogue, Gated, Problem, Storage
 from tilewright.runtime.launch import Buffer, Loop, Pointer, Rows
+from tilewright.scaling import UNSCALED, Scales, eight_bit_of, scaling_of
 
-_BUFFERS = 7  # from A to PREACT, and the scratch
+_BUFFERS = 9  # from A to SCALE_B, and the scratch
 
 
 class GroupSizes(NamedTuple):
@@ -41,6 +42,8 @@ class Operands(NamedTuple):
     loops: tuple[Loop, ...] = ()
     sizes: GroupSizes | None = None
     gather_repeats: int = 0
+    scales: tuple[View, ...] = ()
+    """Of A and of B. Each has its operand's rows, whatever shares a scale, and a column for each block of K."""
 
 
 class Call(NamedTuple):
@@ -57,6 +60,8 @@ class Call(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     tf32: bool = False
+    scales: Scales = UNSCALED
+    """Arranged."""
 
 
 class _Axis(NamedTuple):
@@ -67,12 +72,18 @@ class _Axis(NamedTuple):
 
 def describe(call: Call, elastic: bool = False) -> Operands:
     """With `elastic`, the views serve any row count of the same capacity."""
-    *batch, rows, cols = _axes(call)
-    batch, rows = _fold_into_rows([axis for axis in batch if axis.size != 1], rows)
+    k, n = call.a.shape[-1], call.b.shape[-1] if call.b.dim() > 1 else 1
+    scales = call.scales if k else UNSCALED
+    *batch, rows, cols = _axes(call, scales)
+    batch = [axis for axis in batch if axis.size != 1]
+    scalings = None
+    if scales.given:
+        scalings = scaling_of(scales.a.shape, rows.size), scaling_of(scales.b.mT.shape, n)
+    if not (scalings and scalings[0] == "128x128"):  # its blocks restart at each matrix
+        batch, rows = _fold_into_rows(batch, rows)
     *looped, outer, inner = _two_largest_last(_merge(batch))
-    m, k = Rows(row_capacity(rows.size)) if elastic else rows.size, call.a.shape[-1]
-    n = call.b.shape[-1] if call.b.dim() > 1 else 1
-    tensors = (*call[:6], None)
+    m = Rows(row_capacity(rows.size)) if elastic else rows.size
+    tensors = (*call[:6], scales.a, scales.b, None)
     sizes = [tensor.dtype.itemsize if tensor is not None else call.dtype.itemsize for tensor in tensors]
     loops = tuple(Loop(axis.size, tuple(map(math.prod, zip(axis.strides, sizes, strict=True)))) for axis in looped)
 
@@ -96,10 +107,19 @@ def describe(call: Call, elastic: bool = False) -> Operands:
     preacts = () if call.preact_out is None else column_parts(output_view(Buffer.PREACT, n), halves(gated))
     outputs = (output_view(Buffer.OUT, cols.size), *preacts)
 
-    problem = describe_problem(rows.size, n, k, a, bs, biases, c, outputs, call.scaled, call.activation)._replace(
+    scale_views: tuple[View, ...] = ()
+    if scales.given:
+        scale_views = (
+            view(Buffer.SCALE_A, m, scales.a.shape[-1], rows.strides[Buffer.SCALE_A], scales.a.stride(-1)),
+            view(Buffer.SCALE_B, n, scales.b.shape[-2], cols.strides[Buffer.SCALE_B], scales.b.stride(-2)),
+        )
+
+    eight_bit = eight_bit_of(call.a.dtype, call.b.dtype, scalings, scales.fast_accum)
+    problem = describe_problem(rows.size, n, k, a, bs, biases, c, outputs, call.scaled, call.activation, eight_bit)
+    problem = problem._replace(
         batch=outer.size * inner.size, tf32=call.tf32, repeats=math.prod(loop.size for loop in loops)
     )
-    return Operands(problem, a, bs, biases, c, outputs, loops)
+    return Operands(problem, a, bs, biases, c, outputs, loops, scales=scale_views)
 
 
 def describe_problem(
@@ -113,6 +133,7 @@ def describe_problem(
     outputs: tuple[View, ...],
     scaled: bool,
     activation: str | Gated | None,
+    eight_bit: EightBit | None = None,
 ) -> Problem:
     out, *preacts = outputs
     bias, addend, preact = (views[0].base.dtype if views else None for views in (biases, [c] if c else [], preacts))
@@ -122,10 +143,11 @@ def describe_problem(
         k,
         dtype=a.base.dtype,
         out_dtype=out.base.dtype,
-        a=_storage((a,), a.transposed, a.aligned),
-        b=_storage(bs, not bs[0].transposed, all(part.aligned for part in bs)),
+        a=_storage((a,), a.transposed, a.multipliable),
+        b=_storage(bs, not bs[0].transposed, all(part.multipliable for part in bs)),
         out=_storage(outputs, out.transposed, all(each.storable for each in outputs)),
         epilogue=Epilogue(scaled, bias, activation, addend, preact),
+        eight_bit=eight_bit,
     )
 
 
@@ -139,7 +161,7 @@ def halves(gated: Gated | None) -> Gated | None:
     return None if gated and gated.interleaved else gated
 
 
-def _axes(call: Call) -> list[_Axis]:
+def _axes(call: Call, scales: Scales) -> list[_Axis]:
     """The result's batch dimensions, rows and columns, with a vector operand's missing dimension put back."""
     rank = len(call.shape)
     contiguous = [math.prod(call.shape[axis + 1 :]) for axis in range(rank)]
@@ -155,10 +177,12 @@ def _axes(call: Call) -> list[_Axis]:
         if call.a.dim() == 1:
             values.insert(-1, missing)
     shape, c, out, preact = columns
-    a = [*_broadcast_strides(call.a, len(shape))[:-1], 0]
+    a, scale_a = ([*_broadcast_strides(each, len(shape))[:-1], 0] for each in (call.a, scales.a))
     b = [*_broadcast_strides(call.b, len(shape))[:-2], 0, call.b.stride(-1) if call.b.dim() > 1 else 0]
+    scale_b = _broadcast_strides(scales.b, len(shape))
+    scale_b[-2] = 0
     zeros = [0] * len(shape)
-    strides = zip(a, b, zeros, c, out, preact, zeros, strict=True)
+    strides = zip(a, b, zeros, c, out, preact, scale_a, scale_b, zeros, strict=True)
     return [_Axis(size, each) for size, each in zip(shape, strides, strict=True)]
 
 
@@ -177,7 +201,7 @@ def _fold_into_rows(batch: list[_Axis], rows: _Axis) -> tuple[list[_Axis], _Axis
     """Matrices of A that lie end to end and share one B are one tall matrix."""
     kept: list[_Axis] = []
     for axis in reversed(batch):
-        if rows.size == 1 and not axis.strides[Buffer.B]:
+        if rows.size == 1 and not (axis.strides[Buffer.B] or axis.strides[Buffer.SCALE_B]):
             rows = axis
         elif _continues(axis, rows) and axis.size * rows.size < 2**31:
             rows = _Axis(axis.size * rows.size, rows.strides)

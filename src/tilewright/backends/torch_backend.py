@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewright.activations import activate
 from tilewright.problem import Gated
+from tilewright.scaling import UNSCALED, Scales, dequantized
 
 
 def run(
@@ -25,8 +26,11 @@ def run(
     batch_invariant: bool,
     shape: tuple[int, ...],
     dtype: torch.dtype,
+    scales: Scales = UNSCALED,
 ) -> Tensor:
     """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32 and round it once. `c` is None if unread."""
+    if a.dtype.itemsize == 1:
+        a, b = dequantized(a, b, scales)
     if torch._C._is_any_autocast_enabled():
         with torch._C._DisableAutocast():
             return run(a, b, bias, c, out, preact_out, alpha, beta, activation, batch_invariant, shape, dtype)
@@ -40,7 +44,7 @@ def run(
     if batch_invariant:
         _run_by_row(a, b, bias, c, out, preact_out, alpha, beta, activation)
     else:
-        _finish(_fp32_product(a, b), bias, c, out, preact_out, alpha, beta, activation)
+        _finish(_wide_product(a, b), bias, c, out, preact_out, alpha, beta, activation)
     return out
 
 
@@ -54,7 +58,9 @@ def _plain_product(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
     return product.contiguous() if out is None else out.copy_(product)
 
 
-def _fp32_product(a: Tensor, b: Tensor) -> Tensor:
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == torch.float64:
+        return torch.matmul(a, b)
     if a.dtype == torch.float32 or not _can_widen(a.device) or min(a.dim(), b.dim()) < 2 or 0 in (*a.shape, *b.shape):
         return torch.matmul(a.float(), b.float())
     if b.dim() == 2:
@@ -80,7 +86,7 @@ def _finish(
     beta: float,
     activation: str | Gated | None,
 ) -> None:
-    """Run the epilogue on an fp32 product, which it overwrites."""
+    """Run the epilogue on a wide product, which it overwrites."""
     if alpha != 1:
         product.mul_(float(alpha))
     if bias is not None:
@@ -117,15 +123,15 @@ def _run_by_row(
     rows = out.shape[:-1]
     batch = rows[:-1] if a.dim() > 1 else rows
     a = a.expand(*rows, -1)
-    shared = _fresh_fp32(b) if b.dim() == 2 else None
+    shared = _fresh_and_wide(b) if b.dim() == 2 else None
     for outer in itertools.product(*map(range, batch)):
-        matrix = _fresh_fp32(b.expand(*batch, -1, -1)[outer]) if shared is None else shared
+        matrix = _fresh_and_wide(b.expand(*batch, -1, -1)[outer]) if shared is None else shared
         for inner in itertools.product(*map(range, rows[len(batch) :])):
             row = (*outer, *inner, None)
             c_row, preact_row = (None if tensor is None else tensor[row] for tensor in (c, preact_out))
-            product = torch.mm(_fresh_fp32(a[row]), matrix)
+            product = torch.mm(_fresh_and_wide(a[row]), matrix)
             _finish(product, bias, c_row, out[row], preact_row, alpha, beta, activation)
 
 
-def _fresh_fp32(matrix: Tensor) -> Tensor:
-    return matrix.new_empty(matrix.shape, dtype=torch.float32).copy_(matrix)
+def _fresh_and_wide(matrix: Tensor) -> Tensor:
+    return matrix.new_empty(matrix.shape, dtype=torch.promote_types(matrix.dtype, torch.float32)).copy_(matrix)

@@ -10,21 +10,30 @@ from torch import Tensor
 
 from tilewright.backends import torch_backend
 from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices
+from tilewright.problem import SCALE_BLOCK, ceil_div
+from tilewright.scaling import Scales, by_line, of_group
 
 
 def run(call: GroupedCall, alpha: float, beta: float, batch_invariant: bool) -> None:
     """Fill the call's outputs. Bounds and weight indices that lie on a GPU are read on the host, which syncs."""
 
-    def multiply(a: Tensor, weight: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor, preact: Any) -> None:
+    def multiply(
+        scales: Scales, a: Tensor, weight: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor, preact: Any
+    ) -> None:
         if out.numel() > 0:
-            how = (call.activation, batch_invariant, tuple(out.shape), out.dtype)
+            how = (call.activation, batch_invariant, tuple(out.shape), out.dtype, scales)
             torch_backend.run(a, weight, bias, c, out, preact, alpha, beta, *how)
 
     results = (call.c, call.out, call.preact_out)
     if call.cut == "depth":
+        first_block, scales = 0, call.scales
         for group, span in enumerate(_spans(call, _extent(call.a, 1))):
-            a = call.a[:, span] if isinstance(call.a, Tensor) else call.a[group]
-            multiply(a, _piece(call.b, group, span), *(_member(each, group) for each in (call.bias, *results)))
+            a, depth = call.a[:, span] if isinstance(call.a, Tensor) else call.a[group], span.stop - span.start
+            if scales.given:
+                left, right = (of_group(each, group, first_block, depth) for each in (call.scales.a, call.scales.b.mT))
+                scales = Scales(left, right.mT)
+            multiply(scales, a, _piece(call.b, group, span), *(_member(each, group) for each in (call.bias, *results)))
+            first_block += ceil_div(depth, SCALE_BLOCK)
         return
 
     spans = _spans(call, _extent(call.a, 0)) if call.cut == "rows" else _slab_spans(call)
@@ -33,7 +42,7 @@ def run(call: GroupedCall, alpha: float, beta: float, batch_invariant: bool) -> 
     for group, (span, weight) in enumerate(zip(spans, weights, strict=True)):
         a, *parts = (part_of(each, group, span) for each in (call.a, *results))
         if 0 <= weight < len(call.b):
-            multiply(a, call.b[weight], _member(call.bias, weight), *parts)
+            multiply(_scales_of_rows(call, group, span, weight), a, call.b[weight], _member(call.bias, weight), *parts)
         else:
             _fill_ungrouped(beta, *parts)
         if call.cut == "slabs":
@@ -41,6 +50,17 @@ def run(call: GroupedCall, alpha: float, beta: float, batch_invariant: bool) -> 
     if call.cut == "rows" and all(each is None or isinstance(each, Tensor) for each in results):
         spare = slice(spans[-1].stop if spans else 0, None)
         _fill_ungrouped(beta, *(_piece(each, 0, spare) for each in results))
+
+
+def _scales_of_rows(call: GroupedCall, group: int, rows: slice, weight: int) -> Scales:
+    if not call.scales.given:
+        return call.scales
+    a, b = call.scales[:2]
+    lines = _extent(call.a, 0) if call.cut == "rows" else len(call.a[0])
+    return Scales(
+        by_line(a.expand(len(call.a), -1, -1)[group] if a.dim() == 3 else a, lines)[rows],
+        b.expand(len(call.b), -1, -1)[weight],
+    )
 
 
 def _on_host(indices: Indices) -> Sequence[int]:

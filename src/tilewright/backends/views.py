@@ -82,6 +82,11 @@ class View(NamedTuple):
         return self.alignment == TMA_ALIGNMENT and pitch >= runs.cols and reach < _TMA_STRIDE_LIMIT
 
     @property
+    def multipliable(self) -> bool:
+        """As an operand whose columns are K, it needs no copy. Tensor cores cannot transpose 8-bit elements."""
+        return self.aligned and (self.base.dtype.itemsize > 1 or not self.transposed)
+
+    @property
     def pitch_alignment(self) -> int:
         runs = self.in_memory_order()
         return math.gcd(CACHE_LINE, runs.row_stride * self.base.dtype.itemsize * (runs.rows > 1))

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from tilewright.activations import resolve
+from tilewright.ops import eight_bit
 from tilewright.ops.aliasing import overlaps_itself
 from tilewright.plan import Grid, Plan, Request, Scheduling, grid_of
 from tilewright.problem import (
     ACTIVATIONS,
     BACKENDS,
+    EIGHT_BIT_DTYPES,
+    FP8_DTYPES,
     GATED_ACTIVATIONS,
     INPUT_DTYPES,
     MAX_DIMENSION,
@@ -24,7 +27,9 @@ from tilewright.problem import (
     dtype_name,
 )
 from tilewright.runtime.budgets import check_sms
+from tilewright.scaling import UNSCALED, Scales
 
+OPERAND_DTYPES = (*INPUT_DTYPES, *EIGHT_BIT_DTYPES)
 ADDEND_DTYPES = (*INPUT_DTYPES, torch.float64)
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
 
@@ -61,16 +66,20 @@ def check_matmul(
     alpha: float,
     beta: float,
     options: Options,
+    scales: Scales = UNSCALED,
 ) -> Checked:
     """Raise ValueError or TypeError for any call that is wrong whatever the tensors' addresses are."""
-    _check_tensors(a, b, bias, c, out, preact_out)
+    _check_tensors(a, b, bias, c, out, preact_out, scales)
     check_factor("alpha", alpha)
     check_factor("beta", beta)
     activation = check_activation(options.activation)
-    dtype = result_dtype(a, out, options.out_dtype)
+    dtype = result_dtype(a, out, options.out_dtype, scales)
+    check_exact(dtype, bias, c, preact_out, alpha, beta, activation)
     request = check_request(options, a.device)
 
     preact_shape = _product_shape(a.shape, b.shape)
+    eight_bit.check_depth(a, a.shape[-1])
+    eight_bit.check_dense(scales, a.dtype, a.shape, b.shape)
     n = b.shape[-1] if b.dim() > 1 else 1
     shape = preact_shape
     if isinstance(activation, Gated):
@@ -88,15 +97,21 @@ def check_matmul(
 
 
 def _check_tensors(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor | None, preact_out: Tensor | None
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    out: Tensor | None,
+    preact_out: Tensor | None,
+    scales: Scales,
 ) -> None:
-    check_tensor("a", a, INPUT_DTYPES, a)
-    check_tensor("b", b, INPUT_DTYPES, a)
-    check_same_dtype("a", a, "b", b)
+    check_tensor("a", a, OPERAND_DTYPES, a)
+    check_tensor("b", b, OPERAND_DTYPES, a)
+    check_pair(a, b, scales)
     for name, tensor, dtypes in (
         ("bias", bias, ADDEND_DTYPES),
         ("c", c, ADDEND_DTYPES),
-        ("out", out, INPUT_DTYPES),
+        ("out", out, result_dtypes(a, scales)),
         ("preact_out", preact_out, INPUT_DTYPES),
     ):
         if tensor is not None:
@@ -121,10 +136,17 @@ def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a: 
 
 def check_same_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if tensor.dtype != other.dtype:
+        cure = "tw.quantize" if tensor.dtype in EIGHT_BIT_DTYPES or other.dtype in EIGHT_BIT_DTYPES else ".to()"
         raise TypeError(
             f"{name} has dtype {dtype_name(tensor.dtype)} and {other_name} has {dtype_name(other.dtype)}; "
-            "convert one with .to()"
+            f"convert one with {cure}"
         )
+
+
+def check_pair(a: Tensor, b: Tensor, scales: Scales) -> None:
+    if not (a.dtype in FP8_DTYPES and b.dtype in FP8_DTYPES):  # tensor cores mix the two kinds of FP8
+        check_same_dtype("a", a, "b", b)
+    eight_bit.check_given(scales, a)
 
 
 def check_factor(name: str, value: object) -> None:
@@ -145,14 +167,40 @@ def check_activation(activation: str | Gated | None) -> str | Gated | None:
     return resolve(activation)
 
 
-def result_dtype(a: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
+def result_dtypes(a: Tensor, scales: Scales) -> tuple[torch.dtype, ...]:
+    """For 8-bit operands, the default first."""
+    return (torch.int32, *INPUT_DTYPES) if a.dtype == torch.int8 and not scales.given else INPUT_DTYPES
+
+
+def result_dtype(
+    a: Tensor, out: Tensor | None, out_dtype: torch.dtype | None, scales: Scales = UNSCALED
+) -> torch.dtype:
+    dtypes = result_dtypes(a, scales)
     if out_dtype is None:
-        return a.dtype if out is None else out.dtype
-    if not isinstance(out_dtype, torch.dtype) or out_dtype not in INPUT_DTYPES:
-        raise TypeError(f"out_dtype={out_dtype!r} is not supported; use one of {', '.join(map(str, INPUT_DTYPES))}")
+        return out.dtype if out is not None else a.dtype if a.dtype in dtypes else dtypes[0]
+    if not isinstance(out_dtype, torch.dtype) or out_dtype not in dtypes:
+        raise TypeError(f"out_dtype={out_dtype!r} is not supported; use one of {', '.join(map(str, dtypes))}")
     if out is not None and out.dtype != out_dtype:
         raise ValueError(f"out_dtype={out_dtype} contradicts out, which has dtype {out.dtype}; leave out_dtype unset")
     return out_dtype
+
+
+def check_exact(
+    dtype: torch.dtype, bias: object, c: object, preact_out: object, alpha: float, beta: float, activation: object
+) -> None:
+    """An int32 result is the bare sum."""
+    if dtype == torch.int32:
+        addend, factor = None if beta == 0 else c, None if alpha == 1 else alpha
+        given = (
+            ("bias", bias),
+            ("c", addend),
+            ("preact_out", preact_out),
+            ("alpha", factor),
+            ("activation", activation),
+        )
+        for name, value in given:
+            if value is not None:
+                raise ValueError(f"{name} cannot apply to int32 sums; pass a float out_dtype, such as torch.float32")
 
 
 def check_request(options: Options, device: torch.device) -> Request:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tilewright.backends import torch_backend
 from tilewright.backends.operands import Call, Operands, describe
-from tilewright.ops import observing, requests
+from tilewright.ops import eight_bit, observing, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.checks import Checked, Options, check_matmul
 from tilewright.plan import Plan, Request
@@ -26,6 +26,7 @@ from tilewright.planning.work import row_capacity
 from tilewright.problem import Device, Problem
 from tilewright.runtime import recording
 from tilewright.runtime.devices import device_of
+from tilewright.scaling import UNSCALED, Scales, arranged
 
 _MOST_FORMS = 1024
 
@@ -57,11 +58,15 @@ def run(
     alpha: float,
     beta: float,
     options: Options,
+    scales: Scales = UNSCALED,
 ) -> Tensor:
     plain = c is None and out is None and preact_out is None
     try:
         a_shape, b_shape, dtype, place = a.shape, b.shape, a.dtype, a.device
         rows, pitch = _elastic_rows(a, a_shape, b_shape) if plain else (0, 0)
+        scales_form = None
+        if scales is not UNSCALED:
+            rows, scales_form = _form_of_scales(scales, a_shape, rows)
         form = (
             (row_capacity(rows), pitch)
             if rows
@@ -71,14 +76,16 @@ def run(
             # 1.0 and True equal 1, but are not valid everywhere that it is.
             (type(alpha), type(beta), type(options.sms), type(options.batch_invariant)),
             requests.surroundings(place),
+            scales_form,
         )
         prepared = _cache.prepared.get(form)
     except (TypeError, AttributeError, RuntimeError):
-        check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)  # names the argument at fault
+        check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options, scales)  # names the argument at fault
         raise
     if prepared is None:
-        checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
-        prepared = _prepare(call_of((a, b, bias, c, out, preact_out), alpha, beta, checked), checked, elastic=rows > 0)
+        checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
+        call = call_of((a, b, bias, c, out, preact_out), alpha, beta, checked, scales)
+        prepared = _prepare(call, checked, elastic=rows > 0)
         remember(form, prepared)
 
     checked, program, fixed_rows = prepared
@@ -89,23 +96,49 @@ def run(
         c = None
     if out is not None or preact_out is not None:
         check_aliasing(a, b, bias, c, out, preact_out)
+        if scales is not UNSCALED:
+            eight_bit.check_scales_apart(scales, (("out", out), ("preact_out", preact_out)))
         torch.autograd.graph.increment_version([tensor for tensor in (out, preact_out) if tensor is not None])
     if program is None:
         recording.count_torch_product()
         invariant = checked.request.batch_invariant
         return torch_backend.run(
-            a, b, bias, c, out, preact_out, alpha, beta, checked.activation, invariant, shape, checked.dtype
+            a,
+            b,
+            bias,
+            c,
+            out,
+            preact_out,
+            alpha,
+            beta,
+            checked.activation,
+            invariant,
+            shape,
+            checked.dtype,
+            arranged(scales),
         )
     if out is None:
         out = a.new_empty(*shape) if shape and checked.dtype is dtype else a.new_empty(shape, dtype=checked.dtype)
-    program((a, b, bias, c, out, preact_out), rows or fixed_rows, (alpha, beta))
+    program((a, b, bias, c, out, preact_out, scales.a, scales.b), rows or fixed_rows, (alpha, beta))
     return out
 
 
-def call_of(tensors: tuple[Any, ...], alpha: float, beta: float, checked: Checked) -> Call:
+def call_of(tensors: tuple[Any, ...], alpha: float, beta: float, checked: Checked, scales: Scales = UNSCALED) -> Call:
     a, b, bias, c, out, preact_out = tensors
     addend = None if beta == 0 else c
-    return Call(a, b, bias, addend, out, preact_out, alpha != 1, checked.activation, checked.shape, checked.dtype)
+    return Call(
+        a,
+        b,
+        bias,
+        addend,
+        out,
+        preact_out,
+        alpha != 1,
+        checked.activation,
+        checked.shape,
+        checked.dtype,
+        scales=arranged(scales),
+    )
 
 
 def plan_for(call: Call, request: Request, device: str | Device | torch.device | None) -> Plan:
@@ -147,6 +180,18 @@ def _elastic_rows(a: Tensor, a_shape: torch.Size, b_shape: torch.Size) -> tuple[
         if step == 1 and 1 < rows < 2**30:
             return rows, pitch
     return 0, 0
+
+
+def _form_of_scales(scales: Scales, a_shape: torch.Size, rows: int) -> tuple[int, Any]:
+    """The rows, if they are still elastic, and the scales' part of the form."""
+    a, b, fast_accum = scales
+    of_a = form_of(a)
+    if rows and of_a and a.numel() > 1:
+        if len(a_shape) == 2 and a.shape[0] == rows:
+            of_a = ("a row for each", a.shape[1:], *of_a[1:])
+        else:
+            rows = 0
+    return rows, (of_a, form_of(b), fast_accum, type(fast_accum))
 
 
 def form_of(tensor: Tensor | None) -> tuple[Any, ...] | None:

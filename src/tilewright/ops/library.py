@@ -13,7 +13,8 @@ from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import NO_FORWARD_MODE, transform_differentiates
-from tilewright.ops.settings import SETTINGS, decode, encode, for_backward
+from tilewright.ops.settings import SCALES, SETTINGS, decode, encode, for_backward
+from tilewright.scaling import UNSCALED, Scales
 
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, Tensor? c"
 _library = torch.library.Library("tilewright", "DEF")
@@ -25,12 +26,18 @@ _library.define(
     f"matmul_out({_INPUTS}, Tensor(a!) out, Tensor(b!)? preact_out, {SETTINGS}) -> ()",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+_library.define(
+    f"scaled_matmul_out({_INPUTS}, Tensor(a!) out, Tensor(b!)? preact_out, {SCALES}, {SETTINGS}) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
 
 matmul = torch.ops.tilewright.matmul.default
 """Returns the result and the pre-activation, which is empty without `preact_dtype` and is never differentiable.
 Both operands need at least two dimensions."""
 matmul_out = torch.ops.tilewright.matmul_out.default
 """Writes into `out` and `preact_out`, and has no gradient."""
+scaled_matmul_out = torch.ops.tilewright.scaled_matmul_out.default
+"""The same for 8-bit operands."""
 
 
 def _run(
@@ -52,16 +59,33 @@ def _run_fake(
 
 
 def _run_out(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor, preact_out: Tensor | None, *settings: Any
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    out: Tensor,
+    preact_out: Tensor | None,
+    *settings: Any,
+    scales: Scales = UNSCALED,
 ) -> None:
     try:
-        eager.run(a, b, bias, c, out, preact_out, *decode(settings))
+        eager.run(a, b, bias, c, out, preact_out, *decode(settings), scales)
     except OverlapError:
         # Inductor drops a caller's `out = a.clone()` when nothing reads `a` afterwards, and passes `a` for both.
         alpha, beta, options = decode(settings)
         passes = passes_for(out, options)
-        bias, c = (None if addend is None else passes.clone(addend) for addend in (bias, c))
-        eager.run(passes.clone(a), passes.clone(b), bias, c, out, preact_out, alpha, beta, options)
+        bias, c, scale_a, scale_b = (None if each is None else passes.clone(each) for each in (bias, c, *scales[:2]))
+        if a.dtype.itemsize > 1:  # otherwise it cannot stand in for an output
+            a, b = passes.clone(a), passes.clone(b)
+        eager.run(a, b, bias, c, out, preact_out, alpha, beta, options, scales._replace(a=scale_a, b=scale_b))
+
+
+def _run_scaled(*arguments: Any) -> None:
+    _run_out(*arguments[:6], *arguments[9:], scales=Scales(*arguments[6:9]))
+
+
+def _run_scaled_fake(*arguments: Any) -> None:
+    check_matmul(*arguments[:6], *decode(arguments[9:]), Scales(*arguments[6:9]))  # type: ignore[call-arg]
 
 
 def _run_out_fake(
@@ -152,6 +176,8 @@ def apply(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 _library.impl("matmul", _run, "CompositeExplicitAutograd")
 _library.impl("matmul_out", _run_out, "CompositeExplicitAutograd")
+_library.impl("scaled_matmul_out", _run_scaled, "CompositeExplicitAutograd")
+torch.library.register_fake(scaled_matmul_out, _run_scaled_fake, lib=_library)
 torch.library.register_fake(matmul, _run_fake, lib=_library)
 torch.library.register_fake(matmul_out, _run_out_fake, lib=_library)
 torch.library.register_autograd(matmul, _backward, setup_context=_setup_context, lib=_library)

@@ -19,6 +19,7 @@ from tilewright.ops.grouped.bounds import grouping_of
 from tilewright.ops.grouped.matmul import explain_grouped
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Device, Gated
+from tilewright.scaling import Scales, scales_of
 
 
 def matmul(
@@ -33,6 +34,9 @@ def matmul(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     preact_out: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
     sms: int | None = None,
     schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
@@ -45,8 +49,10 @@ def matmul(
     and the whole backward pass, but only the products of one that `create_graph` or `torch.func` records.
 
     Args:
-        a: `[..., M, K]` or `[K]`, in bf16, fp16 or fp32, with any strides. fp32 follows torch's TF32 setting.
-        b: `[..., K, N]` or `[K]`, in the dtype of `a`. Batch dimensions broadcast as in `torch.matmul`.
+        a: `[..., M, K]` or `[K]`, in bf16, fp16, fp32, FP8 (e4m3fn or e5m2) or int8, with any strides. fp32 follows
+            torch's TF32 setting. An 8-bit product has no gradient.
+        b: `[..., K, N]` or `[K]`, in the dtype of `a`, or in the other FP8. Batch dimensions broadcast as in
+            `torch.matmul`.
         bias: `[N]`, in any float dtype.
         activation: `relu`, `gelu`, `gelu_tanh` or `silu`; or a gated one, which leaves N/2 columns: `swiglu`,
             `geglu`, `geglu_tanh` (gate columns first), or a `Gated`.
@@ -55,8 +61,14 @@ def matmul(
         beta: Scales `c`. With 0, `c` is not read.
         out: Receives the result and sets its dtype. Any strides will do that overlap neither themselves nor an input.
             It cannot be used when a gradient is needed.
-        out_dtype: bf16, fp16 or fp32; by default the dtype of `a`.
+        out_dtype: bf16, fp16 or fp32; by default the dtype of `a`, and bf16 for 8-bit operands. int8 without scales
+            gives exact int32 by default, which takes no epilogue.
         preact_out: Receives `alpha * (a @ b) + bias`, for a hand-written backward. No gradient flows through it.
+        scale_a: fp32 factors that dequantise an 8-bit `a`, with any strides. The shape gives the kind: one element;
+            `[..., M, 1]` or `[M]`; or for FP8 in blocks, `[..., M, K/128]` or `[..., M/128, K/128]`, rounded up.
+        scale_b: Likewise: one element, `[..., 1, N]` or `[N]`, `[..., K/128, N/128]` or `[..., K/128, N]`.
+        fast_accum: Leave the whole of an FP8 sum to the tensor cores, which keep about 14 bits. By default it moves
+            to fp32 every 128 of K, as it always does with scales in blocks.
         sms: Use at most this many SMs. None, 0 or more than the card has means all. An enclosing `sm_budget` and the
             stream's partition limit the call too.
         schedule: `auto`, `data_parallel`, `split_k`, `stream_k` or `dynamic`; a `Grid`; or a `Plan` from `explain`,
@@ -79,9 +91,10 @@ def matmul(
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
     if out is None and _is_any_autocast_enabled():
         a, b, bias = autocast(a, options), autocast(b, options), autocast(bias, options)
-    if needs_dispatcher(a, b, bias, c, out, preact_out):
-        return traced.run(a, b, bias, c, out, preact_out, alpha, beta, options)
-    return eager.run(a, b, bias, c, out, preact_out, alpha, beta, options)
+    scales = scales_of(scale_a, scale_b, fast_accum)
+    if needs_dispatcher(a, b, bias, c, out, preact_out, scale_a, scale_b):
+        return traced.run(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
+    return eager.run(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
 
 
 def linear(
@@ -96,6 +109,9 @@ def linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     preact_out: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
     sms: int | None = None,
     schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
@@ -104,7 +120,8 @@ def linear(
     """`matmul(x, weight.mT, bias=bias, ...)`, for a weight of shape `[N, K]` as `torch.nn.Linear` keeps it.
 
     Nothing is copied, and the weight's gradient has the weight's layout. The keywords are those of `matmul`, whose
-    errors call `x` and `weight.mT` by the names `a` and `b`.
+    errors call `x` and `weight.mT` by the names `a` and `b`. So `scale_b` lies as `weight.mT` does: pass a checkpoint's
+    `[N/128, K/128]` scales with `.mT`.
     """
     return matmul(
         x,
@@ -117,6 +134,9 @@ def linear(
         out=out,
         out_dtype=out_dtype,
         preact_out=preact_out,
+        scale_a=scale_a,
+        scale_b=scale_b,
+        fast_accum=fast_accum,
         sms=sms,
         schedule=schedule,
         batch_invariant=batch_invariant,
@@ -140,6 +160,9 @@ def explain(
     out: Matrices | None = None,
     out_dtype: torch.dtype | None = None,
     preact_out: Matrices | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
     sms: int | None = None,
     schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
@@ -162,18 +185,25 @@ def explain(
     """
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
     tensors, grouping = Tensors(a, b, bias, c, out, preact_out), grouping_of(offs, sizes, weight_indices)
+    scales = scales_of(scale_a, scale_b, fast_accum)
     has_lists = any(is_listed(each) and any(isinstance(one, Tensor) for one in members(each)) for each in tensors)
     if has_lists or grouping.bounds is not None or grouping.weight_indices is not None:
-        return explain_grouped(tensors, grouping, alpha, beta, options, device)
-    return _explain_dense(tensors, alpha, beta, options, device)
+        return explain_grouped(tensors, grouping, alpha, beta, options, scales, device)
+    return _explain_dense(tensors, alpha, beta, options, scales, device)
 
 
 def _explain_dense(
-    tensors: tuple[Any, ...], alpha: float, beta: float, options: Options, device: str | Device | torch.device | None
+    tensors: tuple[Any, ...],
+    alpha: float,
+    beta: float,
+    options: Options,
+    scales: Scales,
+    device: str | Device | torch.device | None,
 ) -> Plan:
     a, b, bias, c, out, preact_out = tensors
     if out is None and _is_any_autocast_enabled():
         a, b, bias = autocast(a), autocast(b), autocast(bias)
-    checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
+    checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
     preact = traced.second_output((a, b, bias, c), preact_out, checked)
-    return eager.plan_for(eager.call_of((a, b, bias, c, out, preact), alpha, beta, checked), checked.request, device)
+    call = eager.call_of((a, b, bias, c, out, preact), alpha, beta, checked, scales)
+    return eager.plan_for(call, checked.request, device)

@@ -18,6 +18,7 @@ SETTINGS = (
     f"float alpha, float beta, {ACTIVATION}, ScalarType? out_dtype, "
     "SymInt? sms, str schedule, bool batch_invariant, str backend"
 )
+SCALES = "Tensor? scale_a, Tensor? scale_b, bool fast_accum"
 _SMS_AT = -4
 _GRID = "grid "
 

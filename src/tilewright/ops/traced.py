@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewright.ops import gradients, library, requests
+from tilewright.ops import eight_bit, gradients, library, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Checked, Options, check_matmul
@@ -17,6 +17,7 @@ from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import NO_FORWARD_MODE
 from tilewright.ops.settings import encode
 from tilewright.problem import Gated
+from tilewright.scaling import UNSCALED, Scales
 
 
 def run(
@@ -29,13 +30,19 @@ def run(
     alpha: float,
     beta: float,
     options: Options,
+    scales: Scales = UNSCALED,
 ) -> Tensor:
     """The counterpart of `eager.run` that goes through the dispatcher."""
     # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
-    checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options)
+    checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
     request = requests.to_record(checked.request)
     settings = encode(alpha, beta, Options(checked.activation, checked.dtype, *request))
     named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out), ("preact_out", preact_out))
+    if a.dtype.itemsize == 1:
+        eight_bit.refuse_derivatives((*named, ("scale_a", scales.a), ("scale_b", scales.b)))
+        out = a.new_empty(checked.shape, dtype=checked.dtype) if out is None else out
+        library.scaled_matmul_out(a, b, bias, c, out, preact_out, *scales, *settings)
+        return out
     differentiable = check_derivatives(named, has_out=out is not None)
 
     has_outputs = out is not None or preact_out is not None
@@ -99,7 +106,7 @@ def second_dtype(
 ) -> torch.dtype | None:
     """The dtype of the operator's second output, which serves the caller, the backward pass, or both."""
     wanted = None if preact_out is None else preact_out.dtype
-    if not differentiable or activation is None:
+    if not differentiable or activation is None or a.dtype.itemsize == 1:
         return wanted
     kept = gradients.preact_dtype(a.dtype, dtype)
     return kept if wanted is None or wanted == kept else torch.float32

@@ -26,14 +26,16 @@ class Buffer(enum.IntEnum):
     C = 3
     OUT = 4
     PREACT = 5
-    BOUNDS = 6
-    WEIGHT_INDICES = 7
-    GATHER = 8
-    HOST_WORDS = 9
+    SCALE_A = 6
+    SCALE_B = 7
+    BOUNDS = 8
+    WEIGHT_INDICES = 9
+    GATHER = 10
+    HOST_WORDS = 11
     """What a grouped call knew only on the host, after its upload."""
-    ARENA = 10
-    LEDGER = 11
-    REPORT = 12
+    ARENA = 12
+    LEDGER = 13
+    REPORT = 14
     """A fused collective's, as in its `Arena`."""
     SCRATCH = -1
 

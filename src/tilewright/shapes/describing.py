@@ -11,7 +11,16 @@ from tilewright.plan import Grid, Plan, Request
 from tilewright.problem import CACHE_LINE, TMA_ALIGNMENT, Gated, Groups, Problem, Storage
 from tilewright.shapes.shape import GATES, PASS_LAYOUTS, Shape
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
+    "int32": torch.int32,
+}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _GATE_NAMES = {activation: name for name, activation in GATES.items()}
 
@@ -50,7 +59,7 @@ def shape_of(problem: Problem, request: Request) -> Shape:
         schedule="auto" if isinstance(schedule, Plan) else schedule_name(schedule),
         backend=request.backend,
         batch_invariant=request.batch_invariant,
-        **_activation_fields(epilogue.activation),
+        **(_activation_fields(epilogue.activation) | _eight_bit_fields(problem)),
     )
 
 
@@ -76,6 +85,15 @@ def _activation_fields(activation: str | Gated | None) -> dict[str, Any]:
         "gate_scale": float(activation.gate_scale),
         "up_offset": float(activation.up_offset),
     }
+
+
+def _eight_bit_fields(problem: Problem) -> dict[str, Any]:
+    if problem.eight_bit is None:
+        return {}
+    b_dtype, scalings, fast_accum = problem.eight_bit
+    scale_a, scale_b = scalings or (None, None)
+    other = None if b_dtype == problem.dtype else _DTYPE_NAMES[b_dtype]
+    return {"b_dtype": other, "scale_a": scale_a, "scale_b": scale_b, "fast_accum": fast_accum}
 
 
 def _lie_of(storage: Storage, rows: int, cols: int, dtype: torch.dtype, usual_order: str) -> tuple[str, int | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tilewright.problem import GATED_ACTIVATIONS, Collective
+from tilewright.problem import GATED_ACTIVATIONS, Collective, Scaling
 
 GATES = {**GATED_ACTIVATIONS, "reglu": "relu"}
 PASS_LAYOUTS = {"forward": "row-col", "dgrad": "row-row", "wgrad": "col-row", "slabs": "row-col", "masked": "row-col"}
@@ -51,6 +51,11 @@ class Shape(NamedTuple):
     schedule: str = "auto"
     backend: str = "auto"
     batch_invariant: bool = False
+    b_dtype: str | None = None
+    """If it is the other FP8."""
+    scale_a: Scaling | None = None
+    scale_b: Scaling | None = None
+    fast_accum: bool = False
 
     def __str__(self) -> str:
         """The sizes, and whatever differs from a plain bf16 `x @ weight.T`."""

@@ -7,15 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.ops import eight_bit
 from tilewright.ops.checks import (
     ADDEND_DTYPES,
+    OPERAND_DTYPES,
     Options,
     check_activation,
+    check_exact,
     check_factor,
+    check_pair,
     check_request,
     check_same_dtype,
     check_tensor,
     result_dtype,
+    result_dtypes,
 )
 from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_listed
 from tilewright.ops.grouped.bounds import check_indices
@@ -23,6 +28,7 @@ from tilewright.ops.grouped.forms import possible_forms
 from tilewright.ops.grouped.shapes import Shapes, check_shapes
 from tilewright.plan import Request
 from tilewright.problem import INPUT_DTYPES, MAX_LISTED, Gated
+from tilewright.scaling import UNSCALED, Scales
 
 
 class Checked(NamedTuple):
@@ -43,30 +49,42 @@ def check_lengths(tensors: Tensors) -> None:
 
 
 def check_grouped(
-    tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options: Options, form: Form | None = None
+    tensors: Tensors,
+    grouping: Grouping,
+    alpha: float,
+    beta: float,
+    options: Options,
+    form: Form | None = None,
+    scales: Scales = UNSCALED,
 ) -> Checked:
     """Raise ValueError or TypeError for any call that is wrong whatever the addresses and the bounds' values are.
 
     A `form` that is known already is not worked out again, as lists of equal matrices may fit several.
     """
     a = first(tensors.a)
-    for name, argument in zip(Tensors._fields, tensors, strict=True):
-        if argument is not None or name in ("a", "b"):
-            _check_matrices(name, argument, a)
-    check_same_dtype("a", a, "b", first(tensors.b))
+    _check_matrices("a", tensors.a, OPERAND_DTYPES, a)
+    _check_matrices("b", tensors.b, OPERAND_DTYPES, a)
+    check_pair(a, first(tensors.b), scales)
+    dtypes = (ADDEND_DTYPES, ADDEND_DTYPES, result_dtypes(a, scales), INPUT_DTYPES)
+    for name, argument, accepted in zip(Tensors._fields[2:], tensors[2:], dtypes, strict=True):
+        if argument is not None:
+            _check_matrices(name, argument, accepted, a)
     check_indices(grouping.bounds_name, grouping.bounds, a)
     check_indices("weight_indices", grouping.weight_indices, a)
     check_factor("alpha", alpha)
     check_factor("beta", beta)
     activation = check_activation(options.activation)
-    dtype = result_dtype(a, first(tensors.out), options.out_dtype)
+    dtype = result_dtype(a, first(tensors.out), options.out_dtype, scales)
+    check_exact(dtype, tensors.bias, tensors.c, tensors.preact_out, alpha, beta, activation)
     request = check_request(options, a.device)
     forms = possible_forms(tensors, grouping) if form is None else [form]
-    return Checked(_first_fit(tensors, grouping, forms, options.activation), dtype, activation, request)
+    shapes = _first_fit(tensors, grouping, forms, options.activation)
+    eight_bit.check_depth(a, shapes.a[-1], is_ragged=shapes.form == "depth")
+    eight_bit.check_in_groups(scales, a.dtype, shapes.a, shapes.b, shapes.weights)
+    return Checked(shapes, dtype, activation, request)
 
 
-def _check_matrices(name: str, argument: Any, a: Tensor) -> None:
-    dtypes = ADDEND_DTYPES if name in ("bias", "c") else INPUT_DTYPES
+def _check_matrices(name: str, argument: Any, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:
     if not is_listed(argument):
         check_tensor(name, argument, dtypes, a)
         if name in ("a", "b") and argument.dim() not in (2, 3):

@@ -41,7 +41,9 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
         torch_grouped.run(call, alpha, beta, request.batch_invariant)
         return
     buffers = [each if each is None or isinstance(each, Tensor) else TensorList(each) for each in call.matrices]
-    buffers += [each if isinstance(each, Tensor) else None for each in (call.bounds, call.weight_indices)]
+    buffers += [
+        each if isinstance(each, Tensor) else None for each in (*call.scales[:2], call.bounds, call.weight_indices)
+    ]
     buffers.append(call.gather.slots if call.gather else None)
     if words.count:
         from tilewright.backends.upload import upload  # it imports Triton
@@ -75,10 +77,10 @@ def gains_by_gathering(call: GroupedCall, request: Request) -> bool:
 
 
 def _simplest(call: GroupedCall) -> GroupedCall:
-    """Equal pieces of a column-major `a` are run as full slabs, which TMA can read in that order."""
+    """Equal pieces of a column-major `a` are run as full slabs, which need no copy unless they have 8 bits."""
     if call.cut != "rows" or isinstance(call.a, Tensor) or call.a[0].stride(1) == 1:
         return call
-    if any(piece.shape != call.a[0].shape for piece in call.a):
+    if call.a[0].dtype.itemsize == 1 or any(piece.shape != call.a[0].shape for piece in call.a):
         return call
 
     def as_slabs(matrices: Any) -> Any:

@@ -25,7 +25,8 @@ from tilewright.ops.grouped.arguments import (
 )
 from tilewright.ops.grouped.checks import check_grouped
 from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.settings import SETTINGS, decode, encode, for_backward
+from tilewright.ops.settings import SCALES, SETTINGS, decode, encode, for_backward
+from tilewright.scaling import UNSCALED, Scales
 
 # A schema has no type for "a tensor or a list", so the tensors travel as one list, with the codes of `flatten`.
 _REST = f"int[] codes, str form, {GROUPING_SCHEMA}, {SETTINGS}"
@@ -37,12 +38,18 @@ _library.define(
 _library.define(
     f"grouped_matmul_out(Tensor[] inputs, Tensor(a!)[] outputs, {_REST}) -> ()", tags=(torch.Tag.pt2_compliant_tag,)
 )
+_library.define(
+    f"scaled_grouped_matmul_out(Tensor[] inputs, Tensor(a!)[] outputs, {SCALES}, {_REST}) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
 
 grouped_matmul = torch.ops.tilewright.grouped_matmul.default
 """Returns the result and the pre-activation, each as one tensor. The latter is empty without `preact_dtype`, and is
 never differentiable."""
 grouped_matmul_out = torch.ops.tilewright.grouped_matmul_out.default
 """Writes into `out` and `preact_out`, and has no gradient."""
+scaled_grouped_matmul_out = torch.ops.tilewright.scaled_grouped_matmul_out.default
+"""The same for 8-bit operands."""
 
 
 class _Arguments(NamedTuple):
@@ -73,11 +80,16 @@ def apply(
     return _EagerGrouped.apply(_Arguments(tensors, grouping, alpha, beta, options, form), preact_dtype, *inputs)
 
 
-def write(tensors: Tensors, grouping: Grouping, form: Form, alpha: float, beta: float, options: Options) -> None:
-    """Call `grouped_matmul_out`."""
+def write(
+    tensors: Tensors, grouping: Grouping, form: Form, alpha: float, beta: float, options: Options, scales: Scales
+) -> None:
+    """Call `grouped_matmul_out`, or its counterpart for 8-bit operands."""
     (inputs, input_codes), (outputs, output_codes) = flatten(tensors[:4]), flatten(tensors[4:])
-    settings = encode(alpha, beta, options)
-    grouped_matmul_out(inputs, outputs, input_codes + output_codes, form, *encode_grouping(grouping), *settings)
+    rest = (input_codes + output_codes, form, *encode_grouping(grouping), *encode(alpha, beta, options))
+    if inputs[0].dtype.itemsize == 1:
+        scaled_grouped_matmul_out(inputs, outputs, *scales, *rest)
+    else:
+        grouped_matmul_out(inputs, outputs, *rest)
 
 
 def _decode(tensors: Sequence[Tensor], codes: Sequence[int], form: Form, *rest: Any) -> _Arguments:
@@ -103,17 +115,27 @@ def _run_fake(inputs: list[Tensor], preact_dtype: torch.dtype | None, *rest: Any
     return a.new_empty(checked.shapes.result, dtype=checked.dtype), preact
 
 
-def _run_out(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> None:
-    def run(sources: list[Tensor]) -> None:
+def _run_out(inputs: list[Tensor], outputs: list[Tensor], *rest: Any, scales: Scales = UNSCALED) -> None:
+    def run(sources: list[Tensor], scales: Scales) -> None:
         arguments = _decode([*sources, *outputs], *rest)
-        calls.run(*arguments[:4], calls.check(*arguments))
+        calls.run(*arguments[:4], calls.check(*arguments, scales), scales)
 
     try:
-        run(inputs)
+        run(inputs, scales)
     except OverlapError:
         # Inductor drops a caller's `out = a.clone()` when nothing reads `a` afterwards, and passes `a` for both.
         passes = passes_for(outputs[0], _decode([*inputs, *outputs], *rest).options)
-        run([passes.clone(tensor) for tensor in inputs])
+        if scales.given:
+            scales = scales._replace(a=passes.clone(scales.a), b=passes.clone(scales.b))
+        run([passes.clone(tensor) if tensor.dtype.itemsize > 1 else tensor for tensor in inputs], scales)
+
+
+def _run_scaled(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> None:
+    _run_out(inputs, outputs, *rest[3:], scales=Scales(*rest[:3]))
+
+
+def _run_scaled_fake(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> None:
+    check_grouped(*_decode([*inputs, *outputs], *rest[3:]), Scales(*rest[:3]))
 
 
 def _run_out_fake(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> None:
@@ -176,6 +198,8 @@ class _EagerGrouped(torch.autograd.Function):
 
 _library.impl("grouped_matmul", _run, "CompositeExplicitAutograd")
 _library.impl("grouped_matmul_out", _run_out, "CompositeExplicitAutograd")
+_library.impl("scaled_grouped_matmul_out", _run_scaled, "CompositeExplicitAutograd")
+torch.library.register_fake(scaled_grouped_matmul_out, _run_scaled_fake, lib=_library)
 torch.library.register_fake(grouped_matmul, _run_fake, lib=_library)
 torch.library.register_fake(grouped_matmul_out, _run_out_fake, lib=_library)
 torch.library.register_autograd(grouped_matmul, _backward, setup_context=_setup_context, lib=_library)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.nn import ParameterList
 
@@ -24,6 +25,7 @@ from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.traced import second_dtype
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Device, Gated
+from tilewright.scaling import Scales, scales_of
 
 _LISTS = (list, tuple, ParameterList)
 
@@ -43,6 +45,9 @@ def grouped_matmul(
     out: Matrices | None = None,
     out_dtype: torch.dtype | None = None,
     preact_out: Matrices | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
     sms: int | None = None,
     schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
@@ -76,6 +81,10 @@ def grouped_matmul(
         bias: `[N]`, or a row for each weight: `[W, N]`, `[G, N]` under ragged K, and only `[W, M]` under ragged
             columns.
         activation: As in `matmul`, but not a gated one under ragged columns.
+        scale_a: As in `matmul`, in one tensor. A stack's scales lead with its first dimension, as in `[G, 1, N]` or
+            `[G, K/128, N/128]`; `[G]` and `[G, N]` will do too. Over a ragged K, blocks restart at each group and lie
+            end to end, and other scales may lead with G.
+        scale_b: Likewise.
 
     Returns:
         `out`, or a new contiguous tensor. If the operand that carries the groups is a list, the result is a list of
@@ -92,11 +101,12 @@ def grouped_matmul(
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
     tensors, flat = _prepared(Tensors(a, b, bias, c, out, preact_out), options)
     grouping = grouping_of(offs, sizes, weight_indices)
-    if needs_dispatcher(*flat, *grouping.tensors):
-        checked, result = traced.run(tensors, grouping, alpha, beta, options)
+    scales = scales_of(scale_a, scale_b, fast_accum)
+    if needs_dispatcher(*flat, *grouping.tensors, scale_a, scale_b):
+        checked, result = traced.run(tensors, grouping, alpha, beta, options, scales)
     else:
-        checked = calls.check(tensors, grouping, alpha, beta, options)
-        result = calls.run(tensors, grouping, alpha, beta, checked)
+        checked = calls.check(tensors, grouping, alpha, beta, options, None, scales)
+        result = calls.run(tensors, grouping, alpha, beta, checked, scales)
     if out is None and _gives_list(tensors, checked.shapes):
         passes = passes_for(result, requests.to_record(checked.request))
         return as_list(passes, result, checked.shapes.form, checked.shapes.pieces)
@@ -109,10 +119,11 @@ def explain_grouped(
     alpha: float,
     beta: float,
     options: Options,
+    scales: Scales,
     device: str | Device | torch.device | None,
 ) -> Plan:
     tensors, flat = _prepared(tensors)
-    checked = check_grouped(tensors, grouping, alpha, beta, options)
+    checked = check_grouped(tensors, grouping, alpha, beta, options, None, scales)
     shapes, values = checked.shapes, host_values(grouping.bounds)
     if values is not None:
         check_values(values, grouping, shapes.form, shapes.extent)
@@ -123,7 +134,7 @@ def explain_grouped(
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in flat):
         dtype = second_dtype(first(a), first(preact_out), checked.activation, checked.dtype, differentiable=True)
         preact_out = None if dtype is None else torch.empty(shapes.preact, dtype=dtype, device="meta")
-    call = calls.call_of(Tensors(a, b, bias, None if beta == 0 else c, out, preact_out), grouping, checked)
+    call = calls.call_of(Tensors(a, b, bias, None if beta == 0 else c, out, preact_out), grouping, checked, scales)
     return dispatch.plan_for(call, alpha, checked.request, device)
 
 

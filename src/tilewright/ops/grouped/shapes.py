@@ -27,6 +27,8 @@ class Shapes(NamedTuple):
     """What the bounds must stay within."""
     pieces: list[int] | None
     """The groups' sizes, if a list gives them."""
+    a: tuple[int, ...]
+    b: tuple[int, ...]
 
 
 def check_shapes(tensors: Tensors, grouping: Grouping, form: Form, activation: str | Gated | None) -> Shapes:
@@ -60,7 +62,8 @@ def check_shapes(tensors: Tensors, grouping: Grouping, form: Form, activation: s
     for name, output, shape in (("out", tensors.out, result), ("preact_out", tensors.preact_out, preact)):
         if output is not None:
             _check_outputs(name, output, form, shape)
-    return Shapes(form, result, preact, weights, k if form == "depth" else n if form == "columns" else m, pieces)
+    extent = k if form == "depth" else n if form == "columns" else m
+    return Shapes(form, result, preact, weights, extent, pieces, a, b)
 
 
 def _check_pieces(tensors: Tensors, grouping: Grouping, form: Form) -> list[int] | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewright.ops import requests
+from tilewright.ops import eight_bit, requests
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
 from tilewright.ops.grouped import calls, library
@@ -19,17 +19,23 @@ from tilewright.ops.grouped.forms import split
 from tilewright.ops.grouped.shapes import Shapes
 from tilewright.ops.passes.choice import Passes, passes_for
 from tilewright.ops.traced import can_write_in_place, check_derivatives, second_dtype
+from tilewright.scaling import Scales
 
 
-def run(tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options: Options) -> tuple[Checked, Any]:
+def run(
+    tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options: Options, scales: Scales
+) -> tuple[Checked, Any]:
     """The counterpart of `calls.check` and `calls.run` that autograd and the dispatcher see."""
     a, b, bias, c, out, preact_out = tensors
-    watched = needs_dispatcher(*flatten(tensors)[0], *grouping.tensors, ignore_autograd=True)
+    watched = needs_dispatcher(*flatten(tensors)[0], *grouping.tensors, *scales[:2], ignore_autograd=True)
     # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
-    checked = (check_grouped if watched else calls.check)(tensors, grouping, alpha, beta, options)
+    checked = (check_grouped if watched else calls.check)(tensors, grouping, alpha, beta, options, None, scales)
     shapes = checked.shapes
     _refuse_transforms()
     named = [(name, tensor) for name, each in zip(Tensors._fields, tensors, strict=True) for tensor in members(each)]
+    has_8_bits = first(a).dtype.itemsize == 1
+    if has_8_bits:
+        eight_bit.refuse_derivatives([*named, ("scale_a", scales.a), ("scale_b", scales.b)])
     differentiable = check_derivatives(named, has_out=out is not None)
     # The backward products lack the list. And bounds that a trace cannot read may repeat any dimension of two lists.
     if shapes.pieces is not None and (grouping.bounds is None or (is_listed(a) and is_listed(b))):
@@ -37,10 +43,10 @@ def run(tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options
     options = Options(checked.activation, checked.dtype, *requests.to_record(checked.request))
 
     outputs = [*members(out), *members(preact_out)]
-    if outputs and not differentiable and can_write_in_place(*outputs):
+    if has_8_bits or (outputs and not differentiable and can_write_in_place(*outputs)):
         if out is None:
             out = first(a).new_empty(shapes.result, dtype=checked.dtype)
-        library.write(Tensors(a, b, bias, c, out, preact_out), grouping, shapes.form, alpha, beta, options)
+        library.write(Tensors(a, b, bias, c, out, preact_out), grouping, shapes.form, alpha, beta, options, scales)
         return checked, out
 
     if outputs and not watched:
