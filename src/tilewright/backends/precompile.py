@@ -15,10 +15,11 @@ from tilewright.backends.host_words import HostWords
 from tilewright.backends.operands import Call, Operands, describe
 from tilewright.plan import Plan, Request
 from tilewright.planning.tiles import output_width
-from tilewright.problem import Device, Problem, Storage, round_up
+from tilewright.problem import TMA_ALIGNMENT, Device, Problem, Scaling, Storage, round_up
 from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, variant_of
 from tilewright.runtime.launch import Recipe
 from tilewright.runtime.workers import Pool
+from tilewright.scaling import UNSCALED, Scales, matrix_shapes
 
 _TIMEOUT_S = 300.0
 
@@ -79,14 +80,19 @@ def _example_call(problem: Problem) -> Call:
     def matrix(rows: int, cols: int, dtype: torch.dtype, storage: Storage) -> Tensor:
         runs, run = (rows, cols) if storage.order == "row" else (cols, rows)
         nudge = 0 if storage.aligned else 4 // dtype.itemsize if storage.whole_words else 1
-        pitch = round_up(run, 8) + nudge
+        pitch = round_up(run, TMA_ALIGNMENT) + nudge
         start = nudge * (runs == 1)
         memory = torch.empty(problem.batch, runs, pitch + start, dtype=dtype, device="meta")[..., start : start + run]
         return memory if storage.order == "row" else memory.mT
 
+    def operand(rows: int, cols: int, dtype: torch.dtype, storage: Storage, along_k: str) -> Tensor:
+        if dtype.itemsize == 1 and storage.order != along_k:  # it counts as unaligned whatever its pitch
+            storage = storage._replace(aligned=storage.pitch_alignment >= TMA_ALIGNMENT)
+        return matrix(rows, cols, dtype, storage)
+
     return Call(
-        matrix(m, k, problem.dtype, problem.a),
-        matrix(k, n, problem.dtype, problem.b),
+        operand(m, k, problem.dtype, problem.a, "row"),
+        operand(k, n, problem.eight_bit.b_dtype if problem.eight_bit else problem.dtype, problem.b, "column"),
         torch.empty(n, dtype=epilogue.bias, device="meta") if epilogue.bias else None,
         matrix(m, out_n, epilogue.addend, problem.out) if epilogue.addend else None,
         matrix(m, out_n, problem.out_dtype, problem.out),
@@ -96,7 +102,23 @@ def _example_call(problem: Problem) -> Call:
         (problem.batch, m, out_n),
         problem.out_dtype,
         problem.tf32,
+        _example_scales(problem),
     )
+
+
+def _example_scales(problem: Problem) -> Scales:
+    """They lie as `tw.quantize` leaves those of `x` and `weight` in `x @ weight.T`."""
+    if problem.eight_bit is None:
+        return UNSCALED
+    _, scalings, fast_accum = problem.eight_bit
+    if scalings is None:
+        return Scales(fast_accum=fast_accum)
+
+    def scale(lines: int, scaling: Scaling) -> Tensor:
+        batch = 1 if scaling == "tensor" else problem.batch
+        return torch.empty(batch, *matrix_shapes(lines, problem.k)[scaling], dtype=torch.float32, device="meta")
+
+    return Scales(scale(problem.m, scalings[0]), scale(problem.n, scalings[1]).mT, fast_accum)
 
 
 def _compile(job: Job, launch: int) -> Iterator[None]:
