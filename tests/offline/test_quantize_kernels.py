@@ -11,6 +11,8 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.test_pass_kernels import empty, launches
+from tilewright.backends.moe.kernel_steps import KernelSteps
+from tilewright.backends.moe.steps import Routing
 from tilewright.backends.quantize.on_kernels import quantize
 from tilewright.runtime.compiler import compile_variant, variant_of
 
@@ -26,6 +28,7 @@ def usual(launcher, m=4096):
     quantize(launcher, empty(7168, 4096).mT, "128x128", E4M3)
     quantize(launcher, empty(m, 7168), "tensor", torch.float8_e5m2)
     quantize(launcher, empty(m, 32768), "row", torch.int8)
+    KernelSteps(launcher).gather_quantized(empty(m, 7168), Routing(None, None, None, empty(m, 8, dtype=torch.int32)))
 
 
 def ptx_of(card, case):
@@ -40,7 +43,7 @@ def test_no_defects_and_one_exact_rounding(in_compiler_process, card, case):
     assert not re.findall(r"\bcvt\.\S*f16\.f32|\.ftz\b", ptx)
 
 
-def test_all_but_scales_and_peaks_moves_in_vectors(in_compiler_process):
+def test_all_but_scales_and_indices_moves_in_vectors(in_compiler_process):
     ptx = in_compiler_process("offline.test_quantize_kernels:ptx_of", "h100", usual)
     accesses = set(re.findall(r"\b(ld|st)\.global[\w.:]*?(\.v\d)?\.b(\d+)", ptx))
     assert accesses == {(kind, lanes, "32") for kind in ("ld", "st") for lanes in ("", ".v4")}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.backends.moe.steps import Routing, RowGradients
+from tilewright.backends.moe.steps import ROW_DTYPE, Quantized, Routing, RowGradients
 from tilewright.backends.passes.launcher import (
     Launcher,
     Shape,
@@ -17,10 +17,11 @@ from tilewright.backends.passes.launcher import (
     scalars,
     vectors,
 )
+from tilewright.backends.quantize import on_kernels
 from tilewright.kernels.moe import backward, sort
-from tilewright.kernels.moe.arguments import Choices, TokenConfig
-from tilewright.kernels.moe.tokens import combine_rows, spread_tokens
-from tilewright.problem import Gated, ceil_div, round_up
+from tilewright.kernels.moe.arguments import Choices, QuantizedTokenConfig, TokenConfig
+from tilewright.kernels.moe.tokens import combine_rows, spread_quantized, spread_tokens
+from tilewright.problem import SCALE_BLOCK, Gated, ceil_div, round_up
 from tilewright.runtime.launch import map_leaves
 
 COMPARE = Shape(8, 512, 256)
@@ -29,6 +30,7 @@ SCAN = Shape(256, 8, 256)
 """Its rows bound the number of chunks."""
 PLACE = Shape(1, 256, 256)
 TOKENS = Shape(16, 256, 512)
+QUANTIZED_TOKENS = Shape(32, SCALE_BLOCK, 128)
 DIFFERENTIATE = Shape(16, 256, 512)
 DIFFERENTIATE_PAIRS = Shape(8, 256, 512)
 """For interleaved gates and ups, where a row of a block takes twice the threads."""
@@ -76,6 +78,20 @@ class KernelSteps(NamedTuple):
         """`gather` for some of the tokens, given their part of a routing's `rows`."""
         self._walk_tokens(spread_tokens, rows, (vectors(tokens), vectors(out)), out.shape[1])
 
+    def gather_quantized(self, tokens: Tensor, routing: Routing) -> Quantized:
+        (count, top_k), width = routing.rows.shape, tokens.shape[1]
+        values = tokens.new_empty(count * top_k, width, dtype=ROW_DTYPE)
+        scale = tokens.new_empty(count * top_k, ceil_div(width, SCALE_BLOCK), dtype=torch.float32)
+        shape = on_kernels.fitted(QUANTIZED_TOKENS, tokens)
+        units = ceil_div(count, shape.rows) * scale.shape[1]
+        arguments = (routing.rows, on_kernels.stack_of(tokens[None]), values.view(torch.uint8), scale, top_k, units)
+        fields = (*on_kernels.format_fields(self.launcher.device, ROW_DTYPE), _choices_at_once(top_k))
+        self.launcher.launch(spread_quantized, units, shape, arguments, QuantizedTokenConfig, *fields)
+        return values, scale
+
+    def quantize(self, rows: Tensor) -> Quantized:
+        return on_kernels.quantize(self.launcher, rows, "1x128", ROW_DTYPE)
+
     def combine(self, rows: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:
         out = rows.new_empty(routing.rows.shape[0], rows.shape[1])
         matrices = (vectors(rows), vectors(out), scalars(weights))
@@ -106,8 +122,12 @@ class KernelSteps(NamedTuple):
         count, top_k = rows.shape
         shape = TOKENS.fitted(width, matrices[0].base)
         units = ceil_div(count, shape.rows) * ceil_div(width, shape.cols)
-        at_once = min(next_power_of_two(top_k), MOST_CHOICES_AT_ONCE)
-        self.launcher.launch(kernel, units, shape, (rows, *matrices, count, top_k, hinted(width)), TokenConfig, at_once)
+        arguments = (rows, *matrices, count, top_k, hinted(width))
+        self.launcher.launch(kernel, units, shape, arguments, TokenConfig, _choices_at_once(top_k))
+
+
+def _choices_at_once(top_k: int) -> int:
+    return min(next_power_of_two(top_k), MOST_CHOICES_AT_ONCE)
 
 
 def _choices(routing: Routing) -> Choices:

@@ -8,9 +8,14 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from tilewright.problem import Gated
+
+ROW_DTYPE = torch.float8_e4m3fn
+Quantized = tuple[Tensor, Tensor]
+"""Rows in `ROW_DTYPE`, and the scales of their 1×128 blocks."""
 
 
 class Routing(NamedTuple):
@@ -56,6 +61,12 @@ class Steps(Protocol):
 
     def gather(self, tokens: Tensor, routing: Routing) -> Tensor:
         """Each row's token. Dropped rows are undefined."""
+
+    def gather_quantized(self, tokens: Tensor, routing: Routing) -> Quantized:
+        """`quantize(gather(tokens, routing))`, with each token quantised once."""
+
+    def quantize(self, rows: Tensor) -> Quantized:
+        """As `tw.quantize` does."""
 
     def combine(self, rows: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:
         """Each token's sum over its rows, in the order of its choices."""

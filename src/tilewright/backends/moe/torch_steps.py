@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.activations import activate
-from tilewright.backends.moe.steps import Routing, RowGradients
+from tilewright.backends.moe.steps import ROW_DTYPE, Quantized, Routing, RowGradients
+from tilewright.backends.quantize import on_torch
 from tilewright.problem import Gated
 
 
@@ -29,6 +30,13 @@ class TorchSteps(NamedTuple):
 
     def gather(self, tokens: Tensor, routing: Routing) -> Tensor:
         return tokens.index_select(0, routing.slots // max(routing.rows.shape[1], 1))
+
+    def gather_quantized(self, tokens: Tensor, routing: Routing) -> Quantized:
+        values, scale = self.quantize(tokens)
+        return self.gather(values.view(torch.uint8), routing).view(ROW_DTYPE), self.gather(scale, routing)
+
+    def quantize(self, rows: Tensor) -> Quantized:
+        return on_torch.quantize(rows, "1x128", ROW_DTYPE)
 
     def combine(self, rows: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:
         total = rows.new_zeros(routing.rows.shape[0], rows.shape[1], dtype=torch.float32)

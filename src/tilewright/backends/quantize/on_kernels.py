@@ -40,9 +40,9 @@ def quantize(launcher: Launcher, x: Tensor, scaling: Scaling, dtype: torch.dtype
     if not x.numel():
         blocks.fill(launcher, scale, SMALLEST_SCALE)
         return values, scale
-    x = _as_stack(launcher, x, scaling)
-    source, outputs = _describe(x), (values.view(torch.uint8), scale)
-    config = quantize_config(launcher.device, dtype)
+    x = _with_three_dimensions(launcher, x, scaling)
+    source, outputs = stack_of(x), (values.view(torch.uint8), scale)
+    config = (QuantizeConfig, *format_fields(launcher.device, dtype))
     kernel, shape = _choose(scaling, x)
     shape = fitted(shape, x)
     across = 1 if kernel is kernels.quantize_strips else ceil_div(x.shape[2], shape.cols)
@@ -57,9 +57,9 @@ def quantize(launcher: Launcher, x: Tensor, scaling: Scaling, dtype: torch.dtype
     return values, scale
 
 
-def quantize_config(device: Device, dtype: torch.dtype) -> tuple[Any, ...]:
-    """A kernel's config, and the fields of that. For sm_89, Triton truncates to fp16 on the way to FP8."""
-    return QuantizeConfig, _TRITON_DTYPES[dtype], device.capability >= 90
+def format_fields(device: Device, dtype: torch.dtype) -> tuple[Any, bool]:
+    """Those that a `QuantizeConfig` adds. For sm_89, Triton truncates to fp16 on the way to FP8."""
+    return _TRITON_DTYPES[dtype], device.capability >= 90
 
 
 def fitted(shape: Shape, x: Tensor) -> Shape:
@@ -76,8 +76,8 @@ def _runs_down_columns(x: Tensor) -> bool:
     return x.stride(-2) == 1 and x.stride(-1) != 1
 
 
-def _as_stack(launcher: Launcher, x: Tensor, scaling: Scaling) -> Tensor:
-    """With three dimensions, in the shape that lets a tile read the longest runs."""
+def _with_three_dimensions(launcher: Launcher, x: Tensor, scaling: Scaling) -> Tensor:
+    """In the shape that lets a tile read the longest runs."""
     if x.is_contiguous():
         if scaling == "tensor":
             return x.view(1, 1, -1)
@@ -90,10 +90,10 @@ def _as_stack(launcher: Launcher, x: Tensor, scaling: Scaling) -> Tensor:
         return x.view(-1, height, x.shape[-1])
     contiguous = x.new_empty(x.shape)
     blocks.copy(launcher, contiguous, x)
-    return _as_stack(launcher, contiguous, scaling)
+    return _with_three_dimensions(launcher, contiguous, scaling)
 
 
-def _describe(x: Tensor) -> Stack:
+def stack_of(x: Tensor) -> Stack:
     count, height, width = x.shape
     stride, columns = hinted(x.stride(0) if count > 1 else 0, 64), hinted(width, 64, VECTOR)
     if _runs_down_columns(x):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.kernels.passes.arguments import BlockConfig
+from tilewright.kernels.passes.arguments import BlockConfig, QuantizeConfig
 
 
 class Choices(NamedTuple):
@@ -19,3 +19,8 @@ class Choices(NamedTuple):
 class TokenConfig(BlockConfig):
     choices: int
     """This many of a token's rows are in flight at once."""
+
+
+@dataclass(frozen=True)
+class QuantizedTokenConfig(TokenConfig, QuantizeConfig):
+    pass

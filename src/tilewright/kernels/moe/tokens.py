@@ -1,10 +1,12 @@
-"""From tokens to their sorted rows, and back. Both kernels walk the tokens, so each byte is read once."""
+"""From tokens to their sorted rows, and back. These kernels walk the tokens, so each byte is read once."""
 
 import triton
 import triton.language as tl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.passes.quantize import load_tile, span, tile_at
 from tilewright.kernels.passes.strided import load_wide, locate, store_narrow
+from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
 
 
 @triton.jit
@@ -42,6 +44,28 @@ def spread_tokens(rows, source, target, count, top_k, width, CONFIG: tl.constexp
             for step in tl.static_range(CHOICES):
                 row = found[step][:, None]
                 tl.store(locate(target, row, cols), values, (row >= 0) & (cols < width))
+
+
+@triton.jit
+def spread_quantized(rows, source, target, scales, top_k, units, CONFIG: tl.constexpr):
+    """`spread_tokens` from a `Stack` of one matrix to contiguous bytes. Each row of a tile has a scale."""
+    if CONFIG.awaits_previous:
+        await_previous_kernel()
+    CHOICES: tl.constexpr = CONFIG.choices
+    across = tl.cdiv(source.width, CONFIG.cols)
+    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
+        tile = tile_at(unit, source, CONFIG)
+        values = load_tile(source, tile, CONFIG)
+        scale = scale_for(tl.max(magnitudes(values), 1), CONFIG.dtype)
+        stored = quantized_bytes(values, scale[:, None], CONFIG.dtype, CONFIG.converts)
+        cols, has_col = span(tile.col, source.width, CONFIG.cols)
+        for first in range(0, top_k, CONFIG.choices):
+            found = rows_of(rows, tile.row + tl.arange(0, CONFIG.rows), first, source.height, top_k, CONFIG)
+            for step in tl.static_range(CHOICES):
+                row = found[step].to(tl.int64)
+                runs = target + tile.col + row[:, None] * source.width
+                tl.store(runs + cols[None, :], stored, (row[:, None] >= 0) & has_col[None, :])
+                tl.store(scales + tile.col // CONFIG.cols + row * across, scale, row >= 0)
 
 
 @triton.jit

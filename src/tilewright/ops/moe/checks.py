@@ -6,9 +6,19 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_same_dtype, check_tensor
-from tilewright.problem import INPUT_DTYPES, MAX_DIMENSION, MAX_GROUPS, Gated
+from tilewright.problem import (
+    FP8_DTYPES,
+    INPUT_DTYPES,
+    MAX_DIMENSION,
+    MAX_GROUPS,
+    SCALE_BLOCK,
+    Gated,
+    ceil_div,
+    dtype_name,
+)
 
 _ID_DTYPES = (torch.int32, torch.int64)
+_WEIGHT_DTYPES = (*INPUT_DTYPES, *FP8_DTYPES)
 
 
 def check_layer(
@@ -25,6 +35,11 @@ def check_layer(
     _check_tensor("expert_weights", expert_weights, ADDEND_DTYPES, x)
     _check_weight("gate_up", gate_up, "[E, 2I, H]", x)
     _check_weight("down", down, "[E, H, I]", x)
+    if (gate_up.dtype in FP8_DTYPES) != (down.dtype in FP8_DTYPES):
+        raise TypeError(
+            f"gate_up has dtype {dtype_name(gate_up.dtype)} and down has {dtype_name(down.dtype)}; pass both in FP8, "
+            "as from tw.quantize(weight, (128, 128)), or both in the dtype of x"
+        )
     _check_choices(x, expert_ids, expert_weights)
 
     experts, width, size = gate_up.shape
@@ -50,6 +65,29 @@ def check_layer(
         raise ValueError(
             f"expert_ids has shape {list(expert_ids.shape)} and gate_up has shape {list(gate_up.shape)}; split the "
             "call, so that the number of ids and each dimension stay below 2**31"
+        )
+
+
+def check_scale(name: str, weight: Tensor, scale: Tensor | None, x: Tensor) -> None:
+    """An FP8 weight has one, and no other has."""
+    if weight.dtype not in FP8_DTYPES:
+        if scale is not None:
+            raise TypeError(
+                f"{name}_scale dequantises FP8, and {name} has dtype {dtype_name(weight.dtype)}; leave it unset, or "
+                f"pass both results of tw.quantize({name}, (128, 128))"
+            )
+        return
+    shape = (weight.shape[0], ceil_div(weight.shape[1], SCALE_BLOCK), ceil_div(weight.shape[2], SCALE_BLOCK))
+    if scale is None:
+        raise TypeError(
+            f"{name} has dtype {dtype_name(weight.dtype)}, and {name}_scale=None; pass the scales of its 128×128 "
+            f"blocks, of shape {list(shape)}"
+        )
+    _check_tensor(f"{name}_scale", scale, ADDEND_DTYPES, x)
+    if tuple(scale.shape) != shape:
+        raise ValueError(
+            f"{name}_scale has shape {list(scale.shape)} and {name} has shape {list(weight.shape)}; pass shape "
+            f"{list(shape)}, with a scale for each 128×128 block"
         )
 
 
@@ -80,8 +118,9 @@ def _check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], x:
 
 
 def _check_weight(name: str, weight: Tensor, shape: str, x: Tensor) -> None:
-    _check_tensor(name, weight, INPUT_DTYPES, x)
-    check_same_dtype("x", x, name, weight)
+    _check_tensor(name, weight, _WEIGHT_DTYPES, x)
+    if weight.dtype not in FP8_DTYPES:
+        check_same_dtype("x", x, name, weight)
     if weight.dim() != 3:
         raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix for each expert, as {shape}")
 

@@ -14,14 +14,18 @@ from tilewright.ops import requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_activation, check_request
-from tilewright.ops.moe import halves, library
-from tilewright.ops.moe.checks import check_hidden, check_layer, check_widths
+from tilewright.ops.eight_bit import refuse_derivatives
+from tilewright.ops.moe import fp8_library, halves, library
+from tilewright.ops.moe.checks import check_hidden, check_layer, check_scale, check_widths
+from tilewright.ops.moe.fp8 import Projection
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import NO_FORWARD_MODE
 from tilewright.plan import Request
 from tilewright.problem import Gated
 
 Unfused = Callable[[Tensor], Tensor]
+
+_FP8_ARGUMENTS = ("x", "expert_weights", "gate_up", "gate_up_scale", "gate_up_bias", "down", "down_scale", "down_bias")
 
 
 def moe(
@@ -34,6 +38,8 @@ def moe(
     activation: str | Gated | Unfused | None = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
     sms: int | None = None,
     batch_invariant: bool = False,
     backend: str = "auto",
@@ -43,15 +49,19 @@ def moe(
     Expert e computes `activation(x @ gate_up[e].T + gate_up_bias[e]) @ down[e].T + down_bias[e]`. Gradients flow to
     every float tensor. Under autocast, all of them but `expert_weights` are cast first. Any strides will do.
 
+    FP8 experts are for inference only. The rows of both products are then quantised as by `quantize(rows, (1, 128))`.
+
     Args:
         x: `[..., H]`, in bf16, fp16 or fp32.
-        gate_up: `[E, 2I, H]`, or `[E, I, H]` with an ungated activation, in the dtype of `x`.
-        down: `[E, H, I]`, in the dtype of `x`.
+        gate_up: `[E, 2I, H]`, or `[E, I, H]` with an ungated activation, in the dtype of `x` or in FP8.
+        down: `[E, H, I]`, in the dtype of `x`, or in FP8 if `gate_up` is.
         expert_ids: `[..., k]`, in int32 or int64. An id outside `[0, E)` contributes nothing.
         expert_weights: `[..., k]`, in any float dtype.
         activation: One of `matmul`'s, which is fused; or a function from rows of the first product to rows of width I.
         gate_up_bias: `[E, 2I]` or `[E, I]`, in any float dtype.
         down_bias: `[E, H]`, in any float dtype.
+        gate_up_scale, down_scale: With FP8 experts, the factor that dequantises each 128×128 block of a weight:
+            `[E, ceil(rows / 128), ceil(columns / 128)]`, in any float dtype.
         sms: Use at most this many SMs. None, 0 or more than the card has means all.
         batch_invariant: Make the bits of a token's result, and of its gradients in `x` and `expert_weights`,
             independent of the other tokens and of `sms`.
@@ -76,10 +86,15 @@ def moe(
     given: Any = activation
     fused, unfused = (None, given) if callable(given) and given is not Gated else (check_activation(given), None)
     check_layer(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
+    check_scale("gate_up", gate_up, gate_up_scale, x)
+    check_scale("down", down, down_scale, x)
     if unfused is None:
         check_widths(gate_up, down, fused)
     request = check_request(options, x.device)
 
+    if gate_up_scale is not None and down_scale is not None:
+        first, second = Projection(gate_up, gate_up_scale, gate_up_bias), Projection(down, down_scale, down_bias)
+        return _on_fp8(x, first, second, expert_ids, expert_weights, fused, unfused, requests.to_record(request))
     tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     if unfused is not None or needs_dispatcher(*tensors):
         return _by_operators(*tensors, fused, unfused, requests.to_record(request))
@@ -116,10 +131,43 @@ def _by_operators(
         return library.down(preact, down, down_bias, expert_weights, hidden, *routing, *settings)
 
     if unfused is not None:
-        hidden = unfused(preact)
-        check_hidden(hidden, preact, down)
-        hidden = passes_for(hidden, request).cast(hidden, x.dtype)
+        hidden = _activate(preact, unfused, down, request)
     elif fused is None:
         hidden = preact
     del preact
     return library.down(hidden, down, down_bias, expert_weights, None, *routing, *library.settings_of(None, request))
+
+
+def _on_fp8(
+    x: Tensor,
+    gate_up: Projection,
+    down: Projection,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    fused: str | Gated | None,
+    unfused: Unfused | None,
+    request: Request,
+) -> Tensor:
+    refuse_derivatives(zip(_FP8_ARGUMENTS, (x, expert_weights, *gate_up, *down), strict=True))
+    gate_up, down = _with_fp32_scale(gate_up, request), _with_fp32_scale(down, request)
+    tokens, ids, weights = [halves.by_token(tensor, request) for tensor in (x, expert_ids, expert_weights)]
+    settings = library.settings_of(fused, request)
+    if unfused is None:
+        return fp8_library.infer(tokens, ids, weights, *gate_up, *down, *settings).view(x.shape)
+    routing = library.sort(ids, gate_up.weight.shape[0], *settings)
+    hidden = _activate(fp8_library.up(tokens, *gate_up, *routing, *settings), unfused, down.weight, request)
+    refuse_derivatives([("activation(...)", hidden)])
+    return fp8_library.down(hidden, weights, *down, *routing, *settings).view(x.shape)
+
+
+def _with_fp32_scale(projection: Projection, request: Request) -> Projection:
+    weight, scale, bias = projection
+    if scale.dtype == torch.float32:
+        return projection
+    return Projection(weight, passes_for(scale, request).cast(scale, torch.float32), bias)
+
+
+def _activate(preact: Tensor, unfused: Unfused, down: Tensor, request: Request) -> Tensor:
+    hidden = unfused(preact)
+    check_hidden(hidden, preact, down)
+    return passes_for(hidden, request).cast(hidden, preact.dtype)

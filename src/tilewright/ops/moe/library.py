@@ -20,7 +20,7 @@ from tilewright.plan import Request
 
 NO_SECOND_DERIVATIVE = "tw.moe has no second derivative; build the layer from tw.grouped_matmul if you need one"
 
-_SHARED = f"Tensor ends, Tensor experts, Tensor slots, Tensor rows, {SETTINGS}"
+SHARED = f"Tensor ends, Tensor experts, Tensor slots, Tensor rows, {SETTINGS}"
 _SETTINGS_AT = -len(SETTINGS.split(","))
 _ROUTING_AT = _SETTINGS_AT - len(Routing._fields)
 
@@ -29,19 +29,19 @@ def settings_of(activation: Activation, request: Request) -> tuple[Any, ...]:
     return encode(1.0, 1.0, Options(activation, None, *request))
 
 
-def _decode_settings(settings: tuple[Any, ...]) -> tuple[Activation, Request]:
+def decode_settings(settings: tuple[Any, ...]) -> tuple[Activation, Request]:
     options = decode(settings)[2]
     return options.activation, Request(*options[2:])
 
 
-def _decode(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def decode_arguments(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """An operator's own arguments, then the routing, the activation and the request."""
     routing = Routing(*arguments[_ROUTING_AT:_SETTINGS_AT])
-    return *arguments[:_ROUTING_AT], routing, *_decode_settings(arguments[_SETTINGS_AT:])
+    return *arguments[:_ROUTING_AT], routing, *decode_settings(arguments[_SETTINGS_AT:])
 
 
 def _sort(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
-    return tuple(halves.sort(expert_ids, experts, _decode_settings(settings)[1]))
+    return tuple(halves.sort(expert_ids, experts, decode_settings(settings)[1]))
 
 
 def _sort_fake(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
@@ -50,25 +50,25 @@ def _sort_fake(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
 
 
 def _up(*arguments: Any) -> Any:
-    return halves.up(*_decode(arguments))
+    return halves.up(*decode_arguments(arguments))
 
 
 def _up_fake(*arguments: Any) -> Any:
-    x, weight, _, keeps_preact, routing, activation, _ = _decode(arguments)
+    x, weight, _, keeps_preact, routing, activation, _ = decode_arguments(arguments)
     return halves.up_outputs(x, weight, keeps_preact, routing, activation)
 
 
 def _up_backward(*arguments: Any) -> Any:
-    return halves.up_backward(*_decode(arguments))
+    return halves.up_backward(*decode_arguments(arguments))
 
 
 def _up_backward_fake(*arguments: Any) -> Any:
-    grad, _, weight, bias, needed, routing, _, _ = _decode(arguments)
+    grad, _, weight, bias, needed, routing, _, _ = decode_arguments(arguments)
     return _fake_gradients(grad, (grad.new_empty(routing.rows.shape[0], weight.shape[2]), weight, bias), needed)
 
 
 def _down(*arguments: Any) -> Any:
-    return halves.down(*_decode(arguments))
+    return halves.down(*decode_arguments(arguments))
 
 
 def _down_fake(preact: Tensor, weight: Tensor, bias: Tensor | None, expert_weights: Tensor, *rest: Any) -> Any:
@@ -76,7 +76,7 @@ def _down_fake(preact: Tensor, weight: Tensor, bias: Tensor | None, expert_weigh
 
 
 def _down_backward(*arguments: Any) -> Any:
-    return halves.down_backward(*_decode(arguments))
+    return halves.down_backward(*decode_arguments(arguments))
 
 
 def _down_backward_fake(grad: Tensor, *arguments: Any) -> Any:
@@ -135,7 +135,7 @@ sort = define(
     *_FINAL,
 )
 up_backward = define(
-    f"moe_up_backward(Tensor grad, Tensor? x, Tensor weight, Tensor? bias, bool[] needed, {_SHARED})"
+    f"moe_up_backward(Tensor grad, Tensor? x, Tensor weight, Tensor? bias, bool[] needed, {SHARED})"
     " -> (Tensor, Tensor, Tensor)",
     _up_backward,
     _up_backward_fake,
@@ -143,20 +143,20 @@ up_backward = define(
 )
 down_backward = define(
     "moe_down_backward(Tensor grad, Tensor preact, Tensor weight, Tensor? bias, Tensor expert_weights, bool[] needed, "
-    f"{_SHARED}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"{SHARED}) -> (Tensor, Tensor, Tensor, Tensor)",
     _down_backward,
     _down_backward_fake,
     *_FINAL,
 )
 up = define(
-    f"moe_up(Tensor x, Tensor weight, Tensor? bias, bool keeps_preact, {_SHARED}) -> (Tensor, Tensor)",
+    f"moe_up(Tensor x, Tensor weight, Tensor? bias, bool keeps_preact, {SHARED}) -> (Tensor, Tensor)",
     _up,
     _up_fake,
     _save_up,
     _gradients_by(up_backward),
 )
 down = define(
-    f"moe_down(Tensor preact, Tensor weight, Tensor? bias, Tensor expert_weights, Tensor? hidden, {_SHARED}) -> Tensor",
+    f"moe_down(Tensor preact, Tensor weight, Tensor? bias, Tensor expert_weights, Tensor? hidden, {SHARED}) -> Tensor",
     _down,
     _down_fake,
     _save_down,

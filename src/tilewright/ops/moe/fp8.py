@@ -1,0 +1,78 @@
+"""Inference on FP8 experts, on real tensors. Each product's rows are quantised in blocks of 1×128.
+
+`infer` is the whole layer. An activation that is not fused runs between `up` and `down`. Tokens are a matrix.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.backends.grouped_call import GroupedCall
+from tilewright.backends.moe.steps import Quantized, Routing, Steps
+from tilewright.ops.grouped import dispatch
+from tilewright.ops.moe.halves import Activation, hidden_width, steps_for
+from tilewright.plan import Request
+from tilewright.scaling import Scales
+
+
+class Projection(NamedTuple):
+    """One of the experts' two matrices, as checkpoints store it."""
+
+    weight: Tensor
+    """[E, N, K]."""
+    scale: Tensor
+    """[E, ceil(N / 128), ceil(K / 128)], in fp32."""
+    bias: Tensor | None
+
+
+def infer(
+    x: Tensor,
+    gate_up: Projection,
+    down: Projection,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation: Activation,
+    request: Request,
+) -> Tensor:
+    steps = steps_for(x.device, request)
+    routing = steps.sort(expert_ids, gate_up.weight.shape[0])
+    hidden = _quantized_hidden(steps, x, gate_up, routing, activation, request)
+    rows = _project(hidden, down, x.dtype, routing, None, request)
+    del hidden
+    return steps.combine(rows, routing, expert_weights)
+
+
+def up(x: Tensor, projection: Projection, routing: Routing, request: Request) -> Tensor:
+    tokens = steps_for(x.device, request).gather_quantized(x, routing)
+    return _project(tokens, projection, x.dtype, routing, None, request)
+
+
+def down(hidden: Tensor, projection: Projection, expert_weights: Tensor, routing: Routing, request: Request) -> Tensor:
+    steps = steps_for(hidden.device, request)
+    rows = _project(steps.quantize(hidden), projection, hidden.dtype, routing, None, request)
+    return steps.combine(rows, routing, expert_weights)
+
+
+def _quantized_hidden(
+    steps: Steps, x: Tensor, gate_up: Projection, routing: Routing, activation: Activation, request: Request
+) -> Quantized:
+    """The activation's result, rounded to the dtype of `x` and then quantised."""
+    return steps.quantize(_project(steps.gather_quantized(x, routing), gate_up, x.dtype, routing, activation, request))
+
+
+def _project(
+    rows: Quantized,
+    projection: Projection,
+    dtype: torch.dtype,
+    routing: Routing,
+    activation: Activation,
+    request: Request,
+) -> Tensor:
+    (values, row_scale), (weight, scale, bias) = rows, projection
+    out = values.new_empty(values.shape[0], hidden_width(weight.shape[1], activation), dtype=dtype)
+    call = GroupedCall("rows", values, weight.mT, bias, None, out, None, routing.ends, True, None, activation)
+    dispatch.run(call._replace(scales=Scales(row_scale, scale.mT)), 1.0, 0.0, request)
+    return out
