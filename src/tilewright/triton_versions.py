@@ -68,7 +68,7 @@ def descriptor(gluon: bool, base: Any, shape: list[int], strides: list[int], blo
     """A host-side TMA descriptor for a Gluon kernel or for a Triton one."""
     if not gluon:
         return TensorDescriptor(base, shape, strides, block)
-    element = {2: gl.float16, 4: gl.float32}[base.dtype.itemsize]
+    element = {1: gl.int8, 2: gl.float16, 4: gl.float32}[base.dtype.itemsize]
     return GluonDescriptor(base, shape, strides, block, gl.NVMMASharedLayout.get_default_for(block, element))
 
 

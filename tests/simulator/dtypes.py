@@ -9,6 +9,8 @@ FROM_TORCH = {
     torch.float16: tl.float16,
     torch.float32: tl.float32,
     torch.float64: tl.float64,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e5m2: tl.float8e5,
     torch.uint8: tl.uint8,
     torch.int8: tl.int8,
     torch.int16: tl.int16,
@@ -20,7 +22,14 @@ LIMITS = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32)},
 }
-_FLOATS = {"bf16": np.uint16, "fp16": np.float16, "fp32": np.float32, "fp64": np.float64}
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_FLOATS = {
+    "bf16": np.uint16,
+    "fp16": np.float16,
+    "fp32": np.float32,
+    "fp64": np.float64,
+    **dict.fromkeys(_FP8, np.uint8),
+}
 
 
 def is_float(dtype):
@@ -44,6 +53,8 @@ def held_as(dtype):
 
 def encode(values, dtype):
     """To memory's format. Floats round to nearest even."""
+    if dtype.name in _FP8:
+        return torch.tensor(np.asarray(values, np.float32)).to(_FP8[dtype.name]).view(torch.uint8).numpy()
     if dtype.name != "bf16":
         return np.asarray(values).astype(storage_of(dtype), copy=False)
     values = np.asarray(values, np.float32)
@@ -53,6 +64,8 @@ def encode(values, dtype):
 
 
 def decode(stored, dtype):
+    if dtype.name in _FP8:
+        return torch.tensor(stored).view(_FP8[dtype.name]).float().numpy()
     if dtype.name == "bf16":
         return (stored.astype(np.uint32) << 16).view(np.float32)
     return stored.astype(held_as(dtype))

@@ -5,6 +5,7 @@ import threading
 from unittest import mock
 
 from simulator.launcher import run_launch
+from tilewright.kernels.pack import pad_groups
 from tilewright.kernels.prepare import prepare
 from tilewright.kernels.reduce import reduce_splits
 from tilewright.ops import eager, requests
@@ -12,7 +13,7 @@ from tilewright.planning.devices import CATALOG, describe_card
 from tilewright.runtime import direct, program, recording  # `direct` keeps the interpreter's `bind`
 from tilewright.runtime.launch import LOG, Buffer
 
-_SIMULATED = (prepare, reduce_splits)
+_SIMULATED = (prepare, pad_groups, reduce_splits)
 """Of the kernels that a trace wraps, those that are part of a program."""
 
 

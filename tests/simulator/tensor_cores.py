@@ -1,7 +1,7 @@
 """Stand-ins for the matrix instructions.
 
-Each adds one instruction's worth of K at a time, exactly, and then rounds to fp32. So, as on a GPU, an element's bits
-depend on the order of K and not on the shape of the tile.
+Each adds one instruction's worth of K at a time, exactly, and rounds to fp32; an FP8 sum is cut to 14 bits. So,
+as on a GPU, an element's bits depend on the order of K and not on the shape of the tile.
 """
 
 import numpy as np
@@ -10,17 +10,21 @@ import triton.language as tl
 from simulator.faults import KernelFault
 from simulator.scheduler import current
 from simulator.shared_memory import Buffer, Transfer
-from simulator.tensors import Tensor
+from simulator.tensors import Tensor, make
 
 _INSTRUCTION_BITS = 256
 _TF32_MASK = np.uint32(0xFFFFE000)
+_FP8_SUM_MASK = np.uint32(0xFFFFFC00)
 
 
 def _multiply_add(a, b, total, tf32):
     (rows, depth), cols = a.shape, b.shape[1]
-    if a.dtype != b.dtype or b.shape[0] != depth or total.shape != (rows, cols):
+    is_fp8 = a.dtype.is_fp8() and b.dtype.is_fp8()
+    if (a.dtype != b.dtype and not is_fp8) or b.shape[0] != depth or total.shape != (rows, cols):
         raise KernelFault(f"{a.dtype}{a.shape} @ {b.dtype}{b.shape} does not make {total.shape}")
     left, right = a.data, b.data
+    if a.dtype is tl.int8:
+        return make(total + left @ right, tl.int32).data
     if tf32 and a.dtype is tl.float32:
         left, right = ((operand.view(np.uint32) & _TF32_MASK).view(np.float32) for operand in (left, right))
     left, right = left.astype(np.float64), right.astype(np.float64)
@@ -29,12 +33,14 @@ def _multiply_add(a, b, total, tf32):
         exact = left[:, k : k + run] @ right[k : k + run]
         exact += total
         total = exact.astype(np.float32)
+        if is_fp8:
+            total = (total.view(np.uint32) & _FP8_SUM_MASK).view(np.float32)
     return total
 
 
-def dot(a, b, acc=None, input_precision="tf32"):
+def dot(a, b, acc=None, input_precision="tf32", out_dtype=tl.float32):
     total = np.zeros((a.shape[0], b.shape[1]), np.float32) if acc is None else acc.data
-    return Tensor(_multiply_add(a, b, total, input_precision == "tf32"), tl.float32)
+    return Tensor(_multiply_add(a, b, total, input_precision == "tf32"), out_dtype)
 
 
 def dot_fma(a, b, acc):
@@ -44,8 +50,8 @@ def dot_fma(a, b, acc):
 class Product(Tensor):
     """The accumulator of a WGMMA. While that is in flight, only another WGMMA may use it."""
 
-    def __init__(self, total, reads):
-        self.total, self.reads, self.dtype = total, reads, tl.float32
+    def __init__(self, total, reads, dtype):
+        self.total, self.reads, self.dtype = total, reads, dtype
         self.in_flight = True
 
     @property
@@ -61,8 +67,10 @@ class Product(Tensor):
 
 def warpgroup_mma(a, b, acc, *, use_acc=True, precision=None, max_num_imprecise_acc=None, is_async=False):
     reads = [Transfer("a WGMMA", operand, writes=False) for operand in (a, b) if isinstance(operand, Buffer)]
+    if a.dtype.primitive_bitwidth == 8 and not (a.data.strides[1] == b.data.strides[0] == a.data.itemsize):
+        raise KernelFault("a WGMMA cannot transpose 8-bit operands")
     total = acc.total if isinstance(acc, Product) else acc.data
-    product = Product(_multiply_add(a, b, total if use_acc else np.zeros_like(total), tf32=True), reads)
+    product = Product(_multiply_add(a, b, total if use_acc else np.zeros_like(total), tf32=True), reads, acc.dtype)
     current().products.append(product)
     return product if is_async else warpgroup_mma_wait(0, (product,))
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tilewright.backends import hopper, portable, preparation, repack
+from tilewright.backends import hopper, portable, preparation, repack, scales
 from tilewright.backends.gemm import GemmKernel, epilogue_config, operand
 from tilewright.backends.operands import Operands
 from tilewright.backends.scratch import Scratch
@@ -18,7 +18,7 @@ from tilewright.kernels.reduce import LINE, reduce_splits
 from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import grouped
 from tilewright.planning.planner import budget, shape_of
-from tilewright.planning.tiles import output_width
+from tilewright.planning.tiles import output_width, pads_depth
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide_problem
 from tilewright.problem import Device, ceil_div
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
@@ -43,9 +43,10 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     tile, sms = shape.tile, budget(device, request)
     steps = problem.k and ceil_div(problem.k, tile.k)
     tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None)
+    sums = torch.int32 if problem.dtype == torch.int8 else torch.float32
     if problem.k == 0 and not problem.groups:
         tiles = problem.batch * tiling.rows * tiling.cols
-        nothing = scratch.reserve(1, torch.float32)
+        nothing = scratch.reserve(1, sums)
         only_shared = Schedule(0, tiles, 0, 0, 0, 1, 0, 0, Integer(0, 64))
         return [_reduce_launch(operands, tile, tiling, only_shared, nothing, tiles, device, sms)]
 
@@ -54,7 +55,11 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     dynamic = plan.schedule == "dynamic"
     # One kernel serves a grouped product's schedules, as the planner may pick any for a tile.
     tickets = scratch.reserve(1, torch.int32) if table or dynamic else None
-    launches = preparation.launches(copies, problem.groups, table, tickets, device, sms)
+    if table and copies and pads_depth(problem):  # these copies follow the table
+        launches = preparation.launches([], problem.groups, table, tickets, device, sms)
+        launches.append(preparation.padding_launch(copies, table.tiling.table, device, sms))
+    else:
+        launches = preparation.launches(copies, problem.groups, table, tickets, device, sms)
     choices = (tile, plan.schedule, plan.ctas, plan.splits, plan.grid)
     if table:
         tiling, schedule = table.tiling, table.schedule
@@ -67,7 +72,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
         ctas, splits, slot_count, shared, grid = work.ctas, work.splits > 0, work.slots, work.shared, work.grid
 
     dealer = Dealer(tickets, grid.m, grid.n) if grid else Dealer(tickets, None, None)
-    slots = scratch.reserve(slot_count * tile.m * tile.n, torch.float32)
+    slots = scratch.reserve(slot_count * tile.m * tile.n, sums)
     partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
     kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
     launches.append(product_launch(operands, kernel, ctas, tiling, schedule, partials, dealer))
@@ -86,7 +91,17 @@ def product_launch(
     dealer: Dealer,
 ) -> Launch:
     descriptors, matrices = zip(*_matrices(operands, kernel), strict=True)
-    arguments = (*descriptors, matrices, _epilogue(operands), tiling, schedule, partials, dealer, None)
+    arguments = (
+        *descriptors,
+        matrices,
+        scales.for_mainloop(operands),
+        _epilogue(operands),
+        tiling,
+        schedule,
+        partials,
+        dealer,
+        None,
+    )
     return Launch(kernel.function, ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
 
 
@@ -95,13 +110,18 @@ def _with_readable_operands(
 ) -> tuple[Operands, list[tuple[View, View]]]:
     """The operands as the product reads them, and the source and the target of each copy that this needs."""
     if not operands.problem.reads_operands:  # a descriptor cannot be empty, even if it is never used
-        unread = View(scratch.reserve(8, operands.problem.dtype), (1, 1), (0, 0), 1, 8, 8, 1)
-        return operands._replace(a=unread, bs=(unread,) * len(operands.bs)), []
+        a, *bs = (
+            View(scratch.reserve(16, view.base.dtype), (1, 1), (0, 0), 1, 16, 16, 1)
+            for view in (operands.a, *operands.bs)
+        )
+        return operands._replace(a=a, bs=tuple(bs)), []
+    groups = operands.problem.groups
+    padded = groups.number if groups and pads_depth(operands.problem) else None
     sources = {"a": (operands.a,), "b": operands.bs}
-    targets = {name: tuple(repack.place_copy(view, scratch) for view in sources[name]) for name in plan.repack}
+    targets = {name: tuple(repack.place_copy(view, scratch, padded) for view in sources[name]) for name in plan.repack}
     pairs = [pair for name in targets for pair in zip(sources[name], targets[name], strict=True)]
-    (a,), bs = (sources | targets).values()
-    return operands._replace(a=a, bs=bs), pairs
+    read = sources | targets
+    return operands._replace(a=read["a"][0], bs=read["b"]), pairs
 
 
 def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
@@ -132,7 +152,7 @@ def schedule_of(work: Work) -> Schedule:
 
 def _epilogue(operands: Operands) -> Epilogue:
     spec = operands.problem.epilogue
-    gated = spec.gated
+    gated, (row_scales, column_scales) = spec.gated, scales.for_epilogue(operands)
     return Epilogue(
         alpha=Factor.ALPHA if spec.scaled else None,
         biases=tuple(Matrix(*view.as_fields()) for view in operands.biases) or None,
@@ -141,6 +161,8 @@ def _epilogue(operands: Operands) -> Epilogue:
         limit=float(gated.limit) if gated and gated.limit is not None else None,
         gate_scale=float(gated.gate_scale) if gated and gated.gate_scale != 1 else None,
         up_offset=float(gated.up_offset) if gated and gated.up_offset else None,
+        row_scales=row_scales,
+        column_scales=column_scales,
     )
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import torch
+
 from tilewright.backends.operands import Operands
 from tilewright.backends.views import View
 from tilewright.kernels.arguments import Access, EpilogueConfig, GemmConfig, Matrix, Operand, Panel
 from tilewright.plan import Tile
-from tilewright.planning.tiles import output_width
+from tilewright.planning.tiles import block_scales, late_scales, output_width, pads_depth, promotes
 from tilewright.problem import Gated
 
 
@@ -32,6 +34,10 @@ def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
         grouped=groups is not None,
         ragged_rows=groups is not None and groups.cut != "depth",
         ragged_depth=groups is not None and groups.cut == "depth",
+        padded_depth=pads_depth(operands.problem),
+        integers=operands.problem.dtype == torch.int8,
+        exact=operands.problem.out_dtype == torch.int32,
+        late_scales=late_scales(operands.problem),
         has_bias=bool(operands.biases),
         has_c=operands.c is not None,
         activation=activation.activation if isinstance(activation, Gated) else activation,
@@ -55,6 +61,8 @@ def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice
         "panels": tuple(Panel(width, start, start * one_matrix) for width, start in zip(widths, starts, strict=False)),
         "a": Access.GATHERED if operands.gather_repeats else access((operands.a,), tma and operands.a.aligned),
         "b": access(operands.bs, tma and all(view.aligned for view in operands.bs)),
+        "promotes": promotes(operands.problem),
+        "block_scales": block_scales(operands.problem, tile.n),
     }
 
 

@@ -1,4 +1,4 @@
-"""The launch ahead of a product, if it needs one."""
+"""The launches ahead of a product, if it needs any."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 from tilewright.backends import repack
 from tilewright.backends.views import View
-from tilewright.kernels.arguments import PrepareConfig, TableJob
+from tilewright.kernels.arguments import PadConfig, PrepareConfig, Table, TableJob
+from tilewright.kernels.pack import pad_groups
 from tilewright.kernels.prepare import prepare
 from tilewright.problem import MAX_DIMENSION, Device, Groups
 from tilewright.runtime.launch import Constant, Launch, Pointer
 
 _COPYING_THREADS = 512
+_PADDING_THREADS, _PADDING_CTAS_PER_SM = 256, 8
 _TABLE_BLOCKS = ((64, 32), (256, 256), (1024, 256))
 """Groups at once, and threads. A single warp scans with no barrier."""
 
@@ -36,3 +38,11 @@ def launches(
     warps = max((_COPYING_THREADS if pairs else threads) // device.warp_size, 1)
     ctas = min(max(copies.ctas + bool(groups), 1), most_ctas)
     return [Launch(prepare, ctas, (copies.jobs or None, table, tickets, Constant(config)), {"num_warps": warps})]
+
+
+def padding_launch(pairs: Sequence[tuple[View, View]], table: Table, device: Device, sms: int) -> Launch:
+    jobs, config = tuple(repack.padding_job(*pair) for pair in pairs), PadConfig(device.has_dependent_launch)
+    ctas = sms * _PADDING_CTAS_PER_SM if sms == device.sms else sms
+    return Launch(
+        pad_groups, ctas, (jobs, table, Constant(config)), {"num_warps": _PADDING_THREADS // device.warp_size}
+    )

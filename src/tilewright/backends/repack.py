@@ -11,7 +11,7 @@ from tilewright.backends.scratch import Scratch
 from tilewright.backends.views import View
 from tilewright.kernels.arguments import Matrix, PackJob
 from tilewright.kernels.pack import BLOCK_ROWS, BLOCK_VECTORS, VECTOR_BYTES, VECTORS_AT_ONCE
-from tilewright.problem import CACHE_LINE, MAX_DIMENSION, TMA_ALIGNMENT, ceil_div, round_up
+from tilewright.problem import CACHE_LINE, MAX_DIMENSION, SCALE_BLOCK, TMA_ALIGNMENT, ceil_div, round_up
 from tilewright.runtime.launch import Integer
 
 
@@ -21,8 +21,11 @@ class Copies(NamedTuple):
     ctas: int
 
 
-def place_copy(view: View, scratch: Scratch) -> View:
+def place_copy(view: View, scratch: Scratch, padded_groups: int | None) -> View:
     """Where the copy of `view` goes. Long runs start on cache lines, which TMA reads fastest."""
+    if padded_groups is not None:
+        depth = (view.cols // SCALE_BLOCK + min(padded_groups, view.cols) + 1) * SCALE_BLOCK
+        return View(scratch.reserve(view.rows * depth, view.base.dtype), (1, 1), (0, 0), view.rows, depth, depth, 1)
     transposed = _runs_down(view)
     runs, size = view.transpose() if transposed else view, view.base.dtype.itemsize
     run_bytes = runs.cols * size
@@ -40,7 +43,7 @@ def share_out(pairs: Sequence[tuple[View, View]], ctas: int) -> Copies:
     pairs = [
         (source.transpose(), target.transpose()) if _runs_down(source) else (source, target) for source, target in pairs
     ]
-    transposes = tuple(source.ragged is not None and source.transposed for source, _ in pairs)
+    transposes = tuple(source.transposed for source, _ in pairs)
     sizes = [_vectors(target, in_blocks) for (_, target), in_blocks in zip(pairs, transposes, strict=True)]
     # Each copy may round its CTAs up by one.
     stretch = round_up(ceil_div(sum(sizes), max(ctas - len(pairs) + 1, 1)), VECTORS_AT_ONCE.value)
@@ -49,14 +52,21 @@ def share_out(pairs: Sequence[tuple[View, View]], ctas: int) -> Copies:
     return Copies(jobs, transposes, min(ends[-1], ctas))
 
 
+def padding_job(source: View, target: View) -> PackJob:
+    return PackJob(Matrix(*source.as_fields()), target.base, _pitch(target), None, None, None, None, None)
+
+
 def _vectors(target: View, in_blocks: bool) -> int:
+    rows, pitch = target.rows, _pitch(target)
     if in_blocks:
-        return round_up(target.rows, BLOCK_ROWS.value) * round_up(_pitch(target), BLOCK_VECTORS.value)
-    return _pitch(target) * target.rows * math.prod(target.distinct_batch)
+        rows, pitch = round_up(rows, BLOCK_ROWS.value), round_up(pitch, BLOCK_VECTORS.value)
+    return rows * pitch * math.prod(target.distinct_batch)
 
 
 def _runs_down(source: View) -> bool:
-    """A copy keeps the order of its source, unless groups would then begin inside its runs."""
+    """A copy keeps the order of its source, unless groups would then begin inside its runs, or it has 8 bits."""
+    if source.base.dtype.itemsize == 1:
+        return False
     return source.ragged == "cols" if source.ragged else source.transposed
 
 

@@ -84,7 +84,7 @@ class View(NamedTuple):
     @property
     def multipliable(self) -> bool:
         """As an operand whose columns are K, it needs no copy. Tensor cores cannot transpose 8-bit elements."""
-        return self.aligned and (self.base.dtype.itemsize > 1 or not self.transposed)
+        return self.aligned and (self.base.dtype.itemsize > 1 or not (self.transposed or self.ragged == "cols"))
 
     @property
     def pitch_alignment(self) -> int:

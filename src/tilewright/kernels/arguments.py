@@ -178,6 +178,21 @@ class Epilogue(NamedTuple):
     limit: Any
     gate_scale: Any
     up_offset: Any
+    row_scales: Any
+    column_scales: Any
+    """Those of 8-bit operands, if they do not change along K. There are as many of B's as of the biases."""
+
+
+class BlockScale(NamedTuple):
+    """An operand's line r takes row `r >> shift` of the matrix, whose `rows` counts lines. A column is a step."""
+
+    matrix: Any
+    shift: Any
+
+
+class BlockScales(NamedTuple):
+    a: Any
+    b: Any
 
 
 class PackJob(NamedTuple):
@@ -296,10 +311,23 @@ class PrepareConfig:
 
 
 @dataclass(frozen=True)
+class PadConfig:
+    awaits_previous: bool
+
+
+@dataclass(frozen=True)
 class EpilogueConfig:
     grouped: bool
     ragged_rows: bool
     ragged_depth: bool
+    padded_depth: bool
+    """The operands are copies in which each group of K fills whole steps."""
+    integers: bool
+    """The sums are int32."""
+    exact: bool
+    """So is the result."""
+    late_scales: str | None
+    """B's scaling, `tensor` or `row`, if the scales are applied after the mainloop."""
     has_bias: bool
     has_c: bool
     activation: str | None
@@ -339,6 +367,10 @@ class GemmConfig(EpilogueConfig):
     panels: tuple[Panel, ...]
     a: Access
     b: Access
+    promotes: bool
+    """Each step is summed by itself, and then added in fp32."""
+    block_scales: str | None
+    """B has a scale for each `panel` or for each `column`, if the mainloop applies the scales."""
 
 
 @dataclass(frozen=True)

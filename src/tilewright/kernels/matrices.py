@@ -96,6 +96,15 @@ def load_block(matrix, block):
 
 
 @triton.jit
+def load_row(matrix, block, wanted):
+    """The block's columns, of a matrix that has one row."""
+    pointers = matrix.base + batch_offset(matrix, block) + across(matrix, block, block.col)
+    return tl.load(
+        pointers + across(matrix, block, block.cols), (block.cols < matrix.cols - block.col) & wanted, other=0.0
+    )
+
+
+@triton.jit
 def store_block(matrix, block, values):
     tl.store(addresses(matrix, block), narrow(values, matrix.base.dtype.element_ty), inside(matrix, block))
 
@@ -132,9 +141,13 @@ def coordinates(operand, unit, row, col, ACCESS: tl.constexpr):
 
 @triton.jit
 def widen(values):
-    """To fp32. The interpreter's own conversion from bf16 mistreats subnormals."""
+    """To fp32. The interpreter's own conversions mistreat bf16's subnormals, and FP8's infinities and NaN."""
     if INTERPRETED and values.dtype == tl.bfloat16:
         wide = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif INTERPRETED and values.dtype == tl.float8e5:
+        wide = (values.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    elif INTERPRETED and values.dtype == tl.float8e4nv:
+        wide = tl.where((values.to(tl.uint8, bitcast=True) & 0x7F) == 0x7F, float("nan"), values.to(tl.float32))
     else:
         wide = values.to(tl.float32)
     return wide

@@ -7,13 +7,15 @@ keep the threads as busy as long ones. The copies have CTAs of their own, unless
 import triton
 import triton.language as tl
 
-from tilewright.kernels.matrices import Block, addresses, inside
-from tilewright.kernels.tiles import search
+from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.matrices import Block, addresses, inside, load_block
+from tilewright.kernels.tiles import PADDED_STEP, START, STEPS_BEFORE, STOP, column, look_up, search
 
 VECTOR_BYTES = tl.constexpr(16)
 VECTORS_AT_ONCE = tl.constexpr(2048)
 BLOCK_ROWS = tl.constexpr(128)
 BLOCK_VECTORS = tl.constexpr(16)
+PADDED_ROWS = tl.constexpr(64)
 
 
 @triton.jit
@@ -60,19 +62,53 @@ def pack_matrix(job, place):
 
 @triton.jit
 def transpose_matrix(job, place):
-    """For a ragged matrix whose memory runs down its columns. A CTA takes the blocks that begin in its stretch."""
+    """For matrices whose memory runs down their columns. A CTA takes the blocks that begin in its stretch."""
     ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
     AREA: tl.constexpr = BLOCK_ROWS * BLOCK_VECTORS
     across = tl.cdiv(job.pitch, BLOCK_VECTORS)
-    blocks = ((job.source.rows - 1) // BLOCK_ROWS + 1).to(tl.int64) * across
+    in_matrix = ((job.source.rows - 1) // BLOCK_ROWS + 1).to(tl.int64) * across
+    BATCHED: tl.constexpr = job.batches is not None and job.starts is None
+    blocks = in_matrix * job.batches if BATCHED else in_matrix
     begin = (place - job.first_cta).to(tl.int64) * job.stretch
     end = tl.where(begin < 0, begin, begin + job.stretch)
     for number in range(tl.cdiv(begin, AREA), tl.minimum(tl.cdiv(end, AREA), blocks)):
-        rows = tl.cast(number // across, tl.int32) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-        cols = tl.cast(number % across, tl.int32) * (BLOCK_VECTORS * ELEMENTS) + tl.arange(0, BLOCK_VECTORS * ELEMENTS)
         zero = tl.cast(0, tl.int32)
-        member = zero if job.starts is None else search(job.starts, job.batches, rows)[None, :]
-        block = Block(member, zero, zero, zero, zero, rows[None, :], cols[:, None])
+        rows = tl.cast((number % in_matrix if BATCHED else number) // across, tl.int32) * BLOCK_ROWS + tl.arange(
+            0, BLOCK_ROWS
+        )
+        cols = tl.cast(number % across, tl.int32) * (BLOCK_VECTORS * ELEMENTS) + tl.arange(0, BLOCK_VECTORS * ELEMENTS)
+        target = job.target
+        if BATCHED:
+            batch = tl.cast(number // in_matrix, tl.int32)
+            outer, inner = batch // job.inner_batches, batch % job.inner_batches
+            target += batch.to(tl.int64) * job.source.rows * job.pitch * ELEMENTS
+        else:
+            outer, inner = zero if job.starts is None else search(job.starts, job.batches, rows)[None, :], zero
+        block = Block(outer, inner, zero, zero, zero, rows[None, :], cols[:, None])
         values = tl.load(addresses(job.source, block), inside(job.source, block))
-        pointers = job.target + (rows.to(tl.int64) * job.pitch * ELEMENTS)[:, None] + cols[None, :]
+        pointers = target + (rows.to(tl.int64) * job.pitch * ELEMENTS)[:, None] + cols[None, :]
         tl.store(pointers, values.T, (rows < job.source.rows)[:, None] & (cols < job.pitch * ELEMENTS)[None, :])
+
+
+@triton.jit
+def pad_matrix(job, table):
+    """Each group of the source's columns begins a step of the target, and zeros fill its last one."""
+    down = tl.cdiv(job.source.rows, PADDED_ROWS)
+    blocks = look_up(table, STEPS_BEFORE, table.groups).to(tl.int64) * down
+    for number in range(tl.program_id(0), blocks, tl.num_programs(0)):
+        step, row = tl.cast(number // down, tl.int32), tl.cast(number % down, tl.int32) * PADDED_ROWS
+        group = search(column(table, STEPS_BEFORE), table.groups, step)
+        col = look_up(table, START, group) + (step - look_up(table, STEPS_BEFORE, group)) * PADDED_STEP
+        rows, cols = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_STEP)[None, :]
+        block = Block(group, group * 0, look_up(table, STOP, group), row, col, rows, cols)
+        pointers = job.target + (row + rows).to(tl.int64) * job.pitch * VECTOR_BYTES + step * PADDED_STEP + cols
+        tl.store(pointers, load_block(job.source, block), rows < job.source.rows - row)
+
+
+@triton.jit
+def pad_groups(copies, table, CONFIG: tl.constexpr):
+    """For 8-bit operands whose groups cut K. Tensor cores need K to run through memory, and TMA its boxes aligned."""
+    if CONFIG.awaits_previous:
+        await_previous_kernel()
+    for index in tl.static_range(len(copies)):
+        pad_matrix(copies[index], table)

@@ -11,6 +11,7 @@ from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.epilogue import finish, interleave, spread
 from tilewright.kernels.matrices import block_of, extent, store_block
 from tilewright.kernels.partials import slot_addresses
+from tilewright.kernels.scales import dequantize
 from tilewright.kernels.schedules import read_schedule
 from tilewright.kernels.tiles import locate
 
@@ -21,11 +22,11 @@ SLICES_AT_ONCE = tl.constexpr(4)
 
 @triton.jit
 def sum_slices(pointers, mask, splits, stride):
-    total = tl.zeros(pointers.shape, tl.float32)
+    total = tl.zeros(pointers.shape, pointers.dtype.element_ty)
     for first in range(0, splits, SLICES_AT_ONCE):
         for ahead in tl.static_range(SLICES_AT_ONCE):
             split = first + ahead
-            total += tl.load(pointers + split * stride, mask & (split < splits), other=0.0, cache_modifier=".cg")
+            total += tl.load(pointers + split * stride, mask & (split < splits), other=0, cache_modifier=".cg")
     return total
 
 
@@ -60,7 +61,7 @@ def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile
             part_cols = 2 * cols + part if CONFIG.interleaved else cols + part * out_n
             pointers = slot_addresses(slots, slot, rows, part_cols, tile_m, tile_n)
             parts = parts + (sum_slices(pointers, mine, schedule.splits, stride),)
-        values = finish(parts, epilogue, block, CONFIG)
+        values = finish(dequantize(parts, epilogue, block, CONFIG), epilogue, block, CONFIG)
         for index in tl.static_range(len(CONFIG.outputs)):
             if spread(CONFIG, index) == 1:
                 store_block(outputs[index], block, values[index])

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.problem import SCALE_BLOCK
+
 # The table's columns. Each has an entry for every group, one for the rows after the last group, and one for the total.
 START = tl.constexpr(0)
 STOP = tl.constexpr(1)
@@ -20,6 +22,8 @@ LONG_BEFORE = tl.constexpr(6)
 ORDINARY_BEFORE = tl.constexpr(7)
 BLANK_BEFORE = tl.constexpr(8)
 COLUMNS = 9
+
+PADDED_STEP = tl.constexpr(SCALE_BLOCK)
 
 
 class Unit(NamedTuple):
@@ -105,6 +109,9 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
     stop = look_up(table, tl.where(blank, LIMIT, STOP), group)
     steps = tl.where(blank, 0, look_up(table, STEPS, group))
     if CONFIG.ragged_depth:
+        if CONFIG.padded_depth:
+            start = look_up(table, STEPS_BEFORE, group) * PADDED_STEP
+            stop = tl.where(blank, 0, start + steps * PADDED_STEP)
         row, col = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band)
         unit = Unit(group, group * 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0, 0, 0)
     else:

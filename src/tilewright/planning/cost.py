@@ -166,8 +166,8 @@ def smooth_max(*times: float) -> float:
     return sum([time**_SHARPNESS for time in times]) ** (1 / _SHARPNESS)
 
 
-def _slowdown(problem: Problem) -> int:
-    return 1 if problem.dtype.itemsize == 2 else 2 if problem.tf32 else _FMA_SLOWDOWN
+def _slowdown(problem: Problem) -> float:
+    return _FMA_SLOWDOWN if problem.dtype.itemsize == 4 and not problem.tf32 else problem.dtype.itemsize / 2
 
 
 def _traffic(problem: Problem) -> tuple[int, int]:

@@ -9,10 +9,14 @@ from typing import NamedTuple
 from tilewright.plan import Tile
 from tilewright.planning.tiles import (
     Shape,
+    block_scales,
+    eight_bit_fault,
     loaded_by_threads,
     output_sizes,
     output_width,
     panel_widths,
+    promotes,
+    step_of,
     straddling_operands,
     unaligned_operands,
 )
@@ -47,6 +51,8 @@ _GROUPED_SWAPPED = _entries((32, 128, 256, 4, 5), (32, 256, 128, 4, 5), swapped=
 _DENSE_ALIGNED = _entries((128, 96, 128, 8, 7), (128, 64, 128, 4, 8))
 _GROUPED_ALIGNED = _entries((128, 64, 256, 8, 4), (64, 192, 128, 4, 6))
 _THROUGH_REGISTERS = _entries((128, 64, 64, 8, 4), (64, 64, 64, 4, 4))
+_EIGHT_BIT = (*_TALL[:2], _TALL[3], *_entries((128, 64, 128, 8, 8), (64, 128, 128, 4, 8)), *_SMALL)
+_EIGHT_BIT_SWAPPED = (*_SWAPPED, _GROUPED_SWAPPED[0])
 GATHERING_TILE = _TALL[0]
 # The tuner's: rows and warps, and columns.
 _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (256, 8)), (32, 64, 96, 128, 160, 192, 256))
@@ -55,6 +61,7 @@ _WIDER_STAGES = 8
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
 _BIAS_REGISTERS = 32
+_MOST_HELD = 192
 _WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at launch
 
 
@@ -72,7 +79,7 @@ class Resources(NamedTuple):
 
 
 def instruction_for(problem: Problem, batch_invariant: bool) -> str:
-    if problem.dtype.itemsize == 2:
+    if problem.dtype.itemsize <= 2:
         return "wgmma"
     if not problem.tf32:
         return "fma"
@@ -86,8 +93,10 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[
     for (m, n, k_bytes, warps, most_stages, swapped), repack in _menu(problem, batch_invariant):
         if swapped and problem.epilogue.gated:
             n = max(n, 128)
-        tile = Tile(m, n, k_bytes // problem.dtype.itemsize)
-        shape = Shape("hopper", tile, warps, most_stages, swapped, repack)
+        tile = Tile(m, n, step_of(problem, k_bytes))
+        shape = Shape(
+            "hopper", tile, warps, most_stages * k_bytes // (tile.k * problem.dtype.itemsize), swapped, repack
+        )
         if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant):
             yield fitted
 
@@ -99,6 +108,9 @@ def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[s
         return [(GATHERING_TILE, unaligned)]
     if instruction_for(problem, batch_invariant) != "wgmma":
         return [(entry, unaligned) for entry in _THROUGH_REGISTERS]
+    if problem.eight_bit:
+        usual = (*_EIGHT_BIT, *_EIGHT_BIT_SWAPPED)
+        return [(entry, unaligned) for entry in (*usual, *(() if problem.out.aligned else _FOR_THREAD_STORES[1:2]))]
     if problem.groups:
         wide, aligned = _TALL, _GROUPED_ALIGNED
         usual = (*wide, *_GROUPED, *_SMALL, *_SWAPPED, *_GROUPED_SWAPPED)
@@ -120,9 +132,7 @@ def wider_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
     for swapped, (heights, widths) in ((False, _WIDER_TILES), (True, _WIDER_SWAPPED_TILES)):
         copies = repacks[:1] if swapped else repacks
         for (m, warps), n, k_bytes, repack in itertools.product(heights, widths, (128, 256), copies):
-            shape = Shape(
-                "hopper", Tile(m, n, k_bytes // problem.dtype.itemsize), warps, _WIDER_STAGES, swapped, repack
-            )
+            shape = Shape("hopper", Tile(m, n, step_of(problem, k_bytes)), warps, _WIDER_STAGES, swapped, repack)
             if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant=False):
                 yield fitted
 
@@ -159,6 +169,8 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return "it needs 4 or 8 warps, a step of 64, 128 or 256 bytes, and at least 2 stages"
     if shape.compiler_options:
         return "compiler options are for AMD cards"
+    if fault := eight_bit_fault(problem, shape):
+        return fault
     teams = shape.warps // 4
     if shape.swapped:
         if instruction != "wgmma" or teams > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):
@@ -167,12 +179,16 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return "each 4 warps take 64 or 128 rows"
     if tile.m * tile.n // (128 * teams) > (64 if by_threads else 128) or (by_threads and teams > 1):
         return "its accumulators do not fit in the registers"
+    held = _held_registers(problem, shape, panels)
+    if held > (_MOST_HELD if teams == 1 or problem.out.aligned else 128):
+        return "a step's sums do not fit in the registers beside its accumulators"
 
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
     out_n = output_width(problem, tile.n)
     slice_n = min(64 if shape.swapped or sum(sizes) == 2 else 32, out_n, *panels)
     reshuffle_bytes = 4 * tile.m * tile.n if shape.swapped and gated and gated.interleaved else 0
-    ring_bytes = shape.stages * (tile.m + tile.n) * tile.k * size
+    scales = {None: 0, "panel": tile.m + 8, "column": tile.m + tile.n}[block_scales(problem, tile.n)]
+    ring_bytes = shape.stages * ((tile.m + tile.n) * tile.k * size + 4 * scales)
     spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - ring_bytes
     staging_slots = min(spare_bytes // (tile.m * slice_n * sum(sizes)), out_n // slice_n)
     if staging_slots < 1:
@@ -180,15 +196,23 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     bias = problem.epilogue.bias
     # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
-    early_bias = not shape.swapped and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
-    warps, registers, launch_registers = _workers(teams, _gathers(problem), by_threads, not problem.out.aligned)
+    early_bias = not (shape.swapped or problem.eight_bit) and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
+    warps, registers, launch_registers = _workers(teams, _gathers(problem), by_threads, not problem.out.aligned, held)
     if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
     return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
 
 
+def _held_registers(problem: Problem, shape: Shape, panels: tuple[int, ...]) -> int:
+    """What a thread of a team holds in the mainloop: its accumulators, and any step's sums and their scales."""
+    team_m, width = shape.tile.m // (shape.warps // 4), max(panels)
+    held = team_m * (shape.tile.n + width * promotes(problem)) // 128
+    across = team_m if shape.swapped else width * (block_scales(problem, shape.tile.n) == "column")
+    return held + (across // 4 if block_scales(problem, shape.tile.n) else 0)
+
+
 def _workers(
-    teams: int, gathers: bool, loads_by_threads: bool, stores_by_threads: bool
+    teams: int, gathers: bool, loads_by_threads: bool, stores_by_threads: bool, held: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """Registers are granted by warpgroup, out of 512 for each of its lanes. The first team gets what is left."""
     if gathers:
@@ -199,4 +223,6 @@ def _workers(
         return (1, 4 if stores_by_threads else 1), (128, 128), 168
     if stores_by_threads:
         return (4, 1, 2, 2), (176, 88, 72, 72), 128
+    if held > 160:
+        return (4, 1, 1, 1), (232, 40, 40, 40), 168
     return (4, 1, 1, 1), (216, 72, 72, 72), 168

@@ -20,7 +20,7 @@ from tilewright.planning.tiles import (
     unaligned_operands,
 )
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
-from tilewright.problem import BACKENDS, SCHEDULES, Device, Epilogue, Problem, ceil_div
+from tilewright.problem import BACKENDS, FP8_DTYPES, SCHEDULES, Device, Epilogue, Problem, ceil_div
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
@@ -108,11 +108,15 @@ def kernel_backend(problem: Problem, device: Device, request: Request) -> str | 
         raise ValueError(f"schedule=<a plan for {named!r}> names no backend; take one from tw.explain")
     if named == "hopper" and device.capability != 90:
         raise ValueError(f"backend='hopper' needs an sm_90 GPU such as an H100, not {device.name}; use backend='auto'")
+    if problem.dtype in FP8_DTYPES and not device.has_fp8 and named != "torch":
+        if request != Request():
+            raise ValueError(f"only torch can run FP8 on {device.name}; leave backend, schedule and any budget unset")
+        return None
     if named == "auto" and device.is_gpu:
         # Triton leaves the tensor cores of older cards unused.
         if 0 < device.capability < 80 and request == Request():
             return None
-        return "hopper" if device.capability == 90 and problem.dtype.itemsize == 2 else "triton"
+        return "hopper" if device.capability == 90 and problem.dtype.itemsize <= 2 else "triton"
     return named if named in _FAMILIES else None
 
 
@@ -122,6 +126,8 @@ def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str
         return "the call names a backend or a schedule"
     if problem.groups:
         return "it would read the group sizes on the host"
+    if problem.eight_bit:
+        return "it would dequantise the operands first"
     if request.batch_invariant:
         return "its rows change with M"
     if budget(device, request) < device.sms:
@@ -211,7 +217,8 @@ def menu(backend: str, problem: Problem, device: Device, batch_invariant: bool) 
 
 def _sizeless(problem: Problem) -> Problem:
     """As much of it as a menu depends on."""
-    return Problem(0, problem.n * (problem.n > WIDEST_FOR_TWO_PANELS), 0, 1, *problem[4:])
+    n_matters = problem.n > WIDEST_FOR_TWO_PANELS or problem.eight_bit is not None
+    return Problem(0, problem.n * n_matters, 0, 1, *problem[4:])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -309,7 +316,8 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     ctas = min(plan.ctas, budget(device, request))
     work = _divider(problem)(problem, shape.tile, plan.schedule, ctas, plan.splits, plan.grid)
     # Only the smaller kernels have the registers to read an unaligned operand in place.
-    needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or plan.warps > 4)
+    in_place = plan.warps <= 4 and not problem.eight_bit
+    needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or not in_place)
     wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)
     widest_band = max(count_tiles(problem, shape.tile)[0], _band(problem, shape.tile, work.ctas))
     shape = shape._replace(repack=needed or wanted, band=min(plan.band, widest_band))

@@ -11,10 +11,14 @@ import torch
 from tilewright.plan import Tile
 from tilewright.planning.tiles import (
     Shape,
+    eight_bit_fault,
     loaded_by_threads,
     output_sizes,
     output_width,
+    pads_depth,
     panel_widths,
+    promotes,
+    step_of,
     unaligned_operands,
 )
 from tilewright.problem import Device, Epilogue, Gated, Problem
@@ -62,7 +66,7 @@ def _fitting_shapes(problem: Problem, device: Device, tiles: Iterable[tuple[int,
     """By default, of the planner's tiles."""
     size, unaligned = problem.dtype.itemsize, unaligned_operands(problem)
     for m, n, k_bytes, warps in tiles or (_FMA_TILES if size == 4 and not problem.tf32 else _TILES):
-        tile = Tile(m, n, k_bytes // size)
+        tile = Tile(m, n, step_of(problem, k_bytes))
         for repack in (unaligned, ()) if unaligned and m * n <= _THREAD_LOADED_AREA else (unaligned,):
             for stages in range(_MOST_STAGES, 1, -1):
                 shape = Shape("triton", tile, warps, stages, repack=repack, whole_tiles_only=is_heavy(tile, warps))
@@ -74,7 +78,11 @@ def _fitting_shapes(problem: Problem, device: Device, tiles: Iterable[tuple[int,
 def _invariant_tile(problem: Problem, device: Device) -> Tile:
     """The instruction, and so the order of the sum, may change with the tile. This one fits under any epilogue."""
     heaviest = Epilogue(activation=Gated(), preact=torch.float32)
-    worst = Problem(0, 0, 0, 1, problem.dtype, torch.float32, epilogue=heaviest, tf32=problem.tf32)
+    worst = Problem(
+        0, 0, 0, 1, problem.dtype, torch.float32, epilogue=heaviest, tf32=problem.tf32, eight_bit=problem.eight_bit
+    )
+    if pads_depth(problem):
+        worst = worst._replace(groups=problem.groups)
     return next(shape.tile for shape in _fitting_shapes(worst, device) if not shape.whole_tiles_only)
 
 
@@ -86,12 +94,14 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return f"its width, {tile.n}, cannot be made of panels for this activation"
     if shape.swapped or shape.warps not in (4, 8) or shape.stages < 1 or {tile.m, tile.k} - {16, 32, 64, 128, 256}:
         return "it needs 4 or 8 warps, no swapping, and rows and a step that are powers of two from 16 to 256"
+    if fault := eight_bit_fault(problem, shape):
+        return fault
     if shape.compiler_options and (batch_invariant or not device.is_amd):
         return "compiler options are for AMD cards, and batch_invariant=True forbids them"
     if any(value not in AMD_OPTIONS.get(name, ()) for name, value in shape.compiler_options):
         return f"its compiler options are not among {AMD_OPTIONS}"
     needs_pointers = not (has_tma(device) and problem.out.aligned) or loaded_by_threads(problem, shape)
-    if tile.m * tile.n // (32 * shape.warps) > (64 if needs_pointers else 128):
+    if tile.m * tile.n // (32 * shape.warps) > (64 if needs_pointers or promotes(problem) else 128):
         return "its accumulators do not fit in the registers"
     if batch_invariant and tile != (invariant := _invariant_tile(problem, device)):
         return f"batch_invariant=True keeps to the tile {invariant}"

@@ -10,9 +10,9 @@ from tilewright.planning import calibration, grouped, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
-from tilewright.planning.tiles import Shape, loaded_by_threads, unaligned_operands
+from tilewright.planning.tiles import Shape, loaded_by_threads, pads_depth, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles
-from tilewright.problem import Device, Problem, ceil_div
+from tilewright.problem import FP8_DTYPES, Device, Problem, ceil_div
 
 _RUNNERS_UP = 4
 _GROUPED_SCHEDULES = {
@@ -83,6 +83,9 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
         yield from _about_tiles(problem, shape, work, planner.budget(device, request))
         yield from _about_schedule(candidate.schedule, work)
         yield from _about_alignment(problem, shape)
+    if problem.dtype in FP8_DTYPES and problem.eight_bit:
+        sums = "are added to fp32 ones every 128 of K" if problem.eight_bit.promotes else "stay there, in about 14 bits"
+        yield f"the tensor cores' sums {sums}"
     if problem.repeats > 1:
         yield f"the batch dimensions do not merge into two, so all this is launched {problem.repeats} times"
 
@@ -136,7 +139,11 @@ def _about_schedule(schedule: str, work: Work) -> Iterator[str]:
 
 def _about_alignment(problem: Problem, shape: Shape) -> Iterator[str]:
     for name in shape.repack:
-        if name in unaligned_operands(problem):
+        if pads_depth(problem):
+            yield f"{name} is first copied to scratch memory, in which each group of K fills whole blocks"
+        elif problem.eight_bit and (problem.a.order == "column" if name == "a" else problem.b.order == "row"):
+            yield f"{name} is first transposed into scratch memory, as tensor cores read 8-bit operands only along K"
+        elif name in unaligned_operands(problem):
             yield f"{name} is not made of 16-byte aligned runs, so it is first copied to scratch memory that is"
         else:
             yield f"every other run of {name} straddles L2's sectors, which costs more than first copying it"

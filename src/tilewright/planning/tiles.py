@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.plan import Tile
-from tilewright.problem import Problem
+from tilewright.problem import SCALE_BLOCK, Problem
 
 WIDEST_FOR_TWO_PANELS = 2**31 - 512
 """Beyond it, the last tile's columns would pass 32 bits."""
@@ -35,7 +35,50 @@ def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:
         return None
     if len(widths) > 1 and problem.n > WIDEST_FOR_TWO_PANELS:
         return None
-    return (width // 2,) * 2 if gated and not gated.interleaved else widths
+    if gated and not gated.interleaved:
+        return (width // 2,) * 2
+    if promotes(problem) and widths[0] > SCALE_BLOCK:  # a step of that panel would not fit beside its accumulators
+        return (SCALE_BLOCK,) * 2 if widths == (2 * SCALE_BLOCK,) and not gated else None
+    return widths
+
+
+def promotes(problem: Problem) -> bool:
+    return problem.eight_bit is not None and problem.eight_bit.promotes
+
+
+def pads_depth(problem: Problem) -> bool:
+    """Both operands are copied, so that each group of K fills whole steps."""
+    return problem.eight_bit is not None and problem.groups is not None and problem.groups.cut == "depth"
+
+
+def step_of(problem: Problem, step_bytes: int) -> int:
+    """The K of a step, where the problem leaves the choice."""
+    return SCALE_BLOCK if promotes(problem) or pads_depth(problem) else step_bytes // problem.dtype.itemsize
+
+
+def late_scales(problem: Problem) -> str | None:
+    """B's scaling, if the scales are applied after the mainloop."""
+    eight_bit = problem.eight_bit
+    return eight_bit.scalings[1] if eight_bit and eight_bit.scalings and not eight_bit.has_blocks else None
+
+
+def block_scales(problem: Problem, width: int) -> str | None:
+    """If the mainloop applies the scales: whether a tile this wide reads one of B's for each `panel` or `column`."""
+    eight_bit, gated = problem.eight_bit, problem.epilogue.gated
+    if not (eight_bit and eight_bit.scalings and eight_bit.has_blocks):
+        return None
+    straddles = width.bit_count() > 1 or (gated and not gated.interleaved and problem.n // 2 % SCALE_BLOCK)
+    return "panel" if eight_bit.scalings[1] == "128x128" and not straddles else "column"
+
+
+def eight_bit_fault(problem: Problem, shape: Shape) -> str | None:
+    if problem.eight_bit is None:
+        return None
+    if loaded_by_threads(problem, shape):
+        return "8-bit operands that TMA cannot read must be repacked"
+    if shape.tile.k != step_of(problem, max(shape.tile.k, 32)):
+        return f"it needs a step of {step_of(problem, 32)}"
+    return None
 
 
 def output_width(problem: Problem, width: int) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from tilewright.problem import round_up
+from tilewright.problem import EIGHT_BIT_DTYPES, round_up
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Rows, TensorMap, Word, leaves
 
 _TENSOR_MAP_BYTES = 128
@@ -27,6 +27,8 @@ _ELEMENTS = {
     torch.bfloat16: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
     torch.float16: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16),
     torch.float32: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32),
+    torch.int32: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_INT32),
+    **dict.fromkeys(EIGHT_BIT_DTYPES, int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8)),
 }
 
 

@@ -34,6 +34,16 @@ def as_matrix(buffer, ACCESS: gl.constexpr):
     return view
 
 
+@gluon.jit
+def factors(ring, cursor, TEAM: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    """A stage of the operand ring, as the tensor cores take it."""
+    left = as_matrix(ring.buffers[0].index(cursor.slot * CONFIG.teams + TEAM), CONFIG.a)
+    right = as_matrix(ring.buffers[1 + PANEL].index(cursor.slot), CONFIG.b)
+    if CONFIG.swapped:
+        left, right = right, left
+    return left, right.permute((1, 0))
+
+
 @gluon.constexpr_function
 def copy_layout(length, warps, per_thread):
     """For runs of this length: a warp's threads lie side by side in memory."""

@@ -26,6 +26,7 @@ from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.buffers import allocate_buffers
 from tilewright.kernels.hopper.courier import run_courier
 from tilewright.kernels.hopper.loader import run_loader, run_relaying_loader
+from tilewright.kernels.hopper.promotion import allocate_scale_buffers
 from tilewright.kernels.hopper.rings import make_ring, make_unit_ring
 from tilewright.kernels.hopper.signals import leave
 from tilewright.kernels.hopper.storer import run_storer
@@ -37,6 +38,8 @@ def make_operand_ring(a, bs, CONFIG: gl.constexpr):
     buffers = (allocate_buffers(a, CONFIG.stages * CONFIG.teams, CONFIG.team_m, CONFIG.tile_k, CONFIG.a),)
     for p in gl.static_range(len(CONFIG.panels)):
         buffers = buffers + (allocate_buffers(bs[p], CONFIG.stages, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b),)
+    if CONFIG.block_scales is not None:
+        buffers = buffers + allocate_scale_buffers(CONFIG)
     return make_ring(buffers, CONFIG.stages, CONFIG.teams)
 
 
@@ -53,9 +56,9 @@ def make_staging_ring(outputs, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def load(a, bs, gather, relay, tiling, schedule, dealer, units, operands, CONFIG: gl.constexpr):
+def load(a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG: gl.constexpr):
     if CONFIG.collective is None:
-        run_loader(a, bs, gather, tiling, schedule, dealer, units, operands, CONFIG)
+        run_loader(a, bs, scales, gather, tiling, schedule, dealer, units, operands, CONFIG)
     else:
         run_relaying_loader(a, bs, relay, tiling, dealer.tickets, units, operands, CONFIG)
 
@@ -77,6 +80,7 @@ def hopper_gemm(
     preact0_map,
     preact1_map,
     matrices,
+    scales,
     epilogue,
     tiling,
     schedule,
@@ -111,7 +115,7 @@ def hopper_gemm(
         gl.warp_specialize(
             [
                 (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
-                (load, (a, bs, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
+                (load, (a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
                 (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
             ],
             CONFIG.worker_warps,
@@ -122,7 +126,7 @@ def hopper_gemm(
             [
                 (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
                 (run_team, (epilogue, partials, relay, units, operands, staging1, None, 1, CONFIG)),
-                (load, (a, bs, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
+                (load, (a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
                 (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
                 (store, (outputs, c, wire_map, own_rows, relay, units, staging1, 1, CONFIG)),
             ],

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import as_runs
+from tilewright.kernels.hopper.promotion import load_scales
 from tilewright.kernels.hopper.rings import first_slot, next_slot, send_unit, wait_empty
 from tilewright.kernels.hopper.signals import draw_when_ready, meet, stamp_of
 from tilewright.kernels.hopper.threads import find_sources, gather_runs, prefetch_runs, read_runs
@@ -66,12 +67,10 @@ def fill_by_gathering(a, sources, ring, cursor, unit, k, CONFIG: gl.constexpr):
         if has_rows(unit, team * CONFIG.team_m, CONFIG):
             buffer = as_runs(ring.buffers[0].index(cursor.slot * CONFIG.teams + team))
             gather_runs(a.matrix, buffer, sources[team], k)
-    async_copy.mbarrier_arrive(ring.full.index(cursor.slot))  # holds the phase open until the copies land
-    partition_barrier()
 
 
 @gluon.jit
-def load_step(a, bs, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
+def load_step(a, bs, scales, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
     TEAMS: gl.constexpr = CONFIG.teams
     BITS: gl.constexpr = ring.buffers[0].dtype.primitive_bitwidth
     b_col = unit.col * (2 if CONFIG.interleaved else 1)
@@ -84,6 +83,11 @@ def load_step(a, bs, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
         fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG)
 
     full = ring.full.index(cursor.slot)
+    if CONFIG.block_scales is not None:
+        load_scales(scales, ring, cursor, unit, step, CONFIG)
+    if CONFIG.a.gathered or CONFIG.block_scales is not None:
+        async_copy.mbarrier_arrive(full)  # holds the phase open until the copies land
+        partition_barrier()
     if not (CONFIG.a.tma or CONFIG.b.tma):
         mbarrier.arrive(full)
     elif has_rows(unit, (TEAMS - 1) * CONFIG.team_m, CONFIG):
@@ -100,15 +104,15 @@ def load_step(a, bs, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def load_steps(a, bs, sources, ring, cursor, unit, CONFIG: gl.constexpr):
+def load_steps(a, bs, scales, sources, ring, cursor, unit, CONFIG: gl.constexpr):
     for step in range(unit.begin, unit.end):
-        load_step(a, bs, sources, ring, cursor, unit, step, CONFIG)
+        load_step(a, bs, scales, sources, ring, cursor, unit, step, CONFIG)
         cursor = next_slot(ring, cursor)
     return cursor
 
 
 @gluon.jit
-def run_loader(a, bs, gather, tiling, given_schedule, dealer, units, operands, CONFIG: gl.constexpr):
+def run_loader(a, bs, scales, gather, tiling, given_schedule, dealer, units, operands, CONFIG: gl.constexpr):
     GATHERS: gl.constexpr = CONFIG.teams * CONFIG.a.gathered
     cta = gl.program_id(0)
     ctas = gl.num_programs(0)
@@ -126,7 +130,7 @@ def run_loader(a, bs, gather, tiling, given_schedule, dealer, units, operands, C
         sources = ()
         for team in gl.static_range(GATHERS):
             sources = sources + (find_sources(gather, operands.buffers[0], unit, team * CONFIG.team_m),)
-        cursor = load_steps(a, bs, sources, operands, cursor, unit, CONFIG)
+        cursor = load_steps(a, bs, scales, sources, operands, cursor, unit, CONFIG)
         going = exists(unit)
 
 
@@ -144,4 +148,4 @@ def run_relaying_loader(a, bs, relay, tiling, tickets, units, operands, CONFIG: 
         going = exists(unit)
         if (unit.row < unit.stop) | ~going:
             unit_cursor = send_unit(units, unit_cursor, unit)
-            cursor = load_steps(a, bs, (), operands, cursor, unit, CONFIG)
+            cursor = load_steps(a, bs, None, (), operands, cursor, unit, CONFIG)

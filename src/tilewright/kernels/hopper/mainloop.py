@@ -14,7 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewright.kernels.hopper.buffers import as_matrix
+from tilewright.kernels.hopper.buffers import factors
+from tilewright.kernels.hopper.promotion import multiply_and_promote
 from tilewright.kernels.hopper.rings import mark_empty, mark_previous_empty, next_slot, wait_full
 
 
@@ -40,16 +41,8 @@ def zero_accumulators(ring, CONFIG: gl.constexpr):
 def zero_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr, CONFIG: gl.constexpr):
     ROWS: gl.constexpr = WIDTH if CONFIG.swapped else CONFIG.team_m
     COLS: gl.constexpr = CONFIG.team_m if CONFIG.swapped else WIDTH
-    return gl.zeros([ROWS, COLS], gl.float32, accumulator_layout(CONFIG.instruction, COLS, gl.num_warps(), BITS))
-
-
-@gluon.jit
-def factors(ring, cursor, TEAM: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
-    left = as_matrix(ring.buffers[0].index(cursor.slot * CONFIG.teams + TEAM), CONFIG.a)
-    right = as_matrix(ring.buffers[1 + PANEL].index(cursor.slot), CONFIG.b)
-    if CONFIG.swapped:
-        left, right = right, left
-    return left, right.permute((1, 0))
+    DTYPE: gl.constexpr = gl.int32 if CONFIG.integers else gl.float32
+    return gl.zeros([ROWS, COLS], DTYPE, accumulator_layout(CONFIG.instruction, COLS, gl.num_warps(), BITS))
 
 
 @gluon.jit
@@ -102,7 +95,9 @@ def multiply_sync(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.cons
 
 @gluon.jit
 def multiply(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr):
-    if CONFIG.instruction == "wgmma":
+    if CONFIG.promotes:
+        accs, cursor = multiply_and_promote(accs, ring, cursor, steps, TEAM, CONFIG)
+    elif CONFIG.instruction == "wgmma":
         accs, cursor = multiply_async(accs, ring, cursor, steps, TEAM, CONFIG)
     else:
         accs, cursor = multiply_sync(accs, ring, cursor, steps, TEAM, CONFIG)

@@ -8,6 +8,7 @@ from tilewright.kernels.epilogue import combine, load_biases, slice_parts
 from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout
 from tilewright.kernels.hopper.rings import mark_full, next_slot, wait_empty
 from tilewright.kernels.matrices import load_block
+from tilewright.kernels.scales import dequantize
 
 
 @gluon.jit
@@ -20,8 +21,8 @@ def parts_of(accs, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def block_of_slice(parts, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
-    LAYOUT: gl.constexpr = parts[0][SLICE].type.layout
+def block_of_slice(values, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
+    LAYOUT: gl.constexpr = values.type.layout
     col = gl.multiple_of(unit.col + SLICE * CONFIG.slice_n, 32)  # the compiler cannot see through the unit ring
     return block_at(unit, row, col, CONFIG.team_m, CONFIG.slice_n, LAYOUT)
 
@@ -33,8 +34,19 @@ def load_early_biases(accs, epilogue, unit, row, CONFIG: gl.constexpr):
     if CONFIG.early_bias:
         parts = parts_of(accs, CONFIG)
         for s in gl.static_range(len(parts[0])):
-            biases = biases + (load_biases(epilogue, block_of_slice(parts, unit, row, s, CONFIG), CONFIG),)
+            biases = biases + (load_biases(epilogue, block_of_slice(parts[0][s], unit, row, s, CONFIG), CONFIG),)
     return biases
+
+
+@gluon.jit
+def dequantized_slices(accs, epilogue, unit, row, CONFIG: gl.constexpr):
+    """Each slice's parts. All are scaled before any is staged, so that the loads of their scales overlap."""
+    parts = parts_of(accs, CONFIG)
+    slices = ()
+    for s in gl.static_range(len(parts[0])):
+        block = block_of_slice(parts[0][s], unit, row, s, CONFIG)
+        slices = slices + (dequantize([part[s] for part in parts], epilogue, block, CONFIG),)
+    return slices
 
 
 @gluon.jit
@@ -48,9 +60,8 @@ def hand_over(values, ring, cursor, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def stage_slice(parts, early_biases, epilogue, ring, cursor, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
-    block = block_of_slice(parts, unit, row, SLICE, CONFIG)
-    accs = [part[SLICE] for part in parts]
+def stage_slice(accs, early_biases, epilogue, ring, cursor, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
+    block = block_of_slice(accs[0], unit, row, SLICE, CONFIG)
     biases = early_biases[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
     c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.c.tma else None
     wait_empty(ring, cursor)
@@ -61,19 +72,19 @@ def stage_slice(parts, early_biases, epilogue, ring, cursor, unit, row, SLICE: g
 
 @gluon.jit
 def stage_tile(accs, early_biases, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
-    parts = parts_of(accs, CONFIG)
-    for s in gl.static_range(len(parts[0])):
-        stage_slice(parts, early_biases, epilogue, ring, cursor, unit, row, s, CONFIG)
+    slices = dequantized_slices(accs, epilogue, unit, row, CONFIG)
+    for s in gl.static_range(len(slices)):
+        stage_slice(slices[s], early_biases, epilogue, ring, cursor, unit, row, s, CONFIG)
         cursor = next_slot(ring, cursor)
     return cursor
 
 
 @gluon.jit
-def stage_partial(accs, ring, cursor, CONFIG: gl.constexpr):
-    """With no epilogue, which comes after the ranks' sum."""
-    slices = parts_of(accs, CONFIG)[0]
+def stage_partial(accs, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
+    """With no more of the epilogue than this rank's scales. The rest comes after the ranks' sum."""
+    slices = dequantized_slices(accs, epilogue, unit, row, CONFIG)
     for s in gl.static_range(len(slices)):
         wait_empty(ring, cursor)
-        hand_over((slices[s],), ring, cursor, CONFIG)
+        hand_over(slices[s], ring, cursor, CONFIG)
         cursor = next_slot(ring, cursor)
     return cursor

@@ -76,7 +76,7 @@ def run_relayed_unit(epilogue, relay, unit, rings, cursors, TEAM: gl.constexpr, 
         if CONFIG.collective == "all_gather":
             staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
         else:
-            staging_cursor = stage_partial(accs, staging, staging_cursor, CONFIG)
+            staging_cursor = stage_partial(accs, epilogue, staging, staging_cursor, unit, row, CONFIG)
     else:
         staging_cursor = sum_blocks(epilogue, relay, staging, staging_cursor, unit, row, CONFIG)
     return cursor, staging_cursor

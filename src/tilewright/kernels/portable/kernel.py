@@ -12,6 +12,7 @@ from tilewright.kernels.epilogue import finish, slice_parts, spread
 from tilewright.kernels.matrices import coordinates, narrow, store_block
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.portable.mainloop import block_at, multiply
+from tilewright.kernels.scales import dequantize
 from tilewright.kernels.schedules import draw, exists, first_turn, no_unit, read_schedule, seat, slot_behind
 from tilewright.kernels.tiles import locate
 from tilewright.kernels.tracing import now, record
@@ -21,7 +22,9 @@ from tilewright.kernels.tracing import now, record
 def zero_accumulators(CONFIG: tl.constexpr):
     accs = ()
     for p in tl.static_range(len(CONFIG.panels)):
-        accs = accs + (tl.full([CONFIG.tile_m, CONFIG.panels[p].width], 0.0, tl.float32),)
+        accs = accs + (
+            tl.full([CONFIG.tile_m, CONFIG.panels[p].width], 0, tl.int32 if CONFIG.integers else tl.float32),
+        )
     return accs
 
 
@@ -54,7 +57,7 @@ def write_block(output, values, unit, col, ACCESS: tl.constexpr):
 def write_slice(parts, outputs, epilogue, unit, SLICE: tl.constexpr, CONFIG: tl.constexpr):
     col = unit.col + SLICE * CONFIG.slice_n
     block = block_at(unit, unit.row, col, CONFIG.tile_m, CONFIG.slice_n)
-    values = finish([part[SLICE] for part in parts], epilogue, block, CONFIG)
+    values = finish(dequantize([part[SLICE] for part in parts], epilogue, block, CONFIG), epilogue, block, CONFIG)
     for index in tl.static_range(len(CONFIG.outputs)):
         write_block(outputs[index], values[index], unit, col * spread(CONFIG, index), CONFIG.outputs[index])
 
@@ -67,14 +70,14 @@ def write_tile(accs, outputs, epilogue, unit, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def run_unit(a, bs, outputs, epilogue, partials, log, unit, CONFIG: tl.constexpr):
+def run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG: tl.constexpr):
     started = now(log)
     accs = zero_accumulators(CONFIG)
     if CONFIG.cuts_tiles and (unit.resumes != 0) & (unit.partials > 0):
         accs = take_from(accs, partials, unit, 1, False, CONFIG)
 
     if not CONFIG.grouped or unit.begin < unit.end:
-        accs = multiply(accs, a, bs, unit, CONFIG)
+        accs = multiply(accs, a, bs, scales, unit, CONFIG)
 
     if CONFIG.cuts_tiles:
         for back in range(tl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
@@ -95,6 +98,7 @@ def portable_gemm(
     preact0_map,
     preact1_map,
     matrices,
+    scales,
     epilogue,
     tiling,
     given_schedule,
@@ -117,11 +121,11 @@ def portable_gemm(
         turn = first_turn(schedule, cta, ctas, CONFIG.chiplets)
         unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
         while exists(unit):
-            run_unit(a, bs, outputs, epilogue, partials, log, unit, CONFIG)
+            run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG)
             unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
     else:
         FLATTEN: tl.constexpr = CONFIG.a.tma and CONFIG.b.tma
         for tile in tl.range(seat(cta, ctas, CONFIG.chiplets), schedule.whole, ctas, flatten=FLATTEN):
             unit = locate(tiling, tl.cast(tile, tl.int32), CONFIG.tile_m, CONFIG.out_n, CONFIG)
-            run_unit(a, bs, outputs, epilogue, partials, log, unit, CONFIG)
+            run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG)
     record(log, no_unit(), started)

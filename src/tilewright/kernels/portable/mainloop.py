@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.matrices import INTERPRETED, addresses, block_of, coordinates, extent, inside, widen
+from tilewright.kernels.scales import block_scale_addresses, panel_scale_addresses, scales_across
 
 
 @triton.jit
@@ -47,29 +48,47 @@ def load_panel(b, unit, k, PANEL: tl.constexpr, RAGGED: tl.constexpr, CONFIG: tl
 
 
 @triton.jit
-def multiply_step(accs, a, bs, unit, step, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
-    k = unit.k + tl.cast(step, tl.int32) * CONFIG.tile_k
+def load_scales(scales, unit, step, PANEL: tl.constexpr, CONFIG: tl.constexpr):
+    rows, cols = tl.arange(0, CONFIG.tile_m), tl.arange(0, scales_across(CONFIG, PANEL))
+    by_row = tl.load(block_scale_addresses(scales.a, unit, unit.row, rows, step, CONFIG))
+    return by_row[:, None] * tl.load(panel_scale_addresses(scales.b, unit, cols, step, PANEL, CONFIG))[None, :]
+
+
+@triton.jit
+def add_product(acc, left, right, scales, unit, step, PANEL: tl.constexpr, CONFIG: tl.constexpr):
+    if INTERPRETED and not CONFIG.integers:  # the interpreter cannot multiply bf16
+        left, right = widen(left), widen(right)
+    if CONFIG.promotes:  # the compiler would fold a plain addition back into the product
+        scale = 1.0 if CONFIG.block_scales is None else load_scales(scales, unit, step, PANEL, CONFIG)
+        acc = tl.fma(tl.dot(left, right), scale, acc)
+    else:
+        acc = tl.dot(left, right, acc, input_precision=CONFIG.precision, out_dtype=acc.dtype)
+    return acc
+
+
+@triton.jit
+def multiply_step(accs, a, bs, scales, unit, step, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
+    step = tl.cast(step, tl.int32)
+    k = unit.k + step * CONFIG.tile_k
     left = load_a(a, unit, k, RAGGED, CONFIG)
     updated = ()
     for p in tl.static_range(len(accs)):
         right = load_panel(bs[p], unit, k, p, RAGGED, CONFIG)
-        if INTERPRETED:  # the interpreter cannot multiply bf16
-            left, right = widen(left), widen(right)
-        updated = updated + (tl.dot(left, right, accs[p], input_precision=CONFIG.precision),)
+        updated = updated + (add_product(accs[p], left, right, scales, unit, step, p, CONFIG),)
     return updated
 
 
 @triton.jit
-def multiply(accs, a, bs, unit, CONFIG: tl.constexpr):
+def multiply(accs, a, bs, scales, unit, CONFIG: tl.constexpr):
     if CONFIG.a.tma and CONFIG.b.tma:  # TMA fills with zeros past the end
         tl.assume(unit.begin < unit.end)  # a path round the loop would make ptxas serialise every WGMMA
         for step in range(unit.begin, unit.end):
-            accs = multiply_step(accs, a, bs, unit, step, False, CONFIG)
+            accs = multiply_step(accs, a, bs, scales, unit, step, False, CONFIG)
     else:
         depth = extent(bs[0].matrix.cols if CONFIG.a.tma else a.matrix.cols, unit) - unit.k
         full_end = tl.minimum(unit.end, depth // CONFIG.tile_k)
         for step in range(unit.begin, full_end):
-            accs = multiply_step(accs, a, bs, unit, step, False, CONFIG)
+            accs = multiply_step(accs, a, bs, scales, unit, step, False, CONFIG)
         if full_end < unit.end:
-            accs = multiply_step(accs, a, bs, unit, full_end, True, CONFIG)
+            accs = multiply_step(accs, a, bs, scales, unit, full_end, True, CONFIG)
     return accs
