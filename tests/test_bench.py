@@ -141,7 +141,7 @@ def test_random_shapes_are_log_uniform_and_follow_the_seed():
     assert suites.random_suite(multiple_of=8).cases == tuple(case.neighbour for case in SUITES["random"].cases)
 
 
-@pytest.mark.parametrize("name", [name for name, suite in SUITES.items() if isinstance(suite, Race)])
+@pytest.mark.parametrize("name", [name for name, suite in SUITES.items() if isinstance(suite, Race) and name != "fp8"])
 def test_every_case_of_a_suite_has_a_hopper_plan(card, name):
     suite = SUITES[name]
     for case in suite.cases:

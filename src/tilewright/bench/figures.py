@@ -8,7 +8,9 @@ import torch
 
 from tilewright.bench.collective_cases import CollectiveCase
 from tilewright.bench.environment import Environment
+from tilewright.bench.fp8 import MEMORY_BOUND
 from tilewright.bench.lone_rank import fused_plan
+from tilewright.bench.models.cases import ModelCase
 from tilewright.bench.projection import Projection, project, was_reported
 from tilewright.bench.results import Figure, Row, Summary, families
 
@@ -18,6 +20,8 @@ def overall_figures(rows: Sequence[Row], bandwidth_gb_s: float) -> Iterator[Figu
     for family, members in families(rows).items():
         yield from _peak_memory(family, members)
         yield from _cost_of_fusing(family, members)
+        if family in MEMORY_BOUND:
+            yield from _bandwidth(family, members, bandwidth_gb_s)
 
 
 def projections(rows: Sequence[Row], environment: Environment) -> Iterator[Projection]:
@@ -43,11 +47,21 @@ def _cost_of_fusing(family: str, rows: Sequence[Row]) -> Iterator[Figure]:
 
 def _weight_bandwidth(rows: Sequence[Row], bandwidth_gb_s: float) -> Iterator[Figure]:
     rates = [(row.timings["ours"].weight_gb_s, str(row.case)) for row in rows if "ours" in row.timings]
+    yield from _shares("weights read", rates, bandwidth_gb_s)
+
+
+def _bandwidth(family: str, rows: Sequence[Row], bandwidth_gb_s: float) -> Iterator[Figure]:
+    timed = [(row.case, row.timings.get("ours")) for row in rows if not isinstance(row.case, ModelCase)]
+    rates = [(case.bytes_moved / ours.us / 1e3, str(case)) for case, ours in timed if ours]
+    yield from _shares(f"{family}: bandwidth", rates, bandwidth_gb_s)
+
+
+def _shares(name: str, rates: Sequence[tuple[float | None, str]], bandwidth_gb_s: float) -> Iterator[Figure]:
     if shares := [(100 * rate / bandwidth_gb_s, case) for rate, case in rates if rate is not None]:
         summary = Summary.of(shares)
         share = f"of the card's {bandwidth_gb_s:.0f} GB/s"
-        yield Figure("weights read: geomean", summary.geomean, "%", f"{share}, over {summary.cases} cases")
-        yield Figure("weights read: worst", summary.worst, "%", f"{share}, at {summary.worst_case}")
+        yield Figure(f"{name}: geomean", summary.geomean, "%", f"{share}, over {summary.cases} cases")
+        yield Figure(f"{name}: worst", summary.worst, "%", f"{share}, at {summary.worst_case}")
 
 
 def _peak_memory(family: str, rows: Sequence[Row]) -> Iterator[Figure]:

@@ -11,11 +11,12 @@ import torch
 
 from tilewright.bench.contenders import Contender, Role, assert_near, with_auto
 from tilewright.plan import Plan
+from tilewright.problem import Device
 from tilewright.runtime.devices import device_of
 from tilewright.shapes.fields import from_fields
 from tilewright.timing import IDLE_CARD, Venue
 from tilewright.tuning.baselines import Baseline, baseline_for
-from tilewright.tuning.products import Product, outputs_of
+from tilewright.tuning.products import Product, blank_outputs
 from tilewright.tuning.stand_ins import StandIns
 
 
@@ -24,8 +25,8 @@ class ShapeCase:
     label: str
     shape: dict[str, Any] = field(compare=False)
     """Its fields."""
-    title = ""
-    family = ""
+    title: str = field(default="", compare=False)
+    family: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return self.label
@@ -65,13 +66,12 @@ class ShapeTilewright:
 
     def plans(self, device: torch.device | str) -> dict[str, Plan]:
         product = Product(self._product.shape._replace(backend=self.options["backend"]))
-        card = device_of(torch.empty(0, device=device).device)
         pinned = self.options.get("schedule")
-        return {"": pinned if isinstance(pinned, Plan) else product.explain(card)}
+        return {"": pinned if isinstance(pinned, Plan) else product.explain(_card_of(device))}
 
     def check(self, operands: StandIns) -> None:
-        for output in outputs_of(operands):
-            output.fill_(torch.nan)
+        operands = self._product.checkable(operands)
+        blank_outputs(operands)
         self(operands)
         self._product.check(operands)
 
@@ -81,20 +81,26 @@ class ShapeTorch:
     name: str
     role: Role
     case: ShapeCase
-    _baseline: Baseline | None = None
+    baseline: Baseline | None = None
+    """By default, the best that torch accepts."""
 
     def __call__(self, operands: StandIns) -> torch.Tensor:
-        self._baseline = self._baseline or baseline_for(self.case.product, operands)
-        return self._baseline.run(operands)
+        self.baseline = self.baseline or baseline_for(self.case.product, operands)
+        return self.baseline.run(operands)
 
     def plans(self, device: torch.device | str) -> dict[str, Plan]:
         return {}
 
     def check(self, operands: StandIns) -> None:
         """Against the torch backend, which sums in fp32. Spare rows, which a loop skips, stay as that wrote them."""
+        operands = self.case.product.checkable(operands)
         self.case.product.run(operands, backend="torch", schedule="auto", sms=None, batch_invariant=False)
         exact = operands.out.double()
         assert_near(self(operands), exact)
+
+
+def _card_of(device: torch.device | str) -> Device:
+    return device_of(torch.empty(0, device=device).device)
 
 
 def against_eager_torch(case: ShapeCase, backend: str) -> list[Contender]:

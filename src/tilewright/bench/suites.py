@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.bench import budget_cases, collective_cases, grouped_suites, host, shape_cases, startup
+from tilewright.bench import budget_cases, collective_cases, fp8, grouped_suites, host, shape_cases, startup
 from tilewright.bench.budget_contenders import on_part_of_the_card, venue_of
 from tilewright.bench.cases import AnyCase, Case
 from tilewright.bench.contenders import (
@@ -243,6 +243,13 @@ _SUITES: tuple[Suite, ...] = (
         venue=venue_of,
         fits=budget_cases.fits_card,
         family_descriptions=budget_cases.FAMILIES,
+    ),
+    Race(
+        "fp8",
+        "e4m3 products against torch with the same scales and accumulation, and tw.quantize",
+        fp8.FP8,
+        fp8.against_scaled_mm,
+        family_descriptions=fp8.FAMILIES,
     ),
     Race(
         "collective-rank",

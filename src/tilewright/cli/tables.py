@@ -12,6 +12,7 @@ from rich.table import Table
 from tilewright.bench import projection
 from tilewright.bench.cases import AnyCase
 from tilewright.bench.collective_cases import CollectiveCase
+from tilewright.bench.fp8 import MEMORY_BOUND
 from tilewright.bench.models.cases import ModelCase
 from tilewright.bench.moe_cases import MoeCase
 from tilewright.bench.results import ALL_PARTS, Figure, Row, SuiteResult, Timing, families, summarise
@@ -191,15 +192,19 @@ def _time(row: Row, name: str) -> str:
 
 def _rate_column(rows: Sequence[Row], bandwidth_gb_s: float) -> Column:
     timed = [(row.case, row.timings.get("ours")) for row in rows if not isinstance(row.case, ModelCase)]
-    if all(case.flops < _MEMORY_BOUND_FLOPS_PER_BYTE * case.bytes_moved for case, _ in timed):
+    if all(_is_memory_bound(case) for case, _ in timed):
         shares = [f"{case.bytes_moved / ours.us / 1e3 / bandwidth_gb_s:.0%}" if ours else "" for case, ours in timed]
         return Column("share of\nbandwidth", shares)
     return Column("ours\nTFLOP/s", [f"{case.flops / ours.us / 1e6:.0f}" if ours else "" for case, ours in timed])
 
 
+def _is_memory_bound(case: AnyCase) -> bool:
+    return case.family in MEMORY_BOUND or case.flops < _MEMORY_BOUND_FLOPS_PER_BYTE * case.bytes_moved
+
+
 def _plan_columns(rows: Sequence[Row]) -> list[Column]:
     timings = [row.timings.get("ours") for row in rows]
-    if not any(timings):
+    if not any(ours and ours.plan for ours in timings):
         return []
     predicted = [f"{ours.predicted_us:.1f}" if ours else "" for ours in timings]
     return [Column("predicted\nus", predicted), Column("what ran", [_what_ran(row) for row in rows], numeric=False)]

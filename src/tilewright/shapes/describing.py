@@ -30,12 +30,14 @@ def shape_of(problem: Problem, request: Request) -> Shape:
     m, n, k, groups, epilogue = int(problem.m), int(problem.n), int(problem.k), problem.groups, problem.epilogue
     a_order, a_align = _lie_of(problem.a, m, k, problem.dtype, "row")
     b_order, b_align = _lie_of(problem.b, k, n, problem.dtype, "col")
+    usual = torch.bfloat16 if problem.eight_bit else problem.dtype
+    is_exact = problem.dtype == torch.int8 and not (problem.eight_bit and problem.eight_bit.scalings)
     out_order, out_align = _lie_of(problem.out, m, n // 2 if epilogue.gated else n, problem.out_dtype, "row")
     layout, pass_name, schedule = f"{a_order}-{b_order}", _pass_of(problem.groups, b_order), request.schedule
     sizes = {"dgrad": (m, k, n), "wgrad": (k, m, n)}.get(pass_name or "", (m, n, k))
 
     def presence(dtype: torch.dtype | None) -> bool | str:
-        return dtype is not None and (dtype == problem.dtype or _DTYPE_NAMES.get(dtype, "fp32"))
+        return dtype is not None and (dtype == usual or _DTYPE_NAMES.get(dtype, "fp32"))
 
     return Shape(
         0,
@@ -47,7 +49,9 @@ def shape_of(problem: Problem, request: Request) -> Shape:
         groups=groups.number if groups else None,
         pass_name=pass_name,
         weights=groups.weights if groups and groups.cut != "depth" and groups.weights != groups.number else None,
-        out_dtype=None if problem.out_dtype == problem.dtype else _DTYPE_NAMES[problem.out_dtype],
+        out_dtype=None
+        if problem.out_dtype == (torch.int32 if is_exact else usual)
+        else _DTYPE_NAMES[problem.out_dtype],
         out_layout=out_order,
         scaled=epilogue.scaled,
         residual=presence(epilogue.addend),
@@ -101,6 +105,8 @@ def _lie_of(storage: Storage, rows: int, cols: int, dtype: torch.dtype, usual_or
     if 1 in (rows, cols):
         return usual_order, None
     order, length = ("row", cols) if storage.order == "row" else ("col", rows)
+    if dtype.itemsize == 1 and order != usual_order:  # it is transposed in a copy, however it is aligned
+        return order, None
     contiguous = math.gcd(CACHE_LINE, length * dtype.itemsize)
     if storage.aligned:
         return order, None if storage.pitch_alignment == contiguous else storage.pitch_alignment

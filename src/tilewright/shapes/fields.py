@@ -21,6 +21,17 @@ _DTYPES: dict[Any, str] = {
     "fp16": "f16 float16 half torch.float16 torch.half",
     "fp32": "f32 float32 float torch.float32 torch.float",
 }
+_EIGHT_BIT_DTYPES: dict[Any, str] = {
+    "e4m3": "fp8 f8 float8 e4m3fn fp8_e4m3 fp8_e4m3fn float8_e4m3 float8_e4m3fn torch.float8_e4m3fn",
+    "e5m2": "bf8 fp8_e5m2 float8_e5m2 torch.float8_e5m2",
+    "int8": "i8 s8 torch.int8",
+}
+_SCALINGS = {
+    "tensor": "per_tensor tensorwise",
+    "row": "per_row rowwise col column per_column per_token per_channel",
+    "1x128": "1×128 blockwise1x128",
+    "128x128": "128×128 blockwise128x128",
+}
 _TRUE, _FALSE = "yes y on 1 1.0", "no n off 0 0.0"
 # T and N are ROCm's only under ROCm's names: as a `layout`, BLAS users would mean the opposite.
 _order = choice({"row": f"T true {_TRUE}", "col": f"N false {_FALSE}"}, "use T for row-major or N for column-major")
@@ -28,7 +39,7 @@ _flag = choice({True: f"T {_TRUE}", False: f"F {_FALSE}"}, "use true or false")
 _presence = choice(
     {True: f"T {_TRUE}", False: f"F {_FALSE}", **_DTYPES, "fp64": "f64 float64 double"}, "use true, false or a dtype"
 )
-_alignment = choice({2**power: f"{2**power}.0" for power in range(1, 8)})
+_alignment = choice({2**power: f"{2**power}.0" for power in range(8)})
 _named_schedule = choice(dict.fromkeys(SCHEDULES, ""), f"use one of {', '.join(SCHEDULES)}, or a grid such as 4x8x1")
 _GRID = re.compile(r"(\d+)[x×](\d+)[x×](\d+)")
 
@@ -40,7 +51,8 @@ def _schedule(text: str) -> str:
 
 _READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(SIZES, count),
-    "dtype": choice({**_DTYPES, "tf32": ""}),
+    **dict.fromkeys(("dtype", "b_dtype"), choice({**_DTYPES, "tf32": "", **_EIGHT_BIT_DTYPES})),
+    **dict.fromkeys(("scale_a", "scale_b"), choice(_SCALINGS)),
     "layout": choice({"row-col": "RCR", "row-row": "RRR", "col-row": "CRR", "col-col": "CCR"}),
     "trans": choice({"row-col": "TN", "row-row": "TT", "col-row": "NT", "col-col": "NN"}, "use TN, TT, NT or NN"),
     "rowMajorA": _order,
@@ -53,10 +65,10 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "world_size": count,
     "collective": choice({"reduce_scatter": "", "all_gather": "AGKernel", "all_reduce": ""}),
     "weights": functools.partial(count, most=MAX_GROUPS),
-    "out_dtype": choice(_DTYPES),
+    "out_dtype": choice({**_DTYPES, "int32": "i32 s32 torch.int32"}),
     "out_layout": choice({"row": "R", "col": "C column"}),
     **dict.fromkeys(("residual", "preact"), _presence),
-    **dict.fromkeys(("scaled", "interleaved", "batch_invariant", "keeps_gathered"), _flag),
+    **dict.fromkeys(("scaled", "interleaved", "batch_invariant", "keeps_gathered", "fast_accum"), _flag),
     "limit": functools.partial(number, accepts=lambda value: value > 0, cure="write a positive number"),
     "gate_scale": functools.partial(number, accepts=bool, cure="write a number other than 0"),
     "up_offset": number,
@@ -65,7 +77,8 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "schedule": _schedule,
     "backend": choice(dict.fromkeys(BACKENDS, "")),
 }
-_FIELDS = {folded(name): name for name in _READERS} | {"datatype": "dtype", "hasbias": "bias"}
+_ALIASES = {"data_type": "dtype", "has_bias": "bias", "use_fast_accum": "fast_accum"}
+_FIELDS = {folded(name): _ALIASES.get(name, name) for name in (*_READERS, *_ALIASES)}
 _BLANKS = ("", "none", "null", "~", "na", "n/a", "nan")
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tilewright.problem import GATED_ACTIVATIONS, Collective, Scaling
+from tilewright.problem import GATED_ACTIVATIONS, MAX_INT8_DEPTH, Collective, Scaling
 
 GATES = {**GATED_ACTIVATIONS, "reglu": "relu"}
 PASS_LAYOUTS = {"forward": "row-col", "dgrad": "row-row", "wgrad": "col-row", "slabs": "row-col", "masked": "row-col"}
+FP8 = ("e4m3", "e5m2")
+EIGHT_BIT = (*FP8, "int8")
 _GATING = ("interleaved", "limit", "gate_scale", "up_offset")
+_EPILOGUE = ("bias", "activation", "scaled", "residual", "preact")
 
 
 class Shape(NamedTuple):
@@ -25,7 +28,7 @@ class Shape(NamedTuple):
     layout: str | None = None
     batch: int = 1
     bias: bool | str = False
-    """Like `residual` and `preact`, it is a dtype if that differs from the operands'."""
+    """Like `residual` and `preact`, it is a dtype if that differs from the operands' (bf16, if they have 8 bits)."""
     activation: str | None = None
     groups: int | None = None
     pass_name: str | None = None
@@ -76,6 +79,14 @@ class Shape(NamedTuple):
         return self.world_size is not None or self.collective is not None
 
     @property
+    def is_eight_bit(self) -> bool:
+        return self.dtype in EIGHT_BIT
+
+    @property
+    def has_integer_result(self) -> bool:
+        return self.out_dtype == "int32" or (self.dtype == "int8" and not self.scale_a and not self.out_dtype)
+
+    @property
     def usual_layout(self) -> str:
         return PASS_LAYOUTS[self.pass_name or "forward"]
 
@@ -108,6 +119,32 @@ class Shape(NamedTuple):
             return f"groups {self.groups} cannot be combined with a collective; drop one of them"
         elif self.weights and self.pass_name == "wgrad":
             return f"weights {self.weights} cannot be combined with pass 'wgrad', which reads none; drop it"
+        return self._eight_bit_conflict
+
+    @property
+    def _eight_bit_conflict(self) -> str | None:
+        if self.b_dtype not in (None, self.dtype) and not (self.dtype in FP8 and self.b_dtype in FP8):
+            return f"b_dtype {self.b_dtype!r} differs from dtype, as only e4m3 and e5m2 may; drop it"
+        if self.out_dtype == "int32" and (self.dtype != "int8" or self.scale_a):
+            return "out_dtype 'int32' is for int8 without scales; name a float dtype"
+        if not (self.is_eight_bit or self.scale_a or self.scale_b or self.fast_accum):
+            return None
+        given = self.fields()
+        if not self.is_eight_bit:
+            name = next(filter(given.__contains__, ("scale_a", "scale_b", "fast_accum")))
+            return f"{name} is for 8-bit operands; set dtype to one of {', '.join(EIGHT_BIT)}, or drop it"
+        if self.is_collective:
+            return f"dtype {self.dtype!r} is not timed in a collective; drop world_size and collective, or use 16 bits"
+        if (self.scale_a is None) != (self.scale_b is None):
+            return f"scale_{'b' if self.scale_a else 'a'} is missing; give both scale_a and scale_b, or neither"
+        if self.dtype == "int8":
+            for name in ("scale_a", "scale_b"):
+                if given.get(name) not in (None, "tensor", "row"):
+                    return f"{name} {given[name]!r} is for FP8, as int8 has no blocks; use tensor or row"
+            if (depth := self.product[2]) > MAX_INT8_DEPTH:
+                return f"a sum of {depth} int8 products could overflow int32; make it {MAX_INT8_DEPTH} or less"
+        if self.has_integer_result and (step := next(filter(given.__contains__, _EPILOGUE), None)):
+            return f"{step} cannot apply to int32 sums; add scales, or a float out_dtype"
         return None
 
 

@@ -43,6 +43,9 @@ def tune(
     out: Matrices | None = None,
     out_dtype: torch.dtype | None = None,
     preact_out: Matrices | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
     sms: int | None = None,
     schedule: str | Grid = "auto",
     batch_invariant: bool = False,
@@ -72,6 +75,7 @@ def tune(
     place = _place_of(a)
     how: dict[str, Any] = {"sms": sms, "schedule": schedule, "batch_invariant": batch_invariant, "backend": backend}
     what: dict[str, Any] = {"bias": bias, "activation": activation, "c": c, "alpha": alpha, "beta": beta}
+    what |= {"scale_a": scale_a, "scale_b": scale_b, "fast_accum": fast_accum}
     where: dict[str, Any] = {"out": out, "out_dtype": out_dtype, "preact_out": preact_out}
     usual = explain(a, b, offs=offs, sizes=sizes, weight_indices=weight_indices, **what, **where, **how)
     assert usual.problem and place

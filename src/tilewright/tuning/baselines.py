@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ class Baseline(NamedTuple):
 def baseline_for(product: Product, tensors: StandIns) -> Baseline:
     """It may run on `tensors`, to see what torch accepts."""
     shape = product.shape
+    if shape.is_eight_bit:
+        return _eight_bit_baseline(product, tensors)
     epilogue = " and an eager epilogue" if product.activation or (shape.bias and shape.residual) else ""
     if not shape.groups:
         name = ("mm", "addmm", "bmm", "baddbmm")[2 * (shape.batch > 1) + bool(shape.bias or shape.residual)]
@@ -33,6 +36,38 @@ def baseline_for(product: Product, tensors: StandIns) -> Baseline:
     if tensors.a.is_cuda and suits_grouped_mm(product, tensors) and _runs(grouped, tensors):
         return Baseline(f"torch._grouped_mm{epilogue}", grouped)
     return Baseline(f"a loop of torch.mm{epilogue}", functools.partial(_loop, product, weight_indices(shape)))
+
+
+def scaled_mm_baseline(product: Product) -> Baseline:
+    """torch's FP8 product, with the same scales and accumulation. It raises if torch refuses them."""
+    name, run = ("_scaled_grouped_mm", _scaled_grouped_mm) if product.shape.groups else ("_scaled_mm", _scaled_mm)
+    return Baseline(f"torch.{name}{_eager_epilogue(product)}", functools.partial(run, product))
+
+
+def _eight_bit_baseline(product: Product, tensors: StandIns) -> Baseline:
+    shape = product.shape
+    if shape.dtype == "int8":
+        direct = Baseline(f"torch._int_mm{_eager_epilogue(product)}", functools.partial(_int_mm, product))
+        suits = not shape.groups
+    else:
+        direct = scaled_mm_baseline(product)
+        suits = not shape.groups or (shape.scale_a == shape.scale_b == "row" and suits_grouped_mm(product, tensors))
+    if tensors.a.is_cuda and suits and _runs(direct.run, tensors):
+        return direct
+
+    def widened(each: StandIns) -> StandIns:
+        wide = product.dequantized(each)
+        return wide._replace(a=wide.a.bfloat16(), b=wide.b.bfloat16())
+
+    name, run = baseline_for(replace(product, shape=shape._replace(dtype="bf16")), widened(tensors))
+    return Baseline(f"dequantising, then {name}", lambda each: run(widened(each)))
+
+
+def _eager_epilogue(product: Product) -> str:
+    """Its name, if torch's 8-bit product leaves anything to do."""
+    shape = product.shape
+    has_steps = shape.bias or shape.activation or shape.residual or shape.scaled
+    return " and an eager epilogue" if has_steps or (shape.dtype == "int8" and shape.scale_a) else ""
 
 
 def suits_grouped_mm(product: Product, tensors: StandIns) -> bool:
@@ -50,7 +85,7 @@ def suits_grouped_mm(product: Product, tensors: StandIns) -> bool:
 def _runs(call: Callable[[StandIns], Tensor], tensors: StandIns) -> bool:
     try:
         return not waits_for_gpu(functools.partial(call, tensors))
-    except RuntimeError:  # it refuses unaligned matrices, and over 1,024 groups
+    except (RuntimeError, ValueError):  # it refuses unaligned matrices, and over 1,024 groups
         return False
 
 
@@ -81,6 +116,45 @@ def _dense(
 def _grouped(product: Product, tensors: StandIns) -> Tensor:
     result = _scaled(torch._grouped_mm(tensors.a, tensors.b, tensors.bounds), product.alpha)
     return _finished(result, tensors.c, tensors.out.dtype, product.activation)
+
+
+def _scaled_mm(product: Product, tensors: StandIns) -> Tensor:
+    a, b, _, _, out = tensors[:5]
+    scale_a, scale_b = tensors.scale_a, tensors.scale_b
+    if scale_a is None or scale_b is None:
+        scale_a = scale_b = _one(a.device)
+    target = out if out.is_contiguous() and not _eager_epilogue(product) else None
+    fast_accum = product.shape.fast_accum
+    result = torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out.dtype, use_fast_accum=fast_accum, out=target)
+    return _with_epilogue(result, product, tensors)
+
+
+def _scaled_grouped_mm(product: Product, tensors: StandIns) -> Tensor:
+    """Only for scales by row."""
+    assert tensors.scale_a is not None and tensors.scale_b is not None
+    scales = tensors.scale_a.squeeze(-1), tensors.scale_b.squeeze(-2)
+    result = torch._scaled_grouped_mm(
+        tensors.a, tensors.b, *scales, tensors.bounds, out_dtype=torch.bfloat16, use_fast_accum=product.shape.fast_accum
+    )
+    return _with_epilogue(result, product, tensors)
+
+
+def _int_mm(product: Product, tensors: StandIns) -> Tensor:
+    result = torch._int_mm(tensors.a, tensors.b)
+    if tensors.scale_a is not None and tensors.scale_b is not None:
+        result = result * tensors.scale_a * tensors.scale_b
+    return _with_epilogue(result.float() if product.activation else result, product, tensors)
+
+
+@functools.cache
+def _one(place: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=place)
+
+
+def _with_epilogue(result: Tensor, product: Product, tensors: StandIns) -> Tensor:
+    result = _scaled(result, product.alpha)
+    preact = result if tensors.bias is None else result + tensors.bias
+    return _finished(preact, tensors.c, tensors.out.dtype, product.activation)
 
 
 def _loop(product: Product, weights: list[int], tensors: StandIns) -> Tensor:

@@ -25,14 +25,17 @@ from tilewright.ops.matmul import matmul
 from tilewright.plan import Grid, Plan, Request
 from tilewright.planning import reasons
 from tilewright.problem import CACHE_LINE, Cut, Device, Gated, Problem
-from tilewright.shapes.shape import GATES, Shape
+from tilewright.scaling import Scales
+from tilewright.shapes.shape import FP8, GATES, Shape
 from tilewright.timing import sets_to_rotate
-from tilewright.tuning.stand_ins import StandIns, dtype_of, stand_ins, typical_sizes, weight_indices
+from tilewright.tuning import eight_bit
+from tilewright.tuning.stand_ins import StandIns, dtype_of, out_dtype_of, stand_ins, typical_sizes, weight_indices
 
 _ALPHA = 0.5
 _CUTS: dict[str | None, Cut] = {"wgrad": "depth", "slabs": "slabs", "masked": "slabs"}
 _SAMPLED_ROWS, _WIDEST_GAP = 16, 61
 """A sample has at least so many rows, and one in every tile of 64."""
+_NO_INTEGER_SUM = -(2**31)
 _META = torch.device("meta")
 
 
@@ -71,7 +74,11 @@ class Product:
         shape, weights = self.shape, self.shape.batch
         if shape.groups:
             weights = len({index for index, size in zip(weight_indices(shape), self.sizes, strict=True) if size})
-        return (self._rows * (shape.n + shape.k) + weights * shape.n * shape.k) * dtype_of(shape).itemsize
+        rows, columns, _ = shape.product
+        result = (weights * rows if shape.pass_name == "wgrad" else self._rows) * columns
+        operands = self._rows * (shape.n + shape.k) + weights * shape.n * shape.k - result
+        size = dtype_of(shape).itemsize
+        return operands * size + result * (out_dtype_of(shape).itemsize if shape.is_eight_bit else size)
 
     @property
     def operand_sets(self) -> int:
@@ -89,6 +96,18 @@ class Product:
     def operands(self, place: torch.device | str, seed: int = 0) -> StandIns:
         return stand_ins(self.shape, self.sizes, place, seed)
 
+    def checkable(self, tensors: StandIns) -> StandIns:
+        """Tensors like these, on which `check` is sharp. The bound on any FP8 sum would pass a wrong one if long."""
+        return stand_ins(self.shape, self.sizes, tensors.a.device, exact=True) if self.shape.dtype in FP8 else tensors
+
+    def dequantized(self, tensors: StandIns) -> StandIns:
+        """With 8-bit operands in float64, and no scales."""
+        if not self.shape.is_eight_bit:
+            return tensors
+        depths = self.sizes if self.shape.pass_name == "wgrad" else None
+        a, b = eight_bit.dequantized_in_groups(tensors.a, tensors.b, self._scales(tensors), depths)
+        return tensors._replace(a=a, b=b, scale_a=None, scale_b=None)
+
     def request_on(self, device: Device) -> Request:
         """Raises ValueError, as the call would, if the shape's options contradict each other."""
         shape = self.shape
@@ -98,7 +117,7 @@ class Product:
     def problem_on(self, device: Device) -> Problem:
         """That of `described`, sooner. How a matrix is aligned depends only on the powers of two in its sizes."""
         shape = self.shape
-        if shape.groups:
+        if shape.groups or shape.scale_a:  # what a scale's shape means depends on the sizes themselves
             return self.described(device).problem
         alike = [3 * math.gcd(size, CACHE_LINE) if size > 2 else size for size in (shape.m, shape.n, shape.k)]
         return Problem(shape.m, shape.n, shape.k, *_small_problem(Shape._make((0, *alike, *shape[4:])), device)[3:])
@@ -109,7 +128,7 @@ class Product:
             return describe_grouped(self._form(device), HostWords())
         tensors = self.operands("meta")
         how = (self.shape.scaled, self.activation, tuple(tensors.out.shape), tensors.out.dtype, self._is_tf32(device))
-        return describe(Call(*tensors[:6], *how))
+        return describe(Call(*tensors[:6], *how, self._scales(tensors)))
 
     def explain(self, device: Device) -> Plan:
         plan = reasons.explain(self.problem_on(device), device, self.request_on(device))
@@ -120,6 +139,7 @@ class Product:
         how = {"sms": self.shape.sms, "schedule": self._schedule, "batch_invariant": self.shape.batch_invariant, **how}
         product: Any = grouped_matmul if self.shape.groups else matmul
         outputs = {"out": tensors.out, "preact_out": tensors.preact_out}
+        how |= {"scale_a": tensors.scale_a, "scale_b": tensors.scale_b, "fast_accum": self.shape.fast_accum}
         product(
             tensors.a, tensors.b, activation=self.activation, c=tensors.c, **self._linear(tensors), **outputs, **how
         )
@@ -127,10 +147,12 @@ class Product:
     def check(self, tensors: StandIns, sampled: bool = False) -> None:
         """Raise AssertionError unless the outputs are as near to float64's as a call promises.
 
-        A sample of a dense product has rows from every tile, and looks for NaN in all the others.
+        The tensors come from `checkable`. A sample of a dense product has rows from every tile, and looks for blanks
+        in all the others.
         """
+        tensors = self.dequantized(tensors)
         if sampled and not self.shape.groups:
-            if any(output.isnan().any() for output in outputs_of(tensors)):
+            if any(map(_has_blanks, outputs_of(tensors))):
                 raise AssertionError("part of the result is NaN, or was never written")
             tensors = _sample(tensors)
         judge: Any = assert_grouped_accurate if self.shape.groups else assert_accurate
@@ -156,6 +178,9 @@ class Product:
     def _is_tf32(self, device: Device) -> bool:
         return self.shape.dtype == "tf32" and device.has_tf32
 
+    def _scales(self, tensors: StandIns) -> Scales:
+        return Scales(tensors.scale_a, tensors.scale_b, self.shape.fast_accum)
+
     def _linear(self, tensors: StandIns) -> dict[str, Any]:
         """The keywords on which the pre-activation depends."""
         linear = {"bias": tensors.bias, "alpha": self.alpha}
@@ -167,7 +192,7 @@ class Product:
     def _form(self, device: Device) -> GroupedForm:
         tensors, cut = self.operands("meta"), _CUTS.get(self.shape.pass_name, "rows")
         call = GroupedCall(cut, *tensors[:7], cut != "slabs", tensors.weight_indices, self.activation)
-        return form_of(call, self.shape.scaled, self._is_tf32(device))[0]
+        return form_of(call._replace(scales=self._scales(tensors)), self.shape.scaled, self._is_tf32(device))[0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -177,6 +202,16 @@ def _small_problem(shape: Shape, device: Device) -> Problem:
 
 def outputs_of(tensors: StandIns) -> list[torch.Tensor]:
     return [tensors.out] if tensors.preact_out is None else [tensors.out, tensors.preact_out]
+
+
+def blank_outputs(tensors: StandIns) -> None:
+    """So that an element which a call leaves out fails its check."""
+    for output in outputs_of(tensors):
+        output.fill_(torch.nan if output.is_floating_point() else _NO_INTEGER_SUM)
+
+
+def _has_blanks(output: torch.Tensor) -> bool:
+    return bool((output.isnan() if output.is_floating_point() else output == _NO_INTEGER_SUM).any())
 
 
 def _sample(tensors: StandIns) -> StandIns:

@@ -95,7 +95,7 @@ def _steps(referee: Referee, product: Product, effort: Effort, top: int, progres
             notes.append(f"torch is timed, but cannot take this call: {obstacle}")
 
     finals = yield from contest.race(finalists, THOROUGH, with_baseline=True)
-    if torch_plan in finals.times and device.is_gpu and problem.epilogue == Epilogue():
+    if torch_plan in finals.times and device.is_gpu and problem.epilogue == Epilogue() and not problem.eight_bit:
         finals = finals._replace(baseline_time=finals.times[torch_plan])  # they are the same kernel
     if request.backend not in ("auto", "torch") and torch_plan in finals.times:
         notes.append(f"torch is ranked too, but a call with backend={request.backend!r} takes the best of ours")

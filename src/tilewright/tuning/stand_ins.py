@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.problem import TMA_ALIGNMENT, round_up
+from tilewright.problem import TMA_ALIGNMENT, Scaling, round_up
 from tilewright.shapes.describing import DTYPES
 from tilewright.shapes.shape import GATES, Shape
+from tilewright.tuning import eight_bit
 
 LOAD_SIGMA = 0.8
 
@@ -27,6 +28,8 @@ class StandIns(NamedTuple):
     bounds: Tensor | None = None
     """Where each group ends, or how many rows of each slab count."""
     weight_indices: Tensor | None = None
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
 
 
 def log_normal_sizes(groups: int, rows: int, seed: int = 0) -> tuple[int, ...]:
@@ -57,8 +60,22 @@ def dtype_of(shape: Shape, field: bool | str | None = None) -> torch.dtype:
     return torch.float32 if name == "tf32" else DTYPES[name]
 
 
-def stand_ins(shape: Shape, sizes: Sequence[int], place: torch.device | str, seed: int = 0) -> StandIns:
-    """The product's elements are of order 1, where an activation bends. The outputs are not filled."""
+def float_dtype_of(shape: Shape, field: bool | str | None) -> torch.dtype:
+    """The same for what lies beside the operands, which never has 8 bits."""
+    return torch.bfloat16 if shape.is_eight_bit and not isinstance(field, str) else dtype_of(shape, field)
+
+
+def out_dtype_of(shape: Shape) -> torch.dtype:
+    return torch.int32 if shape.has_integer_result else float_dtype_of(shape, shape.out_dtype)
+
+
+def stand_ins(
+    shape: Shape, sizes: Sequence[int], place: torch.device | str, seed: int = 0, exact: bool = False
+) -> StandIns:
+    """The product's elements are of order 1, where an activation bends, unless 8-bit operands have no scales.
+
+    With `exact`, 8-bit operands hold values that the tensor cores sum exactly. The outputs are not filled.
+    """
     generator = None if place == "meta" else torch.Generator(place).manual_seed(seed)
     (m, n, k), (a_order, b_order) = shape.product, (shape.layout or shape.usual_layout).split("-")
     out_n, dtype = n // 2 if shape.activation in GATES else n, dtype_of(shape)
@@ -67,22 +84,39 @@ def stand_ins(shape: Shape, sizes: Sequence[int], place: torch.device | str, see
     def normal(tensor: Tensor, std: float = 1.0) -> Tensor:
         return tensor if generator is None else tensor.normal_(std=std, generator=generator)
 
-    def like_out(width: int, field: bool | str | None) -> Tensor:
-        return _matrix(out_stack, m, width, shape.out_layout, shape.out_align, dtype_of(shape, field), place)
+    def operand(values: Tensor, scaling: Scaling | None, std: float) -> Tensor | None:
+        """Fill an operand that is seen as lines along K, and give its scale."""
+        if not shape.is_eight_bit:
+            normal(values, std)
+            return None
+        spread = eight_bit.fill(values, generator, exact, has_scale=scaling is not None)
+        restarts = len(sizes) - 1 if shape.pass_name == "wgrad" else 0
+        return scaling and eight_bit.scale_for(values, scaling, std / spread, restarts, generator)
+
+    def like_out(width: int, dtype: torch.dtype) -> Tensor:
+        return _matrix(out_stack, m, width, shape.out_layout, shape.out_align, dtype, place)
 
     def integers(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=place)
 
     bounds = sizes if shape.pass_name == "masked" else list(itertools.accumulate(sizes))
+    a = _matrix(a_stack, m, k, a_order, shape.a_align, dtype, place)
+    b = _matrix(b_stack, k, n, b_order, shape.b_align, dtype_of(shape, shape.b_dtype), place)
+    scale_a, scale_b = operand(a, shape.scale_a, 1.0), operand(b.mT, shape.scale_b, k**-0.5)
+    bias_dtype, c_dtype, preact_dtype = (
+        float_dtype_of(shape, field) for field in (shape.bias, shape.residual, shape.preact)
+    )
     return StandIns(
-        normal(_matrix(a_stack, m, k, a_order, shape.a_align, dtype, place)),
-        normal(_matrix(b_stack, k, n, b_order, shape.b_align, dtype, place), k**-0.5),
-        normal(torch.empty(*bias_stack, n, dtype=dtype_of(shape, shape.bias), device=place)) if shape.bias else None,
-        normal(like_out(out_n, shape.residual)) if shape.residual else None,
-        like_out(out_n, shape.out_dtype),
-        like_out(n, shape.preact) if shape.preact else None,
+        a,
+        b,
+        normal(torch.empty(*bias_stack, n, dtype=bias_dtype, device=place)) if shape.bias else None,
+        normal(like_out(out_n, c_dtype)) if shape.residual else None,
+        like_out(out_n, out_dtype_of(shape)),
+        like_out(n, preact_dtype) if shape.preact else None,
         integers(bounds) if shape.groups and shape.pass_name != "slabs" else None,
         integers(weight_indices(shape)) if shape.weights else None,
+        scale_a,
+        None if scale_b is None else scale_b.mT,
     )
 
 

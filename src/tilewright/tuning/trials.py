@@ -14,7 +14,7 @@ from tilewright import timing
 from tilewright.plan import Plan
 from tilewright.runtime.workers import one_line
 from tilewright.tuning.baselines import baseline_for
-from tilewright.tuning.products import Product, outputs_of
+from tilewright.tuning.products import Product, blank_outputs, outputs_of
 from tilewright.tuning.stand_ins import StandIns
 
 BASELINE = -1
@@ -69,7 +69,7 @@ def run_trials(
         sets = [product.operands(place, seed) for seed in range(product.operand_sets if on_gpu else 1)]
         calls: dict[int, timing.Call] = {}
         once_us: dict[int, float] = {}
-        checker = _Checker(product, sets[0], method.sampled)
+        checker = _Checker(product, product.checkable(sets[0]), method.sampled)
         for index, plan in enumerate(plans):
             yield Running(index)
             call = functools.partial(product.run, schedule=plan)
@@ -142,8 +142,7 @@ class _Checker:
     def fault_of(self, call: Callable[[StandIns], object]) -> str | None:
         outputs = outputs_of(self._tensors)
         try:
-            for output in outputs:
-                output.fill_(torch.nan)
+            blank_outputs(self._tensors)
             call(self._tensors)
         except Exception as error:
             if outputs[0].is_cuda:
