@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from quantized import E4M3, Quantized
 
 import tilewright as tw
 from tilewright.activations import activate, resolve
@@ -137,3 +138,63 @@ class Case(NamedTuple):
             atol=tolerance * max(typical, 1.0),
             msg=lambda text: f"{what} of {self}: {text}",
         )
+
+
+def seeded_operand(shape, dtype, scale_shape, seed):
+    """Small integers, with arbitrary scales unless `scale_shape` is None. Any rank can draw any rank's."""
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randint(-2, 3, shape, generator=generator).to(dtype)
+    scale = None if scale_shape is None else torch.rand(scale_shape, generator=generator) + 0.25
+    return Quantized(values, scale, values.double() * (1 if scale is None else scale))
+
+
+class EightBitCase(NamedTuple):
+    """Every rank has scales of its own. A scaling is "tensor", "row", or "either", which alternates with the rank."""
+
+    function: str
+    shape: tuple[int, ...] = (12, 16)
+    dim: int = 0
+    n: int = 8
+    dtypes: tuple[torch.dtype, torch.dtype] = (E4M3, E4M3)
+    scalings: tuple[str, str] | None = ("row", "row")
+
+    def operands(self, rank, ranks):
+        shape = self.shape
+        if self.function == GATHER:
+            shape = shard_of(torch.empty(shape), self.dim, rank, ranks).shape
+        by_row = ((*shape[:-1], 1), (self.n,))
+        scale_shapes = [None, None]
+        if self.scalings:
+            has_rows = [kind == "row" or (kind == "either" and rank % 2) for kind in self.scalings]
+            scale_shapes = [each if rows else () for rows, each in zip(has_rows, by_row, strict=True)]
+        a = seeded_operand(shape, self.dtypes[0], scale_shapes[0], 2 * rank)
+        return a, seeded_operand((shape[-1], self.n), self.dtypes[1], scale_shapes[1], 2 * rank + 1)
+
+    def arguments(self, group=None):
+        (a, scale_a, _), (b, scale_b, _) = self.operands(dist.get_rank(group), dist.get_world_size(group))
+        own = {
+            SCATTER: {"scatter_dim": self.dim},
+            GATHER: {"gather_dim": self.dim, "gathered_size": self.shape[self.dim], "return_gathered": True},
+        }
+        options = {"bias": torch.linspace(-1, 1, self.n), "alpha": 0.5, "out_dtype": torch.float32}
+        return a, b, options | {"scale_a": scale_a, "scale_b": scale_b} | own.get(self.function, {})
+
+    def check(self, group=None, wrap=lambda function: function, **more):
+        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        a, b, options = self.arguments(group)
+        options |= more
+        result = wrap(getattr(tw.distributed, self.function))(a, b, group, **options)
+        everyone = [self.operands(each, ranks) for each in range(ranks)]
+        if self.function == GATHER:
+            if options["return_gathered"]:
+                result, gathered = result
+                assert gathered.dtype == a.dtype
+                assert torch.equal(gathered.double(), torch.cat([a.values.double() for a, _ in everyone], self.dim))
+            total = torch.cat([a.meant for a, _ in everyone], self.dim) @ everyone[rank][1].meant
+        else:
+            total = sum(a.meant @ b.meant for a, b in everyone)
+        if self.function == SCATTER:
+            total = shard_of(total, self.dim, rank, ranks)
+        expected = options["alpha"] * total + (0 if options["bias"] is None else options["bias"])
+        assert result.dtype == (options["out_dtype"] or torch.bfloat16)
+        Case(self.function, self.shape, dtype=result.dtype).assert_close(self, result, expected)

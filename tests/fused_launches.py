@@ -29,7 +29,7 @@ def cut_with(tile, exchange, device=H100):
 
 
 def launch_of(exchange, cut, rank=0, device=H100, *, bias=False, activation=None, c=False, alpha=1.0, order="column"):
-    collective, _, leads, rows, _, n, k, dtype, out_dtype, gated = exchange
+    collective, _, leads, rows, _, n, k, dtype, out_dtype, gated, _ = exchange
 
     def meta(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")

@@ -17,7 +17,7 @@ def exchange_of(collective, ranks, rows, n, k, leads=1, dtype=BF16, out_dtype=No
 
 def make_calls(target, exchange, *, bias=False, activation=None, c=False, alpha=1.0, beta=1.0, order="column"):
     """One for each rank, on random operands, with NaN in its output."""
-    collective, ranks, leads, rows, _, n, k, dtype, out_dtype, gated = exchange
+    collective, ranks, leads, rows, _, n, k, dtype, out_dtype, gated, _ = exchange
     shared_bias, calls = target.randn(n, dtype=dtype) if bias else None, []
     for rank in range(ranks):
         own = exchange.rows_of(rank)

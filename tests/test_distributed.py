@@ -14,8 +14,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from collective_cases import FUNCTIONS, GATHER, REDUCE, SCATTER, Case
+from collective_cases import FUNCTIONS, GATHER, REDUCE, SCATTER, Case, EightBitCase
 from fused_stand_in import standing_in
+from quantized import E4M3, E5M2
 from rank_helpers import fusing_group, is_last, new_group, ones
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -255,6 +256,61 @@ def test_the_example_matches_one_process():
     losses = example["train"](torch.device("cpu"), example["Sizes"](7, 32, 8), 3, "auto")
     assert all(parallel == pytest.approx(whole, rel=1e-5) for parallel, whole in losses)
     assert losses[-1][0] < 0.9 * losses[0][0]
+
+
+# 8-bit operands
+
+
+@on_ranks(3)
+def test_each_ranks_scales_apply_to_its_own_rows_and_columns():
+    kinds = [
+        {},
+        {"scalings": ("tensor", "tensor"), "dtypes": (E5M2, E4M3)},
+        {"scalings": ("either", "row"), "dtypes": (torch.int8, torch.int8)},
+    ]
+    for route, function in itertools.product((WHOLE, pipelined(2)), FUNCTIONS):
+        with probes.forced(route):
+            for (shape, dim), kind in itertools.product([*SHAPES[:3], *SHAPES[4:], *EMPTY_SHAPES[:2]], kinds):
+                EightBitCase(function, shape, dim, **kind).check()
+            EightBitCase(function, dtypes=(torch.int8, torch.int8), scalings=None).check()
+            EightBitCase(function).check(bias=None, alpha=1.0, out_dtype=None, fast_accum=True)
+    for shape, dim in SHAPES[1::3]:
+        EightBitCase(GATHER, shape, dim).check(return_gathered=False)
+
+
+@on_ranks(2)
+def test_8_bit_calls_compile_and_are_tuned():
+    def compiled(function):
+        return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+
+    EightBitCase(GATHER, (2, 7, 16), 1).check(wrap=compiled, fast_accum=True)
+    for function in (SCATTER, GATHER):
+        a, b, options = EightBitCase(function, (7, 16)).arguments()
+        found = tune(getattr(tw.distributed, function), a, b, save=False, method="unfused", **options)
+        assert len(found.trials) > 1 and not any(trial.objection for trial in found.trials)
+
+
+@on_ranks(2)
+def test_8_bit_calls_that_are_wrong_or_differ_are_refused():
+    (a, b), one = (torch.ones(shape).to(E4M3) for shape in ((12, 256), (256, 8))), torch.ones(1)
+    right = {"a": a, "b": b, "scale_a": one, "scale_b": one}
+    unscaled = {"scale_a": None, "scale_b": None}
+    for message, change in {
+        r"scale_a has shape \[12, 2\]; pass one element, or \[12, 1\] .* blocks": {"scale_a": torch.ones(12, 2)},
+        r"scale_b has shape \[2, 1\]": {"scale_b": torch.ones(2, 1)},
+        r"scale_a has shape \[24\]": {"scale_a": torch.ones(24)},
+        "scale_b has type float": {"scale_b": 1.0},
+        "fast_accum=1 is not a bool": {"fast_accum": 1},
+        "out_dtype=None gives int32": {"a": a.to(torch.int8), "b": b.to(torch.int8), **unscaled},
+        "scale_a has requires_grad=True": {"scale_a": torch.ones(1, requires_grad=True)},
+        "overlaps scale_b": {"out": (out := torch.ones(24, 8)), "scale_b": out[0]},
+        "dtype of b is float8_e4m3fn on rank 0 but float8_e5m2 on rank 1": {"b": b.to(E5M2)},
+        "scale_a is given on rank 0 but None on rank 1": unscaled,
+        "fast_accum is False on rank 0 but True on rank 1": {"fast_accum": True},
+    }.items():
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+            all_gather_matmul(**right | (change if is_last() else {}))
+    assert all_gather_matmul(**right).eq(256).all()
 
 
 # Faults

@@ -202,6 +202,12 @@ class Exchange(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     out_dtype: torch.dtype = torch.bfloat16
     gated: bool = False
+    eight_bit: EightBit | None = None
+    """Any scales count as one for each row and column, as a shard of one row cannot show which kind it has."""
+
+    @property
+    def gathers_scales(self) -> bool:
+        return self.collective == "all_gather" and bool(self.eight_bit and self.eight_bit.scalings)
 
     def rows_of(self, rank: int) -> int:
         return min(max(self.rows - rank * self.shard, 0), self.shard)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tilewright.backends.views import View
 from tilewright.plan import Tile
 from tilewright.problem import TMA_ALIGNMENT, Exchange, Gated
 from tilewright.runtime.launch import Buffer, Pointer
+from tilewright.scaling import UNSCALED, Scales
 
 
 class FusedCall(NamedTuple):
@@ -33,6 +35,13 @@ class FusedCall(NamedTuple):
     """Resolved."""
     tile: Tile | None = None
     """The same on every rank. None leaves it to the cost model."""
+    scales: Scales = UNSCALED
+    """Expanded: `[leads, rows, 1]` for the rows of `a`, and `[1, N]`."""
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """An 8-bit tensor as int8, which every card and every group's backend can move. Any other as it is."""
+    return tensor.view(torch.int8) if tensor.dtype.itemsize == 1 else tensor
 
 
 def view_of(matrices: Tensor, buffer: Buffer) -> View:

@@ -8,19 +8,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.backends.fused_call import as_bytes
 from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Form, Tensors, check_call
 from tilewright.distributed.terms import OPERATION, Terms
 from tilewright.ops import eager, requests
 from tilewright.ops.aliasing import check_aliasing
+from tilewright.ops.eight_bit import check_scales_apart
 from tilewright.ops.passes.choice import Passes, passes_for
 from tilewright.ops.settings import encode_activation
 from tilewright.plan import Request
 from tilewright.planning import planner
-from tilewright.problem import Device, Exchange, Gated, Problem, ceil_div, dtype_name
+from tilewright.problem import Device, EightBit, Exchange, Gated, Problem, ceil_div, dtype_name
+from tilewright.scaling import UNSCALED, Scales, arranged, eight_bit_of
 
 
 class Call(NamedTuple):
-    """The tensors but `b` and `bias` are `[leads, rows, columns]`, with this rank's rows where they are shared out."""
+    """The tensors but `b` and `bias` are `[leads, rows, columns]`, with this rank's rows where they are shared out.
+
+    With 8 bits, `a` and `gathered` are bytes.
+    """
 
     exchange: Exchange
     a: Tensor
@@ -39,6 +45,12 @@ class Call(NamedTuple):
     request: Request
     """Settled, so `sms` is the least of all limits."""
     passes: Passes
+    scales: Scales
+    """Expanded: `[leads, rows, 1]` for the rows of `a`, and `[1, N]`."""
+
+    def as_operand(self, rows: Tensor) -> Tensor:
+        """Rows of `a`, in the dtype that the caller gave."""
+        return rows if self.exchange.eight_bit is None else rows.view(self.exchange.dtype)
 
 
 class Results(NamedTuple):
@@ -81,11 +93,12 @@ class Setting(NamedTuple):
 
 def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: int) -> Setting:
     """A call is checked once for each form."""
-    a, b, bias, c, out = tensors
+    a, b, bias, c, out, scale_a, scale_b = tensors
     try:
         key = (
             (a.shape, a.is_contiguous(), a.dtype, a.device, b.shape, b.dtype, b.device),
             (eager.form_of(bias), eager.form_of(c), eager.form_of(out), tracked, rank, ranks),
+            (scale_a is None and scale_b is None) or (eager.form_of(scale_a), eager.form_of(scale_b)),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
             (asked, *map(type, asked), type(asked.options.sms)),
             requests.surroundings(a.device),
@@ -98,10 +111,12 @@ def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: i
         return setting
     form = check_call(tensors, asked, rank, ranks)
     device, request = eager.settle_on(a.device, form.request)
-    planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype), device, request)  # it must not raise once peers go ahead
-    exchange, terms = exchange_of(form, a.dtype, ranks), _terms_of(form, tensors, asked, tracked)
+    eight_bit = eight_bit_of(a.dtype, b.dtype, None if scale_a is None else ("row", "row"), asked.fast_accum)
+    # This must not raise once the peers go ahead.
+    planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype, eight_bit=eight_bit), device, request)
+    exchange, terms = exchange_of(form, a.dtype, ranks, eight_bit), _terms_of(form, tensors, asked, tracked, eight_bit)
     if form.collective == "all_gather":
-        needs_no_more = a.is_contiguous()
+        needs_no_more = a.is_contiguous() and eight_bit is None
     else:
         needs_no_more = bias is None and form.activation is None and asked.alpha == 1
     even = form.collective == "all_reduce" or exchange.rows % ranks == 0
@@ -112,17 +127,25 @@ def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: i
 
 def call_of(tensors: Tensors, results: Results, asked: Asked, setting: Setting) -> tuple[Call, bool]:
     """Also whether its `out` is a view of the result. If not, it must be copied there."""
-    a, b, bias, c, out = tensors
+    a, b, bias, c, out, scale_a, scale_b = tensors
     form, exchange, _, device, request, passes, _ = setting
     c = None if asked.beta == 0 else c
     if out is not None:
         check_aliasing(a, b, bias, c, out, None)
+        if scale_a is not None:
+            check_scales_apart(Scales(scale_a, scale_b), [("out", out)])
         torch.autograd.graph.increment_version(out)
 
     def stacked(tensor: Tensor) -> Tensor:
         view = _view_as_stack(tensor, exchange.leads)
         return passes.contiguous(tensor).view(_stack_shape(tensor, exchange.leads)) if view is None else view
 
+    gathered, scales = results.gathered, UNSCALED
+    if exchange.eight_bit is not None:
+        a, gathered = as_bytes(a), None if gathered is None else as_bytes(gathered)
+        scales = arranged(Scales(scale_a, scale_b, asked.fast_accum))
+        if scales.given:
+            scales = scales._replace(a=stacked(scales.a.expand(*a.shape[:-1], 1)), b=scales.b.expand(1, form.n))
     view = _view_as_stack(results.out, exchange.leads)
     call = Call(
         exchange,
@@ -132,13 +155,14 @@ def call_of(tensors: Tensors, results: Results, asked: Asked, setting: Setting) 
         None if c is None else stacked(c.expand(form.shape)),
         stacked(results.out.new_empty(form.shape)) if view is None else view,
         None if results.preact is None else stacked(results.preact),
-        None if results.gathered is None else stacked(results.gathered),
+        None if gathered is None else stacked(gathered),
         float(asked.alpha),
         float(asked.beta),
         form.activation,
         device,
         request,
         passes,
+        scales,
     )
     return call, view is not None
 
@@ -156,7 +180,7 @@ def _stack_shape(tensor: Tensor, leads: int) -> tuple[int, int, int]:
     return leads, math.prod(tensor.shape[:-1]) // max(leads, 1), tensor.shape[-1]
 
 
-def exchange_of(form: Form, dtype: torch.dtype, ranks: int) -> Exchange:
+def exchange_of(form: Form, dtype: torch.dtype, ranks: int, eight_bit: EightBit | None = None) -> Exchange:
     *outer, k = form.whole
     leads, size, inner = math.prod(outer[: form.dim]), outer[form.dim], math.prod(outer[form.dim + 1 :])
     if leads == 0:
@@ -164,10 +188,10 @@ def exchange_of(form: Form, dtype: torch.dtype, ranks: int) -> Exchange:
     elif form.collective == "all_reduce":
         size, inner = size * inner, 1
     shard, gated = ceil_div(size, ranks) * inner, isinstance(form.activation, Gated)
-    return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated)
+    return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated, eight_bit)
 
 
-def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str) -> Terms:
+def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str, eight_bit: EightBit | None) -> Terms:
     gathers = form.collective == "all_gather"
     whole = "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a"
     values = {
@@ -182,6 +206,10 @@ def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str) -> Terms
         "alpha": float(asked.alpha),
         "requires_grad": f"set for {', '.join(tracked.split())}" if tracked else "unset",
     }
+    if eight_bit is not None:
+        values["the dtype of b"] = dtype_name(eight_bit.b_dtype)
+        values["scale_a"] = "given" if eight_bit.scalings else "None"
+        values["fast_accum"] = eight_bit.fast_accum
     # After a gather each rank has columns of its own, and so an epilogue of its own.
     if gathers:
         values["activation"] = "gated" if isinstance(form.activation, Gated) else "not gated"

@@ -10,17 +10,20 @@ from torch import Tensor
 
 from tilewright.ops.checks import (
     ADDEND_DTYPES,
+    OPERAND_DTYPES,
     Options,
     are_concrete,
     check_addend,
     check_choice,
     check_matmul,
     check_output,
+    check_pair,
     check_tensor,
     result_dtype,
 )
 from tilewright.plan import Request
 from tilewright.problem import INPUT_DTYPES, Collective, Gated
+from tilewright.scaling import Scales, arranged, scales_of
 
 METHODS = ("auto", "fused", "unfused")
 FUNCTION_NAMES = {
@@ -37,6 +40,8 @@ class Tensors(NamedTuple):
     bias: Tensor | None = None
     c: Tensor | None = None
     out: Tensor | None = None
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
 
 
 class Asked(NamedTuple):
@@ -50,6 +55,7 @@ class Asked(NamedTuple):
     dim: int = 0
     gathered_size: int | None = None
     return_gathered: bool = False
+    fast_accum: bool = False
 
 
 class Form(NamedTuple):
@@ -69,17 +75,29 @@ class Form(NamedTuple):
 
 def check_call(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> Form:
     """Raise ValueError or TypeError for a call that is wrong whatever the peers pass."""
-    a, b, bias, c, out = tensors
+    a, b, bias, c, out, scale_a, scale_b = tensors
     for name, tensor in zip(Tensors._fields, tensors, strict=True):
         if type(tensor).__name__ == "DTensor":
             raise TypeError(f"{name} is a DTensor; pass this rank's part of it, {name}.to_local()")
-    check_tensor("a", a, INPUT_DTYPES, a)
-    check_tensor("b", b, INPUT_DTYPES, a)
+    check_tensor("a", a, OPERAND_DTYPES, a)
+    check_tensor("b", b, OPERAND_DTYPES, a)
     if a.dim() < 2:
         raise ValueError(f"a has shape {list(a.shape)}; pass rows of K values, as [M, K] or [..., S, K]")
     if b.dim() != 2:
         raise ValueError(f"b has shape {list(b.shape)}; pass one matrix, [K, N]")
-    product = check_matmul(a, b, bias, None, None, None, asked.alpha, asked.beta, asked.options)
+    scales = scales_of(scale_a, scale_b, asked.fast_accum)
+    check_pair(a, b, scales)
+    _check_scale_shapes(scales, a, b)
+    if out is not None:
+        check_tensor("out", out, INPUT_DTYPES, a)
+    dtype = result_dtype(a, out, asked.options.out_dtype, scales)
+    if dtype == torch.int32:
+        raise TypeError(
+            f"out_dtype={asked.options.out_dtype} gives int32 for int8 without scales, which a collective cannot "
+            "return; pass scale_a and scale_b, or a float out_dtype"
+        )
+    options = Options(asked.options.activation, dtype, *asked.options[2:])
+    product = check_matmul(a, b, bias, None, None, None, asked.alpha, asked.beta, options, scales)
     check_choice("method", asked.method, METHODS)
     if not isinstance(asked.return_gathered, bool):
         raise TypeError(f"return_gathered={asked.return_gathered!r} is not a bool; pass True or False")
@@ -97,9 +115,7 @@ def check_call(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> Form:
         check_tensor("c", c, ADDEND_DTYPES, a)
         check_addend(c, shape)
     if out is not None:
-        check_tensor("out", out, INPUT_DTYPES, a)
         check_output("out", out, shape)
-    dtype = result_dtype(a, out, asked.options.out_dtype)
     return Form(asked.collective, whole, dim, b.shape[1], shape, dtype, product.activation, product.request)
 
 
@@ -115,6 +131,22 @@ def share_of(size: Any, rank: int, ranks: int) -> Any:
     if isinstance(size, torch.SymInt):  # `min` would add a guard. Dynamo adds none, and takes no constants in these
         return torch.sym_min(torch.sym_max(size - rank * shard, 0), shard)
     return min(max(size - rank * shard, 0), shard)
+
+
+def _check_scale_shapes(scales: Scales, a: Tensor, b: Tensor) -> None:
+    if not scales.given:
+        return
+    found = arranged(scales)
+    for name, given, shape, full, line in (
+        ("scale_a", scales.a, found.a.shape, (*a.shape[:-1], 1), "row of a"),
+        ("scale_b", scales.b, found.b.shape, (1, b.shape[1]), "column of b"),
+    ):
+        spare = len(full) - len(shape)
+        if spare < 0 or any(size != 1 and size != most for size, most in zip(shape, full[spare:], strict=True)):
+            raise ValueError(
+                f"{name} has shape {list(given.shape)}; pass one element, or {list(full)} for each {line} on this "
+                "rank, as a collective takes no scales in blocks"
+            )
 
 
 def _check_dim(name: str, dim: Any, a: Tensor) -> int:

@@ -36,6 +36,7 @@ _ROUND_S = 0.01
 _MOST_REPEATS = 50
 _BASELINE_SLACK = 2
 """It rounds after each step of the epilogue."""
+_FP8_NAN = 0x7F
 
 Baseline = Callable[[Call, "ProcessGroup"], Tensor]
 Runner = Route | str
@@ -83,13 +84,13 @@ class Contest:
         try:
             self._generator = torch.Generator(like.a.device)
             self._generator.manual_seed(state.channel.rank + 1)
-            a, b, bias, c, out = (None if tensor is None else torch.empty_like(tensor) for tensor in like)
-            assert a is not None and b is not None
-            self._fill(b, 1 / math.sqrt(max(len(b), 1)))
-            for addend in (bias, c):  # the same on every rank
+            tensors = Tensors._make(None if tensor is None else torch.empty_like(tensor) for tensor in like)
+            self._scale_a = tensors.scale_a
+            self._fill(tensors.a, tensors.scale_a)
+            self._fill(tensors.b, tensors.scale_b, 1 / math.sqrt(max(len(tensors.b), 1)))
+            for addend in (tensors.bias, tensors.c):  # the same on every rank
                 if addend is not None:
-                    addend.normal_(generator=torch.Generator(a.device).manual_seed(0))
-            tensors = Tensors(a, b, bias, c, out)
+                    addend.normal_(generator=torch.Generator(addend.device).manual_seed(0))
             setting = setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
             self.call, results, _ = dispatch.prepare(tensors, asked, tracked, setting)
             self._subject = subject_of(setting, like, asked, tracked)
@@ -147,8 +148,14 @@ class Contest:
         votes = self._state.channel.gather("listing the routes", [route.vote for route in routes])[0]
         return tuple(map(Route.of_vote, votes))
 
-    def _fill(self, tensor: Tensor, deviation: float = 1.0) -> None:
-        tensor.normal_(0, deviation, generator=self._generator)
+    def _fill(self, operand: Tensor, scale: Tensor | None, deviation: float = 1.0) -> None:
+        if operand.dtype.itemsize > 1:
+            operand.normal_(0, deviation, generator=self._generator)
+            return
+        # The tensor cores sum small integers exactly, so routes differ by no more than they do in 16 bits.
+        operand.copy_(torch.empty_like(operand, dtype=torch.int8).random_(-2, 3, generator=self._generator))
+        if scale is not None:
+            scale.uniform_(deviation / 2, deviation, generator=self._generator)
 
     def _run(self, runner: Runner) -> Tensor:
         """With the same steps on the host as a call that a record sends this way."""
@@ -170,12 +177,12 @@ class Contest:
         call = self.call
         kept = () if runner == BASELINE else (call.preact, call.gathered)
         outputs = [output for output in (call.out, *kept) if output is not None]
-        self._fill(call.a)
+        self._fill(call.as_operand(call.a), self._scale_a)
         self._run(WHOLE)
         expected = [output.clone() for output in outputs]
         self._settle("running the reference")
         for output in outputs:
-            output.fill_(math.nan)
+            output.fill_(math.nan if output.is_floating_point() else _FP8_NAN)
         outputs[0] = self._run(runner)
         slack = _BASELINE_SLACK if runner == BASELINE else 1
         equal = all(_is_close(*pair, call, slack) for pair in zip(outputs, expected, strict=True))
@@ -208,8 +215,8 @@ def choose(times: Mapping[Route, float]) -> Choice:
 
 def _is_close(result: Tensor, expected: Tensor, call: Call, slack: float) -> bool:
     """The routes round their sums in different places. A lost, stale or doubled tile is off by far more."""
-    if not result.numel():
-        return True
+    if not (result.numel() and result.is_floating_point()):
+        return torch.equal(result, expected)
     rounding = slack * max(torch.finfo(result.dtype).eps, torch.finfo(torch.float16).eps)
     rounding *= 4 if call.exchange.gated else 1  # a large gate magnifies the error of its up value
     size = expected.abs().float()

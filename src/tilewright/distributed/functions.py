@@ -11,7 +11,7 @@ from torch._C import _is_any_autocast_enabled
 from tilewright.distributed import dispatch, library
 from tilewright.distributed.checks import Asked, Tensors, check_call
 from tilewright.distributed.groups import check_group, state_of
-from tilewright.ops import requests
+from tilewright.ops import eight_bit, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
@@ -37,6 +37,9 @@ def matmul_reduce_scatter(
     beta: float = 1.0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
     sms: int | None = None,
     backend: str = "auto",
     method: str = "auto",
@@ -53,6 +56,8 @@ def matmul_reduce_scatter(
         scatter_dim: The dimension of `a` to share out. Shards hold `ceil(size / ranks)`, and the last ones fewer.
         bias: The same on every rank. Its gradient covers this rank's rows.
         c: It broadcasts to this rank's result.
+        scale_a: This rank's own, for an 8-bit `a`: one element, or one for each row. It applies before the sum.
+        scale_b: Likewise: one element, or one for each column.
         method: `fused` runs one kernel that sends each tile as it is finished, or raises. `unfused` runs the product
             and the group's own collective. `auto` is `fused` only where `tune` has found that faster.
 
@@ -60,10 +65,9 @@ def matmul_reduce_scatter(
         TypeError, ValueError: For a wrong argument. The other ranks then raise a RuntimeError that names this one.
         RuntimeError: If the ranks' calls differ, a peer is late or gone, or `method="fused"` cannot run.
     """
-    asked = Asked(
-        "reduce_scatter", method, alpha, beta, Options(activation, out_dtype, sms, backend=backend), scatter_dim
-    )
-    return _call(group, Tensors(a, b, bias, c, out), asked)[0]
+    options = Options(activation, out_dtype, sms, backend=backend)
+    asked = Asked("reduce_scatter", method, alpha, beta, options, scatter_dim, None, False, fast_accum)
+    return _call(group, Tensors(a, b, bias, c, out, scale_a, scale_b), asked)[0]
 
 
 @overload
@@ -99,6 +103,9 @@ def all_gather_matmul(  # type: ignore[misc]
     beta: float = 1.0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
     sms: int | None = None,
     backend: str = "auto",
     method: str = "auto",
@@ -114,10 +121,11 @@ def all_gather_matmul(  # type: ignore[misc]
         gathered_size: The whole size of that dimension, which is needed if the shards are unequal. They must then be
             cut as `matmul_reduce_scatter` cuts them.
         return_gathered: Return `(result, gathered)`, with the whole of `a`. Gradients flow through both.
+        scale_a: For this rank's shard. It travels with the rows, and is not returned.
     """
     options = Options(activation, out_dtype, sms, backend=backend)
-    asked = Asked("all_gather", method, alpha, beta, options, gather_dim, gathered_size, return_gathered)
-    result, gathered = _call(group, Tensors(a, b, bias, c, out), asked)
+    asked = Asked("all_gather", method, alpha, beta, options, gather_dim, gathered_size, return_gathered, fast_accum)
+    result, gathered = _call(group, Tensors(a, b, bias, c, out, scale_a, scale_b), asked)
     return (result, gathered) if return_gathered else result
 
 
@@ -133,6 +141,9 @@ def matmul_all_reduce(
     beta: float = 1.0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
     sms: int | None = None,
     backend: str = "auto",
     method: str = "auto",
@@ -142,8 +153,9 @@ def matmul_all_reduce(
     The arguments and the errors are those of `matmul_reduce_scatter`, and every rank passes the same `c` too. The
     backward pass sends nothing: it takes all ranks to compute the same loss from the result.
     """
-    asked = Asked("all_reduce", method, alpha, beta, Options(activation, out_dtype, sms, backend=backend))
-    return _call(group, Tensors(a, b, bias, c, out), asked)[0]
+    options = Options(activation, out_dtype, sms, backend=backend)
+    asked = Asked("all_reduce", method, alpha, beta, options, 0, None, False, fast_accum)
+    return _call(group, Tensors(a, b, bias, c, out, scale_a, scale_b), asked)[0]
 
 
 def _call(group: ProcessGroup | None, tensors: Tensors, asked: Asked) -> tuple[Tensor, Any]:
@@ -153,7 +165,7 @@ def _call(group: ProcessGroup | None, tensors: Tensors, asked: Asked) -> tuple[T
         watched = needs_dispatcher(*tensors)
         if watched:
             asked, tracked = to_record(tensors, asked, group.rank(), group.size())
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, NotImplementedError) as error:
         if not torch.compiler.is_compiling():
             state_of(group).refuse(error)
         raise
@@ -170,23 +182,24 @@ def _call(group: ProcessGroup | None, tensors: Tensors, asked: Asked) -> tuple[T
 def with_autocast(tensors: Tensors, asked: Asked) -> Tensors:
     if tensors.out is not None or not _is_any_autocast_enabled():
         return tensors
-    a, b, bias, c, _ = tensors
-    return Tensors(autocast(a, asked.options), autocast(b, asked.options), autocast(bias, asked.options), c)
+    a, b, bias, c, out, scale_a, scale_b = tensors
+    a, b, bias = autocast(a, asked.options), autocast(b, asked.options), autocast(bias, asked.options)
+    return Tensors(a, b, bias, c, out, scale_a, scale_b)
 
 
 def to_record(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> tuple[Asked, str]:
     """The keywords as an operator takes them, and the names of those of `a`, `b` and `bias` that need gradients."""
     # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
     form = check_call(tensors, asked, rank, ranks)
-    a, b, bias, c, out = tensors
+    a, b, bias, c, out, scale_a, scale_b = tensors
     named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out))
+    if a.dtype.itemsize == 1:
+        eight_bit.refuse_derivatives((*named, ("scale_a", scale_a), ("scale_b", scale_b)))
     differentiable = check_derivatives(named, has_out=out is not None)
     if out is not None and not needs_dispatcher(a, b, bias, c, out, ignore_autograd=True):
         check_aliasing(a, b, bias, None if asked.beta == 0 else c, out, None)
     tracked = [name for name, tensor in named[:3] if differentiable and tensor is not None and tensor.requires_grad]
     options = Options(form.activation, form.dtype, *requests.to_record(form.request))
     size = None if asked.gathered_size is None else form.whole[form.dim]
-    recorded = Asked(
-        asked.collective, asked.method, asked.alpha, asked.beta, options, form.dim, size, asked.return_gathered
-    )
+    recorded = Asked(*asked[:4], options, form.dim, size, asked.return_gathered, asked.fast_accum)
     return recorded, " ".join(tracked)

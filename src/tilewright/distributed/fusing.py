@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tilewright.backends.fused_call import as_bytes
 from tilewright.distributed.arenas import together
 from tilewright.distributed.calls import Call
 from tilewright.distributed.epilogue import finish_preact
@@ -60,14 +61,14 @@ def bind(state: GroupState, call: Call, tile: Tile | None) -> Callable[[], None]
     ending = (call.c, call.out, call.alpha, call.beta, call.activation)
     if call.preact is not None:
         ending = (None, call.preact, call.alpha, 1.0, None)
-    fused_call = fused.FusedCall(exchange, call.a, call.b, call.bias, *ending, tile)
+    fused_call = fused.FusedCall(exchange, call.as_operand(call.a), call.b, call.bias, *ending, tile, call.scales)
     launch_kernel = fused.bind(fused_call, arena, call.request.sms)
 
     def launch() -> None:
         state.arenas.note_launch()
         launch_kernel()
         if call.gathered is not None:
-            call.passes.copy_into(call.gathered, fused.gathered(exchange, arena))
+            call.passes.copy_into(call.gathered, as_bytes(fused.gathered(exchange, arena)))
         if call.preact is not None:
             finish_preact(call, call.preact)
 

@@ -22,8 +22,9 @@ from tilewright.ops import gradients, traced
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import define, define_without_gradient
-from tilewright.ops.settings import SETTINGS, decode, encode
+from tilewright.ops.settings import SCALES, SETTINGS, decode, encode
 from tilewright.plan import Request
+from tilewright.scaling import UNSCALED
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -32,6 +33,7 @@ Member = tuple[str, int, int]
 """The group's name, this rank, and the number of ranks."""
 _MEMBER = "str group, int rank, int ranks"
 _ASKED = f"str collective, str method, int dim, SymInt? gathered_size, bool return_gathered, {SETTINGS}"
+_CALL = f"Tensor a, Tensor b, Tensor? bias, Tensor? c, {_MEMBER}, str tracked, {_ASKED}"
 
 
 def member_of(group: ProcessGroup) -> Member:
@@ -41,16 +43,20 @@ def member_of(group: ProcessGroup) -> Member:
 def apply(member: Member, tensors: Tensors, asked: Asked, tracked: str) -> tuple[Tensor, Tensor]:
     """The result and the gathered `a`, for checked keywords with a resolved activation."""
     head = (asked.collective, asked.method, asked.dim, asked.gathered_size, asked.return_gathered)
-    out, _, gathered = _collective_matmul(
-        *tensors[:4], *member, tracked, *head, *encode(asked.alpha, asked.beta, asked.options)
-    )
+    arguments = (*tensors[:4], *member, tracked, *head, *encode(asked.alpha, asked.beta, asked.options))
+    if tensors.a.dtype.itemsize == 1:
+        out, _, gathered = _scaled_collective_matmul(*arguments, tensors.scale_a, tensors.scale_b, asked.fast_accum)
+    else:
+        out, _, gathered = _collective_matmul(*arguments)
     return out, gathered
 
 
 def _decode(arguments: tuple[Any, ...]) -> tuple[Member, Tensors, Asked, str]:
     a, b, bias, c, name, rank, ranks, tracked, collective, method, dim, size, return_gathered = arguments[:13]
-    asked = Asked(collective, method, *decode(arguments[13:]), dim, size, return_gathered)
-    return (name, rank, ranks), Tensors(a, b, bias, c), asked, tracked
+    settings, scales = arguments[13:22], arguments[22:]
+    scale_a, scale_b, fast_accum = scales or UNSCALED
+    asked = Asked(collective, method, *decode(settings), dim, size, return_gathered, fast_accum)
+    return (name, rank, ranks), Tensors(a, b, bias, c, None, scale_a, scale_b), asked, tracked
 
 
 def _group_named(name: Any) -> ProcessGroup:
@@ -81,7 +87,7 @@ def _exempt_from_recomputing() -> None:
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.member, (a, b, bias, c, _), asked, _ = _decode(inputs)
+    ctx.member, (a, b, bias, c, _, _, _), asked, _ = _decode(inputs)
     ctx.asked, ctx.call = asked, gradients.describe(a, b, bias, c, asked.alpha, asked.beta, asked.options)
     _, preact, gathered = output
     ctx.mark_non_differentiable(preact, *([] if asked.return_gathered else [gathered]))
@@ -171,13 +177,10 @@ def _run_scatter_sum(grad: Tensor, name: str, rank: int, ranks: int, dim: int, s
 # Inductor decides on each rank by itself when to capture and when to replay, and ranks must do so together.
 _NOT_REPLAYED = (torch.Tag.cudagraph_unsafe,)
 _collective_matmul = define(
-    f"collective_matmul(Tensor a, Tensor b, Tensor? bias, Tensor? c, {_MEMBER}, str tracked, {_ASKED})"
-    " -> (Tensor, Tensor, Tensor)",
-    _run,
-    _run_fake,
-    _setup_context,
-    _backward,
-    _NOT_REPLAYED,
+    f"collective_matmul({_CALL}) -> (Tensor, Tensor, Tensor)", _run, _run_fake, _setup_context, _backward, _NOT_REPLAYED
+)
+_scaled_collective_matmul = define_without_gradient(
+    f"scaled_collective_matmul({_CALL}, {SCALES}) -> (Tensor, Tensor, Tensor)", _run, _run_fake, _NOT_REPLAYED
 )
 _scatter_sum = define_without_gradient(
     f"scatter_sum(Tensor grad, {_MEMBER}, int dim, SymInt? sms, str backend) -> Tensor",
@@ -188,5 +191,5 @@ _scatter_sum = define_without_gradient(
 
 # The compiler would otherwise drop a call whose result one rank does not use, and reorder calls as it sees fit.
 _effects = torch.library.Library("tilewright", "FRAGMENT")
-for _name in ("collective_matmul", "scatter_sum"):
+for _name in ("collective_matmul", "scaled_collective_matmul", "scatter_sum"):
     _effects._register_effectful_op(f"tilewright::{_name}", EffectType.ORDERED)

@@ -38,14 +38,16 @@ class Subject(NamedTuple):
         return not (exchange.leads and exchange.rows and exchange.n and exchange.k)
 
     def shape(self) -> Shape:
-        collective, ranks, leads, rows, _, n, k, dtype, out_dtype, _ = self.exchange
-        problem = Problem(rows, n, k, leads, dtype, out_dtype, *self.orders, self.epilogue, self.tf32)
+        collective, ranks, leads, rows, _, n, k, dtype, out_dtype, _, eight_bit = self.exchange
+        problem = Problem(
+            rows, n, k, leads, dtype, out_dtype, *self.orders, self.epilogue, self.tf32, eight_bit=eight_bit
+        )
         shape = describing.shape_of(problem, self.request)._replace(keeps_gathered=self.keeps_gathered)
         return shape._replace(world_size=ranks, collective=collective, a_align=None, b_align=None, out_align=None)
 
 
 def subject_of(setting: Setting, tensors: Tensors, asked: Asked, tracked: str) -> Subject:
-    (a, b, bias, c, out), form, exchange = tensors, setting.form, setting.exchange
+    (a, b, bias, c, out, _, _), form, exchange = tensors, setting.form, setting.exchange
     shard = row_capacity(exchange.shard)
     epilogue = Epilogue(
         bool(asked.alpha != 1),

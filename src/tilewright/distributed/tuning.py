@@ -128,8 +128,9 @@ def parse(
         given.get(DIM_NAMES.get(collective, ""), 0),
         given.get("gathered_size"),
         given.get("return_gathered", False),
+        given["fast_accum"],
     )
-    tensors = functions.with_autocast(Tensors(a, b, given["bias"], given["c"], given["out"]), asked)
+    tensors = functions.with_autocast(Tensors._make(given[name] for name in Tensors._fields), asked)
     return tensors, *functions.to_record(tensors, asked, group.rank(), group.size())
 
 

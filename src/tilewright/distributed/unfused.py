@@ -18,8 +18,9 @@ from tilewright.distributed.routes import Route
 from tilewright.ops import eager
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import Passes
-from tilewright.problem import Exchange, ceil_div, round_up
+from tilewright.problem import FP8_DTYPES, Exchange, ceil_div, round_up
 from tilewright.runtime.budgets import least
+from tilewright.scaling import Scales, scales_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -46,13 +47,14 @@ def run(call: Call, route: Route, group: ProcessGroup) -> None:
 
 def run_bare(tensors: Tensors, asked: Asked, setting: Setting, group: ProcessGroup) -> Results:
     """The whole route, where it needs no views. In a small call those would cost the host more than the rest."""
-    (a, b, bias, _, _), form = tensors, setting.form
+    (a, b, bias, _, _, scale_a, scale_b), form = tensors, setting.form
     if form.collective == "all_gather":
         gathered = a.new_empty(form.whole)
         getattr(dist, _ALL_GATHER)(gathered, a, group=group)
         product = eager.run(gathered, b, bias, None, None, None, asked.alpha, 1.0, asked.options)
         return Results(product, None, gathered if asked.return_gathered else None)
-    total = partial = eager.run(a, b, None, None, None, None, 1.0, 1.0, asked.options)
+    scales = scales_of(scale_a, scale_b, asked.fast_accum)
+    total = partial = eager.run(a, b, None, None, None, None, 1.0, 1.0, asked.options, scales)
     if form.collective == "all_reduce":
         dist.all_reduce(total, group=group)
     else:
@@ -75,13 +77,16 @@ def _reduce_scatter(call: Call, route: Route, group: ProcessGroup) -> None:
     direct = own_rows == exchange.shard and may_sum_in_out(call)
     total = call.out if direct else call.out.new_empty(exchange.leads, exchange.shard, exchange.n)
     a, target = shards.by_rank(call.passes, call.a, exchange), total.flatten(0, 1)
+    scale = shards.by_rank(call.passes, call.scales.a, exchange) if call.scales.given else None
     reduce_scatter = getattr(dist, _REDUCE_SCATTER)
     if route.chunks == 1:
-        reduce_scatter(target, _partial(call, a.flatten(0, 1), None, call.request.sms), group=group)
+        scales = _scales(call, None if scale is None else call.passes.flatten(scale, 0, 1))
+        reduce_scatter(target, _partial(call, a.flatten(0, 1), scales, None, call.request.sms), group=group)
     else:
         pending: list[tuple[Any, Tensor]] = []
         for rows in _chunks(len(target), route):
-            partial = _partial(call, a[:, rows], None, _budget(call, route, overlaps=bool(pending))).flatten(0, 1)
+            sms = _budget(call, route, overlaps=bool(pending))
+            partial = _partial(call, a[:, rows], _scales(call, scale, rows), None, sms).flatten(0, 1)
             pending.append((reduce_scatter(target[rows], partial, group=group, async_op=True), partial))
         for work, _ in pending:
             work.wait()
@@ -90,13 +95,14 @@ def _reduce_scatter(call: Call, route: Route, group: ProcessGroup) -> None:
 
 def _all_reduce(call: Call, route: Route, group: ProcessGroup) -> None:
     total = call.out if may_sum_in_out(call) else call.out.new_empty(1, call.exchange.rows, call.exchange.n)
-    a, target = call.a[0], total[0]
+    a, scale, target = call.a[0], call.scales.a[0] if call.scales.given else None, total[0]
     if route.chunks == 1:
-        dist.all_reduce(_partial(call, a, target, call.request.sms), group=group)
+        dist.all_reduce(_partial(call, a, _scales(call, scale), target, call.request.sms), group=group)
     else:
         pending: list[Any] = []
         for rows in _chunks(len(target), route):
-            partial = _partial(call, a[rows], target[rows], _budget(call, route, overlaps=bool(pending)))
+            sms = _budget(call, route, overlaps=bool(pending))
+            partial = _partial(call, a[rows], _scales(call, scale, rows), target[rows], sms)
             pending.append(dist.all_reduce(partial, group=group, async_op=True))
         for work in pending:
             work.wait()
@@ -104,23 +110,38 @@ def _all_reduce(call: Call, route: Route, group: ProcessGroup) -> None:
 
 
 def _gather_whole(call: Call, group: ProcessGroup) -> None:
-    exchange, gathered = call.exchange, call.gathered
+    scale = _gather(call, call.scales.a, None, group) if call.scales.given else None
+    stacks = (_gather(call, call.a, call.gathered, group), scale, call.c, call.out, call.preact)
+    a, scale, *others = (t if t is None or call.exchange.leads > 1 else t[0] for t in stacks)
+    _product(call, call.request.sms, _scales(call, scale), a, *others)
+
+
+def _gather(call: Call, own: Tensor, gathered: Tensor | None, group: ProcessGroup) -> Tensor:
+    """All ranks' rows, in `gathered` if that is given."""
+    exchange, columns = call.exchange, own.shape[2]
     direct = None if gathered is None else shards.view_by_rank(gathered, exchange)
-    received = shards.new_by_rank(call.a, exchange) if direct is None else direct
-    if exchange.k:
-        getattr(dist, _ALL_GATHER)(received.flatten(0, 1), shards.padded(call.passes, call.a, exchange), group=group)
-    if gathered is None and exchange.leads == 1:
-        gathered = received.view(1, exchange.ranks * exchange.shard, exchange.k)[:, : exchange.rows]
-    elif gathered is None or direct is None:
-        gathered = call.a.new_empty(exchange.leads, exchange.rows, exchange.k) if gathered is None else gathered
+    received = _receive(call, own, direct, group)
+    if gathered is None:
+        if exchange.leads == 1:
+            return received.view(1, exchange.ranks * exchange.shard, columns)[:, : exchange.rows]
+        gathered = own.new_empty(exchange.leads, exchange.rows, columns)
+    if direct is None:
         shards.copy_from_ranks(call.passes, gathered, received, exchange)
-    stacks = (gathered, call.c, call.out, call.preact)
-    _product(call, call.request.sms, *(t if t is None or exchange.leads > 1 else t[0] for t in stacks))
+    return gathered
+
+
+def _receive(call: Call, own: Tensor, received: Tensor | None, group: ProcessGroup) -> Tensor:
+    """Each rank's padded shard, in `received` if that is given."""
+    received = shards.new_by_rank(own, call.exchange) if received is None else received
+    if own.shape[2]:
+        getattr(dist, _ALL_GATHER)(received.flatten(0, 1), shards.padded(call.passes, own, call.exchange), group=group)
+    return received
 
 
 def _gather_in_chunks(call: Call, route: Route, group: ProcessGroup) -> None:
     exchange, passes = call.exchange, call.passes
     own, all_gather = shards.padded(passes, call.a, exchange), getattr(dist, _ALL_GATHER)
+    scale = _receive(call, call.scales.a, None, group) if call.scales.given else None
     pending = []
     for rows in _chunks(len(own), route):
         received = own.new_empty(exchange.ranks, *own[rows].shape)
@@ -136,7 +157,8 @@ def _gather_in_chunks(call: Call, route: Route, group: ProcessGroup) -> None:
         if work is not None:
             work.wait()
         addend, out, preact, gathered = (None if tensor is None else tensor[:, rows] for tensor in (c, *targets))
-        _product(call, _budget(call, route, overlaps=index + 1 < len(pending)), received, addend, out, preact)
+        sms = _budget(call, route, overlaps=index + 1 < len(pending))
+        _product(call, sms, _scales(call, scale, rows), received, addend, out, preact)
         if gathered is not None:
             passes.copy_into(gathered, received)
     for result, target in zip(results, targets, strict=True):
@@ -154,15 +176,22 @@ def _chunks(rows: int, route: Route) -> list[slice]:
 def _budget(call: Call, route: Route, overlaps: bool) -> int | None:
     if not (overlaps and route.spare_sms and call.device.is_gpu) or call.request.backend == "torch":
         return call.request.sms
+    if call.exchange.dtype in FP8_DTYPES and not call.device.has_fp8:  # torch runs it, and takes no budget
+        return None
     return least(call.request.sms, max(call.device.sms - route.spare_sms, 1))
 
 
-def _partial(call: Call, a: Tensor, out: Tensor | None, sms: int | None) -> Tensor:
+def _scales(call: Call, of_a: Tensor | None, rows: slice = slice(None)) -> Scales:
+    """Those of a product with some rows of `a`. `of_a` is laid out as the tensor that they are cut from."""
+    return call.scales if of_a is None else call.scales._replace(a=of_a[..., rows, :])
+
+
+def _partial(call: Call, a: Tensor, scales: Scales, out: Tensor | None, sms: int | None) -> Tensor:
     options = Options(None, call.exchange.out_dtype, sms, backend=call.request.backend)
-    return eager.run(a, call.b, None, None, out, None, 1.0, 1.0, options)
+    return eager.run(call.as_operand(a), call.b, None, None, out, None, 1.0, 1.0, options, scales)
 
 
-def _product(call: Call, sms: int | None, *tensors: Any) -> None:
+def _product(call: Call, sms: int | None, scales: Scales, *tensors: Any) -> None:
     a, c, out, preact = tensors
     options = Options(call.activation, None, sms, backend=call.request.backend)
-    eager.run(a, call.b, call.bias, c, out, preact, call.alpha, call.beta, options)
+    eager.run(call.as_operand(a), call.b, call.bias, c, out, preact, call.alpha, call.beta, options, scales)
