@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from quantized import E4M3, operands
 from targets import BF16, FP16, FP32, Target, short_name
 
 import tilewright as tw
@@ -36,6 +37,16 @@ def check_grid(target, dtype, cases):
 @pytest.mark.parametrize("dtype", [FP16, BF16, FP32], ids=short_name)
 def test_a_small_grid(target, dtype):
     check_grid(target, dtype, [((9, 24, 40), (2.0, 0.0), 1), ((33, 7, 19), (0.5, 2.0), 133)])
+
+
+@on_the_cpu
+def test_fp8_gives_bf16_by_default_and_never_fp8(target):
+    a, b = (each.values for each in operands(target, 9, 24, 40))
+    for result in (gemm(a, b, alpha=0.3), gemm_descriptor_persistent(a, b.T, alpha=0.3)):
+        assert result.dtype == BF16
+        assert_accurate(result, a.double(), b.double(), alpha=0.3)
+    with pytest.raises(TypeError, match=r"out_dtype=torch\.float8_e4m3fn is not supported"):
+        gemm(a, b, out_dtype=E4M3)
 
 
 @pytest.mark.gpu
@@ -86,7 +97,7 @@ def test_neither_autograd_nor_autocast_sees_it():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"a": torch.ones(5, 8).to(torch.float8_e4m3fn)}, TypeError, "a has dtype float8_e4m3fn; use one of"),
+        ({"a": torch.ones(5, 8).to(torch.int8)}, TypeError, "a has dtype int8; use one of"),
         ({"a": torch.ones(2, 5, 8)}, ValueError, r"a has shape \[2, 5, 8\]; pass a tensor of 2 dimensions"),
         ({"a": torch.ones(5, 7)}, ValueError, r"a has shape \[5, 7\] and b has shape \[8, 8\]"),
         ({"c": torch.ones(1, 8)}, ValueError, r"c has shape \[1, 8\]; pass a tensor of shape \[5, 8\]"),

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from quantized import E5M2, quantized
 from targets import BF16, FP16, on_cpu_targets, short_name
 from test_layers import run_python
 
@@ -40,6 +41,14 @@ def expected_of(x, weights, lengths, indices=None, column_major=True):
 def assert_near(result, expected, case=""):
     tolerance = torch.finfo(result.dtype).eps
     torch.testing.assert_close(result.double(), expected, rtol=tolerance, atol=1e-3, msg=lambda text: f"{case} {text}")
+
+
+@on_cpu_targets
+def test_fp8_gives_bf16(target):
+    x, weights = (quantized(target, *shape, dtype=E5M2).values for shape in ((16, 32), (3, 8, 32)))
+    result = wrapper_for(target.backend).run(x, weights, 3, True, seg_lens=torch.tensor(LENGTHS))
+    assert result.dtype == BF16
+    assert_near(result, expected_of(x, weights, LENGTHS))
 
 
 def check_grid(target, batches, d_in, d_out, column_major, indexed_weights, limits):
@@ -174,7 +183,7 @@ def test_a_graph_replays_with_new_segments_and_no_host_sync(gpu_target):
         ({"weights": torch.ones(2, 4, 8)}, ValueError, r"weights has shape \[2, 4, 8\]; pass 3 entries"),
         ({"weights": torch.ones(4, 8)}, ValueError, "weights has shape .* 3 dimensions"),
         ({"weights": torch.ones(3, 4, 8).half()}, TypeError, "x has dtype float32 and weights has float16"),
-        ({"x": torch.ones(14, 8).to(torch.float8_e4m3fn)}, TypeError, "x has dtype float8_e4m3fn; use one of"),
+        ({"x": torch.ones(14, 8).to(torch.int8)}, TypeError, "x has dtype int8; use one of"),
         ({"batch_size": -1}, ValueError, "batch_size=-1 is negative"),
         ({"batch_size": 3.0}, TypeError, r"batch_size=3\.0 is not an integer"),
         ({"out": torch.ones(14, 8)}, ValueError, r"out has shape \[14, 8\]"),

@@ -9,7 +9,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from collective_cases import seeded_operand
 from fused_stand_in import TILES
+from quantized import E4M3
 from rank_helpers import cache_of_its_own, fusing_group, is_last
 from targets import BF16, FP16, FP32
 from worlds import World
@@ -187,10 +189,49 @@ def test_autocast_changes_nothing_and_compiled_code_may_call(world):
     world.run(under_autocast_and_compiling)
 
 
+def eight_bit_ops(dtype, folder):
+    """Every rank has scales and a bias of its own."""
+    group, rank, (m, n, k), is_int8 = dist.group.WORLD, dist.get_rank(), SMALL, dtype == torch.int8
+    xs = [seeded_operand((m, k), dtype, (m, 1) if is_int8 else (1,), each) for each in ALL_RANKS]
+    weights = [seeded_operand((k, n), dtype, (1, n) if is_int8 else (1, 1), RANKS + each) for each in ALL_RANKS]
+    biases = [drawn("bias", each, (1, n), FP32, "cpu") for each in ALL_RANKS]
+    (x, x_scale, _), (weight, weight_scale, exact_weight) = xs[rank], weights[rank]
+    operands, scales = (x, weight.T), {"input_scale": x_scale, "weight_scale": weight_scale, "fast_accum": True}
+    context = flux.ProfilingContext("8 bits")
+
+    scatter = flux.GemmRS(group, 1, m, n, dtype, FP32)
+    total = sum(x.meant @ weight.meant for x, weight in zip(xs, weights, strict=True)).float().chunk(RANKS)[rank]
+    gather, gathered = flux.AGKernel(group, 1, RANKS * m, n, k, dtype, FP32), x.new_empty(RANKS * m, k)
+    values = torch.cat([x.values.double() for x in xs])
+    whole = torch.cat([x.meant for x in xs]) if is_int8 else values * x_scale
+    with cache_of_its_own(folder), timed_as({}):
+        assert_close(scatter.profiling(*operands, **scales, prof_ctx=context), total, FP32)
+        found = gather.profiling(*operands, biases[rank], **scales, gathered_input=gathered, prof_ctx=context)
+    assert_close(found, (whole @ exact_weight + biases[rank]).float(), FP32)
+    assert torch.equal(gathered.double(), values)
+    assert ("a=S8" if is_int8 else "a=E4M3") in context.get_latest_prof_result()
+    found = gather.gemm_only(gathered, weight.T, weight_scale=weight_scale)
+    assert_close(found, (values @ exact_weight).float(), FP32)
+    if is_int8:
+        assert_close(scatter.forward(*operands, biases[rank], **scales), total + biases[0], FP32)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, torch.int8], ids=str)
+def test_8_bit_inputs_follow_flux_s_rules_for_scales_and_biases(world, dtype, tmp_path):
+    world.run(eight_bit_ops, dtype, tmp_path)
+
+
 def wrong_calls():
     group, x, weight, scale = dist.group.WORLD, torch.ones(4, 3), torch.ones(5, 3), torch.ones(1)
     scatter, gather = flux.GemmRS(group, 1, 6, 5, FP32), flux.AGKernel(group, 1, 8, 5, 3, FP32)
+    fp8_scatter = flux.GemmRS(group, 1, 6, 5, E4M3, FP32) if is_last() else scatter
+    int8_gather = flux.AGKernel(group, 1, 8, 5, 3, torch.int8, FP32) if is_last() else gather
+    fp8, int8 = ({"input": x.to(dtype), "weight": weight.to(dtype)} for dtype in (E4M3, torch.int8))
     cases = [
+        (fp8_scatter.forward, fp8 | {"bias": torch.ones(1, 5)}, "of FP8 takes none"),
+        (fp8_scatter.forward, fp8 | {"input_scale": torch.ones(4)}, r"input_scale has shape \[4\].*one element"),
+        (int8_gather.forward, int8 | {"input_scale": torch.ones(8)}, r"input_scale has shape \[8\].*\[4, 1\]"),
+        (int8_gather.forward, int8 | {"bias": torch.ones(8, 5)}, r"bias has shape \[8, 5\].*\[1, 5\]"),
         (scatter.forward, {"input": torch.ones(8, 3)}, "max_m=6"),
         (scatter.forward, {"input": torch.ones(5, 3)}, "5 rows, which 2 ranks cannot share"),
         (scatter.forward, {"input": torch.ones(1, 4, 3)}, "pass a matrix"),
@@ -216,8 +257,10 @@ def wrong_calls():
         scatter.forward(torch.ones(rows, 3), weight, torch.ones(rows, 5))
     assert scatter.forward(x, weight).eq(3 * RANKS).all()
 
-    with pytest.raises(TypeError, match=r"input_dtype=torch\.float8_e4m3fn"):
-        flux.GemmRS(group, 1, 6, 5, torch.float8_e4m3fn, BF16)
+    with pytest.raises(TypeError, match=r"input_dtype=torch\.float64"):
+        flux.GemmRS(group, 1, 6, 5, torch.float64, BF16)
+    with pytest.raises(TypeError, match=r"output_dtype=torch\.float8_e4m3fn is not supported"):
+        flux.GemmRS(group, 1, 6, 5, E4M3)
     with pytest.raises(TypeError, match="max_m=None is not an integer"):
         flux.GemmRS(group, 1, None, 5, FP32)
     with pytest.raises(ValueError, match="k_dim=-3 is not positive"):

@@ -7,11 +7,21 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
+from collective_cases import seeded_operand
+from quantized import E4M3, E5M2
 from rank_helpers import fusing_group, is_last, new_group
 from targets import BF16, FORMS, FP16, FP32, Target, dimensions, short_name
 from worlds import World
 
-from tilewright.compat.torch import fused_all_gather_matmul, fused_matmul_reduce_scatter, grouped_mm
+from tilewright.compat.torch import (
+    _scaled_grouped_mm,
+    _scaled_mm,
+    fused_all_gather_matmul,
+    fused_all_gather_scaled_matmul,
+    fused_matmul_reduce_scatter,
+    fused_scaled_matmul_reduce_scatter,
+    grouped_mm,
+)
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import FUSED
 from tilewright.grouped_accuracy import assert_grouped_accurate
@@ -101,6 +111,28 @@ def test_grouped_mm_keeps_its_dtype_under_autocast_and_compiles():
 def test_grouped_mm_names_an_8_bit_operand():
     with pytest.raises(TypeError, match="mat_b has dtype float8_e4m3fn; use one of"):
         grouped_mm(torch.ones(2, 4, 16), torch.ones(2, 16, 16).to(torch.float8_e4m3fn))
+
+
+def test_scaled_mm_gives_torch_s_result_and_refuses_an_fp8_one():
+    (a, scale_a, _), (b, scale_b, _) = seeded_operand((9, 32), E4M3, (1,), 0), seeded_operand((16, 32), E5M2, (1,), 1)
+    arguments = (a, b.T, scale_a, scale_b, torch.randn(16, dtype=BF16))
+    result, expected = (function(*arguments, None, BF16, True) for function in (_scaled_mm, torch._scaled_mm))
+    assert result.dtype == BF16
+    assert_near(result, expected)
+    with pytest.raises(TypeError, match="out_dtype=None, which means an 8-bit result"):
+        _scaled_mm(*arguments)
+    with pytest.raises(ValueError, match="scale_result is given"):
+        _scaled_mm(*arguments, scale_a, BF16)
+
+
+def test_scaled_grouped_mm_takes_torch_s_flat_scales():
+    (a, scale_a, exact_a), (b, scale_b, exact_b) = (
+        seeded_operand((40, 16), E4M3, (40, 1), 0),
+        seeded_operand((4, 16, 8), E4M3, (4, 1, 8), 1),
+    )
+    result = _scaled_grouped_mm(a, b, scale_a[:, 0], scale_b[:, 0], torch.tensor(ENDS, dtype=torch.int32))
+    assert result.dtype == BF16
+    assert_near(result, torch.cat(list(map(torch.matmul, exact_a.tensor_split(ENDS[:-1]), exact_b))))
 
 
 # The products with a collective
@@ -215,10 +247,50 @@ def test_they_keep_their_dtype_under_autocast_and_compile(world):
     world.run(check_compiled)
 
 
+def check_scaled():
+    name, rank, ranks = dist.group.WORLD.group_name, dist.get_rank(), range(dist.get_world_size())
+    all_a = [seeded_operand((2, 4, 16), E4M3, (2, 4, 1), each) for each in ranks]
+    all_b = [seeded_operand((16, 8), E5M2, (1, 8), 2 + each) for each in ranks]
+    biases = [torch.arange(8.0) * (1 + each) for each in ranks]
+    (a, scale_a, _), (b, scale_b, exact_b) = all_a[rank], all_b[rank]
+
+    total = sum(a.meant @ b.meant + bias for a, b, bias in zip(all_a, all_b, biases, strict=True))
+    scatter = torch.compile(fused_scaled_matmul_reduce_scatter, fullgraph=True, backend="eager")
+    for function, reduce_op, share in ((fused_scaled_matmul_reduce_scatter, "sum", 1), (scatter, "avg", 0.5)):
+        operands = (a.flatten(0, 1), b, scale_a.flatten(0, 1), scale_b)
+        result = function(*operands, reduce_op, 1, 0, name, [2, 4, 8], biases[rank], None, FP32)
+        assert_near(result, total.chunk(2, 1)[rank] * share)
+
+    values, scales = (torch.cat([each[field].float() for each in all_a], 1) for field in (0, 1))
+    gather = torch.compile(fused_all_gather_scaled_matmul, fullgraph=True, backend="eager")
+    lists = ([biases[rank], None], [None, None], [FP32, BF16], [False, True])
+    for function, given, meant in (
+        (gather, scale_a, scales),
+        (fused_all_gather_scaled_matmul, scales, scales),
+        (fused_all_gather_scaled_matmul, scale_a[0, 0], scale_a[0, 0]),
+    ):
+        whole, (first, second) = function(a, [b, b[:, :4]], given, [scale_b, scale_b[:, :4]], 1, name, *lists)
+        assert torch.equal(whole.float(), values) and (whole.dtype, first.dtype, second.dtype) == (E4M3, FP32, BF16)
+        assert_near(first, (values.double() * meant) @ exact_b + biases[rank])
+        assert_near(second, (values.double() * meant) @ exact_b[:, :4])
+    assert torch.equal(fused_all_gather_scaled_matmul(a, [], scale_a, [], 1, name, [], [], [], [])[0].float(), values)
+
+
+def test_the_scaled_products_with_a_collective(world):
+    world.run(check_scaled)
+
+
 def check_errors():
     a, b, name = torch.ones(4, 8), torch.ones(8, 6), dist.group.WORLD.group_name
     scatter, gather = fused_matmul_reduce_scatter, fused_all_gather_matmul
+    scaled_scatter, scaled_gather = fused_scaled_matmul_reduce_scatter, fused_all_gather_scaled_matmul
+    a8, b8, one, lists = a.to(E4M3), b.to(E4M3), torch.ones(1), ([None], [None], [BF16], [False])
     for function, arguments, error, message in (
+        (scaled_scatter, (a8, b8, one, one, "sum", 0, 0, name, None), TypeError, "out_dtype=None"),
+        (scaled_scatter, (a8, b8, one, one, "sum", 0, 0, name, [5, 6], None, None, BF16), ValueError, "output_shape"),
+        (scaled_gather, (a8, [b8], one, [one], 1, name, *lists), ValueError, "gather_dim=1 is the last"),
+        (scaled_gather, (a8, [b8], torch.ones(6, 1), [one], 0, name, *lists), ValueError, r"A_scale .* \[8, 1\]"),
+        (scaled_gather, (a8, [b8], one, [], 0, name, *lists), ValueError, "B_scales is a list of 0"),
         (scatter, (a, b, "max", 0, name), ValueError, "reduce_op='max' is unknown; use one of sum, avg"),
         (scatter, (a, b, "sum", 2, name), ValueError, "scatter_dim=2 is outside A"),
         (scatter, (a, b, "sum", 0, "tp"), ValueError, "group_name='tp' names no group"),

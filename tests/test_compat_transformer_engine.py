@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from collective_cases import seeded_operand
+from quantized import E4M3, E5M2
 from targets import BF16, FP16, FP32, on_cpu_targets, short_name
 from torch.utils.checkpoint import checkpoint
 
@@ -25,11 +27,23 @@ LAYOUTS = ("TN", "NN", "NT")
 SPLITS = [5, 0, 9]
 ROWS, K, N = sum(SPLITS), 16, 24
 RAGGED = [100, 300, 150, 200, 50, 350, 250, 180]
-DType = enum.Enum("DType", "kFloat32 kBFloat16 kFloat8E4M3")
+DType = enum.Enum("DType", "kFloat32 kBFloat16 kFloat8E4M3 kFloat8E5M2")
 
 
 class Float8Tensor(torch.Tensor):
     _quantizer = None
+
+
+class Float8Storage:
+    """With the attributes of TransformerEngine's `Float8TensorStorage`. `orders` names the copies that it keeps."""
+
+    def __init__(self, shape, dtype=E4M3, seed=0, orders="rows"):
+        values, scale, self.exact = seeded_operand(shape, dtype, (1,), seed)
+        self._quantizer, self._fp8_dtype = None, DType.kFloat8E4M3 if dtype == E4M3 else DType.kFloat8E5M2
+        self._scale_inv = scale if values.numel() else scale * torch.nan
+        self._data = values.view(torch.uint8) if "rows" in orders else None
+        self._transpose_invalid = "columns" not in orders
+        self._transpose = values.view(torch.uint8).T.contiguous() * (not self._transpose_invalid)
 
 
 @pytest.fixture
@@ -166,9 +180,28 @@ def test_the_signature_of_each_release(arguments, keywords):
         assert not result.requires_grad
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("orders", ["rows", "columns", "rows and columns"])
+def test_float8_tensors_have_a_scale_each(layout, orders):
+    plain_A, plain_B, pairs = gemm_arguments(layout, [(rows, K, N) for rows in SPLITS])
+    A = [Float8Storage(a.shape, E4M3, seed, orders) for seed, a in enumerate(plain_A)]
+    B = [Float8Storage(b.shape, E5M2, seed, orders) for seed, b in enumerate(plain_B, len(A))]
+    out = [torch.ones(len(left), right.shape[1]) for left, right in pairs]
+    with mock.patch.object(tw, "grouped_matmul", wraps=tw.grouped_matmul) as product:
+        general_grouped_gemm(A, B, out, layout=layout, accumulate=True, use_split_accumulator=layout != "TN")
+    assert product.call_args.kwargs["fast_accum"] == (layout == "TN")
+    for result, a, b in zip(out, A, B, strict=True):
+        left, right = b.exact.T if layout == "NT" else b.exact, a.exact.T if layout == "TN" else a.exact
+        torch.testing.assert_close(result, (left @ right + 1).float())
+
+
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
+        ({"B": [Float8Storage((2, 3))] * 2}, "A holds no Float8Tensor"),
+        ({"A": [Float8Storage((4, 3)), torch.ones(5, 3)]}, r"A\[1\] is a Tensor among"),
+        ({"A": [Float8Storage((4, 3), orders="")] * 2}, r"A\[0\] has neither"),
+        ({"A": [Float8Storage((4, 3))] * 2, "layout": "NT", "use_bias": True, "grad": True}, "cannot sum FP8"),
         ({"layout": "TT"}, "layout='TT'"),
         ({"quantization_params": [None, object()]}, r"quantization_params\[1\]"),
         ({"gelu": True, "grad": True}, "gelu=True with grad=True"),

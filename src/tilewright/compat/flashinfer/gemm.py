@@ -69,7 +69,7 @@ class SegmentGEMMWrapper:
         """Compute the product of each segment. Rows past the last one become zero, and no gradient is recorded.
 
         Args:
-            x: `[rows, d_in]`.
+            x: `[rows, d_in]`. FP8 has no scales, and gives bf16 unless `out` has another dtype.
             weights: `[count, d_out, d_in]` if `weight_column_major`, else `[count, d_in, d_out]`.
             batch_size: The number of segments. Any further entries of the three vectors below are ignored.
             out: `[rows, d_out]`, which is overwritten and returned.

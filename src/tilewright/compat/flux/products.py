@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.compat.contexts import without_autocast
+from tilewright.compat.scales import check_result_dtype, refuse_result_scale
 from tilewright.distributed.groups import check_group
 from tilewright.nn.options import check_sizes
-from tilewright.ops.checks import check_tensor
-from tilewright.problem import INPUT_DTYPES
+from tilewright.ops.checks import OPERAND_DTYPES, check_tensor
+from tilewright.ops.eight_bit import check_depth
+from tilewright.problem import FP8_DTYPES, dtype_name
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -25,6 +27,14 @@ class Product(NamedTuple):
     n: int
     input_dtype: torch.dtype
     output_dtype: torch.dtype
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.input_dtype.itemsize == 1
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.input_dtype in FP8_DTYPES
 
     def right_operand(self, input: Tensor, weight: Tensor, transpose_weight: bool) -> Tensor:
         """The weight as `[K, N]`, once both operands are checked."""
@@ -38,11 +48,48 @@ class Product(NamedTuple):
                 f"weight has shape {list(weight.shape)}; with n_dim={self.n}, transpose_weight={transpose_weight} and "
                 f"an input of shape {list(input.shape)}, pass shape {list(shape)}"
             )
+        check_depth(input, input.shape[1])
         return weight if transpose_weight else weight.mT
+
+    def keywords(
+        self,
+        input: Tensor,
+        input_scale: Tensor | None,
+        weight_scale: Tensor | None,
+        output_scale: Tensor | None,
+        fast_accum: bool,
+    ) -> dict[str, Any]:
+        """Ours for the scales and the result's dtype. As in Flux, a scale that is missing counts as 1."""
+        refuse_result_scale("output_scale", output_scale)
+        keywords: dict[str, Any] = {"out_dtype": self.output_dtype, "fast_accum": bool(fast_accum)}
+        if input_scale is None and weight_scale is None:
+            return keywords
+        scale_a = self._scale("input_scale", input_scale, (len(input), 1), input)
+        return keywords | {"scale_a": scale_a, "scale_b": self._scale("weight_scale", weight_scale, (1, self.n), input)}
+
+    def bias_vector(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The bias of an 8-bit product, as `[N]`."""
+        if bias is None:
+            return None
+        check_tensor("bias", bias, (self.output_dtype,), input, "input")
+        if bias.shape not in ((self.n,), (1, self.n)):
+            raise ValueError(f"bias has shape {list(bias.shape)}; with 8-bit inputs, pass shape [1, {self.n}]")
+        return bias.flatten()
 
     def check_like_result(self, input: Tensor, m: int, **tensors: Tensor | None) -> None:
         for name, tensor in tensors.items():
             check_matrix(name, tensor, (m, self.n), self.output_dtype, input)
+
+    def _scale(self, name: str, scale: Tensor | None, by_line: tuple[int, int], input: Tensor) -> Tensor:
+        if scale is None:
+            return input.new_ones(1, dtype=torch.float32)
+        if not self.is_8_bit:
+            raise ValueError(f"{name} is given, but it scales 8-bit inputs, not {dtype_name(input.dtype)}; pass None")
+        check_tensor(name, scale, (torch.float32,), input, "input")
+        if scale.numel() != 1 and (self.is_fp8 or scale.shape not in (by_line, (by_line[0] * by_line[1],))):
+            accepted = "one element" if self.is_fp8 else f"shape {list(by_line)}"
+            raise ValueError(f"{name} has shape {list(scale.shape)}; with {dtype_name(input.dtype)}, pass {accepted}")
+        return scale
 
 
 def product_of(
@@ -52,9 +99,9 @@ def product_of(
     check_sizes(nnodes=nnodes)
     if group.size() % nnodes:
         raise ValueError(f"nnodes={nnodes} does not divide the group's {group.size()} ranks; pass the number of hosts")
-    for name, dtype in (("input_dtype", input_dtype), ("output_dtype", output_dtype)):
-        if dtype not in INPUT_DTYPES:
-            raise TypeError(f"{name}={dtype} is not supported; use torch.bfloat16, torch.float16 or torch.float32")
+    if input_dtype not in OPERAND_DTYPES:
+        raise TypeError(f"input_dtype={input_dtype} is not supported; use one of {', '.join(map(str, OPERAND_DTYPES))}")
+    check_result_dtype("output_dtype", output_dtype)
     return Product(group, nnodes, n_dim, input_dtype, output_dtype)
 
 
@@ -68,12 +115,6 @@ def check_matrix(name: str, matrix: Tensor | None, shape: tuple[int, int], dtype
         check_tensor(name, matrix, (dtype,), input, "input")
         if matrix.shape != shape:
             raise ValueError(f"{name} has shape {list(matrix.shape)}; pass all ranks' rows, as shape {list(shape)}")
-
-
-def refuse_scales(input_scale: Tensor | None, weight_scale: Tensor | None, output_scale: Tensor | None) -> None:
-    for name, scale in (("input_scale", input_scale), ("weight_scale", weight_scale), ("output_scale", output_scale)):
-        if scale is not None:
-            raise ValueError(f"{name} is given, but it scales 8-bit inputs, which are not supported; pass None")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,14 @@ from tilewright.distributed.tuning import Tuning
 from tilewright.runtime.devices import device_of
 
 _TOP_K = 5
-_DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
+_DTYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "FP16",
+    torch.float32: "FP32",
+    torch.float8_e4m3fn: "E4M3",
+    torch.float8_e5m2: "E5M2",
+    torch.int8: "S8",
+}
 _COMM_OPS = {"reduce_scatter": "ReduceScatter", "all_gather": "AGKernel"}
 
 
@@ -94,7 +101,8 @@ def report(
         return
     exchange, comm_op = tuning.exchange, _COMM_OPS[tuning.exchange.collective]
     operands, result = _DTYPE_NAMES[product.input_dtype], _DTYPE_NAMES[product.output_dtype]
-    dtypes = f"GemmDTypeConfig(a={operands},b={operands},c={result if has_bias else 'Void'},d={result},acc=FP32)"
+    sums = "S32" if product.input_dtype == torch.int8 else "FP32"
+    dtypes = f"GemmDTypeConfig(a={operands},b={operands},c={result if has_bias else 'Void'},d={result},acc={sums})"
     arch, layout = device_of(input.device).arch.replace("sm_", "Sm"), "RRR" if transpose_weight else "RCR"
     config = "AllGather" if exchange.collective == "all_gather" else comm_op
     ranks = f"{config}RuntimeConfig(world_size={exchange.ranks},nnodes={product.nnodes})"

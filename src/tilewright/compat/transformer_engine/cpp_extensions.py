@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.compat.transformer_engine import float8
 from tilewright.compat.transformer_engine import gemm_checks as checks
 from tilewright.compat.transformer_engine.column_sums import column_sums
 from tilewright.problem import MAX_LISTED
@@ -38,6 +39,9 @@ def general_grouped_gemm(
 
     Then come `layout="TN", m_splits=None, gelu=False, grad=False, accumulate=False, bias=None, use_bias=False,
     use_split_accumulator=False, D_dtype=None, single_output=False`. The tensors give the sizes and the result's dtype.
+
+    `A` and `B` may both hold `Float8Tensor`s, with one scale each. Their sums then keep only the tensor cores' 14 bits,
+    unless `use_split_accumulator`.
 
     Returns:
         `out`; the biases, or with `grad` their gradients; and the GELU's arguments. A list that is not used holds an
@@ -79,7 +83,12 @@ def _general_grouped_gemm(
     workspaces: Tensors | None = None,
 ) -> tuple[Tensors, Tensors, Tensors]:
     checks.check_options(layout, gelu, grad, accumulate, use_bias, quantization_params)
-    checks.check_operands(A, B, layout)
+    quantized = (A, B) if float8.are_float8(A) or float8.are_float8(B) else None
+    if quantized:
+        if use_bias and grad:
+            raise ValueError("use_bias=True with grad=True cannot sum FP8 gradients; sum them before you quantise them")
+        A, B = map(float8.values_of, "AB", quantized, checks.depth_dims(layout))
+    checks.check_operands(A, B, layout, quantized is not None)
     cuts_k, adds_bias = layout == "NT", use_bias and not grad
     lefts, rights = [b.mT for b in B] if cuts_k else B, [a.mT for a in A] if layout == "TN" else A
     shapes = [(left.shape[0], right.shape[1]) for left, right in zip(lefts, rights, strict=True)]
@@ -91,6 +100,7 @@ def _general_grouped_gemm(
     preact_dtype = bias[0].dtype if adds_bias else torch.bfloat16
     preacts = [each.new_empty(each.shape, dtype=preact_dtype) for each in out] if gelu else []
     bias_grads: list[Tensor] = []
+    scales = float8.scales_of_groups(*quantized, [not b.numel() for b in B]) if quantized else None
 
     def results_of(buffers: Tensors, run: slice) -> Tensor | Tensors:
         return _span_of(buffers[0], shapes, run, cuts_k) if single_output else buffers[run]
@@ -105,6 +115,9 @@ def _general_grouped_gemm(
             c=target if accumulate else None,
             out=target,
             preact_out=results_of(preacts, run) if gelu else None,
+            scale_a=None if scales is None else scales.new_ones(1),
+            scale_b=None if scales is None else scales[run],
+            fast_accum=scales is not None and not use_split_accumulator,
         )
         if use_bias and grad:
             bias_grads += column_sums(B[run], [len(b) for b in B[run]], out[0].dtype)

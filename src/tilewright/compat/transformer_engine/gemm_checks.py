@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.checks import check_same_dtype, check_tensor
-from tilewright.problem import INPUT_DTYPES
+from tilewright.problem import FP8_DTYPES, INPUT_DTYPES
 
 _ENUM_NAMES = {torch.bfloat16: "kBFloat16", torch.float16: "kFloat16", torch.float32: "kFloat32"}
 
@@ -39,11 +39,18 @@ def check_options(layout: str, gelu: bool, grad: bool, accumulate: bool, use_bia
         )
 
 
-def check_operands(A: Sequence[Tensor], B: Sequence[Tensor], layout: str) -> None:
-    check_list("A", A)
-    check_list("B", B, len(A), A[0])
-    check_same_dtype("A[0]", A[0], "B[0]", B[0])
-    a_depth, b_depth = int(layout[0] == "T"), int(layout[1] == "N")
+def depth_dims(layout: str) -> tuple[int, int]:
+    """Those of `A[i]` and `B[i]` that the product sums along."""
+    return int(layout[0] == "T"), int(layout[1] == "N")
+
+
+def check_operands(A: Sequence[Tensor], B: Sequence[Tensor], layout: str, are_float8: bool) -> None:
+    dtypes = FP8_DTYPES if are_float8 else INPUT_DTYPES
+    check_list("A", A, dtypes=dtypes)
+    check_list("B", B, len(A), A[0], dtypes)
+    if not are_float8:
+        check_same_dtype("A[0]", A[0], "B[0]", B[0])
+    a_depth, b_depth = depth_dims(layout)
     for group, (a, b) in enumerate(zip(A, B, strict=True)):
         if a.dim() != 2 or b.dim() != 2 or a.shape[a_depth] != b.shape[b_depth]:
             raise ValueError(
@@ -67,7 +74,13 @@ def check_outputs(
         )
 
 
-def check_list(name: str, tensors: Any, length: int | None = None, like: Tensor | None = None) -> None:
+def check_list(
+    name: str,
+    tensors: Any,
+    length: int | None = None,
+    like: Tensor | None = None,
+    dtypes: tuple[torch.dtype, ...] = INPUT_DTYPES,
+) -> None:
     """They have one dtype, and lie on the device of `like`."""
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"{name} has type {type(tensors).__name__}; pass a list of tensors")
@@ -75,7 +88,7 @@ def check_list(name: str, tensors: Any, length: int | None = None, like: Tensor 
         raise ValueError(f"{name} is a list of {len(tensors)}; pass a list of {length or 'at least one'}")
     first = tensors[0]
     refuse_quantized(f"{name}[0]", first)
-    check_tensor(f"{name}[0]", first, INPUT_DTYPES, first if like is None else like, "A[0]")
+    check_tensor(f"{name}[0]", first, dtypes, first if like is None else like, "A[0]")
     for index, tensor in enumerate(tensors):
         check_tensor(f"{name}[{index}]", tensor, (first.dtype,), first, f"{name}[0]")
 
@@ -83,9 +96,7 @@ def check_list(name: str, tensors: Any, length: int | None = None, like: Tensor 
 def refuse_quantized(name: str, tensor: object) -> None:
     """TransformerEngine's 8-bit tensors report the dtype that they stand for, so that does not give them away."""
     if hasattr(tensor, "_quantizer"):
-        raise TypeError(
-            f"{name} is a {type(tensor).__name__}, and 8-bit inputs are not supported; pass its dequantize()"
-        )
+        raise TypeError(f"{name} is a {type(tensor).__name__}, which is not supported here; pass its dequantize()")
 
 
 def check_shapes(name: str, tensors: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> None:

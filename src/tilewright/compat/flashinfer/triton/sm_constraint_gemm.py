@@ -41,7 +41,7 @@ def gemm_persistent(
         a: `[M, K]`.
         b: `[K, N]`.
         c: `[M, N]`. With `beta=0` it is not read. None counts as zeros, and the result is a new tensor.
-        out_dtype: By default that of `c`, or else of `a`.
+        out_dtype: By default that of `c`, or else of `a`, and bf16 for FP8.
         num_sms: Use at most this many SMs. None, 0 or more than the card has means all.
 
     Raises:
