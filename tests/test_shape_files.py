@@ -135,7 +135,7 @@ def test_it_knows_every_name_that_the_commands_do(file):
         (EXPLOSION, "expands the file too far"),
         ("[" * 100_000, "nests"),
         ("- " * 100_000, "nests"),
-        (FLUX.replace("a=BF16", "a=S8"), "line 3: dtype 'int8' is not timed in a collective"),
+        (FLUX.replace("a=BF16", "a=S4"), "line 2: dtype 'S4'"),
         (FLUX[: FLUX.index("4,comm_spec")], "line 3: RuntimeConfig"),
         ("8,8,8", "header such as m,n,k"),
         ("m,n,k\n", "has no problems"),

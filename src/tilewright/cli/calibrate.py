@@ -37,7 +37,8 @@ def calibrate(
     card, samples = _read(files, will_save=not no_save)
     fitted, held_out = ([each for each in samples if each.is_held_out == side] for side in (False, True))
     if len(fitted) < FEWEST_FITTED or len(held_out) < FEWEST_HELD_OUT:
-        raise CommandError(f"too few distinct dense shapes ({len(samples)}) have timings of several plans; {_CURE}")
+        fault = f"too few distinct dense shapes ({len(samples)}) have timings of several plans and over 8 bits"
+        raise CommandError(f"{fault}; {_CURE}")
     with terminal.status("fitting") as show:
         steps = itertools.count(1)
         model = fit(fitted, lambda: show(f"step {next(steps)}"))

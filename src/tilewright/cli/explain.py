@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
+import tilewright as tw
 from tilewright.bench.cases import LAYOUTS, Case
-from tilewright.bench.contenders import ours
-from tilewright.bench.grouped_cases import PASSES, GroupedCase
-from tilewright.bench.grouped_contenders import grouped_ours
+from tilewright.bench.grouped_cases import PASSES
 from tilewright.cli import arguments, problems, shape_files, terminal
-from tilewright.cli.arguments import MAX_BYTES, CommandError, number_option
+from tilewright.cli.arguments import CommandError, number_option
 from tilewright.cli.cards import DEFAULT_CARD, card_named, say_if_card_is_assumed
 from tilewright.cli.schedule_picture import picture_of
 from tilewright.plan import Plan, Request
 from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS
+from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS, Device
 from tilewright.shapes import Shape, ShapeFileError, read_shapes
 from tilewright.shapes.describing import schedule_name
 from tilewright.tuning.products import Product
-from tilewright.tuning.stand_ins import log_normal_sizes
 
 _ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
 
@@ -37,7 +34,10 @@ def explain(
         str | None,
         typer.Option(help=f"{', '.join(CATALOG)}. By default this machine's GPU, or {DEFAULT_CARD} if it has none."),
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help=f"{arguments.DTYPE_HELP} By default bf16.")] = None,
+    dtype: Annotated[str | None, typer.Option(help=f"{arguments.ANY_DTYPE_HELP} By default bf16.")] = None,
+    scale_a: Annotated[str | None, typer.Option(help=arguments.SCALE_HELP.format("a"))] = None,
+    scale_b: Annotated[str | None, typer.Option(help=arguments.SCALE_HELP.format("b"))] = None,
+    fast_accum: Annotated[bool, typer.Option("--fast-accum", help=arguments.FAST_ACCUM_HELP)] = False,
     layout: Annotated[str | None, typer.Option(help=f"{arguments.LAYOUT_HELP} That is the default.")] = None,
     batch: Annotated[int | None, number_option("How many such products. By default 1.")] = None,
     groups: Annotated[
@@ -64,8 +64,9 @@ def explain(
     """
     if (shape is None) == (shapes is None):
         raise CommandError("pass either a shape as MxNxK or --shapes FILE (see `tilewright explain --help`)")
+    form = problems.parse_values({"dtype": dtype, "scale_a": scale_a, "scale_b": scale_b})
+    form |= {"fast_accum": True} if fast_accum else {}
     fields = {
-        "dtype": None if dtype is None else arguments.select_dtype(dtype),
         "layout": None if layout is None else arguments.one_of("--layout", layout, LAYOUTS),
         "batch": None if batch is None else arguments.at_least("--batch", batch, 1),
         "bias": bias or None,
@@ -82,29 +83,21 @@ def explain(
         raise CommandError(f"--groups {groups} is out of range; pass 1 to {MAX_GROUPS}")
     if pass_name is not None:
         arguments.one_of("--pass", pass_name, PASSES)
+    changes |= form | {name: value for name, value in (("groups", groups), ("pass_name", pass_name)) if value}
+    changes |= {name: value for name, value in options.items() if value not in (None, 0, "auto")}
+    changes |= {"schedule": schedule_name(options["schedule"])} if "schedule" in changes else {}
     if shapes is not None:
         if plot is not None:
             raise CommandError("--plot draws one plan, and --shapes gives many; pass one shape as MxNxK")
-        changes |= {name: value for name, value in (("groups", groups), ("pass_name", pass_name)) if value}
-        changes |= {name: value for name, value in options.items() if value not in (None, 0, "auto")}
-        changes |= {"schedule": schedule_name(options["schedule"])} if "schedule" in changes else {}
-        _explain_file(shapes, changes | ({"dtype": dtype} if dtype else {}), device)
+        _explain_file(shapes, changes, device)
         return
     assert shape is not None
-    case = replace(arguments.parse_shape(shape), **changes)
-    if case.bytes_moved > MAX_BYTES:
-        raise CommandError(f"{case} is more than a tensor can address; pass a smaller shape or --batch")
-    if pass_name is not None and groups is None:
-        raise CommandError(f"--pass {pass_name!r} is for a grouped product; add --groups, or drop it")
-    grouped = None if groups is None else _grouped(case, groups, pass_name)
+    product = _product(arguments.parse_shape(shape), changes)
     if plot is not None:
         arguments.check_plot(plot)
-
-    def plan_on(backend: str) -> Plan:
-        return _plan(grouped or case, device, options | {"backend": backend})
-
+    plan_on = functools.partial(_plan, product, card_named(device, say_if_assumed=False))
     plan = plan_on(backend)
-    picture = None if plot is None else picture_of(plan, plan_on, Request(**options), grouped.sizes if grouped else ())
+    picture = None if plot is None else picture_of(plan, plan_on, Request(**options), product.sizes)
     say_if_card_is_assumed(device)
     print(plan)
     if plot is not None and picture is not None:
@@ -137,29 +130,24 @@ def _place_in_collective(shape: Shape) -> str:
     return f", one rank{ranks} in {(shape.collective or 'a collective').replace('_', '-')}"
 
 
-def _plan(case: Case | GroupedCase, device: str | None, options: dict[str, Any]) -> Plan:
-    default_device = torch.device("cuda") if torch.cuda.is_available() else DEFAULT_CARD
-    contender = ours(case, **options) if isinstance(case, Case) else grouped_ours(case, **options)
+def _plan(product: Product, card: Device, backend: str) -> Plan:
+    tensors = product.operands("meta")
     try:
-        return contender.plan(default_device if device is None else device)
+        with product.precision():
+            return tw.explain(tensors.a, tensors.b, device=card, backend=backend, **product.keywords(tensors))
     except (TypeError, ValueError) as error:
         raise CommandError(str(error)) from None
 
 
-def _grouped(case: Case, groups: int, pass_name: str | None) -> GroupedCase:
-    if case.batch != 1:
-        raise CommandError(f"--batch {case.batch} cannot be combined with --groups; drop one of them")
-    if case.layout != Case.layout:
-        raise CommandError(f"--layout {case.layout!r} cannot be combined with --groups; --pass sets the layout")
-    if groups * case.bytes_moved > MAX_BYTES:
-        raise CommandError(f"{case} in {groups} groups is more than a tensor can address; pass a smaller shape")
-    return GroupedCase(
-        case.m,
-        case.n,
-        case.k,
-        log_normal_sizes(groups, case.m),  # only the picture depends on them
-        pass_name or "forward",
-        dtype=case.dtype,
-        bias=case.bias,
-        activation=case.activation,
-    )
+def _product(sizes: Case, changes: dict[str, Any]) -> Product:
+    shape = Shape(0, sizes.m, sizes.n, sizes.k, **changes)
+    if shape.groups is None:
+        if shape.pass_name is not None:
+            raise CommandError(f"--pass {shape.pass_name!r} is for a grouped product; add --groups, or drop it")
+    elif shape.batch != 1:
+        raise CommandError(f"--batch {shape.batch} cannot be combined with --groups; drop one of them")
+    elif shape.layout not in (None, Case.layout):
+        raise CommandError(f"--layout {shape.layout!r} cannot be combined with --groups; --pass sets the layout")
+    else:
+        shape = shape._replace(layout=None)
+    return Product(next(problems.checked([shape], None)))

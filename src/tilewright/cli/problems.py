@@ -23,6 +23,20 @@ Lists = Mapping[str, Sequence[Any]]
 _WIDEST_ELEMENT = 8
 
 
+def parse_lists(texts: Mapping[str, str | None]) -> dict[str, list[Any]]:
+    """Of the options that were given, each of which is named after its field."""
+    return {field: parse_list(_option(field), field, text) for field, text in texts.items() if text is not None}
+
+
+def parse_values(texts: Mapping[str, str | None]) -> dict[str, Any]:
+    """The same for options that take one value."""
+    return {field: _parse_value(_option(field), field, text) for field, text in texts.items() if text is not None}
+
+
+def _option(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
 def parse_list(option: str, field: str, text: str) -> list[Any]:
     """Its values are written as in a shape file, with commas between them."""
     items = [item.strip() for item in text.split(",")]
@@ -30,11 +44,11 @@ def parse_list(option: str, field: str, text: str) -> list[Any]:
         raise CommandError(f"{option} {text!r} has an empty value; write values with a comma between them")
     optional = field in ("activation", "groups", "sms")
     return list(
-        dict.fromkeys(None if optional and item == "none" else parse_value(option, field, item) for item in items)
+        dict.fromkeys(None if optional and item == "none" else _parse_value(option, field, item) for item in items)
     )
 
 
-def parse_value(option: str, field: str, text: str) -> Any:
+def _parse_value(option: str, field: str, text: str) -> Any:
     try:
         return value_of(field, text)
     except Refusal as refusal:

@@ -58,6 +58,8 @@ def collective_cases_of(path: Path, shapes: Sequence[Shape], seat: Seat) -> list
     chosen = [shape for shape in shapes if shape.is_collective] or shapes
     cases = []
     for shape in problems.checked(chosen, path):
+        if shape.is_eight_bit:
+            raise ShapeFileError(path, f"dtype {shape.dtype!r} is not raced in a collective; use 16 bits", shape.line)
         given = shape.fields() | ({"tf32": True} if shape.dtype == "tf32" else {})
         if field := next((name for name in given if name not in _COLLECTIVE_FIELDS), None):
             raise ShapeFileError(path, f"{field} {given[field]!r} is not raced in a collective; drop it", shape.line)

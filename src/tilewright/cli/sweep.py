@@ -43,7 +43,10 @@ def sweep(
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="The results. If it exists, its sweep is continued.")
     ] = Path("sweep.jsonl"),
-    dtype: Annotated[str | None, typer.Option(help=f"{arguments.DTYPE_HELP} By default bf16.")] = None,
+    dtype: Annotated[str | None, typer.Option(help=f"{arguments.ANY_DTYPE_HELP} By default bf16.")] = None,
+    scale_a: Annotated[str | None, typer.Option(help=arguments.SCALE_HELP.format("a"))] = None,
+    scale_b: Annotated[str | None, typer.Option(help=arguments.SCALE_HELP.format("b"))] = None,
+    fast_accum: Annotated[bool, typer.Option("--fast-accum", help=arguments.FAST_ACCUM_HELP)] = False,
     layout: Annotated[str | None, typer.Option(help=arguments.LAYOUT_HELP)] = None,
     backend: Annotated[str | None, typer.Option(help="Ours: hopper or triton. By default what auto would use.")] = None,
     plans: Annotated[
@@ -65,8 +68,8 @@ def sweep(
         raise CommandError(f"--plans {plans!r} needs timings, and --model-only takes none; drop one of them")
     if device is not None and not model_only:
         raise CommandError(f"--device {device!r} names a card to predict for; add --model-only, or drop it")
-    texts = {"dtype": dtype, "layout": layout}
-    changes = {name: problems.parse_value(f"--{name}", name, text) for name, text in texts.items() if text is not None}
+    changes = problems.parse_values({"dtype": dtype, "layout": layout, "scale_a": scale_a, "scale_b": scale_b})
+    changes |= {"fast_accum": True} if fast_accum else {}
     changes |= {} if backend is None else {"backend": arguments.one_of("--backend", backend, _KERNEL_BACKENDS)}
     source = _source(shapes, random, seed, multiple_of)
 

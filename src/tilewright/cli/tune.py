@@ -55,7 +55,10 @@ def tune(
     n: Annotated[str | None, _list("Columns.", "--n")] = None,
     k: Annotated[str | None, _list("Depths. Under torchrun, those of one rank.", "--k")] = None,
     global_k: Annotated[str | None, _list("In place of --k: depths to divide by the world size.")] = None,
-    dtype: Annotated[str | None, _list(f"{arguments.DTYPE_HELP} By default bf16, or fp16 for collectives.")] = None,
+    dtype: Annotated[str | None, _list(f"{arguments.ANY_DTYPE_HELP} By default bf16, or fp16 for collectives.")] = None,
+    scale_a: Annotated[str | None, _list(arguments.SCALE_HELP.format("a"))] = None,
+    scale_b: Annotated[str | None, _list(arguments.SCALE_HELP.format("b"))] = None,
+    fast_accum: Annotated[bool, _flag("--fast-accum", arguments.FAST_ACCUM_HELP)] = False,
     layout: Annotated[str | None, _list(arguments.LAYOUT_HELP)] = None,
     bias: Annotated[bool, _flag("--bias", "Add a bias.")] = False,
     no_bias: Annotated[bool, _flag("--no-bias", "Add none. With --bias too, tune both.")] = False,
@@ -85,10 +88,11 @@ def tune(
     """
     texts = {"dtype": dtype, "layout": layout, "activation": activation, "batch": batch, "groups": groups}
     texts |= {"pass": pass_name, "collective": collective, "sms": sms, "schedule": schedule}
-    lists = {name: problems.parse_list(f"--{name}", name, text) for name, text in texts.items() if text is not None}
+    lists = problems.parse_lists(texts | {"scale_a": scale_a, "scale_b": scale_b})
     lists |= {"pass_name": lists.pop("pass")} if "pass" in lists else {}
     lists |= {"bias": [False] * no_bias + [True] * bias} if bias or no_bias else {}
     lists |= {"batch_invariant": [True]} if batch_invariant else {}
+    lists |= {"fast_accum": [True]} if fast_accum else {}
     lists |= {} if backend is None else {"backend": [arguments.one_of("--backend", backend, BACKENDS)]}
     counts = (
         arguments.at_least("--top", top, 1),

@@ -133,8 +133,6 @@ class Shape(NamedTuple):
         if not self.is_eight_bit:
             name = next(filter(given.__contains__, ("scale_a", "scale_b", "fast_accum")))
             return f"{name} is for 8-bit operands; set dtype to one of {', '.join(EIGHT_BIT)}, or drop it"
-        if self.is_collective:
-            return f"dtype {self.dtype!r} is not timed in a collective; drop world_size and collective, or use 16 bits"
         if (self.scale_a is None) != (self.scale_b is None):
             return f"scale_{'b' if self.scale_a else 'a'} is missing; give both scale_a and scale_b, or neither"
         if self.dtype == "int8":

@@ -17,7 +17,7 @@ from tilewright.shapes.reader import MAX_ROWS
 from tilewright.sweep.results import Header, ResultsError, Row, position_of, read_results
 
 _WAITING, _PASSED, _FAILED = range(3)
-_IN_WORDS = {"changes": "choice of --dtype, --layout and --backend", "calibration": "calibration record"}
+_IN_WORDS = {"changes": "choice of --dtype, --layout, --backend and scales", "calibration": "calibration record"}
 
 
 class Line(NamedTuple):

@@ -50,11 +50,12 @@ class Sample(NamedTuple):
 def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
     """Of the dense products for which several plans were timed that the planner might choose.
 
-    A product that was swept twice counts once.
+    A product that was swept twice counts once. 8-bit ones are left out: they share the constants of 16-bit ones,
+    and would pull those towards their own mainloops.
     """
     seen: set[int] = set()
     for row in rows:
-        if row.shape.groups or row.shape.schedule != "auto" or len(row.trials) < 2:
+        if row.shape.groups or row.shape.is_eight_bit or row.shape.schedule != "auto" or len(row.trials) < 2:
             continue
         product, timed = Product(row.shape), []
         try:

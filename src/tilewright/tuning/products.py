@@ -134,15 +134,17 @@ class Product:
         plan = reasons.explain(self.problem_on(device), device, self.request_on(device))
         return replace(plan, _form=self._form(device)) if self.shape.groups else plan
 
+    def keywords(self, tensors: StandIns) -> dict[str, Any]:
+        """All of the call but `a`, `b` and `backend`."""
+        shape = self.shape
+        named = {name: getattr(tensors, name) for name in ("c", "out", "preact_out", "scale_a", "scale_b")}
+        how = {"sms": shape.sms, "schedule": self._schedule, "batch_invariant": shape.batch_invariant}
+        return self._linear(tensors) | named | how | {"activation": self.activation, "fast_accum": shape.fast_accum}
+
     def run(self, tensors: StandIns, **how: Any) -> None:
         """`how` has `schedule` or `backend`. Call it within `precision()`."""
-        how = {"sms": self.shape.sms, "schedule": self._schedule, "batch_invariant": self.shape.batch_invariant, **how}
         product: Any = grouped_matmul if self.shape.groups else matmul
-        outputs = {"out": tensors.out, "preact_out": tensors.preact_out}
-        how |= {"scale_a": tensors.scale_a, "scale_b": tensors.scale_b, "fast_accum": self.shape.fast_accum}
-        product(
-            tensors.a, tensors.b, activation=self.activation, c=tensors.c, **self._linear(tensors), **outputs, **how
-        )
+        product(tensors.a, tensors.b, **self.keywords(tensors) | how)
 
     def check(self, tensors: StandIns, sampled: bool = False) -> None:
         """Raise AssertionError unless the outputs are as near to float64's as a call promises.

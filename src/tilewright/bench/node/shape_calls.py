@@ -22,6 +22,8 @@ def with_defaults(shape: Shape) -> Shape:
 
 def obstacle(shape: Shape) -> str | None:
     """Why a row cannot be tuned as a collective, and the cure; None if it can."""
+    if shape.is_eight_bit:
+        return f"dtype {shape.dtype!r} cannot be tuned from the command line in a collective; call tw.distributed.tune"
     for field in _LACKED:
         if (value := getattr(shape, field)) != Shape._field_defaults[field]:
             return f"{field} {value!r} cannot be tuned with a collective; leave it blank"
