@@ -1,5 +1,7 @@
 """`tw.moe` on FP8 experts, against a float64 layer that quantises where it does."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from moe_layers import CPU, GPT_OSS, activate, assert_close, make_layer
@@ -8,8 +10,12 @@ from test_budget_passes import torch_products, watch, with_torch_products  # noq
 from test_quantize import E4M3, E5M2, assert_same, bits, on_kernels_and_torch, reference, uneven
 
 import tilewright as tw
+from tilewright.ops.grouped import dispatch
 from tilewright.ops.moe.halves import steps_for
-from tilewright.plan import Request
+from tilewright.plan import Request, Tile
+from tilewright.planning.choice import plan_that_quantizes
+from tilewright.planning.devices import CATALOG
+from tilewright.problem import EightBit, Epilogue, Groups, Problem
 
 poisoned = pytest.mark.usefixtures("poisoned_memory")
 
@@ -69,6 +75,36 @@ def check(target, layer, activation="swiglu", **options):
 @poisoned
 def test_the_layer(layer_target):
     check(layer_target, make_fp8_layer(layer_target))
+
+
+@poisoned
+@pytest.mark.parametrize(
+    ("activation", "options"), [("swiglu", {"width": 256}), ("gelu", {"width": 272, "gated": False, "biased": True})]
+)
+def test_the_first_product_may_quantise_its_result_to_the_same_bits(layer_target, activation, options, monkeypatch):
+    def widest(call, request):
+        plan = dispatch.plan_for(call, 1.0, request, None)
+        plan = replace(plan, tile=Tile(128, 256, 128), warps=8, stages=3, swapped=False, schedule="stream_k", ctas=3)
+        fused.append(plan)
+        return plan
+
+    if layer_target.backend != "hopper":
+        pytest.skip("only the Hopper kernel quantises")
+    layer, fused = make_fp8_layer(layer_target, 90, 272, **options), []
+    monkeypatch.setattr(dispatch, "plan_that_quantizes", lambda call, request: None)
+    expected = tw.moe(**layer, activation=activation, backend="hopper", batch_invariant=True)
+    monkeypatch.setattr(dispatch, "plan_that_quantizes", widest)
+    assert torch.equal(check(layer_target, layer, activation, batch_invariant=True), expected)
+    assert fused
+
+
+def test_many_rows_are_quantised_by_their_product_and_few_by_a_pass():
+    def fuses(rows):
+        eight_bit, groups = EightBit(E4M3, ("1x128", "128x128")), Groups("rows", 128, 128)
+        problem = Problem(rows, 1536, 2048, dtype=E4M3, epilogue=Epilogue(activation=tw.Gated()), groups=groups)
+        return plan_that_quantizes(problem._replace(eight_bit=eight_bit), CATALOG["h100"], Request()) is not None
+
+    assert fuses(65536) and not fuses(64)
 
 
 @poisoned

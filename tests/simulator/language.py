@@ -89,6 +89,7 @@ STAND_INS = {
     "abs": arithmetic.absolute,
     "async_copy_global_to_shared": tma.async_load,
     "async_copy_shared_to_global": tma.async_store,
+    "div_rn": arithmetic.rounded_once(np.divide),
     "fdiv": arithmetic.rounded_once(np.divide),
     "fma": arithmetic.rounded_once(lambda x, y, z: x * y + z),
     "inline_asm_elementwise": inline_asm_elementwise,

@@ -163,6 +163,7 @@ def _epilogue(operands: Operands) -> Epilogue:
         up_offset=float(gated.up_offset) if gated and gated.up_offset else None,
         row_scales=row_scales,
         column_scales=column_scales,
+        out_scales=scales.of_result(operands),
     )
 
 

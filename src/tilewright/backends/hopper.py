@@ -9,7 +9,7 @@ from tilewright.backends.operands import Operands
 from tilewright.kernels.arguments import Access, Gather, HopperConfig
 from tilewright.kernels.hopper.kernel import hopper_gemm
 from tilewright.planning.hopper import Resources, resources
-from tilewright.planning.tiles import Shape
+from tilewright.planning.tiles import Shape, quantizes
 from tilewright.problem import Device
 from tilewright.runtime.launch import Buffer, Pointer
 
@@ -37,6 +37,7 @@ def gemm_kernel(
         early_bias=needs.early_bias,
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,
+        quantizes=quantizes(operands.problem),
     )
     options = {"num_warps": shape.warps // needs.teams, "maxnreg": needs.launch_registers}
     staged_c = operand(c, config.c, (team_m, needs.slice_n), True) if c and stages_c else (None, None)

@@ -41,7 +41,10 @@ def launches(
 
 
 def padding_launch(pairs: Sequence[tuple[View, View]], table: Table, device: Device, sms: int) -> Launch:
-    jobs, config = tuple(repack.padding_job(*pair) for pair in pairs), PadConfig(device.has_dependent_launch)
+    jobs, config = (
+        tuple(repack.padding_job(*pair) for pair in pairs),
+        PadConfig(len(pairs), device.has_dependent_launch),
+    )
     ctas = sms * _PADDING_CTAS_PER_SM if sms == device.sms else sms
     return Launch(
         pad_groups, ctas, (jobs, table, Constant(config)), {"num_warps": _PADDING_THREADS // device.warp_size}

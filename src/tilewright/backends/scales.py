@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 
+import torch
+
 from tilewright.backends.operands import Operands, column_parts
 from tilewright.backends.views import View
 from tilewright.kernels.arguments import BlockScale, BlockScales, Matrix
-from tilewright.planning.tiles import late_scales
-from tilewright.problem import SCALE_BLOCK
-from tilewright.runtime.launch import Integer
+from tilewright.planning.tiles import late_scales, quantizes
+from tilewright.problem import SCALE_BLOCK, ceil_div
+from tilewright.runtime.launch import Buffer, Integer, Pointer
 
 
 def for_mainloop(operands: Operands) -> BlockScales | None:
@@ -31,6 +33,14 @@ def for_epilogue(operands: Operands) -> tuple[Matrix | None, tuple[Matrix, ...] 
         rows = rows._replace(rows=None)
     parts = column_parts(b.transpose(), problem.epilogue.gated)
     return rows, tuple(_by_element(part) if scaling == "tensor" else Matrix(*part.as_fields()) for part in parts)
+
+
+def of_result(operands: Operands) -> Matrix | None:
+    if not quantizes(operands.problem):
+        return None
+    blocks = ceil_div(operands.outputs[0].cols, SCALE_BLOCK)
+    view = View(Pointer(Buffer.OUT_SCALE, 0, torch.float32, 4), (1, 1), (0, 0), 0, blocks, blocks, 1)
+    return _by_element(view)._replace(rows=None)
 
 
 def _by_element(view: View) -> Matrix:

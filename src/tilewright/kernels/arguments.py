@@ -181,6 +181,8 @@ class Epilogue(NamedTuple):
     row_scales: Any
     column_scales: Any
     """Those of 8-bit operands, if they do not change along K. There are as many of B's as of the biases."""
+    out_scales: Any
+    """Where those of a quantised result go: one for each row of each slice."""
 
 
 class BlockScale(NamedTuple):
@@ -231,6 +233,8 @@ class Relay(NamedTuple):
     ledger: Any
     report: Any
     """These point to `ArenaWord`s, to `LedgerWord`s, and to the host's word for a fault."""
+    own_scales: Any = None
+    """In an all-gather, those of this rank's rows. The epilogue reads all ranks' from the arena."""
 
 
 HASH_BITS = 24
@@ -312,6 +316,7 @@ class PrepareConfig:
 
 @dataclass(frozen=True)
 class PadConfig:
+    copies: int
     awaits_previous: bool
 
 
@@ -388,6 +393,8 @@ class HopperConfig(GemmConfig):
     """The bias waits in registers during the mainloop."""
     worker_warps: tuple[int, ...]
     worker_registers: tuple[int, ...]
+    quantizes: bool
+    """The result is FP8."""
     collective: str | None = None
 
 

@@ -110,5 +110,6 @@ def pad_groups(copies, table, CONFIG: tl.constexpr):
     """For 8-bit operands whose groups cut K. Tensor cores need K to run through memory, and TMA its boxes aligned."""
     if CONFIG.awaits_previous:
         await_previous_kernel()
-    for index in tl.static_range(len(copies)):
+    COPIES: tl.constexpr = CONFIG.copies
+    for index in tl.static_range(COPIES):
         pad_matrix(copies[index], table)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import torch
+
 from tilewright.plan import Plan, Request
 from tilewright.planning import calibration, hopper, planner, tuned
-from tilewright.planning.tiles import unaligned_operands
-from tilewright.problem import Device, Problem
+from tilewright.planning.tiles import output_width, unaligned_operands
+from tilewright.problem import TMA_ALIGNMENT, Device, Problem
 
 _WIDEST_GATHERED = 4096
 
@@ -14,6 +16,23 @@ def choose(problem: Problem, device: Device, request: Request) -> Plan:
     model = calibration.model_for(device)
     untuned = planner.choose(problem, device, request, model)  # it raises for what cannot run
     return tuned.find(problem, device, request, model) or untuned
+
+
+def plan_that_quantizes(problem: Problem, device: Device, request: Request) -> Plan | None:
+    """The plan of a product with a bf16 result, if its epilogue can quantise that too.
+
+    It can where a team holds whole blocks. Narrower tiles serve few rows, for which a further pass costs little.
+    """
+    plan, fused = choose(problem, device, request), problem._replace(out_dtype=torch.float8_e4m3fn)
+    if (
+        plan.backend != "hopper"
+        or not tuned.is_tunable(problem)
+        or plan.splits > 1
+        or output_width(problem, problem.n) % TMA_ALIGNMENT
+    ):
+        return None
+    needs = hopper.resources(fused, device, planner.shape_of(plan), request.batch_invariant)
+    return None if isinstance(needs, str) else plan
 
 
 def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bool:

@@ -16,11 +16,12 @@ from tilewright.planning.tiles import (
     output_width,
     panel_widths,
     promotes,
+    quantizes,
     step_of,
     straddling_operands,
     unaligned_operands,
 )
-from tilewright.problem import Device, Problem
+from tilewright.problem import SCALE_BLOCK, Device, Problem
 
 
 class _Entry(NamedTuple):
@@ -186,10 +187,16 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
     out_n = output_width(problem, tile.n)
     slice_n = min(64 if shape.swapped or sum(sizes) == 2 else 32, out_n, *panels)
+    if quantizes(problem):
+        if shape.swapped or min(out_n, *panels) < SCALE_BLOCK:
+            return "a block of its result would not lie in one slice"
+        slice_n = SCALE_BLOCK
     reshuffle_bytes = 4 * tile.m * tile.n if shape.swapped and gated and gated.interleaved else 0
     scales = {None: 0, "panel": tile.m + 8, "column": tile.m + tile.n}[block_scales(problem, tile.n)]
     ring_bytes = shape.stages * ((tile.m + tile.n) * tile.k * size + 4 * scales)
     spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - ring_bytes
+    if scales and spare_bytes < 2 * tile.m * slice_n * sum(sizes) and not quantizes(problem):
+        slice_n = min(slice_n, 32)  # they have taken the room of a second slot
     staging_slots = min(spare_bytes // (tile.m * slice_n * sum(sizes)), out_n // slice_n)
     if staging_slots < 1:
         return f"its {shape.stages} stages do not fit in shared memory"
@@ -224,5 +231,5 @@ def _workers(
     if stores_by_threads:
         return (4, 1, 2, 2), (176, 88, 72, 72), 128
     if held > 160:
-        return (4, 1, 1, 1), (232, 40, 40, 40), 168
+        return (4, 1, 1, 1), (224, 56, 56, 56), 168
     return (4, 1, 1, 1), (216, 72, 72, 72), 168

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from tilewright.plan import Tile
-from tilewright.problem import SCALE_BLOCK, Problem
+from tilewright.problem import FP8_DTYPES, SCALE_BLOCK, Problem
 
 WIDEST_FOR_TWO_PANELS = 2**31 - 512
 """Beyond it, the last tile's columns would pass 32 bits."""
@@ -37,13 +39,19 @@ def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:
         return None
     if gated and not gated.interleaved:
         return (width // 2,) * 2
-    if promotes(problem) and widths[0] > SCALE_BLOCK:  # a step of that panel would not fit beside its accumulators
-        return (SCALE_BLOCK,) * 2 if widths == (2 * SCALE_BLOCK,) and not gated else None
+    # A promoted step of so wide a panel would not fit beside its accumulators, and Triton has no such int8 WGMMA.
+    if widths[0] == 256 and (promotes(problem) or problem.dtype == torch.int8):
+        return (128, 128) if width == 256 and not gated else None
     return widths
 
 
 def promotes(problem: Problem) -> bool:
     return problem.eight_bit is not None and problem.eight_bit.promotes
+
+
+def quantizes(problem: Problem) -> bool:
+    """The epilogue quantises the result in blocks of 1×128."""
+    return problem.out_dtype in FP8_DTYPES
 
 
 def pads_depth(problem: Problem) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.plan import Plan, Request
 from tilewright.planning import cost, planner
 from tilewright.planning.coefficients import Model
+from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
 from tilewright.problem import Device, Problem
 from tilewright.records.record import Record, fault_of
@@ -52,9 +53,9 @@ def key_of(problem: Problem, device: Device, request: Request) -> dict[str, Any]
 
 
 def is_tunable(problem: Problem) -> bool:
-    return bool(problem.batch and problem.m and problem.n and problem.reads_operands) and not (
-        problem.groups and problem.groups.number == 0
-    )
+    """A product that quantises its result takes the plan of the one that does not."""
+    has_work = problem.batch and problem.m and problem.n and problem.reads_operands
+    return bool(has_work) and not (problem.groups and problem.groups.number == 0) and not quantizes(problem)
 
 
 def save(problem: Problem, device: Device, request: Request, ranked: Sequence[Plan]) -> bool:

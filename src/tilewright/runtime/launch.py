@@ -31,11 +31,12 @@ class Buffer(enum.IntEnum):
     BOUNDS = 8
     WEIGHT_INDICES = 9
     GATHER = 10
-    HOST_WORDS = 11
+    OUT_SCALE = 11
+    HOST_WORDS = 12
     """What a grouped call knew only on the host, after its upload."""
-    ARENA = 12
-    LEDGER = 13
-    REPORT = 14
+    ARENA = 13
+    LEDGER = 14
+    REPORT = 15
     """A fused collective's, as in its `Arena`."""
     SCRATCH = -1
 

@@ -33,8 +33,9 @@ def places_in(buffer):
 def load_scales(scales, ring, cursor, unit, step, CONFIG: gl.constexpr):
     """Start copies of 4 bytes each, which unlike TMA can follow any strides."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
-    for team in gl.static_range(CONFIG.teams):
-        buffer = ring.buffers[FIRST].index(cursor.slot * CONFIG.teams + team)
+    TEAMS: gl.constexpr = CONFIG.teams
+    for team in gl.static_range(TEAMS):
+        buffer = ring.buffers[FIRST].index(cursor.slot * TEAMS + team)
         rows = team * CONFIG.team_m + places_in(buffer)
         async_load(buffer, block_scale_addresses(scales.a, unit, unit.row, rows, step, CONFIG))
     for p in gl.static_range(len(CONFIG.panels)):
@@ -56,22 +57,21 @@ def read_scales(acc, ring, cursor, TEAM: gl.constexpr, PANEL: gl.constexpr, CONF
 
 @gluon.jit
 def add_step(acc, ring, cursor, step, TEAM: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    # A second panel need not wait. But ptxas would start it among the first one's additions, and spill.
+    wait_full(ring, cursor)
     left, right = factors(ring, cursor, TEAM, PANEL, CONFIG)
     pending = warpgroup_mma(left, right, gl.zeros_like(acc), use_acc=False, is_async=True)
+    if CONFIG.block_scales is not None:
+        down, across = read_scales(acc, ring, cursor, TEAM, PANEL, CONFIG)
     if PANEL == 0:  # here, where the team would only wait
         mark_previous_empty(ring, cursor, step > 0)
-    if CONFIG.block_scales is None:
-        acc += warpgroup_mma_wait(0, (pending,))
-    else:
-        down, across = read_scales(acc, ring, cursor, TEAM, PANEL, CONFIG)
-        acc = gl.fma(warpgroup_mma_wait(0, (pending,)), down * across, acc)
-    return acc
+    sums = warpgroup_mma_wait(0, (pending,))
+    return acc + sums if CONFIG.block_scales is None else gl.fma(sums, down * across, acc)
 
 
 @gluon.jit
 def multiply_and_promote(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr):
     for step in range(steps):
-        wait_full(ring, cursor)
         updated = ()
         for p in gl.static_range(len(accs)):
             updated = updated + (add_step(accs[p], ring, cursor, step, TEAM, p, CONFIG),)

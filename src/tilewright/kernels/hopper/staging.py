@@ -7,7 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from tilewright.kernels.epilogue import combine, load_biases, slice_parts
 from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout
 from tilewright.kernels.hopper.rings import mark_full, next_slot, wait_empty
-from tilewright.kernels.matrices import load_block
+from tilewright.kernels.matrices import block_of, load_block, store_block
+from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
 from tilewright.kernels.scales import dequantize
 
 
@@ -60,6 +61,15 @@ def hand_over(values, ring, cursor, CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def quantize_slice(values, scales, block, DTYPE: gl.constexpr):
+    """Each row is one block. Its bits are those of a pass over the result in bf16."""
+    values = values.to(gl.bfloat16).to(gl.float32)
+    scale = scale_for(gl.max(magnitudes(values), 1), DTYPE)[:, None]
+    store_block(scales, block_of(block, block.row, block.col // values.shape[1], block.rows, gl.to_tensor(0)), scale)
+    return quantized_bytes(values, scale, DTYPE).to(DTYPE, bitcast=True)
+
+
+@gluon.jit
 def stage_slice(accs, early_biases, epilogue, ring, cursor, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
     block = block_of_slice(accs[0], unit, row, SLICE, CONFIG)
     biases = early_biases[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
@@ -67,7 +77,10 @@ def stage_slice(accs, early_biases, epilogue, ring, cursor, unit, row, SLICE: gl
     wait_empty(ring, cursor)
     if CONFIG.c.tma:
         c = as_matrix(ring.buffers[0].index(cursor.slot), CONFIG.outputs[0]).load(accs[0].type.layout)
-    hand_over(combine(accs, biases, c, epilogue, CONFIG), ring, cursor, CONFIG)
+    values = combine(accs, biases, c, epilogue, CONFIG)
+    if CONFIG.quantizes:
+        values = (quantize_slice(values[0], epilogue.out_scales, block, ring.buffers[0].dtype),)
+    hand_over(values, ring, cursor, CONFIG)
 
 
 @gluon.jit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,10 +14,10 @@ from tilewright.backends.grouped_call import GroupedCall
 from tilewright.backends.grouped_forms import GroupedForm, form_of
 from tilewright.backends.grouped_operands import describe_grouped
 from tilewright.backends.host_words import HostWords
-from tilewright.ops import eager, requests
+from tilewright.ops import eager, observing, requests
 from tilewright.plan import Plan, Request
 from tilewright.planning import choice, reasons
-from tilewright.problem import Device
+from tilewright.problem import Device, Problem
 from tilewright.runtime import recording
 from tilewright.runtime.launch import TensorList
 
@@ -45,6 +46,7 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
         each if isinstance(each, Tensor) else None for each in (*call.scales[:2], call.bounds, call.weight_indices)
     ]
     buffers.append(call.gather.slots if call.gather else None)
+    buffers.append(call.out_scale)
     if words.count:
         from tilewright.backends.upload import upload  # it imports Triton
 
@@ -65,15 +67,25 @@ def plan_for(call: GroupedCall, alpha: float, request: Request, device: str | De
 
 def gains_by_gathering(call: GroupedCall, request: Request) -> bool:
     """Whether the product should pick its rows itself, or they should first be copied into place."""
+    return bool(_ask(choice.gains_by_gathering, call, request))
+
+
+def plan_that_quantizes(call: GroupedCall, request: Request) -> Plan | None:
+    """The plan to pin if the product should quantise its bf16 result itself; None if a pass should."""
+    return _ask(choice.plan_that_quantizes, call, request)
+
+
+def _ask(question: Callable[[Problem, Device, Request], Any], call: GroupedCall, request: Request) -> Any:
     assert isinstance(call.a, Tensor)
     place = call.a.device
-    key = (form_of(call, scaled=False, tf32=False)[0], request, place, requests.surroundings(place), gains_by_gathering)
-    verdict = eager.recall(key)
-    if verdict is None:
+    key = (form_of(call, scaled=False, tf32=False)[0], request, place, requests.surroundings(place), question)
+    answers = eager.recall(key)
+    if answers is None:
         problem = describe_grouped(key[0], HostWords()).problem
-        verdict = choice.gains_by_gathering(problem, *eager.settle_on(place, request))
-        eager.remember(key, verdict)
-    return bool(verdict)
+        device, settled = eager.settle_on(place, request)
+        observing.note_product(problem, settled)
+        answers = eager.remember(key, [question(problem, device, settled)])
+    return answers[0]
 
 
 def _simplest(call: GroupedCall) -> GroupedCall:

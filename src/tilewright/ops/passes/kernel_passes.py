@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tilewright.backends.passes.strides import lie_end_to_end
 from tilewright.ops.passes import operators
 from tilewright.ops.settings import encode_activation
 from tilewright.problem import Gated
@@ -31,7 +31,7 @@ class KernelPasses(NamedTuple):
         dims = range(first % tensor.dim(), last % tensor.dim() + 1)
         if len(dims) == 1:
             return tensor
-        return (tensor if _lie_end_to_end(tensor, dims) else self.contiguous(tensor)).flatten(first, last)
+        return (tensor if lie_end_to_end(tensor, dims) else self.contiguous(tensor)).flatten(first, last)
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
         if not torch.compiler.is_dynamo_compiling() and target.is_neg():  # torch has a rule for `copy_` alone
@@ -50,8 +50,3 @@ class KernelPasses(NamedTuple):
     def preact_gradient(self, grad: Tensor, preact: Tensor, activation: str | Gated) -> Tensor:
         matrices = self.flatten(grad, 0, -2), self.flatten(preact, 0, -2)
         return operators.preact_gradient(*matrices, *encode_activation(activation), self.sms).view(preact.shape)
-
-
-def _lie_end_to_end(tensor: Tensor, dims: range) -> bool:
-    pairs = itertools.pairwise([dim for dim in dims if tensor.shape[dim] != 1])
-    return all(tensor.stride(outer) == tensor.shape[inner] * tensor.stride(inner) for outer, inner in pairs)
