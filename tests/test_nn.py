@@ -11,6 +11,7 @@ from targets import BF16, FP32
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
@@ -183,11 +184,13 @@ def planned_for_h200(records_folder, monkeypatch):
 
 
 def route_of(layer, x):
+    """The second call is a repeat, which the layer may recognise."""
     with (
         mock.patch.object(projection, "linear", return_value="ours"),
         mock.patch.object(F, "linear", return_value="torch"),
     ):
-        return layer(x)
+        (route,) = {layer(x), layer(x)}
+    return route
 
 
 def unwritten(rows, n, k, bias=False, dtype=BF16, **keywords):
@@ -215,6 +218,43 @@ def test_the_choice_follows_autocast(planned_for_h200):
     assert route_of(layer, x) == "torch"
     with torch.autocast("cpu", BF16):
         assert route_of(layer, x) == "ours"  # torch is slow on odd sizes in 16 bits only
+
+
+@torch.no_grad()
+def test_a_repeat_is_told_from_a_call_that_differs(planned_for_h200):
+    layer, x = unwritten(16, 1001, 64)
+    assert route_of(layer, x) == "ours"
+    assert route_of(layer.float(), x.float()) == "torch"
+    assert route_of(layer.bfloat16(), x) == "ours"
+    layer.weight.data = torch.empty(1024, 64, dtype=BF16)
+    assert route_of(layer, x) == "torch"
+    layer.weight.data = torch.empty(1001, 64, dtype=BF16)
+    assert route_of(layer, x) == "ours"
+
+
+@pytest.mark.parametrize("setting", ["stream", "tf32"])
+@torch.no_grad()
+def test_a_repeat_is_asked_about_again_in_another_setting(setting, monkeypatch):
+    layer, x, state = tw.nn.Linear(8, 3), torch.randn(5, 8), {"stream": 0, "tf32": False}
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(shortcut, "_current_stream", lambda gpu: state["stream"])
+    monkeypatch.setattr(eager, "allows_tf32", lambda: state["tf32"])
+    monkeypatch.setattr(shortcut, "torch_is_sooner", lambda *_: not state[setting])
+    monkeypatch.setattr(shortcut, "_answers", {})
+    assert route_of(layer, x) == "torch"
+    state[setting] = True
+    assert route_of(layer, x) == "ours"
+
+
+@torch.no_grad()
+def test_any_input_may_follow_a_repeat():
+    layer, x = tw.nn.Linear(8, 3), torch.randn(8, 5).T
+    expected = F.linear(x, layer.weight, layer.bias)
+    for call in (lambda: layer(x.to_sparse()), lambda: torch.vmap(layer)(x[None])[0], lambda: layer(x.contiguous())):
+        route_of(layer, x)
+        torch.testing.assert_close([call() for _ in range(3)], [expected] * 3)
+    torch.testing.assert_close(layer(torch.nested.as_nested_tensor([x]))[0], expected)
+    torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(layer))(x), expected)
 
 
 @torch.no_grad()
@@ -246,10 +286,16 @@ def test_a_partition_s_stream_gets_our_kernels(planned_for_h200, monkeypatch):
 
 
 def inside_a_partition():
-    return mock.patch.object(partitions._entered, "stack", [mock.sentinel.partition])
+    return mock.patch.multiple(partitions, ever_entered=True, _entered=mock.Mock(stack=[mock.sentinel.partition]))
 
 
-@pytest.mark.parametrize("block", [lambda: tw.sm_budget(16), inside_a_partition, tw.trace, torch.enable_grad])
+def under_a_dispatch_mode():
+    return FlopCounterMode(display=False)
+
+
+@pytest.mark.parametrize(
+    "block", [lambda: tw.sm_budget(16), inside_a_partition, tw.trace, torch.enable_grad, under_a_dispatch_mode]
+)
 @torch.no_grad()
 def test_a_remembered_choice_gives_way(block):
     layer, x = tw.nn.Linear(8, 3), torch.randn(5, 8)

@@ -13,6 +13,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from tilewright.nn.linear import Linear
 from tilewright.nn.options import Keywords, describe, keywords_of
 from tilewright.nn.projection import project
+from tilewright.nn.shortcut import Memory
 from tilewright.plan import Grid, Plan
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -52,6 +53,7 @@ def convert(
     for layer, (name, converted) in [(layer, _change_to(layer)) for layer in layers]:
         setattr(layer, name, converted)
         layer._matmul_keywords = keywords
+        layer._shortcut_memory = Memory()
         if kept := _kept_forward(layer):
             setattr(layer, kept, MethodType(type(layer).forward, layer))
     return model

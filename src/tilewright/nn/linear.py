@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tilewright.nn.options import describe, keywords_of
 from tilewright.nn.projection import project
+from tilewright.nn.shortcut import Memory
 from tilewright.plan import Grid, Plan
 
 
@@ -37,13 +38,14 @@ class Linear(nn.Linear):
         keywords = keywords_of(sms, schedule, batch_invariant, backend)
         super().__init__(in_features, out_features, bias, device, dtype)
         self._matmul_keywords = keywords
+        self._shortcut_memory = Memory()
 
     def forward(self, input: Tensor) -> Tensor:
         # `self.weight` is found only after a failed look-up, and the time saved here pays for the shortcut's tests.
         # Parametrisations, pruning and subclasses may keep it elsewhere.
         own = self._parameters
         if type(self) is Linear and "weight" in own and "bias" in own:
-            return project(input, own["weight"], own["bias"], self._matmul_keywords)  # type: ignore[arg-type]
+            return project(input, own["weight"], own["bias"], self._matmul_keywords, self._shortcut_memory)  # type: ignore[arg-type]
         return project(input, self.weight, self.bias, self._matmul_keywords)
 
     def extra_repr(self) -> str:

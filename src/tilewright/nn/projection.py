@@ -21,8 +21,10 @@ from tilewright.runtime import budgets
 _PLAIN_TYPES = (Tensor, Parameter, FakeTensor, FunctionalTensor)
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, keywords: Keywords) -> Tensor:
-    if not keywords and not is_dynamo_compiling() and shortcut.applies(x, weight, bias):
+def project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, keywords: Keywords, memory: shortcut.Memory | None = None
+) -> Tensor:
+    if not keywords and not is_dynamo_compiling() and shortcut.applies(x, weight, bias, memory):
         return F.linear(x, weight, bias)
     obstacle = _obstacle_in("input", x) or _obstacle_in("weight", weight)
     if obstacle is None and bias is not None:

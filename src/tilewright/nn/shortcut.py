@@ -28,12 +28,31 @@ from tilewright.runtime import budgets, partitions, recording
 EXTRA_HOST_US = 10.0
 """What an eager `tw.linear` costs the host beyond torch's own call."""
 _MOST_FORMS = 4096
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a build without CUDA has none
 
 _answers: dict[tuple[Any, ...], bool] = {}
 
 
-def applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """This runs on every call, so each test is the cheapest that will do. Dynamo cannot trace it."""
+class Memory:
+    """A layer's last call that took the shortcut. It is one tuple, so that no thread sees half of a change."""
+
+    __slots__ = ("last",)
+
+    def __init__(self) -> None:
+        self.last: tuple[Any, ...] = (None, -1, None, None)
+        """Its sketch, GPU, stream and precision."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the layer has other weights."""
+        return Memory, ()
+
+
+def applies(x: Tensor, weight: Tensor, bias: Tensor | None, memory: Memory | None) -> bool:
+    """This runs on every call. Dynamo cannot trace it.
+
+    Inside a model the processor's caches are cold, and each question to torch costs about half a microsecond. So a
+    repeat of the layer's last call is recognised by as few as will do. Time a change there, and not in a tight loop.
+    """
     if (
         # A backward pass must see the budget or the recording of its own time, and a checkpoint must save the same
         # tensors when it runs again. Only one route for all calls with gradients can promise that.
@@ -44,31 +63,68 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         or observing.logs
         or _len_torch_dispatch_stack()
         or (budgets.ever_entered and budgets.enclosing() is not None)
-        or partitions._entered.stack
+        or (partitions.ever_entered and partitions.is_inside_block())
     ):
         return False
-    dtype, index = x.dtype, x.get_device()
+    if memory is None:
+        return _look_up(x, weight, bias)
+    try:
+        # Within one layer, the weight's address stands for both tensors' dtype and device, and for all sizes but one.
+        sketch = (
+            x.nbytes,
+            x.is_contiguous(),
+            weight.data_ptr(),
+            bias is None,
+            _is_any_autocast_enabled(),
+            store.generation,
+        )
+    except RuntimeError:  # sparse and batched tensors cannot say
+        return False
+    last_sketch, gpu, stream, precision = memory.last
+    if (
+        sketch == last_sketch
+        and (stream is None or stream == _current_stream(gpu))
+        and (precision is None or precision == _precision(x.dtype))
+    ):
+        return True
+    if answer := _look_up(x, weight, bias):
+        memory.last = sketch, *_setting(x)
+    return answer
+
+
+def _look_up(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     try:
         # Torch is right for any tensors, so the form holds only what makes it the better choice.
         form = (
             x.shape,
             x.is_contiguous(),
-            dtype,
-            index,
-            # The stream stands for its partition, as asking the driver is slow. Should a partition ever get a handle
-            # that was seen before, the hardware still confines torch to it.
-            x.is_cuda and torch._C._cuda_getCurrentRawStream(index),
+            x.dtype,
             weight.shape,
             weight.is_contiguous(),
             bias is None,
-            _is_any_autocast_enabled() and torch.get_autocast_dtype("cuda"),
-            dtype is torch.float32 and eager.allows_tf32(),
+            _setting(x),
             store.generation,
         )
     except RuntimeError:  # some nested and sparse tensors cannot say
         return False
     answer = _answers.get(form)
     return _decide(form, x, weight, bias) if answer is None else answer
+
+
+def _setting(x: Tensor) -> tuple[int, int | None, object]:
+    """The GPU, the stream and the precision.
+
+    The stream stands for its partition, as asking the driver is slow. Should a partition ever get a handle that was
+    seen before, the hardware still confines torch to it.
+    """
+    gpu = x.get_device()
+    return gpu, _current_stream(gpu) if x.is_cuda else None, _precision(x.dtype)
+
+
+def _precision(dtype: torch.dtype) -> object:
+    """The settings that decide how an input is multiplied. None if only turning autocast on could change that."""
+    cast_to = _is_any_autocast_enabled() and torch.get_autocast_dtype("cuda")
+    return (cast_to, eager.allows_tf32()) if dtype is torch.float32 else cast_to or None
 
 
 def _decide(form: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

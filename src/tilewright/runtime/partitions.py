@@ -24,6 +24,13 @@ class _Entered(threading.local):
 
 
 _entered = _Entered()
+ever_entered = False
+"""Until then, in any thread, a call need not ask `is_inside_block`."""
+
+
+def is_inside_block() -> bool:
+    """Whether this thread is inside `with partition:`."""
+    return bool(_entered.stack)
 
 
 class Partition:
@@ -59,6 +66,8 @@ class Partition:
             self._release()
 
     def __enter__(self) -> Partition:
+        global ever_entered
+        ever_entered = True
         current = torch.cuda.stream(self.stream)
         current.__enter__()
         _entered.stack.append((self, current))
