@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,10 +18,11 @@ from tilewright.bench.models import entrants
 from tilewright.bench.models.agreement import assert_agree
 from tilewright.bench.models.cases import WHOLE_MODELS, ModelCase
 from tilewright.bench.models.products import plan_summaries, products_of
-from tilewright.bench.models.tasks import TASKS
+from tilewright.bench.models.tasks import TASKS, Sample
 from tilewright.bench.results import Row, SuiteResult, Timing
 from tilewright.bench.suites import SUITES
 from tilewright.cli.tables import print_suite
+from tilewright.nn import projection, shortcut
 from tilewright.shapes import read_shapes
 
 transformers = pytest.importorskip("transformers")
@@ -78,7 +80,8 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: 3000.0)
     monkeypatch.setattr(runner, "compile_ahead", cuda.compiled.extend)
-    monkeypatch.setattr(entrants, "ROUNDS", 2)
+    for task in TASKS.values():
+        monkeypatch.setattr(task, "rounds", 2)
     monkeypatch.setitem(SUITES, "models", SUITES["models"]._replace(cases=CASES))
     return cuda
 
@@ -106,6 +109,24 @@ def test_the_models_take_turns(card):
     runner.race_models(LLAMA_TRAINING)
     stock, ours = FORWARD_US + STOCK_LINEARS_US, FORWARD_US
     assert card.passes[2::2] == [stock, ours, ours, stock, stock, ours]
+
+
+def test_a_slow_spell_of_the_host_favours_no_model():
+    stock = [[10, 20], [10, 20], [20, 40], [20, 40], [20, 40]]
+    ours = [[10, 20], [10, 90], [10, 20], [20, 40], [20, 40]]  # the spell begins between the two, and a step stalls
+    times = entrants.steady_step_us([[Sample(steps, "") for steps in rounds] for rounds in (stock, ours)])
+    assert times[0] == pytest.approx(times[1])
+
+
+def test_a_decoding_model_takes_the_shortcut_without_looking_anything_up(monkeypatch):
+    case = replace(LLAMA_DECODING, steps=6)
+    stock, tokens = case.operands("cpu")
+    ours, looked_up = next(entrants.switched_twins(case, stock)).model, []
+    monkeypatch.setattr(projection, "linear", None)
+    with mock.patch.object(shortcut, "_look_up", wraps=shortcut._look_up) as look_up:
+        ours.register_forward_hook(lambda *_: looked_up.append(look_up.call_count))
+        TASKS["decoding"](case, stock, tokens).results(ours)
+    assert looked_up[1] == looked_up[-1] > 0
 
 
 def test_stock_decodes_on_the_experts_that_generate_picks_for_a_gpu(card, monkeypatch):

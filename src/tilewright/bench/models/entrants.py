@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import torch
 
 import tilewright as tw
 from tilewright.bench.contenders import Role
@@ -14,7 +15,7 @@ from tilewright.bench.models.cases import Model, ModelCase
 from tilewright.bench.models.products import plan_summaries, products_of
 from tilewright.bench.models.tasks import Sample, Task
 from tilewright.bench.results import Timing
-from tilewright.timing import ROUNDS, rotated
+from tilewright.timing import rotated
 
 
 class Entrant(NamedTuple):
@@ -41,16 +42,31 @@ def switched_twins(case: ModelCase, stock: Model) -> Iterator[Entrant]:
 def time_in_turns(case: ModelCase, task: Task, entrants: Sequence[Entrant]) -> dict[str, Timing]:
     """The first round only warms up. Each starts from a different entrant, so that drifting clocks favour none."""
     samples: dict[str, list[Sample]] = {entrant.name: [] for entrant in entrants}
-    for turn in range(1 + ROUNDS):
+    for turn in range(1 + task.rounds):
         for entrant in rotated(entrants, turn):
             samples[entrant.name].append(task.sample(entrant.model))
-    return {entrant.name: _timing(case, entrant, samples[entrant.name][1:]) for entrant in entrants}
+    times = steady_step_us([samples[entrant.name][1:] for entrant in entrants])
+    return {
+        entrant.name: _timing(case, entrant, us, samples[entrant.name][-1].experts)
+        for entrant, us in zip(entrants, times, strict=True)
+    }
 
 
-def _timing(case: ModelCase, entrant: Entrant, samples: Sequence[Sample]) -> Timing:
-    model, us = entrant.model, statistics.median(sample.step_us for sample in samples)
+def steady_step_us(samples: Sequence[Sequence[Sample]]) -> list[float]:
+    """For each entrant's rounds, the mean over the steps of each one's median.
+
+    The host's speed wanders, so the entrants' own medians could come from a fast spell and a slow one. Each is instead
+    the median of its share of the time that all took in the same round, times the median of that total.
+    """
+    us = torch.tensor([[sample.steps_us for sample in rounds] for rounds in samples], dtype=torch.float64)
+    totals = us.sum(0)
+    return ((us / totals).quantile(0.5, dim=1) * totals.quantile(0.5, dim=0)).mean(1).tolist()
+
+
+def _timing(case: ModelCase, entrant: Entrant, us: float, experts: str) -> Timing:
+    model = entrant.model
     converted = entrant.role == "ours"
-    what_ran = [f"{samples[0].experts} experts"] if case.has_experts else []
+    what_ran = [f"{experts} experts"] if case.has_experts else []
     what_ran.append("tw.nn linears" if converted else "torch linears")
     if entrant.role == "baseline":
         return Timing(entrant.role, us, ", ".join([*what_ran, f"{model.config._attn_implementation} attention"]))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,16 +11,18 @@ from torch import Tensor
 
 from tilewright.bench.models.agreement import Results, seeded_routing
 from tilewright.bench.models.cases import Model, ModelCase
-from tilewright.timing import elapsed_us
+from tilewright.timing import ROUNDS, elapsed_us
 
 
 class Sample(NamedTuple):
-    step_us: float
+    steps_us: Sequence[float]
     experts: str
     """The implementation of the experts that was in force during the step."""
 
 
 class Task(Protocol):
+    rounds: int
+
     def results(self, model: Model) -> Results: ...
 
     def sample(self, model: Model) -> Sample: ...
@@ -27,6 +30,8 @@ class Task(Protocol):
 
 class Training:
     """Forward, loss, backward and a fused AdamW update. Every model must have the parameters of `stock`."""
+
+    rounds = ROUNDS
 
     def __init__(self, case: ModelCase, stock: Model, tokens: Tensor) -> None:
         self._tokens = tokens
@@ -46,11 +51,13 @@ class Training:
             self._optimizer.step()
             self._optimizer.zero_grad()
 
-        return Sample(elapsed_us(step), model.config._experts_implementation)
+        return Sample([elapsed_us(step)], model.config._experts_implementation)
 
 
 class Decoding:
     """The library's own `generate`, which picks other experts for decoding than for the prompt."""
+
+    rounds = 3 * ROUNDS  # it waits for the host, whose speed wanders far more than the GPU's
 
     def __init__(self, case: ModelCase, stock: Model, tokens: Tensor) -> None:
         self._tokens, self._prompt, self._steps = tokens, tokens[:, : case.length].contiguous(), case.steps
@@ -62,19 +69,19 @@ class Decoding:
         return {"logits": logits}
 
     def sample(self, model: Model) -> Sample:
-        """From the prompt's logits to the last ones."""
-        marks = {step: torch.cuda.Event(enable_timing=True) for step in (0, self._steps)}
+        """From each step's logits to the next ones, starting at the prompt's."""
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + self._steps)]
         experts = []
 
         def mark(step: int, scores: Tensor) -> None:
-            if step in marks:
-                marks[step].record()
+            marks[step].record()
+            if step == self._steps:
                 experts.append(model.config._experts_implementation)
 
         self._generate(model, mark)
-        start, end = marks.values()
-        end.synchronize()
-        return Sample(start.elapsed_time(end) * 1e3 / self._steps, experts[-1])
+        for each in marks:
+            each.synchronize()
+        return Sample([start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks)], experts[0])
 
     def _generate(self, model: Model, on_logits: Callable[[int, Tensor], object]) -> None:
         def dictate(sequences: Tensor, scores: Tensor) -> Tensor:
