@@ -185,6 +185,7 @@ def test_a_budget_keeps_to_our_kernels():
     if importlib.util.find_spec("triton") and not torch.cuda.is_available():  # then it interprets them
         with mock.patch.object(torch, "add", None), mock.patch.object(torch.Tensor, "mul_", None):
             Case(SCATTER, (2, 3, 16), dim=1, bias=True, alpha=0.5).check(sms=1, backend="triton")
+            EightBitCase(GATHER, (2, 3, 16), 1).check(sms=1, backend="triton")
 
 
 @on_ranks(2, 3)
@@ -464,6 +465,8 @@ def test_the_kernels_own_source_runs_on_memory_that_two_processes_share():
         for function in FUNCTIONS:
             case = Case(function, (2, 9, 64), 64, 1, torch.bfloat16, activation="silu", **EVERYTHING)
             case._replace(tracked="a b bias c").check(group, method="fused")
+        for function in (SCATTER, GATHER):
+            EightBitCase(function, (2, 5, 16), 1, scalings=("either", "either")).check(group, method="fused")
         check(group)
 
         operands = ones(12 - 6 * dist.get_rank(), torch.bfloat16)

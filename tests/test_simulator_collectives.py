@@ -4,7 +4,8 @@ import functools
 
 import pytest
 import torch
-from ranks import COLLECTIVES, assert_right, exchange_of, make_calls
+from quantized import E4M3, E5M2, INT8
+from ranks import COLLECTIVES, assert_right, eight_bit_exchange, exchange_of, make_calls
 from targets import FP16, FP32, Target
 
 from tilewright.backends.arena import Room, virtual_arenas
@@ -87,6 +88,42 @@ def test_an_all_gather_may_be_gated_and_leaves_the_gathered_rows():
     with simulated_hopper(sms=2):
         for arena in check(calls):
             assert torch.equal(fused.gathered(exchange, arena), torch.cat([call.a for call in calls], 1))
+
+
+@each_collective
+def test_each_ranks_fp8_has_scales_of_its_own(collective):
+    exchange = eight_bit_exchange(collective, 2, 133, 72, 144, leads=2, dtypes=(E5M2, E4M3))
+    calls = make_calls(SIMULATED, exchange, bias=True, activation="relu", alpha=0.5)
+    with simulated_hopper(sms=2, resident=1):
+        check([call._replace(tile=Tile(128, 128, 128)) for call in calls])
+
+
+@pytest.mark.parametrize(("collective", "scaled"), [("all_gather", True), ("all_gather", False), ("all_reduce", False)])
+def test_int8_with_an_odd_k_and_an_empty_shard(collective, scaled):
+    activation = "swiglu" if scaled else None
+    exchange = eight_bit_exchange(
+        collective, 3, 2, 48, 35, dtypes=(INT8, INT8), out_dtype=FP32, scaled=scaled, activation=activation
+    )
+    with simulated_hopper(sms=2):
+        check(make_calls(SIMULATED, exchange, activation=activation, order="row"))
+
+
+def test_8_bit_rows_travel_bit_for_bit_in_several_pieces():
+    """As fp16, some pairs of these bytes are signalling NaNs."""
+    exchange = eight_bit_exchange("all_gather", 2, 5, 16, 1104, dtypes=(INT8, INT8), out_dtype=FP16)
+    calls = make_calls(SIMULATED, exchange)
+    with simulated_hopper(sms=2):
+        for arena in check(calls):
+            assert torch.equal(fused.gathered(exchange, arena), torch.cat([call.a for call in calls], 1))
+
+
+def test_an_8_bit_all_gather_whose_peer_is_late_gives_nan():
+    arenas = arenas_for(2, timeout=1e-4)
+    call, _ = make_calls(SIMULATED, eight_bit_exchange("all_gather", 2, 20, 64, 64, dtypes=(E4M3, E4M3)))
+    call.out.zero_()
+    with simulated_hopper(sms=2):
+        run(arenas, [call, None])
+    assert arenas[0].fault() and call.out.isnan().all()
 
 
 @each_collective

@@ -9,12 +9,14 @@ import random
 import pytest
 import torch
 from profiled import grids_of
-from ranks import COLLECTIVES, assert_right, exchange_of, expected_results, make_calls
-from targets import FP16, Target
+from quantized import E4M3, E5M2, INT8
+from ranks import COLLECTIVES, assert_right, eight_bit_exchange, exchange_of, expected_results, make_calls
+from targets import FP16, FP32, Target
 
 import tilewright as tw
 from tilewright.backends.arena import Room, virtual_arenas
 from tilewright.ops import fused
+from tilewright.plan import Tile
 from tilewright.runtime import green_contexts
 from tilewright.runtime.devices import device_of
 
@@ -106,6 +108,40 @@ def test_leads_and_the_epilogue(make_ranks, collective):
     ranks, activation = make_ranks(4), "swiglu" if collective == "all_gather" else "gelu"
     exchange = exchange_of(collective, 4, 1021, 2064, 520, leads=2, activation=activation)
     calls = make_calls(HOPPER, exchange, bias=True, activation=activation, c=True, alpha=0.5, beta=-2.0)
+    ranks.launch(ranks.bind(calls))
+    assert ranks.faults == []
+    assert_right(HOPPER, calls)
+
+
+@each_collective
+def test_fp8_calls_on_fresh_scales_with_skewed_ranks(make_ranks, collective):
+    """A scale that an earlier call left in the arena, or in L1, would show."""
+    ranks, pick = make_ranks(4), random.Random(0)
+    exchanges = [
+        eight_bit_exchange(collective, 4, *shape, leads=2, dtypes=(E4M3, E4M3))
+        for shape in ((3, 264, 128), (1021, 520, 1104))
+    ]
+    rounds = [make_calls(HOPPER, pick.choice(exchanges)) for _ in range(12)]
+    tiled = [[call._replace(tile=Tile(128, 256, 128)) for call in calls] for calls in rounds]
+    ranks.launch(*[ranks.bind(calls, [None, 1, 5, None]) for calls in tiled], skew=pick)
+    assert ranks.faults == []
+    for calls in rounds:
+        assert_right(HOPPER, calls)
+
+
+@pytest.mark.parametrize(
+    ("collective", "activation", "types"),
+    [
+        ("all_gather", "swiglu", {"dtypes": (INT8, INT8), "out_dtype": FP16}),
+        ("all_gather", None, {"dtypes": (E5M2, E4M3), "out_dtype": FP32, "fast_accum": True}),
+        ("reduce_scatter", "gelu", {"dtypes": (INT8, INT8)}),
+    ],
+    ids=["gather-int8", "gather-fast", "scatter-int8"],
+)
+def test_other_8_bit_operands_with_an_epilogue(make_ranks, collective, activation, types):
+    ranks = make_ranks(4)
+    exchange = eight_bit_exchange(collective, 4, 333, 528, 272, activation=activation, **types)
+    calls = make_calls(HOPPER, exchange, bias=True, activation=activation, alpha=0.5)
     ranks.launch(ranks.bind(calls))
     assert ranks.faults == []
     assert_right(HOPPER, calls)

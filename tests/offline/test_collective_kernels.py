@@ -4,7 +4,8 @@ import functools
 import re
 
 import pytest
-from ranks import COLLECTIVES, exchange_of
+from quantized import E4M3, E5M2, INT8
+from ranks import COLLECTIVES, eight_bit_exchange, exchange_of
 from targets import FP16, FP32
 
 from offline import ordering
@@ -17,6 +18,11 @@ VARIANTS = {
     "reduce_scatter": ((128, 256), {}, {"bias": True, "activation": "gelu"}),
     "all_gather": ((128, 128), {"dtype": FP16, "activation": "swiglu"}, {"activation": "swiglu"}),
     "all_reduce": ((64, 128), {"out_dtype": FP32}, {"c": True, "order": "row"}),
+}
+EIGHT_BIT_VARIANTS = {
+    "reduce_scatter": ((64, 128), {"dtypes": (INT8, INT8)}),
+    "all_gather": ((128, 128), {"dtypes": (E4M3, E4M3)}),
+    "all_reduce": ((64, 128), {"dtypes": (E5M2, E4M3), "fast_accum": True}),
 }
 ANNOUNCEMENT = {"wait": FULL_WAIT, "fence": PROXY_FENCE, "barrier": BARRIER, "release": RELEASE}
 
@@ -66,6 +72,14 @@ def test_it_is_sound(in_compiler_process, collective):
 
 def test_flags_and_data_are_in_order(lines, collective):
     assert defects(lines, collective) == set()
+
+
+def test_with_8_bits_it_is_sound_and_in_order(in_compiler_process, collective):
+    tile, types = EIGHT_BIT_VARIANTS[collective]
+    exchange = eight_bit_exchange(collective, 8, 8192, 4096, 1024, **types)
+    found, ptx = in_compiler_process("offline.fused_variants:defects_and_ptx", exchange, tile, {})
+    assert (found, ordering_defects(ptx, collective, teams=tile[0] // 64)) == ([], set())
+    assert "ld.global.nc" not in ptx  # peers write an all-gather's scales while the kernel runs
 
 
 def test_a_piece_that_one_courier_lacks_is_seen(lines, collective):

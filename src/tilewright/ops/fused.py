@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.backends.arena import Arena, Room
-from tilewright.backends.fused_call import FusedCall, view_of
+from tilewright.backends.fused_call import FusedCall, as_bytes, view_of
 from tilewright.backends.operands import weight_parts
 from tilewright.ops import eager, requests
 from tilewright.ops.passes.choice import passes_for
@@ -29,7 +29,7 @@ def room(exchange: Exchange, device: Device, tile: Tile | None = None) -> Room:
 def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
     """Compile, and return what launches. So no rank's compiler runs while its peers' kernels wait for it."""
     request, usable = Request(sms, backend="hopper"), _usable(call)
-    tensors = (usable.a, usable.b, usable.bias, usable.c, usable.out)
+    tensors = (usable.a, usable.b, usable.bias, usable.c, usable.out, None, call.scales.a, call.scales.b)
     form = (
         (call.exchange, *map(eager.form_of, tensors), call.alpha == 1, call.activation, call.tile),
         (arena.rank, arena.room, sms, requests.surroundings(arena.place)),
@@ -41,7 +41,7 @@ def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
     def launch() -> None:
         for copy, original in ((usable.a, call.a), (usable.b, call.b)):
             if copy is not original:
-                passes.copy_into(copy, original)
+                passes.copy_into(as_bytes(copy[..., : original.shape[-1]]), as_bytes(original))
         arena.take_turn()
         program(buffers, 0, (call.alpha, call.beta))
         if usable.out is not call.out:
@@ -53,8 +53,8 @@ def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
 def gathered(exchange: Exchange, arena: Arena) -> Tensor:
     """All the rows of `a` after an all-gather, until the arena's next call."""
     cut = relaying(exchange, eager.device_of(arena.place))
-    data = arena.memories[0][arena.room.data_offset :][: cut.data_bytes].view(exchange.dtype)
-    return data.view(exchange.leads, -1, cut.pitch)[:, : exchange.rows, : exchange.k]
+    data = arena.memories[0][arena.room.data_offset :][: cut.scales_offset].view(exchange.dtype)
+    return data.view(exchange.leads, exchange.ranks * exchange.shard, -1)[:, : exchange.rows, : exchange.k]
 
 
 def _program(call: FusedCall, arena: Arena, request: Request) -> Callable[..., None]:
@@ -71,9 +71,11 @@ def _usable(call: FusedCall) -> FusedCall:
     """With new memory in place of what TMA cannot address. The plan must not depend on one rank's layouts."""
     a, out = view_of(call.a, Buffer.A), view_of(call.out, Buffer.OUT)
     gated = call.activation if isinstance(call.activation, Gated) else None
-    if call.a.numel() and (a.transposed or not a.aligned):
-        call = call._replace(a=_with_aligned_rows(call.a)[..., : a.cols])
-    if not all(part.aligned for part in weight_parts(view_of(call.b.mT[None], Buffer.B), gated)):
+    # An all-gather reads the rows as elements of the output, and must not read past the last row's end.
+    overreads = call.exchange.collective == "all_gather" and a.cols * call.a.itemsize % call.out.itemsize
+    if call.a.numel() and (a.transposed or not a.aligned or overreads):
+        call = call._replace(a=_with_aligned_rows(call.a))
+    if not all(part.multipliable for part in weight_parts(view_of(call.b.mT[None], Buffer.B), gated)):
         call = call._replace(b=_with_aligned_rows(call.b.mT)[:, : a.cols].mT)
     if call.out.numel() and (out.transposed or not out.storable):
         call = call._replace(out=_with_aligned_rows(call.out))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+import torch
+
 from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import planner
 from tilewright.problem import MAX_DIMENSION, MAX_RANKS, Device, Epilogue, Exchange, Gated, Problem, ceil_div, round_up
@@ -22,13 +24,15 @@ _WAVES_IN_A_ROUND = 2
 class Relaying(NamedTuple):
     plan: Plan
     width: int
-    """Of the matrix that travels: A in an all-gather, and otherwise the product."""
+    """Of the matrix that travels: A in an all-gather, and otherwise the product. It counts the output's elements."""
     pitch: int
     piece_width: int
     stage_tiles: int
     tiles: int
     """In one shard."""
     flags: int
+    scales_offset: int
+    """In the arena's data, where an all-gather keeps a scale for each row."""
     data_bytes: int
 
 
@@ -38,14 +42,14 @@ def obstacle(exchange: Exchange, device: Device) -> str | None:
         return f"it needs sm_90 GPUs such as the H100, not {device.name}"
     if not 2 <= exchange.ranks <= MAX_RANKS:
         return f"it needs 2 to {MAX_RANKS} ranks, not {exchange.ranks}"
-    if exchange.dtype.itemsize != 2:
-        return "it needs bf16 or fp16 operands"
+    if exchange.dtype.itemsize > 2:
+        return "it needs bf16 or fp16 operands, or 8-bit ones"
     if not (exchange.leads and exchange.rows and exchange.n and exchange.k):
         return "the product is empty"
     if exchange.collective != "all_gather" and exchange.gated:
         return "it cannot apply a gated activation after the sum"
-    if exchange.collective == "all_gather" and exchange.out_dtype != exchange.dtype:
-        return "an all-gather's result must have the dtype of its operands"
+    if exchange.collective == "all_gather" and not exchange.eight_bit and exchange.out_dtype != exchange.dtype:
+        return "an all-gather's result must have the dtype of its 16-bit operands"
     tiles = exchange.ranks * exchange.leads * ceil_div(exchange.shard, 64) * ceil_div(exchange.n, min(_TILE_WIDTHS))
     if tiles > _MOST_TILES or max(exchange.ranks * exchange.shard, exchange.n, exchange.k) > MAX_DIMENSION // 2:
         return "the product has more than 2**24 tiles, or a dimension of 2**30 or more"
@@ -67,25 +71,30 @@ def relaying(exchange: Exchange, device: Device, tile: Tile | None = None) -> Re
     blocks = exchange.leads * ceil_div(exchange.shard, plan.tile.m)
     tiles = blocks * ceil_div(exchange.n, plan.tile.n)
     width, piece_width, stage_tiles, planes = exchange.n, plan.tile.n, tiles, 1
+    size = exchange.out_dtype.itemsize
     if exchange.collective == "all_gather":
         # A product's loader polls the flags of all the pieces across it at once.
-        width, across = exchange.k, min(ceil_div(_SPREADERS, blocks), MAX_RANKS)
+        width, across = (
+            ceil_div(exchange.k * exchange.dtype.itemsize, size),
+            min(ceil_div(_SPREADERS, blocks), MAX_RANKS),
+        )
         piece_width = max(round_up(ceil_div(width, across), 64), _NARROWEST_SPREAD)
     elif exchange.collective == "all_reduce":
         rounds = ceil_div(tiles * exchange.ranks, _WAVES_IN_A_ROUND * device.sms)
         stage_tiles, planes = ceil_div(tiles, rounds), 2
-    size = exchange.out_dtype.itemsize
     pitch, teams = round_up(width, _LINE_BYTES // size), plan.warps // 4
     flags = planes * exchange.ranks * blocks * ceil_div(width, piece_width) * teams
-    data_bytes = planes * exchange.leads * exchange.ranks * exchange.shard * pitch * size
-    return Relaying(plan, width, pitch, piece_width, stage_tiles, tiles, flags, data_bytes)
+    rows = exchange.leads * exchange.ranks * exchange.shard
+    scales_offset = planes * rows * pitch * size
+    data_bytes = scales_offset + rows * torch.float32.itemsize * exchange.gathers_scales
+    return Relaying(plan, width, pitch, piece_width, stage_tiles, tiles, flags, scales_offset, data_bytes)
 
 
 def _plans(exchange: Exchange, device: Device) -> list[Plan]:
     """Those of the shards as a batch, on the whole card and on aligned operands: ranks may differ in both."""
     epilogue = Epilogue(activation=Gated() if exchange.gated else None)
     sizes = (exchange.shard, exchange.n, exchange.k, exchange.ranks * exchange.leads)
-    problem = Problem(*sizes, exchange.dtype, exchange.out_dtype, epilogue=epilogue)
+    problem = Problem(*sizes, exchange.dtype, exchange.out_dtype, epilogue=epilogue, eight_bit=exchange.eight_bit)
     found = planner.candidates(problem, device, Request(schedule="dynamic", backend="hopper"))
     usable = [each for each in found if each.shape and not each.shape.swapped and each.shape.tile.n in _TILE_WIDTHS]
     return [planner.to_plan(each, problem) for each in sorted(usable, key=lambda each: each.rank)]

@@ -1,4 +1,4 @@
-"""A team's part in a unit with no mainloop: it sums the blocks that its courier brings, in their order."""
+"""A team's part in a unit with no mainloop: it sums the blocks that its courier brings, or passes them on."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,9 @@ from triton.experimental.gluon import language as gl
 from tilewright.kernels.epilogue import finish
 from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout
 from tilewright.kernels.hopper.rings import mark_full, next_slot, wait_empty
+from tilewright.kernels.hopper.signals import distance_to
 from tilewright.kernels.hopper.staging import hand_over
+from tilewright.kernels.matrices import batch_offset, down
 from tilewright.kernels.relays import OUTPUT, count_slices, output_row
 
 
@@ -32,5 +34,28 @@ def sum_blocks(epilogue, relay, ring, cursor, unit, row, CONFIG: gl.constexpr):
             block = block_at(unit, output_row(relay, row, CONFIG), col, CONFIG.team_m, CONFIG.slice_n, LAYOUT)
             total = finish((total,), epilogue, block, CONFIG)[0]
         hand_over((total,), ring, cursor, CONFIG)
+        cursor = next_slot(ring, cursor)
+    return cursor
+
+
+@gluon.jit
+def send_scales(gathered, relay, unit, row, CONFIG: gl.constexpr):
+    """To where the peer's epilogue reads them. The courier's flag covers them, as it follows the team's last slot."""
+    # With the row added first, no product with a stride can be hoisted, to take registers from the mainloop.
+    rows = row + gl.arange(0, CONFIG.team_m, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    own, present = relay.own_scales, rows < unit.stop
+    scales = gl.load(own.base + batch_offset(own, unit) + down(own, unit, rows - relay.rank * relay.shard), present)
+    at_peer = gathered.base + distance_to(relay, unit.slot) // 4
+    gl.store(at_peer + batch_offset(gathered, unit) + down(gathered, unit, rows), scales, present)
+
+
+@gluon.jit
+def forward_blocks(epilogue, relay, ring, cursor, unit, row, CONFIG: gl.constexpr):
+    """Rows of 8 bits only pose as the output's dtype, so nothing may convert them."""
+    if CONFIG.late_scales is not None and unit.col == 0:
+        send_scales(epilogue.row_scales, relay, unit, row, CONFIG)
+    for _ in range(count_slices(relay, unit, CONFIG)):
+        wait_empty(ring, cursor)
+        mark_full(ring, cursor)
         cursor = next_slot(ring, cursor)
     return cursor

@@ -8,7 +8,7 @@ from tilewright.kernels.hopper.buffers import numbers
 from tilewright.kernels.hopper.mainloop import multiply, pass_steps, zero_accumulators
 from tilewright.kernels.hopper.rings import Cursor, first_slot, receive_unit
 from tilewright.kernels.hopper.staging import load_early_biases, stage_partial, stage_tile
-from tilewright.kernels.hopper.summing import sum_blocks
+from tilewright.kernels.hopper.summing import forward_blocks, sum_blocks
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.schedules import exists, slot_behind
 from tilewright.kernels.tiles import has_rows
@@ -69,6 +69,7 @@ def run_relayed_unit(epilogue, relay, unit, rings, cursors, TEAM: gl.constexpr, 
     operands, staging = rings
     cursor, staging_cursor = cursors
     row = unit.row + TEAM * CONFIG.team_m
+    BITS: gl.constexpr = operands.buffers[0].dtype.primitive_bitwidth
     if unit.begin < unit.end:
         accs = zero_accumulators(operands, CONFIG)
         biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
@@ -77,6 +78,8 @@ def run_relayed_unit(epilogue, relay, unit, rings, cursors, TEAM: gl.constexpr, 
             staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
         else:
             staging_cursor = stage_partial(accs, epilogue, staging, staging_cursor, unit, row, CONFIG)
+    elif CONFIG.collective == "all_gather" and BITS == 8 and unit.partials > 0:
+        staging_cursor = forward_blocks(epilogue, relay, staging, staging_cursor, unit, row, CONFIG)
     else:
         staging_cursor = sum_blocks(epilogue, relay, staging, staging_cursor, unit, row, CONFIG)
     return cursor, staging_cursor
