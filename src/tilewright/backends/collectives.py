@@ -99,6 +99,8 @@ def _gathered_scales(exchange: Exchange, wire: View, cut: Relaying) -> View:
 
 def _relay(exchange: Exchange, cut: Relaying, arena: Arena, own_scales: Matrix | None) -> Relay:
     signature = zlib.crc32(repr((exchange, cut.plan.tile, cut[1:], arena.room)).encode()) % 2**HASH_BITS
-    words = (Pointer(buffer, 0, torch.int64, 8) for buffer in (Buffer.ARENA, Buffer.LEDGER, Buffer.REPORT))
+    signals, ledger, report = (
+        Pointer(buffer, 0, torch.int64, 8) for buffer in (Buffer.ARENA, Buffer.LEDGER, Buffer.REPORT)
+    )
     geometry = (exchange.ranks, exchange.leads, exchange.rows, exchange.shard, cut.width, cut.piece_width)
-    return Relay(arena.rank, *geometry, cut.stage_tiles, signature, *words, own_scales)
+    return Relay(arena.rank, *geometry, cut.stage_tiles, signature, signals, ledger, report, own_scales)
