@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 from quantized import BLOCKS, E4M3, E5M2, INT8, Quantized, joined_along_k, operands, quantized
-from simulator import menus
 from targets import BF16, FP32, on_cpu_targets, short_name
 
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
 from tilewright.grouped_accuracy import assert_grouped_accurate
+from tilewright.planning import planner
 
 ROWS = ("row", "row")
 FORMULA = ("bias", "activation", "c", "alpha", "beta", "sizes", "weight_indices")
@@ -63,8 +63,9 @@ def test_every_hopper_kernel_gives_the_same_bits(kernel_target, scalings, option
     a, b = operands(kernel_target, 140, 512, 400, scalings)
     plan = tw.explain(a.values, b.values, scale_a=a.scale, scale_b=b.scale, backend="hopper", **options)
     results = []
-    for shape in menus.menu("hopper", plan.problem, plan.device):
-        pinned = menus.with_shape(plan, shape, schedule="stream_k", ctas=3)
+    for shape in planner.menu("hopper", plan.problem, plan.device, batch_invariant=False):
+        kernel = {name: getattr(shape, name) for name in ("tile", "warps", "stages", "swapped")}
+        pinned = replace(plan, **kernel, schedule="stream_k", ctas=3)
         results.append(check(kernel_target, a, b, schedule=pinned, **options))
     assert len(results) > 4
     assert all(torch.equal(each, results[0]) for each in results)

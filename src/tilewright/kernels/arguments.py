@@ -390,7 +390,8 @@ class HopperConfig(GemmConfig):
     c: Access
     """With TMA, the storer brings `c` into the staging ring, and the team adds to it there."""
     early_bias: bool
-    """The bias waits in registers during the mainloop."""
+    early_scales: bool
+    """These wait in registers during the mainloop."""
     worker_warps: tuple[int, ...]
     worker_registers: tuple[int, ...]
     quantizes: bool

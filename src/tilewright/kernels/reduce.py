@@ -11,7 +11,7 @@ from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.epilogue import finish, interleave, spread
 from tilewright.kernels.matrices import block_of, extent, store_block
 from tilewright.kernels.partials import slot_addresses
-from tilewright.kernels.scales import dequantize
+from tilewright.kernels.scales import dequantize, load_late_scales
 from tilewright.kernels.schedules import read_schedule
 from tilewright.kernels.tiles import locate
 
@@ -61,7 +61,7 @@ def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile
             part_cols = 2 * cols + part if CONFIG.interleaved else cols + part * out_n
             pointers = slot_addresses(slots, slot, rows, part_cols, tile_m, tile_n)
             parts = parts + (sum_slices(pointers, mine, schedule.splits, stride),)
-        values = finish(dequantize(parts, epilogue, block, CONFIG), epilogue, block, CONFIG)
+        values = finish(dequantize(parts, load_late_scales(epilogue, block, CONFIG), CONFIG), epilogue, block, CONFIG)
         for index in tl.static_range(len(CONFIG.outputs)):
             if spread(CONFIG, index) == 1:
                 store_block(outputs[index], block, values[index])

@@ -60,14 +60,24 @@ def load_column_scales(matrix, block, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def dequantize(parts, epilogue, block, CONFIG: tl.constexpr):
+def load_late_scales(epilogue, block, CONFIG: tl.constexpr):
+    """A block's rows', then each of its parts' columns'; or nothing."""
+    scales = ()
+    if CONFIG.late_scales is not None:
+        scales = (load_row_scales(epilogue.row_scales, block, CONFIG),)
+        for part in tl.static_range(2 if CONFIG.gated else 1):
+            scales = scales + (load_column_scales(epilogue.column_scales[part], block, CONFIG),)
+    return scales
+
+
+@triton.jit
+def dequantize(parts, scales, CONFIG: tl.constexpr):
     """From a block's sums, one or the gates' and the ups', to the product of the operands as they are meant."""
     if CONFIG.integers and not CONFIG.exact:
         parts = [part.to(tl.float32) for part in parts]
     if CONFIG.late_scales is not None:
-        by_row = load_row_scales(epilogue.row_scales, block, CONFIG)
         scaled = ()
         for p in tl.static_range(len(parts)):
-            scaled = scaled + (parts[p] * (by_row * load_column_scales(epilogue.column_scales[p], block, CONFIG)),)
+            scaled = scaled + (parts[p] * (scales[0] * scales[1 + p]),)
         parts = scaled
     return parts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from tilewright.planning.tiles import (
     Shape,
     block_scales,
     eight_bit_fault,
+    late_scales,
     loaded_by_threads,
     output_sizes,
     output_width,
@@ -52,7 +54,7 @@ _GROUPED_SWAPPED = _entries((32, 128, 256, 4, 5), (32, 256, 128, 4, 5), swapped=
 _DENSE_ALIGNED = _entries((128, 96, 128, 8, 7), (128, 64, 128, 4, 8))
 _GROUPED_ALIGNED = _entries((128, 64, 256, 8, 4), (64, 192, 128, 4, 6))
 _THROUGH_REGISTERS = _entries((128, 64, 64, 8, 4), (64, 64, 64, 4, 4))
-_EIGHT_BIT = (*_TALL[:2], _TALL[3], *_entries((128, 64, 128, 8, 8), (64, 128, 128, 4, 8)), *_SMALL)
+_EIGHT_BIT = (_TALL[0], _TALL[3], *_entries((128, 64, 128, 8, 8), (64, 128, 128, 4, 8)), *_SMALL)
 _EIGHT_BIT_SWAPPED = (*_SWAPPED, _GROUPED_SWAPPED[0])
 GATHERING_TILE = _TALL[0]
 # The tuner's: rows and warps, and columns.
@@ -73,6 +75,7 @@ class Resources(NamedTuple):
     slice_n: int
     staging_slots: int
     early_bias: bool
+    early_scales: bool
     worker_warps: tuple[int, ...]
     """Of every partition but the first team: the second team, the loader, the storers."""
     worker_registers: tuple[int, ...]
@@ -110,7 +113,8 @@ def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[s
     if instruction_for(problem, batch_invariant) != "wgmma":
         return [(entry, unaligned) for entry in _THROUGH_REGISTERS]
     if problem.eight_bit:
-        usual = (*_EIGHT_BIT, *_EIGHT_BIT_SWAPPED)
+        # A panel of this one would straddle two blocks.
+        usual = (*_EIGHT_BIT, *_EIGHT_BIT_SWAPPED, *(() if problem.eight_bit.has_blocks else _TALL[1:2]))
         return [(entry, unaligned) for entry in (*usual, *(() if problem.out.aligned else _FOR_THREAD_STORES[1:2]))]
     if problem.groups:
         wide, aligned = _TALL, _GROUPED_ALIGNED
@@ -148,12 +152,13 @@ def _with_stages_that_fit(problem: Problem, device: Device, shape: Shape, batch_
     Groups reuse little, so their operands come from DRAM, whose latency needs the stages more.
     """
     deep = problem.groups is not None and problem.out.aligned and problem.epilogue.addend is None
+    enough = (2 if problem.eight_bit else 1) if deep else math.inf
     for stages in range(shape.stages, 2, -1):
         fitted = shape._replace(stages=stages)
         found = resources(problem, device, fitted, batch_invariant)
         if isinstance(found, Resources):
             slices = output_width(problem, shape.tile.n) // found.slice_n
-            if stages == 3 or deep or found.staging_slots >= slices:
+            if stages == 3 or found.staging_slots >= min(slices, enough):
                 return fitted
     return None
 
@@ -180,8 +185,8 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return "each 4 warps take 64 or 128 rows"
     if tile.m * tile.n // (128 * teams) > (64 if by_threads else 128) or (by_threads and teams > 1):
         return "its accumulators do not fit in the registers"
-    held = _held_registers(problem, shape, panels)
-    if held > (_MOST_HELD if teams == 1 or problem.out.aligned else 128):
+    held, most_held = _held_registers(problem, shape, panels), _MOST_HELD if teams == 1 or problem.out.aligned else 128
+    if held > most_held:
         return "a step's sums do not fit in the registers beside its accumulators"
 
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
@@ -195,8 +200,6 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     scales = {None: 0, "panel": tile.m + 8, "column": tile.m + tile.n}[block_scales(problem, tile.n)]
     ring_bytes = shape.stages * ((tile.m + tile.n) * tile.k * size + 4 * scales)
     spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - ring_bytes
-    if scales and spare_bytes < 2 * tile.m * slice_n * sum(sizes) and not quantizes(problem):
-        slice_n = min(slice_n, 32)  # they have taken the room of a second slot
     staging_slots = min(spare_bytes // (tile.m * slice_n * sum(sizes)), out_n // slice_n)
     if staging_slots < 1:
         return f"its {shape.stages} stages do not fit in shared memory"
@@ -204,10 +207,15 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
     early_bias = not (shape.swapped or problem.eight_bit) and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
-    warps, registers, launch_registers = _workers(teams, _gathers(problem), by_threads, not problem.out.aligned, held)
+    with_scales = held + _late_scale_registers(problem, shape)
+    early_scales = held < with_scales <= most_held + 2 * (not promotes(problem)) and not (gated and gated.interleaved)
+    held = with_scales if early_scales else held
+    warps, registers, launch_registers = _workers(problem, teams, by_threads, held)
     if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
-    return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
+    return Resources(
+        instruction, panels, teams, slice_n, staging_slots, early_bias, early_scales, warps, registers, launch_registers
+    )
 
 
 def _held_registers(problem: Problem, shape: Shape, panels: tuple[int, ...]) -> int:
@@ -218,11 +226,21 @@ def _held_registers(problem: Problem, shape: Shape, panels: tuple[int, ...]) -> 
     return held + (across // 4 if block_scales(problem, shape.tile.n) else 0)
 
 
+def _late_scale_registers(problem: Problem, shape: Shape) -> int:
+    """A thread has a quarter of an accumulator's columns, and two in 64 of its rows."""
+    scaling = late_scales(problem)
+    if scaling is None:
+        return 0
+    rows, cols = shape.tile.m // (shape.warps // 4), shape.tile.n * (scaling == "row")
+    return rows // 4 + cols // 32 if shape.swapped else rows // 32 + cols // 4
+
+
 def _workers(
-    teams: int, gathers: bool, loads_by_threads: bool, stores_by_threads: bool, held: int
+    problem: Problem, teams: int, loads_by_threads: bool, held: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """Registers are granted by warpgroup, out of 512 for each of its lanes. The first team gets what is left."""
-    if gathers:
+    stores_by_threads = not problem.out.aligned
+    if _gathers(problem):
         return (4, 2, 1, 1), (192, 120, 120, 120), 168
     if loads_by_threads:
         return (8, 4 if stores_by_threads else 1), (152, 72), 128
@@ -231,5 +249,6 @@ def _workers(
     if stores_by_threads:
         return (4, 1, 2, 2), (176, 88, 72, 72), 128
     if held > 160:
-        return (4, 1, 1, 1), (224, 56, 56, 56), 168
+        team, others = (224, 56) if problem.eight_bit and problem.eight_bit.has_blocks else (232, 40)
+        return (4, 1, 1, 1), (team, others, others, others), 168
     return (4, 1, 1, 1), (216, 72, 72, 72), 168

@@ -21,7 +21,8 @@ from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer
 _TENSOR_MAP_BYTES = 128
 _HIDDEN_POINTERS = 2  # Triton appends its own two scratch buffers, which our kernels do not use
 _NO_INTERLEAVE = int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
-_L2_PROMOTION = int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B)
+_L2_FETCHES_128 = int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B)
+_L2_FETCHES_256 = int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B)
 _FILL_WITH_ZEROS = int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
 _ELEMENTS = {
     torch.bfloat16: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
@@ -118,7 +119,8 @@ class _LiveTensorMap:
             (ctypes.c_uint32 * rank)(*[1] * rank),
             _NO_INTERLEAVE,
             compiled_as["swizzle"],
-            _L2_PROMOTION,
+            # DRAM prefers the longer runs, and a promoting kernel cannot take longer steps.
+            _L2_FETCHES_256 if base.dtype.itemsize == 1 else _L2_FETCHES_128,
             _FILL_WITH_ZEROS,
         )
         self._address = self._rows = 0

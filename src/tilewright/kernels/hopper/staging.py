@@ -9,7 +9,7 @@ from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout
 from tilewright.kernels.hopper.rings import mark_full, next_slot, wait_empty
 from tilewright.kernels.matrices import block_of, load_block, store_block
 from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
-from tilewright.kernels.scales import dequantize
+from tilewright.kernels.scales import dequantize, load_late_scales
 
 
 @gluon.jit
@@ -29,24 +29,32 @@ def block_of_slice(values, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr)
 
 
 @gluon.jit
-def load_early_biases(accs, epilogue, unit, row, CONFIG: gl.constexpr):
-    """Each slice's biases, loaded before the mainloop so that the epilogue need not wait. `accs` gives the layout."""
-    biases = ()
-    if CONFIG.early_bias:
+def load_early(accs, epilogue, unit, row, CONFIG: gl.constexpr):
+    """Each slice's biases or its scales, loaded before the mainloop so that the epilogue need not wait.
+
+    There are registers for one of the two at most. `accs` gives the layout.
+    """
+    early = ()
+    if CONFIG.early_bias or CONFIG.early_scales:
         parts = parts_of(accs, CONFIG)
         for s in gl.static_range(len(parts[0])):
-            biases = biases + (load_biases(epilogue, block_of_slice(parts[0][s], unit, row, s, CONFIG), CONFIG),)
-    return biases
+            block = block_of_slice(parts[0][s], unit, row, s, CONFIG)
+            loaded = (
+                load_biases(epilogue, block, CONFIG) if CONFIG.early_bias else load_late_scales(epilogue, block, CONFIG)
+            )
+            early = early + (loaded,)
+    return early
 
 
 @gluon.jit
-def dequantized_slices(accs, epilogue, unit, row, CONFIG: gl.constexpr):
+def dequantized_slices(accs, early, epilogue, unit, row, CONFIG: gl.constexpr):
     """Each slice's parts. All are scaled before any is staged, so that the loads of their scales overlap."""
     parts = parts_of(accs, CONFIG)
     slices = ()
     for s in gl.static_range(len(parts[0])):
         block = block_of_slice(parts[0][s], unit, row, s, CONFIG)
-        slices = slices + (dequantize([part[s] for part in parts], epilogue, block, CONFIG),)
+        scales = early[s] if CONFIG.early_scales else load_late_scales(epilogue, block, CONFIG)
+        slices = slices + (dequantize([part[s] for part in parts], scales, CONFIG),)
     return slices
 
 
@@ -70,9 +78,9 @@ def quantize_slice(values, scales, block, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def stage_slice(accs, early_biases, epilogue, ring, cursor, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
+def stage_slice(accs, early, epilogue, ring, cursor, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
     block = block_of_slice(accs[0], unit, row, SLICE, CONFIG)
-    biases = early_biases[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
+    biases = early[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
     c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.c.tma else None
     wait_empty(ring, cursor)
     if CONFIG.c.tma:
@@ -84,18 +92,18 @@ def stage_slice(accs, early_biases, epilogue, ring, cursor, unit, row, SLICE: gl
 
 
 @gluon.jit
-def stage_tile(accs, early_biases, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
-    slices = dequantized_slices(accs, epilogue, unit, row, CONFIG)
+def stage_tile(accs, early, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
+    slices = dequantized_slices(accs, early, epilogue, unit, row, CONFIG)
     for s in gl.static_range(len(slices)):
-        stage_slice(slices[s], early_biases, epilogue, ring, cursor, unit, row, s, CONFIG)
+        stage_slice(slices[s], early, epilogue, ring, cursor, unit, row, s, CONFIG)
         cursor = next_slot(ring, cursor)
     return cursor
 
 
 @gluon.jit
-def stage_partial(accs, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
+def stage_partial(accs, early, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
     """With no more of the epilogue than this rank's scales. The rest comes after the ranks' sum."""
-    slices = dequantized_slices(accs, epilogue, unit, row, CONFIG)
+    slices = dequantized_slices(accs, early, epilogue, unit, row, CONFIG)
     for s in gl.static_range(len(slices)):
         wait_empty(ring, cursor)
         hand_over(slices[s], ring, cursor, CONFIG)

@@ -7,7 +7,7 @@ from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.hopper.buffers import numbers
 from tilewright.kernels.hopper.mainloop import multiply, pass_steps, zero_accumulators
 from tilewright.kernels.hopper.rings import Cursor, first_slot, receive_unit
-from tilewright.kernels.hopper.staging import load_early_biases, stage_partial, stage_tile
+from tilewright.kernels.hopper.staging import load_early, stage_partial, stage_tile
 from tilewright.kernels.hopper.summing import forward_blocks, sum_blocks
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.schedules import exists, slot_behind
@@ -47,7 +47,7 @@ def run_unit(epilogue, partials, unit, rings, cursors, TEAM: gl.constexpr, CONFI
     cursor, staging_cursor = cursors
     row = unit.row + TEAM * CONFIG.team_m
     accs = zero_accumulators(operands, CONFIG)
-    biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
+    early = load_early(accs, epilogue, unit, row, CONFIG)
     if (unit.resumes != 0) & (unit.partials > 0):
         accs = take_from(accs, partials, unit, 1, False, TEAM, CONFIG)
 
@@ -57,7 +57,7 @@ def run_unit(epilogue, partials, unit, rings, cursors, TEAM: gl.constexpr, CONFI
     for back in range(gl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
         accs = take_from(accs, partials, unit, back, True, TEAM, CONFIG)
     if unit.slot < 0:
-        staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
+        staging_cursor = stage_tile(accs, early, epilogue, staging, staging_cursor, unit, row, CONFIG)
     else:
         flag = unit.slot * CONFIG.teams + TEAM
         park(accs, places_in_tile(accs, TEAM, CONFIG), partials, unit, flag, CONFIG)
@@ -72,12 +72,12 @@ def run_relayed_unit(epilogue, relay, unit, rings, cursors, TEAM: gl.constexpr, 
     BITS: gl.constexpr = operands.buffers[0].dtype.primitive_bitwidth
     if unit.begin < unit.end:
         accs = zero_accumulators(operands, CONFIG)
-        biases = load_early_biases(accs, epilogue, unit, row, CONFIG)
+        early = load_early(accs, epilogue, unit, row, CONFIG)
         accs, cursor = multiply(accs, operands, cursor, unit.end - unit.begin, TEAM, CONFIG)
         if CONFIG.collective == "all_gather":
-            staging_cursor = stage_tile(accs, biases, epilogue, staging, staging_cursor, unit, row, CONFIG)
+            staging_cursor = stage_tile(accs, early, epilogue, staging, staging_cursor, unit, row, CONFIG)
         else:
-            staging_cursor = stage_partial(accs, epilogue, staging, staging_cursor, unit, row, CONFIG)
+            staging_cursor = stage_partial(accs, early, epilogue, staging, staging_cursor, unit, row, CONFIG)
     elif CONFIG.collective == "all_gather" and BITS == 8 and unit.partials > 0:
         staging_cursor = forward_blocks(epilogue, relay, staging, staging_cursor, unit, row, CONFIG)
     else:

@@ -12,7 +12,7 @@ from tilewright.kernels.epilogue import finish, slice_parts, spread
 from tilewright.kernels.matrices import coordinates, narrow, store_block
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.portable.mainloop import block_at, multiply
-from tilewright.kernels.scales import dequantize
+from tilewright.kernels.scales import dequantize, load_late_scales
 from tilewright.kernels.schedules import draw, exists, first_turn, no_unit, read_schedule, seat, slot_behind
 from tilewright.kernels.tiles import locate
 from tilewright.kernels.tracing import now, record
@@ -57,7 +57,8 @@ def write_block(output, values, unit, col, ACCESS: tl.constexpr):
 def write_slice(parts, outputs, epilogue, unit, SLICE: tl.constexpr, CONFIG: tl.constexpr):
     col = unit.col + SLICE * CONFIG.slice_n
     block = block_at(unit, unit.row, col, CONFIG.tile_m, CONFIG.slice_n)
-    values = finish(dequantize([part[SLICE] for part in parts], epilogue, block, CONFIG), epilogue, block, CONFIG)
+    products = dequantize([part[SLICE] for part in parts], load_late_scales(epilogue, block, CONFIG), CONFIG)
+    values = finish(products, epilogue, block, CONFIG)
     for index in tl.static_range(len(CONFIG.outputs)):
         write_block(outputs[index], values[index], unit, col * spread(CONFIG, index), CONFIG.outputs[index])
 
