@@ -98,10 +98,12 @@ def load_block(matrix, block):
 @triton.jit
 def load_row(matrix, block, wanted):
     """The block's columns, of a matrix that has one row."""
-    pointers = matrix.base + batch_offset(matrix, block) + across(matrix, block, block.col)
-    return tl.load(
-        pointers + across(matrix, block, block.cols), (block.cols < matrix.cols - block.col) & wanted, other=0.0
-    )
+    pointers = matrix.base + batch_offset(matrix, block)
+    if matrix.col_stride is None:
+        pointers = pointers + block.col + block.cols
+    else:  # each distance's own product with the stride would be hoisted, and take registers from the mainloop
+        pointers += across(matrix, block, block.col + block.cols)
+    return tl.load(pointers, (block.cols < matrix.cols - block.col) & wanted, other=0.0)
 
 
 @triton.jit
