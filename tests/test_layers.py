@@ -15,7 +15,7 @@ PACKAGE = Path(tilewright.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"sweep"},
+    {"soak", "sweep"},
     {"bench"},
     {"compat"},
     {"__init__"},

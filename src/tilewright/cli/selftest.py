@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
+import torch
 import typer
 
 from tilewright.bench.cases import AnyCase, Case
@@ -15,9 +18,16 @@ from tilewright.bench.grouped_contenders import grouped_ours
 from tilewright.bench.moe_cases import MoeCase
 from tilewright.bench.moe_contenders import moe_ours
 from tilewright.cli import terminal
-from tilewright.cli.checks import check_products, enter_platform
-from tilewright.plan import Grid
+from tilewright.cli.arguments import CommandError
+from tilewright.cli.checks import Platform, check_products, enter_platform
+from tilewright.plan import Grid, counted
+from tilewright.runtime.devices import device_of
+from tilewright.soak import memory
+from tilewright.soak.draws import Site
+from tilewright.soak.runner import Soak, Tally
+from tilewright.soak.script import CALLS_PER_SETUP, Script
 
+_SOAK_CALLS = 20_000
 _SIZES = (150, 0, 1, 77, 0, 36)
 _STREAM_K = {"schedule": "stream_k", "sms": 5}
 _RAGGED_ROWS, _RAGGED_K = GroupedCase(296, 264, 200, _SIZES), GroupedCase(296, 136, 200, _SIZES, "wgrad")
@@ -47,14 +57,37 @@ BAD_SIZES = tuple(
 )
 
 
-def selftest() -> None:
+def selftest(
+    soak: Annotated[bool, typer.Option("--soak", help="Make thousands of random calls instead.")] = False,
+    calls: Annotated[int | None, typer.Option(help=f"How many the soak makes; by default {_SOAK_CALLS:,}.")] = None,
+    seed: Annotated[int | None, typer.Option(help="What the soak draws its calls from; by default 0.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="End the soak after this long, compiling included.")] = None,
+    only: Annotated[int | None, typer.Option(help="Rerun the soak's call of this number.")] = None,
+) -> None:
     """Check the kernels against float64 on this machine.
 
     A few products cover the dtypes, layouts, schedules, epilogues and odd sizes, the three passes of a grouped
     product, lists, and an expert layer. On a GPU, bad group sizes are tried too. With no GPU, the portable kernels
     run under Triton's interpreter.
+
+    The soak mixes operations, dtypes, strides, epilogues, budgets, schedules, two streams and graph replays. It looks
+    for wrong and unwritten elements, stray writes, changed inputs, hangs and growth in memory.
     """
-    platform = enter_platform()
+    for name, value in {"calls": calls, "seed": seed, "seconds": seconds, "only": only}.items():
+        if value is not None and not soak:
+            raise CommandError(f"--{name} {value} is an option of the soak; add --soak")
+    if seconds is not None and not seconds > 0:
+        raise CommandError(f"--seconds {seconds:g} leaves no time; pass a positive number")
+    if soak:
+        numbers = _call_numbers(calls, only)
+        passed = _soak(enter_platform(), numbers, seed or 0, seconds or math.inf)
+    else:
+        passed = _check_fixed_products(enter_platform())
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _check_fixed_products(platform: Platform) -> bool:
     host_refuses_bad_sizes = platform.device == "cpu" or os.environ.get("TILEWRIGHT_CHECK") == "1"
     products = [
         _ours(case, backend, {} if backend == "torch" else options)
@@ -63,8 +96,7 @@ def selftest() -> None:
     ]
     console = terminal.output()
     console.print(f"{platform.description}.\n")
-    if not check_products(console, products, platform.device):
-        raise typer.Exit(1)
+    return check_products(console, products, platform.device)
 
 
 def _ours(case: AnyCase, backend: str, options: dict[str, Any]) -> OurContender:
@@ -74,3 +106,52 @@ def _ours(case: AnyCase, backend: str, options: dict[str, Any]) -> OurContender:
         return moe_ours(case, backend, **options)
     assert isinstance(case, Case)
     return ours(case, backend, **options)
+
+
+def _call_numbers(calls: int | None, only: int | None) -> range:
+    if only is None:
+        if calls is not None and calls < 1:
+            raise CommandError(f"--calls {calls} is not positive; pass 1 or more")
+        return range(calls or _SOAK_CALLS)
+    if calls is not None:
+        raise CommandError(f"--only {only} picks one call, and --calls {calls} many; drop either")
+    if only < 0:
+        raise CommandError(f"--only {only} is negative; pass the number that a failure printed")
+    return range(only - only % CALLS_PER_SETUP, only + 1)  # those before it prepare the call, or capture it
+
+
+def _soak(platform: Platform, calls: range, seed: int, seconds: float) -> bool:
+    on_gpu = platform.device == "cuda"
+    if on_gpu and platform.backends == ("torch",):
+        raise CommandError("--soak runs our kernels, and Triton is not installed; install it")
+    place = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    console = terminal.output()
+    console.print(f"{platform.description}. Soaking with seed {seed}.")
+    script = Script(seed, Site(place, device_of(place), platform.backends))
+    soak = Soak(script, lambda failure: console.print(failure, style="bold red", soft_wrap=True))
+    with terminal.Meter("calls", len(calls), 0) as meter:
+        tally = soak.run(calls, seconds, lambda: meter.update(lambda: soak.tally.calls))
+    console.print("\n".join(_summary(script, tally, len(calls))), soft_wrap=True)
+    return not tally.failures
+
+
+def _summary(script: Script, tally: Tally, wanted: int) -> list[str]:
+    def listed(counts: Counter[str]) -> str:
+        return ", ".join(f"{name} {count:,}" for name, count in counts.most_common())
+
+    lines = [
+        f"Card: {script.site.card.name}",
+        f"Calls: {listed(tally.families)}",
+        f"Backends: {listed(tally.backends)}",
+    ]
+    if script.site.place.type == "cuda":
+        lines += [
+            f"Streams: {tally.backlogged:,} calls queued before either started; {tally.replayed:,} graph replays",
+            f"Kernels: {tally.kernels.used}, of which {tally.kernels.late} compiled late",
+        ]
+    if len(tally.readings) == memory.READINGS:
+        lines.append(f"Memory: {'; '.join(memory.history(gauge, tally.readings) for gauge in tally.readings[0].used)}")
+    else:
+        lines.append("Memory: too few calls to judge")
+    lines.append(f"Seconds: {tally.compiling_s:.1f} compiling ahead, {tally.calling_s:.1f} calling")
+    return [*lines, f"{tally.calls:,} of {wanted:,} calls made, with {counted(tally.failures, 'failure')}."]
