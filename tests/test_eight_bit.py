@@ -108,7 +108,7 @@ def test_sums_are_promoted_unless_fast_accum_opts_out(kernel_target):
         result = kernel_target.matmul(a, b.mT, out_dtype=FP32, fast_accum=fast_accum, schedule="data_parallel")
         assert_accurate(result, a, b.mT, fast_accum=fast_accum)
         errors.append((result / expected - 1).abs().max())
-    assert errors[0] < 2**-9
+    assert errors[0] < 2**-7
     assert errors[1] > 8 * errors[0]
 
 

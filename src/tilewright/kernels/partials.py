@@ -26,14 +26,16 @@ def park(accs, places, partials, unit, flag, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def take_parked(accs, places, partials, slot, flag, ADD: tl.constexpr, CONFIG: tl.constexpr):
-    """Wait for another CTA, then add its accumulators to these, or take them in their place."""
+def take_parked(accs, places, partials, slot, flag, CONFIG: tl.constexpr):
+    """Wait for another CTA, then add its accumulators to these.
+
+    To resume them, add them to zeros. Were they only loaded, ptxas would have the mainloop wait for all loads.
+    """
     lowered = partials.token * 0
     while tl.atomic_cas(partials.flags + flag, partials.token, lowered, sem="acquire", scope="gpu") != partials.token:
         pass
     taken = ()
     for p in tl.static_range(len(accs)):
         pointers = slot_addresses(partials.slots, slot, places[p][0], places[p][1], CONFIG.tile_m, CONFIG.tile_n)
-        parked = tl.load(pointers, cache_modifier=".cg")
-        taken = taken + (accs[p] + parked if ADD else parked,)
+        taken = taken + (accs[p] + tl.load(pointers, cache_modifier=".cg"),)
     return taken

@@ -45,9 +45,9 @@ def has_product(block, CONFIG: tl.constexpr):
 
 @triton.jit
 def load_row_scales(matrix, block, CONFIG: tl.constexpr):
-    pointers = matrix.base + batch_offset(matrix, block) + down(matrix, block, block.row)
+    pointers = matrix.base + batch_offset(matrix, block) + down(matrix, block, block.row + block.rows)
     mask = (block.rows < extent(matrix.rows, block) - block.row) & has_product(block, CONFIG)
-    return tl.load(pointers + down(matrix, block, block.rows), mask, other=0.0)
+    return tl.load(pointers, mask, other=0.0)
 
 
 @triton.jit

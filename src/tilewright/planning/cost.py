@@ -16,16 +16,19 @@ from tilewright.planning.tiles import (
     loaded_by_threads,
     output_sizes,
     output_width,
+    promotes,
     repacked_bytes,
     straddling_operands,
 )
 from tilewright.planning.work import Work
-from tilewright.problem import CACHE_LINE, Device, Problem, Storage, ceil_div
+from tilewright.problem import CACHE_LINE, SCALE_BLOCK, Device, Problem, Storage, ceil_div
 
 _AREA = 128 * 256
 REFERENCE_SMS = 132
 _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN = 20
+_PROMOTION = 0.11
+"""What the tensor cores wait while a team adds one panel's FP8 sums in fp32."""
 _SHARPNESS = 6
 _WIDEST_SLICE = 64
 _SATURATING_SHARE = 0.9
@@ -237,6 +240,8 @@ def step_time(problem: Problem, device: Device, shape: Shape, ctas: int, costs: 
     load = m * a_row + n * b_row
     speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
     multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
+    if promotes(problem) and shape.warps == 4:  # a second team would multiply meanwhile
+        multiply += _PROMOTION * ceil_div(n, SCALE_BLOCK)
     # Each instruction reads 64 rows of one operand and a panel of the other; and TMA writes both once.
     rows_read = n + m * n / 64 if shape.swapped else m * n.bit_count() + m * n / 64
     shared = (rows_read + m + n) * k * problem.dtype.itemsize / 1e3 * costs.shared_per_kb

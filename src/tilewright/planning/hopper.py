@@ -249,6 +249,6 @@ def _workers(
     if stores_by_threads:
         return (4, 1, 2, 2), (176, 88, 72, 72), 128
     if held > 160:
-        team, others = (224, 56) if problem.eight_bit and problem.eight_bit.has_blocks else (232, 40)
+        team, others = (232, 40) if promotes(problem) and late_scales(problem) else (224, 56)
         return (4, 1, 1, 1), (team, others, others, others), 168
     return (4, 1, 1, 1), (216, 72, 72, 72), 168

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from tilewright.kernels.hopper.buffers import factors
-from tilewright.kernels.hopper.rings import mark_previous_empty, next_slot, wait_full
+from tilewright.kernels.hopper.rings import Cursor, mark_previous_empty, next_slot, wait_full
 from tilewright.kernels.scales import block_scale_addresses, panel_scale_addresses, scales_across
 from tilewright.triton_versions import async_load
 
@@ -44,38 +44,59 @@ def load_scales(scales, ring, cursor, unit, step, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def read_scales(acc, ring, cursor, TEAM: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+def await_stage(accs, ring, cursor, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    """Wait until it is full. Returns its scales, if it has any: the rows', then each panel's, in the sums' layout."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
-    down = ring.buffers[FIRST].index(cursor.slot * CONFIG.teams + TEAM)
-    across = ring.buffers[FIRST + 1 + PANEL].index(cursor.slot)
-    if CONFIG.swapped:
-        down, across = across, down
-    return down.load(gl.SliceLayout(1, acc.type.layout))[:, None], across.load(gl.SliceLayout(0, acc.type.layout))[
-        None, :
-    ]
+    wait_full(ring, cursor)
+    scales = ()
+    if CONFIG.block_scales is not None:
+        scales = (
+            read_scales(ring.buffers[FIRST].index(cursor.slot * CONFIG.teams + TEAM), accs[0], not CONFIG.swapped),
+        )
+        for p in gl.static_range(len(accs)):
+            scales = scales + (read_scales(ring.buffers[FIRST + 1 + p].index(cursor.slot), accs[p], CONFIG.swapped),)
+    return scales
 
 
 @gluon.jit
-def add_step(acc, ring, cursor, step, TEAM: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
-    # A second panel need not wait. But ptxas would start it among the first one's additions, and spill.
-    wait_full(ring, cursor)
-    left, right = factors(ring, cursor, TEAM, PANEL, CONFIG)
-    pending = warpgroup_mma(left, right, gl.zeros_like(acc), use_acc=False, is_async=True)
-    if CONFIG.block_scales is not None:
-        down, across = read_scales(acc, ring, cursor, TEAM, PANEL, CONFIG)
-    if PANEL == 0:  # here, where the team would only wait
-        mark_previous_empty(ring, cursor, step > 0)
-    sums = warpgroup_mma_wait(0, (pending,))
-    return acc + sums if CONFIG.block_scales is None else gl.fma(sums, down * across, acc)
+def read_scales(buffer, acc, DOWN: gl.constexpr):
+    return buffer.load(gl.SliceLayout(1 if DOWN else 0, acc.type.layout)).expand_dims(1 if DOWN else 0)
+
+
+@gluon.jit
+def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    if CONFIG.block_scales is None:
+        acc += sums
+    else:
+        acc = gl.fma(sums, scales[0] * scales[1 + PANEL], acc)
+    return acc
 
 
 @gluon.jit
 def multiply_and_promote(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    """Between two products a team only adds. It does all else while one is in flight."""
+    PANELS: gl.constexpr = len(accs)
+    TWINS: gl.constexpr = CONFIG.panels[0].width == CONFIG.panels[PANELS - 1].width
+    never = steps < 0
+    scales = await_stage(accs, ring, cursor, TEAM, CONFIG)
     for step in range(steps):
+        following = next_slot(ring, cursor)
         updated = ()
-        for p in gl.static_range(len(accs)):
-            updated = updated + (add_step(accs[p], ring, cursor, step, TEAM, p, CONFIG),)
-        accs = updated
-        cursor = next_slot(ring, cursor)
+        sums = gl.zeros_like(accs[0])
+        for p in gl.static_range(PANELS):
+            left, right = factors(ring, cursor, TEAM, p, CONFIG)
+            if p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
+                pending = warpgroup_mma(left, right, sums, use_acc=never, is_async=True)
+            else:
+                pending = warpgroup_mma(left, right, gl.zeros_like(accs[p]), use_acc=False, is_async=True)
+            if p == 0:
+                mark_previous_empty(ring, cursor, step > 0)
+            if p == PANELS - 1:
+                more = step + 1 < steps
+                ahead = Cursor(gl.where(more, following.slot, cursor.slot), gl.where(more, following.lap, cursor.lap))
+                next_scales = await_stage(accs, ring, ahead, TEAM, CONFIG)
+            sums = warpgroup_mma_wait(0, (pending,))
+            updated = updated + (promote(accs[p], sums, scales, p, CONFIG),)
+        accs, scales, cursor = updated, next_scales, following
     mark_previous_empty(ring, cursor, True)
     return accs, cursor

@@ -33,12 +33,10 @@ def places_in_tile(accs, TEAM: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def take_from(accs, partials, unit, back, ADD: gl.constexpr, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def take_from(accs, partials, unit, back, TEAM: gl.constexpr, CONFIG: gl.constexpr):
     """From the same team of the CTA so many places back."""
     slot = slot_behind(unit, gl.program_id(0), back)
-    return take_parked(
-        accs, places_in_tile(accs, TEAM, CONFIG), partials, slot, slot * CONFIG.teams + TEAM, ADD, CONFIG
-    )
+    return take_parked(accs, places_in_tile(accs, TEAM, CONFIG), partials, slot, slot * CONFIG.teams + TEAM, CONFIG)
 
 
 @gluon.jit
@@ -47,15 +45,15 @@ def run_unit(epilogue, partials, unit, rings, cursors, TEAM: gl.constexpr, CONFI
     cursor, staging_cursor = cursors
     row = unit.row + TEAM * CONFIG.team_m
     accs = zero_accumulators(operands, CONFIG)
-    early = load_early(accs, epilogue, unit, row, CONFIG)
     if (unit.resumes != 0) & (unit.partials > 0):
-        accs = take_from(accs, partials, unit, 1, False, TEAM, CONFIG)
+        accs = take_from(accs, partials, unit, 1, TEAM, CONFIG)
+    early = load_early(accs, epilogue, unit, row, CONFIG)
 
     if not CONFIG.grouped or unit.begin < unit.end:
         accs, cursor = multiply(accs, operands, cursor, unit.end - unit.begin, TEAM, CONFIG)
 
     for back in range(gl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
-        accs = take_from(accs, partials, unit, back, True, TEAM, CONFIG)
+        accs = take_from(accs, partials, unit, back, TEAM, CONFIG)
     if unit.slot < 0:
         staging_cursor = stage_tile(accs, early, epilogue, staging, staging_cursor, unit, row, CONFIG)
     else:

@@ -38,9 +38,9 @@ def places_in_tile(CONFIG: tl.constexpr):
 
 
 @triton.jit
-def take_from(accs, partials, unit, back, ADD: tl.constexpr, CONFIG: tl.constexpr):
+def take_from(accs, partials, unit, back, CONFIG: tl.constexpr):
     slot = slot_behind(unit, tl.program_id(0), back)
-    return take_parked(accs, places_in_tile(CONFIG), partials, slot, slot, ADD, CONFIG)
+    return take_parked(accs, places_in_tile(CONFIG), partials, slot, slot, CONFIG)
 
 
 @triton.jit
@@ -75,14 +75,14 @@ def run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG: tl.c
     started = now(log)
     accs = zero_accumulators(CONFIG)
     if CONFIG.cuts_tiles and (unit.resumes != 0) & (unit.partials > 0):
-        accs = take_from(accs, partials, unit, 1, False, CONFIG)
+        accs = take_from(accs, partials, unit, 1, CONFIG)
 
     if not CONFIG.grouped or unit.begin < unit.end:
         accs = multiply(accs, a, bs, scales, unit, CONFIG)
 
     if CONFIG.cuts_tiles:
         for back in range(tl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
-            accs = take_from(accs, partials, unit, back, True, CONFIG)
+            accs = take_from(accs, partials, unit, back, CONFIG)
     if not CONFIG.cuts_tiles or unit.slot < 0:
         write_tile(accs, outputs, epilogue, unit, CONFIG)
     else:
