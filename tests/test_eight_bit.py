@@ -105,7 +105,7 @@ def test_sums_are_promoted_unless_fast_accum_opts_out(kernel_target):
     expected = a.double() @ b.double().mT
     errors = []
     for fast_accum in (False, True):
-        result = kernel_target.matmul(a, b.mT, out_dtype=FP32, fast_accum=fast_accum, schedule="data_parallel")
+        result = kernel_target.matmul(a, b.mT, out_dtype=FP32, fast_accum=fast_accum, batch_invariant=True)
         assert_accurate(result, a, b.mT, fast_accum=fast_accum)
         errors.append((result / expected - 1).abs().max())
     assert errors[0] < 2**-7

@@ -35,7 +35,6 @@ def gemm_kernel(
         staging_slots=needs.staging_slots,
         c=access((c,), tma=True) if c and stages_c else Access(0),
         early_bias=needs.early_bias,
-        early_scales=needs.early_scales,
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,
         quantizes=quantizes(operands.problem),

@@ -390,8 +390,7 @@ class HopperConfig(GemmConfig):
     c: Access
     """With TMA, the storer brings `c` into the staging ring, and the team adds to it there."""
     early_bias: bool
-    early_scales: bool
-    """These wait in registers during the mainloop."""
+    """The bias waits in registers during the mainloop."""
     worker_warps: tuple[int, ...]
     worker_registers: tuple[int, ...]
     quantizes: bool

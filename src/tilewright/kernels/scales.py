@@ -61,7 +61,7 @@ def load_column_scales(matrix, block, CONFIG: tl.constexpr):
 
 @triton.jit
 def load_late_scales(epilogue, block, CONFIG: tl.constexpr):
-    """A block's rows', then each of its parts' columns'; or nothing."""
+    """A block's rows', then each of its parts' columns'; or nothing. Its rows and columns may differ in layout."""
     scales = ()
     if CONFIG.late_scales is not None:
         scales = (load_row_scales(epilogue.row_scales, block, CONFIG),)

@@ -10,6 +10,7 @@ from tilewright.planning.tiles import output_width, unaligned_operands
 from tilewright.problem import TMA_ALIGNMENT, Device, Problem
 
 _WIDEST_GATHERED = 4096
+_DEEPEST_QUANTIZED = 4096
 
 
 def choose(problem: Problem, device: Device, request: Request) -> Plan:
@@ -19,9 +20,9 @@ def choose(problem: Problem, device: Device, request: Request) -> Plan:
 
 
 def plan_that_quantizes(problem: Problem, device: Device, request: Request) -> Plan | None:
-    """The plan of a product with a bf16 result, if its epilogue can quantise that too.
+    """The plan of a product with a bf16 result, if its epilogue should quantise that too.
 
-    It can where a team holds whole blocks. Narrower tiles serve few rows, for which a further pass costs little.
+    It can where a team holds whole blocks. Beside a long K, a further pass costs no more than the longer epilogue.
     """
     plan, fused = choose(problem, device, request), problem._replace(out_dtype=torch.float8_e4m3fn)
     if (
@@ -30,6 +31,8 @@ def plan_that_quantizes(problem: Problem, device: Device, request: Request) -> P
         or plan.splits > 1
         or output_width(problem, problem.n) % TMA_ALIGNMENT
     ):
+        return None
+    if problem.k > _DEEPEST_QUANTIZED:
         return None
     needs = hopper.resources(fused, device, planner.shape_of(plan), request.batch_invariant)
     return None if isinstance(needs, str) else plan

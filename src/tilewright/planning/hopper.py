@@ -75,7 +75,6 @@ class Resources(NamedTuple):
     slice_n: int
     staging_slots: int
     early_bias: bool
-    early_scales: bool
     worker_warps: tuple[int, ...]
     """Of every partition but the first team: the second team, the loader, the storers."""
     worker_registers: tuple[int, ...]
@@ -185,8 +184,8 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
         return "each 4 warps take 64 or 128 rows"
     if tile.m * tile.n // (128 * teams) > (64 if by_threads else 128) or (by_threads and teams > 1):
         return "its accumulators do not fit in the registers"
-    held, most_held = _held_registers(problem, shape, panels), _MOST_HELD if teams == 1 or problem.out.aligned else 128
-    if held > most_held:
+    held = _held_registers(problem, shape, panels)
+    if held > (_MOST_HELD if teams == 1 or problem.out.aligned else 128):
         return "a step's sums do not fit in the registers beside its accumulators"
 
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
@@ -207,15 +206,10 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
     early_bias = not (shape.swapped or problem.eight_bit) and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
-    with_scales = held + _late_scale_registers(problem, shape)
-    early_scales = held < with_scales <= most_held + 2 * (not promotes(problem)) and not (gated and gated.interleaved)
-    held = with_scales if early_scales else held
     warps, registers, launch_registers = _workers(problem, teams, by_threads, held)
     if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
-    return Resources(
-        instruction, panels, teams, slice_n, staging_slots, early_bias, early_scales, warps, registers, launch_registers
-    )
+    return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
 
 
 def _held_registers(problem: Problem, shape: Shape, panels: tuple[int, ...]) -> int:
@@ -224,15 +218,6 @@ def _held_registers(problem: Problem, shape: Shape, panels: tuple[int, ...]) -> 
     held = team_m * (shape.tile.n + width * promotes(problem)) // 128
     across = team_m if shape.swapped else width * (block_scales(problem, shape.tile.n) == "column")
     return held + (across // 4 if block_scales(problem, shape.tile.n) else 0)
-
-
-def _late_scale_registers(problem: Problem, shape: Shape) -> int:
-    """A thread has a quarter of an accumulator's columns, and two in 64 of its rows."""
-    scaling = late_scales(problem)
-    if scaling is None:
-        return 0
-    rows, cols = shape.tile.m // (shape.warps // 4), shape.tile.n * (scaling == "row")
-    return rows // 4 + cols // 32 if shape.swapped else rows // 32 + cols // 4
 
 
 def _workers(
@@ -249,6 +234,6 @@ def _workers(
     if stores_by_threads:
         return (4, 1, 2, 2), (176, 88, 72, 72), 128
     if held > 160:
-        team, others = (232, 40) if promotes(problem) and late_scales(problem) else (224, 56)
+        team, others = (232, 40) if late_scales(problem) else (224, 56)
         return (4, 1, 1, 1), (team, others, others, others), 168
     return (4, 1, 1, 1), (216, 72, 72, 72), 168

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from tilewright.kernels.epilogue import combine, load_biases, slice_parts
-from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout
+from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout, numbers
 from tilewright.kernels.hopper.rings import mark_full, next_slot, wait_empty
 from tilewright.kernels.matrices import block_of, load_block, store_block
 from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
@@ -29,33 +29,40 @@ def block_of_slice(values, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr)
 
 
 @gluon.jit
+def one_column_a_thread(block):
+    """Loads queue behind the loader's. So few are made, and their values are spread over the threads later."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0])
+    return block_of(block, block.row, block.col, block.rows, numbers(1, block.cols.shape[1], LAYOUT)[1])
+
+
+@gluon.jit
 def load_early(accs, epilogue, unit, row, CONFIG: gl.constexpr):
     """Each slice's biases or its scales, loaded before the mainloop so that the epilogue need not wait.
 
-    There are registers for one of the two at most. `accs` gives the layout.
+    `accs` gives the layout.
     """
     early = ()
-    if CONFIG.early_bias or CONFIG.early_scales:
+    if CONFIG.early_bias or CONFIG.late_scales is not None:
         parts = parts_of(accs, CONFIG)
         for s in gl.static_range(len(parts[0])):
             block = block_of_slice(parts[0][s], unit, row, s, CONFIG)
-            loaded = (
-                load_biases(epilogue, block, CONFIG) if CONFIG.early_bias else load_late_scales(epilogue, block, CONFIG)
-            )
-            early = early + (loaded,)
+            if CONFIG.early_bias:
+                early = early + (load_biases(epilogue, block, CONFIG),)
+            else:
+                early = early + (load_late_scales(epilogue, one_column_a_thread(block), CONFIG),)
     return early
 
 
 @gluon.jit
-def dequantized_slices(accs, early, epilogue, unit, row, CONFIG: gl.constexpr):
-    """Each slice's parts. All are scaled before any is staged, so that the loads of their scales overlap."""
-    parts = parts_of(accs, CONFIG)
-    slices = ()
-    for s in gl.static_range(len(parts[0])):
-        block = block_of_slice(parts[0][s], unit, row, s, CONFIG)
-        scales = early[s] if CONFIG.early_scales else load_late_scales(epilogue, block, CONFIG)
-        slices = slices + (dequantize([part[s] for part in parts], scales, CONFIG),)
-    return slices
+def products_in(parts, early, SLICE: gl.constexpr, CONFIG: gl.constexpr):
+    """One slice of each part, dequantised."""
+    sums = [part[SLICE] for part in parts]
+    scales = ()
+    if CONFIG.late_scales == "row":
+        scales = [gl.convert_layout(each, sums[0].type.layout) for each in early[SLICE]]
+    elif CONFIG.late_scales == "tensor":
+        scales = early[SLICE]
+    return dequantize(sums, scales, CONFIG)
 
 
 @gluon.jit
@@ -93,19 +100,20 @@ def stage_slice(accs, early, epilogue, ring, cursor, unit, row, SLICE: gl.conste
 
 @gluon.jit
 def stage_tile(accs, early, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
-    slices = dequantized_slices(accs, early, epilogue, unit, row, CONFIG)
-    for s in gl.static_range(len(slices)):
-        stage_slice(slices[s], early, epilogue, ring, cursor, unit, row, s, CONFIG)
+    parts = parts_of(accs, CONFIG)
+    for s in gl.static_range(len(parts[0])):
+        stage_slice(products_in(parts, early, s, CONFIG), early, epilogue, ring, cursor, unit, row, s, CONFIG)
         cursor = next_slot(ring, cursor)
     return cursor
 
 
 @gluon.jit
-def stage_partial(accs, early, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
+def stage_partial(accs, early, ring, cursor, CONFIG: gl.constexpr):
     """With no more of the epilogue than this rank's scales. The rest comes after the ranks' sum."""
-    slices = dequantized_slices(accs, early, epilogue, unit, row, CONFIG)
-    for s in gl.static_range(len(slices)):
+    parts = parts_of(accs, CONFIG)
+    for s in gl.static_range(len(parts[0])):
+        products = products_in(parts, early, s, CONFIG)
         wait_empty(ring, cursor)
-        hand_over(slices[s], ring, cursor, CONFIG)
+        hand_over(products, ring, cursor, CONFIG)
         cursor = next_slot(ring, cursor)
     return cursor

@@ -75,7 +75,7 @@ def run_relayed_unit(epilogue, relay, unit, rings, cursors, TEAM: gl.constexpr, 
         if CONFIG.collective == "all_gather":
             staging_cursor = stage_tile(accs, early, epilogue, staging, staging_cursor, unit, row, CONFIG)
         else:
-            staging_cursor = stage_partial(accs, early, epilogue, staging, staging_cursor, unit, row, CONFIG)
+            staging_cursor = stage_partial(accs, early, staging, staging_cursor, CONFIG)
     elif CONFIG.collective == "all_gather" and BITS == 8 and unit.partials > 0:
         staging_cursor = forward_blocks(epilogue, relay, staging, staging_cursor, unit, row, CONFIG)
     else:
