@@ -101,6 +101,23 @@ def test_race_takes_the_median(cuda, monkeypatch):
     assert timing.race({"noisy": lambda: None}, [()]) == {"noisy": 2000}
 
 
+@pytest.mark.parametrize("race", [timing.race, timing.race_eagerly])
+def test_a_sustained_race_runs_each_for_seconds_and_a_slowing_chip_favours_none(cuda, monkeypatch, race):
+    stints, elapsed_us = [], timing.elapsed_us
+
+    def on_a_slowing_chip(enqueue, lead_in=None):
+        us = elapsed_us(enqueue, lead_in)
+        if us < 1e6:
+            return us
+        stints.append(us)
+        return us * (1 + len(stints) / 10)
+
+    monkeypatch.setattr(timing, "elapsed_us", on_a_slowing_chip)
+    calls = {"slow": lambda: cuda.launch("slow", 8000.0), "fast": lambda: cuda.launch("fast", 2000.0)}
+    assert race(calls, [(), ()], sustained=True) == pytest.approx({"slow": 10000, "fast": 2500}, rel=0.01)
+    assert stints == pytest.approx([3e6] * 4, rel=0.01)
+
+
 def test_a_call_that_raises_leaves_no_capture_open(cuda):
     def uncapturable():
         if cuda.capturing:
@@ -211,6 +228,28 @@ def test_bench_prints_stores_and_plots(card, tmp_path, capsys):
     assert "1.50" in line and row["timings"]["ours"]["plan"] in line
     assert "Mock H100" in printed and torch.__version__ in printed and "\x1b" not in printed
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_sustained_times_are_printed_and_stored_beside_the_bursts(card, monkeypatch, tmp_path, capsys):
+    def throttled(runs):
+        return {name: timing.elapsed_us(run) * (2 if name == "ours" else 1) for name, run in runs.items()}
+
+    monkeypatch.setattr(timing, "_sustained_means", throttled)
+    assert bench("17x33x20", "--sustained", "--json", tmp_path / "out.json") == 0
+    (suite,) = json.loads((tmp_path / "out.json").read_text())["suites"]
+    (row,) = suite["rows"]
+    assert row["timings"]["ours"]["sustained_us"] == pytest.approx(2 * HOPPER_US, rel=0.01)
+    assert (row["ratios"]["ours"], row["sustained_ratios"]["ours"]) == pytest.approx((1.5, 0.75), rel=0.01)
+    assert suite["sustained_summary"]["ours"]["geomean"] == pytest.approx(0.75, rel=0.01)
+    printed = capsys.readouterr().out
+    (line,) = (line for line in printed.splitlines() if line.startswith("17x33x20"))
+    assert "1.50" in line and "0.75" in line and "ours speedup, sustained: geomean 0.7" in printed
+
+
+@pytest.mark.parametrize("suite", ["host", "collective"])
+def test_sustained_is_refused_where_it_would_time_nothing(suite, capsys):
+    assert bench(suite, "--sustained") == 2
+    assert f"--sustained cannot time the suite {suite!r}" in capsys.readouterr().err
 
 
 def test_one_wrong_element_fails_its_case_and_the_rest_still_run(card, tmp_path, capsys):

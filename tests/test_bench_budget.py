@@ -142,11 +142,11 @@ def shrunk(case):
 def bench(card, monkeypatch, tmp_path, capsys):
     """Run one shape of these families; gives the status, the suite's JSON and the output."""
 
-    def run(*families):
+    def run(*families, options=()):
         cases = dict.fromkeys(shrunk(case) for case in budget_cases.BUDGET if case.family in families)
         monkeypatch.setitem(SUITES, "budget", SUITES["budget"]._replace(cases=tuple(cases)))
         with pytest.raises(SystemExit) as ending:
-            main(["bench", "budget", "--json", str(tmp_path / "out.json")])
+            main(["bench", "budget", *options, "--json", str(tmp_path / "out.json")])
         return ending.value.code, json.loads((tmp_path / "out.json").read_text())["suites"][0], capsys.readouterr().out
 
     return run
@@ -202,6 +202,12 @@ def test_sms_are_held_round_every_timed_replay_and_then_released(bench, card):
     assert bench(BESIDE)[0] == 0
     assert Counter(card.held_replays) == dict.fromkeys(("torch", "dynamic", "auto"), 2 * timing.ROUNDS)
     assert not card.holder.running
+
+
+def test_no_sustained_time_is_taken_beside_a_holder_that_would_leave(bench, monkeypatch):
+    monkeypatch.setattr(timing, "SUSTAINED_US", 1e4)
+    status, suite, _ = bench(BESIDE, IDLE, options=["--sustained"])
+    assert (status, [bool(row["sustained_ratios"]) for row in suite["rows"]]) == (0, [False, True])
 
 
 def test_a_holder_that_left_early_gives_no_figure(bench, monkeypatch):

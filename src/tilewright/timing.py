@@ -16,6 +16,8 @@ import torch
 ROUNDS = 9
 # Long enough that a graph's launch is lost in it, short enough that the chip stays clear of its power limit.
 REPLAY_US = 1000.0
+SUSTAINED_US = 3e6
+_WARM_UP_SHARE = 0.1
 MAX_CALLS_PER_GRAPH = 1024
 ROTATION_BYTES = 200_000_000
 MAX_OPERAND_SETS = 16
@@ -33,6 +35,8 @@ class Venue(NamedTuple):
     """By default, one of the whole card."""
     while_timing: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     """Entered round each timed run. By then, everything that the run launches has run before."""
+    is_brief: bool = False
+    """The conditions cannot be kept up for a sustained run."""
 
 
 IDLE_CARD = Venue()
@@ -49,20 +53,29 @@ def sets_to_rotate(bytes_moved: int) -> int:
 
 
 def race(
-    calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROUNDS, venue: Venue = IDLE_CARD
+    calls: Mapping[str, Call],
+    operand_sets: OperandSets,
+    rounds: int = ROUNDS,
+    venue: Venue = IDLE_CARD,
+    sustained: bool = False,
 ) -> dict[str, float]:
     """The median microseconds of each `call(*operands)`, counting every kernel that it launches.
 
     Each contender is captured in a graph that rotates through `operand_sets`. Every round replays all the graphs,
-    starting from a different one, so that drifting clocks favour none.
+    starting from a different one, so that drifting clocks favour none. If `sustained`, each graph is instead replayed
+    for seconds on end, and the time is the mean.
     """
-    medians = _race_graphs(calls, operand_sets, rounds, venue)
+    times = _race_graphs(calls, operand_sets, rounds, venue, sustained)
     torch.cuda.empty_cache()  # the pools of dead graphs are not reused, and a later capture could not free them
-    return medians
+    return times
 
 
 def race_eagerly(
-    calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int = ROUNDS, venue: Venue = IDLE_CARD
+    calls: Mapping[str, Call],
+    operand_sets: OperandSets,
+    rounds: int = ROUNDS,
+    venue: Venue = IDLE_CARD,
+    sustained: bool = False,
 ) -> dict[str, float]:
     """As `race`, for calls that no graph can capture. The host's time counts wherever the GPU has to wait for it."""
 
@@ -71,7 +84,7 @@ def race_eagerly(
             call(*operands)
 
     runs = {name: functools.partial(one_pass, call) for name, call in calls.items()}
-    return {name: us / len(operand_sets) for name, us in _interleaved_medians(runs, rounds, venue).items()}
+    return {name: us / len(operand_sets) for name, us in _time_runs(runs, rounds, venue, sustained).items()}
 
 
 def captured(call: Call, operand_sets: OperandSets, expected_us: float, replay_us: float) -> Replay:
@@ -146,7 +159,9 @@ def copy_bandwidth_gb_s() -> float:
     return 2 * source.nbytes / statistics.median(elapsed_us(copy) for _ in range(ROUNDS)) / 1e3
 
 
-def _race_graphs(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int, venue: Venue) -> dict[str, float]:
+def _race_graphs(
+    calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int, venue: Venue, sustained: bool
+) -> dict[str, float]:
     stream = venue.capture_stream or _capture_stream(torch.cuda.current_device())
     # Every graph lives to the end, since destroying one may free the cuBLAS workspace that the others use.
     one_pass = {name: _capture(call, operand_sets, stream) for name, call in calls.items()}
@@ -155,15 +170,34 @@ def _race_graphs(calls: Mapping[str, Call], operand_sets: OperandSets, rounds: i
         name: _capture(call, [*operand_sets] * passes[name], stream) if passes[name] > 1 else one_pass[name]
         for name, call in calls.items()
     }
-    medians = _interleaved_medians({name: graph.replay for name, graph in graphs.items()}, rounds, venue)
-    return {name: us / (passes[name] * len(operand_sets)) for name, us in medians.items()}
+    times = _time_runs({name: graph.replay for name, graph in graphs.items()}, rounds, venue, sustained)
+    return {name: us / (passes[name] * len(operand_sets)) for name, us in times.items()}
 
 
-def _interleaved_medians(runs: Mapping[str, Callable[[], object]], rounds: int, venue: Venue) -> dict[str, float]:
+def _time_runs(runs: Mapping[str, Call], rounds: int, venue: Venue, sustained: bool) -> dict[str, float]:
     for run in runs.values():
         run()  # a graph's first replay uploads it
+    if sustained:
+        return _sustained_means(runs)
     samples = interleaved_samples(runs, rounds, elapsed_us, venue)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _sustained_means(runs: Mapping[str, Call]) -> dict[str, float]:
+    """Each runs for `SUSTAINED_US` twice, in mirrored order, so that a chip that grows hotter favours none."""
+    counts = {name: math.ceil(SUSTAINED_US / max(elapsed_us(run), 1.0)) for name, run in runs.items()}
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for name in [*runs, *reversed(list(runs))]:
+        run, count = runs[name], counts[name]
+        # The clocks first settle to this contender's power, whether the chip was idle or ran another.
+        warm_up = functools.partial(_repeat, run, math.ceil(count * _WARM_UP_SHARE))
+        samples[name].append(elapsed_us(functools.partial(_repeat, run, count), warm_up) / count)
+    return {name: statistics.fmean(times) for name, times in samples.items()}
+
+
+def _repeat(run: Call, count: int) -> None:
+    for _ in range(count):
+        run()
 
 
 def _passes(pass_us: float, calls_per_pass: int, replay_us: float = REPLAY_US) -> int:

@@ -55,7 +55,7 @@ def venue_of(case: BudgetCase | GroupedCase) -> Iterator[Venue]:
         with contextlib.closing(partition), partition:
             yield Venue(capture_stream=partition.stream)
     elif isinstance(case, BudgetCase) and case.setting == BESIDE:
-        yield Venue(while_timing=Holder(case.sms).holding)
+        yield Venue(while_timing=Holder(case.sms).holding, is_brief=True)
     else:
         yield IDLE_CARD
 

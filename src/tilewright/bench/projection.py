@@ -42,6 +42,11 @@ class Projection:
     """The rate at which we would equal that pair; None if no rate is enough."""
     sources: tuple[str, ...] = (FLUX_SOURCE, NCCL_SOURCE)
 
+    @property
+    def projected_speedup(self) -> float:
+        """Over that pair, on the fastest link."""
+        return self.estimated_pair_us / self.projected_us[LINK_RATES_GB_S[-1]]
+
 
 def was_reported(case: CollectiveCase) -> bool:
     known = (case.m, case.n, case.k) in _FLUX_US and DTYPES[case.dtype].itemsize == 2

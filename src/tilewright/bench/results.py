@@ -36,6 +36,8 @@ class Timing:
     """The `sms` that our call was given."""
     products: dict[str, str] | None = None
     """In a whole model, the plan of each distinct product that was switched to tilewright."""
+    sustained_us: float | None = None
+    """Over seconds of calls back to back, where `us` is of short bursts."""
 
 
 @dataclass
@@ -65,6 +67,16 @@ class Row:
             elif timing.role == "part" and timing.sms and ours is not None and ours.sms:
                 ratios[name] = (ours.us * ours.sms) / (timing.us * timing.sms)
         return ratios
+
+    @property
+    def sustained(self) -> Row:
+        """The same race by its sustained times, if it has any."""
+        timings = {
+            name: Timing(each.role, each.sustained_us, sms=each.sms)
+            for name, each in self.timings.items()
+            if each.sustained_us
+        }
+        return Row(self.case, timings)
 
 
 class Figure(NamedTuple):
@@ -151,14 +163,17 @@ class Report:
 
 def _suite_json(suite: SuiteResult) -> dict[str, Any]:
     return asdict(suite) | {
-        "rows": [
-            asdict(row) | {"label": str(row.case), "family": row.case.family, "ratios": row.ratios}
-            for row in suite.rows
-        ],
+        "rows": [_row_json(row) for row in suite.rows],
         "figures": [figure._asdict() for figure in suite.figures],
         "summary": _summary_json(suite.rows),
+        "sustained_summary": _summary_json([row.sustained for row in suite.rows]),
         "family_summaries": {family: _summary_json(rows) for family, rows in families(suite.rows).items()},
     }
+
+
+def _row_json(row: Row) -> dict[str, Any]:
+    ratios = {"ratios": row.ratios, "sustained_ratios": row.sustained.ratios}
+    return asdict(row) | {"label": str(row.case), "family": row.case.family} | ratios
 
 
 def _summary_json(rows: Sequence[Row]) -> dict[str, Any]:

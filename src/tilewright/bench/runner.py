@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -78,11 +79,15 @@ def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
                 fit.append(contender)
         if fit:
             calls = {each.name: functools.partial(_call_on_set, each, operands[each.case]) for each in fit}
-            times = (race_eagerly if row.eager else race)(calls, [(index,) for index in seeds], venue=venue)
+            indices = [(index,) for index in seeds]
+            run_race = functools.partial(race_eagerly if row.eager else race, calls, indices, venue=venue)
+            bursts = run_race()
+            sustained = run_race(sustained=True) if suite.sustained and not venue.is_brief else {}
             for each in fit:
                 if suite.checks_twice:
                     each.check(operands[each.case][-1])
-                row.timings[each.name] = _timing(suite, each, operands[each.case][0], times[each.name])
+                timing = _timing(suite, each, operands[each.case][0], bursts[each.name])
+                row.timings[each.name] = replace(timing, sustained_us=sustained.get(each.name))
     return row
 
 

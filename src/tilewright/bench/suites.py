@@ -52,6 +52,8 @@ class Race(NamedTuple):
     """For families that measure different things, and so are reported apart."""
     checks_twice: bool = False
     """Check after the race too, for a kernel whose calls share state: one that fails midway would look fast."""
+    sustained: bool = False
+    """Also time each contender for seconds on end, where the venue allows."""
 
 
 class Survey(NamedTuple):

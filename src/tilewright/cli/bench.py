@@ -48,6 +48,9 @@ def bench(
     seed: Annotated[int, number_option("For the random suite: which shapes it draws.")] = 0,
     count: Annotated[int, number_option("For the random suite: how many shapes.")] = 100,
     multiple_of: Annotated[int, number_option("For the random suite: round sizes up to multiples of this.")] = 1,
+    sustained: Annotated[
+        bool, typer.Option("--sustained", help="Also time each contender for 3 s of calls back to back, twice.")
+    ] = False,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Store the results, after every case.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the ratios: .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -74,6 +77,8 @@ def bench(
     arguments.check_apart({"--json": json, "--plot": plot}, {"--shapes": shapes})
     targets = targets or ([node_suite.NAME] if all(shape.is_collective for shape in listed) else [])
     if node_suite.NAME in targets:
+        if sustained:
+            raise CommandError(f"--sustained cannot time the suite {node_suite.NAME!r}; drop it")
         with store.ignored():
             _bench_on_every_rank(targets, shapes, listed, changes, backend, json, plot)
         return
@@ -82,13 +87,16 @@ def bench(
         suites += shape_files.suites_of(shapes, listed, cases, changes | ({"dtype": dtype} if dtype else {}))
     elif cases:
         suites.append(shapes_suite(cases))
+    if sustained and not any(isinstance(suite, Race) for suite in suites):
+        raise CommandError(f"--sustained cannot time the suite {suites[0].name!r}, which races no shapes; drop it")
     if json is not None:
         arguments.check_writable("--json", json)
     if plot is not None:
         _check_plot(plot, json, suites)
     if any(isinstance(suite, ModelRace) for suite in suites):
         _check_transformers()
-    run_and_report([_with_changes(suite, changes) for suite in suites], select_backend(backend), json, plot)
+    suites = [_with_changes(suite, changes, sustained) for suite in suites]
+    run_and_report(suites, select_backend(backend), json, plot)
 
 
 def select_backend(backend: str | None) -> str:
@@ -190,10 +198,10 @@ def _select_targets(targets: Sequence[str], random: Race) -> tuple[list[Suite], 
     return suites, cases
 
 
-def _with_changes(suite: Suite, changes: dict[str, Any]) -> Suite:
+def _with_changes(suite: Suite, changes: dict[str, Any], sustained: bool) -> Suite:
     if not isinstance(suite, Race):
         return suite
-    return suite._replace(cases=_changed_cases(suite.cases, changes))
+    return suite._replace(cases=_changed_cases(suite.cases, changes), sustained=sustained)
 
 
 def _changed_cases(cases: Sequence[Any], changes: dict[str, Any]) -> tuple[Any, ...]:

@@ -84,7 +84,8 @@ def _print_rows(console: Console, rows: Sequence[Row], bandwidth_gb_s: float) ->
         _print_models(console, rows)
         return
     key = case_column([row.case for row in rows])
-    print_columns(console, key, _speed_columns(rows, bandwidth_gb_s), _memory_columns(rows), _plan_columns(rows))
+    speeds, sustained = _speed_columns(rows, bandwidth_gb_s), _sustained_columns(rows)
+    print_columns(console, key, speeds, sustained, _memory_columns(rows), _plan_columns(rows))
 
 
 def _print_models(console: Console, rows: Sequence[Row]) -> None:
@@ -107,7 +108,7 @@ def _print_projections(console: Console, rows: Sequence[projection.Projection]) 
         Column("Flux\nreported\nus", [f"{row.reported_flux_us:.0f}" for row in rows]),
         Column("GEMM + NCCL\nestimated\nus", [f"{row.estimated_pair_us:.0f}" for row in rows]),
     ]
-    speedups = [f"{row.estimated_pair_us / row.projected_us[rates[-1]]:.2f}" for row in rows]
+    speedups = [f"{row.projected_speedup:.2f}" for row in rows]
     break_even = [f"{rate:.0f}" if (rate := row.projected_break_even_gb_s) else "none" for row in rows]
     verdicts = [
         Column(f"projected\nspeedup at\n{rates[-1]} GB/s", speedups),
@@ -121,12 +122,13 @@ def _print_projections(console: Console, rows: Sequence[projection.Projection]) 
 
 
 def _print_summaries(console: Console, rows: Sequence[Row], prefix: str = "") -> None:
-    for name, summary in summarise(rows).items():
-        timed = f" over {summary.cases} of {len(rows)} cases" if summary.cases < len(rows) else ""
-        console.print(
-            f"{prefix}{' '.join(_ratio_header(rows, name))}: geomean {summary.geomean:.3f}{timed}, "
-            f"worst {summary.worst:.3f} at {summary.worst_case}"
-        )
+    for pace, paced_rows in (("", rows), (", sustained", [row.sustained for row in rows])):
+        for name, summary in summarise(paced_rows).items():
+            timed = f" over {summary.cases} of {len(rows)} cases" if summary.cases < len(rows) else ""
+            console.print(
+                f"{prefix}{' '.join(_ratio_header(rows, name))}{pace}: geomean {summary.geomean:.3f}{timed}, "
+                f"worst {summary.worst:.3f} at {summary.worst_case}"
+            )
 
 
 def _table(columns: Sequence[Column]) -> Table:
@@ -161,6 +163,12 @@ def _ratio_columns(rows: Sequence[Row]) -> list[Column]:
         )
         for name in dict.fromkeys(name for row in rows for name in row.ratios)
     ]
+
+
+def _sustained_columns(rows: Sequence[Row]) -> list[Column]:
+    times = _measured_columns(rows, "us", lambda each: each.sustained_us and f"{each.sustained_us:.1f}")
+    ratios = _ratio_columns([row.sustained for row in rows])
+    return [column._replace(header=f"sustained\n{column.header}") for column in (*times, *ratios)]
 
 
 def _memory_columns(rows: Sequence[Row]) -> list[Column]:
