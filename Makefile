@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= auto
+RESULTS ?= build/performance
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
 NEWEST_TRITON := $(abspath $(VENV))/triton-newest
 
-.PHONY: demo test lint test-cpu test-newest-triton test-gpu
+.PHONY: demo test lint test-cpu test-newest-triton test-gpu performance
 
 demo: $(VENV)/.installed
 	$(BIN)/tilewright demo
@@ -36,6 +37,23 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("test-gpu needs a GPU; torch finds none")'
 	$(PYTEST) -m gpu
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 $(BIN)/python -m tilewright selftest
+
+# A sweep would continue from the rows in its file, so the old ones go first.
+performance: $(VENV)/.installed-dev
+	mkdir -p "$(RESULTS)"
+	rm -f "$(RESULTS)"/sweep-1.jsonl "$(RESULTS)"/sweep-10[12].jsonl
+	$(BIN)/tilewright bench large mid decode odd epilogue --sustained --json "$(RESULTS)/dense.json"
+	$(BIN)/tilewright bench random --seed 1 --json "$(RESULTS)/random.json"
+	$(BIN)/tilewright bench random --multiple-of 8 --json "$(RESULTS)/aligned.json"
+	$(BIN)/tilewright bench large --backend triton --json "$(RESULTS)/portable.json"
+	$(BIN)/tilewright bench grouped grouped-decode grouped-odd grouped-sparse lora moe --json "$(RESULTS)/grouped.json"
+	$(BIN)/tilewright bench stream-k budget collective-rank host startup --json "$(RESULTS)/others.json"
+	$(BIN)/tilewright bench fp8 --json "$(RESULTS)/fp8.json"
+	$(BIN)/tilewright bench models --json "$(RESULTS)/models.json"
+	$(BIN)/tilewright sweep --random 5000 --seed 1 --out "$(RESULTS)/sweep-1.jsonl"
+	$(BIN)/tilewright sweep --random 63 --seed 101 --plans exhaustive --out "$(RESULTS)/sweep-101.jsonl"
+	$(BIN)/tilewright sweep --random 63 --seed 102 --multiple-of 8 --plans exhaustive --out "$(RESULTS)/sweep-102.jsonl"
+	$(BIN)/tilewright report "$(RESULTS)"/*.json "$(RESULTS)"/*.jsonl --update docs/performance.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

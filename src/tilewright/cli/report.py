@@ -1,4 +1,4 @@
-"""`tilewright report`: sum up a sweep."""
+"""`tilewright report`: sum up a sweep, or update the page of figures."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from rich.console import Console
 
 from tilewright.cli import arguments, terminal
 from tilewright.cli.arguments import CommandError, number_option
+from tilewright.cli.performance.update import update_page
 from tilewright.cli.ratios import print_ratios
 from tilewright.cli.tables import Column, print_columns
 from tilewright.sweep.results import Header, read_results
@@ -17,14 +18,33 @@ from tilewright.sweep.summary import Summary, summarise, times_of
 
 
 def report(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A sweep's results. It may still be running.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE", help="A sweep's results, even as it runs. With --update, any number, and bench's too."
+        ),
+    ],
     worst: Annotated[int, number_option("How many of the worst shapes to list.")] = 10,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw speed against arithmetic intensity: .png, .svg or .pdf.")
     ] = None,
+    update: Annotated[
+        Path | None, typer.Option(metavar="PAGE", help="Rewrite the figures of docs/performance.md that FILEs hold.")
+    ] = None,
 ) -> None:
     """Sum up a sweep: percentiles of the speedup, and the worst shapes."""
     arguments.in_range("--worst", worst, 0, 10_000)
+    if update is None:
+        if len(files) > 1:
+            raise CommandError(f"FILE {str(files[1])!r} is one too many; name one sweep, or add --update PAGE")
+        _sum_up(files[0], worst, plot)
+    elif plot is not None:
+        raise CommandError(f"--plot {str(plot)!r} cannot go with --update, which draws the page's own charts; drop it")
+    else:
+        print(f"Rewrote in {update}: {', '.join(update_page(update, files))}")
+
+
+def _sum_up(file: Path, worst: int, plot: Path | None) -> None:
     if plot is not None:
         arguments.check_plot(plot)
         arguments.check_outputs({"--plot": plot}, {"results": file})

@@ -1,0 +1,1 @@
+"""Rewrite the figures of docs/performance.md from results files."""
