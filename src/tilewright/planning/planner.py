@@ -110,7 +110,10 @@ def kernel_backend(problem: Problem, device: Device, request: Request) -> str | 
         raise ValueError(f"backend='hopper' needs an sm_90 GPU such as an H100, not {device.name}; use backend='auto'")
     if problem.dtype in FP8_DTYPES and not device.has_fp8 and named != "torch":
         if request != Request():
-            raise ValueError(f"only torch can run FP8 on {device.name}; leave backend, schedule and any budget unset")
+            raise ValueError(
+                f"only torch can run FP8 on {device.name}, which has no FP8 tensor cores; "
+                "leave backend, schedule, batch_invariant and any budget unset"
+            )
         return None
     if named == "auto" and device.is_gpu:
         # Triton leaves the tensor cores of older cards unused.

@@ -55,6 +55,8 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
             yield f"a plain, aligned product goes to torch unless a kernel of ours is predicted {margin:.0%} faster"
             yield f"the best of ours is {planner.to_plan(ranked[1], problem).summary}"
             yield from _about_kernel(problem, device, request, ranked[1])
+        elif problem.dtype in FP8_DTYPES and not device.has_fp8:
+            yield f"{device.name} has no FP8 tensor cores, so torch multiplies float64 copies of the operands"
         else:
             yield "the call names torch" if request.backend == "torch" else f"torch serves tensors on {device.name}"
         return
