@@ -105,7 +105,7 @@ def worst_deviation(
         tf32 = a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     eps = epsilon(a.dtype, a.shape[-1], tf32=tf32, fast_accum=fast_accum)
     if a.dtype.itemsize == 1:
-        a, b = dequantized(a, b, arranged(Scales(scale_a, scale_b)))
+        a, b = dequantized(a, b, arranged(Scales(scale_a, scale_b), a.dim(), b.dim()))
 
     has_rows, has_columns = a.dim() > 1, b.dim() > 1
     a, b = a if has_rows else a[None], b if has_columns else b[:, None]

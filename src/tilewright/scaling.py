@@ -98,14 +98,19 @@ def of_group(scale: Tensor, group: int, first_block: int, depth: int) -> Tensor:
     return scale[:, blocks.clamp(max=scale.shape[1] - 1)]
 
 
-def arranged(scales: Scales) -> Scales:
+def arranged(scales: Scales, a_rank: int = 2, b_rank: int = 2) -> Scales:
     """Views of a dense call's scales, with the dimensions that the caller may leave out."""
     if not scales.given:
         return scales
-    a, b = scales.a, scales.b
-    a = a[(0,) * a.dim()][None, None] if a.numel() == 1 else a[:, None] if a.dim() == 1 else a
-    b = b[(0,) * b.dim()][None, None] if b.numel() == 1 else b[None] if b.dim() == 1 else b
+    # A vector of scales runs across a matrix's lines, but along the K of a vector.
+    a, b = _as_matrix(scales.a, is_row=a_rank == 1), _as_matrix(scales.b, is_row=b_rank != 1)
     return Scales(a, b, scales.fast_accum)
+
+
+def _as_matrix(scale: Tensor, is_row: bool) -> Tensor:
+    if scale.numel() == 1:
+        return scale[(0,) * scale.dim()][None, None]
+    return scale.unsqueeze(0 if is_row else 1) if scale.dim() == 1 else scale
 
 
 def arranged_in_groups(scales: Scales, a_shape: Sequence[int], b_shape: Sequence[int], groups: int) -> Scales:
@@ -120,7 +125,7 @@ def arranged_in_groups(scales: Scales, a_shape: Sequence[int], b_shape: Sequence
 
 def _in_groups(scale: Tensor, lines: int, stacked: int | None, groups_of_k: int | None, flipped: bool) -> Tensor:
     if scale.numel() == 1:
-        return scale[(0,) * scale.dim()][None, None]
+        return _as_matrix(scale, flipped)
     if scale.dim() == 1 and groups_of_k is not None and scale.shape[0] == groups_of_k * lines:
         scale = scale.unflatten(0, (groups_of_k, lines))
     elif scale.dim() == 1 and stacked is not None:

@@ -115,7 +115,7 @@ def run(
             invariant,
             shape,
             checked.dtype,
-            arranged(scales),
+            arranged(scales, a.dim(), b.dim()),
         )
     if out is None:
         out = a.new_empty(*shape) if shape and checked.dtype is dtype else a.new_empty(shape, dtype=checked.dtype)
@@ -137,7 +137,7 @@ def call_of(tensors: tuple[Any, ...], alpha: float, beta: float, checked: Checke
         checked.activation,
         checked.shape,
         checked.dtype,
-        scales=arranged(scales),
+        scales=arranged(scales, a.dim(), b.dim()),
     )
 
 
@@ -189,6 +189,8 @@ def _form_of_scales(scales: Scales, a_shape: torch.Size, rows: int) -> tuple[int
     if rows and of_a and a.numel() > 1:
         if len(a_shape) == 2 and a.shape[0] == rows:
             of_a = ("a row for each", a.shape[1:], *of_a[1:])
+        elif a.shape[:-1] == a_shape[:-1] and a.is_contiguous():
+            of_a = ("rows end to end", a.shape[-1], *of_a[2:])
         else:
             rows = 0
     return rows, (of_a, form_of(b), fast_accum, type(fast_accum))

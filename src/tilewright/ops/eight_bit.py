@@ -32,7 +32,8 @@ def check_given(scales: Scales, a: Tensor) -> None:
         if scale is None:
             raise ValueError(f"{name}=None, but the other operand has a scale; pass a tensor that holds one 1.0")
         if not isinstance(scale, Tensor):
-            cure = "join its members with torch.stack or torch.cat" if isinstance(scale, (list, tuple)) else "pass one"
+            is_list = isinstance(scale, (list, tuple))
+            cure = "join its members with torch.stack or torch.cat" if is_list else "make one with torch.tensor"
             raise TypeError(f"{name} has type {type(scale).__name__}, and must be one float32 tensor; {cure}")
         if scale.dtype != torch.float32:
             raise TypeError(f"{name} has dtype {dtype_name(scale.dtype)}; pass {name}.float()")
@@ -54,8 +55,9 @@ def check_depth(a: Tensor, depth: int, is_ragged: bool = False) -> None:
 def check_dense(scales: Scales, dtype: torch.dtype, a_shape: Sequence[int], b_shape: Sequence[int]) -> None:
     if scales.given:
         matrices = (1, a_shape[0]) if len(a_shape) == 1 else a_shape, (b_shape[0], 1) if len(b_shape) == 1 else b_shape
-        for name, given, found, shape in zip(_NAMES, scales[:2], arranged(scales)[:2], matrices, strict=True):
-            _check_shape(name, given.shape, found.shape, shape, dtype)
+        found = arranged(scales, len(a_shape), len(b_shape))
+        for name, given, each, shape in zip(_NAMES, scales[:2], found[:2], matrices, strict=True):
+            _check_shape(name, given.shape, each.shape, shape, dtype)
 
 
 def check_in_groups(
@@ -114,18 +116,23 @@ def _check_shape(
     if dtype == torch.int8:
         shapes = {"tensor": shapes["tensor"], "row": shapes["row"]}
 
+    leading, matrix = tuple(found[:-2]), tuple(found[-2:])
+
     def fits(matrix: tuple[int, ...]) -> bool:
         rows, blocks = matrix[::order]
-        if cuts_k and dtype != torch.int8 and blocks > max(shapes["1x128"][1], 1):  # the groups' partial blocks
-            blocks = shapes["1x128"][1]
+        if cuts_k and dtype != torch.int8 and blocks > 1:
+            fewest = shapes["1x128"][1]
+            # Each group may add a partial block. With no such limit, a [G, M] of row scales could pass for blocks.
+            if any(size != 1 for size in leading) or not fewest <= blocks <= fewest + batch[0]:
+                return False
+            blocks = fewest
         return any(rows == each[0] and blocks == each[1] for each in shapes.values())
 
-    leading, matrix = tuple(found[:-2]), tuple(found[-2:])
     spare = len(batch) - len(leading)
     if spare >= 0 and all(size == 1 or size == full for size, full in zip(leading, batch[spare:], strict=True)):
         if fits(matrix):
             return
-        if fits(matrix[::-1]):
+        if len(given) == len(found) and fits(matrix[::-1]):
             raise ValueError(f"{_refusal(name, given, shapes, batch, order, cuts_k)}. {name}.mT would fit")
     raise ValueError(_refusal(name, given, shapes, batch, order, cuts_k))
 
@@ -149,5 +156,6 @@ def _refusal(
         f"{[*(() if cuts_k and 'x' in scaling else batch), *shape[::order]]} for {uses[scaling]}"
         for scaling, shape in shapes.items()
     ]
-    more = ", with more blocks along K as they restart at each group" if cuts_k and len(shapes) > 2 else ""
+    has_restarts = cuts_k and len(shapes) > 2
+    more = f", with up to {batch[0]} more blocks along K as they restart at each group" if has_restarts else ""
     return f"{name} has shape {list(given)}, which fits no scaling; pass {', '.join(accepted)}{more}"

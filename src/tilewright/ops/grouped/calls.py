@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -72,11 +73,17 @@ def run(
     if out is None:
         out = first(a).new_empty(shapes.result, dtype=checked.dtype)
     call = call_of(Tensors(a, b, bias, c, out, preact_out), grouping, checked, scales)
-    if scales.given and shapes.form == "depth":
-        sizes = shapes.pieces or (values and bounds.counts_of(values, grouping.cumulative))
-        eight_bit.check_blocks_suffice(call.scales, sizes or ())
+    check_blocks_of_k(call, values)
     dispatch.run(call, alpha, beta, checked.request)
     return out
+
+
+def check_blocks_of_k(call: GroupedCall, values: Sequence[int] | None) -> None:
+    """`values` are those of the bounds, if the host knows them. The sizes of pieces it always knows."""
+    if call.scales.given and call.cut == "depth":
+        known = call.bounds if isinstance(call.bounds, (list, tuple)) else values
+        if known is not None:
+            eight_bit.check_blocks_suffice(call.scales, bounds.counts_of(known, call.cumulative))
 
 
 def call_of(tensors: Tensors, grouping: Grouping, checked: Checked, scales: Scales) -> GroupedCall:

@@ -78,7 +78,7 @@ def check_grouped(
     check_exact(dtype, tensors.bias, tensors.c, tensors.preact_out, alpha, beta, activation)
     request = check_request(options, a.device)
     forms = possible_forms(tensors, grouping) if form is None else [form]
-    shapes = _first_fit(tensors, grouping, forms, options.activation)
+    shapes = _first_fit(tensors, grouping, forms, options.activation, scales)
     eight_bit.check_depth(a, shapes.a[-1], is_ragged=shapes.form == "depth")
     eight_bit.check_in_groups(scales, a.dtype, shapes.a, shapes.b, shapes.weights)
     return Checked(shapes, dtype, activation, request)
@@ -99,12 +99,19 @@ def _check_matrices(name: str, argument: Any, dtypes: tuple[torch.dtype, ...], a
             raise ValueError(f"{label} has shape {list(member.shape)}; pass a list of {noun}")
 
 
-def _first_fit(tensors: Tensors, grouping: Grouping, forms: list[Form], activation: str | Gated | None) -> Shapes:
+def _first_fit(
+    tensors: Tensors, grouping: Grouping, forms: list[Form], activation: str | Gated | None, scales: Scales
+) -> Shapes:
+    """One that the scales fit too, if there is one, as each form lays them out in its own way."""
+    fitting = []
     if len(forms) > 1:
         for form in forms:
             try:
-                return check_shapes(tensors, grouping, form, activation)
+                shapes = check_shapes(tensors, grouping, form, activation)
+                fitting.append(shapes)
+                eight_bit.check_in_groups(scales, first(tensors.a).dtype, shapes.a, shapes.b, shapes.weights)
+                return shapes
             except ValueError:
                 continue
     # If none fits, this says why the likeliest does not.
-    return check_shapes(tensors, grouping, forms[0], activation)
+    return fitting[0] if fitting else check_shapes(tensors, grouping, forms[0], activation)

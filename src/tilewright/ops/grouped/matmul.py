@@ -83,7 +83,7 @@ def grouped_matmul(
         activation: As in `matmul`, but not a gated one under ragged columns.
         scale_a: As in `matmul`, in one tensor. A stack's scales lead with its first dimension, as in `[G, 1, N]` or
             `[G, K/128, N/128]`; `[G]` and `[G, N]` will do too. Over a ragged K, blocks restart at each group and lie
-            end to end, and other scales may lead with G.
+            end to end, and other scales may be `[G, 1, 1]`, `[G, M, 1]` or `[G * M]`.
         scale_b: Likewise.
 
     Returns:
@@ -135,6 +135,7 @@ def explain_grouped(
         dtype = second_dtype(first(a), first(preact_out), checked.activation, checked.dtype, differentiable=True)
         preact_out = None if dtype is None else torch.empty(shapes.preact, dtype=dtype, device="meta")
     call = calls.call_of(Tensors(a, b, bias, None if beta == 0 else c, out, preact_out), grouping, checked, scales)
+    calls.check_blocks_of_k(call, values)
     return dispatch.plan_for(call, alpha, checked.request, device)
 
 
