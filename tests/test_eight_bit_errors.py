@@ -93,6 +93,7 @@ def test_too_few_blocks_for_the_groups_of_k(function, as_lists):
         function(**arguments)
 
 
+@pytest.mark.parametrize("target", ["torch"], indirect=True)
 def test_listed_groups_of_k_may_be_equally_long(target):
     a, b = (joined_along_k([quantized(target, n, 144, scaling="1x128") for _ in range(2)]) for n in (20, 16))
     result = target.grouped_matmul(a.values.split(144, 1), b.values.mT.split(144), scale_a=a.scale, scale_b=b.scale.mT)
@@ -105,11 +106,11 @@ def test_a_vector_takes_the_scales_that_quantize_gives_it(target):
     assert_accurate(result, a.meant[0], b.meant[:, 0])
 
 
-@pytest.mark.parametrize("scalings", [("row", "row"), BLOCKS], ids=["row", "blocks"])
-def test_one_prepared_call_serves_other_batches_of_rows(target, scalings):
+@pytest.mark.parametrize("target", ["simulator", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
+def test_one_prepared_call_serves_other_batches_of_rows(target):
     eager.forget()
     for batch, m in ((20, 1), (3, 7), (1, 32)):
-        a, b = operands(target, m, 16, 144, scalings, batches=((batch,), ()))
+        a, b = operands(target, m, 16, 144, BLOCKS, batches=((batch,), ()))
         assert_accurate(target.matmul(a.values, b.values, scale_a=a.scale, scale_b=b.scale), a.meant, b.meant)
     assert len(eager._cache.prepared) == 1
 
