@@ -59,6 +59,8 @@ def consume(out, buffer, full, empty, FAULT: gl.constexpr):
         acc = warpgroup_mma(buffer, buffer.permute((1, 0)), acc, is_async=True)
         mbarrier.arrive(empty, pred=FAULT == "early release")
         acc = warpgroup_mma_wait(1 if FAULT == "accumulator in flight" and step == STEPS - 1 else 0, (acc,))
+        if FAULT == "unfenced load":
+            buffer.load(None)
         mbarrier.arrive(empty, pred=FAULT != "early release")
     staged = gl.allocate_shared_memory(gl.float32, [SIDE, SIDE], None)
     if FAULT != "nothing staged":
@@ -115,6 +117,7 @@ def test_a_sound_pipeline_clips_and_fills_with_zeros(seed):
         ("slot out of range", "index 2 is outside"),
         ("early release", "a TMA load races with a WGMMA"),
         ("accumulator in flight", "read while its WGMMA is in flight"),
+        ("unfenced load", "a TMA load overwrites what threads loaded"),
         ("no fence", "no fence_async_shared"),
         ("staging reused", "a store races with a TMA store"),
         ("no store wait", "a TMA store in flight"),

@@ -22,6 +22,8 @@ class Cta:
         self.transfers = []
         """Asynchronous reads and writes of its shared memory that are not known to be over."""
         self.unfenced = {}
+        self.unfenced_loads = {}
+        """By partition, as only its own fence waits for them."""
         """What threads have written to shared memory since the last proxy fence."""
 
 

@@ -56,6 +56,7 @@ class Buffer:
 
     def load(self, layout):
         self.check_free("a load", writes=False)
+        current().cta.unfenced_loads.setdefault(current(), {})[self.address, self.shape] = self
         return Tensor(self.data.copy(), self.dtype)
 
     def store(self, value):
@@ -71,6 +72,12 @@ class Buffer:
 
     def overlaps(self, other):
         return self.barriers is other.barriers and np.shares_memory(self.data, other.data)
+
+    def check_loads_have_ended(self):
+        """A barrier does not wait for them, and TMA may overtake them."""
+        for loads in current().cta.unfenced_loads.values():
+            if any(map(self.overlaps, loads.values())):
+                raise KernelFault("a TMA load overwrites what threads loaded, with no fence_async_shared in between")
 
     def check_free(self, access, writes):
         for transfer in current().cta.transfers:
@@ -107,3 +114,4 @@ def allocate_shared_memory(element_ty, shape, layout, value=None):
 
 def fence_async_shared(cluster=False):
     current().cta.unfenced.clear()
+    current().cta.unfenced_loads.pop(current(), None)

@@ -122,6 +122,7 @@ def describe(base, shape, strides, block_shape):
 def async_load(tensor_desc, coord, barrier, result, pred=True):
     if pred:
         tensor_desc.check_box(result)
+        result.check_loads_have_ended()
         load = Transfer("a TMA load", result, writes=True)
         result.data[...] = tensor_desc.load(coord).data
         barrier_in(barrier).carry(load, tensor_desc.block_type.nbytes)

@@ -88,6 +88,7 @@ def multiply_sync(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.cons
             left, right = factors(ring, cursor, TEAM, p, CONFIG)
             updated = updated + (multiply_in_registers(accs[p], left, right, CONFIG),)
         accs = updated
+        fence_async_shared()  # the barrier does not wait for loads, and TMA would overtake them
         mark_empty(ring, cursor)
         cursor = next_slot(ring, cursor)
     return accs, cursor

@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from tilewright.kernels.epilogue import finish
 from tilewright.kernels.hopper.buffers import as_runs, block_at, copy_layout
@@ -24,6 +25,7 @@ def sum_blocks(epilogue, relay, ring, cursor, unit, row, CONFIG: gl.constexpr):
     for index in range(count_slices(relay, unit, CONFIG)):
         total = take_block(ring, cursor, LAYOUT)
         for _ in range(1, unit.partials):
+            fence_async_shared()  # the barrier does not wait for loads, and TMA would overtake them
             mark_full(ring, cursor)
             cursor = next_slot(ring, cursor)
             total += take_block(ring, cursor, LAYOUT)
