@@ -5,6 +5,8 @@ import mmap
 import pickle
 import re
 import threading
+import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -275,3 +277,15 @@ def test_bad_options_are_refused(selftest, options, words):
     status, printed = selftest(options)
     assert status == 2
     assert words in printed
+
+
+def test_the_watchdog_keeps_nothing_of_a_call_that_has_ended(monkeypatch):
+    monkeypatch.setattr(watchdog, "_POLL_S", 0.001)
+    tensor = torch.zeros(1)
+    held = weakref.ref(tensor)
+    with watchdog.Watchdog() as dog:
+        with dog.watching(tensor.__repr__):
+            time.sleep(0.05)
+        del tensor
+        time.sleep(0.05)
+        assert held() is None

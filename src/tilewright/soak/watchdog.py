@@ -41,9 +41,13 @@ class Watchdog:
 
     def _patrol(self) -> None:
         while not self._dismissed.wait(_POLL_S):
-            if watched := self._watched:
-                start, patience_s, describe = watched
-                if time.monotonic() - start > patience_s:
-                    sys.stdout.flush()
-                    print(f"FAILED with a hang of over {patience_s:g} s: {describe()}", file=sys.stderr, flush=True)
-                    os._exit(1)
+            self._exit_if_overdue()
+
+    def _exit_if_overdue(self) -> None:
+        """Its locals must end with it: a description holds a call's tensors, which would count as growth."""
+        if watched := self._watched:
+            start, patience_s, describe = watched
+            if time.monotonic() - start > patience_s:
+                sys.stdout.flush()
+                print(f"FAILED with a hang of over {patience_s:g} s: {describe()}", file=sys.stderr, flush=True)
+                os._exit(1)
