@@ -30,7 +30,7 @@ def block_of_slice(values, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr)
 
 @gluon.jit
 def one_column_a_thread(block):
-    """Loads queue behind the loader's. So few are made, and their values are spread over the threads later."""
+    """So that the scales take few registers through the mainloop. They are spread over the threads after it."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0])
     return block_of(block, block.row, block.col, block.rows, numbers(1, block.cols.shape[1], LAYOUT)[1])
 
