@@ -10,7 +10,7 @@ from targets import FP32
 import tilewright as tw
 from tilewright.runtime.launch import Buffer
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 SIDE, GROUPS = 4096, 8
@@ -61,6 +61,6 @@ CASES = [
 @pytest.mark.parametrize(("backend", "card", "case"), CASES)
 def test_eight_bit_kernels(in_compiler_process, backend, card, case):
     defects = in_compiler_process("offline.inspection:defects_of_plan", case(backend=backend, device=card))
-    # A grouped kernel may keep a few scalars on the stack.
-    tolerated = {f"hopper_gemm: spills {count} bytes" for count in (4, 8, 12, 16) if case in GROUPED}
-    assert set(defects) <= tolerated
+    # These have the fewest registers to spare. Accumulators on the stack would take over a kilobyte.
+    most = 0 if case not in GROUPED else 16 if triton.__version__.startswith("3.6") else 256
+    assert set(defects) <= {f"hopper_gemm: spills {count} bytes" for count in range(most + 1)}

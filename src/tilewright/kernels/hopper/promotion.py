@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from tilewright.kernels.hopper.buffers import factors
 from tilewright.kernels.hopper.rings import Cursor, mark_previous_empty, next_slot, wait_full
 from tilewright.kernels.scales import block_scale_addresses, panel_scale_addresses, scales_across
-from tilewright.triton_versions import async_load
+from tilewright.triton_versions import SINKS_ARITHMETIC, async_load
 
 
 @gluon.jit
@@ -69,6 +69,8 @@ def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
         acc += sums
     else:
         acc = gl.fma(sums, scales[0] * scales[1 + PANEL], acc)
+    if SINKS_ARITHMETIC and len(CONFIG.panels) > PANEL + 1:  # a use, which nothing is left to wait for
+        acc = warpgroup_mma_wait(0, (acc,))
     return acc
 
 
