@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,16 +71,22 @@ RAGGED_DIMENSIONS = {"rows": (0, None, None, 0, 0, 0), "slabs": (None,) * 6, "de
 def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, int]:
     """The form, and the exact length of the dimension that the groups share out."""
     dimensions = RAGGED_DIMENSIONS[call.cut]
-    layouts, shapes, length = [], [], 0
-    for buffer, (matrices, dimension) in enumerate(zip(call.matrices, dimensions, strict=True)):
-        layout = None if matrices is None else _layout(matrices, dimension, is_bias=buffer == Buffer.BIAS)
-        shapes.append(layout.shape if layout else (0, 0))
-        if layout and dimension is not None:
-            length = len(call.gather.slots) if call.gather else layout.shape[dimension]
-            capacity = ragged_capacity(length)
-            layout = layout._replace(shape=(layout.shape[0], capacity) if dimension else (capacity, layout.shape[1]))
-        layouts.append(layout)
-    groups = len(call.out if call.bounds is None else call.bounds)
+    layouts: list[Layout | None] = [None] * len(dimensions)
+    shapes, length, capacity = [], 0, 0
+    for buffer, matrices in enumerate(call.matrices):
+        if matrices is None:
+            continue
+        dimension = dimensions[buffer]
+        number, shape, *rest = _layout_fields(matrices, dimension, buffer == Buffer.BIAS)
+        shapes.append(shape)
+        if dimension is not None:
+            if buffer == Buffer.A:  # the other ragged matrices are as long
+                length = call.gather.slots.shape[0] if call.gather else shape[dimension]
+                capacity = ragged_capacity(length)
+            shape = (shape[0], capacity) if dimension else (capacity, shape[1])
+        layouts[buffer] = Layout(number, shape, *rest)
+    counted = call.out if call.bounds is None else call.bounds
+    groups = counted.shape[0] if isinstance(counted, Tensor) else len(counted)
     bounds, indices = _index_layout(call.bounds), _index_layout(call.weight_indices)
     options = (call.activation, scaled, tf32, call.gather.repeats if call.gather else 0)
     (m, k), (_, n), scales = shapes[Buffer.A], shapes[Buffer.B], call.scales
@@ -100,19 +106,20 @@ def _scale_layout(scale: Tensor, lines: int) -> ScaleLayout:
 
 def _index_layout(indices: Indices | None) -> IndexLayout | None:
     if isinstance(indices, Tensor):
-        return IndexLayout(indices.dtype, indices.stride(0), on_host=False)
+        return IndexLayout(indices.dtype, indices.stride()[0], on_host=False)
     return None if indices is None else IndexLayout(torch.int64, 1, on_host=True)
 
 
-def _layout(matrices: Matrices, ragged: int | None, is_bias: bool) -> Layout:
+def _layout_fields(matrices: Matrices, ragged: int | None, is_bias: bool) -> tuple[Any, ...]:
+    """Those of a `Layout`, which is dear to make twice, with the exact shape."""
     if not isinstance(matrices, Tensor):
         return _list_layout(matrices, ragged)
     shape, strides = matrices.shape, matrices.stride()
     rest = matrices.dtype, math.gcd(TMA_ALIGNMENT, matrices.data_ptr())
     if is_bias:
-        return Layout(shape[0], (1, shape[1]), strides[0], (0, strides[1]), *rest)
+        return shape[0], (1, shape[1]), strides[0], (0, strides[1]), *rest
     number, stack_stride = (shape[0], strides[0] * (shape[0] > 1)) if len(shape) == 3 else (1, 0)
-    return Layout(number, (shape[-2], shape[-1]), stack_stride, (strides[-2], strides[-1]), *rest)
+    return number, (shape[-2], shape[-1]), stack_stride, strides[-2:], *rest
 
 
 def _list_layout(members: Sequence[Tensor], ragged: int | None) -> Layout:

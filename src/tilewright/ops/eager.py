@@ -43,6 +43,8 @@ class _ThreadCache(threading.local):
 
     def __init__(self) -> None:
         self.prepared: dict[Any, Any] = {}
+        # Apart, as each count of rows has its own, and they would crowd out the plans.
+        self.replays: dict[Any, Any] = {}
 
 
 _cache = _ThreadCache()
@@ -159,15 +161,28 @@ def recall(form: Any) -> Any:
 
 
 def remember(form: Any, prepared: Any) -> Any:
-    if len(_cache.prepared) >= _MOST_FORMS:
-        del _cache.prepared[next(iter(_cache.prepared))]
-    _cache.prepared[form] = prepared
+    _keep(_cache.prepared, form, prepared)
     return prepared
+
+
+def recall_replay(signature: Any) -> Any:
+    return _cache.replays.get(signature)
+
+
+def remember_replay(signature: Any, replay: Any) -> None:
+    _keep(_cache.replays, signature, replay)
 
 
 def forget() -> None:
     """Drop this thread's prepared calls."""
     _cache.prepared.clear()
+    _cache.replays.clear()
+
+
+def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    cache[key] = value
+    if len(cache) > _MOST_FORMS:
+        del cache[next(iter(cache))]
 
 
 def _elastic_rows(a: Tensor, a_shape: torch.Size, b_shape: torch.Size) -> tuple[int, int]:

@@ -10,8 +10,9 @@ import torch
 from tilewright.problem import TMA_ALIGNMENT, Device
 from tilewright.runtime import recording
 from tilewright.runtime.devices import device_of
-from tilewright.runtime.launch import BoundLaunch, Launch, Pointer, Word
+from tilewright.runtime.launch import NO_FACTORS, BoundLaunch, Launch, Pointer, Word
 from tilewright.runtime.program import bind, bind_recorded
+from tilewright.runtime.tape import this_thread
 
 _MOST_FORMS = 1024
 
@@ -45,7 +46,12 @@ def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dep
         device = device_of(place)
         binding = (describe(kernel, ctas, threads, arguments, device), device, place, dependent)
         bound = _cache.bound[form] = bind(*binding) if recorder is None else bind_recorded(recorder, *binding)
-    bound(words, 0, (1.0, 1.0), torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0)
+    if tape := this_thread.tape:
+        if recorder is None:
+            tape.note_kernel(bound, arguments, words)
+        else:  # another thread has just begun a trace
+            tape.spoil()
+    bound(words, 0, NO_FACTORS, torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0)
 
 
 def describe(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], device: Device) -> Launch:

@@ -129,6 +129,7 @@ class Recipe(NamedTuple):
 
 BoundLaunch = Callable[[Sequence[int], int, tuple[float, float], int], None]
 """Launches, given each buffer's address, the rows, the factors and the stream."""
+NO_FACTORS = (1.0, 1.0)
 
 
 def leaves(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

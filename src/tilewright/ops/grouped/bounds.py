@@ -60,15 +60,17 @@ def counts_of(bounds: Sequence[int], cumulative: bool) -> list[int]:
     return [end - start for start, end in itertools.pairwise([0, *bounds])] if cumulative else list(bounds)
 
 
+def stays_on_device(indices: Indices | None) -> bool:
+    """The host reads a device's values only if `TILEWRIGHT_CHECK=1` asks for the sync, which no capture allows."""
+    if not isinstance(indices, Tensor) or indices.is_cpu:
+        return False
+    return os.environ.get("TILEWRIGHT_CHECK") != "1" or (indices.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def values_to_check(bounds: Indices | None) -> Sequence[int] | None:
-    """The host's values; and the device's if `TILEWRIGHT_CHECK=1` asks for the sync, which no capture allows."""
     if not isinstance(bounds, Tensor):
         return bounds
-    if is_on_device(bounds) and (
-        os.environ.get("TILEWRIGHT_CHECK") != "1" or (bounds.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
-        return None
-    return bounds.tolist()
+    return None if stays_on_device(bounds) else bounds.tolist()
 
 
 def check_values(values: Sequence[int], grouping: Grouping, form: Form, extent: int) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices
-from tilewright.ops import eight_bit
+from tilewright.ops import eight_bit, replays
 from tilewright.ops.checks import Options
 from tilewright.ops.grouped import bounds, dispatch
 from tilewright.ops.grouped.aliasing import check_grouped_aliasing
@@ -71,11 +71,17 @@ def run(
             eight_bit.check_scales_apart(scales, named)
         torch.autograd.graph.increment_version([*members(out), *members(preact_out)])
     if out is None:
-        out = first(a).new_empty(shapes.result, dtype=checked.dtype)
+        out = first(a).new_empty(*shapes.result, dtype=checked.dtype)
     call = call_of(Tensors(a, b, bias, c, out, preact_out), grouping, checked, scales)
     check_blocks_of_k(call, values)
     dispatch.run(call, alpha, beta, checked.request)
     return out
+
+
+def run_plain(tensors: Tensors, grouping: Grouping, alpha: float, beta: float, options: Options) -> Tensor:
+    """`check` and `run` for a call on `a`, `b` and `bias` alone, with no lists and with its groups on the device."""
+    inputs = (*tensors[:3], grouping.bounds, grouping.weight_indices)
+    return replays.run(_check_and_run, inputs, (alpha, beta, grouping.cumulative, *options))
 
 
 def check_blocks_of_k(call: GroupedCall, values: Sequence[int] | None) -> None:
@@ -107,14 +113,31 @@ def call_of(tensors: Tensors, grouping: Grouping, checked: Checked, scales: Scal
     )
 
 
+def _check_and_run(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    ends_or_sizes: Tensor,
+    weight_indices: Tensor | None,
+    alpha: float,
+    beta: float,
+    cumulative: bool,
+    *options: Any,
+) -> Any:
+    arguments = (Tensors(a, b, bias), Grouping(ends_or_sizes, cumulative, weight_indices), alpha, beta)
+    return run(*arguments, check(*arguments, Options(*options)))
+
+
 def _for_backend(indices: Indices | None, a: Matrices) -> Indices | None:
     return indices.tolist() if isinstance(indices, Tensor) and indices.is_cpu and not first(a).is_cpu else indices
 
 
 def _tensor_signature(tensor: Any) -> tuple[Any, ...] | None:
+    if tensor is None:
+        return None
     if is_listed(tensor):
         return tuple([(member.shape, member.stride(), member.dtype, member.device) for member in tensor])
-    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _scales_signature(scales: Scales) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ from tilewright.planning import choice, reasons
 from tilewright.problem import Device, Problem
 from tilewright.runtime import recording
 from tilewright.runtime.launch import TensorList
+from tilewright.runtime.tape import this_thread
 
 
 class _Prepared(NamedTuple):
@@ -37,20 +38,28 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
     form, length = form_of(call, alpha != 1, eager.uses_tf32(first.dtype, device))
     key = (form, request, place, requests.surroundings(place))
     program, words = eager.recall(key) or eager.remember(key, _prepare(form, request, place, device))
+    tape = this_thread.tape
+    if tape and (program is None or words.count or alpha == 0):  # a signature takes -0.0 for 0.0
+        tape.spoil()
     if program is None:
         recording.count_torch_product()
         torch_grouped.run(call, alpha, beta, request.batch_invariant)
         return
     buffers = [each if each is None or isinstance(each, Tensor) else TensorList(each) for each in call.matrices]
-    buffers += [
-        each if isinstance(each, Tensor) else None for each in (*call.scales[:2], call.bounds, call.weight_indices)
-    ]
-    buffers.append(call.gather.slots if call.gather else None)
-    buffers.append(call.out_scale)
+    buffers += (
+        call.scales.a,
+        call.scales.b,
+        call.bounds if isinstance(call.bounds, Tensor) else None,
+        call.weight_indices if isinstance(call.weight_indices, Tensor) else None,
+        call.gather.slots if call.gather else None,
+        call.out_scale,
+    )
     if words.count:
         from tilewright.backends.upload import upload  # it imports Triton
 
         buffers.append(upload(words.values(call), place))
+    elif tape:
+        tape.note_product(program, buffers, length, (alpha, beta))
     program(buffers, length, (alpha, beta))
 
 

@@ -17,7 +17,7 @@ from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
 from tilewright.ops.grouped import calls, dispatch, traced
 from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, is_listed, members
-from tilewright.ops.grouped.bounds import check_values, grouping_of, host_values
+from tilewright.ops.grouped.bounds import check_values, grouping_of, host_values, stays_on_device
 from tilewright.ops.grouped.checks import check_grouped, check_lengths
 from tilewright.ops.grouped.lists import as_list
 from tilewright.ops.grouped.shapes import Shapes
@@ -25,7 +25,7 @@ from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.traced import second_dtype
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Device, Gated
-from tilewright.scaling import Scales, scales_of
+from tilewright.scaling import UNSCALED, Scales, scales_of
 
 _LISTS = (list, tuple, ParameterList)
 
@@ -104,6 +104,8 @@ def grouped_matmul(
     scales = scales_of(scale_a, scale_b, fast_accum)
     if needs_dispatcher(*flat, *grouping.tensors, scale_a, scale_b):
         checked, result = traced.run(tensors, grouping, alpha, beta, options, scales)
+    elif flat is tensors and _is_plain(tensors, grouping, scales):  # only lists are flattened
+        return calls.run_plain(tensors, grouping, alpha, beta, options)
     else:
         checked = calls.check(tensors, grouping, alpha, beta, options, None, scales)
         result = calls.run(tensors, grouping, alpha, beta, checked, scales)
@@ -141,7 +143,7 @@ def explain_grouped(
 
 def _prepared(tensors: Tensors, options: Options | None = None) -> tuple[Tensors, Any]:
     """The arguments after autocast, and all that they hold, with or without Nones."""
-    has_lists = any(isinstance(each, _LISTS) for each in tensors)
+    has_lists = any(isinstance(each, _LISTS) for each in tensors if each is not None)
     if has_lists:
         tensors = Tensors(*map(_plain, tensors))
         check_lengths(tensors)
@@ -156,6 +158,17 @@ def _prepared(tensors: Tensors, options: Options | None = None) -> tuple[Tensors
 
 def _plain(argument: Any) -> Any:
     return list(argument) if isinstance(argument, ParameterList) else argument
+
+
+def _is_plain(tensors: Tensors, grouping: Grouping, scales: Scales) -> bool:
+    """Of a call with no lists: it has no addend, output or scale, and the host reads none of its values."""
+    bounds, _, indices = grouping
+    return (
+        tensors.c is tensors.out is tensors.preact_out is None
+        and scales is UNSCALED
+        and stays_on_device(bounds)
+        and (indices is None or stays_on_device(indices))
+    )
 
 
 def _gives_list(tensors: Tensors, shapes: Shapes) -> bool:

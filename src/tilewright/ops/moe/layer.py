@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
-from tilewright.ops import requests
+from tilewright.ops import replays, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_activation, check_request
@@ -26,6 +26,8 @@ from tilewright.problem import Gated
 Unfused = Callable[[Tensor], Tensor]
 
 _FP8_ARGUMENTS = ("x", "expert_weights", "gate_up", "gate_up_scale", "gate_up_bias", "down", "down_scale", "down_bias")
+_MOST_REPLAYED_BYTES = 2**23
+"""Of a matrix of sorted rows. A replay holds all of them at once, and a larger call does not wait for the host."""
 
 
 def moe(
@@ -79,10 +81,41 @@ def moe(
         >>> moe(x, gate_up, down, ids, weights).shape
         torch.Size([5, 8])
     """
-    options = Options(None, None, sms, "auto", batch_invariant, backend)
     if _is_any_autocast_enabled():
+        options = Options(None, None, sms, "auto", batch_invariant, backend)
         x, gate_up, down = autocast(x, options), autocast(gate_up, options), autocast(down, options)
         gate_up_bias, down_bias = autocast(gate_up_bias, options), autocast(down_bias, options)
+    tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scale, down_scale)
+    if callable(activation) or needs_dispatcher(*tensors):
+        return _check_and_run(*tensors, activation, sms, batch_invariant, backend)
+    return replays.run(_check_and_run, tensors, (activation, sms, batch_invariant, backend), _is_replayable)
+
+
+def _is_replayable(tensors: tuple[Any, ...]) -> bool:
+    """The call is small, and torch has no tokens to copy into a matrix and no scale to cast."""
+    x, gate_up, _, ids, weights, _, _, *scales = tensors
+    return (
+        ids.numel() * max(gate_up.shape[1:]) * x.itemsize <= _MOST_REPLAYED_BYTES
+        and all(tensor.dim() <= 2 or tensor.is_contiguous() for tensor in (x, ids, weights))
+        and all(scale is None or scale.dtype == torch.float32 for scale in scales)
+    )
+
+
+def _check_and_run(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    gate_up_scale: Tensor | None,
+    down_scale: Tensor | None,
+    activation: str | Gated | Unfused | None,
+    sms: int | None,
+    batch_invariant: bool,
+    backend: str,
+) -> Tensor:
     given: Any = activation
     fused, unfused = (None, given) if callable(given) and given is not Gated else (check_activation(given), None)
     check_layer(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
@@ -90,7 +123,7 @@ def moe(
     check_scale("down", down, down_scale, x)
     if unfused is None:
         check_widths(gate_up, down, fused)
-    request = check_request(options, x.device)
+    request = check_request(Options(None, None, sms, "auto", batch_invariant, backend), x.device)
 
     if gate_up_scale is not None and down_scale is not None:
         first, second = Projection(gate_up, gate_up_scale, gate_up_bias), Projection(down, down_scale, down_bias)
