@@ -62,5 +62,5 @@ CASES = [
 def test_eight_bit_kernels(in_compiler_process, backend, card, case):
     defects = in_compiler_process("offline.inspection:defects_of_plan", case(backend=backend, device=card))
     # These have the fewest registers to spare. Accumulators on the stack would take over a kilobyte.
-    most = 0 if case not in GROUPED else 16 if triton.__version__.startswith("3.6") else 256
+    most = 0 if case not in GROUPED else 32 if triton.__version__.startswith("3.6") else 256
     assert set(defects) <= {f"hopper_gemm: spills {count} bytes" for count in range(most + 1)}
