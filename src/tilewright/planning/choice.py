@@ -25,14 +25,8 @@ def plan_that_quantizes(problem: Problem, device: Device, request: Request) -> P
     It can where a team holds whole blocks. Beside a long K, a further pass costs no more than the longer epilogue.
     """
     plan, fused = choose(problem, device, request), problem._replace(out_dtype=torch.float8_e4m3fn)
-    if (
-        plan.backend != "hopper"
-        or not tuned.is_tunable(problem)
-        or plan.splits > 1
-        or output_width(problem, problem.n) % TMA_ALIGNMENT
-    ):
-        return None
-    if problem.k > _DEEPEST_QUANTIZED:
+    finishes_in_teams = plan.backend == "hopper" and plan.splits == 1 and tuned.is_tunable(problem)
+    if not finishes_in_teams or problem.k > _DEEPEST_QUANTIZED or output_width(problem, problem.n) % TMA_ALIGNMENT:
         return None
     needs = hopper.resources(fused, device, planner.shape_of(plan), request.batch_invariant)
     return None if isinstance(needs, str) else plan

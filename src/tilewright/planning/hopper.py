@@ -54,8 +54,10 @@ _GROUPED_SWAPPED = _entries((32, 128, 256, 4, 5), (32, 256, 128, 4, 5), swapped=
 _DENSE_ALIGNED = _entries((128, 96, 128, 8, 7), (128, 64, 128, 4, 8))
 _GROUPED_ALIGNED = _entries((128, 64, 256, 8, 4), (64, 192, 128, 4, 6))
 _THROUGH_REGISTERS = _entries((128, 64, 64, 8, 4), (64, 64, 64, 4, 4))
-_EIGHT_BIT = (_TALL[0], _TALL[3], *_entries((128, 64, 128, 8, 8), (64, 128, 128, 4, 8)), *_SMALL)
-_EIGHT_BIT_SWAPPED = (*_SWAPPED, _GROUPED_SWAPPED[0])
+_EIGHT_BIT = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (128, 64, 128, 8, 8), (64, 128, 128, 4, 8))
+_EIGHT_BIT_SWAPPED = _entries((32, 128, 256, 4, 5), swapped=True)
+_EIGHT_BIT_WITHOUT_BLOCKS = _entries((128, 192, 128, 8, 5))  # a panel would straddle two
+_EIGHT_BIT_FOR_THREAD_STORES = _entries((128, 128, 128, 4, 4))
 GATHERING_TILE = _TALL[0]
 # The tuner's: rows and warps, and columns.
 _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (256, 8)), (32, 64, 96, 128, 160, 192, 256))
@@ -64,7 +66,7 @@ _WIDER_STAGES = 8
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
 _BIAS_REGISTERS = 32
-_MOST_HELD = 192
+_USUALLY_HELD, _MOST_HELD = 160, 192  # beyond the first, a team takes registers from the loader and the storers
 _WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at launch
 
 
@@ -112,9 +114,10 @@ def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[s
     if instruction_for(problem, batch_invariant) != "wgmma":
         return [(entry, unaligned) for entry in _THROUGH_REGISTERS]
     if problem.eight_bit:
-        # A panel of this one would straddle two blocks.
-        usual = (*_EIGHT_BIT, *_EIGHT_BIT_SWAPPED, *(() if problem.eight_bit.has_blocks else _TALL[1:2]))
-        return [(entry, unaligned) for entry in (*usual, *(() if problem.out.aligned else _FOR_THREAD_STORES[1:2]))]
+        usual = (*_EIGHT_BIT, *_SMALL, *_SWAPPED, *_EIGHT_BIT_SWAPPED)
+        usual += () if problem.eight_bit.has_blocks else _EIGHT_BIT_WITHOUT_BLOCKS
+        usual += () if problem.out.aligned else _EIGHT_BIT_FOR_THREAD_STORES
+        return [(entry, unaligned) for entry in usual]
     if problem.groups:
         wide, aligned = _TALL, _GROUPED_ALIGNED
         usual = (*wide, *_GROUPED, *_SMALL, *_SWAPPED, *_GROUPED_SWAPPED)
@@ -233,7 +236,7 @@ def _workers(
         return (1, 4 if stores_by_threads else 1), (128, 128), 168
     if stores_by_threads:
         return (4, 1, 2, 2), (176, 88, 72, 72), 128
-    if held > 160:
+    if held > _USUALLY_HELD:
         team, others = (232, 40) if late_scales(problem) else (224, 56)
         return (4, 1, 1, 1), (team, others, others, others), 168
     return (4, 1, 1, 1), (216, 72, 72, 72), 168
