@@ -5,18 +5,21 @@ import torch
 from targets import BF16, FP16, FP32, short_name
 
 import tilewright as tw
+from tilewright.activation_table import ACTIVATIONS
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 M, N, K = 136, 144, 200
+BESIDE_RELU = [name for name in ACTIVATIONS if name != "relu"]  # which has cases of its own
 
 EPILOGUES = {
     "bias": lambda t: {"bias": t.randn(N)},
     "alpha, fp32 result": lambda t: {"alpha": -0.37, "out_dtype": FP32},
     "relu, fp32 bias": lambda t: {"activation": "relu", "bias": t.randn(N, dtype=FP32)},
-    "gelu, fp32 result": lambda t: {"activation": "gelu", "alpha": 3, "out_dtype": FP32},
-    "gelu_tanh, fp32 result": lambda t: {"activation": "gelu_tanh", "alpha": 3, "out_dtype": FP32},
-    "silu, fp32 result": lambda t: {"activation": "silu", "alpha": 3, "out_dtype": FP32},
+    **{
+        f"{name}, fp32 result": lambda t, name=name: {"activation": name, "alpha": 3, "out_dtype": FP32}
+        for name in BESIDE_RELU
+    },
     "residual": lambda t: {"c": t.randn(M, N)},
     "one row of c": lambda t: {"c": t.randn(N), "beta": -2.0},
     "one column of c": lambda t: {"c": t.randn(M, 1), "beta": 0.5},
@@ -102,7 +105,7 @@ def test_the_result_is_rounded_once(target):
     assert torch.equal(target.matmul(a, b, c=c), torch.ones_like(c))
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", BESIDE_RELU)
 def test_activations_survive_huge_arguments(target, activation):
     for alpha in (100.0, 1e20):
         target.check(*target.operands(M, N, K), activation=activation, alpha=alpha, out_dtype=FP32)

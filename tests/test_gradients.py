@@ -9,14 +9,14 @@ from torch.autograd import forward_ad
 
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
+from tilewright.activation_table import ACTIVATION_NAMES
 from tilewright.activations import activate, resolve
 from tilewright.backends import torch_backend
 from tilewright.ops import eager
 
 CPU = Target("torch", "cpu")
 CLAMPED = tw.Gated(interleaved=True, limit=1.25, gate_scale=1.702, up_offset=1.0)
-ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh", CLAMPED]
-ACTIVATIONS += [tw.Gated("relu", limit=1.25, gate_scale=-0.5)]
+ACTIVATIONS = [None, *ACTIVATION_NAMES, CLAMPED, tw.Gated("relu", limit=1.25, gate_scale=-0.5)]
 
 
 def formula(a, b, bias=None, c=None, *, activation=None, alpha=1.0, beta=1.0):

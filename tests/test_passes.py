@@ -6,6 +6,7 @@ from moe_layers import GPT_OSS
 from targets import BF16, FP16, FP32, short_name
 
 import tilewright as tw
+from tilewright.activation_table import ACTIVATIONS
 from tilewright.activations import activate
 from tilewright.ops.grouped import sorting
 from tilewright.ops.grouped.arguments import Grouping, encode_grouping
@@ -82,7 +83,7 @@ def test_the_bits_of_a_sum_ignore_the_budget(target):
     assert all(torch.equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu", tw.Gated("gelu"), GPT_OSS], ids=str)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, tw.Gated("gelu"), GPT_OSS], ids=str)
 def test_the_gradient_of_an_activation(target, activation):
     preact = target.randn(40, 528, dtype=FP32).mul_(4)
     exact = preact.double().requires_grad_()

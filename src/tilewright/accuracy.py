@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.activation_table import ACTIVATIONS
 from tilewright.activations import activate, gate_factor, resolve, split_gate_and_up, up_factor
 from tilewright.problem import FP8_DTYPES, SCALE_BLOCK, Gated
 from tilewright.scaling import Scales, arranged, dequantized
@@ -17,7 +18,6 @@ _EPILOGUE_ROUNDING = 2.0**-22
 """A few fp32 roundings, relative to the terms of one step of the epilogue."""
 _APPROXIMATION = 2.0**-19
 """The error of a smooth activation built on the GPU's fast exponential and reciprocal, relative to its argument."""
-_STEEPEST_SLOPE = {"relu": 1.0, "silu": 1.1, "gelu": 1.13, "gelu_tanh": 1.13}
 _BLOCK_ELEMENTS = 2**23
 """The size of the float64 temporaries, about ten of which are alive at once."""
 
@@ -176,8 +176,9 @@ def _activated(products: list[_Estimate], activation: str | Gated | None) -> _Es
 
 
 def _activation_error(argument: _Estimate, name: str) -> Tensor:
-    carried = _STEEPEST_SLOPE[name] * argument.error
-    return carried if name == "relu" else carried + _APPROXIMATION * argument.value.abs()
+    definition = ACTIVATIONS[name]
+    carried = definition.steepest_slope * argument.error
+    return carried if definition.exact else carried + _APPROXIMATION * argument.value.abs()
 
 
 def _compare(result: Tensor, expected: _Estimate) -> Deviation:

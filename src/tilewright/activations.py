@@ -1,14 +1,14 @@
-"""The activations in torch's own operations, for the torch backend, the gradients and the reference."""
+"""Applying an activation or a `Gated` in torch, for the torch backend, the gradients and the reference."""
 
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.problem import GATED_ACTIVATIONS, Gated
+from tilewright.activation_table import ACTIVATIONS, GATES_IN_CALLS
+from tilewright.problem import Gated
 
-_NAMED_GATES = {name: Gated(activation) for name, activation in GATED_ACTIVATIONS.items()}
+_NAMED_GATES = {name: Gated(activation) for name, activation in GATES_IN_CALLS.items()}
 
 
 def resolve(activation: str | Gated | None) -> str | Gated | None:
@@ -23,11 +23,7 @@ def activate(preact: Tensor, activation: str | Gated | None) -> Tensor:
     if isinstance(activation, Gated):
         gate, up = split_gate_and_up(preact, activation)
         return gate_factor(gate, activation) * up_factor(up, activation)
-    if activation == "relu":
-        return F.relu(preact)
-    if activation == "silu":
-        return F.silu(preact)
-    return F.gelu(preact, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return ACTIVATIONS[activation].forward(preact)
 
 
 def split_gate_and_up(columns: Tensor, gated: Gated) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
-GATED_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+from tilewright.activation_table import ACTIVATIONS
+
 BACKENDS = ("auto", "hopper", "triton", "torch")
 SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k", "dynamic")
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)

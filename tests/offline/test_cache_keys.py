@@ -1,5 +1,7 @@
 """A kernel that one process compiled is found on disk by another."""
 
+import ast
+import functools
 import os
 import subprocess
 import sys
@@ -15,15 +17,26 @@ kernels = {name: pkgutil.resolve_name("tilewright.kernels." + name) for name in 
 print(sorted((name, kernel_source(kernel, {}, {}, {}).hash()) for name, kernel in kernels.items()))
 """
 KERNELS = ["prepare:prepare", "reduce:reduce_splits", "hopper.kernel:hopper_gemm", "portable.kernel:portable_gemm"]
+EDIT_SILU = """
+from tilewright.kernels.activations import silu
+silu._unsafe_update_src(silu.src.replace("x * LOG2_E", "x"))
+"""
 
 
-def keys_in_order(kernels):
+@functools.cache
+def keys_in_order(*kernels, first=""):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.check_output([sys.executable, "-c", SCRIPT, *kernels], env=environment, text=True)
+    command = [sys.executable, "-c", first + SCRIPT, *kernels]
+    return set(ast.literal_eval(subprocess.check_output(command, env=environment, text=True)))
 
 
 def test_a_key_does_not_depend_on_what_was_compiled_before():
-    assert keys_in_order(KERNELS) == keys_in_order(KERNELS[::-1])
+    assert keys_in_order(*KERNELS) == keys_in_order(*KERNELS[::-1])
+
+
+def test_a_key_sees_an_activation_that_is_looked_up_by_name():
+    kept = keys_in_order(*KERNELS) & keys_in_order(*KERNELS, first=EDIT_SILU)
+    assert [name for name, _ in kept] == ["prepare:prepare"]
 
 
 def test_a_cache_without_ptx_leaves_the_launch_to_triton(tmp_path):

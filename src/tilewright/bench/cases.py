@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tilewright.problem import GATED_ACTIVATIONS, round_up
+from tilewright.activation_table import GATES
+from tilewright.problem import round_up
 from tilewright.timing import sets_to_rotate
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -93,7 +94,7 @@ class Case:
 
     @property
     def out_columns(self) -> int:
-        return self.n // 2 if self.activation in GATED_ACTIVATIONS else self.n
+        return self.n // 2 if self.activation in GATES else self.n
 
     @property
     def flops(self) -> int:

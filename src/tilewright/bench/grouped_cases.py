@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.activation_table import GATES
 from tilewright.bench.cases import DTYPES, normal_source
-from tilewright.problem import GATED_ACTIVATIONS, round_up
+from tilewright.problem import round_up
 from tilewright.timing import sets_to_rotate
 
 PASSES = ("forward", "dgrad", "wgrad")
@@ -111,7 +112,7 @@ class GroupedCase:
         depth, width = (self.n, self.k) if self.pass_name == "dgrad" else (self.k, self.n)
         if self.pass_name == "wgrad":
             depth, width = self.m, self.k
-        out_width = width // 2 if self.activation in GATED_ACTIVATIONS else width
+        out_width = width // 2 if self.activation in GATES else width
         std = depth**-0.5 if self.activation else 1.0  # an activation bends only near zero
 
         def ragged(columns: int, std: float = 1.0) -> Matrices:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
+from tilewright.activation_table import ACTIVATION_NAMES
 from tilewright.bench.cases import LAYOUTS, Case
 from tilewright.bench.grouped_cases import PASSES
 from tilewright.cli import arguments, problems, shape_files, terminal
@@ -19,12 +20,10 @@ from tilewright.cli.schedule_picture import picture_of
 from tilewright.plan import Plan, Request
 from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import ACTIVATIONS, BACKENDS, GATED_ACTIVATIONS, MAX_GROUPS, Device
+from tilewright.problem import BACKENDS, MAX_GROUPS, Device
 from tilewright.shapes import Shape, ShapeFileError, read_shapes
 from tilewright.shapes.describing import schedule_name
 from tilewright.tuning.products import Product
-
-_ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
 
 
 def explain(
@@ -47,7 +46,7 @@ def explain(
         str | None, typer.Option("--pass", help=f"With --groups: {', '.join(PASSES)}. By default forward.")
     ] = None,
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False,
-    activation: Annotated[str | None, typer.Option(help=f"{', '.join(_ACTIVATION_NAMES)}.")] = None,
+    activation: Annotated[str | None, typer.Option(help=f"{', '.join(ACTIVATION_NAMES)}.")] = None,
     sms: Annotated[int | None, number_option("Use at most this many SMs.")] = None,
     schedule: Annotated[str, typer.Option(help=arguments.SCHEDULE_HELP)] = "auto",
     backend: Annotated[str, typer.Option(help=f"{', '.join(BACKENDS)}.")] = "auto",
@@ -70,7 +69,7 @@ def explain(
         "layout": None if layout is None else arguments.one_of("--layout", layout, LAYOUTS),
         "batch": None if batch is None else arguments.at_least("--batch", batch, 1),
         "bias": bias or None,
-        "activation": None if activation is None else arguments.one_of("--activation", activation, _ACTIVATION_NAMES),
+        "activation": None if activation is None else arguments.one_of("--activation", activation, ACTIVATION_NAMES),
     }
     changes: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
     options: dict[str, Any] = {

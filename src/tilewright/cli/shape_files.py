@@ -8,6 +8,7 @@ from typing import Any
 
 import typer
 
+from tilewright.activation_table import ACTIVATION_NAMES
 from tilewright.bench.cases import DTYPES, Case
 from tilewright.bench.collective_cases import COLLECTIVES, CollectiveCase
 from tilewright.bench.grouped_cases import PASSES, GroupedCase
@@ -47,7 +48,7 @@ def _case_of(shape: Shape) -> Case | GroupedCase | ShapeCase:
     if dtype in DTYPES and shape.groups and fields <= _GROUPED_FIELDS and shape.pass_name in (None, *PASSES):
         return GroupedCase(*sizes, log_normal_sizes(shape.groups, shape.m), shape.pass_name or "forward", dtype=dtype)
     has_flags = isinstance(shape.bias, bool) and isinstance(shape.residual, bool)
-    if dtype in DTYPES and fields <= _DENSE_FIELDS and has_flags and shape.activation != "reglu":
+    if dtype in DTYPES and fields <= _DENSE_FIELDS and has_flags and shape.activation in (None, *ACTIVATION_NAMES):
         epilogue: Any = {"bias": shape.bias, "activation": shape.activation, "residual": shape.residual}
         return Case(*sizes, dtype=dtype, layout=shape.layout or Case.layout, batch=shape.batch, **epilogue)
     return ShapeCase(str(shape), shape.fields())

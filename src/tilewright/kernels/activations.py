@@ -1,9 +1,51 @@
-"""Activations on fp32 values. The tensor cores stand idle while these run, so each is kept to a few instructions."""
+"""The device code of each activation in `activation_table.py`, on fp32 values.
+
+The epilogue calls `f`. The tensor cores stand idle meanwhile, so it is kept to a few instructions. The backward passes
+call `f_and_slope`, whose two results share one division: apart, they would make a pass slower than its memory accesses.
+At a kink a slope takes the side that torch's takes.
+"""
 
 import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.constexpr_function
+def device_functions():
+    """This is a function because Triton's cache key covers what a function names, but not what a global dict holds."""
+    return {
+        None: (identity, identity_and_slope),
+        "relu": (relu, relu_and_slope),
+        "gelu": (gelu, gelu_and_slope),
+        "gelu_tanh": (gelu_tanh, gelu_tanh_and_slope),
+        "silu": (silu, silu_and_slope),
+    }
+
+
+@triton.constexpr_function
+def device_function(name, with_slope):
+    return device_functions()[name][with_slope]
+
+
+@triton.jit
+def activate(x, CONFIG: tl.constexpr):
+    return device_function(CONFIG.activation, with_slope=False)(x)
+
+
+@triton.jit
+def value_and_slope(x, CONFIG: tl.constexpr):
+    return device_function(CONFIG.activation, with_slope=True)(x)
+
+
+@triton.jit
+def identity(x):
+    return x
+
+
+@triton.jit
+def identity_and_slope(x):
+    return x, tl.full(x.shape, 1.0, tl.float32)
 
 
 @triton.jit
@@ -12,8 +54,8 @@ def relu(x):
 
 
 @triton.jit
-def times_sigmoid(x, log2_odds):
-    return x / (1.0 + tl.exp2(-log2_odds))
+def relu_and_slope(x):
+    return relu(x), tl.where(x <= 0.0, 0.0, 1.0)
 
 
 @triton.jit
@@ -30,6 +72,17 @@ def gelu(x):
 
 
 @triton.jit
+def gelu_and_slope(x):
+    density = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))
+    return gelu(x), tl.fma(x, density, tl.fma(tl.erf(x * 0.7071067811865476), 0.5, 0.5))
+
+
+@triton.jit
+def times_sigmoid(x, log2_odds):
+    return x / (1.0 + tl.exp2(-log2_odds))
+
+
+@triton.jit
 def gelu_tanh(x):
     """(1 + tanh u) / 2 is the sigmoid of 2u."""
     SLOPE: tl.constexpr = 2 * 0.7978845608028654 * LOG2_E
@@ -37,15 +90,20 @@ def gelu_tanh(x):
 
 
 @triton.jit
-def activate(x, CONFIG: tl.constexpr):
-    if CONFIG.activation == "relu":
-        x = relu(x)
-    elif CONFIG.activation == "gelu":
-        x = gelu(x)
-    elif CONFIG.activation == "gelu_tanh":
-        x = gelu_tanh(x)
-    elif CONFIG.activation == "silu":
-        x = times_sigmoid(x, x * LOG2_E)
-    else:
-        tl.static_assert(CONFIG.activation is None)
-    return x
+def gelu_tanh_and_slope(x):
+    RATE: tl.constexpr = 2 * 0.7978845608028654
+    sigmoid = times_sigmoid(1.0, x * tl.fma(x * x, 0.044715 * RATE * LOG2_E, RATE * LOG2_E))
+    value = x * sigmoid
+    return value, tl.fma(value * (1.0 - sigmoid), tl.fma(x * x, 3 * 0.044715 * RATE, RATE), sigmoid)
+
+
+@triton.jit
+def silu(x):
+    return times_sigmoid(x, x * LOG2_E)
+
+
+@triton.jit
+def silu_and_slope(x):
+    sigmoid = times_sigmoid(1.0, x * LOG2_E)
+    value = x * sigmoid
+    return value, tl.fma(value, 1.0 - sigmoid, sigmoid)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.activations import activate
+from tilewright.kernels.gates import gated_value
 from tilewright.kernels.matrices import across, batch_offset, load_block, widen
 
 
@@ -87,21 +88,6 @@ def preactivation(parts, biases, epilogue, PART: tl.constexpr, CONFIG: tl.conste
 
 
 @triton.jit
-def apply_gate(gate, up, epilogue, CONFIG: tl.constexpr):
-    if epilogue.limit is not None:
-        gate = tl.minimum(gate, epilogue.limit, propagate_nan=tl.PropagateNan.ALL)
-        up = tl.minimum(up, epilogue.limit, propagate_nan=tl.PropagateNan.ALL)
-        up = tl.maximum(up, -epilogue.limit, propagate_nan=tl.PropagateNan.ALL)
-    if epilogue.up_offset is not None:
-        up = up + epilogue.up_offset
-    if epilogue.gate_scale is not None:
-        gate = activate(gate * epilogue.gate_scale, CONFIG) / epilogue.gate_scale
-    else:
-        gate = activate(gate, CONFIG)
-    return gate * up
-
-
-@triton.jit
 def combine(parts, biases, c, epilogue, CONFIG: tl.constexpr):
     """The result for a block of the output, then the pre-activation: of each part, or interleaved.
 
@@ -110,7 +96,7 @@ def combine(parts, biases, c, epilogue, CONFIG: tl.constexpr):
     preacts = (preactivation(parts, biases, epilogue, 0, CONFIG),)
     if CONFIG.gated:
         preacts = preacts + (preactivation(parts, biases, epilogue, 1, CONFIG),)
-        result = apply_gate(preacts[0], preacts[1], epilogue, CONFIG)
+        result = gated_value(preacts[0], preacts[1], epilogue, CONFIG)
         if CONFIG.interleaved and len(CONFIG.outputs) > 1:
             preacts = (interleave(preacts[0], preacts[1]),)
     else:

@@ -10,16 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.activation_table import ACTIVATION_NAMES
 from tilewright.activations import resolve
 from tilewright.ops import eight_bit
 from tilewright.ops.aliasing import overlaps_itself
 from tilewright.plan import Grid, Plan, Request, Scheduling, grid_of
 from tilewright.problem import (
-    ACTIVATIONS,
     BACKENDS,
     EIGHT_BIT_DTYPES,
     FP8_DTYPES,
-    GATED_ACTIVATIONS,
     INPUT_DTYPES,
     MAX_DIMENSION,
     SCHEDULES,
@@ -31,7 +30,6 @@ from tilewright.scaling import UNSCALED, Scales
 
 OPERAND_DTYPES = (*INPUT_DTYPES, *EIGHT_BIT_DTYPES)
 ADDEND_DTYPES = (*INPUT_DTYPES, torch.float64)
-_ACTIVATION_NAMES = (*ACTIVATIONS, *GATED_ACTIVATIONS)
 
 
 class Options(NamedTuple):
@@ -163,7 +161,7 @@ def check_choice(name: str, value: object, choices: tuple[str, ...], otherwise: 
 
 def check_activation(activation: str | Gated | None) -> str | Gated | None:
     if activation is not None and not isinstance(activation, Gated):
-        check_choice("activation", activation, _ACTIVATION_NAMES, ", or a tw.Gated")
+        check_choice("activation", activation, ACTIVATION_NAMES, ", or a tw.Gated")
     return resolve(activation)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tilewright.activation_table import ACTIVATIONS
 from tilewright.planning import coefficients
 from tilewright.planning.coefficients import Coefficients, TorchCoefficients
 from tilewright.planning.tiles import (
@@ -33,7 +34,6 @@ _SHARPNESS = 6
 _WIDEST_SLICE = 64
 _SATURATING_SHARE = 0.9
 """With one CTA on each, it takes this share of the SMs to copy at the card's bandwidth."""
-_ACTIVATION_PER_AREA = {None: 0.0, "relu": 0.2, "silu": 2.0, "gelu": 2.5, "gelu_tanh": 2.5}
 
 
 class Rates(NamedTuple):
@@ -229,9 +229,9 @@ def _line_cost(costs: Coefficients, storage: Storage, repacked: bool) -> float:
 
 def _activation_cost(problem: Problem) -> float:
     activation = problem.epilogue.activation
-    if activation is None or isinstance(activation, str):
-        return _ACTIVATION_PER_AREA[activation]
-    return _ACTIVATION_PER_AREA[activation.activation] / 2
+    if activation is None:
+        return 0.0
+    return ACTIVATIONS[activation].cost if isinstance(activation, str) else ACTIVATIONS[activation.activation].cost / 2
 
 
 def step_time(problem: Problem, device: Device, shape: Shape, ctas: int, costs: Coefficients) -> float:

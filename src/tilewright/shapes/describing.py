@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from tilewright.activation_table import ACTIVATIONS
 from tilewright.plan import Grid, Plan, Request
 from tilewright.problem import CACHE_LINE, TMA_ALIGNMENT, Gated, Groups, Problem, Storage
-from tilewright.shapes.shape import GATES, PASS_LAYOUTS, Shape
+from tilewright.shapes.shape import PASS_LAYOUTS, Shape
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -22,7 +23,6 @@ DTYPES = {
     "int32": torch.int32,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_GATE_NAMES = {activation: name for name, activation in GATES.items()}
 
 
 def shape_of(problem: Problem, request: Request) -> Shape:
@@ -83,7 +83,7 @@ def _activation_fields(activation: str | Gated | None) -> dict[str, Any]:
     if not isinstance(activation, Gated):
         return {"activation": activation}
     return {
-        "activation": _GATE_NAMES[activation.activation],
+        "activation": ACTIVATIONS[activation.activation].gated_name,
         "interleaved": activation.interleaved,
         "limit": None if activation.limit in (None, math.inf) else float(activation.limit or 0),
         "gate_scale": float(activation.gate_scale),

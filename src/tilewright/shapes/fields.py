@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tilewright.problem import ACTIVATIONS, BACKENDS, MAX_GROUPS, SCHEDULES
+from tilewright.activation_table import ACTIVATIONS, GATES
+from tilewright.problem import BACKENDS, MAX_GROUPS, SCHEDULES
 from tilewright.shapes.errors import Refusal, quoted
-from tilewright.shapes.shape import GATES, Shape
+from tilewright.shapes.shape import Shape
 from tilewright.shapes.values import choice, count, folded, number
 
 Row = tuple[int, dict[str, str], tuple[str, ...]]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tilewright.problem import GATED_ACTIVATIONS, MAX_INT8_DEPTH, Collective, Scaling
+from tilewright.activation_table import GATES
+from tilewright.problem import MAX_INT8_DEPTH, Collective, Scaling
 
-GATES = {**GATED_ACTIVATIONS, "reglu": "relu"}
 PASS_LAYOUTS = {"forward": "row-col", "dgrad": "row-row", "wgrad": "col-row", "slabs": "row-col", "masked": "row-col"}
 FP8 = ("e4m3", "e5m2")
 EIGHT_BIT = (*FP8, "int8")

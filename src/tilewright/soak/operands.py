@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.activation_table import ACTIVATIONS
 from tilewright.activations import resolve
 from tilewright.problem import Gated, Scaling
 from tilewright.scaling import matrix_shapes
@@ -19,8 +20,12 @@ GROUPED_FORMS = ("rows", "depth", "columns", "slabs", "masked")
 
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 _E4M3, _E5M2, _INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
-_UNGATED = (None, None, None, "relu", "gelu", "gelu_tanh", "silu")
-_GATES = ("swiglu", "geglu", Gated(interleaved=True, limit=2.0, gate_scale=1.702, up_offset=1.0))
+_UNGATED: tuple[str | Gated | None, ...] = (None, None, None, *ACTIVATIONS)
+_GATES: tuple[str | Gated, ...] = (
+    "swiglu",
+    "geglu",
+    Gated(interleaved=True, limit=2.0, gate_scale=1.702, up_offset=1.0),
+)
 _SPACINGS: tuple[Spacing, ...] = ("tight",) * 6 + ("padded",) * 6 + ("shifted", "stepped")
 
 

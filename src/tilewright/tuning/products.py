@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tilewright.accuracy import assert_accurate
+from tilewright.activation_table import GATES
 from tilewright.backends.grouped_call import GroupedCall
 from tilewright.backends.grouped_forms import GroupedForm, form_of
 from tilewright.backends.grouped_operands import describe_grouped
@@ -26,7 +27,7 @@ from tilewright.plan import Grid, Plan, Request
 from tilewright.planning import reasons
 from tilewright.problem import CACHE_LINE, Cut, Device, Gated, Problem
 from tilewright.scaling import Scales
-from tilewright.shapes.shape import FP8, GATES, Shape
+from tilewright.shapes.shape import FP8, Shape
 from tilewright.timing import sets_to_rotate
 from tilewright.tuning import eight_bit
 from tilewright.tuning.stand_ins import StandIns, dtype_of, out_dtype_of, stand_ins, typical_sizes, weight_indices

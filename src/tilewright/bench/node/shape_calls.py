@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tilewright.activation_table import GATES
 from tilewright.bench.collective_cases import CollectiveCase
 from tilewright.distributed.checks import Asked, Tensors, check_call, share_of
 from tilewright.ops.checks import Options
 from tilewright.shapes import Shape
 from tilewright.shapes.describing import DTYPES
-from tilewright.shapes.shape import GATES
 from tilewright.tuning.products import Product
 
 _LACKED = ("groups", "schedule", "batch_invariant", "a_align", "b_align", "out_align")

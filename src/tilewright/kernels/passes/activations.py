@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels.activations import value_and_slope
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.epilogue import deinterleave
-from tilewright.kernels.passes.derivatives import gated_value_and_slopes, value_and_slope
+from tilewright.kernels.gates import gated_value_and_slopes
 from tilewright.kernels.passes.strided import load_wide, store_narrow
 
 

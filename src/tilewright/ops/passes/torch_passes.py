@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.activation_table import ACTIVATIONS
 from tilewright.activations import gate_factor, join_gate_and_up, split_gate_and_up, up_factor
 from tilewright.problem import Gated
 
@@ -57,14 +58,7 @@ def preact_gradient(grad: Tensor, preact: Tensor, activation: str | Gated, batch
 def _activation_backward(grad: Tensor, preact: Tensor, activation: str | Gated) -> Tensor:
     if isinstance(activation, Gated):
         return _gated_backward(grad, preact, activation)
-    if activation == "relu":
-        return torch.ops.aten.threshold_backward(grad, preact, 0)
-    if activation != "silu":
-        return torch.ops.aten.gelu_backward(grad, preact, approximate="tanh" if activation == "gelu_tanh" else "none")
-    if not torch.is_grad_enabled():
-        return torch.ops.aten.silu_backward(grad, preact)
-    sigmoid = preact.sigmoid()  # torch's fused kernel has no derivative
-    return grad * sigmoid * (1 + preact * (1 - sigmoid))
+    return ACTIVATIONS[activation].backward(grad, preact)
 
 
 def _gated_backward(grad: Tensor, preact: Tensor, gated: Gated) -> Tensor:
