@@ -131,6 +131,7 @@ def test_views_and_compiled_code_are_recorded_with_the_keys_that_they_look_up(tm
         (qkv[0, :64], weight),
         (qkv[:, :128:2], weight[:, 0]),
     ]
+    torch.compiler.reset()  # once a compiled call of it has raised, Dynamo skips the frame
     compiled = torch.compile(tw.matmul, backend="eager", fullgraph=True)
     with tw.record_shapes(tmp_path / "model.json"):
         compiled(*calls[0])
