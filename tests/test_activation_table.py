@@ -1,12 +1,9 @@
-"""The table of activations agrees with the device code, with itself and with the manual."""
-
-from pathlib import Path
+"""The table of activations agrees with the device code and with torch."""
 
 import pytest
 import torch
 
-import tilewright as tw
-from tilewright.activation_table import ACTIVATION_NAMES, ACTIVATIONS, GATES
+from tilewright.activation_table import ACTIVATIONS, GATES
 
 
 def test_the_host_and_the_device_have_the_same_activations():
@@ -28,10 +25,3 @@ def test_the_slopes_are_those_of_the_function(name):
     (slopes,) = torch.autograd.grad(definition.forward(x).sum(), x)
     torch.testing.assert_close(definition.backward(torch.ones_like(x), x), slopes)
     assert slopes.abs().max() <= definition.steepest_slope
-
-
-def test_the_manual_names_each():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-    for place, text in (("docs/api.md", page), ("the docstring of tw.matmul", tw.matmul.__doc__)):
-        missing = [name for name in ACTIVATION_NAMES if f"`{name}`" not in text]
-        assert not missing, f"add {missing} to {place}"

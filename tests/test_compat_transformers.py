@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+from manual import fragments
 from targets import BF16, FP32
 from torch import nn
 
@@ -111,7 +112,9 @@ def test_logits_gradients_and_greedy_text_match(name, device, activations_used):
 def test_from_pretrained_and_gradient_checkpointing(tmp_path, activations_used):
     _, eager = model_and_eager_twin("mixtral")
     eager.save_pretrained(tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="tilewright").train()
+    (example,) = (code for code in fragments("coming-from.md") if "from_pretrained" in code)
+    exec(example, names := {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "name": tmp_path})
+    model = names["model"].train()
     model.gradient_checkpointing_enable()
     tokens = torch.randint(VOCABULARY, (3, 7))
     assert_near(logits_and_gradients(model, tokens), logits_and_gradients(eager, tokens), 1e-4)
