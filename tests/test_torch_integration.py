@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
-from tilewright.ops import library, traced
+from tilewright.ops import as_operators, library
 from tilewright.ops.checks import Options
 
 
@@ -20,7 +20,7 @@ def layer(dtype=FP32):
 
 
 def test_a_plain_call_skips_the_dispatcher(monkeypatch):
-    monkeypatch.delattr(traced, "run")
+    monkeypatch.delattr(as_operators, "run")
     x, weight, bias = layer()
     assert_accurate(tw.linear(x, weight, bias), x, weight.mT, bias=bias)
     for context in (torch.no_grad, torch.inference_mode):

@@ -13,11 +13,11 @@ from tilewright.distributed.checks import Asked, Tensors, check_call
 from tilewright.distributed.groups import check_group, state_of
 from tilewright.ops import eight_bit, requests
 from tilewright.ops.aliasing import check_aliasing
+from tilewright.ops.as_operators import check_derivatives
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.traced import check_derivatives
 from tilewright.problem import Gated
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from tilewright.distributed.calls import Results, exchange_of, new_results
 from tilewright.distributed.checks import Asked, Form, Tensors, check_call, share_of, with_size
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.terms import OPERATION, Terms
-from tilewright.ops import gradients, traced
+from tilewright.ops import as_operators, gradients
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import define, define_without_gradient
@@ -153,7 +153,7 @@ def dual_of(asked: Asked, a_shape: Any, needs_a: bool, needs_b: bool) -> Asked |
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, options: Options) -> Tensor:
-    return traced.run(a, b, bias, None, None, None, alpha, 1.0, options)
+    return as_operators.run(a, b, bias, None, None, None, alpha, 1.0, options)
 
 
 def _new_share(grad: Tensor, name: str, rank: int, ranks: int, dim: int, *request: Any) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from tilewright.backends.grouped_call import Indices, Matrices
-from tilewright.ops import eager, traced
+from tilewright.ops import as_operators, eager
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
@@ -93,7 +93,7 @@ def matmul(
         a, b, bias = autocast(a, options), autocast(b, options), autocast(bias, options)
     scales = scales_of(scale_a, scale_b, fast_accum)
     if needs_dispatcher(a, b, bias, c, out, preact_out, scale_a, scale_b):
-        return traced.run(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
+        return as_operators.run(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
     return eager.run(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
 
 
@@ -204,6 +204,6 @@ def _explain_dense(
     if out is None and _is_any_autocast_enabled():
         a, b, bias = autocast(a), autocast(b), autocast(bias)
     checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
-    preact = traced.second_output((a, b, bias, c), preact_out, checked)
+    preact = as_operators.second_output((a, b, bias, c), preact_out, checked)
     call = eager.call_of((a, b, bias, c, out, preact), alpha, beta, checked, scales)
     return eager.plan_for(call, checked.request, device)

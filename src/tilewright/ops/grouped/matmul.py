@@ -12,17 +12,17 @@ from torch.nn import ParameterList
 
 from tilewright.backends.grouped_call import Indices, Matrices
 from tilewright.ops import requests
+from tilewright.ops.as_operators import second_dtype
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
-from tilewright.ops.grouped import calls, dispatch, traced
+from tilewright.ops.grouped import as_operators, calls, dispatch
 from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, is_listed, members
 from tilewright.ops.grouped.bounds import check_values, grouping_of, host_values, stays_on_device
 from tilewright.ops.grouped.checks import check_grouped, check_lengths
 from tilewright.ops.grouped.lists import as_list
 from tilewright.ops.grouped.shapes import Shapes
 from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.traced import second_dtype
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Device, Gated
 from tilewright.scaling import UNSCALED, Scales, scales_of
@@ -103,7 +103,7 @@ def grouped_matmul(
     grouping = grouping_of(offs, sizes, weight_indices)
     scales = scales_of(scale_a, scale_b, fast_accum)
     if needs_dispatcher(*flat, *grouping.tensors, scale_a, scale_b):
-        checked, result = traced.run(tensors, grouping, alpha, beta, options, scales)
+        checked, result = as_operators.run(tensors, grouping, alpha, beta, options, scales)
     elif flat is tensors and _is_plain(tensors, grouping, scales):  # only lists are flattened
         return calls.run_plain(tensors, grouping, alpha, beta, options)
     else:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilewright.ops import eight_bit, requests
+from tilewright.ops.as_operators import can_write_in_place, check_derivatives, second_dtype
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
 from tilewright.ops.grouped import calls, library
@@ -18,7 +19,6 @@ from tilewright.ops.grouped.checks import Checked, check_grouped
 from tilewright.ops.grouped.forms import split
 from tilewright.ops.grouped.shapes import Shapes
 from tilewright.ops.passes.choice import Passes, passes_for
-from tilewright.ops.traced import can_write_in_place, check_derivatives, second_dtype
 from tilewright.scaling import Scales
 
 
