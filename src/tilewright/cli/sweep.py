@@ -86,7 +86,7 @@ def sweep(
         else:
             referee = stack.enter_context(Referee(_own_place(local_rank, local_ranks), timeout))
             card = referee.device
-        if backend == "hopper" and card.capability != 90:
+        if backend == "hopper" and not card.is_hopper:
             raise CommandError(f"--backend 'hopper' needs an sm_90 GPU such as an H100, not {card.name}; use triton")
         model = calibration.model_for(card)
         settings = source.identity | {"changes": changes, "plans": plans, "model_only": model_only}

@@ -38,7 +38,7 @@ class Relaying(NamedTuple):
 
 def obstacle(exchange: Exchange, device: Device) -> str | None:
     """Why the kernel cannot run this; None if it can."""
-    if device.capability != 90:
+    if not device.is_hopper:
         return f"it needs sm_90 GPUs such as the H100, not {device.name}"
     if not 2 <= exchange.ranks <= MAX_RANKS:
         return f"it needs 2 to {MAX_RANKS} ranks, not {exchange.ranks}"

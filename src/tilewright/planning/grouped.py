@@ -11,7 +11,7 @@ from tilewright.planning import cost
 from tilewright.planning.coefficients import BUILT_IN, GROUPED, Coefficients
 from tilewright.planning.tiles import Shape, output_sizes, output_width
 from tilewright.planning.work import fit_grid
-from tilewright.problem import Device, Groups, Problem, ceil_div
+from tilewright.problem import CUTTING_SCHEDULES, Device, Groups, Problem, ceil_div
 
 _LONG_OVER_MEAN = 2
 _MANY_WAVES = 8
@@ -33,7 +33,7 @@ class Division(NamedTuple):
     def slots(self) -> int:
         if self.grid:
             return self.tiles * self.splits if self.splits > 1 else 0
-        return self.ctas if self.schedule in ("split_k", "stream_k") else 0
+        return self.ctas if self.schedule in CUTTING_SCHEDULES else 0
 
     @property
     def adds_partials(self) -> bool:
@@ -66,7 +66,7 @@ def division(
     if grid:
         grid = fit_grid(grid, tiles // cols, cols, steps)
         return Division(schedule, grid.ctas, grid.k, tiles, grid)
-    parts = steps if schedule in ("split_k", "stream_k") else 1
+    parts = steps if schedule in CUTTING_SCHEDULES else 1
     return Division(schedule, min(ctas, tiles * parts), splits if schedule == "split_k" else 1, tiles)
 
 

@@ -10,7 +10,7 @@ import torch
 from tilewright.plan import Grid, Plan, Scheduling, Tile
 from tilewright.planning import planner
 from tilewright.planning.tiles import Shape, unaligned_operands
-from tilewright.problem import SCALE_BLOCK, SCHEDULES
+from tilewright.problem import CUTTING_SCHEDULES, SCALE_BLOCK, SCHEDULES
 from tilewright.soak.draws import Draw, Site, with_grain
 from tilewright.soak.operands import (
     DENSE_FORMS,
@@ -137,7 +137,7 @@ def _pinned(kind: ProductKind, draw: Draw, site: Site) -> ProductKind:
     kernel = draw.choice([each for each in menu if unaligned_operands(problem) or not each.repack])
     schedules = draw.deal(_GROUPED_SCHEDULES if kind.operands.is_grouped else _DENSE_SCHEDULES)
     if kernel.whole_tiles_only:
-        schedules = tuple(name for name in schedules if name not in ("stream_k", "split_k"))
+        schedules = tuple(name for name in schedules if name not in CUTTING_SCHEDULES)
     return replace(kind, kernel=kernel, schedules=schedules)
 
 
