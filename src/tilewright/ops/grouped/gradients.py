@@ -51,7 +51,6 @@ class Call(NamedTuple):
 
 def describe(
     tensors: Tensors,
-    grouping: Grouping,
     alpha: float,
     beta: float,
     options: Options,

@@ -144,8 +144,8 @@ def _run_out_fake(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> No
 
 def _remember(ctx: Any, arguments: _Arguments, needed: Sequence[bool], preact: Tensor, has_preact: bool) -> None:
     """`needed` has an entry for each tensor among the inputs."""
-    tensors, grouping = arguments[:2]
-    ctx.call = gradients.describe(*arguments, needed)
+    tensors, grouping, alpha, beta, options, form = arguments
+    ctx.call = gradients.describe(tensors, alpha, beta, options, form, needed)
     ctx.mark_non_differentiable(preact)
     ctx.set_materialize_grads(False)
     bounds, ctx.host_bounds, ctx.cumulative, indices, ctx.host_indices = encode_grouping(grouping)
