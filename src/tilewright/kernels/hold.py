@@ -1,4 +1,7 @@
-"""A kernel that only occupies SMs, as a neighbour for benchmarks. NVIDIA only."""
+"""A kernel that only occupies SMs, as a neighbour for benchmarks. NVIDIA only.
+
+A CTA is one warp. It signals its arrival to the host in `starts`, and the host lets it go by `release`.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -1,4 +1,7 @@
-"""The one launch ahead of a product: it copies unaligned operands, tabulates groups, and zeroes the tickets."""
+"""The one launch ahead of a product: it copies unaligned operands, tabulates groups, and zeroes the tickets.
+
+CTA 0 writes the table and the tickets, and the copies are shared out by CTA. No CTA waits for another.
+"""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,8 @@
 """A stable sort of the slots by expert. A dropped slot counts as one more expert, so it sorts last.
 
 Few slots take one launch, which compares each with all the others. Many take a counting sort in three launches, over
-chunks of consecutive slots and a table with a row for each chunk and a column for each expert.
+chunks of consecutive slots and a table with a row for each chunk and a column for each expert. One CTA counts a
+chunk, and its warps meet at a barrier between reading and writing that row. No CTA waits for another.
 """
 
 import triton

@@ -1,6 +1,8 @@
 """The portable kernel: one persistent CTA on each SM, all of whose warps do everything.
 
-It has the schedules, panels, partials and epilogue of the Hopper kernel.
+It has the schedules, panels, partials and epilogue of the Hopper kernel. Triton's compiler places the barriers within a
+CTA. Between CTAs there is one signal, under Stream-K: a CTA that parks a tile raises its flag, and the CTA that takes
+the tile waits for that flag and lowers it (`partials.py`).
 """
 
 import triton
