@@ -6,6 +6,11 @@ Names are bound here, outside the kernels, because Triton 3.6 resolves a module'
 from __future__ import annotations
 
 import ast
+import contextlib
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
@@ -37,6 +42,31 @@ def kernel_source(kernel: Any, signature: dict[str, Any], constants: dict[Any, A
     """What `triton.compile` takes. Unlike a call of the kernel, it specialises on nothing but what is given."""
     hash_callees_first(kernel, set())
     return (GluonASTSource if is_gluon(kernel) else ASTSource)(kernel, signature, constants, hints)
+
+
+@contextlib.contextmanager
+def editing_ptx(source: Any, edit: Callable[[str], str]) -> Iterator[None]:
+    """Triton has one hook for the whole process, so `edit` must leave other threads' kernels alone."""
+    earlier, key = triton.knobs.runtime.add_stages_inspection_hook, source.hash() + _digest_of_module(edit)
+    source.hash = lambda: key
+
+    def hook(*arguments: Any) -> Any:
+        found = earlier(*arguments) if earlier else ("", "")  # after 3.6, a call with none asks for a cache key
+        if arguments and "ptx" in (stages := arguments[1]):
+            write_ptx = stages["ptx"]
+            stages["ptx"] = lambda module, metadata: edit(write_ptx(module, metadata))
+        return found
+
+    triton.knobs.runtime.add_stages_inspection_hook = hook
+    try:
+        yield
+    finally:
+        triton.knobs.runtime.add_stages_inspection_hook = earlier
+
+
+@functools.cache
+def _digest_of_module(function: Any) -> str:
+    return hashlib.sha256(inspect.getsource(inspect.getmodule(function) or function).encode()).hexdigest()
 
 
 class NotCached(Exception):

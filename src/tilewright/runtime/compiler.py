@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from tilewright import triton_versions
 from tilewright.problem import Device
+from tilewright.runtime import ptx_edits
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, TensorMap, Word, leaves, map_leaves
 
 
@@ -88,7 +89,8 @@ def _compile(variant: Variant, only_from_cache: bool = False) -> Any:
         triton_versions.forbid_compiling(source)
     # Without contraction, an element's bits do not depend on which kernel finished it.
     options = {"enable_fp_fusion": False, **dict(variant.options)}
-    return triton.compile(source, target=variant.target, options=options)
+    with triton_versions.editing_ptx(source, ptx_edits.edited):
+        return triton.compile(source, target=variant.target, options=options)
 
 
 def _target(device: Device) -> GPUTarget:

@@ -1,0 +1,126 @@
+"""The PTX that Gluon cannot say, put in between Triton's compiler and ptxas.
+
+Inline assembly cannot name a shared buffer or a descriptor. So a kernel has Triton write the nearest instruction that
+it knows, between `tilewright.<edit> operands;` and `tilewright.end;`, and that edit turns it into the one wanted. The
+marks are not PTX, so ptxas refuses a kernel that has missed its edits; and no edit guesses at unknown code.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+_MARKED = re.compile(r"tilewright\.(?!end;)(\w+) *([^;]*);((?:(?!tilewright\.\w+[^\n;]*;).)*?)tilewright\.end;", re.S)
+_COMMENT = re.compile(r"//.*")
+_BLOCK_LABEL = "$L__BB"
+_FIRST_BLOCK = "// %bb.0:"
+_PREDICATE = r"(?P<predicate>(?:@!?%\w+\s+)?)"
+_TMA_LOAD = re.compile(
+    _PREDICATE + r"(?P<opcode>cp\.async\.bulk\.tensor\.(?P<rank>\dd)\.shared::)\w+(?P<options>\.global\.mbarrier\S+)\s+"
+    r"(?P<target>\[[^\]]*\]),\s*(?P<box>\[[^\]]*\]),\s*(?P<barrier>\[[^\]]*\]);"
+)
+_ARRIVAL = re.compile(_PREDICATE + r"mbarrier\.arrive\.shared::cta\.b64\s+_,\s*\[(?P<barrier>[^\]]*)\];")
+_INITIALISATION = re.compile(r"(?P<start>mbarrier\.init\.\S+\s+\[[^\]]*\]),\s*\d+;")
+_THREAD_BARRIER = re.compile(r"\bbar(?:rier)?\.sync\s[^;]*;")
+_WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<width>\d+)(?P<kind>k\S+)\s+\{(?P<sums>[^}]*)\}([^;]*;)")
+_WGMMA_WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned \d+;")
+_WGMMA_FENCE = "wgmma.fence.sync.aligned;"
+_WGMMA_COMMIT = "wgmma.commit_group.sync.aligned;"
+_DESCRIPTOR = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
+_REGISTER = re.compile(r"%\w+")
+
+
+def edited(ptx: str) -> str:
+    """The PTX of a kernel with no marks is returned as it is."""
+    if not _MARKED.search(ptx):
+        return ptx
+    return _with_entry(_MARKED.sub(_edit, ptx))
+
+
+def _edit(marked: re.Match[str]) -> str:
+    name, operands, code = marked[1], marked[2].replace(",", " ").split(), _COMMENT.sub("", marked[3])
+    if _BLOCK_LABEL in code:
+        raise _unknown(f"a branch inside tilewright.{name}")
+    return _EDITS[name](code, *operands)
+
+
+def _unknown(what: str) -> RuntimeError:
+    return RuntimeError(f"this release of Triton writes PTX with {what}; upgrade tilewright, or use backend='triton'")
+
+
+def _replaced(instruction: re.Pattern[str], template: str, code: str) -> str:
+    code, count = instruction.subn(template, code)
+    if not count:
+        raise _unknown(f"nothing like {instruction.pattern}")
+    return code
+
+
+def _multicast(code: str, ranks: str) -> str:
+    """A TMA load lands at the same place in each CTA of this mask, and signals the same barrier there."""
+    load = r"\g<predicate>\g<opcode>cluster\g<options>.multicast::cluster \g<target>, \g<box>, \g<barrier>, "
+    return _replaced(_TMA_LOAD, f"{load}{ranks};", code)
+
+
+def _prefetch(code: str) -> str:
+    """A TMA load goes no further than L2."""
+    return _replaced(_TMA_LOAD, r"\g<predicate>cp.async.bulk.prefetch.tensor.\g<rank>.L2.global \g<box>;", code)
+
+
+def _arrive_at(code: str, rank: str, ranks: str) -> str:
+    """Each thread whose `rank` is below `ranks` arrives at this barrier of that CTA."""
+    remote = (
+        f"{{ .reg .pred arrives; .reg .b32 remote; setp.lt.s32 arrives, {rank}, {ranks}; mov.b32 remote, \\g<barrier>;"
+        f" mapa.shared::cluster.u32 remote, remote, {rank};"
+        " @arrives mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+    )
+    return _replaced(_ARRIVAL, remote, code)
+
+
+def _initialise(code: str, arrivals: str) -> str:
+    """With a count that is known only at run time. One thread writes them all, so they need no thread barriers."""
+    return _THREAD_BARRIER.sub("", _replaced(_INITIALISATION, rf"\g<start>, {arrivals};", code))
+
+
+def _merge(code: str) -> str:
+    """The WGMMAs of panels that are adjacent in shared memory become wider ones, which read A only once."""
+    panels: dict[str, list[re.Match[str]]] = {}
+    for found in _WGMMA.finditer(code):
+        panels.setdefault(found["sums"], []).append(found)
+    rest, sums = _WGMMA.sub("", code), ",".join(panels)
+    is_regular = len({len(steps) for steps in panels.values()}) == 1 and len(panels) == code.count(_WGMMA_COMMIT)
+    if not is_regular or set(_REGISTER.findall(sums)) & set(_REGISTER.findall(rest)):
+        return code  # accumulators move among the WGMMAs, which are right as they are, if slower
+    width = sum(int(steps[0]["width"]) for steps in panels.values())
+    merged = [
+        f"wgmma.mma_async.sync.aligned.m64n{width}{step['kind']} {{{sums}}}{step[4]}"
+        for step in next(iter(panels.values()))
+    ]
+    before, _, after = rest.replace(_WGMMA_FENCE, "").rpartition(_WGMMA_COMMIT)
+    issue = [_WGMMA_FENCE, *merged, _WGMMA_COMMIT, "wgmma.wait_group.sync.aligned 1;"]
+    return "\n\t".join([before.replace(_WGMMA_COMMIT, ""), *issue, _WGMMA_WAIT.sub("", after)])
+
+
+def _with_entry(ptx: str) -> str:
+    """Work for the warps past the first four, which Triton keeps waiting until the kernel gives them roles.
+
+    They fetch the descriptors, and arrive at the cluster's barrier, which counts even the warps that get no role.
+    """
+    fetches = "".join(
+        f" mov.b64 map, {name}; cvta.param.u64 map, map; @fetches prefetch.tensormap [map];"
+        for name in _DESCRIPTOR.findall(ptx)
+    )
+    entry = (
+        "{ .reg .pred fetches, arrives; .reg .b32 number; .reg .b64 map; mov.u32 number, %tid.x;"
+        " setp.eq.u32 fetches, number, 128; setp.ge.u32 arrives, number, 128; mov.u32 number, %cluster_nctarank;"
+        f" setp.gt.and.u32 arrives, number, 1, arrives; @arrives barrier.cluster.arrive.relaxed.aligned;{fetches} }}"
+    )
+    return _replaced(re.compile(re.escape(_FIRST_BLOCK)), f"{_FIRST_BLOCK}\n\t{entry}", ptx)
+
+
+_EDITS: dict[str, Callable[..., str]] = {
+    "multicast": _multicast,
+    "prefetch": _prefetch,
+    "arrive_at": _arrive_at,
+    "initialise": _initialise,
+    "merge": _merge,
+}

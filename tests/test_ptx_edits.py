@@ -1,0 +1,70 @@
+"""The edits of marked PTX: what they write, and that they refuse code which they do not know."""
+
+import pytest
+
+from tilewright.runtime.ptx_edits import edited
+
+LOAD = "@%p1 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%r1], [%rd1, {%r2}], [%r3];"
+
+
+def kernel(mark, code):
+    return f".param .align 64 .b8 map_0[128]\n// %bb.0:\n\ttilewright.{mark}; // %r9\n\t{code}\n\ttilewright.end;\n"
+
+
+def panel(width, sums, b):
+    products = "".join(
+        f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{sums}}}, %rd{k}, %rd{b}{k}, 1;\n" for k in (1, 2)
+    )
+    return f"wgmma.fence.sync.aligned;\n{products}wgmma.commit_group.sync.aligned;\n"
+
+
+def test_other_kernels_are_left_alone():
+    assert edited(f"// %bb.0:\n{LOAD}") == f"// %bb.0:\n{LOAD}"
+
+
+def test_a_multicast_keeps_the_load_s_operands_and_adds_the_mask():
+    ptx = edited(kernel("multicast %rs1", LOAD))
+    assert LOAD.replace("bytes", "bytes.multicast::cluster").replace("];", "], %rs1;") in ptx
+    assert "tilewright" not in ptx
+    assert "mov.b64 map, map_0;" in ptx
+
+
+def test_a_prefetch_names_neither_the_buffer_nor_the_barrier():
+    ptx = edited(kernel("prefetch", LOAD))
+    assert "@%p1 cp.async.bulk.prefetch.tensor.2d.L2.global [%rd1, {%r2}];" in ptx
+    assert "%r3" not in ptx
+
+
+def test_merged_panels_take_the_first_one_s_descriptors_and_wait_once():
+    waits = "// wait for regs: %r1,%r2\nwgmma.wait_group.sync.aligned 2;\n" * 2
+    ptx = edited(kernel("merge", panel(32, "%r1,%r2", 1) + panel(32, "%r3,%r4", 2) + waits))
+    assert [line.strip() for line in ptx.splitlines() if "wgmma" in line] == [
+        "wgmma.fence.sync.aligned;",
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%r1,%r2,%r3,%r4}, %rd1, %rd11, 1;",
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%r1,%r2,%r3,%r4}, %rd2, %rd12, 1;",
+        "wgmma.commit_group.sync.aligned;",
+        "wgmma.wait_group.sync.aligned 1;",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("mark", "code"),
+    [
+        ("multicast %rs1", "ret;"),
+        ("prefetch", f"@%p2 bra $L__BB0_2;\n{LOAD}"),
+    ],
+    ids=["no load", "a branch"],
+)
+def test_unknown_code_is_refused(mark, code):
+    with pytest.raises(RuntimeError, match="use backend='triton'"):
+        edited(kernel(mark, code))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [panel(32, "%r1", 1) + "mov.b32 %r5, %r1;", panel(32, "%r1", 1).replace("{%r1}, %rd2", "{%r7}, %rd2")],
+    ids=["copied", "renamed"],
+)
+def test_panels_whose_accumulators_move_stay_apart(first):
+    code = first + panel(32, "%r3", 2)
+    assert code in edited(kernel("merge", code))
