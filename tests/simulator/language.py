@@ -13,6 +13,7 @@ import triton.language as tl
 from simulator import (
     arithmetic,
     async_copy,
+    clusters,
     flags,
     global_memory,
     mbarrier,
@@ -46,7 +47,7 @@ def barrier():
 
 
 def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
-    for instruction, stand_in in peers.INSTRUCTIONS.items():
+    for instruction, stand_in in (peers.INSTRUCTIONS | clusters.INSTRUCTIONS).items():
         if instruction in asm:
             return stand_in(*args)
     if "%smid" in asm:
@@ -76,8 +77,9 @@ STAND_INS = {
     **_named(scans, "cumsum associative_scan"),
     **_named(flags, "load atomic_xchg atomic_cas atomic_add"),
     **_named(shared_memory, "allocate_shared_memory fence_async_shared"),
-    **_named(mbarrier, "init invalidate arrive expect wait"),
-    **_named(tma, "async_load async_store store_wait"),
+    **_named(mbarrier, "invalidate expect wait"),
+    **_named(clusters, "init arrive async_load"),
+    **_named(tma, "async_store store_wait"),
     **_named(tensor_cores, "dot dot_fma warpgroup_mma warpgroup_mma_init warpgroup_mma_wait"),
     **{
         name: arithmetic.rounded_once(getattr(np, name))
@@ -87,7 +89,7 @@ STAND_INS = {
     **dict.fromkeys(("barrier", "thread_barrier", "debug_barrier"), barrier),
     **dict.fromkeys(("constexpr", "max_contiguous", "max_constancy"), _unchanged),
     "abs": arithmetic.absolute,
-    "async_copy_global_to_shared": tma.async_load,
+    "async_copy_global_to_shared": clusters.async_load,
     "async_copy_shared_to_global": tma.async_store,
     "div_rn": arithmetic.rounded_once(np.divide),
     "fdiv": arithmetic.rounded_once(np.divide),

@@ -40,10 +40,11 @@ def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), d
             return make(factors[leaf.value] if isinstance(leaf, Factor) else leaf, tl.float32)
         return None if leaf is None else make(rows if isinstance(leaf, Rows) else leaf, tl.int32)
 
-    if launch.ctas < 1:
-        raise KernelFault(f"a grid of {launch.ctas} CTAs is launched")
+    if launch.ctas < 1 or launch.ctas % launch.cluster:
+        raise KernelFault(f"a grid of {launch.ctas} CTAs is launched, in clusters of {launch.cluster}")
     grid = Grid(launch.ctas, resident, seed)
-    grid.run(simulated(launch.kernel), map_leaves(fill, launch.arguments), launch.options["num_warps"], dependent)
+    arguments = map_leaves(fill, launch.arguments)
+    grid.run(simulated(launch.kernel), arguments, launch.options["num_warps"], dependent, launch.cluster)
     flags.check_all_lowered(grid)
 
 

@@ -22,9 +22,12 @@ class Cta:
         self.transfers = []
         """Asynchronous reads and writes of its shared memory that are not known to be over."""
         self.unfenced = {}
+        """What threads have written to shared memory since the last proxy fence."""
         self.unfenced_loads = {}
         """By partition, as only its own fence waits for them."""
-        """What threads have written to shared memory since the last proxy fence."""
+        self.allocations = []
+        self.cluster, self.awaiting_it = [self], []
+        self.has_announced = self.knows_cluster = self.has_ended = False
 
 
 class Partition(greenlet.greenlet):
@@ -39,6 +42,8 @@ class Partition(greenlet.greenlet):
         """Its WGMMAs, TMA stores and cp.asyncs in flight, oldest first."""
         self.unlanded = []
         """Its TMA stores to a peer, which are carried out only when it waits for their writes."""
+        self.edit = None, ()
+        """The mark that it is inside, with its operands."""
         self.last_poll = None
         self.waits_for = None
         self.joiners = []
@@ -76,7 +81,7 @@ class Partition(greenlet.greenlet):
 
 
 class Grid:
-    """One launch. CTAs start in the order of their ids, each when there is room."""
+    """One launch. CTAs, or clusters of them, start in the order of their ids, each when there is room."""
 
     def __init__(self, ctas, resident, seed):
         self.ctas, self.resident = ctas, resident or ctas
@@ -94,13 +99,16 @@ class Grid:
         self.ready.append(partition)
         return partition
 
-    def run(self, kernel, arguments, warps, dependent):
+    def run(self, kernel, arguments, warps, dependent, cluster_size=1):
         started = 0
         try:
             while self.alive or started < self.ctas:
                 if started < self.ctas and len({partition.cta for partition in self.alive}) < self.resident:
-                    self.spawn(Cta(self, started), kernel, arguments, warps, awaited=not dependent)
-                    started += 1
+                    cluster = [Cta(self, started + rank) for rank in range(cluster_size)]
+                    for cta in cluster:
+                        cta.cluster = cluster
+                        self.spawn(cta, kernel, arguments, warps, awaited=not dependent)
+                    started += len(cluster)
                 elif self.ready:
                     self._take_turn()
                     getattr(self.hub, "between_turns", lambda: None)()
@@ -126,7 +134,8 @@ class Grid:
         self.alive.remove(partition)
         self.ready += partition.joiners
         cta = partition.cta
-        if cta.transfers and not any(other.cta is cta for other in self.alive):
+        cta.has_ended = not any(other.cta is cta for other in self.alive)
+        if cta.transfers and cta.has_ended:
             raise KernelFault(f"the CTA gives up its shared memory with {cta.transfers[0].name} in flight")
 
 

@@ -17,8 +17,9 @@ class Buffer:
 
     layout = LAYOUT
 
-    def __init__(self, data, dtype, barriers):
+    def __init__(self, data, dtype, barriers, cta, number):
         self.data, self.dtype = data, dtype
+        self.cta, self._number = cta, number
         self.barriers = barriers
         """The mbarriers that were initialised in the allocation, by address."""
 
@@ -31,7 +32,12 @@ class Buffer:
         return self
 
     def _view(self, data):
-        return Buffer(data, self.dtype, self.barriers)
+        return Buffer(data, self.dtype, self.barriers, self.cta, self._number)
+
+    def of(self, cta):
+        """The same place in another CTA's shared memory."""
+        whole, offset = cta.allocations[self._number], self.address - self.cta.allocations[self._number].address
+        return whole._view(np.ndarray(self.shape, self.data.dtype, whole.data, offset, self.data.strides))
 
     def _check_range(self, start, length, dim):
         if not 0 <= start <= self.shape[dim] - length:
@@ -75,12 +81,12 @@ class Buffer:
 
     def check_loads_have_ended(self):
         """A barrier does not wait for them, and TMA may overtake them."""
-        for loads in current().cta.unfenced_loads.values():
+        for loads in self.cta.unfenced_loads.values():
             if any(map(self.overlaps, loads.values())):
                 raise KernelFault("a TMA load overwrites what threads loaded, with no fence_async_shared in between")
 
     def check_free(self, access, writes):
-        for transfer in current().cta.transfers:
+        for transfer in self.cta.transfers:
             if (writes or transfer.writes) and self.overlaps(transfer.buffer):
                 raise KernelFault(f"{access} races with {transfer.name} that may still be using the shared buffer")
 
@@ -90,7 +96,7 @@ class Transfer:
 
     def __init__(self, name, buffer, writes):
         self.name, self.buffer, self.writes = name, buffer, writes
-        self._cta = current().cta
+        self._cta = buffer.cta
         buffer.check_free(name, writes)
         if not writes and any(buffer.overlaps(written) for written in self._cta.unfenced.values()):
             raise KernelFault(f"{name} reads what threads stored, with no fence_async_shared in between")
@@ -106,7 +112,9 @@ class Transfer:
 
 
 def allocate_shared_memory(element_ty, shape, layout, value=None):
-    buffer = Buffer(garbage(shape, element_ty), element_ty, barriers={})
+    cta = current().cta
+    buffer = Buffer(garbage(shape, element_ty), element_ty, {}, cta, len(cta.allocations))
+    cta.allocations.append(buffer)
     if value is not None:
         buffer.store(value)
     return buffer

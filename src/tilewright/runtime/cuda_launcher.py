@@ -198,9 +198,17 @@ def _launch_config(launch: Launch, compiled: Any, dependent: bool) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.ctas, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = 32 * metadata.num_warps, 1, 1
     config.sharedMemBytes = metadata.shared
-    if dependent:
+    attributes = []
+    if dependent and not launch.in_order:
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [early], 1
+        attributes.append(early)
+    if launch.cluster > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+        attributes.append(cluster)
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config

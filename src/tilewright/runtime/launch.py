@@ -107,6 +107,10 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     """For Triton's compiler."""
+    cluster: int = 1
+    """Its CTAs. The kernel must also be right without clusters, as Triton's launcher makes none."""
+    in_order: bool = False
+    """It never starts early, so that its CTAs fill an idle card in order."""
 
 
 class Loop(NamedTuple):
