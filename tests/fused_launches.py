@@ -22,8 +22,8 @@ def cut_with(tile, exchange, device=H100):
     assert obstacle(exchange, device) is None
     listed = planner.candidates
 
-    def with_that_tile(*problem):
-        return [each for each in listed(*problem) if each.shape and each.shape.tile[:2] == tile]
+    def with_that_tile(*problem, **options):
+        return [each for each in listed(*problem, **options) if each.shape and each.shape.tile[:2] == tile]
 
     with mock.patch.object(planner, "candidates", with_that_tile):
         return relaying.__wrapped__(exchange, device)

@@ -38,12 +38,12 @@ def random_sizes(seed, count, multiple_of=1):
 
 def test_whole_waves_stay_whole_and_a_wave_and_a_bit_is_streamed():
     assert plan_for(132 * 128, 1024, 4096, backend="hopper").schedule == "data_parallel"
-    streamed = plan_for(2304, 2048, 8192, backend="hopper")
+    streamed = plan_for(1280, 3584, 18944, backend="hopper")
     assert (streamed.schedule, work_of(streamed).adds_partials) == ("stream_k", False)
 
 
 def test_batch_invariance_keeps_stream_k_only_where_it_keeps_the_bits():
-    assert plan_for(2304, 2048, 8192, batch_invariant=True).schedule == "stream_k"
+    assert plan_for(1280, 3584, 18944, batch_invariant=True).schedule == "stream_k"
     assert work_of(plan_for(128, 128, 32768, backend="hopper")).adds_partials
     for size in random_sizes(0, 100):
         assert not work_of(plan_for(*size, batch_invariant=True)).adds_partials
@@ -108,8 +108,8 @@ def test_runners_up_are_ranked_and_each_can_be_pinned():
 
 
 def test_a_pinned_plan_is_cut_down_to_the_problem_and_the_budget():
-    plan = plan_for(2304, 2048, 8192, backend="hopper")
-    assert plan_for(2304, 2048, 8192, schedule=plan, sms=5).ctas == 5
+    plan = plan_for(1280, 3584, 18944, backend="hopper")
+    assert plan_for(1280, 3584, 18944, schedule=plan, sms=5).ctas == 5
     assert plan_for(8, 8, 72, schedule=plan).ctas == 2
 
 

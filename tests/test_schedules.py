@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tilewright.planning.work import divide
+from tilewright.planning.work import ctas_in_cluster, divide, sharings_of
 
 pytest.importorskip("triton")
 pytest.importorskip("greenlet")
@@ -177,6 +177,30 @@ def test_locate_reaches_every_tile_once(outer, inner):
         for band in range(1, rows + 1):
             tiling = (rows, cols, band, inner)
             assert sorted(locate(tiling, tile) for tile in range(len(places))) == places, tiling
+
+
+@pytest.mark.parametrize("multicast", ["a", "b", "ab"])
+def test_a_cluster_s_ctas_have_the_same_steps_of_tiles_side_by_side(multicast):
+    pick, size, seen = random.Random(multicast), ctas_in_cluster(multicast), set()
+    corners = [(down, right) for down in range(1 + ("b" in multicast)) for right in range(1 + ("a" in multicast))]
+    for _ in range(250):
+        batch, rows, cols, steps = pick.randint(1, 2), pick.randint(1, 6), pick.randint(1, 6), pick.randint(1, 5)
+        schedule = pick.choice(["data_parallel", "split_k", "stream_k"])
+        work = divide(schedule, batch * rows * cols, steps, pick.randint(1, 20), pick.randint(2, 3))
+        if multicast not in sharings_of(work, rows, cols, 132):
+            continue
+        seen.add((bool(work.shared), bool(work.splits)))
+        band = pick.randint(1, 3) * (1 + ("b" in multicast))
+        tiling, ctas = Tiling(rows, cols, steps, band, 1, None, engine._COMMON[multicast]), units_by_cta(work)
+        tiles = [on_device(locate_tile, tiling, tile, 1, 1, constants=[UNIT_TILE]) for tile in range(work.tiles)]
+        places = [(int(tile.outer), int(tile.row), int(tile.col)) for tile in tiles]
+        assert sorted(places) == list(itertools.product(range(batch), range(rows), range(cols)))
+        for first in range(0, work.ctas, size):
+            for units in zip(*ctas[first : first + size], strict=True):
+                assert len({(unit.begin, unit.end) for unit in units}) == 1, work
+                outer, row, col = places[units[0].col]
+                assert [places[unit.col] for unit in units] == [(outer, row + r, col + c) for r, c in corners], work
+    assert seen >= {(False, False), (True, False)}
 
 
 def test_locate_walks_down_a_band_before_it_moves_right():

@@ -85,16 +85,26 @@ def test_the_space_spans_every_choice_and_the_model_prunes_it():
     space = space_of(Shape(0, 256, 4096, 4096))
     pruned, whole = space.openings(exhaustive=False), space.openings(exhaustive=True)
     assert set(pruned) < set(whole) and len(whole) > 4 * len(pruned)
-    assert {(plan.tile.m, plan.warps) for plan in whole if not plan.swapped} == {(64, 4), (128, 4), (128, 8), (256, 8)}
+    assert {(plan.tile.m, plan.warps) for plan in whole if not plan.swapped} == {
+        (64, 4),
+        (128, 4),
+        (128, 8),
+        (192, 12),
+        (256, 8),
+    }
     varied = space.variations(pruned[0])
     assert {plan.schedule for plan in varied} == {"data_parallel", "dynamic", "split_k", "stream_k", "grid"}
-    for choice_ in ("ctas", "splits", "band", "stages"):
+    for choice_ in ("ctas", "splits", "band", "stages", "multicast", "in_order"):
         assert len({getattr(plan, choice_) for plan in varied}) > 1, choice_
     assert not any(plan.compiler_options for plan in varied)
 
     amd = space_of(MID, CATALOG["mi300x"])
     options = {name for plan in amd.variations(amd.menu()[0]) for name, _ in plan.compiler_options}
     assert options == {"waves_per_eu", "kpack", "matrix_instr_nonkdim"}
+
+
+def test_the_tuner_tries_copying_straddling_rows():
+    assert any(plan.repack for plan in space_of(Shape(0, 512, 1024, 3096)).openings(exhaustive=True))
 
 
 def test_the_search_reaches_a_plan_that_the_model_knows_nothing_of():

@@ -55,6 +55,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
+IN_ORDER = "in_order"
+SHARINGS = (None, IN_ORDER, "a", "b", "ab")
+"""The ways in which CTAs share their loads: by chance, by their order, or by multicast."""
+
+
+def shared_by(sharing: str | None) -> dict[str, Any]:
+    """One of the `SHARINGS`, as a plan's fields."""
+    return {"multicast": None if sharing == IN_ORDER else sharing, "in_order": sharing == IN_ORDER}
+
+
 _CHOICES = ("backend", "tile", "schedule", "ctas", "stages", "warps", "swapped", "splits", "band", "repack")
 _COUNTS = ("ctas", "stages", "warps", "splits", "band")
 
@@ -74,6 +84,8 @@ _FORMS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(_COUNTS, _is_count),
     "swapped": lambda value: isinstance(value, bool),
     "repack": lambda value: isinstance(value, (list, tuple)) and all(name in ("a", "b") for name in value),
+    "multicast": lambda value: value in (None, "a", "b", "ab"),
+    "in_order": lambda value: isinstance(value, bool),
     "grid": lambda value: value is None or _is_three_counts(value),
     "compiler_options": lambda value: isinstance(value, Mapping) and all(map(_is_count, value.values())),
 }
@@ -103,6 +115,11 @@ class Plan:
     """Tiles are walked in bands of this many tile rows."""
     repack: tuple[str, ...] = ()
     """The operands, of `a` and `b`, that are first copied to aligned scratch memory."""
+    multicast: str | None = None
+    """What a cluster of CTAs loads once for two of them: `a` or `b` in a pair, or `ab` in a square of four."""
+    in_order: bool = False
+    """The kernel waits for an idle card, where CTAs with neighbouring tiles land on neighbouring SMs. `multicast`
+    overrides it."""
     grid: Grid | None = None
     """Under the schedule `grid`, the CTAs along each dimension."""
     compiler_options: tuple[tuple[str, int], ...] = ()
@@ -117,18 +134,24 @@ class Plan:
     """The choices as one string, which an operator's schema can carry and Dynamo can read."""
 
     def __post_init__(self) -> None:
+        if not _FORMS["multicast"](self.multicast):
+            raise ValueError(f"Plan: multicast={self.multicast!r:.200} is not known; pass 'a', 'b', 'ab' or None")
+        # A cluster's CTAs are neighbours anyway.
+        object.__setattr__(self, "in_order", bool(self.in_order) and not self.multicast)
         choices = [getattr(self, name) for name in _CHOICES]
         choices += astuple(self.grid) if self.grid else ()
         choices += [dict(self.compiler_options)] if self.compiler_options else ()
+        choices += [self._sharing] if self._sharing else ()
         object.__setattr__(self, "_text", json.dumps(choices))
 
     @staticmethod
     def _from_text(text: str) -> Plan:
         values = json.loads(text)
+        sharing = values.pop() if isinstance(values[-1], str) else None
         options = tuple(values.pop().items()) if isinstance(values[-1], dict) else ()
         choices, grid = dict(zip(_CHOICES, values, strict=False)), values[len(_CHOICES) :]
         choices.update(tile=choices["tile"] and Tile(*choices["tile"]), repack=tuple(choices["repack"]))
-        return Plan(**choices, grid=Grid(*grid) if grid else None, compiler_options=options)
+        return Plan(**choices, **shared_by(sharing), grid=Grid(*grid) if grid else None, compiler_options=options)
 
     def to_dict(self) -> dict[str, Any]:
         """The choices as JSON's types, as records and the tuner's reports hold them."""
@@ -136,7 +159,7 @@ class Plan:
             return {"backend": self.backend}
         choices = {name: getattr(self, name) for name in _CHOICES}
         choices.update(tile=list(self.tile), repack=list(self.repack), grid=self.grid and list(astuple(self.grid)))
-        choices.update(compiler_options=dict(self.compiler_options))
+        choices.update(**shared_by(self._sharing), compiler_options=dict(self.compiler_options))
         return {name: value for name, value in choices.items() if value or name in _COUNTS}
 
     @staticmethod
@@ -146,7 +169,7 @@ class Plan:
             raise TypeError(f"choices={choices!r:.200} is not a dict; pass what Plan.to_dict gave")
         if choices.get("backend") == "torch":
             return Plan("torch", None, "auto", 0)
-        given = {"swapped": False, "repack": [], "grid": None, "compiler_options": {}, **choices}
+        given = {"swapped": False, "repack": [], **shared_by(None), "grid": None, "compiler_options": {}, **choices}
         if wrong := [name for name, accepts in _FORMS.items() if name not in given or not accepts(given[name])]:
             raise ValueError(f"no plan has {wrong[0]}={given.get(wrong[0])!r:.200}; pass what Plan.to_dict gave")
         if unknown := [name for name in given if name not in _FORMS]:
@@ -156,6 +179,10 @@ class Plan:
         )
         given.update(compiler_options=tuple(sorted(given["compiler_options"].items())))
         return Plan(**given)
+
+    @property
+    def _sharing(self) -> str | None:
+        return self.multicast or (IN_ORDER if self.in_order else None)
 
     @property
     def summary(self) -> str:
@@ -168,7 +195,9 @@ class Plan:
         ctas = counted(self.ctas, "CTA")
         repack = f", repack {' and '.join(self.repack)}" if self.repack else ""
         gather = ", gather a" if self.problem and self.problem.groups and self.problem.groups.gathered else ""
-        return f"{self.backend} {self.tile}{' swapped' * self.swapped} {schedule} on {ctas}{repack}{gather}"
+        sharing = f", multicast {self.multicast}" if self.multicast else ", in order" * self.in_order
+        kernel = f"{self.backend} {self.tile}{' swapped' * self.swapped}"
+        return f"{kernel} {schedule} on {ctas}{repack}{gather}{sharing}"
 
     @property
     def description(self) -> str:

@@ -56,6 +56,9 @@ def _nvidia_defects(launch, compiled, log):
     yield from re.findall(r"Potential Performance Loss.*", log)
     for instruction in set(re.findall(_PTX_FLOAT_ATOMIC, compiled.asm["ptx"])):
         yield f"has a floating-point atomic, {instruction}"
+    config = getattr(launch.arguments[-1], "value", None)
+    if getattr(config, "merges_panels", False) and f".m64n{config.tile_n}k" not in compiled.asm["ptx"]:
+        yield "multiplies its panels apart"
     passed = [cuda_launcher._size_of(parameter) for parameter in cuda_launcher.parameters_of(launch)]
     if passed != (declared := cuda_launcher._declared_sizes(compiled)):
         yield f"declares parameters of sizes {declared}, and the launcher passes {passed}"

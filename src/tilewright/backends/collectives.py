@@ -42,7 +42,12 @@ def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
     assert isinstance(config, HopperConfig)
     # The staging ring is the collective's, so `c` is read by pointer.
     config = dataclasses.replace(
-        config, collective=exchange.collective, ragged_rows=True, c=Access(0), early_bias=config.early_bias and gathers
+        config,
+        collective=exchange.collective,
+        ragged_rows=True,
+        c=Access(0),
+        early_bias=config.early_bias and gathers,
+        can_cluster=False,
     )
     block = (config.team_m, config.slice_n)
     maps = (wire._replace(windowed=True).as_tensor_map(*block), own_rows and own_rows.as_tensor_map(*block))

@@ -15,16 +15,19 @@ from tilewright.backends.tabulation import table_job
 from tilewright.backends.views import View
 from tilewright.kernels.arguments import Dealer, Epilogue, Matrix, Operand, Partials, ReduceConfig, Schedule, Tiling
 from tilewright.kernels.reduce import LINE, reduce_splits
+from tilewright.kernels.tiles import COMMON_A, COMMON_B
 from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import grouped
 from tilewright.planning.planner import budget, shape_of
 from tilewright.planning.tiles import output_width, pads_depth
-from tilewright.planning.work import Work, at_capacity, count_tiles, divide_problem
+from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
 from tilewright.problem import Device, ceil_div
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
 
 _KERNELS = {"hopper": hopper.gemm_kernel, "triton": portable.gemm_kernel}
-_FLAGS_PER_SLOT = 2
+_COMMON = {None: 0, "a": COMMON_A.value, "b": COMMON_B.value, "ab": COMMON_A.value | COMMON_B.value}
+_FLAGS_PER_SLOT = 3
+"""One for each team."""
 _FEWEST_LINES = 16
 # What a raised flag holds. It is unguessable, so that no leftover data in the scratch memory can pass for it.
 _TOKEN = Integer(secrets.randbits(62) | 1 << 62, 64)
@@ -42,7 +45,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     problem, shape = operands.problem, shape_of(plan)
     tile, sms = shape.tile, budget(device, request)
     steps = problem.k and ceil_div(problem.k, tile.k)
-    tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None)
+    tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None, _COMMON[plan.multicast])
     sums = torch.int32 if problem.dtype == torch.int8 else torch.float32
     if problem.k == 0 and not problem.groups:
         tiles = problem.batch * tiling.rows * tiling.cols
@@ -75,7 +78,8 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     slots = scratch.reserve(slot_count * tile.m * tile.n, sums)
     partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
     kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
-    launches.append(product_launch(operands, kernel, ctas, tiling, schedule, partials, dealer))
+    product = product_launch(operands, kernel, ctas, tiling, schedule, partials, dealer)
+    launches.append(product._replace(cluster=ctas_in_cluster(plan.multicast), in_order=plan.in_order))
     if splits:
         launches.append(_reduce_launch(operands, tile, tiling, schedule, slots, shared, device, sms))
     return launches
@@ -134,7 +138,7 @@ def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
     a = operand(operands.a, config.a, (kernel.block_rows, config.tile_k), order)
     bs = [
         operand(view, config.b, (panel.width, config.tile_k), order)
-        for view, panel in zip(operands.bs * 2, config.panels, strict=False)
+        for view, panel in zip(operands.bs * 2, config.panels[:2], strict=False)
     ]
     outputs = [
         operand(view, access, (kernel.block_rows, config.slice_n * view.cols // operands.outputs[0].cols), order)

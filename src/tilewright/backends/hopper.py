@@ -8,7 +8,7 @@ from tilewright.backends.gemm import GemmKernel, access, common_config, operand
 from tilewright.backends.operands import Operands
 from tilewright.kernels.arguments import Access, Gather, HopperConfig
 from tilewright.kernels.hopper.kernel import hopper_gemm
-from tilewright.planning.hopper import Resources, resources
+from tilewright.planning.hopper import Resources, can_cluster, resources
 from tilewright.planning.tiles import Shape, quantizes
 from tilewright.problem import Device
 from tilewright.runtime.launch import Buffer, Pointer
@@ -38,7 +38,10 @@ def gemm_kernel(
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,
         quantizes=quantizes(operands.problem),
+        can_cluster=can_cluster(operands.problem, shape, batch_invariant),
+        merges_panels=needs.merges_panels,
     )
+    assert not config.merges_panels or (config.b.tma and not config.b.transposed), "one WGMMA cannot span these panels"
     options = {"num_warps": shape.warps // needs.teams, "maxnreg": needs.launch_registers}
     staged_c = operand(c, config.c, (team_m, needs.slice_n), True) if c and stages_c else (None, None)
     gather = Gather(_SLOTS, operands.gather_repeats) if operands.gather_repeats else None

@@ -61,6 +61,8 @@ class Tiling(NamedTuple):
     band: Any
     inner_batches: Any
     table: Any
+    common: Any = 0
+    """The operands that the tiles of a cluster have in common: 1 for A, plus 2 for B."""
 
 
 class Schedule(NamedTuple):
@@ -395,6 +397,10 @@ class HopperConfig(GemmConfig):
     worker_registers: tuple[int, ...]
     quantizes: bool
     """The result is FP8."""
+    can_cluster: bool
+    """A dense product that TMA loads whole. Only such a kernel warms L2 and times the next one's start."""
+    merges_panels: bool
+    """One WGMMA spans them all."""
     collective: str | None = None
 
 

@@ -7,9 +7,15 @@ from tilewright.kernels.matrices import INTERPRETED
 
 
 @triton.jit
-def await_previous_kernel():
-    """Comes before any access to global memory. It also lets the next kernel start setting up."""
+def await_previous_kernel(ADMITS_NEXT: tl.constexpr = True):
+    """Comes before any access to global memory."""
     if not INTERPRETED:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r,~{memory}", [], tl.int32, False, 1
-        )
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
+        if ADMITS_NEXT:
+            admit_next_kernel()
+
+
+@triton.jit
+def admit_next_kernel():
+    """It may start setting up once every CTA has said so."""
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r,~{memory}", [], tl.int32, False, 1)

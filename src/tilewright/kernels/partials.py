@@ -1,6 +1,6 @@
 """Parking accumulators in scratch memory, for another CTA or for the reduce kernel.
 
-Flags lie in the same uninitialised scratch. One is raised when it equals a random 64-bit token, and its one reader
+Flags lie in the same uninitialised scratch. One is raised when it equals a random token, and its one reader
 lowers it again, so the token never outlives a launch. So nothing is zeroed, and no call shares state with another.
 """
 

@@ -24,6 +24,8 @@ BLANK_BEFORE = tl.constexpr(8)
 COLUMNS = 9
 
 PADDED_STEP = tl.constexpr(SCALE_BLOCK)
+COMMON_A = tl.constexpr(1)
+COMMON_B = tl.constexpr(2)
 
 
 class Unit(NamedTuple):
@@ -73,19 +75,28 @@ def look_up(table, name, group):
 
 
 @triton.jit
+def quotient_and_rest(count, divisor):
+    """Unsigned, which is quicker. A CTA's first load waits for these."""
+    quotient = (tl.cast(count, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
+    return quotient, count - quotient * divisor
+
+
+@triton.jit
 def walk_in_bands(tile, rows, cols, band):
     """A tile's row and column. Going down a band before moving right makes a wave share its operands."""
-    top = tile // (band * cols) * band
-    height = tl.minimum(band, rows - top)
-    tile = tile % (band * cols)
-    return top + tile % height, tile // height
+    bands, tile = quotient_and_rest(tile, band * cols)
+    col, row = quotient_and_rest(tile, tl.minimum(band, rows - bands * band))
+    return bands * band + row, col
 
 
 @triton.jit
 def locate_in_batch(tiling, tile, tile_m, out_n):
-    batch = tile // (tiling.rows * tiling.cols)
-    row, col = walk_in_bands(tile % (tiling.rows * tiling.cols), tiling.rows, tiling.cols, tiling.band)
-    outer, inner = batch // tiling.inner_batches, batch % tiling.inner_batches
+    """Tiles that have A in common are walked two abreast. For B, an even band suffices."""
+    batch, tile = quotient_and_rest(tile, tiling.rows * tiling.cols)
+    abreast = tiling.common & COMMON_A
+    row, col = walk_in_bands(tile >> abreast, tiling.rows, tiling.cols >> abreast, tiling.band)
+    col = (col << abreast) + (tile & abreast)
+    outer, inner = quotient_and_rest(batch, tiling.inner_batches)
     return Unit(outer, inner, row * tile_m, col * out_n, 0, 0, 0, tiling.steps, -1, 0, 0, 0)
 
 

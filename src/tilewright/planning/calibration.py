@@ -12,6 +12,8 @@ from tilewright.records.store import Kind
 
 WIDEST_CHANGE = 100
 """A constant that is further than this factor from the built-in one is no fit's."""
+_WIDEST_STORED = 10 * WIDEST_CHANGE
+"""A record may come from a release whose built-in constants were others."""
 
 
 def _parse(value: dict[str, Any]) -> Model:
@@ -27,7 +29,7 @@ def _parse(value: dict[str, Any]) -> Model:
 def _checked(field: str, given: Any, usual: Any) -> Any:
     if isinstance(usual, tuple):
         return tuple(_checked(field, *pair) for pair in zip(given, usual, strict=True))
-    if not usual / WIDEST_CHANGE <= given <= usual * WIDEST_CHANGE:
+    if not usual / _WIDEST_STORED <= given <= usual * _WIDEST_STORED:
         raise ValueError(f"its {field} of {given!r:.40} is out of range")
     return float(given)
 

@@ -18,12 +18,17 @@ class Coefficients(NamedTuple):
     """Starting the kernel, and waiting for its first operands."""
     crowding: float
     """More for a kernel on over half of the SMs, as the next one then has no idle SMs to set itself up on."""
+    in_order: float
+    """In its place, for a kernel that waits for an idle card."""
+    cluster: float
 
     # One K step of one CTA.
     multiply: float
     """Over the time at the card's rate."""
     throttle: float
     """How much longer that takes with every SM busy than with one: the chip is power-limited."""
+    second_panel: float
+    """By this share more if a tile's width takes two instructions."""
     shared_per_kb: float
     feed_per_kb: float
     thread_feed_per_kb: float
@@ -31,21 +36,29 @@ class Coefficients(NamedTuple):
     step: float
     """The least for a step, whatever its size."""
     straddling_per_kb: float
+    quarter_line_per_kb: float
     straddling_pair: float
-    """Rows that straddle L2's sectors fill an SM's port; and by this share sooner when its neighbour is busy too."""
+    """Rows on only 16 or 32 bytes fill an SM's port; and by this share sooner when its neighbour is busy too."""
 
     # The whole card's memory.
     l2_per_mb: float
     split_lines: tuple[float, float, float]
     """What rows cost L2 over aligned ones, when their pitch is a multiple of only 16, 32 or 64 bytes."""
-    b_merging: float
-    """The CTAs of a band ask for the same rows of B at once, and L2 serves only this share of them."""
+    split_store_l2_per_mb: tuple[float, float, float]
+    """What such rows of the output add."""
+    merging: float
+    merging_in_order: float
+    """The further reads of B that one serves, as neighbouring SMs ask for a line at once: by chance, and by order."""
+    merging_a: float
+    merging_out_of_step: float
+    merging_split_lines: float
+    merging_after_pack: float
+    """What is left of that: for A; beyond one wave of equal units; for rows off L2's lines; and after a copy."""
     even_start: float
-    """After a reduce kernel the CTAs start together and in order, so L2 merges more of their reads."""
-    uneven_start: float
-    """After a copy they start wherever an SM falls idle, and it merges fewer."""
-    lockstep: float
-    """It merges the most in one wave of tiles that all have whole cache lines."""
+    """A weight on the reads of a kernel that follows a reduce kernel."""
+    multicast_l2: float
+    multicast_port: float
+    """What is left of an operand's cost when two CTAs take turns to load it."""
     fill_per_mb: float
     fill_l2_per_mb: float
     """Zeros for rows past the edge: as a resource of their own, and as a load on L2."""
@@ -63,7 +76,8 @@ class Coefficients(NamedTuple):
     slice: float
     """A tile is handed to its storer in slices of up to 64 columns."""
     drain_per_area: float
-    """Nothing hides the stores of the last tile."""
+    drain_l2_per_area: float
+    """Nothing hides the stores of the last tile. They take this much more when all SMs have one."""
     thread_store_per_area: float
     thread_store_teams: float
     """By this share more with two teams, whose storers have two warps each."""
@@ -162,57 +176,69 @@ _TORCH = TorchCoefficients(
     ramp_time=1.24,
 )
 _HOPPER = Coefficients(
-    launch=1.73,
-    crowding=0.45,
-    multiply=0.714,
-    throttle=0.292,
-    shared_per_kb=0.00225,
-    feed_per_kb=0.00509,
-    thread_feed_per_kb=0.000724,
-    thread_step=0.897,
-    step=0.104,
-    straddling_per_kb=0.0115,
-    straddling_pair=0.53,
+    launch=1.49,
+    crowding=0.529,
+    in_order=2.26,
+    cluster=0.21,
+    multiply=0.711,
+    throttle=0.264,
+    second_panel=0.0677,
+    shared_per_kb=0.00284,
+    feed_per_kb=0.0054,
+    thread_feed_per_kb=0.000719,
+    thread_step=0.898,
+    step=0.0945,
+    straddling_per_kb=0.0121,
+    quarter_line_per_kb=0.00734,
+    straddling_pair=0.291,
     l2_per_mb=0.11,
-    split_lines=(1.56, 1.25, 1.19),
-    b_merging=0.805,
-    even_start=0.958,
-    uneven_start=1.08,
-    lockstep=0.935,
-    fill_per_mb=0.384,
-    fill_l2_per_mb=0.193,
-    thread_store_l2_per_mb=0.238,
-    dram=1.07,
-    dram_writes=1.28,
-    uneven_l2=0.126,
-    uneven_dram=0.1,
-    tile=0.00151,
-    tile_per_area=0.148,
-    slice=0.116,
-    drain_per_area=1.52,
-    thread_store_per_area=2.87,
-    thread_store_teams=0.804,
-    hand_over=1.38,
-    hand_over_per_area=3.77,
-    park_per_area=3.09,
-    add=0.496,
-    add_per_area=0.958,
-    spanning=0.677,
-    lone_team_per_area=0.419,
-    reduce=3.22,
-    reduce_late=3.94,
-    reduce_per_slice=0.122,
-    reduce_per_mb=0.461,
-    scattered=0.23,
-    pack=1.85,
-    pack_crowding=0.227,
-    pack_dram=0.925,
+    split_lines=(1.44, 1.08, 1.01),
+    split_store_l2_per_mb=(0.228, 0.0675, 0.0369),
+    merging=0.78,
+    merging_in_order=2.06,
+    merging_a=0.19,
+    merging_out_of_step=0.467,
+    merging_split_lines=0.125,
+    merging_after_pack=0.562,
+    even_start=1.03,
+    multicast_l2=0.496,
+    multicast_port=0.555,
+    fill_per_mb=0.472,
+    fill_l2_per_mb=0.225,
+    thread_store_l2_per_mb=0.321,
+    dram=1.05,
+    dram_writes=0.879,
+    uneven_l2=0.234,
+    uneven_dram=0.0617,
+    tile=0.00157,
+    tile_per_area=0.135,
+    slice=0.0893,
+    drain_per_area=1.32,
+    drain_l2_per_area=1.2,
+    thread_store_per_area=2.3,
+    thread_store_teams=0.793,
+    hand_over=1.54,
+    hand_over_per_area=3.64,
+    park_per_area=3.05,
+    add=0.722,
+    add_per_area=0.815,
+    spanning=0.41,
+    lone_team_per_area=0.208,
+    reduce=3.08,
+    reduce_late=5.09,
+    reduce_per_slice=0.179,
+    reduce_per_mb=0.645,
+    scattered=0.213,
+    pack=2.49,
+    pack_crowding=0.107,
+    pack_dram=0.919,
 )
 # Groups stream their operands from DRAM for milliseconds. These were fitted with `GROUPED`, and stand or fall with it.
 _HOPPER_IN_GROUPS = _HOPPER._replace(
     launch=1.7,
     multiply=0.751,
     throttle=0.184,
+    second_panel=0,
     shared_per_kb=0.00265,
     feed_per_kb=0.00595,
     thread_feed_per_kb=0.0132,
@@ -240,21 +266,31 @@ _HOPPER_IN_GROUPS = _HOPPER._replace(
 _PORTABLE = Coefficients(
     launch=1.7,
     crowding=0.431,
+    in_order=0.431,
+    cluster=0,
     multiply=0.779,
     throttle=0.146,
+    second_panel=0,
     shared_per_kb=0.00118,
     feed_per_kb=0.0091,
     thread_feed_per_kb=0.0132,
     thread_step=0.8,
     step=0.233,
     straddling_per_kb=0,
+    quarter_line_per_kb=0,
     straddling_pair=0,
     l2_per_mb=0.0573,
     split_lines=(1.83, 1.25, 1.16),
-    b_merging=1,
+    split_store_l2_per_mb=(0, 0, 0),
+    merging=0,
+    merging_in_order=0,
+    merging_a=0,
+    merging_out_of_step=0,
+    merging_split_lines=0,
+    merging_after_pack=0,
     even_start=1.31,
-    uneven_start=1,
-    lockstep=1,
+    multicast_l2=1,
+    multicast_port=1,
     fill_per_mb=0.13,
     fill_l2_per_mb=0.35,
     thread_store_l2_per_mb=0,
@@ -266,6 +302,7 @@ _PORTABLE = Coefficients(
     tile_per_area=1.47,
     slice=0,
     drain_per_area=0.883,
+    drain_l2_per_area=0,
     thread_store_per_area=5.41,
     thread_store_teams=0,
     hand_over=2.35,

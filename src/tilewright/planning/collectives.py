@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tilewright.plan import Plan, Request, Tile
-from tilewright.planning import planner
+from tilewright.planning import hopper, planner
 from tilewright.problem import MAX_DIMENSION, MAX_RANKS, Device, Epilogue, Exchange, Gated, Problem, ceil_div, round_up
 
 _TILE_WIDTHS = (128, 256)
@@ -95,6 +95,7 @@ def _plans(exchange: Exchange, device: Device) -> list[Plan]:
     epilogue = Epilogue(activation=Gated() if exchange.gated else None)
     sizes = (exchange.shard, exchange.n, exchange.k, exchange.ranks * exchange.leads)
     problem = Problem(*sizes, exchange.dtype, exchange.out_dtype, epilogue=epilogue, eight_bit=exchange.eight_bit)
-    found = planner.candidates(problem, device, Request(schedule="dynamic", backend="hopper"))
+    shapes = hopper.shapes(problem, device, batch_invariant=False, general=True)
+    found = planner.candidates(problem, device, Request(schedule="dynamic", backend="hopper"), shapes=shapes)
     usable = [each for each in found if each.shape and not each.shape.swapped and each.shape.tile.n in _TILE_WIDTHS]
     return [planner.to_plan(each, problem) for each in sorted(usable, key=lambda each: each.rank)]

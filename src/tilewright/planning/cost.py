@@ -6,11 +6,14 @@ that are nearly level slow each other, so the maximum is smooth. Starting, finis
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.activation_table import ACTIVATIONS
-from tilewright.planning import coefficients
+from tilewright.plan import IN_ORDER
+from tilewright.planning import coefficients, hopper
 from tilewright.planning.coefficients import Coefficients, TorchCoefficients
 from tilewright.planning.tiles import (
     Shape,
@@ -32,6 +35,8 @@ _PROMOTION = 0.11
 """What the tensor cores wait while a team adds one panel's FP8 sums in fp32."""
 _SHARPNESS = 6
 _WIDEST_SLICE = 64
+_NEIGHBOURS = 4
+"""The tiles of a row, or of a column, among which reads can merge."""
 _SATURATING_SHARE = 0.9
 """With one CTA on each, it takes this share of the SMs to copy at the card's bandwidth."""
 
@@ -43,24 +48,32 @@ class Rates(NamedTuple):
     b_row: float
     step: float
     """With the rest of the card idle."""
-    straddling: float
-    """The time that a step's straddling rows take in the SM's port."""
+    a_port: float
+    b_port: float
+    """The time that a step's rows take in the SM's port, if they lie off L2's lines."""
     finish: float
     thread_store: float
     fixed: float
+    drain: float
+    """What the last tiles' stores take in L2, when every SM has one."""
 
 
 def rates_of(problem: Problem, device: Device, shape: Shape, costs: Coefficients) -> Rates:
-    (m, n, k), (a_row, b_row) = shape.tile, row_costs(problem, shape, costs)
-    straddling = sum({"a": m, "b": n}[name] for name in straddling_operands(problem) if name not in shape.repack)
+    (m, n, k), area = shape.tile, _stored_area(problem, shape)
+
+    def port(name: str, storage: Storage, rows: int) -> float:
+        per_kb = {16: costs.straddling_per_kb, 32: costs.quarter_line_per_kb}.get(_pitch(storage, name in shape.repack))
+        return 0.0 if per_kb is None else rows * k * problem.dtype.itemsize / 1e3 * per_kb
+
     return Rates(
-        a_row,
-        b_row * costs.b_merging,
+        *row_costs(problem, shape, costs),
         step_time(problem, device, shape, 0, costs),
-        straddling * k * problem.dtype.itemsize / 1e3 * costs.straddling_per_kb,
+        port("a", problem.a, m),
+        port("b", problem.b, n),
         finish_time(problem, shape, costs),
         thread_store_time(problem, shape, costs),
-        costs.launch + _stored_area(problem, shape) * costs.drain_per_area,
+        costs.launch + area * costs.drain_per_area,
+        area * costs.drain_l2_per_area,
     )
 
 
@@ -72,72 +85,108 @@ class Pricing:
         self._read, written = _traffic(problem)
         self._dram = (self._read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
         self._l2_per_byte = costs.l2_per_mb / 1e6 * REFERENCE_SMS / device.sms
-        self._l2_stores = 0.0 if problem.out.aligned else written / 1e6 * costs.thread_store_l2_per_mb
-        self._has_whole_lines = problem.a.pitch_alignment == problem.b.pitch_alignment == CACHE_LINE
+        self._l2_stores = written / 1e6 * _store_cost(problem.out, costs)
+        self._has_whole_lines = _pitch(problem.a, False) == _pitch(problem.b, False) == CACHE_LINE
         self._repacks: dict[tuple[str, ...], float] = {}
 
-    def time(self, shape: Shape, rates: Rates, work: Work) -> float:
+    def times(self, shape: Shape, rates: Rates, work: Work, sharings: Sequence[str | None]) -> list[float]:
+        """For each way to share the loads."""
         problem, device, costs = self._problem, self._device, self._costs
         steps, tiles = _busiest_cta(problem, shape, work)
-        total_steps, is_crowded = (work.whole + work.shared) * work.steps, 2 * work.ctas > device.sms
-        step_bytes, filled = self._loads(shape, rates)
+        total_steps, is_crowded = work.tiles * work.steps, 2 * work.ctas > device.sms
+        a_bytes, b_bytes, filled = self._loads(shape, rates)
         sm = steps * rates.step * (1 + costs.throttle * work.ctas / device.sms) + tiles * rates.finish
-        l2, dram = total_steps * step_bytes * self._l2_per_byte * self._unmerged(shape, work), self._dram
+        l2_per_byte, dram = total_steps * self._l2_per_byte * (costs.even_start if work.splits else 1), self._dram
         if is_crowded:
             # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
             unevenness = device.sms * steps / total_steps
-            l2, dram = l2 * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
-        l2 += filled * costs.fill_l2_per_mb + self._l2_stores
-        port = steps * rates.straddling * (1 + costs.straddling_pair * is_crowded)
-        return problem.repeats * (
+            l2_per_byte, dram = l2_per_byte * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
+        others = smooth_max(sm, dram, tiles * rates.thread_store, filled * costs.fill_per_mb)
+        l2_besides = filled * costs.fill_l2_per_mb + self._l2_stores
+        port_steps = steps * (1 + costs.straddling_pair * is_crowded)
+        crowding = (costs.crowding + costs.pack_crowding * bool(shape.repack)) * is_crowded
+        fixed = (
             rates.fixed
-            + (costs.crowding + costs.pack_crowding * bool(shape.repack)) * is_crowded
-            + smooth_max(sm, port, l2, dram, tiles * rates.thread_store, filled * costs.fill_per_mb)
+            + rates.drain * min(work.tiles, work.ctas) / device.sms
             + partials_time(work, shape, costs)
-            + _scatter_time(device, work, costs, step_bytes, self._read)
+            + _scatter_time(device, work, costs, a_bytes + b_bytes, self._read)
             + self._repack_time(shape)
         )
+        found = []
+        for sharing in sharings:
+            if sharing is None or sharing == IN_ORDER:
+                start, port = costs.in_order if sharing else crowding, rates.a_port + rates.b_port
+                a_share, b_share = self._unmerged(shape, work, in_order=bool(sharing))
+            else:
+                start, casts_a, casts_b = crowding + costs.cluster, "a" in sharing, "b" in sharing
+                port = rates.a_port * costs.multicast_port**casts_a + rates.b_port * costs.multicast_port**casts_b
+                a_share, b_share = costs.multicast_l2**casts_a, costs.multicast_l2**casts_b
+            l2 = (a_bytes * a_share + b_bytes * b_share) * l2_per_byte + l2_besides
+            found.append(problem.repeats * (fixed + start + smooth_max(others, l2, port * port_steps)))
+        return found
+
+    def floor(self, shape: Shape, rates: Rates, work: Work) -> float:
+        """The least of its `times`, from the SMs and DRAM alone."""
+        costs, (steps, tiles), used = (
+            self._costs,
+            _busiest_cta(self._problem, shape, work),
+            work.ctas / self._device.sms,
+        )
+        sm = steps * rates.step * (1 + costs.throttle * used) + tiles * rates.finish
+        start = min(costs.crowding, costs.in_order) * (used > 1 / 2) + self._repack_time(shape)
+        drain = rates.drain * min(work.tiles / self._device.sms, used)
+        fixed = rates.fixed + start + drain + partials_time(work, shape, costs)
+        return self._problem.repeats * (fixed + smooth_max(sm, self._dram))
 
     def floors(self, shape: Shape, rates: Rates) -> tuple[float, float]:
         """This kernel's least time with whole tiles, and with shared ones. They spare the planner most pricing."""
         problem, costs, sms, (m, n, k) = self._problem, self._costs, self._sms, shape.tile
         tiles, steps = problem.batch * -(-problem.m // m) * -(-problem.n // n), -(-problem.k // k)
-        step_bytes, filled = self._loads(shape, rates)
-        unmerged = min(costs.even_start, 1) * (costs.uneven_start if shape.repack else min(costs.lockstep, 1))
-        l2 = tiles * steps * step_bytes * self._l2_per_byte * unmerged + filled * costs.fill_l2_per_mb
-        throttle = costs.throttle / self._device.sms
-        memory = (
-            (l2 + self._l2_stores) ** _SHARPNESS + self._dram**_SHARPNESS + (filled * costs.fill_per_mb) ** _SHARPNESS
-        )
+        a_bytes, b_bytes, filled = self._loads(shape, rates)
+        l2 = tiles * steps * (a_bytes + b_bytes) * self._l2_per_byte * self._least_unmerged
+        l2 += filled * costs.fill_l2_per_mb + self._l2_stores
+        memory = l2**_SHARPNESS + self._dram**_SHARPNESS + (filled * costs.fill_per_mb) ** _SHARPNESS
+        throttle, step_port = costs.throttle / self._device.sms, (rates.a_port + rates.b_port)
+        step_port *= min(costs.multicast_port, 1)
 
         def at_least(sm_steps: float, ctas: int, finished: int) -> float:
             sm = sm_steps * rates.step * (1 + throttle * ctas) + finished * rates.finish
-            port, storers = sm_steps * rates.straddling, finished * rates.thread_store
+            port, storers = sm_steps * step_port, finished * rates.thread_store
             return (memory + sm**_SHARPNESS + port**_SHARPNESS + storers**_SHARPNESS) ** (1 / _SHARPNESS)
 
-        waves, is_crowded = -(-tiles // sms), 2 * min(tiles, sms) > self._device.sms
-        whole = at_least(waves * steps, min(tiles, sms), waves)
+        waves, ctas = -(-tiles // sms), min(tiles, sms)
+        start = min(costs.crowding, costs.in_order) * (2 * ctas > self._device.sms)
+        whole = at_least(waves * steps, ctas, waves) + rates.drain * ctas / self._device.sms + start
         shared = at_least(tiles * steps / sms, sms, waves - 1) + _least_partials_time(shape, costs)
         fixed = rates.fixed + self._repack_time(shape)
-        return problem.repeats * (fixed + whole + costs.crowding * is_crowded), problem.repeats * (fixed + shared)
+        return problem.repeats * (fixed + whole), problem.repeats * (fixed + shared)
 
-    def _unmerged(self, shape: Shape, work: Work) -> float:
-        """L2 serves at once those reads of a line that arrive together. This weighs the rest."""
+    @functools.cached_property
+    def _least_unmerged(self) -> float:
         costs = self._costs
-        weight = costs.even_start if work.splits else 1.0
-        if shape.repack:
-            return weight * costs.uneven_start
-        in_step = work.tiles <= work.ctas and (work.splits or work.shared in (0, work.lanes))
-        return weight * costs.lockstep if in_step and self._has_whole_lines else weight
+        merging = max(costs.merging * max(costs.merging_after_pack, 1), costs.merging_in_order)
+        merging *= max(costs.merging_out_of_step, 1) * max(costs.merging_split_lines, 1) * max(costs.merging_a, 1)
+        return min(costs.even_start, 1) * min(costs.multicast_l2, 1 / (1 + merging * (1 - 1 / _NEIGHBOURS)))
 
-    def _loads(self, shape: Shape, rates: Rates) -> tuple[float, float]:
-        """The bytes of one step, and the megabytes of zeros that TMA fills in for all rows past the edge.
+    def _unmerged(self, shape: Shape, work: Work, in_order: bool) -> tuple[float, float]:
+        """The shares of A's and of B's reads that reach L2. Those of one line by neighbouring SMs merge on the way."""
+        problem, costs = self._problem, self._costs
+        merging = costs.merging_in_order if in_order else costs.merging * costs.merging_after_pack ** bool(shape.repack)
+        if work.tiles > work.ctas or not (work.splits or work.shared in (0, work.lanes)):
+            merging = merging * costs.merging_out_of_step
+        if not (self._has_whole_lines or len(shape.repack) == 2):
+            merging = merging * costs.merging_split_lines
+        rows, cols = min(-(-problem.m // shape.tile.m), _NEIGHBOURS), min(-(-problem.n // shape.tile.n), _NEIGHBOURS)
+        return 1 / (1 + merging * costs.merging_a * (1 - 1 / cols)), 1 / (1 + merging * (1 - 1 / rows))
+
+    def _loads(self, shape: Shape, rates: Rates) -> tuple[float, float, float]:
+        """The bytes of A and of B in one step, and the megabytes of zeros that TMA fills in for all rows past the edge.
 
         Those cost more than loads, as all CTAs queue for them.
         """
         (m, n, k, batch, dtype), (tile_m, tile_n, _) = self._problem[:5], shape.tile
         rows = -m % tile_m * -(-n // tile_n) + -n % tile_n * -(-m // tile_m)
-        return min(tile_m, m) * rates.a_row + min(tile_n, n) * rates.b_row, batch * rows * k * dtype.itemsize / 1e6
+        return min(tile_m, m) * rates.a_row, min(tile_n, n) * rates.b_row, batch * rows * k * dtype.itemsize / 1e6
 
     def _repack_time(self, shape: Shape) -> float:
         if shape.repack not in self._repacks:
@@ -146,7 +195,8 @@ class Pricing:
 
 
 def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int, costs: Coefficients) -> float:
-    return Pricing(problem, device, sms, costs).time(shape, rates_of(problem, device, shape, costs), work)
+    rates = rates_of(problem, device, shape, costs)
+    return Pricing(problem, device, sms, costs).times(shape, rates, work, (work.sharing,))[0]
 
 
 def ticket_time(problem: Problem) -> float:
@@ -203,7 +253,7 @@ def _stored_area(problem: Problem, shape: Shape) -> float:
 
 
 def finish_time(problem: Problem, shape: Shape, costs: Coefficients) -> float:
-    slices = shape.tile.n // math.gcd(shape.tile.n, _WIDEST_SLICE)
+    slices = shape.tile.n // math.gcd(shape.tile.n, _WIDEST_SLICE if shape.warps <= 8 else _WIDEST_SLICE // 2)
     return costs.tile + slices * costs.slice + _area(shape) * (costs.tile_per_area + _activation_cost(problem))
 
 
@@ -221,10 +271,21 @@ def row_costs(problem: Problem, shape: Shape, costs: Coefficients) -> tuple[floa
     )
 
 
+def _pitch(storage: Storage, repacked: bool) -> int:
+    """The bytes, up to a line's, to which TMA finds the rows aligned."""
+    return CACHE_LINE if repacked or not storage.aligned else storage.pitch_alignment
+
+
 def _line_cost(costs: Coefficients, storage: Storage, repacked: bool) -> float:
-    if repacked or not storage.aligned or storage.pitch_alignment == 128:
-        return 1.0
-    return costs.split_lines[storage.pitch_alignment // 32]
+    pitch = _pitch(storage, repacked)
+    return 1.0 if pitch == CACHE_LINE else costs.split_lines[pitch // 32]
+
+
+def _store_cost(out: Storage, costs: Coefficients) -> float:
+    """For a megabyte in L2, beyond that of whole lines."""
+    if not out.aligned:
+        return costs.thread_store_l2_per_mb
+    return 0.0 if out.pitch_alignment == CACHE_LINE else costs.split_store_l2_per_mb[out.pitch_alignment // 32]
 
 
 def _activation_cost(problem: Problem) -> float:
@@ -240,10 +301,12 @@ def step_time(problem: Problem, device: Device, shape: Shape, ctas: int, costs: 
     load = m * a_row + n * b_row
     speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
     multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
+    panels = 1 if hopper.merged_panels(problem, shape) else n.bit_count()
+    multiply = multiply * (1 + costs.second_panel * (panels > 1))
     if promotes(problem) and shape.warps == 4:  # a second team would multiply meanwhile
         multiply += _PROMOTION * ceil_div(n, SCALE_BLOCK)
     # Each instruction reads 64 rows of one operand and a panel of the other; and TMA writes both once.
-    rows_read = n + m * n / 64 if shape.swapped else m * n.bit_count() + m * n / 64
+    rows_read = n + m * n / 64 if shape.swapped else m * panels + m * n / 64
     shared = (rows_read + m + n) * k * problem.dtype.itemsize / 1e3 * costs.shared_per_kb
     latency, per_kb = (
         (costs.thread_step, costs.thread_feed_per_kb) if loaded_by_threads(problem, shape) else (0, costs.feed_per_kb)

@@ -7,8 +7,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from tilewright.plan import Tile
 from tilewright.planning.tiles import (
+    WIDEST_FOR_TWO_PANELS,
     Shape,
     block_scales,
     eight_bit_fault,
@@ -40,7 +43,7 @@ def _entries(*rows: tuple[int, int, int, int, int], swapped: bool = False) -> tu
 
 
 # The lists are short because each entry is a compilation: with the pack and reduce kernels, a sweep of M should stay
-# within twelve. The dense ones are those that add the most in exhaustive sweeps.
+# within twelve.
 _TALL = _entries((128, 256, 128, 8, 4), (128, 192, 128, 8, 5), (128, 160, 128, 8, 5), (128, 128, 128, 8, 6))
 # One team stores faster than two; and fewer stages leave more of L1 to its stores.
 _FOR_THREAD_STORES = _entries((128, 192, 128, 8, 5), (128, 128, 128, 4, 4), (64, 192, 128, 4, 6), (64, 160, 128, 4, 7))
@@ -53,6 +56,21 @@ _GROUPED_SWAPPED = _entries((32, 128, 256, 4, 5), (32, 256, 128, 4, 5), swapped=
 # An unaligned operand brings the thread-loaded tiles in the place of these.
 _DENSE_ALIGNED = _entries((128, 96, 128, 8, 7), (128, 64, 128, 4, 8))
 _GROUPED_ALIGNED = _entries((128, 64, 256, 8, 4), (64, 192, 128, 4, 6))
+# For 16-bit products that TMA can address throughout: those that add the most in exhaustive sweeps, by N.
+_NARROW_N = 1280
+_FOR_NARROW_N = (
+    *_entries((128, 256, 128, 8, 4), (128, 160, 128, 8, 5), (128, 128, 128, 4, 6), (128, 96, 128, 8, 7)),
+    *_entries((128, 64, 128, 4, 8), (64, 160, 128, 4, 7), (64, 96, 128, 4, 10)),
+    *_SMALL,
+    *_entries((16, 64, 256, 4, 8), swapped=True),
+)
+_FOR_WIDE_N = (
+    *_entries((192, 192, 128, 12, 4), (192, 160, 128, 12, 4), (128, 256, 128, 8, 4), (128, 192, 128, 8, 5)),
+    *_entries((128, 128, 128, 4, 6), (128, 96, 128, 8, 7), (64, 192, 128, 4, 6), (64, 128, 128, 4, 8)),
+    *_entries((64, 96, 128, 4, 10)),
+    *_SWAPPED,
+    *_entries((32, 64, 256, 4, 8), swapped=True),
+)
 _THROUGH_REGISTERS = _entries((128, 64, 64, 8, 4), (64, 64, 64, 4, 4))
 _EIGHT_BIT = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (128, 64, 128, 8, 8), (64, 128, 128, 4, 8))
 _EIGHT_BIT_SWAPPED = _entries((32, 128, 256, 4, 5), swapped=True)
@@ -60,25 +78,28 @@ _EIGHT_BIT_WITHOUT_BLOCKS = _entries((128, 192, 128, 8, 5))  # a panel would str
 _EIGHT_BIT_FOR_THREAD_STORES = _entries((128, 128, 128, 4, 4))
 GATHERING_TILE = _TALL[0]
 # The tuner's: rows and warps, and columns.
-_WIDER_TILES = (((64, 4), (128, 4), (128, 8), (256, 8)), (32, 64, 96, 128, 160, 192, 256))
+_WIDER_TILES = (((64, 4), (128, 4), (128, 8), (192, 12), (256, 8)), (32, 64, 96, 128, 160, 192, 224, 256, 320, 384))
 _WIDER_SWAPPED_TILES = (((16, 4), (32, 4), (64, 4)), (64, 128, 256))
 _WIDER_STAGES = 8
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
 _BIAS_REGISTERS = 32
 _USUALLY_HELD, _MOST_HELD = 160, 192  # beyond the first, a team takes registers from the loader and the storers
+_HELD_BY_THREE = 96
+_WIDEST_WGMMA, _WIDEST_AMONG_16_WARPS = 256, 192
 _WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at launch
 
 
 class Resources(NamedTuple):
     instruction: str
     panels: tuple[int, ...]
+    merges_panels: bool
     teams: int
     slice_n: int
     staging_slots: int
     early_bias: bool
     worker_warps: tuple[int, ...]
-    """Of every partition but the first team: the second team, the loader, the storers."""
+    """Of every partition but the first team: the other teams, the loader, the storers."""
     worker_registers: tuple[int, ...]
     launch_registers: int
 
@@ -93,20 +114,34 @@ def instruction_for(problem: Problem, batch_invariant: bool) -> str:
     return "wgmma" if k_major and not batch_invariant else "mma"
 
 
-def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[Shape]:
-    """The kernels that the planner chooses among."""
-    for (m, n, k_bytes, warps, most_stages, swapped), repack in _menu(problem, batch_invariant):
+def can_cluster(problem: Problem, shape: Shape, batch_invariant: bool) -> bool:
+    """Whether the kernel can be launched in clusters. The CTAs of a grouped product could differ in their steps."""
+    by_tma = not (problem.groups or loaded_by_threads(problem, shape))
+    return shape.backend == "hopper" and by_tma and instruction_for(problem, batch_invariant) == "wgmma"
+
+
+def shapes(problem: Problem, device: Device, batch_invariant: bool, general: bool = False) -> Iterator[Shape]:
+    """The kernels that the planner chooses among; or if `general`, those that suit any N and any epilogue.
+
+    Stored records of collectives, and of batch-invariant calls, name general ones. So none of those may be dropped.
+    """
+    for (m, n, k_bytes, warps, most_stages, swapped), repack in _menu(problem, batch_invariant, general):
         if swapped and problem.epilogue.gated:
             n = max(n, 128)
         tile = Tile(m, n, step_of(problem, k_bytes))
         shape = Shape(
             "hopper", tile, warps, most_stages * k_bytes // (tile.k * problem.dtype.itemsize), swapped, repack
         )
-        if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant):
+        if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant, general):
             yield fitted
 
 
-def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[str, ...]]]:
+def stand_in_width(n: int) -> int:
+    """One N for all that have the same menu."""
+    return n if n > WIDEST_FOR_TWO_PANELS else 0 if n <= _NARROW_N else 2 * _NARROW_N
+
+
+def _menu(problem: Problem, batch_invariant: bool, general: bool) -> list[tuple[_Entry, tuple[str, ...]]]:
     """Each entry with the operands that it repacks."""
     unaligned = unaligned_operands(problem)
     if _gathers(problem):
@@ -121,6 +156,8 @@ def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[s
     if problem.groups:
         wide, aligned = _TALL, _GROUPED_ALIGNED
         usual = (*wide, *_GROUPED, *_SMALL, *_SWAPPED, *_GROUPED_SWAPPED)
+    elif problem.dtype.itemsize == 2 and problem.out.aligned and not (general or unaligned or problem.epilogue.gated):
+        wide, aligned, usual = _TALL, (), _FOR_NARROW_N if problem.n <= _NARROW_N else _FOR_WIDE_N
     else:
         wide, aligned = (*(_TALL if problem.out.aligned else _FOR_THREAD_STORES), *_DENSE), _DENSE_ALIGNED
         usual = (*wide, *_SMALL, *_SWAPPED)
@@ -148,12 +185,15 @@ def _gathers(problem: Problem) -> bool:
     return problem.groups is not None and problem.groups.gathered
 
 
-def _with_stages_that_fit(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Shape | None:
+def _with_stages_that_fit(
+    problem: Problem, device: Device, shape: Shape, batch_invariant: bool, general: bool = False
+) -> Shape | None:
     """Stages give way to staging the whole tile, so that a team never waits for its storer; but three must remain.
 
-    Groups reuse little, so their operands come from DRAM, whose latency needs the stages more.
+    Some need the stages more: groups, whose operands come from DRAM, and light outputs, whose CTAs may be in clusters.
     """
-    deep = problem.groups is not None and problem.out.aligned and problem.epilogue.addend is None
+    is_light = not (general or problem.eight_bit) and sum(output_sizes(problem)) == 2
+    deep = (problem.groups is not None or is_light) and problem.out.aligned and problem.epilogue.addend is None
     enough = (2 if problem.eight_bit else 1) if deep else math.inf
     for stages in range(shape.stages, 2, -1):
         fitted = shape._replace(stages=stages)
@@ -169,12 +209,13 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     """What the kernel needs, or why it cannot be built."""
     tile, size = shape.tile, problem.dtype.itemsize
     instruction = instruction_for(problem, batch_invariant)
-    panels = panel_widths(problem, tile.n)
+    merged = merged_panels(problem, shape)
+    panels = merged or panel_widths(problem, tile.n)
     by_threads = bool(loaded_by_threads(problem, shape))
     if panels is None:
-        return f"its width, {tile.n}, cannot be made of panels for this activation"
-    if shape.warps not in (4, 8) or tile.k * size not in (64, 128, 256) or shape.stages < 2:
-        return "it needs 4 or 8 warps, a step of 64, 128 or 256 bytes, and at least 2 stages"
+        return f"its width, {tile.n}, cannot be made of panels for this activation, layout and step"
+    if shape.warps not in (4, 8, 12) or tile.k * size not in (64, 128, 256) or shape.stages < 2:
+        return "it needs 4, 8 or 12 warps, a step of 64, 128 or 256 bytes, and at least 2 stages"
     if shape.compiler_options:
         return "compiler options are for AMD cards"
     if fault := eight_bit_fault(problem, shape):
@@ -185,15 +226,19 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
             return "swapping needs WGMMA, 4 warps, panels of at least 64 columns, and 16 to 128 rows"
     elif tile.m not in (64 * teams, 128 * teams):
         return "each 4 warps take 64 or 128 rows"
-    if tile.m * tile.n // (128 * teams) > (64 if by_threads else 128) or (by_threads and teams > 1):
+    if tile.m * tile.n // (128 * teams) > (64 if by_threads else _MOST_HELD) or (by_threads and teams > 1):
         return "its accumulators do not fit in the registers"
     held = _held_registers(problem, shape, panels)
+    if teams == 3 and (held > _HELD_BY_THREE or problem.groups or not problem.out.aligned or instruction != "wgmma"):
+        return "three teams need a dense product by WGMMA, an aligned output, and at most 192 × 192 accumulators"
     if held > (_MOST_HELD if teams == 1 or problem.out.aligned else 128):
         return "a step's sums do not fit in the registers beside its accumulators"
 
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
     out_n = output_width(problem, tile.n)
     slice_n = min(64 if shape.swapped or sum(sizes) == 2 else 32, out_n, *panels)
+    if teams == 3:  # or four stages would leave room for only one slice
+        slice_n = 32
     if quantizes(problem):
         if shape.swapped or min(out_n, *panels) < SCALE_BLOCK:
             return "a block of its result would not lie in one slice"
@@ -208,11 +253,32 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     bias = problem.epilogue.bias
     # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
-    early_bias = not (shape.swapped or problem.eight_bit) and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
+    has_room = not (shape.swapped or problem.eight_bit or (teams == 3 and len(sizes) > 1))
+    early_bias = has_room and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
     warps, registers, launch_registers = _workers(problem, teams, by_threads, held)
-    if panels == (256,) and launch_registers < _WIDEST_WGMMA_REGISTERS:
+    if (tile.n if merged else panels[0]) > _WIDEST_AMONG_16_WARPS and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
-    return Resources(instruction, panels, teams, slice_n, staging_slots, early_bias, warps, registers, launch_registers)
+    staging = (slice_n, staging_slots, early_bias)
+    return Resources(instruction, panels, bool(merged), teams, *staging, warps, registers, launch_registers)
+
+
+def merged_panels(problem: Problem, shape: Shape) -> tuple[int, ...]:
+    """Equal panels that one WGMMA can span, as their rows follow on in shared memory. Empty if there are none."""
+    (m, n, k), gated, size = shape.tile, problem.epilogue.gated, problem.dtype.itemsize
+    sums_in_place = size <= 2 and not (shape.swapped or promotes(problem) or problem.dtype == torch.int8)
+    # Where groups cut K, a `b` that runs along K is transposed as it is repacked.
+    along_k = problem.b.order == "column" and not (problem.groups and problem.groups.cut == "depth")
+    follow_on = along_k and k * size <= 128 and not loaded_by_threads(problem, shape)
+    widest = _WIDEST_WGMMA if problem.out.aligned or shape.warps == 4 else _WIDEST_AMONG_16_WARPS
+    fits = m == 16 * shape.warps and n <= widest and n % 32 == 0
+    if not (shape.backend == "hopper" and sums_in_place and follow_on and fits):
+        return ()
+    if gated:
+        return () if gated.interleaved else panel_widths(problem, n) or ()
+    width = n & -n
+    if width == n or problem.n > WIDEST_FOR_TWO_PANELS or problem.groups:  # a group's loader lacks registers for more
+        return ()
+    return (width,) * (n // width)
 
 
 def _held_registers(problem: Problem, shape: Shape, panels: tuple[int, ...]) -> int:
@@ -234,6 +300,8 @@ def _workers(
         return (8, 4 if stores_by_threads else 1), (152, 72), 128
     if teams == 1:
         return (1, 4 if stores_by_threads else 1), (128, 128), 168
+    if teams == 3:
+        return (4, 4, 1, 1, 1, 1), (152, 152, 56, 56, 56, 56), 128
     if stores_by_threads:
         return (4, 1, 2, 2), (176, 88, 72, 72), 128
     if held > _USUALLY_HELD:

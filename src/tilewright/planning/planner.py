@@ -8,19 +8,28 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tilewright.plan import Grid, Plan, Request, Tile
+from tilewright.plan import Grid, Plan, Request, Tile, shared_by
 from tilewright.planning import cost, grouped, hopper, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
+from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, may_cluster, sharings_for
 from tilewright.planning.tiles import (
-    WIDEST_FOR_TWO_PANELS,
     Shape,
     repacked_bytes,
     straddling_operands,
     unaligned_operands,
 )
-from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
-from tilewright.problem import BACKENDS, FP8_DTYPES, SCHEDULES, Device, Epilogue, Problem, ceil_div
+from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem, sharings_of
+from tilewright.problem import (
+    BACKENDS,
+    CUTTING_SCHEDULES,
+    FP8_DTYPES,
+    SCHEDULES,
+    Device,
+    Epilogue,
+    Problem,
+    round_up,
+)
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
@@ -73,15 +82,22 @@ def _contenders(problem: Problem, device: Device, request: Request, model: Model
         if floor > best_us * _ROUNDING:
             break
         (shape, rates), shares = kernels[place // 2], place % 2
-        divisions = _dense_divisions(problem, device, shape, request)
+        if is_outdone(problem, device, request, shape):
+            continue
+        divisions = dense_divisions(problem, device, shape, request)
+        counts = count_tiles(problem, shape.tile) if may_cluster(problem, device, request, shape) else None
         whole = next(divisions)
         for schedule, work in divisions if shares else (whole,):
-            predicted_us = pricing.time(shape, rates, work)
-            if predicted_us <= best_us and _within_scratch(problem, shape, work) and work.tiles <= _MAX_TILES:
-                best_us = predicted_us
-                found.append((place, Candidate(predicted_us, shape, schedule, work)))
-    in_order = [candidate for _, candidate in sorted(found, key=lambda pair: pair[0])]  # the first of equals wins
-    return in_order and in_order + _torch_if_allowed(problem, device, request, model)
+            if pricing.floor(shape, rates, work) > best_us * _ROUNDING:
+                continue
+            sharings = sharings_of(work, *counts, device.sms) if counts else (None,)
+            times = pricing.times(shape, rates, work, sharings)
+            if min(times) <= best_us and _within_scratch(problem, shape, work) and work.tiles <= _MAX_TILES:
+                best_us = min(times)
+                work = work._replace(sharing=sharings[times.index(best_us)])
+                found.append((place, Candidate(best_us, shape, schedule, work)))
+    ordered = [candidate for _, candidate in sorted(found, key=lambda pair: pair[0])]  # the first of equals wins
+    return ordered and ordered + _torch_if_allowed(problem, device, request, model)
 
 
 def choose(problem: Problem, device: Device, request: Request, model: Model = BUILT_IN) -> Plan:
@@ -96,17 +112,12 @@ def prefers_torch(torch_us: float, our_us: float) -> bool:
     return torch_us * TORCH_ADVANTAGE < our_us
 
 
-def budget(device: Device, request: Request) -> int:
-    grid = request.grid
-    return min(request.sms or device.sms, grid.ctas if grid else device.sms, device.sms)
-
-
 def kernel_backend(problem: Problem, device: Device, request: Request) -> str | None:
     """The kernel family that would run; None if only torch would. It never depends on M."""
     named = request.named_backend
     if named not in BACKENDS:
         raise ValueError(f"schedule=<a plan for {named!r}> names no backend; take one from tw.explain")
-    if named == "hopper" and device.capability != 90:
+    if named == "hopper" and not device.is_hopper:
         raise ValueError(f"backend='hopper' needs an sm_90 GPU such as an H100, not {device.name}; use backend='auto'")
     if problem.dtype in FP8_DTYPES and not device.has_fp8 and named != "torch":
         if request != Request():
@@ -119,7 +130,7 @@ def kernel_backend(problem: Problem, device: Device, request: Request) -> str | 
         # Triton leaves the tensor cores of older cards unused.
         if 0 < device.capability < 80 and request == Request():
             return None
-        return "hopper" if device.capability == 90 and problem.dtype.itemsize <= 2 else "triton"
+        return "hopper" if device.is_hopper and problem.dtype.itemsize <= 2 else "triton"
     return named if named in _FAMILIES else None
 
 
@@ -161,11 +172,12 @@ def candidates(
         found = [
             _priced(problem, device, request, shape, schedule, work, model)
             for shape in (menu(backend, problem, device, request.batch_invariant) if shapes is None else shapes)
+            if shapes is not None or not is_outdone(problem, device, request, shape)
             for schedule, work in _divisions(problem, device, shape, request)
             if _within_scratch(problem, shape, work)
         ]
         # A named schedule is run for real wherever some tile allows it.
-        if request.schedule in ("split_k", "stream_k"):
+        if request.schedule in CUTTING_SCHEDULES:
             found = [each for each in found if each.work and each.work.slots] or found
         elif request.grid:
             fullest = max((each.work.ctas for each in found if each.work), default=0)
@@ -190,6 +202,8 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
     predicted_us, shape, schedule, work, _ = candidate
     if shape is None or work is None:
         return Plan("torch", None, schedule, 0, predicted_us=predicted_us)
+    sharing = work.sharing if isinstance(work, Work) else None
+    band = 1 if work.grid else shape.band or band_for(problem, shape.tile, work)
     return Plan(
         shape.backend,
         shape.tile,
@@ -200,8 +214,9 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
         warps=shape.warps,
         swapped=shape.swapped,
         splits=max(work.splits, 1),
-        band=1 if work.grid else shape.band or _band(problem, shape.tile, work.ctas),
+        band=round_up(band, 2) if sharing in ("b", "ab") else band,
         repack=shape.repack,
+        **shared_by(sharing),
         grid=work.grid,
         compiler_options=shape.compiler_options,
     )
@@ -220,8 +235,7 @@ def menu(backend: str, problem: Problem, device: Device, batch_invariant: bool) 
 
 def _sizeless(problem: Problem) -> Problem:
     """As much of it as a menu depends on."""
-    n_matters = problem.n > WIDEST_FOR_TWO_PANELS or problem.eight_bit is not None
-    return Problem(0, problem.n * n_matters, 0, 1, *problem[4:])
+    return Problem(0, problem.n if problem.eight_bit else hopper.stand_in_width(problem.n), 0, 1, *problem[4:])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -272,31 +286,9 @@ def _divisions(
     elif problem.groups:
         yield from ((each.schedule, each) for each in grouped.divisions(problem, shape, sms, request))
     else:
-        yield from _dense_divisions(problem, device, shape, request)
-
-
-def _dense_divisions(problem: Problem, device: Device, shape: Shape, request: Request) -> Iterator[tuple[str, Work]]:
-    """That with whole tiles first."""
-    tile, sms = shape.tile, budget(device, request)
-    rows, cols = count_tiles(problem, tile)
-    tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
-    yield "dynamic" if request.schedule == "dynamic" else "data_parallel", divide("data_parallel", tiles, steps, sms)
-    options: list[tuple[str, int, int]] = []
-    if request.schedule in ("auto", "stream_k"):
-        # A round count of CTAs makes more lanes; and with a whole number of them to a tile, no share spans two.
-        counts = [sms, sms // 16 * 16, *(tiles * each for each in (2, 3, 4, 6))]
-        options += [("stream_k", ctas, 1) for ctas in counts if 0 < ctas <= sms]
-    # Under a budget the reduce kernel cannot start early, and a change of budget should not have to compile it.
-    if request.schedule == "split_k" or (request.schedule == "auto" and sms == device.sms):
-        filling = sms // (tiles % sms or sms)
-        fewest = 2 if request.schedule == "split_k" else 1
-        options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2, filling // 4)]
-    found = {
-        divide(schedule, tiles, steps, ctas, splits): schedule for schedule, ctas, splits in dict.fromkeys(options)
-    }
-    for work, schedule in found.items():
-        if work.shared and not shape.whole_tiles_only and not (request.batch_invariant and work.adds_partials):
-            yield schedule, work
+        for schedule, work in dense_divisions(problem, device, shape, request):
+            for sharing in sharings_for(problem, device, request, shape, schedule, work):
+                yield schedule, work._replace(sharing=sharing)
 
 
 def _within_scratch(problem: Problem, shape: Shape, work: Work | Division) -> bool:
@@ -322,10 +314,12 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     in_place = plan.warps <= 4 and not problem.eight_bit
     needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or not in_place)
     wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)
-    widest_band = max(count_tiles(problem, shape.tile)[0], _band(problem, shape.tile, work.ctas))
+    widest_band = max(count_tiles(problem, shape.tile)[0], band_for(problem, shape.tile, work))
     shape = shape._replace(repack=needed or wanted, band=min(plan.band, widest_band))
     if not _within_scratch(problem, shape, work):
         shape = shape._replace(repack=needed)
+    if isinstance(work, Work) and plan._sharing in sharings_for(problem, device, request, shape, plan.schedule, work):
+        work = work._replace(sharing=plan._sharing)
 
     fault = None
     if request.batch_invariant and work.adds_partials:
@@ -356,8 +350,10 @@ def adopted(problem: Problem, device: Device, request: Request, plan: Plan, mode
 
 
 def is_on_menu(problem: Problem, device: Device, request: Request, plan: Plan) -> bool:
-    """An untuned call could take its kernel, but for the stages, which change no bits."""
+    """Untuned calls take its kernel, but for the stages, which change no bits."""
     kernels = menu(plan.backend, problem, device, request.batch_invariant)
+    if plan.backend == "hopper":
+        kernels += tuple(hopper.shapes(problem, device, request.batch_invariant, general=True))
     return any((plan.tile, plan.warps, plan.swapped) == (each.tile, each.warps, each.swapped) for each in kernels)
 
 
@@ -365,7 +361,7 @@ def _keeps_to(plan: Plan, request: Request) -> bool:
     if asked := request.grid:
         return plan.grid is not None and plan.grid.m <= asked.m and plan.grid.n <= asked.n and plan.grid.k <= asked.k
     # A schedule that finds no tile to cut is data-parallel.
-    uncut = plan.schedule == "data_parallel" and request.schedule in ("split_k", "stream_k")
+    uncut = plan.schedule == "data_parallel" and request.schedule in CUTTING_SCHEDULES
     return uncut or request.schedule in ("auto", plan.schedule)
 
 
@@ -376,12 +372,3 @@ def _epilogue_only(problem: Problem, device: Device, backend: str, sms: int, mod
     work = Work(min(sms, tiles), tiles, 0, 0, 0)
     predicted_us = cost.predict_torch(problem, device, model.torch) if tiles else 0.0
     return Candidate(predicted_us, Shape(backend, _EPILOGUE_ONLY_TILE, 0, 0), "data_parallel", work)
-
-
-def _band(problem: Problem, tile: Tile, ctas: int) -> int:
-    """The band in which one wave covers a square of the output, and so reads the least; evened out over the rows."""
-    rows, _ = count_tiles(problem, tile)
-    square = max(math.sqrt(ctas * tile.n / tile.m), 1)
-    if problem.groups and problem.groups.cut != "depth":  # the device evens it out for each group
-        return round(square)
-    return max(ceil_div(rows, max(round(rows / square), 1)), 1)

@@ -5,16 +5,22 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from tilewright.plan import Grid, Plan, Request, counted
+from tilewright.plan import IN_ORDER, Grid, Plan, Request, counted
 from tilewright.planning import calibration, grouped, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape, loaded_by_threads, pads_depth, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles
-from tilewright.problem import FP8_DTYPES, Device, Problem, ceil_div
+from tilewright.problem import CUTTING_SCHEDULES, FP8_DTYPES, Device, Problem, ceil_div
 
 _RUNNERS_UP = 4
+_SHARINGS = {
+    IN_ORDER: "it waits for an idle card, where neighbouring tiles land on neighbouring SMs, whose reads merge",
+    "a": "pairs of CTAs load their rows of a once for both",
+    "b": "pairs of CTAs load their columns of b once for both",
+    "ab": "in clusters of four CTAs, each block of a and of b is loaded once for the two that need it",
+}
 _GROUPED_SCHEDULES = {
     "data_parallel": "the tiles of all groups are dealt round the CTAs",
     "dynamic": "each CTA draws its next tile by ticket, which evens out tiles of unequal cost",
@@ -67,7 +73,7 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
         yield f"no kernel of the call gets more than {sms} of the card's {device.sms} SMs"
     if isinstance(request.schedule, Plan):
         yield "the call pins this plan"
-    elif request.schedule in ("split_k", "stream_k") and not work.slots:
+    elif request.schedule in CUTTING_SCHEDULES and not work.slots:
         yield f"{request.schedule} has no tile that it could cut here, so every tile stays whole"
     yield from _about_kernel(problem, device, request, ranked[0])
     if request.backend == "auto" and request.schedule == "auto":
@@ -84,6 +90,7 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
     elif shape and isinstance(work, Work) and work.steps:
         yield from _about_tiles(problem, shape, work, planner.budget(device, request))
         yield from _about_schedule(candidate.schedule, work)
+        yield from [_SHARINGS[work.sharing]] if work.sharing else []
         yield from _about_alignment(problem, shape)
     if problem.dtype in FP8_DTYPES and problem.eight_bit:
         sums = "are added to fp32 ones every 128 of K" if problem.eight_bit.promotes else "stay there, in about 14 bits"

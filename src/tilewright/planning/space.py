@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilewright.plan import Grid, Plan, Request
+from tilewright.plan import SHARINGS, Grid, Plan, Request, shared_by
 from tilewright.planning import hopper, planner, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.planner import Candidate
@@ -106,6 +106,7 @@ class Space(NamedTuple):
 
     def _other_details(self, plan: Plan) -> Iterator[dict[str, Any]]:
         yield from ({"band": band} for band in _BANDS)
+        yield from map(shared_by, SHARINGS)
         yield from ({"stages": plan.stages + change} for change in (-2, -1, 1, 2))
         if self.device.is_amd:
             for name, values in portable.AMD_OPTIONS.items():

@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tilewright.plan import Grid, Tile
+from tilewright.plan import IN_ORDER, Grid, Tile
 from tilewright.problem import Problem, ceil_div, round_up
+
+_SMS_IN_FOURS = 0.905
+"""The share of an H100's SMs that clusters of four can fill: 120 of 132."""
 
 
 class Work(NamedTuple):
@@ -21,6 +24,8 @@ class Work(NamedTuple):
     """K steps in a tile."""
     grid: Grid | None = None
     """If the CTAs are laid along the dimensions, and not dealt the tiles in turn."""
+    sharing: str | None = None
+    """One of the `SHARINGS`."""
 
     @property
     def tiles(self) -> int:
@@ -82,6 +87,19 @@ def divide(schedule: str, tiles: int, steps: int, ctas: int, splits: int = 1) ->
             whole = max(tiles // ctas - 1, 0) * ctas
             return Work(ctas, whole, tiles - whole, 0, steps)
     return Work(min(ctas, tiles), tiles, 0, 0, steps)
+
+
+def ctas_in_cluster(multicast: str | None) -> int:
+    return 2 ** len(multicast or "")
+
+
+def sharings_of(work: Work, rows: int, cols: int, sms: int) -> tuple[str | None, ...]:
+    """Those that can run. A cluster's CTAs must always have the same steps, of tiles side by side."""
+    if work.grid or work.ctas % 2:
+        return None, IN_ORDER
+    a, b = cols % 2 == 0, rows % 2 == 0
+    both = a and b and work.ctas % 4 == 0 and work.ctas < sms * _SMS_IN_FOURS + 1
+    return None, IN_ORDER, *("a",) * a, *("b",) * b, *("ab",) * both
 
 
 def fit_grid(grid: Grid, rows: int, cols: int, steps: int) -> Grid:

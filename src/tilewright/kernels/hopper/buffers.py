@@ -35,10 +35,20 @@ def as_matrix(buffer, ACCESS: gl.constexpr):
 
 
 @gluon.jit
+def panel_buffer(ring, slot, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    """Panels that are multiplied as one lie side by side."""
+    if CONFIG.merges_panels:
+        buffer = ring.buffers[1].index(slot * len(CONFIG.panels) + PANEL)
+    else:
+        buffer = ring.buffers[1 + PANEL].index(slot)
+    return buffer
+
+
+@gluon.jit
 def factors(ring, cursor, TEAM: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     """A stage of the operand ring, as the tensor cores take it."""
     left = as_matrix(ring.buffers[0].index(cursor.slot * CONFIG.teams + TEAM), CONFIG.a)
-    right = as_matrix(ring.buffers[1 + PANEL].index(cursor.slot), CONFIG.b)
+    right = as_matrix(panel_buffer(ring, cursor.slot, PANEL, CONFIG), CONFIG.b)
     if CONFIG.swapped:
         left, right = right, left
     return left, right.permute((1, 0))

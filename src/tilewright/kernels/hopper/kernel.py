@@ -1,19 +1,20 @@
 """The Hopper kernel: one persistent CTA on each SM, whose warps have three roles.
 
     loader   1 warp; 2 to gather; 8 for unaligned operands draws units, loads A and B
-    teams    1 or 2 warpgroups, each with its own rows     multiply, park or resume partials, run the epilogue
+    teams    1 to 3 warpgroups, each with its own rows     multiply, park or resume partials, run the epilogue
     storers  1 warp a team; more for an unaligned output   write finished slices to global memory
 
 They meet only at rings in shared memory:
 
     ring              `full` is signalled by                `empty` is signalled by
     units             the loader                            every team and every storer
-    operands          the loader, and its TMA and copies    every team
+    operands          the loader, and the bytes it expects  every team, of every CTA in the cluster
     staging (a team)  that team                             its storer, or the bytes that it loads
 
 The teams share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
 group ends above the second team's rows, nothing is loaded for that team, and it only hands the stages back.
 
+In a cluster the loaders take turns to fill each other's stages (`clusters.py`).
 In a fused collective the loader also waits for peers (`signals.py`), and the storers are couriers (`courier.py`).
 """
 
@@ -24,6 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from tilewright.kernels.arguments import Operand
 from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.buffers import allocate_buffers
+from tilewright.kernels.hopper.clusters import announce_barriers, cluster_size
 from tilewright.kernels.hopper.courier import run_courier
 from tilewright.kernels.hopper.loader import run_loader, run_relaying_loader
 from tilewright.kernels.hopper.promotion import allocate_scale_buffers
@@ -36,11 +38,13 @@ from tilewright.kernels.hopper.team import run_team
 @gluon.jit
 def make_operand_ring(a, bs, CONFIG: gl.constexpr):
     buffers = (allocate_buffers(a, CONFIG.stages * CONFIG.teams, CONFIG.team_m, CONFIG.tile_k, CONFIG.a),)
-    for p in gl.static_range(len(CONFIG.panels)):
-        buffers = buffers + (allocate_buffers(bs[p], CONFIG.stages, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b),)
+    PANELS: gl.constexpr = len(CONFIG.panels)
+    COUNT: gl.constexpr = CONFIG.stages * (PANELS if CONFIG.merges_panels else 1)
+    for p in gl.static_range(1 if CONFIG.merges_panels else PANELS):
+        buffers = buffers + (allocate_buffers(bs[p], COUNT, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b),)
     if CONFIG.block_scales is not None:
         buffers = buffers + allocate_scale_buffers(CONFIG)
-    return make_ring(buffers, CONFIG.stages, CONFIG.teams)
+    return make_ring(buffers, CONFIG.stages, CONFIG.teams * (cluster_size() if CONFIG.can_cluster else 1), CONFIG)
 
 
 @gluon.jit
@@ -52,7 +56,7 @@ def make_staging_ring(outputs, CONFIG: gl.constexpr):
             outputs[i], SLOTS, CONFIG.team_m, CONFIG.slice_n * spread(CONFIG, i), CONFIG.outputs[i]
         )
         buffers = buffers + (slices,)
-    return make_ring(buffers, SLOTS, 1)
+    return make_ring(buffers, SLOTS, 1, CONFIG)
 
 
 @gluon.jit
@@ -95,7 +99,7 @@ def hopper_gemm(
     relay,
     CONFIG: gl.constexpr,
 ):
-    """B is given as N×K, once for each panel. Operands and outputs are described in memory order, by either means.
+    """B is given as N×K, for its first two panels. Operands and outputs are described in memory order, by either means.
 
     Descriptors stand alone because Triton cannot pass them in a tuple.
     """
@@ -104,12 +108,16 @@ def hopper_gemm(
     outputs = (Operand(out_map, matrices[3]), Operand(preact0_map, matrices[4]), Operand(preact1_map, matrices[5]))
     c = Operand(c_map, c_matrix)
     own_rows = Operand(own_rows_map, None)
-    units = make_unit_ring(4 if CONFIG.collective is None else 1, 2 * CONFIG.teams)
+    units = make_unit_ring(4 if CONFIG.collective is None else 1, CONFIG)
     operands = make_operand_ring(a, bs, CONFIG)
     staging0 = make_staging_ring(outputs, CONFIG)
-    if CONFIG.teams == 2:
+    if CONFIG.teams >= 2:
         staging1 = make_staging_ring(outputs, CONFIG)
+    if CONFIG.teams == 3:
+        staging2 = make_staging_ring(outputs, CONFIG)
     fence_async_shared()  # TMA must see the barriers initialised
+    if CONFIG.can_cluster:
+        announce_barriers()
 
     if CONFIG.teams == 1:
         gl.warp_specialize(
@@ -121,7 +129,7 @@ def hopper_gemm(
             CONFIG.worker_warps,
             CONFIG.worker_registers,
         )
-    else:
+    elif CONFIG.teams == 2:
         gl.warp_specialize(
             [
                 (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
@@ -129,6 +137,20 @@ def hopper_gemm(
                 (load, (a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
                 (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
                 (store, (outputs, c, wire_map, own_rows, relay, units, staging1, 1, CONFIG)),
+            ],
+            CONFIG.worker_warps,
+            CONFIG.worker_registers,
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
+                (run_team, (epilogue, partials, relay, units, operands, staging1, None, 1, CONFIG)),
+                (run_team, (epilogue, partials, relay, units, operands, staging2, None, 2, CONFIG)),
+                (load, (a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
+                (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
+                (store, (outputs, c, wire_map, own_rows, relay, units, staging1, 1, CONFIG)),
+                (store, (outputs, c, wire_map, own_rows, relay, units, staging2, 2, CONFIG)),
             ],
             CONFIG.worker_warps,
             CONFIG.worker_registers,

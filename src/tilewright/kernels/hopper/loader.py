@@ -4,24 +4,34 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
-from tilewright.kernels.hopper.buffers import as_runs
+from tilewright.kernels.dependent_launch import admit_next_kernel, await_previous_kernel
+from tilewright.kernels.hopper.buffers import as_runs, panel_buffer
+from tilewright.kernels.hopper.clusters import await_clusters_barriers, cluster_size, has_turn, with_partner
+from tilewright.kernels.hopper.marks import tma_fetch, tma_prefetch
 from tilewright.kernels.hopper.promotion import load_scales
 from tilewright.kernels.hopper.rings import first_slot, next_slot, send_unit, wait_empty
 from tilewright.kernels.hopper.signals import draw_when_ready, meet, stamp_of
 from tilewright.kernels.hopper.threads import find_sources, gather_runs, prefetch_runs, read_runs
 from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
-from tilewright.kernels.tiles import has_rows
-from tilewright.triton_versions import partition_barrier, tma_load
+from tilewright.kernels.tiles import COMMON_A, COMMON_B, has_rows
+from tilewright.triton_versions import partition_barrier
 
 PREFETCH_STEPS = gl.constexpr(2)
+WARM_STEPS = gl.constexpr(4)
+LEAD_STEPS = gl.constexpr(5)
+"""The next kernel is admitted so long before a unit ends that its warm-up keeps DRAM busy between the two."""
 
 
 @gluon.constexpr_function
 def tma_bytes(config, teams, bits):
     rows = teams * config.team_m * config.a.tma + config.tile_n * config.b.tma
     return rows * config.tile_k * bits // 8
+
+
+@gluon.jit
+def panel_column(unit, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    return unit.col * (2 if CONFIG.interleaved else 1) + CONFIG.panels[PANEL].offset
 
 
 @gluon.jit
@@ -39,7 +49,7 @@ def read_block(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr
 
 
 @gluon.jit
-def fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG: gl.constexpr):
+def fill_through_registers(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
     """Read what TMA cannot, wait for the stage, and write it there."""
     TEAMS: gl.constexpr = CONFIG.teams
     a_blocks = ()
@@ -48,7 +58,7 @@ def fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG: gl.co
         row = unit.row + team * CONFIG.team_m
         a_blocks = a_blocks + (read_block(a.matrix, unit, row, step, CONFIG.team_m, CONFIG.a, CONFIG),)
     for p in gl.static_range(0 if CONFIG.b.tma else len(CONFIG.panels)):
-        col = b_col + CONFIG.panels[p].offset
+        col = panel_column(unit, p, CONFIG)
         b_blocks = b_blocks + (read_block(bs[p].matrix, unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG),)
 
     wait_empty(ring, cursor)
@@ -70,17 +80,32 @@ def fill_by_gathering(a, sources, ring, cursor, unit, k, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def load_step(a, bs, scales, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
+def fetch_a(a, ring, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
+    TEAMS: gl.constexpr = CONFIG.teams
+    for team in gl.static_range(TEAMS if CONFIG.a.tma else 0):
+        if has_rows(unit, team * CONFIG.team_m, CONFIG):
+            at = coordinates(a, unit, unit.row + team * CONFIG.team_m, k, CONFIG.a)
+            FETCH(a.descriptor, at, ring.full.index(slot), ring.buffers[0].index(slot * TEAMS + team), ranks)
+
+
+@gluon.jit
+def fetch_b(bs, ring, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
+    for p in gl.static_range(len(CONFIG.panels) if CONFIG.b.tma else 0):
+        at = coordinates(bs[p % 2], unit, panel_column(unit, p, CONFIG), k, CONFIG.b)
+        FETCH(bs[p % 2].descriptor, at, ring.full.index(slot), panel_buffer(ring, slot, p, CONFIG), ranks)
+
+
+@gluon.jit
+def open_stage(a, bs, scales, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
+    """Wait for it, do the threads' part of filling it, and expect TMA's."""
     TEAMS: gl.constexpr = CONFIG.teams
     BITS: gl.constexpr = ring.buffers[0].dtype.primitive_bitwidth
-    b_col = unit.col * (2 if CONFIG.interleaved else 1)
-    k = unit.k + step * CONFIG.tile_k
     if CONFIG.a.tma and CONFIG.b.tma:
         wait_empty(ring, cursor)
     elif CONFIG.a.gathered:
-        fill_by_gathering(a, sources, ring, cursor, unit, k, CONFIG)
+        fill_by_gathering(a, sources, ring, cursor, unit, unit.k + step * CONFIG.tile_k, CONFIG)
     else:
-        fill_through_registers(a, bs, ring, cursor, unit, b_col, step, CONFIG)
+        fill_through_registers(a, bs, ring, cursor, unit, step, CONFIG)
 
     full = ring.full.index(cursor.slot)
     if CONFIG.block_scales is not None:
@@ -94,44 +119,87 @@ def load_step(a, bs, scales, sources, ring, cursor, unit, step, CONFIG: gl.const
         mbarrier.expect(full, tma_bytes(CONFIG, TEAMS, BITS))
     else:
         mbarrier.expect(full, tma_bytes(CONFIG, 1, BITS))
-    for p in gl.static_range(len(CONFIG.panels) if CONFIG.b.tma else 0):
-        at = coordinates(bs[p], unit, b_col + CONFIG.panels[p].offset, k, CONFIG.b)
-        tma_load(bs[p].descriptor, at, full, ring.buffers[1 + p].index(cursor.slot))
-    for team in gl.static_range(TEAMS if CONFIG.a.tma else 0):
-        if has_rows(unit, team * CONFIG.team_m, CONFIG):
-            at = coordinates(a, unit, unit.row + team * CONFIG.team_m, k, CONFIG.a)
-            tma_load(a.descriptor, at, full, ring.buffers[0].index(cursor.slot * TEAMS + team))
 
 
 @gluon.jit
-def load_steps(a, bs, scales, sources, ring, cursor, unit, CONFIG: gl.constexpr):
+def load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
+    """Each kind of cluster has its own loop, as a small tile's step leaves the loader no time to choose."""
+    B_BIT: gl.constexpr = COMMON & COMMON_A
     for step in range(unit.begin, unit.end):
-        load_step(a, bs, scales, sources, ring, cursor, unit, step, CONFIG)
+        if CONFIG.can_cluster and step == gl.maximum(unit.end - LEAD_STEPS, unit.begin):
+            admit_next_kernel()
+        k = unit.k + step * CONFIG.tile_k
+        open_stage(a, bs, scales, sources, ring, cursor, unit, step, CONFIG)
+        if not COMMON & COMMON_B:
+            fetch_b(bs, ring, cursor.slot, unit, k, None, tma_fetch, CONFIG)
+        elif has_turn(step, B_BIT):
+            fetch_b(bs, ring, cursor.slot, unit, k, with_partner(B_BIT), tma_fetch, CONFIG)
+        if not COMMON & COMMON_A:
+            fetch_a(a, ring, cursor.slot, unit, k, None, tma_fetch, CONFIG)
+        elif has_turn(step, 0):
+            fetch_a(a, ring, cursor.slot, unit, k, with_partner(0), tma_fetch, CONFIG)
         cursor = next_slot(ring, cursor)
     return cursor
 
 
 @gluon.jit
-def run_loader(a, bs, scales, gather, tiling, given_schedule, dealer, units, operands, CONFIG: gl.constexpr):
+def load_unit(a, bs, scales, gather, tiling, ring, cursor, unit, CONFIG: gl.constexpr):
     GATHERS: gl.constexpr = CONFIG.teams * CONFIG.a.gathered
+    sources = ()
+    for team in gl.static_range(GATHERS):
+        sources = sources + (find_sources(gather, ring.buffers[0], unit, team * CONFIG.team_m),)
+    if not CONFIG.can_cluster or cluster_size() == 1:
+        cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, 0, CONFIG)
+    elif tiling.common == COMMON_A:
+        cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_A, CONFIG)
+    elif tiling.common == COMMON_B:
+        cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_B, CONFIG)
+    else:
+        cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_A | COMMON_B, CONFIG)
+    return cursor
+
+
+@gluon.jit
+def warm_up(a, bs, ring, tiling, unit, CONFIG: gl.constexpr):
+    """Ask for the first steps in L2, which stays coherent with whatever the previous kernel has yet to write.
+
+    The tiles that need a block take a step each, so that it is asked for once.
+    """
+    end = gl.minimum(unit.begin + WARM_STEPS, unit.end)
+    for step in range(unit.begin + unit.row // CONFIG.tile_m, end, tiling.rows):
+        fetch_b(bs, ring, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
+    for step in range(unit.begin + unit.col // CONFIG.out_n, end, tiling.cols):
+        fetch_a(a, ring, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
+
+
+@gluon.jit
+def run_loader(a, bs, scales, gather, tiling, given_schedule, dealer, units, operands, CONFIG: gl.constexpr):
     cta = gl.program_id(0)
     ctas = gl.num_programs(0)
     if CONFIG.grouped or dealer.tickets is not None:
-        await_previous_kernel()
+        await_previous_kernel(ADMITS_NEXT=False)
     schedule = read_schedule(given_schedule, CONFIG)
     turn = first_turn(schedule, cta, ctas, 1)
     unit_cursor = first_slot()
     cursor = first_slot()
+    starting = gl.to_tensor(True)
     going = gl.to_tensor(True)
     while going:
         unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
         unit_cursor = send_unit(units, unit_cursor, unit)
-        await_previous_kernel()  # here, so that drawing a dense problem's first unit overlaps that kernel
-        sources = ()
-        for team in gl.static_range(GATHERS):
-            sources = sources + (find_sources(gather, operands.buffers[0], unit, team * CONFIG.team_m),)
-        cursor = load_steps(a, bs, scales, sources, operands, cursor, unit, CONFIG)
-        going = exists(unit)
+        # Here, so that drawing a dense problem's first unit overlaps the previous kernel.
+        if not CONFIG.can_cluster:
+            await_previous_kernel()
+        elif starting:
+            warm_up(a, bs, operands, tiling, unit, CONFIG)
+            await_clusters_barriers()
+            await_previous_kernel(ADMITS_NEXT=False)
+        cursor = load_unit(a, bs, scales, gather, tiling, operands, cursor, unit, CONFIG)
+        starting, going = gl.to_tensor(False), exists(unit)
+    if CONFIG.can_cluster:  # or the last arrivals could land in a later CTA's shared memory
+        for _ in range(CONFIG.stages):
+            wait_empty(operands, cursor)
+            cursor = next_slot(operands, cursor)
 
 
 @gluon.jit
@@ -148,4 +216,4 @@ def run_relaying_loader(a, bs, relay, tiling, tickets, units, operands, CONFIG: 
         going = exists(unit)
         if (unit.row < unit.stop) | ~going:
             unit_cursor = send_unit(units, unit_cursor, unit)
-            cursor = load_steps(a, bs, None, (), operands, cursor, unit, CONFIG)
+            cursor = load_steps(a, bs, None, (), operands, cursor, unit, 0, CONFIG)

@@ -15,8 +15,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tilewright.kernels.hopper.buffers import factors
+from tilewright.kernels.hopper.marks import instruction
 from tilewright.kernels.hopper.promotion import multiply_and_promote
-from tilewright.kernels.hopper.rings import mark_empty, mark_previous_empty, next_slot, wait_full
+from tilewright.kernels.hopper.rings import mark_empty, next_slot, release_previous_stage, wait_full
 
 
 @gluon.constexpr_function
@@ -55,15 +56,19 @@ def multiply_async(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.con
         wait_full(ring, cursor)
         if CONFIG.a.gathered:
             fence_async_shared()  # the loader cannot, as it does not wait for its copies
+        if CONFIG.merges_panels:
+            instruction("tilewright.merge;")
         issued = ()
         for p in gl.static_range(PANELS):
             left, right = factors(ring, cursor, TEAM, p, CONFIG)
             issued = issued + (warpgroup_mma(left, right, pending[p], is_async=True),)
         pending = [warpgroup_mma_init(warpgroup_mma_wait(PANELS, (each,))) for each in issued]
-        mark_previous_empty(ring, cursor, step > 0)
+        if CONFIG.merges_panels:
+            instruction("tilewright.end;")
+        release_previous_stage(ring, cursor, step > 0, CONFIG)
         cursor = next_slot(ring, cursor)
     accs = [warpgroup_mma_wait(0, (each,)) for each in pending]
-    mark_previous_empty(ring, cursor, True)
+    release_previous_stage(ring, cursor, True, CONFIG)
     return accs, cursor
 
 

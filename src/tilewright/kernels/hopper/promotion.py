@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from tilewright.kernels.hopper.buffers import factors
-from tilewright.kernels.hopper.rings import Cursor, mark_previous_empty, next_slot, wait_full
+from tilewright.kernels.hopper.rings import Cursor, next_slot, release_previous_stage, wait_full
 from tilewright.kernels.scales import block_scale_addresses, panel_scale_addresses, scales_across
 from tilewright.triton_versions import SINKS_ARITHMETIC, async_load
 
@@ -92,7 +92,7 @@ def multiply_and_promote(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: 
             else:
                 pending = warpgroup_mma(left, right, gl.zeros_like(accs[p]), use_acc=False, is_async=True)
             if p == 0:
-                mark_previous_empty(ring, cursor, step > 0)
+                release_previous_stage(ring, cursor, step > 0, CONFIG)
             if p == PANELS - 1:
                 more = step + 1 < steps
                 ahead = Cursor(gl.where(more, following.slot, cursor.slot), gl.where(more, following.lap, cursor.lap))
@@ -100,5 +100,5 @@ def multiply_and_promote(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: 
             sums = warpgroup_mma_wait(0, (pending,))
             updated = updated + (promote(accs[p], sums, scales, p, CONFIG),)
         accs, scales, cursor = updated, next_scales, following
-    mark_previous_empty(ring, cursor, True)
+    release_previous_stage(ring, cursor, True, CONFIG)
     return accs, cursor

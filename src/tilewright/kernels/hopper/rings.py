@@ -9,6 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from tilewright.kernels.hopper.clusters import cluster_size
+from tilewright.kernels.hopper.marks import arrive_at_ranks, initialise_barriers
 from tilewright.kernels.tiles import Unit
 from tilewright.triton_versions import partition_barrier
 
@@ -29,16 +31,19 @@ class Cursor(NamedTuple):
 
 
 @gluon.jit
-def allocate_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr):
+def allocate_barriers(SLOTS: gl.constexpr, arrivals, CONFIG: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(barriers.index(slot), count=ARRIVALS)
+    if CONFIG.can_cluster:
+        initialise_barriers(barriers, arrivals)
+    else:
+        for slot in gl.static_range(SLOTS):
+            mbarrier.init(barriers.index(slot), count=arrivals)
     return barriers
 
 
 @gluon.jit
-def make_ring(buffers, SLOTS: gl.constexpr, READERS: gl.constexpr):
-    return Ring(buffers, allocate_barriers(SLOTS, 1), allocate_barriers(SLOTS, READERS))
+def make_ring(buffers, SLOTS: gl.constexpr, readers, CONFIG: gl.constexpr):
+    return Ring(buffers, allocate_barriers(SLOTS, 1, CONFIG), allocate_barriers(SLOTS, readers, CONFIG))
 
 
 @gluon.jit
@@ -75,9 +80,14 @@ def mark_empty(ring, cursor):
 
 
 @gluon.jit
-def mark_previous_empty(ring, cursor, pred):
+def release_previous_stage(ring, cursor, pred, CONFIG: gl.constexpr):
+    """Of the operand ring."""
+    empty = ring.empty.index(gl.where(cursor.slot == 0, ring.full.shape[0], cursor.slot) - 1)
     partition_barrier()
-    mbarrier.arrive(ring.empty.index(gl.where(cursor.slot == 0, ring.full.shape[0], cursor.slot) - 1), pred=pred)
+    if CONFIG.can_cluster:
+        arrive_at_ranks(empty, gl.where(pred, cluster_size(), 0))
+    else:
+        mbarrier.arrive(empty, pred=pred)
 
 
 @gluon.constexpr_function
@@ -87,9 +97,9 @@ def unit_layout(words, warps):
 
 
 @gluon.jit
-def make_unit_ring(SLOTS: gl.constexpr, READERS: gl.constexpr):
+def make_unit_ring(SLOTS: gl.constexpr, CONFIG: gl.constexpr):
     fields = gl.allocate_shared_memory(gl.int32, [SLOTS, UNIT_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return make_ring(fields, SLOTS, READERS)
+    return make_ring(fields, SLOTS, 2 * CONFIG.teams, CONFIG)
 
 
 @gluon.jit

@@ -65,7 +65,7 @@ def store_tile(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
 
 @gluon.jit
 def run_storer(outputs, c, units, ring, TEAM: gl.constexpr, CONFIG: gl.constexpr):
-    await_previous_kernel()
+    await_previous_kernel(ADMITS_NEXT=False)
     cursor = first_slot()
     unit, unit_cursor = receive_unit(units, first_slot())
     while exists(unit):

@@ -89,8 +89,8 @@ def run_team(epilogue, partials, relay, units, operands, staging, log, TEAM: gl.
     cursor = first_slot()
     # A slot that brings a block is not free on the first lap: it must be waited for like any later one.
     staging_cursor = Cursor(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma or CONFIG.collective is not None)))
-    if CONFIG.collective is None:  # or the next kernel would hold the free SMs while this one waits for peers
-        await_previous_kernel()
+    if CONFIG.collective is None:  # a collective's kernel never starts early
+        await_previous_kernel(ADMITS_NEXT=False)
     unit, unit_cursor = receive_unit(units, first_slot())
     while exists(unit):
         unit_started = now(log)

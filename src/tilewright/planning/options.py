@@ -1,0 +1,85 @@
+"""The ways to lay a dense product on the card that are worth pricing: schedules, sharing of loads, and the band."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tilewright.plan import IN_ORDER, Request, Tile
+from tilewright.planning import hopper
+from tilewright.planning.grouped import Division
+from tilewright.planning.tiles import Shape, unaligned_operands
+from tilewright.planning.work import Work, count_tiles, divide, sharings_of
+from tilewright.problem import Device, Problem, ceil_div
+
+_SCHEDULES_THAT_SHARE = ("data_parallel", "split_k", "stream_k", "grid")
+"""`sharings_of` knows when their neighbouring CTAs have the same steps. A cluster whose CTAs had not would hang."""
+_NEIGHBOURING_SMS = 16
+"""Those of one GPC."""
+_FEWEST_SLICES = 8
+"""With fewer, the Hopper kernel adds the parts itself sooner than a second kernel would."""
+
+
+def budget(device: Device, request: Request) -> int:
+    grid = request.grid
+    return min(request.sms or device.sms, grid.ctas if grid else device.sms, device.sms)
+
+
+def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Request) -> Iterator[tuple[str, Work]]:
+    """That with whole tiles first."""
+    tile, sms = shape.tile, budget(device, request)
+    rows, cols = count_tiles(problem, tile)
+    tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
+    yield "dynamic" if request.schedule == "dynamic" else "data_parallel", divide("data_parallel", tiles, steps, sms)
+    options: list[tuple[str, int, int]] = []
+    if request.schedule in ("auto", "stream_k"):
+        # A round count of CTAs makes more lanes; and with a whole number of them to a tile, no share spans two.
+        counts = [sms, sms // 16 * 16, *(tiles * each for each in (2, 3, 4, 6))]
+        options += [("stream_k", ctas, 1) for ctas in counts if 0 < ctas <= sms]
+    # Under a budget the reduce kernel cannot start early, and a change of budget should not have to compile it.
+    may_split = sms == device.sms and (shape.backend != "hopper" or tiles * _FEWEST_SLICES <= sms)
+    if request.schedule == "split_k" or (request.schedule == "auto" and may_split):
+        filling = sms // (tiles % sms or sms)
+        fewest = 2 if request.schedule == "split_k" else 1
+        options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2, filling // 4)]
+    found = {
+        divide(schedule, tiles, steps, ctas, splits): schedule for schedule, ctas, splits in dict.fromkeys(options)
+    }
+    for work, schedule in found.items():
+        if work.shared and not shape.whole_tiles_only and not (request.batch_invariant and work.adds_partials):
+            yield schedule, work
+
+
+def sharings_for(
+    problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work
+) -> tuple[str | None, ...]:
+    if schedule not in _SCHEDULES_THAT_SHARE or not may_cluster(problem, device, request, shape):
+        return (None,)
+    return sharings_of(work, *count_tiles(problem, shape.tile), device.sms)
+
+
+def may_cluster(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
+    """Part of a card may not have its SMs in whole clusters, and no kernel starts early there."""
+    is_whole_card = (request.sms or device.sms) >= device.sms
+    return is_whole_card and hopper.can_cluster(problem, shape, request.batch_invariant)
+
+
+def is_outdone(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
+    """Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile."""
+    is_optional = bool(shape.repack) and not unaligned_operands(problem)
+    return is_optional and request.schedule == "auto" and may_cluster(problem, device, request, shape)
+
+
+def band_for(problem: Problem, tile: Tile, work: Work | Division) -> int:
+    """The band in which one wave covers a square of the output, and so reads the least; evened out over the rows.
+
+    A single wave reads DRAM once in any order. What counts then is how much neighbouring SMs have in common.
+    """
+    rows, _ = count_tiles(problem, tile)
+    sharing = work.sharing if isinstance(work, Work) and work.tiles <= work.ctas else None
+    if sharing in ("b", "ab"):
+        return 2
+    square = max(math.sqrt((_NEIGHBOURING_SMS if sharing == IN_ORDER else work.ctas) * tile.n / tile.m), 1)
+    if problem.groups and problem.groups.cut != "depth":  # the device evens it out for each group
+        return round(square)
+    return max(ceil_div(rows, max(round(rows / square), 1)), 1)
