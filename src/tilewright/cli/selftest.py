@@ -20,7 +20,7 @@ from tilewright.bench.moe_contenders import moe_ours
 from tilewright.cli import terminal
 from tilewright.cli.arguments import CommandError
 from tilewright.cli.checks import Platform, check_products, enter_platform
-from tilewright.plan import Grid, counted
+from tilewright.plan import Grid, Plan, Tile, counted
 from tilewright.runtime.devices import device_of
 from tilewright.soak import memory
 from tilewright.soak.draws import Site
@@ -50,6 +50,8 @@ PRODUCTS: tuple[tuple[AnyCase, dict[str, Any]], ...] = (
     (GroupedCase(12, 264, 16, (1, 4, 0, 5), adapters=3, accumulate=True), {}),
     (MoeCase(37, experts=5, top_k=2, hidden=136, intermediate=72, gpt_oss=True, backward=True), {"sms": 4}),
 )
+_IN_FOURS = Plan("hopper", Tile(192, 160, 64), "stream_k", 12, stages=4, warps=12, band=2, multicast="ab")
+HOPPER_PRODUCTS = ((Case(760, 632, 328), {"schedule": _IN_FOURS}),)
 # These offsets are negative, fall and pass the end. The shapes repeat those above, so no more kernels are compiled.
 BAD_SIZES = tuple(
     (replace(case, sizes=(-5, 95, -40, 150, 2**30, -3), title="bad sizes"), _STREAM_K)
@@ -92,7 +94,9 @@ def _check_fixed_products(platform: Platform) -> bool:
     products = [
         _ours(case, backend, {} if backend == "torch" else options)
         for backend in platform.backends
-        for case, options in (PRODUCTS if host_refuses_bad_sizes else PRODUCTS + BAD_SIZES)
+        for case, options in PRODUCTS
+        + HOPPER_PRODUCTS * (backend == "hopper")
+        + BAD_SIZES * (not host_refuses_bad_sizes)
     ]
     console = terminal.output()
     console.print(f"{platform.description}.\n")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tilewright.plan import Grid, Plan, Scheduling, Tile
+from tilewright.plan import SHARINGS, Grid, Plan, Scheduling, Tile, shared_by
 from tilewright.planning import planner
 from tilewright.planning.tiles import Shape, unaligned_operands
 from tilewright.problem import CUTTING_SCHEDULES, SCALE_BLOCK, SCHEDULES
@@ -97,6 +97,10 @@ class ProductKind:
             return name
         ctas = sms if draw.maybe(0.8) else draw.randint(1, sms)
         plan = replace(_plan_of(kernel), schedule=name, ctas=ctas, band=draw.randint(1, 12))
+        plan = replace(plan, **shared_by(draw.choice(SHARINGS)))
+        if plan.multicast == "ab":  # or the whole card would be too many for clusters of four
+            plan = replace(plan, ctas=max(ctas * 7 // 32 * 4, 1))
+            ctas = plan.ctas
         if name == "grid":
             slices = 1 if kernel.whole_tiles_only else draw.randint(1, min(ctas, 4))
             rows = round(draw.scale(1, ctas // slices))
