@@ -13,7 +13,7 @@ from tilewright.runtime.partitions import Partition, partition_sms
 from tilewright.tuning.api import tune
 from tilewright.tuning.recording import record_shapes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Gated",
