@@ -80,9 +80,10 @@ def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
         if fit:
             calls = {each.name: functools.partial(_call_on_set, each, operands[each.case]) for each in fit}
             indices = [(index,) for index in seeds]
-            run_race = functools.partial(race_eagerly if row.eager else race, calls, indices, venue=venue)
-            bursts = run_race()
-            sustained = run_race(sustained=True) if suite.sustained and not venue.is_brief else {}
+            run_race = functools.partial(race_eagerly if row.eager else race, operand_sets=indices, venue=venue)
+            bursts = run_race(calls)
+            lasting = {each.name: calls[each.name] for each in fit if each.role in ("baseline", "ours")}
+            sustained = run_race(lasting, sustained=True) if suite.sustained and not venue.is_brief else {}
             for each in fit:
                 if suite.checks_twice:
                     each.check(operands[each.case][-1])

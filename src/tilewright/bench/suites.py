@@ -53,7 +53,7 @@ class Race(NamedTuple):
     checks_twice: bool = False
     """Check after the race too, for a kernel whose calls share state: one that fails midway would look fast."""
     sustained: bool = False
-    """Also time each contender for seconds on end, where the venue allows."""
+    """Also time the baseline and ours for seconds on end, where the venue allows."""
 
 
 class Survey(NamedTuple):

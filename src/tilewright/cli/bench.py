@@ -49,7 +49,7 @@ def bench(
     count: Annotated[int, number_option("For the random suite: how many shapes.")] = 100,
     multiple_of: Annotated[int, number_option("For the random suite: round sizes up to multiples of this.")] = 1,
     sustained: Annotated[
-        bool, typer.Option("--sustained", help="Also time each contender for 3 s of calls back to back, twice.")
+        bool, typer.Option("--sustained", help="Also time torch and ours for 3 s of calls back to back, twice.")
     ] = False,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Store the results, after every case.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the ratios: .png, .svg or .pdf.")] = None,
