@@ -224,6 +224,7 @@ def with_inductor_s_graphs():
     def block(a, b):
         return matmul_all_reduce(a * 2, b, method="fused") + 1
 
+    block(*case_of(REDUCE).arguments()[:2])  # the arena cannot be built in a graph's pool
     function = torch.compile(block, fullgraph=True, mode="reduce-overhead")
     for seed in range(4):
         a, b, _ = case_of(REDUCE, seed=seed).arguments()

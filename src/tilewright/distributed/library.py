@@ -175,6 +175,7 @@ def _run_scatter_sum(grad: Tensor, name: str, rank: int, ranks: int, dim: int, s
 
 
 # Inductor decides on each rank by itself when to capture and when to replay, and ranks must do so together.
+# In torch 2.11 it overlooks the tag, as the operators have effects.
 _NOT_REPLAYED = (torch.Tag.cudagraph_unsafe,)
 _collective_matmul = define(
     f"collective_matmul({_CALL}) -> (Tensor, Tensor, Tensor)", _run, _run_fake, _setup_context, _backward, _NOT_REPLAYED
