@@ -144,6 +144,11 @@ def test_the_planner_multicasts_straddling_rows_and_copies_them_only_under_a_bud
     assert (budgeted.multicast, budgeted.in_order, bool(budgeted.repack)) == (None, False, True)
 
 
+def test_runners_up_differ_in_more_than_their_sharing():
+    plan = explained(1100, 4096, 4096)
+    assert len({(each.tile, each.schedule, each.ctas) for each in (plan, *plan.runners_up)}) == 5
+
+
 def test_the_widest_gated_tile_still_serves_an_unaligned_output():
     assert explained(2048, 4100, 4096, activation="swiglu", schedule=plan_of(WIDEST)).tile == WIDEST["tile"]
 

@@ -35,7 +35,7 @@ def explain(problem: Problem, device: Device, request: Request) -> Plan:
     planner.choose(problem, device, request, model)  # raises as the call would
     planned = at_capacity(problem)
     ranked = sorted(planner.candidates(planned, device, request, model), key=lambda each: each.rank)
-    plans = [planner.to_plan(each, planned) for each in ranked[: 1 + _RUNNERS_UP]]
+    plans = [planner.to_plan(each, planned) for each in _with_best_sharings(ranked)[: 1 + _RUNNERS_UP]]
     if recorded := tuned.find(problem, device, request, model):
         reasons = list(_tuned_reasons(problem, device, request, recorded, plans[0]))
         plans = [recorded, *[plan for plan in plans if plan != recorded][:_RUNNERS_UP]]
@@ -44,6 +44,15 @@ def explain(problem: Problem, device: Device, request: Request) -> Plan:
     reasons += ["the predictions are calibrated for this card"] * (model is not BUILT_IN)
     best, *others = (dataclasses.replace(plan, problem=problem, device=device) for plan in plans)
     return dataclasses.replace(best, reasons=tuple(reasons), runners_up=tuple(others))
+
+
+def _with_best_sharings(ranked: list[Candidate]) -> list[Candidate]:
+    """Or all the runners-up would be the winner again."""
+    best: dict[object, Candidate] = {}
+    for each in ranked:
+        work = each.work._replace(sharing=None) if isinstance(each.work, Work) else each.work
+        best.setdefault((each.shape, each.schedule, work), each)
+    return list(best.values())
 
 
 def _tuned_reasons(problem: Problem, device: Device, request: Request, plan: Plan, untuned: Plan) -> Iterator[str]:
