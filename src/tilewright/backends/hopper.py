@@ -12,6 +12,7 @@ from tilewright.planning.hopper import Resources, can_cluster, resources
 from tilewright.planning.tiles import Shape, quantizes
 from tilewright.problem import Device
 from tilewright.runtime.launch import Buffer, Pointer
+from tilewright.triton_versions import THREE_TEAMS_HOLD_A_BIAS
 
 _SLOTS = Pointer(Buffer.GATHER, 0, torch.int32, 4)
 
@@ -34,7 +35,7 @@ def gemm_kernel(
         team_m=team_m,
         staging_slots=needs.staging_slots,
         c=access((c,), tma=True) if c and stages_c else Access(0),
-        early_bias=needs.early_bias,
+        early_bias=needs.early_bias and (needs.teams < 3 or THREE_TEAMS_HOLD_A_BIAS),
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,
         quantizes=quantizes(operands.problem),
