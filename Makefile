@@ -24,11 +24,11 @@ test-cpu: $(VENV)/.installed-dev
 	$(PYTEST) -n $(JOBS) -m "not gpu"
 
 # Compiling and simulating need no GPU, so they work with a Triton that this torch does not pin. It has wheels
-# for Linux only.
+# for Linux only. The simulator runs the same source under any Triton, so a varied sample suffices there.
 test-newest-triton: $(VENV)/.installed-dev
 ifeq ($(shell uname -s),Linux)
 	test -d "$(NEWEST_TRITON)/triton" || $(BIN)/python -m pip install --no-deps --target "$(NEWEST_TRITON)" triton
-	PYTHONPATH="$(NEWEST_TRITON)" $(PYTEST) -n $(JOBS) -m "not gpu" -k "simulator or offline"
+	PYTHONPATH="$(NEWEST_TRITON)" $(PYTEST) -n $(JOBS) -m "not gpu" -k "offline or (simulator and (test_clusters or test_random_calls))"
 endif
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds the sanitizer knows. API errors
