@@ -53,12 +53,12 @@ def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Req
 def sharings_for(
     problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work
 ) -> tuple[str | None, ...]:
-    if schedule not in _SCHEDULES_THAT_SHARE or not may_cluster(problem, device, request, shape):
+    if schedule not in _SCHEDULES_THAT_SHARE or not _may_cluster(problem, device, request, shape):
         return (None,)
     return sharings_of(work, *count_tiles(problem, shape.tile), device.sms)
 
 
-def may_cluster(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
+def _may_cluster(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
     """Part of a card may not have its SMs in whole clusters, and no kernel starts early there."""
     is_whole_card = (request.sms or device.sms) >= device.sms
     return is_whole_card and hopper.can_cluster(problem, shape, request.batch_invariant)
@@ -67,7 +67,7 @@ def may_cluster(problem: Problem, device: Device, request: Request, shape: Shape
 def is_outdone(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
     """Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile."""
     is_optional = bool(shape.repack) and not unaligned_operands(problem)
-    return is_optional and request.schedule == "auto" and may_cluster(problem, device, request, shape)
+    return is_optional and request.schedule == "auto" and _may_cluster(problem, device, request, shape)
 
 
 def band_for(problem: Problem, tile: Tile, work: Work | Division) -> int:

@@ -12,14 +12,14 @@ from tilewright.plan import Grid, Plan, Request, Tile, shared_by
 from tilewright.planning import cost, grouped, hopper, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
-from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, may_cluster, sharings_for
+from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, sharings_for
 from tilewright.planning.tiles import (
     Shape,
     repacked_bytes,
     straddling_operands,
     unaligned_operands,
 )
-from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem, sharings_of
+from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
 from tilewright.problem import (
     BACKENDS,
     CUTTING_SCHEDULES,
@@ -85,12 +85,11 @@ def _contenders(problem: Problem, device: Device, request: Request, model: Model
         if is_outdone(problem, device, request, shape):
             continue
         divisions = dense_divisions(problem, device, shape, request)
-        counts = count_tiles(problem, shape.tile) if may_cluster(problem, device, request, shape) else None
         whole = next(divisions)
         for schedule, work in divisions if shares else (whole,):
             if pricing.floor(shape, rates, work) > best_us * _ROUNDING:
                 continue
-            sharings = sharings_of(work, *counts, device.sms) if counts else (None,)
+            sharings = sharings_for(problem, device, request, shape, schedule, work)
             times = pricing.times(shape, rates, work, sharings)
             if min(times) <= best_us and _within_scratch(problem, shape, work) and work.tiles <= _MAX_TILES:
                 best_us = min(times)
