@@ -18,7 +18,7 @@ from worlds import World
 import tilewright as tw
 from tilewright.activation_table import ACTIVATION_NAMES
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import SCHEDULES
+from tilewright.schedule_table import schedule_names
 
 EXAMPLES = [pytest.param(code, id=f"{page}-{number}") for page in PAGES for number, code in enumerate(programs(page))]
 MODULES_WITH_EXAMPLES = [
@@ -80,7 +80,7 @@ def test_the_fragments_on_two_ranks(tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "docstring"),
-    [(ACTIVATION_NAMES, tw.matmul.__doc__), (SCHEDULES, tw.matmul.__doc__), (CATALOG, None)],
+    [(ACTIVATION_NAMES, tw.matmul.__doc__), (schedule_names(), tw.matmul.__doc__), (CATALOG, None)],
     ids=["activations", "schedules", "cards"],
 )
 def test_the_manual_names_every_choice(names, docstring):

@@ -32,7 +32,7 @@ LAYERS = [
     {"accuracy", "plan"},
     {"activations", "scaling"},
     {"files", "problem", "timeline", "timing", "triton_versions"},
-    {"activation_table"},
+    {"activation_table", "schedule_table"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -16,6 +16,7 @@ import tilewright as tw
 from tilewright.cli import checks, main
 from tilewright.ops import eager
 from tilewright.planning.devices import CATALOG, CPU
+from tilewright.schedule_table import schedule_names
 from tilewright.soak import compiling, lanes, memory, runner, watchdog
 from tilewright.soak.arena import Arena, Layout, Slot
 from tilewright.soak.draws import Site
@@ -95,7 +96,7 @@ def test_a_script_for_an_h100_covers_the_features_and_reaches_a_worker_whole():
     assert {kind.backend for kind in products} == {"hopper", "triton"}
     assert {kind.operands.precision for kind in products} >= {*FP8, *INT8}
     schedules = {name for kind in products for name in kind.schedules}
-    assert schedules == {"auto", "data_parallel", "split_k", "stream_k", "dynamic", "grid"}
+    assert schedules == {*schedule_names(), "grid"}
 
     copy = pickle.loads(pickle.dumps(script))
     setups = {str(script.scene(number).setup) for number in range(300)}

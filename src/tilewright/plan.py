@@ -8,7 +8,8 @@ from dataclasses import KW_ONLY, astuple, dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tilewright.problem import MAX_DIMENSION, SCHEDULES, Device, Problem
+from tilewright.problem import MAX_DIMENSION, Device, Problem
+from tilewright.schedule_table import SCHEDULES
 
 
 class Tile(NamedTuple):
@@ -80,7 +81,7 @@ def _is_three_counts(value: object) -> bool:
 _FORMS: dict[str, Callable[[Any], bool]] = {
     "backend": lambda value: value in ("hopper", "triton"),
     "tile": _is_three_counts,
-    "schedule": lambda value: value in (*SCHEDULES[1:], "grid"),
+    "schedule": lambda value: value in (*SCHEDULES, "grid"),
     **dict.fromkeys(_COUNTS, _is_count),
     "swapped": lambda value: isinstance(value, bool),
     "repack": lambda value: isinstance(value, (list, tuple)) and all(name in ("a", "b") for name in value),

@@ -11,9 +11,6 @@ import torch
 from tilewright.activation_table import ACTIVATIONS
 
 BACKENDS = ("auto", "hopper", "triton", "torch")
-SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k", "dynamic")
-CUTTING_SCHEDULES = ("split_k", "stream_k")
-"""Those that may cut a tile along K, and so need a kernel that can park it."""
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 EIGHT_BIT_DTYPES = (*FP8_DTYPES, torch.int8)

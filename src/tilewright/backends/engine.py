@@ -23,6 +23,7 @@ from tilewright.planning.tiles import output_width, pads_depth
 from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
 from tilewright.problem import Device, ceil_div
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
+from tilewright.schedule_table import definition_of
 
 _KERNELS = {"hopper": hopper.gemm_kernel, "triton": portable.gemm_kernel}
 _COMMON = {None: 0, "a": COMMON_A.value, "b": COMMON_B.value, "ab": COMMON_A.value | COMMON_B.value}
@@ -55,7 +56,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
 
     operands, copies = _with_readable_operands(operands, plan, scratch)
     table = table_job(operands, tiling, plan, device, request, scratch) if problem.groups else None
-    dynamic = plan.schedule == "dynamic"
+    dynamic = definition_of(plan.schedule).by_ticket
     # One kernel serves a grouped product's schedules, as the planner may pick any for a tile.
     tickets = scratch.reserve(1, torch.int32) if table or dynamic else None
     if table and copies and pads_depth(problem):  # these copies follow the table

@@ -13,6 +13,7 @@ from tilewright.planning import grouped
 from tilewright.planning.planner import shape_of
 from tilewright.problem import MAX_DIMENSION, Device, round_up
 from tilewright.runtime.launch import Integer
+from tilewright.schedule_table import definition_of
 
 _VECTOR = 4  # entries in 16 bytes
 
@@ -34,13 +35,14 @@ def table_job(
         Integer(given.indices_stride, 64),
         groups.weights,
     )
-    streams = plan.schedule == "stream_k"
+    definition = definition_of(plan.schedule)
+    streams = definition.cuts == "shares"
     policy = Policy(
         plan.ctas,
-        plan.splits if plan.schedule in ("split_k", "grid") else 1,
+        plan.splits if definition.cuts == "slices" or plan.grid else 1,
         int(plan.grid is not None),
         int(streams),
-        int(plan.schedule == "dynamic"),
+        int(definition.by_ticket),
         int(not request.batch_invariant),
         grouped.hand_over_steps(operands.problem, device, shape_of(plan), plan.ctas, request),
         # Stream-K and a grid take the tiles in the order of their groups.

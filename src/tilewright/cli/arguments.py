@@ -15,7 +15,8 @@ import typer
 from tilewright.bench.cases import DTYPES, LAYOUTS, Case
 from tilewright.files import obstacle_to_writing
 from tilewright.plan import Grid
-from tilewright.problem import MAX_DIMENSION, SCHEDULES
+from tilewright.problem import MAX_DIMENSION
+from tilewright.schedule_table import schedule_names
 from tilewright.timeline import check_picture
 
 DTYPE_NAMES = (*DTYPES, "tf32")
@@ -24,7 +25,7 @@ ANY_DTYPE_HELP = "bf16, fp16, fp32, tf32 for fp32 on tensor cores, e4m3, e5m2 or
 SCALE_HELP = "What shares a scale in an 8-bit {}: tensor, row, 1x128 or 128x128."
 FAST_ACCUM_HELP = "Leave the whole of an FP8 sum to the tensor cores."
 LAYOUT_HELP = f"Whether a, then b, is row- or column-major: {', '.join(LAYOUTS)}. x @ weight.T is row-col."
-SCHEDULE_HELP = f"{', '.join(SCHEDULES)}, or a grid of CTAs as MxNxK, such as 4x8x1."
+SCHEDULE_HELP = f"{', '.join(schedule_names())}, or a grid of CTAs as MxNxK, such as 4x8x1."
 MAX_BYTES = 2**62
 
 _SHAPE = re.compile(r"([0-9]{1,20})[xX×]([0-9]{1,20})[xX×]([0-9]{1,20})")
@@ -46,7 +47,7 @@ def parse_shape(text: str) -> Case:
 
 
 def parse_schedule(text: str) -> str | Grid:
-    if text in SCHEDULES:
+    if text in schedule_names():
         return text
     match = _SHAPE.fullmatch(text)
     if match is None:

@@ -21,12 +21,12 @@ from tilewright.problem import (
     FP8_DTYPES,
     INPUT_DTYPES,
     MAX_DIMENSION,
-    SCHEDULES,
     Gated,
     dtype_name,
 )
 from tilewright.runtime.budgets import check_sms
 from tilewright.scaling import UNSCALED, Scales
+from tilewright.schedule_table import definition_of, schedule_names
 
 OPERAND_DTYPES = (*INPUT_DTYPES, *EIGHT_BIT_DTYPES)
 ADDEND_DTYPES = (*INPUT_DTYPES, torch.float64)
@@ -213,17 +213,16 @@ def check_request(options: Options, device: torch.device) -> Request:
             raise ValueError(
                 f"backend={backend!r} contradicts schedule, a plan for {schedule.backend!r}; leave backend unset"
             )
-        splits_k = schedule.schedule == "split_k"
     else:
         if not isinstance(schedule, Grid):
-            check_choice("schedule", schedule, SCHEDULES, ", a tw.Grid, or a plan from tw.explain")
+            check_choice("schedule", schedule, schedule_names(), ", a tw.Grid, or a plan from tw.explain")
         if backend == "torch" and schedule != "auto":
             raise ValueError(f"backend='torch' cannot run schedule={schedule!r}; leave one of them unset")
-        splits_k = schedule == "split_k"
 
-    if splits_k and batch_invariant:
+    name = schedule.schedule if isinstance(schedule, Plan) else schedule
+    if batch_invariant and definition_of(name).cuts == "slices":
         raise ValueError(
-            "schedule='split_k' adds partial sums, which batch_invariant=True forbids; use 'auto' or 'stream_k'"
+            f"schedule={name!r} adds partial sums, which batch_invariant=True forbids; use 'auto' or 'stream_k'"
         )
     grid = grid_of(schedule)
     if grid is not None and grid.k > 1 and batch_invariant:

@@ -12,6 +12,7 @@ from tilewright.planning.planner import budget, shape_of
 from tilewright.planning.tiles import Shape
 from tilewright.planning.walk import Deal, Unit, dealt_units, units_by_cta
 from tilewright.planning.work import at_capacity
+from tilewright.schedule_table import definition_of
 from tilewright.timeline import Bar
 
 
@@ -34,7 +35,7 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     assert plan.problem and plan.device
     problem, device, shape, work = at_capacity(plan.problem), plan.device, shape_of(plan), deal.work
     costs = coefficients.BUILT_IN.of(shape.backend, problem)
-    dynamic, lanes = plan.schedule == "dynamic", range(work.ctas)
+    dynamic, lanes = definition_of(plan.schedule).by_ticket, range(work.ctas)
     ticket = coefficients.GROUPED.ticket if dynamic and problem.groups else 0
     step, finish = cost.step_time(problem, device, shape, work.ctas, costs), cost.finish_time(problem, shape, costs)
     prices = _Prices(shape, costs, step, finish + ticket)
@@ -65,9 +66,9 @@ def _by_ticket(deal: Deal, prices: _Prices) -> Iterator[Bar]:
     free = [(0.0, cta) for cta in range(deal.work.ctas)]
     for unit in dealt_units(deal):
         start, cta = free[0]
-        end = start + prices.mainloop(unit) + prices.finish
+        end = start + prices.mainloop(unit) + (0 if unit.parks else prices.finish)
         heapq.heapreplace(free, (end, cta))
-        yield Bar(cta, start, end, _uncut(unit))
+        yield Bar(cta, start, end, "slice of K" if unit.parks else _uncut(unit))
 
 
 def _in_turn(deal: Deal, prices: _Prices, chiplets: int) -> Iterator[Bar]:

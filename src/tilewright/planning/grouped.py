@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.plan import Grid, Request, Tile
@@ -11,7 +10,8 @@ from tilewright.planning import cost
 from tilewright.planning.coefficients import BUILT_IN, GROUPED, Coefficients
 from tilewright.planning.tiles import Shape, output_sizes, output_width
 from tilewright.planning.work import fit_grid
-from tilewright.problem import CUTTING_SCHEDULES, Device, Groups, Problem, ceil_div
+from tilewright.problem import Device, Groups, Problem, ceil_div
+from tilewright.schedule_table import SCHEDULES, Definition, Occasion, definition_of
 
 _LONG_OVER_MEAN = 2
 _MANY_WAVES = 8
@@ -30,15 +30,19 @@ class Division(NamedTuple):
     grid: Grid | None = None
 
     @property
+    def definition(self) -> Definition:
+        return definition_of(self.schedule)
+
+    @property
     def slots(self) -> int:
         if self.grid:
             return self.tiles * self.splits if self.splits > 1 else 0
-        return self.ctas if self.schedule in CUTTING_SCHEDULES else 0
+        return self.ctas if self.definition.cuts else 0
 
     @property
     def adds_partials(self) -> bool:
         """Stream-K is told on the device whether it may."""
-        return self.schedule == "split_k" or self.splits > 1
+        return self.definition.cuts == "slices" or self.splits > 1
 
 
 class Load(NamedTuple):
@@ -66,20 +70,22 @@ def division(
     if grid:
         grid = fit_grid(grid, tiles // cols, cols, steps)
         return Division(schedule, grid.ctas, grid.k, tiles, grid)
-    parts = steps if schedule in CUTTING_SCHEDULES else 1
-    return Division(schedule, min(ctas, tiles * parts), splits if schedule == "split_k" else 1, tiles)
+    cuts = SCHEDULES[schedule].cuts
+    return Division(schedule, min(ctas, tiles * (steps if cuts else 1)), splits if cuts == "slices" else 1, tiles)
 
 
-def divisions(problem: Problem, shape: Shape, sms: int, request: Request) -> Iterator[Division]:
-    tile = shape.tile
-    for dealt in ("data_parallel", "dynamic"):
-        if request.schedule in ("auto", dealt):
-            yield division(problem, tile, dealt, sms)
-    if request.schedule in ("auto", "stream_k") and not shape.whole_tiles_only:
-        # A round count of CTAs makes more lanes.
-        yield from dict.fromkeys(division(problem, tile, "stream_k", ctas) for ctas in (sms, sms // 16 * 16) if ctas)
-    if request.schedule == "split_k" and not shape.whole_tiles_only:
-        yield division(problem, tile, "split_k", sms, max(math.isqrt(ceil_div(problem.k, tile.k)), 2))
+def divisions(problem: Problem, device: Device, shape: Shape, sms: int, request: Request) -> list[Division]:
+    tile, is_named = shape.tile, request.schedule != "auto"
+    tiles, steps = _most_tiles(problem, tile), ceil_div(problem.k, tile.k)
+    occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, is_named)
+    found = dict.fromkeys(
+        division(problem, tile, name, ctas, splits)
+        for name, schedule in SCHEDULES.items()
+        if request.schedule in ("auto", name) and not (schedule.cuts and shape.whole_tiles_only)
+        for ctas, splits in schedule.grouped_variants(occasion)
+        if 0 < ctas <= sms
+    )
+    return [each for each in found if not (request.batch_invariant and each.adds_partials)]
 
 
 def typical_loads(problem: Problem) -> tuple[Load, Load]:
@@ -127,7 +133,7 @@ def predict(
         partials += cost.scatter_time(device, costs, rereads, read, lanes)
     l2 = loaded / 1e6 * costs.l2_per_mb * cost.REFERENCE_SMS / device.sms
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
-    if chosen.schedule != "dynamic":
+    if not chosen.definition.by_ticket:
         dram *= 1 + GROUPED.uneven_dram * min(waves / _MANY_WAVES, 1)
     storers = math.ceil(waves) * cost.thread_store_time(problem, shape, costs)
     start = costs.launch + (0 if shape.repack else GROUPED.tabulate)
@@ -142,7 +148,7 @@ def long_depth(problem: Problem, extent: int) -> int:
 
 def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int, request: Request) -> int:
     """The idle steps for each CTA below which the device declines Stream-K."""
-    if request.schedule == "stream_k" or _groups(problem).cut == "depth":
+    if definition_of(request.schedule).cuts == "shares" or _groups(problem).cut == "depth":
         return 0
     costs = BUILT_IN.of(shape.backend, problem)  # a plan must launch the same, however the card is calibrated
     step = cost.step_time(problem, device, shape, ctas, costs)
@@ -160,13 +166,13 @@ def _busiest_cta(
     if not deep and shape.backend == "hopper" and shape.warps > 4:
         lone_teams = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
         step *= 1 - lone_teams * (1 - GROUPED.lone_team)
-    finish = cost.finish_time(problem, shape, costs) + (GROUPED.ticket if chosen.schedule == "dynamic" else 0)
+    finish = cost.finish_time(problem, shape, costs) + (GROUPED.ticket if chosen.definition.by_ticket else 0)
     if chosen.grid:
         cols = ceil_div(problem.n, tile.n)
         rounds = math.ceil(tiles / cols / chosen.grid.m) * ceil_div(cols, chosen.grid.n)
         return rounds * (steps / chosen.grid.k * step + finish), 0.0
     waves, each = tiles / chosen.ctas, steps * step + finish
-    drift = 1 if chosen.schedule == "dynamic" else 1 + GROUPED.drift * waves / (waves + GROUPED.drift_waves)
+    drift = 1 if chosen.definition.by_ticket else 1 + GROUPED.drift * waves / (waves + GROUPED.drift_waves)
 
     sharers = min(chosen.ctas, tiles * math.sqrt(steps))
     parts = longest * sharers / (tiles * steps)
@@ -181,7 +187,7 @@ def _busiest_cta(
         idle = min(partials / each, 1)
         return max((waves + GROUPED.tail * idle * (2 - idle)) * each * drift, each), 0.0
     # Unequal tiles that are dealt in turn add up unequally.
-    luck = GROUPED.luck * math.sqrt(waves) if deep and chosen.schedule != "dynamic" else 0
+    luck = GROUPED.luck * math.sqrt(waves) if deep and not chosen.definition.by_ticket else 0
     return max((waves + GROUPED.tail + luck) * each * drift, longest * step + finish), 0.0
 
 

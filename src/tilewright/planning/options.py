@@ -11,13 +11,10 @@ from tilewright.planning.grouped import Division
 from tilewright.planning.tiles import Shape, unaligned_operands
 from tilewright.planning.work import Work, count_tiles, divide, sharings_of
 from tilewright.problem import Device, Problem, ceil_div
+from tilewright.schedule_table import SCHEDULES, Occasion, definition_of
 
-_SCHEDULES_THAT_SHARE = ("data_parallel", "split_k", "stream_k", "grid")
-"""`sharings_of` knows when their neighbouring CTAs have the same steps. A cluster whose CTAs had not would hang."""
 _NEIGHBOURING_SMS = 16
 """Those of one GPC."""
-_FEWEST_SLICES = 8
-"""With fewer, the Hopper kernel adds the parts itself sooner than a second kernel would."""
 
 
 def budget(device: Device, request: Request) -> int:
@@ -27,33 +24,30 @@ def budget(device: Device, request: Request) -> int:
 
 def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Request) -> Iterator[tuple[str, Work]]:
     """That with whole tiles first."""
-    tile, sms = shape.tile, budget(device, request)
+    tile, sms, named = shape.tile, budget(device, request), request.schedule
+    assert isinstance(named, str)
     rows, cols = count_tiles(problem, tile)
     tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
-    yield "dynamic" if request.schedule == "dynamic" else "data_parallel", divide("data_parallel", tiles, steps, sms)
-    options: list[tuple[str, int, int]] = []
-    if request.schedule in ("auto", "stream_k"):
-        # A round count of CTAs makes more lanes; and with a whole number of them to a tile, no share spans two.
-        counts = [sms, sms // 16 * 16, *(tiles * each for each in (2, 3, 4, 6))]
-        options += [("stream_k", ctas, 1) for ctas in counts if 0 < ctas <= sms]
-    # Under a budget the reduce kernel cannot start early, and a change of budget should not have to compile it.
-    may_split = sms == device.sms and (shape.backend != "hopper" or tiles * _FEWEST_SLICES <= sms)
-    if request.schedule == "split_k" or (request.schedule == "auto" and may_split):
-        filling = sms // (tiles % sms or sms)
-        fewest = 2 if request.schedule == "split_k" else 1
-        options += [("split_k", sms, max(splits, fewest)) for splits in (filling, filling // 2, filling // 4)]
-    found = {
-        divide(schedule, tiles, steps, ctas, splits): schedule for schedule, ctas, splits in dict.fromkeys(options)
-    }
-    for work, schedule in found.items():
-        if work.shared and not shape.whole_tiles_only and not (request.batch_invariant and work.adds_partials):
-            yield schedule, work
+    if named == "auto" or SCHEDULES[named].cuts:
+        yield "data_parallel", divide("data_parallel", tiles, steps, sms)
+    occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, named != "auto")
+    seen = set()
+    for name, schedule in SCHEDULES.items():
+        # The planner's floors know only one way to deal whole tiles, and no tickets.
+        if not (name == named or (named == "auto" and schedule.cuts and not schedule.by_ticket)):
+            continue
+        for ctas, splits in schedule.variants(occasion):
+            if 0 < ctas <= sms and (work := divide(name, tiles, steps, ctas, splits)) not in seen:
+                seen.add(work)
+                may_cut = not shape.whole_tiles_only and not (request.batch_invariant and work.adds_partials)
+                if not schedule.cuts or (work.shared and may_cut):
+                    yield name, work
 
 
 def sharings_for(
     problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work
 ) -> tuple[str | None, ...]:
-    if schedule not in _SCHEDULES_THAT_SHARE or not _may_cluster(problem, device, request, shape):
+    if not definition_of(schedule).clusters or not _may_cluster(problem, device, request, shape):
         return (None,)
     return sharings_of(work, *count_tiles(problem, shape.tile), device.sms)
 

@@ -22,14 +22,13 @@ from tilewright.planning.tiles import (
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
 from tilewright.problem import (
     BACKENDS,
-    CUTTING_SCHEDULES,
     FP8_DTYPES,
-    SCHEDULES,
     Device,
     Epilogue,
     Problem,
     round_up,
 )
+from tilewright.schedule_table import SCHEDULES, definition_of
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
@@ -176,7 +175,7 @@ def candidates(
             if _within_scratch(problem, shape, work)
         ]
         # A named schedule is run for real wherever some tile allows it.
-        if request.schedule in CUTTING_SCHEDULES:
+        if definition_of(request.schedule).cuts:
             found = [each for each in found if each.work and each.work.slots] or found
         elif request.grid:
             fullest = max((each.work.ctas for each in found if each.work), default=0)
@@ -206,7 +205,7 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
     return Plan(
         shape.backend,
         shape.tile,
-        schedule if work.slots or schedule in ("dynamic", "grid") else "data_parallel",
+        "data_parallel" if definition_of(schedule).cuts and not work.slots else schedule,
         work.ctas,
         predicted_us=predicted_us,
         stages=shape.stages,
@@ -259,8 +258,8 @@ def _priced(
             grouped.predict(problem, device, shape, work, load, not request.batch_invariant, sms, costs)
             for load in grouped.typical_loads(problem)
         )
-    elif schedule == "dynamic":
-        crowded = divide(schedule, work.tiles, work.steps, sms - int(sms * _NEIGHBOUR_SHARE))
+    elif definition_of(schedule).by_ticket:
+        crowded = divide(schedule, work.tiles, work.steps, sms - int(sms * _NEIGHBOUR_SHARE), work.splits)
         likely, other = (
             cost.predict(problem, device, shape, each, sms, costs) + cost.ticket_time(problem)
             for each in (work, crowded)
@@ -283,7 +282,7 @@ def _divisions(
         if not (work.slots and shape.whole_tiles_only):
             yield "grid", work
     elif problem.groups:
-        yield from ((each.schedule, each) for each in grouped.divisions(problem, shape, sms, request))
+        yield from ((each.schedule, each) for each in grouped.divisions(problem, device, shape, sms, request))
     else:
         for schedule, work in dense_divisions(problem, device, shape, request):
             for sharing in sharings_for(problem, device, request, shape, schedule, work):
@@ -303,7 +302,7 @@ def _parked_bytes(shape: Shape | None, work: Work | Division | None) -> int:
 
 def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model: Model = BUILT_IN) -> Candidate:
     """The plan's choices, with the counts cut down to what this problem and this budget have."""
-    schedules = ("grid",) if plan.grid else SCHEDULES[1:]
+    schedules = ("grid",) if plan.grid else tuple(SCHEDULES)
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
     shape = shape_of(plan)
@@ -360,7 +359,7 @@ def _keeps_to(plan: Plan, request: Request) -> bool:
     if asked := request.grid:
         return plan.grid is not None and plan.grid.m <= asked.m and plan.grid.n <= asked.n and plan.grid.k <= asked.k
     # A schedule that finds no tile to cut is data-parallel.
-    uncut = plan.schedule == "data_parallel" and request.schedule in CUTTING_SCHEDULES
+    uncut = plan.schedule == "data_parallel" and definition_of(request.schedule).cuts is not None
     return uncut or request.schedule in ("auto", plan.schedule)
 
 

@@ -12,7 +12,8 @@ from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape, loaded_by_threads, pads_depth, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles
-from tilewright.problem import CUTTING_SCHEDULES, FP8_DTYPES, Device, Problem, ceil_div
+from tilewright.problem import FP8_DTYPES, Device, Problem, ceil_div
+from tilewright.schedule_table import SCHEDULES, definition_of
 
 _RUNNERS_UP = 4
 _SHARINGS = {
@@ -20,12 +21,6 @@ _SHARINGS = {
     "a": "pairs of CTAs load their rows of a once for both",
     "b": "pairs of CTAs load their columns of b once for both",
     "ab": "in clusters of four CTAs, each block of a and of b is loaded once for the two that need it",
-}
-_GROUPED_SCHEDULES = {
-    "data_parallel": "the tiles of all groups are dealt round the CTAs",
-    "dynamic": "each CTA draws its next tile by ticket, which evens out tiles of unequal cost",
-    "stream_k": "Stream-K shares out the K steps of the tiles across groups, if their number makes that pay",
-    "split_k": "split-K cuts the last wave's tiles into slices; a second kernel sums them",
 }
 
 
@@ -82,7 +77,7 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
         yield f"no kernel of the call gets more than {sms} of the card's {device.sms} SMs"
     if isinstance(request.schedule, Plan):
         yield "the call pins this plan"
-    elif request.schedule in CUTTING_SCHEDULES and not work.slots:
+    elif definition_of(request.schedule).cuts and not work.slots:
         yield f"{request.schedule} has no tile that it could cut here, so every tile stays whole"
     yield from _about_kernel(problem, device, request, ranked[0])
     if request.backend == "auto" and request.schedule == "auto":
@@ -118,7 +113,7 @@ def _about_groups(problem: Problem, shape: Shape, division: Division, sms: int) 
     made = f"{counted(round(tiles), 'tile')} of {counted(round(steps), 'K step')}"
     waves = f"{tiles / sms:.2f} waves on {counted(sms, 'SM')}"
     yield f"{counted(load.groups, 'group')} of about {load.size:.0f} would make {made}, or {waves}"
-    yield _about_grid(division.grid) if division.grid else _GROUPED_SCHEDULES[division.schedule]
+    yield _about_grid(division.grid) if division.grid else division.definition.grouped_sentence
 
 
 def _about_tiles(problem: Problem, shape: Shape, work: Work, sms: int) -> Iterator[str]:
@@ -138,21 +133,20 @@ def _about_grid(grid: Grid) -> str:
     return f"{laid}; {grid.k} slices of K are summed by a second kernel" if grid.k > 1 else laid
 
 
-def _about_schedule(schedule: str, work: Work) -> Iterator[str]:
-    if schedule == "dynamic":
-        yield "each CTA draws its next tile by ticket, so the SMs that other work leaves free share all the tiles"
-    elif work.grid:
+def _about_schedule(name: str, work: Work) -> Iterator[str]:
+    if work.grid:
         yield _about_grid(work.grid)
-    elif work.splits:
-        yield f"split-K cuts {counted(work.shared, 'tile')} into {work.splits} slices each; a second kernel sums them"
+        return
+    schedule, share = SCHEDULES[name], work.shared * work.steps / work.ctas
+    sentence = schedule.sentence.format(tiles=counted(work.shared, "tile"), splits=work.splits, share=share)
+    if work.splits:
+        yield f"{sentence}; a second kernel sums them"
+    elif work.adds_partials:
+        yield f"{sentence}; each tile's last CTA adds the others' parts in order"
     elif work.shared:
-        sharing = (
-            f"Stream-K shares {counted(work.shared, 'tile')} at {work.shared * work.steps / work.ctas:.1f} steps a CTA"
-        )
-        if work.adds_partials:
-            yield f"{sharing}; each tile's last CTA adds the others' parts in order"
-        else:
-            yield f"{sharing}; a cut tile is handed over to the next CTA, so the bits are those of data_parallel"
+        yield f"{sentence}; a cut tile is handed over to the next CTA, so the bits are those of data_parallel"
+    elif sentence and not schedule.cuts:
+        yield sentence
 
 
 def _about_alignment(problem: Problem, shape: Shape) -> Iterator[str]:

@@ -19,6 +19,7 @@ from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape
 from tilewright.planning.work import count_tiles
 from tilewright.problem import Device, Problem, ceil_div
+from tilewright.schedule_table import SCHEDULES
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MENU_KERNELS, _OTHER_KERNELS, _SCHEDULES_OF_A_KERNEL = 6, 8, 3
@@ -93,12 +94,15 @@ class Space(NamedTuple):
         tiles, uncut = rows * cols, {"splits": 1, "grid": None}
         # Fewer CTAs may end as soon, and leave the others more power and more of L2.
         counts = dict.fromkeys((sms, sms // 4 * 4, sms // 8 * 8, sms // 16 * 16, ceil_div(tiles, ceil_div(tiles, sms))))
-        for schedule, ctas in itertools.product(("data_parallel", "dynamic", "stream_k"), counts):
-            yield {**uncut, "schedule": schedule, "ctas": ctas}
-        for splits in _SPLITS:
-            yield {**uncut, "schedule": "split_k", "ctas": sms, "splits": splits}
-            if tiles * splits <= sms:
-                yield {**uncut, "schedule": "stream_k", "ctas": tiles * splits}
+        whole = [name for name, schedule in SCHEDULES.items() if not schedule.cuts]
+        streamed = [name for name, schedule in SCHEDULES.items() if schedule.cuts == "shares"]
+        for name, ctas in itertools.product(whole + streamed, counts):
+            yield {**uncut, "schedule": name, "ctas": ctas}
+        for splits, (name, schedule) in itertools.product(_SPLITS, SCHEDULES.items()):
+            if schedule.cuts == "slices":
+                yield {**uncut, "schedule": name, "ctas": sms, "splits": splits}
+            elif schedule.cuts == "shares" and tiles * splits <= sms:
+                yield {**uncut, "schedule": name, "ctas": tiles * splits}
         for slices in _GRID_SLICES:
             if slices == 1 or tiles * slices <= sms:
                 grid = _evenest_grid(rows, cols, sms, slices)

@@ -13,6 +13,7 @@ from tilewright.planning import grouped
 from tilewright.planning.planner import shape_of
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide_problem
 from tilewright.problem import ceil_div
+from tilewright.schedule_table import definition_of
 
 
 class Unit(NamedTuple):
@@ -57,7 +58,7 @@ def deal_of(plan: Plan, request: Request, sizes: Sequence[int] = ()) -> Deal:
         blank = ceil_div(problem.m - sum(sizes), tile.m) * cols
     else:
         assert problem.groups.cut == "depth"
-        if plan.schedule != "stream_k" and not plan.grid:
+        if definition_of(plan.schedule).cuts != "shares" and not plan.grid:
             long_depth = grouped.long_depth(problem, at_capacity(problem).k)
             sizes = sorted(sizes, key=lambda size: size <= long_depth)
         stretches = [(rows * cols, ceil_div(size, tile.k)) for size in sizes if size]
@@ -75,16 +76,16 @@ def _divided(deal: Deal, plan: Plan, request: Request) -> Deal:
     """Cut a grouped product's tiles as the device does."""
     assert plan.problem and plan.problem.groups and plan.device
     ctas, real, longest = deal.work.ctas, deal.work.tiles, deal.work.steps
-    last_wave = real % ctas or ctas
+    last_wave, cuts = real % ctas or ctas, definition_of(plan.schedule).cuts
 
     def sharing(shared: int, splits: int = 0) -> Deal:
         return deal._replace(work=deal.work._replace(whole=real - shared, shared=shared, splits=splits))
 
     if plan.grid and plan.splits > 1:
         return sharing(real, plan.splits)
-    if plan.schedule == "split_k" and real and (slices := min(plan.splits, ctas // last_wave, longest)) > 1:
+    if cuts == "slices" and real and (slices := min(plan.splits, ctas // last_wave, longest)) > 1:
         return sharing(last_wave, slices)
-    if plan.schedule != "stream_k" or not real:
+    if cuts != "shares" or not real:
         return deal
     deep = plan.problem.groups.cut == "depth"
     streamed = real if deep else real - max(real // ctas - 1, 0) * ctas
@@ -109,7 +110,7 @@ def dealt_units(deal: Deal) -> list[Unit]:
 
 
 def units_by_cta(deal: Deal, chiplets: int = 1) -> list[list[Unit]]:
-    """In the order in which each runs them, under any schedule but `dynamic`."""
+    """In the order in which each runs them, unless they are drawn by ticket."""
     ctas, dealt = deal.work.ctas, dealt_units(deal)
     found: list[list[Unit]] = [[] for _ in range(ctas)]
     for seat, cta in enumerate(sorted(range(ctas), key=lambda cta: cta % chiplets)):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewright.plan import IN_ORDER, Grid, Tile
 from tilewright.problem import Problem, ceil_div, round_up
+from tilewright.schedule_table import SCHEDULES
 
 _SMS_IN_FOURS = 0.905
 """The share of an H100's SMs that clusters of four can fill: 120 of 132."""
@@ -75,17 +76,9 @@ def count_tiles(problem: Problem, tile: Tile) -> tuple[int, int]:
 
 def divide(schedule: str, tiles: int, steps: int, ctas: int, splits: int = 1) -> Work:
     """Use at most `ctas` CTAs and `splits` slices, and fewer where a unit would otherwise be empty."""
-    splits = min(splits, steps)
-    if schedule == "split_k" and splits > 1:
-        # Full waves have nothing to gain, so only the last wave is cut.
-        shared = tiles % ctas or ctas
-        return Work(min(ctas, tiles - shared + shared * splits), tiles - shared, shared, splits, steps)
-    if schedule == "stream_k" and steps > 1:
-        ctas = min(ctas, tiles * steps)
-        if tiles % ctas:
-            # One full wave joins the partial one, so that no tile is longer than a share.
-            whole = max(tiles // ctas - 1, 0) * ctas
-            return Work(ctas, whole, tiles - whole, 0, steps)
+    cut = SCHEDULES[schedule].divide
+    if parts := cut and cut(tiles, steps, ctas, splits):
+        return Work(parts.ctas, tiles - parts.shared, parts.shared, parts.splits, steps)
     return Work(min(ctas, tiles), tiles, 0, 0, steps)
 
 

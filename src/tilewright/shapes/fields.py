@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright.activation_table import ACTIVATIONS, GATES
-from tilewright.problem import BACKENDS, MAX_GROUPS, SCHEDULES
+from tilewright.problem import BACKENDS, MAX_GROUPS
+from tilewright.schedule_table import schedule_names
 from tilewright.shapes.errors import Refusal, quoted
 from tilewright.shapes.shape import Shape
 from tilewright.shapes.values import choice, count, folded, number
@@ -41,13 +42,14 @@ _presence = choice(
     {True: f"T {_TRUE}", False: f"F {_FALSE}", **_DTYPES, "fp64": "f64 float64 double"}, "use true, false or a dtype"
 )
 _alignment = choice({2**power: f"{2**power}.0" for power in range(8)})
-_named_schedule = choice(dict.fromkeys(SCHEDULES, ""), f"use one of {', '.join(SCHEDULES)}, or a grid such as 4x8x1")
 _GRID = re.compile(r"(\d+)[x×](\d+)[x×](\d+)")
 
 
 def _schedule(text: str) -> str:
-    grid = _GRID.fullmatch(folded(text))
-    return "x".join(str(count(each)) for each in grid.groups()) if grid else _named_schedule(text)
+    if grid := _GRID.fullmatch(folded(text)):
+        return "x".join(str(count(each)) for each in grid.groups())
+    names = schedule_names()
+    return choice(dict.fromkeys(names, ""), f"use one of {', '.join(names)}, or a grid such as 4x8x1")(text)
 
 
 _READERS: dict[str, Callable[[str], Any]] = {

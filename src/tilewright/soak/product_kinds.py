@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from tilewright.plan import SHARINGS, Grid, Plan, Scheduling, Tile, shared_by
 from tilewright.planning import planner
 from tilewright.planning.tiles import Shape, unaligned_operands
-from tilewright.problem import CUTTING_SCHEDULES, SCALE_BLOCK, SCHEDULES
+from tilewright.problem import SCALE_BLOCK
+from tilewright.schedule_table import SCHEDULES, definition_of, schedule_names
 from tilewright.soak.draws import Draw, Site, with_grain
 from tilewright.soak.operands import (
     DENSE_FORMS,
@@ -34,11 +35,6 @@ _MOST_WAVES = 6
 _MOST_PARKED_ELEMENTS = 7 * 2**20
 """In fp32, within the scratch memory that a call may take."""
 
-# Each set runs on one product kernel. `split_k` and `grid` add a kernel that sums.
-_STREAMED, _SPLIT = ("data_parallel", "stream_k", "stream_k"), ("data_parallel", "stream_k", "stream_k", "split_k")
-_DENSE_SCHEDULES = (_STREAMED, _STREAMED, _SPLIT, _SPLIT, _SPLIT, ("dynamic",), ("grid",))
-_GROUPED_SCHEDULES = (*[(*each, "dynamic") for each in (_STREAMED, _STREAMED, _SPLIT, _SPLIT, _SPLIT)], ("grid",))
-
 
 @dataclass(frozen=True)
 class ProductKind:
@@ -46,7 +42,7 @@ class ProductKind:
     backend: str
     kernel: Shape | None = None
     """None leaves the choice to the planner."""
-    schedules: tuple[str, ...] = SCHEDULES
+    schedules: tuple[str, ...] = field(default_factory=schedule_names)
 
     @property
     def family(self) -> str:
@@ -105,7 +101,7 @@ class ProductKind:
             slices = 1 if kernel.whole_tiles_only else draw.randint(1, min(ctas, 4))
             rows = round(draw.scale(1, ctas // slices))
             return replace(plan, grid=Grid(rows, ctas // slices // rows, slices))
-        if name == "split_k":  # any CTA's tile may be in the last wave, which parks every slice
+        if definition_of(name).cuts == "slices":  # any CTA's tile may be in the last wave, which parks every slice
             splits = draw.choice((2, 2, 3, 4, 8))
             most_ctas = _MOST_PARKED_ELEMENTS // (splits * kernel.tile.m * kernel.tile.n)
             return replace(plan, splits=splits, ctas=min(ctas, most_ctas))
@@ -139,10 +135,21 @@ def _pinned(kind: ProductKind, draw: Draw, site: Site) -> ProductKind:
     # A copy that is merely faster is made for some pitches only.
     menu = planner.menu(kind.backend, problem, site.card, batch_invariant=False)
     kernel = draw.choice([each for each in menu if unaligned_operands(problem) or not each.repack])
-    schedules = draw.deal(_GROUPED_SCHEDULES if kind.operands.is_grouped else _DENSE_SCHEDULES)
+    schedules = draw.deal(_schedule_sets(kind.operands.is_grouped))
     if kernel.whole_tiles_only:
-        schedules = tuple(name for name in schedules if name not in CUTTING_SCHEDULES)
+        schedules = tuple(name for name in schedules if not definition_of(name).cuts)
     return replace(kind, kernel=kernel, schedules=schedules)
+
+
+def _schedule_sets(is_grouped: bool) -> tuple[tuple[str, ...], ...]:
+    """Each set runs on one product kernel. Slices add a kernel that sums. Only dense kernels differ by tickets."""
+    drawn = tuple(name for name, each in SCHEDULES.items() if each.by_ticket)
+    whole, streamed, sliced = (
+        tuple(name for name, each in SCHEDULES.items() if each.cuts == cuts and not each.by_ticket)
+        for cuts in (None, "shares", "slices")
+    )
+    dealt = [whole + streamed * 2] * 2 + [whole + streamed * 2 + sliced] * 3
+    return (*[each + drawn for each in dealt], ("grid",)) if is_grouped else (*dealt, drawn, ("grid",))
 
 
 def _plan_of(kernel: Shape) -> Plan:
