@@ -138,7 +138,7 @@ class Pricing:
         fixed = rates.fixed + start + drain + partials_time(work, shape, costs)
         return self._problem.repeats * (fixed + smooth_max(sm, self._dram))
 
-    def floors(self, shape: Shape, rates: Rates) -> tuple[float, float]:
+    def floors(self, shape: Shape, rates: Rates, least_partials: float) -> tuple[float, float]:
         """This kernel's least time with whole tiles, and with shared ones. They spare the planner most pricing."""
         problem, costs, sms, (m, n, k) = self._problem, self._costs, self._sms, shape.tile
         tiles, steps = problem.batch * -(-problem.m // m) * -(-problem.n // n), -(-problem.k // k)
@@ -157,7 +157,7 @@ class Pricing:
         waves, ctas = -(-tiles // sms), min(tiles, sms)
         start = min(costs.crowding, costs.in_order) * (2 * ctas > self._device.sms)
         whole = at_least(waves * steps, ctas, waves) + rates.drain * ctas / self._device.sms + start
-        shared = at_least(tiles * steps / sms, sms, waves - 1) + _least_partials_time(shape, costs)
+        shared = at_least(tiles * steps / sms, sms, waves - 1) + least_partials
         fixed = rates.fixed + self._repack_time(shape)
         return problem.repeats * (fixed + whole), problem.repeats * (fixed + shared)
 
@@ -331,7 +331,7 @@ def partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
     return add_time(shape, work.ctas / work.shared, costs) + costs.spanning
 
 
-def _least_partials_time(shape: Shape, costs: Coefficients) -> float:
+def least_partials_time(shape: Shape, costs: Coefficients) -> float:
     reduced = costs.reduce + costs.reduce_late * (shape.warps > 4) + 2 * costs.reduce_per_slice
     return min(hand_over_time(shape, costs), add_time(shape, 1, costs), reduced)
 

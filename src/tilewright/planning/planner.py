@@ -80,7 +80,7 @@ def _contenders(problem: Problem, device: Device, request: Request, model: Model
     for floor, place in sorted(zip(floors, itertools.count(), strict=False)):
         if floor > best_us * _ROUNDING:
             break
-        (shape, rates), shares = kernels[place // 2], place % 2
+        (shape, rates, _), shares = kernels[place // 2], place % 2
         if is_outdone(problem, device, request, shape):
             continue
         divisions = dense_divisions(problem, device, shape, request)
@@ -239,9 +239,13 @@ def _sizeless(problem: Problem) -> Problem:
 @functools.lru_cache(maxsize=1024)
 def _rated_menu(
     backend: str, problem: Problem, device: Device, batch_invariant: bool, model: Model
-) -> tuple[tuple[Shape, cost.Rates], ...]:
-    shapes = _shapes(backend, problem, device, batch_invariant)
-    return tuple((shape, cost.rates_of(problem, device, shape, model.of(backend, problem))) for shape in shapes)
+) -> tuple[tuple[Shape, cost.Rates, float], ...]:
+    """Each kernel with what its floors need that no size changes."""
+    costs = model.of(backend, problem)
+    return tuple(
+        (shape, cost.rates_of(problem, device, shape, costs), cost.least_partials_time(shape, costs))
+        for shape in _shapes(backend, problem, device, batch_invariant)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
