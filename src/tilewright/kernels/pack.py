@@ -56,7 +56,8 @@ def pack_matrix(job, place):
         block = find_rows(job, top, below, col, elements)
         mine = ahead < tl.minimum(end - first, VECTORS_AT_ONCE).to(tl.int32)
         # The padding of a row is left as it comes: the product never reads it.
-        values = tl.load(addresses(job.source, block), mine & (elements < job.source.cols - col))
+        wanted = mine & (elements < job.source.cols - col)
+        values = tl.load(addresses(job.source, block), wanted, eviction_policy="evict_first")  # L2 is for the copy
         tl.store(job.target + first * ELEMENTS + ahead * ELEMENTS + elements, values, mine)
 
 
