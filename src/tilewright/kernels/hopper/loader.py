@@ -17,7 +17,6 @@ from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
 from tilewright.kernels.tiles import COMMON_A, COMMON_B, has_rows
 from tilewright.triton_versions import partition_barrier
 
-PREFETCH_STEPS = gl.constexpr(2)
 WARM_STEPS = gl.constexpr(4)
 LEAD_STEPS = gl.constexpr(5)
 """The next kernel is admitted so long before a unit ends that its warm-up keeps DRAM busy between the two."""
@@ -36,15 +35,15 @@ def panel_column(unit, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 @gluon.jit
 def read_block(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
-    """Registers hold one step, so L2 is asked for a later one."""
+    """Registers hold one step, so L2 is asked for the next. That comes last, or the loads would queue behind it."""
     k = unit.k + step * CONFIG.tile_k
-    later_k = unit.k + gl.minimum(step + PREFETCH_STEPS, unit.end - 1) * CONFIG.tile_k
+    next_k = unit.k + gl.minimum(step + 1, unit.end - 1) * CONFIG.tile_k
     if ACCESS.transposed:
-        prefetch_runs(matrix, unit, later_k, row, CONFIG.tile_k, ROWS)
         values = read_runs(matrix, unit, k, row, CONFIG.tile_k, ROWS)
+        prefetch_runs(matrix, unit, next_k, row, CONFIG.tile_k, ROWS)
     else:
-        prefetch_runs(matrix, unit, row, later_k, ROWS, CONFIG.tile_k)
         values = read_runs(matrix, unit, row, k, ROWS, CONFIG.tile_k)
+        prefetch_runs(matrix, unit, row, next_k, ROWS, CONFIG.tile_k)
     return values
 
 

@@ -63,8 +63,8 @@ def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr
 
 @gluon.jit
 def prefetch_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
-    """Bring a block into L2, by asking for the last element of every 128 bytes of it."""
-    LINE: gl.constexpr = min(1024 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
+    """Bring a block into L2, by asking for the last element of every 64 bytes of it."""
+    LINE: gl.constexpr = min(512 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
     runs, lines = numbers(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
     rows = gl.minimum(runs, extent(matrix.rows, unit) - 1 - run)
     cols = gl.minimum(lines * LINE + (LINE - 1), extent(matrix.cols, unit) - 1 - start)
