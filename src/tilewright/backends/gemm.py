@@ -70,7 +70,8 @@ def access(parts: tuple[View, ...], tma: bool) -> Access:
     order = Access.TRANSPOSED * parts[0].transposed
     if tma:
         return Access(order | Access.TMA | Access.WINDOWED * parts[0].windowed)
-    return Access(order | Access.WORDS * all(part.whole_words for part in parts))
+    words, gapless = all(part.whole_words for part in parts), all(part.alignment for part in parts)
+    return Access(order | Access.WORDS * words | Access.GAPLESS * gapless)
 
 
 def operand(view: View, reached: Access, block: tuple[int, int], in_memory_order: bool) -> Operand:

@@ -284,6 +284,8 @@ class Access(enum.IntFlag):
     """Without TMA, threads can move it 4 bytes at a time."""
     GATHERED = 16
     """Its rows are picked by number, and copied asynchronously."""
+    GAPLESS = 32
+    """Without TMA, the elements of a run are adjacent."""
 
     @property
     def tma(self) -> bool:
@@ -304,6 +306,10 @@ class Access(enum.IntFlag):
     @property
     def gathered(self) -> bool:
         return Access.GATHERED in self
+
+    @property
+    def gapless(self) -> bool:
+        return Access.GAPLESS in self
 
 
 @dataclass(frozen=True)

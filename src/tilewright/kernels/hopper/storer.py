@@ -20,9 +20,9 @@ def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr):
     if ACCESS.tma:
         tma_store(output.descriptor, coordinates(output, unit, row, col, ACCESS), buffer)
     elif ACCESS.transposed:
-        write_runs(output.matrix, as_runs(buffer), unit, col, row, ACCESS)
+        write_runs(output.matrix, (as_runs(buffer),), unit, col, row, ACCESS)
     else:
-        write_runs(output.matrix, as_runs(buffer), unit, row, col, ACCESS)
+        write_runs(output.matrix, (as_runs(buffer),), unit, row, col, ACCESS)
 
 
 @gluon.jit
@@ -40,14 +40,34 @@ def offer_c(c, ring, cursor, unit, row, col, CONFIG: gl.constexpr):
     offer_block(c.descriptor, coordinates(c, unit, row, col, CONFIG.c), ring, cursor)
 
 
+@gluon.constexpr_function
+def writes_whole_rows(config):
+    """Threads write the outputs along their rows, and the ring holds a whole tile, each slice in its own slot."""
+    along_rows = all(output.gapless and not output.transposed for output in config.outputs)
+    return along_rows and config.staging_slots * config.slice_n == config.out_n
+
+
 @gluon.jit
-def store_tile(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
+def store_whole_rows(outputs, ring, cursor, unit, row, CONFIG: gl.constexpr):
+    SLOTS: gl.constexpr = CONFIG.staging_slots
+    ahead = cursor
+    for _ in gl.static_range(SLOTS):
+        wait_full(ring, ahead)
+        ahead = next_slot(ring, ahead)
+    for index in gl.static_range(len(CONFIG.outputs)):
+        slices = ()
+        for slot in gl.static_range(SLOTS):
+            slices = slices + (as_runs(ring.buffers[index].index(slot)),)
+        write_runs(outputs[index].matrix, slices, unit, row, unit.col * spread(CONFIG, index), CONFIG.outputs[index])
+    for _ in gl.static_range(0 if CONFIG.c.tma else SLOTS):
+        mark_empty(ring, cursor)
+        cursor = next_slot(ring, cursor)
+    return ahead
+
+
+@gluon.jit
+def store_slices(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
     RING_N: gl.constexpr = CONFIG.staging_slots * CONFIG.slice_n
-    if CONFIG.c.tma:
-        ahead = cursor
-        for offset in range(0, RING_N, CONFIG.slice_n):  # every slot, while the team multiplies
-            offer_c(c, ring, ahead, unit, row, unit.col + offset, CONFIG)
-            ahead = next_slot(ring, ahead)
     for offset in range(0, CONFIG.out_n, CONFIG.slice_n):
         wait_full(ring, cursor)
         for index in gl.static_range(len(CONFIG.outputs)):
@@ -60,6 +80,21 @@ def store_tile(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
         elif offset + RING_N < CONFIG.out_n:
             offer_c(c, ring, cursor, unit, row, unit.col + offset + RING_N, CONFIG)
         cursor = next_slot(ring, cursor)
+    return cursor
+
+
+@gluon.jit
+def store_tile(outputs, c, ring, cursor, unit, row, CONFIG: gl.constexpr):
+    RING_N: gl.constexpr = CONFIG.staging_slots * CONFIG.slice_n
+    if CONFIG.c.tma:
+        ahead = cursor
+        for offset in range(0, RING_N, CONFIG.slice_n):  # every slot, while the team multiplies
+            offer_c(c, ring, ahead, unit, row, unit.col + offset, CONFIG)
+            ahead = next_slot(ring, ahead)
+    if writes_whole_rows(CONFIG):
+        cursor = store_whole_rows(outputs, ring, cursor, unit, row, CONFIG)
+    else:
+        cursor = store_slices(outputs, c, ring, cursor, unit, row, CONFIG)
     return cursor
 
 

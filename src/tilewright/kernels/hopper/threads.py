@@ -6,27 +6,67 @@ Matrices and buffers are in memory order here: a block is some runs, and the sam
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from tilewright.kernels.epilogue import slices_of
 from tilewright.kernels.hopper.buffers import block_at, copy_layout, numbers
-from tilewright.kernels.matrices import addresses, block_of, down, extent, load_block
+from tilewright.kernels.matrices import across, addresses, block_of, down, extent, load_block
 from tilewright.triton_versions import async_load
 
 
 @gluon.jit
-def write_runs(matrix, buffer, unit, run, start, ACCESS: gl.constexpr):
-    """The storer has few registers, so it takes a few runs at a time and steps its pointers on to the next."""
-    RUNS: gl.constexpr = buffer.shape[0]
-    LENGTH: gl.constexpr = buffer.shape[1]
-    PER_THREAD: gl.constexpr = 32 // buffer.dtype.primitive_bitwidth if ACCESS.words else 1
-    AT_ONCE: gl.constexpr = min(RUNS, max(8, 128 * PER_THREAD * gl.num_warps() // LENGTH))
-    LAYOUT: gl.constexpr = copy_layout(LENGTH, gl.num_warps(), PER_THREAD)
+def load_spans(buffers, FIRST: gl.constexpr, RUNS: gl.constexpr, SPAN: gl.constexpr, LAYOUT: gl.constexpr):
+    spans = ()
+    for index in gl.static_range(len(buffers)):
+        spans = spans + slices_of(buffers[index].slice(FIRST, RUNS).load(LAYOUT), SPAN)
+    return [gl.convert_layout(span, LAYOUT, assert_trivial=True) for span in spans]
+
+
+@gluon.jit
+def store_spans(pointers, span_stride, spans, lanes_left, late, LANES: gl.constexpr):
+    """A `late` thread stores each value one span later."""
+    COUNT: gl.constexpr = len(spans)
+    for s in gl.static_range(COUNT + (late is not None)):
+        values, wanted = spans[min(s, COUNT - 1)], lanes_left > s * LANES
+        if late is not None and s == 0:
+            wanted &= ~late
+        elif late is not None:
+            values = gl.where(late, spans[s - 1], values)
+        gl.store(pointers + s * span_stride, values, wanted)
+
+
+@gluon.jit
+def write_runs(matrix, buffers, unit, run, start, ACCESS: gl.constexpr):
+    """From one buffer; or from several whose runs continue each other, to a matrix with no gaps in its runs.
+
+    The storer has few registers, so it takes a few runs at a time and steps its pointers on to the next. A warp stores
+    a *span* of a run at once, and L2 is slow to write part of 16 bytes. So with several buffers, the threads past a
+    span's last such boundary are *late*, and join the next span. Only the two ends of a run are then ragged.
+    """
+    RUNS: gl.constexpr = buffers[0].shape[0]
+    LENGTH: gl.constexpr = buffers[0].shape[1]
+    BYTES: gl.constexpr = buffers[0].dtype.primitive_bitwidth // 8
+    PER_THREAD: gl.constexpr = 4 // BYTES if ACCESS.words else 1
+    SPAN: gl.constexpr = min(LENGTH, 32 * PER_THREAD)
+    LANES: gl.constexpr = SPAN // PER_THREAD
+    AT_ONCE: gl.constexpr = max(8, 32 * gl.num_warps() // LANES)  # eight runs on, the alignment repeats
+    SHORT_OF_REGISTERS: gl.constexpr = len(buffers) > 1 and gl.num_warps() <= 2
+    LAYOUT: gl.constexpr = copy_layout(SPAN, gl.num_warps(), PER_THREAD)
     start = start // PER_THREAD * PER_THREAD  # it is so already, but the compiler cannot see through the unit ring
-    block = block_at(unit, run, start, AT_ONCE, LENGTH, LAYOUT)
-    pointers = addresses(matrix, block)
-    step = down(matrix, unit, gl.to_tensor(AT_ONCE))
-    in_run = block.cols < extent(matrix.cols, unit) - start
-    runs_left = gl.where(in_run, extent(matrix.rows, unit) - run - block.rows, 0)
+    block = block_at(unit, run, start, AT_ONCE, SPAN, LAYOUT)
+    pointers, lane = addresses(matrix, block), block.cols // PER_THREAD
+    late = None
+    if len(buffers) > 1:
+        past_boundary = addresses(matrix, block_of(unit, run, start, block.rows, 0)).to(gl.int64) & 15
+        late = gl.max_constancy(lane + past_boundary.to(gl.int32) // (BYTES * PER_THREAD) >= LANES, [1, PER_THREAD])
+        pointers += gl.where(late, -SPAN, 0)
+        lane -= gl.where(late, LANES, 0)
+    step, span_stride = down(matrix, unit, gl.to_tensor(AT_ONCE)), across(matrix, unit, gl.to_tensor(SPAN))
+    lanes_left = gl.minimum(extent(matrix.cols, unit) - start, len(buffers) * LENGTH) // PER_THREAD - lane
+    runs_left = extent(matrix.rows, unit) - run
     for done in gl.static_range(0, RUNS, AT_ONCE):
-        gl.store(pointers, buffer.slice(done, AT_ONCE).load(LAYOUT), runs_left > done)
+        if not SHORT_OF_REGISTERS or runs_left > done:  # ptxas does not work ahead across a branch
+            spans = load_spans(buffers, done, AT_ONCE, SPAN, LAYOUT)
+            left = gl.where(block.rows < runs_left - done, lanes_left, 0)
+            store_spans(pointers, span_stride, spans, left, late, LANES)
         pointers += step
 
 
