@@ -63,6 +63,16 @@ class Definition(NamedTuple):
     grouped_variants: Callable[[Occasion], Variants] = _on_every_sm
 
 
+def dealing_ctas(tiles: int, sms: int, is_whole_card: bool, backend: str) -> int:
+    """For whole tiles: a round count, if that takes no more waves. Each then fills whole columns of a band."""
+    round_count = sms // 16 * 16 if is_whole_card and backend == "hopper" else 0
+    return round_count if -(-tiles // sms) * round_count >= tiles else sms
+
+
+def _data_parallel_variants(occasion: Occasion) -> Variants:
+    return [(dealing_ctas(occasion.tiles, occasion.sms, occasion.is_whole_card, occasion.backend), 1)]
+
+
 def _slice_last_wave(tiles: int, steps: int, ctas: int, splits: int) -> Parts | None:
     """Full waves have nothing to gain."""
     splits, shared = min(splits, steps), tiles % ctas or ctas
@@ -100,7 +110,9 @@ def _on_every_sm_or_a_round_count(occasion: Occasion) -> Variants:
 
 
 SCHEDULES = {
-    "data_parallel": Definition("", "the tiles of all groups are dealt round the CTAs", clusters=True),
+    "data_parallel": Definition(
+        "", "the tiles of all groups are dealt round the CTAs", clusters=True, variants=_data_parallel_variants
+    ),
     "split_k": Definition(
         "split-K cuts {tiles} into {splits} slices each",
         "split-K cuts the last wave's tiles into slices; a second kernel sums them",

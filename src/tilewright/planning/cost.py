@@ -24,8 +24,9 @@ from tilewright.planning.tiles import (
     repacked_bytes,
     straddling_operands,
 )
-from tilewright.planning.work import Work
+from tilewright.planning.work import Work, multicast_shares
 from tilewright.problem import CACHE_LINE, SCALE_BLOCK, Device, Problem, Storage, ceil_div
+from tilewright.schedule_table import dealing_ctas
 
 _AREA = 128 * 256
 REFERENCE_SMS = 132
@@ -154,7 +155,8 @@ class Pricing:
             port, storers = sm_steps * step_port, finished * rates.thread_store
             return (memory + sm**_SHARPNESS + port**_SHARPNESS + storers**_SHARPNESS) ** (1 / _SHARPNESS)
 
-        waves, ctas = -(-tiles // sms), min(tiles, sms)
+        waves = -(-tiles // sms)
+        ctas = min(tiles, dealing_ctas(tiles, sms, sms == self._device.sms, shape.backend))
         start = min(costs.crowding, costs.in_order) * (2 * ctas > self._device.sms)
         whole = at_least(waves * steps, ctas, waves) + rates.drain * ctas / self._device.sms + start
         shared = at_least(tiles * steps / sms, sms, waves - 1) + least_partials

@@ -11,7 +11,7 @@ from tilewright.planning.grouped import Division
 from tilewright.planning.tiles import Shape, unaligned_operands
 from tilewright.planning.work import Work, count_tiles, divide, sharings_of
 from tilewright.problem import Device, Problem, ceil_div
-from tilewright.schedule_table import SCHEDULES, Occasion, definition_of
+from tilewright.schedule_table import SCHEDULES, Occasion, dealing_ctas, definition_of
 
 _NEIGHBOURING_SMS = 16
 """Those of one GPC."""
@@ -29,7 +29,8 @@ def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Req
     rows, cols = count_tiles(problem, tile)
     tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
     if named == "auto" or SCHEDULES[named].cuts:
-        yield "data_parallel", divide("data_parallel", tiles, steps, sms)
+        ctas = dealing_ctas(tiles, sms, sms == device.sms, shape.backend)
+        yield "data_parallel", divide("data_parallel", tiles, steps, ctas)
     occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, named != "auto")
     seen = set()
     for name, schedule in SCHEDULES.items():
