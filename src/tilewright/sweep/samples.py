@@ -12,6 +12,7 @@ from tilewright.planning.coefficients import Model
 from tilewright.planning.planner import Candidate
 from tilewright.planning.work import Work, at_capacity
 from tilewright.problem import Device, Problem
+from tilewright.schedule_table import definition_of
 from tilewright.sweep.results import Row
 from tilewright.tuning.products import Product
 
@@ -61,7 +62,7 @@ def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
         try:
             problem, request = at_capacity(product.problem_on(device)), product.request_on(device)
             for plan, _, us in row.trials:
-                is_usual = plan.schedule in ("data_parallel", "split_k", "stream_k")
+                is_usual = not (plan.grid or definition_of(plan.schedule).by_ticket)
                 if us and is_usual and planner.is_on_menu(problem, device, request, plan):
                     timed.append((planner.pinned(problem, device, request, plan), us))
         except ValueError:  # a plan that this release cannot run
