@@ -61,6 +61,28 @@ def test_every_schedule(kernel_target, schedule, kernel, multicast):
 
 
 @on_hopper
+@pytest.mark.parametrize(("multicast", "rows", "cols"), [("b", 3, 2), ("a", 4, 3)])
+@pytest.mark.parametrize("schedule", ["data_parallel", "stream_k"])
+def test_an_odd_last_row_or_column_pairs_up_the_other_way(kernel_target, schedule, multicast, rows, cols):
+    plan = Plan("hopper", **KERNELS["one_team"], schedule=schedule, ctas=8, band=3, multicast=multicast)
+    check_clusters(kernel_target, *kernel_target.operands(rows * 64 - 8, cols * 128 - 8, 200), plan)
+
+
+@on_hopper
+@pytest.mark.parametrize("schedule", ["data_parallel", "dynamic"])
+@pytest.mark.parametrize("form", ["rows", "slabs"])
+def test_pairs_within_groups(kernel_target, schedule, form):
+    """Groups have one to three rows of tiles, some with a lone team; and there are blank tiles."""
+    plan = plan_of({**KERNELS["two_teams"], "stages": 3}, "data_parallel", multicast="b")
+    plan, sizes = dataclasses.replace(plan, schedule=schedule), kernel_target.integers([300, 0, 170, 60])
+    a = kernel_target.randn(*((670,) if form == "rows" else (4, 304)), 264)
+    b = kernel_target.randn(4, 264, 376, order="column")
+    assert tw.explain(a, b, sizes=sizes, schedule=plan).multicast == "b"
+    alone = tw.grouped_matmul(a, b, sizes=sizes, schedule=dataclasses.replace(plan, multicast=None))
+    assert torch.equal(kernel_target.check_grouped(a, b, sizes=sizes, schedule=plan), alone)
+
+
+@on_hopper
 @pytest.mark.parametrize("kernel", [SWAPPED, KERNELS["three_teams"]], ids=["swapped", "three_teams"])
 def test_transposed_operands_and_a_whole_epilogue(kernel_target, kernel):
     plan = plan_of(kernel, multicast="ab")
@@ -123,19 +145,40 @@ def explained(m, n, k=4104, **options):
 @pytest.mark.parametrize(
     ("multicast", "m", "n", "changes", "options"),
     [
-        ("a", 256, 3 * 192, {}, {}),
-        ("b", 3 * 128, 384, {}, {}),
+        ("a", 3 * 128, 3 * 192, {}, {}),
+        ("b", 128, 384, {}, {}),
+        ("ab", 3 * 128, 4 * 192, {}, {}),
         ("b", 4096, 3840, {"ctas": 131}, {}),
         ("ab", 4096, 3840, {"ctas": 124}, {}),
         ("b", 4096, 3840, {"schedule": "dynamic"}, {}),
         ("b", 4096, 3840, {}, {"sms": 64}),
     ],
-    ids=["odd columns", "odd rows", "odd ctas", "too many fours", "tickets", "budget"],
+    ids=["odd tiles", "one row", "odd rows of fours", "odd ctas", "too many fours", "tickets", "budget"],
 )
 def test_a_pinned_plan_runs_alone_where_it_cannot_form_clusters(multicast, m, n, changes, options):
     plan = plan_of(KERNELS["two_teams"], "data_parallel", multicast=multicast, ctas=120)
     assert explained(4096, 3840, schedule=plan).multicast == multicast
     assert explained(m, n, schedule=dataclasses.replace(plan, **changes), **options).multicast is None
+
+
+@pytest.mark.parametrize(
+    ("n", "changes", "options", "multicast"),
+    [
+        (4096, {}, {}, "b"),
+        (3840, {}, {}, None),
+        (4096, {"ctas": 131}, {}, None),
+        (4096, {"schedule": "stream_k"}, {}, None),
+        (4096, {"multicast": "ab", "ctas": 120}, {}, None),
+        (4096, {}, {"sms": 64}, None),
+    ],
+    ids=["even columns", "odd columns", "odd ctas", "cut tiles", "fours", "budget"],
+)
+def test_groups_form_clusters_only_where_each_has_whole_pairs(n, changes, options, multicast):
+    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((16384, 4096), (8, n, 4096)))
+    call = {"offs": torch.empty(8, dtype=torch.int32, device="meta"), "device": "h100", **options}
+    plan = dataclasses.replace(plan_of(WIDEST, multicast="b"), **{"schedule": "dynamic", "ctas": 132, **changes})
+    assert tw.explain(a, b.mT, schedule=plan, **call).multicast == multicast
+    assert changes or n % 512 or tw.explain(a, b.mT, **call).multicast == multicast
 
 
 def test_the_planner_multicasts_straddling_rows_and_copies_them_only_under_a_budget():

@@ -1,5 +1,7 @@
 """`tw.moe` and its gradients, against a loop over the experts in float64."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from moe_layers import DIFFERENTIABLE, GPT_OSS, check, make_layer, run
 from targets import BF16, FP16, FP32, short_name
 
 import tilewright as tw
+from tilewright.ops import eager
 from tilewright.ops.grouped import dispatch
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -132,3 +135,25 @@ def test_a_fused_gather_gives_the_bits_of_a_copy(layer_target, monkeypatch, acti
         monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments, verdict=gathers: verdict)
         found.append(check(layer_target, layer, activation, grad=grad, batch_invariant=True))
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_pairs_of_ctas_gather_their_own_tokens(layer_target, monkeypatch):
+    if layer_target.backend != "hopper":
+        pytest.skip("only the Hopper kernel gathers")
+    from tilewright.backends import engine
+
+    lower = engine.lower
+    layer, paired = make_layer(layer_target, 300, 3, size=72, width=256), []
+
+    def lower_in_pairs(operands, plan, device, request):
+        if operands.gather_repeats:
+            plan = dataclasses.replace(plan, schedule="dynamic", ctas=4, multicast="b")
+            paired.append(plan)
+        return lower(operands, plan, device, request)
+
+    monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments: True)
+    monkeypatch.setattr(engine, "lower", lower_in_pairs)
+    eager.forget()
+    check(layer_target, layer, "swiglu")
+    eager.forget()
+    assert paired

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tilewright.planning.work import ctas_in_cluster, divide, sharings_of
+from tilewright.planning.work import ctas_in_cluster, divide, multicast_shares, sharings_of
 
 pytest.importorskip("triton")
 pytest.importorskip("greenlet")
@@ -182,7 +182,7 @@ def test_locate_reaches_every_tile_once(outer, inner):
 @pytest.mark.parametrize("multicast", ["a", "b", "ab"])
 def test_a_cluster_s_ctas_have_the_same_steps_of_tiles_side_by_side(multicast):
     pick, size, seen = random.Random(multicast), ctas_in_cluster(multicast), set()
-    corners = [(down, right) for down in range(1 + ("b" in multicast)) for right in range(1 + ("a" in multicast))]
+    corners = {1: [(0, 0), (0, 1)], 2: [(0, 0), (1, 0)], 3: [(0, 0), (0, 1), (1, 0), (1, 1)]}
     for _ in range(250):
         batch, rows, cols, steps = pick.randint(1, 2), pick.randint(1, 6), pick.randint(1, 6), pick.randint(1, 5)
         schedule = pick.choice(["data_parallel", "split_k", "stream_k"])
@@ -190,7 +190,7 @@ def test_a_cluster_s_ctas_have_the_same_steps_of_tiles_side_by_side(multicast):
         if multicast not in sharings_of(work, rows, cols, 132):
             continue
         seen.add((bool(work.shared), bool(work.splits)))
-        band = pick.randint(1, 3) * (1 + ("b" in multicast))
+        band = pick.randint(1, 3) * (2 if "b" in multicast or cols % 2 else 1)
         tiling, ctas = Tiling(rows, cols, steps, band, 1, None, engine._COMMON[multicast]), units_by_cta(work)
         tiles = [on_device(locate_tile, tiling, tile, 1, 1, constants=[UNIT_TILE]) for tile in range(work.tiles)]
         places = [(int(tile.outer), int(tile.row), int(tile.col)) for tile in tiles]
@@ -199,7 +199,10 @@ def test_a_cluster_s_ctas_have_the_same_steps_of_tiles_side_by_side(multicast):
             for units in zip(*ctas[first : first + size], strict=True):
                 assert len({(unit.begin, unit.end) for unit in units}) == 1, work
                 outer, row, col = places[units[0].col]
-                assert [places[unit.col] for unit in units] == [(outer, row + r, col + c) for r, c in corners], work
+                (common,) = {int(tiles[unit.col].common) for unit in units}
+                assert [places[unit.col] for unit in units] == [(outer, row + r, col + c) for r, c in corners[common]]
+        shares = [sum(int(tile.common) & bit != 0 for tile in tiles) / len(tiles) for bit in (1, 2)]
+        assert shares == pytest.approx(multicast_shares(multicast, rows, cols)), (rows, cols, band)
     assert seen >= {(False, False), (True, False)}
 
 

@@ -117,7 +117,8 @@ class Plan:
     repack: tuple[str, ...] = ()
     """The operands, of `a` and `b`, that are first copied to aligned scratch memory."""
     multicast: str | None = None
-    """What a cluster of CTAs loads once for two of them: `a` or `b` in a pair, or `ab` in a square of four."""
+    """What a cluster of CTAs loads once for two of them: `a` or `b` in a pair, or `ab` in a square of four. An odd last
+    row or column of tiles has the other operand in common."""
     in_order: bool = False
     """The kernel waits for an idle card, where CTAs with neighbouring tiles land on neighbouring SMs. `multicast`
     overrides it."""

@@ -48,6 +48,7 @@ def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
         c=Access(0),
         early_bias=config.early_bias and gathers,
         can_cluster=False,
+        warms_up=False,
     )
     block = (config.team_m, config.slice_n)
     maps = (wire._replace(windowed=True).as_tensor_map(*block), own_rows and own_rows.as_tensor_map(*block))

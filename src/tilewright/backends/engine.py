@@ -15,9 +15,11 @@ from tilewright.backends.tabulation import table_job
 from tilewright.backends.views import View
 from tilewright.kernels.arguments import Dealer, Epilogue, Matrix, Operand, Partials, ReduceConfig, Schedule, Tiling
 from tilewright.kernels.reduce import LINE, reduce_splits
+from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tiles import COMMON_A, COMMON_B
 from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import grouped
+from tilewright.planning.hopper import can_cluster
 from tilewright.planning.planner import budget, shape_of
 from tilewright.planning.tiles import output_width, pads_depth
 from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
@@ -46,7 +48,8 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     problem, shape = operands.problem, shape_of(plan)
     tile, sms = shape.tile, budget(device, request)
     steps = problem.k and ceil_div(problem.k, tile.k)
-    tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None, _COMMON[plan.multicast])
+    common = _COMMON[plan.multicast] if plan.backend == "hopper" else None
+    tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None, common)
     sums = torch.int32 if problem.dtype == torch.int8 else torch.float32
     if problem.k == 0 and not problem.groups:
         tiles = problem.batch * tiling.rows * tiling.cols
@@ -58,7 +61,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     table = table_job(operands, tiling, plan, device, request, scratch) if problem.groups else None
     dynamic = definition_of(plan.schedule).by_ticket
     # One kernel serves a grouped product's schedules, as the planner may pick any for a tile.
-    tickets = scratch.reserve(1, torch.int32) if table or dynamic else None
+    tickets = scratch.reserve(TICKET_WORDS.value, torch.int32) if table or dynamic else None
     if table and copies and pads_depth(problem):  # these copies follow the table
         launches = preparation.launches([], problem.groups, table, tickets, device, sms)
         launches.append(preparation.padding_launch(copies, table.tiling.table, device, sms))
@@ -79,6 +82,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     slots = scratch.reserve(slot_count * tile.m * tile.n, sums)
     partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
     kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
+    assert not plan.multicast or can_cluster(problem, shape, request.batch_invariant), "its clusters would hang"
     product = product_launch(operands, kernel, ctas, tiling, schedule, partials, dealer)
     launches.append(product._replace(cluster=ctas_in_cluster(plan.multicast), in_order=plan.in_order))
     if splits:

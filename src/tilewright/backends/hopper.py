@@ -26,6 +26,7 @@ def gemm_kernel(
     c, out, team_m = operands.c, operands.outputs[0], shape.tile.m // needs.teams
     # A slot of the staging ring has the output's dtype and order.
     stages_c = bool(c and c.aligned and (c.base.dtype, c.transposed) == (out.base.dtype, out.transposed))
+    clusters = can_cluster(operands.problem, shape, batch_invariant)
     config = HopperConfig(
         **common_config(operands, shape.tile, needs.panels, needs.slice_n, tma=True),
         instruction=needs.instruction,
@@ -39,7 +40,8 @@ def gemm_kernel(
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,
         quantizes=quantizes(operands.problem),
-        can_cluster=can_cluster(operands.problem, shape, batch_invariant),
+        can_cluster=clusters,
+        warms_up=clusters and not operands.problem.groups,
         merges_panels=needs.merges_panels,
     )
     assert not config.merges_panels or (config.b.tma and not config.b.transposed), "one WGMMA cannot span these panels"

@@ -62,7 +62,8 @@ class Tiling(NamedTuple):
     inner_batches: Any
     table: Any
     common: Any = 0
-    """The operands that the tiles of a cluster have in common: 1 for A, plus 2 for B."""
+    """The operands that the tiles of a cluster should have in common: 1 for A, plus 2 for B. None in the portable
+    kernel."""
 
 
 class Schedule(NamedTuple):
@@ -89,7 +90,7 @@ class Dealer(NamedTuple):
     """The means to deal units other than in turn. Those that the plan does not use are None."""
 
     tickets: Any
-    """Points to the counter."""
+    """Points to the counter, and the mailboxes after it."""
     grid_rows: Any
     grid_cols: Any
     """The CTAs that a grid has along M and along N."""
@@ -404,7 +405,9 @@ class HopperConfig(GemmConfig):
     quantizes: bool
     """The result is FP8."""
     can_cluster: bool
-    """A dense product that TMA loads whole. Only such a kernel warms L2 and times the next one's start."""
+    """Its barriers count arrivals from as many CTAs as the launch puts in a cluster."""
+    warms_up: bool
+    """It asks L2 for its first steps ahead of time, and admits the next kernel just in time to do so too."""
     merges_panels: bool
     """One WGMMA spans them all."""
     collective: str | None = None

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.pack import pack_matrix, transpose_matrix
+from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tabulate import tabulate
 
 
@@ -18,7 +19,7 @@ def prepare(copies, groups, tickets, CONFIG: tl.constexpr):
     if tickets is not None and tl.program_id(0) == 0:
         if CONFIG.cut is not None:  # groups always have tickets
             tabulate(groups, CONFIG)
-        tl.store(tickets, 0)
+        tl.store(tickets + tl.arange(0, TICKET_WORDS), 0)
     # CTAs start in order, and copy from the end back. So L2 is left holding what the product reads first.
     place = tl.num_programs(0) - 1 - tl.program_id(0)
     for index in tl.static_range(len(CONFIG.transposes)):

@@ -29,7 +29,7 @@ def in_shard(relay, owner, lead, row, col, steps, slot, partials, real):
     """Unless it is `real`, it has no rows. With `steps` below 0 it does not exist."""
     top = owner * relay.shard
     stop = tl.where(real, tl.minimum(top + relay.shard, relay.rows), 0)
-    return Unit(owner, lead, top + row, col, 0, stop, 0, steps, slot, partials, 0, 0)
+    return Unit(owner, lead, top + row, col, 0, stop, 0, steps, slot, partials, 0, 0, 0)
 
 
 @triton.jit
@@ -123,7 +123,7 @@ def awaited(relay, unit, index, CONFIG: tl.constexpr):
 def abandoned(unit):
     """After a fault nothing is sent, and a unit with no steps and no partials fills its output with NaN."""
     stop = tl.where(unit.slot == OUTPUT, unit.stop, 0)
-    return Unit(unit.outer, unit.inner, unit.row, unit.col, 0, stop, 0, tl.minimum(unit.end, 0), unit.slot, 0, 0, 0)
+    return Unit(unit.outer, unit.inner, unit.row, unit.col, 0, stop, 0, tl.minimum(unit.end, 0), unit.slot, 0, 0, 0, 0)
 
 
 @triton.jit

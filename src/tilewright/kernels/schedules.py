@@ -22,6 +22,8 @@ from tilewright.kernels.arguments import Schedule
 from tilewright.kernels.tiles import Unit, locate, tile_at
 
 SCHEDULE_FIELDS = tl.constexpr(len(Schedule._fields))
+TICKET_WORDS = tl.constexpr(128)
+"""The counter, then a mailbox for each pair of CTAs."""
 
 
 class Turn(NamedTuple):
@@ -76,9 +78,8 @@ def first_turn(schedule, cta, ctas, CHIPLETS: tl.constexpr):
 
 @triton.jit
 def cut(tile, begin, end, slot, partials, lanes, resumes):
-    return Unit(
-        tile.outer, tile.inner, tile.row, tile.col, tile.k, tile.stop, begin, end, slot, partials, lanes, resumes
-    )
+    place = (tile.outer, tile.inner, tile.row, tile.col, tile.k, tile.stop)
+    return Unit(*place, begin, end, slot, partials, lanes, resumes, tile.common)
 
 
 @triton.jit
@@ -116,7 +117,7 @@ def streamed_unit(schedule, tiling, turn, cta, CONFIG: tl.constexpr):
 
 @triton.jit
 def no_unit():
-    return Unit(0, 0, 0, 0, 0, 0, 0, -1, 0, 0, 0, 0)
+    return Unit(0, 0, 0, 0, 0, 0, 0, -1, 0, 0, 0, 0, 0)
 
 
 @triton.jit
@@ -144,12 +145,29 @@ def number_on_grid(schedule, tiling, dealer, number, ctas):
 
 
 @triton.jit
-def draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG: tl.constexpr):
+def draw_ticket(tickets, cta, in_pair):
+    """The first CTA of a pair draws for both, and posts the second's ticket. That is odd, so 0 is an empty mailbox."""
+    mailbox, empty = tickets + 1 + cta // 2, cta * 0
+    if not in_pair:
+        number = tl.atomic_add(tickets, 1, sem="relaxed")
+    elif cta % 2 == 0:
+        number = tl.atomic_add(tickets, 2, sem="relaxed")
+        while tl.atomic_cas(mailbox, empty, number + 1, sem="relaxed") != 0:
+            pass
+    else:
+        number = empty
+        while number == 0:
+            number = tl.atomic_xchg(mailbox, 0, sem="relaxed")
+    return number
+
+
+@triton.jit
+def draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG: tl.constexpr, in_pair=False):
     """The CTA's next unit, which `exists` unless it is done; and its turn after that."""
     number, share_end = turn.number, turn.share_end
     if dealer.tickets is not None:
         if schedule.dynamic != 0:
-            number = tl.atomic_add(dealer.tickets, 1, sem="relaxed")
+            number = draw_ticket(dealer.tickets, cta, in_pair)
     dealt = number if dealer.grid_rows is None else number_on_grid(schedule, tiling, dealer, number, ctas)
     if dealt < schedule.whole + schedule.shared * schedule.splits + schedule.blank:
         unit = dealt_unit(schedule, tiling, dealt, CONFIG)

@@ -51,6 +51,8 @@ class Unit(NamedTuple):
     lanes: Any
     resumes: Any
     """As in the `Schedule`, if the unit is part of a Stream-K share; otherwise 0."""
+    common: Any
+    """The operands that it has in common with the other units of its cluster, if it runs in one."""
 
 
 @triton.jit
@@ -82,22 +84,45 @@ def quotient_and_rest(count, divisor):
 
 
 @triton.jit
-def walk_in_bands(tile, rows, cols, band):
-    """A tile's row and column. Going down a band before moving right makes a wave share its operands."""
+def walk_in_pairs(tile, height, cols, common):
+    """Within a band, two columns at a time. A pair is stacked to have B in common, or abreast for A.
+
+    An odd last row or column pairs up the other way.
+
+        for B   0 2     for A   0 1 8
+                1 3             2 3 9
+                4 5             4 5 10
+                                6 7 11
+    """
+    strip, tile = quotient_and_rest(tile, 2 * height)
+    stacked_rows = tl.where(common == COMMON_B, height & -2, height)
+    stacked_rows = tl.where((common & COMMON_A != 0) & (2 * strip + 1 < cols), 0, stacked_rows)
+    is_stacked = tile < 2 * stacked_rows
+    right = tl.where(is_stacked, (tile >= stacked_rows).to(tl.int32), tile & 1)
+    row = tl.where(is_stacked, tile - right * stacked_rows, tile >> 1)
+    in_pair = tl.where(is_stacked, COMMON_B, COMMON_A)
+    return row, 2 * strip + right, tl.where(common == COMMON_A | COMMON_B, common, in_pair)
+
+
+@triton.jit
+def walk_in_bands(tile, rows, cols, band, common):
+    """A tile's row and column, and its `common`. Going down a band before moving right makes a wave share operands."""
     bands, tile = quotient_and_rest(tile, band * cols)
-    col, row = quotient_and_rest(tile, tl.minimum(band, rows - bands * band))
-    return bands * band + row, col
+    height = tl.minimum(band, rows - bands * band)
+    if common is None:
+        col, row = quotient_and_rest(tile, height)
+        own_common = 0
+    else:
+        row, col, own_common = walk_in_pairs(tile, height, cols, common)
+    return bands * band + row, col, own_common
 
 
 @triton.jit
 def locate_in_batch(tiling, tile, tile_m, out_n):
-    """Tiles that have A in common are walked two abreast. For B, an even band suffices."""
     batch, tile = quotient_and_rest(tile, tiling.rows * tiling.cols)
-    abreast = tiling.common & COMMON_A
-    row, col = walk_in_bands(tile >> abreast, tiling.rows, tiling.cols >> abreast, tiling.band)
-    col = (col << abreast) + (tile & abreast)
+    row, col, common = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band, tiling.common)
     outer, inner = quotient_and_rest(batch, tiling.inner_batches)
-    return Unit(outer, inner, row * tile_m, col * out_n, 0, 0, 0, tiling.steps, -1, 0, 0, 0)
+    return Unit(outer, inner, row * tile_m, col * out_n, 0, 0, 0, tiling.steps, -1, 0, 0, 0, common)
 
 
 @triton.jit
@@ -123,15 +148,17 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
         if CONFIG.padded_depth:
             start = look_up(table, STEPS_BEFORE, group) * PADDED_STEP
             stop = tl.where(blank, 0, start + steps * PADDED_STEP)
-        row, col = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band)
-        unit = Unit(group, group * 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0, 0, 0)
+        row, col, common = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band, tiling.common)
+        unit = Unit(group, group * 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0, 0, 0, common)
     else:
         weight = tl.where(blank, -1, look_up(table, WEIGHT, group))
         rows = (stop - start - 1) // tile_m + 1
         # A thin last band would read all of the weight again for a few rows, so the bands are evened out.
         band = tl.cdiv(rows, tl.maximum((rows + tiling.band // 2) // tiling.band, 1))
-        row, col = walk_in_bands(tile, rows, tiling.cols, band)
-        unit = Unit(group, weight, start + row * tile_m, col * out_n, 0, stop, 0, steps, -1, 0, 0, 0)
+        if tiling.common is not None:
+            band += band & (tiling.common == COMMON_B)  # an even one stacks all its rows
+        row, col, common = walk_in_bands(tile, rows, tiling.cols, band, tiling.common)
+        unit = Unit(group, weight, start + row * tile_m, col * out_n, 0, stop, 0, steps, -1, 0, 0, 0, common)
     return unit
 
 

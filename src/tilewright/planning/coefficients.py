@@ -129,6 +129,10 @@ class GroupedCoefficients(NamedTuple):
     drift: float
     drift_waves: float
     """Without tickets, CTAs drift apart and share less in L2. That costs up to `drift`, and half after these waves."""
+    drift_steps: float
+    """Tiles of rows with fewer steps lose less, as L2 holds more of them."""
+    pair: float
+    """What a tile loses by keeping step with another in a cluster."""
     uneven_dram: float
     """Some SMs get more of DRAM than others, and only tickets give them more of the tiles."""
     longest: float
@@ -159,6 +163,8 @@ GROUPED = GroupedCoefficients(
     tail=0.53,
     drift=0.08,
     drift_waves=16,
+    drift_steps=48,
+    pair=0.3,
     uneven_dram=0.04,
     longest=2.5,
     luck=0.45,

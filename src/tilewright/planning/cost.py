@@ -113,15 +113,16 @@ class Pricing:
             + _scatter_time(device, work, costs, a_bytes + b_bytes, self._read)
             + self._repack_time(shape)
         )
-        found = []
+        rows, cols, found = -(-problem.m // shape.tile.m), -(-problem.n // shape.tile.n), []
         for sharing in sharings:
             if sharing is None or sharing == IN_ORDER:
                 start, port = costs.in_order if sharing else crowding, rates.a_port + rates.b_port
                 a_share, b_share = self._unmerged(shape, work, in_order=bool(sharing))
             else:
-                start, casts_a, casts_b = crowding + costs.cluster, "a" in sharing, "b" in sharing
-                port = rates.a_port * costs.multicast_port**casts_a + rates.b_port * costs.multicast_port**casts_b
-                a_share, b_share = costs.multicast_l2**casts_a, costs.multicast_l2**casts_b
+                start, (casts_a, casts_b) = crowding + costs.cluster, multicast_shares(sharing, rows, cols)
+                spared_port, spared_l2 = 1 - costs.multicast_port, 1 - costs.multicast_l2
+                port = rates.a_port * (1 - spared_port * casts_a) + rates.b_port * (1 - spared_port * casts_b)
+                a_share, b_share = 1 - spared_l2 * casts_a, 1 - spared_l2 * casts_b
             l2 = (a_bytes * a_share + b_bytes * b_share) * l2_per_byte + l2_besides
             found.append(problem.repeats * (fixed + start + smooth_max(others, l2, port * port_steps)))
         return found

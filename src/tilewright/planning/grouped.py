@@ -28,6 +28,13 @@ class Division(NamedTuple):
     tiles: int
     """The most that there can be, blank ones included."""
     grid: Grid | None = None
+    sharing: str | None = None
+    """None, or `b` for clusters of two."""
+
+    @property
+    def can_pair(self) -> bool:
+        """The device may cut tiles so that neighbours differ in their steps."""
+        return not (self.grid or self.definition.cuts or self.ctas % 2)
 
     @property
     def definition(self) -> Definition:
@@ -120,7 +127,7 @@ def predict(
 ) -> float:
     tile = shape.tile
     tiles, steps = count_tiles(problem, tile, load)
-    a_row, b_row = cost.row_costs(problem, shape, costs)
+    a_row, b_row = _row_costs(problem, shape, chosen, load, costs)
     loaded = tiles * steps * (min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row)
     read, written = _traffic(problem, load)
 
@@ -155,6 +162,18 @@ def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int, r
     return round(cost.hand_over_time(shape, costs) * GROUPED.partials / step)
 
 
+def _row_costs(
+    problem: Problem, shape: Shape, chosen: Division, load: Load, costs: Coefficients
+) -> tuple[float, float]:
+    a_row, b_row = cost.row_costs(problem, shape, costs)
+    if not chosen.sharing:
+        return a_row, b_row
+    # Half of all ragged groups have an odd last row of tiles, which has A in common instead.
+    rows, spared = _blocks(problem, load.size, shape.tile.m), 1 - costs.multicast_l2
+    left_over = 1 / (2 * rows - 1) if _groups(problem).ragged else rows % 2 / rows
+    return a_row * (1 - spared * left_over), b_row * (1 - spared * (1 - left_over))
+
+
 def _busiest_cta(
     problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool, costs: Coefficients
 ) -> tuple[float, float]:
@@ -167,12 +186,14 @@ def _busiest_cta(
         lone_teams = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
         step *= 1 - lone_teams * (1 - GROUPED.lone_team)
     finish = cost.finish_time(problem, shape, costs) + (GROUPED.ticket if chosen.definition.by_ticket else 0)
+    finish += GROUPED.pair * bool(chosen.sharing)
     if chosen.grid:
         cols = ceil_div(problem.n, tile.n)
         rounds = math.ceil(tiles / cols / chosen.grid.m) * ceil_div(cols, chosen.grid.n)
         return rounds * (steps / chosen.grid.k * step + finish), 0.0
     waves, each = tiles / chosen.ctas, steps * step + finish
-    drift = 1 if chosen.definition.by_ticket else 1 + GROUPED.drift * waves / (waves + GROUPED.drift_waves)
+    most_drift = 0 if chosen.definition.by_ticket else GROUPED.drift * (deep or min(steps / GROUPED.drift_steps, 1))
+    drift = 1 + most_drift * waves / (waves + GROUPED.drift_waves)
 
     sharers = min(chosen.ctas, tiles * math.sqrt(steps))
     parts = longest * sharers / (tiles * steps)

@@ -115,8 +115,10 @@ def instruction_for(problem: Problem, batch_invariant: bool) -> str:
 
 
 def can_cluster(problem: Problem, shape: Shape, batch_invariant: bool) -> bool:
-    """Whether the kernel can be launched in clusters. The CTAs of a grouped product could differ in their steps."""
-    by_tma = not (problem.groups or loaded_by_threads(problem, shape))
+    """Whether the kernel is built for clusters. That costs a little, so of grouped ones only those that gain are."""
+    if problem.groups and (problem.groups.cut == "depth" or shape.warps == 4 or promotes(problem)):
+        return False
+    by_tma = not loaded_by_threads(problem, shape)
     return shape.backend == "hopper" and by_tma and instruction_for(problem, batch_invariant) == "wgmma"
 
 

@@ -1,4 +1,4 @@
-"""The ways to lay a dense product on the card that are worth pricing: schedules, sharing of loads, and the band."""
+"""The ways to lay a product on the card that are worth pricing: schedules, sharing of loads, and the band."""
 
 from __future__ import annotations
 
@@ -46,8 +46,11 @@ def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Req
 
 
 def sharings_for(
-    problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work
+    problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division
 ) -> tuple[str | None, ...]:
+    if isinstance(work, Division):
+        pairs = work.can_pair and count_tiles(problem, shape.tile)[1] % 2 == 0  # so that each group has whole pairs
+        return (None, "b") if pairs and _may_cluster(problem, device, request, shape) else (None,)
     if not definition_of(schedule).clusters or not _may_cluster(problem, device, request, shape):
         return (None,)
     return sharings_of(work, *count_tiles(problem, shape.tile), device.sms)
@@ -62,7 +65,8 @@ def _may_cluster(problem: Problem, device: Device, request: Request, shape: Shap
 def is_outdone(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
     """Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile."""
     is_optional = bool(shape.repack) and not unaligned_operands(problem)
-    return is_optional and request.schedule == "auto" and _may_cluster(problem, device, request, shape)
+    is_usual = request.schedule == "auto" and not problem.groups
+    return is_optional and is_usual and _may_cluster(problem, device, request, shape)
 
 
 def band_for(problem: Problem, tile: Tile, work: Work | Division) -> int:

@@ -200,8 +200,8 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
     predicted_us, shape, schedule, work, _ = candidate
     if shape is None or work is None:
         return Plan("torch", None, schedule, 0, predicted_us=predicted_us)
-    sharing = work.sharing if isinstance(work, Work) else None
     band = 1 if work.grid else shape.band or band_for(problem, shape.tile, work)
+    stacks_tiles = work.sharing in ("b", "ab") or (work.sharing == "a" and count_tiles(problem, shape.tile)[1] % 2)
     return Plan(
         shape.backend,
         shape.tile,
@@ -212,9 +212,9 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
         warps=shape.warps,
         swapped=shape.swapped,
         splits=max(work.splits, 1),
-        band=round_up(band, 2) if sharing in ("b", "ab") else band,
+        band=round_up(band, 2) if stacks_tiles else band,
         repack=shape.repack,
-        **shared_by(sharing),
+        **shared_by(work.sharing),
         grid=work.grid,
         compiler_options=shape.compiler_options,
     )
@@ -285,12 +285,15 @@ def _divisions(
         work = _divider(problem)(problem, shape.tile, "grid", sms, grid=request.schedule)
         if not (work.slots and shape.whole_tiles_only):
             yield "grid", work
-    elif problem.groups:
-        yield from ((each.schedule, each) for each in grouped.divisions(problem, device, shape, sms, request))
+        return
+    found: Iterable[tuple[str, Work | Division]]
+    if problem.groups:
+        found = ((each.schedule, each) for each in grouped.divisions(problem, device, shape, sms, request))
     else:
-        for schedule, work in dense_divisions(problem, device, shape, request):
-            for sharing in sharings_for(problem, device, request, shape, schedule, work):
-                yield schedule, work._replace(sharing=sharing)
+        found = dense_divisions(problem, device, shape, request)
+    for schedule, work in found:
+        for sharing in sharings_for(problem, device, request, shape, schedule, work):
+            yield schedule, work._replace(sharing=sharing)
 
 
 def _within_scratch(problem: Problem, shape: Shape, work: Work | Division) -> bool:
@@ -320,7 +323,7 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     shape = shape._replace(repack=needed or wanted, band=min(plan.band, widest_band))
     if not _within_scratch(problem, shape, work):
         shape = shape._replace(repack=needed)
-    if isinstance(work, Work) and plan._sharing in sharings_for(problem, device, request, shape, plan.schedule, work):
+    if plan._sharing in sharings_for(problem, device, request, shape, plan.schedule, work):
         work = work._replace(sharing=plan._sharing)
 
     fault = None

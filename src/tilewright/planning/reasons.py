@@ -45,8 +45,7 @@ def _with_best_sharings(ranked: list[Candidate]) -> list[Candidate]:
     """Or all the runners-up would be the winner again."""
     best: dict[object, Candidate] = {}
     for each in ranked:
-        work = each.work._replace(sharing=None) if isinstance(each.work, Work) else each.work
-        best.setdefault((each.shape, each.schedule, work), each)
+        best.setdefault((each.shape, each.schedule, each.work and each.work._replace(sharing=None)), each)
     return list(best.values())
 
 
@@ -90,6 +89,7 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
     shape, work = candidate.shape, candidate.work
     if shape and isinstance(work, Division):
         yield from _about_groups(problem, shape, work, planner.budget(device, request))
+        yield from [_SHARINGS[work.sharing]] if work.sharing else []
         yield from _about_alignment(problem, shape)
     elif shape and isinstance(work, Work) and work.steps:
         yield from _about_tiles(problem, shape, work, planner.budget(device, request))

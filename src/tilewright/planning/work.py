@@ -90,9 +90,17 @@ def sharings_of(work: Work, rows: int, cols: int, sms: int) -> tuple[str | None,
     """Those that can run. A cluster's CTAs must always have the same steps, of tiles side by side."""
     if work.grid or work.ctas % 2:
         return None, IN_ORDER
-    a, b = cols % 2 == 0, rows % 2 == 0
-    both = a and b and work.ctas % 4 == 0 and work.ctas < sms * _SMS_IN_FOURS + 1
-    return None, IN_ORDER, *("a",) * a, *("b",) * b, *("ab",) * both
+    pairs = rows * cols % 2 == 0
+    fours = rows % 2 == cols % 2 == work.ctas % 4 == 0 and work.ctas < sms * _SMS_IN_FOURS + 1
+    return None, IN_ORDER, *("a",) * (pairs and cols > 1), *("b",) * (pairs and rows > 1), *("ab",) * fours
+
+
+def multicast_shares(multicast: str, rows: int, cols: int) -> tuple[float, float]:
+    """Of the tiles, those that have A in common, and B. An odd last row or column pairs up the other way."""
+    if multicast == "ab":
+        return 1, 1
+    left_over = cols % 2 / cols if multicast == "a" else rows % 2 / rows
+    return (1 - left_over, left_over) if multicast == "a" else (left_over, 1 - left_over)
 
 
 def fit_grid(grid: Grid, rows: int, cols: int, steps: int) -> Grid:

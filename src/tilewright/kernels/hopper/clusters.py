@@ -1,8 +1,8 @@
 """Clusters: CTAs on neighbouring tiles that load their common operands once.
 
-Two CTAs have A or B in common. Four lie in a square, where the lowest bit of a rank picks the column. All walk the same
-steps, and the two that need a block take turns to multicast it. So a stage is empty only when every CTA's teams have
-released it. Clustering is a choice of the launch, and the same kernel also runs without.
+Two CTAs have A or B in common, as each unit says. Four lie in a square, where the lowest bit of a rank picks the
+column. All walk the same steps, and the two that need a block take turns to multicast it. So a stage is empty only when
+every CTA's teams have released it. Clustering is a choice of the launch, and the same kernel also runs without.
 """
 
 from triton.experimental import gluon

@@ -14,7 +14,7 @@ They meet only at rings in shared memory:
 The teams share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
 group ends above the second team's rows, nothing is loaded for that team, and it only hands the stages back.
 
-In a cluster the loaders take turns to fill each other's stages (`clusters.py`).
+In a cluster the loaders take turns to fill each other's stages (`clusters.py`), and one draws a pair's tickets.
 In a fused collective the loader also waits for peers (`signals.py`), and the storers are couriers (`courier.py`).
 """
 
@@ -119,6 +119,7 @@ def hopper_gemm(
     if CONFIG.can_cluster:
         announce_barriers()
 
+    # Each list is spelled out, as Triton loses the compile-time arguments of tuples that are stored or joined.
     if CONFIG.teams == 1:
         gl.warp_specialize(
             [

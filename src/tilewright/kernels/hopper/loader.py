@@ -125,7 +125,7 @@ def load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON: gl.constexpr,
     """Each kind of cluster has its own loop, as a small tile's step leaves the loader no time to choose."""
     B_BIT: gl.constexpr = COMMON & COMMON_A
     for step in range(unit.begin, unit.end):
-        if CONFIG.can_cluster and step == gl.maximum(unit.end - LEAD_STEPS, unit.begin):
+        if CONFIG.warms_up and step == gl.maximum(unit.end - LEAD_STEPS, unit.begin):
             admit_next_kernel()
         k = unit.k + step * CONFIG.tile_k
         open_stage(a, bs, scales, sources, ring, cursor, unit, step, CONFIG)
@@ -142,16 +142,16 @@ def load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON: gl.constexpr,
 
 
 @gluon.jit
-def load_unit(a, bs, scales, gather, tiling, ring, cursor, unit, CONFIG: gl.constexpr):
+def load_unit(a, bs, scales, gather, ring, cursor, unit, CONFIG: gl.constexpr):
     GATHERS: gl.constexpr = CONFIG.teams * CONFIG.a.gathered
     sources = ()
     for team in gl.static_range(GATHERS):
         sources = sources + (find_sources(gather, ring.buffers[0], unit, team * CONFIG.team_m),)
     if not CONFIG.can_cluster or cluster_size() == 1:
         cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, 0, CONFIG)
-    elif tiling.common == COMMON_A:
+    elif unit.common == COMMON_A:
         cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_A, CONFIG)
-    elif tiling.common == COMMON_B:
+    elif CONFIG.grouped or unit.common == COMMON_B:
         cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_B, CONFIG)
     else:
         cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_A | COMMON_B, CONFIG)
@@ -183,17 +183,17 @@ def run_loader(a, bs, scales, gather, tiling, given_schedule, dealer, units, ope
     cursor = first_slot()
     starting = gl.to_tensor(True)
     going = gl.to_tensor(True)
+    in_pair = CONFIG.can_cluster and CONFIG.grouped and cluster_size() > 1
     while going:
-        unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
+        unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG, in_pair)
         unit_cursor = send_unit(units, unit_cursor, unit)
-        # Here, so that drawing a dense problem's first unit overlaps the previous kernel.
-        if not CONFIG.can_cluster:
-            await_previous_kernel()
-        elif starting:
-            warm_up(a, bs, operands, tiling, unit, CONFIG)
-            await_clusters_barriers()
-            await_previous_kernel(ADMITS_NEXT=False)
-        cursor = load_unit(a, bs, scales, gather, tiling, operands, cursor, unit, CONFIG)
+        if starting:  # only now, so that drawing a dense problem's first unit overlaps the previous kernel
+            if CONFIG.warms_up:
+                warm_up(a, bs, operands, tiling, unit, CONFIG)
+            if CONFIG.can_cluster:
+                await_clusters_barriers()
+            await_previous_kernel(ADMITS_NEXT=not CONFIG.warms_up)
+        cursor = load_unit(a, bs, scales, gather, operands, cursor, unit, CONFIG)
         starting, going = gl.to_tensor(False), exists(unit)
     if CONFIG.can_cluster:  # or the last arrivals could land in a later CTA's shared memory
         for _ in range(CONFIG.stages):

@@ -111,10 +111,10 @@ def multiply(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr
 
 
 @gluon.jit
-def pass_steps(ring, cursor, steps):
+def pass_steps(ring, cursor, steps, CONFIG: gl.constexpr):
     """Hand the stages back unread."""
     for _ in range(steps):
         wait_full(ring, cursor)
-        mark_empty(ring, cursor)
         cursor = next_slot(ring, cursor)
+        release_previous_stage(ring, cursor, True, CONFIG)
     return cursor

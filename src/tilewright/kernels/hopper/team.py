@@ -101,7 +101,7 @@ def run_team(epilogue, partials, relay, units, operands, staging, log, TEAM: gl.
             else:
                 cursor, staging_cursor = run_relayed_unit(epilogue, relay, unit, rings, cursors, TEAM, CONFIG)
         else:
-            cursor = pass_steps(operands, cursor, unit.end - unit.begin)
+            cursor = pass_steps(operands, cursor, unit.end - unit.begin, CONFIG)
         record(log, unit, unit_started)
         unit, unit_cursor = receive_unit(units, unit_cursor)
     record(log, unit, started)
