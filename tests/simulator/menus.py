@@ -13,7 +13,7 @@ def menu(backend, problem, device):
 
 def with_shape(plan, shape, **schedule):
     choices = {name: getattr(shape, name) for name in ("backend", "tile", "warps", "stages", "swapped", "repack")}
-    return dataclasses.replace(plan, **choices, **schedule)
+    return dataclasses.replace(plan, **choices, **{"multicast": None, **schedule})
 
 
 def shape_name(shape):

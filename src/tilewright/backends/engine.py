@@ -48,7 +48,8 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     problem, shape = operands.problem, shape_of(plan)
     tile, sms = shape.tile, budget(device, request)
     steps = problem.k and ceil_div(problem.k, tile.k)
-    common = _COMMON[plan.multicast] if plan.backend == "hopper" else None
+    common = _COMMON[plan.multicast] if can_cluster(problem, shape, request.batch_invariant) else None
+    assert common is not None or not plan.multicast, "its clusters would hang"
     tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None, common)
     sums = torch.int32 if problem.dtype == torch.int8 else torch.float32
     if problem.k == 0 and not problem.groups:
@@ -82,7 +83,6 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     slots = scratch.reserve(slot_count * tile.m * tile.n, sums)
     partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
     kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
-    assert not plan.multicast or can_cluster(problem, shape, request.batch_invariant), "its clusters would hang"
     product = product_launch(operands, kernel, ctas, tiling, schedule, partials, dealer)
     launches.append(product._replace(cluster=ctas_in_cluster(plan.multicast), in_order=plan.in_order))
     if splits:

@@ -62,8 +62,8 @@ class Tiling(NamedTuple):
     inner_batches: Any
     table: Any
     common: Any = 0
-    """The operands that the tiles of a cluster should have in common: 1 for A, plus 2 for B. None in the portable
-    kernel."""
+    """The operands that the tiles of a cluster should have in common: 1 for A, plus 2 for B. None if the kernel
+    is not built for clusters."""
 
 
 class Schedule(NamedTuple):
