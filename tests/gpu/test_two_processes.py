@@ -221,15 +221,16 @@ def test_torch_compile(on_two):
 
 
 def with_inductor_s_graphs():
-    def block(a, b):
-        return matmul_all_reduce(a * 2, b, method="fused") + 1
+    group = dist.new_group()  # whose arena is first built inside the compiled function
 
-    block(*case_of(REDUCE).arguments()[:2])  # the arena cannot be built in a graph's pool
+    def block(a, b):
+        return matmul_all_reduce(a * 2, b, group, method="fused") + 1
+
     function = torch.compile(block, fullgraph=True, mode="reduce-overhead")
     for seed in range(4):
         a, b, _ = case_of(REDUCE, seed=seed).arguments()
         assert torch.equal(function(a, b), block(a, b))
-    check()
+    check(group)
 
 
 def test_reduce_overhead(on_two):

@@ -51,12 +51,14 @@ class Arena:
         self.memories = TensorList((own, *memories[:rank], *memories[rank + 1 :]))
         distances = [memory.data_ptr() - own.data_ptr() for memory in memories]
         with torch.inference_mode(False):
-            self.ledger = torch.tensor([0] * LedgerWord.DISTANCES + distances, device=self.place)
+            words = own[: room.data_offset].zero_().view(torch.int64)
+            # Memory of its own could land in the pool of a graph that is warming up, which Inductor forbids.
+            self.ledger = words[ArenaWord.LEDGER : ArenaWord.FLAGS]
+            self.ledger[LedgerWord.DISTANCES :][: self.ranks].copy_(torch.tensor(distances, device="cpu"))
             # On the host, so that reading it waits for nothing.
             self.report = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=own.is_cuda)
         self._reported = self.report.numpy()
         self._stream: torch.cuda.Stream | None = None
-        own[: room.data_offset].zero_()
         self.set_timeout(DEFAULT_TIMEOUT_S)
 
     def set_timeout(self, seconds: float) -> None:

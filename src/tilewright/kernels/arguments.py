@@ -248,7 +248,9 @@ class ArenaWord(enum.IntEnum):
 
     GREETINGS = 0
     ABORT = MAX_RANKS
-    FLAGS = 2 * MAX_RANKS
+    LEDGER = 2 * MAX_RANKS
+    """No peer touches these."""
+    FLAGS = 4 * MAX_RANKS
 
 
 class LedgerWord(enum.IntEnum):
