@@ -178,7 +178,9 @@ def test_groups_form_clusters_only_where_each_has_whole_pairs(n, changes, option
     call = {"offs": torch.empty(8, dtype=torch.int32, device="meta"), "device": "h100", **options}
     plan = dataclasses.replace(plan_of(WIDEST, multicast="b"), **{"schedule": "dynamic", "ctas": 132, **changes})
     assert tw.explain(a, b.mT, schedule=plan, **call).multicast == multicast
-    assert changes or n % 512 or tw.explain(a, b.mT, **call).multicast == multicast
+    if not changes and n == 4096:
+        assert tw.explain(a, b.mT, **call).multicast == multicast
+        assert tw.explain(a, b.mT, schedule="dynamic", **call).multicast is None
 
 
 def test_the_planner_multicasts_straddling_rows_and_copies_them_only_under_a_budget():

@@ -20,6 +20,7 @@ HALVES = Definition(
     "the last wave's tiles are halved",
     cuts="slices",
     by_ticket=True,
+    clusters=True,  # which tickets must overrule
     divide=lambda tiles, steps, ctas, splits: Parts(min(ctas, 2 * tiles), tiles, 2) if steps > 1 else None,
     grouped_variants=lambda occasion: [(occasion.sms, 2)] if occasion.is_named else [],
 )
@@ -40,6 +41,7 @@ def test_a_new_entry_is_known_everywhere():
     assert (plan.schedule, plan.splits, plan.multicast) == ("halves", 2, None)
     assert "tiles are halved, and the halves drawn by ticket; a second kernel sums them" in str(plan)
     assert planned(schedule=tw.Plan.from_dict(plan.to_dict())) == plan
+    assert planned(schedule=dataclasses.replace(plan, multicast="b")).multicast is None
     with pytest.raises(ValueError, match="schedule='halves' adds partial sums"):
         planned(schedule="halves", batch_invariant=True)
 

@@ -51,7 +51,8 @@ class Definition(NamedTuple):
     by_ticket: bool = False
     """Whole tiles and slices go to whichever CTA is free, and not round the CTAs. Shares cannot."""
     clusters: bool = False
-    """Neighbouring CTAs have the same steps wherever `sharings_of` expects it. Otherwise a cluster would hang."""
+    """In a dense product without tickets, neighbouring CTAs have the same steps of adjacent tiles wherever
+    `sharings_of` expects it. Otherwise a cluster would hang, or be wrong."""
     divide: Callable[[int, int, int, int], Parts | None] | None = None
     """If it cuts: from tiles, steps, the most CTAs and the most slices; None if all tiles stay whole.
 

@@ -48,10 +48,14 @@ def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Req
 def sharings_for(
     problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division
 ) -> tuple[str | None, ...]:
+    if not _may_cluster(problem, device, request, shape):
+        return (None,)
     if isinstance(work, Division):
-        pairs = work.can_pair and count_tiles(problem, shape.tile)[1] % 2 == 0  # so that each group has whole pairs
-        return (None, "b") if pairs and _may_cluster(problem, device, request, shape) else (None,)
-    if not definition_of(schedule).clusters or not _may_cluster(problem, device, request, shape):
+        has_whole_pairs = count_tiles(problem, shape.tile)[1] % 2 == 0
+        wants_any_free_sm = definition_of(request.schedule).by_ticket
+        return (None, "b") if work.can_pair and has_whole_pairs and not wants_any_free_sm else (None,)
+    definition = definition_of(schedule)
+    if definition.by_ticket or not definition.clusters:  # a dense kernel's CTAs draw their tickets alone
         return (None,)
     return sharings_of(work, *count_tiles(problem, shape.tile), device.sms)
 
