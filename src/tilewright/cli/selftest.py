@@ -51,7 +51,8 @@ PRODUCTS: tuple[tuple[AnyCase, dict[str, Any]], ...] = (
     (MoeCase(37, experts=5, top_k=2, hidden=136, intermediate=72, gpt_oss=True, backward=True), {"sms": 4}),
 )
 _IN_FOURS = Plan("hopper", Tile(192, 160, 64), "stream_k", 12, stages=4, warps=12, band=2, multicast="ab")
-HOPPER_PRODUCTS = ((Case(760, 632, 328), {"schedule": _IN_FOURS}),)
+_IN_PAIRS = Plan("hopper", Tile(128, 192, 64), "dynamic", 4, stages=4, warps=8, band=2, multicast="b")
+HOPPER_PRODUCTS = ((Case(760, 632, 328), {"schedule": _IN_FOURS}), (_RAGGED_ROWS, {"schedule": _IN_PAIRS}))
 # These offsets are negative, fall and pass the end. The shapes repeat those above, so no more kernels are compiled.
 BAD_SIZES = tuple(
     (replace(case, sizes=(-5, 95, -40, 150, 2**30, -3), title="bad sizes"), _STREAM_K)
