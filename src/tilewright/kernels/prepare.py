@@ -1,4 +1,4 @@
-"""The one launch ahead of a product: it copies unaligned operands, tabulates groups, and zeroes the tickets.
+"""The one launch ahead of a product: it copies unaligned operands, tabulates groups, and zeroes the tickets' words.
 
 CTA 0 writes the table and the tickets, and the copies are shared out by CTA. No CTA waits for another.
 """

@@ -23,7 +23,7 @@ from tilewright.kernels.tiles import Unit, locate, tile_at
 
 SCHEDULE_FIELDS = tl.constexpr(len(Schedule._fields))
 TICKET_WORDS = tl.constexpr(128)
-"""The counter, then a mailbox for each pair of CTAs."""
+"""The counter, then a mailbox for each pair of up to 254 CTAs. No Hopper card has over 144 SMs."""
 
 
 class Turn(NamedTuple):

@@ -52,7 +52,7 @@ class Unit(NamedTuple):
     resumes: Any
     """As in the `Schedule`, if the unit is part of a Stream-K share; otherwise 0."""
     common: Any
-    """The operands that it has in common with the other units of its cluster, if it runs in one."""
+    """The operands that it has in common with the other units of its cluster. Without one, it means nothing."""
 
 
 @triton.jit
@@ -87,7 +87,8 @@ def quotient_and_rest(count, divisor):
 def walk_in_pairs(tile, height, cols, common):
     """Within a band, two columns at a time. A pair is stacked to have B in common, or abreast for A.
 
-    An odd last row or column pairs up the other way.
+    An odd last row or column pairs up the other way, so the band's height or width must be even. Fours go abreast,
+    and need both even. With nothing in common the walk is the plain one, at any size.
 
         for B   0 2     for A   0 1 8
                 1 3             2 3 9
@@ -100,8 +101,8 @@ def walk_in_pairs(tile, height, cols, common):
     is_stacked = tile < 2 * stacked_rows
     right = tl.where(is_stacked, (tile >= stacked_rows).to(tl.int32), tile & 1)
     row = tl.where(is_stacked, tile - right * stacked_rows, tile >> 1)
-    in_pair = tl.where(is_stacked, COMMON_B, COMMON_A)
-    return row, 2 * strip + right, tl.where(common == COMMON_A | COMMON_B, common, in_pair)
+    pairs_common = tl.where(is_stacked, COMMON_B, COMMON_A)
+    return row, 2 * strip + right, tl.where(common == COMMON_A | COMMON_B, common, pairs_common)
 
 
 @triton.jit
@@ -155,8 +156,8 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
         rows = (stop - start - 1) // tile_m + 1
         # A thin last band would read all of the weight again for a few rows, so the bands are evened out.
         band = tl.cdiv(rows, tl.maximum((rows + tiling.band // 2) // tiling.band, 1))
-        if tiling.common is not None:
-            band += band & (tiling.common == COMMON_B)  # an even one stacks all its rows
+        if tiling.common is not None:  # in an even band, every pair is stacked
+            band = tl.where(tiling.common == COMMON_B, band + band % 2, band)
         row, col, common = walk_in_bands(tile, rows, tiling.cols, band, tiling.common)
         unit = Unit(group, weight, start + row * tile_m, col * out_n, 0, stop, 0, steps, -1, 0, 0, 0, common)
     return unit

@@ -14,7 +14,8 @@ They meet only at rings in shared memory:
 The teams share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
 group ends above the second team's rows, nothing is loaded for that team, and it only hands the stages back.
 
-In a cluster the loaders take turns to fill each other's stages (`clusters.py`), and one draws a pair's tickets.
+In a cluster the loaders take turns to fill each other's stages (`clusters.py`). A pair's tickets pass through a mailbox
+in global memory: `prepare` zeroes it, the even CTA's loader fills it, and the odd one's empties it.
 In a fused collective the loader also waits for peers (`signals.py`), and the storers are couriers (`courier.py`).
 """
 

@@ -192,7 +192,7 @@ def run_loader(a, bs, scales, gather, tiling, given_schedule, dealer, units, ope
                 warm_up(a, bs, operands, tiling, unit, CONFIG)
             if CONFIG.can_cluster:
                 await_clusters_barriers()
-            await_previous_kernel(ADMITS_NEXT=not CONFIG.warms_up)
+            await_previous_kernel(ADMITS_NEXT=not CONFIG.warms_up)  # otherwise `load_steps` does
         cursor = load_unit(a, bs, scales, gather, operands, cursor, unit, CONFIG)
         starting, going = gl.to_tensor(False), exists(unit)
     if CONFIG.can_cluster:  # or the last arrivals could land in a later CTA's shared memory

@@ -21,15 +21,15 @@ def load_spans(buffers, FIRST: gl.constexpr, RUNS: gl.constexpr, SPAN: gl.conste
 
 
 @gluon.jit
-def store_spans(pointers, span_stride, spans, lanes_left, late, LANES: gl.constexpr):
-    """A `late` thread stores each value one span later."""
+def store_spans(pointers, span_stride, spans, lanes_left, deferred, LANES: gl.constexpr):
+    """A `deferred` thread stores each value one span later."""
     COUNT: gl.constexpr = len(spans)
-    for s in gl.static_range(COUNT + (late is not None)):
+    for s in gl.static_range(COUNT + (deferred is not None)):
         values, wanted = spans[min(s, COUNT - 1)], lanes_left > s * LANES
-        if late is not None and s == 0:
-            wanted &= ~late
-        elif late is not None:
-            values = gl.where(late, spans[s - 1], values)
+        if deferred is not None and s == 0:
+            wanted &= ~deferred
+        elif deferred is not None:
+            values = gl.where(deferred, spans[s - 1], values)
         gl.store(pointers + s * span_stride, values, wanted)
 
 
@@ -39,7 +39,7 @@ def write_runs(matrix, buffers, unit, run, start, ACCESS: gl.constexpr):
 
     The storer has few registers, so it takes a few runs at a time and steps its pointers on to the next. A warp stores
     a *span* of a run at once, and L2 is slow to write part of 16 bytes. So with several buffers, the threads past a
-    span's last such boundary are *late*, and join the next span. Only the two ends of a run are then ragged.
+    span's last such boundary are *deferred* to the next span. Only the two ends of a run are then ragged.
     """
     RUNS: gl.constexpr = buffers[0].shape[0]
     LENGTH: gl.constexpr = buffers[0].shape[1]
@@ -48,25 +48,26 @@ def write_runs(matrix, buffers, unit, run, start, ACCESS: gl.constexpr):
     SPAN: gl.constexpr = min(LENGTH, 32 * PER_THREAD)
     LANES: gl.constexpr = SPAN // PER_THREAD
     AT_ONCE: gl.constexpr = max(8, 32 * gl.num_warps() // LANES)  # eight runs on, the alignment repeats
-    SHORT_OF_REGISTERS: gl.constexpr = len(buffers) > 1 and gl.num_warps() <= 2
+    BRANCHES: gl.constexpr = len(buffers) > 1 and gl.num_warps() <= 2  # or ptxas would work far ahead, and spill
     LAYOUT: gl.constexpr = copy_layout(SPAN, gl.num_warps(), PER_THREAD)
     start = start // PER_THREAD * PER_THREAD  # it is so already, but the compiler cannot see through the unit ring
     block = block_at(unit, run, start, AT_ONCE, SPAN, LAYOUT)
     pointers, lane = addresses(matrix, block), block.cols // PER_THREAD
-    late = None
+    deferred = None
     if len(buffers) > 1:
         past_boundary = addresses(matrix, block_of(unit, run, start, block.rows, 0)).to(gl.int64) & 15
-        late = gl.max_constancy(lane + past_boundary.to(gl.int32) // (BYTES * PER_THREAD) >= LANES, [1, PER_THREAD])
-        pointers += gl.where(late, -SPAN, 0)
-        lane -= gl.where(late, LANES, 0)
+        lanes_past = past_boundary.to(gl.int32) // (BYTES * PER_THREAD)
+        deferred = gl.max_constancy(lane + lanes_past >= LANES, [1, PER_THREAD])
+        pointers += gl.where(deferred, -SPAN, 0)
+        lane -= gl.where(deferred, LANES, 0)
     step, span_stride = down(matrix, unit, gl.to_tensor(AT_ONCE)), across(matrix, unit, gl.to_tensor(SPAN))
     lanes_left = gl.minimum(extent(matrix.cols, unit) - start, len(buffers) * LENGTH) // PER_THREAD - lane
     runs_left = extent(matrix.rows, unit) - run
     for done in gl.static_range(0, RUNS, AT_ONCE):
-        if not SHORT_OF_REGISTERS or runs_left > done:  # ptxas does not work ahead across a branch
+        if not BRANCHES or runs_left > done:
             spans = load_spans(buffers, done, AT_ONCE, SPAN, LAYOUT)
             left = gl.where(block.rows < runs_left - done, lanes_left, 0)
-            store_spans(pointers, span_stride, spans, left, late, LANES)
+            store_spans(pointers, span_stride, spans, left, deferred, LANES)
         pointers += step
 
 
