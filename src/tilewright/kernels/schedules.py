@@ -105,12 +105,13 @@ def dealt_unit(schedule, tiling, number, CONFIG: tl.constexpr):
 def streamed_unit(schedule, tiling, turn, cta, CONFIG: tl.constexpr):
     """The last piece of what is left of the share."""
     in_lane, origin = tile_at(tiling, schedule.lanes, turn.share_end - 1, CONFIG)
+    # A division in 64 bits takes many registers. So it is unsigned, and comes before the tile holds its own.
+    first_place = (((origin + 1) * schedule.sharers - 1).to(tl.uint64) // schedule.length.to(tl.uint64)).to(tl.int32)
     number = schedule.whole + in_lane * schedule.lanes + cta % schedule.lanes
     tile = locate(tiling, number, CONFIG.tile_m, CONFIG.out_n, CONFIG)
     begin = tl.maximum(turn.share_begin - origin, 0).to(tl.int32)
     end = (turn.share_end - origin).to(tl.int32)
     finishes = end == tile.end
-    first_place = (((origin + 1) * schedule.sharers - 1) // schedule.length).to(tl.int32)
     partials = tl.where(finishes, cta // schedule.lanes - first_place, 0)
     return cut(tile, begin, end, tl.where(finishes, -1, cta), partials, schedule.lanes, schedule.resumes)
 
@@ -172,7 +173,7 @@ def draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG: tl.constexpr, in_pai
     if dealt < schedule.whole + schedule.shared * schedule.splits + schedule.blank:
         unit = dealt_unit(schedule, tiling, dealt, CONFIG)
         number += ctas
-    elif turn.share_begin < share_end:
+    elif dealer.grid_rows is None and turn.share_begin < share_end:
         unit = streamed_unit(schedule, tiling, turn, cta, CONFIG)
         share_end -= unit.end - unit.begin
     else:

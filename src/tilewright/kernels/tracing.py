@@ -43,8 +43,9 @@ def record(log, unit, started):
         where = (log.launch, tl.program_id(0), this_sm(), started, now(log))
         fields = where + (unit.outer, unit.inner, unit.row, unit.col, unit.begin, unit.end)
         number = tl.atomic_add(log.base, 1, sem="relaxed")
-        for index in tl.static_range(RECORD_FIELDS):
-            tl.store(log.base + (number + 1) * RECORD_FIELDS + index, fields[index], number < log.capacity)
+        if number < log.capacity:
+            for index in tl.static_range(RECORD_FIELDS):
+                tl.store(log.base + (number + 1) * RECORD_FIELDS + index, fields[index])
 
 
 @triton.jit

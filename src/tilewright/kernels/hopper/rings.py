@@ -14,7 +14,7 @@ from tilewright.kernels.hopper.marks import arrive_at_ranks, initialise_barriers
 from tilewright.kernels.tiles import Unit
 from tilewright.triton_versions import partition_barrier
 
-UNIT_FIELDS = gl.constexpr(len(Unit._fields))
+UNIT_FIELDS = gl.constexpr(len(Unit._fields) - 1)  # only the loader needs `common`
 UNIT_WORDS = gl.constexpr(16)  # a buffer's width is a power of two
 
 
@@ -123,4 +123,4 @@ def receive_unit(ring, cursor):
     fields = ()
     for index in gl.static_range(UNIT_FIELDS):
         fields = fields + (gl.sum(gl.where(field == index, values, 0), 0),)
-    return Unit(*fields), next_slot(ring, cursor)
+    return Unit(*fields, 0), next_slot(ring, cursor)
