@@ -19,6 +19,7 @@ def meta(*shape):
         ("hopper", "h100", False, "dynamic", False),
         ("hopper", "h100", True, tw.Grid(8, 4), True),
         ("triton", "h100", False, "dynamic", True),
+        ("triton", "h100", False, "data_parallel", True),  # the one schedule whose loops may be fused
         ("triton", "mi300x", False, tw.Grid(8, 4), False),
     ],
     ids=str,

@@ -127,7 +127,7 @@ def portable_gemm(
             run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG)
             unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
     else:
-        FLATTEN: tl.constexpr = CONFIG.a.tma and CONFIG.b.tma
+        FLATTEN: tl.constexpr = CONFIG.a.tma and CONFIG.b.tma and log is None  # Triton fails on a record's branch
         for tile in tl.range(seat(cta, ctas, CONFIG.chiplets), schedule.whole, ctas, flatten=FLATTEN):
             unit = locate(tiling, tl.cast(tile, tl.int32), CONFIG.tile_m, CONFIG.out_n, CONFIG)
             run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG)
