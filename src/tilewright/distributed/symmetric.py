@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -31,8 +32,16 @@ def connect(own: Tensor, group: ProcessGroup) -> Mapping:
     import torch.distributed._symmetric_memory as symm_mem
 
     with torch.cuda.device(own.device):
-        handle = symm_mem.rendezvous(own, group)
+        with torch.cuda.use_mem_pool(_pool_for_tables(own.device)):
+            handle = symm_mem.rendezvous(own, group)
         if handle.buffer_ptrs[handle.rank] != own.data_ptr():
             raise RuntimeError("torch mapped a block of symmetric memory that begins before ours")
         memories = [handle.get_buffer(rank, own.shape, torch.uint8, 0) for rank in range(group.size())]
     return Mapping(memories, (own, handle))
+
+
+@functools.cache
+def _pool_for_tables(place: torch.device) -> torch.cuda.MemPool:
+    """A handle allocates tables of addresses, which Inductor would refuse in the pool of a graph that it warms up."""
+    with torch.cuda.device(place):
+        return torch.cuda.MemPool()
