@@ -65,7 +65,9 @@ def test_every_schedule(kernel_target, schedule, kernel, multicast):
 @pytest.mark.parametrize("schedule", ["data_parallel", "stream_k"])
 def test_an_odd_last_row_or_column_pairs_up_the_other_way(kernel_target, schedule, multicast, rows, cols):
     plan = Plan("hopper", **KERNELS["one_team"], schedule=schedule, ctas=8, band=3, multicast=multicast)
-    check_clusters(kernel_target, *kernel_target.operands(rows * 64 - 8, cols * 128 - 8, 200), plan)
+    a, b = kernel_target.operands(rows * 64 - 8, cols * 128 - 8, 200)
+    # Pairs take these tiles in another order, so Stream-K cuts them elsewhere. Integers sum alike in any order.
+    check_clusters(kernel_target, a.mul_(4).round_(), b.mul_(32).round_(), plan)
 
 
 @on_hopper

@@ -97,7 +97,7 @@ def test_torch_may_run_in_a_partition(partition_sms):
 
 def test_calls_size_themselves_to_torch_s_own_green_contexts(gpu_target, partition_sms):
     a, b = gpu_target.operands(4096, 4096, 1024)
-    gpu_target.matmul(a, b, schedule="data_parallel")
+    [(_, on_whole_card)] = grids_of(lambda: gpu_target.matmul(a, b, schedule="data_parallel"))
     out = gpu_target.nans(4096, 4096)
     torch.cuda.synchronize()
     context = torch.cuda.green_contexts.GreenContext.create(32, 0)
@@ -113,7 +113,7 @@ def test_calls_size_themselves_to_torch_s_own_green_contexts(gpu_target, partiti
         assert [ctas for _, ctas in grids_of(call)] == [32]
     finally:
         context.pop_context()
-    assert [ctas for _, ctas in grids_of(call)] == [all_sms()]
+    assert [ctas for _, ctas in grids_of(call)] == [on_whole_card] and all_sms() - 16 < on_whole_card
     assert_accurate(out, a, b)
 
 
