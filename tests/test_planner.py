@@ -36,6 +36,17 @@ def random_sizes(seed, count, multiple_of=1):
     return [[multiple_of * math.ceil(2 ** pick.uniform(0, 14) / multiple_of) for _ in "mnk"] for _ in range(count)]
 
 
+def test_whole_tiles_go_to_a_round_count_of_ctas_if_that_takes_no_more_waves():
+    assert plan_for(4096, 4096, 4096, schedule="data_parallel").ctas == 128
+    assert plan_for(132 * 128, 1024, 4096, schedule="data_parallel").ctas == 132
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 28672, 4096), (1, 32000, 4096), (8, 22016, 4096)])
+def test_few_rows_of_a_wide_weight_take_narrow_tiles_on_every_sm(m, n, k):
+    plan = plan_for(m, n, k, backend="hopper")
+    assert (plan.tile.n, plan.swapped, plan.ctas) == (64, True, 132)
+
+
 def test_whole_waves_stay_whole_and_a_wave_and_a_bit_is_streamed():
     assert plan_for(132 * 128, 1024, 4096, backend="hopper").schedule == "data_parallel"
     streamed = plan_for(1280, 3584, 18944, backend="hopper")

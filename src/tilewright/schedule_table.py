@@ -30,6 +30,7 @@ class Occasion(NamedTuple):
     """The budget."""
     is_whole_card: bool
     backend: str
+    swapped: bool
     is_named: bool
     """The call asks for this schedule, and not for `auto`."""
 
@@ -64,14 +65,17 @@ class Definition(NamedTuple):
     grouped_variants: Callable[[Occasion], Variants] = _on_every_sm
 
 
-def dealing_ctas(tiles: int, sms: int, is_whole_card: bool, backend: str) -> int:
-    """For whole tiles: a round count, if that takes no more waves. Each then fills whole columns of a band."""
-    round_count = sms // 16 * 16 if is_whole_card and backend == "hopper" else 0
+def dealing_ctas(tiles: int, sms: int, is_whole_card: bool, backend: str, swapped: bool) -> int:
+    """For whole tiles: a round count, if that takes no more waves. Each then fills whole columns of a band.
+
+    Swapped tiles have too few rows for bands, and stream the weights faster on every SM.
+    """
+    round_count = sms // 16 * 16 if is_whole_card and backend == "hopper" and not swapped else 0
     return round_count if -(-tiles // sms) * round_count >= tiles else sms
 
 
 def _data_parallel_variants(occasion: Occasion) -> Variants:
-    return [(dealing_ctas(occasion.tiles, occasion.sms, occasion.is_whole_card, occasion.backend), 1)]
+    return [(dealing_ctas(occasion.tiles, occasion.sms, occasion.is_whole_card, occasion.backend, occasion.swapped), 1)]
 
 
 def _slice_last_wave(tiles: int, steps: int, ctas: int, splits: int) -> Parts | None:

@@ -157,7 +157,7 @@ class Pricing:
             return (memory + sm**_SHARPNESS + port**_SHARPNESS + storers**_SHARPNESS) ** (1 / _SHARPNESS)
 
         waves = -(-tiles // sms)
-        ctas = min(tiles, dealing_ctas(tiles, sms, sms == self._device.sms, shape.backend))
+        ctas = min(tiles, dealing_ctas(tiles, sms, sms == self._device.sms, shape.backend, shape.swapped))
         start = min(costs.crowding, costs.in_order) * (2 * ctas > self._device.sms)
         whole = at_least(waves * steps, ctas, waves) + rates.drain * ctas / self._device.sms + start
         shared = at_least(tiles * steps / sms, sms, waves - 1) + least_partials

@@ -84,7 +84,7 @@ def division(
 def divisions(problem: Problem, device: Device, shape: Shape, sms: int, request: Request) -> list[Division]:
     tile, is_named = shape.tile, request.schedule != "auto"
     tiles, steps = _most_tiles(problem, tile), ceil_div(problem.k, tile.k)
-    occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, is_named)
+    occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, shape.swapped, is_named)
     found = dict.fromkeys(
         division(problem, tile, name, ctas, splits)
         for name, schedule in SCHEDULES.items()

@@ -29,9 +29,9 @@ def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Req
     rows, cols = count_tiles(problem, tile)
     tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
     if named == "auto" or SCHEDULES[named].cuts:
-        ctas = dealing_ctas(tiles, sms, sms == device.sms, shape.backend)
+        ctas = dealing_ctas(tiles, sms, sms == device.sms, shape.backend, shape.swapped)
         yield "data_parallel", divide("data_parallel", tiles, steps, ctas)
-    occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, named != "auto")
+    occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, shape.swapped, named != "auto")
     seen = set()
     for name, schedule in SCHEDULES.items():
         # The planner's floors know only one way to deal whole tiles, and no tickets.
@@ -67,10 +67,21 @@ def _may_cluster(problem: Problem, device: Device, request: Request, shape: Shap
 
 
 def is_outdone(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
-    """Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile."""
-    is_optional = bool(shape.repack) and not unaligned_operands(problem)
+    """Another kernel of the menu does as well or better, which the model is too coarse to see."""
+    is_worse = _copies_needlessly(problem, shape) or _ends_unevenly(problem, device, shape)
     is_usual = request.schedule == "auto" and not problem.groups
-    return is_optional and is_usual and _may_cluster(problem, device, request, shape)
+    return is_worse and is_usual and _may_cluster(problem, device, request, shape)
+
+
+def _copies_needlessly(problem: Problem, shape: Shape) -> bool:
+    """Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile."""
+    return bool(shape.repack) and not unaligned_operands(problem)
+
+
+def _ends_unevenly(problem: Problem, device: Device, shape: Shape) -> bool:
+    """A wide swapped tile pays by keeping to one wave. Past that, its long last wave leaves DRAM idle."""
+    has_narrower = shape.swapped and shape.tile.n > 64 and problem.dtype.itemsize == 2 and not problem.epilogue.gated
+    return has_narrower and problem.m <= shape.tile.m and problem.n > device.sms * shape.tile.n
 
 
 def band_for(problem: Problem, tile: Tile, work: Work | Division) -> int:
