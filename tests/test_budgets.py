@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tilewright.ops.checks import Options
@@ -199,3 +200,27 @@ def test_a_repack_is_priced_at_what_the_budget_can_copy():
         return planned(k=4095, sms=sms).predicted_us - planned(sms=sms).predicted_us
 
     assert 3 < repack_us(4) / repack_us(16) < 5
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_repeated_under_the_budgets_of_its_forward_call(reentrant):
+    seen = []
+
+    def inner(x):
+        seen.append(budgets.enclosing())
+        with tw.sm_budget(4):
+            seen.append(budgets.enclosing())
+            return x.sin()
+
+    def outer(x):
+        return checkpoint(inner, x.cos(), use_reentrant=reentrant).exp()
+
+    x = torch.randn(3, requires_grad=True)
+    with tw.sm_budget(8):
+        limited = checkpoint(outer, x, use_reentrant=reentrant)
+    unlimited = checkpoint(outer, x, use_reentrant=reentrant)
+    for result, budget in ((limited, 8), (unlimited, None)):
+        seen.clear()
+        result.sum().backward()
+        assert seen == [budget, 4] * 2
+    assert budgets.enclosing() is None

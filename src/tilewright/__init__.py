@@ -8,6 +8,7 @@ from tilewright.ops.quantize import quantize
 from tilewright.ops.tracing import trace
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Gated
+from tilewright.quantized import Quantized
 from tilewright.runtime.budgets import sm_budget
 from tilewright.runtime.partitions import Partition, partition_sms
 from tilewright.tuning.api import tune
@@ -20,6 +21,7 @@ __all__ = [
     "Grid",
     "Partition",
     "Plan",
+    "Quantized",
     "__version__",
     "distributed",
     "explain",

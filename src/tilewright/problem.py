@@ -18,6 +18,7 @@ SCALE_BLOCK = 128
 """The side of a block that shares a scale, and the most of K that FP8 tensor cores sum by default."""
 MAX_INT8_DEPTH = 2**17 - 1
 """One more product of -128 and -128 would overflow int32."""
+FP32_MAX = torch.finfo(torch.float32).max
 MAX_DIMENSION = 2**31 - 1
 MAX_GROUPS = 2**16
 MAX_LISTED = 1024
@@ -36,6 +37,13 @@ def round_up(value: int, multiple: int) -> int:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def check_fits_fp32(name: str, value: float) -> None:
+    """Kernels take their factors in fp32, where a larger finite one would turn into infinity."""
+    if FP32_MAX < abs(value) < math.inf:
+        shown = f"{value:.3g}" if isinstance(value, float) else f"about 2**{int(abs(value)).bit_length()}"
+        raise ValueError(f"{name} is {shown}, beyond fp32's range; pass a number of at most {FP32_MAX:.3g}")
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ class Gated:
         for name, value in (("limit", limit), ("gate_scale", self.gate_scale), ("up_offset", self.up_offset)):
             if isinstance(value, bool) or not isinstance(value, (int, float)):
                 raise TypeError(f"Gated: {name}={value!r} is not a number; pass a Python float")
+            check_fits_fp32(f"Gated: {name}", value)
         if not limit > 0:
             raise ValueError(f"Gated: limit={self.limit!r} is not positive; pass a positive bound, or None for none")
         if not 0 < abs(self.gate_scale) < math.inf:
@@ -226,6 +235,8 @@ class Device(NamedTuple):
     tflops: float
     """The dense bf16 rate that a good kernel reaches."""
     chiplets: int = 1
+    sms_in_fours: int = 0
+    """The SMs that clusters of four CTAs can fill. It depends on how the card's SMs are spread over its GPCs."""
 
     @property
     def is_gpu(self) -> bool:

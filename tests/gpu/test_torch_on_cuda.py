@@ -1,5 +1,7 @@
 """Autocast, the compiler, opcheck and the torch backend, on CUDA tensors."""
 
+import multiprocessing
+
 import pytest
 import torch
 from targets import BF16, FP16, FP32, Target, short_name
@@ -8,6 +10,8 @@ import tilewright as tw
 from tilewright.accuracy import assert_accurate
 from tilewright.ops import library
 from tilewright.ops.checks import Options
+from tilewright.planning.devices import has_run_kernels
+from tilewright.runtime.devices import device_of
 
 pytestmark = pytest.mark.gpu
 
@@ -78,3 +82,78 @@ def test_the_torch_backend(a_shape, b_shape, dtype):
     with torch.autocast("cuda"):
         out = TORCH.nans(*shape[:-1], shape[-1] // 2, dtype=FP32)
         TORCH.check(a, b, activation="swiglu", alpha=0.5, out=out, **options)
+
+
+def kernels_of(function):
+    function()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=short_name)
+@pytest.mark.parametrize("a_shape", [(264,), (24, 264), (3, 24, 264)], ids=short_name)
+def test_an_addend_is_rounded_once_by_the_vendor_library(a_shape, dtype):
+    a, b = TORCH.randn(*a_shape, dtype=dtype), TORCH.randn(264, 136, dtype=dtype, order="column")
+    bias, c = TORCH.randn(136, dtype=dtype) * 16, TORCH.randn(*a_shape[:-1], 136, dtype=dtype) * 16
+    for options in ({"bias": bias}, {"bias": bias, "alpha": 0.3}, {"alpha": 0.3}, {"c": c, "beta": 0.7}, {"c": bias}):
+        TORCH.check(a, b, **options)
+        TORCH.check(a, b[None], **options)
+        TORCH.check(a, b, out=TORCH.nans(*c.shape, 2, dtype=dtype)[..., 0], **options)
+    TORCH.check(a, b, c=c, out=c)
+    TORCH.check(a, b[:, 0], bias=bias[:1])
+    assert not TORCH.check(a, b, bias=bias)._is_view()
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 65537), (16, 385, 7169), (4096, 1, 4095), (33, 65, 32769)])
+def test_unaligned_sums_stay_in_fp32(m, n, k):
+    TORCH.check(*TORCH.operands(m, n, k))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=short_name)
+@pytest.mark.parametrize("scalings", [("tensor", "tensor"), ("row", "row"), ("row", "tensor")], ids=short_name)
+@pytest.mark.parametrize("rows", [(1,), (17,), (2, 40)], ids=short_name)
+def test_eight_bit_products_on_the_vendor_library(rows, scalings, dtype):
+    x = tw.quantize(TORCH.randn(*rows, 256), scalings[0], dtype)
+    b = tw.quantize(TORCH.randn(144, 256), scalings[1], dtype).mT
+    scales = {"scale_a": x.scale, "scale_b": b.scale}
+    for options in ({}, {"bias": TORCH.randn(144), "activation": "swiglu"}):
+        for out_dtype in (BF16, FP32):
+            found = tw.matmul(x, b, out_dtype=out_dtype, backend="torch", **options)
+            assert_accurate(found, x.values, b.values, **scales, **options)
+    assert_accurate(tw.matmul(x.values, b.values, backend="torch"), x.values, b.values)
+    if rows != (1,):
+        assert not any("double" in name for name in kernels_of(lambda: tw.matmul(x, b, backend="torch")))
+
+
+def capture_the_first_call(layer_first):
+    x, layer = TORCH.randn(64, 256), tw.nn.Linear(256, 128, device="cuda", dtype=BF16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), torch.set_grad_enabled(not layer_first):
+        y = layer(x)
+        (grad,) = [None] if layer_first else torch.autograd.grad(y, layer.weight, y.detach())
+    graph.replay()
+    assert tw.explain(x, layer.weight.T, bias=layer.bias).backend == "torch"
+    assert_accurate(y, x, layer.weight.T, bias=layer.bias)
+    if grad is not None:
+        assert_accurate(grad, y.T, x)
+
+
+@pytest.mark.parametrize("layer_first", [False, True])
+def test_a_process_s_first_call_may_be_captured_where_torch_runs_it(layer_first):
+    process = multiprocessing.get_context("spawn").Process(target=capture_the_first_call, args=(layer_first,))
+    process.start()
+    process.join(200)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_the_driver_describes_the_card():
+    place = torch.device("cuda", 0)
+    card, properties = device_of(place), torch.cuda.get_device_properties(place)
+    if not has_run_kernels(card):
+        pytest.skip("the catalog has no measured rates for this card")
+    peak = properties.memory_clock_rate * properties.memory_bus_width / 4e6
+    assert 0.85 < card.bandwidth_gb_s / peak < 0.92
+    assert card.sms - 24 <= card.sms_in_fours <= card.sms

@@ -9,7 +9,7 @@ from tilewright.kernels.pack import pad_groups
 from tilewright.kernels.prepare import prepare
 from tilewright.kernels.reduce import reduce_splits
 from tilewright.ops import eager, requests
-from tilewright.planning.devices import CATALOG, describe_card
+from tilewright.planning.devices import CATALOG, Reported, describe_card
 from tilewright.runtime import direct, program, recording  # `direct` keeps the interpreter's `bind`
 from tilewright.runtime.launch import LOG, Buffer
 
@@ -24,7 +24,7 @@ def simulated_hopper(sms=8, resident=None, seed=0):
     At most `resident` CTAs run at once, and `seed` decides how their partitions take turns.
     """
     h100 = CATALOG["h100"]
-    card = describe_card("simulated H100", h100.arch, sms, h100.shared_bytes, h100.l2_bytes)
+    card = describe_card("simulated H100", h100.arch, sms, h100.shared_bytes, h100.l2_bytes, Reported(sms_in_fours=sms))
     call = threading.local()  # a launch is given only addresses, and the simulator needs the tensors' extents
 
     class Program(program.Program):

@@ -63,3 +63,12 @@ class GroupedCall(NamedTuple):
     def matrices(self) -> tuple[Matrices | None, ...]:
         """In the order of `Buffer`."""
         return self.a, self.b, self.bias, self.c, self.out, self.preact_out
+
+
+def clamped_sizes(bounds: Indices, cumulative: bool, extent: int, are_slabs: bool) -> list[int]:
+    """The groups' sizes, with bad bounds clamped as the kernels clamp them. Reading a GPU tensor syncs."""
+    sizes, end = [], 0
+    for bound in bounds.tolist() if isinstance(bounds, Tensor) else bounds:
+        sizes.append(min(max(bound - end if cumulative else bound, 0), extent - end))
+        end += 0 if are_slabs else sizes[-1]
+    return sizes

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.activations import activate
+from tilewright.backends import cublas
 from tilewright.problem import Gated
 from tilewright.scaling import UNSCALED, Scales, dequantized
 
@@ -27,44 +28,51 @@ def run(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     scales: Scales = UNSCALED,
+    fits_library: bool = False,
 ) -> Tensor:
-    """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32 and round it once. `c` is None if unread."""
-    if a.dtype.itemsize == 1:
-        a, b = dequantized(a, b, scales)
+    """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32 and round it once. `c` is None if unread.
+
+    `fits_library` is the answer of `evidence.fits_library`. Any other call gets its sums back in fp32 or float64.
+    """
     if torch._C._is_any_autocast_enabled():
         with torch._C._DisableAutocast():
-            return run(a, b, bias, c, out, preact_out, alpha, beta, activation, batch_invariant, shape, dtype)
+            how = (activation, batch_invariant, shape, dtype, scales, fits_library)
+            return run(a, b, bias, c, out, preact_out, alpha, beta, *how)
 
-    plain = bias is None and c is None and preact_out is None and activation is None and alpha == 1
-    if plain and a.is_cuda and dtype == a.dtype:
-        return _plain_product(a, b, out)
-
-    if out is None:
-        out = a.new_empty(shape, dtype=dtype)
-    if batch_invariant:
-        _run_by_row(a, b, bias, c, out, preact_out, alpha, beta, activation)
+    product = None
+    if a.dtype.itemsize > 1:
+        if fits_library:
+            return cublas.float_product(a, b, c if bias is None else bias, out, alpha, beta if bias is None else 1.0)
+    elif not fits_library:
+        a, b = dequantized(a, b, scales)
+    elif bias is None and c is None and preact_out is None and activation is None and alpha == 1:
+        product = cublas.eight_bit_product(a, b, scales, dtype)
+        return product if out is None else out.copy_(product)
     else:
-        _finish(_wide_product(a, b), bias, c, out, preact_out, alpha, beta, activation)
-    return out
+        product = cublas.eight_bit_product(a, b, scales, torch.float32)
 
-
-def _plain_product(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
-    if a.dim() == 2 and b.dim() == 2:
-        if out is None:
-            return torch.mm(a, b)
-        if out.is_contiguous():
-            return torch.mm(a, b, out=out)
-    product = torch.matmul(a, b)
-    return product.contiguous() if out is None else out.copy_(product)
+    if batch_invariant:
+        out = a.new_empty(shape, dtype=dtype) if out is None else out
+        _run_by_row(a, b, bias, c, out, preact_out, alpha, beta, activation)
+        return out
+    result = _finish(_wide_product(a, b) if product is None else product, bias, c, preact_out, alpha, beta, activation)
+    if out is None and result.dtype == dtype and result.is_contiguous() and not result._is_view():
+        return result
+    return (a.new_empty(shape, dtype=dtype) if out is None else out).copy_(result)
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == torch.float64:
         return torch.matmul(a, b)
-    if a.dtype == torch.float32 or not _can_widen(a.device) or min(a.dim(), b.dim()) < 2 or 0 in (*a.shape, *b.shape):
+    if a.dtype == torch.float32 or not _can_widen(a.device) or 0 in (*a.shape, *b.shape):
         return torch.matmul(a.float(), b.float())
+    if b.dim() == 1:
+        return _wide_product(a, b[:, None]).squeeze(-1)
+    if a.dim() == 1:
+        return _wide_product(a[None], b).squeeze(-2)
     if b.dim() == 2:
-        return torch.mm(a.flatten(0, -2), b, out_dtype=torch.float32).unflatten(0, a.shape[:-1])
+        product = torch.mm(a.flatten(0, -2), b, out_dtype=torch.float32)
+        return product if a.dim() == 2 else product.unflatten(0, a.shape[:-1])
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (operand.expand(*batch, -1, -1).flatten(0, -3) for operand in (a, b))
     return torch.bmm(a, b, out_dtype=torch.float32).unflatten(0, batch)
@@ -80,13 +88,12 @@ def _finish(
     product: Tensor,
     bias: Tensor | None,
     c: Tensor | None,
-    out: Tensor,
     preact_out: Tensor | None,
     alpha: float,
     beta: float,
     activation: str | Gated | None,
-) -> None:
-    """Run the epilogue on a wide product, which it overwrites."""
+) -> Tensor:
+    """Run the epilogue on a wide product, which it overwrites. The result is not yet rounded."""
     if alpha != 1:
         product.mul_(float(alpha))
     if bias is not None:
@@ -97,7 +104,7 @@ def _finish(
     result = activate(product, activation)
     if c is not None:
         result.add_(c.float() if beta == 1 else c.float() * float(beta))
-    out.copy_(result)
+    return result
 
 
 def _run_by_row(
@@ -130,7 +137,7 @@ def _run_by_row(
             row = (*outer, *inner, None)
             c_row, preact_row = (None if tensor is None else tensor[row] for tensor in (c, preact_out))
             product = torch.mm(_fresh_and_wide(a[row]), matrix)
-            _finish(product, bias, c_row, out[row], preact_row, alpha, beta, activation)
+            out[row].copy_(_finish(product, bias, c_row, preact_row, alpha, beta, activation))
 
 
 def _fresh_and_wide(matrix: Tensor) -> Tensor:

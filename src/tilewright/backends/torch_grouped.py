@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.backends import torch_backend
-from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices
+from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices, clamped_sizes
 from tilewright.problem import SCALE_BLOCK, ceil_div
 from tilewright.scaling import Scales, by_line, of_group
 
@@ -72,12 +72,9 @@ def _extent(matrices: Matrices, dim: int) -> int:
 
 
 def _spans(call: GroupedCall, extent: int) -> list[slice]:
-    """Each group's share of the dimension that is cut. Bad bounds are clamped as the kernels clamp them."""
+    """Each group's share of the dimension that is cut."""
     assert call.bounds is not None
-    ends = [0]
-    for bound in _on_host(call.bounds):
-        end = bound if call.cumulative else ends[-1] + bound
-        ends.append(min(max(end, ends[-1]), extent))
+    ends = itertools.accumulate(clamped_sizes(call.bounds, call.cumulative, extent, are_slabs=False), initial=0)
     return [slice(start, end) for start, end in itertools.pairwise(ends)]
 
 

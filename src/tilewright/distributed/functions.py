@@ -16,17 +16,21 @@ from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.as_operators import check_derivatives
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
-from tilewright.ops.checks import Options
+from tilewright.ops.checks import Options, as_factor
 from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.quantized_operands import take_apart
 from tilewright.problem import Gated
+from tilewright.quantized import Quantized
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+Operand = Tensor | Quantized
+
 
 def matmul_reduce_scatter(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     group: ProcessGroup | None = None,
     *,
     scatter_dim: int = 0,
@@ -56,7 +60,8 @@ def matmul_reduce_scatter(
         scatter_dim: The dimension of `a` to share out. Shards hold `ceil(size / ranks)`, and the last ones fewer.
         bias: The same on every rank. Its gradient covers this rank's rows.
         c: It broadcasts to this rank's result.
-        scale_a: This rank's own, for an 8-bit `a`: one element, or one for each row. It applies before the sum.
+        scale_a: This rank's own, for a bare 8-bit `a`: one element, or one for each row. It applies before the sum.
+            A `Quantized` brings its own.
         scale_b: Likewise: one element, or one for each column.
         method: `fused` runs one kernel that sends each tile as it is finished, or raises. `unfused` runs the product
             and the group's own collective. `auto` is `fused` only where `tune` has found that faster.
@@ -67,30 +72,35 @@ def matmul_reduce_scatter(
     """
     options = Options(activation, out_dtype, sms, backend=backend)
     asked = Asked("reduce_scatter", method, alpha, beta, options, scatter_dim, None, False, fast_accum)
-    return _call(group, Tensors(a, b, bias, c, out, scale_a, scale_b), asked)[0]
+    return _call(group, (a, b, bias, c, out, scale_a, scale_b), asked)[0]
 
 
 @overload
 def all_gather_matmul(
-    a: Tensor, b: Tensor, group: ProcessGroup | None = None, *, return_gathered: Literal[True], **options: Any
+    a: Operand, b: Operand, group: ProcessGroup | None = None, *, return_gathered: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
 
 
 @overload
 def all_gather_matmul(
-    a: Tensor, b: Tensor, group: ProcessGroup | None = None, *, return_gathered: Literal[False] = False, **options: Any
+    a: Operand,
+    b: Operand,
+    group: ProcessGroup | None = None,
+    *,
+    return_gathered: Literal[False] = False,
+    **options: Any,
 ) -> Tensor: ...
 
 
 @overload
 def all_gather_matmul(
-    a: Tensor, b: Tensor, group: ProcessGroup | None = None, *, return_gathered: bool, **options: Any
+    a: Operand, b: Operand, group: ProcessGroup | None = None, *, return_gathered: bool, **options: Any
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 def all_gather_matmul(  # type: ignore[misc]
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     group: ProcessGroup | None = None,
     *,
     gather_dim: int = 0,
@@ -125,13 +135,13 @@ def all_gather_matmul(  # type: ignore[misc]
     """
     options = Options(activation, out_dtype, sms, backend=backend)
     asked = Asked("all_gather", method, alpha, beta, options, gather_dim, gathered_size, return_gathered, fast_accum)
-    result, gathered = _call(group, Tensors(a, b, bias, c, out, scale_a, scale_b), asked)
+    result, gathered = _call(group, (a, b, bias, c, out, scale_a, scale_b), asked)
     return (result, gathered) if return_gathered else result
 
 
 def matmul_all_reduce(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     group: ProcessGroup | None = None,
     *,
     bias: Tensor | None = None,
@@ -155,13 +165,13 @@ def matmul_all_reduce(
     """
     options = Options(activation, out_dtype, sms, backend=backend)
     asked = Asked("all_reduce", method, alpha, beta, options, 0, None, False, fast_accum)
-    return _call(group, Tensors(a, b, bias, c, out, scale_a, scale_b), asked)[0]
+    return _call(group, (a, b, bias, c, out, scale_a, scale_b), asked)[0]
 
 
-def _call(group: ProcessGroup | None, tensors: Tensors, asked: Asked) -> tuple[Tensor, Any]:
+def _call(group: ProcessGroup | None, given: tuple[Any, ...], asked: Asked) -> tuple[Tensor, Any]:
     group = check_group(group)
     try:
-        tensors = with_autocast(tensors, asked)
+        tensors, asked = normalized(given, asked)
         watched = needs_dispatcher(*tensors)
         if watched:
             asked, tracked = to_record(tensors, asked, group.rank(), group.size())
@@ -179,12 +189,14 @@ def _call(group: ProcessGroup | None, tensors: Tensors, asked: Asked) -> tuple[T
     return tensors.out, gathered
 
 
-def with_autocast(tensors: Tensors, asked: Asked) -> Tensors:
-    if tensors.out is not None or not _is_any_autocast_enabled():
-        return tensors
-    a, b, bias, c, out, scale_a, scale_b = tensors
-    a, b, bias = autocast(a, asked.options), autocast(b, asked.options), autocast(bias, asked.options)
-    return Tensors(a, b, bias, c, out, scale_a, scale_b)
+def normalized(given: tuple[Any, ...], asked: Asked) -> tuple[Tensors, Asked]:
+    """The call with no `Quantized`, with Python floats for factors, and after autocast. `given` is as in `Tensors`."""
+    a, b, bias, c, out, scale_a, scale_b = given
+    alpha, beta, options = as_factor("alpha", asked.alpha), as_factor("beta", asked.beta), asked.options
+    a, b, scale_a, scale_b = take_apart(a, b, scale_a, scale_b, options)
+    if out is None and _is_any_autocast_enabled():
+        a, b, bias = autocast(a, options), autocast(b, options), autocast(bias, options)
+    return Tensors(a, b, bias, c, out, scale_a, scale_b), Asked(asked.collective, asked.method, alpha, beta, *asked[4:])
 
 
 def to_record(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> tuple[Asked, str]:

@@ -58,8 +58,8 @@ class Tuning:
 
 def tune(
     function: Callable[..., Any],
-    a: Tensor,
-    b: Tensor,
+    a: functions.Operand,
+    b: functions.Operand,
     group: ProcessGroup | None = None,
     *,
     save: bool = True,
@@ -93,7 +93,7 @@ def tune(
         for name, value in (("save", save), ("exhaustive", exhaustive)):
             if not isinstance(value, bool):
                 raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
-        if is_capturing(a.device):
+        if is_capturing(tensors.a.device):
             raise RuntimeError("tw.distributed.tune waits for the GPU; call it before the graph's capture begins")
     except (TypeError, ValueError, RuntimeError) as error:
         state.refuse(error)
@@ -130,7 +130,7 @@ def parse(
         given.get("return_gathered", False),
         given["fast_accum"],
     )
-    tensors = functions.with_autocast(Tensors._make(given[name] for name in Tensors._fields), asked)
+    tensors, asked = functions.normalized(tuple(given[name] for name in Tensors._fields), asked)
     return tensors, *functions.to_record(tensors, asked, group.rank(), group.size())
 
 

@@ -78,24 +78,25 @@ def load_biases(epilogue, block, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def preactivation(parts, biases, epilogue, PART: tl.constexpr, CONFIG: tl.constexpr):
+def preactivation(parts, biases, epilogue, block, PART: tl.constexpr, CONFIG: tl.constexpr):
     values = parts[PART]
     if epilogue.alpha is not None:
-        values = values * epilogue.alpha
+        # Rows in no group stay zero, even if alpha is infinite or NaN.
+        values = values * (tl.where(block.inner >= 0, epilogue.alpha, 0.0) if CONFIG.ragged_rows else epilogue.alpha)
     if CONFIG.has_bias:
         values = values + widen(biases[PART])
     return values
 
 
 @triton.jit
-def combine(parts, biases, c, epilogue, CONFIG: tl.constexpr):
+def combine(parts, biases, c, epilogue, block, CONFIG: tl.constexpr):
     """The result for a block of the output, then the pre-activation: of each part, or interleaved.
 
     `parts` holds the block's accumulators: one, or under a gated activation the gates and the ups.
     """
-    preacts = (preactivation(parts, biases, epilogue, 0, CONFIG),)
+    preacts = (preactivation(parts, biases, epilogue, block, 0, CONFIG),)
     if CONFIG.gated:
-        preacts = preacts + (preactivation(parts, biases, epilogue, 1, CONFIG),)
+        preacts = preacts + (preactivation(parts, biases, epilogue, block, 1, CONFIG),)
         result = gated_value(preacts[0], preacts[1], epilogue, CONFIG)
         if CONFIG.interleaved and len(CONFIG.outputs) > 1:
             preacts = (interleave(preacts[0], preacts[1]),)
@@ -110,4 +111,4 @@ def combine(parts, biases, c, epilogue, CONFIG: tl.constexpr):
 def finish(parts, epilogue, block, CONFIG: tl.constexpr):
     """`combine`, for a kernel that has not loaded the inputs ahead."""
     c = load_block(epilogue.c, block) if CONFIG.has_c else None
-    return combine(parts, load_biases(epilogue, block, CONFIG), c, epilogue, CONFIG)
+    return combine(parts, load_biases(epilogue, block, CONFIG), c, epilogue, block, CONFIG)

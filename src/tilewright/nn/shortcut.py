@@ -1,7 +1,7 @@
 """When a layer should call `F.linear` itself.
 
-Eager decoding waits for the host, which needs longer to reach any kernel through `tw.linear`. So a product that our
-kernels would not shorten by more than that goes straight to torch. The answer is worked out once for each form.
+Eager decoding waits for the host, which needs longer to reach any kernel through `tw.linear`. So a product that `auto`
+would hand to one call of torch's goes straight there. The answer is worked out once for each form.
 """
 
 from __future__ import annotations
@@ -19,14 +19,12 @@ from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
 from tilewright.plan import Request
-from tilewright.planning import calibration, choice, cost, planner
-from tilewright.planning.work import at_capacity
-from tilewright.problem import Device, Epilogue, Problem
+from tilewright.planning import choice, evidence
+from tilewright.problem import Device, Problem
 from tilewright.records import store
 from tilewright.runtime import budgets, partitions, recording
+from tilewright.runtime.devices import prepare_cublas
 
-EXTRA_HOST_US = 10.0
-"""What an eager `tw.linear` costs the host beyond torch's own call."""
 _MOST_FORMS = 4096
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a build without CUDA has none
 
@@ -72,7 +70,8 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None, memory: Memory | Non
         # Within one layer, the weight's address stands for both tensors' dtype and device, and for all sizes but one.
         sketch = (
             x.nbytes,
-            x.is_contiguous(),
+            x.is_contiguous() and x.dim(),
+            x.data_ptr() % 16,
             weight.data_ptr(),
             bias is None,
             _is_any_autocast_enabled(),
@@ -87,24 +86,15 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None, memory: Memory | Non
         and (precision is None or precision == _precision(x.dtype))
     ):
         return True
-    if answer := _look_up(x, weight, bias):
+    answer = _look_up(x, weight, bias)
+    if answer and x.is_contiguous():  # a sketch cannot tell other layouts apart
         memory.last = sketch, *_setting(x)
     return answer
 
 
 def _look_up(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     try:
-        # Torch is right for any tensors, so the form holds only what makes it the better choice.
-        form = (
-            x.shape,
-            x.is_contiguous(),
-            x.dtype,
-            weight.shape,
-            weight.is_contiguous(),
-            bias is None,
-            _setting(x),
-            store.generation,
-        )
+        form = (eager.form_of(x), eager.form_of(weight), eager.form_of(bias), _setting(x), store.generation)
     except RuntimeError:  # some nested and sparse tensors cannot say
         return False
     answer = _answers.get(form)
@@ -137,7 +127,9 @@ def _decide(form: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | Non
             return False
     if len(_answers) >= _MOST_FORMS:
         _answers.clear()
-    answer = _answers[form] = torch_is_sooner(problem, card, request)
+    answer = _answers[form] = _rounds_once(x, bias) and goes_to_torch(problem, card, request)
+    if answer:
+        prepare_cublas(x.device)
     return answer
 
 
@@ -155,13 +147,13 @@ def _as_if_cast(tensor: Tensor) -> Tensor:
     return tensor if dtype == tensor.dtype else torch.empty_like(tensor, dtype=dtype)
 
 
-def torch_is_sooner(problem: Problem, card: Device, request: Request) -> bool:
-    """As `auto` decides, but counting the host's time, and knowing that `F.linear` adds its bias for nothing."""
-    plan = choice.choose(problem, card, request)
-    if plan.backend == "torch" or plan.source == "tuned":
-        return plan.backend == "torch"
-    plain = at_capacity(problem)._replace(epilogue=Epilogue())
-    if planner.obstacle_to_torch(plain, card, request) is not None:
+def _rounds_once(x: Tensor, bias: Tensor | None) -> bool:
+    """On other inputs `F.linear` rounds the product, and then its sum with the bias."""
+    return bias is None or x.dim() == 2 or (x.dim() > 2 and x.is_contiguous() and bias.is_contiguous())
+
+
+def goes_to_torch(problem: Problem, card: Device, request: Request) -> bool:
+    """Whether `auto` runs this product on torch, and `F.linear` keeps the error bound there."""
+    if choice.choose(problem, card, request).backend != "torch":
         return False
-    torch_us = cost.predict_torch(plain, card, calibration.model_for(card).torch)
-    return planner.prefers_torch(torch_us, plan.predicted_us + EXTRA_HOST_US)
+    return evidence.fits_library(problem, card) if card.is_gpu else problem.epilogue.bias in (None, problem.dtype)

@@ -1,4 +1,4 @@
-"""Whether an output shares memory with itself or with another tensor of the call."""
+"""Whether a call's tensors have memory, and whether an output may be written and shares none with another tensor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 _SEARCH_LIMIT: Any = 100_000  # NumPy takes any count here, but its stubs allow only two
 """The most candidates that the exact test may try. Views made by slicing need a handful."""
@@ -29,9 +31,28 @@ def check_aliasing(
 ) -> None:
     """Raise if an output overlaps another tensor, but for `c` being exactly `out`."""
     if out is not None:
+        check_writable("out", out)
         check_apart("out", out, (a, b, bias, None if c is out else c, preact_out))
     if preact_out is not None:
+        check_writable("preact_out", preact_out)
         check_apart("preact_out", preact_out, (a, b, bias, c))
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Raise if the tensor's storage was freed, as sharding and offloading tools do between uses."""
+    is_plain = (type(tensor) is Tensor or type(tensor) is Parameter) and torch._C._has_storage(tensor)
+    if is_plain and not tensor.untyped_storage().nbytes() and tensor.numel() and not tensor._is_zerotensor():
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, but its storage was freed; restore it before the call"
+        )
+
+
+def check_writable(name: str, output: Tensor) -> None:
+    if output.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(
+            f"{name} was made in inference mode, and cannot be written outside it; "
+            f"call under torch.inference_mode(), or pass {name}.clone()"
+        )
 
 
 def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:

@@ -10,9 +10,7 @@ from torch import Tensor
 from tilewright.ops import requests
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
-from tilewright.plan import Request
 from tilewright.problem import INPUT_DTYPES
-from tilewright.runtime.budgets import check_sms
 
 
 def autocast(argument: Any, options: Options | None = None) -> Any:
@@ -28,5 +26,4 @@ def autocast(argument: Any, options: Options | None = None) -> Any:
     dtype = torch.get_autocast_dtype(kind)
     if options is None or argument.is_nested or argument.layout != torch.strided:
         return argument.to(dtype)
-    request = Request(check_sms("sms", options.sms), options.schedule, options.batch_invariant, options.backend)
-    return passes_for(argument, requests.to_record(request)).cast(argument, dtype)
+    return passes_for(argument, requests.unchecked(options)).cast(argument, dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +13,17 @@ from torch import Tensor
 from tilewright.activation_table import ACTIVATION_NAMES
 from tilewright.activations import resolve
 from tilewright.ops import eight_bit
-from tilewright.ops.aliasing import overlaps_itself
+from tilewright.ops.aliasing import check_memory, overlaps_itself
 from tilewright.plan import Grid, Plan, Request, Scheduling, grid_of
 from tilewright.problem import (
     BACKENDS,
     EIGHT_BIT_DTYPES,
     FP8_DTYPES,
+    FP32_MAX,
     INPUT_DTYPES,
     MAX_DIMENSION,
     Gated,
+    check_fits_fp32,
     dtype_name,
 )
 from tilewright.runtime.budgets import check_sms
@@ -68,8 +70,6 @@ def check_matmul(
 ) -> Checked:
     """Raise ValueError or TypeError for any call that is wrong whatever the tensors' addresses are."""
     _check_tensors(a, b, bias, c, out, preact_out, scales)
-    check_factor("alpha", alpha)
-    check_factor("beta", beta)
     activation = check_activation(options.activation)
     dtype = result_dtype(a, out, options.out_dtype, scales)
     check_exact(dtype, bias, c, preact_out, alpha, beta, activation)
@@ -130,6 +130,8 @@ def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], a: 
         raise ValueError(
             f"{name} is on {tensor.device} and {a_name} is on {a.device}; move them to one device with .to()"
         )
+    if not torch.compiler.is_dynamo_compiling():
+        check_memory(name, tensor)
 
 
 def check_same_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
@@ -147,9 +149,17 @@ def check_pair(a: Tensor, b: Tensor, scales: Scales) -> None:
     eight_bit.check_given(scales, a)
 
 
-def check_factor(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
-        raise TypeError(f"{name}={value!r} is not a real number; pass a Python float")
+def as_factor(name: str, value: Any) -> float:
+    """`alpha` or `beta` as a Python float, or a symbolic one. Every public product passes both through this first."""
+    if type(value) is not float:
+        if isinstance(value, (torch.SymFloat, torch.SymInt)):
+            return value  # type: ignore[return-value]
+        if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+            raise TypeError(f"{name}={value!r} is not a real number; pass a Python float")
+    elif -FP32_MAX <= value <= FP32_MAX:
+        return value
+    check_fits_fp32(name, value)
+    return float(value)
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...], otherwise: str = "") -> None:

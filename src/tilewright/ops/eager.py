@@ -20,12 +20,12 @@ from tilewright.ops import eight_bit, observing, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.checks import Checked, Options, check_matmul
 from tilewright.plan import Plan, Request
-from tilewright.planning import choice, reasons
+from tilewright.planning import choice, evidence, reasons
 from tilewright.planning.devices import named_device
 from tilewright.planning.work import row_capacity
 from tilewright.problem import Device, Problem
 from tilewright.runtime import recording
-from tilewright.runtime.devices import device_of
+from tilewright.runtime.devices import device_of, prepare_cublas
 from tilewright.scaling import UNSCALED, Scales, arranged
 
 _MOST_FORMS = 1024
@@ -36,6 +36,7 @@ class _Prepared(NamedTuple):
     program: Callable[..., None] | None
     """None if torch runs the product."""
     rows: int
+    fits_library: bool
 
 
 class _ThreadCache(threading.local):
@@ -76,7 +77,7 @@ def run(
             (dtype, place, a.data_ptr() % 16, b_shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16),
             (form_of(bias), alpha == 1, beta == 0, options, dtype is torch.float32 and allows_tf32()),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
-            (type(alpha), type(beta), type(options.sms), type(options.batch_invariant)),
+            (type(options.sms), type(options.batch_invariant)),
             requests.surroundings(place),
             scales_form,
         )
@@ -90,7 +91,7 @@ def run(
         prepared = _prepare(call, checked, elastic=rows > 0)
         remember(form, prepared)
 
-    checked, program, fixed_rows = prepared
+    checked, program, fixed_rows, fits_library = prepared
     shape = checked.shape
     if rows:
         shape = (rows, shape[-1]) if len(a_shape) == 2 else (*a_shape[:-1], shape[-1])
@@ -118,6 +119,7 @@ def run(
             shape,
             checked.dtype,
             arranged(scales, a.dim(), b.dim()),
+            fits_library,
         )
     if out is None:
         out = a.new_empty(*shape) if shape and checked.dtype is dtype else a.new_empty(shape, dtype=checked.dtype)
@@ -227,7 +229,8 @@ def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
     device, request = settle_on(place, checked.request)
     operands = _operands(call, device, elastic)
     plan = plan_to_run(operands.problem, device, request)
-    return _Prepared(checked, program_for(operands, plan, device, request, place), operands.problem.m)
+    fits_library = place.type == "cuda" and evidence.fits_library(operands.problem, device)
+    return _Prepared(checked, program_for(operands, plan, device, request, place), operands.problem.m, fits_library)
 
 
 def plan_to_run(problem: Problem, device: Device, request: Request) -> Plan:
@@ -241,6 +244,7 @@ def program_for(
 ) -> Callable[..., None] | None:
     """None if torch runs the product."""
     if plan.backend == "torch":
+        prepare_cublas(place)
         return None
     # These import Triton, which the torch backend does without.
     from tilewright.backends.engine import lower

@@ -70,6 +70,11 @@ def check_in_groups(
             _check_shape(name, given.shape, each.shape, (groups, *shape) if cuts_k else shape, dtype, cuts_k)
 
 
+def check_weight_scale(name: str, scale: Sequence[int], weight: Sequence[int]) -> None:
+    """For FP8 weights of shape `[..., N, K]`, and scales that lie as they do."""
+    _check_shape(name, scale, scale, weight, torch.float8_e4m3fn)
+
+
 def check_blocks_suffice(scales: Scales, sizes: Sequence[int]) -> None:
     """For arranged scales, and groups of K whose sizes the host knows."""
     needed = sum(ceil_div(size, SCALE_BLOCK) for size in sizes)
@@ -110,7 +115,7 @@ def _check_shape(
     cuts_k: bool = False,
 ) -> None:
     """`found` is the shape once arranged. Where groups cut K, `operand` leads with their number."""
-    order = 1 if name == "scale_a" else -1
+    order = -1 if name == "scale_b" else 1
     (lines, depth), batch = tuple(operand[-2:])[::order], tuple(operand[:-2])
     shapes = matrix_shapes(lines, depth)
     if dtype == torch.int8:

@@ -2,42 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.ops import eager, gradients
+from tilewright.ops import eager, flops, gradients
 from tilewright.ops.aliasing import OverlapError
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
 from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.registration import NO_FORWARD_MODE, transform_differentiates
+from tilewright.ops.registration import NO_FORWARD_MODE, register, transform_differentiates
 from tilewright.ops.settings import SCALES, SETTINGS, decode, encode, for_backward
 from tilewright.scaling import UNSCALED, Scales
 
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, Tensor? c"
-_library = torch.library.Library("tilewright", "DEF")
-_library.define(
-    f"matmul({_INPUTS}, ScalarType? preact_dtype, {SETTINGS}) -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.define(
-    f"matmul_out({_INPUTS}, Tensor(a!) out, Tensor(b!)? preact_out, {SETTINGS}) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.define(
-    f"scaled_matmul_out({_INPUTS}, Tensor(a!) out, Tensor(b!)? preact_out, {SCALES}, {SETTINGS}) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-
-matmul = torch.ops.tilewright.matmul.default
-"""Returns the result and the pre-activation, which is empty without `preact_dtype` and is never differentiable.
-Both operands need at least two dimensions."""
-matmul_out = torch.ops.tilewright.matmul_out.default
-"""Writes into `out` and `preact_out`, and has no gradient."""
-scaled_matmul_out = torch.ops.tilewright.scaled_matmul_out.default
-"""The same for 8-bit operands."""
+_OUTPUTS = "Tensor(a!) out, Tensor(b!)? preact_out"
 
 
 def _run(
@@ -174,11 +155,25 @@ def apply(*arguments: Any) -> tuple[Tensor, Tensor]:
     return matmul(*arguments)
 
 
-_library.impl("matmul", _run, "CompositeExplicitAutograd")
-_library.impl("matmul_out", _run_out, "CompositeExplicitAutograd")
-_library.impl("scaled_matmul_out", _run_scaled, "CompositeExplicitAutograd")
-torch.library.register_fake(scaled_matmul_out, _run_scaled_fake, lib=_library)
-torch.library.register_fake(matmul, _run_fake, lib=_library)
-torch.library.register_fake(matmul_out, _run_out_fake, lib=_library)
-torch.library.register_autograd(matmul, _backward, setup_context=_setup_context, lib=_library)
-torch.library.register_vmap(matmul, _run_batched, lib=_library)
+def _multiply_adds(a: Tensor, b: Tensor, *rest: Any) -> Any:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return math.prod((*batch, *a.shape[-2:], b.shape[-1] if b.dim() > 1 else 1))
+
+
+matmul = register(
+    f"matmul({_INPUTS}, ScalarType? preact_dtype, {SETTINGS}) -> (Tensor, Tensor)",
+    _run,
+    _run_fake,
+    gradient=(_setup_context, _backward),
+)
+"""Returns the result and the pre-activation, which is empty without `preact_dtype` and is never differentiable.
+Both operands need at least two dimensions."""
+matmul_out = register(f"matmul_out({_INPUTS}, {_OUTPUTS}, {SETTINGS}) -> ()", _run_out, _run_out_fake)
+"""Writes into `out` and `preact_out`, and has no gradient."""
+scaled_matmul_out = register(
+    f"scaled_matmul_out({_INPUTS}, {_OUTPUTS}, {SCALES}, {SETTINGS}) -> ()", _run_scaled, _run_scaled_fake
+)
+"""The same for 8-bit operands."""
+torch.library.register_vmap(matmul, _run_batched)
+for _name in ("matmul", "matmul_out", "scaled_matmul_out"):
+    flops.count(_name, _multiply_adds)

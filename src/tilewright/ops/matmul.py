@@ -11,20 +11,23 @@ from torch._C import _is_any_autocast_enabled
 
 from tilewright.backends.grouped_call import Indices, Matrices
 from tilewright.ops import as_operators, eager
+from tilewright.ops.aliasing import check_memory
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
-from tilewright.ops.checks import Options, check_matmul
-from tilewright.ops.grouped.arguments import Tensors, is_listed, members
+from tilewright.ops.checks import Options, as_factor, check_matmul
+from tilewright.ops.grouped.arguments import Operand, Tensors, is_listed
 from tilewright.ops.grouped.bounds import grouping_of
 from tilewright.ops.grouped.matmul import explain_grouped
+from tilewright.ops.quantized_operands import refuse_turnable_scale, take_apart
 from tilewright.plan import Grid, Plan
 from tilewright.problem import Device, Gated
+from tilewright.quantized import Quantized, check_quantized
 from tilewright.scaling import Scales, scales_of
 
 
 def matmul(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | Quantized,
+    b: Tensor | Quantized,
     *,
     bias: Tensor | None = None,
     activation: str | Gated | None = None,
@@ -50,7 +53,7 @@ def matmul(
 
     Args:
         a: `[..., M, K]` or `[K]`, in bf16, fp16, fp32, FP8 (e4m3fn or e5m2) or int8, with any strides. fp32 follows
-            torch's TF32 setting. An 8-bit product has no gradient.
+            torch's TF32 setting. An 8-bit operand is a `Quantized`, or bare values; its product has no gradient.
         b: `[..., K, N]` or `[K]`, in the dtype of `a`, or in the other FP8. Batch dimensions broadcast as in
             `torch.matmul`.
         bias: `[N]`, in any float dtype.
@@ -64,7 +67,7 @@ def matmul(
         out_dtype: bf16, fp16 or fp32; by default the dtype of `a`, and bf16 for 8-bit operands. int8 without scales
             gives exact int32 by default, which takes no epilogue.
         preact_out: Receives `alpha * (a @ b) + bias`, for a hand-written backward. No gradient flows through it.
-        scale_a: fp32 factors that dequantise an 8-bit `a`, with any strides. The shape gives the kind: one element;
+        scale_a: fp32 factors that dequantise a bare 8-bit `a`, with any strides. The shape gives the kind: one element;
             `[..., M, 1]` or `[M]`; or for FP8 in blocks, `[..., M, K/128]` or `[..., M/128, K/128]`, rounded up.
         scale_b: Likewise: one element, `[..., 1, N]` or `[N]`, `[..., K/128, N/128]` or `[..., K/128, N]`.
         fast_accum: Leave the whole of an FP8 sum to the tensor cores, which keep about 14 bits. By default it moves
@@ -89,6 +92,9 @@ def matmul(
         torch.Size([4, 3])
     """
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
+    alpha, beta = as_factor("alpha", alpha), as_factor("beta", beta)
+    if isinstance(a, Quantized) or isinstance(b, Quantized):
+        a, b, scale_a, scale_b = take_apart(a, b, scale_a, scale_b, options)
     if out is None and _is_any_autocast_enabled():
         a, b, bias = autocast(a, options), autocast(b, options), autocast(bias, options)
     scales = scales_of(scale_a, scale_b, fast_accum)
@@ -98,8 +104,8 @@ def matmul(
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
+    x: Tensor | Quantized,
+    weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
     activation: str | Gated | None = None,
@@ -120,12 +126,14 @@ def linear(
     """`matmul(x, weight.mT, bias=bias, ...)`, for a weight of shape `[N, K]` as `torch.nn.Linear` keeps it.
 
     Nothing is copied, and the weight's gradient has the weight's layout. The keywords are those of `matmul`, whose
-    errors call `x` and `weight.mT` by the names `a` and `b`. So `scale_b` lies as `weight.mT` does: pass a checkpoint's
-    `[N/128, K/128]` scales with `.mT`.
+    errors call `x` and `weight.mT` by the names `a` and `b`. Pass an 8-bit weight as a `Quantized`. A bare `scale_b`
+    lies as `weight.mT` does, and is refused if it would also fit `weight`.
     """
+    if scale_b is not None:
+        refuse_turnable_scale(weight, scale_b)
     return matmul(
         x,
-        weight.mT if isinstance(weight, Tensor) and weight.dim() > 1 else weight,
+        _transposed(weight),
         bias=bias,
         activation=activation,
         c=c,
@@ -144,9 +152,21 @@ def linear(
     )
 
 
+def _transposed(weight: Any) -> Any:
+    """Anything but matrices is left as it is, for `matmul` to take or to name."""
+    if isinstance(weight, Quantized):
+        check_quantized("weight", weight)
+        return weight.mT if weight.values.dim() > 1 else weight
+    try:
+        return weight.mT if isinstance(weight, Tensor) and weight.dim() > 1 else weight
+    except RuntimeError:
+        check_memory("weight", weight)
+        raise
+
+
 def explain(
-    a: Matrices,
-    b: Matrices,
+    a: Operand,
+    b: Operand,
     *,
     device: str | Device | torch.device | None = None,
     offs: Indices | np.ndarray | None = None,
@@ -184,12 +204,18 @@ def explain(
         'hopper'
     """
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
-    tensors, grouping = Tensors(a, b, bias, c, out, preact_out), grouping_of(offs, sizes, weight_indices)
-    scales = scales_of(scale_a, scale_b, fast_accum)
-    has_lists = any(is_listed(each) and any(isinstance(one, Tensor) for one in members(each)) for each in tensors)
-    if has_lists or grouping.bounds is not None or grouping.weight_indices is not None:
-        return explain_grouped(tensors, grouping, alpha, beta, options, scales, device)
-    return _explain_dense(tensors, alpha, beta, options, scales, device)
+    alpha, beta = as_factor("alpha", alpha), as_factor("beta", beta)
+    given: tuple[Any, ...] = (a, b, bias, c, out, preact_out)
+    grouping = grouping_of(offs, sizes, weight_indices)
+    if any(map(_lists_matrices, given)) or grouping.bounds is not None or grouping.weight_indices is not None:
+        return explain_grouped(Tensors(*given), grouping, alpha, beta, options, (scale_a, scale_b, fast_accum), device)
+    a, b, scale_a, scale_b = take_apart(a, b, scale_a, scale_b, options)
+    return _explain_dense((a, b, *given[2:]), alpha, beta, options, scales_of(scale_a, scale_b, fast_accum), device)
+
+
+def _lists_matrices(argument: Any) -> bool:
+    is_list = is_listed(argument) and not isinstance(argument, Quantized)
+    return is_list and any(isinstance(member, (Tensor, Quantized)) for member in argument)
 
 
 def _explain_dense(

@@ -16,6 +16,7 @@ from tilewright.ops.launchers import launcher_beside_products
 from tilewright.ops.registration import define_without_gradient
 from tilewright.plan import Request
 from tilewright.problem import EIGHT_BIT_DTYPES, INPUT_DTYPES, SCALE_BLOCK, Scaling
+from tilewright.quantized import Quantized
 
 _SCALINGS: dict[Any, Scaling] = {
     "tensor": "tensor",
@@ -33,7 +34,7 @@ def quantize(
     *,
     sms: int | None = None,
     backend: str = "auto",
-) -> tuple[Tensor, Tensor]:
+) -> Quantized:
     """Turn `x` into 8-bit values and the scales that restore it, so that `x ≈ values * scale`, block by block.
 
     In fp32, a block's scale is its greatest magnitude over the largest value of `dtype`, and at least 2**-126. Its
@@ -49,8 +50,8 @@ def quantize(
         backend: `auto`, `hopper`, `triton` or `torch`. A named backend runs or raises.
 
     Returns:
-        Two new contiguous tensors: the values, in the shape of `x`, and fp32 scales. By `scaling`, those have shape
-        `[]`, `[..., M, 1]`, `[..., M, ceil(K / 128)]` or `[..., ceil(M / 128), ceil(K / 128)]`.
+        A `Quantized` of two new contiguous tensors: the values, in the shape of `x`, and fp32 scales. By `scaling`,
+        those have shape `[]`, `[..., M, 1]`, `[..., M, ceil(K / 128)]` or `[..., ceil(M / 128), ceil(K / 128)]`.
 
     Raises:
         TypeError, ValueError: For a wrong argument, before anything is launched.
@@ -67,7 +68,7 @@ def quantize(
     if _needs_gradient(x):
         raise ValueError("x needs a gradient, and tw.quantize has none; pass x.detach(), or use torch.no_grad()")
     values, scale = _operator(x, name, dtype, request.sms, backend)
-    return values, scale
+    return Quantized(values, scale)
 
 
 def _needs_gradient(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 
+from tilewright.ops.aliasing import check_memory
 from tilewright.ops.bypass import needs_dispatcher
 
 NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (backward, torch.func.grad or vjp)"
@@ -17,14 +18,14 @@ NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (
 Function = Callable[..., Any]
 Tags = tuple[torch.Tag, ...]
 
-_library = torch.library.Library("tilewright", "FRAGMENT")
+_library = torch.library.Library("tilewright", "DEF")
 
 
 def define(
     schema: str, run: Function, fake: Function, setup_context: Function, backward: Function, tags: Tags = ()
 ) -> Function:
-    name, operator = _register(schema, run, fake, tags)
-    torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
+    operator = register(schema, run, fake, tags, (setup_context, backward))
+    name = operator._opname
 
     def run_and_save(ctx: Any, *arguments: Any) -> Any:
         outputs = run(*arguments)
@@ -52,11 +53,10 @@ def define(
 
 
 def define_without_gradient(schema: str, run: Function, fake: Function, tags: Tags = ()) -> Function:
-    operator = _register(schema, run, fake, tags)[1]
+    operator = register(schema, run, fake, tags)
 
     def apply(*arguments: Any) -> Any:
-        listed = [each for argument in arguments for each in (argument if isinstance(argument, list) else [argument])]
-        watched = needs_dispatcher(*[each for each in listed if isinstance(each, Tensor)])
+        watched = needs_dispatcher(*[each for argument in arguments for each in _tensors_in(argument)])
         return (operator if watched else run)(*arguments)
 
     return apply
@@ -76,12 +76,78 @@ def transform_differentiates() -> bool:
     return forward_ad._current_level >= 0 or any(transform.key() == TransformType.Grad for transform in transforms)
 
 
-def _register(schema: str, run: Function, fake: Function, tags: Tags) -> tuple[str, Any]:
+def register(
+    schema: str, run: Function, fake: Function, tags: Tags = (), gradient: tuple[Function, Function] | None = None
+) -> Any:
+    """Add an operator to `torch.ops.tilewright`. `gradient` holds its `setup_context` and its `backward`."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = getattr(torch.ops.tilewright, name).default
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, _on_live_memory(operator, run), "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)
-    return name, operator
+    if gradient is None:
+        _library.impl(name, _refusing_gradients(operator), "Autograd", with_keyset=True)
+    else:
+        torch.library.register_autograd(operator, gradient[1], setup_context=gradient[0], lib=_library)
+    return operator
+
+
+def _tensors_in(argument: Any) -> list[Tensor]:
+    listed = argument if isinstance(argument, (list, tuple)) else (argument,)
+    return [each for each in listed if isinstance(each, Tensor)]
+
+
+def _on_live_memory(operator: Any, run: Function) -> Function:
+    """A compiled graph and a backward pass call the operator with no public function to check its tensors."""
+    places = [(at, each.name) for at, each in enumerate(operator._schema.arguments) if "Tensor" in str(each.type)]
+
+    def checked(*arguments: Any) -> Any:
+        for at, name in places:
+            if arguments[at] is not None:
+                for tensor in arguments[at] if type(arguments[at]) is list else arguments[at : at + 1]:
+                    if not tensor.untyped_storage().nbytes():
+                        check_memory(name, tensor)
+        return run(*arguments)
+
+    return checked
+
+
+def _refusing_gradients(operator: Any) -> Function:
+    """The autograd kernel of an operator that has no gradient.
+
+    A program that was traced without gradients may later be trained. torch's default would then drop them and go on.
+    """
+    written = [at for at, each in enumerate(operator._schema.arguments) if each.alias_info]
+
+    def run(keys: Any, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            results = operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            tracked = [each for argument in arguments for each in _tensors_in(argument) if each.requires_grad]
+            for output in [
+                each for held in (results, *[arguments[at] for at in written]) for each in _tensors_in(held)
+            ]:
+                if output.is_floating_point():
+                    _NoGradient.apply(output, operator._opname, *tracked)
+        return results
+
+    return run
+
+
+class _NoGradient(torch.autograd.Function):
+    """Ties an output to the inputs that need a gradient, and raises if a backward pass gets there."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, name: str, *inputs: Tensor) -> Tensor:
+        ctx.operator = name
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise NotImplementedError(
+            f"tilewright.{ctx.operator} has no gradient, and was traced where none was needed; trace or export the "
+            "program again with gradients enabled, or freeze the tensors that reach it"
+        )
 
 
 def _function(name: str, **methods: Function) -> Any:

@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from tilewright.ops.checks import check_request_on_gpu
+from tilewright.ops.checks import Options, check_request_on_gpu
 from tilewright.plan import Request
 from tilewright.problem import Device
 from tilewright.records import store
@@ -22,6 +22,12 @@ def surroundings(place: torch.device) -> tuple[int | None, int | None, int]:
 def to_record(request: Request) -> Request:
     """With the enclosing budget as `sms`, so that a compiled graph and the backward pass keep it."""
     return request._replace(sms=budgets.least(request.sms, budgets.enclosing()))
+
+
+def unchecked(options: Options) -> Request:
+    """`to_record` for the casts that come before a call's checks."""
+    sms = budgets.check_sms("sms", options.sms)
+    return to_record(Request(sms, options.schedule, options.batch_invariant, options.backend))
 
 
 def settle(request: Request, device: Device, place: torch.device | None) -> Request:

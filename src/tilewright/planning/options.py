@@ -57,7 +57,7 @@ def sharings_for(
     definition = definition_of(schedule)
     if definition.by_ticket or not definition.clusters:  # a dense kernel's CTAs draw their tickets alone
         return (None,)
-    return sharings_of(work, *count_tiles(problem, shape.tile), device.sms)
+    return sharings_of(work, *count_tiles(problem, shape.tile), device.sms_in_fours)
 
 
 def _may_cluster(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tilewright.plan import Grid, Plan, Request, Tile, shared_by
-from tilewright.planning import cost, grouped, hopper, portable
+from tilewright.planning import cost, evidence, grouped, hopper, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
 from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, sharings_for
@@ -24,7 +24,6 @@ from tilewright.problem import (
     BACKENDS,
     FP8_DTYPES,
     Device,
-    Epilogue,
     Problem,
     round_up,
 )
@@ -34,8 +33,6 @@ _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
 _MOST_STAGES = 16
 _ROUNDING = 1 + 1e-9
-TORCH_ADVANTAGE = 0.88
-"""With this margin for the two models' errors, about one aligned shape in a hundred loses 5% by our kernel."""
 _MOST_SCRATCH_BYTES = 31 * 2**20
 _MOST_GRID_SCRATCH_BYTES = 2**31
 """A grid that cuts K parks every slice of every tile, and slots are addressed in 32 bits."""
@@ -55,12 +52,14 @@ class Candidate(NamedTuple):
 
     @property
     def rank(self) -> float:
-        """The lowest wins. Within the model's error, torch is the safer choice."""
-        return self.predicted_us * (TORCH_ADVANTAGE if self.shape is None else self.caution)
+        """The lowest wins."""
+        return self.predicted_us * self.caution
 
 
 @functools.lru_cache(maxsize=4096)
 def _cheapest(problem: Problem, device: Device, request: Request, model: Model) -> Plan:
+    if evidence.leaves_to_torch(problem, device, request):
+        return torch_plan(problem, device, model)
     found = _contenders(problem, device, request, model) or candidates(problem, device, request, model)
     return to_plan(min(found, key=lambda each: each.rank), problem)
 
@@ -94,8 +93,7 @@ def _contenders(problem: Problem, device: Device, request: Request, model: Model
                 best_us = min(times)
                 work = work._replace(sharing=sharings[times.index(best_us)])
                 found.append((place, Candidate(best_us, shape, schedule, work)))
-    ordered = [candidate for _, candidate in sorted(found, key=lambda pair: pair[0])]  # the first of equals wins
-    return ordered and ordered + _torch_if_allowed(problem, device, request, model)
+    return [candidate for _, candidate in sorted(found, key=lambda pair: pair[0])]  # the first of equals wins
 
 
 def choose(problem: Problem, device: Device, request: Request, model: Model = BUILT_IN) -> Plan:
@@ -105,9 +103,8 @@ def choose(problem: Problem, device: Device, request: Request, model: Model = BU
         raise ValueError(f"{problem}: {error}") from None
 
 
-def prefers_torch(torch_us: float, our_us: float) -> bool:
-    """Within the model's error, torch is the safer choice."""
-    return torch_us * TORCH_ADVANTAGE < our_us
+def torch_plan(problem: Problem, device: Device, model: Model) -> Plan:
+    return Plan("torch", None, "auto", 0, predicted_us=cost.predict_torch(problem, device, model.torch))
 
 
 def kernel_backend(problem: Problem, device: Device, request: Request) -> str | None:
@@ -132,32 +129,13 @@ def kernel_backend(problem: Problem, device: Device, request: Request) -> str | 
     return named if named in _FAMILIES else None
 
 
-def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str | None:
-    """Why `auto` may not hand this product to torch on a GPU."""
-    if request.backend != "auto" or request.schedule != "auto":
-        return "the call names a backend or a schedule"
-    if problem.groups:
-        return "it would read the group sizes on the host"
-    if problem.eight_bit:
-        return "it would dequantise the operands first"
-    if request.batch_invariant:
-        return "its rows change with M"
-    if budget(device, request) < device.sms:
-        return "it cannot keep to a budget"
-    if problem.epilogue != Epilogue() or problem.out_dtype != problem.dtype:
-        return "it would need further kernels for the epilogue"
-    runs = (problem.n, problem.k, problem.m if "column" in (problem.a.order, problem.out.order) else 0)
-    if problem.dtype.itemsize == 2 and (
-        unaligned_operands(problem) or not problem.out.aligned or math.gcd(8, *runs) < 8
-    ):
-        return "on unaligned matrices it may add partial sums in 16 bits"
-    return None
-
-
 def candidates(
     problem: Problem, device: Device, request: Request, model: Model = BUILT_IN, shapes: Iterable[Shape] | None = None
 ) -> list[Candidate]:
-    """Of a problem at its capacity. `shapes` replace the family's menu, and must fit the problem."""
+    """Our kernels' ways to run a problem at its capacity, or torch's if they have none.
+
+    `shapes` replace the family's menu, and must fit the problem.
+    """
     backend = kernel_backend(problem, device, request)
     if backend is None:
         return [Candidate(cost.predict_torch(problem, device, model.torch))]
@@ -188,12 +166,7 @@ def candidates(
     found = [each for each in found if _parked_bytes(each.shape, each.work) <= _MOST_GRID_SCRATCH_BYTES]
     if not found:
         raise ValueError(f"schedule={request.grid} would park over 2 GiB of partial sums; lower k, or split the call")
-    return found + _torch_if_allowed(problem, device, request, model)
-
-
-def _torch_if_allowed(problem: Problem, device: Device, request: Request, model: Model) -> list[Candidate]:
-    is_allowed = obstacle_to_torch(problem, device, request) is None
-    return [Candidate(cost.predict_torch(problem, device, model.torch))] if is_allowed else []
+    return found
 
 
 def to_plan(candidate: Candidate, problem: Problem) -> Plan:

@@ -43,7 +43,11 @@ class Resources(NamedTuple):
 
 
 def has_tma(device: Device) -> bool:
-    return device.capability >= 90
+    """Whether our kernels use TMA descriptors there. Blackwell has TMA, but ours have never run on it.
+
+    Its driver needs a workaround for small tensors, and descriptors that wrap, as our windows do, have crashed it.
+    """
+    return device.is_hopper
 
 
 def is_heavy(tile: Tile, warps: int) -> bool:

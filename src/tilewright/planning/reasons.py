@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Iterator
 
 from tilewright.plan import IN_ORDER, Grid, Plan, Request, counted
-from tilewright.planning import calibration, grouped, planner, tuned
+from tilewright.planning import calibration, evidence, grouped, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
+from tilewright.planning.devices import has_run_kernels
 from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape, loaded_by_threads, pads_depth, unaligned_operands
@@ -27,15 +28,18 @@ _SHARINGS = {
 def explain(problem: Problem, device: Device, request: Request) -> Plan:
     """The plan that `choice.choose` gives, with its reasons and its runners-up."""
     model = calibration.model_for(device)
-    planner.choose(problem, device, request, model)  # raises as the call would
+    untuned = planner.choose(problem, device, request, model)  # raises as the call would
     planned = at_capacity(problem)
     ranked = sorted(planner.candidates(planned, device, request, model), key=lambda each: each.rank)
-    plans = [planner.to_plan(each, planned) for each in _with_best_sharings(ranked)[: 1 + _RUNNERS_UP]]
+    plans = [planner.to_plan(each, planned) for each in _with_best_sharings(ranked)]
+    plans = [untuned, *[plan for plan in plans if plan != untuned][:_RUNNERS_UP]]
     if recorded := tuned.find(problem, device, request, model):
         reasons = list(_tuned_reasons(problem, device, request, recorded, plans[0]))
         plans = [recorded, *[plan for plan in plans if plan != recorded][:_RUNNERS_UP]]
     else:
-        reasons = list(_reasons(problem, device, request, ranked))
+        reasons = list(_reasons(problem, device, request, ranked[0]))
+    if device.is_gpu and not has_run_kernels(device):
+        reasons.append(f"our kernels have never been tested on the {device.name}, and their times are projections")
     reasons += ["the predictions are calibrated for this card"] * (model is not BUILT_IN)
     best, *others = (dataclasses.replace(plan, problem=problem, device=device) for plan in plans)
     return dataclasses.replace(best, reasons=tuple(reasons), runners_up=tuple(others))
@@ -50,24 +54,24 @@ def _with_best_sharings(ranked: list[Candidate]) -> list[Candidate]:
 
 
 def _tuned_reasons(problem: Problem, device: Device, request: Request, plan: Plan, untuned: Plan) -> Iterator[str]:
-    otherwise = "the cost model agrees" if plan == untuned else f"the cost model would pick {untuned.summary}"
+    otherwise = "an untuned call takes it too" if plan == untuned else f"an untuned call would take {untuned.summary}"
     yield f"a tuning record holds this as the fastest plan; {otherwise}"
     if plan.backend != "torch":
         yield from _about_kernel(problem, device, request, planner.pinned(at_capacity(problem), device, request, plan))
 
 
-def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Candidate]) -> Iterator[str]:
-    shape, work = ranked[0].shape, ranked[0].work
+def _reasons(problem: Problem, device: Device, request: Request, best: Candidate) -> Iterator[str]:
+    shape, work = best.shape, best.work
     if shape is None or work is None:
-        if len(ranked) > 1:
-            margin = 1 - planner.TORCH_ADVANTAGE
-            yield f"a plain, aligned product goes to torch unless a kernel of ours is predicted {margin:.0%} faster"
-            yield f"the best of ours is {planner.to_plan(ranked[1], problem).summary}"
-            yield from _about_kernel(problem, device, request, ranked[1])
-        elif problem.dtype in FP8_DTYPES and not device.has_fp8:
+        if problem.dtype in FP8_DTYPES and not device.has_fp8:
             yield f"{device.name} has no FP8 tensor cores, so torch multiplies float64 copies of the operands"
         else:
             yield "the call names torch" if request.backend == "torch" else f"torch serves tensors on {device.name}"
+        return
+    if evidence.leaves_to_torch(at_capacity(problem), device, request):
+        yield evidence.grounds(at_capacity(problem), device, request)
+        yield f"the best of ours is {planner.to_plan(best, problem).summary}"
+        yield from _about_kernel(problem, device, request, best)
         return
     if isinstance(work, Work) and not work.steps:
         yield "K is 0, so only the epilogue runs" if work.whole else "the output is empty, so nothing runs"
@@ -78,11 +82,9 @@ def _reasons(problem: Problem, device: Device, request: Request, ranked: list[Ca
         yield "the call pins this plan"
     elif definition_of(request.schedule).cuts and not work.slots:
         yield f"{request.schedule} has no tile that it could cut here, so every tile stays whole"
-    yield from _about_kernel(problem, device, request, ranked[0])
+    yield from _about_kernel(problem, device, request, best)
     if request.backend == "auto" and request.schedule == "auto":
-        obstacle = planner.obstacle_to_torch(problem, device, request)
-        torch_us = next((each.predicted_us for each in ranked if each.shape is None), None)
-        yield f"torch is ruled out: {obstacle}" if obstacle else f"torch is predicted to take {torch_us:.1f} us"
+        yield evidence.grounds(at_capacity(problem), device, request)
 
 
 def _about_kernel(problem: Problem, device: Device, request: Request, candidate: Candidate) -> Iterator[str]:

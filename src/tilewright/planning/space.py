@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.plan import SHARINGS, Grid, Plan, Request, shared_by
-from tilewright.planning import hopper, planner, portable
+from tilewright.planning import evidence, hopper, planner, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape
@@ -41,7 +41,7 @@ class Space(NamedTuple):
     @property
     def admits_torch(self) -> bool:
         """Whether the same call with no backend named could be handed to torch."""
-        return planner.obstacle_to_torch(self.problem, self.device, self.request._replace(backend="auto")) is None
+        return evidence.obstacle_to_torch(self.problem, self.device, self.request._replace(backend="auto")) is None
 
     def menu(self) -> list[Plan]:
         """All that the planner chooses among, its own choice first."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.plan import Plan, Request
-from tilewright.planning import cost, planner
+from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
@@ -75,7 +75,7 @@ def find(problem: Problem, device: Device, request: Request, model: Model) -> Pl
     problem = at_capacity(problem)
     for plan in PLANS.load(key) or ():
         if plan.backend == "torch":
-            if planner.obstacle_to_torch(problem, device, request) is None:
+            if evidence.obstacle_to_torch(problem, device, request) is None:
                 return replace(plan, predicted_us=cost.predict_torch(problem, device, model.torch))
             continue
         if problem.groups and problem.groups.gathered and not planner.is_on_menu(problem, device, request, plan):

@@ -9,9 +9,6 @@ from tilewright.plan import IN_ORDER, Grid, Tile
 from tilewright.problem import Problem, ceil_div, round_up
 from tilewright.schedule_table import SCHEDULES
 
-_SMS_IN_FOURS = 0.905
-"""The share of an H100's SMs that clusters of four can fill: 120 of 132."""
-
 
 class Work(NamedTuple):
     ctas: int
@@ -86,12 +83,12 @@ def ctas_in_cluster(multicast: str | None) -> int:
     return 2 ** len(multicast or "")
 
 
-def sharings_of(work: Work, rows: int, cols: int, sms: int) -> tuple[str | None, ...]:
+def sharings_of(work: Work, rows: int, cols: int, sms_in_fours: int) -> tuple[str | None, ...]:
     """Those that can run. A cluster's CTAs must always have the same steps, of tiles side by side."""
     if work.grid or work.ctas % 2:
         return None, IN_ORDER
     pairs = rows * cols % 2 == 0
-    fours = rows % 2 == cols % 2 == work.ctas % 4 == 0 and work.ctas < sms * _SMS_IN_FOURS + 1
+    fours = rows % 2 == cols % 2 == work.ctas % 4 == 0 and work.ctas <= sms_in_fours
     return None, IN_ORDER, *("a",) * (pairs and cols > 1), *("b",) * (pairs and rows > 1), *("ab",) * fours
 
 

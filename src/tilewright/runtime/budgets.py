@@ -14,6 +14,8 @@ from torch._C import _get_obj_in_tls, _is_key_in_tls, _stash_obj_in_tls
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.sym_node import DynamicInt
 
+from tilewright.runtime.checkpoints import wrap_recomputations
+
 # The budget is kept twice. Autograd hands torch's own thread-local state to its threads, where checkpointed code runs
 # again; but Dynamo can trace only a `threading.local`.
 _KEY = "tilewright.sm_budget"
@@ -37,6 +39,8 @@ ever_entered = False
 
 class sm_budget:
     """Inside `with sm_budget(n):`, each of this thread's calls uses at most `n` SMs, as does its backward pass.
+
+    So do the calls that `torch.utils.checkpoint` repeats, wherever `backward` is called.
 
     Budgets nest, and a call keeps to the least of them and its own `sms`. A CUDA graph keeps the budget that it was
     captured with. Other libraries' kernels are not limited: that takes `partition_sms`. It also decorates a function.
@@ -102,10 +106,17 @@ def _is_exporting() -> bool:
 def _publish() -> None:
     global ever_entered
     ever_entered = True
+    wrap_recomputations(_within_enclosing)
     sms = _own.constant = min(_own.open, default=None)
     # As a plain int, each value would compile the caller's graph again. An exported one takes no such input.
     _own.symbolic = None if sms is None else DynamicInt(sms)
     _stash_obj_in_tls(_KEY, least(_own.inherited, sms))
+
+
+def _within_enclosing(function: _Function) -> _Function:
+    """`function`, limited by the budget that is open now."""
+    sms = enclosing()
+    return function if sms is None else sm_budget(sms)(function)
 
 
 def _set_traced(sms: Any) -> None:

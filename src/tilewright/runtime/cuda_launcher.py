@@ -16,6 +16,7 @@ import torch
 from cuda.bindings import driver
 
 from tilewright.problem import EIGHT_BIT_DTYPES, round_up
+from tilewright.runtime.driver import check, ensure_context, launch_config
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Rows, TensorMap, Word, leaves
 
 _TENSOR_MAP_BYTES = 128
@@ -33,23 +34,14 @@ _ELEMENTS = {
 }
 
 
-def _check(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
-    return result[-1]
-
-
-def ensure_context(index: int) -> None:
-    """The driver, unlike the runtime that torch uses, does not give a new thread a context."""
-    if not int(_check(driver.cuCtxGetCurrent())):
-        _check(driver.cuCtxSetCurrent(_check(driver.cuDevicePrimaryCtxRetain(_check(driver.cuDeviceGet(index))))))
-
-
 def bind(launch: Launch, compiled: Any, index: int, dependent: bool) -> CudaLaunch | None:
+    ensure_context(index)
     parameters = parameters_of(launch)
     if [_size_of(parameter) for parameter in parameters] != _declared_sizes(compiled):
         return None
-    return CudaLaunch(compiled, parameters, _load(compiled, index), _launch_config(launch, compiled, dependent))
+    threads, shared_bytes = 32 * compiled.metadata.num_warps, compiled.metadata.shared
+    config = launch_config(launch.ctas, threads, shared_bytes, launch.cluster, dependent and not launch.in_order)
+    return CudaLaunch(compiled, parameters, _load(compiled, index), config)
 
 
 def parameters_of(launch: Launch) -> list[Any]:
@@ -85,10 +77,10 @@ def _declared_sizes(compiled: Any) -> list[int] | None:
 @functools.cache
 def _load(compiled: Any, index: int) -> Any:
     """The kernel on device `index`, which is current."""
-    module = _check(driver.cuModuleLoadData(compiled.asm["cubin"]))
-    function = _check(driver.cuModuleGetFunction(module, compiled.metadata.name.encode()))
+    module = check(driver.cuModuleLoadData(compiled.asm["cubin"]))
+    function = check(driver.cuModuleGetFunction(module, compiled.metadata.name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _check(driver.cuFuncSetAttribute(function, limit, compiled.metadata.shared))
+    check(driver.cuFuncSetAttribute(function, limit, compiled.metadata.shared))
     return function
 
 
@@ -96,7 +88,7 @@ def _load(compiled: Any, index: int) -> Any:
 def _encode_tiled() -> Any:
     """The driver's own entry point. The binding allocates each result, and not on the 64 bytes that CUDA asks for."""
     status, address, _ = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
-    _check((status,))
+    check((status,))
     pointer, number = ctypes.c_void_p, ctypes.c_int
     return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(int(address))
 
@@ -133,9 +125,9 @@ class _LiveTensorMap:
             if status := _encode_tiled()(
                 self.at, self._element, len(self._shape), address, self._shape, *self._geometry
             ):
-                _check((driver.CUresult(status),))
+                check((driver.CUresult(status),))
         elif address != self._address:
-            _check(driver.cuTensorMapReplaceAddress(self._encoded, address))
+            check(driver.cuTensorMapReplaceAddress(self._encoded, address))
         self._address, self._rows = address, rows
 
 
@@ -189,26 +181,4 @@ class CudaLaunch:
             tensor_map.update(addresses, rows)
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        _check(driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0))
-
-
-def _launch_config(launch: Launch, compiled: Any, dependent: bool) -> Any:
-    metadata = compiled.metadata
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.ctas, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * metadata.num_warps, 1, 1
-    config.sharedMemBytes = metadata.shared
-    attributes = []
-    if dependent and not launch.in_order:
-        early = driver.CUlaunchAttribute()
-        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        attributes.append(early)
-    if launch.cluster > 1:
-        cluster = driver.CUlaunchAttribute()
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
-        attributes.append(cluster)
-    if attributes:
-        config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
+        check(driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0))

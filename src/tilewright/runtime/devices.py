@@ -7,7 +7,7 @@ import importlib.util
 
 import torch
 
-from tilewright.planning.devices import CPU, describe_card
+from tilewright.planning.devices import CPU, Reported, describe_card
 from tilewright.problem import Device
 
 
@@ -19,7 +19,28 @@ def device_of(place: torch.device) -> Device:
     card = torch.cuda.get_device_properties(place)
     arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
     shared_bytes = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
-    return describe_card(card.name, arch, card.multi_processor_count, shared_bytes, card.L2_cache_size)
+    # The memory's clock is in kHz, and it moves the bus's bits twice a cycle.
+    memory_gb_s = card.memory_clock_rate * card.memory_bus_width / 4e6
+    reported = Reported(memory_gb_s, card.clock_rate / 1e3, _sms_in_fours(place, arch, shared_bytes))
+    return describe_card(card.name, arch, card.multi_processor_count, shared_bytes, card.L2_cache_size, reported)
+
+
+def _sms_in_fours(place: torch.device, arch: str, shared_bytes: int) -> int:
+    if arch != "sm_90" or not has_cuda_bindings():
+        return 0
+    from tilewright.runtime import driver
+
+    with torch.cuda.device(place):
+        return driver.sms_in_clusters(place.index, 4, shared_bytes)
+
+
+def prepare_cublas(place: torch.device) -> None:
+    """Create this thread's cuBLAS handle if a graph is being captured, as torch's own attempt would end the capture."""
+    if place.type == "cuda" and torch.version.cuda and torch.cuda.is_current_stream_capturing() and has_cuda_bindings():
+        from tilewright.runtime import driver
+
+        with torch.cuda.device(place), driver.relaxed_capture():
+            torch.cuda.current_blas_handle()
 
 
 def obstacle_to_kernels(place: torch.device) -> str | None:

@@ -21,7 +21,6 @@ def bind(launch: Launch, device: Device, place: torch.device, dependent: bool) -
         if device.capability and has_cuda_bindings():
             from tilewright.runtime import cuda_launcher
 
-            cuda_launcher.ensure_context(place.index)
             if direct := cuda_launcher.bind(launch, compiled, place.index, dependent):
                 return direct
         return triton_launcher.bind(launch, compiled, place.index)

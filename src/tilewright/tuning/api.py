@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import Indices, Matrices
+from tilewright.backends.grouped_call import Indices, Matrices, clamped_sizes
 from tilewright.ops import eager
 from tilewright.ops.checks import Options, check_request
-from tilewright.ops.grouped.arguments import members
+from tilewright.ops.grouped.arguments import Operand, members
 from tilewright.ops.matmul import explain
 from tilewright.plan import Grid, Plan, counted
 from tilewright.planning import tuned
@@ -26,8 +26,8 @@ from tilewright.tuning.referee import CannotRace
 
 
 def tune(
-    a: Matrices,
-    b: Matrices,
+    a: Operand,
+    b: Operand,
     *,
     top: int = 5,
     save: bool = True,
@@ -113,7 +113,8 @@ def _check_own_arguments(top: object, save: object, exhaustive: object, schedule
 
 def _place_of(a: Any) -> torch.device | None:
     """None for what `explain` will refuse."""
-    place = next((each.device for each in members(a) if isinstance(each, Tensor)), None)
+    held = (each for member in members(a) for each in members(member))  # a `Quantized` is a tuple too
+    place = next((each.device for each in held if isinstance(each, Tensor)), None)
     if place is not None and place.type not in ("cuda", "cpu"):
         raise ValueError(f"a is on {place}, where nothing can be timed; pass tensors on the GPU")
     if place is not None and place.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -126,11 +127,9 @@ def _group_sizes(problem: Problem, offs: Any, sizes: Any) -> tuple[int, ...] | N
     given, groups = sizes if offs is None else offs, problem.groups
     if given is None or groups is None or not groups.ragged:
         return None
-    values = torch.as_tensor(given).to("cpu", torch.int64).clamp(0, problem.k if groups.cut == "depth" else problem.m)
-    if groups.cut != "slabs":
-        ends = values.cumsum(0) if offs is None else values.cummax(0).values
-        values = ends.clamp(max=problem.k if groups.cut == "depth" else problem.m).diff(prepend=ends.new_zeros(1))
-    return tuple(values.tolist()) if values.any() else None
+    extent = problem.k if groups.cut == "depth" else problem.m
+    values = clamped_sizes(torch.as_tensor(given), offs is not None, extent, groups.cut == "slabs")
+    return tuple(values) if any(values) else None
 
 
 def _report_failures(ranking: Ranking) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from tilewright.plan import Plan, Request
-from tilewright.planning import calibration, cost, planner, tuned
+from tilewright.planning import calibration, evidence, planner, tuned
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
 from tilewright.problem import Epilogue, Problem
@@ -78,7 +78,7 @@ def _steps(referee: Referee, product: Product, effort: Effort, top: int, progres
     problem, request = product.problem_on(device), product.request_on(device)
     space = Space(at_capacity(problem), device, request, calibration.model_for(device))
     untuned = planner.choose(problem, device, request, space.model)
-    torch_plan = Plan("torch", None, "auto", 0, predicted_us=cost.predict_torch(problem, device, space.model.torch))
+    torch_plan = planner.torch_plan(problem, device, space.model)
     contest, notes = _Contest(referee, product, progress), []
     if planner.kernel_backend(problem, device, request) is None:
         finalists = [] if problem.groups and device.is_gpu else [torch_plan]
@@ -91,7 +91,7 @@ def _steps(referee: Referee, product: Product, effort: Effort, top: int, progres
                 yield from contest.screen([*leaders, *others])
         finalists = [openings[0], *contest.fastest()[: max(top, _LEAST_FINALISTS)], *[torch_plan] * space.admits_torch]
         if not space.admits_torch:
-            obstacle = planner.obstacle_to_torch(problem, device, request._replace(backend="auto"))
+            obstacle = evidence.obstacle_to_torch(problem, device, request._replace(backend="auto"))
             notes.append(f"torch is timed, but cannot take this call: {obstacle}")
 
     finals = yield from contest.race(finalists, THOROUGH, with_baseline=True)

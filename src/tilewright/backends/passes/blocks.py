@@ -45,6 +45,8 @@ def fill(launcher: Launcher, target: Tensor, value: float) -> None:
 
 def copy(launcher: Launcher, target: Tensor, source: Tensor, scale: float = 1.0) -> None:
     """The shapes are equal."""
+    if source.dtype == torch.float8_e8m0fnu:  # Triton has no such type
+        source = source.view(torch.uint8)
     if target.numel():
         *batch, rows, cols = _arrange(target.shape, target.stride(), source.stride())
         for *operands, counts, shape in _cut(target, source, batch, rows, cols):

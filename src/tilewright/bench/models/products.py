@@ -11,8 +11,6 @@ from tilewright.bench.contenders import Contender, ours
 from tilewright.bench.models.cases import Model, ModelCase
 from tilewright.bench.moe_cases import MoeCase
 from tilewright.bench.moe_contenders import moe_ours
-from tilewright.nn.shortcut import torch_is_sooner
-from tilewright.plan import Plan, Request
 
 
 def products_of(case: ModelCase, model: Model, linears: bool = True) -> list[Contender]:
@@ -32,14 +30,8 @@ def plan_summaries(case: ModelCase, products: list[Contender], device: torch.dev
         if isinstance(product.case, MoeCase):
             summaries |= {f"experts {name}": plan.summary for name, plan in plans.items()}
         else:
-            summaries[str(product.case)] = _linear_summary(plans[""], case.trains)
+            summaries[str(product.case)] = plans[""].summary
     return summaries
-
-
-def _linear_summary(plan: Plan, with_gradients: bool) -> str:
-    """Without gradients, a converted layer counts the host's time too, and so goes to torch more often."""
-    assert plan.problem and plan.device
-    return "torch" if not with_gradients and torch_is_sooner(plan.problem, plan.device, Request()) else plan.summary
 
 
 def _linear_products(case: ModelCase, model: Model, m: int) -> Iterator[Case]:

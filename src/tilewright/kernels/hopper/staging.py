@@ -92,7 +92,7 @@ def stage_slice(accs, early, epilogue, ring, cursor, unit, row, SLICE: gl.conste
     wait_empty(ring, cursor)
     if CONFIG.c.tma:
         c = as_matrix(ring.buffers[0].index(cursor.slot), CONFIG.outputs[0]).load(accs[0].type.layout)
-    values = combine(accs, biases, c, epilogue, CONFIG)
+    values = combine(accs, biases, c, epilogue, block, CONFIG)
     if CONFIG.quantizes:
         values = (quantize_slice(values[0], epilogue.out_scales, block, ring.buffers[0].dtype),)
     hand_over(values, ring, cursor, CONFIG)

@@ -28,6 +28,13 @@ def fill_blocks(target, blocks, value, CONFIG: tl.constexpr):
 
 
 @triton.jit
+def power_of_two(exponents):
+    """From e8m0 bytes to fp32. The byte 0 is a subnormal there, and 255 is NaN."""
+    bits = exponents.to(tl.int32) << 23
+    return tl.where((exponents == 0) | (exponents == 255), bits | 1 << 22, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def copy_blocks(target, source, blocks, scale, CONFIG: tl.constexpr):
     """With one dtype and no `scale`, the bits are copied as they are."""
     if CONFIG.awaits_previous:
@@ -39,6 +46,8 @@ def copy_blocks(target, source, blocks, scale, CONFIG: tl.constexpr):
             store_block(target, block, widen(values) * scale)
         elif values.dtype == target.base.dtype.element_ty:
             tl.store(addresses(target, block), values, inside(target, block))
+        elif values.dtype == tl.uint8:
+            store_block(target, block, power_of_two(values))
         else:
             store_block(target, block, widen(values))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tilewright.ops.aliasing import check_aliasing, check_neighbours
+from tilewright.ops.aliasing import check_aliasing, check_neighbours, check_writable
 from tilewright.ops.grouped.arguments import Tensors, is_listed, members
 
 _OUTPUTS = ("out", "preact_out")
@@ -42,6 +42,7 @@ def check_grouped_aliasing(tensors: Tensors) -> None:
         for other in outputs:
             _check_pair(other, span)
         if span.name in _OUTPUTS:
+            check_writable(span.label, span.tensor)
             inputs = [other for other in inputs if other.end > span.start]
             for other in inputs:
                 _check_pair(span, other)

@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from tilewright.backends.grouped_call import Indices, Matrices
+from tilewright.quantized import Quantized
 
+Operand = Matrices | Quantized | Sequence[Quantized]
 Form = Literal["rows", "depth", "columns", "slabs"]
 """What the groups share out: M, K or N; or nothing, as each has a matrix of its own."""
 

@@ -36,7 +36,7 @@ def check(
             *map(_tensor_signature, tensors),
             (_index_signature(grouping.bounds), grouping.cumulative, _index_signature(grouping.weight_indices)),
             # 1.0 and True equal 1, but are not valid everywhere that it is.
-            (options, type(alpha), type(beta), type(options.sms), type(options.batch_invariant), form),
+            (options, type(options.sms), type(options.batch_invariant), form),
             (alpha == 1, beta == 0, scales is UNSCALED or _scales_signature(scales)),
         )
         checked = _passed.get(signature)

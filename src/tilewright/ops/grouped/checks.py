@@ -14,7 +14,6 @@ from tilewright.ops.checks import (
     Options,
     check_activation,
     check_exact,
-    check_factor,
     check_pair,
     check_request,
     check_same_dtype,
@@ -61,6 +60,20 @@ def check_grouped(
 
     A `form` that is known already is not worked out again, as lists of equal matrices may fit several.
     """
+    _check_types(tensors, grouping, scales)
+    a = first(tensors.a)
+    activation = check_activation(options.activation)
+    dtype = result_dtype(a, first(tensors.out), options.out_dtype, scales)
+    check_exact(dtype, tensors.bias, tensors.c, tensors.preact_out, alpha, beta, activation)
+    request = check_request(options, a.device)
+    forms = possible_forms(tensors, grouping) if form is None else [form]
+    shapes = _first_fit(tensors, grouping, forms, options.activation, scales)
+    eight_bit.check_depth(a, shapes.a[-1], is_ragged=shapes.form == "depth")
+    eight_bit.check_in_groups(scales, a.dtype, shapes.a, shapes.b, shapes.weights)
+    return Checked(shapes, dtype, activation, request)
+
+
+def _check_types(tensors: Tensors, grouping: Grouping, scales: Scales) -> None:
     a = first(tensors.a)
     _check_matrices("a", tensors.a, OPERAND_DTYPES, a)
     _check_matrices("b", tensors.b, OPERAND_DTYPES, a)
@@ -71,17 +84,14 @@ def check_grouped(
             _check_matrices(name, argument, accepted, a)
     check_indices(grouping.bounds_name, grouping.bounds, a)
     check_indices("weight_indices", grouping.weight_indices, a)
-    check_factor("alpha", alpha)
-    check_factor("beta", beta)
-    activation = check_activation(options.activation)
-    dtype = result_dtype(a, first(tensors.out), options.out_dtype, scales)
-    check_exact(dtype, tensors.bias, tensors.c, tensors.preact_out, alpha, beta, activation)
-    request = check_request(options, a.device)
-    forms = possible_forms(tensors, grouping) if form is None else [form]
-    shapes = _first_fit(tensors, grouping, forms, options.activation, scales)
-    eight_bit.check_depth(a, shapes.a[-1], is_ragged=shapes.form == "depth")
-    eight_bit.check_in_groups(scales, a.dtype, shapes.a, shapes.b, shapes.weights)
-    return Checked(shapes, dtype, activation, request)
+
+
+def likeliest_form(tensors: Tensors, grouping: Grouping, options: Options) -> Form:
+    """The form of a call whose scales are yet to be laid out for it."""
+    check_lengths(tensors)
+    _check_types(tensors, grouping, UNSCALED)
+    check_activation(options.activation)
+    return _first_fit(tensors, grouping, possible_forms(tensors, grouping), options.activation, UNSCALED).form
 
 
 def _check_matrices(name: str, argument: Any, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:

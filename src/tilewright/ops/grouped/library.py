@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.backends.grouped_call import clamped_sizes
+from tilewright.ops import flops
 from tilewright.ops.aliasing import OverlapError
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options
@@ -24,32 +26,15 @@ from tilewright.ops.grouped.arguments import (
     unflatten,
 )
 from tilewright.ops.grouped.checks import check_grouped
+from tilewright.ops.grouped.forms import listed_pieces, whole_shape
 from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.registration import register
 from tilewright.ops.settings import SCALES, SETTINGS, decode, encode, for_backward
 from tilewright.scaling import UNSCALED, Scales
 
 # A schema has no type for "a tensor or a list", so the tensors travel as one list, with the codes of `flatten`.
 _REST = f"int[] codes, str form, {GROUPING_SCHEMA}, {SETTINGS}"
-_library = torch.library.Library("tilewright", "FRAGMENT")
-_library.define(
-    f"grouped_matmul(Tensor[] inputs, ScalarType? preact_dtype, {_REST}) -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.define(
-    f"grouped_matmul_out(Tensor[] inputs, Tensor(a!)[] outputs, {_REST}) -> ()", tags=(torch.Tag.pt2_compliant_tag,)
-)
-_library.define(
-    f"scaled_grouped_matmul_out(Tensor[] inputs, Tensor(a!)[] outputs, {SCALES}, {_REST}) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-
-grouped_matmul = torch.ops.tilewright.grouped_matmul.default
-"""Returns the result and the pre-activation, each as one tensor. The latter is empty without `preact_dtype`, and is
-never differentiable."""
-grouped_matmul_out = torch.ops.tilewright.grouped_matmul_out.default
-"""Writes into `out` and `preact_out`, and has no gradient."""
-scaled_grouped_matmul_out = torch.ops.tilewright.scaled_grouped_matmul_out.default
-"""The same for 8-bit operands."""
+_WRITING = "Tensor[] inputs, Tensor(a!)[] outputs"
 
 
 class _Arguments(NamedTuple):
@@ -196,10 +181,41 @@ class _EagerGrouped(torch.autograd.Function):
         return None, None, *_differentiate(ctx, grads[0])
 
 
-_library.impl("grouped_matmul", _run, "CompositeExplicitAutograd")
-_library.impl("grouped_matmul_out", _run_out, "CompositeExplicitAutograd")
-_library.impl("scaled_grouped_matmul_out", _run_scaled, "CompositeExplicitAutograd")
-torch.library.register_fake(scaled_grouped_matmul_out, _run_scaled_fake, lib=_library)
-torch.library.register_fake(grouped_matmul, _run_fake, lib=_library)
-torch.library.register_fake(grouped_matmul_out, _run_out_fake, lib=_library)
-torch.library.register_autograd(grouped_matmul, _backward, setup_context=_setup_context, lib=_library)
+def _multiply_adds(arguments: _Arguments) -> Any:
+    """Rows in no group cost nothing. Sizes on the GPU are read, which syncs."""
+    tensors, (bounds, cumulative, indices), *_, form = arguments
+    a, b = whole_shape("a", tensors.a, form), whole_shape("b", tensors.b, form)
+    extent = {"rows": a[-2], "slabs": a[-2], "depth": a[-1], "columns": b[-1]}[form]
+    weights = a[0] if form == "columns" else b[0]
+    groups = len(indices) if indices is not None else a[0]
+    pieces = listed_pieces(tensors, form)
+    if pieces:
+        bounds, cumulative = pieces[0][1], False
+    if any(isinstance(each, Tensor) and not flops.holds_values(each) for each in (bounds, indices)):
+        used = extent * groups if form == "slabs" else extent
+    else:
+        sizes = [extent] * groups if bounds is None else clamped_sizes(bounds, cumulative, extent, form == "slabs")
+        used = sum(size for at, size in enumerate(sizes) if indices is None or 0 <= indices[at] < weights)
+    others = {"rows": a[-1] * b[-1], "slabs": a[-1] * b[-1], "depth": a[-2] * b[-1], "columns": a[-2] * a[-1]}
+    return used * others[form]
+
+
+grouped_matmul = register(
+    f"grouped_matmul(Tensor[] inputs, ScalarType? preact_dtype, {_REST}) -> (Tensor, Tensor)",
+    _run,
+    _run_fake,
+    gradient=(_setup_context, _backward),
+)
+"""Returns the result and the pre-activation, each as one tensor. The latter is empty without `preact_dtype`, and is
+never differentiable."""
+grouped_matmul_out = register(f"grouped_matmul_out({_WRITING}, {_REST}) -> ()", _run_out, _run_out_fake)
+"""Writes into `out` and `preact_out`, and has no gradient."""
+scaled_grouped_matmul_out = register(
+    f"scaled_grouped_matmul_out({_WRITING}, {SCALES}, {_REST}) -> ()", _run_scaled, _run_scaled_fake
+)
+"""The same for 8-bit operands."""
+flops.count("grouped_matmul", lambda inputs, _, *rest: _multiply_adds(_decode(inputs, *rest)))
+flops.count("grouped_matmul_out", lambda inputs, outputs, *rest: _multiply_adds(_decode(inputs + outputs, *rest)))
+flops.count(
+    "scaled_grouped_matmul_out", lambda inputs, outputs, *rest: _multiply_adds(_decode(inputs + outputs, *rest[3:]))
+)

@@ -15,12 +15,13 @@ from tilewright.ops import requests
 from tilewright.ops.as_operators import second_dtype
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
-from tilewright.ops.checks import Options
+from tilewright.ops.checks import Options, as_factor
 from tilewright.ops.grouped import as_operators, calls, dispatch
-from tilewright.ops.grouped.arguments import Grouping, Tensors, first, flatten, is_listed, members
+from tilewright.ops.grouped.arguments import Grouping, Operand, Tensors, first, flatten, is_listed, members
 from tilewright.ops.grouped.bounds import check_values, grouping_of, host_values, stays_on_device
 from tilewright.ops.grouped.checks import check_grouped, check_lengths
 from tilewright.ops.grouped.lists import as_list
+from tilewright.ops.grouped.quantized import holds_quantized, take_apart_in_groups
 from tilewright.ops.grouped.shapes import Shapes
 from tilewright.ops.passes.choice import passes_for
 from tilewright.plan import Grid, Plan
@@ -31,8 +32,8 @@ _LISTS = (list, tuple, ParameterList)
 
 
 def grouped_matmul(
-    a: Matrices,
-    b: Matrices,
+    a: Operand,
+    b: Operand,
     offs: Indices | np.ndarray | None = None,
     *,
     sizes: Indices | np.ndarray | None = None,
@@ -81,9 +82,10 @@ def grouped_matmul(
         bias: `[N]`, or a row for each weight: `[W, N]`, `[G, N]` under ragged K, and only `[W, M]` under ragged
             columns.
         activation: As in `matmul`, but not a gated one under ragged columns.
-        scale_a: As in `matmul`, in one tensor. A stack's scales lead with its first dimension, as in `[G, 1, N]` or
-            `[G, K/128, N/128]`; `[G]` and `[G, N]` will do too. Over a ragged K, blocks restart at each group and lie
-            end to end, and other scales may be `[G, 1, 1]`, `[G, M, 1]` or `[G * M]`.
+        a, b: 8-bit ones may be `Quantized`, or lists of such. Over a ragged K, scales in blocks need lists.
+        scale_a: For a bare `a`, as in `matmul`, in one tensor. A stack's scales lead with its first dimension, as in
+            `[G, 1, N]` or `[G, K/128, N/128]`; `[G]` and `[G, N]` will do too. Over a ragged K, blocks restart at each
+            group and lie end to end, and other scales may be `[G, 1, 1]`, `[G, M, 1]` or `[G * M]`.
         scale_b: Likewise.
 
     Returns:
@@ -99,8 +101,12 @@ def grouped_matmul(
         torch.Size([10, 3])
     """
     options = Options(activation, out_dtype, sms, schedule, batch_invariant, backend)
-    tensors, flat = _prepared(Tensors(a, b, bias, c, out, preact_out), options)
+    alpha, beta = as_factor("alpha", alpha), as_factor("beta", beta)
+    tensors = Tensors(a, b, bias, c, out, preact_out)  # type: ignore[arg-type]
     grouping = grouping_of(offs, sizes, weight_indices)
+    if holds_quantized(a) or holds_quantized(b):
+        tensors, scale_a, scale_b = take_apart_in_groups(tensors, grouping, scale_a, scale_b, options)
+    tensors, flat = _prepared(tensors, options)
     scales = scales_of(scale_a, scale_b, fast_accum)
     if needs_dispatcher(*flat, *grouping.tensors, scale_a, scale_b):
         checked, result = as_operators.run(tensors, grouping, alpha, beta, options, scales)
@@ -121,9 +127,12 @@ def explain_grouped(
     alpha: float,
     beta: float,
     options: Options,
-    scales: Scales,
+    eight_bit: tuple[Tensor | None, Tensor | None, bool],
     device: str | Device | torch.device | None,
 ) -> Plan:
+    """`eight_bit` holds `scale_a`, `scale_b` and `fast_accum`."""
+    tensors, scale_a, scale_b = take_apart_in_groups(tensors, grouping, *eight_bit[:2], options)
+    scales = scales_of(scale_a, scale_b, eight_bit[2])
     tensors, flat = _prepared(tensors)
     checked = check_grouped(tensors, grouping, alpha, beta, options, None, scales)
     shapes, values = checked.shapes, host_values(grouping.bounds)

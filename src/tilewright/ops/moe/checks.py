@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_same_dtype, check_tensor
+from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_choice, check_same_dtype, check_tensor
+from tilewright.ops.eight_bit import check_weight_scale
 from tilewright.problem import (
     FP8_DTYPES,
     INPUT_DTYPES,
@@ -16,8 +17,10 @@ from tilewright.problem import (
     ceil_div,
     dtype_name,
 )
+from tilewright.quantized import Quantized
 
 _ID_DTYPES = (torch.int32, torch.int64)
+_SCALE_DTYPES = (*ADDEND_DTYPES, *FP8_DTYPES, torch.float8_e8m0fnu)
 _WEIGHT_DTYPES = (*INPUT_DTYPES, *FP8_DTYPES)
 
 
@@ -68,27 +71,45 @@ def check_layer(
         )
 
 
-def check_scale(name: str, weight: Tensor, scale: Tensor | None, x: Tensor) -> None:
-    """An FP8 weight has one, and no other has."""
+def check_precision(precision: object, gate_up: object, down: object) -> None:
+    """`precision` and the kind of weights go together."""
+    if precision is not None:
+        check_choice("precision", precision, ("fp8",), ", or None")
+    for name, weight in (("gate_up", gate_up), ("down", down)):
+        if precision is None and isinstance(weight, Quantized):
+            raise ValueError(
+                f"{name} is a tw.Quantized, and precision=None would leave the tokens unquantised, which tw.moe cannot "
+                f"do; pass precision='fp8', or {name}.dequantize(x.dtype)"
+            )
+        if precision is not None and isinstance(weight, Tensor) and weight.dtype not in FP8_DTYPES:
+            raise TypeError(
+                f"precision='fp8' needs FP8 experts, and {name} has dtype {dtype_name(weight.dtype)}; "
+                f"pass tw.quantize({name}, (128, 128)), or leave precision unset"
+            )
+
+
+def check_scale(name: str, weight: Tensor, scale: Tensor | None, is_bare: bool, x: Tensor) -> None:
+    """An FP8 weight has scales, and no other has. Bare ones are of 128×128 blocks."""
     if weight.dtype not in FP8_DTYPES:
         if scale is not None:
             raise TypeError(
                 f"{name}_scale dequantises FP8, and {name} has dtype {dtype_name(weight.dtype)}; leave it unset, or "
-                f"pass both results of tw.quantize({name}, (128, 128))"
+                f"pass tw.quantize({name}, (128, 128)) with precision='fp8'"
             )
         return
     shape = (weight.shape[0], ceil_div(weight.shape[1], SCALE_BLOCK), ceil_div(weight.shape[2], SCALE_BLOCK))
     if scale is None:
         raise TypeError(
-            f"{name} has dtype {dtype_name(weight.dtype)}, and {name}_scale=None; pass the scales of its 128×128 "
-            f"blocks, of shape {list(shape)}"
+            f"{name} has dtype {dtype_name(weight.dtype)}, and {name}_scale=None; pass tw.Quantized({name}, scale) "
+            f"with precision='fp8', where the scales of 128×128 blocks have shape {list(shape)}"
         )
-    _check_tensor(f"{name}_scale", scale, ADDEND_DTYPES, x)
-    if tuple(scale.shape) != shape:
+    _check_tensor(f"{name}_scale", scale, _SCALE_DTYPES, x)
+    if is_bare and tuple(scale.shape) != shape:
         raise ValueError(
             f"{name}_scale has shape {list(scale.shape)} and {name} has shape {list(weight.shape)}; pass shape "
             f"{list(shape)}, with a scale for each 128×128 block"
         )
+    check_weight_scale(f"{name}.scale", scale.shape, weight.shape)
 
 
 def check_widths(gate_up: Tensor, down: Tensor, activation: str | Gated | None) -> None:

@@ -25,7 +25,7 @@ class Projection(NamedTuple):
     weight: Tensor
     """[E, N, K]."""
     scale: Tensor
-    """[E, ceil(N / 128), ceil(K / 128)], in fp32."""
+    """In fp32. It lies as `weight` does, as in a `tw.Quantized`."""
     bias: Tensor | None
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright.ops import flops
 from tilewright.ops.moe import fp8
 from tilewright.ops.moe.fp8 import Projection
-from tilewright.ops.moe.library import SHARED, decode_arguments, decode_settings
+from tilewright.ops.moe.library import SHARED, count_products, decode_arguments, decode_settings
 from tilewright.ops.registration import define_without_gradient
 from tilewright.ops.settings import SETTINGS
 
@@ -24,6 +25,12 @@ def _infer(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, *rest: Any) ->
 
 def _infer_fake(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
+
+
+def _infer_multiply_adds(x: Tensor, ids: Tensor, expert_weights: Tensor, *rest: Any) -> Any:
+    gate_up, down = rest[0], rest[3]
+    rows = int(((ids >= 0) & (ids < len(down))).sum()) if flops.holds_values(ids) else ids.numel()
+    return rows * x.shape[1] * (gate_up.shape[1] + down.shape[2])
 
 
 def _up(*arguments: Any) -> Tensor:
@@ -55,3 +62,6 @@ up = define_without_gradient(f"moe_fp8_up(Tensor x, {_projection('gate_up')}, {S
 down = define_without_gradient(
     f"moe_fp8_down(Tensor hidden, Tensor expert_weights, {_projection('down')}, {SHARED}) -> Tensor", _down, _down_fake
 )
+flops.count("moe_fp8", _infer_multiply_adds)
+count_products("moe_fp8_up", lambda x, weight, *rest: (weight, 1))
+count_products("moe_fp8_down", lambda hidden, expert_weights, weight, *rest: (weight, 1))

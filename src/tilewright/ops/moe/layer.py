@@ -16,12 +16,14 @@ from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_activation, check_request
 from tilewright.ops.eight_bit import refuse_derivatives
 from tilewright.ops.moe import fp8_library, halves, library
-from tilewright.ops.moe.checks import check_hidden, check_layer, check_scale, check_widths
+from tilewright.ops.moe.checks import check_hidden, check_layer, check_precision, check_scale, check_widths
 from tilewright.ops.moe.fp8 import Projection
 from tilewright.ops.passes.choice import passes_for
+from tilewright.ops.quantized_operands import refuse_joinable_scale, values_and_scale
 from tilewright.ops.registration import NO_FORWARD_MODE
 from tilewright.plan import Request
 from tilewright.problem import Gated
+from tilewright.quantized import Quantized
 
 Unfused = Callable[[Tensor], Tensor]
 
@@ -32,8 +34,8 @@ _MOST_REPLAYED_BYTES = 2**23
 
 def moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -42,6 +44,7 @@ def moe(
     down_bias: Tensor | None = None,
     gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
+    precision: str | None = None,
     sms: int | None = None,
     batch_invariant: bool = False,
     backend: str = "auto",
@@ -51,19 +54,19 @@ def moe(
     Expert e computes `activation(x @ gate_up[e].T + gate_up_bias[e]) @ down[e].T + down_bias[e]`. Gradients flow to
     every float tensor. Under autocast, all of them but `expert_weights` are cast first. Any strides will do.
 
-    FP8 experts are for inference only. The rows of both products are then quantised as by `quantize(rows, (1, 128))`.
-
     Args:
         x: `[..., H]`, in bf16, fp16 or fp32.
-        gate_up: `[E, 2I, H]`, or `[E, I, H]` with an ungated activation, in the dtype of `x` or in FP8.
-        down: `[E, H, I]`, in the dtype of `x`, or in FP8 if `gate_up` is.
+        gate_up: `[E, 2I, H]`, or `[E, I, H]` with an ungated activation, in the dtype of `x`; or a `Quantized` in FP8.
+        down: `[E, H, I]`, of the same kind as `gate_up`.
         expert_ids: `[..., k]`, in int32 or int64. An id outside `[0, E)` contributes nothing.
         expert_weights: `[..., k]`, in any float dtype.
         activation: One of `matmul`'s, which is fused; or a function from rows of the first product to rows of width I.
         gate_up_bias: `[E, 2I]` or `[E, I]`, in any float dtype.
         down_bias: `[E, H]`, in any float dtype.
-        gate_up_scale, down_scale: With FP8 experts, the factor that dequantises each 128×128 block of a weight:
-            `[E, ceil(rows / 128), ceil(columns / 128)]`, in any float dtype.
+        gate_up_scale, down_scale: For bare FP8 weights, the factor that dequantises each 128×128 block:
+            `[E, ceil(rows / 128), ceil(columns / 128)]`, in any float dtype. They imply `precision="fp8"`.
+        precision: `fp8` runs FP8 experts, and is for inference only. The rows of both products are then quantised as
+            by `quantize(rows, (1, 128))`.
         sms: Use at most this many SMs. None, 0 or more than the card has means all.
         batch_invariant: Make the bits of a token's result, and of its gradients in `x` and `expert_weights`,
             independent of the other tokens and of `sms`.
@@ -81,14 +84,26 @@ def moe(
         >>> moe(x, gate_up, down, ids, weights).shape
         torch.Size([5, 8])
     """
+    options = Options(None, None, sms, "auto", batch_invariant, backend)
     if _is_any_autocast_enabled():
-        options = Options(None, None, sms, "auto", batch_invariant, backend)
         x, gate_up, down = autocast(x, options), autocast(gate_up, options), autocast(down, options)
         gate_up_bias, down_bias = autocast(gate_up_bias, options), autocast(down_bias, options)
-    tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scale, down_scale)
+    bare = (gate_up_scale is not None, down_scale is not None)
+    if precision is not None or isinstance(gate_up, Quantized) or isinstance(down, Quantized):
+        check_precision(precision, gate_up, down)
+        gate_up, gate_up_scale = _apart("gate_up", gate_up, gate_up_scale, options)
+        down, down_scale = _apart("down", down, down_scale, options)
+    tensors: Any = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scale, down_scale)
     if callable(activation) or needs_dispatcher(*tensors):
-        return _check_and_run(*tensors, activation, sms, batch_invariant, backend)
-    return replays.run(_check_and_run, tensors, (activation, sms, batch_invariant, backend), _is_replayable)
+        return _check_and_run(*tensors, bare, activation, sms, batch_invariant, backend)
+    return replays.run(_check_and_run, tensors, (bare, activation, sms, batch_invariant, backend), _is_replayable)
+
+
+def _apart(name: str, weight: Any, scale: Tensor | None, options: Options) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(weight, Quantized):
+        return weight, scale
+    values, scale = values_and_scale(name, weight, -1, (f"{name}_scale", scale), options)
+    return values, scale.reshape(1, 1, 1) if scale.numel() == 1 else scale
 
 
 def _is_replayable(tensors: tuple[Any, ...]) -> bool:
@@ -111,18 +126,22 @@ def _check_and_run(
     down_bias: Tensor | None,
     gate_up_scale: Tensor | None,
     down_scale: Tensor | None,
+    bare: tuple[bool, bool],
     activation: str | Gated | Unfused | None,
     sms: int | None,
     batch_invariant: bool,
     backend: str,
 ) -> Tensor:
+    """`bare` says of each scale whether the caller gave it apart from its weight."""
     given: Any = activation
     fused, unfused = (None, given) if callable(given) and given is not Gated else (check_activation(given), None)
     check_layer(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
-    check_scale("gate_up", gate_up, gate_up_scale, x)
-    check_scale("down", down, down_scale, x)
+    check_scale("gate_up", gate_up, gate_up_scale, bare[0], x)
+    check_scale("down", down, down_scale, bare[1], x)
     if unfused is None:
         check_widths(gate_up, down, fused)
+    if bare[0] and gate_up.shape[1] == 2 * down.shape[2] and not (isinstance(fused, Gated) and fused.interleaved):
+        refuse_joinable_scale(gate_up)
     request = check_request(Options(None, None, sms, "auto", batch_invariant, backend), x.device)
 
     if gate_up_scale is not None and down_scale is not None:

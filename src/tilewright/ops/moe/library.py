@@ -5,15 +5,18 @@ Each but `sort` ends with the same arguments: the tensors of a `Routing`, then t
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.backends.moe.steps import Routing
+from tilewright.ops import flops
 from tilewright.ops.checks import Options
 from tilewright.ops.moe import halves
 from tilewright.ops.moe.halves import Activation
+from tilewright.ops.passes.choice import passes_for_backward
 from tilewright.ops.registration import define
 from tilewright.ops.settings import SETTINGS, decode, encode, for_backward
 from tilewright.plan import Request
@@ -91,9 +94,11 @@ def _fake_gradients(grad: Tensor, inputs: tuple[Any, ...], needed: list[bool]) -
 
 
 def _save_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias = inputs[:3]
-    ctx.mark_non_differentiable(output[1])
-    _save(ctx, (x if ctx.needs_input_grad[1] else None, weight, bias), inputs)
+    x, weight, bias, keeps_preact = inputs[:4]
+    # A program that was traced without gradients keeps no pre-activation. If it is trained, that is computed again.
+    ctx.recomputes = not keeps_preact and decode_settings(inputs[_SETTINGS_AT:])[0] is not None
+    ctx.mark_non_differentiable(output[0 if ctx.recomputes else 1])
+    _save(ctx, (x if ctx.recomputes or ctx.needs_input_grad[1] else None, weight, bias), inputs)
 
 
 def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -106,16 +111,39 @@ def _save(ctx: Any, differentiable: tuple[Any, ...], inputs: tuple[Any, ...]) ->
     ctx.settings = for_backward(inputs[_SETTINGS_AT:], inputs[_ROUTING_AT])
 
 
-def _gradients_by(operator: Any) -> Any:
-    def backward(ctx: Any, grad: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
-        *inputs, ends, experts, slots, rows = ctx.saved_tensors
-        needed = list(ctx.needs_input_grad[: len(inputs)])
-        grads = operator(grad, *inputs, needed, ends, experts, slots, rows, *ctx.settings)
-        return tuple(grads[index] if need else None for index, need in enumerate(ctx.needs_input_grad))
+def _differentiate_up(ctx: Any, grad: Tensor | None, grad_hidden: Tensor | None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    if ctx.recomputes and grad_hidden is not None:
+        preact = up(*saved[:3], True, *saved[3:], *ctx.settings)[0]
+        options = decode(ctx.settings)[2]
+        activation: Any = options.activation
+        grad = passes_for_backward(grad_hidden, options).preact_gradient(grad_hidden, preact, activation)
+    return _gradients(up_backward, ctx, saved, grad)
 
-    return backward
+
+def _differentiate_down(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    return _gradients(down_backward, ctx, ctx.saved_tensors, grad)
+
+
+def _gradients(operator: Any, ctx: Any, saved: tuple[Any, ...], grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    *inputs, ends, experts, slots, rows = saved
+    needed = list(ctx.needs_input_grad[: len(inputs)])
+    grads = operator(grad, *inputs, needed, ends, experts, slots, rows, *ctx.settings)
+    return tuple(grads[index] if need else None for index, need in enumerate(ctx.needs_input_grad))
+
+
+def count_products(name: str, products: Callable[..., tuple[Tensor, int]]) -> None:
+    """`products` takes the operator's own arguments, and returns its weights and how many products it runs on them."""
+
+    def multiply_adds(*arguments: Any) -> Any:
+        *own, routing, _, _ = decode_arguments(arguments)
+        weight, count = products(*own)
+        rows = int(routing.ends[-1]) if flops.holds_values(routing.ends) else routing.slots.shape[0]
+        return count * rows * weight.shape[1] * weight.shape[2]
+
+    flops.count(name, multiply_adds)
 
 
 def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -153,12 +181,19 @@ up = define(
     _up,
     _up_fake,
     _save_up,
-    _gradients_by(up_backward),
+    _differentiate_up,
 )
 down = define(
     f"moe_down(Tensor preact, Tensor weight, Tensor? bias, Tensor expert_weights, Tensor? hidden, {SHARED}) -> Tensor",
     _down,
     _down_fake,
     _save_down,
-    _gradients_by(down_backward),
+    _differentiate_down,
+)
+count_products("moe_up", lambda x, weight, *rest: (weight, 1))
+count_products("moe_down", lambda preact, weight, *rest: (weight, 1))
+count_products("moe_up_backward", lambda grad, x, weight, bias, needed: (weight, needed[0] + needed[1]))
+count_products(
+    "moe_down_backward",
+    lambda grad, preact, weight, bias, weights, needed: (weight, (needed[0] or needed[3]) + needed[1]),
 )

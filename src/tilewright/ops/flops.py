@@ -1,0 +1,62 @@
+"""Tell torch's `FlopCounterMode` what our operators cost.
+
+The counter's module imports Triton, which `import tilewright` must not. So the formulas wait until something else
+imports it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_COUNTER = "torch.utils.flop_counter"
+_waiting: dict[str, Callable[..., Any]] = {}
+
+
+def count(name: str, formula: Callable[..., Any]) -> None:
+    """`formula` takes the arguments of the operator `tilewright::name`, and returns its multiply-adds."""
+    _waiting[name] = formula
+    if _COUNTER in sys.modules:
+        _hand_over(sys.modules[_COUNTER])
+    elif _AfterImport not in sys.meta_path:
+        sys.meta_path.insert(0, _AfterImport)
+
+
+def holds_values(tensor: Tensor) -> bool:
+    """False for the meta and fake tensors of a trace, where a count has to assume that all rows are in use."""
+    if type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _hand_over(counter: ModuleType) -> None:
+    while _waiting:
+        name, formula = _waiting.popitem()
+        counter.register_flop_formula(getattr(torch.ops.tilewright, name), get_raw=True)(_in_flops(formula))
+
+
+def _in_flops(formula: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, out_val=None: 2 * formula(*arguments)
+
+
+class _AfterImport:
+    """An import finder that finds only the counter, as Python would, and hands the formulas over once it has run."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == _COUNTER else None
+        if spec is not None:
+            run = spec.loader.exec_module
+
+            def run_and_hand_over(module: ModuleType) -> None:
+                run(module)
+                _hand_over(module)
+
+            spec.loader.exec_module = run_and_hand_over
+        return spec
