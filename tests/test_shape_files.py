@@ -3,6 +3,7 @@
 import json
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +28,10 @@ FLUX = (
     "RuntimeConfig(m=512,n=256,k=64,comm_spec=ReduceScatterRuntimeConfig(world_size=8,nnodes=1))\n"
     " * TopK=1 (9.000 µs): GemmHParams(comm_spec=None,tile_shape=(128,256,64))\n"
 )
+FLUX_FP8 = FLUX.replace("a=BF16,b=BF16,c=Void)", "a=E4M3,b=E5M2,c=Void,d=BF16),impl_spec=GemmV3Meta(fast_accum=1)")
+BLAS = "[0]:transA,transB,batch_count,m,n,k,a_type,b_type,d_type,scaleA,scaleB,activation_type\n"
+ONE, TWO = "{m: 1, n: 2, k: 3}", "{m: 4, n: 5, k: 6}"
+RELEASED = Path(__file__).parent / "released" / "shapes"
 EXPLOSION = "a0: &a0 [{m: 1}]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
 
 
@@ -34,9 +39,9 @@ EXPLOSION = "a0: &a0 [{m: 1}]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9
 def file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def write(content):
-        (tmp_path / "shapes.txt").write_bytes(content.encode() if isinstance(content, str) else content)
-        return "shapes.txt"
+    def write(content, suffix=".txt"):
+        (tmp_path / f"shapes{suffix}").write_bytes(content.encode() if isinstance(content, str) else content)
+        return f"shapes{suffix}"
 
     return write
 
@@ -76,6 +81,7 @@ def raced(monkeypatch):
         "trans,M,N,K,TFLOPS,us\nTN,4096,512,64,1.5,2\ntrans,M,N,K,TFLOPS,us\nNT,8,16,32,1.5,2\n",
         "m,n,k,layout,groups\n4096,512,64,row-col,\n\ufeffLayout,K,N,M\ncol-row,32,16,8\n",
         "# m,n,k,layout\n4096,512,64,row-col\n# k,n,m,layout\n32,16,8,col-row\n",
+        f"Shapes, k: 4096 throughout\n{CLEAN}",
         f"M: tokens, N: out, K: in\n{CLEAN}",
         f"Llama 3 - K: hidden size\nGEMM shapes, M, N, K\n{CLEAN}",
         "[Llama 3] shapes\n" + CLEAN.replace(",", " "),
@@ -99,6 +105,117 @@ def test_every_form_reads_the_same(file, content):
     assert found == [(4096, 512, 64, "row-col"), (8, 16, 32, "col-row")]
 
 
+def read(path):
+    """Each problem as text, and all the notes."""
+    notes = []
+    return [str(shape) for shape in read_shapes(path, notes.append)], "\n".join(notes)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".txt", ".json", ".jsonl", ".yaml"])
+def test_what_release_0_2_recorded_is_read_whole(suffix):
+    assert read(RELEASED / f"recorded{suffix}") == (
+        [
+            "24x48x32",
+            "8x16x32 fp16 gelu bias",
+            "8x40x16 row-row batch=3 out_dtype=fp32 scaled",
+            "8x64x32 swiglu interleaved limit=7.0 up_offset=-1.0",
+            "48x32x16 in 4 groups forward",
+            "16x48x32 e4m3 b_dtype=e5m2 scale_a=row scale_b=row fast_accum",
+        ],
+        "",
+    )
+
+
+@pytest.mark.parametrize(("name", "rows_each"), [("tuning.csv", 3), ("tuning.json", 1)])
+def test_the_rankings_of_release_0_2_are_shape_files(name, rows_each):
+    assert read(RELEASED / name)[0] == ["640x896x24576"] * rows_each + ["333x1001x515"] * rows_each
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "problems"),
+    [
+        (".yaml", f"defaults: {{dtype: fp16}}\nshapes: [{ONE}, {TWO}]", ["1x2x3 fp16", "4x5x6 fp16"]),
+        (".yaml", "defaults: {n: 2, k: 3}\nshapes: [{m: 1}, {m: 4, k: 6}]", ["1x2x3", "4x2x6"]),
+        (".yaml", "k: 3\nshapes: [{n: 2, shapes: [{m: 1}, {m: 4}]}]", ["1x2x3", "4x2x3"]),
+        (".yaml", f"- {ONE}\n---\n- {TWO}", ["1x2x3", "4x5x6"]),
+        (".json", '{"m": 1, "n": 2, "k": 3}\n\ufeff[{"m": 4, "n": 5, "k": 6}]', ["1x2x3", "4x5x6"]),
+        (".csv", "B,M,N,K\n4,1,2,3", ["1x2x3 batch=4"]),
+        (".CSV", "# SIZE: 8 8 8 TN\nm,n,k\n1,2,3 # SIZE: 8 8 8 TN", ["1x2x3"]),
+        (".csv", "m,n,k,batch\n128,256,512,4", ["128x256x512 batch=4"]),
+        (".csv", "m,n,k\n4.096E+03,1e3,8", ["4096x1000x8"]),
+        (".txt", "m n k batch\n128 256 512 4", ["128x256x512 batch=4"]),
+        (".log", "SIZE: 1 2 3 TN\n# SIZE: 8 8 8 TN\nSIZE: 4 5 6 TT", ["1x2x3", "4x5x6 row-row"]),
+        (".csv", BLAS + " T,N,4,1,2,3,f16_r,f16_r,f16_r,0,0,relu", ["1x2x3 fp16 relu batch=4 out_layout=col"]),
+        (
+            ".log",
+            BLAS + "N,T,1,1,2,3,f8_r,bf8_r,f16_r,1.0,2,none",
+            ["1x2x3 e4m3 col-row out_dtype=fp16 out_layout=col b_dtype=e5m2 scale_a=tensor scale_b=row"],
+        ),
+        (".yaml", "- {M: 1, N: 2, K: 3, transA: N, transB: N, d_type: f32_r}", ["1x2x3 fp32 col-col out_layout=col"]),
+    ],
+)
+def test_all_is_read_and_nothing_is_noted(file, suffix, content, problems):
+    assert read(file(content, suffix)) == (problems, "")
+
+
+@pytest.mark.parametrize(
+    ("log", "fields"),
+    [
+        (FLUX_FP8, {"dtype": "e4m3", "b_dtype": "e5m2", "fast_accum": True}),
+        (FLUX_FP8.replace("E5M2", "E4M3").replace("accum=1", "accum=0"), {"dtype": "e4m3"}),
+        (FLUX_FP8.replace("E4M3,b=E5M2", "S8,b=S8").replace("m=1", "m=0"), {"dtype": "int8", "out_dtype": "bf16"}),
+        (FLUX_FP8.replace("E4M3,b=E5M2", "BF16,b=BF16"), {"dtype": "bf16"}),
+    ],
+)
+def test_a_flux_log_gives_its_dtypes_and_accumulation(file, log, fields):
+    rest = {"m": 512, "n": 256, "k": 64, "layout": "row-row", "world_size": 8, "collective": "reduce_scatter"}
+    assert [shape.fields() for shape in read_shapes(file(log))] == [rest | fields]
+
+
+@pytest.mark.parametrize(
+    ("content", "problems", "words"),
+    [
+        (f"mlp: [{ONE}]\nhead: {TWO}", ["1x2x3", "4x5x6"], "set no field: 'mlp', 'head' (line 1); write"),
+        (f"mlp: [{ONE}]\nlate: {{more: [[{TWO}]]}}", ["1x2x3", "4x5x6"], "'more' (line 2)"),
+        (f"dytpe: fp16\nshapes: [{ONE}]", ["1x2x3"], "such a name: 'dytpe' (line 1); rename"),
+        (f"common: {{dtype: fp16}}\nshapes: [{ONE}]", ["1x2x3"], "such a name: 'common'"),
+        (f"shapes: [{ONE}]\nmore: [[4, 5, 6]]", ["1x2x3"], "such a name: 'more'"),
+        (f"- {{m: 1, n: 2, k: 3, tile: {TWO}}}", ["1x2x3"], "such a name: 'tile'"),
+        ("base: &b {n: 2, k: 3}\nshapes: [{<<: *b, m: 1}]", ["1x2x3"], "merges them: 'base' (line 1)"),
+        (f"defaults: &d {{dtype: fp16}}\nshapes: [{{<<: *d, {ONE[1:]}, {TWO}]", ["1x2x3 fp16", "4x5x6"], "'defaults'"),
+        (f"4x5x6\n- {ONE}", ["1x2x3"], "not read as problems: '4x5x6' (line 1)"),
+        ("op,m,n,k\nmm,1,2,3\nmean,4,5,6\nsum,7,8,9", ["1x2x3"], "'mean,4,5,6' (line 3), 'sum,7,8,9' (line 4); rename"),
+        ("4,5,6\nm,n,k\n1,2,3\nMeasured in 2026", ["1x2x3"], "'4,5,6' (line 1), 'Measured in 2026' (line 4); write"),
+        ("m,n,k,\n1,2,3,fp16", ["1x2x3"], "'column 4' (line 2)"),
+        ("A,B,M,N,K\nfp16,fp16,1,2,3", ["1x2x3"], "'A', 'B' (line 1)"),
+        ("m,n,k,us\n128,256,512,14", ["128x256x512"], "'us' (line 1)"),
+        ("name m n k batch\nqkv 128 256 512 4", ["128x256x512 batch=4"], "'name' (line 1)"),
+        ("SIZE: 1 2 3 TN\nSIZ: 4 5 6 TN", ["1x2x3"], "'SIZ: 4 5 6 TN' (line 2)"),
+        ("SIZE: 1 2 3 TN\nRuntimeConfig(m=4,n=5,k=6)", ["1x2x3", "4x5x6"], "layout: 'RuntimeConfig' (line 2); paste"),
+        ("RuntimeConfig(m=4,n=5,k=6)\nGemmMeta(a=FP16)", ["4x5x6"], "'GemmMeta' (line 2)"),
+        ("GemmMeta(a=FP16,c=FP16)\nRuntimeConfig(m=4,n=5,k=6)", ["4x5x6 fp16"], "'c=FP16' (line 1)"),
+        ("SIZE: 1 2 3 TN\n" + "".join(f"step {i}\n" for i in range(999)), ["1x2x3"], "more (line 59); write"),
+    ],
+    ids=lambda value: ascii(value[:24]),
+)
+def test_what_is_not_read_is_named(file, content, problems, words):
+    found, notes = read(file(content))
+    assert found == problems and words in notes and len(notes) < 2000
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "words"),
+    [
+        (".csv", "Shapes, k: 4096 throughout\nm,n\n8,8", "line 2: the header has no column k"),
+        (".csv", ROCM, "name it .json, .yaml or .log"),
+        (".json", CLEAN, "give a table the suffix .csv"),
+    ],
+)
+def test_a_known_suffix_gives_the_format(file, suffix, content, words):
+    with pytest.raises(ShapeFileError, match=words):
+        read(file(content, suffix))
+
+
 def test_it_knows_every_name_that_the_commands_do(file):
     for field, place, names in (
         ("dtype", "dtype", DTYPES),
@@ -118,8 +235,25 @@ def test_it_knows_every_name_that_the_commands_do(file):
         ("m,n,k\n4.096,8,8", "line 2: m '4.096' could have"),
         ("m,n,k\n#REF!,8,8", "line 2: m '#REF!'"),
         ("m,n,k\n4,096,8,8", "line 2: '8' lies beyond"),
-        ("m,n,k,\n8,192,8,64", "line 2: '64' lies beyond"),
-        ("m,n,k,note\n4,096,8,8", "line 2: n '096' looks like the end of a number"),
+        ("m,n,k,\n8,192,8,64", "line 2: '8,192,8,64' may have a comma between thousands"),
+        ("m,n,k,note\n16,384,128,256", "line 2: '16,384,128,256' may have a comma"),
+        ("m,n,k,us\n16,384,128,256\n8,8,8", "line 2: '16,384,128,256' may have a comma"),
+        ("m,n,k,us\n16,384,128,256,", "line 2: '16,384,128,256' may have a comma"),
+        ("name m n k batch\nlayer 1 128 256 512", "line 2: 'layer 1' may be one label"),
+        ("name m n k note\nfc 1 128 256 512", "line 2: 'fc 1' may be one label"),
+        ("name  m    n    k    batch\nfc 1  128  256  512", "line 2: 'fc 1' may be one label"),
+        ("m,n,k\n4.10E+03,8,8", "line 2: m '4.10E+03' may have been rounded"),
+        ("m,n,k\n8,8,8\n8;8;8;fp16", "line 3: m '8;8;8;fp16'"),
+        ("m,n,k,transA,transB\n8,8,8,0,1", "line 2: transA '0' is unknown"),
+        ("m,n,k,transA\n8,8,8,T", "give both transA and transB"),
+        ("m,n,k,trans,transA,transB\n8,8,8,TT,T,N", "row-row by trans but row-col by transA and transB"),
+        (f"mlp: [{ONE}]\nhead: {{m: 4, n: 5}}", "line 2: k is missing"),
+        (f"dtype: fp32\ndefaults: {{dtype: fp16}}\nshapes: [{ONE}]", "dtype is given twice"),
+        ('{"shapes": [[8, 8, 8]]}', "line 1: this mapping has no m, n or k"),
+        (f"- {{{ONE}: 1, m: 4, n: 5, k: 6}}", "in place of a key"),
+        ("- &a {m: 1, n: 2, k: 3, x: *a}", "nests"),
+        (FLUX.replace(",gemm_layout", "\n,gemm_layout"), "line 2: GemmMeta"),
+        ("m,n,k,us\n4,096,8,8", "line 2: n '096' looks like the end of a number"),
         ("m n k groups batch\n8 8 8        4", "line 2: spaces cannot show"),
         ("- {m: a, n: b, k: c}", "line 1: m 'a'"),
         ('m,n,k,note\n8,8,8,"open\n8,8,8,x', "line 2: the row cannot be split"),
@@ -134,7 +268,7 @@ def test_it_knows_every_name_that_the_commands_do(file):
         ("- {m: !!python/object/apply:int [8], n: 8, k: 8}", "not plain data"),
         (EXPLOSION, "expands the file too far"),
         ("[" * 100_000, "nests"),
-        ("- " * 100_000, "nests"),
+        ("- " * 100_000 + "m: 8", "nests"),
         (FLUX.replace("a=BF16", "a=S4"), "line 2: dtype 'S4'"),
         (FLUX[: FLUX.index("4,comm_spec")], "line 3: RuntimeConfig"),
         ("8,8,8", "header such as m,n,k"),
@@ -158,14 +292,14 @@ def test_a_path_that_is_no_file(tmp_path, name, words):
 
 
 @pytest.mark.parametrize("content", ["m,n,k\n" + "8,8,8\n" * 11, ROCM * 6, FLUX * 11], ids=["csv", "yaml", "flux"])
-def test_too_many_rows_are_refused_before_the_first(file, monkeypatch, content):
+def test_too_many_rows_are_refused(file, monkeypatch, content):
     monkeypatch.setattr(reader, "MAX_ROWS", 10)
     with pytest.raises(ShapeFileError, match="more than 10 rows"):
-        next(read_shapes(file(content)))
+        list(read_shapes(file(content)))
 
 
 def test_a_table_is_not_held_in_memory(file, monkeypatch):
-    monkeypatch.setattr(reader, "_CHUNK", 1024)
+    monkeypatch.setattr(reader, "_HEAD", 1024)
     path = file("m,n,k,note\n" + f"8,8,8,{'x' * 500}\n" * 2000)
     tracemalloc.start()
     try:
@@ -176,12 +310,10 @@ def test_a_table_is_not_held_in_memory(file, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["explain --device h100", "bench", "sweep --model-only --device h100"])
-@pytest.mark.parametrize(
-    "content", ["m,n,k,dytpe,transA\n8,8,8,fp32,T", "- {m: 8, n: 8, k: 8, dytpe: fp32, transA: T}"]
-)
+@pytest.mark.parametrize("content", ["m,n,k,dytpe,lda\n8,8,8,fp32,8", "- {m: 8, n: 8, k: 8, dytpe: fp32, lda: 8}"])
 def test_names_that_are_no_fields_are_noted_once(run, raced, command, content):
     status, _, notes = run(command, content)
-    assert status == 0 and notes.count("no field has such a name: 'dytpe', 'transA'\n") == 1
+    assert status == 0 and notes.count("no field has such a name: 'dytpe', 'lda' (line 1); rename") == 1
     assert "note" not in run(f"{command}{' --out other.jsonl' * command.startswith('sweep')}", CLEAN)[2]
 
 

@@ -1,10 +1,15 @@
-"""How a shape file is refused."""
+"""How a shape file is refused, and how what was not read is reported."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 _LONGEST_QUOTE = 40
+_LONGEST_LIST = 500
+
+NO_FIELD = "ignored, as no field has such a name: {}; rename any that is meant as a field"
+NO_PROBLEM = "not read as problems: {}; write any that is one like the others, or put # before it"
 
 
 class ShapeFileError(ValueError):
@@ -20,6 +25,24 @@ class Refusal(Exception):
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.line = line
+
+
+class Notes:
+    """The parts of a file that were not read as they stand, gathered into one sentence for each reason."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, dict[str, int]] = {}
+
+    def add(self, sentence: str, part: str, line: int) -> None:
+        """`sentence` has `{}` where its parts go."""
+        parts, part = self._parts.setdefault(sentence, {}), quoted(part.strip())
+        if part not in parts and "more" not in parts:
+            parts[part if sum(map(len, parts)) < _LONGEST_LIST else "more"] = line
+
+    def __iter__(self) -> Iterator[str]:
+        for sentence, parts in self._parts.items():
+            lines = {line: [part for part in parts if parts[part] == line] for line in sorted(parts.values())}
+            yield sentence.format(", ".join(f"{', '.join(each)} (line {line})" for line, each in lines.items()))
 
 
 def quoted(text: str) -> str:

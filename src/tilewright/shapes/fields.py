@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.activation_table import ACTIVATIONS, GATES
 from tilewright.problem import BACKENDS, MAX_GROUPS
 from tilewright.schedule_table import schedule_names
-from tilewright.shapes.errors import Refusal, quoted
+from tilewright.shapes.errors import NO_FIELD, Notes, Refusal, quoted
 from tilewright.shapes.shape import Shape
 from tilewright.shapes.values import choice, count, folded, number
 
-Row = tuple[int, dict[str, str], tuple[str, ...]]
-"""A line, the text of each field, and the names beside them that are no field's."""
+Row = tuple[int, dict[str, str]]
+"""A line, and the text of each field."""
 
 SIZES = ("m", "n", "k")
 _DTYPES: dict[Any, str] = {
-    "bf16": "bfloat16 torch.bfloat16",
-    "fp16": "f16 float16 half torch.float16 torch.half",
-    "fp32": "f32 float32 float torch.float32 torch.float",
+    "bf16": "bfloat16 bf16_r torch.bfloat16",
+    "fp16": "f16 f16_r fp16_r float16 half torch.float16 torch.half",
+    "fp32": "f32 f32_r float32 float torch.float32 torch.float",
 }
 _EIGHT_BIT_DTYPES: dict[Any, str] = {
-    "e4m3": "fp8 f8 float8 e4m3fn fp8_e4m3 fp8_e4m3fn float8_e4m3 float8_e4m3fn torch.float8_e4m3fn",
-    "e5m2": "bf8 fp8_e5m2 float8_e5m2 torch.float8_e5m2",
-    "int8": "i8 s8 torch.int8",
+    "e4m3": "fp8 f8 f8_r float8 e4m3fn fp8_e4m3 fp8_e4m3fn float8_e4m3 float8_e4m3fn torch.float8_e4m3fn",
+    "e5m2": "bf8 bf8_r fp8_e5m2 float8_e5m2 torch.float8_e5m2",
+    "int8": "i8 i8_r s8 torch.int8",
 }
 _SCALINGS = {
     "tensor": "per_tensor tensorwise",
@@ -37,6 +37,7 @@ _SCALINGS = {
 _TRUE, _FALSE = "yes y on 1 1.0", "no n off 0 0.0"
 # T and N are ROCm's only under ROCm's names: as a `layout`, BLAS users would mean the opposite.
 _order = choice({"row": f"T true {_TRUE}", "col": f"N false {_FALSE}"}, "use T for row-major or N for column-major")
+_trans = choice({"row-col": "TN", "row-row": "TT", "col-row": "NT", "col-col": "NN"}, "use TN, TT, NT or NN")
 _flag = choice({True: f"T {_TRUE}", False: f"F {_FALSE}"}, "use true or false")
 _presence = choice(
     {True: f"T {_TRUE}", False: f"F {_FALSE}", **_DTYPES, "fp64": "f64 float64 double"}, "use true, false or a dtype"
@@ -57,9 +58,9 @@ _READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("dtype", "b_dtype"), choice({**_DTYPES, "tf32": "", **_EIGHT_BIT_DTYPES})),
     **dict.fromkeys(("scale_a", "scale_b"), choice(_SCALINGS)),
     "layout": choice({"row-col": "RCR", "row-row": "RRR", "col-row": "CRR", "col-col": "CCR"}),
-    "trans": choice({"row-col": "TN", "row-row": "TT", "col-row": "NT", "col-col": "NN"}, "use TN, TT, NT or NN"),
-    "rowMajorA": _order,
-    "rowMajorB": _order,
+    **dict.fromkeys(("trans", "transA and transB"), _trans),
+    **dict.fromkeys(("rowMajorA", "rowMajorB"), _order),
+    **dict.fromkeys(("transA", "transB"), choice({"N": "", "T": "C"}, "give both transA and transB, as N or T")),
     "batch": count,
     "bias": _presence,
     "activation": choice(dict.fromkeys((*ACTIVATIONS, *GATES), "")),
@@ -68,7 +69,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "world_size": count,
     "collective": choice({"reduce_scatter": "", "all_gather": "AGKernel", "all_reduce": ""}),
     "weights": functools.partial(count, most=MAX_GROUPS),
-    "out_dtype": choice({**_DTYPES, "int32": "i32 s32 torch.int32"}),
+    "out_dtype": choice({**_DTYPES, "int32": "i32 i32_r s32 torch.int32"}),
     "out_layout": choice({"row": "R", "col": "C column"}),
     **dict.fromkeys(("residual", "preact"), _presence),
     **dict.fromkeys(("scaled", "interleaved", "batch_invariant", "keeps_gathered", "fast_accum"), _flag),
@@ -80,34 +81,37 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "schedule": _schedule,
     "backend": choice(dict.fromkeys(BACKENDS, "")),
 }
-_ALIASES = {"data_type": "dtype", "has_bias": "bias", "use_fast_accum": "fast_accum"}
+_ALIASES = {"data_type": "dtype", "has_bias": "bias", "use_fast_accum": "fast_accum", "batch_count": "batch"}
 _FIELDS = {folded(name): _ALIASES.get(name, name) for name in (*_READERS, *_ALIASES)}
+_BLAS_FIELDS = _FIELDS | {"atype": "a_type", "btype": "b_type", "activationtype": "activation"}  # hipBLASLt's
+_LAYOUT_FIELDS = ["layout", "trans", "transA and transB"]
 _BLANKS = ("", "none", "null", "~", "na", "n/a", "nan")
 
 
-@functools.lru_cache(maxsize=256)
 def field_named(name: str) -> str | None:
     return _FIELDS.get(folded(name))
 
 
-def places_of_fields(names: Iterable[str], line: int) -> dict[str, int]:
-    """Where each field stands among `names`. Other names are ignored."""
+def places_of_fields(names: Sequence[str], line: int, notes: Notes) -> dict[str, int]:
+    """Where each field stands among `names`. Other names are noted."""
+    words = [folded(name) for name in names]
+    known = _BLAS_FIELDS if "atype" in words else _FIELDS
     places: dict[str, int] = {}
-    for place, name in enumerate(names):
-        if (field := field_named(name)) and places.setdefault(field, place) != place:
-            raise Refusal(f"{field} is given twice, the second time as {quoted(name)}; keep one", line)
+    for place, (name, word) in enumerate(zip(names, words, strict=True)):
+        is_batch = word == "b" and {"a", "batch"}.isdisjoint(words)  # beside A, B is an operand
+        if field := "batch" if is_batch else known.get(word):
+            if places.setdefault(field, place) != place:
+                raise Refusal(f"{field} is given twice, the second time as {quoted(name)}; keep one", line)
+        elif name.strip():
+            notes.add(NO_FIELD, name, line)
     return places
-
-
-def other_names(names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(name for name in names if name.strip() and not field_named(name))
 
 
 def value_of(field: str, text: str, line: int | None = None) -> Any:
     try:
         return _READERS[field](text)
     except ValueError as error:
-        if text.strip():
+        if text.strip() or field not in SIZES:
             raise Refusal(f"{field} {quoted(text)} {error}", line) from None
         raise Refusal(f"{field} is missing; give every problem its m, n and k", line) from None
 
@@ -136,7 +140,7 @@ def from_fields(fields: dict[str, Any]) -> Shape:
 def _options(cells: tuple[tuple[str, str], ...]) -> tuple[Any, ...]:
     """The fields of a shape that follow its sizes."""
     given = {field: value_of(field, text) for field, text in cells if folded(text) not in _BLANKS}
-    layouts: dict[str, str] = {field: given.pop(field) for field in ("layout", "trans") if field in given}
+    layouts = {field: given.pop(field) for field in _LAYOUT_FIELDS if field in given}
     a, b = given.pop("rowMajorA", None), given.pop("rowMajorB", None)
     if a and b:
         layouts["rowMajorA and rowMajorB"] = f"{a}-{b}"

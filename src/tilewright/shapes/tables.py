@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""CSV and TSV, and tables set out with spaces."""
 
 from __future__ import annotations
 
@@ -6,92 +6,151 @@ import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from tilewright.shapes.errors import Refusal, quoted
-from tilewright.shapes.fields import SIZES, Row, field_named, other_names, places_of_fields
+from tilewright.shapes.errors import NO_FIELD, NO_PROBLEM, Notes, Refusal, quoted
+from tilewright.shapes.fields import SIZES, Row, field_named, places_of_fields
 
-ROW_MARK = re.compile(r"\n[^\n\d]*\d")
+SUFFIXES = (".csv", ".tsv")
 _LONGEST_HEADER = 100_000
-_NUMBERED = re.compile(r"#\d+")
+_SIZE = re.compile(r"\b[mnk]\b", re.IGNORECASE)
+_BEFORE_NAMES = re.compile(r"^(#[# ]*|\s*\[\d+\]:?)")  # hipBLASLt numbers its headers
 _COMMENT = re.compile(r"(^|\s)#")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
-_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+_TOTALS = re.compile(r"(grand |sub)?totals?|sum|average|mean", re.IGNORECASE)
+_TOTAL = "not read, as they are labelled like totals: {}; rename any that is a problem"
+_THREE_NUMBERS = re.compile(r"\d[\s,;|x×]+\d+[\s,;|x×]+\d")
+_THOUSANDS = re.compile(r"(^|,)[1-9]\d{0,2},\d{3}(,|$)")
+_TEXT_COLUMN = re.compile(r"note|comment|remark|desc|name|label|tag|source", re.IGNORECASE)
+_TAKES_A_NUMBER = re.compile(r"layer|block|expert|stage|step|case|shape|gemm", re.IGNORECASE)
 
 
-def sizes_named(line: str, delimiter: str) -> int:
-    """How many of m, n and k the line names, if read as a header."""
-    cells = next(csv.reader([line[:_LONGEST_HEADER].lstrip("# ")], delimiter=delimiter, skipinitialspace=True), [])
-    return len({field_named(cell) for cell in cells}.intersection(SIZES))
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    is_certain: bool
+    """Otherwise it is behind a `#` or short of a size, and could be a remark in a file of another format."""
 
 
-def table_rows(lines: Iterable[str], header_line: int, delimiter: str) -> Iterator[Row]:
+def find_header(head: str) -> Header | None:
+    """The first of the lines that look most like one."""
+    best, header = (len(SIZES) - 1, False, False), None
+    for line, text in enumerate(head.split("\n"), 1):
+        for delimiter in ",;\t " if _SIZE.search(text) else "":
+            cells = next(csv.reader([text[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True))
+            likeness = (_sizes_named(cells), not text.lstrip().startswith("#"), delimiter != " ")
+            if likeness > best:
+                best, header = likeness, Header(line, delimiter, likeness >= (len(SIZES), True))
+        if best == (len(SIZES), True, True):
+            break
+    return header
+
+
+def rows(lines: Iterator[str], header: Header, notes: Notes) -> Iterator[Row]:
     """Files may be joined end to end, each with its own header."""
-    rows = _split(itertools.islice(lines, header_line - 1, None), header_line, delimiter)
-    header = _Header(*next(rows), delimiter)
-    for line, cells in rows:
-        if header.gives_way_to(cells):
-            header = _Header(line, cells, delimiter)
-        elif "".join(cells).strip() and not _is_remark(cells[0], 0 in header.places.values()):
-            yield header.row(line, cells)
+    for line, title in enumerate(itertools.islice(lines, header.line - 1), 1):
+        if title.partition("#")[0].strip(f'\n "{header.delimiter}') and not title.startswith("```"):
+            notes.add(NO_PROBLEM, title, line)
+    split = _split(lines, header.line, header.delimiter)
+    table = _Table(*next(split), header.delimiter, notes)
+    for line, text, cells in split:
+        if table.ends_at(cells):
+            table = _Table(line, text, cells, header.delimiter, notes)
+        elif row := table.row(line, text, cells):
+            yield line, row
 
 
-class _Header:
-    def __init__(self, line: int, names: list[str], delimiter: str) -> None:
-        self._is_commented = names[0].startswith("#")
-        if names[0].strip() != "#" or delimiter == " ":
-            names[0] = names[0].lstrip("# ")
-        if delimiter == " ":
-            names = [name for name in names if name]
-        self.places, self._others, self._delimiter = places_of_fields(names, line), other_names(names), delimiter
-        if missing := [name for name in SIZES if name not in self.places]:
+def _sizes_named(cells: list[str]) -> int:
+    return len({field_named(_BEFORE_NAMES.sub("", cell)) for cell in cells}.intersection(SIZES))
+
+
+class _Table:
+    def __init__(self, line: int, text: str, names: list[str], delimiter: str, notes: Notes) -> None:
+        self._header, self._delimiter, self._notes = text.rstrip(), delimiter, notes
+        names[0] = _BEFORE_NAMES.sub("", names[0])
+        self._names = names = [name for name in names if name or delimiter != " "]
+        self._places = places_of_fields(names, line, notes)
+        if missing := [name for name in SIZES if name not in self._places]:
             raise Refusal(f"the header has no column {missing[0]}; name the columns m, n and k", line)
-        self._cells = len(names)
         self._named = max(place for place, name in enumerate(names, 1) if name.strip())
+        self._unnamed = [place for place, name in enumerate(names) if not name.strip()]
+        first, *_, last = sorted(self._places[name] for name in SIZES)
+        self._sizes = slice(first, last + 1)
+        self._is_ragged, self._doubt = False, (0, "")
 
-    def gives_way_to(self, cells: list[str]) -> bool:
+    def ends_at(self, cells: list[str]) -> bool:
         """Whether they are another header. A comment is one only if this header is a comment too."""
-        if not cells or any(map(str.isdecimal, cells)) or (cells[0].startswith("#") and not self._is_commented):
+        if not cells or any(map(str.isdecimal, cells)) or (cells[0].startswith("#") and self._header[0] != "#"):
             return False
-        return set(SIZES) <= {field_named(cell.lstrip("#")) for cell in cells}
+        return _sizes_named(cells) == len(SIZES)
 
-    def row(self, line: int, cells: list[str]) -> Row:
+    def row(self, line: int, text: str, cells: list[str]) -> dict[str, str] | None:
+        """The text of each field, unless the line is no problem."""
         cells = self._without_comment(cells)
-        if len(cells) > self._named:
-            # A column with no name may hold remarks, but digits there may be what a comma has pushed out.
-            unnamed = [cell for cell in cells[self._named : self._cells] if self._delimiter == "," and cell.isdecimal()]
-            if extra := "".join([*unnamed, *cells[self._cells :]]).strip():
-                cure = f"write numbers with digits alone, and quote a cell that holds {self._delimiter!r}"
-                raise Refusal(f"{quoted(extra)} lies beyond the header's {self._named} columns; {cure}", line)
-        if self._delimiter == " " and len(SIZES) < sum(map(bool, cells)) < self._named:
+        filled = [cell for cell in cells if cell.strip()]
+        if not filled or text.startswith("```"):
+            return None
+        if _TOTALS.fullmatch(cells[0].strip(": ")):
+            self._notes.add(_TOTAL, text, line)
+            return None
+        if len(filled) == 1 and any(map(str.isalpha, filled[0])) and not _THREE_NUMBERS.search(text):
+            self._notes.add(NO_PROBLEM, text, line)
+            return None
+        if extra := "".join(cells[len(self._names) :]).strip():
+            cure = f"write numbers with digits alone, and quote a cell that holds {self._delimiter!r}"
+            raise Refusal(f"{quoted(extra)} lies beyond the header's {self._named} columns; {cure}", line)
+        if self._delimiter == ",":
+            self._check_commas(line, cells)
+        elif self._delimiter == " ":
+            self._check_spaces(line, text, filled)
+        cells += [""] * (len(self._names) - len(cells))
+        for place in self._unnamed:
+            if cells[place].strip():
+                self._notes.add(NO_FIELD, f"column {place + 1}", line)
+        return {field: cells[place] for field, place in self._places.items()}
+
+    def _check_commas(self, line: int, cells: list[str]) -> None:
+        """A comma between thousands pushes a size into the next column, where digits are otherwise out of place."""
+        after = self._sizes.stop
+        if after in self._places.values() or after == len(self._names):
+            return
+        self._is_ragged |= len(cells) <= after or len(cells) > len(self._names)
+        if "".join(cells[after : after + 1]).isdecimal() and _THOUSANDS.search(",".join(cells[self._sizes])):
+            self._doubt = line, ",".join(cells[self._sizes.start : after + 1])
+        if self._doubt[0] and (self._is_ragged or after >= self._named or _TEXT_COLUMN.match(self._names[after])):
+            cure = "write numbers with digits alone, or divide cells by semicolons"
+            raise Refusal(f"{quoted(self._doubt[1])} may have a comma between thousands; {cure}", self._doubt[0])
+
+    def _check_spaces(self, line: int, text: str, cells: list[str]) -> None:
+        if len(SIZES) < len(cells) < self._named:
             raise Refusal("spaces cannot show which cell is blank; write none in it, or divide cells by commas", line)
-        cells += [""] * (self._named - len(cells))
-        return line, {field: cells[place] for field, place in self.places.items()}, self._others
+        first = self._sizes.start
+        if first and first - 1 not in self._places.values() and self._sizes.stop < len(cells) and cells[-1].isdecimal():
+            ends_early = "  " in text.strip() and len(text.rstrip()) <= self._header.rfind("  ")
+            if ends_early or _TEXT_COLUMN.match(self._names[-1]) or _TAKES_A_NUMBER.fullmatch(cells[first - 1]):
+                label = quoted(" ".join(cells[first - 1 : first + 1]))
+                raise Refusal(f"{label} may be one label, with the last cell blank; divide cells by commas", line)
 
     def _without_comment(self, cells: list[str]) -> list[str]:
-        """In a column that we ignore, `#` is text."""
+        """In a column that we ignore, `#` is text, unless it begins the line and no number follows, as in `#3`."""
         for place, cell in enumerate(cells if "#" in "".join(cells) else ()):
-            is_read = place in self.places.values() or place >= self._cells
-            if is_read and (comment := _COMMENT.search(cell)) and not _SPREADSHEET_ERROR.fullmatch(cell):
-                return [*cells[:place], cell[: comment.start()]]
+            is_read = place in self._places.values() or place >= len(self._names)
+            is_remark = place == 0 and cell.startswith("#") and not cell[1:2].isdecimal()
+            if (is_read or is_remark) and (mark := _COMMENT.search(cell)) and not _SPREADSHEET_ERROR.fullmatch(cell):
+                return [*cells[:place], cell[: mark.start()]]
         return cells
 
 
-def _is_remark(first_cell: str, is_field: bool) -> bool:
-    """A comment, a Markdown fence or a spreadsheet's totals. In a column that we ignore, `#3` begins a label."""
-    if first_cell.startswith("#"):
-        return not _SPREADSHEET_ERROR.fullmatch(first_cell) and (is_field or not _NUMBERED.match(first_cell))
-    return first_cell.startswith("```") or first_cell.strip(": ").lower() in _TOTALS
-
-
-def _split(lines: Iterable[str], first_line: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _split(lines: Iterable[str], first_line: int, delimiter: str) -> Iterator[tuple[int, str, list[str]]]:
+    """Each row's line, the text of its last line, and its cells."""
     # Only a strict reader notices an open quote, which would swallow rows. But it allows no space after a closed one.
     padded_quote = re.compile(rf'" +(?={delimiter}|$)')
-    tidy = (padded_quote.sub('"', text) if '" ' in text else text for text in lines)
+    tidy = ((text := padded_quote.sub('"', each) if '" ' in each else each) for each in lines)
     reader = csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first_line
     try:
         for cells in reader:
-            yield line, cells
+            yield line, text, cells
             line = first_line + reader.line_num
     except csv.Error as error:
         raise Refusal(f"the row cannot be split ({str(error)!r}); close each quote at its cell's end", line) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -14,11 +15,13 @@ T = TypeVar("T")
 
 _NOT_A_WORD = re.compile(r"[\s_\-'\"\ufeff]")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}(\.\d{3}|,000)")
+_SCIENTIFIC = re.compile(r"\d[.,](\d+)E\+(\d\d)")
 _CUT_OFF = re.compile(r"0\d\d")
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.\s'’_])\d{3}((?P=mark)\d{3}){0,3}((?!(?P=mark))[.,]0+)?")
 _DECIMAL = re.compile(r"[+-]?\d{1,20}([.,]\d{0,20})?([eE][+-]?\d{1,2})?")
 
 
+@functools.lru_cache(maxsize=256)
 def folded(text: str) -> str:
     """What is left of a name without its letter case, spaces, quotes, hyphens and underscores."""
     return _NOT_A_WORD.sub("", text).lower()
@@ -37,6 +40,8 @@ def _whole_number(text: str) -> int:
         raise ValueError("could have decimals or thousands; write the digits alone, such as 4096")
     if _CUT_OFF.fullmatch(text):
         raise ValueError("looks like the end of a number that a comma has cut; write the digits alone, such as 4096")
+    if (scientific := _SCIENTIFIC.fullmatch(text)) and len(scientific[1]) < int(scientific[2]):
+        raise ValueError("may have been rounded by a spreadsheet; write all the digits, such as 4096")
     if thousands := _IN_THOUSANDS.fullmatch(text):
         text = text.replace(thousands["mark"], "")
     if _DECIMAL.fullmatch(text) and (value := Decimal(text.replace(",", "."))) == int(value):

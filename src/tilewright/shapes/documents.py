@@ -1,0 +1,193 @@
+"""JSON, JSON Lines and YAML: the problems in a tree of lists and mappings."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.shapes.errors import NO_PROBLEM, Notes, Refusal, quoted
+from tilewright.shapes.fields import SIZES, Row, field_named, places_of_fields
+from tilewright.shapes.values import folded
+
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml")
+MARK = re.compile(r"""\A\s*[\[{]|(^|[{,-])[ \t"']*[mnk][ \t"']*:""", re.IGNORECASE | re.MULTILINE)
+_FENCE = re.compile(r"^```.*", re.MULTILINE)
+_START = re.compile(r"^[ \t]*(-\s|---|[\[{]|%YAML|[^#\s][^:\n]*:(\s|$))", re.MULTILINE)
+_STRING_BRACE_OR_BREAK = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}\n]')
+_VISIBLE = re.compile(r"[^\s\ufeff]")
+_PLAIN_TAG = re.compile(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)")
+_DEEPEST, _FREE_NODES, _NODES_PER_EVENT = 32, 100_000, 100
+_LABEL = "taken as labels, which set no field: {}; write a dtype or the like beside the sizes, or under defaults"
+_TEMPLATE = "read only where << merges them: {}; merge them into each problem that they hold for"
+_CURE = 'write each problem as {"m": 8, "n": 8, "k": 8}'
+
+
+@dataclass
+class Record:
+    """A mapping. Its values are text, lists and records."""
+
+    line: int
+    pairs: list[tuple[str, Any]]
+    is_merged: bool = False
+
+
+def rows(text: str, notes: Notes) -> Iterator[Row]:
+    text = _FENCE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    if not (start := _START.search(text)):
+        raise Refusal("is not JSON or YAML; give a table the suffix .csv, and a log .log")
+    *titles, _ = text[: start.start()].split("\n")
+    for line, title in enumerate(titles, 1):
+        if title.partition("#")[0].strip():
+            notes.add(NO_PROBLEM, title, line)
+    text = "\n" * len(titles) + text[start.start() :]
+    try:
+        yield from _tree_rows(_json_trees(text) or _yaml_trees(text), len(titles) + 1, {}, notes)
+    except RecursionError:
+        raise Refusal("nests too deeply; write a flat list of problems") from None
+
+
+def _tree_rows(tree: Any, line: int, shared: dict[str, str], notes: Notes) -> Iterator[Row]:
+    """`tree` is a problem, or a list or mapping that holds some. They share such a mapping's fields and `defaults`."""
+    if isinstance(tree, list):
+        for item in tree:
+            line = item.line if isinstance(item, Record) else line
+            yield from _tree_rows(item, line, shared, notes)
+    elif isinstance(tree, Record):
+        yield from _record_rows(tree, shared, notes)
+    elif tree:
+        raise Refusal(f"{quoted(tree)} stands, here or next, in place of a shape; {_CURE}", line)
+
+
+def _record_rows(record: Record, shared: dict[str, str], notes: Notes) -> Iterator[Row]:
+    sizes, own, held = _sizes(record), [], []
+    is_problem = bool(sizes) and sizes | shared.keys() >= set(SIZES)
+    for key, value in record.pairs:
+        is_defaults = isinstance(value, Record) and folded(key) == "defaults"
+        if isinstance(value, Record) and value.is_merged and (is_defaults or _sizes(value) < set(SIZES)):
+            notes.add(_TEMPLATE, key, value.line)
+        elif is_defaults:
+            own += value.pairs
+        elif not is_problem and _has_sizes(value):
+            held.append((key, value))
+        else:
+            own.append((key, value))
+    cells = shared | _cells(own, record.line, notes)
+    if not held:
+        if cells.keys().isdisjoint(SIZES):
+            raise Refusal(f"this mapping has no m, n or k; {_CURE}", record.line)
+        yield record.line, cells
+    for key, value in held:
+        if folded(key) != "shapes":
+            notes.add(_LABEL, key, record.line)
+        yield from _tree_rows(value, record.line, cells, notes)
+
+
+def _sizes(record: Record) -> set[str]:
+    return set(SIZES).intersection(field_named(key) for key, _ in record.pairs)
+
+
+def _has_sizes(tree: Any) -> bool:
+    if isinstance(tree, Record):
+        return any(field_named(key) in SIZES or _has_sizes(value) for key, value in tree.pairs)
+    return isinstance(tree, list) and any(map(_has_sizes, tree))
+
+
+def _cells(pairs: list[tuple[str, Any]], line: int, notes: Notes) -> dict[str, str]:
+    for key, value in pairs:
+        if key.isdecimal() and value == "":  # `{m: 4,096}` is valid YAML, in which m is 4
+            raise Refusal(f"{quoted(key)} stands alone after a comma; write numbers with digits alone", line)
+    places = places_of_fields([key for key, _ in pairs], line, notes)
+    cells = {field: pairs[place][1] for field, place in places.items()}
+    for field, value in cells.items():
+        if not isinstance(value, str):
+            raise Refusal(f"{field} is a list or a mapping; give it one value in each problem", line)
+    return cells
+
+
+def _json_trees(text: str) -> list[Any]:
+    """Empty if the first value is not JSON. It may still be YAML, which allows comments and last commas."""
+    lines = _lines_of_objects(text)
+
+    def record(pairs: list[tuple[str, Any]]) -> Record:
+        return Record(next(lines), [(key, _as_text(value)) for key, value in pairs])
+
+    decoder = json.JSONDecoder(object_pairs_hook=record, parse_int=str, parse_float=str, parse_constant=str)
+    trees, end = list[Any](), 0
+    try:
+        while (following := _VISIBLE.search(text, end)) and (trees or following[0] in "[{"):
+            tree, end = decoder.raw_decode(text, following.start())
+            trees.append(_as_text(tree))
+    except json.JSONDecodeError as error:
+        if trees:
+            raise Refusal(f"this is not JSON ({error.msg}); correct or remove it", error.lineno) from None
+    return trees
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_text(item) for item in value]
+    return "" if value is None else json.dumps(value) if isinstance(value, bool) else value
+
+
+def _lines_of_objects(text: str) -> Iterator[int]:
+    """The line on which each object opens, in the order in which they close. The decoder tells no positions."""
+    line, opened = 1, []
+    for token in _STRING_BRACE_OR_BREAK.finditer(text):
+        if token[0] == "\n":
+            line += 1
+        elif token[0] == "{":
+            opened.append(line)
+        elif token[0] == "}":
+            yield opened.pop()
+
+
+def _yaml_trees(text: str) -> list[Any]:
+    """PyYAML only composes nodes, and constructs no object."""
+    import yaml  # only this format needs it
+
+    loader, depth, budget = getattr(yaml, "CBaseLoader", yaml.BaseLoader), 0, _FREE_NODES
+    records: dict[Any, Record] = {}  # an alias gives the same record as its anchor
+
+    def tree(node: Any) -> Any:
+        nonlocal budget
+        line, budget = node.start_mark.line + 1, budget - 1
+        if budget < 0:
+            raise Refusal("an alias of this expands the file too far; write the problems out", line)
+        if not _PLAIN_TAG.fullmatch(node.tag):
+            raise Refusal(f"tag {quoted(node.tag.rpartition('2002:')[2])} is not plain data; remove it", line)
+        if not isinstance(node, yaml.MappingNode):
+            return node.value if isinstance(node, yaml.ScalarNode) else [*map(tree, node.value)]
+        return records.setdefault(node, _merged([(tree(key), tree(value)) for key, value in node.value], line))
+
+    try:
+        for event in yaml.parse(text, loader):  # first, as deep nesting would overflow the C composer's stack
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            budget += _NODES_PER_EVENT
+            if depth > _DEEPEST:
+                raise RecursionError
+        return [*map(tree, yaml.compose_all(text, loader))]
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        begun = f" in what begins on line {error.context_mark.line + 1}" if error.context_mark else ""
+        cure = "check the brackets, commas, quotes and indentation"
+        raise Refusal(f"this is not YAML or JSON ({error.problem!r}{begun}); {cure}", mark and mark.line + 1) from None
+    except yaml.YAMLError:
+        raise Refusal("holds a control character, which YAML forbids; save it as plain text") from None
+
+
+def _merged(pairs: list[tuple[Any, Any]], line: int) -> Record:
+    """A mapping's own keys come before those that it merges with `<<`."""
+    if not all(isinstance(key, str) for key, _ in pairs):
+        raise Refusal("a list or a mapping stands in place of a key; check the brackets and colons", line)
+    own = [pair for pair in pairs if pair[0] != "<<"]
+    for merged in (value for key, value in pairs if key == "<<"):
+        for source in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(source, Record):
+                raise Refusal("<< merges what is no mapping; give it the alias of one", line)
+            source.is_merged = True
+            taken = {field_named(key) or key for key, _ in own}
+            own += [(key, value) for key, value in source.pairs if (field_named(key) or key) not in taken]
+    return Record(line, own)

@@ -1,0 +1,6 @@
+- {"m": 24, "n": 48, "k": 32, "dtype": "bf16"}
+- {"m": 8, "n": 16, "k": 32, "dtype": "fp16", "bias": true, "activation": "gelu"}
+- {"m": 8, "n": 40, "k": 16, "dtype": "bf16", "layout": "row-row", "batch": 3, "out_dtype": "fp32", "scaled": true}
+- {"m": 8, "n": 64, "k": 32, "dtype": "bf16", "activation": "swiglu", "interleaved": true, "limit": 7.0, "up_offset": -1.0}
+- {"m": 48, "n": 32, "k": 16, "dtype": "bf16", "groups": 4, "pass": "forward"}
+- {"m": 16, "n": 48, "k": 32, "dtype": "e4m3", "b_dtype": "e5m2", "scale_a": "row", "scale_b": "row", "fast_accum": true}
