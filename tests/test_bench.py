@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from disks import full_disk
 from mock_cuda import MockCuda
 from rich.console import Console
 
@@ -269,6 +270,29 @@ def test_a_broken_gpu_ends_the_run_and_keeps_what_was_measured(card, tmp_path, c
     assert [bool(row["timings"]) for row in suite["rows"]] == [True, False]
     assert not suite["complete"]
     assert "illegal memory access" in capsys.readouterr().out
+
+
+def test_only_a_complete_run_replaces_earlier_results(card, tmp_path, capsys):
+    def labels_in(name):
+        return [row["label"] for row in json.loads((tmp_path / name).read_text())["suites"][0]["rows"]]
+
+    outputs = "--json", tmp_path / "out.json", "--plot", (picture := tmp_path / "out.svg")
+    assert bench("5x8x8", *outputs) == bench("17x33x20", *outputs) == 0
+    assert labels_in("out.json") == ["17x33x20"] and len(list(tmp_path.iterdir())) == 2
+    drawn, card.tamper = picture.read_bytes(), lambda out, backend: setattr(card, "broken", len(out) == 9)
+    assert bench("5x8x8", "9x40x24", *outputs) == 1 and "out.json.partial" in capsys.readouterr().err
+    assert (labels_in("out.json"), labels_in("out.json.partial")) == (["17x33x20"], ["5x8x8", "9x40x24"])
+    assert picture.read_bytes() == drawn
+
+
+def test_a_full_disk_leaves_earlier_results_whole(card, tmp_path, capsys):
+    stored = tmp_path / "out.json"
+    assert bench("17x33x20", "--json", stored) == 0
+    before = stored.read_bytes()
+    with full_disk():
+        assert bench("5x8x8", "--json", stored) == 2
+    assert "out.json" in capsys.readouterr().err
+    assert (list(tmp_path.iterdir()), stored.read_bytes()) == ([stored], before)
 
 
 def test_other_cards_run_the_portable_kernels(card, monkeypatch, capsys):

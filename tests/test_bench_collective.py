@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from disks import full_disk
 from fused_stand_in import standing_in
 
 import tilewright as tw
@@ -118,7 +119,7 @@ def test_bad_input_is_refused(alone, capsys, arguments, word):
 
 
 def play_a_rank(folder, *ports):
-    """Three runs, with a stand-in for the fused kernel: a sound one, then with rank 1 wrong, then with it failing."""
+    """Four runs, with a stand-in for the fused kernel: sound, rank 1 wrong, rank 1 failing, and a full disk."""
     is_faulty, real_run, statuses = os.environ["RANK"] == "1", bench_node.run_suite, []
     stress._SMALL, contest._ROUNDS, contest._ROUND_S, racing._ROUNDS_ON_GLOO = TINY_STRESS, 1, 1e-6, 1
     racing.LoneRank = mock.Mock()  # it has tests of its own
@@ -131,9 +132,12 @@ def play_a_rank(folder, *ports):
             real_run(*arguments)
 
     bench_node.run_suite = run_suite
-    for run, (port, shape) in enumerate(zip(ports, ("32x24x16", "33x24x16", "8x8x8"), strict=True)):
+    for run, (port, shape) in enumerate(zip(ports[:3], ("32x24x16", "33x24x16", "8x8x8"), strict=True)):
         os.environ["MASTER_PORT"] = port
         statuses.append(status_of(shape, "--dtype", "bf16", "--json", Path(folder, f"{run}.json")))
+    os.environ["MASTER_PORT"] = ports[3]
+    with full_disk():
+        statuses.append(status_of("8x8x8", "--json", Path(folder, "0.json")))
     assert not store.paths()
     print(statuses, file=sys.stderr)
 
@@ -143,7 +147,7 @@ def two_ranks(tmp_path_factory):
     """Each run's suite, from its JSON; and each rank's output and errors."""
     folder = tmp_path_factory.mktemp("collective")
     with contextlib.ExitStack() as stack:
-        ports = [str(stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]) for _ in range(3)]
+        ports = [str(stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]) for _ in range(4)]
     shared = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -166,7 +170,7 @@ def two_ranks(tmp_path_factory):
     finally:
         for process in processes:
             process.kill()
-    assert all(errors.endswith("[0, 1, 1]\n") for _, errors in outputs), outputs
+    assert all(errors.endswith("[0, 1, 1, 2]\n") for _, errors in outputs), outputs
     return [json.loads((folder / f"{run}.json").read_text())["suites"][0] for run in range(3)], outputs
 
 

@@ -111,9 +111,9 @@ def test_bad_input_gets_one_line_and_leaves_no_file(tilewright, tmp_path, comman
 
 
 def test_a_run_that_cannot_start_keeps_earlier_results(tilewright, tmp_path):
-    (tmp_path / "out.json").write_text("earlier")
-    assert tilewright("bench mid --json out.json")[0] == 2
-    assert (tmp_path / "out.json").read_text() == "earlier"
+    (tmp_path / "out.json").write_text(earlier := '{"format": "tilewright-bench", "version": 1}')
+    assert "GPU" in tilewright("bench mid --json out.json")[2]
+    assert (tmp_path / "out.json").read_text() == earlier
 
 
 def test_plot_without_matplotlib_says_how_to_get_it(tilewright, monkeypatch):

@@ -31,8 +31,8 @@ LAYERS = [
     {"grouped_accuracy"},
     {"accuracy", "plan"},
     {"activations", "quantized", "scaling"},
-    {"files", "problem", "timeline", "timing", "triton_versions"},
-    {"activation_table", "schedule_table"},
+    {"problem", "timeline", "timing", "triton_versions"},
+    {"activation_table", "files", "schedule_table"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -42,7 +42,7 @@ def results(name, *suites, card=CARD, backend="hopper"):
         report.suites.append(SuiteResult(suite.name, "", rows, figures, complete=True))
         if suite.name == "collective-rank":
             report.suites[-1].projections.append(project(rows[0].case, 234, 198, Tile(128, 256, 64), 132, 4000))
-    report.write_json(Path(name))
+    Path(name).write_text(report.as_json())
     return name
 
 

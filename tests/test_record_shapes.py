@@ -1,10 +1,13 @@
 """`tw.record_shapes`, and that tuning what it wrote reaches the very calls that were recorded."""
 
 import random
+import shutil
 
 import pytest
 import torch
+from manual import ROOT
 from tuning_doubles import H100
+from worlds import World
 
 import tilewright as tw
 from tilewright.bench.contenders import assert_near
@@ -16,7 +19,7 @@ from tilewright.records.record import Record
 from tilewright.shapes import Shape, read_shapes
 from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
-from tilewright.shapes.writer import SUFFIXES, write_shapes
+from tilewright.shapes.writer import RECORDING, SUFFIXES, text_of
 from tilewright.tuning.baselines import baseline_for
 from tilewright.tuning.products import Product
 from tilewright.tuning.vetting import VETTED_PLANS
@@ -82,7 +85,8 @@ def test_no_record_that_the_tuner_could_write_is_taken_for_invalid():
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_format_holds_every_field(tmp_path, suffix):
     path, shapes = tmp_path / f"shapes{suffix}", SHAPES[:100]
-    write_shapes(path, shapes)
+    path.write_text(text_of(shapes, suffix))
+    assert RECORDING.matches(path)
     assert [shape._replace(line=0) for shape in read_shapes(path)] == shapes
     assert [from_fields(shape.fields()) for shape in shapes] == shapes
 
@@ -147,6 +151,65 @@ def test_the_file_is_written_even_after_an_error(tmp_path):
         tw.matmul(torch.ones(0, 4), torch.ones(4, 8))
         raise KeyError
     assert [str(shape) for shape in read_shapes(tmp_path / "model.yaml")] == ["2x8x4 fp32 row-row"]
+
+
+def multiply(*widths):
+    for n in widths:
+        tw.matmul(torch.ones(2, 4), torch.ones(4, n))
+
+
+def widths_in(path):
+    return [shape.n for shape in read_shapes(path)]
+
+
+def test_only_a_block_that_ends_well_replaces_an_earlier_recording(tmp_path):
+    path = tmp_path / "model.csv"
+    with tw.record_shapes(path):
+        multiply(*range(2, 10))
+    for partial, n in (("model.csv.partial", 16), ("model.csv.partial2", 24)):
+        with pytest.warns(UserWarning, match=partial), pytest.raises(KeyError), tw.record_shapes(path):
+            multiply(n)
+            raise KeyError
+        assert widths_in(path) == list(range(2, 10)) and f"2,{n},4" in (tmp_path / partial).read_text()
+    with tw.record_shapes(path):
+        multiply(32)
+    assert widths_in(path) == [32] and len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("config.json", '{"hidden_size": 4096}'),
+        ("mine.csv", "m,n,k,layer\n8,8,8,attention\n"),
+        ("mine.yaml", '# from the paper\n- {"m": 8, "n": 8, "k": 8}\n'),
+        ("tuning.json", None),
+        ("tuning.csv", None),
+    ],
+)
+def test_a_file_that_holds_more_than_a_recording_is_refused(tmp_path, name, text):
+    path = tmp_path / name
+    path.write_text(text) if text else shutil.copy(ROOT / "tests/released/0.2" / name, path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="not a recording"), tw.record_shapes(path):
+        multiply(8)
+    assert path.read_bytes() == before
+
+
+def record_a_width_of_its_own(path):
+    with tw.record_shapes(path):
+        multiply(8, 16 + torch.distributed.get_rank())
+        torch.distributed.barrier()
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed")
+def test_ranks_that_share_a_path_keep_each_others_rows(tmp_path):
+    (path := tmp_path / "model.csv").write_text("m,n,k\n1,2,3\n")
+    world = World(2, tmp_path)
+    try:
+        world.run(record_a_width_of_its_own, path)
+    finally:
+        world.close()
+    assert sorted(widths_in(path)) == [8, 16, 17]
 
 
 def test_a_block_with_no_call_leaves_the_file_alone(tmp_path):

@@ -1,7 +1,10 @@
 """Tuning records: whom they serve, and what becomes of those that cannot be used."""
 
+import errno
+import io
 import json
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -116,7 +119,8 @@ def edited(path, old, new):
         (lambda path: path.write_text("[" * 100_000), "damaged"),
         (lambda path: path.write_text("[]"), "not a record"),
         (lambda path: path.write_text(" " * 2**21), "not a small file"),
-        (lambda path: edited(path, '"version": 1', '"version": 2'), "version 2"),
+        (lambda path: edited(path, '"version": 1', '"version": null'), "version None"),
+        (lambda path: edited(path, record.KERNELS, "0+older"), "kernels of another release"),
         (lambda path: edited(path, '"torch": "', '"torch": "1.'), "timed with torch 1."),
         (lambda path: edited(path, '"m": 1152', '"m": 64'), "key does not match"),
         (lambda path: edited(path, '"plans"', '"planes"'), "lacks 'plans'"),
@@ -162,12 +166,11 @@ def test_a_record_keeps_within_the_budget():
     assert source_of(request=Request(sms=16)) == "model"
 
 
-def test_a_folder_that_cannot_be_written_costs_only_later_processes(records_folder, records):
+def test_a_folder_that_cannot_be_written_costs_only_later_processes(records_folder):
     records_folder.parent.write_text("a file, as root may write to any folder")
     with pytest.warns(RecordWarning, match="TILEWRIGHT_CACHE_DIR"):
         assert not keep(WINNER)
     assert source_of() == "tuned"
-    assert records("list")[0] == records("clear")[0] == 0
 
 
 def test_readers_never_meet_half_a_record_among_many_writers():
@@ -239,8 +242,123 @@ def test_a_stale_import_does_not_replace_a_good_record(records, tmp_path):
     file = tmp_path / "old.json"
     file.write_text(keep(TORCH).read_text().replace('"torch": "2', '"torch": "1'))
     keep(WINNER)
-    assert "0 of 1 record imported" in records("import", file)[1]
+    assert "1 stale" in records("import", file)[1] and len(store.paths()) == 2
     assert choice.choose(PROBLEM, H100, AUTO) == WINNER
+
+
+def dated(path, date):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"date": date}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("date", "options", "kept"),
+    [
+        ("2026-06-01T11:00:00+00:00", [], WINNER),
+        ("2026-06-01T13:00:00+02:00", [], WINNER),
+        ("June", [], WINNER),
+        ("2026-06-01T13:00:00Z", [], TORCH),
+        ("2026-06-01T11:00:00+00:00", ["--force"], TORCH),
+    ],
+)
+def test_an_import_keeps_the_newer_record(records, tmp_path, date, options, kept):
+    file = dated(keep(TORCH), date).rename(tmp_path / "other.json")
+    dated(keep(WINNER), "2026-06-01T12:00:00+00:00")
+    assert f"{int(kept == TORCH)} of 1 record imported" in records("import", file, *options)[1]
+    assert choice.choose(PROBLEM, H100, AUTO) == kept
+
+
+def test_releases_that_share_a_folder_keep_a_record_each(records, tmp_path, monkeypatch):
+    ours = record.versions()
+
+    def become(changes):
+        monkeypatch.setattr(record, "versions", lambda: ours | changes)
+
+    releases = {1: {}, 2: {"kernels": "0+older"}, 3: {"torch": "9.0"}}
+    for band, changes in [*releases.items()] * 2:
+        become(changes)
+        keep(replace(WINNER, band=band))
+    records("export", tmp_path / "all.json"), records("clear")
+    assert "3 of 3 records imported" in records("import", tmp_path / "all.json")[1]
+    for band, changes in releases.items():
+        become(changes)
+        assert choice.choose(PROBLEM, H100, AUTO).band == band
+
+
+def test_what_older_kernels_left_is_listed_and_carried_but_not_applied(records, tmp_path, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(record, "versions", lambda ours=record.versions(): ours | {"kernels": "0+older"})  # noqa: B008
+        keep(replace(WINNER, tile=Tile(256, 256, 64)))  # which today's kernels cannot run
+        calibration.save(H100, BUILT_IN._replace(torch=BUILT_IN.torch._replace(launch=3.0)), shapes=50)
+    assert "2 records exported" in records("export", tmp_path / "all.json")[1]
+    records("clear"), records("import", tmp_path / "all.json")
+    listed = records("list")[1]
+    assert listed.count(" stale") == 2 and "256x256x64" in listed and "50 shapes" in listed
+    with pytest.warns(RecordWarning, match="kernels of another release"):
+        assert (source_of(), calibration.model_for(H100)) == ("model", BUILT_IN)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"version": 2},
+        {"kind": "warm-up"},
+        {"versions": record.versions() | {"kernels": "1000+later"}},
+        {"versions": record.versions() | {"kernels": "1000+later"}, "value": {"programs": []}},
+        {"versions": record.versions() | {"torch": "2.100.0"}},
+    ],
+)
+def test_a_later_releases_record_outlives_clearing_and_tuning(records, changes):
+    path = keep(WINNER)
+    text, _ = json.dumps(json.loads(path.read_text()) | changes), path.unlink()
+    (path := path.with_name(path.name.replace("plan", changes.get("kind", "plan")))).write_text(text)
+    assert "0 records deleted" in records("clear", "--unusable")[1]
+    keep(TORCH)
+    assert path.read_text() == text and choice.choose(PROBLEM, H100, AUTO) == TORCH
+    assert "2 records deleted" in records("clear")[1]
+
+
+@pytest.mark.parametrize(
+    ("typed", "options", "left"), [("\n", [], 1), ("", [], 1), ("no\n", [], 1), ("Y\n", [], 0), ("", ["--force"], 0)]
+)
+def test_clear_asks_at_a_terminal(records, monkeypatch, typed, options, left):
+    keep(WINNER)
+    monkeypatch.setattr(sys, "stdin", type("Terminal", (io.StringIO,), {"isatty": lambda _: True})(typed))
+    status, printed = records("clear", *options)
+    assert (status, len(store.paths()), "Delete 1 record" in printed) == (2 * left, left, not options)
+
+
+@pytest.mark.parametrize("loss", ["no records", "holds 1 record that would be lost", "not an export"])
+def test_an_export_that_would_lose_something_needs_force(records, tmp_path, loss):
+    first, _ = keep(WINNER), keep(WINNER, request=Request(130))
+    file = tmp_path / "all.json"
+    assert records("export", file)[0] == records("export", file)[0] == 0
+    {"no": lambda: records("clear"), "holds": first.unlink, "not": lambda: file.write_text("{}")}[loss.split()[0]]()
+    before = file.read_bytes()
+    status, printed = records("export", file)
+    assert (status, file.read_bytes()) == (2, before) and loss in printed
+    assert records("export", file, "--force")[0] == 0
+    assert len(json.loads(file.read_text())["records"]) == len(store.paths())
+
+
+def test_an_export_replaces_older_records_and_not_newer_ones(records, tmp_path):
+    path = keep(WINNER)
+    for year, status in ((2025, 0), (2026, 0), (2024, 2)):
+        dated(path, f"{year}-01-01T00:00:00+00:00")
+        assert records("export", tmp_path / "all.json")[0] == status
+    assert "2026-01-01" in (tmp_path / "all.json").read_text()
+
+
+def test_a_folder_that_cannot_be_read_is_an_error(records, tmp_path, monkeypatch):
+    def refuse(_):  # root may read any folder
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    keep(WINNER), records("export", file := tmp_path / "all.json")
+    before = file.read_bytes()
+    monkeypatch.setattr(os, "listdir", refuse)
+    for words in (["list"], ["export", file, "--force"], ["import", file], ["clear"]):
+        status, printed = records(*words)
+        assert (status, file.read_bytes()) == (2, before) and "cannot be read (Permission denied)" in printed
 
 
 @pytest.mark.parametrize(

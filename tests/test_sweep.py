@@ -3,6 +3,8 @@
 import json
 import random
 import re
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -132,6 +134,36 @@ def test_a_shape_that_fails_is_stored_and_the_sweep_goes_on(run, out, tmp_path):
     assert "1 had a failure" in run("sweep --shapes shapes.csv")[1] and len(run.referee.raced) == 1
 
 
+def test_under_torchrun_a_failure_gives_status_1_once_all_ranks_have_finished(out, tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k,backend\n8,8,8,torch\n16,16,16\n24,24,24\n32,32,32\n")
+    (script := tmp_path / "late.py").write_text(
+        "import os, sys, time\n"
+        "from pathlib import Path\n"
+        "from tilewright.cli import main\n"
+        "out = Path('sweep.jsonl')\n"
+        "while os.environ['RANK'] == '1' and not (out.exists() and 'failures' in out.read_text()):\n"
+        "    time.sleep(0.1)\n"
+        "time.sleep(3 * int(os.environ['RANK']))\n"
+        "main('sweep --shapes shapes.csv --model-only --device h100'.split())\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    done = subprocess.run([*torchrun, "--nproc-per-node", "2", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, positions_in(out)) == (1, [0, 2, 1, 3]), done.stderr
+    assert "4 of 4 shapes" in done.stdout and done.stderr.count("1 had a failure") == 1
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda text: text + "ask about row 2", lambda text: text.replace("\n", "\r"), lambda text: text + '{"index":' * 2],
+    ids=["a note", "carriage returns", "rows run together"],
+)
+def test_only_a_row_that_was_cut_short_is_ever_removed(run, out, edit):
+    run("sweep --random 3")
+    out.write_bytes(edited := edit(out.read_text()).encode())
+    status, printed = run("sweep --random 4")
+    assert (status, out.read_bytes()) == (2, edited) and "not a sweep's row" in printed
+
+
 def test_a_sweep_is_not_continued_with_another_release_or_dtype(run, out, tmp_path):
     (tmp_path / "shapes.csv").write_text("m,n,k,world_size\n16,16,16,2")
     run("sweep --shapes shapes.csv")
@@ -139,6 +171,9 @@ def test_a_sweep_is_not_continued_with_another_release_or_dtype(run, out, tmp_pa
     out.write_text(timed.replace('"torch": "2.', '"torch": "1.'))
     assert "its torch is '1." in run("sweep --shapes shapes.csv")[1]
     assert "is stale: it was timed with torch 1." in run("calibrate sweep.jsonl")[1]
+    out.write_text(timed.replace('"kernels": "', '"kernels": "0'))
+    assert "its kernel generation is '0" in run("sweep --shapes shapes.csv")[1]
+    assert "kernels of another release" in run("calibrate sweep.jsonl")[1]
     out.write_text(timed)
     (tmp_path / "shapes.csv").write_text("m,n,k,world_size,dtype\n16,16,16,2,bf16")
     assert "its source is" in run("sweep --shapes shapes.csv")[1]
@@ -280,6 +315,9 @@ def test_calibration_learns_another_card_and_is_judged_on_unseen_shapes(run, out
     run.referee = OtherCard(truth)
     run("sweep --random 70 --multiple-of 64 --plans menu")
     assert "Saved" not in run("calibrate sweep.jsonl --no-save")[1] and calibration.model_for(H100) is BUILT_IN
+    with monkeypatch.context() as blocked, pytest.warns(UserWarning, match="cannot be written"):
+        blocked.setenv("TILEWRIGHT_CACHE_DIR", str(out))
+        assert run("calibrate sweep.jsonl")[0] == 2
 
     status, printed = run("calibrate sweep.jsonl")
     fitted, held_out = map(int, re.search(r"fitted to (\d+) shapes, and judged on (\d+)", printed).groups())

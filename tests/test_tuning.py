@@ -369,11 +369,34 @@ def test_where_torch_wins_the_best_of_ours_is_reported_too(command, tmp_path):
     assert [each["plan"] for each in found["ranked"][:2]] == [{"backend": "torch"}, product.explain(H100).to_dict()]
 
 
-def test_a_run_that_ranks_nothing_leaves_an_older_report(command, tmp_path):
-    (tmp_path / "out.json").write_text("older")
-    command.referee.race = mock.Mock(side_effect=KeyboardInterrupt)
-    command("64x64x64 --json out.json")
-    assert command.referee.race.called and (tmp_path / "out.json").read_text() == "older"
+@pytest.mark.parametrize("ranked", [0, 1])
+@pytest.mark.parametrize("stop", [KeyboardInterrupt(), tune.CannotRace("no room")], ids=repr)
+def test_only_a_complete_run_replaces_older_rankings(command, tmp_path, ranked, stop):
+    def rows_in(name):
+        return {shape.m for shape in read_shapes(tmp_path / name)}
+
+    def race(product, *arguments, **options):
+        if product.shape.m == 32:
+            raise stop
+        return PaperReferee().race(product, *arguments, **options)
+
+    command("8x64x64 --json out.json --csv out.csv")
+    command.referee.race = race
+    status, printed = command(f"{'16x64x64' * ranked} 32x64x64 --json out.json --csv out.csv")
+    assert status != 0 and rows_in("out.json") == rows_in("out.csv") == {8}
+    if ranked:
+        partial = json.loads((tmp_path / "out.json.partial").read_text())
+        assert "out.json.partial" in printed and partial["shapes"][0]["m"] == 16
+    assert command("24x64x64 --json out.json --csv out.csv")[0] == 0
+    assert rows_in("out.json") == rows_in("out.csv") == {24}
+
+
+def test_a_record_that_cannot_be_saved_stops_the_command_and_keeps_its_ranking(command, records_folder, tmp_path):
+    records_folder.parent.write_text("a file, as root may write to any folder")
+    with pytest.warns(store.RecordWarning):
+        status, printed = command("8x64x64 16x64x64 --json out.json")
+    assert status == 2 and "could not be saved" in printed
+    assert [shape.m for shape in read_shapes(tmp_path / "out.json")] == [8]
 
 
 @pytest.mark.parametrize(

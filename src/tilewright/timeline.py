@@ -14,11 +14,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tilewright.files import FileKind, obstacle_to_writing, write_whole
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.collections import Collection
+    from matplotlib.figure import Figure
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+# matplotlib signs a PNG or an SVG by name, and a PDF by the bytes of its second line.
+CHART = FileKind.starting_with("a chart", rb".*(Software\0|<dc:title>)Matplotlib|%PDF-\S+\n%\xac\xdc \xab\xba")
 
 _DPI = 150
 _PLOT_INCHES = 10
@@ -41,7 +46,7 @@ class Bar(NamedTuple):
     """Bars of one series share a colour, and an entry in the legend."""
 
 
-def check_picture(path: str | os.PathLike[str], argument: str = "path=") -> Path:
+def check_picture(path: str | os.PathLike[str], argument: str = "path=", kind: FileKind | None = CHART) -> Path:
     """Raise unless a picture could be drawn there. `argument` is what stands before the path in a message."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
@@ -49,13 +54,20 @@ def check_picture(path: str | os.PathLike[str], argument: str = "path=") -> Path
     named, file = f"{argument}{text!r}", Path(text)
     if file.suffix.lower() not in PICTURE_SUFFIXES:
         raise ValueError(f"{named} has no known picture format; end it in one of {', '.join(PICTURE_SUFFIXES)}")
-    if os.path.isdir(file):
-        raise ValueError(f"{named} is a folder; name a file")
     if not os.path.isdir(file.parent):
         raise ValueError(f"{named} is in no folder that exists; create {str(file.parent)!r}, or name another")
+    if obstacle := obstacle_to_writing(file, kind):
+        raise ValueError(f"{named} {obstacle}")
     if importlib.util.find_spec("matplotlib") is None:
         raise ImportError(f"{named} needs matplotlib; run `pip install matplotlib`", name="matplotlib")
     return file
+
+
+def rendered(figure: Figure, path: Path, dpi: int = 130) -> bytes:
+    """The picture, in the format that the suffix of `path` names."""
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=dpi)
+    return picture.getvalue()
 
 
 def draw_timeline(
@@ -87,10 +99,7 @@ def draw_timeline(
     axes.set_xlabel(time_label, **_VERBATIM)
     axes.set_ylabel(_wrapped(lane_label, round(12 * height)), **_VERBATIM)
     _add_legend(axes, drawn, labels, legend_columns)
-
-    picture = io.BytesIO()  # so that a failure leaves an older file whole
-    figure.savefig(picture, format=file.suffix[1:].lower(), dpi=_DPI)
-    file.write_bytes(picture.getvalue())
+    write_whole(file, rendered(figure, file, _DPI))
 
 
 def _spans_by_series(bars: Sequence[Bar]) -> dict[str, np.ndarray]:

@@ -8,13 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tilewright.bench.results import Report, SuiteResult
+from tilewright.timeline import rendered
 
 _INCHES_PER_ROW = 0.24
 _MARKERS = "oxd+"
 
 
-def write_plot(report: Report, path: Path) -> None:
-    """One panel for each suite that has rows."""
+def plot_of(report: Report, path: Path) -> bytes:
+    """The picture for `path`, with one panel for each suite that has rows."""
     suites = [suite for suite in report.suites if suite.rows]
     heights = [1.2 + _INCHES_PER_ROW * len(suite.rows) for suite in suites]
     figure = Figure(figsize=(9, 0.6 + sum(heights)), layout="constrained")
@@ -22,7 +23,7 @@ def write_plot(report: Report, path: Path) -> None:
     panels = figure.subplots(len(suites), squeeze=False, height_ratios=heights)
     for axes, suite in zip(panels.flat, suites, strict=True):
         _draw_suite(axes, suite)
-    figure.savefig(path, dpi=130)
+    return rendered(figure, path)
 
 
 def _draw_suite(axes: Axes, suite: SuiteResult) -> None:

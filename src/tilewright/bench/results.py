@@ -6,7 +6,6 @@ import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.bench.cases import AnyCase
@@ -14,10 +13,12 @@ from tilewright.bench.contenders import Role
 from tilewright.bench.environment import Environment
 from tilewright.bench.models.cases import ModelCase
 from tilewright.bench.projection import Projection
+from tilewright.files import FileKind
 
 FORMAT = "tilewright-bench"
 FORMAT_VERSION = 1
 """Raised when a key is removed or changes meaning. Adding a key does not raise it."""
+RESULTS_FILE = FileKind.of_json("the results of `bench`", FORMAT, FORMAT_VERSION)
 ALL_PARTS = "all budgets"
 """The summary of every contender whose role is `part`."""
 
@@ -150,7 +151,12 @@ class Report:
     def passed(self) -> bool:
         return all(suite.complete and not suite.failures for suite in self.suites)
 
-    def write_json(self, path: Path) -> None:
+    @property
+    def is_complete(self) -> bool:
+        """Whether every suite ran to its end, and every case has a time."""
+        return all(suite.complete and all(row.timings for row in suite.rows) for suite in self.suites)
+
+    def as_json(self) -> str:
         document = {
             "format": FORMAT,
             "version": FORMAT_VERSION,
@@ -158,7 +164,7 @@ class Report:
             "backend": self.backend,
             "suites": [_suite_json(suite) for suite in self.suites],
         }
-        path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+        return json.dumps(document, indent=1) + "\n"
 
 
 def _suite_json(suite: SuiteResult) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from tilewright.bench.models.products import products_of
 from tilewright.bench.models.tasks import TASKS
 from tilewright.bench.results import Row, SuiteResult, Timing
 from tilewright.bench.suites import ModelRace, Race, Suite, Survey
+from tilewright.files import DISK_FULL
 from tilewright.runtime.workers import one_line
 from tilewright.timing import peak_bytes, race, race_eagerly, waits_for_gpu
 
@@ -109,10 +110,12 @@ def race_models(case: ModelCase) -> Row:
 
 @contextlib.contextmanager
 def recording_failure(errors: list[str], prefix: str = "") -> Iterator[None]:
-    """One failure must not cost the rest of a long run."""
+    """One failure must not cost the rest of a long run. A full disk is no fault of the case, and ends the run."""
     try:
         yield
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            raise
         errors.append(prefix + one_line(error))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from tilewright.records import store
 
 def with_tuned_plans(suite: Suite, backend: str) -> Suite:
     """Call it where records count. The cases that are one product, and have a record, gain a contender."""
-    if not isinstance(suite, Race) or not store.paths():
+    if not isinstance(suite, Race) or not os.path.isdir(store.folder()):
         return suite
     line_up, plans = suite.contenders, {case: _tuned_plan(suite, case, backend) for case in suite.cases}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, NoReturn
@@ -9,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import tilewright as tw
-from tilewright.cli.arguments import CommandError
+from tilewright.cli.arguments import CommandError, message_of
 from tilewright.cli.bench import bench
 from tilewright.cli.calibrate import calibrate
 from tilewright.cli.demo import demo
@@ -47,12 +48,15 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exit with 0 on success, 1 if a check failed, and 2 if the command could not start."""
+    """Exit with 0 on success, 1 if a check failed, and 2 if the command could not start or go on."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         status = typer.main.get_command(app).main(arguments or ["--help"], "tilewright", standalone_mode=False)
+        sys.stdout.flush()
     except (CommandError, ShapeFileError, ResultsError) as error:
         _refuse(str(error))
+    except OSError as error:
+        _refuse(message_of(error))
     except _UsageError as error:
         command_path = error.ctx.command_path if error.ctx else "tilewright"
         _refuse(f"{error.format_message()} (see `{command_path} --help`)")
@@ -60,5 +64,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _refuse(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"error: {message}\n")):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except OSError:
+            with contextlib.suppress(OSError):
+                stream.close()  # or Python would flush it again as it exits, and change the status
     sys.exit(2)

@@ -13,11 +13,11 @@ import torch
 import typer
 
 from tilewright.bench.cases import DTYPES, LAYOUTS, Case
-from tilewright.files import obstacle_to_writing
+from tilewright.files import DISK_FULL, FileKind, obstacle_to_writing
 from tilewright.plan import Grid
 from tilewright.problem import MAX_DIMENSION
 from tilewright.schedule_table import schedule_names
-from tilewright.timeline import check_picture
+from tilewright.timeline import CHART, check_picture
 
 DTYPE_NAMES = (*DTYPES, "tf32")
 DTYPE_HELP = "bf16, fp16, fp32, or tf32 for fp32 on tensor cores."
@@ -32,7 +32,14 @@ _SHAPE = re.compile(r"([0-9]{1,20})[xX×]([0-9]{1,20})[xX×]([0-9]{1,20})")
 
 
 class CommandError(Exception):
-    """The command cannot start. The message is one line, and gives the cure."""
+    """The command cannot start, or cannot go on. The message is one line, and gives the cure."""
+
+
+def message_of(error: OSError) -> str:
+    """What the system refused, as one line with the cure."""
+    subject = f"{error.filename!r}: " if error.filename else ""
+    cure = "free some space" if error.errno in DISK_FULL else "mend that"
+    return f"{subject}{error.strerror or error}; {cure}, and run the command again"
 
 
 def parse_shape(text: str) -> Case:
@@ -95,27 +102,16 @@ def select_dtype(name: str) -> str:
     return "fp32"
 
 
-def check_plot(path: Path) -> None:
+def check_plot(path: Path, option: str = "--plot", kind: FileKind | None = CHART) -> None:
     try:
-        check_picture(path, "--plot ")
+        check_picture(path, f"{option} ", kind)
     except (ImportError, ValueError) as error:
         raise CommandError(str(error)) from None
-    check_writable("--plot", path)
 
 
-def check_writable(option: str, path: Path) -> None:
-    if obstacle := obstacle_to_writing(path):
+def check_writable(option: str, path: Path | None, kind: FileKind | None) -> None:
+    if path is not None and (obstacle := obstacle_to_writing(path, kind)):
         raise CommandError(f"{option} {str(path)!r} {obstacle}")
-
-
-def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | None]) -> None:
-    """Each can be written, and is neither an input nor another output."""
-    taken = dict(inputs)
-    for option, path in outputs.items():
-        if path is not None:
-            check_apart({option: path}, taken)
-            check_writable(option, path)
-            taken[option] = path
 
 
 def check_apart(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | None]) -> None:
@@ -125,4 +121,6 @@ def check_apart(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | 
 
 
 def _is_same_file(one: Path, other: Path) -> bool:
-    return one.samefile(other) if os.path.exists(one) and os.path.exists(other) else one.resolve() == other.resolve()
+    if os.path.exists(one) and os.path.exists(other):
+        return one.samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,13 +16,14 @@ from tilewright.bench.environment import gpu_backends, measure_environment
 from tilewright.bench.figures import overall_figures, projections
 from tilewright.bench.node import suite as node_suite
 from tilewright.bench.node.runner import default_backend
-from tilewright.bench.results import Report, SuiteResult
+from tilewright.bench.results import RESULTS_FILE, Report, SuiteResult
 from tilewright.bench.runner import compile_suites, for_card, run_suite, step_count
 from tilewright.bench.suites import RANDOM_SIZES, SUITES, ModelRace, Race, Suite, Survey, random_suite, shapes_suite
 from tilewright.bench.tuned import with_tuned_plans
 from tilewright.cli import arguments, bench_node, shape_files, terminal
 from tilewright.cli.arguments import CommandError, number_option
 from tilewright.cli.tables import print_suite
+from tilewright.files import RunOutput
 from tilewright.problem import BACKENDS
 from tilewright.records import store
 from tilewright.shapes import Shape, read_shapes
@@ -89,8 +90,7 @@ def bench(
         suites.append(shapes_suite(cases))
     if sustained and not any(isinstance(suite, Race) for suite in suites):
         raise CommandError(f"--sustained cannot time the suite {suites[0].name!r}, which races no shapes; drop it")
-    if json is not None:
-        arguments.check_writable("--json", json)
+    arguments.check_writable("--json", json, RESULTS_FILE)
     if plot is not None:
         _check_plot(plot, json, suites)
     if any(isinstance(suite, ModelRace) for suite in suites):
@@ -118,16 +118,20 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
     with terminal.progress_bar() as progress, store.ignored():
         progress.add_task("compiling kernels", total=None)
         compile_suites(suites, backend)
-    for suite in suites:
-        with store.ignored():
-            result = _run_with_progress(suite, report, json)
-        print_suite(console, result, report.environment.bandwidth_gb_s)
-        if not result.complete:
-            break
+    with RunOutput(json, report.as_json, terminal.note) as output:
+        for suite in suites:
+            with store.ignored():
+                result = _run_with_progress(suite, report, output.save)
+            print_suite(console, result, report.environment.bandwidth_gb_s)
+            if not result.complete:
+                break
+        output.is_complete = report.is_complete
     if plot is not None and any(suite.rows for suite in report.suites):
-        from tilewright.bench.plot import write_plot  # matplotlib is optional
+        from tilewright.bench.plot import plot_of  # matplotlib is optional
 
-        write_plot(report, plot)
+        with RunOutput(plot, lambda: plot_of(report, plot), terminal.note) as output:
+            output.save()
+            output.is_complete = report.is_complete
     if not report.passed:
         raise typer.Exit(1)
 
@@ -155,27 +159,22 @@ def _bench_on_every_rank(
     bench_node.run_and_report(seat, _changed_cases(cases, changes), backend or default_backend(seat), json)
 
 
-def _run_with_progress(suite: Suite, report: Report, json: Path | None) -> SuiteResult:
+def _run_with_progress(suite: Suite, report: Report, save: Callable[[], None]) -> SuiteResult:
     result = SuiteResult(suite.name, suite.description)
     if isinstance(suite, Race):
         result.family_descriptions.update(suite.family_descriptions)
     report.suites.append(result)
-
-    def write() -> None:
-        if json is not None:
-            report.write_json(json)
-
     with terminal.progress_bar() as progress:
         task = progress.add_task(suite.name, total=step_count(suite))
 
         def after_step() -> None:
-            write()
+            save()
             progress.update(task, advance=1, refresh=True)
 
         run_suite(suite, report.backend, result, after_step)
     result.figures += overall_figures(result.rows, report.environment.bandwidth_gb_s)
     result.projections += projections(result.rows, report.environment)
-    write()
+    save()
     return result
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 import typer
@@ -15,10 +16,12 @@ from tilewright.bench.node import suite
 from tilewright.bench.node.results import NodeResult
 from tilewright.bench.node.runner import run_suite
 from tilewright.bench.node.world import Failure, Seat, World, find_seat, joined
-from tilewright.bench.results import Report
+from tilewright.bench.results import RESULTS_FILE, Report
 from tilewright.cli import arguments, terminal
-from tilewright.cli.arguments import CommandError
+from tilewright.cli.arguments import CommandError, message_of
 from tilewright.cli.node_tables import print_node_suite
+from tilewright.files import RunOutput
+from tilewright.plan import counted
 
 
 def take_seat() -> Seat:
@@ -30,54 +33,65 @@ def take_seat() -> Seat:
         raise CommandError(str(error)) from None
 
 
+@contextlib.contextmanager
+def refusing_together(gather: Callable[[Any], list[Any]]) -> Iterator[None]:
+    """End the command on all ranks if the block is refused, or cannot write, on any. They meet as it ends."""
+    refusal = None
+    try:
+        yield
+    except CommandError as error:
+        refusal = str(error)
+    except OSError as error:
+        refusal = message_of(error)
+    if first := next(filter(None, gather(refusal)), None):
+        raise CommandError(first)
+
+
 def run_and_report(seat: Seat, cases: Sequence[CollectiveCase], backend: str, json: Path | None) -> None:
     result = NodeResult(suite.NAME, suite.DESCRIPTION, ranks=seat.ranks, group_backend=seat.backend, caveat=seat.caveat)
     with joined(seat) as world:
-        if refusal := world.gather(_refusal(json) if seat.rank == 0 else None)[0]:
-            raise CommandError(refusal)
+        with refusing_together(world.gather):
+            arguments.check_writable("--json", json if seat.rank == 0 else None, RESULTS_FILE)
         try:
-            _run(world, cases, backend, result, json)
+            # torchrun ends all ranks once one has failed, and rank 0 must have had its say.
+            with refusing_together(world.gather):
+                _run(world, cases, backend, result, json)
         except Failure as failure:
             raise CommandError(str(failure)) from None
     if result.failures or not result.complete:
         raise typer.Exit(1)
 
 
-def _refusal(json: Path | None) -> str | None:
-    try:
-        if json is not None:
-            arguments.check_writable("--json", json)
-    except CommandError as error:
-        return str(error)
-    return None
-
-
 def _run(world: World, cases: Sequence[CollectiveCase], backend: str, result: NodeResult, json: Path | None) -> None:
     seat, console = world.seat, terminal.output()
-    report = world.together(
-        lambda: Report(measure_environment(seat.on_gpu), backend, [result]) if seat.rank == 0 else None
-    )
+
+    def begin() -> Report | None:
+        if seat.rank > 0:
+            return None
+        environment = measure_environment(seat.on_gpu)
+        ranks = f"{counted(seat.ranks, 'rank')} over {seat.backend}"
+        console.print(f"{environment}\n{ranks}; the GEMMs of our unfused routes have backend={backend!r}")
+        return Report(environment, backend, [result])
+
+    report = world.together(begin)
     if report is None:
         run_suite(world, cases, backend, result, lambda: None)
-    else:
-        ranks = f"{seat.ranks} rank{'s' * (seat.ranks > 1)} over {seat.backend}"
-        console.print(f"{report.environment}\n{ranks}; the GEMMs of our unfused routes have backend={backend!r}")
-        with _reporting_steps(report, len(cases) + 1, json) as after_step:
+        return
+    with RunOutput(json, report.as_json, terminal.note) as output:
+        with _reporting_steps(len(cases) + 1, output.save) as after_step:
             run_suite(world, cases, backend, result, after_step)
         print_node_suite(console, result)
-        if json is not None:
-            report.write_json(json)
-    world.gather(None)  # torchrun ends all ranks once one has failed, and rank 0 must have had its say
+        output.save()
+        output.is_complete = report.is_complete
 
 
 @contextlib.contextmanager
-def _reporting_steps(report: Report, steps: int, json: Path | None) -> Iterator[Callable[[], None]]:
+def _reporting_steps(steps: int, save: Callable[[], None]) -> Iterator[Callable[[], None]]:
     with terminal.progress_bar() as progress:
         task = progress.add_task(suite.NAME, total=steps)
 
         def after_step() -> None:
-            if json is not None:
-                report.write_json(json)
+            save()
             progress.update(task, advance=1, refresh=True)
 
         yield after_step

@@ -12,6 +12,7 @@ import typer
 from tilewright.cli import terminal
 from tilewright.cli.arguments import CommandError
 from tilewright.cli.ratios import print_ratios
+from tilewright.cli.records import check_records_were_saved
 from tilewright.planning import calibration
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.problem import Device
@@ -56,7 +57,9 @@ def calibrate(
     )
     if not verdicts["refitted"].improves_on(verdicts[old_name]):
         console.print(f"The fit is no better, so the {old_name} model stays.")
-    elif not no_save and calibration.save(card, model, len(fitted)):
+    elif not no_save:
+        calibration.save(card, model, len(fitted))
+        check_records_were_saved()
         console.print(f"Saved. Untuned calls on {name} now use it.")
 
 

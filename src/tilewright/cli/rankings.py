@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -10,8 +11,9 @@ from rich.console import Console
 
 from tilewright.bench.environment import measure_environment
 from tilewright.cli import terminal
+from tilewright.cli.records import check_records_were_saved
 from tilewright.cli.tables import Column, print_columns
-from tilewright.files import write_whole
+from tilewright.files import RunOutput
 from tilewright.plan import counted
 from tilewright.records import store
 from tilewright.tuning import reports
@@ -22,10 +24,18 @@ _STORING_SHARE = 0.02
 
 
 class Reporter:
-    def __init__(self, on_gpu: bool, top: int, json: Path | None, csv: Path | None, is_silent: bool = False) -> None:
-        self._top, self._json, self._csv, self._is_silent = top, json, csv, is_silent
+    """Prints and stores the rankings of `count` problems as they come."""
+
+    def __init__(
+        self, count: int, on_gpu: bool, top: int, json: Path | None, csv: Path | None, is_silent: bool = False
+    ) -> None:
+        self._count, self._top, self._is_silent = count, top, is_silent
         self._rankings: list[Ranking] = []
         self._console, self._store_after = terminal.output(), 0.0
+        self._outputs = (
+            RunOutput(json, lambda: reports.as_json(self._rankings, top, asdict(self._environment)), terminal.note),
+            RunOutput(csv, lambda: reports.as_csv(self._rankings, top), terminal.note),
+        )
         if not is_silent:
             self._environment = measure_environment(on_gpu)
             self._console.print(f"{self._environment}\na speedup is torch's time over the plan's")
@@ -38,10 +48,14 @@ class Reporter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._is_silent:
-            self._store()
-            saved = sum(ranking.saved for ranking in self._rankings)
-            self._console.print(f"\n{counted(saved, 'record')} saved{f' in {store.folder()}' if saved else ''}")
+        if self._is_silent:
+            return
+        with contextlib.ExitStack() as stack:
+            for output in self._outputs if self._rankings else ():
+                stack.enter_context(output).save()
+                output.is_complete = sum(bool(ranking.entries) for ranking in self._rankings) == self._count
+        saved = sum(ranking.saved for ranking in self._rankings)
+        self._console.print(f"\n{counted(saved, 'record')} saved{f' in {store.folder()}' if saved else ''}")
 
     @property
     def passed(self) -> bool:
@@ -52,16 +66,10 @@ class Reporter:
         if not self._is_silent:
             print_ranking(self._console, ranking, self._top)
             if (start := time.monotonic()) >= self._store_after:
-                self._store()
+                for output in self._outputs:
+                    output.save()
                 self._store_after = start + (time.monotonic() - start) / _STORING_SHARE
-
-    def _store(self) -> None:
-        if not self._rankings:
-            return  # a run that was stopped this early must not cost the user an older report
-        if self._json is not None:
-            write_whole(self._json, reports.as_json(self._rankings, self._top, asdict(self._environment)))
-        if self._csv is not None:
-            write_whole(self._csv, reports.as_csv(self._rankings, self._top))
+            check_records_were_saved()
 
 
 def print_ranking(console: Console, ranking: Ranking, top: int) -> None:

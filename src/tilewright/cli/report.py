@@ -46,8 +46,8 @@ def report(
 
 def _sum_up(file: Path, worst: int, plot: Path | None) -> None:
     if plot is not None:
+        arguments.check_apart({"--plot": plot}, {"results": file})
         arguments.check_plot(plot)
-        arguments.check_outputs({"--plot": plot}, {"results": file})
     header, rows = read_results(file)
     summary = summarise(rows, worst)
     if plot is not None and not summary.intensities:

@@ -24,12 +24,7 @@ class Picture(NamedTuple):
 
     def draw(self, path: Path) -> None:
         title = "\n".join([self.heading, *self.caveats])
-        try:
-            draw_timeline(self.bars, path, title=title, lane_label="CTA", time_label=_TIME_LABEL)
-        except OSError as error:
-            raise CommandError(
-                f"--plot {str(path)!r} cannot be written ({error.strerror}); name another file"
-            ) from None
+        draw_timeline(self.bars, path, title=title, lane_label="CTA", time_label=_TIME_LABEL)
         for caveat in self.caveats:
             print(caveat, file=sys.stderr)
 

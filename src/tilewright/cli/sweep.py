@@ -7,10 +7,12 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 import torch
+import torch.distributed as dist
 import typer
 
 from tilewright.bench.suites import RANDOM_SIZES
@@ -30,6 +32,8 @@ from tilewright.sweep.sources import Source, file_source, random_source
 from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
 
 _BATCH = 1000
+_LONGEST_WAIT = timedelta(days=20)
+"""For the other ranks' shares. The system counts it in milliseconds, in 31 bits."""
 _KERNEL_BACKENDS = ("hopper", "triton")
 
 
@@ -102,13 +106,28 @@ def sweep(
             for lines in finished:
                 journal.append(lines)
                 meter.update(lambda: journal.count_below(total))
+    if ranks > 1 and dist.is_available() and dist.is_torchelastic_launched():
+        # torchrun ends all ranks once one fails, so one on each host gives the status, after all have finished.
+        _announce_end(rank, ranks, awaits_all=local_rank == 0)
+        if local_rank > 0:
+            return
+        journal.append(())
     if rank == 0:
-        others = ", and other ranks may still add theirs" if journal.count_below(total) < total else ""
+        others = ", and the rest are other ranks' shares" if journal.count_below(total) < total else ""
         print(f"{journal.count_below(total)} of {total} shapes are in {out}{others}; {meter.rate}")
     if failed := journal.failures_below(total):
         cure = "delete a row to have it run again"
         print(f"{failed} had a failure, which `tilewright report {out}` shows; {cure}", file=sys.stderr)
-        raise typer.Exit(1 if ranks == 1 else 0)  # torchrun would end the other ranks
+        raise typer.Exit(1)
+
+
+def _announce_end(rank: int, ranks: int, awaits_all: bool) -> None:
+    """Tell torchrun's store that this rank has finished. That needs no link between the ranks themselves."""
+    store, _, _ = next(dist.rendezvous("env://", timeout=_LONGEST_WAIT))
+    keys = [f"tilewright/sweep/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{each}" for each in range(ranks)]
+    store.add(keys[rank], 1)
+    if awaits_all:
+        store.wait(keys)
 
 
 def _source(path: Path | None, count: int | None, seed: int, multiple_of: int) -> Source:

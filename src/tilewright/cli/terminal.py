@@ -47,6 +47,14 @@ def note(message: str) -> None:
         print(f"note: {message}", file=sys.stderr)
 
 
+def confirm(question: str) -> bool:
+    """Ask at a terminal. A script has nobody to ask, and means what it says."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        return True
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 def printable(text: str) -> str:
     """Text from a file, with nothing left in it that a terminal would act on."""
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from tilewright.plan import counted
 from tilewright.planning import planner
 from tilewright.problem import BACKENDS
 from tilewright.shapes import Shape, read_shapes
-from tilewright.tuning import search
+from tilewright.tuning import reports, search
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Failure, Ranking
 from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
@@ -143,7 +144,7 @@ def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
     if not local:
         cure = "run `torchrun --nproc-per-node GPUS -m -- tilewright tune ...`"
         raise problems.refusal(listed[0], settings.path, f"a collective or a world size needs ranks; {cure}")
-    arguments.check_outputs({"--json": settings.json, "--csv": settings.csv}, {"--shapes": settings.path})
+    _check_outputs(settings)
     with Referee(problems.place_for_timing("tune"), settings.timeout_s) as referee:
         device = referee.device
         products = [Product(problems.runnable_on(shape, device.is_gpu)) for shape in _distinct(local)]
@@ -154,7 +155,7 @@ def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
                 raise problems.refusal(product.shape, settings.path, str(error)) from None
         if left := len(listed) - len(local):
             terminal.note(f"{counted(left, 'collective')} left out; tune those under torchrun")
-        with Reporter(device.is_gpu, settings.top, settings.json, settings.csv) as reporter:
+        with Reporter(len(products), device.is_gpu, settings.top, settings.json, settings.csv) as reporter:
             for number, product in enumerate(products, 1):
                 reporter.add(_tune_one(referee, product, f"{number} of {len(products)}, {product}", settings))
     return reporter.passed
@@ -183,18 +184,25 @@ def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings
             raise problems.refusal(shape, settings.path, obstacle)
     shape_files.note_what_differs(listed, chosen, seat, "tune")
     with tune_node.node_tuner(seat, settings.timeout_s) as tuner:
-        if refusal := tuner.gather(_refusal_of_outputs(settings) if seat.rank == 0 else None)[0]:
-            raise CommandError(refusal)
-        with Reporter(seat.on_gpu, settings.top, settings.json, settings.csv, is_silent=seat.rank > 0) as reporter:
-            for shape in _distinct(shapes):
-                reporter.add(tuner.tune(shape, save=settings.save, exhaustive=settings.exhaustive))
-        tuner.gather(None)  # torchrun ends all ranks once one has failed, and rank 0 must have had its say
+        with bench_node.refusing_together(tuner.gather):
+            if seat.rank == 0:
+                _check_outputs(settings)
+        shapes, is_silent = _distinct(shapes), seat.rank > 0
+        with contextlib.ExitStack() as stack:
+            reporter = Reporter(len(shapes), seat.on_gpu, settings.top, settings.json, settings.csv, is_silent)
+            stack.enter_context(reporter)
+            for shape in shapes:
+                ranking = tuner.tune(shape, save=settings.save, exhaustive=settings.exhaustive)
+                with bench_node.refusing_together(tuner.gather):
+                    reporter.add(ranking)
+            # torchrun ends all ranks once one has failed, and rank 0 must have had its say.
+            with bench_node.refusing_together(tuner.gather):
+                stack.close()
     return reporter.passed
 
 
-def _refusal_of_outputs(settings: _Settings) -> str | None:
-    try:
-        arguments.check_outputs({"--json": settings.json, "--csv": settings.csv}, {"--shapes": settings.path})
-    except CommandError as error:
-        return str(error)
-    return None
+def _check_outputs(settings: _Settings) -> None:
+    arguments.check_apart({"--json": settings.json, "--csv": settings.csv}, {"--shapes": settings.path})
+    arguments.check_apart({"--csv": settings.csv}, {"--json": settings.json})
+    arguments.check_writable("--json", settings.json, reports.JSON_FILE)
+    arguments.check_writable("--csv", settings.csv, reports.CSV_FILE)

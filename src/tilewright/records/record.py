@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib
 import json
+import re
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
@@ -14,6 +15,13 @@ import torch
 FORMAT, VERSION = "tilewright-record", 1
 MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading a record that is not ours may raise."""
+KERNELS = "1+a3acbc6ae535"
+"""The kernels' generation: a count, then a digest of their code. `tests/test_kernel_generation.py` keeps it current."""
+_TIMED_WITH = ("torch", "triton", "kernels")
+
+
+class Foreign(ValueError):
+    """This process cannot read the record, but a later release or another user may."""
 
 
 class Record(NamedTuple):
@@ -31,8 +39,9 @@ class Record(NamedTuple):
     def from_json(found: Any) -> Record:
         if not isinstance(found, dict) or found.get("format") != FORMAT:
             raise ValueError("it is not a record of tilewright's")
-        if found.get("version") != VERSION:
-            raise ValueError(f"it has version {found.get('version')!r:.20}, and this release reads up to {VERSION}")
+        if (version := found.get("version")) != VERSION:
+            fault = Foreign if isinstance(version, int) and version > VERSION else ValueError
+            raise fault(f"it has version {version!r:.20}, and this release reads up to {VERSION}")
         for name, form in zip(Record._fields, (str, dict, dict, dict, str), strict=True):
             if not isinstance(found.get(name), form):
                 raise ValueError(f"its {name!r} is missing or malformed")
@@ -42,20 +51,34 @@ class Record(NamedTuple):
         return {"format": FORMAT, "version": VERSION, **self._asdict()}
 
     @property
-    def name(self) -> str:
-        return name_of(self.kind, self.key)
+    def names(self) -> tuple[str, str]:
+        return names_of(self.kind, self.key, self.versions)
 
     @property
     def staleness(self) -> str | None:
         """Why its timings and checks say nothing of the kernels that would run now; None if they do."""
         return staleness_of(self.versions)
 
+    @property
+    def time(self) -> float:
+        """Its date as a timestamp. One that cannot be read counts as older than any."""
+        try:
+            return datetime.fromisoformat(self.date.replace("Z", "+00:00")).timestamp()
+        except ValueError:
+            return 0.0
+
+    @property
+    def is_of_later_release(self) -> bool:
+        return any(_order(self.versions.get(name)) > _order(now) for name, now in versions().items())
+
 
 def staleness_of(timed_with: dict[str, str]) -> str | None:
-    for package, now in versions().items():
-        then = str(timed_with.get(package, "none"))
+    for name, now in versions().items():
+        then = str(timed_with.get(name, "none"))
         if minor_release(then) != minor_release(now):
-            return f"it was timed with {package} {then:.40}, and this is {now}"
+            if name == "kernels":
+                return "it was timed with the kernels of another release of tilewright"
+            return f"it was timed with {name} {then:.40}, and this is {now}"
     return None
 
 
@@ -63,18 +86,29 @@ def minor_release(version: object) -> str:
     return ".".join(str(version).split(".")[:2])
 
 
-def name_of(kind: str, key: dict[str, Any]) -> str:
-    return f"{kind}-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]}.json"
+def _order(version: object) -> list[int]:
+    return [int(number) for number in re.findall("[0-9]{1,9}", minor_release(version).partition("+")[0])]
+
+
+def names_of(kind: str, key: dict[str, Any], timed_with: dict[str, str] | None = None) -> tuple[str, str]:
+    """A record's usual file name, and its spare one, for when the usual one is taken by a record of other releases."""
+    timed_with = versions() if timed_with is None else timed_with
+    releases = [minor_release(timed_with.get(name, "none")) for name in _TIMED_WITH]
+    return _name(kind, key), _name(kind, [key, *releases])
+
+
+def _name(kind: str, identity: object) -> str:
+    return f"{kind}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]}.json"
 
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of the packages that make the kernels."""
+    """Of all that makes the kernels: torch, Triton and our own device code."""
     try:
         triton = importlib.import_module("triton").__version__
     except ImportError:
         triton = "none"
-    return {"torch": str(torch.__version__), "triton": triton}
+    return dict(zip(_TIMED_WITH, (str(torch.__version__), triton, KERNELS), strict=True))
 
 
 def fault_of(error: BaseException) -> str:

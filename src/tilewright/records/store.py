@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import itertools
 import json
 import os
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tilewright.files import UNFINISHED, write_whole
-from tilewright.records.record import MALFORMED, Record, fault_of, name_of
+from tilewright.records.record import MALFORMED, Foreign, Record, fault_of, names_of
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ class Kind(Generic[T]):
         try:
             write(record)
         except OSError as error:
-            _unsaved[self.path(key)] = record
+            _unsaved[folder() / record.names[1]] = record
             plan_afresh()
             cure = f"so what was tuned lasts only as long as this process; set {FOLDER_VARIABLE} to a writable folder"
             warnings.warn(f"{str(folder())!r} cannot be written ({error.strerror}), {cure}", RecordWarning, 2)
@@ -74,7 +75,9 @@ class Kind(Generic[T]):
         )
 
     def path(self, key: dict[str, Any]) -> Path:
-        return folder() / name_of(self.name, key)
+        """The file in which this process looks for the record."""
+        usual, spare = map(folder().joinpath, names_of(self.name, key))
+        return spare if spare in _unsaved or os.path.exists(spare) else usual
 
 
 def folder() -> Path:
@@ -83,7 +86,16 @@ def folder() -> Path:
 
 
 def paths() -> list[Path]:
-    return sorted(folder().glob(_PATTERN))
+    """The files of all records. Raises OSError if the folder is there and cannot be read."""
+    try:
+        return sorted(map(folder().joinpath, fnmatch.filter(os.listdir(folder()), _PATTERN)))
+    except FileNotFoundError:
+        return []
+
+
+def unsaved() -> int:
+    """How many of this process's records the folder has refused."""
+    return sum(path.parent == folder() for path in _unsaved)
 
 
 def read(path: Path) -> Record:
@@ -95,17 +107,26 @@ def read(path: Path) -> Record:
             raise ValueError("it is not a small file")
         record = Record.from_json(json.loads(path.read_bytes()))
     except OSError as error:
-        raise ValueError(f"it cannot be read ({error.strerror})") from None
-    if record.name != path.name:
+        raise Foreign(f"it cannot be read ({error.strerror})") from None
+    if path.name not in record.names:
         raise ValueError("its key does not match its name")
     return record
 
 
+def place_for(record: Record) -> Path:
+    """The file to write it to. Environments with different releases may share a folder, so none takes another's."""
+    usual, spare = map(folder().joinpath, record.names)
+    try:
+        is_taken = os.path.exists(spare) or read(usual).names != record.names
+    except MALFORMED as error:
+        is_taken = isinstance(error, Foreign)
+    return spare if is_taken else usual
+
+
 def write(record: Record) -> None:
-    path = folder() / record.name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, json.dumps(record.to_json()) + "\n")
-    _unsaved.pop(path, None)
+    folder().mkdir(parents=True, exist_ok=True)
+    write_whole(place_for(record), json.dumps(record.to_json()) + "\n")
+    _unsaved.pop(folder() / record.names[1], None)
     plan_afresh()
 
 

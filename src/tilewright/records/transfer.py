@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilewright.files import FileKind
 from tilewright.records import store
-from tilewright.records.record import MALFORMED, Record, fault_of
+from tilewright.records.record import MALFORMED, Foreign, Record, fault_of
 from tilewright.records.store import Kind
 
 FORMAT, VERSION = "tilewright-records", 1
+EXPORT_FILE = FileKind.of_json("an export of records", FORMAT, VERSION)
 MOST_BYTES = 2**28
 
 
@@ -25,15 +27,26 @@ class Listed(NamedTuple):
     choice: str = ""
     fault: str | None = None
     """Why calls pass it over."""
+    is_foreign: bool = False
+    """Whether it may yet serve a later release, or a user who can read it."""
 
 
 def listing(kinds: Sequence[Kind[Any]]) -> Iterator[Listed]:
     for path in store.paths():
+        is_later = False
         try:
             record = store.read(path)
-            yield Listed(path, record, *_described(record, kinds), record.staleness)
+            is_later = record.is_of_later_release
+            yield Listed(path, record, *_described(record, kinds), record.staleness, is_later)
         except MALFORMED as error:
-            yield Listed(path, None, fault=fault_of(error))
+            yield Listed(path, None, fault=fault_of(error), is_foreign=is_later or isinstance(error, Foreign))
+
+
+def news_in(offered: Iterable[Record], held: Iterable[Record]) -> list[Record]:
+    """The offered records that `held` lacks, or has in an older state. Of two for one call, the later counts."""
+    oldest_first = sorted(offered, key=lambda record: record.time)
+    latest, known = ({record.names: record for record in records} for records in (oldest_first, held))
+    return [new for names, new in latest.items() if (old := known.get(names)) is None or old.time < new.time]
 
 
 def exported(records: Iterable[Record]) -> str:
@@ -77,6 +90,6 @@ def _entries(document: Any) -> list[Any]:
 def _described(record: Record, kinds: Sequence[Kind[Any]]) -> tuple[str, str, str]:
     kind = next((each for each in kinds if each.name == record.kind), None)
     if kind is None:
-        raise ValueError(f"its kind, {record.kind!r:.40}, is unknown")
+        raise Foreign(f"its kind, {record.kind!r:.40}, is unknown")
     kind.parse(record.value)
     return str(record.key["card"]["name"]), *kind.describe(record)

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.files import write_whole
+from tilewright.files import FileKind, open_text
+from tilewright.shapes.errors import ShapeFileError
+from tilewright.shapes.reader import read_shapes
 from tilewright.shapes.shape import NAMES, Shape
 
 _DELIMITERS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
@@ -17,17 +19,28 @@ SUFFIXES = (*_DELIMITERS, ".json", ".jsonl", ".yaml", ".yml")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_shapes(path: Path, shapes: Sequence[Shape]) -> None:
-    """The suffix, which is one of `SUFFIXES`, gives the format."""
-    suffix, rows = path.suffix.lower(), [shape.fields() for shape in shapes]
-    lines = [json.dumps(row) for row in rows]
+def text_of(shapes: Sequence[Shape], suffix: str) -> str:
+    """The content of a shape file. The suffix, which is one of `SUFFIXES`, gives the format."""
+    suffix, rows = suffix.lower(), [shape.fields() for shape in shapes]
     if suffix in _DELIMITERS:
-        text = table_of(rows, columns_of(shapes), _DELIMITERS[suffix])
-    elif suffix == ".json":
-        text = "[\n" + ",\n".join(lines) + "\n]\n"
-    else:
-        text = "".join(f"{'' if suffix == '.jsonl' else '- '}{line}\n" for line in lines)
-    write_whole(path, text)
+        return table_of(rows, columns_of(shapes), _DELIMITERS[suffix])
+    lines = [json.dumps(row) for row in rows]
+    if suffix == ".json":
+        return "[\n" + ",\n".join(lines) + "\n]\n"
+    return "".join(f"{'' if suffix == '.jsonl' else '- '}{line}\n" for line in lines)
+
+
+def _is_as_we_write_it(path: Path) -> bool:
+    """A file with comments, other columns or rankings is a shape file too, but holds more than we would write back."""
+    try:
+        shapes = list(read_shapes(path))
+    except ShapeFileError:
+        return False
+    with open_text(path) as file:
+        return file.read().split() == text_of(shapes, path.suffix).split()
+
+
+RECORDING = FileKind("a recording of shapes", _is_as_we_write_it)
 
 
 def columns_of(shapes: Iterable[Shape]) -> list[str]:

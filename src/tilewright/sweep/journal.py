@@ -18,6 +18,8 @@ from tilewright.sweep.results import Header, ResultsError, Row, position_of, rea
 
 _WAITING, _PASSED, _FAILED = range(3)
 _IN_WORDS = {"changes": "choice of --dtype, --layout, --backend and scales", "calibration": "calibration record"}
+_IN_WORDS |= {"kernels": "kernel generation"}
+_ROW_START = b'{"index":'
 
 
 class Line(NamedTuple):
@@ -59,14 +61,18 @@ class Journal:
         return self._done.count(_FAILED, 0, end)
 
     def append(self, lines: Iterable[Line]) -> None:
-        with self._lock, self._path.open("r+b") as file:
-            self._catch_up(file)
-            for line in lines:
-                if line.position not in self:
-                    file.write(line.text.encode())
-                    self._done[line.position] = _FAILED if line.has_failures else _PASSED
-                    self._lines += 1
-            self._read = file.tell()
+        try:
+            with self._lock, self._path.open("r+b") as file:
+                self._catch_up(file)
+                for line in lines:
+                    if line.position not in self:
+                        file.write(line.text.encode())
+                        self._done[line.position] = _FAILED if line.has_failures else _PASSED
+                        self._lines += 1
+                self._read = file.tell()
+        except OSError as error:
+            cure = "its rows are kept, and the same command continues once that is mended"
+            raise ResultsError(self._path, f"cannot be written ({error.strerror}); {cure}") from None
 
     def _check(self, header: Header) -> None:
         cure = "name another file, or delete this one to begin again"
@@ -90,10 +96,17 @@ class Journal:
                 if line.strip() and "format" not in (found := json.loads(line)):
                     self._done[position_of(found)] = _FAILED if found.get("failures") else _PASSED
             except MALFORMED:
-                if line.endswith(b"\n"):
-                    raise ResultsError(self._path, "this is not a sweep's row; remove it", self._lines + 1) from None
+                if not _is_cut_row(line):
+                    cure = "remove it, or save the file with a line feed after each row"
+                    raise ResultsError(self._path, f"this is not a sweep's row; {cure}", self._lines + 1) from None
                 file.truncate(file.seek(-len(line), os.SEEK_CUR))  # its writer was killed
                 return
             self._lines += 1
             if not line.endswith(b"\n"):
                 file.write(b"\n")
+
+
+def _is_cut_row(line: bytes) -> bool:
+    """Whether it is the start of one row, as a kill or a full disk leaves it. Nothing else may be removed."""
+    start = line.rstrip(b"\0")[: len(_ROW_START)]  # after a crash of the machine, a file may end in zeros
+    return not line.endswith(b"\n") and _ROW_START.startswith(start) and line.count(_ROW_START) <= 1

@@ -8,7 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
+from tilewright.files import write_whole
 from tilewright.sweep.summary import Summary
+from tilewright.timeline import rendered
 
 _OURS, _TORCH = "#1f6fb4", "#e08a2c"
 
@@ -36,4 +38,4 @@ def write_plot(summary: Summary, title: str, is_measured: bool, path: Path) -> N
     ratio.set(
         xlabel="arithmetic intensity: operations for each byte that must move", ylabel=f"{kind}speedup over torch"
     )
-    figure.savefig(path, dpi=130)
+    write_whole(path, rendered(figure, path))

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tilewright.files import FileKind
 from tilewright.shapes.writer import columns_of, table_of
 from tilewright.tuning.ranking import Ranking
 
@@ -14,6 +15,8 @@ _COLUMNS = (
     *("rank", "us", "error_us", "tflops", "speedup", "within_noise", "untuned", "predicted_us", "description", "plan"),
     *("torch", "torch_us", "failure", "version"),
 )
+JSON_FILE = FileKind.of_json("the rankings of `tune` as JSON", FORMAT, VERSION)
+CSV_FILE = FileKind.starting_with("the rankings of `tune` as CSV", rf"[\w,]+,{','.join(_COLUMNS)}\r?\n".encode())
 
 
 def as_json(rankings: Sequence[Ranking], top: int, environment: dict[str, Any]) -> str:

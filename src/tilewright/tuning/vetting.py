@@ -15,6 +15,8 @@ from tilewright.tuning.products import Product
 
 def _vet_and_describe(record: Record) -> tuple[str, str]:
     """The limits of a kernel go with the architecture. One that we do not know is taken on trust."""
+    if record.staleness:  # the kernels that it was timed with had limits of their own
+        return PLANS.describe(record)
     card, product = record.key["card"], Product(from_fields(record.key["shape"]))
     if relative := next((each for each in (*CATALOG.values(), CPU) if each.arch == card["arch"]), None):
         device = relative._replace(sms=max(int(card["sms"]), 1))

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.files import write_whole
+from tilewright.timeline import rendered
+
 _WIN, _DRAW, _LOSS = "#1f6fb4", "#9aa4ad", "#e08a2c"
 _NOISE = 0.03
 """How far a suite's mean moves from run to run."""
@@ -48,7 +51,7 @@ def draw_speedups(bars: Sequence[Bar], path: Path) -> None:
     axes.set_title("Speedup over torch, untuned: the geometric mean of each suite", loc="left", fontsize=11)
     axes.set_xlabel(f"torch's time over ours; grey is within {_NOISE:.0%} of torch", fontsize=9)
     axes.legend(loc="lower right", frameon=False, fontsize=9)
-    figure.savefig(path, dpi=130)
+    write_whole(path, rendered(figure, path))
 
 
 def _colour(speedup: float) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +10,8 @@ from pathlib import Path
 from tilewright.cli import arguments, terminal
 from tilewright.cli.arguments import CommandError
 from tilewright.cli.performance.markdown import Cells, rows_of, table
-from tilewright.files import write_whole
-from tilewright.timeline import check_picture
+from tilewright.files import put_in_place, write_whole
+from tilewright.timeline import CHART
 
 _MARK = re.compile(r"^<!-- (figures: .+|end) -->$", re.MULTILINE)
 _BEGIN, _END = "figures: ", "end"
@@ -31,7 +30,7 @@ class Page:
             reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
             raise CommandError(f"{self.named} cannot be read ({reason}); name docs/performance.md") from None
         self._spans = self._find_blocks()
-        arguments.check_writable("--update", path)
+        arguments.check_writable("--update", path, None)
 
     def rows(self, block: str) -> list[Cells]:
         return rows_of(self.rewritten.get(block) or self._text[self._spans.get(block, slice(0))])
@@ -50,11 +49,8 @@ class Page:
     def put_picture(self, block: str, file_name: str, description: str, draw: Callable[[Path], None]) -> None:
         if block in self._spans:
             path = self.path.with_name(file_name)
-            try:
-                check_picture(path, f"{self.named}: its chart ")
-            except (ImportError, ValueError) as error:
-                raise CommandError(str(error)) from None
-            arguments.check_writable(f"{self.named}: its chart", path)
+            is_shown = f"]({file_name})" in self._text[self._spans[block]]  # then it is ours, even if recompressed
+            arguments.check_plot(path, f"{self.named}: its chart", None if is_shown else CHART)
             self._pictures[path] = draw
             self.put(block, f"![{description}]({file_name})")
 
@@ -69,7 +65,7 @@ class Page:
                 draw(Path(drafts, path.name))
             write_whole(self.path, text)
             for path in self._pictures:
-                os.replace(Path(drafts, path.name), path)
+                put_in_place(Path(drafts, path.name), path)
 
     def _find_blocks(self) -> dict[str, slice]:
         marks, spans = _MARK.finditer(self._text), {}
