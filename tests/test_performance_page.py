@@ -147,6 +147,15 @@ def test_an_older_file_opens(update):
     assert row["Speedup"] == "1.50" and "Sustained" not in row
 
 
+def test_a_picture_is_replaced_only_if_the_page_shows_it(update):
+    Path("speedups.png").write_text("no chart")
+    edit("page.md", r"!\[.*\]\(speedups.png\)", "")
+    assert "not a chart" in update(results("mid.json", SUITES["mid"]))[1]
+    assert Path("speedups.png").read_text() == "no chart"
+    shutil.copy(MANUAL, "page.md")
+    assert update("mid.json")[0] == 0 and Path("speedups.png").read_text() == ""
+
+
 def test_text_from_a_file_stays_text(update):
     update(results("new.json", SUITES["mid"], card=replace(CARD, card="a|*b*\n<!-- end -->")))
     assert update(results("next.json", SUITES["large"]))[0] == 0

@@ -1,4 +1,4 @@
-"""Files that released versions wrote on a GPU. They must open in every later release, so never change them."""
+"""Files that released versions wrote. They must open in every later release, so never change them."""
 
 import json
 import shutil
@@ -14,6 +14,7 @@ from tilewright.bench.results import RESULTS_FILE
 from tilewright.bench.suites import shapes_suite
 from tilewright.cli import main
 from tilewright.cli.performance import runs
+from tilewright.planning.calibration import CALIBRATIONS
 from tilewright.records import record, store
 from tilewright.records.transfer import EXPORT_FILE
 from tilewright.tuning import reports
@@ -64,6 +65,12 @@ def test_records_are_exported_and_imported_whole(run):
     run("records clear")
     status, printed = run("records import records.json")
     assert (status, stored_records()) == (0, before) and "2 of 2 records imported" in printed
+
+
+def test_a_calibration_is_imported_and_listed(run):
+    assert "1 stale" in run("records import calibration.json")[1] and "fitted to 50 shapes" in run("records list")[1]
+    (found,) = (each for each in stored_records().values() if each["kind"] == "calibration")
+    assert CALIBRATIONS.parse(found["value"]).torch.launch == 3.0
 
 
 @pytest.mark.parametrize("name", ["tuning.json", "tuning.csv"])

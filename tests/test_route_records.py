@@ -300,6 +300,7 @@ def test_an_unusable_record_is_a_miss_with_one_warning():
         for text, fault in (
             (VERSION_1[:100], "damaged"),
             (fresh(versions={"torch": "1.0"}), "timed with torch 1.0"),
+            (fresh(versions=record.versions() | {"kernels": "0+older"}), "kernels of another release"),
             (fresh(value={"best": {"route": {"kind": "whole"}}}), "lacks 'unfused'"),
         ):
             plant(text)

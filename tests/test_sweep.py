@@ -250,6 +250,8 @@ def test_the_report_of_a_version_1_file(run, out, content):
         (VERSION_1.replace('"m":385', '"m":"x"'), "line 3: m 'x'"),
         (VERSION_1 + HEADER.replace("2.11.0", "2.12.0"), "line 5: another sweep begins here"),
         (VERSION_1 + "7\n", "line 5"),
+        (VERSION_1.replace('"auto":"torch"', '"auto":"Torch"'), "line 2: its auto of 'Torch'"),
+        (VERSION_1.replace(": false", ': "false"'), "line 1: its model_only of 'false'"),
         (VERSION_1 + HEADER.replace('"seed": 0', '"seed": 1'), "line 5: another sweep begins here"),
     ],
     ids=lambda value: value[:24],

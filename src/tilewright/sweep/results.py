@@ -66,8 +66,9 @@ class Header(NamedTuple):
         sms, shared_bytes, l2_bytes, chiplets = (int(_positive(count)) for count in (*counts, chiplets))
         rates = _positive(bandwidth), _positive(tflops)
         card = Device(str(name), str(arch), sms, shared_bytes, l2_bytes, *rates, chiplets)
-        settings = dict(found["settings"]) | {"model_only": bool(found["settings"]["model_only"])}
-        return Header(card, settings, dict(found["versions"]), str(found["date"]))
+        if not isinstance(model_only := found["settings"]["model_only"], bool):
+            raise ValueError(f"its model_only of {model_only!r:.20} is neither true nor false")
+        return Header(card, dict(found["settings"]), dict(found["versions"]), str(found["date"]))
 
 
 class Trial(NamedTuple):
@@ -106,6 +107,8 @@ class Row(NamedTuple):
             Trial(Plan.from_dict(each["plan"]), _positive(each["predicted_us"]), _time(each, "us"))
             for each in found["plans"]
         )
+        if found["auto"] not in ("torch", "ours"):
+            raise ValueError(f"its auto of {found['auto']!r:.20} is neither 'torch' nor 'ours'")
         return Row(
             position_of(found),
             from_fields(found["shape"]),
