@@ -39,6 +39,9 @@ THIN = [
     (8192, 2, 4096, 1),
     (4096, 7, 768, 1),
     (3, 3, 3, 65_536),
+    (1, 4097, 4096, 1),
+    (1, 50_257, 768, 1),
+    (1, 4096, 11_007, 1),
     (21, 21, 21, 8192),
     (9, 30, 13, 4096),
 ]
@@ -85,6 +88,10 @@ def cases(seed: int) -> Iterator[Case]:
     for dtype, scaling in ((FP8, "tensor"), (FP8, "row"), (torch.int8, "row"), (torch.int8, None)):
         yield from (Case(max(m, 17), n, k, dtype=dtype, scaling=scaling) for m, n, k in sizes(12))
     yield from (Case(*size, dtype=FP8, epilogue="bias+gelu", scaling="row") for size in sizes(6))
+    for scaling in ("tensor", "row"):
+        yield from (Case(max(m, 2), n, k, dtype=FP8, epilogue="bias", scaling=scaling) for m, n, k in sizes(9))
+    for odd in (False, True):
+        yield from (Case(*size, dtype=FP32, tf32=True) for size in sizes(6, odd))
     yield from (Case(*size) for size in THIN)
 
 
@@ -101,7 +108,9 @@ def arguments(case: Case, device: str) -> dict[str, Any]:
         (a, scale_a), (w, scale_w) = (
             tw.quantize(x, case.scaling or "tensor", case.dtype, backend="torch") for x in (a, b.mT)
         )
-        found = {"a": a, "b": w.mT} | ({"scale_a": scale_a, "scale_b": scale_w.reshape(1, -1)} if case.scaling else {})
+        # With few bits in the scales, the float64 reference of an int8 product is exact too.
+        scale_a, scale_b = scale_a.bfloat16().float(), scale_w.bfloat16().float().reshape(1, -1)
+        found = {"a": a, "b": w.mT} | ({"scale_a": scale_a, "scale_b": scale_b} if case.scaling else {})
     for part in filter(None, case.epilogue.split("+")):
         if part == "bias":
             found["bias"] = torch.randn(case.n, dtype=dtype, device=device)

@@ -1,6 +1,8 @@
 """A backend on a device, with the means to make operands for it and to check its results."""
 
+import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
 from tilewright.grouped_accuracy import assert_grouped_accurate
+from tilewright.ops import eager
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FORMS = ("rows", "depth", "columns", "slabs")
@@ -45,7 +48,8 @@ class Target(NamedTuple):
     def matmul(self, a, b, **options):
         if self.backend == "torch":
             options.pop("schedule", None)
-        return tw.matmul(a, b, backend=self.backend, **options)
+        with _keeping_to(options.get("schedule")):
+            return tw.matmul(a, b, backend=self.backend, **options)
 
     def check(self, a, b, **options):
         """Run a product, compare its outputs with float64, and return the result."""
@@ -83,7 +87,8 @@ class Target(NamedTuple):
     def grouped_matmul(self, a, b, offs=None, **options):
         if self.backend == "torch":
             options.pop("schedule", None)
-        return tw.grouped_matmul(a, b, offs, backend=self.backend, **options)
+        with _keeping_to(options.get("schedule")):
+            return tw.grouped_matmul(a, b, offs, backend=self.backend, **options)
 
     def check_grouped(self, a, b, offs=None, **options):
         """`check` for a grouped product."""
@@ -108,6 +113,32 @@ class Target(NamedTuple):
         if preact_out is not None:
             assert_grouped_accurate(preact_out, a, b, offs, tf32=self.tf32, **linear)
         return result
+
+
+@contextlib.contextmanager
+def launched_plans():
+    """The plans of the products that run inside, in order. Prepared calls are dropped first, so each is planned."""
+    plans, program_for = [], eager.program_for
+
+    def noting(operands, plan, *rest):
+        plans.append(plan)
+        return program_for(operands, plan, *rest)
+
+    eager.forget()
+    with mock.patch.object(eager, "program_for", noting):
+        yield plans
+
+
+@contextlib.contextmanager
+def _keeping_to(schedule):
+    """Many plans give the same bits, so only the launch shows that a pinned one ran."""
+    if not isinstance(schedule, tw.Plan):
+        yield
+        return
+    with launched_plans() as plans:
+        yield
+    kernels = {(plan.backend, plan.tile, plan.warps, plan.swapped) for plan in (schedule, *plans)}
+    assert len(kernels) == 1 and all(plan.schedule in (schedule.schedule, "data_parallel") for plan in plans), plans
 
 
 def members(matrices):

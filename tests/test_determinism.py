@@ -8,7 +8,7 @@ import importlib.util
 import numpy as np
 import pytest
 import torch
-from targets import BF16, FP32, short_name
+from targets import BF16, FP32, Target, launched_plans, short_name
 
 INVARIANT = {"batch_invariant": True, "out_dtype": FP32}
 
@@ -31,11 +31,23 @@ def _interpreter_adds_like_a_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("schedule", ["split_k", "stream_k"])
-def test_a_split_tile_repeats(kernel_target, schedule):
-    a, b = kernel_target.operands(16, 48, 1096)
-    first = kernel_target.check(a, b, out_dtype=FP32, schedule=schedule, sms=7)
-    for _ in range(2):
-        assert torch.equal(kernel_target.matmul(a, b, out_dtype=FP32, schedule=schedule, sms=7), first)
+def test_a_split_tile_repeats(gpu_target, schedule):
+    a, b = gpu_target.operands(16, 48, 1096)
+    first = gpu_target.check(a, b, out_dtype=FP32, schedule=schedule, sms=7)
+    for _ in range(20):
+        assert torch.equal(gpu_target.matmul(a, b, out_dtype=FP32, schedule=schedule, sms=7), first)
+
+
+@pytest.mark.parametrize("schedule", ["split_k", "stream_k"])
+def test_a_split_tile_repeats_however_its_ctas_interleave(schedule):
+    simulator = pytest.importorskip("simulator")
+    target, results = Target("hopper", "cpu"), []
+    a, b = target.operands(16, 48, 1096)
+    for seed, resident in ((0, None), (1, None), (2, 2)):
+        with simulator.simulated_hopper(seed=seed, resident=resident), launched_plans() as plans:
+            results.append(target.check(a, b, out_dtype=FP32, schedule=schedule, sms=7))
+        assert [plan.schedule for plan in plans] == [schedule]
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
 @pytest.mark.parametrize(("dtype", "activation"), [(BF16, None), (FP32, "swiglu")], ids=short_name)

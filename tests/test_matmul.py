@@ -1,8 +1,10 @@
 """The bare product on every backend: dtypes, layouts, sizes, views, batches and schedules."""
 
+import dataclasses
+
 import pytest
 import torch
-from targets import BF16, FP16, FP32, short_name
+from targets import BF16, FP16, FP32, Target, launched_plans, short_name
 
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
@@ -195,12 +197,14 @@ def test_no_budget_and_a_huge_one_mean_every_sm(target, sms):
     assert torch.equal(target.matmul(a, b, sms=sms), target.matmul(a, b))
 
 
-def test_a_plan_can_be_pinned(target):
-    a, b = target.operands(M, N, K)
-    options = {} if target.backend == "torch" else {"schedule": "stream_k", "sms": 3}
-    plan = tw.explain(a, b, backend=target.backend, **options)
-    assert plan.backend == target.backend
-    assert torch.equal(tw.matmul(a, b, schedule=plan), target.check(a, b, **options))
+def test_a_plan_can_be_pinned(kernel_target):
+    a, b = kernel_target.operands(M, N, K)
+    usual = tw.explain(a, b, backend=kernel_target.backend)
+    plan = next(each for each in (usual, *usual.runners_up) if each.tile != usual.tile)
+    plan = dataclasses.replace(plan, schedule="data_parallel", ctas=1, splits=1, multicast=None, in_order=False)
+    with launched_plans() as plans:
+        assert_accurate(tw.matmul(a, b, schedule=plan), a, b)
+    assert [(each.tile, each.ctas) for each in plans] == [(plan.tile, 1)]
 
 
 def test_linear_takes_the_weight_as_torch_keeps_it(target):
@@ -208,8 +212,11 @@ def test_linear_takes_the_weight_as_torch_keeps_it(target):
     assert_accurate(tw.linear(x, weight, bias, backend=target.backend), x, weight.mT, bias=bias)
 
 
-def test_auto_backend(target):
-    a, b = target.operands(M, N, K)
-    bias = target.randn(N)
-    assert_accurate(tw.matmul(a, b), a, b)
-    assert_accurate(tw.matmul(a, b, bias=bias), a, b, bias=bias)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_auto_runs_what_explain_says(device):
+    target = Target("auto", device)
+    for size, options in (((64, 128, 256), {}), ((64, 128, 256), {"activation": "gelu"}), ((65, 129, 257), {})):
+        a, b = target.operands(*size)
+        with launched_plans() as plans:
+            target.check(a, b, **options)
+        assert plans == [tw.explain(a, b, **options)]

@@ -199,17 +199,35 @@ def unwritten(rows, n, k, bias=False, dtype=BF16, **keywords):
 
 
 @torch.no_grad()
-def test_our_kernels_run_where_they_save_more_than_they_cost_the_host(planned_for_h200, monkeypatch):
-    layer, x = unwritten(16, 1280, 8192)
-    assert tw.explain(x, layer.weight.T).backend == "hopper"  # by about a microsecond
-    assert route_of(layer, x) == "torch"
+def test_a_layer_goes_straight_to_torch_where_auto_would_make_one_call_there(planned_for_h200):
+    assert route_of(*unwritten(16, 1280, 8192)) == "torch"
     assert route_of(*unwritten(16, 1280, 8192, bias=True)) == "torch"
     assert route_of(*unwritten(16, 1280, 8192, backend="hopper")) == "ours"
     assert route_of(*unwritten(16, 50257, 768)) == "ours"
+    assert route_of(*unwritten(1, 1281, 8191)) == "ours"  # torch runs it, but is asked for its sums in fp32
 
-    monkeypatch.setattr(shortcut, "EXTRA_HOST_US", 0.0)
-    store.plan_afresh()
-    assert route_of(layer, x) == "ours"
+
+@torch.no_grad()
+def test_each_call_s_own_alignment_counts(planned_for_h200):
+    layer, x = unwritten(16, 1280, 8192)
+    flat = torch.empty(16 * 8193 + 1, dtype=BF16)
+    for unaligned in (
+        flat[1 : 1 + x.numel()].view(x.shape),
+        flat[1:].view(16, 8193)[:, :-1],
+        flat[:-1].view(16, 8193)[:, :-1],
+    ):
+        assert [route_of(layer, each) for each in (x, unaligned, x)] == ["torch", "ours", "torch"]
+    assert route_of(layer, torch.empty(16, 8200, dtype=BF16)[:, :8192]) == "torch"
+    assert route_of(layer, flat[:-1].view(16, 8193)[:, :-1]) == "ours"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_a_bias_is_rounded_once_on_any_input(device):
+    layer, x = tw.nn.Linear(64, 256, device=device, dtype=BF16), torch.randn(9, 7, 64, dtype=BF16, device=device)
+    layer.bias.normal_()
+    for each in (x, x.transpose(0, 1), x, x[0, 0], x[0], x[:, 0], x[None], x[:, ::2]):
+        assert_accurate(layer(each), each, layer.weight.T, bias=layer.bias)
 
 
 @torch.no_grad()
@@ -239,7 +257,7 @@ def test_a_repeat_is_asked_about_again_in_another_setting(setting, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(shortcut, "_current_stream", lambda gpu: state["stream"])
     monkeypatch.setattr(eager, "allows_tf32", lambda: state["tf32"])
-    monkeypatch.setattr(shortcut, "torch_is_sooner", lambda *_: not state[setting])
+    monkeypatch.setattr(shortcut, "goes_to_torch", lambda *_: not state[setting])
     monkeypatch.setattr(shortcut, "_answers", {})
     assert route_of(layer, x) == "torch"
     state[setting] = True
@@ -318,7 +336,7 @@ def test_recordings_see_a_layer_that_took_the_shortcut_before(tmp_path):
 def test_the_choice_is_made_once_even_with_a_default_device():
     layer, x = tw.nn.Linear(8, 3), torch.randn(5, 8)
     store.plan_afresh()
-    with torch.device("cpu"), mock.patch.object(shortcut, "torch_is_sooner", wraps=shortcut.torch_is_sooner) as asked:
+    with torch.device("cpu"), mock.patch.object(shortcut, "goes_to_torch", wraps=shortcut.goes_to_torch) as asked:
         assert [route_of(layer, x) for _ in range(3)] == ["torch"] * 3
     assert asked.call_count == 1
 

@@ -9,7 +9,7 @@ import torch
 from targets import BF16, FP32
 
 import tilewright as tw
-from tilewright.planning.devices import CATALOG, describe_card
+from tilewright.planning.devices import CATALOG, Reported, describe_card
 from tilewright.planning.work import divide_problem
 
 
@@ -78,7 +78,7 @@ def test_every_launch_keeps_to_the_budget_and_the_scratch_limit(device, schedule
     pytest.importorskip("triton")
     pick = random.Random(device)
     for size in random_sizes(device + schedule, 15, multiple_of=8):
-        sms = pick.choice([1, 2, 7, 64, 107])
+        sms = pick.choice([1, 2, 7, 64, 77])
         recipe = recipe_of(plan_for(*size, device, schedule=schedule, sms=sms), sms)
         assert all(1 <= launch.ctas <= sms for launch in recipe.launches)
         assert not recipe.dependent
@@ -97,16 +97,6 @@ def test_a_sweep_of_m_needs_at_most_twelve_kernels(backend, size):
     plans = [plan_for(m, *size, backend=backend) for m in (1, 2, 17, 33, 49, *range(65, 8193, 64))]
     distinct = {(plan.problem.m == 1, plan.tile, plan.swapped, plan.repack, plan.schedule): plan for plan in plans}
     assert 3 <= len({variant for plan in distinct.values() for variant in variants_of(plan)}) <= 12
-
-
-def test_auto_hands_only_plain_aligned_products_to_torch():
-    assert plan_for(384, 4096, 4096).backend == "torch"
-    for options in ({"alpha": 2.0}, {"out_dtype": FP32}, {"sms": 64}, {"batch_invariant": True}):
-        plan = plan_for(384, 4096, 4096, **options)
-        assert plan.backend == "hopper"
-        assert "torch is ruled out" in str(plan)
-    for m, n, k in random_sizes(1, 100):
-        assert plan_for(m + 1, 2 * n + 1, k + 1).backend == "hopper"
 
 
 def test_runners_up_are_ranked_and_each_can_be_pinned():
@@ -194,7 +184,7 @@ def test_explain_refuses_what_the_call_would(options, message):
 
 
 def test_cards_before_ampere_use_torch_unless_the_call_needs_our_kernels():
-    turing = describe_card("Tesla T4", "sm_75", 40, 65536, 2**22)
+    turing = describe_card("Tesla T4", "sm_75", 40, 65536, 2**22, Reported())
     assert plan_for(512, 512, 512, turing, torch.float16, activation="gelu").backend == "torch"
     assert plan_for(512, 512, 512, turing, torch.float16, sms=8).backend == "triton"
 
@@ -204,8 +194,41 @@ def test_hopper_is_refused_on_other_cards():
         plan_for(64, 64, 64, "a100", backend="hopper")
 
 
-def test_a_card_takes_the_rates_of_its_closest_relative():
-    assert describe_card("NVIDIA H200", "sm_90", 132, 232448, 2**20).bandwidth_gb_s == CATALOG["h200"].bandwidth_gb_s
-    assert describe_card("NVIDIA H100 PCIe", "sm_90", 66, 232448, 2**20).tflops == CATALOG["h100"].tflops / 2
-    assert describe_card("AMD Instinct MI300A", "gfx942", 228, 65536, 2**20).chiplets == 6
-    assert describe_card("AMD Instinct MI250X", "gfx90a", 110, 65536, 2**20).chiplets == 1
+def card(name, arch="sm_90", sms=132, reported=(4814, 1980, 120)):
+    return describe_card(name, arch, sms, 232448, 2**20, Reported(*reported))
+
+
+def test_a_tested_card_keeps_its_measured_rates():
+    assert card("NVIDIA H200")[5:] == CATALOG["h200"][5:]
+    assert card("NVIDIA H100 80GB HBM3")[5:] == CATALOG["h100"][5:]
+
+
+def test_another_card_takes_its_closest_relative_s_rates_corrected_by_the_driver():
+    pcie = card("NVIDIA H100 PCIe", sms=114, reported=(2039, 1755, 108))
+    assert (pcie.bandwidth_gb_s, pcie.tflops) == pytest.approx((0.88 * 2039, 0.8 * 756), rel=0.03)
+    assert card("NVIDIA H20-3e", sms=78)[5:7] == pytest.approx((0.88 * 4814, 0.8 * 148), rel=0.03)
+    assert card("NVIDIA GH200 480GB", reported=(4022, 1980, 120)).tflops == CATALOG["h100"].tflops
+    assert card("NVIDIA A30", "sm_80", 54, (0, 0, 0)).bandwidth_gb_s == CATALOG["a100"].bandwidth_gb_s / 2
+    assert card("AMD Instinct MI300A", "gfx942", 228).chiplets == 6
+    assert card("AMD Instinct MI250X", "gfx90a", 110).chiplets == 1
+
+
+def test_clusters_of_four_keep_to_the_sms_that_the_driver_grants_them():
+    assert plan_for(256, 1280, 8192, card("NVIDIA H200"), backend="hopper").multicast == "ab"
+    for size in random_sizes(2, 40, multiple_of=128):
+        plan = plan_for(*size, card("NVIDIA H200", reported=(4814, 1980, 64)), backend="hopper")
+        assert plan.multicast != "ab" or plan.ctas <= 64
+
+
+@pytest.mark.parametrize("device", ["b200", "rtx5090"])
+def test_no_descriptor_of_ours_is_used_on_blackwell(device):
+    pytest.importorskip("triton")
+    from tilewright.runtime.launch import TensorMap, leaves
+
+    def descriptors(device):
+        dense = plan_for(512, 512, 512, device, backend="triton")
+        grouped = tw.explain(empty(512, 256), empty(4, 256, 256), sizes=[128] * 4, device=device, backend="triton")
+        launches = [*recipe_of(dense).launches, *recipe_of(grouped).launches]
+        return [leaf for launch in launches for _, leaf in leaves(launch.arguments) if isinstance(leaf, TensorMap)]
+
+    assert descriptors("h100") and not descriptors(device)

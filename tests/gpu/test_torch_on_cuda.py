@@ -97,7 +97,14 @@ def kernels_of(function):
 def test_an_addend_is_rounded_once_by_the_vendor_library(a_shape, dtype):
     a, b = TORCH.randn(*a_shape, dtype=dtype), TORCH.randn(264, 136, dtype=dtype, order="column")
     bias, c = TORCH.randn(136, dtype=dtype) * 16, TORCH.randn(*a_shape[:-1], 136, dtype=dtype) * 16
-    for options in ({"bias": bias}, {"bias": bias, "alpha": 0.3}, {"alpha": 0.3}, {"c": c, "beta": 0.7}, {"c": bias}):
+    for options in (
+        {"bias": bias},
+        {"bias": bias, "alpha": 0.3},
+        {"alpha": 0.3},
+        {"c": c, "beta": 0.7},
+        {"c": bias},
+        {"bias": c[0, 0] if c.dim() == 3 else bias.repeat_interleave(2)[::2]},
+    ):
         TORCH.check(a, b, **options)
         TORCH.check(a, b[None], **options)
         TORCH.check(a, b, out=TORCH.nans(*c.shape, 2, dtype=dtype)[..., 0], **options)
@@ -117,8 +124,9 @@ def test_unaligned_sums_stay_in_fp32(m, n, k):
 def test_eight_bit_products_on_the_vendor_library(rows, scalings, dtype):
     x = tw.quantize(TORCH.randn(*rows, 256), scalings[0], dtype)
     b = tw.quantize(TORCH.randn(144, 256), scalings[1], dtype).mT
+    x, b = (tw.Quantized(values, scale.bfloat16().float()) for values, scale in (x, b))  # for an exact reference
     scales = {"scale_a": x.scale, "scale_b": b.scale}
-    for options in ({}, {"bias": TORCH.randn(144), "activation": "swiglu"}):
+    for options in ({}, {"bias": TORCH.randn(145)[1:]}, {"bias": TORCH.randn(144), "activation": "swiglu"}):
         for out_dtype in (BF16, FP32):
             found = tw.matmul(x, b, out_dtype=out_dtype, backend="torch", **options)
             assert_accurate(found, x.values, b.values, **scales, **options)

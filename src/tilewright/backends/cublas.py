@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,8 @@ def float_product(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | Non
         return product.contiguous() if out is None else out.copy_(product)
     if addend is None:
         addend, beta = a.new_empty(1), 0.0
+    elif addend.dim() == 1:
+        addend = addend.contiguous()  # or it is added in place, after the product has been rounded
     if are_matrices and out is None:
         return torch.addmm(addend, a, b, alpha=alpha, beta=beta)
     shape = _product_shape(a, b)
@@ -29,44 +33,45 @@ def float_product(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | Non
     return result if out is None or out is result else out.copy_(result)
 
 
-def eight_bit_product(a: Tensor, b: Tensor, scales: Scales, dtype: torch.dtype) -> Tensor:
-    """The product of the dequantised operands, in `dtype`, for scales by tensor or by row. `b` holds one matrix."""
+def eight_bit_product(a: Tensor, b: Tensor, scales: Scales, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The dequantised product plus the bias, rounded once. Scales are by tensor or by row, and `b` holds one matrix."""
     left, right = _as_matrices(a, b)
-    one = None if scales.given else a.new_ones(1, 1, dtype=torch.float32)
-    scale_a, scale_b = (one, one) if one is not None else (scales.a, scales.b.reshape(1, -1))
-    scale_a = scale_a if scale_a.numel() == 1 else scale_a.expand(*a.shape[:-1], 1).reshape(-1, 1)
     result = a.new_empty(_product_shape(a, b), dtype=dtype)
     matrix = result.view(len(left), right.shape[1])
-    if a.dtype != torch.int8 and _scales_in_epilogue(scale_a, scale_b, a, b, dtype):
-        # cuBLAS reads scales as aligned vectors, and ours may lie anywhere.
-        scale_a, scale_b = (each if _is_aligned(each) else _fresh(each) for each in (scale_a, scale_b))
-        torch._scaled_mm(left, right, scale_a, scale_b, out_dtype=dtype, use_fast_accum=scales.fast_accum, out=matrix)
-        return result
+    if scales.given:
+        scale_a = scales.a if scales.a.numel() == 1 else scales.a.expand(*a.shape[:-1], 1).reshape(-1, 1)
+        scale_b = scales.b.reshape(1, -1)
+        if _fits_epilogue(a, b, scale_a, scale_b, bias, dtype):
+            vectors = map(_aligned, (scale_a, scale_b, bias))
+            torch._scaled_mm(left, right, *vectors, out_dtype=dtype, use_fast_accum=scales.fast_accum, out=matrix)
+            return result
     if a.dtype == torch.int8:
         sums = torch._int_mm(left, right)
     else:
         one = a.new_ones(1, 1, dtype=torch.float32)
         sums = torch._scaled_mm(left, right, one, one, out_dtype=torch.float32, use_fast_accum=scales.fast_accum)
     if scales.given:
-        torch.mul(sums * scale_a, scale_b, out=matrix)
-    else:
-        matrix.copy_(sums)
+        sums = (sums * scale_a).mul_(scale_b)
+    matrix.copy_(sums if bias is None else sums + bias.float())
     return result
 
 
-def _scales_in_epilogue(scale_a: Tensor, scale_b: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
-    """Whether `torch._scaled_mm` applies these scales itself, on every card that has FP8."""
+def _fits_epilogue(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> bool:
+    """Whether `torch._scaled_mm` applies these scales and this bias itself, on every card that has FP8."""
+    if a.dtype == torch.int8 or not (bias is None or (bias.dtype == dtype and dtype.itemsize == 2)):
+        return False
     if scale_a.numel() == 1 or scale_b.numel() == 1:
         return scale_a.numel() == scale_b.numel()
     return dtype == torch.bfloat16 and a.dtype == b.dtype == torch.float8_e4m3fn
 
 
-def _is_aligned(scale: Tensor) -> bool:
-    return scale.is_contiguous() and scale.data_ptr() % 16 == 0
-
-
-def _fresh(scale: Tensor) -> Tensor:
-    return scale.new_empty(scale.shape).copy_(scale)
+def _aligned(vector: Tensor | None) -> Any:
+    """The library's epilogue takes only contiguous vectors that start on 16 bytes."""
+    if vector is None or (vector.is_contiguous() and vector.data_ptr() % 16 == 0):
+        return vector
+    return vector.new_empty(vector.shape).copy_(vector)
 
 
 def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:

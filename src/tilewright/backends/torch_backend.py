@@ -45,11 +45,11 @@ def run(
             return cublas.float_product(a, b, c if bias is None else bias, out, alpha, beta if bias is None else 1.0)
     elif not fits_library:
         a, b = dequantized(a, b, scales)
-    elif bias is None and c is None and preact_out is None and activation is None and alpha == 1:
-        product = cublas.eight_bit_product(a, b, scales, dtype)
+    elif c is None and preact_out is None and activation is None and alpha == 1:
+        product = cublas.eight_bit_product(a, b, scales, bias, dtype)
         return product if out is None else out.copy_(product)
     else:
-        product = cublas.eight_bit_product(a, b, scales, torch.float32)
+        product = cublas.eight_bit_product(a, b, scales, None, torch.float32)
 
     if batch_invariant:
         out = a.new_empty(shape, dtype=dtype) if out is None else out

@@ -50,7 +50,6 @@ def calibrate(
     console, name = terminal.output(), terminal.printable(card.name)
     console.print(f"{name}: fitted to {len(fitted)} shapes, and judged on {len(held_out)} others\n")
     ratios = {f"{kind}: chosen plan's speed over the best timed": each.choice for kind, each in verdicts.items()}
-    ratios |= {f"{kind}: auto's speedup, where it may take torch": each.auto for kind, each in verdicts.items()}
     print_ratios(console, ratios)
     console.print(
         "median error of a prediction: " + ", ".join(f"{kind} {each.error:.1%}" for kind, each in verdicts.items())

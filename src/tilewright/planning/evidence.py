@@ -1,7 +1,8 @@
 """Which products `auto` takes from torch, and the measurements that each answer rests on.
 
 `auto` runs our kernels only where torch cannot do what the call asks, where a tuning record says so, or where that
-kind of call was measured faster on that kind of card. `benchmarks/auto_evidence.py` makes the measurements.
+kind of call was measured faster on that kind of card. Only Hopper cards have been measured, so on any other, torch
+keeps all that it can do. `benchmarks/auto_evidence.py` makes the measurements.
 """
 
 from __future__ import annotations
@@ -17,24 +18,89 @@ from tilewright.planning.options import budget
 from tilewright.planning.tiles import unaligned_operands
 from tilewright.problem import Device, Epilogue, Problem
 
+MEASURED_ON = "an H100"
+_LEAST_GAIN = 1.05
+"""A mean over a dozen shapes moves by nearly this much with the shapes that are drawn."""
+_FEW = 64
+
 
 class Kind(NamedTuple):
     """A kind of dense product on Hopper, and how our kernels did on it beside the torch backend."""
 
     name: str
     fits: Callable[[Problem], bool]
+    """It is asked only of problems that fit no earlier kind."""
     speedup: float
-    """torch's time over ours, after a torch kernel, as a geometric mean over shapes of this kind on an H100."""
+    """torch's time over ours, each after a small torch kernel, as a geometric mean over shapes of this kind."""
 
     @property
     def favours_ours(self) -> bool:
-        return self.speedup > _NOISE
+        return self.speedup >= _LEAST_GAIN
 
 
-_NOISE = 1.03
-"""A mean over a dozen shapes moves by this much from run to run."""
+def _is_fp32(problem: Problem) -> bool:
+    return problem.dtype == torch.float32
 
-HOPPER_KINDS = (Kind("any", lambda problem: True, 1.0),)
+
+def _runs_along_k(problem: Problem) -> bool:
+    """WGMMA takes TF32 operands only so. In other layouts our kernels fall back on slower instructions."""
+    return (problem.a.order, problem.b.order) == ("row", "column")
+
+
+def _is_aligned(problem: Problem) -> bool:
+    """All three matrices have 16-byte aligned runs, and so do those that torch would allocate in their shapes."""
+    runs = (problem.n, problem.k, problem.m if "column" in (problem.a.order, problem.out.order) else 0)
+    has_whole_vectors = math.gcd(*runs) * problem.dtype.itemsize % 16 == 0
+    return not unaligned_operands(problem) and problem.out.aligned and has_whole_vectors
+
+
+def _is_plain(problem: Problem) -> bool:
+    return problem.epilogue == Epilogue()
+
+
+def _is_one_call(problem: Problem) -> bool:
+    """It is one `mm`, `bmm` or `addmm` that rounds once.
+
+    On unaligned 16-bit matrices cuBLAS may add partial sums in 16 bits, and it rounds a product before it adds a `c`.
+    """
+    if problem.out_dtype != problem.dtype or not (_is_fp32(problem) or _is_aligned(problem)):
+        return False
+    epilogues = [Epilogue(), Epilogue(bias=problem.dtype), *[Epilogue(addend=torch.float32)] * _is_fp32(problem)]
+    return _is_plain(problem) or (_has_one_b(problem) and problem.epilogue._replace(scaled=False) in epilogues)
+
+
+def _has_one_b(problem: Problem) -> bool:
+    return problem.batch * problem.repeats == 1
+
+
+def _is_one_scaled_mm(problem: Problem, scaling: str) -> bool:
+    """It is one `torch._scaled_mm`, with both operands scaled in this way."""
+    eight_bit = problem.eight_bit
+    if eight_bit is None or problem.dtype == torch.int8 or eight_bit.scalings != (scaling, scaling):
+        return False
+    is_usual = problem.out_dtype == torch.bfloat16 and problem.dtype == eight_bit.b_dtype == torch.float8_e4m3fn
+    epilogues = [Epilogue(), *[Epilogue(bias=problem.out_dtype)] * (problem.out_dtype.itemsize == 2)]
+    return problem.epilogue in epilogues and (scaling == "tensor" or is_usual)
+
+
+HOPPER_KINDS = (
+    Kind("int8", lambda p: p.dtype == torch.int8, 2.1),
+    Kind("FP8 scaled by tensor", lambda p: _is_one_scaled_mm(p, "tensor"), 0.85),
+    Kind("FP8 scaled by row, with at most 64 rows", lambda p: _is_one_scaled_mm(p, "row") and p.m <= _FEW, 1.37),
+    Kind("FP8 scaled by row, with more rows", lambda p: _is_one_scaled_mm(p, "row"), 0.95),
+    Kind("FP8 for which torch needs further kernels", lambda p: p.eight_bit is not None, 2.1),
+    Kind("fp32 with TF32 off", lambda p: _is_fp32(p) and not p.tf32, 0.45),
+    Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), 0.48),
+    Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.23),
+    Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 1.8),
+    Kind("other TF32", lambda p: p.tf32, 0.9),
+    Kind("aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 0.87),
+    Kind("aligned 16-bit products with an fp32 result", lambda p: _is_aligned(p) and _is_plain(p), 0.84),
+    Kind("aligned 16-bit products for which torch needs further kernels", _is_aligned, 1.7),
+    Kind("plain, unaligned 16-bit products with a vector", lambda p: _is_plain(p) and 1 in (p.m, p.n), 0.47),
+    Kind("plain, unaligned 16-bit matrices of at most 64 a side", lambda p: _is_plain(p) and max(p[:3]) <= _FEW, 0.77),
+    Kind("other unaligned 16-bit products", lambda p: True, 2.6),
+)
 
 
 def kind_of(problem: Problem) -> Kind:
@@ -67,43 +133,23 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
     """The reason for the answer of `leaves_to_torch`, in words."""
     if obstacle := obstacle_to_torch(problem, device, request):
         return f"torch is ruled out: {obstacle}"
+    stays = "torch keeps the call, unless tw.tune finds ours faster"
     if not device.is_hopper:
-        return "ours were never timed on this kind of card, so torch keeps the call unless tw.tune finds them faster"
+        return f"our kernels were never timed on this kind of card, so {stays}"
     kind = kind_of(problem)
-    outcome = "ours run it" if kind.favours_ours else "torch keeps the call unless tw.tune finds ours faster"
-    return (
-        f"on {kind.name}, our kernels were measured at {kind.speedup:.2f} times torch's speed on an H100, so {outcome}"
-    )
+    measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on {MEASURED_ON}"
+    return f"{measured}, so {'they take the call' if kind.favours_ours else stays}"
 
 
 def fits_library(problem: Problem, device: Device) -> bool:
     """Whether one call of the vendor library keeps our error bound: for all of a float call, or an 8-bit one's sums."""
-    if not (problem.m and problem.n and problem.k and problem.batch):
+    if 0 in problem[:4]:
         return False
-    return _fits_eight_bit_library(problem, device) if problem.eight_bit else _is_one_call(problem)
-
-
-def _is_one_call(problem: Problem) -> bool:
-    """It is an `mm`, a `bmm` or an `addmm`. On unaligned 16-bit matrices, cuBLAS may add partial sums in 16 bits."""
-    if problem.out_dtype != problem.dtype or not (problem.dtype == torch.float32 or _is_aligned(problem)):
-        return False
-    epilogue = problem.epilogue
-    addends = (Epilogue(bias=problem.dtype), Epilogue(addend=problem.dtype), Epilogue())
-    return epilogue == Epilogue() or (
-        problem.batch * problem.repeats == 1 and epilogue._replace(scaled=False) in addends
-    )
-
-
-def _is_aligned(problem: Problem) -> bool:
-    runs = (problem.n, problem.k, problem.m if "column" in (problem.a.order, problem.out.order) else 0)
-    return not unaligned_operands(problem) and problem.out.aligned and math.gcd(8, *runs) == 8
-
-
-def _fits_eight_bit_library(problem: Problem, device: Device) -> bool:
-    """These are the limits of `torch._scaled_mm` and `torch._int_mm` on every NVIDIA card that has them."""
-    assert problem.eight_bit
-    is_one_matrix = problem.batch * problem.repeats == 1 and not problem.eight_bit.has_blocks
-    if not is_one_matrix or unaligned_operands(problem) or problem.n % 16 or problem.k % 16:
+    if problem.eight_bit is None:
+        return _is_one_call(problem)
+    # These are the limits of `torch._scaled_mm` and `torch._int_mm` on every NVIDIA card that has them.
+    is_aligned = not unaligned_operands(problem) and problem.n % 16 == problem.k % 16 == 0
+    if not (is_aligned and _has_one_b(problem)) or problem.eight_bit.has_blocks:
         return False
     if problem.dtype == torch.int8:
         return device.capability >= 80 and problem.m > 16

@@ -62,10 +62,19 @@ class Header(NamedTuple):
             raise ValueError("it does not begin with a sweep's header")
         if found.get("version") != VERSION:
             raise ValueError(f"it has version {found.get('version')!r:.20}, and this release reads up to {VERSION}")
-        name, arch, *counts, bandwidth, tflops, chiplets = (found["card"][field] for field in Device._fields)
+        name, arch, *counts, bandwidth, tflops, chiplets = (found["card"][field] for field in Device._fields[:-1])
         sms, shared_bytes, l2_bytes, chiplets = (int(_positive(count)) for count in (*counts, chiplets))
         rates = _positive(bandwidth), _positive(tflops)
-        card = Device(str(name), str(arch), sms, shared_bytes, l2_bytes, *rates, chiplets)
+        card = Device(
+            str(name),
+            str(arch),
+            sms,
+            shared_bytes,
+            l2_bytes,
+            *rates,
+            chiplets,
+            int(found["card"].get("sms_in_fours", 0)),
+        )
         if not isinstance(model_only := found["settings"]["model_only"], bool):
             raise ValueError(f"its model_only of {model_only!r:.20} is neither true nor false")
         return Header(card, dict(found["settings"]), dict(found["versions"]), str(found["date"]))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.plan import Plan
-from tilewright.planning import cost, planner
+from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
@@ -94,7 +94,7 @@ def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Plan
     row = Row(position, shape, product.flops, product.bytes_moved, trials)
     if space.admits_torch:
         torch_us = cost.predict_torch(problem, device, model.torch)
-        takes_torch = planner.prefers_torch(torch_us, entrants[0].predicted_us)
+        takes_torch = evidence.leaves_to_torch(problem, device, request._replace(backend="auto"))
         row = row._replace(auto_takes_torch=takes_torch, torch_predicted_us=torch_us)
     return _Planned(row, product, entrants)
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tilewright.planning import cost, planner
+from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.planner import Candidate
 from tilewright.planning.work import Work, at_capacity
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
     candidates: list[Candidate]
     times_us: list[float]
     torch_us: float | None
-    """None if `auto` may not take torch."""
+    """None unless torch runs the product in one call, which is all that its model describes."""
 
     @property
     def is_held_out(self) -> bool:
@@ -69,7 +69,7 @@ def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
             continue
         if len(timed) > 1 and (identity := hash((problem, request))) not in seen:
             seen.add(identity)
-            torch_us = row.torch_us if row.torch_predicted_us else None
+            torch_us = row.torch_us if evidence.fits_library(problem, device) else None
             candidates, times = map(list, zip(*timed, strict=True))
             yield Sample(problem, device, planner.budget(device, request), candidates, times, torch_us)
 
