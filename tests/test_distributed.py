@@ -19,7 +19,7 @@ from fused_stand_in import standing_in
 from quantized import E4M3, E5M2
 from rank_helpers import fusing_group, is_last, new_group, ones
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from worlds import World
 
 import tilewright as tw
@@ -249,6 +249,27 @@ def test_checkpointed_eagerly_and_compiled_with_static_shapes():
     case = Case(SCATTER, (7, 16), tracked="a b", activation="relu")
     case.check(wrap=wrap)
     case.check(wrap=lambda function: torch.compile(wrap(function), fullgraph=True, backend="aot_eager"))
+
+
+@on_ranks(2)
+def test_a_compiled_checkpoint_repeats_no_call_whatever_its_policy():
+    def block(x, weight):
+        return matmul_all_reduce(x.sin(), weight).sin()
+
+    def checkpointed(x, weight, **options):
+        return checkpoint(block, x, weight, use_reentrant=False, **options)
+
+    def recompute_everything():
+        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.PREFER_RECOMPUTE)
+
+    leaves = torch.randn(4, 8, requires_grad=True), torch.randn(8, 8, requires_grad=True)
+    expected = torch.autograd.grad(block(*leaves).sum(), leaves)
+    for options in ({}, {"context_fn": recompute_everything}):
+        compiled = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
+        with mock.patch.object(dispatch, "run", wraps=dispatch.run) as run:
+            found = torch.autograd.grad(compiled(*leaves, **options).sum(), leaves)
+        torch.testing.assert_close(found, expected)
+        assert run.call_count == 1
 
 
 @on_ranks(3)

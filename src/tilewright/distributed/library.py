@@ -5,6 +5,7 @@ They take the group by its name, and this rank too, as a compiled graph's shapes
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -84,6 +85,16 @@ def _exempt_from_recomputing() -> None:
     tags = torch.fx.traceback.get_current_meta()
     if "recompute" in tags:
         tags["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _run_checkpointed(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    """Save the results while a graph is traced. From torch 2.13 the checkpoint's policy overwrites the node's tag."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    if get_proxy_mode() is not None:
+        mode = copy.copy(mode)
+        mode.policy_fn = lambda *_, **__: CheckpointPolicy.MUST_SAVE
+    return mode.__torch_dispatch__(operator, types, arguments, keywords)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -194,3 +205,6 @@ _scatter_sum = define_without_gradient(
 _effects = torch.library.Library("tilewright", "FRAGMENT")
 for _name in ("collective_matmul", "scaled_collective_matmul", "scatter_sum"):
     _effects._register_effectful_op(f"tilewright::{_name}", EffectType.ORDERED)
+    if torch.__version__ < "2.16":  # which saves an ordered operator's results by itself
+        _mode = torch.utils.checkpoint._CachingTorchDispatchMode
+        torch.library.register_torch_dispatch(f"tilewright::{_name}", _mode, _run_checkpointed, lib=_effects)
