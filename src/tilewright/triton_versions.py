@@ -123,8 +123,22 @@ def mend_interpreter() -> None:
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
+def keep_masks_boolean() -> None:
+    """The interpreter spreads a comparison of scalars in its operands' dtype, and 3.9 takes no such mask."""
+    from triton.runtime import interpreter
+
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_as_it_is(builder: Any, block_type: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, gl.int1)
+        return splat(builder, block_type, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_as_it_is
+
+
 def hasten_interpreter() -> None:
-    """3.6 patches the language again at each call of a helper, which takes most of its time. Once a module will do."""
+    """It patches the language again at each call of a helper, which takes most of its time. Once a module will do."""
     from triton.runtime import interpreter
 
     patch_language, run_grid = interpreter._patch_lang, interpreter.GridExecutor.__call__
@@ -148,4 +162,7 @@ def hasten_interpreter() -> None:
 
 if INTERPRETED and VERSION == (3, 6):
     mend_interpreter()
+if INTERPRETED and VERSION <= (3, 9):
     hasten_interpreter()
+if INTERPRETED and VERSION > (3, 6):
+    keep_masks_boolean()
