@@ -1,10 +1,13 @@
 """`experts_implementation="tilewright"` against the library's own `eager` experts."""
 
+import contextlib
 import copy
 import functools
 import importlib
+import re
 import sys
 import types
+import warnings
 
 import pytest
 import torch
@@ -17,10 +20,13 @@ import tilewright as tw
 transformers = pytest.importorskip("transformers")
 
 from transformers.activations import ACT2FN  # noqa: E402
+from transformers.integrations import moe as library  # noqa: E402
 from transformers.integrations.moe import use_experts_implementation  # noqa: E402
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts  # noqa: E402
 
-import tilewright.compat.transformers  # noqa: E402
+from tilewright.compat import transformers as ours  # noqa: E402
+
+pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("error:.*(tilewright|tw.nn.convert):UserWarning")]
 
 VOCABULARY = 61
 COMMON = {
@@ -56,6 +62,33 @@ MODELS = {
 }
 GPT_OSS_GATE = tw.Gated(interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet(monkeypatch):
+    monkeypatch.setattr(ours, "_warned", set())
+
+
+@pytest.fixture
+def keywords_used(monkeypatch):
+    """The keywords of `convert` in each call of `tw.moe`."""
+    used, moe = [], tw.moe
+
+    def watched(*arguments, **options):
+        used.append({name: options[name] for name in options.keys() & {"sms", "batch_invariant", "backend"}})
+        return moe(*arguments, **options)
+
+    monkeypatch.setattr(tw, "moe", watched)
+    return used
+
+
+@contextlib.contextmanager
+def one_warning(pattern):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    texts = [str(each.message) for each in caught if re.search("tilewright|tw.nn.convert", str(each.message))]
+    assert len(texts) == 1 and re.search(pattern, texts[0], re.DOTALL), texts
 
 
 @pytest.fixture
@@ -130,7 +163,7 @@ def make_experts(act_fn="silu", gate=None, sizes=(4, 32, 16), device="cpu", dtyp
         def __init__(self, config):
             super().__init__()
             self.act_fn = ACT2FN[act_fn] if isinstance(act_fn, str) else act_fn
-            self.alpha, self.limit = 1.702, 7.0
+            self.alpha, self.limit, self.num_experts = 1.702, 7.0, count
             for name, n, k in ((up_name, columns, size), ("down_proj", size, width)):
                 shape = (count, k, n) if layout.get("is_transposed") else (count, n, k)
                 setattr(self, name, nn.Parameter(torch.randn(shape, device=device, dtype=dtype).mul_(k**-0.5)))
@@ -230,6 +263,7 @@ def test_other_gates_of_the_library_run_unfused(model, name, activations_used):
     config = types.SimpleNamespace(
         **sizes, num_local_experts=4, n_routed_experts=4, hidden_act="silu", mlp_hidden_act="relu2", swiglu_limit=3.0
     )
+    config.swiglu_alpha = 1.702
     experts = getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)(config)
     for parameter in experts.parameters():
         nn.init.normal_(parameter)
@@ -336,9 +370,210 @@ def test_a_compiled_module_notices_a_new_gate():
 
 @pytest.mark.parametrize("target", ["interpreter"], indirect=True)
 @pytest.mark.parametrize("make", [make_experts, make_gpt_oss_experts], ids=["silu", "gpt-oss"])
-def test_on_the_kernels(target, make, monkeypatch):
-    monkeypatch.setattr(tw, "moe", functools.partial(tw.moe, backend=target.backend))
-    check(make(sizes=(2, 16, 16)), tokens=5, sentinels=True)
+def test_on_the_kernels(target, make):
+    check(tw.nn.convert(make(sizes=(2, 16, 16)), backend=target.backend), tokens=5, sentinels=True)
+
+
+# The options of the interface
+
+
+NORMED = {"muse_spark": "MuseSparkExperts", "ergo": "ErgoExperts"}
+
+
+def make_normed_experts(model, device="cpu", dtype=FP32):
+    module = pytest.importorskip(f"transformers.models.{model}.modeling_{model}", reason="needs a later transformers")
+    sizes = {"hidden_size": 32, "moe_hidden_size": 32, "moe_intermediate_size": 16}
+    config = types.SimpleNamespace(
+        **sizes, num_experts=4, num_local_experts=4, hidden_act="silu", rms_norm_eps=1e-5, post_norm_eps=1e-5
+    )
+    experts = getattr(module, NORMED[model])(config)
+    for parameter in experts.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    return experts.to(device, dtype)
+
+
+@on_each_device
+@pytest.mark.parametrize("model", NORMED)
+def test_a_norm_after_each_expert(model, device, activations_used):
+    experts = make_normed_experts(model, device)
+    check(experts, top_k=3)
+    check(experts, top_k=3, sentinels=True)
+    check(experts, call=torch.compile(experts, backend="aot_eager", fullgraph=True))
+    assert activations_used
+    with torch.autocast(device, BF16):
+        check(experts, 0.03, dtype=BF16)
+
+
+def test_every_option_of_the_tested_releases_is_known():
+    assert not ours._UNKNOWN_OPTIONS
+
+
+def learn_the_interface_again(monkeypatch):
+    monkeypatch.setattr(ours, "_UNKNOWN_OPTIONS", ours._find_unknown_options())
+
+
+def test_the_norm_would_have_been_noticed_as_a_new_option(monkeypatch, activations_used):
+    monkeypatch.setattr(ours, "_KNOWN_ATTRIBUTES", {name for name in ours._KNOWN_ATTRIBUTES if "norm" not in name})
+    learn_the_interface_again(monkeypatch)
+    with one_warning("ErgoExperts uses .*has_post_expert_norm"):
+        check(make_normed_experts("ergo"))
+    assert not activations_used
+
+
+def gain_by_the_decorator(monkeypatch):
+    def decorate(experts_class):
+        experts_class.gain = None
+        return use_experts_implementation(experts_class)
+
+    monkeypatch.setattr(library, "use_experts_implementation", decorate)
+
+
+def gain_by_an_attribute(monkeypatch):
+    monkeypatch.setattr(library, "batched_mm_experts_forward", reads_an_attribute)
+
+
+def gain_by_getattr(monkeypatch):
+    monkeypatch.setattr(library, "grouped_mm_experts_forward", reads_by_getattr)
+
+
+def reads_an_attribute(self, out):
+    return out * self.gain
+
+
+def reads_by_getattr(self, out):
+    return out * getattr(self, "gain", 1)
+
+
+@pytest.fixture
+def later_release(monkeypatch):
+    """The library's default implementation multiplies by a `gain`, which is an attribute or an argument."""
+    today = library.grouped_mm_experts_forward
+
+    def forward(experts, x, ids, weights, gain=None):
+        return today(experts, x, ids, weights) * (gain or experts.gain)
+
+    monkeypatch.setitem(type(library.ALL_EXPERTS_FUNCTIONS)._global_mapping, ours._LIBRARY_DEFAULT, forward)
+
+
+@pytest.mark.usefixtures("later_release")
+@pytest.mark.parametrize("introduce", [gain_by_the_decorator, gain_by_an_attribute, gain_by_getattr])
+def test_an_unknown_option_hands_its_layers_to_the_library(introduce, monkeypatch, activations_used):
+    introduce(monkeypatch)
+    learn_the_interface_again(monkeypatch)
+    experts = make_experts()
+    inputs = routed_tokens(experts)
+    plain = experts(*inputs)
+    assert len(activations_used) == 1
+
+    experts.gain = 3
+    with one_warning("Experts uses gain, which tilewright does not know, so it runs on experts_implementation="):
+        for layer in (experts, copy.deepcopy(experts)):
+            torch.testing.assert_close(layer(*inputs), 3 * plain)
+    assert len(activations_used) == 1
+
+    with pytest.raises(ValueError, match=r"Experts uses gain.*cannot keep to sms=16"):
+        tw.nn.convert(experts, sms=16)(*inputs)
+
+
+@pytest.mark.usefixtures("later_release")
+def test_an_unknown_argument_hands_the_call_to_the_library_in_one_graph():
+    torch.compiler.reset()
+    experts = make_experts()
+    inputs = routed_tokens(experts)
+    compiled = torch.compile(experts, backend="eager", fullgraph=True)
+    with one_warning("Experts uses gain"):
+        torch.testing.assert_close(compiled(*inputs, gain=3), 3 * experts(*inputs))
+    with one_warning("Experts uses a further argument"):
+        torch.testing.assert_close(experts(*inputs, 3), 3 * experts(*inputs))
+
+
+# With `convert`
+
+
+@pytest.mark.parametrize("converts_first", [False, True])
+def test_the_keywords_of_convert_hold_for_the_experts(converts_first, keywords_used):
+    model, eager = model_and_eager_twin("mixtral")
+    keywords = {"sms": 16, "backend": "torch"}
+    if converts_first:
+        model = eager
+        with one_warning(r"keywords do not hold.*MixtralExperts \(model.layers.0.mlp.experts and 1 more\): until"):
+            tw.nn.convert(model, **keywords)
+        model.set_experts_implementation("tilewright")
+    else:
+        tw.nn.convert(model, **keywords)
+    tokens = torch.randint(VOCABULARY, (1, 3))
+    copy.deepcopy(model)(tokens)
+    tw.nn.convert(model)(tokens)
+    assert keywords_used == [keywords, keywords, {}, {}]
+
+
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("kind", ["plain", "muse_spark"])
+def test_converted_experts_are_batch_invariant_on_our_kernels(kind, target, keywords_used):
+    experts = make_experts(device=target.device) if kind == "plain" else make_normed_experts(kind, target.device)
+    experts.config._experts_implementation = "tilewright"
+    keywords = {"sms": 16, "batch_invariant": True, "backend": target.backend}
+    inputs = routed_tokens(tw.nn.convert(experts.to(BF16), **keywords), tokens=5)
+    with torch.no_grad():
+        assert torch.equal(experts(*inputs)[:1], experts(*(each[:1] for each in inputs)))
+    assert keywords_used == [keywords] * 2
+
+
+def test_compiled_experts_notice_new_keywords():
+    torch.compiler.reset()
+    experts, budgets = make_experts(), []
+
+    def backend(graph, inputs):
+        budgets.extend(16 in node.args for node in graph.graph.nodes if "moe_up" in str(node.target))
+        return graph
+
+    compiled, inputs = torch.compile(experts, backend=backend, fullgraph=True), routed_tokens(experts)
+    compiled(*inputs)
+    tw.nn.convert(experts, sms=16)
+    compiled(*inputs)
+    assert budgets == [False, True]
+
+
+def test_keywords_that_miss_the_experts_are_reported(keywords_used):
+    model, _ = model_and_eager_twin("mixtral")
+    with one_warning("MixtralExperts .*every keyword but schedule"):
+        tw.nn.convert(model, schedule="stream_k", sms=16)
+    experts = model.model.layers[0].mlp.experts
+    experts(*routed_tokens(experts))
+    assert keywords_used == [{"sms": 16}]
+    with one_warning("gave MixtralExperts .*sms=16, which hold only on"):
+        model.set_experts_implementation("eager")
+
+
+# Experts that cannot be switched
+
+
+FOREIGN = {
+    "llama4_text": ("Llama4TextExperts", {"num_local_experts": 4, "intermediate_size_mlp": 24, "head_dim": 16}),
+    "jetmoe": ("JetMoeParallelExperts", {"num_local_experts": 4, "kv_channels": 8, "num_attention_heads": 4}),
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_experts_with_code_of_their_own_are_reported_once(name):
+    kind, sizes = FOREIGN[name]
+    config = transformers.AutoConfig.for_model(name, **COMMON | sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with one_warning(f"tw.nn.convert left .*{kind} .*code of their own"):
+        tw.nn.convert(model)
+    with one_warning(f"left .*{kind} alone"):
+        model.set_experts_implementation("tilewright")
+    ours._warned.clear()
+    with one_warning(f"left .*{kind} alone"):
+        transformers.AutoModelForCausalLM.from_config(config, experts_implementation="tilewright")
+
+
+def test_a_model_that_transformers_does_not_switch_is_reported(monkeypatch):
+    _, eager = model_and_eager_twin("mixtral")
+    # As for a class that a notebook defines, whose source it cannot read.
+    monkeypatch.setattr(type(eager), "_can_set_experts_implementation", lambda self: False)
+    with one_warning("left MixtralExperts alone"):
+        eager.set_experts_implementation("tilewright")
 
 
 # Each model's own widths and top k, with as many experts as one rank of an expert-parallel group might hold.

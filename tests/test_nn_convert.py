@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 
+pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("error:tw.nn.convert")]
+
 
 class Named(nn.Linear):
     def __init__(self, name):
@@ -29,6 +31,15 @@ def products_in(model, *inputs):
     with tw.trace() as trace:
         model(*inputs)
     return trace.torch_products
+
+
+def left_alone_by_convert(model, **keywords):
+    """The lines of the one warning."""
+    with pytest.warns(UserWarning, match="tw.nn.convert left") as caught:
+        tw.nn.convert(model, **keywords)
+    (warning,) = caught
+    assert warning.filename == __file__
+    return [line.strip() for line in str(warning.message).splitlines()[1:]]
 
 
 def mlp():
@@ -126,13 +137,32 @@ def test_a_model_on_the_meta_device():
     assert_same_training(model, copy.deepcopy(stock), lambda each: each(x))
 
 
-def test_layers_that_compute_something_else_are_left_alone():
+def test_layers_that_compute_something_else_are_left_alone_and_listed():
     patched = nn.Linear(8, 8)
     patched.forward = lambda x: x
     quantised = torch.ao.nn.qat.Linear(8, 8, qconfig=torch.ao.quantization.default_qat_qconfig)
     model = nn.ModuleList([Shifted(8, 8), patched, quantised, nn.MultiheadAttention(8, 2), nn.Conv1d(8, 8, 1)])
+    model.extend([Shifted(8, 8), torch.ao.nn.quantized.Linear(8, 8)])
     classes = [type(layer) for layer in model.modules()]
-    assert [type(layer) for layer in tw.nn.convert(model).modules()] == classes
+    assert left_alone_by_convert(model) == [
+        "Shifted (0 and 1 more): it has a forward of its own",
+        "Linear (1): its forward was replaced, as by a tp_plan",
+        "Linear (2 and 1 more): it has a forward of its own",
+        "MultiheadAttention (3): it multiplies by its weights itself",
+    ]
+    assert [type(layer) for layer in model.modules()] == classes
+
+
+def test_a_wrapper_round_linear_layers_is_not_listed():
+    adapter = mlp()
+    adapter.in_features = adapter.out_features = 8
+    assert products_in(tw.nn.convert(adapter), torch.randn(5, 8)) == 2
+
+
+def test_our_other_layers_are_listed_if_they_lack_a_keyword():
+    layer = tw.nn.GroupedLinear(2, 8, 8, sms=4)
+    tw.nn.convert(tw.nn.convert(layer), sms=4)
+    assert left_alone_by_convert(layer, sms=8) == ["GroupedLinear (the model itself): it keeps its own keywords"]
 
 
 def add_hook(layer):
@@ -150,7 +180,8 @@ def test_layers_that_accelerate_has_hooked_or_released():
     model[3].forward = nn.Linear(8, 8).forward
     expected = model(x)
 
-    tw.nn.convert(tw.nn.convert(model), sms=4)
+    for keywords in ({}, {"sms": 4}):
+        assert left_alone_by_convert(model, **keywords)[0].startswith("Linear (2 and 1 more)")
 
     assert ["sms=4" in repr(layer) for layer in model] == [True, True, False, False]
     assert products_in(model, x) == 2
@@ -159,7 +190,8 @@ def test_layers_that_accelerate_has_hooked_or_released():
 
 def test_torch_s_transformer_layer():
     stock, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True), torch.randn(2, 5, 8)
-    model = tw.nn.convert(copy.deepcopy(stock))
+    model = copy.deepcopy(stock)
+    assert [line.split()[0] for line in left_alone_by_convert(model)] == [type(stock).__name__, "MultiheadAttention"]
     assert_same_training(model, stock, lambda each: each(x))
     assert products_in(model, x) == 2
 
@@ -226,3 +258,11 @@ def test_derived_classes_compile_without_a_graph_break():
     model.compile(backend="aot_eager", fullgraph=True)
     assert_same_training(model, stock, lambda each: each(x))
     assert products_in(model, x) == 3
+
+
+def test_layers_that_a_tp_plan_has_sharded_are_listed():
+    styles = pytest.importorskip("transformers.distributed.tensor_parallel").ALL_PARALLEL_STYLES
+    model = mlp()
+    styles["colwise"].install_forward(model[0], mesh=None)
+    styles["rowwise"].install_forward(model[2], mesh=None)
+    assert left_alone_by_convert(model) == ["Linear (0 and 1 more): its forward was replaced, as by a tp_plan"]

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import functools
+import inspect
+import warnings
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -11,10 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tilewright as tw
+from tilewright.nn.experts import IMPLEMENTATION, bypasses_interface, runs_elsewhere
+from tilewright.nn.options import Keywords, describe
+from tilewright.nn.projection import check_torch_will_do
 
 try:
-    from transformers import activations
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    from transformers import PreTrainedModel, activations
+    from transformers.integrations import moe as library
 except ImportError as error:
     raise ImportError(
         "tilewright.compat.transformers needs transformers 5.17 or later; run `pip install 'transformers>=5.17'`"
@@ -37,12 +44,83 @@ _PLAIN_GATES = {name: tw.Gated(name) for name in _ACTIVATION_NAMES.values()}
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss._apply_gate"
 
+_KNOWN_ATTRIBUTES = {
+    *("has_gate", "has_bias", "is_transposed", "has_post_expert_norm"),
+    *("gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias", "down_proj", "down_proj_bias"),
+    *("act_fn", "_apply_gate", "_apply_post_expert_norm"),
+    # These change nothing here: the gate knows its own layout, and `tw.moe` always drops sentinels.
+    *("config", "forward", "num_experts", "is_concatenated", "_is_expert_parallel"),
+}
+_LIBRARY_DEFAULT = "auto" if "auto" in library.ALL_EXPERTS_FUNCTIONS else "grouped_mm"
+_warned: set[str] = set()
 
-def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Nothing is cached on `experts`, as sharding and offloading swap its weights between calls.
 
-    An expert-parallel sentinel is an id past the last expert, which `tw.moe` drops by itself.
+def _find_unknown_options() -> dict[str, Any]:
+    """The attributes of the installed experts interface that we do not know, each with its value on plain experts.
+
+    The interface has no list of them. They are what its decorator sets, and what its own implementations read.
     """
+
+    @library.use_experts_implementation
+    class Plain(nn.Module):
+        def __init__(self, config: None) -> None:
+            super().__init__()
+
+    plain = Plain(None)
+    names = set(dir(plain))
+    for forward in (library.batched_mm_experts_forward, library.grouped_mm_experts_forward):
+        for node in ast.walk(ast.parse(inspect.getsource(forward))):
+            match node:
+                case ast.Attribute(ast.Name("self"), name) | ast.Call(
+                    _, [ast.Name("self"), ast.Constant(str(name)), *_]
+                ):
+                    names.add(name)
+    return {name: _option_of(plain, name) for name in sorted(names - _KNOWN_ATTRIBUTES - set(dir(nn.Module())))}
+
+
+def _option_of(experts: Any, name: str) -> Any:
+    """A method counts as its function, which is the same for all modules that have not replaced it."""
+    value = getattr(experts, name, None)
+    return value.__func__ if isinstance(value, MethodType) else value
+
+
+def _run_experts(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *more: Any, **named: Any
+) -> Tensor:
+    """Nothing is cached on `experts`, as sharding and offloading swap its weights between calls."""
+    keywords = getattr(experts, "_matmul_keywords", {})
+    unknown = [name for name, plain in _UNKNOWN_OPTIONS.items() if _differs(_option_of(experts, name), plain)]
+    if unknown or more or named:
+        options = ", ".join([*unknown, *named, *["a further argument" for _ in more]])
+        obstacle = f"{type(experts).__name__} uses {options}, which tilewright does not know"
+        check_torch_will_do(hidden_states, keywords, obstacle)
+        _warn_once(f"{obstacle}, so it runs on experts_implementation='{_LIBRARY_DEFAULT}'")
+        forward = library.ALL_EXPERTS_FUNCTIONS[_LIBRARY_DEFAULT]
+        return forward(experts, hidden_states, top_k_index, top_k_weights, *more, **named)
+
+    run = _moe_with_norm if getattr(experts, "has_post_expert_norm", False) else _moe
+    out = run(experts, hidden_states, top_k_index, top_k_weights, keywords)
+    return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+
+
+def _differs(value: Any, plain: Any) -> bool:
+    return type(value) is not type(plain) or value != plain
+
+
+def _moe_with_norm(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, keywords: Keywords) -> Tensor:
+    """The norm comes before the weighted sum, so each choice runs as a token of its own, with a weight of 1."""
+    choices, tokens = ids.reshape(-1, 1), hidden_states.repeat_interleave(ids.shape[1], dim=0)
+    rows = _moe(experts, tokens, choices, weights.new_ones(choices.shape), keywords)
+    valid_ids = ids.clamp(0, experts.down_proj.shape[0] - 1)
+    rows = experts._apply_post_expert_norm(rows, valid_ids.flatten()).unflatten(0, ids.shape)
+    weights = weights.float().masked_fill(valid_ids != ids, 0)
+    # In the order of the choices. The order in which `sum` adds may depend on the number of tokens.
+    terms = [row * weight[:, None] for row, weight in zip(rows.unbind(1), weights.unbind(1), strict=True)]
+    return functools.reduce(torch.add, terms)
+
+
+def _moe(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, keywords: Keywords) -> Tensor:
+    """An expert-parallel sentinel is an id past the last expert, which `tw.moe` drops by itself."""
     activation: str | tw.Gated | Callable[[Tensor], Tensor]
     if experts.has_gate:
         up, activation = experts.gate_up_proj, _gate_of(experts)
@@ -55,12 +133,10 @@ def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     if experts.is_transposed:
         up, down = up.mT, down.mT
 
-    dtype = hidden_states.dtype
-    tokens = hidden_states if dtype == up.dtype else _cast_for_weights(hidden_states, up.dtype, experts)
-    out = tw.moe(
-        tokens, up, down, top_k_index, top_k_weights, activation=activation, gate_up_bias=up_bias, down_bias=down_bias
+    tokens = hidden_states if hidden_states.dtype == up.dtype else _cast_for_weights(hidden_states, up.dtype, experts)
+    return tw.moe(
+        tokens, up, down, ids, weights, activation=activation, gate_up_bias=up_bias, down_bias=down_bias, **keywords
     )
-    return out if out.dtype == dtype else out.to(dtype)
 
 
 def _gate_of(experts: Any) -> tw.Gated | Callable[[Tensor], Tensor]:
@@ -94,4 +170,52 @@ def _cast_for_weights(hidden_states: Tensor, dtype: torch.dtype, experts: Any) -
     return hidden_states if torch.is_autocast_enabled(hidden_states.device.type) else hidden_states.to(dtype)
 
 
-ALL_EXPERTS_FUNCTIONS.register("tilewright", _run_experts)
+@torch.compiler.assume_constant_result  # Dynamo calls it while it traces, and does not break the graph
+def _warn_once(text: str) -> None:
+    if text not in _warned:
+        warnings.warn(text, stacklevel=2)
+        _warned.add(text)
+
+
+def _warn_of_experts_left_alone(model: Any, asked: str | dict[str, str]) -> None:
+    """A dictionary names an implementation for each submodel, so only a string must reach all experts."""
+    if IMPLEMENTATION not in (asked.values() if isinstance(asked, dict) else [asked]):
+        return
+    left = [module for name, module in model.named_modules() if bypasses_interface(name, module)]
+    if asked == IMPLEMENTATION:
+        left += filter(runs_elsewhere, model.modules())
+    if kinds := ", ".join(sorted({type(module).__name__ for module in left})):
+        _warn_once(f"experts_implementation='tilewright' left {kinds} alone: transformers cannot switch these experts")
+
+
+def _warn_of_unused_keywords(model: Any) -> None:
+    for experts in filter(runs_elsewhere, model.modules()):
+        if keywords := getattr(experts, "_matmul_keywords", {}):
+            _warn_once(
+                f"tw.nn.convert gave {type(experts).__name__} {describe(keywords)}, which hold only on "
+                "experts_implementation='tilewright'"
+            )
+
+
+def _watch_switches() -> None:
+    """transformers takes any registered name for any model, and calls no hook, so two of its methods are wrapped."""
+    post_init, set_implementation = PreTrainedModel.post_init, PreTrainedModel.set_experts_implementation
+
+    @functools.wraps(post_init)
+    def post_init_and_warn(model: Any, *more: Any, **named: Any) -> None:
+        post_init(model, *more, **named)
+        _warn_of_experts_left_alone(model, {"": model.config._experts_implementation})
+
+    @functools.wraps(set_implementation)
+    def set_and_warn(model: Any, experts_implementation: str | dict[str, str], *more: Any, **named: Any) -> None:
+        set_implementation(model, experts_implementation, *more, **named)
+        _warn_of_experts_left_alone(model, experts_implementation)
+        _warn_of_unused_keywords(model)
+
+    PreTrainedModel.post_init = post_init_and_warn  # type: ignore[method-assign]
+    PreTrainedModel.set_experts_implementation = set_and_warn  # type: ignore[method-assign]
+
+
+_UNKNOWN_OPTIONS = _find_unknown_options()
+library.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _run_experts)
+_watch_switches()

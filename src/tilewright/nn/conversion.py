@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import warnings
+from collections import defaultdict
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from tilewright.nn import experts
 from tilewright.nn.linear import Linear
 from tilewright.nn.options import Keywords, describe, keywords_of
 from tilewright.nn.projection import project
@@ -32,7 +35,9 @@ def convert(
     """Switch a model's `torch.nn.Linear` layers, and the `Conv1D` layers of transformers, to tilewright in place.
 
     Each stays the same object, and an instance of its old class. So tied weights, hooks, parametrisations, optimisers
-    and `state_dict` keys are kept. A layer with a `forward` of its own is left alone, as is `nn.MultiheadAttention`.
+    and `state_dict` keys are kept. Experts that run on `experts_implementation="tilewright"`, now or later, take the
+    keywords too, but for `schedule`. One warning lists what is left alone, such as `nn.MultiheadAttention` or a layer
+    with a `forward` of its own.
 
     Args:
         model: Any module, a single layer too. The keywords are those of `Linear`, and replace any that it had.
@@ -56,6 +61,9 @@ def convert(
         layer._shortcut_memory = Memory()
         if kept := _kept_forward(layer):
             setattr(layer, kept, MethodType(type(layer).forward, layer))
+    for layer in filter(experts.follows_interface, model.modules()):
+        layer._matmul_keywords = {name: value for name, value in keywords.items() if name != "schedule"}
+    _warn_of_what_is_left(model, keywords)
     return model
 
 
@@ -78,11 +86,54 @@ def _is_convertible(layer: nn.Module) -> bool:
     if isinstance(layer, NonDynamicallyQuantizableLinear):
         return False
     owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    is_conv1d = owner.__name__ == "Conv1D" and owner.__module__.startswith("transformers.")
-    if not is_conv1d and owner not in (nn.Linear, Linear, _Conv1D):
+    if not _is_conv1d(owner) and owner not in (nn.Linear, Linear, _Conv1D):
         return False
     kept = _kept_forward(layer)
     return kept is None or vars(layer)[kept] == MethodType(vars(owner)["forward"], layer)
+
+
+def _is_conv1d(cls: type) -> bool:
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+
+
+def _warn_of_what_is_left(model: nn.Module, keywords: Keywords) -> None:
+    names = defaultdict(list)
+    for name, layer in model.named_modules():
+        if cause := _why_left(name, layer, keywords):
+            names[type(layer).__name__, cause].append(name or "the model itself")
+    lines = [
+        f"\n  {kind} ({first}{f' and {len(more)} more' if more else ''}): {cause}"
+        for (kind, cause), (first, *more) in names.items()
+    ]
+    if lines:
+        outcome = ", and its keywords do not hold there" if keywords else ""
+        warnings.warn(f"tw.nn.convert left part of the model alone{outcome}:{''.join(lines)}", stacklevel=3)
+
+
+def _why_left(name: str, layer: Any, keywords: Keywords) -> str | None:
+    """None if the layer's products run as asked, or it has none that we know of."""
+    if experts.runs_elsewhere(layer):
+        return "until you import tilewright.compat.transformers and call set_experts_implementation('tilewright')"
+    if experts.follows_interface(layer):
+        return "experts take every keyword but schedule" if "schedule" in keywords else None
+    if isinstance(layer, nn.MultiheadAttention):
+        return "it multiplies by its weights itself"
+    if isinstance(layer, nn.TransformerEncoderLayer):
+        return "its fused inference path skips its linear layers"
+    # A layer that holds others, as LoRA's does, is judged by them.
+    if isinstance(layer, NonDynamicallyQuantizableLinear) or any(map(_is_linear, list(layer.modules())[1:])):
+        return None
+    if hasattr(layer, "_matmul_keywords") and not isinstance(layer, (nn.Linear, _Conv1D)):  # grouped or parallel
+        return None if keywords.items() <= layer._matmul_keywords.items() else "it keeps its own keywords"
+    if _is_linear(layer) and not _is_convertible(layer):
+        return "its forward was replaced, as by a tp_plan" if _kept_forward(layer) else "it has a forward of its own"
+    return "these experts have code of their own" if experts.bypasses_interface(name, layer) else None
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    """Quantised layers seldom derive from `nn.Linear`, but they keep its sizes."""
+    has_sizes = hasattr(layer, "in_features") and hasattr(layer, "out_features")
+    return has_sizes or any(map(_is_conv1d, type(layer).__mro__))
 
 
 def _kept_forward(layer: nn.Module) -> str | None:

@@ -33,7 +33,7 @@ def project(
         obstacle = "forward-mode derivatives are on"
     if obstacle is None:
         return linear(x, weight, bias, **keywords)
-    _check_torch_will_do(x, keywords, obstacle)
+    check_torch_will_do(x, keywords, obstacle)
     return F.linear(x, weight, bias)
 
 
@@ -53,7 +53,7 @@ def _obstacle_in_shape(bias: Tensor, weight: Tensor) -> str | None:
     return None if bias.shape == weight.shape[:1] else "the bias is not one value for each output feature"
 
 
-def _check_torch_will_do(x: Tensor, keywords: Keywords, obstacle: str) -> None:
+def check_torch_will_do(x: Tensor, keywords: Keywords, obstacle: str) -> None:
     cause = f"{obstacle}, so only torch can run this layer"
     for name, value in keywords.items():
         if (name, value) != ("backend", "torch"):
