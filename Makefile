@@ -1,19 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
+NEWEST ?= $(VENV)-newest
 JOBS ?= auto
 RESULTS ?= build/performance
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
-NEWEST_TRITON := $(abspath $(VENV))/triton-newest
 
-.PHONY: demo test lint test-cpu test-newest-triton test-gpu performance
+.PHONY: demo test lint test-cpu test-newest test-gpu performance
 
 demo: $(VENV)/.installed
 	$(BIN)/tilewright demo
 
-test: lint test-cpu test-newest-triton
+test: lint test-cpu test-newest
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -23,13 +23,9 @@ lint: $(VENV)/.installed-dev
 test-cpu: $(VENV)/.installed-dev
 	$(PYTEST) -n $(JOBS) -m "not gpu"
 
-# Compiling and simulating need no GPU, so they work with a Triton that this torch does not pin. It has wheels
-# for Linux only. The simulator runs the same source under any Triton, so a varied sample suffices there.
-test-newest-triton: $(VENV)/.installed-dev
-ifeq ($(shell uname -s),Linux)
-	test -d "$(NEWEST_TRITON)/triton" || $(BIN)/python -m pip install --no-deps --target "$(NEWEST_TRITON)" triton
-	PYTHONPATH="$(NEWEST_TRITON)" $(PYTEST) -n $(JOBS) -m "not gpu" -k "offline or (simulator and (test_clusters or test_random_calls))"
-endif
+# What a new user installs, in an environment of its own.
+test-newest: $(NEWEST)/.installed
+	$(NEWEST)/bin/python -m pytest -n $(JOBS) -m "newest and not gpu"
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds the sanitizer knows. API errors
 # are not counted, as cuda-bindings probes the driver for entry points that are newer than it.
@@ -55,8 +51,8 @@ performance: $(VENV)/.installed-dev
 	$(BIN)/tilewright sweep --random 63 --seed 102 --multiple-of 8 --plans exhaustive --out "$(RESULTS)/sweep-102.jsonl"
 	$(BIN)/tilewright report "$(RESULTS)"/*.json "$(RESULTS)"/*.jsonl --update docs/performance.md
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(NEWEST)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[interpreter]"
@@ -65,3 +61,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev,interpreter,plot,transformers]"
 	touch $@ $(VENV)/.installed
+
+$(NEWEST)/.installed: pyproject.toml requirements-newest.txt | $(NEWEST)/bin/python
+	$(NEWEST)/bin/python -m pip install --requirement requirements-newest.txt --editable ".[dev,plot,transformers]"
+	touch $@

@@ -25,6 +25,8 @@ from tilewright.cli.tables import print_suite
 from tilewright.nn import projection, shortcut
 from tilewright.shapes import read_shapes
 
+pytestmark = pytest.mark.newest
+
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("transformers.modeling_utils")  # now, as it cannot be imported while torch.cuda is a mock
 
@@ -78,6 +80,7 @@ def card(monkeypatch):
 
     monkeypatch.setattr(ModelCase, "operands", operands)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)  # optimisers ask it for its stream
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: 3000.0)
     monkeypatch.setattr(runner, "compile_ahead", cuda.compiled.extend)
     for task in TASKS.values():
@@ -93,15 +96,16 @@ def test_the_command_checks_times_prints_and_stores(card, tmp_path, capsys):
     assert [row["label"] for row in rows] == [str(case) for case in CASES]
     assert [row["timings"]["ours"]["us"] for row in rows] == pytest.approx([FORWARD_US] * 5)
     assert [row["ratios"] for row in rows] == [{"ours": 3, "experts only": 2}] * 2 + [{"ours": 1.5}] * 3
+    stock_experts = QWEN_DECODING.operands("cpu")[0].config._experts_implementation
     assert {name: timing["plan"] for name, timing in rows[1]["timings"].items()} == {
-        "stock": "grouped_mm experts, torch linears, sdpa attention",
+        "stock": f"{stock_experts} experts, torch linears, sdpa attention",
         "ours": "tilewright experts, tw.nn linears, our kernels for 0 of 6 products",
         "experts only": "tilewright experts, torch linears, our kernels for 0 of 2 products",
     }
     assert rows[1]["timings"]["experts only"]["products"] == {"experts up": "torch", "experts down": "torch"}
     assert "18x67x32" in {str(product.case) for product in card.compiled}
     printed = capsys.readouterr().out
-    assert "3.00" in printed and "stock: grouped_mm experts" in printed
+    assert "3.00" in printed and f"stock: {stock_experts} experts" in printed
     assert "GPT-2 small" in (tmp_path / "out.svg").read_text()
 
 
@@ -129,6 +133,9 @@ def test_a_decoding_model_takes_the_shortcut_without_looking_anything_up(monkeyp
     assert looked_up[1] == looked_up[-1] > 0
 
 
+@pytest.mark.skipif(
+    not hasattr(transformers.GenerationMixin, "_optimize_model_for_decode"), reason="the experts choose for themselves"
+)
 def test_stock_decodes_on_the_experts_that_generate_picks_for_a_gpu(card, monkeypatch):
     optimized = transformers.GenerationMixin._optimize_model_for_decode
 
@@ -182,7 +189,7 @@ def test_twins_share_the_weights_and_training_leaves_them_as_they_were(card):
         assert list(map(id, entrant.model.parameters())) == list(map(id, stock.parameters()))
         task.sample(entrant.model)
     assert all(map(torch.equal, before, stock.parameters()))
-    assert stock.config._experts_implementation == "grouped_mm" and type(stock.lm_head) is torch.nn.Linear
+    assert stock.config._experts_implementation != "tilewright" and type(stock.lm_head) is torch.nn.Linear
 
 
 def test_decoding_follows_the_given_tokens():

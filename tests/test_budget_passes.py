@@ -336,6 +336,7 @@ def compiled(function):
 
 
 @with_torch_products
+@pytest.mark.newest
 def test_one_compiled_graph_serves_every_size_and_budget(target, watch):
     what = {"activation": "swiglu", "beta": 0.5}
     function = compiled(lambda **given: tw.matmul(**given, **what, backend=target.backend))

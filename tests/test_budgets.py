@@ -87,6 +87,7 @@ def test_a_budget_decorates_a_function():
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.newest
 def test_an_exported_program_keeps_the_budget_that_it_was_exported_with(strict):
     class Square(torch.nn.Module):
         def forward(self, a):
@@ -128,6 +129,7 @@ def test_a_prepared_call_follows_the_budget(kernel_target):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.newest
 def test_the_backward_pass_keeps_the_budget_of_the_call_and_its_own(kernel_target, compiled):
     a, b = (each.requires_grad_() for each in kernel_target.operands(136, 136, 136))
     call = kernel_target.matmul
@@ -154,6 +156,7 @@ def test_checkpointed_code_runs_again_within_the_budget_round_backward(kernel_ta
         assert most_ctas(step) == 2
 
 
+@pytest.mark.newest
 def test_a_compiled_function_is_not_compiled_again_for_each_budget():
     def function(a):
         with tw.sm_budget(5):

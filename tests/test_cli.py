@@ -164,6 +164,7 @@ def test_explain_needs_no_triton():
 
 
 @needs_triton
+@pytest.mark.newest
 def test_selftest_runs_the_portable_kernels_under_the_interpreter():
     printed = in_new_process("-m", "tilewright", "selftest", CUDA_VISIBLE_DEVICES="")
     assert "interpreter" in printed
@@ -199,6 +200,7 @@ def test_a_wrong_result_fails_the_command(tilewright, monkeypatch, command):
 
 
 @needs_triton
+@pytest.mark.newest
 def test_demo_labels_what_ran_and_what_is_predicted():
     checked, predicted = in_new_process("-m", "tilewright", "demo", CUDA_VISIBLE_DEVICES="").split("On an H100")
     assert "interpreter" in checked and "float64" in checked and " triton " in checked

@@ -86,6 +86,7 @@ def test_pairs_within_groups(kernel_target, schedule, form):
 
 @on_hopper
 @pytest.mark.parametrize("kernel", [SWAPPED, KERNELS["three_teams"]], ids=["swapped", "three_teams"])
+@pytest.mark.newest
 def test_transposed_operands_and_a_whole_epilogue(kernel_target, kernel):
     plan = plan_of(kernel, multicast="ab")
     a, b = ragged(kernel_target, plan, orders=("column", "row"))
@@ -100,6 +101,7 @@ def test_gates_and_ups_are_multiplied_as_one(kernel_target):
 
 
 @on_hopper
+@pytest.mark.newest
 def test_each_cta_brings_its_own_block_scales(kernel_target):
     a, b = operands(kernel_target, 250, 512, 1152, BLOCKS)
     plan = plan_of({"tile": Tile(128, 128, 128), "warps": 8, "stages": 6}, "data_parallel", multicast="ab")
@@ -109,6 +111,7 @@ def test_each_cta_brings_its_own_block_scales(kernel_target):
 
 
 @pytest.mark.parametrize("multicast", MULTICASTS)
+@pytest.mark.newest
 def test_one_resident_cluster_suffices(multicast):
     simulator = pytest.importorskip("simulator")
     plan = plan_of(KERNELS["one_team"], multicast=multicast)

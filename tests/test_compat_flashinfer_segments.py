@@ -150,6 +150,7 @@ def test_neither_autograd_nor_autocast_sees_it():
         assert_near(result, expected_of(x, weights.detach(), LENGTHS))
 
 
+@pytest.mark.newest
 def test_a_planned_wrapper_compiles_into_one_graph():
     x, weights, wrapper = torch.randn(14, 8), torch.randn(3, 4, 8), wrapper_for()
     wrapper.plan(4)

@@ -22,7 +22,10 @@ from tilewright.distributed import contest, probes
 from tilewright.distributed.routes import FUSED, WHOLE, fused_with, pipelined
 from tilewright.shapes import read_shapes
 
-pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
+pytestmark = [
+    pytest.mark.newest,
+    pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed"),
+]
 
 RANKS = 2
 SMALL = (12, 24, 16)

@@ -26,6 +26,8 @@ from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import FUSED
 from tilewright.grouped_accuracy import assert_grouped_accurate
 
+pytestmark = pytest.mark.newest
+
 CPU = Target("torch", "cpu")
 ENDS = [8, 8, 32, 40]
 

@@ -343,6 +343,7 @@ def test_autocast_keeps_fp32_parameters_and_gradients():
 
 
 @pytest.mark.parametrize("wrapper", ["reentrant", "checkpoint", "compile"])
+@pytest.mark.newest
 def test_main_grad_under_checkpointing_and_compiling(wrapper):
     layer, (x, grad) = new_layer(fuse_wgrad_accumulation=True), batch()
     if wrapper == "compile":

@@ -41,7 +41,10 @@ from tilewright.distributed.routes import FUSED, WHOLE, pipelined
 from tilewright.kernels.arguments import ArenaWord, Fault, LedgerWord
 from tilewright.ops.checks import Options
 
-pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
+pytestmark = [
+    pytest.mark.newest,
+    pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed"),
+]
 
 EVERYTHING = {"bias": True, "c": True, "alpha": 0.5, "beta": -2.0}
 SHAPES = [((12, 16), 0), ((7, 16), 0), ((1, 16), 0), ((2, 12, 16), 1), ((3, 5, 16), 1), ((5, 2, 16), 0)]

@@ -33,6 +33,7 @@ def test_the_examples_are_found():
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.newest
 def test_example(code):
     exec(code, {})
 
@@ -70,6 +71,7 @@ def run_fragments(cache):
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
+@pytest.mark.newest
 def test_the_fragments_on_two_ranks(tmp_path):
     world = World(2, tmp_path)
     try:

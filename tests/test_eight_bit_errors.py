@@ -140,11 +140,13 @@ def test_transforms_are_refused(form):
 
 
 @pytest.mark.parametrize("form", [dense, ragged_rows])
+@pytest.mark.newest
 def test_torch_compile_gives_the_same_bits(form):
     arguments = form(scale_a=torch.rand(20, 3), out_dtype=FP32)
     assert torch.equal(torch.compile(multiply, backend="eager", fullgraph=True)(arguments), multiply(arguments))
 
 
+@pytest.mark.newest
 def test_torch_compile_refuses_a_gradient():
     compiled = torch.compile(lambda arguments: tw.matmul(**arguments), backend="eager", fullgraph=True)
     with pytest.raises(Exception, match="scale_a has requires_grad=True"):  # Dynamo wraps our error in its own

@@ -12,6 +12,8 @@ from tilewright.ops.checks import Options
 from tilewright.ops.grouped import library, sorting
 from tilewright.ops.library import encode
 
+pytestmark = pytest.mark.newest
+
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler on a CPU")
 
 

@@ -105,5 +105,6 @@ def seeds():
 
 
 @pytest.mark.parametrize(("target", "seed"), list(seeds()), indirect=["target"])
+@pytest.mark.newest
 def test_random_calls(target, seed):
     check_a_random_call(Draw(target, seed))

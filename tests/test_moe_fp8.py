@@ -185,6 +185,7 @@ def test_autocast_leaves_the_scales_alone():
 
 
 @pytest.mark.parametrize("activation", ["relu", squared_relu], ids=["fused", "function"])
+@pytest.mark.newest
 def test_one_compiled_graph_serves_every_number_of_tokens(activation):
     torch.compiler.reset()
     compiled = torch.compile(tw.moe, backend="aot_eager", fullgraph=True, dynamic=True)

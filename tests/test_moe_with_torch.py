@@ -12,6 +12,8 @@ import tilewright as tw
 from tilewright.ops.moe import library
 from tilewright.plan import Request
 
+pytestmark = pytest.mark.newest
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():

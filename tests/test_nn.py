@@ -24,6 +24,8 @@ from tilewright.records import store
 from tilewright.runtime import partitions
 from tilewright.shapes.reader import read_shapes
 
+pytestmark = pytest.mark.newest
+
 H200 = CATALOG["h200"]
 
 

@@ -14,7 +14,10 @@ from worlds import World
 import tilewright as tw
 from tilewright.nn import ColumnParallelLinear, RowParallelLinear
 
-pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
+pytestmark = [
+    pytest.mark.newest,
+    pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed"),
+]
 
 RANKS = 2
 

@@ -116,6 +116,7 @@ def test_rows_are_sorted_as_torch_sorts_them(target, shape, bounds, cumulative, 
     assert all(torch.equal(x[: ours.bounds[-1]], y[: ours.bounds[-1]]) for x, y in zip(found, expected, strict=True))
 
 
+@pytest.mark.newest
 def test_the_operators_agree_with_their_fakes(target):
     x, operators = target.randn(8, 16, order="column"), torch.ops.tilewright
     for operator, arguments in (

@@ -205,6 +205,7 @@ def test_a_graph_follows_its_input(scaling):
         x.normal_()
 
 
+@pytest.mark.newest
 def test_one_compiled_graph_serves_every_shape():
     torch.compiler.reset()
 

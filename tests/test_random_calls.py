@@ -9,6 +9,8 @@ from targets import BF16, FP16, FP32
 
 import tilewright as tw
 
+pytestmark = pytest.mark.newest
+
 ACTIVATIONS = [None, "relu", "gelu", "swiglu", tw.Gated("gelu_tanh", interleaved=True, limit=2.0)]
 
 

@@ -127,6 +127,7 @@ def test_it_sees_a_training_step_that_has_run_before(tmp_path):
     ]
 
 
+@pytest.mark.newest
 def test_views_and_compiled_code_are_recorded_with_the_keys_that_they_look_up(tmp_path):
     qkv, weight = torch.randn(40, 200, dtype=BF16), torch.randn(64, 33, dtype=BF16)
     calls = [

@@ -8,6 +8,8 @@ import torch
 import tilewright as tw
 from tilewright.accuracy import assert_accurate
 
+pytestmark = pytest.mark.newest
+
 GATED = tw.Gated("gelu", interleaved=True, limit=1.5, gate_scale=1.702, up_offset=1.0)
 
 

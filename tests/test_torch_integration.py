@@ -14,6 +14,8 @@ from tilewright.accuracy import assert_accurate
 from tilewright.ops import as_operators, library
 from tilewright.ops.checks import Options
 
+pytestmark = pytest.mark.newest
+
 
 def layer(dtype=FP32):
     return torch.randn(5, 8, dtype=dtype), torch.randn(6, 8, dtype=dtype), torch.randn(6, dtype=dtype)
@@ -142,6 +144,8 @@ TRACERS = {
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_traced_graph_runs_on_other_tensors(tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     graph = TRACERS[tracer](layer())
     _, weight, bias = layer()
     x = torch.randn(11, 8)

@@ -10,6 +10,11 @@ from unittest import mock
 import pytest
 
 
+def pytest_itemcollected(item):
+    """Every release of Triton compiles the kernels differently."""
+    item.add_marker("newest")
+
+
 def _call(name, *arguments):
     return pkgutil.resolve_name(name)(*arguments)
 
