@@ -212,8 +212,8 @@ def _watch_switches() -> None:
         _warn_of_experts_left_alone(model, experts_implementation)
         _warn_of_unused_keywords(model)
 
-    PreTrainedModel.post_init = post_init_and_warn  # type: ignore[method-assign]
-    PreTrainedModel.set_experts_implementation = set_and_warn  # type: ignore[method-assign]
+    PreTrainedModel.post_init = post_init_and_warn  # type: ignore[assignment]
+    PreTrainedModel.set_experts_implementation = set_and_warn  # type: ignore[assignment]
 
 
 _UNKNOWN_OPTIONS = _find_unknown_options()

@@ -61,7 +61,8 @@ def convert(
         layer._shortcut_memory = Memory()
         if kept := _kept_forward(layer):
             setattr(layer, kept, MethodType(type(layer).forward, layer))
-    for layer in filter(experts.follows_interface, model.modules()):
+    all_experts: list[Any] = [layer for layer in model.modules() if experts.follows_interface(layer)]
+    for layer in all_experts:
         layer._matmul_keywords = {name: value for name, value in keywords.items() if name != "schedule"}
     _warn_of_what_is_left(model, keywords)
     return model
