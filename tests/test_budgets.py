@@ -205,6 +205,8 @@ def test_a_repack_is_priced_at_what_the_budget_can_copy():
     assert 3 < repack_us(4) / repack_us(16) < 5
 
 
+@pytest.mark.newest
+@pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_is_repeated_under_the_budgets_of_its_forward_call(reentrant):
     seen = []

@@ -1,6 +1,7 @@
 """`tw.distributed` on CPUs over gloo. Each check runs on every rank of worlds that are started once."""
 
 import contextlib
+import functools
 import gc
 import importlib.util
 import itertools
@@ -11,6 +12,7 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,8 +20,10 @@ from collective_cases import FUNCTIONS, GATHER, REDUCE, SCATTER, Case, EightBitC
 from fused_stand_in import standing_in
 from quantized import E4M3, E5M2
 from rank_helpers import fusing_group, is_last, new_group, ones
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 from worlds import World
 
 import tilewright as tw
@@ -313,6 +317,29 @@ def test_8_bit_calls_compile_and_are_tuned():
         a, b, options = EightBitCase(function, (7, 16)).arguments()
         found = tune(getattr(tw.distributed, function), a, b, save=False, method="unfused", **options)
         assert len(found.trials) > 1 and not any(trial.objection for trial in found.trials)
+
+
+@on_ranks(2)
+def test_quantized_operands_bring_their_scales_and_each_rank_counts_its_flops():
+    x, weight = tw.quantize(torch.randn(6, 16), "row"), tw.quantize(torch.randn(8, 16), "row")
+    for function, rows in ((all_gather_matmul, 12), (matmul_reduce_scatter, 6), (matmul_all_reduce, 6)):
+        expected = function(x.values, weight.values.mT, scale_a=x.scale, scale_b=weight.scale.mT, alpha=0.5)
+        with FlopCounterMode(display=False) as counter:
+            assert torch.equal(function(x, weight.mT, alpha=np.float64(0.5)), expected)
+            function(x.dequantize(), weight.mT.dequantize())
+        assert counter.get_total_flops() == 2 * (2 * rows * 8 * 16)
+    assert tune(matmul_all_reduce, x, weight.mT, save=False, method="unfused").trials
+
+
+@on_ranks(2)
+def test_a_graph_that_was_traced_without_gradients_can_be_trained():
+    for function in (all_gather_matmul, matmul_reduce_scatter):
+        block = functools.partial(function, activation="gelu")
+        inputs = torch.randn(6, 16), torch.randn(16, 8)
+        traced = make_fx(lambda a, b: block(a, b))(*inputs)  # noqa: B023
+        inputs = [each.requires_grad_() for each in inputs]
+        found, expected = (torch.autograd.grad(each(*inputs).square().sum(), inputs) for each in (traced, block))
+        torch.testing.assert_close(found, expected)
 
 
 @on_ranks(2)

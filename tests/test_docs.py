@@ -48,13 +48,11 @@ def given_to_fragments():
     """The names that each page's fragments take for granted."""
     group, x, gate_up = dist.group.WORLD, torch.randn(2, 4, 16, dtype=BF16), torch.randn(32, 16, dtype=BF16)
     square = gate_up[:16]
-    (x8, x_scale), (up8, up_scale) = tw.quantize(x, "row"), tw.quantize(square, "row")
-    eight_bit = {"x8": x8, "x_scale": x_scale, "up8": up8, "up_scale": up_scale[:, 0]}
     mlp = SimpleNamespace(up=torch.nn.Linear(16, 8, dtype=BF16), down=torch.nn.Linear(8, 16, dtype=BF16))
     for_torch = {"group": group, "shard": x[0], "w_gate": square, "w_up": square, "w_down": square, "silu": F.silu}
     for_flux = {"torch": torch, "tp_group": group, "max_m": 8, "n": 16, "weight": square}
     return {
-        "distributed.md": {"x": x, "gate_up": gate_up, "down": square, "bias": square[0], **eight_bit},
+        "distributed.md": {"x": x, "gate_up": gate_up, "down": square, "bias": square[0]},
         "modules.md": {"tw": tw, "F": F, "mlp": mlp, "x": x},
         "coming-from.md": for_torch | for_flux,
     }

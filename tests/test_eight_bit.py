@@ -233,13 +233,13 @@ def test_each_group_of_k_has_its_own_row_scales(target, dtype):
     assert torch.equal(target.grouped_matmul(a.values, b.values, sizes=target.integers(SIZES), **flat), expected)
 
 
-def test_sizes_on_the_device_cannot_reach_past_the_scales(kernel_target):
+def test_sizes_on_the_device_that_need_more_blocks_than_there_are_give_nan(kernel_target):
     a, b = operands(kernel_target, 80, 48, 256, ("1x128", "1x128"))
     bounds = kernel_target.integers([1, 1, 1, 200])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tilewright.ops.grouped.bounds.values_to_check", lambda bounds: None)
         result = kernel_target.grouped_matmul(a.values, b.values, sizes=bounds, scale_a=a.scale, scale_b=b.scale)
-    assert result.isfinite().all()
+    assert result.isnan().all()
 
 
 @on_cpu_targets

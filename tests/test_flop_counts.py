@@ -12,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 
+pytestmark = pytest.mark.newest
+
 
 def flops_of(function):
     with FlopCounterMode(display=False) as counter:

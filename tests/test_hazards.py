@@ -10,6 +10,8 @@ from targets import FORMS, FP32
 
 import tilewright as tw
 
+pytestmark = pytest.mark.newest
+
 
 @pytest.mark.parametrize("number", [1 / np.sqrt(7), np.float32(0.5), np.int64(3), Fraction(1, 3)], ids=repr)
 def test_factors_may_be_any_real_number(target, number):

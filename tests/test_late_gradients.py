@@ -8,6 +8,8 @@ from torch import nn
 
 import tilewright as tw
 
+pytestmark = pytest.mark.newest
+
 
 class Block(nn.Module):
     def __init__(self, function, **tensors):

@@ -43,6 +43,7 @@ def test_it_stands_for_the_matrix_either_way_round(scaling):
     assert q.dequantize(BF16).dtype == BF16 and q.to("meta").scale.is_meta
 
 
+@pytest.mark.newest
 def test_it_can_be_saved_and_copied():
     q, file = tw.quantize(torch.randn(130, 260), (128, 128)), io.BytesIO()
     torch.save({"weight": q}, file)
@@ -123,6 +124,7 @@ def test_blocks_that_would_run_across_groups_of_k_are_refused():
     assert_near(found[1], meant(a)[:, 100:] @ meant(b)[100:])
 
 
+@pytest.mark.newest
 def test_compiled_code_takes_it_makes_it_and_returns_it():
     def layer(x, weight, experts):
         hidden = tw.quantize(tw.linear(tw.quantize(x, (1, 128)), weight), "row")
@@ -137,6 +139,7 @@ def test_compiled_code_takes_it_makes_it_and_returns_it():
     assert type(hidden) is tw.Quantized and torch.equal(found, layer(*given)[1])
 
 
+@pytest.mark.newest
 def test_an_exported_program_takes_it():
     class Layer(torch.nn.Module):
         def forward(self, x, weight):
@@ -215,6 +218,7 @@ def test_experts_scales_in_e8m0_give_the_bits_of_fp32_ones(layer_target, sms):
     assert torch.equal(tw.moe(x, *experts, *routing, precision="fp8", **options), expected)
 
 
+@pytest.mark.newest
 def test_precision_and_the_experts_go_together():
     from moe_layers import CPU
 

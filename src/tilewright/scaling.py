@@ -89,13 +89,20 @@ def _times(values: Tensor, scale: Tensor) -> Tensor:
 
 
 def of_group(scale: Tensor, group: int, first_block: int, depth: int) -> Tensor:
-    """The part of an arranged scale, seen as lines along K, that belongs to a group of K.
-
-    Blocks past the last repeat it, as they do in the kernels.
-    """
+    """The part of an arranged scale, seen as lines along K, that belongs to a group of K."""
     scale = scale if scale.dim() == 2 else scale[group if len(scale) > 1 else 0]
-    blocks = torch.arange(first_block, first_block + ceil_div(depth, SCALE_BLOCK), device=scale.device)
-    return scale[:, blocks.clamp(max=scale.shape[1] - 1)]
+    return scale if scale.shape[1] == 1 else scale[:, first_block : first_block + ceil_div(depth, SCALE_BLOCK)]
+
+
+def check_blocks_suffice(scales: Scales, sizes: Sequence[int]) -> None:
+    """For arranged scales, and groups of K whose sizes the host knows."""
+    needed = sum(ceil_div(size, SCALE_BLOCK) for size in sizes)
+    for name, blocks in zip(("scale_a", "scale_b"), (scales.a.shape[-1], scales.b.shape[-2]), strict=True):
+        if 1 < blocks < needed:
+            raise ValueError(
+                f"{name} has {blocks} blocks along K, and the groups need {needed}, as blocks restart at each; "
+                "quantise each group by itself, and join the scales with torch.cat"
+            )
 
 
 def arranged(scales: Scales, a_rank: int = 2, b_rank: int = 2) -> Scales:

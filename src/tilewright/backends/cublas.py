@@ -42,8 +42,8 @@ def eight_bit_product(a: Tensor, b: Tensor, scales: Scales, bias: Tensor | None,
         scale_a = scales.a if scales.a.numel() == 1 else scales.a.expand(*a.shape[:-1], 1).reshape(-1, 1)
         scale_b = scales.b.reshape(1, -1)
         if _fits_epilogue(a, b, scale_a, scale_b, bias, dtype):
-            vectors = map(_aligned, (scale_a, scale_b, bias))
-            torch._scaled_mm(left, right, *vectors, out_dtype=dtype, use_fast_accum=scales.fast_accum, out=matrix)
+            scale_a, scale_b, bias = _aligned(scale_a), _aligned(scale_b), _aligned(bias)
+            torch._scaled_mm(left, right, scale_a, scale_b, bias, None, dtype, scales.fast_accum, out=matrix)
             return result
     if a.dtype == torch.int8:
         sums = torch._int_mm(left, right)

@@ -65,7 +65,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     tickets = scratch.reserve(TICKET_WORDS.value, torch.int32) if table or dynamic else None
     if table and copies and pads_depth(problem):  # these copies follow the table
         launches = preparation.launches([], problem.groups, table, tickets, device, sms)
-        launches.append(preparation.padding_launch(copies, table.tiling.table, device, sms))
+        launches.append(preparation.padding_launch(copies, table.tiling.table, operands.scales, device, sms))
     else:
         launches = preparation.launches(copies, problem.groups, table, tickets, device, sms)
     choices = (tile, plan.schedule, plan.ctas, plan.splits, plan.grid)

@@ -40,12 +40,18 @@ def launches(
     return [Launch(prepare, ctas, (copies.jobs or None, table, tickets, Constant(config)), {"num_warps": warps})]
 
 
-def padding_launch(pairs: Sequence[tuple[View, View]], table: Table, device: Device, sms: int) -> Launch:
+def padding_launch(
+    pairs: Sequence[tuple[View, View]], table: Table, scales: Sequence[View], device: Device, sms: int
+) -> Launch:
+    scale_blocks = min((scale.cols for scale in scales if scale.cols > 1), default=None)
     jobs, config = (
         tuple(repack.padding_job(*pair) for pair in pairs),
         PadConfig(len(pairs), device.has_dependent_launch),
     )
     ctas = sms * _PADDING_CTAS_PER_SM if sms == device.sms else sms
     return Launch(
-        pad_groups, ctas, (jobs, table, Constant(config)), {"num_warps": _PADDING_THREADS // device.warp_size}
+        pad_groups,
+        ctas,
+        (jobs, table, scale_blocks, Constant(config)),
+        {"num_warps": _PADDING_THREADS // device.warp_size},
     )

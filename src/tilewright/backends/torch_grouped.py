@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.backends import torch_backend
 from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices, clamped_sizes
 from tilewright.problem import SCALE_BLOCK, ceil_div
-from tilewright.scaling import Scales, by_line, of_group
+from tilewright.scaling import Scales, by_line, check_blocks_suffice, of_group
 
 
 def run(call: GroupedCall, alpha: float, beta: float, batch_invariant: bool) -> None:
@@ -27,7 +27,10 @@ def run(call: GroupedCall, alpha: float, beta: float, batch_invariant: bool) -> 
     results = (call.c, call.out, call.preact_out)
     if call.cut == "depth":
         first_block, scales = 0, call.scales
-        for group, span in enumerate(_spans(call, _extent(call.a, 1))):
+        spans = _spans(call, _extent(call.a, 1))
+        if scales.given:
+            check_blocks_suffice(scales, [span.stop - span.start for span in spans])
+        for group, span in enumerate(spans):
             a, depth = call.a[:, span] if isinstance(call.a, Tensor) else call.a[group], span.stop - span.start
             if scales.given:
                 left, right = (of_group(each, group, first_block, depth) for each in (call.scales.a, call.scales.b.mT))

@@ -6,6 +6,7 @@ They take the group by its name, and this rank too, as a compiled graph's shapes
 from __future__ import annotations
 
 import copy
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +20,7 @@ from tilewright.distributed.calls import Results, exchange_of, new_results
 from tilewright.distributed.checks import Asked, Form, Tensors, check_call, share_of, with_size
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.terms import OPERATION, Terms
-from tilewright.ops import as_operators, gradients
+from tilewright.ops import as_operators, flops, gradients
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import define, define_without_gradient
@@ -43,13 +44,17 @@ def member_of(group: ProcessGroup) -> Member:
 
 def apply(member: Member, tensors: Tensors, asked: Asked, tracked: str) -> tuple[Tensor, Tensor]:
     """The result and the gathered `a`, for checked keywords with a resolved activation."""
-    head = (asked.collective, asked.method, asked.dim, asked.gathered_size, asked.return_gathered)
-    arguments = (*tensors[:4], *member, tracked, *head, *encode(asked.alpha, asked.beta, asked.options))
+    arguments = _encode(member, tensors, asked, tracked)
     if tensors.a.dtype.itemsize == 1:
         out, _, gathered = _scaled_collective_matmul(*arguments, tensors.scale_a, tensors.scale_b, asked.fast_accum)
     else:
         out, _, gathered = _collective_matmul(*arguments)
     return out, gathered
+
+
+def _encode(member: Member, tensors: Tensors, asked: Asked, tracked: str) -> tuple[Any, ...]:
+    head = (asked.collective, asked.method, asked.dim, asked.gathered_size, asked.return_gathered)
+    return *tensors[:4], *member, tracked, *head, *encode(asked.alpha, asked.beta, asked.options)
 
 
 def _decode(arguments: tuple[Any, ...]) -> tuple[Member, Tensors, Asked, str]:
@@ -80,6 +85,13 @@ def _run_fake(*arguments: Any) -> tuple[Tensor, ...]:
     return _as_outputs(new_results(tensors.a, None, form, asked.return_gathered, tracked))
 
 
+def _multiply_adds(*arguments: Any) -> Any:
+    """This rank's."""
+    member, tensors, asked, _ = _decode(arguments)
+    form = check_call(tensors, asked, *member[1:])
+    return math.prod(form.whole) * form.n
+
+
 def _exempt_from_recomputing() -> None:
     """The compiler fails if `checkpoint` has it repeat an ordered operator. It tags the node just after this runs."""
     tags = torch.fx.traceback.get_current_meta()
@@ -98,13 +110,27 @@ def _run_checkpointed(mode: Any, operator: Any, types: Any, arguments: Any, keyw
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.member, (a, b, bias, c, _, _, _), asked, _ = _decode(inputs)
+    ctx.member, (a, b, bias, c, _, _, _), asked, tracked = _decode(inputs)
     ctx.asked, ctx.call = asked, gradients.describe(a, b, bias, c, asked.alpha, asked.beta, asked.options)
     _, preact, gathered = output
     ctx.mark_non_differentiable(preact, *([] if asked.return_gathered else [gathered]))
     ctx.set_materialize_grads(False)
+    needed = [name for name, need in zip(("a", "b", "bias"), ctx.needs_input_grad, strict=False) if need]
+    ctx.retracked = None if set(needed) <= set(tracked.split()) else " ".join(needed)
+    if ctx.retracked:
+        ctx.save_for_backward(a, b, bias)
+        return
     whole_a = gathered if asked.collective == "all_gather" else a
     ctx.save_for_backward(whole_a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, preact)
+
+
+def _kept(ctx: Any) -> tuple[Tensor, ...]:
+    """The whole of `a`, `b` and the pre-activation. A program traced without gradients kept none, so it runs again."""
+    if not ctx.retracked:
+        return ctx.saved_tensors
+    a, b, bias = ctx.saved_tensors
+    _, preact, gathered = _collective_matmul(*_encode(ctx.member, Tensors(a, b, bias), ctx.asked, ctx.retracked))
+    return gathered if ctx.asked.collective == "all_gather" else a, b, preact
 
 
 def _backward(ctx: Any, grad: Tensor | None, _: None, grad_gathered: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -122,7 +148,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None, grad_gathered: Tensor | No
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Any]:
     """Of `a`, `b`, `bias` and `c`."""
-    (whole_a, b, preact), asked, call = ctx.saved_tensors, ctx.asked, ctx.call
+    (whole_a, b, preact), asked, call = _kept(ctx), ctx.asked, ctx.call
     needs_a, needs_b, needs_bias, needs_c = ctx.needs_input_grad[:4]
     a_form, _, bias_form, c_form = call.forms
     options = gradients.inherited(asked.options)
@@ -200,6 +226,9 @@ _scatter_sum = define_without_gradient(
     _new_share,
     _NOT_REPLAYED,
 )
+
+flops.count("collective_matmul", _multiply_adds)
+flops.count("scaled_collective_matmul", _multiply_adds)
 
 # The compiler would otherwise drop a call whose result one rank does not use, and reorder calls as it sees fit.
 _effects = torch.library.Library("tilewright", "FRAGMENT")

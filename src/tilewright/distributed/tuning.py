@@ -109,7 +109,11 @@ def tune(
 
 
 def parse(
-    function: Callable[..., Any], a: Tensor, b: Tensor, group: ProcessGroup, options: dict[str, Any]
+    function: Callable[..., Any],
+    a: functions.Operand,
+    b: functions.Operand,
+    group: ProcessGroup,
+    options: dict[str, Any],
 ) -> tuple[Tensors, Asked, str]:
     """A public function's arguments, as it would pass them on."""
     collective: Any = next((key for key, name in FUNCTION_NAMES.items() if function is getattr(functions, name)), None)

@@ -16,6 +16,7 @@ VECTORS_AT_ONCE = tl.constexpr(2048)
 BLOCK_ROWS = tl.constexpr(128)
 BLOCK_VECTORS = tl.constexpr(16)
 PADDED_ROWS = tl.constexpr(64)
+FP8_NAN = tl.constexpr(0x7F)  # in e4m3fn and in e5m2
 
 
 @triton.jit
@@ -92,10 +93,14 @@ def transpose_matrix(job, place):
 
 
 @triton.jit
-def pad_matrix(job, table):
-    """Each group of the source's columns begins a step of the target, and zeros fill its last one."""
+def pad_matrix(job, table, scale_blocks):
+    """Each group of the source's columns begins a step of the target, and zeros fill its last one.
+
+    Sizes that need more than `scale_blocks` are not those that the scales were made for. The copy is then all NaN.
+    """
     down = tl.cdiv(job.source.rows, PADDED_ROWS)
-    blocks = look_up(table, STEPS_BEFORE, table.groups).to(tl.int64) * down
+    steps = look_up(table, STEPS_BEFORE, table.groups)
+    blocks = steps.to(tl.int64) * down
     for number in range(tl.program_id(0), blocks, tl.num_programs(0)):
         step, row = tl.cast(number // down, tl.int32), tl.cast(number % down, tl.int32) * PADDED_ROWS
         group = search(column(table, STEPS_BEFORE), table.groups, step)
@@ -103,14 +108,18 @@ def pad_matrix(job, table):
         rows, cols = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_STEP)[None, :]
         block = Block(group, group * 0, look_up(table, STOP, group), row, col, rows, cols)
         pointers = job.target + (row + rows).to(tl.int64) * job.pitch * VECTOR_BYTES + step * PADDED_STEP + cols
-        tl.store(pointers, load_block(job.source, block), rows < job.source.rows - row)
+        values = load_block(job.source, block)
+        if scale_blocks is not None:
+            poisoned = tl.where(steps > scale_blocks, FP8_NAN, values.to(tl.uint8, bitcast=True)).to(tl.uint8)
+            values = poisoned.to(values.dtype, bitcast=True)
+        tl.store(pointers, values, rows < job.source.rows - row)
 
 
 @triton.jit
-def pad_groups(copies, table, CONFIG: tl.constexpr):
+def pad_groups(copies, table, scale_blocks, CONFIG: tl.constexpr):
     """For 8-bit operands whose groups cut K. Tensor cores need K to run through memory, and TMA its boxes aligned."""
     if CONFIG.awaits_previous:
         await_previous_kernel()
     COPIES: tl.constexpr = CONFIG.copies
     for index in tl.static_range(COPIES):
-        pad_matrix(copies[index], table)
+        pad_matrix(copies[index], table, scale_blocks)

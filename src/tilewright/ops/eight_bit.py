@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilewright.ops.aliasing import check_apart
-from tilewright.problem import MAX_INT8_DEPTH, SCALE_BLOCK, Scaling, ceil_div, dtype_name
+from tilewright.problem import MAX_INT8_DEPTH, Scaling, dtype_name
 from tilewright.scaling import Scales, arranged, arranged_in_groups, matrix_shapes
 
 _NAMES = ("scale_a", "scale_b")
@@ -73,17 +73,6 @@ def check_in_groups(
 def check_weight_scale(name: str, scale: Sequence[int], weight: Sequence[int]) -> None:
     """For FP8 weights of shape `[..., N, K]`, and scales that lie as they do."""
     _check_shape(name, scale, scale, weight, torch.float8_e4m3fn)
-
-
-def check_blocks_suffice(scales: Scales, sizes: Sequence[int]) -> None:
-    """For arranged scales, and groups of K whose sizes the host knows."""
-    needed = sum(ceil_div(size, SCALE_BLOCK) for size in sizes)
-    for name, blocks in zip(_NAMES, (scales.a.shape[-1], scales.b.shape[-2]), strict=True):
-        if 1 < blocks < needed:
-            raise ValueError(
-                f"{name} has {blocks} blocks along K, and the groups need {needed}, as blocks restart at each; "
-                "quantise each group by itself, and join the scales with torch.cat"
-            )
 
 
 def check_scales_apart(scales: Scales, outputs: Iterable[tuple[str, Tensor | None]]) -> None:

@@ -160,7 +160,7 @@ def _multiply_adds(a: Tensor, b: Tensor, *rest: Any) -> Any:
     return math.prod((*batch, *a.shape[-2:], b.shape[-1] if b.dim() > 1 else 1))
 
 
-matmul = register(
+matmul: Any = register(
     f"matmul({_INPUTS}, ScalarType? preact_dtype, {SETTINGS}) -> (Tensor, Tensor)",
     _run,
     _run_fake,

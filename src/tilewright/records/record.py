@@ -15,7 +15,7 @@ import torch
 FORMAT, VERSION = "tilewright-record", 1
 MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading a record that is not ours may raise."""
-KERNELS = "1+a3acbc6ae535"
+KERNELS = "1+58fde84e1424"
 """The kernels' generation: a count, then a digest of their code. `tests/test_kernel_generation.py` keeps it current."""
 _TIMED_WITH = ("torch", "triton", "kernels")
 

@@ -32,4 +32,4 @@ def wrap_recomputations(bind: Callable[[Function], Function]) -> None:
         return outputs
 
     frame.__init__ = start_bound_frame  # type: ignore[assignment]
-    reentrant.forward = staticmethod(bound_forward)  # type: ignore[assignment]
+    reentrant.forward = staticmethod(bound_forward)  # type: ignore[method-assign]

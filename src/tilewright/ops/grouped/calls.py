@@ -15,7 +15,7 @@ from tilewright.ops.grouped import bounds, dispatch
 from tilewright.ops.grouped.aliasing import check_grouped_aliasing
 from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_listed, members, transposed
 from tilewright.ops.grouped.checks import Checked, check_grouped
-from tilewright.scaling import UNSCALED, Scales, arranged_in_groups
+from tilewright.scaling import UNSCALED, Scales, arranged_in_groups, check_blocks_suffice
 
 _MOST_SIGNATURES = 1024
 _passed: dict[Any, Checked] = {}
@@ -89,7 +89,7 @@ def check_blocks_of_k(call: GroupedCall, values: Sequence[int] | None) -> None:
     if call.scales.given and call.cut == "depth":
         known = call.bounds if isinstance(call.bounds, (list, tuple)) else values
         if known is not None:
-            eight_bit.check_blocks_suffice(call.scales, bounds.counts_of(known, call.cumulative))
+            check_blocks_suffice(call.scales, bounds.counts_of(known, call.cumulative))
 
 
 def call_of(tensors: Tensors, grouping: Grouping, checked: Checked, scales: Scales) -> GroupedCall:

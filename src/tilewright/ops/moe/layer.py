@@ -93,7 +93,8 @@ def moe(
         check_precision(precision, gate_up, down)
         gate_up, gate_up_scale = _apart("gate_up", gate_up, gate_up_scale, options)
         down, down_scale = _apart("down", down, down_scale, options)
-    tensors: Any = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scale, down_scale)
+    weights: tuple[Any, Any] = (gate_up, down)
+    tensors = (x, *weights, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scale, down_scale)
     if callable(activation) or needs_dispatcher(*tensors):
         return _check_and_run(*tensors, bare, activation, sms, batch_invariant, backend)
     return replays.run(_check_and_run, tensors, (bare, activation, sms, batch_invariant, backend), _is_replayable)
