@@ -6,7 +6,9 @@ import gc
 import importlib.util
 import itertools
 import os
+import resource
 import runpy
+import tempfile
 import time
 import weakref
 from pathlib import Path
@@ -463,6 +465,39 @@ def test_nothing_is_left_behind():
     del group
     gc.collect()
     assert state() is None and name not in os.listdir(mailboxes.SHARED_FOLDER)
+
+
+@contextlib.contextmanager
+def shared_folder_with_room_for(nbytes):
+    """Writes past that fail, as they do on a full disk. The limit must not reach the store, which is a file too."""
+    create, limits = mailboxes.SharedMailbox.create, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def create_within_the_limit(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
+        try:
+            create(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folders := [own])
+        with (
+            mock.patch.object(mailboxes, "SHARED_FOLDER", folders[0]),
+            mock.patch.object(mailboxes.SharedMailbox, "create", create_within_the_limit),
+        ):
+            yield
+        dist.barrier()
+        assert not os.listdir(own)
+
+
+@on_ranks(2)
+def test_the_store_is_used_when_shared_memory_is_full():
+    for nbytes, fits in ((0, False), (4096, False), (2**20, True)):
+        group = dist.new_group()
+        with shared_folder_with_room_for(nbytes):
+            Case(REDUCE).check(group)
+        assert state_of(group).channel.is_local == fits
+        dist.destroy_process_group(group)
 
 
 @on_ranks(2)

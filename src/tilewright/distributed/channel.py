@@ -71,12 +71,14 @@ class Channel:
             name = self._share(greeting, name)[0]
             self._prefix = f"tilewright/{name}"
             # The file exists only once all have come, so that a rank that is killed as it waits leaves none.
+            is_whole = False
             if self.rank == 0:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):  # a full folder leaves the file short
                     SharedMailbox.create(_path_of(name), self.ranks)
-            self._share(f"{self._prefix}/created", None)
-            with contextlib.suppress(OSError):
-                mailbox = SharedMailbox(_path_of(name), self.rank, self.ranks)
+                    is_whole = True
+            if any(self._share(f"{self._prefix}/created", is_whole)):
+                with contextlib.suppress(OSError):
+                    mailbox = SharedMailbox(_path_of(name), self.rank, self.ranks)
             if not all(self._share(f"{self._prefix}/opened", mailbox is not None)):
                 mailbox = None
         finally:

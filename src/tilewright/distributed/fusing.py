@@ -87,7 +87,7 @@ def _room(state: GroupState, call: Call, tile: Tile | None) -> Room:
     from tilewright.ops import fused
 
     if not state.channel.is_local:
-        raise ValueError("the ranks are on several hosts, or share no /dev/shm")
+        raise ValueError("the ranks are on several hosts, or share no /dev/shm, or it is full")
     if obstacle := fused.obstacle(call.exchange, call.device):
         raise ValueError(obstacle)
     _raise_local_obstacle(state, call)
