@@ -540,6 +540,17 @@ def test_checkpoints_of_each_release_load(stacked):
         torch.nn.Sequential(new_layer(2)).load_state_dict(state)
 
 
+def test_a_loaded_extra_state_is_saved_again():
+    layer, scales = new_layer(), torch.arange(9, dtype=torch.uint8)
+    state = layer.state_dict() | {"_extra_state": scales.clone()}
+    layer.load_state_dict(state)
+    state.pop("_extra_state").zero_()
+    layer.load_state_dict(state)  # which says nothing of it
+    assert torch.equal(layer.half().state_dict()["_extra_state"], scales)
+    layer.load_state_dict(state | {"_extra_state": io.BytesIO(b"scales")})
+    assert [layer.state_dict()["_extra_state"].read() for _ in range(2)] == [b"scales"] * 2
+
+
 def test_initial_values_come_from_the_tracker_s_generator():
     default = te.GroupedLinear(2, 128, 128, device="meta").to_empty(device="cpu")
     default.reset_parameters()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -81,6 +82,8 @@ class GroupedLinear(nn.Module):
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
         self._postponed: deque[Callable[[], None]] | None = deque() if delay_wgrad_compute else None
         self._wgrad_hooks: list[Callable[[], Any]] = []
+        # What TransformerEngine saves without fp8.
+        self._fp8_state: Any = torch.empty(0, dtype=torch.uint8, device="cpu")
 
         empty = functools.partial(torch.empty, dtype=self.params_dtype, device=device)
         for group in range(num_gemms):
@@ -161,12 +164,12 @@ class GroupedLinear(nn.Module):
                 (self.init_method or _DEFAULT_INIT)(weight)
             bias.zero_()
 
-    def get_extra_state(self) -> Tensor:
-        """What TransformerEngine saves without fp8, so that it can load our checkpoints."""
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    def get_extra_state(self) -> Any:
+        return copy.deepcopy(self._fp8_state)
 
     def set_extra_state(self, state: Any) -> None:
-        """It holds only fp8 scales, so it is dropped, and never unpickled."""
+        """Keep TransformerEngine's fp8 scales for the next checkpoint. They are not used, and never unpickled."""
+        self._fp8_state = copy.deepcopy(state)
 
     def extra_repr(self) -> str:
         sizes = f"num_gemms={self.num_gemms}, in_features={self.in_features}, out_features={self.out_features}"
@@ -177,7 +180,7 @@ class GroupedLinear(nn.Module):
         for kind in ("weight", "bias"):
             stack = state_dict.pop(prefix + kind, ())
             state_dict.update({f"{prefix}{kind}{group}": member for group, member in enumerate(stack)})
-        state_dict.setdefault(f"{prefix}_extra_state", None)
+        state_dict.setdefault(f"{prefix}_extra_state", self._fp8_state)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
 
     def _each(self, kind: str) -> list[Tensor]:
