@@ -159,6 +159,26 @@ def test_a_planned_wrapper_compiles_into_one_graph():
     assert_near(run(x, weights, 3, True, seg_indptr=torch.tensor([0, 5, 5, 14])), expected_of(x, weights, LENGTHS))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("indices", [None, [2, 0]])
+def test_the_first_segment_starts_where_seg_indptr_says(target, indices, compiled):
+    (x, weights), run = operands(target, 17, 3, 40, 24), wrapper_for(target.backend).run
+    torch.compiler.reset()
+    run = torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run
+    indptr, chosen = target.integers([4, 8, 15], torch.int64), indices and target.integers(indices, torch.int32)
+    result = run(x, weights, 2, True, seg_indptr=indptr, weight_indices=chosen)
+    assert not result[:4].any()
+    assert_near(result[4:], expected_of(x[4:], weights, [4, 7], indices))
+
+
+@pytest.mark.parametrize("bounds", [{"seg_lens": [5, 10]}, {"seg_lens": [-1, 3]}, {"seg_indptr": [4, 2, 8]}], ids=str)
+def test_compiling_keeps_the_checks_of_the_segments(bounds):
+    torch.compiler.reset()
+    run = torch.compile(wrapper_for().run, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match="group"):
+        run(torch.ones(14, 8), torch.ones(2, 4, 8), 2, True, **{name: torch.tensor(bounds[name]) for name in bounds})
+
+
 def test_a_graph_replays_with_new_segments_and_no_host_sync(gpu_target):
     x, weights = operands(gpu_target, 30, 3, 128, 128)
     wrapper, indptr = wrapper_for(gpu_target.backend), gpu_target.integers([0, 10, 20, 30], torch.int64)
@@ -179,7 +199,7 @@ def test_a_graph_replays_with_new_segments_and_no_host_sync(gpu_target):
         ({"seg_lens": LENGTHS}, TypeError, "seg_lens has type list"),
         ({"seg_lens": torch.tensor([5, 1, 9])}, ValueError, "ends group 2 at 15"),
         ({"seg_indptr": torch.tensor([5, 5, 14])}, ValueError, r"seg_indptr has shape \[3\]; pass 4 entries"),
-        ({"seg_indptr": torch.tensor([2, 5, 5, 14])}, ValueError, r"seg_indptr\[0\]=2 is not 0"),
+        ({"seg_indptr": torch.tensor([-2, 5, 5, 14])}, ValueError, r"\[0\]=-2"),
         ({"weight_indices": torch.tensor([0])}, ValueError, r"weight_indices has shape \[1\]"),
         ({"weights": torch.ones(2, 4, 8)}, ValueError, r"weights has shape \[2, 4, 8\]; pass 3 entries"),
         ({"weights": torch.ones(4, 8)}, ValueError, "weights has shape .* 3 dimensions"),

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from numbers import Integral
 
+import torch
 from torch import Tensor
 
 from tilewright import Grid, grouped_matmul
 from tilewright.compat.flashinfer.conventions import check_operands, run_as_bare_kernel
 from tilewright.ops.checks import check_choice
-from tilewright.ops.grouped.bounds import host_values
+from tilewright.ops.grouped.bounds import check_indices
 from tilewright.runtime.budgets import check_sms
 
 __all__ = ["SegmentGEMMWrapper"]
@@ -66,7 +67,7 @@ class SegmentGEMMWrapper:
         seg_indptr: Tensor | None = None,
         weight_indices: Tensor | None = None,
     ) -> Tensor:
-        """Compute the product of each segment. Rows past the last one become zero, and no gradient is recorded.
+        """Compute the product of each segment. Rows in none become zero, and no gradient is recorded.
 
         Args:
             x: `[rows, d_in]`. FP8 has no scales, and gives bf16 unless `out` has another dtype.
@@ -74,12 +75,12 @@ class SegmentGEMMWrapper:
             batch_size: The number of segments. Any further entries of the three vectors below are ignored.
             out: `[rows, d_out]`, which is overwritten and returned.
             seg_lens: The rows of each segment. Like the next two, it may be on the CPU or beside `x`.
-            seg_indptr: 0, then where each segment ends. It overrides `seg_lens`.
+            seg_indptr: Where the first segment starts, and then where each ends. It overrides `seg_lens`.
             weight_indices: The weight of each segment; by default, segment i takes weight i.
 
         Raises:
             TypeError, ValueError: For a wrong argument, before anything is launched. Those that `tw.grouped_matmul`
-                raises call `x`, `weights`, `seg_lens` and `seg_indptr[1:]` by the names `a`, `b`, `sizes` and `offs`.
+                raises call `x`, `weights`, `seg_lens` and `seg_indptr` by the names `a`, `b`, `sizes` and `offs`.
         """
         check_operands("x", x, "weights", weights, right_dims=3)
         _check_batch_size(batch_size)
@@ -88,6 +89,8 @@ class SegmentGEMMWrapper:
             weights = _leading("weights", weights, batch_size, batch_size)
         else:
             weight_indices = _leading("weight_indices", weight_indices, batch_size, batch_size)
+        if seg_indptr is not None:
+            weight_indices = _after_a_blank_group(weight_indices, seg_indptr, batch_size, x)
         return run_as_bare_kernel(
             grouped_matmul,
             x,
@@ -116,10 +119,15 @@ def _bounds(seg_lens: Tensor | None, seg_indptr: Tensor | None, batch_size: int)
         if seg_lens is None:
             raise ValueError("seg_lens and seg_indptr are both None; pass one of them, to say where the segments lie")
         return {"sizes": _leading("seg_lens", seg_lens, batch_size, batch_size)}
-    seg_indptr = _leading("seg_indptr", seg_indptr, batch_size + 1, batch_size)
-    if seg_indptr.is_cpu and (start := host_values(seg_indptr[:1])) and start[0] != 0:
-        raise ValueError(f"seg_indptr[0]={start[0]} is not 0; slice x, so that the first segment starts at its top")
-    return {"offs": seg_indptr[1:]}
+    return {"offs": _leading("seg_indptr", seg_indptr, batch_size + 1, batch_size)}
+
+
+def _after_a_blank_group(weight_indices: Tensor | None, seg_indptr: Tensor, batch_size: int, x: Tensor) -> Tensor:
+    """The rows above `seg_indptr[0]` are a group with no weight, so that the host need not read that value."""
+    if weight_indices is None:
+        return torch.arange(-1, batch_size, device=seg_indptr.device)
+    check_indices("weight_indices", weight_indices, x)
+    return torch.nn.functional.pad(weight_indices, (1, 0), value=-1)
 
 
 def _leading(name: str, tensor: Tensor, count: int, batch_size: int) -> Tensor:
