@@ -44,23 +44,25 @@ def test_the_examples_in_docstrings(module):
     assert attempted and not failed
 
 
-def given_to_fragments():
+def given_to_fragments(folder):
     """The names that each page's fragments take for granted."""
     group, x, gate_up = dist.group.WORLD, torch.randn(2, 4, 16, dtype=BF16), torch.randn(32, 16, dtype=BF16)
     square = gate_up[:16]
     mlp = SimpleNamespace(up=torch.nn.Linear(16, 8, dtype=BF16), down=torch.nn.Linear(8, 16, dtype=BF16))
     for_torch = {"group": group, "shard": x[0], "w_gate": square, "w_up": square, "w_down": square, "silu": F.silu}
     for_flux = {"torch": torch, "tp_group": group, "max_m": 8, "n": 16, "weight": square}
+    model = tw.nn.RowParallelLinear(8, 8)
+    for_saving = {"model": model, "optimiser": torch.optim.AdamW(model.parameters()), "folder": folder}
     return {
         "distributed.md": {"x": x, "gate_up": gate_up, "down": square, "bias": square[0]},
-        "modules.md": {"tw": tw, "F": F, "mlp": mlp, "x": x},
+        "modules.md": {"tw": tw, "F": F, "mlp": mlp, "x": x, **for_saving},
         "coming-from.md": for_torch | for_flux,
     }
 
 
 def run_fragments(cache):
     torch.manual_seed(0)
-    given = given_to_fragments()
+    given = given_to_fragments(cache.with_name("checkpoint"))
     with cache_of_its_own(cache):
         for page in PAGES:
             for code in fragments(page):

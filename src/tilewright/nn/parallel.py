@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from tilewright.distributed.checks import METHODS
 from tilewright.distributed.functions import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
@@ -24,9 +26,14 @@ _Layer = TypeVar("_Layer", bound="_ParallelLinear")
 class _Ranks:
     """A process group cannot be copied, so copies of a layer share this."""
 
-    def __init__(self, group: ProcessGroup | None) -> None:
+    def __init__(self, group: ProcessGroup | DeviceMesh | None) -> None:
+        self.mesh = None
+        if isinstance(group, DeviceMesh):
+            if group.ndim != 1:
+                raise ValueError(f"group is a mesh of {group.ndim} dimensions; pass one of them, such as mesh['tp']")
+            self.mesh, group = group, group.get_group()
         members = check_group(group)
-        self.group, self.own, self.count = group, members.rank(), members.size()
+        self.group, self.name, self.own, self.count = group, members.group_name, members.rank(), members.size()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Ranks:
         return self
@@ -61,7 +68,7 @@ class _ParallelLinear(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | DeviceMesh | None = None,
         sequence_parallel: bool = False,
         sequence_dim: int = -2,
         method: str = "auto",
@@ -83,8 +90,8 @@ class _ParallelLinear(nn.Module):
                 f"{name}={getattr(self, name)} cannot be shared equally among {self._ranks.count} ranks; "
                 f"pad it to a multiple of {self._ranks.count}"
             )
-        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.bias = nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
+        self.weight = self._parameter("weight", torch.empty(shape, device=device, dtype=dtype))
+        self.bias = self._parameter("bias", torch.empty(shape[0], device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
 
     @classmethod
@@ -97,17 +104,18 @@ class _ParallelLinear(nn.Module):
             raise TypeError(f"linear has type {type(linear).__name__}; pass a torch.nn.Linear")
         weight, bias = linear.weight, linear.bias
         layer = cls(linear.in_features, linear.out_features, bias is not None, "meta", weight.dtype, **keywords)
-        layer.weight = _copy_of(layer._share_of(weight), weight.requires_grad)
-        if bias is not None:
-            layer.bias = _copy_of(layer._share_of(bias) if cls._cut_dim == 0 else bias, bias.requires_grad)
+        for name, whole in (("weight", weight), ("bias", bias)):
+            if whole is not None:
+                own = layer._share_of(name, whole.detach()).clone(memory_format=torch.contiguous_format)
+                setattr(layer, name, layer._parameter(name, own).requires_grad_(whole.requires_grad))
         return layer
 
     def reset_parameters(self) -> None:
         """Whether or not the ranks have one seed, their shares must differ, and a bias that all hold must not."""
-        bound = self.in_features**-0.5
+        bound, weight = self.in_features**-0.5, self.weight
         with torch.no_grad():
-            whole = self.weight.new_empty(self.out_features, self.in_features).uniform_(-bound, bound)
-            self.weight.copy_(self._share_of(whole))
+            whole = torch.empty(self.out_features, self.in_features, device=weight.device, dtype=weight.dtype)
+            weight.copy_(_states().to_load("weight", whole.uniform_(-bound, bound), weight))
             if self.bias is not None:
                 self.bias.zero_()
 
@@ -118,8 +126,82 @@ class _ParallelLinear(nn.Module):
             f"{describe(self._matmul_keywords)}"
         )
 
-    def _share_of(self, whole: Tensor) -> Tensor:
-        return whole.chunk(self._ranks.count, self._cut_dim)[self._ranks.own]
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 and DDP put their own parameters in this way, as does `load_state_dict(assign=True)`."""
+        if name in ("weight", "bias") and isinstance(value, nn.Parameter):
+            self._check_kind(name, value)
+            self._mark(name, value)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_all()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._mark_all()
+        return self
+
+    def state_dict(self, *arguments: Any, prefix: str = "", keep_vars: bool = False, **keywords: Any) -> Any:
+        """Each share is a DTensor, unless `keep_vars` asks for the parameters themselves."""
+        state = super().state_dict(*arguments, prefix=prefix, keep_vars=keep_vars, **keywords)
+        if not keep_vars:
+            self._convert(state, prefix, _states().to_save)
+        return state
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        self._convert(state_dict, prefix, _states().to_load)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self._mark_all()
+
+    def _convert(self, state: dict[str, Any], prefix: str, convert: Callable[[str, Tensor, Tensor], Tensor]) -> None:
+        for name, parameter in self.named_parameters():  # a parametrisation keeps the weight in a submodule
+            # Pruning's mask is shared out as its parameter is.
+            for key in {prefix + name, prefix + name.replace("_orig", "_mask")}:
+                if isinstance(state.get(key), Tensor):
+                    state[key] = convert(key, state[key], parameter)
+
+    def _dim_of(self, name: str) -> int | None:
+        """None for a row layer's bias, which every rank holds whole."""
+        return self._cut_dim if name == "weight" or self._cut_dim == 0 else None
+
+    def _share_of(self, name: str, whole: Tensor) -> Tensor:
+        dim = self._dim_of(name)
+        return whole if dim is None else whole.chunk(self._ranks.count, dim)[self._ranks.own]
+
+    def _parameter(self, name: str, own: Tensor) -> nn.Parameter:
+        mesh = self._ranks.mesh
+        return nn.Parameter(own if mesh is None else _states().on_mesh(own, mesh, self._dim_of(name)))
+
+    def _check_kind(self, name: str, parameter: Tensor) -> None:
+        if self._ranks.mesh is not None and not isinstance(parameter, _states().DTensor):
+            raise TypeError(
+                f"{name} is given a plain parameter, as DDP does, but the layer's group is a mesh, so it holds "
+                "DTensors; build it with group=mesh.get_group()"
+            )
+        if self._ranks.mesh is None and self._ranks.count > 1 and isinstance(parameter, _states().DTensor):
+            raise TypeError(
+                f"{name} is given a DTensor, as fully_shard does, which would not know that it is one rank's share; "
+                "build the layer with group=mesh['tp'], its own dimension of the same mesh"
+            )
+
+    def _mark(self, name: str, parameter: Tensor) -> None:
+        dim = self._dim_of(name)
+        if self._ranks.mesh is not None or (dim is not None and self._ranks.count > 1):
+            _states().track(parameter, self._ranks.name, dim or 0)
+
+    def _mark_all(self) -> None:
+        """After whatever may have replaced the parameters without `__setattr__`."""
+        for name in ("weight", "bias"):
+            if (parameter := self._parameters.get(name)) is not None:
+                self._mark(name, parameter)
+
+    def _operands(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, as the plain tensors that our products take."""
+        weight, bias = self.weight, self.bias
+        if self._ranks.mesh is not None:
+            return weight.to_local(), None if bias is None else bias.to_local()  # type: ignore[attr-defined]
+        return weight.view_as(weight), None if bias is None else bias.view_as(bias)
 
     def _with_summed_gradient(self, tensor: Tensor) -> Tensor:
         is_tracked = tensor.requires_grad and torch.is_grad_enabled()
@@ -131,7 +213,8 @@ class ColumnParallelLinear(_ParallelLinear):
 
     Args:
         in_features, out_features: Those of the whole layer.
-        group: By default, the default group. Every rank of it calls the layer.
+        group: By default, the default group. Every rank of it calls the layer. With one dimension of a `DeviceMesh`,
+            the parameters are DTensors, as FSDP2 needs.
         sequence_parallel: Each rank passes a shard of the sequence, and the layer gathers them. Otherwise all pass the
             same input, and the backward pass sums its gradient.
         sequence_dim: The input's dimension that holds the sequence.
@@ -142,16 +225,17 @@ class ColumnParallelLinear(_ParallelLinear):
 
     def forward(self, input: Tensor, sequence_length: int | None = None) -> Tensor:
         """`sequence_length` is that of the whole sequence, which is needed only if its shards are unequal."""
+        weight, bias = self._operands()
         if not self.sequence_parallel:
-            return project(self._with_summed_gradient(input), self.weight, self.bias, self._matmul_keywords)
+            return project(self._with_summed_gradient(input), weight, bias, self._matmul_keywords)
         return all_gather_matmul(
             input,
-            self.weight.mT,
+            weight.mT,
             self._ranks.group,
             gather_dim=self.sequence_dim,
             gathered_size=sequence_length,
             return_gathered=False,
-            bias=self.bias,
+            bias=bias,
             method=self.method,
             **self._matmul_keywords,
         )
@@ -167,14 +251,18 @@ class RowParallelLinear(_ParallelLinear):
     _cut_dim = 1
 
     def forward(self, input: Tensor) -> Tensor:
-        operands, keywords = (input, self.weight.mT, self._ranks.group), self._matmul_keywords
+        weight, bias = self._operands()
+        operands, keywords = (input, weight.mT, self._ranks.group), self._matmul_keywords
         if not self.sequence_parallel:
-            return matmul_all_reduce(*operands, bias=self.bias, method=self.method, **keywords)
-        bias = None if self.bias is None else self._with_summed_gradient(self.bias)
+            return matmul_all_reduce(*operands, bias=bias, method=self.method, **keywords)
+        bias = None if bias is None else self._with_summed_gradient(bias)
         return matmul_reduce_scatter(
             *operands, scatter_dim=self.sequence_dim, bias=bias, method=self.method, **keywords
         )
 
 
-def _copy_of(tensor: Tensor, requires_grad: bool) -> nn.Parameter:
-    return nn.Parameter(tensor.detach().clone(memory_format=torch.contiguous_format), requires_grad)
+def _states() -> Any:
+    """It is imported late, as DTensor loads torch's compiler."""
+    from tilewright.nn import share_states
+
+    return share_states
