@@ -26,14 +26,20 @@ _Layer = TypeVar("_Layer", bound="_ParallelLinear")
 class _Ranks:
     """A process group cannot be copied, so copies of a layer share this."""
 
+    mesh: DeviceMesh | None = None
+
     def __init__(self, group: ProcessGroup | DeviceMesh | None) -> None:
-        self.mesh = None
         if isinstance(group, DeviceMesh):
             if group.ndim != 1:
                 raise ValueError(f"group is a mesh of {group.ndim} dimensions; pass one of them, such as mesh['tp']")
             self.mesh, group = group, group.get_group()
         members = check_group(group)
-        self.group, self.name, self.own, self.count = group, members.group_name, members.rank(), members.size()
+        self.group, self.own, self.count = group, members.rank(), members.size()
+
+    @property
+    def name(self) -> str:
+        """A pickled layer, whose group is the default one, may be read before that exists. torch will name it 0."""
+        return check_group(self.group).group_name if dist.is_initialized() else "0"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Ranks:
         return self
