@@ -1,7 +1,10 @@
 """`auto` leaves torch only on evidence."""
 
+import re
+
 import pytest
 import torch
+from manual import PAGES
 from targets import BF16, FP16, FP32, short_name
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -9,6 +12,7 @@ import tilewright as tw
 from tilewright.backends import cublas
 from tilewright.planning import evidence
 from tilewright.planning.devices import CATALOG, Reported, describe_card
+from tilewright.scaling import Scales, arranged
 
 E4M3 = torch.float8_e4m3fn
 UNMEASURED = [name for name, card in CATALOG.items() if not card.is_hopper]
@@ -104,14 +108,16 @@ class Products(TorchDispatchMode):
         self.names = []
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        self.names += [operator._opname] * (operator._opname in ("mm", "addmm", "add", "add_", "mul", "mul_"))
+        self.names += [operator._opname] * (
+            operator._opname in ("mm", "addmm", "baddbmm", "add", "add_", "mul", "mul_")
+        )
         return operator(*arguments, **keywords or {})
 
 
 @pytest.mark.parametrize("a_shape", [(8,), (5, 8), (3, 5, 8)], ids=short_name)
-@pytest.mark.parametrize("b_shape", [(8,), (8, 6), (1, 8, 6)], ids=short_name)
+@pytest.mark.parametrize("b_shape", [(8,), (8, 6), (1, 8, 6), (3, 8, 6)], ids=short_name)
 def test_an_addend_is_left_to_one_call_of_the_library(a_shape, b_shape):
-    a, b = torch.randn(a_shape), torch.randn(b_shape)
+    a, b = torch.randn(a_shape), torch.randn(b_shape[-2:]).expand(b_shape)
     product = a @ b
     for addend in (None, torch.randn(product.shape), torch.randn(product.shape[-1:] or 1)):
         for out in (None, torch.empty_like(product), torch.empty(*product.shape, 2)[..., 0]):
@@ -121,4 +127,32 @@ def test_an_addend_is_left_to_one_call_of_the_library(a_shape, b_shape):
                 0 if addend is None else 2 * addend.squeeze(0) if not product.dim() else 2 * addend
             )
             torch.testing.assert_close(found, expected)
-            assert products.names == ["addmm"] and (found is out or not found._is_view())
+            assert products.names == ["baddbmm" if addend is None and b.dim() > 2 else "addmm"] and (
+                found is out or not found._is_view()
+            )
+
+
+def test_a_batch_with_only_an_alpha_is_one_call_of_the_library():
+    assert tw.explain(empty(8, 512, 64), empty(8, 64, 512), alpha=0.125, device="h100").backend == "torch"
+    a, b = torch.randn(2, 1, 5, 8), torch.randn(3, 8, 6)
+    torch.testing.assert_close(cublas.float_product(a, b, None, None, 0.5, 1.0), 0.5 * a @ b)
+
+
+@pytest.mark.parametrize("a_shape", [(32,), (24, 32), (1, 24, 32), (3, 24, 32)], ids=short_name)
+@pytest.mark.parametrize("b_batch", [(), (1,), (3,)], ids=short_name)
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+def test_eight_bit_rows_share_one_expanded_weight(a_shape, b_batch, scaling):
+    a, weight = (tw.quantize(torch.randn(shape), scaling, torch.int8) for shape in (a_shape, (16, 32)))
+    b, bias = weight.mT, torch.randn(16)
+    scales = arranged(Scales(a.scale, b.scale.expand(*b_batch, -1, -1) if b.scale.dim() else b.scale), len(a_shape))
+    found = cublas.eight_bit_product(a.values, b.values.expand(*b_batch, -1, -1), scales, bias, FP32)
+    torch.testing.assert_close(found, a.dequantize() @ b.dequantize().expand(*b_batch, -1, -1) + bias)
+
+
+def test_the_manual_has_the_planner_s_figures():
+    page = PAGES["performance.md"].lower()
+    for kind in evidence.HOPPER_KINDS:
+        runs = "ours" if kind.favours_ours else "torch"
+        assert re.search(
+            rf"^\| {re.escape(kind.name.lower())} \| \d+ \| {kind.speedup:.2f} \|.* {runs} \|$", page, re.M
+        )

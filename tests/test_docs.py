@@ -5,6 +5,7 @@ import importlib
 import re
 import shlex
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -40,7 +41,11 @@ def test_example(code):
 
 @pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
 def test_the_examples_in_docstrings(module):
-    failed, attempted = doctest.testmod(importlib.import_module(module), verbose=False, extraglobs={"torch": torch})
+    module = importlib.import_module(module)
+    # doctest skips a class that gives its public module as its own.
+    public = {name: each for name, each in vars(module).items() if getattr(each, "__module__", "") == "tilewright"}
+    with mock.patch.object(module, "__test__", public, create=True):
+        failed, attempted = doctest.testmod(module, verbose=False, extraglobs={"torch": torch})
     assert attempted and not failed
 
 

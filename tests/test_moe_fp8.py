@@ -227,7 +227,7 @@ def test_a_gradient_for_a_functions_parameter_is_refused():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"down_scale": None}, TypeError, r"down_scale=None; pass the scales .* \[3, 2, 2\]"),
+        ({"down_scale": None}, TypeError, r"down_scale=None; pass tw.Quantized.* \[3, 2, 2\]"),
         ({"down_scale": 1.0}, TypeError, "down_scale has type float; pass a torch.Tensor"),
         ({"down_scale": torch.ones(3, 2, 2).byte()}, TypeError, "down_scale has dtype uint8; use one of"),
         ({"gate_up_scale": torch.ones(3, 2, 3)}, ValueError, r"has shape \[3, 2, 3\].*pass shape \[3, 3, 2\]"),

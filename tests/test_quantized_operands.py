@@ -6,7 +6,8 @@ import pickle
 
 import pytest
 import torch
-from targets import BF16, FP32, on_cpu_targets, short_name
+from moe_layers import CPU
+from targets import BF16, FP32, short_name
 
 import tilewright as tw
 
@@ -100,11 +101,9 @@ def test_a_stack_of_weights(target, scaling):
     )
 
 
-@on_cpu_targets
 @pytest.mark.parametrize("scalings", [*[(each,) * 3 for each in SCALINGS], SCALINGS[1:], SCALINGS[::-1][1:]], ids=str)
 @pytest.mark.parametrize("differing", ["m", "k", None])
-def test_lists_bring_each_member_s_scales(layer_target, scalings, differing):
-    target = layer_target
+def test_lists_bring_each_member_s_scales(scalings, differing, target=CPU):
     sizes = [{"m": 130, "n": 144, "k": 160} | ({differing: size} if differing else {}) for size in (144, 16, 272)]
     xs, weights = (
         [tw.quantize(uneven(target, each[side], each["k"]), how) for each, how in zip(sizes, scalings, strict=True)]
@@ -113,6 +112,12 @@ def test_lists_bring_each_member_s_scales(layer_target, scalings, differing):
     found = tw.grouped_matmul(xs, [weight.mT for weight in weights], backend=target.backend)
     for result, x, weight in zip(found, xs, weights, strict=True):
         assert_near(result, meant(x) @ meant(weight).mT)
+
+
+@pytest.mark.parametrize("differing", ["m", "k"])
+def test_lists_on_our_kernels_under_a_budget(layer_target, differing):
+    with tw.sm_budget(4):
+        test_lists_bring_each_member_s_scales(SCALINGS[1:], differing, layer_target)
 
 
 def test_blocks_that_would_run_across_groups_of_k_are_refused():
@@ -220,8 +225,6 @@ def test_experts_scales_in_e8m0_give_the_bits_of_fp32_ones(layer_target, sms):
 
 @pytest.mark.newest
 def test_precision_and_the_experts_go_together():
-    from moe_layers import CPU
-
     x, gate, up, down, *routing = expert_layer(CPU, 128)
     gate_up = torch.cat([gate, up], 1)
     experts = tw.quantize(gate_up, (128, 128)), down
@@ -233,3 +236,12 @@ def test_precision_and_the_experts_go_together():
         tw.moe(x, *experts, *routing, precision="fp4")
     compiled = torch.compile(tw.moe, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x, *experts, *routing, precision="fp8"), tw.moe(x, *experts, *routing, precision="fp8"))
+
+
+@pytest.mark.parametrize("scaling", SCALINGS, ids=short_name)
+@pytest.mark.parametrize("depths", [(128, 100), (0, 300, 40), (64, 0)], ids=short_name)
+def test_groups_of_k_may_be_short_or_empty(scaling, depths):
+    xs, weights = ([tw.quantize(torch.randn(lines, depth), scaling) for depth in depths] for lines in (16, 256))
+    found = tw.grouped_matmul(xs, [weight.mT for weight in weights])
+    for result, x, weight in zip(found, xs, weights, strict=True):
+        assert_near(result, meant(x) @ meant(weight).mT)

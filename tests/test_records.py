@@ -83,7 +83,7 @@ def test_explain_says_that_the_plan_was_tuned():
     keep(WINNER)
     a, b = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta") for rows in (1100, 4096))
     plan = tw.explain(a, b.T, device="h100")
-    assert plan == WINNER and "measured 41.5 us" in str(plan) and "the cost model would pick" in str(plan)
+    assert plan == WINNER and "measured 41.5 us" in str(plan) and "an untuned call would take" in str(plan)
 
 
 def test_a_gathering_product_takes_its_twins_record_only_if_that_kernel_can_gather():

@@ -72,10 +72,10 @@ def positions_in(path):
 def test_the_model_alone_gives_the_plans_that_calls_would_take(run, out, monkeypatch):
     monkeypatch.setattr(sweep, "_BATCH", 7)
     monkeypatch.setattr(predicting, "usable_cores", lambda: 2)
-    assert run("sweep --random 60 --seed 3 --multiple-of 8 --model-only --device h100")[0] == 0
+    assert run("sweep --random 60 --seed 3 --multiple-of 4 --model-only --device h100")[0] == 0
     header, rows = read_results(out)
     rows = list(rows)
-    assert [row.shape[1:4] for row in rows] == [(case.m, case.n, case.k) for case in random_suite(3, 60, 8).cases]
+    assert [row.shape[1:4] for row in rows] == [(case.m, case.n, case.k) for case in random_suite(3, 60, 4).cases]
     for row in rows:
         product = Product(row.shape)
         plan = product.explain(H100)

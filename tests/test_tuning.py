@@ -64,6 +64,7 @@ def random_shapes(count):
 def test_the_planners_shortcut_finds_the_cheapest_of_all_its_candidates():
     for shape, device in zip(random_shapes(300), itertools.cycle(CATALOG.values())):
         space = space_of(shape, device)
+        space = space._replace(request=space.request._replace(backend=planner.kernel_backend(*space[:3])))
         cheapest = min(planner.candidates(*space), key=lambda each: each.rank)
         assert planner.choose(*space) == planner.to_plan(cheapest, space.problem), shape
 
@@ -133,7 +134,7 @@ def test_a_plan_that_fails_only_in_the_finals_cannot_win():
 
 @pytest.mark.parametrize(
     ("changes", "winner"),
-    [({}, "torch"), ({"sms": 64}, "hopper"), ({"bias": True}, "hopper"), ({"groups": 4}, "hopper")],
+    [({}, "torch"), ({"sms": 64}, "hopper"), ({"batch_invariant": True}, "hopper"), ({"groups": 4}, "hopper")],
 )
 def test_torch_is_always_timed_and_wins_only_where_it_may(changes, winner):
     paper, product = PaperReferee(torch_us=0.5), Product(MID._replace(**changes))

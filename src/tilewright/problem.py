@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Literal, NamedTuple
 
 import torch
@@ -69,9 +70,11 @@ class Gated:
             raise TypeError(f"Gated: interleaved={self.interleaved!r} is not a bool; pass True or False")
         limit = 1.0 if self.limit is None else self.limit
         for name, value in (("limit", limit), ("gate_scale", self.gate_scale), ("up_offset", self.up_offset)):
-            if isinstance(value, bool) or not isinstance(value, (int, float)):
+            if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
                 raise TypeError(f"Gated: {name}={value!r} is not a number; pass a Python float")
             check_fits_fp32(f"Gated: {name}", value)
+            if type(value) not in (int, float):  # a NumPy number, which no record could hold
+                object.__setattr__(self, name, float(value))
         if not limit > 0:
             raise ValueError(f"Gated: limit={self.limit!r} is not positive; pass a positive bound, or None for none")
         if not 0 < abs(self.gate_scale) < math.inf:

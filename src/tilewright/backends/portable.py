@@ -21,7 +21,7 @@ def gemm_kernel(
         precision="tf32" if operands.problem.tf32 else "ieee",
         chiplets=device.chiplets,
         # The budget changes the schedule, so one kernel serves them all where the registers allow it.
-        cuts_tiles=cuts_tiles or not is_heavy(shape.tile, shape.warps),
+        cuts_tiles=cuts_tiles or not is_heavy(shape.tile, shape.warps, device),
         awaits_previous=device.has_dependent_launch,
     )
     options = {"num_warps": shape.warps, "num_stages": shape.stages, **dict(shape.compiler_options)}

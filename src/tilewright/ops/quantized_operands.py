@@ -34,7 +34,7 @@ def values_and_scale(
     values, scale = operand
     if scale.numel() != 1:
         k_dim = max(k_dim, -values.dim())
-        if scale.shape[k_dim] != 1 and scale.shape[k_dim] == values.shape[k_dim]:
+        if scale.shape[k_dim] > 1 and scale.shape[k_dim] == values.shape[k_dim]:
             raise ValueError(
                 f"{name} has a scale for each element along K, with values of shape {list(values.shape)} and scales of "
                 f"{list(scale.shape)}; quantise the matrix whose last dimension is K, and turn the result with .mT"

@@ -102,10 +102,9 @@ def _on_live_memory(operator: Any, run: Function) -> Function:
 
     def checked(*arguments: Any) -> Any:
         for at, name in places:
-            if arguments[at] is not None:
-                for tensor in arguments[at] if type(arguments[at]) is list else arguments[at : at + 1]:
-                    if not tensor.untyped_storage().nbytes():
-                        check_memory(name, tensor)
+            for tensor in arguments[at] if type(arguments[at]) is list else arguments[at : at + 1]:
+                if tensor is not None and not tensor.untyped_storage().nbytes():
+                    check_memory(name, tensor)
         return run(*arguments)
 
     return checked

@@ -59,14 +59,15 @@ def _is_plain(problem: Problem) -> bool:
 
 
 def _is_one_call(problem: Problem) -> bool:
-    """It is one `mm`, `bmm` or `addmm` that rounds once.
+    """It is one call of `mm`, `bmm`, `addmm` or `baddbmm` that rounds once.
 
     On unaligned 16-bit matrices cuBLAS may add partial sums in 16 bits, and it rounds a product before it adds a `c`.
     """
     if problem.out_dtype != problem.dtype or not (_is_fp32(problem) or _is_aligned(problem)):
         return False
-    epilogues = [Epilogue(), Epilogue(bias=problem.dtype), *[Epilogue(addend=torch.float32)] * _is_fp32(problem)]
-    return _is_plain(problem) or (_has_one_b(problem) and problem.epilogue._replace(scaled=False) in epilogues)
+    addends = [Epilogue(bias=problem.dtype), *[Epilogue(addend=torch.float32)] * _is_fp32(problem)]
+    epilogue = problem.epilogue._replace(scaled=False)
+    return epilogue == Epilogue() or (_has_one_b(problem) and epilogue in addends)
 
 
 def _has_one_b(problem: Problem) -> bool:
@@ -84,22 +85,22 @@ def _is_one_scaled_mm(problem: Problem, scaling: str) -> bool:
 
 
 HOPPER_KINDS = (
-    Kind("int8", lambda p: p.dtype == torch.int8, 2.1),
-    Kind("FP8 scaled by tensor", lambda p: _is_one_scaled_mm(p, "tensor"), 0.85),
-    Kind("FP8 scaled by row, with at most 64 rows", lambda p: _is_one_scaled_mm(p, "row") and p.m <= _FEW, 1.37),
+    Kind("int8", lambda p: p.dtype == torch.int8, 2.13),
+    Kind("FP8 scaled by tensor", lambda p: _is_one_scaled_mm(p, "tensor"), 0.84),
+    Kind("FP8 scaled by row, with at most 64 rows", lambda p: _is_one_scaled_mm(p, "row") and p.m <= _FEW, 1.32),
     Kind("FP8 scaled by row, with more rows", lambda p: _is_one_scaled_mm(p, "row"), 0.95),
-    Kind("FP8 for which torch needs further kernels", lambda p: p.eight_bit is not None, 2.1),
-    Kind("fp32 with TF32 off", lambda p: _is_fp32(p) and not p.tf32, 0.45),
-    Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), 0.48),
-    Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.23),
-    Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 1.8),
-    Kind("other TF32", lambda p: p.tf32, 0.9),
-    Kind("aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 0.87),
+    Kind("FP8 for which torch needs further kernels", lambda p: p.eight_bit is not None, 2.86),
+    Kind("fp32 with TF32 off", lambda p: _is_fp32(p) and not p.tf32, 0.44),
+    Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), 0.43),
+    Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.15),
+    Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 1.83),
+    Kind("other TF32", lambda p: p.tf32, 0.89),
+    Kind("aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 0.88),
     Kind("aligned 16-bit products with an fp32 result", lambda p: _is_aligned(p) and _is_plain(p), 0.84),
-    Kind("aligned 16-bit products for which torch needs further kernels", _is_aligned, 1.7),
-    Kind("plain, unaligned 16-bit products with a vector", lambda p: _is_plain(p) and 1 in (p.m, p.n), 0.47),
-    Kind("plain, unaligned 16-bit matrices of at most 64 a side", lambda p: _is_plain(p) and max(p[:3]) <= _FEW, 0.77),
-    Kind("other unaligned 16-bit products", lambda p: True, 2.6),
+    Kind("aligned 16-bit products for which torch needs further kernels", _is_aligned, 1.84),
+    Kind("plain, unaligned 16-bit products of one column", lambda p: _is_plain(p) and p.n == 1, 0.33),
+    Kind("plain, unaligned 16-bit matrices of at most 64 a side", lambda p: _is_plain(p) and max(p[:3]) <= _FEW, 0.58),
+    Kind("other unaligned 16-bit products", lambda p: True, 2.06),
 )
 
 

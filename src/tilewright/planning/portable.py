@@ -50,9 +50,9 @@ def has_tma(device: Device) -> bool:
     return device.is_hopper
 
 
-def is_heavy(tile: Tile, warps: int) -> bool:
-    """Its accumulators leave no registers for partial tiles."""
-    return tile.m * tile.n // (32 * warps) > 64
+def is_heavy(tile: Tile, warps: int, device: Device) -> bool:
+    """Its accumulators leave no registers for partial tiles. On Blackwell, its operands' pointers take more."""
+    return tile.m * tile.n // (32 * warps) > (32 if device.capability >= 100 else 64)
 
 
 def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[Shape]:
@@ -73,7 +73,9 @@ def _fitting_shapes(problem: Problem, device: Device, tiles: Iterable[tuple[int,
         tile = Tile(m, n, step_of(problem, k_bytes))
         for repack in (unaligned, ()) if unaligned and m * n <= _THREAD_LOADED_AREA else (unaligned,):
             for stages in range(_MOST_STAGES, 1, -1):
-                shape = Shape("triton", tile, warps, stages, repack=repack, whole_tiles_only=is_heavy(tile, warps))
+                shape = Shape(
+                    "triton", tile, warps, stages, repack=repack, whole_tiles_only=is_heavy(tile, warps, device)
+                )
                 if isinstance(resources(problem, device, shape, batch_invariant=False), Resources):
                     yield shape
                     break

@@ -35,10 +35,10 @@ _ELEMENTS = {
 
 
 def bind(launch: Launch, compiled: Any, index: int, dependent: bool) -> CudaLaunch | None:
-    ensure_context(index)
     parameters = parameters_of(launch)
     if [_size_of(parameter) for parameter in parameters] != _declared_sizes(compiled):
         return None
+    ensure_context(index)
     threads, shared_bytes = 32 * compiled.metadata.num_warps, compiled.metadata.shared
     config = launch_config(launch.ctas, threads, shared_bytes, launch.cluster, dependent and not launch.in_order)
     return CudaLaunch(compiled, parameters, _load(compiled, index), config)

@@ -95,7 +95,8 @@ def _steps(referee: Referee, product: Product, effort: Effort, top: int, progres
             notes.append(f"torch is timed, but cannot take this call: {obstacle}")
 
     finals = yield from contest.race(finalists, THOROUGH, with_baseline=True)
-    if torch_plan in finals.times and device.is_gpu and problem.epilogue == Epilogue() and not problem.eight_bit:
+    is_plain = problem.epilogue == Epilogue() and not problem.eight_bit and evidence.fits_library(problem, device)
+    if torch_plan in finals.times and device.is_gpu and is_plain:
         finals = finals._replace(baseline_time=finals.times[torch_plan])  # they are the same kernel
     if request.backend not in ("auto", "torch") and torch_plan in finals.times:
         notes.append(f"torch is ranked too, but a call with backend={request.backend!r} takes the best of ours")

@@ -79,7 +79,10 @@ def _joined(passes: Passes, scales: list[Tensor], shapes: list[Any], cut: int | 
 
     Scales of different kinds, and those of pieces whose lines are joined, are spread to one for each line.
     """
-    has_blocks = any(each.shape[1] > 1 for each in scales)
+    # Scales for 128 lines are blocks too, and blocks of K are never stacked.
+    has_blocks = any(
+        each.shape[1] > 1 or (cut == 1 and 1 < len(each) < shape[0]) for each, shape in zip(scales, shapes, strict=True)
+    )
     joins = cut == 0 or (cut == 1 and has_blocks)
     keeps_rows = cut != 0 and all(each.shape[0] == scales[0].shape[0] for each in scales)
     keeps_rows = keeps_rows and (scales[0].shape[0] > 1 or not has_blocks)
@@ -100,6 +103,10 @@ def _joined(passes: Passes, scales: list[Tensor], shapes: list[Any], cut: int | 
 
 
 def _spread(passes: Passes, target: Tensor, scale: Tensor) -> None:
+    if not target.numel():
+        return
+    if not scale.numel():  # of an empty group, whose scales are ignored
+        scale = passes.full(target, (1, 1), target.dtype, 1.0)
     if scale.shape[0] in (1, target.shape[0]):
         passes.copy_into(target, scale.expand(target.shape))
         return
