@@ -604,3 +604,11 @@ def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "tilewright.compat.transformers")
     with pytest.raises(ImportError, match=r"needs transformers 5\.17 or later; run `pip install"):
         importlib.import_module("tilewright.compat.transformers")
+
+
+def test_a_router_gives_a_token_the_same_bits_in_any_batch():
+    config = transformers.MixtralConfig(**COMMON | {"hidden_size": 1024, "num_hidden_layers": 1})
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="tilewright")
+    router, tokens = tw.nn.convert(model, batch_invariant=True).model.layers[0].mlp.gate, torch.randn(16, 1024)
+    assert torch.equal(router(tokens)[0], torch.cat([router(token[None])[0] for token in tokens]))
+    assert len(model(torch.tensor([[1, 2]]), output_router_logits=True).router_logits) == 1

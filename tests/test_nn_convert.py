@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
+from tilewright.shapes import read_shapes
 
 pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("error:tw.nn.convert")]
 
@@ -266,3 +267,52 @@ def test_layers_that_a_tp_plan_has_sharded_are_listed():
     styles["colwise"].install_forward(model[0], mesh=None)
     styles["rowwise"].install_forward(model[2], mesh=None)
     assert left_alone_by_convert(model) == ["Linear (0 and 1 more): its forward was replaced, as by a tp_plan"]
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, 1024))
+
+    def forward(self, x):
+        return nn.functional.linear(x.float(), weight=self.weight.float()).relu()
+
+
+class Mixer(Router):
+    def forward(self, x):
+        return x @ self.weight.T
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [
+        lambda model: model,
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
+    ],
+    ids=["itself", "copied", "pickled", "compiled"],
+)
+def test_keywords_hold_where_a_module_calls_linear_itself(carry, tmp_path):
+    stock, x = nn.Sequential(Router()), torch.randn(4, 1024)
+    model = carry(tw.nn.convert(copy.deepcopy(stock), batch_invariant=True))
+    with tw.record_shapes(tmp_path / "calls.csv"):
+        result = model(x)
+        nn.functional.linear(x, x)
+    assert [(shape.n, shape.batch_invariant) for shape in read_shapes(tmp_path / "calls.csv")] == [(8, True)]
+    torch.testing.assert_close(result, stock(x), atol=1e-3, rtol=1e-4)
+    for each in (result, stock(x)):
+        each.sum().backward()
+    torch.testing.assert_close(next(model.parameters()).grad, stock[0].weight.grad)
+
+
+def test_with_no_keywords_such_a_module_runs_on_torch():
+    router, x = tw.nn.convert(Router()), torch.randn(4, 1024)
+    assert type(router) is Router
+    assert products_in(tw.nn.convert(router, sms=4), x) == 1
+    assert products_in(tw.nn.convert(router), x) == 0
+
+
+def test_a_matrix_that_keywords_cannot_reach_is_named():
+    model = tw.nn.convert(nn.Sequential(nn.Embedding(4, 1024), Mixer()))
+    assert left_alone_by_convert(model, sms=4) == ["Mixer (1): it may multiply by a weight itself"]

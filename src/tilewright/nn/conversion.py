@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from tilewright.nn import experts
+from tilewright.nn import experts, own_products
 from tilewright.nn.linear import Linear
 from tilewright.nn.options import Keywords, describe, keywords_of
 from tilewright.nn.projection import project
@@ -36,8 +36,8 @@ def convert(
 
     Each stays the same object, and an instance of its old class. So tied weights, hooks, parametrisations, optimisers
     and `state_dict` keys are kept. Experts that run on `experts_implementation="tilewright"`, now or later, take the
-    keywords too, but for `schedule`. One warning lists what is left alone, such as `nn.MultiheadAttention` or a layer
-    with a `forward` of its own.
+    keywords too, but for `schedule`. Keywords also hold where another module, such as a router, calls `F.linear`
+    itself. One warning lists what is left alone, such as `nn.MultiheadAttention` or a layer with its own `forward`.
 
     Args:
         model: Any module, a single layer too. The keywords are those of `Linear`, and replace any that it had.
@@ -54,6 +54,8 @@ def convert(
         raise TypeError(f"model has type {type(model).__name__}; pass a torch.nn.Module")
     keywords = keywords_of(sms, schedule, batch_invariant, backend)
     layers: list[Any] = [layer for layer in model.modules() if _is_convertible(layer)]
+    # With no keywords there is nothing to hold, but those of an earlier call must go.
+    layers += [layer for layer in model.modules() if (keywords or _is_redirected(layer)) and _can_redirect(layer)]
     # A class may refuse to be derived from, and should do so before any layer has changed.
     for layer, (name, converted) in [(layer, _change_to(layer)) for layer in layers]:
         setattr(layer, name, converted)
@@ -89,8 +91,22 @@ def _is_convertible(layer: nn.Module) -> bool:
     owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
     if not _is_conv1d(owner) and owner not in (nn.Linear, Linear, _Conv1D):
         return False
+    return _runs_its_class_forward(layer)
+
+
+def _can_redirect(layer: nn.Module) -> bool:
+    has_other_rules = _is_linear(layer) or experts.follows_interface(layer) or hasattr(layer, "_matmul_keywords")
+    is_caller = _is_redirected(layer) or (not has_other_rules and own_products.calls_linear(layer))
+    return is_caller and _runs_its_class_forward(layer)
+
+
+def _is_redirected(layer: object) -> bool:
+    return hasattr(layer, "_redirects_linear")
+
+
+def _runs_its_class_forward(layer: nn.Module) -> bool:
     kept = _kept_forward(layer)
-    return kept is None or vars(layer)[kept] == MethodType(vars(owner)["forward"], layer)
+    return kept is None or vars(layer)[kept] == MethodType(type(layer).forward, layer)
 
 
 def _is_conv1d(cls: type) -> bool:
@@ -121,10 +137,14 @@ def _why_left(name: str, layer: Any, keywords: Keywords) -> str | None:
         return "it multiplies by its weights itself"
     if isinstance(layer, nn.TransformerEncoderLayer):
         return "its fused inference path skips its linear layers"
+    is_unknown = keywords and not _is_linear(layer) and not hasattr(layer, "_matmul_keywords")
+    if is_unknown and (own_products.holds_matrix(layer) or own_products.calls_linear(layer)):
+        return "it may multiply by a weight itself"
     # A layer that holds others, as LoRA's does, is judged by them.
     if isinstance(layer, NonDynamicallyQuantizableLinear) or any(map(_is_linear, list(layer.modules())[1:])):
         return None
-    if hasattr(layer, "_matmul_keywords") and not isinstance(layer, (nn.Linear, _Conv1D)):  # grouped or parallel
+    is_switched = isinstance(layer, (nn.Linear, _Conv1D)) or _is_redirected(layer)
+    if hasattr(layer, "_matmul_keywords") and not is_switched:  # grouped or parallel
         return None if keywords.items() <= layer._matmul_keywords.items() else "it keeps its own keywords"
     if _is_linear(layer) and not _is_convertible(layer):
         return "its forward was replaced, as by a tp_plan" if _kept_forward(layer) else "it has a forward of its own"
@@ -156,7 +176,7 @@ def _change_to(layer: Any) -> tuple[str, type]:
 
 
 def _converted(cls: Any) -> type:
-    if issubclass(cls, (Linear, _Conv1D)) or nn.Module not in cls.__mro__:
+    if issubclass(cls, (Linear, _Conv1D)) or _is_redirected(cls) or nn.Module not in cls.__mro__:
         return cls
     if cls.__module__.startswith(_WRAPPERS):
         return type(cls.__name__, tuple(map(_converted, cls.__bases__)), dict(vars(cls)))
@@ -169,8 +189,14 @@ def _derived_from(original: type) -> type:
         """Pickle cannot find this class by its name, so it stores the original's."""
         return _blank, (original,), layer.__getstate__()
 
-    bases = (original, Linear) if issubclass(original, nn.Linear) else (_Conv1D, original)
-    return type(original.__name__, bases, {"__module__": __name__, "__reduce_ex__": reduce, "_matmul_keywords": {}})
+    members = {"__module__": __name__, "__reduce_ex__": reduce, "_matmul_keywords": {}}
+    if issubclass(original, nn.Linear):
+        return type(original.__name__, (original, Linear), members)
+    if any(map(_is_conv1d, original.__mro__)):
+        return type(original.__name__, (_Conv1D, original), members)
+    # This may be a whole model, and transformers looks up what one supports by its class's module.
+    members |= {"__module__": original.__module__, "_redirects_linear": True}
+    return type(original.__name__, (original,), members | own_products.redirected_methods(original))
 
 
 def _blank(original: type) -> Any:
