@@ -26,6 +26,8 @@ from tilewright.tuning.vetting import VETTED_PLANS
 
 BF16 = torch.bfloat16
 
+EARLIER = "m,n,k,recorded_by\n1,2,3,tilewright\n"
+
 
 def random_shape(generator):
     pick = generator.choice
@@ -204,7 +206,7 @@ def record_a_width_of_its_own(path):
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed")
 def test_ranks_that_share_a_path_keep_each_others_rows(tmp_path):
-    (path := tmp_path / "model.csv").write_text("m,n,k\n1,2,3\n")
+    (path := tmp_path / "model.csv").write_text(EARLIER)
     world = World(2, tmp_path)
     try:
         world.run(record_a_width_of_its_own, path)
@@ -214,15 +216,40 @@ def test_ranks_that_share_a_path_keep_each_others_rows(tmp_path):
 
 
 def test_a_block_with_no_call_leaves_the_file_alone(tmp_path):
-    (path := tmp_path / "model.csv").write_text("m,n,k\n1,2,3\n")
+    (path := tmp_path / "model.csv").write_text(EARLIER)
     with pytest.raises(KeyError), tw.record_shapes(path):
         raise KeyError
     with pytest.warns(UserWarning, match="no call of tilewright"), tw.record_shapes(path):
         torch.ones(2, 2) @ torch.ones(2, 2)
-    assert path.read_text() == "m,n,k\n1,2,3\n"
+    assert path.read_text() == EARLIER
 
 
 @pytest.mark.parametrize(("name", "words"), [("model.xlsx", "names no format"), ("no/model.csv", "cannot be written")])
 def test_a_bad_path_is_refused_before_the_model_runs(tmp_path, name, words):
     with pytest.raises(ValueError, match=words):
         tw.record_shapes(tmp_path / name).__enter__()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("mine.csv", "m,n,k\n1,2,3\n"),
+        ("mine.csv", "m,n,k,dtype\n1,2,3,bf16\n"),
+        ("mine.csv", EARLIER + "4,5,6\n"),
+        ("mine.jsonl", '{"m": 1, "n": 2, "k": 3}\n'),
+    ],
+)
+def test_shapes_written_by_hand_are_not_replaced(tmp_path, name, text):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match="not a recording"), tw.record_shapes(path):
+        multiply(2)
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_recording_replaces_another_and_reads_with_no_note(tmp_path, suffix):
+    path = tmp_path / f"model{suffix}"
+    for width in (2, 3):
+        with tw.record_shapes(path):
+            multiply(width)
+    assert [shape.n for shape in read_shapes(path, pytest.fail)] == [3]

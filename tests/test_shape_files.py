@@ -377,3 +377,30 @@ def test_bench_honours_the_fields_that_a_recorded_file_has(run, raced):
         baseline, ours = suite.contenders(case, "auto")
         baseline.check(case.operands("cpu")), ours.check(case.operands("cpu"))
         assert ours.plans("cpu")[""].problem == case.product.problem_on(CPU)
+
+
+def test_a_row_whose_label_makes_it_a_comment_is_noted(file):
+    notes = []
+    (shape,) = read_shapes(file("name,m,n,k\n#qkv,1,2,3\n# a, b, c, d\nout,4,5,6\n"), notes.append)
+    (note,) = [each for each in notes if "comments" in each]
+    assert shape.m == 4 and "'#qkv,1,2,3' (line 2);" in note
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "dtypes"),
+    [
+        ("dtype: fp16", "a_type: bf16_r, b_type: bf16_r", ("bf16", None)),
+        ("a_type: bf16_r", "dtype: fp16", ("fp16", None)),
+        ("d_type: f32_r", "a_type: bf16_r", ("bf16", "fp32")),
+        ("", "a_type: null, dtype: fp16", ("fp16", None)),
+        ("", "d_type: fp16", ("fp16", None)),
+    ],
+)
+def test_dtype_is_never_taken_for_the_type_of_the_result(file, shared, own, dtypes):
+    (shape,) = read_shapes(file(f"{shared}\nshapes:\n- {{m: 7, n: 8, k: 9, {own}}}\n", ".yaml"))
+    assert (shape.dtype, shape.out_dtype) == dtypes
+
+
+def test_two_names_of_one_dtype_must_agree(file):
+    with pytest.raises(ShapeFileError, match="line 2: a_type is bf16 but dtype is fp16"):
+        list(read_shapes(file("m,n,k,dtype,a_type\n1,2,3,fp16,bf16_r\n")))

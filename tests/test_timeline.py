@@ -80,3 +80,17 @@ def test_bars_that_cannot_be_drawn_are_refused(matplotlib, tmp_path, bars):
     with pytest.raises(ValueError, match=r"^bars "):
         draw(tmp_path / "a.png", bars)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", [".png", ".svg", ".pdf"])
+def test_only_our_own_chart_is_replaced(tmp_path, suffix):
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    ours, theirs = tmp_path / f"ours{suffix}", tmp_path / f"theirs{suffix}"
+    figure.suptitle("tilewright chart")
+    figure.savefig(theirs, metadata={"Title": "tilewright chart"})
+    before, labels = theirs.read_bytes(), {"title": "", "lane_label": "", "time_label": ""}
+    for end in (1, 2):
+        draw_timeline([Bar(0, 0, end, "a")], ours, **labels)
+    with pytest.raises(ValueError, match="not a chart that tilewright drew"):
+        draw_timeline([Bar(0, 0, 1, "a")], theirs, **labels)
+    assert theirs.read_bytes() == before

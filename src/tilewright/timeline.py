@@ -6,6 +6,7 @@ import importlib.util
 import io
 import math
 import os
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,8 +23,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
-# matplotlib signs a PNG or an SVG by name, and a PDF by the bytes of its second line.
-CHART = FileKind.starting_with("a chart", rb".*(Software\0|<dc:title>)Matplotlib|%PDF-\S+\n%\xac\xdc \xab\xba")
+_CREATOR = "tilewright chart"
+# A document that embeds a chart may carry its metadata too, so a PDF must also have matplotlib's second line.
+_SIGNED = re.compile(
+    rb"(\x89PNG.{,512}Creator\0|<\?xml.{,2048}<cc:Agent>\s*<dc:title>|%PDF-\S+\n%\xac\xdc \xab\xba.*/Creator \()"
+    + _CREATOR.encode(),
+    re.DOTALL,
+)
+CHART = FileKind("a chart that tilewright drew", lambda path: _SIGNED.match(path.read_bytes()) is not None)
 
 _DPI = 150
 _PLOT_INCHES = 10
@@ -66,7 +73,7 @@ def check_picture(path: str | os.PathLike[str], argument: str = "path=", kind: F
 def rendered(figure: Figure, path: Path, dpi: int = 130) -> bytes:
     """The picture, in the format that the suffix of `path` names."""
     picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=dpi)
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=dpi, metadata={"Creator": _CREATOR})
     return picture.getvalue()
 
 

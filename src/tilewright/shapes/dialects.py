@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tilewright.shapes.errors import NO_FIELD, NO_PROBLEM, Notes, Refusal, quoted
-from tilewright.shapes.fields import SIZES, Row, value_of
+from tilewright.shapes.fields import SIZES, Row, is_blank, value_of
 from tilewright.shapes.shape import EIGHT_BIT, FP8
 
 _ROCM = r"SIZE:(?=\s+\S+\s+\S+\s+\S+\s+[TN]{2}\b)"
@@ -17,6 +17,7 @@ _SETTING = re.compile(r"\b(\w+)\s*=\s*((?:[^,()=]|,(?=\s*\d))*)(?=[,)])")
 _EXCHANGE = re.compile(r"(\w+)RuntimeConfig", re.IGNORECASE)
 _NOTHING_TO_READ = re.compile(r"\W*$|\s*(#|```|\* *TopK=)")
 _UNPAIRED = "half of a record is missing, and with it the sizes or the dtype and layout: {}; paste each whole"
+_BLAS_DTYPES = {"a_type": "dtype", "b_type": "b_dtype", "d_type": "out_dtype"}
 _BLAS_SCALES = {"0": "", "1": "tensor", "2": "row"}
 
 
@@ -77,11 +78,23 @@ def _dtypes(a: str, b: str, result: str, line: int) -> dict[str, str]:
 
 def from_blas(cells: dict[str, str], line: int) -> dict[str, str]:
     """A row in hipBLASLt's terms, whose matrices are column-major unless transposed. Any other row is left as it is."""
-    if "a_type" in cells:  # then `d_type` is the result's alone
-        cells = _dtypes(cells.pop("a_type"), cells.pop("b_type", ""), cells.pop("dtype", ""), line) | cells
+    if "d_type" in cells and cells.keys().isdisjoint(("a_type", "dtype")):  # alone, it is a spelling of ours
+        cells["dtype"] = cells.pop("d_type")
+    if "a_type" in cells or "d_type" in cells:
+        a, b, result = (_take_either(cells, theirs, ours, line) for theirs, ours in _BLAS_DTYPES.items())
+        cells |= _dtypes(a, b, result, line)
     if "transA" in cells or "transB" in cells:
         trans = "".join(value_of(name, cells.pop(name, ""), line) for name in ("transA", "transB"))
         scales = {name: cells[name].strip().removesuffix(".0") for name in ("scale_a", "scale_b") if name in cells}
         cells |= {name: _BLAS_SCALES.get(text, text) for name, text in scales.items()}
         cells = {"out_layout": "col", **cells, "transA and transB": trans}
     return cells
+
+
+def _take_either(cells: dict[str, str], theirs: str, ours: str, line: int) -> str:
+    """Takes both names of one field out of `cells`."""
+    texts = cells.pop(theirs, ""), cells.pop(ours, "")
+    values = [value_of(ours, text, line) for text in texts if not is_blank(text)]
+    if len(set(values)) > 1:
+        raise Refusal(f"{theirs} is {values[0]} but {ours} is {values[1]}, and they mean the same; keep one", line)
+    return values[0] if values else ""

@@ -20,6 +20,8 @@ _STRING_BRACE_OR_BREAK = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}\n]')
 _VISIBLE = re.compile(r"[^\s\ufeff]")
 _PLAIN_TAG = re.compile(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)")
 _DEEPEST, _FREE_NODES, _NODES_PER_EVENT = 32, 100_000, 100
+_OPERAND_TYPES = {"dtype", "a_type"}
+"""Two names of one field, so that either replaces a shared one."""
 _LABEL = "taken as labels, which set no field: {}; write a dtype or the like beside the sizes, or under defaults"
 _TEMPLATE = "read only where << merges them: {}; merge them into each problem that they hold for"
 _CURE = 'write each problem as {"m": 8, "n": 8, "k": 8}'
@@ -74,7 +76,10 @@ def _record_rows(record: Record, shared: dict[str, str], notes: Notes) -> Iterat
             held.append((key, value))
         else:
             own.append((key, value))
-    cells = shared | _cells(own, record.line, notes)
+    cells = _cells(own, record.line, notes)
+    if not _OPERAND_TYPES.isdisjoint(cells):
+        shared = {field: text for field, text in shared.items() if field not in _OPERAND_TYPES}
+    cells = shared | cells
     if not held:
         if cells.keys().isdisjoint(SIZES):
             raise Refusal(f"this mapping has no m, n or k; {_CURE}", record.line)

@@ -18,6 +18,8 @@ Row = tuple[int, dict[str, str]]
 """A line, and the text of each field."""
 
 SIZES = ("m", "n", "k")
+RECORDED_BY = "recorded_by"
+"""The field that tells a recording from the same shapes written by hand. It says nothing of the problem."""
 _DTYPES: dict[Any, str] = {
     "bf16": "bfloat16 bf16_r torch.bfloat16",
     "fp16": "f16 f16_r fp16_r float16 half torch.float16 torch.half",
@@ -84,6 +86,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
 _ALIASES = {"data_type": "dtype", "has_bias": "bias", "use_fast_accum": "fast_accum", "batch_count": "batch"}
 _FIELDS = {folded(name): _ALIASES.get(name, name) for name in (*_READERS, *_ALIASES)}
 _BLAS_FIELDS = _FIELDS | {"atype": "a_type", "btype": "b_type", "activationtype": "activation"}  # hipBLASLt's
+_RESULT_TYPE = re.compile(r"d[ _-]type", re.IGNORECASE)  # hipBLASLt's, which would fold to our `dtype`
 _LAYOUT_FIELDS = ["layout", "trans", "transA and transB"]
 _BLANKS = ("", "none", "null", "~", "na", "n/a", "nan")
 
@@ -99,12 +102,22 @@ def places_of_fields(names: Sequence[str], line: int, notes: Notes) -> dict[str,
     places: dict[str, int] = {}
     for place, (name, word) in enumerate(zip(names, words, strict=True)):
         is_batch = word == "b" and {"a", "batch"}.isdisjoint(words)  # beside A, B is an operand
-        if field := "batch" if is_batch else known.get(word):
+        if (
+            field := "batch"
+            if is_batch
+            else "d_type"
+            if _RESULT_TYPE.search(name) and word == "dtype"
+            else known.get(word)
+        ):
             if places.setdefault(field, place) != place:
                 raise Refusal(f"{field} is given twice, the second time as {quoted(name)}; keep one", line)
-        elif name.strip():
+        elif name.strip() not in ("", RECORDED_BY):
             notes.add(NO_FIELD, name, line)
     return places
+
+
+def is_blank(text: str) -> bool:
+    return folded(text) in _BLANKS
 
 
 def value_of(field: str, text: str, line: int | None = None) -> Any:
@@ -139,7 +152,7 @@ def from_fields(fields: dict[str, Any]) -> Shape:
 @functools.lru_cache(maxsize=256)  # a long file repeats a few combinations
 def _options(cells: tuple[tuple[str, str], ...]) -> tuple[Any, ...]:
     """The fields of a shape that follow its sizes."""
-    given = {field: value_of(field, text) for field, text in cells if folded(text) not in _BLANKS}
+    given = {field: value_of(field, text) for field, text in cells if not is_blank(text)}
     layouts = {field: given.pop(field) for field in _LAYOUT_FIELDS if field in given}
     a, b = given.pop("rowMajorA", None), given.pop("rowMajorB", None)
     if a and b:

@@ -19,6 +19,7 @@ _COMMENT = re.compile(r"(^|\s)#")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _TOTALS = re.compile(r"(grand |sub)?totals?|sum|average|mean", re.IGNORECASE)
 _TOTAL = "not read, as they are labelled like totals: {}; rename any that is a problem"
+_COMMENTED = "not read, as # makes them comments: {}; remove it from any that is a problem"
 _THREE_NUMBERS = re.compile(r"\d[\s,;|x×]+\d+[\s,;|x×]+\d")
 _THOUSANDS = re.compile(r"(^|,)[1-9]\d{0,2},\d{3}(,|$)")
 _TEXT_COLUMN = re.compile(r"note|comment|remark|desc|name|label|tag|source", re.IGNORECASE)
@@ -86,7 +87,9 @@ class _Table:
 
     def row(self, line: int, text: str, cells: list[str]) -> dict[str, str] | None:
         """The text of each field, unless the line is no problem."""
-        cells = self._without_comment(cells)
+        whole, cells = cells, self._without_comment(cells)
+        if cells == [""] and self._has_sizes(whole):  # the `#` could be part of a label
+            self._notes.add(_COMMENTED, text, line)
         filled = [cell for cell in cells if cell.strip()]
         if not filled or text.startswith("```"):
             return None
@@ -108,6 +111,10 @@ class _Table:
             if cells[place].strip():
                 self._notes.add(NO_FIELD, f"column {place + 1}", line)
         return {field: cells[place] for field, place in self._places.items()}
+
+    def _has_sizes(self, cells: list[str]) -> bool:
+        places = [self._places[name] for name in SIZES]
+        return all(place < len(cells) and cells[place].strip()[:1].isdecimal() for place in places)
 
     def _check_commas(self, line: int, cells: list[str]) -> None:
         """A comma between thousands pushes a size into the next column, where digits are otherwise out of place."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.files import FileKind, open_text
 from tilewright.shapes.errors import ShapeFileError
+from tilewright.shapes.fields import RECORDED_BY
 from tilewright.shapes.reader import read_shapes
 from tilewright.shapes.shape import NAMES, Shape
 
@@ -20,10 +21,10 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def text_of(shapes: Sequence[Shape], suffix: str) -> str:
-    """The content of a shape file. The suffix, which is one of `SUFFIXES`, gives the format."""
-    suffix, rows = suffix.lower(), [shape.fields() for shape in shapes]
+    """The content of a recording. The suffix, which is one of `SUFFIXES`, gives the format."""
+    suffix, rows = suffix.lower(), [shape.fields() | {RECORDED_BY: "tilewright"} for shape in shapes]
     if suffix in _DELIMITERS:
-        return table_of(rows, columns_of(shapes), _DELIMITERS[suffix])
+        return table_of(rows, [*columns_of(shapes), RECORDED_BY], _DELIMITERS[suffix])
     lines = [json.dumps(row) for row in rows]
     if suffix == ".json":
         return "[\n" + ",\n".join(lines) + "\n]\n"
@@ -31,7 +32,7 @@ def text_of(shapes: Sequence[Shape], suffix: str) -> str:
 
 
 def _is_as_we_write_it(path: Path) -> bool:
-    """A file with comments, other columns or rankings is a shape file too, but holds more than we would write back."""
+    """A recording to which someone has added comments, columns or rows of their own no longer counts as one."""
     try:
         shapes = list(read_shapes(path))
     except ShapeFileError:
