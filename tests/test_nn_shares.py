@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import pickle
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -21,16 +22,20 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_module
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim.optimizer import _default_to_fused_or_foreach
 from torch.testing import assert_close
 from worlds import World
 
+import tilewright as tw
+from tilewright.compat import transformer_engine as te
 from tilewright.nn import ColumnParallelLinear, RowParallelLinear
+
+pytestmark = pytest.mark.newest
 
 RELEASED = Path(__file__).parent / "released"
 WHOLE = StateDictOptions(full_state_dict=True)
@@ -238,6 +243,63 @@ def test_pruned_and_parametrised_shares_return_too(world, tmp_path):
     world.run(check_reparametrised, tmp_path)
 
 
+def tied(layer, to_layer):
+    embedding = nn.Embedding(*layer.weight.shape)
+    source, target = (layer, embedding) if to_layer else (embedding, layer)
+    target.weight = source.weight
+    return nn.ModuleList([layer, embedding])
+
+
+def hooked_weight_norm(layer, **keywords):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        return nn.utils.weight_norm(layer, **keywords)
+
+
+def grouped(mode, **keywords):
+    return te.GroupedLinear(2, 8, 8, bias=False, parallel_mode=mode, device="cpu", **keywords)
+
+
+def grouped_with_a_late_group():
+    layer = grouped("row", tp_size=4)
+    with pytest.raises(ValueError, match="call set_tensor_parallel_group"):
+        layer.state_dict()
+    layer.set_tensor_parallel_group(dist.group.WORLD)
+    return layer
+
+
+HOLDERS = {
+    "tied to the layer": lambda: tied(ColumnParallelLinear(8, 8), True),
+    "tied to the embedding": lambda: tied(ColumnParallelLinear(8, 8), False),
+    "weight_norm": lambda: parametrizations.weight_norm(ColumnParallelLinear(8, 8)),
+    "weight_norm of a row": lambda: parametrizations.weight_norm(RowParallelLinear(8, 8, bias=False)),
+    "weight_norm of all": lambda: parametrizations.weight_norm(ColumnParallelLinear(8, 8), dim=None),
+    "hooked weight_norm": lambda: hooked_weight_norm(ColumnParallelLinear(8, 8)),
+    "new parameter": lambda: nn.ParameterList([nn.Parameter(ColumnParallelLinear(8, 8).weight)]),
+    "grouped column": lambda: grouped("column", tp_group=dist.group.WORLD),
+    "grouped row": lambda: grouped("row", tp_group=dist.group.WORLD).to("meta").to_empty(device="cpu"),
+    "grouped late": grouped_with_a_late_group,
+}
+
+
+def check_holder(folder, name):
+    torch.manual_seed(dist.get_rank())
+    saved, loaded = pairs = [(model, adam(model)) for model in (HOLDERS[name](), HOLDERS[name]())]
+    for model, optimiser in pairs:
+        for parameter in model.parameters():
+            nn.init.normal_(parameter).grad = torch.randn_like(parameter)
+        optimiser.step()
+    dcp.save(state_of(*saved, plain=True), checkpoint_id=folder)
+    dcp.load(state := state_of(*loaded, plain=True), checkpoint_id=folder)
+    load(*loaded, state)
+    assert_close(*([[*model.parameters()], [*optimiser.state.values()]] for model, optimiser in pairs))
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_share_returns_from_a_checkpoint_whatever_holds_it(world, tmp_path, name):
+    world.run(check_holder, tmp_path, name)
+
+
 def check_released_fsdp_state():
     """Release 0.2 let FSDP2 shard each share by itself, so its DTensors know only FSDP2's mesh."""
     model, expected = parallel_model("fsdp", seed=1), parallel_model("fsdp").state_dict()
@@ -301,6 +363,52 @@ def check_gradients():
 
 def test_shares_keep_the_fast_optimisers_and_their_gradients_compute_as_plain_tensors(world):
     world.run(check_gradients)
+
+
+def check_weight_norm():
+    for normalise in (parametrizations.weight_norm, hooked_weight_norm):
+        model, whole = models = parallel_model("default"), whole_model()
+        for each in models:
+            normalise(each[1])
+        assert_close(*(train(each, adam(each), max_norm=0.01) for each in models))
+        assert_close(get_model_state_dict(model, options=WHOLE), whole.state_dict())
+
+
+def test_a_column_layer_under_weight_norm_trains_as_one_process(world):
+    world.run(check_weight_norm)
+
+
+def check_as_operand():
+    share, x = ColumnParallelLinear(8, 32).weight, torch.randn(8, 8)
+    plain, layer = nn.Parameter(share.detach().clone()), tw.nn.Linear(8, 8, bias=False, sms=4)
+
+    def through_layer(weight):
+        layer.weight = weight
+        return layer(x)
+
+    for product in (
+        through_layer,
+        lambda weight: tw.linear(x, weight, sms=4),
+        lambda weight: tw.distributed.all_gather_matmul(x, weight, return_gathered=False),
+        lambda weight: tw.distributed.matmul_reduce_scatter(x, weight),
+        lambda weight: tw.distributed.matmul_all_reduce(x, weight),
+    ):
+        assert_close(*((y := product(each), torch.autograd.grad(y.square().sum(), each)) for each in (share, plain)))
+        with torch.no_grad():
+            assert_close(product(share), product(plain))
+    with torch.no_grad(), pytest.raises(ValueError, match="out"):
+        tw.matmul(x, share, out=share)
+    share.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="its storage was freed"):
+        tw.linear(x, share)
+
+    experts = grouped("column", tp_group=dist.group.WORLD)
+    experts(x, [3, 5]).sum().backward()
+    assert_close(experts.weight1.grad, x[3:].sum(0).expand(2, 8))
+
+
+def test_a_share_is_multiplied_as_any_parameter_is(world):
+    world.run(check_as_operand)
 
 
 def check_overflow():
@@ -433,18 +541,37 @@ def test_an_optimiser_that_replicas_share_out_resumes(world):
     world.run(check_zero_redundancy)
 
 
+def check_fsdp1():
+    model = FullyShardedDataParallel(parallel_model("group"), grid().get_group("dp"), device_id=torch.device("cpu"))
+    assert_close(loss_of(model), loss_of(whole_model()))
+
+
+def test_fsdp1_over_another_dimension_is_let_through(world):
+    world.run(check_fsdp1)
+
+
 def check_refusals():
     for kind in ("default", "group"):
         model = parallel_model(kind)
         before = model[1].weight.clone()
         with pytest.raises(ValueError, match=r"would make 1\.weight the same on ranks \[\d, \d"):
             DistributedDataParallel(model)
+        with pytest.raises(ValueError, match=r"FullyShardedDataParallel would make 1\.weight the same"):
+            FullyShardedDataParallel(model, device_id=torch.device("cpu"), sync_module_states=True)
+        with pytest.raises(ValueError, match="ZeroRedundancyOptimizer would make parameter 2 the same"):
+            ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.0)
+        optimiser = ZeroRedundancyOptimizer(model[0].parameters(), torch.optim.SGD, lr=0.0)
+        with pytest.raises(ValueError, match="ZeroRedundancyOptimizer would make parameter 2 the same"):
+            optimiser.add_param_group({"params": [model[1].weight]})
         assert torch.equal(model[1].weight, before)
     with pytest.raises(TypeError, match=r"build the layer with group=mesh\['tp'\]"):
         fully_shard(parallel_model("group"), mesh=grid()["dp"])
     for options in ({"device_mesh": grid()["dp"]}, {"process_group": grid().get_group("dp")}):
         with pytest.raises(TypeError, match=r"build it with group=mesh\.get_group\(\)"):
             DistributedDataParallel(parallel_model("mesh"), **options)
+    experts = grouped("column", tp_group=grid().get_group("tp"))
+    with pytest.raises(ValueError, match="pass them to fully_shard as ignored_params"):
+        fully_shard(experts, mesh=grid()["dp"]).state_dict()
     with pytest.raises(ValueError, match="group is a mesh of 2 dimensions"):
         RowParallelLinear(8, 8, group=grid())
 

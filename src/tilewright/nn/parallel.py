@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _Layer = TypeVar("_Layer", bound="_ParallelLinear")
+_PART_OF = re.compile(r"(?:parametrizations\.)?(weight|bias)(?:_orig|_g|_v|\.original\d*)?")
+"""The names under which torch's pruning, `weight_norm` and parametrisations keep a weight or a bias."""
 
 
 class _Ranks:
@@ -136,8 +139,11 @@ class _ParallelLinear(nn.Module):
         """FSDP2 and DDP put their own parameters in this way, as does `load_state_dict(assign=True)`."""
         if name in ("weight", "bias") and isinstance(value, nn.Parameter):
             self._check_kind(name, value)
-            self._mark(name, value)
         super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._mark_all()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -147,25 +153,6 @@ class _ParallelLinear(nn.Module):
         super()._apply(fn, recurse)
         self._mark_all()
         return self
-
-    def state_dict(self, *arguments: Any, prefix: str = "", keep_vars: bool = False, **keywords: Any) -> Any:
-        """Each share is a DTensor, unless `keep_vars` asks for the parameters themselves."""
-        state = super().state_dict(*arguments, prefix=prefix, keep_vars=keep_vars, **keywords)
-        if not keep_vars:
-            self._convert(state, prefix, _states().to_save)
-        return state
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        self._convert(state_dict, prefix, _states().to_load)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self._mark_all()
-
-    def _convert(self, state: dict[str, Any], prefix: str, convert: Callable[[str, Tensor, Tensor], Tensor]) -> None:
-        for name, parameter in self.named_parameters():  # a parametrisation keeps the weight in a submodule
-            # Pruning's mask is shared out as its parameter is.
-            for key in {prefix + name, prefix + name.replace("_orig", "_mask")}:
-                if isinstance(state.get(key), Tensor):
-                    state[key] = convert(key, state[key], parameter)
 
     def _dim_of(self, name: str) -> int | None:
         """None for a row layer's bias, which every rank holds whole."""
@@ -191,16 +178,13 @@ class _ParallelLinear(nn.Module):
                 "build the layer with group=mesh['tp'], its own dimension of the same mesh"
             )
 
-    def _mark(self, name: str, parameter: Tensor) -> None:
-        dim = self._dim_of(name)
-        if self._ranks.mesh is not None or (dim is not None and self._ranks.count > 1):
-            _states().track(parameter, self._ranks.name, dim or 0)
-
     def _mark_all(self) -> None:
-        """After whatever may have replaced the parameters without `__setattr__`."""
-        for name in ("weight", "bias"):
-            if (parameter := self._parameters.get(name)) is not None:
-                self._mark(name, parameter)
+        """After whatever may have replaced the parameters."""
+        for name, parameter in self.named_parameters():
+            if part := _PART_OF.fullmatch(name):
+                dim = self._dim_of(part[1])
+                if self._ranks.mesh is not None or (dim is not None and self._ranks.count > 1):
+                    _states().track(parameter, self._ranks.name, dim or 0)
 
     def _operands(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, as the plain tensors that our products take."""

@@ -9,16 +9,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
 from tilewright.nn import shortcut
 from tilewright.nn.options import Keywords
+from tilewright.ops.bypass import PLAIN_TYPES
 from tilewright.ops.matmul import linear
 from tilewright.problem import INPUT_DTYPES, dtype_name
 from tilewright.runtime import budgets
 
-# The last two stand for plain tensors while a graph is traced.
-_PLAIN_TYPES = (Tensor, Parameter, FakeTensor, FunctionalTensor)
+# These stand for plain tensors while a graph is traced.
+_TRACED_TYPES = (FakeTensor, FunctionalTensor)
 
 
 def project(
@@ -39,7 +39,7 @@ def project(
 
 def _obstacle_in(name: str, tensor: Tensor) -> str | None:
     """A subclass, such as a DTensor or a quantised weight, has rules for torch's product and none for ours."""
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES and type(tensor) not in _TRACED_TYPES:
         return f"the {name} is a {type(tensor).__name__}"
     if tensor.dtype not in INPUT_DTYPES:
         return f"the {name} has dtype {dtype_name(tensor.dtype)}"

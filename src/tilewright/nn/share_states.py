@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 
+from tilewright.nn.share_guards import ZeroRedundancyOptimizer, guard
 from tilewright.nn.shares import Cut, cut_of, mark, register
 
 State = dict[str, Any]
+Convert = Callable[[str, Tensor, Tensor], Tensor]
 Position = list[tuple[int, int]]
 """For each cut of a tensor, which share a rank holds, and along which dimension."""
 
 
 def track(parameter: Tensor, group_name: str, dim: int) -> None:
-    """From now on, optimisers, clipping and DDP know how the parameter is shared out."""
+    """From now on, state dicts, clipping and data parallelism know how the parameter is shared out."""
     register()
+    guard()
+    _hook_modules()
     _hook_optimisers()
     mark(parameter, Cut(group_name, dim))
 
@@ -40,7 +43,7 @@ def to_save(name: str, value: Tensor, parameter: Tensor) -> Tensor:
         return value
     mesh = DeviceMesh.from_group(cut.group, "cpu" if value.is_meta else value.device.type)
     # A state of another shape, such as Adafactor's, also differs among the ranks.
-    return on_mesh(value.detach(), mesh, min(cut.dim, value.dim() - 1))
+    return on_mesh(torch.atleast_1d(value.detach()), mesh, min(cut.dim, max(value.dim() - 1, 0)))
 
 
 def to_load(name: str, value: Tensor, parameter: Tensor) -> Tensor:
@@ -52,8 +55,8 @@ def to_load(name: str, value: Tensor, parameter: Tensor) -> Tensor:
         return _like_dtensor(name, value, parameter)
     if isinstance(value, DTensor):
         _check_is_own(name, value, [(cut.group.rank(), min(cut.dim, value.dim() - 1))])
-        return value.to_local()
-    if value.shape == parameter.shape:
+        return value.to_local() if parameter.dim() else value.to_local().squeeze(0)
+    if value.shape == parameter.shape or cut.dim >= parameter.dim():
         return value
     group, whole = cut.group, list(parameter.shape)
     whole[cut.dim] *= group.size()
@@ -91,15 +94,46 @@ def _describe(position: Position) -> str:
 
 
 @functools.cache
+def _hook_modules() -> None:
+    """Have every module convert the shares that it holds. Other entries are untouched.
+
+    Torch's hooks for this belong to one module, and a parameter is never told which modules are tied to it.
+    """
+    save, load = nn.Module._save_to_state_dict, nn.Module._load_from_state_dict
+
+    @functools.wraps(save)
+    def save_shares(self: nn.Module, destination: State, prefix: str, keep_vars: bool) -> None:
+        save(self, destination, prefix, keep_vars)
+        if not keep_vars:
+            _convert_entries(self, destination, prefix, to_save)
+
+    @functools.wraps(load)
+    def load_shares(self: nn.Module, state_dict: State, prefix: str, *arguments: Any, **keywords: Any) -> None:
+        cuts = {name: cut for name, parameter in self._parameters.items() if (cut := cut_of(parameter))}
+        _convert_entries(self, state_dict, prefix, to_load)
+        load(self, state_dict, prefix, *arguments, **keywords)
+        for name, cut in cuts.items():  # loading may assign or swap them
+            mark(getattr(self, name), cut)
+
+    nn.Module._save_to_state_dict = save_shares  # type: ignore[method-assign]
+    nn.Module._load_from_state_dict = load_shares  # type: ignore[method-assign]
+
+
+def _convert_entries(module: nn.Module, state: State, prefix: str, convert: Convert) -> None:
+    for name, parameter in module._parameters.items():
+        if parameter is not None and cut_of(parameter):
+            # Pruning's mask is shared out as its parameter is.
+            for key in {prefix + name, prefix + name.replace("_orig", "_mask")}:
+                if isinstance(state.get(key), Tensor):
+                    state[key] = convert(key, state[key], parameter)
+
+
+@functools.cache
 def _hook_optimisers() -> None:
     """Have optimisers save and load their state for shares as a layer does its parameters. Other state is untouched.
 
     Torch's hooks for this belong to one optimiser, and a parameter is never told which optimiser takes it.
     """
-    with warnings.catch_warnings():  # of TorchScript, which that package uses in torch 2.11
-        warnings.simplefilter("ignore", DeprecationWarning)
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
     save = Optimizer.state_dict
 
     @functools.wraps(save)
@@ -120,7 +154,7 @@ def _converting_first(load: Callable[[Any, State], None]) -> Callable[[Any, Stat
     return load_state_dict
 
 
-def _converted(optimiser: Optimizer, saved: State, convert: Callable[[str, Tensor, Tensor], Tensor]) -> State:
+def _converted(optimiser: Optimizer, saved: State, convert: Convert) -> State:
     parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
     if not any(map(cut_of, parameters)):
         return saved
@@ -129,7 +163,10 @@ def _converted(optimiser: Optimizer, saved: State, convert: Callable[[str, Tenso
     for key, parameter in zip(keys, parameters, strict=False):
         if cut_of(parameter) and states.get(key):
             states[key] = {
-                name: convert(name, value, parameter) if torch.is_tensor(value) and value.dim() else value
+                # A scalar, such as the step, is the same on all ranks, unless the share is a scalar too.
+                name: convert(name, value, parameter)
+                if torch.is_tensor(value) and (value.dim() or not parameter.dim())
+                else value
                 for name, value in states[key].items()
             }
     return {**saved, "state": states}

@@ -16,8 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import _foreach_supported_types as _foreach_parameters
 from torch.utils._foreach_utils import _foreach_supported_types as _foreach_gradients
+
+from tilewright.ops.bypass import PLAIN_TYPES
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -92,29 +95,32 @@ class ShareGradient(Tensor):
 
 @functools.cache
 def register() -> None:
-    """Keep torch's `foreach` kernels for models with shares, as DTensor does, and look at what DDP wraps."""
+    """Keep our kernels and torch's `foreach` ones for models with shares, and follow parameters made from them."""
+    PLAIN_TYPES.append(Share)
     _foreach_parameters.append(Share)
     _foreach_gradients.append(ShareGradient)
-    register_module_module_registration_hook(_check_replicas)
+    register_module_module_registration_hook(_mark_originals)
+    new = nn.Parameter.__new__
+
+    @functools.wraps(new)
+    def new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> nn.Parameter:
+        # Torch takes a subclass only if `detach` keeps it, and a detached share must not pass for a parameter.
+        if not isinstance(data, Share):
+            return new(cls, data, requires_grad)
+        parameter = new(cls, data.detach(), requires_grad)
+        mark(parameter, data._tilewright_cut)
+        return parameter
+
+    nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[assignment]
 
 
-def _check_replicas(parent: nn.Module, _: str, module: nn.Module | None) -> None:
-    """DDP takes its module before it overwrites every rank's parameters with those of its first."""
-    if not isinstance(parent, nn.parallel.DistributedDataParallel) or module is None:
-        return
-    for name, parameter in module.named_parameters():
-        if (cut := cut_of(parameter)) and name not in parent.parameters_to_ignore:
-            if not isinstance(parameter, Share):
-                raise TypeError(
-                    f"DistributedDataParallel takes no DTensor, and {name} is one, as its layer's group is a mesh; "
-                    "build it with group=mesh.get_group()"
-                )
-            replicas, holders = map(dist.get_process_group_ranks, (parent.process_group, cut.group))
-            if len(both := sorted({*replicas} & {*holders})) > 1:
-                raise ValueError(
-                    f"DistributedDataParallel would make {name} the same on ranks {both}, which hold different shares "
-                    "of it; pass a process_group of the ranks that hold the same share, or leave DDP out"
-                )
+def _mark_originals(_: nn.Module, __: str, module: nn.Module | None) -> None:
+    """What a parametrisation keeps beside a share, such as `weight_norm`'s magnitudes, differs among the ranks too."""
+    if isinstance(module, ParametrizationList):
+        originals = list(module.parameters(recurse=False))
+        if cut := next(filter(None, map(cut_of, originals)), None):
+            for original in originals:
+                mark(original, cut)
 
 
 def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, *arguments: Any, **keywords: Any) -> Tensor:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+
+from tilewright.ops.bypass import PLAIN_TYPES
 
 _SEARCH_LIMIT: Any = 100_000  # NumPy takes any count here, but its stubs allow only two
 """The most candidates that the exact test may try. Views made by slicing need a handful."""
@@ -40,7 +41,7 @@ def check_aliasing(
 
 def check_memory(name: str, tensor: Tensor) -> None:
     """Raise if the tensor's storage was freed, as sharding and offloading tools do between uses."""
-    is_plain = (type(tensor) is Tensor or type(tensor) is Parameter) and torch._C._has_storage(tensor)
+    is_plain = type(tensor) in PLAIN_TYPES and torch._C._has_storage(tensor)
     if is_plain and not tensor.untyped_storage().nbytes() and tensor.numel() and not tensor._is_zerotensor():
         raise ValueError(
             f"{name} has shape {list(tensor.shape)}, but its storage was freed; restore it before the call"

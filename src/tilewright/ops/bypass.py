@@ -16,6 +16,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+PLAIN_TYPES: list[type] = [Tensor, Parameter]
+"""The classes that compute as the memory that they point to. The parallel layers add that of their shares."""
+
 
 def needs_dispatcher(*tensors: Tensor | None, ignore_autograd: bool = False) -> bool:
     """Whether anything watches the call, or a tensor is more than the memory that it points to."""
@@ -32,7 +35,7 @@ def needs_dispatcher(*tensors: Tensor | None, ignore_autograd: bool = False) -> 
     try:
         for tensor in tensors:
             if tensor is not None and (
-                (type(tensor) is not Tensor and type(tensor) is not Parameter)
+                type(tensor) not in PLAIN_TYPES
                 or (recording and tensor.requires_grad)
                 or tensor.is_neg()
                 or tensor.is_nested

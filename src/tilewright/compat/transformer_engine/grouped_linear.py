@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from tilewright.compat.transformer_engine import linear_checks as checks
 from tilewright.compat.transformer_engine.gradients import Call, GroupedProduct
 from tilewright.nn.options import check_sizes
+from tilewright.ops.bypass import PLAIN_TYPES
 from tilewright.runtime import budgets
 
 if TYPE_CHECKING:
@@ -30,7 +32,8 @@ class GroupedLinear(nn.Module):
         fuse_wgrad_accumulation: Add each weight's gradient to its attribute `main_grad`, which may be fp32, in place
             of `grad`.
         tp_group, tp_size, parallel_mode: `"column"` divides `out_features` among the ranks, and `"row"` divides
-            `in_features`. The layer sends nothing.
+            `in_features`. The layer sends nothing. Its weights are then shares, as those of `tw.nn`'s parallel
+            layers are.
         get_rng_state_tracker, rng_tracker_name: The weights are drawn within that tracker's `fork`.
         init_method: Fills a weight. By default from a normal distribution of deviation 0.023.
         return_bias: Leave the biases unadded, and return `(result, biases)`.
@@ -151,6 +154,11 @@ class GroupedLinear(nn.Module):
 
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
         self.tp_group = tp_group
+        self._track_shares()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._track_shares([name])
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:
@@ -175,6 +183,16 @@ class GroupedLinear(nn.Module):
         sizes = f"num_gemms={self.num_gemms}, in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.use_bias}"
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._track_shares()
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self._is_divided() and dist.is_initialized() and not keep_vars:
+            checks.check_shares_known(self.tp_group, self.tp_size, self.parameters())
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
         """Also take checkpoints with one stacked `weight` or `bias`, and exports that have lost the extra state."""
         for kind in ("weight", "bias"):
@@ -182,6 +200,18 @@ class GroupedLinear(nn.Module):
             state_dict.update({f"{prefix}{kind}{group}": member for group, member in enumerate(stack)})
         state_dict.setdefault(f"{prefix}_extra_state", self._fp8_state)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
+
+    def _is_divided(self) -> bool:
+        return self.parallel_mode is not None and self.tp_size > 1
+
+    def _track_shares(self, names: Sequence[str] | None = None) -> None:
+        """After whatever may have replaced the parameters. A divided layer has no biases."""
+        if self._is_divided() and self.tp_group is not None:
+            from tilewright.nn.share_states import track  # late, as DTensor loads torch's compiler
+
+            for parameter in self.parameters() if names is None else map(self._parameters.get, names):
+                if parameter is not None and type(parameter) in PLAIN_TYPES:
+                    track(parameter, self.tp_group.group_name, int(self.parallel_mode == "row"))
 
     def _each(self, kind: str) -> list[Tensor]:
         return [getattr(self, f"{kind}{group}") for group in range(self.num_gemms)]

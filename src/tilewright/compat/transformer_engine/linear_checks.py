@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 
 import torch
 from torch import Tensor
@@ -51,6 +51,15 @@ def own_shape(out_features: int, in_features: int, parallel_mode: str | None, tp
     if tp_size < 1 or size % tp_size:
         raise ValueError(f"{name}={size} cannot be divided among tp_size={tp_size} ranks; pass a multiple of it")
     return (size // tp_size, in_features) if parallel_mode == "column" else (out_features, size // tp_size)
+
+
+def check_shares_known(tp_group: object, tp_size: int, parameters: Iterable[Tensor]) -> None:
+    """A distributed checkpoint would keep one rank's share for all."""
+    cause = f"with tp_size={tp_size} the ranks hold different weights, and a state_dict cannot say which are this one's"
+    if tp_group is None:
+        raise ValueError(f"{cause}; pass tp_group, or call set_tensor_parallel_group")
+    if any(hasattr(parameter, "device_mesh") for parameter in parameters):
+        raise ValueError(f"{cause} once they are DTensors; pass them to fully_shard as ignored_params")
 
 
 def activation_dtype(inp: Tensor, weight: Tensor) -> torch.dtype:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
 from tilewright.ops import eager
+from tilewright.ops.bypass import PLAIN_TYPES
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.kernel_passes import KernelPasses
 from tilewright.ops.passes.operators import is_transformed
@@ -28,7 +28,7 @@ def passes_for(tensor: Tensor, asked: Options | Request) -> Passes:
     grid = grid_of(asked.schedule)
     sms = asked.sms if grid is None else budgets.least(asked.sms, grid.ctas)
     # A budget that encloses the tracing of a graph, whose tensors are of other types, must not be baked into it.
-    is_real = type(tensor) in (Tensor, Parameter) and not is_dynamo_compiling()
+    is_real = type(tensor) in PLAIN_TYPES and not is_dynamo_compiling()
     limit: Any = budgets.least(sms, budgets.enclosing()) if is_real else sms
     if (limit is None and not asked.batch_invariant) or not _runs_our_kernels(tensor.device, asked) or is_transformed():
         return _on_torch(asked)
