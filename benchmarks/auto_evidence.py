@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 import torch
 
 import tilewright as tw
-from tilewright import timing
-from tilewright.accuracy import worst_deviation
-from tilewright.backends.precompile import precompile
+from tilewright.lowering.precompile import precompile
+from tilewright.measure import timing
+from tilewright.measure.accuracy import worst_deviation
 from tilewright.planning import evidence
 
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn

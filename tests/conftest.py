@@ -9,8 +9,8 @@ import torch
 from targets import Target
 
 from tilewright.ops.grouped import dispatch
-from tilewright.plan import Request
-from tilewright.records import store
+from tilewright.spec.plan import Request
+from tilewright.storage import store
 
 # Ranks that one process plays wait for each other, so their streams must not share a hardware queue.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

@@ -6,11 +6,11 @@ from tilewright.ops.matmul import explain, linear, matmul
 from tilewright.ops.moe.layer import moe
 from tilewright.ops.quantize import quantize
 from tilewright.ops.tracing import trace
-from tilewright.plan import Grid, Plan
-from tilewright.problem import Gated
-from tilewright.quantized import Quantized
 from tilewright.runtime.budgets import sm_budget
 from tilewright.runtime.partitions import Partition, partition_sms
+from tilewright.spec.plan import Grid, Plan
+from tilewright.spec.problem import Gated
+from tilewright.spec.quantized import Quantized
 from tilewright.tuning.api import tune
 from tilewright.tuning.recording import record_shapes
 

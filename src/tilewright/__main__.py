@@ -1,4 +1,4 @@
-from tilewright.cli import main
+from tilewright.commands.cli import main
 
 if __name__ == "__main__":
     main()

@@ -6,7 +6,7 @@ import torch
 from profiled import grids_of
 
 import tilewright as tw
-from tilewright.accuracy import assert_accurate
+from tilewright.measure.accuracy import assert_accurate
 from tilewright.runtime.compiler import compiled_count
 
 BUDGETS = (1, 4, 16, 64, 131)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from targets import FP32, short_name
 
-from tilewright.accuracy import assert_accurate
+from tilewright.measure.accuracy import assert_accurate
 
 SCHEDULES = ["auto", "data_parallel", "split_k", "stream_k"]
 MIB = 2**20

@@ -4,8 +4,8 @@ import pytest
 import torch
 from targets import BF16
 
-from tilewright.accuracy import assert_accurate
-from tilewright.grouped_accuracy import assert_grouped_accurate
+from tilewright.measure.accuracy import assert_accurate
+from tilewright.measure.grouped_accuracy import assert_grouped_accurate
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 

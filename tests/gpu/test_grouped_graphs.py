@@ -8,7 +8,7 @@ from profiled import grids_of
 from targets import apart
 
 import tilewright as tw
-from tilewright.grouped_accuracy import assert_grouped_accurate
+from tilewright.measure.grouped_accuracy import assert_grouped_accurate
 
 SIZES = [5, 0, 19, 9]
 OTHER_SIZES = [[0, 40, 0, 0], [0, 0, 0, 0], [10, 10, 10, 10], [-3, 2, 2**31 - 1, 1]]

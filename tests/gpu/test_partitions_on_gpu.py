@@ -7,7 +7,7 @@ import torch
 from profiled import grids_of
 
 import tilewright as tw
-from tilewright.accuracy import assert_accurate
+from tilewright.measure.accuracy import assert_accurate
 from tilewright.runtime import green_contexts
 
 pytestmark = pytest.mark.gpu

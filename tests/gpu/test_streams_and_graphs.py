@@ -7,7 +7,7 @@ import pytest
 import torch
 from targets import short_name
 
-from tilewright.accuracy import assert_accurate
+from tilewright.measure.accuracy import assert_accurate
 
 DECODE = (16, 384, 7168)
 HANDED_OVER = (1100, 2048, 1024)

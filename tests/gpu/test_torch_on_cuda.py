@@ -7,7 +7,7 @@ import torch
 from targets import BF16, FP16, FP32, Target, short_name
 
 import tilewright as tw
-from tilewright.accuracy import assert_accurate
+from tilewright.measure.accuracy import assert_accurate
 from tilewright.ops import library
 from tilewright.ops.checks import Options
 from tilewright.planning.devices import has_run_kernels

@@ -18,9 +18,9 @@ from rank_helpers import cache_of_its_own
 from worlds import World
 
 import tilewright as tw
-from tilewright.bench.node.tuner import RouteTuner
-from tilewright.bench.node.world import Seat
-from tilewright.bench.node.world import World as NodeWorld
+from tilewright.commands.bench.node.tuner import RouteTuner
+from tilewright.commands.bench.node.world import Seat
+from tilewright.commands.bench.node.world import World as NodeWorld
 from tilewright.distributed import (
     all_gather_matmul,
     check,
@@ -34,8 +34,8 @@ from tilewright.distributed import (
 )
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import FUSED, WHOLE, pipelined
-from tilewright.records import store
 from tilewright.shapes import Shape
+from tilewright.storage import store
 
 pytestmark = pytest.mark.gpu
 

@@ -14,11 +14,11 @@ from ranks import COLLECTIVES, assert_right, eight_bit_exchange, exchange_of, ex
 from targets import FP16, FP32, Target
 
 import tilewright as tw
-from tilewright.backends.arena import Room, virtual_arenas
+from tilewright.lowering.arena import Room, virtual_arenas
 from tilewright.ops import fused
-from tilewright.plan import Tile
 from tilewright.runtime import green_contexts
 from tilewright.runtime.devices import device_of
+from tilewright.spec.plan import Tile
 
 pytestmark = pytest.mark.gpu
 

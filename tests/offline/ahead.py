@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from tilewright.backends import precompile
+from tilewright.lowering import precompile
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime import compiler
 from tilewright.runtime.workers import Worker, WorkerLost

@@ -3,7 +3,7 @@
 from fused_launches import H100, cut_with, launch_of
 
 from offline.inspection import defects_of_launch
-from tilewright.backends.recorder import Recorder
+from tilewright.lowering.recorder import Recorder
 from tilewright.runtime.compiler import compile_variant, variant_of
 
 

@@ -8,8 +8,8 @@ import re
 import triton
 from triton.compiler.compiler import make_backend
 
-from tilewright.backends.precompile import example_recipe
-from tilewright.backends.recorder import Recorder
+from tilewright.lowering.precompile import example_recipe
+from tilewright.lowering.recorder import Recorder
 from tilewright.runtime import cuda_launcher
 from tilewright.runtime.compiler import compile_variant, variant_of
 

@@ -4,10 +4,10 @@ import pytest
 from targets import BF16, FP16, FP32
 
 import tilewright as tw
-from tilewright.plan import Request
 from tilewright.planning import reasons
 from tilewright.planning.devices import CATALOG
-from tilewright.problem import Epilogue, Problem, Storage
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Epilogue, Problem, Storage
 
 pytest.importorskip("triton")
 pytest.importorskip("greenlet")

@@ -14,10 +14,10 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.inspection import defects_of_launch
-from tilewright.backends.passes.activations import differentiate
-from tilewright.backends.passes.blocks import copy, fill, sum_into
-from tilewright.backends.passes.launcher import Launcher
-from tilewright.backends.passes.owners import owners_of_rows
+from tilewright.lowering.passes.activations import differentiate
+from tilewright.lowering.passes.blocks import copy, fill, sum_into
+from tilewright.lowering.passes.launcher import Launcher
+from tilewright.lowering.passes.owners import owners_of_rows
 from tilewright.runtime import direct
 from tilewright.runtime.compiler import compile_variant, variant_of
 

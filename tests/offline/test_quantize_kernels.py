@@ -11,9 +11,9 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.test_pass_kernels import empty, launches
-from tilewright.backends.moe.kernel_steps import KernelSteps
-from tilewright.backends.moe.steps import Routing
-from tilewright.backends.quantize.on_kernels import quantize
+from tilewright.lowering.moe.kernel_steps import KernelSteps
+from tilewright.lowering.moe.steps import Routing
+from tilewright.lowering.quantize.on_kernels import quantize
 from tilewright.runtime.compiler import compile_variant, variant_of
 
 E4M3 = torch.float8_e4m3fn

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tilewright.plan import Tile
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape
+from tilewright.spec.plan import Tile
 from tilewright.tuning.products import Product
 
 pytest.importorskip("triton")

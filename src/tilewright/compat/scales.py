@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.problem import INPUT_DTYPES
+from tilewright.spec.problem import INPUT_DTYPES
 
 
 def check_result_dtype(name: str, dtype: torch.dtype | None) -> None:

@@ -16,8 +16,8 @@ from tilewright.compat.contexts import refusing_together, without_autocast
 from tilewright.compat.scales import check_result_dtype, for_all_ranks_rows, refuse_result_scale
 from tilewright.distributed import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from tilewright.ops.checks import Options, check_choice, check_matmul, check_same_dtype, check_tensor
-from tilewright.problem import FP8_DTYPES, INPUT_DTYPES
-from tilewright.scaling import Scales
+from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES
+from tilewright.spec.scaling import Scales
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -11,12 +11,12 @@ import torch
 from tilewright.distributed import symmetric
 from tilewright.distributed.channel import Channel
 from tilewright.distributed.terms import by_value
-from tilewright.problem import round_up
+from tilewright.spec.problem import round_up
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from tilewright.backends.arena import Arena, Room
+    from tilewright.lowering.arena import Arena, Room
 
 _HEADROOM = 1 / 8
 _BYTES_PER_FLAG = 1024
@@ -116,7 +116,7 @@ class Arenas:
             self._build(group, old.place, old.room)
 
     def _build(self, group: ProcessGroup, place: torch.device, room: Room) -> None:
-        from tilewright.backends.arena import Arena
+        from tilewright.lowering.arena import Arena
 
         global _rendezvous_count
         channel, token = self._channel, secrets.randbits(62)

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.backends.fused_call import as_bytes
 from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Form, Tensors, check_call
 from tilewright.distributed.terms import OPERATION, Terms
+from tilewright.lowering.fused_call import as_bytes
 from tilewright.ops import eager, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.eight_bit import check_scales_apart
 from tilewright.ops.passes.choice import Passes, passes_for
 from tilewright.ops.settings import encode_activation
-from tilewright.plan import Request
 from tilewright.planning import planner
-from tilewright.problem import Device, EightBit, Exchange, Gated, Problem, ceil_div, dtype_name
-from tilewright.scaling import UNSCALED, Scales, arranged, eight_bit_of
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Device, EightBit, Exchange, Gated, Problem, ceil_div, dtype_name
+from tilewright.spec.scaling import UNSCALED, Scales, arranged, eight_bit_of
 
 
 class Call(NamedTuple):

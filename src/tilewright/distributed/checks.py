@@ -21,9 +21,9 @@ from tilewright.ops.checks import (
     check_tensor,
     result_dtype,
 )
-from tilewright.plan import Request
-from tilewright.problem import INPUT_DTYPES, Collective, Gated
-from tilewright.scaling import Scales, arranged, scales_of
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import INPUT_DTYPES, Collective, Gated
+from tilewright.spec.scaling import Scales, arranged, scales_of
 
 METHODS = ("auto", "fused", "unfused")
 FUNCTION_NAMES = {

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.activations import activate
 from tilewright.distributed.calls import Call
 from tilewright.ops import eager
 from tilewright.ops.checks import Options
-from tilewright.problem import Gated
+from tilewright.spec.activations import activate
+from tilewright.spec.problem import Gated
 
 
 def may_sum_in_out(call: Call) -> bool:

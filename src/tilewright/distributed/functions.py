@@ -19,8 +19,8 @@ from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, as_factor
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.quantized_operands import take_apart
-from tilewright.problem import Gated
-from tilewright.quantized import Quantized
+from tilewright.spec.problem import Gated
+from tilewright.spec.quantized import Quantized
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

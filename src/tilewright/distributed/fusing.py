@@ -6,21 +6,21 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tilewright.backends.fused_call import as_bytes
 from tilewright.distributed.arenas import together
 from tilewright.distributed.calls import Call
 from tilewright.distributed.epilogue import finish_preact
 from tilewright.distributed.groups import GroupState
 from tilewright.distributed.routes import FUSED, Route, fused_with
 from tilewright.distributed.terms import Terms
-from tilewright.plan import Tile
-from tilewright.problem import Exchange
+from tilewright.lowering.fused_call import as_bytes
 from tilewright.runtime.devices import has_triton
+from tilewright.spec.plan import Tile
+from tilewright.spec.problem import Exchange
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from tilewright.backends.arena import Room
+    from tilewright.lowering.arena import Room
 
 _MOST_FAMILIAR = 4096
 

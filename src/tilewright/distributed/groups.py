@@ -161,7 +161,7 @@ def _reserve(state: GroupState, group: ProcessGroup, nbytes: int) -> None:
         place = torch.device("cuda", torch.cuda.current_device())
     # Where no call can be fused, none needs an arena.
     if all(state.channel.gather("reserving", place is not None and state.channel.is_local and group.size() > 1)):
-        from tilewright.backends.arena import Room
+        from tilewright.lowering.arena import Room
 
         assert place is not None
         state.arenas.make_room(group, place, Room(0, nbytes))

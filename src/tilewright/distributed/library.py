@@ -25,8 +25,8 @@ from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import define, define_without_gradient
 from tilewright.ops.settings import SCALES, SETTINGS, decode, encode
-from tilewright.plan import Request
-from tilewright.scaling import UNSCALED
+from tilewright.spec.plan import Request
+from tilewright.spec.scaling import UNSCALED
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

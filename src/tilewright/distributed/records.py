@@ -11,12 +11,12 @@ import torch
 
 from tilewright.distributed.routes import WHOLE, Choice, Route
 from tilewright.distributed.subjects import Subject
-from tilewright.plan import counted
 from tilewright.planning import tuned
-from tilewright.records import store
-from tilewright.records.record import MALFORMED, Record
-from tilewright.records.store import Kind, RecordWarning
 from tilewright.shapes.fields import from_fields
+from tilewright.spec.plan import counted
+from tilewright.storage import store
+from tilewright.storage.record import MALFORMED, Record
+from tilewright.storage.store import Kind, RecordWarning
 
 _UNTUNED = Choice(WHOLE, WHOLE)
 _MOST_SUBJECTS = 4096

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from tilewright.plan import Tile
+from tilewright.spec.plan import Tile
 
 _MOST_CHUNKS, _MOST_SPARE_SMS = 63, 255
 _FUSED_VOTES = (_MOST_CHUNKS + 1) * (_MOST_SPARE_SMS + 1)

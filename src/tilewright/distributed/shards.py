@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from tilewright.ops.passes.choice import Passes
-from tilewright.problem import Exchange
+from tilewright.spec.problem import Exchange
 
 
 def view_by_rank(stack: Tensor, exchange: Exchange) -> Tensor | None:

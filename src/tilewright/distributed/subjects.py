@@ -10,10 +10,10 @@ from torch import Tensor
 from tilewright.distributed.calls import Setting, keeps_gathered, keeps_preact
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.ops import eager
-from tilewright.plan import Request
 from tilewright.planning.work import row_capacity
-from tilewright.problem import MAX_DIMENSION, Device, Epilogue, Exchange, Problem, Storage
 from tilewright.shapes import Shape, describing
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import MAX_DIMENSION, Device, Epilogue, Exchange, Problem, Storage
 
 _BY_ROWS, _BY_COLUMNS = Storage("row"), Storage("column")
 

@@ -17,7 +17,7 @@ from tilewright.distributed.groups import check_group, state_of
 from tilewright.distributed.library import dual_of
 from tilewright.distributed.routes import Route
 from tilewright.ops.checks import Options
-from tilewright.problem import Exchange, dtype_name
+from tilewright.spec.problem import Exchange, dtype_name
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

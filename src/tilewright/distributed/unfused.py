@@ -18,9 +18,9 @@ from tilewright.distributed.routes import Route
 from tilewright.ops import eager
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import Passes
-from tilewright.problem import FP8_DTYPES, Exchange, ceil_div, round_up
 from tilewright.runtime.budgets import least
-from tilewright.scaling import Scales, scales_of
+from tilewright.spec.problem import FP8_DTYPES, Exchange, ceil_div, round_up
+from tilewright.spec.scaling import Scales, scales_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

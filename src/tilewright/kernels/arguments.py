@@ -8,7 +8,7 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.problem import MAX_RANKS
+from tilewright.spec.problem import MAX_RANKS
 
 
 class Matrix(NamedTuple):

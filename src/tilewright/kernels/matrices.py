@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright import triton_versions
-from tilewright.runtime import launch
+from tilewright.runtime import launch, triton_versions
 
 INTERPRETED = tl.constexpr(triton_versions.INTERPRETED)
 WINDOW_BITS = tl.constexpr(launch.WINDOW_BITS)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.problem import SCALE_BLOCK
+from tilewright.spec.problem import SCALE_BLOCK
 
 # The table's columns. Each has an entry for every group, one for the rows after the last group, and one for the total.
 START = tl.constexpr(0)

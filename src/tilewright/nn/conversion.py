@@ -17,7 +17,7 @@ from tilewright.nn.linear import Linear
 from tilewright.nn.options import Keywords, describe, keywords_of
 from tilewright.nn.projection import project
 from tilewright.nn.shortcut import Memory
-from tilewright.plan import Grid, Plan
+from tilewright.spec.plan import Grid, Plan
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _WRAPPERS = ("torch.nn.utils.parametrize", "torch.distributed.fsdp")

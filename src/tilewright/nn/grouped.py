@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from tilewright.backends.grouped_call import Indices
+from tilewright.lowering.grouped_call import Indices
 from tilewright.nn.options import check_sizes, describe, keywords_of
 from tilewright.ops.grouped.matmul import grouped_matmul
-from tilewright.plan import Grid, Plan
+from tilewright.spec.plan import Grid, Plan
 
 
 class GroupedLinear(nn.Module):

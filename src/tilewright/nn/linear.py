@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tilewright.nn.options import describe, keywords_of
 from tilewright.nn.projection import project
 from tilewright.nn.shortcut import Memory
-from tilewright.plan import Grid, Plan
+from tilewright.spec.plan import Grid, Plan
 
 
 class Linear(nn.Linear):

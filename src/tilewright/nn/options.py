@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.checks import Options, check_request
-from tilewright.plan import Request, Scheduling
+from tilewright.spec.plan import Request, Scheduling
 
 Keywords = dict[str, Any]
 

@@ -14,8 +14,8 @@ from tilewright.nn import shortcut
 from tilewright.nn.options import Keywords
 from tilewright.ops.bypass import PLAIN_TYPES
 from tilewright.ops.matmul import linear
-from tilewright.problem import INPUT_DTYPES, dtype_name
 from tilewright.runtime import budgets
+from tilewright.spec.problem import INPUT_DTYPES, dtype_name
 
 # These stand for plain tensors while a graph is traced.
 _TRACED_TYPES = (FakeTensor, FunctionalTensor)

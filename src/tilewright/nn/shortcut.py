@@ -13,17 +13,17 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch.nn import Parameter
 
-from tilewright.backends.operands import describe
+from tilewright.lowering.operands import describe
 from tilewright.ops import eager, observing
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import Options, check_matmul
-from tilewright.plan import Request
 from tilewright.planning import choice, evidence
-from tilewright.problem import Device, Problem
-from tilewright.records import store
 from tilewright.runtime import budgets, partitions, recording
 from tilewright.runtime.devices import prepare_cublas
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Device, Problem
+from tilewright.storage import store
 
 _MOST_FORMS = 4096
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a build without CUDA has none

@@ -16,8 +16,8 @@ from tilewright.ops.checks import Checked, Options, check_matmul
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import NO_FORWARD_MODE
 from tilewright.ops.settings import encode
-from tilewright.problem import Gated
-from tilewright.scaling import UNSCALED, Scales
+from tilewright.spec.problem import Gated
+from tilewright.spec.scaling import UNSCALED, Scales
 
 
 def run(

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright.ops import requests
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
-from tilewright.problem import INPUT_DTYPES
+from tilewright.spec.problem import INPUT_DTYPES
 
 
 def autocast(argument: Any, options: Options | None = None) -> Any:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.activation_table import ACTIVATION_NAMES
-from tilewright.activations import resolve
 from tilewright.ops import eight_bit
 from tilewright.ops.aliasing import check_memory, overlaps_itself
-from tilewright.plan import Grid, Plan, Request, Scheduling, grid_of
-from tilewright.problem import (
+from tilewright.runtime.budgets import check_sms
+from tilewright.spec.activation_table import ACTIVATION_NAMES
+from tilewright.spec.activations import resolve
+from tilewright.spec.plan import Grid, Plan, Request, Scheduling, grid_of
+from tilewright.spec.problem import (
     BACKENDS,
     EIGHT_BIT_DTYPES,
     FP8_DTYPES,
@@ -26,9 +27,8 @@ from tilewright.problem import (
     check_fits_fp32,
     dtype_name,
 )
-from tilewright.runtime.budgets import check_sms
-from tilewright.scaling import UNSCALED, Scales
-from tilewright.schedule_table import definition_of, schedule_names
+from tilewright.spec.scaling import UNSCALED, Scales
+from tilewright.spec.schedule_table import definition_of, schedule_names
 
 OPERAND_DTYPES = (*INPUT_DTYPES, *EIGHT_BIT_DTYPES)
 ADDEND_DTYPES = (*INPUT_DTYPES, torch.float64)

@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.backends import torch_backend
-from tilewright.backends.operands import Call, Operands, describe
+from tilewright.lowering import torch_backend
+from tilewright.lowering.operands import Call, Operands, describe
 from tilewright.ops import eight_bit, observing, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.checks import Checked, Options, check_matmul
-from tilewright.plan import Plan, Request
 from tilewright.planning import choice, evidence, reasons
 from tilewright.planning.devices import named_device
 from tilewright.planning.work import row_capacity
-from tilewright.problem import Device, Problem
 from tilewright.runtime import recording
 from tilewright.runtime.devices import device_of, prepare_cublas
-from tilewright.scaling import UNSCALED, Scales, arranged
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import Device, Problem
+from tilewright.spec.scaling import UNSCALED, Scales, arranged
 
 _MOST_FORMS = 1024
 
@@ -247,7 +247,7 @@ def program_for(
         prepare_cublas(place)
         return None
     # These import Triton, which the torch backend does without.
-    from tilewright.backends.engine import lower
+    from tilewright.lowering.engine import lower
     from tilewright.runtime.program import Program
 
     return Program(lower(operands, plan, device, request), device, place)

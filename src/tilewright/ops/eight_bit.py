@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilewright.ops.aliasing import check_apart
-from tilewright.problem import MAX_INT8_DEPTH, Scaling, dtype_name
-from tilewright.scaling import Scales, arranged, arranged_in_groups, matrix_shapes
+from tilewright.spec.problem import MAX_INT8_DEPTH, Scaling, dtype_name
+from tilewright.spec.scaling import Scales, arranged, arranged_in_groups, matrix_shapes
 
 _NAMES = ("scale_a", "scale_b")
 _MOST_RAGGED_DEPTH = 2**30

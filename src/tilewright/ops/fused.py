@@ -7,16 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tilewright.backends.arena import Arena, Room
-from tilewright.backends.fused_call import FusedCall, as_bytes, view_of
-from tilewright.backends.operands import weight_parts
+from tilewright.lowering.arena import Arena, Room
+from tilewright.lowering.fused_call import FusedCall, as_bytes, view_of
+from tilewright.lowering.operands import weight_parts
 from tilewright.ops import eager, requests
 from tilewright.ops.passes.choice import passes_for
-from tilewright.plan import Request, Tile
 from tilewright.planning import planner
 from tilewright.planning.collectives import obstacle, relaying, usable_tiles
-from tilewright.problem import TMA_ALIGNMENT, Device, Exchange, Gated, round_up
 from tilewright.runtime.launch import Buffer
+from tilewright.spec.plan import Request, Tile
+from tilewright.spec.problem import TMA_ALIGNMENT, Device, Exchange, Gated, round_up
 
 __all__ = ["FusedCall", "bind", "gathered", "obstacle", "room", "usable_tiles"]
 
@@ -61,7 +61,7 @@ def _program(call: FusedCall, arena: Arena, request: Request) -> Callable[..., N
     device, request = eager.settle_on(arena.place, request)
     assert arena.ranks == call.exchange.ranks and arena.room.union(room(call.exchange, device, call.tile)) == arena.room
     # These import Triton.
-    from tilewright.backends.collectives import lower
+    from tilewright.lowering.collectives import lower
     from tilewright.runtime.program import Program
 
     return Program(lower(call, arena, device, planner.budget(device, request)), device, arena.place)

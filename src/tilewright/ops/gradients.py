@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import Passes, passes_for_backward
-from tilewright.plan import Grid, Plan
 from tilewright.runtime.budgets import least
+from tilewright.spec.plan import Grid, Plan
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None, float, Options], Tensor]
 """A differentiable `alpha * (a @ b) + bias`, called with `a`, `b`, `bias`, `alpha` and the options."""

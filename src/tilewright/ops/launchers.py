@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from tilewright.ops import eager
-from tilewright.plan import Request
 from tilewright.planning import planner
-from tilewright.problem import Problem
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Problem
 
 if TYPE_CHECKING:
-    from tilewright.backends.passes.launcher import Launcher
+    from tilewright.lowering.passes.launcher import Launcher
 
 _ANY_PRODUCT = Problem(1, 1, 1)
 
@@ -22,6 +22,6 @@ def launcher_beside_products(place: torch.device, request: Request) -> Launcher 
     device, request = eager.settle_on(place, request)
     if planner.kernel_backend(_ANY_PRODUCT, device, request) is None:
         return None
-    from tilewright.backends.passes.launcher import Launcher  # it imports Triton
+    from tilewright.lowering.passes.launcher import Launcher  # it imports Triton
 
     return Launcher(device, planner.budget(device, request))

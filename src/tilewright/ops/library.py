@@ -15,7 +15,7 @@ from tilewright.ops.checks import Options, check_matmul
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import NO_FORWARD_MODE, register, transform_differentiates
 from tilewright.ops.settings import SCALES, SETTINGS, decode, encode, for_backward
-from tilewright.scaling import UNSCALED, Scales
+from tilewright.spec.scaling import UNSCALED, Scales
 
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, Tensor? c"
 _OUTPUTS = "Tensor(a!) out, Tensor(b!)? preact_out"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from tilewright.backends.grouped_call import Indices, Matrices
+from tilewright.lowering.grouped_call import Indices, Matrices
 from tilewright.ops import as_operators, eager
 from tilewright.ops.aliasing import check_memory
 from tilewright.ops.autocast import autocast
@@ -19,10 +19,10 @@ from tilewright.ops.grouped.arguments import Operand, Tensors, is_listed
 from tilewright.ops.grouped.bounds import grouping_of
 from tilewright.ops.grouped.matmul import explain_grouped
 from tilewright.ops.quantized_operands import refuse_turnable_scale, take_apart
-from tilewright.plan import Grid, Plan
-from tilewright.problem import Device, Gated
-from tilewright.quantized import Quantized, check_quantized
-from tilewright.scaling import Scales, scales_of
+from tilewright.spec.plan import Grid, Plan
+from tilewright.spec.problem import Device, Gated
+from tilewright.spec.quantized import Quantized, check_quantized
+from tilewright.spec.scaling import Scales, scales_of
 
 
 def matmul(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tilewright.plan import Plan, Request
 from tilewright.planning.tuned import is_tunable
 from tilewright.planning.work import at_capacity
-from tilewright.problem import Problem
 from tilewright.shapes.describing import shape_of
 from tilewright.shapes.shape import Shape
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import Problem
 
 logs: dict[object, dict[Shape, Shape]] = {}
 """For each recording: the first shape seen of each that one record would serve."""

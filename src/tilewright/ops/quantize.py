@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewright.backends.quantize import on_torch
-from tilewright.backends.quantize.outputs import new_outputs
+from tilewright.lowering.quantize import on_torch
+from tilewright.lowering.quantize.outputs import new_outputs
 from tilewright.ops import requests
 from tilewright.ops.checks import Options, check_request, check_tensor
 from tilewright.ops.launchers import launcher_beside_products
 from tilewright.ops.registration import define_without_gradient
-from tilewright.plan import Request
-from tilewright.problem import EIGHT_BIT_DTYPES, INPUT_DTYPES, SCALE_BLOCK, Scaling
-from tilewright.quantized import Quantized
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import EIGHT_BIT_DTYPES, INPUT_DTYPES, SCALE_BLOCK, Scaling
+from tilewright.spec.quantized import Quantized
 
 _SCALINGS: dict[Any, Scaling] = {
     "tensor": "tensor",
@@ -105,7 +105,7 @@ def _run(x: Tensor, scaling: Scaling, dtype: torch.dtype, sms: int | None, backe
     if launcher is None:
         return on_torch.quantize(x, scaling, dtype)
     # This imports Triton, which the torch backend does without.
-    from tilewright.backends.quantize import on_kernels
+    from tilewright.lowering.quantize import on_kernels
 
     return on_kernels.quantize(launcher, x, scaling, dtype)
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from tilewright.ops import requests
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
-from tilewright.problem import SCALE_BLOCK, ceil_div
-from tilewright.quantized import Quantized, check_quantized
-from tilewright.scaling import matrix_shapes
+from tilewright.spec.problem import SCALE_BLOCK, ceil_div
+from tilewright.spec.quantized import Quantized, check_quantized
+from tilewright.spec.scaling import matrix_shapes
 
 
 def take_apart(a: Any, b: Any, scale_a: Any, scale_b: Any, options: Options) -> tuple[Tensor, Tensor, Any, Any]:

@@ -7,11 +7,11 @@ import functools
 import torch
 
 from tilewright.ops.checks import Options, check_request_on_gpu
-from tilewright.plan import Request
-from tilewright.problem import Device
-from tilewright.records import store
 from tilewright.runtime import budgets, partitions
 from tilewright.runtime.devices import obstacle_to_kernels
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Device
+from tilewright.storage import store
 
 
 def surroundings(place: torch.device) -> tuple[int | None, int | None, int]:

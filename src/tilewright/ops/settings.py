@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.ops.checks import Options
-from tilewright.plan import Grid, Plan
-from tilewright.problem import Gated
 from tilewright.runtime import budgets
+from tilewright.spec.plan import Grid, Plan
+from tilewright.spec.problem import Gated
 
 ACTIVATION = "str? activation, float[]? gating"
 SETTINGS = (

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.backends.recorder import CAPACITY, Recorder, Run
 from tilewright.kernels.arguments import Record
-from tilewright.plan import counted
+from tilewright.lowering.recorder import CAPACITY, Recorder, Run
 from tilewright.runtime import recording
-from tilewright.timeline import Bar, draw_timeline
+from tilewright.runtime.timeline import Bar, draw_timeline
+from tilewright.spec.plan import counted
 
 _recorder = Recorder()
 _in_use = threading.Lock()

@@ -6,9 +6,9 @@ from typing import Any
 
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.tuned import card_key
-from tilewright.problem import Device
-from tilewright.records.record import Record
-from tilewright.records.store import Kind
+from tilewright.spec.problem import Device
+from tilewright.storage.record import Record
+from tilewright.storage.store import Kind
 
 WIDEST_CHANGE = 100
 """A constant that is further than this factor from the built-in one is no fit's."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from tilewright.plan import Plan, Request
 from tilewright.planning import calibration, hopper, planner, tuned
 from tilewright.planning.tiles import output_width, unaligned_operands
-from tilewright.problem import TMA_ALIGNMENT, Device, Problem
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import TMA_ALIGNMENT, Device, Problem
 
 _WIDEST_GATHERED = 4096
 _DEEPEST_QUANTIZED = 4096

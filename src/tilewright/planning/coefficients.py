@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.problem import Problem
+from tilewright.spec.problem import Problem
 
 
 class Coefficients(NamedTuple):

@@ -7,9 +7,19 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.plan import Plan, Request, Tile
 from tilewright.planning import hopper, planner
-from tilewright.problem import MAX_DIMENSION, MAX_RANKS, Device, Epilogue, Exchange, Gated, Problem, ceil_div, round_up
+from tilewright.spec.plan import Plan, Request, Tile
+from tilewright.spec.problem import (
+    MAX_DIMENSION,
+    MAX_RANKS,
+    Device,
+    Epilogue,
+    Exchange,
+    Gated,
+    Problem,
+    ceil_div,
+    round_up,
+)
 
 _TILE_WIDTHS = (128, 256)
 _MOST_TILES = 2**24

@@ -11,8 +11,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.activation_table import ACTIVATIONS
-from tilewright.plan import IN_ORDER
 from tilewright.planning import coefficients, hopper
 from tilewright.planning.coefficients import Coefficients, TorchCoefficients
 from tilewright.planning.tiles import (
@@ -25,8 +23,10 @@ from tilewright.planning.tiles import (
     straddling_operands,
 )
 from tilewright.planning.work import Work, multicast_shares
-from tilewright.problem import CACHE_LINE, SCALE_BLOCK, Device, Problem, Storage, ceil_div
-from tilewright.schedule_table import dealing_ctas
+from tilewright.spec.activation_table import ACTIVATIONS
+from tilewright.spec.plan import IN_ORDER
+from tilewright.spec.problem import CACHE_LINE, SCALE_BLOCK, Device, Problem, Storage, ceil_div
+from tilewright.spec.schedule_table import dealing_ctas
 
 _AREA = 128 * 256
 REFERENCE_SMS = 132

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from tilewright.problem import Device
+from tilewright.spec.problem import Device
 
 _MIB = 2**20
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.plan import Request
 from tilewright.planning.options import budget
 from tilewright.planning.tiles import unaligned_operands
-from tilewright.problem import Device, Epilogue, Problem
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Device, Epilogue, Problem
 
 MEASURED_ON = "an H100"
 _LEAST_GAIN = 1.05

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tilewright.plan import Grid, Request, Tile
 from tilewright.planning import cost
 from tilewright.planning.coefficients import BUILT_IN, GROUPED, Coefficients
 from tilewright.planning.tiles import Shape, output_sizes, output_width
 from tilewright.planning.work import fit_grid
-from tilewright.problem import Device, Groups, Problem, ceil_div
-from tilewright.schedule_table import SCHEDULES, Definition, Occasion, definition_of
+from tilewright.spec.plan import Grid, Request, Tile
+from tilewright.spec.problem import Device, Groups, Problem, ceil_div
+from tilewright.spec.schedule_table import SCHEDULES, Definition, Occasion, definition_of
 
 _LONG_OVER_MEAN = 2
 _MANY_WAVES = 8

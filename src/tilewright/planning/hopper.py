@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.plan import Tile
 from tilewright.planning.tiles import (
     WIDEST_FOR_TWO_PANELS,
     Shape,
@@ -26,7 +25,8 @@ from tilewright.planning.tiles import (
     straddling_operands,
     unaligned_operands,
 )
-from tilewright.problem import SCALE_BLOCK, Device, Problem
+from tilewright.spec.plan import Tile
+from tilewright.spec.problem import SCALE_BLOCK, Device, Problem
 
 
 class _Entry(NamedTuple):

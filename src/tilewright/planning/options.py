@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from tilewright.plan import IN_ORDER, Request, Tile
 from tilewright.planning import hopper
 from tilewright.planning.grouped import Division
 from tilewright.planning.tiles import Shape, unaligned_operands
 from tilewright.planning.work import Work, count_tiles, divide, sharings_of
-from tilewright.problem import Device, Problem, ceil_div
-from tilewright.schedule_table import SCHEDULES, Occasion, dealing_ctas, definition_of
+from tilewright.spec.plan import IN_ORDER, Request, Tile
+from tilewright.spec.problem import Device, Problem, ceil_div
+from tilewright.spec.schedule_table import SCHEDULES, Occasion, dealing_ctas, definition_of
 
 _NEIGHBOURING_SMS = 16
 """Those of one GPC."""

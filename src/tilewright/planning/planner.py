@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tilewright.plan import Grid, Plan, Request, Tile, shared_by
 from tilewright.planning import cost, evidence, grouped, hopper, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
@@ -20,14 +19,15 @@ from tilewright.planning.tiles import (
     unaligned_operands,
 )
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
-from tilewright.problem import (
+from tilewright.spec.plan import Grid, Plan, Request, Tile, shared_by
+from tilewright.spec.problem import (
     BACKENDS,
     FP8_DTYPES,
     Device,
     Problem,
     round_up,
 )
-from tilewright.schedule_table import SCHEDULES, definition_of
+from tilewright.spec.schedule_table import SCHEDULES, definition_of
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.plan import Tile
 from tilewright.planning.tiles import (
     Shape,
     eight_bit_fault,
@@ -21,7 +20,8 @@ from tilewright.planning.tiles import (
     step_of,
     unaligned_operands,
 )
-from tilewright.problem import Device, Epilogue, Gated, Problem
+from tilewright.spec.plan import Tile
+from tilewright.spec.problem import Device, Epilogue, Gated, Problem
 
 # Rows, columns, bytes of K in a step, and warps.
 _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from tilewright.plan import IN_ORDER, Grid, Plan, Request, counted
 from tilewright.planning import calibration, evidence, grouped, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.devices import has_run_kernels
@@ -13,8 +12,9 @@ from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape, loaded_by_threads, pads_depth, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles
-from tilewright.problem import FP8_DTYPES, Device, Problem, ceil_div
-from tilewright.schedule_table import SCHEDULES, definition_of
+from tilewright.spec.plan import IN_ORDER, Grid, Plan, Request, counted
+from tilewright.spec.problem import FP8_DTYPES, Device, Problem, ceil_div
+from tilewright.spec.schedule_table import SCHEDULES, definition_of
 
 _RUNNERS_UP = 4
 _SHARINGS = {

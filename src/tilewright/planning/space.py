@@ -12,14 +12,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilewright.plan import SHARINGS, Grid, Plan, Request, shared_by
 from tilewright.planning import evidence, hopper, planner, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import Shape
 from tilewright.planning.work import count_tiles
-from tilewright.problem import Device, Problem, ceil_div
-from tilewright.schedule_table import SCHEDULES
+from tilewright.spec.plan import SHARINGS, Grid, Plan, Request, shared_by
+from tilewright.spec.problem import Device, Problem, ceil_div
+from tilewright.spec.schedule_table import SCHEDULES
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MENU_KERNELS, _OTHER_KERNELS, _SCHEDULES_OF_A_KERNEL = 6, 8, 3

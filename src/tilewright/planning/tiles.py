@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.plan import Tile
-from tilewright.problem import FP8_DTYPES, SCALE_BLOCK, Problem
+from tilewright.spec.plan import Tile
+from tilewright.spec.problem import FP8_DTYPES, SCALE_BLOCK, Problem
 
 WIDEST_FOR_TWO_PANELS = 2**31 - 512
 """Beyond it, the last tile's columns would pass 32 bits."""

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.plan import Plan, Request
 from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
-from tilewright.problem import Device, Problem
-from tilewright.records.record import Record, fault_of
-from tilewright.records.store import Kind
 from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import Device, Problem
+from tilewright.storage.record import Record, fault_of
+from tilewright.storage.store import Kind
 
 
 def _parse(value: dict[str, Any]) -> list[Plan]:

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tilewright.plan import Plan, Request
 from tilewright.planning import grouped
 from tilewright.planning.planner import shape_of
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide_problem
-from tilewright.problem import ceil_div
-from tilewright.schedule_table import definition_of
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import ceil_div
+from tilewright.spec.schedule_table import definition_of
 
 
 class Unit(NamedTuple):

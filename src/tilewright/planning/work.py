@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tilewright.plan import IN_ORDER, Grid, Tile
-from tilewright.problem import Problem, ceil_div, round_up
-from tilewright.schedule_table import SCHEDULES
+from tilewright.spec.plan import IN_ORDER, Grid, Tile
+from tilewright.spec.problem import Problem, ceil_div, round_up
+from tilewright.spec.schedule_table import SCHEDULES
 
 
 class Work(NamedTuple):

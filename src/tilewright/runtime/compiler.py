@@ -12,10 +12,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tilewright import triton_versions
-from tilewright.problem import Device
-from tilewright.runtime import ptx_edits
+from tilewright.runtime import ptx_edits, triton_versions
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, TensorMap, Word, leaves, map_leaves
+from tilewright.spec.problem import Device
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from tilewright.problem import EIGHT_BIT_DTYPES, round_up
 from tilewright.runtime.driver import check, ensure_context, launch_config
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Rows, TensorMap, Word, leaves
+from tilewright.spec.problem import EIGHT_BIT_DTYPES, round_up
 
 _TENSOR_MAP_BYTES = 128
 _HIDDEN_POINTERS = 2  # Triton appends its own two scratch buffers, which our kernels do not use

@@ -8,7 +8,7 @@ import importlib.util
 import torch
 
 from tilewright.planning.devices import CPU, Reported, describe_card
-from tilewright.problem import Device
+from tilewright.spec.problem import Device
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def obstacle_to_kernels(place: torch.device) -> str | None:
     """Why our kernels cannot run on tensors in `place`, with the cure; None if they can."""
     if not has_triton():
         return "Triton is not installed; install it, or use backend='torch'"
-    from tilewright.triton_versions import INTERPRETED
+    from tilewright.runtime.triton_versions import INTERPRETED
 
     if place.type == "cuda" and INTERPRETED:
         return "TRITON_INTERPRET is set, and the interpreter takes CPU tensors only; unset it, or move the tensors"

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tilewright.problem import TMA_ALIGNMENT, Device
 from tilewright.runtime import recording
 from tilewright.runtime.devices import device_of
 from tilewright.runtime.launch import NO_FACTORS, BoundLaunch, Launch, Pointer, Word
 from tilewright.runtime.program import bind, bind_recorded
 from tilewright.runtime.tape import this_thread
+from tilewright.spec.problem import TMA_ALIGNMENT, Device
 
 _MOST_FORMS = 1024
 

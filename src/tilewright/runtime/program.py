@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tilewright.problem import Device
 from tilewright.runtime import compiler, recording, triton_launcher
 from tilewright.runtime.devices import has_cuda_bindings
 from tilewright.runtime.launch import BoundLaunch, Launch, Recipe, TensorList
+from tilewright.spec.problem import Device
 
 
 def bind(launch: Launch, device: Device, place: torch.device, dependent: bool) -> BoundLaunch:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import torch
 
-from tilewright.problem import Device
 from tilewright.runtime.launch import Launch
+from tilewright.spec.problem import Device
 
 
 class Recorder(Protocol):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright import triton_versions
+from tilewright.runtime import triton_versions
 from tilewright.runtime.compiler import Address
 from tilewright.runtime.launch import (
     BoundLaunch,

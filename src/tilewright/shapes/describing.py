@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from tilewright.activation_table import ACTIVATIONS
-from tilewright.plan import Grid, Plan, Request
-from tilewright.problem import CACHE_LINE, TMA_ALIGNMENT, Gated, Groups, Problem, Storage
 from tilewright.shapes.shape import PASS_LAYOUTS, Shape
+from tilewright.spec.activation_table import ACTIVATIONS
+from tilewright.spec.plan import Grid, Plan, Request
+from tilewright.spec.problem import CACHE_LINE, TMA_ALIGNMENT, Gated, Groups, Problem, Storage
 
 DTYPES = {
     "bf16": torch.bfloat16,

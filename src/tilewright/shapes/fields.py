@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.activation_table import ACTIVATIONS, GATES
-from tilewright.problem import BACKENDS, MAX_GROUPS
-from tilewright.schedule_table import schedule_names
 from tilewright.shapes.errors import NO_FIELD, Notes, Refusal, quoted
 from tilewright.shapes.shape import Shape
 from tilewright.shapes.values import choice, count, folded, number
+from tilewright.spec.activation_table import ACTIVATIONS, GATES
+from tilewright.spec.problem import BACKENDS, MAX_GROUPS
+from tilewright.spec.schedule_table import schedule_names
 
 Row = tuple[int, dict[str, str]]
 """A line, and the text of each field."""

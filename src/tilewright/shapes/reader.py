@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from tilewright.files import open_text
 from tilewright.shapes import dialects, documents, tables
 from tilewright.shapes.errors import Notes, Refusal, ShapeFileError
 from tilewright.shapes.fields import Row, from_cells
 from tilewright.shapes.shape import Shape
+from tilewright.storage.files import open_text
 
 MAX_ROWS = 5_000_000
 _HEAD = 2**20

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tilewright.activation_table import GATES
-from tilewright.problem import MAX_INT8_DEPTH, Collective, Scaling
+from tilewright.spec.activation_table import GATES
+from tilewright.spec.problem import MAX_INT8_DEPTH, Collective, Scaling
 
 PASS_LAYOUTS = {"forward": "row-col", "dgrad": "row-row", "wgrad": "col-row", "slabs": "row-col", "masked": "row-col"}
 FP8 = ("e4m3", "e5m2")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import TypeVar
 
-from tilewright.problem import MAX_DIMENSION
+from tilewright.spec.problem import MAX_DIMENSION
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.files import FileKind, open_text
 from tilewright.shapes.errors import ShapeFileError
 from tilewright.shapes.fields import RECORDED_BY
 from tilewright.shapes.reader import read_shapes
 from tilewright.shapes.shape import NAMES, Shape
+from tilewright.storage.files import FileKind, open_text
 
 _DELIMITERS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
 SUFFIXES = (*_DELIMITERS, ".json", ".jsonl", ".yaml", ".yml")

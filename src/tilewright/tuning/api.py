@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import Indices, Matrices, clamped_sizes
+from tilewright.lowering.grouped_call import Indices, Matrices, clamped_sizes
 from tilewright.ops import eager
 from tilewright.ops.checks import Options, check_request
 from tilewright.ops.grouped.arguments import Operand, members
 from tilewright.ops.matmul import explain
-from tilewright.plan import Grid, Plan, counted
 from tilewright.planning import tuned
-from tilewright.problem import Gated, Problem
 from tilewright.shapes.describing import shape_of
+from tilewright.spec.plan import Grid, Plan, counted
+from tilewright.spec.problem import Gated, Problem
 from tilewright.tuning import search, standby
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Ranking

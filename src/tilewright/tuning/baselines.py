@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.activations import activate
-from tilewright.problem import TMA_ALIGNMENT, Gated
-from tilewright.timing import waits_for_gpu
+from tilewright.measure.timing import waits_for_gpu
+from tilewright.spec.activations import activate
+from tilewright.spec.problem import TMA_ALIGNMENT, Gated
 from tilewright.tuning.products import Product
 from tilewright.tuning.stand_ins import StandIns, weight_indices
 

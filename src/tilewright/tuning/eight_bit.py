@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewright.problem import SCALE_BLOCK, Scaling, ceil_div
-from tilewright.scaling import Scales, dequantized, matrix_shapes, of_group
+from tilewright.spec.problem import SCALE_BLOCK, Scaling, ceil_div
+from tilewright.spec.scaling import Scales, dequantized, matrix_shapes, of_group
 
 _PEAK_SIGMAS = 4.0
 """About the greatest of the normal values that share a scale."""

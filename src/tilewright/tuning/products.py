@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 
-from tilewright.accuracy import assert_accurate
-from tilewright.activation_table import GATES
-from tilewright.backends.grouped_call import GroupedCall
-from tilewright.backends.grouped_forms import GroupedForm, form_of
-from tilewright.backends.grouped_operands import describe_grouped
-from tilewright.backends.host_words import HostWords
-from tilewright.backends.operands import Call, Operands, describe
-from tilewright.grouped_accuracy import assert_grouped_accurate
+from tilewright.lowering.grouped_call import GroupedCall
+from tilewright.lowering.grouped_forms import GroupedForm, form_of
+from tilewright.lowering.grouped_operands import describe_grouped
+from tilewright.lowering.host_words import HostWords
+from tilewright.lowering.operands import Call, Operands, describe
+from tilewright.measure.accuracy import assert_accurate
+from tilewright.measure.grouped_accuracy import assert_grouped_accurate
+from tilewright.measure.timing import sets_to_rotate
 from tilewright.ops import requests
 from tilewright.ops.checks import Options, check_request
 from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import matmul
-from tilewright.plan import Grid, Plan, Request
 from tilewright.planning import reasons
-from tilewright.problem import CACHE_LINE, Cut, Device, Gated, Problem
-from tilewright.scaling import Scales
 from tilewright.shapes.shape import FP8, Shape
-from tilewright.timing import sets_to_rotate
+from tilewright.spec.activation_table import GATES
+from tilewright.spec.plan import Grid, Plan, Request
+from tilewright.spec.problem import CACHE_LINE, Cut, Device, Gated, Problem
+from tilewright.spec.scaling import Scales
 from tilewright.tuning import eight_bit
 from tilewright.tuning.stand_ins import StandIns, dtype_of, out_dtype_of, stand_ins, typical_sizes, weight_indices
 

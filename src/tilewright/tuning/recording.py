@@ -11,11 +11,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tilewright.files import RunOutput, has_content, obstacle_to_writing
 from tilewright.ops import observing
-from tilewright.records import store
 from tilewright.shapes import Shape, read_shapes
 from tilewright.shapes.writer import RECORDING, SUFFIXES, text_of
+from tilewright.storage import store
+from tilewright.storage.files import RunOutput, has_content, obstacle_to_writing
 
 
 @contextlib.contextmanager

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.plan import Plan
-from tilewright.problem import Device
 from tilewright.runtime.devices import device_of
 from tilewright.runtime.workers import Pool, Worker, WorkerLost
 from tilewright.shapes import Shape
+from tilewright.spec.plan import Plan
+from tilewright.spec.problem import Device
 from tilewright.tuning import trials
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Time
@@ -59,7 +59,7 @@ class Referee:
         failures: list[dict[Plan, str]] = [{} for _ in entrants]
         if self.place.type != "cuda":
             return failures
-        from tilewright.backends.precompile import Job, compile_jobs  # it imports Triton
+        from tilewright.lowering.precompile import Job, compile_jobs  # it imports Triton
 
         self._worker.start()
         jobs, users = [], []

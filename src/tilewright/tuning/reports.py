@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilewright.files import FileKind
 from tilewright.shapes.writer import columns_of, table_of
+from tilewright.storage.files import FileKind
 from tilewright.tuning.ranking import Ranking
 
 FORMAT, VERSION = "tilewright-tuning", 1

@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from tilewright.plan import Plan, Request
 from tilewright.planning import calibration, evidence, planner, tuned
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
-from tilewright.problem import Epilogue, Problem
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import Epilogue, Problem
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
 from tilewright.tuning.referee import CannotRace, Outcome, Referee

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright import timing
-from tilewright.plan import Plan
+from tilewright.measure import timing
 from tilewright.runtime.workers import one_line
+from tilewright.spec.plan import Plan
 from tilewright.tuning.baselines import baseline_for
 from tilewright.tuning.products import Product, blank_outputs, outputs_of
 from tilewright.tuning.stand_ins import StandIns

@@ -8,8 +8,8 @@ from tilewright.planning import planner
 from tilewright.planning.devices import CATALOG, CPU
 from tilewright.planning.tuned import PLANS
 from tilewright.planning.work import at_capacity
-from tilewright.records.record import Record
 from tilewright.shapes.fields import from_fields
+from tilewright.storage.record import Record
 from tilewright.tuning.products import Product
 
 

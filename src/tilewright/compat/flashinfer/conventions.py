@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright.compat.contexts import without_autocast
 from tilewright.ops.checks import check_same_dtype, check_tensor
-from tilewright.problem import FP8_DTYPES, INPUT_DTYPES
+from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES
 
 
 def check_operands(left_name: str, left: Tensor, right_name: str, right: Tensor, right_dims: int = 2) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from tilewright.problem import ceil_div
 from tilewright.runtime import green_contexts, partitions
+from tilewright.spec.problem import ceil_div
 
 __all__ = ["get_sm_count_constraint", "split_device_green_ctx", "split_device_green_ctx_by_sm_count"]
 

@@ -15,7 +15,7 @@ from tilewright.distributed.groups import check_group
 from tilewright.nn.options import check_sizes
 from tilewright.ops.checks import OPERAND_DTYPES, check_tensor
 from tilewright.ops.eight_bit import check_depth
-from tilewright.problem import FP8_DTYPES, dtype_name
+from tilewright.spec.problem import FP8_DTYPES, dtype_name
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

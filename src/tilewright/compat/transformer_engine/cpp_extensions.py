@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright.compat.transformer_engine import float8
 from tilewright.compat.transformer_engine import gemm_checks as checks
 from tilewright.compat.transformer_engine.column_sums import column_sums
-from tilewright.problem import MAX_LISTED
+from tilewright.spec.problem import MAX_LISTED
 
 __all__ = ["general_grouped_gemm"]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.checks import check_same_dtype, check_tensor
-from tilewright.problem import FP8_DTYPES, INPUT_DTYPES
+from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES
 
 _ENUM_NAMES = {torch.bfloat16: "kBFloat16", torch.float16: "kFloat16", torch.float32: "kFloat32"}
 

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 import tilewright as tw
 from tilewright.compat.transformer_engine.column_sums import column_sums
 from tilewright.ops.checks import check_tensor
-from tilewright.problem import INPUT_DTYPES
+from tilewright.spec.problem import INPUT_DTYPES
 
 Gradients = list[Tensor | None]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.compat.transformer_engine.gemm_checks import refuse_quantized
 from tilewright.ops.aliasing import check_apart
 from tilewright.ops.checks import check_same_dtype, check_tensor
-from tilewright.problem import INPUT_DTYPES, MAX_LISTED
+from tilewright.spec.problem import INPUT_DTYPES, MAX_LISTED
 
 
 def refuse_overlap(**flags: bool) -> None:

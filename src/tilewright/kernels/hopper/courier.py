@@ -15,7 +15,7 @@ from tilewright.kernels.matrices import coordinates, window_on
 from tilewright.kernels.relays import OUTPUT, count_slices, output_row, plane_read, plane_written
 from tilewright.kernels.schedules import exists
 from tilewright.kernels.tiles import has_rows
-from tilewright.triton_versions import tma_store
+from tilewright.runtime.triton_versions import tma_store
 
 
 @gluon.jit

@@ -15,7 +15,7 @@ from tilewright.kernels.hopper.threads import find_sources, gather_runs, prefetc
 from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
 from tilewright.kernels.tiles import COMMON_A, COMMON_B, has_rows
-from tilewright.triton_versions import partition_barrier
+from tilewright.runtime.triton_versions import partition_barrier
 
 WARM_STEPS = gl.constexpr(4)
 LEAD_STEPS = gl.constexpr(5)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tilewright.triton_versions import tma_load
+from tilewright.runtime.triton_versions import tma_load
 
 
 @gluon.jit

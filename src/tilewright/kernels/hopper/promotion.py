@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from tilewright.kernels.hopper.buffers import factors
 from tilewright.kernels.hopper.rings import Cursor, next_slot, release_previous_stage, wait_full
 from tilewright.kernels.scales import block_scale_addresses, panel_scale_addresses, scales_across
-from tilewright.triton_versions import SINKS_ARITHMETIC, async_load
+from tilewright.runtime.triton_versions import SINKS_ARITHMETIC, async_load
 
 
 @gluon.jit

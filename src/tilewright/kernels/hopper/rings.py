@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from tilewright.kernels.hopper.clusters import cluster_size
 from tilewright.kernels.hopper.marks import arrive_at_ranks, initialise_barriers
 from tilewright.kernels.tiles import Unit
-from tilewright.triton_versions import partition_barrier
+from tilewright.runtime.triton_versions import partition_barrier
 
 UNIT_FIELDS = gl.constexpr(len(Unit._fields) - 1)  # only the loader needs `common`
 UNIT_WORDS = gl.constexpr(16)  # a buffer's width is a power of two

@@ -12,7 +12,7 @@ from tilewright.kernels.arguments import HASH_BITS, ArenaWord, Fault, LedgerWord
 from tilewright.kernels.relays import abandoned, awaited, flag_of, plane_read, plane_written, relayed_unit
 from tilewright.kernels.schedules import exists
 from tilewright.kernels.tracing import clock
-from tilewright.triton_versions import partition_barrier
+from tilewright.runtime.triton_versions import partition_barrier
 
 GREETINGS, ABORT = gl.constexpr(int(ArenaWord.GREETINGS)), gl.constexpr(int(ArenaWord.ABORT))
 EPOCH, LEFT = gl.constexpr(int(LedgerWord.EPOCH)), gl.constexpr(int(LedgerWord.LEFT))

@@ -12,7 +12,7 @@ from tilewright.kernels.hopper.threads import write_runs
 from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import exists
 from tilewright.kernels.tiles import has_rows
-from tilewright.triton_versions import partition_barrier, tma_load, tma_store
+from tilewright.runtime.triton_versions import partition_barrier, tma_load, tma_store
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from tilewright.kernels.epilogue import slices_of
 from tilewright.kernels.hopper.buffers import block_at, copy_layout, numbers
 from tilewright.kernels.matrices import across, addresses, block_of, down, extent, load_block
-from tilewright.triton_versions import async_load
+from tilewright.runtime.triton_versions import async_load
 
 
 @gluon.jit

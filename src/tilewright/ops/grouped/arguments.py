@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from tilewright.backends.grouped_call import Indices, Matrices
-from tilewright.quantized import Quantized
+from tilewright.lowering.grouped_call import Indices, Matrices
+from tilewright.spec.quantized import Quantized
 
 Operand = Matrices | Quantized | Sequence[Quantized]
 Form = Literal["rows", "depth", "columns", "slabs"]

@@ -19,7 +19,7 @@ from tilewright.ops.grouped.checks import Checked, check_grouped
 from tilewright.ops.grouped.forms import split
 from tilewright.ops.grouped.shapes import Shapes
 from tilewright.ops.passes.choice import Passes, passes_for
-from tilewright.scaling import Scales
+from tilewright.spec.scaling import Scales
 
 
 def run(

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import Indices
+from tilewright.lowering.grouped_call import Indices
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import check_tensor
 from tilewright.ops.grouped.arguments import Form, Grouping
-from tilewright.problem import MAX_GROUPS
+from tilewright.spec.problem import MAX_GROUPS
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _EXTENTS = {"rows": "M", "depth": "K", "columns": "N"}

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import GroupedCall, Indices, Matrices
+from tilewright.lowering.grouped_call import GroupedCall, Indices, Matrices
 from tilewright.ops import eight_bit, replays
 from tilewright.ops.checks import Options
 from tilewright.ops.grouped import bounds, dispatch
 from tilewright.ops.grouped.aliasing import check_grouped_aliasing
 from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_listed, members, transposed
 from tilewright.ops.grouped.checks import Checked, check_grouped
-from tilewright.scaling import UNSCALED, Scales, arranged_in_groups, check_blocks_suffice
+from tilewright.spec.scaling import UNSCALED, Scales, arranged_in_groups, check_blocks_suffice
 
 _MOST_SIGNATURES = 1024
 _passed: dict[Any, Checked] = {}

@@ -25,9 +25,9 @@ from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_
 from tilewright.ops.grouped.bounds import check_indices
 from tilewright.ops.grouped.forms import possible_forms
 from tilewright.ops.grouped.shapes import Shapes, check_shapes
-from tilewright.plan import Request
-from tilewright.problem import INPUT_DTYPES, MAX_LISTED, Gated
-from tilewright.scaling import UNSCALED, Scales
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import INPUT_DTYPES, MAX_LISTED, Gated
+from tilewright.spec.scaling import UNSCALED, Scales
 
 
 class Checked(NamedTuple):

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.backends import torch_grouped
-from tilewright.backends.grouped_call import GroupedCall
-from tilewright.backends.grouped_forms import GroupedForm, form_of
-from tilewright.backends.grouped_operands import describe_grouped
-from tilewright.backends.host_words import HostWords
+from tilewright.lowering import torch_grouped
+from tilewright.lowering.grouped_call import GroupedCall
+from tilewright.lowering.grouped_forms import GroupedForm, form_of
+from tilewright.lowering.grouped_operands import describe_grouped
+from tilewright.lowering.host_words import HostWords
 from tilewright.ops import eager, observing, requests
-from tilewright.plan import Plan, Request
 from tilewright.planning import choice, reasons
-from tilewright.problem import Device, Problem
 from tilewright.runtime import recording
 from tilewright.runtime.launch import TensorList
 from tilewright.runtime.tape import this_thread
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import Device, Problem
 
 
 class _Prepared(NamedTuple):
@@ -55,7 +55,7 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> None:
         call.out_scale,
     )
     if words.count:
-        from tilewright.backends.upload import upload  # it imports Triton
+        from tilewright.lowering.upload import upload  # it imports Triton
 
         buffers.append(upload(words.values(call), place))
     elif tape:

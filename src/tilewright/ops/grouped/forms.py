@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.backends.grouped_call import Matrices
+from tilewright.lowering.grouped_call import Matrices
 from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, is_listed
 
 CUT_DIMS: dict[Form, dict[str, int]] = {

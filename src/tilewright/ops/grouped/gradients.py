@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import Matrices
+from tilewright.lowering.grouped_call import Matrices
 from tilewright.ops import gradients as dense
 from tilewright.ops.checks import Options
 from tilewright.ops.grouped.arguments import Form, Grouping, Tensors, first, flatten, members, transposed, unflatten

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import clamped_sizes
+from tilewright.lowering.grouped_call import clamped_sizes
 from tilewright.ops import flops
 from tilewright.ops.aliasing import OverlapError
 from tilewright.ops.bypass import needs_dispatcher
@@ -30,7 +30,7 @@ from tilewright.ops.grouped.forms import listed_pieces, whole_shape
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.registration import register
 from tilewright.ops.settings import SCALES, SETTINGS, decode, encode, for_backward
-from tilewright.scaling import UNSCALED, Scales
+from tilewright.spec.scaling import UNSCALED, Scales
 
 # A schema has no type for "a tensor or a list", so the tensors travel as one list, with the codes of `flatten`.
 _REST = f"int[] codes, str form, {GROUPING_SCHEMA}, {SETTINGS}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.nn import ParameterList
 
-from tilewright.backends.grouped_call import Indices, Matrices
+from tilewright.lowering.grouped_call import Indices, Matrices
 from tilewright.ops import requests
 from tilewright.ops.as_operators import second_dtype
 from tilewright.ops.autocast import autocast
@@ -24,9 +24,9 @@ from tilewright.ops.grouped.lists import as_list
 from tilewright.ops.grouped.quantized import holds_quantized, take_apart_in_groups
 from tilewright.ops.grouped.shapes import Shapes
 from tilewright.ops.passes.choice import passes_for
-from tilewright.plan import Grid, Plan
-from tilewright.problem import Device, Gated
-from tilewright.scaling import UNSCALED, Scales, scales_of
+from tilewright.spec.plan import Grid, Plan
+from tilewright.spec.problem import Device, Gated
+from tilewright.spec.scaling import UNSCALED, Scales, scales_of
 
 _LISTS = (list, tuple, ParameterList)
 

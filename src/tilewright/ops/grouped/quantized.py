@@ -13,8 +13,8 @@ from tilewright.ops.grouped.forms import CUT_DIMS
 from tilewright.ops.passes.choice import Passes, passes_for
 from tilewright.ops.quantized_operands import take_apart, values_and_scale
 from tilewright.ops.requests import unchecked
-from tilewright.problem import SCALE_BLOCK, ceil_div
-from tilewright.quantized import Quantized
+from tilewright.spec.problem import SCALE_BLOCK, ceil_div
+from tilewright.spec.quantized import Quantized
 
 
 def holds_quantized(operand: Any) -> bool:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tilewright.activations import resolve
-from tilewright.backends.grouped_call import Matrices
+from tilewright.lowering.grouped_call import Matrices
 from tilewright.ops.checks import are_concrete, check_addend, check_output, check_paired_columns
 from tilewright.ops.grouped.arguments import Form, Grouping, Tensors
 from tilewright.ops.grouped.bounds import count_of, counts_of, host_values, is_on_device
 from tilewright.ops.grouped.forms import listed_pieces, whole_shape
-from tilewright.problem import MAX_DIMENSION, MAX_GROUPS, Gated
+from tilewright.spec.activations import resolve
+from tilewright.spec.problem import MAX_DIMENSION, MAX_GROUPS, Gated
 
 
 class Shapes(NamedTuple):

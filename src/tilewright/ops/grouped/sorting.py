@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import Indices, Matrices
+from tilewright.lowering.grouped_call import Indices, Matrices
 from tilewright.ops.grouped.arguments import GROUPING_SCHEMA, Grouping, decode_grouping, encode_grouping, members
 from tilewright.ops.passes.choice import Passes
 from tilewright.ops.passes.kernel_passes import KernelPasses
@@ -72,8 +72,8 @@ def _order_fake(grad: Tensor, weights: int, *_encoded: Any) -> tuple[Tensor, Ten
 def _sort_rows(pieces: list[Tensor], grad: Tensor, weights: int, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     """To the expert layer's kernels, a row is a token that makes one choice."""
     # These import Triton, which the torch backend does without.
-    from tilewright.backends.moe.kernel_steps import KernelSteps
-    from tilewright.backends.passes.owners import owners_of_rows
+    from tilewright.lowering.moe.kernel_steps import KernelSteps
+    from tilewright.lowering.passes.owners import owners_of_rows
 
     *encoded, sms = rest
     grouping, steps = decode_grouping(*encoded), KernelSteps(launcher_for(grad, sms))
@@ -101,7 +101,7 @@ def _on_device(indices: Indices, place: torch.device) -> Tensor:
     if place.type != "cuda" or obstacle_to_kernels(place) is not None:
         return torch.tensor(values, dtype=torch.int64, device=place)
     # This imports Triton, which the torch backend does without.
-    from tilewright.backends.upload import upload
+    from tilewright.lowering.upload import upload
 
     return upload(values, place)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_choice, check_same_dtype, check_tensor
 from tilewright.ops.eight_bit import check_weight_scale
-from tilewright.problem import (
+from tilewright.spec.problem import (
     FP8_DTYPES,
     INPUT_DTYPES,
     MAX_DIMENSION,
@@ -17,7 +17,7 @@ from tilewright.problem import (
     ceil_div,
     dtype_name,
 )
-from tilewright.quantized import Quantized
+from tilewright.spec.quantized import Quantized
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _SCALE_DTYPES = (*ADDEND_DTYPES, *FP8_DTYPES, torch.float8_e8m0fnu)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import GroupedCall
-from tilewright.backends.moe.steps import ROW_DTYPE, Quantized, Routing, Steps
+from tilewright.lowering.grouped_call import GroupedCall
+from tilewright.lowering.moe.steps import ROW_DTYPE, Quantized, Routing, Steps
 from tilewright.ops.grouped import dispatch
 from tilewright.ops.moe.halves import Activation, hidden_width, steps_for
-from tilewright.plan import Request
-from tilewright.problem import SCALE_BLOCK, ceil_div
-from tilewright.scaling import Scales
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import SCALE_BLOCK, ceil_div
+from tilewright.spec.scaling import Scales
 
 
 class Projection(NamedTuple):

@@ -13,16 +13,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewright.backends.grouped_call import Gather, GroupedCall
-from tilewright.backends.moe.steps import Routing, RowGradients, Steps
-from tilewright.backends.moe.torch_steps import TorchSteps
+from tilewright.lowering.grouped_call import Gather, GroupedCall
+from tilewright.lowering.moe.steps import Routing, RowGradients, Steps
+from tilewright.lowering.moe.torch_steps import TorchSteps
 from tilewright.ops.gradients import is_column_major
 from tilewright.ops.grouped import dispatch
 from tilewright.ops.launchers import launcher_beside_products
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.passes.torch_passes import preact_gradient
-from tilewright.plan import Request
-from tilewright.problem import Cut, Gated
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Cut, Gated
 
 Activation = str | Gated | None
 
@@ -33,7 +33,7 @@ def steps_for(place: torch.device, request: Request) -> Steps:
     if launcher is None:
         return TorchSteps(preact_gradient, request.batch_invariant)
     # This imports Triton, which the torch backend does without.
-    from tilewright.backends.moe.kernel_steps import KernelSteps
+    from tilewright.lowering.moe.kernel_steps import KernelSteps
 
     return KernelSteps(launcher)
 

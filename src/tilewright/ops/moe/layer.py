@@ -21,9 +21,9 @@ from tilewright.ops.moe.fp8 import Projection
 from tilewright.ops.passes.choice import passes_for
 from tilewright.ops.quantized_operands import refuse_joinable_scale, values_and_scale
 from tilewright.ops.registration import NO_FORWARD_MODE
-from tilewright.plan import Request
-from tilewright.problem import Gated
-from tilewright.quantized import Quantized
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Gated
+from tilewright.spec.quantized import Quantized
 
 Unfused = Callable[[Tensor], Tensor]
 

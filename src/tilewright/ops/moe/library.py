@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.backends.moe.steps import Routing
+from tilewright.lowering.moe.steps import Routing
 from tilewright.ops import flops
 from tilewright.ops.checks import Options
 from tilewright.ops.moe import halves
@@ -19,7 +19,7 @@ from tilewright.ops.moe.halves import Activation
 from tilewright.ops.passes.choice import passes_for_backward
 from tilewright.ops.registration import define
 from tilewright.ops.settings import SETTINGS, decode, encode, for_backward
-from tilewright.plan import Request
+from tilewright.spec.plan import Request
 
 NO_SECOND_DERIVATIVE = "tw.moe has no second derivative; build the layer from tw.grouped_matmul if you need one"
 

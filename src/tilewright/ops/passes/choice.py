@@ -14,9 +14,9 @@ from tilewright.ops.checks import Options
 from tilewright.ops.passes.kernel_passes import KernelPasses
 from tilewright.ops.passes.operators import is_transformed
 from tilewright.ops.passes.torch_passes import TorchPasses
-from tilewright.plan import Plan, Request, grid_of
 from tilewright.runtime import budgets
 from tilewright.runtime.devices import obstacle_to_kernels
+from tilewright.spec.plan import Plan, Request, grid_of
 
 Passes = TorchPasses | KernelPasses
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.backends.passes.strides import lie_end_to_end
+from tilewright.lowering.passes.strides import lie_end_to_end
 from tilewright.ops.passes import operators
 from tilewright.ops.settings import encode_activation
-from tilewright.problem import Gated
+from tilewright.spec.problem import Gated
 
 
 class KernelPasses(NamedTuple):

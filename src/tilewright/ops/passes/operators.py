@@ -12,11 +12,11 @@ from torch.autograd import forward_ad
 from tilewright.ops import eager
 from tilewright.ops.registration import define, define_without_gradient
 from tilewright.ops.settings import ACTIVATION, decode_activation
-from tilewright.plan import Request
 from tilewright.planning import planner
+from tilewright.spec.plan import Request
 
 if TYPE_CHECKING:
-    from tilewright.backends.passes.launcher import Launcher
+    from tilewright.lowering.passes.launcher import Launcher
 
 
 def is_transformed() -> bool:
@@ -26,20 +26,20 @@ def is_transformed() -> bool:
 
 def launcher_for(tensor: Tensor, sms: int | None) -> Launcher:
     device, request = eager.settle_on(tensor.device, Request(sms, backend="triton"))
-    from tilewright.backends.passes.launcher import Launcher
+    from tilewright.lowering.passes.launcher import Launcher
 
     return Launcher(device, planner.budget(device, request))
 
 
 def copy(target: Tensor, source: Tensor, sms: int | None) -> Tensor:
-    from tilewright.backends.passes import blocks
+    from tilewright.lowering.passes import blocks
 
     blocks.copy(launcher_for(target, sms), target, source)
     return target
 
 
 def fill(target: Tensor, value: float, sms: int | None) -> Tensor:
-    from tilewright.backends.passes import blocks
+    from tilewright.lowering.passes import blocks
 
     blocks.fill(launcher_for(target, sms), target, value)
     return target
@@ -83,7 +83,7 @@ def _new_sum(source: Tensor, dims: Sequence[int], dtype: torch.dtype, scale: flo
 
 
 def _sum(source: Tensor, dims: Sequence[int], dtype: torch.dtype, scale: float, sms: int | None) -> Tensor:
-    from tilewright.backends.passes import blocks
+    from tilewright.lowering.passes import blocks
 
     total = _new_sum(source, dims, dtype, scale, sms)
     blocks.sum_into(launcher_for(source, sms), total, source, scale)
@@ -95,7 +95,7 @@ def _new_preact_gradient(grad: Tensor, preact: Tensor, *settings: Any) -> Tensor
 
 
 def _preact_gradient(grad: Tensor, preact: Tensor, name: str, gating: Any, sms: int | None) -> Tensor:
-    from tilewright.backends.passes.activations import differentiate
+    from tilewright.lowering.passes.activations import differentiate
 
     target = _new_preact_gradient(grad, preact)
     differentiate(launcher_for(grad, sms), target, grad, preact, decode_activation(name, gating))

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.activation_table import ACTIVATIONS
-from tilewright.activations import gate_factor, join_gate_and_up, split_gate_and_up, up_factor
-from tilewright.problem import Gated
+from tilewright.spec.activation_table import ACTIVATIONS
+from tilewright.spec.activations import gate_factor, join_gate_and_up, split_gate_and_up, up_factor
+from tilewright.spec.problem import Gated
 
 
 class TorchPasses(NamedTuple):

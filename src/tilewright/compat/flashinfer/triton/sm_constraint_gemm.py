@@ -8,8 +8,8 @@ from torch import Tensor
 from tilewright import matmul
 from tilewright.compat.flashinfer.conventions import check_operands, run_as_bare_kernel
 from tilewright.ops.checks import check_output, check_tensor
-from tilewright.problem import INPUT_DTYPES
 from tilewright.runtime.budgets import check_sms
+from tilewright.spec.problem import INPUT_DTYPES
 
 __all__ = ["gemm", "gemm_descriptor_persistent", "gemm_persistent"]
 

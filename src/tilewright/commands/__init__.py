@@ -1,0 +1,1 @@
+"""The `tilewright` command and all that only it needs. The library never imports this package."""

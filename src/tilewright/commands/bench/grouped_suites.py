@@ -1,0 +1,84 @@
+"""The cases of the suites for grouped products and expert layers."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.commands.bench.grouped_cases import PASSES, GroupedCase
+from tilewright.commands.bench.moe_cases import MoeCase
+from tilewright.tuning.stand_ins import log_normal_sizes
+
+# The layer, its groups, K and N, and its rows in training and in decoding.
+_EXPERT_WEIGHTS = (
+    ("Mixtral-8x7B gate", 8, 4096, 14336, 16384, 128),
+    ("Qwen3-30B gate and up", 128, 2048, 1536, 65536, 512),
+    ("Qwen3-30B down", 128, 768, 2048, 65536, 512),
+    ("DeepSeek-V3 gate and up", 32, 7168, 4096, 32768, 256),
+    ("OLMoE gate and up", 64, 2048, 2048, 32768, 512),
+    ("gpt-oss-20b gate and up", 32, 2880, 5760, 32768, 256),
+)
+GROUPED = tuple(
+    GroupedCase(rows, n, k, log_normal_sizes(groups, rows), pass_name, title=title, family=pass_name)
+    for pass_name in PASSES
+    for title, groups, k, n, rows, _ in _EXPERT_WEIGHTS
+)
+GROUPED_DECODE = tuple(
+    GroupedCase(rows, n, k, log_normal_sizes(groups, rows), title=title)
+    for title, groups, k, n, _, rows in _EXPERT_WEIGHTS
+)
+
+_EVEN, _UNEVEN = (256,) * 8, (100, 300, 150, 200, 50, 350, 250, 180)
+# What is unaligned, its family, the sizes, K and N. All but the last are from TransformerEngine's tests.
+_UNALIGNED = (
+    ("M", "only M", _UNEVEN, 2048, 2048),
+    ("K", "only K or N", _EVEN, 2026, 2048),
+    ("N", "only K or N", _EVEN, 2048, 2032),
+    ("MK", "M and more", _UNEVEN, 2026, 2048),
+    ("MKN", "M and more", _UNEVEN, 2026, 2030),
+)
+
+
+def _unaligned_cases(row_factor: int) -> Iterator[GroupedCase]:
+    for unaligned, family, table_sizes, k, n in _UNALIGNED:
+        sizes = tuple(row_factor * size for size in table_sizes)
+        # The table's NN multiplies [M, K] by [K, N], which is the dgrad of a K×N weight.
+        for layout, pass_name, weight in (("TN", "forward", (n, k)), ("NN", "dgrad", (k, n)), ("NT", "wgrad", (n, k))):
+            title = f"{layout}, {unaligned} unaligned"
+            yield GroupedCase(sum(sizes), *weight, sizes, pass_name, title=title, family=family)
+
+
+GROUPED_ODD = (*_unaligned_cases(1), *_unaligned_cases(8))
+
+
+def _scattered(sizes: tuple[int, ...], groups: int) -> tuple[int, ...]:
+    """`sizes` in their order, at random places among empty groups."""
+    places = sorted(random.Random(0).sample(range(groups), len(sizes)))
+    size_at = dict(zip(places, sizes, strict=True))
+    return tuple(size_at.get(group, 0) for group in range(groups))
+
+
+_MOSTLY_EMPTY = GroupedCase(
+    32768, 512, 1024, _scattered(log_normal_sizes(48, 32768), 2048), title="48 groups have rows", family="empty groups"
+)
+GROUPED_SPARSE = (
+    _MOSTLY_EMPTY,
+    replace(_MOSTLY_EMPTY, pass_name="wgrad"),
+    GroupedCase(65536, 1536, 2048, log_normal_sizes(32, 16384), family="spare rows"),
+    GroupedCase(131072, 2048, 2048, log_normal_sizes(64, 32768), family="spare rows"),
+)
+
+LORA = tuple(
+    GroupedCase(requests * rows, 4096, rank, (rows,) * requests, adapters=32, accumulate=True, family=family)
+    for family, requests, rows in (("decode", 256, 1), ("prefill", 32, 128))
+    for rank in (16, 64)
+)
+
+_LAYERS = (
+    MoeCase(8192, experts=128, top_k=8, hidden=2048, intermediate=768, title="Qwen3-30B-A3B"),
+    MoeCase(8192, experts=64, top_k=8, hidden=2048, intermediate=1024, title="OLMoE-1B-7B"),
+    MoeCase(8192, experts=8, top_k=2, hidden=4096, intermediate=14336, title="Mixtral-8x7B"),
+    MoeCase(8192, experts=32, top_k=4, hidden=2880, intermediate=2880, gpt_oss=True, title="gpt-oss-20b"),
+)
+MOE = (*(replace(layer, backward=True) for layer in _LAYERS), *(replace(layer, tokens=32) for layer in _LAYERS))

@@ -1,0 +1,185 @@
+"""Check and time one case on all ranks. Each decision rests on what all have gathered."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+import tilewright as tw
+from tilewright.commands.bench.collective_cases import CollectiveCase
+from tilewright.commands.bench.contenders import Role
+from tilewright.commands.bench.lone_rank import LoneRank
+from tilewright.commands.bench.node import checking, torch_fused, verdict, ways
+from tilewright.commands.bench.node.results import (
+    AUTO,
+    COLLECTIVE,
+    FUSED_WAY,
+    GEMM,
+    LATENCY,
+    NO_LINK,
+    PAIR,
+    PIPELINED,
+    TORCH_FUSED,
+    NodeRow,
+)
+from tilewright.commands.bench.node.ways import Inputs
+from tilewright.commands.bench.node.world import Failure, World
+from tilewright.commands.bench.results import Timing
+from tilewright.distributed.contest import choose
+from tilewright.distributed.routes import FUSED, WHOLE, Route
+from tilewright.measure.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, interleaved_samples
+
+ROUNDS = 12
+_ROUNDS_ON_GLOO = 3
+_MOST_CALLS_IN_A_RUN = 64
+_UNUSED_SEEDS = 2**24
+_ROLES: dict[str, Role] = {
+    PAIR: "baseline",
+    AUTO: "ours",
+    PIPELINED: "extra",
+    FUSED_WAY: "extra",
+    TORCH_FUSED: "reference",
+}
+
+Call = Callable[[Inputs], object]
+
+
+class CaseRace:
+    """A wrong result goes into the row. `Failure` means that the ranks may be out of step, and must stop."""
+
+    def __init__(self, world: World, case: CollectiveCase, backend: str, row: NodeRow) -> None:
+        self._world, self._seat, self._case, self._backend, self._row = world, world.seat, case, backend, row
+        self._calls: dict[str, Call] = {}
+        self._routes: dict[str, Route] = {}
+        self._inputs: list[Inputs] = []
+        self._lone_rank = LoneRank(NO_LINK, "component", case)
+        self._generator = torch.Generator(world.seat.place).manual_seed(_UNUSED_SEEDS + world.seat.rank)
+
+    def run(self) -> None:
+        self._world.together(self._prepare)
+        self._admit(PAIR, ways.plain_pair(self._case))
+        self._admit_ours(AUTO, WHOLE)
+        self._admit_pipelined()
+        self._admit_fused()
+        self._admit_torch_fused()
+        us = self._time()
+        self._world.together(tw.distributed.check)  # after a fault, a fused kernel would have looked fast
+        if NO_LINK in us and not self._checks_without_link():
+            del us[NO_LINK]
+        self._conclude(us)
+
+    def _prepare(self) -> None:
+        case, seat = self._case, self._seat
+        self._inputs = [ways.inputs_of(case, seat, index) for index in range(case.operand_sets)]
+        self._calls = {GEMM: ways.gemm_alone, COLLECTIVE: ways.collective_alone(case, seat)}
+        if seat.ranks > 1:
+            self._calls[LATENCY] = ways.collective_alone(replace(case, m=seat.ranks, n=8, k=8), seat)
+
+    def _admit(self, name: str, way: ways.Way) -> None:
+        def check() -> str | None:
+            error = checking.find_error(self._case, self._seat, way, self._inputs[0], self._generator)
+            if name in self._routes:
+                ways.assert_took(self._routes[name])
+                tw.distributed.check()
+            return error
+
+        if error := self._world.pool(self._world.together(check)):
+            self._row.errors.append(f"{name}: {error}")
+        else:
+            self._calls[name] = way
+
+    def _admit_ours(self, name: str, route: Route) -> None:
+        call, self._routes[name] = ways.ours(self._case, route, self._backend), route
+        self._admit(name, lambda inputs: call(inputs.a, inputs.b))
+
+    def _admit_pipelined(self) -> None:
+        """The fastest of those that `tune` tries."""
+        if self._seat.ranks == 1:
+            self._row.obstacles[PIPELINED] = "one rank has no transfer to overlap"
+            return
+        (function, keywords), inputs = ways.our_function(self._case), self._inputs[0]
+        keywords |= {"method": "unfused", "backend": self._backend, "save": False}
+        tuning = self._world.together(lambda: tw.distributed.tune(function, inputs.a, inputs.b, **keywords))
+        trials = [trial for trial in tuning.trials if trial.route.kind == "pipelined"]
+        self._row.errors += [f"{trial.route}: {trial.objection}" for trial in trials if trial.objection]
+        if sound := [trial for trial in trials if not trial.objection]:
+            self._admit_ours(PIPELINED, min(sound, key=lambda trial: trial.time_us or math.inf).route)
+
+    def _admit_fused(self) -> None:
+        case, inputs = self._case, self._inputs[0]
+        if obstacle := self._world.together(lambda: ways.obstacle_to_fusing(case, inputs.a, inputs.b)):
+            self._row.obstacles[FUSED_WAY] = obstacle
+            return
+        self._admit_ours(FUSED_WAY, FUSED)
+        if case.m % case.ranks == 0 and self._checks_without_link():
+            lone_rank = self._lone_rank  # a cycle through `self` would keep gigabytes alive
+            self._calls[NO_LINK] = lambda inputs: lone_rank(inputs.product)
+
+    def _checks_without_link(self) -> bool:
+        """Each GPU plays a rank whose peers are in its own memory, so a failure leaves the ranks in step."""
+        try:
+            self._world.together(lambda: self._lone_rank.check(self._inputs[0].product))
+        except Failure as failure:
+            if str(failure).startswith("OutOfMemoryError"):
+                self._row.obstacles[NO_LINK] = "every rank's arena does not fit on one GPU"
+            else:
+                self._row.errors.append(f"{NO_LINK}: {failure}")
+            return False
+        return True
+
+    def _admit_torch_fused(self) -> None:
+        if obstacle := torch_fused.obstacle(self._case, self._seat):
+            self._row.obstacles[TORCH_FUSED] = obstacle
+            return
+        try:
+            way = self._world.together(lambda: torch_fused.set_up(self._case))
+            self._world.together(lambda: way(self._inputs[0]))
+        except Failure as failure:
+            self._row.obstacles[TORCH_FUSED] = str(failure)
+        else:
+            self._admit(TORCH_FUSED, way)
+
+    def _time(self) -> dict[str, float]:
+        """Each timed run follows an untimed one, whose collectives bring the ranks into line."""
+        world, calls = self._world, self._calls
+        elapsed = elapsed_us if self._seat.on_gpu else elapsed_on_host_us
+        rounds = ROUNDS if self._seat.backend == "nccl" else _ROUNDS_ON_GLOO
+        rotation = itertools.cycle(self._inputs)
+
+        def slowest(counts: dict[str, int], rounds: int) -> dict[str, float]:
+            runs = {name: functools.partial(_repeat, calls[name], rotation, counts[name]) for name in calls}
+            by_rank = world.gather(world.together(lambda: interleaved_samples(runs, rounds, elapsed)))
+            return {name: slowest_median([each[name] for each in by_rank]) / counts[name] for name in calls}
+
+        roughly = slowest(dict.fromkeys(calls, 1), 1)
+        counts = {name: min(math.ceil(REPLAY_US / max(us, 1.0)), _MOST_CALLS_IN_A_RUN) for name, us in roughly.items()}
+        # Equal runs, or the chip would be hotter for the longer one.
+        counts |= dict.fromkeys(calls.keys() & _ROLES.keys(), counts.get(PAIR, 1))
+        return slowest(counts, rounds)
+
+    def _conclude(self, us: dict[str, float]) -> None:
+        row, sent_bytes = self._row, self._case.sent_bytes
+        for name, time_us in us.items():
+            route = self._routes.get(name)
+            row.timings[name] = Timing(_ROLES.get(name, "component"), time_us, plan=str(route) if route else None)
+        if self._seat.ranks == 1:
+            return
+        if AUTO in us:
+            row.kept = str(choose({route: us[name] for name, route in self._routes.items() if name in us}).best)
+        row.link_gb_s = sent_bytes / us[COLLECTIVE] / 1e3
+        row.hidden_share, row.limit = verdict.hidden_share(us), verdict.limit(us, sent_bytes)
+
+
+def slowest_median(samples_by_rank: list[list[float]]) -> float:
+    return statistics.median(map(max, zip(*samples_by_rank, strict=True)))
+
+
+def _repeat(call: Call, rotation: Iterator[Inputs], count: int) -> None:
+    for inputs in itertools.islice(rotation, count):
+        call(inputs)

@@ -1,0 +1,274 @@
+"""The benchmark suites. Shapes are M×N×K, in bf16, and `x @ weight.T` unless marked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tilewright.commands.bench import budget_cases, collective_cases, fp8, grouped_suites, host, shape_cases, startup
+from tilewright.commands.bench.budget_contenders import on_part_of_the_card, venue_of
+from tilewright.commands.bench.cases import AnyCase, Case
+from tilewright.commands.bench.contenders import (
+    Contender,
+    against_compiled_torch,
+    against_data_parallel,
+    against_torch,
+    against_torch_and_neighbour,
+)
+from tilewright.commands.bench.grouped_cases import GroupedCase
+from tilewright.commands.bench.grouped_contenders import (
+    against_compact,
+    against_gather_and_bmm,
+    against_grouped_mm,
+    against_loop_and_padded,
+)
+from tilewright.commands.bench.lone_rank import against_plain_product
+from tilewright.commands.bench.models.cases import WHOLE_MODELS, ModelCase
+from tilewright.commands.bench.moe_contenders import against_torch_layer
+from tilewright.commands.bench.results import Figure
+from tilewright.measure.timing import IDLE_CARD, Venue
+from tilewright.spec.problem import round_up
+
+
+class Race(NamedTuple):
+    """Cases, and who runs each of them when given our backend."""
+
+    name: str
+    description: str
+    cases: tuple[AnyCase, ...]
+    contenders: Callable[[Any, str], list[Contender]] = against_torch
+    peak_memory: bool = False
+    weight_bandwidth: bool = False
+    """Also report how fast the weights in use are read."""
+    venue: Callable[[Any], contextlib.AbstractContextManager[Venue]] = lambda case: contextlib.nullcontext(IDLE_CARD)
+    """Entered round all the work on a case."""
+    fits: Callable[[Any, int], bool] = lambda case, sms: True
+    """Whether a case is run on a card of this many SMs."""
+    family_descriptions: Mapping[str, str] = {}
+    """For families that measure different things, and so are reported apart."""
+    checks_twice: bool = False
+    """Check after the race too, for a kernel whose calls share state: one that fails midway would look fast."""
+    sustained: bool = False
+    """Also time the baseline and ours for seconds on end, where the venue allows."""
+
+
+class Survey(NamedTuple):
+    """Probes that each measure some figures when given our backend."""
+
+    name: str
+    description: str
+    probes: tuple[Callable[[str], Iterable[Figure]], ...]
+
+
+class ModelRace(NamedTuple):
+    """Whole models of transformers. They are switched as a user would, so they take no backend."""
+
+    name: str
+    description: str
+    cases: tuple[ModelCase, ...]
+
+
+Suite = Race | ModelRace | Survey
+
+LARGE = (
+    Case(4096, 4096, 4096),
+    Case(8192, 8192, 8192),
+    Case(8192, 6144, 4096),
+    Case(8192, 28672, 4096),
+    Case(8192, 4096, 14336),
+    Case(8192, 8192, 1024),
+    Case(16384, 8192, 3584),
+    Case(8192, 7168, 8192),
+    Case(16384, 3072, 768),
+    Case(4096, 16032, 8192),
+    Case(8192, 4096, 6144, layout="row-row"),
+    Case(6144, 4096, 8192, layout="col-row"),
+)
+MID = (
+    Case(128, 4096, 14336),
+    Case(256, 4096, 4096),
+    Case(256, 1280, 8192),
+    Case(384, 4096, 4096),
+    Case(512, 512, 16384),
+    Case(640, 6144, 4096),
+    Case(768, 768, 32768),
+    Case(896, 8192, 7168),
+    Case(1024, 1024, 1024),
+    Case(1100, 4096, 4096),
+    Case(1280, 3584, 18944),
+    Case(1536, 4096, 4096),
+    Case(1536, 1536, 16384),
+    Case(1792, 5120, 5120),
+    Case(2048, 2560, 10240),
+    Case(2200, 4096, 4096),
+    Case(2200, 6144, 4096),
+    Case(2304, 2048, 8192),
+    Case(3200, 3584, 3584),
+    Case(4096, 4096, 4096),
+)
+DECODE = tuple(
+    Case(m, n, k)
+    for m in (1, 16, 64)
+    for n, k in ((6144, 4096), (4096, 14336), (1280, 8192), (28672, 4096), (576, 7168))
+)
+ODD = (
+    Case(4096, 50257, 768),
+    Case(4097, 4097, 4097),
+    Case(4096, 4096, 4095),
+    Case(2048, 3420, 1280),
+    Case(2048, 1280, 3420),
+    Case(8192, 30522, 768),
+    Case(1500, 51865, 384),
+    Case(16, 49155, 1536),
+    Case(16, 4096, 4095),
+    Case(4096, 768, 50257, layout="row-row"),
+)
+EPILOGUE = (
+    Case(16384, 3072, 768, bias=True, activation="gelu"),
+    Case(8192, 28672, 4096, activation="swiglu"),
+    Case(4096, 3584, 4096, activation="swiglu"),
+    Case(8192, 4096, 4096, residual=True),
+)
+MODELS = (
+    Case(4096, 6144, 4096, title="Llama-3 8B QKV"),
+    Case(1100, 4096, 4096, title="Llama-3 8B attention out"),
+    Case(4096, 28672, 4096, activation="swiglu", title="Llama-3 8B gate and up"),
+    Case(4096, 4096, 14336, title="Llama-3 8B down"),
+    Case(16, 4096, 14336, title="Llama-3 8B down, decoding"),
+    Case(4096, 3072, 768, layout="row-row", bias=True, activation="gelu_tanh", title="GPT-2 MLP"),
+    Case(4096, 50257, 768, title="GPT-2 head"),
+    Case(16, 50257, 768, title="GPT-2 head, decoding"),
+)
+RANDOM_SIZES = (128, 8192)
+
+
+def random_sizes(seed: int, multiple_of: int) -> Iterator[tuple[int, int, int]]:
+    generator = random.Random(seed)
+    low, high = RANDOM_SIZES
+
+    def size() -> int:
+        return round_up(round(low * (high / low) ** generator.random()), multiple_of)
+
+    while True:
+        yield size(), size(), size()
+
+
+def random_suite(seed: int = 0, count: int = 100, multiple_of: int = 1) -> Race:
+    low, high = RANDOM_SIZES
+    multiples = f", multiples of {multiple_of}" if multiple_of > 1 else ""
+    description = f"{count} shapes, log-uniform in {low} to {high}{multiples}, seed {seed}, against torch.mm"
+    cases = tuple(Case(*sizes) for sizes in itertools.islice(random_sizes(seed, multiple_of), count))
+    return Race("random", description, cases, against_torch_and_neighbour)
+
+
+def shapes_suite(cases: Iterable[Case]) -> Race:
+    return Race("shapes", "the shapes given, against torch.mm", tuple(cases), against_torch_and_neighbour)
+
+
+def grouped_shapes_suite(cases: Iterable[GroupedCase]) -> Race:
+    description = "the grouped shapes given, against torch._grouped_mm, or a loop of torch.mm if unaligned"
+    return Race("grouped-shapes", description, tuple(cases), _against_grouped_torch)
+
+
+def other_shapes_suite(cases: Iterable[shape_cases.ShapeCase]) -> Race:
+    description = "the shapes given with further fields, against eager torch on the whole card"
+    return Race("other-shapes", description, tuple(cases), shape_cases.against_eager_torch, venue=shape_cases.venue_of)
+
+
+def _against_grouped_torch(case: GroupedCase, backend: str) -> list[Contender]:
+    """`torch._grouped_mm` takes only rows of whole 16 bytes."""
+    return (against_loop_and_padded if case.n % 8 or case.k % 8 else against_grouped_mm)(case, backend)
+
+
+_SUITES: tuple[Suite, ...] = (
+    Race("large", "products that fill the card many times, against torch.mm", LARGE),
+    Race("mid", "products of a few waves or less, against torch.mm", MID),
+    Race("decode", "a few rows times a large weight, against torch.mm", DECODE),
+    Race("odd", "sizes that are not multiples of 8, against torch.mm", ODD, against_torch_and_neighbour),
+    random_suite(),
+    Race(
+        "epilogue", "fused epilogues, against the faster of eager and compiled torch", EPILOGUE, against_compiled_torch
+    ),
+    Race(
+        "stream-k",
+        "Stream-K against our own data-parallel, same tile",
+        (Case(2304, 2048, 8192),),
+        against_data_parallel,
+    ),
+    Race(
+        "grouped",
+        "the three passes of experts' weights, against torch._grouped_mm",
+        grouped_suites.GROUPED,
+        against_grouped_mm,
+    ),
+    Race(
+        "grouped-decode",
+        "a few rows for each expert, against torch._grouped_mm",
+        grouped_suites.GROUPED_DECODE,
+        against_grouped_mm,
+        weight_bandwidth=True,
+    ),
+    Race(
+        "grouped-odd",
+        "unaligned groups, against a loop of torch.mm and against ours padded",
+        grouped_suites.GROUPED_ODD,
+        against_loop_and_padded,
+    ),
+    Race(
+        "grouped-sparse",
+        "empty groups and spare rows, against ours without them plus zero_",
+        grouped_suites.GROUPED_SPARSE,
+        against_compact,
+    ),
+    Race(
+        "lora",
+        "each request's adapter added to a result, against a gather and torch.baddbmm",
+        grouped_suites.LORA,
+        against_gather_and_bmm,
+    ),
+    Race(
+        "moe",
+        "whole expert layers, against the same from torch._grouped_mm",
+        grouped_suites.MOE,
+        against_torch_layer,
+        peak_memory=True,
+    ),
+    Race(
+        "budget",
+        "products on part of the GPU",
+        budget_cases.BUDGET,
+        on_part_of_the_card,
+        venue=venue_of,
+        fits=budget_cases.fits_card,
+        family_descriptions=budget_cases.FAMILIES,
+    ),
+    Race(
+        "fp8",
+        "e4m3 products against torch with the same scales and accumulation, and tw.quantize",
+        fp8.FP8,
+        fp8.against_scaled_mm,
+        family_descriptions=fp8.FAMILIES,
+    ),
+    Race(
+        "collective-rank",
+        "one rank of eight, fused, with its peers' memory on this GPU and no link, against torch.mm alone",
+        collective_cases.ONE_RANK,
+        against_plain_product,
+        checks_twice=True,
+    ),
+    ModelRace(
+        "models", "whole models in bf16, eagerly and on backend='auto', against stock transformers", WHOLE_MODELS
+    ),
+    Race("demo", "layers of Llama-3 8B and GPT-2, against eager torch", MODELS),
+    Survey("host", "the host's time for an eager bf16 call", (host.repeated_shape, host.new_m_each_call)),
+    Survey(
+        "startup",
+        "import, compilation and scratch memory, in bf16",
+        (startup.cold_start, functools.partial(startup.peak_scratch, MID + DECODE)),
+    ),
+)
+SUITES = {suite.name: suite for suite in _SUITES}

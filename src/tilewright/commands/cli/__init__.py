@@ -1,0 +1,5 @@
+"""The `tilewright` command."""
+
+from tilewright.commands.cli.app import main
+
+__all__ = ["main"]

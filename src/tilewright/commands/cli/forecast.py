@@ -1,0 +1,104 @@
+"""When the cost model expects each CTA to run each of its units."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewright.planning import coefficients, cost
+from tilewright.planning.planner import budget, shape_of
+from tilewright.planning.tiles import Shape
+from tilewright.planning.walk import Deal, Unit, dealt_units, units_by_cta
+from tilewright.planning.work import at_capacity
+from tilewright.runtime.timeline import Bar
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.schedule_table import definition_of
+
+
+class _Prices(NamedTuple):
+    shape: Shape
+    costs: coefficients.Coefficients
+    step: float
+    finish: float
+
+    def mainloop(self, unit: Unit) -> float:
+        return (unit.end - unit.begin) * self.step
+
+
+def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
+    """Microseconds on a lane for each CTA of the product. The kernels before and after it are laid on the same lanes.
+
+    The model prices memory only for the whole card. So where the SMs alone would end before the plan's predicted time,
+    all units are stretched alike to end then.
+    """
+    assert plan.problem and plan.device
+    problem, device, shape, work = at_capacity(plan.problem), plan.device, shape_of(plan), deal.work
+    costs = coefficients.BUILT_IN.of(shape.backend, problem)
+    dynamic, lanes = definition_of(plan.schedule).by_ticket, range(work.ctas)
+    ticket = coefficients.GROUPED.ticket if dynamic and problem.groups else 0
+    step, finish = cost.step_time(problem, device, shape, work.ctas, costs), cost.finish_time(problem, shape, costs)
+    prices = _Prices(shape, costs, step, finish + ticket)
+    product = list(_by_ticket(deal, prices) if dynamic else _in_turn(deal, prices, device.chiplets))
+
+    prepared = cost.repack_time(problem, device, shape, budget(device, request), costs)
+    jobs = ["repack"] * bool(plan.repack) + ["table" if problem.groups else "counter"] * bool(problem.groups or dynamic)
+    if jobs and not plan.repack:
+        prepared = coefficients.GROUPED.tabulate
+    preparing = lanes if plan.repack else lanes[: len(jobs)]
+    before = [Bar(lane, 0, prepared, f"{' and '.join(jobs)} kernel") for lane in preparing]
+
+    reducing = cost.partials_time(work, shape, costs) if work.splits else 0
+    start, length = prepared + costs.launch, max(bar.end for bar in product)
+    stretch = max((plan.predicted_us - start - reducing) / length, 1)
+    product = [Bar(lane, start + begin * stretch, start + end * stretch, kind) for lane, begin, end, kind in product]
+    multiplied = start + length * stretch
+    after = [Bar(lane, multiplied, multiplied + reducing, "reduce kernel") for lane in lanes if reducing]
+    return before + product + after
+
+
+def _uncut(unit: Unit) -> str:
+    return "whole tile" if unit.end else "blank tile"
+
+
+def _by_ticket(deal: Deal, prices: _Prices) -> Iterator[Bar]:
+    """Whichever CTA is free first draws the next unit."""
+    free = [(0.0, cta) for cta in range(deal.work.ctas)]
+    for unit in dealt_units(deal):
+        start, cta = free[0]
+        end = start + prices.mainloop(unit) + (0 if unit.parks else prices.finish)
+        heapq.heapreplace(free, (end, cta))
+        yield Bar(cta, start, end, "slice of K" if unit.parks else _uncut(unit))
+
+
+def _in_turn(deal: Deal, prices: _Prices, chiplets: int) -> Iterator[Bar]:
+    """A CTA waits only for lower ones, so one pass finds every time."""
+    parked_at: dict[int, float] = {}
+    for cta, units in enumerate(units_by_cta(deal, chiplets)):
+        now = 0.0
+        for unit in units:
+            for series, length, waits in _phases(unit, deal, prices):
+                start = max(now, *(parked_at[other] for other in unit.awaited)) if waits else now
+                now = start + length
+                yield Bar(cta, start, now, series)
+            if unit.parks:
+                parked_at[cta] = now
+
+
+def _phases(unit: Unit, deal: Deal, prices: _Prices) -> list[tuple[str, float, bool]]:
+    """The series and the length of each of a unit's bars, and whether it must wait for the parked parts."""
+    mainloop, finish = prices.mainloop(unit), prices.finish
+    if not (unit.parks or unit.awaited):
+        return [(_uncut(unit), mainloop + finish, False)]
+    if deal.work.splits:
+        return [("slice of K", mainloop, False)]
+    if deal.resumes:
+        half = cost.hand_over_time(prices.shape, prices.costs) / 2
+        if unit.parks:
+            return [("head that is parked", mainloop + half, False)]
+        return [("tail that resumes", half + mainloop + finish, True)]
+    parking = cost.add_time(prices.shape, 0, prices.costs)
+    if unit.parks:
+        return [("part that is parked", mainloop + parking, False)]
+    adding = cost.add_time(prices.shape, len(unit.awaited), prices.costs) - parking
+    return [("tail", mainloop, False), ("adding the parked parts", adding + finish, True)]

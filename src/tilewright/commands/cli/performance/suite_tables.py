@@ -1,0 +1,220 @@
+"""The tables of each suite's cases."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tilewright.commands.bench import fp8
+from tilewright.commands.bench.projection import LINK_RATES_GB_S, Projection
+from tilewright.commands.bench.results import Row, Timing
+from tilewright.commands.cli.performance.markdown import Cells, escaped, measured_on, table
+from tilewright.commands.cli.performance.page import Page
+from tilewright.commands.cli.performance.runs import Run
+
+_PLAN_WORDS = {
+    "hopper ": "",
+    " CTAs": "",
+    "data_parallel": "data-parallel",
+    "stream_k": "Stream-K",
+    "split_k": "split-K",
+}
+_FP8_LABEL = re.compile(r"(.*?)(?: forward)? (\w+(?: fast)?)")
+_HOST_FIGURES = {
+    "repeated shape": "Host time of an eager call at 64³",
+    "new M": "The same with a new M on each call, planning included",
+}
+_STARTUP_FIGURES = {
+    "import": "Import, after torch's",
+    "first call": "First call at 4096³, with an empty kernel cache",
+    "sweep of M": "Kernels for M from 1 to 8192, at N = K = 4096",
+    "peak scratch": "Most scratch memory in a call of `mid` or `decode`",
+}
+
+
+def update_suite_tables(page: Page, run: Run) -> None:
+    where = measured_on(run.environment.card, run.environment.versions)
+    if run.command in _BODIES:
+        page.put(run.command, f"`tilewright bench {run.command}` {where}.", *_BODIES[run.command](run))
+    if projections := run.result.projections:
+        page.put("projection", f"Projected from times {where}.", table([_projected(each) for each in projections]))
+
+
+def _dense(run: Run) -> list[str]:
+    return [table([_dense_cells(row) for row in run.result.rows])]
+
+
+def _dense_cells(row: Row) -> Cells:
+    torch_us = min(each.us for each in row.timings.values() if each.role == "baseline")
+    return {
+        "Shape": _times_signs(str(row.case)),
+        "torch µs": f"{torch_us:.1f}",
+        "Ours µs": f"{row.timings['ours'].us:.1f}",
+        "Speedup": _ratio(row),
+        "Sustained": _ratio(row.sustained),
+        "Of the neighbour": _ratio(row, "neighbour"),
+        "`auto`": _ratio(row, "auto") + " (torch)" * (row.timings["auto"].plan == "torch"),
+        "What ran": _plan(row.timings["ours"]),
+    }
+
+
+def _stream_k(run: Run) -> list[str]:
+    rows = [
+        {
+            "Shape": _times_signs(str(row.case)),
+            "Data-parallel µs": f"{row.timings['data-parallel'].us:.1f}",
+            "Stream-K µs": f"{row.timings['ours'].us:.1f}",
+            "Speedup": _ratio(row),
+        }
+        for row in run.result.rows
+    ]
+    return [table(rows)]
+
+
+def _grouped(run: Run) -> list[str]:
+    def cells(case: Any, row: Row) -> Cells:
+        layer = {"Layer": escaped(case.title), "Groups": str(len(case.sizes)), "M×N×K": _shape(case)}
+        return layer | {case.pass_name.capitalize(): _time_and_speedup(row)}
+
+    return [_joined(cells(row.case, row) for row in run.result.rows)]
+
+
+def _grouped_decode(run: Run) -> list[str]:
+    share = _figures(run)["weights read: geomean"]
+    return [*_grouped(run), f"The weights in use are read at {share:.0f}% of the card's bandwidth."]
+
+
+def _moe(run: Run) -> list[str]:
+    def cells(case: Any, row: Row) -> Cells:
+        work = "Forward and backward" if case.backward else "Forward"
+        timed = {"Layer": escaped(case.title), f"{work}, {case.tokens} tokens": _time_and_speedup(row)}
+        ours, torch = row.timings["ours"].peak_bytes, row.timings["torch"].peak_bytes
+        return timed | (
+            {"Peak memory, over torch's": f"{ours / torch:.2f}"} if case.backward and ours and torch else {}
+        )
+
+    return [_joined(cells(row.case, row) for row in run.result.rows)]
+
+
+def _fp8(run: Run) -> list[str]:
+    def product(row: Row) -> Cells:
+        label = _FP8_LABEL.fullmatch(str(row.case))
+        assert label
+        return {"Shape": _times_signs(label[1]), label[2].capitalize(): _time_and_speedup(row)}
+
+    def quantizing(case: Any, row: Row) -> Cells:
+        share = case.bytes_moved / row.timings["ours"].us / 1e3 / run.environment.bandwidth_gb_s
+        return {"`tw.quantize`": f"{case.m}×{case.k}", _times_signs(case.scaling).capitalize(): f"{share:.0%}"}
+
+    figures, rows = _figures(run), run.result.rows
+    mean, worst = (figures[f"{fp8.FEW_ROWS}: bandwidth: {name}"] for name in ("geomean", "worst"))
+    return [
+        _joined(product(row) for row in rows if row.case.family != fp8.QUANTIZE),
+        f"With 64 or 128 rows, ours reaches {mean:.0f}% of the card's bandwidth, and at worst {worst:.0f}%. "
+        "For `tw.quantize` the shares are:",
+        _joined(quantizing(row.case, row) for row in rows if row.case.family == fp8.QUANTIZE),
+    ]
+
+
+def _models(run: Run) -> list[str]:
+    rows = [
+        {
+            "Model and step": _times_signs(str(row.case)),
+            "Stock ms": f"{row.timings['stock'].us / 1e3:.2f}",
+            "Ours ms": f"{row.timings['ours'].us / 1e3:.2f}",
+            "Speedup": _ratio(row),
+            "Experts only": _ratio(row, "experts only"),
+            "What ran": _plan(row.timings["ours"]),
+        }
+        for row in run.result.rows
+    ]
+    return [table(rows)]
+
+
+def _collective_rank(run: Run) -> list[str]:
+    def cells(case: Any, row: Row) -> Cells:
+        product = {"Collective": case.family.capitalize(), "M×N×K": _shape(case)}
+        cost = f"{1 / row.ratios['ours']:.2f}"
+        if case.layout == "row-row":
+            return product | {"With row-major `b`": cost}
+        alone, fused = (f"{row.timings[name].us:.0f}" for name in ("torch", "ours"))
+        return product | {"`torch.mm` alone, µs": alone, "Fused, µs": fused, "Times as long": cost}
+
+    return [_joined((cells(row.case, row) for row in run.result.rows), keys=2)]
+
+
+def _projected(projection: Projection) -> Cells:
+    break_even = projection.projected_break_even_gb_s
+    return {
+        "M×N×K": _times_signs(re.sub(" fp16| reduce-scatter", "", projection.case)),
+        **{f"At {rate} GB/s": f"{projection.projected_us[rate]:.0f}" for rate in LINK_RATES_GB_S},
+        "Flux, reported": f"{projection.reported_flux_us:.0f}",
+        "GEMM + NCCL, estimated": f"{projection.estimated_pair_us:.0f}",
+        f"Speedup at {LINK_RATES_GB_S[-1]}": f"{projection.projected_speedup:.2f}",
+        "Break-even GB/s": f"{break_even:.0f}" if break_even else "",
+    }
+
+
+def _host(run: Run) -> list[str]:
+    figures = _figures(run)
+    rows = [
+        {"Figure": title, "Ours µs": f"{figures[f'{name}: ours']:.0f}", "torch µs": f"{figures[f'{name}: torch']:.0f}"}
+        for name, title in _HOST_FIGURES.items()
+    ]
+    return [table(rows)]
+
+
+def _startup(run: Run) -> list[str]:
+    values = {each.name: f"{round(each.value, 2):g} {escaped(each.unit)}" for each in run.result.figures}
+    return [table([{"Figure": title, "Ours": values[name]} for name, title in _STARTUP_FIGURES.items()])]
+
+
+def _joined(rows: Iterable[Cells], keys: int = 1) -> str:
+    """A table in which the rows that agree in their first `keys` cells are one."""
+    joined: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in rows:
+        joined.setdefault(tuple(row.values())[:keys], {}).update(row)
+    return table(list(joined.values()))
+
+
+def _figures(run: Run) -> dict[str, float]:
+    return {figure.name: figure.value for figure in run.result.figures}
+
+
+def _ratio(row: Row, name: str = "ours") -> str:
+    return f"{row.ratios[name]:.2f}" if name in row.ratios else ""
+
+
+def _time_and_speedup(row: Row) -> str:
+    return f"{row.timings['ours'].us:.0f}, {_ratio(row)}"
+
+
+def _shape(case: Any) -> str:
+    return f"{case.m}×{case.n}×{case.k}"
+
+
+def _times_signs(text: str) -> str:
+    return escaped(re.sub(r"(?<=\d)x(?=\d)", "×", text))
+
+
+def _plan(timing: Timing) -> str:
+    plan = timing.plan or ""
+    for word, plainer in _PLAN_WORDS.items():
+        plan = plan.replace(word, plainer)
+    return _times_signs(plan)
+
+
+_BODIES: dict[str, Callable[[Run], list[str]]] = {
+    **dict.fromkeys(("large", "mid", "decode", "odd", "epilogue"), _dense),
+    "stream-k": _stream_k,
+    "grouped": _grouped,
+    "grouped-decode": _grouped_decode,
+    "moe": _moe,
+    "fp8": _fp8,
+    "models": _models,
+    "collective-rank": _collective_rank,
+    "host": _host,
+    "startup": _startup,
+}
+"""The paragraphs under the caption of each block, which has its suite's name."""

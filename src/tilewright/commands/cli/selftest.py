@@ -1,0 +1,162 @@
+"""`tilewright selftest`: do the kernels give right answers on this machine?"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from dataclasses import replace
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from tilewright.commands.bench.cases import AnyCase, Case
+from tilewright.commands.bench.contenders import OurContender, ours
+from tilewright.commands.bench.grouped_cases import GroupedCase
+from tilewright.commands.bench.grouped_contenders import grouped_ours
+from tilewright.commands.bench.moe_cases import MoeCase
+from tilewright.commands.bench.moe_contenders import moe_ours
+from tilewright.commands.cli import terminal
+from tilewright.commands.cli.arguments import CommandError
+from tilewright.commands.cli.checks import Platform, check_products, enter_platform
+from tilewright.commands.soak import memory
+from tilewright.commands.soak.draws import Site
+from tilewright.commands.soak.runner import Soak, Tally
+from tilewright.commands.soak.script import CALLS_PER_SETUP, Script
+from tilewright.runtime.devices import device_of
+from tilewright.spec.plan import Grid, Plan, Tile, counted
+
+_SOAK_CALLS = 20_000
+_SIZES = (150, 0, 1, 77, 0, 36)
+_STREAM_K = {"schedule": "stream_k", "sms": 5}
+_RAGGED_ROWS, _RAGGED_K = GroupedCase(296, 264, 200, _SIZES), GroupedCase(296, 136, 200, _SIZES, "wgrad")
+
+# Small, for the interpreter and compute-sanitizer. A few SMs make even these take several tiles, and parts of tiles.
+PRODUCTS: tuple[tuple[AnyCase, dict[str, Any]], ...] = (
+    (Case(264, 512, 200), {"schedule": "data_parallel", "sms": 2}),
+    (Case(392, 520, 520, layout="col-row", residual=True), {"schedule": "stream_k", "sms": 5}),
+    (Case(72, 136, 2048, bias=True), {"schedule": "split_k"}),
+    (Case(3, 391, 1023, dtype="fp16"), {"schedule": "data_parallel"}),
+    (Case(259, 515, 197), {"schedule": "dynamic", "sms": 2}),
+    (Case(136, 264, 200, dtype="fp16", layout="row-row", bias=True, activation="gelu"), {"schedule": Grid(1, 2, 2)}),
+    (Case(264, 528, 392, activation="swiglu"), {"schedule": "stream_k", "sms": 4}),
+    (Case(72, 100, 88, dtype="fp32", layout="col-col", batch=3), {"schedule": "data_parallel"}),
+    (_RAGGED_ROWS, _STREAM_K),
+    (_RAGGED_K, _STREAM_K),
+    (GroupedCase(264, 136, 202, _SIZES, "dgrad", dtype="fp16"), {"schedule": "dynamic", "sms": 2}),
+    (GroupedCase(264, 144, 136, _SIZES, listed=True, bias=True, activation="swiglu"), {"sms": 2}),
+    (GroupedCase(264, 72, 138, _SIZES, "wgrad", listed=True, accumulate=True), {"sms": 2}),
+    (GroupedCase(12, 264, 16, (1, 4, 0, 5), adapters=3, accumulate=True), {}),
+    (MoeCase(37, experts=5, top_k=2, hidden=136, intermediate=72, gpt_oss=True, backward=True), {"sms": 4}),
+)
+_IN_FOURS = Plan("hopper", Tile(192, 160, 64), "stream_k", 12, stages=4, warps=12, band=2, multicast="ab")
+_IN_PAIRS = Plan("hopper", Tile(128, 192, 64), "dynamic", 4, stages=4, warps=8, band=2, multicast="b")
+HOPPER_PRODUCTS = ((Case(760, 632, 328), {"schedule": _IN_FOURS}), (_RAGGED_ROWS, {"schedule": _IN_PAIRS}))
+# These offsets are negative, fall and pass the end. The shapes repeat those above, so no more kernels are compiled.
+BAD_SIZES = tuple(
+    (replace(case, sizes=(-5, 95, -40, 150, 2**30, -3), title="bad sizes"), _STREAM_K)
+    for case in (_RAGGED_ROWS, _RAGGED_K)
+)
+
+
+def selftest(
+    soak: Annotated[bool, typer.Option("--soak", help="Make thousands of random calls instead.")] = False,
+    calls: Annotated[int | None, typer.Option(help=f"How many the soak makes; by default {_SOAK_CALLS:,}.")] = None,
+    seed: Annotated[int | None, typer.Option(help="What the soak draws its calls from; by default 0.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="End the soak after this long, compiling included.")] = None,
+    only: Annotated[int | None, typer.Option(help="Rerun the soak's call of this number.")] = None,
+) -> None:
+    """Check the kernels against float64 on this machine.
+
+    A few products cover the dtypes, layouts, schedules, epilogues and odd sizes, the three passes of a grouped
+    product, lists, and an expert layer. On a GPU, bad group sizes are tried too. With no GPU, the portable kernels
+    run under Triton's interpreter.
+
+    The soak mixes operations, dtypes, strides, epilogues, budgets, schedules, two streams and graph replays. It looks
+    for wrong and unwritten elements, stray writes, changed inputs, hangs and growth in memory.
+    """
+    for name, value in {"calls": calls, "seed": seed, "seconds": seconds, "only": only}.items():
+        if value is not None and not soak:
+            raise CommandError(f"--{name} {value} is an option of the soak; add --soak")
+    if seconds is not None and not seconds > 0:
+        raise CommandError(f"--seconds {seconds:g} leaves no time; pass a positive number")
+    if soak:
+        numbers = _call_numbers(calls, only)
+        passed = _soak(enter_platform(), numbers, seed or 0, seconds or math.inf)
+    else:
+        passed = _check_fixed_products(enter_platform())
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _check_fixed_products(platform: Platform) -> bool:
+    host_refuses_bad_sizes = platform.device == "cpu" or os.environ.get("TILEWRIGHT_CHECK") == "1"
+    products = [
+        _ours(case, backend, {} if backend == "torch" else options)
+        for backend in platform.backends
+        for case, options in PRODUCTS
+        + HOPPER_PRODUCTS * (backend == "hopper")
+        + BAD_SIZES * (not host_refuses_bad_sizes)
+    ]
+    console = terminal.output()
+    console.print(f"{platform.description}.\n")
+    return check_products(console, products, platform.device)
+
+
+def _ours(case: AnyCase, backend: str, options: dict[str, Any]) -> OurContender:
+    if isinstance(case, GroupedCase):
+        return grouped_ours(case, backend, **options)
+    if isinstance(case, MoeCase):
+        return moe_ours(case, backend, **options)
+    assert isinstance(case, Case)
+    return ours(case, backend, **options)
+
+
+def _call_numbers(calls: int | None, only: int | None) -> range:
+    if only is None:
+        if calls is not None and calls < 1:
+            raise CommandError(f"--calls {calls} is not positive; pass 1 or more")
+        return range(calls or _SOAK_CALLS)
+    if calls is not None:
+        raise CommandError(f"--only {only} picks one call, and --calls {calls} many; drop either")
+    if only < 0:
+        raise CommandError(f"--only {only} is negative; pass the number that a failure printed")
+    return range(only - only % CALLS_PER_SETUP, only + 1)  # those before it prepare the call, or capture it
+
+
+def _soak(platform: Platform, calls: range, seed: int, seconds: float) -> bool:
+    on_gpu = platform.device == "cuda"
+    if on_gpu and platform.backends == ("torch",):
+        raise CommandError("--soak runs our kernels, and Triton is not installed; install it")
+    place = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    console = terminal.output()
+    console.print(f"{platform.description}. Soaking with seed {seed}.")
+    script = Script(seed, Site(place, device_of(place), platform.backends))
+    soak = Soak(script, lambda failure: console.print(failure, style="bold red", soft_wrap=True))
+    with terminal.Meter("calls", len(calls), 0) as meter:
+        tally = soak.run(calls, seconds, lambda: meter.update(lambda: soak.tally.calls))
+    console.print("\n".join(_summary(script, tally, len(calls))), soft_wrap=True)
+    return not tally.failures
+
+
+def _summary(script: Script, tally: Tally, wanted: int) -> list[str]:
+    def listed(counts: Counter[str]) -> str:
+        return ", ".join(f"{name} {count:,}" for name, count in counts.most_common())
+
+    lines = [
+        f"Card: {script.site.card.name}",
+        f"Calls: {listed(tally.families)}",
+        f"Backends: {listed(tally.backends)}",
+    ]
+    if script.site.place.type == "cuda":
+        lines += [
+            f"Streams: {tally.backlogged:,} calls queued before either started; {tally.replayed:,} graph replays",
+            f"Kernels: {tally.kernels.used}, of which {tally.kernels.late} compiled late",
+        ]
+    if len(tally.readings) == memory.READINGS:
+        lines.append(f"Memory: {'; '.join(memory.history(gauge, tally.readings) for gauge in tally.readings[0].used)}")
+    else:
+        lines.append("Memory: too few calls to judge")
+    lines.append(f"Seconds: {tally.compiling_s:.1f} compiling ahead, {tally.calling_s:.1f} calling")
+    return [*lines, f"{tally.calls:,} of {wanted:,} calls made, with {counted(tally.failures, 'failure')}."]

@@ -1,0 +1,192 @@
+"""A sweep's results as JSON Lines: a header, then a row for each shape, in any order."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright import __version__
+from tilewright.planning.coefficients import BUILT_IN, Model
+from tilewright.shapes.fields import from_fields
+from tilewright.shapes.reader import MAX_ROWS
+from tilewright.shapes.shape import Shape
+from tilewright.spec.plan import Plan
+from tilewright.spec.problem import Device
+from tilewright.storage.files import open_text
+from tilewright.storage.record import MALFORMED, fault_of, minor_release, versions
+
+FORMAT, VERSION = "tilewright-sweep", 1
+LONGEST_LINE = 2**22
+
+
+class ResultsError(ValueError):
+    """The message is one line. It names the file and gives the cure."""
+
+    def __init__(self, path: Path, message: str, line: int | None = None) -> None:
+        super().__init__(f"{str(path)!r}{f', line {line}:' if line else ''} {message}")
+
+
+class Header(NamedTuple):
+    card: Device
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    date: str
+
+    @staticmethod
+    def new(card: Device, model: Model, settings: dict[str, Any]) -> Header:
+        constants = "built in" if model is BUILT_IN else hashlib.sha256(repr(model).encode()).hexdigest()[:16]
+        date = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        return Header(card, settings | {"calibration": constants}, {"tilewright": __version__, **versions()}, date)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that a sweep must have in common with this one to continue it."""
+        releases = {name: minor_release(version) for name, version in self.versions.items()}
+        return {"card": self.card.name, **self.settings, **releases}
+
+    @property
+    def is_measured(self) -> bool:
+        return not self.settings["model_only"]
+
+    def to_line(self) -> str:
+        return json.dumps({"format": FORMAT, "version": VERSION, **self._asdict(), "card": self.card._asdict()}) + "\n"
+
+    @staticmethod
+    def from_json(found: Any) -> Header:
+        if not isinstance(found, dict) or found.get("format") != FORMAT:
+            raise ValueError("it does not begin with a sweep's header")
+        if found.get("version") != VERSION:
+            raise ValueError(f"it has version {found.get('version')!r:.20}, and this release reads up to {VERSION}")
+        name, arch, *counts, bandwidth, tflops, chiplets = (found["card"][field] for field in Device._fields[:-1])
+        sms, shared_bytes, l2_bytes, chiplets = (int(_positive(count)) for count in (*counts, chiplets))
+        rates = _positive(bandwidth), _positive(tflops)
+        card = Device(
+            str(name),
+            str(arch),
+            sms,
+            shared_bytes,
+            l2_bytes,
+            *rates,
+            chiplets,
+            int(found["card"].get("sms_in_fours", 0)),
+        )
+        if not isinstance(model_only := found["settings"]["model_only"], bool):
+            raise ValueError(f"its model_only of {model_only!r:.20} is neither true nor false")
+        return Header(card, dict(found["settings"]), dict(found["versions"]), str(found["date"]))
+
+
+class Trial(NamedTuple):
+    plan: Plan
+    predicted_us: float
+    us: float | None = None
+
+
+class Row(NamedTuple):
+    position: int
+    """Of the shape in its source."""
+    shape: Shape
+    flops: int = 0
+    bytes_moved: int = 0
+    trials: tuple[Trial, ...] = ()
+    """The untuned plan first. There are none if that failed."""
+    auto_takes_torch: bool = False
+    torch_predicted_us: float | None = None
+    """None where `auto` may not take torch, as the model knows only those products."""
+    torch_us: float | None = None
+    torch: str | None = None
+    """What torch ran."""
+    failures: tuple[str, ...] = ()
+
+    def to_line(self) -> str:
+        plans = [{"plan": plan.to_dict(), **_times(predicted_us=guess, us=us)} for plan, guess, us in self.trials]
+        row = {"index": self.position, "shape": self.shape.fields(), "flops": self.flops, "bytes": self.bytes_moved}
+        row |= {"plans": plans, "auto": "torch" if self.auto_takes_torch else "ours"}
+        row |= _times(torch_predicted_us=self.torch_predicted_us, torch_us=self.torch_us)
+        row |= {name: value for name, value in (("torch", self.torch), ("failures", self.failures)) if value}
+        return json.dumps(row, separators=(",", ":")) + "\n"
+
+    @staticmethod
+    def from_json(found: Any) -> Row:
+        trials = tuple(
+            Trial(Plan.from_dict(each["plan"]), _positive(each["predicted_us"]), _time(each, "us"))
+            for each in found["plans"]
+        )
+        if found["auto"] not in ("torch", "ours"):
+            raise ValueError(f"its auto of {found['auto']!r:.20} is neither 'torch' nor 'ours'")
+        return Row(
+            position_of(found),
+            from_fields(found["shape"]),
+            flops=int(_positive(found["flops"])) if trials else 0,
+            bytes_moved=math.ceil(_positive(found["bytes"])) if trials else 0,
+            trials=trials,
+            auto_takes_torch=found["auto"] == "torch",
+            torch_predicted_us=_time(found, "torch_predicted_us"),
+            torch_us=_time(found, "torch_us"),
+            torch=found.get("torch") and str(found["torch"]),
+            failures=tuple(map(str, found.get("failures", ()))),
+        )
+
+
+def position_of(found: Any) -> int:
+    if type(found["index"]) is not int or not 0 <= found["index"] < MAX_ROWS:
+        raise ValueError(f"its index of {found['index']!r:.20} is out of range")
+    return found["index"]
+
+
+def read_results(path: Path) -> tuple[Header, Iterator[Row]]:
+    """A last line that a kill cut short is passed over. Files of one sweep may be joined end to end."""
+    lines = _json_lines(path)
+    number, first = next(lines, (1, None))
+    try:
+        header = Header.from_json(first)
+    except MALFORMED as error:
+        raise ResultsError(path, f"{fault_of(error)}; name a file that `tilewright sweep` wrote", number) from None
+    return header, _rows(path, header, lines)
+
+
+def _rows(path: Path, header: Header, lines: Iterator[tuple[int, Any]]) -> Iterator[Row]:
+    seen = bytearray(MAX_ROWS)
+    for number, found in lines:
+        try:
+            if "format" in found:
+                if Header.from_json(found).identity != header.identity:
+                    raise ValueError("another sweep begins here")
+            elif not seen[(row := Row.from_json(found)).position]:
+                seen[row.position] = True
+                yield row
+        except MALFORMED as error:
+            raise ResultsError(path, f"{fault_of(error)}; remove the line", number) from None
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    try:
+        with open_text(path) as file:
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+                try:
+                    if line.strip():
+                        yield number, json.loads(line.lstrip("\ufeff"))
+                except (json.JSONDecodeError, RecursionError):
+                    if number == 1 or line.endswith("\n") or len(line) == LONGEST_LINE:
+                        cure = "name a file that `tilewright sweep` wrote" if number == 1 else "remove the line"
+                        raise ResultsError(path, f"this is not a line of JSON; {cure}", number) from None
+    except OSError as error:
+        raise ResultsError(path, f"cannot be read ({error.strerror}); name a sweep's results") from None
+
+
+def _times(**times: float | None) -> dict[str, float]:
+    return {name: float(f"{us:.5g}") for name, us in times.items() if us is not None}
+
+
+def _time(found: Any, name: str) -> float | None:
+    return None if name not in found or found[name] is None else _positive(found[name])
+
+
+def _positive(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < 1e30:
+        raise ValueError(f"{value!r:.20} is not a positive number")
+    return value

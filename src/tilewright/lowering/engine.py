@@ -1,0 +1,197 @@
+"""From a plan to its launches: the preparation, the product on either kernel family, and the split-K reduction."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+
+import torch
+
+from tilewright.kernels.arguments import Dealer, Epilogue, Matrix, Operand, Partials, ReduceConfig, Schedule, Tiling
+from tilewright.kernels.reduce import LINE, reduce_splits
+from tilewright.kernels.schedules import TICKET_WORDS
+from tilewright.kernels.tiles import COMMON_A, COMMON_B
+from tilewright.lowering import hopper, portable, preparation, repack, scales
+from tilewright.lowering.gemm import GemmKernel, epilogue_config, operand
+from tilewright.lowering.operands import Operands
+from tilewright.lowering.scratch import Scratch
+from tilewright.lowering.tabulation import table_job
+from tilewright.lowering.views import View
+from tilewright.planning import grouped
+from tilewright.planning.hopper import can_cluster
+from tilewright.planning.planner import budget, shape_of
+from tilewright.planning.tiles import output_width, pads_depth
+from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
+from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
+from tilewright.spec.plan import Plan, Request, Tile
+from tilewright.spec.problem import Device, ceil_div
+from tilewright.spec.schedule_table import definition_of
+
+_KERNELS = {"hopper": hopper.gemm_kernel, "triton": portable.gemm_kernel}
+_COMMON = {None: 0, "a": COMMON_A.value, "b": COMMON_B.value, "ab": COMMON_A.value | COMMON_B.value}
+_FLAGS_PER_SLOT = 3
+"""One for each team."""
+_FEWEST_LINES = 16
+# What a raised flag holds. It is unguessable, so that no leftover data in the scratch memory can pass for it.
+_TOKEN = Integer(secrets.randbits(62) | 1 << 62, 64)
+
+
+def lower(operands: Operands, plan: Plan, device: Device, request: Request) -> Recipe:
+    scratch = Scratch()
+    launches = _launches(operands, plan, device, request, scratch) if plan.ctas else []
+    # A kernel that starts early holds SMs beside the one before it, which would break a budget.
+    dependent = device.has_dependent_launch and budget(device, request) == device.sms
+    return Recipe(launches, scratch.size, operands.loops, dependent)
+
+
+def _launches(operands: Operands, plan: Plan, device: Device, request: Request, scratch: Scratch) -> list[Launch]:
+    problem, shape = operands.problem, shape_of(plan)
+    tile, sms = shape.tile, budget(device, request)
+    steps = problem.k and ceil_div(problem.k, tile.k)
+    common = _COMMON[plan.multicast] if can_cluster(problem, shape, request.batch_invariant) else None
+    assert common is not None or not plan.multicast, "its clusters would hang"
+    tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None, common)
+    sums = torch.int32 if problem.dtype == torch.int8 else torch.float32
+    if problem.k == 0 and not problem.groups:
+        tiles = problem.batch * tiling.rows * tiling.cols
+        nothing = scratch.reserve(1, sums)
+        only_shared = Schedule(0, tiles, 0, 0, 0, 1, 0, 0, Integer(0, 64))
+        return [_reduce_launch(operands, tile, tiling, only_shared, nothing, tiles, device, sms)]
+
+    operands, copies = _with_readable_operands(operands, plan, scratch)
+    table = table_job(operands, tiling, plan, device, request, scratch) if problem.groups else None
+    dynamic = definition_of(plan.schedule).by_ticket
+    # One kernel serves a grouped product's schedules, as the planner may pick any for a tile.
+    tickets = scratch.reserve(TICKET_WORDS.value, torch.int32) if table or dynamic else None
+    if table and copies and pads_depth(problem):  # these copies follow the table
+        launches = preparation.launches([], problem.groups, table, tickets, device, sms)
+        launches.append(preparation.padding_launch(copies, table.tiling.table, operands.scales, device, sms))
+    else:
+        launches = preparation.launches(copies, problem.groups, table, tickets, device, sms)
+    choices = (tile, plan.schedule, plan.ctas, plan.splits, plan.grid)
+    if table:
+        tiling, schedule = table.tiling, table.schedule
+        division = grouped.division(at_capacity(problem), *choices)
+        ctas, splits, slot_count, shared = division.ctas, division.adds_partials, division.slots, division.slots
+        grid = division.grid
+    else:
+        work = divide_problem(problem, *choices)
+        schedule = schedule_of(work)._replace(dynamic=int(dynamic))
+        ctas, splits, slot_count, shared, grid = work.ctas, work.splits > 0, work.slots, work.shared, work.grid
+
+    dealer = Dealer(tickets, grid.m, grid.n) if grid else Dealer(tickets, None, None)
+    slots = scratch.reserve(slot_count * tile.m * tile.n, sums)
+    partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
+    kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
+    product = product_launch(operands, kernel, ctas, tiling, schedule, partials, dealer)
+    launches.append(product._replace(cluster=ctas_in_cluster(plan.multicast), in_order=plan.in_order))
+    if splits:
+        launches.append(_reduce_launch(operands, tile, tiling, schedule, slots, shared, device, sms))
+    return launches
+
+
+def product_launch(
+    operands: Operands,
+    kernel: GemmKernel,
+    ctas: int,
+    tiling: Tiling,
+    schedule: Schedule | Pointer | None,
+    partials: Partials | None,
+    dealer: Dealer,
+) -> Launch:
+    descriptors, matrices = zip(*_matrices(operands, kernel), strict=True)
+    arguments = (
+        *descriptors,
+        matrices,
+        scales.for_mainloop(operands),
+        _epilogue(operands),
+        tiling,
+        schedule,
+        partials,
+        dealer,
+        None,
+    )
+    return Launch(kernel.function, ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
+
+
+def _with_readable_operands(
+    operands: Operands, plan: Plan, scratch: Scratch
+) -> tuple[Operands, list[tuple[View, View]]]:
+    """The operands as the product reads them, and the source and the target of each copy that this needs."""
+    if not operands.problem.reads_operands:  # a descriptor cannot be empty, even if it is never used
+        a, *bs = (
+            View(scratch.reserve(16, view.base.dtype), (1, 1), (0, 0), 1, 16, 16, 1)
+            for view in (operands.a, *operands.bs)
+        )
+        return operands._replace(a=a, bs=tuple(bs)), []
+    groups = operands.problem.groups
+    padded = groups.number if groups and pads_depth(operands.problem) else None
+    sources = {"a": (operands.a,), "b": operands.bs}
+    targets = {name: tuple(repack.place_copy(view, scratch, padded) for view in sources[name]) for name in plan.repack}
+    pairs = [pair for name in targets for pair in zip(sources[name], targets[name], strict=True)]
+    read = sources | targets
+    return operands._replace(a=read["a"][0], bs=read["b"]), pairs
+
+
+def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
+    """For a, b0, b1, out, preact0 and preact1."""
+    config, order = kernel.config, kernel.in_memory_order
+
+    def padded(found: Sequence[Operand], count: int) -> list[Operand]:
+        return [*found, *[Operand(None, None)] * (count - len(found))]
+
+    a = operand(operands.a, config.a, (kernel.block_rows, config.tile_k), order)
+    bs = [
+        operand(view, config.b, (panel.width, config.tile_k), order)
+        for view, panel in zip(operands.bs * 2, config.panels[:2], strict=False)
+    ]
+    outputs = [
+        operand(view, access, (kernel.block_rows, config.slice_n * view.cols // operands.outputs[0].cols), order)
+        for view, access in zip(operands.outputs, config.outputs, strict=True)
+    ]
+    return [a, *padded(bs, 2), *padded(outputs, 3)]
+
+
+def schedule_of(work: Work) -> Schedule:
+    sharers = work.ctas if work.shared and not work.splits else 0
+    resumes = sharers > 0 and not work.adds_partials
+    length = Integer(work.shared * work.steps, 64)
+    return Schedule(work.whole, work.shared, 0, work.splits, sharers, work.lanes, int(resumes), 0, length)
+
+
+def _epilogue(operands: Operands) -> Epilogue:
+    spec = operands.problem.epilogue
+    gated, (row_scales, column_scales) = spec.gated, scales.for_epilogue(operands)
+    return Epilogue(
+        alpha=Factor.ALPHA if spec.scaled else None,
+        biases=tuple(Matrix(*view.as_fields()) for view in operands.biases) or None,
+        beta=Factor.BETA if operands.c else None,
+        c=Matrix(*operands.c.as_fields()) if operands.c else None,
+        limit=float(gated.limit) if gated and gated.limit is not None else None,
+        gate_scale=float(gated.gate_scale) if gated and gated.gate_scale != 1 else None,
+        up_offset=float(gated.up_offset) if gated and gated.up_offset else None,
+        row_scales=row_scales,
+        column_scales=column_scales,
+        out_scales=scales.of_result(operands),
+    )
+
+
+def _reduce_launch(
+    operands: Operands,
+    tile: Tile,
+    tiling: Tiling,
+    schedule: Schedule | Pointer,
+    slots: Pointer,
+    most_tiles: int,
+    device: Device,
+    sms: int,
+) -> Launch:
+    outputs = tuple(Matrix(*view.as_fields()) for view in operands.outputs)
+    config = Constant(
+        ReduceConfig(**vars(epilogue_config(operands, tma=False)), awaits_previous=device.has_dependent_launch)
+    )
+    extents = (Integer(tile.m, 32, 16), Integer(tile.n, 32, 32))
+    arguments = (outputs, _epilogue(operands), tiling, schedule, slots, *extents, config)
+    lines = most_tiles * tile.m * output_width(operands.problem, tile.n) // LINE.value
+    ctas = min(sms, ceil_div(lines, _FEWEST_LINES))
+    return Launch(reduce_splits, ctas, arguments, {"num_warps": 16})

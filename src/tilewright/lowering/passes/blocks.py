@@ -1,0 +1,144 @@
+"""Fill, copy and sum tensors of any rank and strides, as batches of matrices."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.kernels.passes import blocks
+from tilewright.kernels.passes.arguments import Batch, Blocks
+from tilewright.lowering.passes.launcher import Launcher, Shape, hinted
+from tilewright.lowering.views import View
+from tilewright.runtime.launch import Pointer
+from tilewright.spec.problem import MAX_DIMENSION, TMA_ALIGNMENT, ceil_div
+
+BLOCK = Shape(128, 128, 512)
+NARROW_BLOCK = Shape(64, 64, 512)
+"""Where the accesses are not 16-byte vectors of 8 or 4 elements, and so take more registers."""
+CHUNK_ROWS = 1024
+"""A long sum is cut into chunks, which CTAs share out. A further launch sums the chunks' totals."""
+MOST_MATRICES = 32
+"""A sum of so few terms would leave most rows of a block idle, so it takes a whole block of each."""
+
+
+class _Axis(NamedTuple):
+    size: int
+    strides: tuple[int, int]
+    """In the target and in the source."""
+
+
+_UNIT = _Axis(1, (0, 0))
+
+
+def fill(launcher: Launcher, target: Tensor, value: float) -> None:
+    if target.numel():
+        *batch, rows, cols = _arrange(target.shape, target.stride(), target.stride())
+        for matrices, _, counts, shape in _cut(target, target, batch, rows, cols):
+            launcher.launch(blocks.fill_blocks, counts.total, shape, (matrices, counts, float(value)))
+
+
+def copy(launcher: Launcher, target: Tensor, source: Tensor, scale: float = 1.0) -> None:
+    """The shapes are equal."""
+    if source.dtype == torch.float8_e8m0fnu:  # Triton has no such type
+        source = source.view(torch.uint8)
+    if target.numel():
+        *batch, rows, cols = _arrange(target.shape, target.stride(), source.stride())
+        for *operands, counts, shape in _cut(target, source, batch, rows, cols):
+            arguments = (*operands, counts, None if scale == 1 else float(scale))
+            launcher.launch(blocks.copy_blocks, counts.total, shape, arguments)
+
+
+def sum_into(launcher: Launcher, target: Tensor, source: Tensor, scale: float) -> None:
+    """Sum along each dimension in which the target has size 1, the longest first."""
+    if not source.numel():
+        return fill(launcher, target, 0.0)
+    if source.shape == target.shape:
+        return copy(launcher, target, source, scale)
+    source = _merge_summed(source, target.shape)
+    while source is not target:
+        dim = max((dim for dim, size in enumerate(target.shape) if size == 1), key=source.size)
+        shape = (*source.shape[:dim], ceil_div(source.shape[dim], CHUNK_ROWS), *source.shape[dim + 1 :])
+        partial = target if shape == target.shape else source.new_empty(shape, dtype=torch.float32)
+        _sum_along(launcher, partial, source, dim, float(scale) if partial is target else 1.0)
+        source = partial
+
+
+def _merge_summed(source: Tensor, kept: Sequence[int]) -> Tensor:
+    """Neighbouring dimensions take one launch. The last stays apart, to give the blocks their columns."""
+    for dim in range(source.dim() - 2):
+        size = source.shape[dim] * source.shape[dim + 1]
+        adjoin = source.stride(dim) == source.shape[dim + 1] * source.stride(dim + 1)
+        if kept[dim] == kept[dim + 1] == 1 and adjoin and size <= MAX_DIMENSION:
+            source = source.flatten(dim, dim + 1).unsqueeze(dim)
+    return source
+
+
+def _sum_along(launcher: Launcher, target: Tensor, source: Tensor, dim: int, scale: float) -> None:
+    summed = _Axis(source.shape[dim], (target.stride(dim), source.stride(dim)))
+    kept = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
+    *loops, outer, inner, rows, cols = _arrange(kept, target.stride(), source.stride())
+    if summed.size <= min(MOST_MATRICES, rows.size):
+        batch = [*loops, outer, _Axis(1, (0, summed.strides[1])), inner]
+        for *operands, counts, shape in _cut(target, source, batch, rows, cols):
+            launcher.launch(blocks.sum_matrices, counts.total, shape, (*operands, counts, summed.size, scale))
+    else:
+        for *operands, counts, shape in _cut(target, source, [*loops, outer, inner, rows], summed, cols, CHUNK_ROWS):
+            launcher.launch(blocks.sum_rows, counts.total, shape, (*operands, counts, hinted(CHUNK_ROWS), scale))
+
+
+@functools.lru_cache(maxsize=1024)
+def _arrange(shape: Sequence[int], target: Sequence[int], source: Sequence[int]) -> tuple[_Axis, ...]:
+    """At least two batch dimensions, the longest last, then rows, then the columns along which the target runs."""
+    axes = [_Axis(size, (first, second)) for size, first, second in zip(shape, target, source, strict=True) if size > 1]
+    *others, cols = sorted(axes, key=lambda axis: axis.strides, reverse=True) or [_UNIT]
+    merged: list[_Axis] = []
+    for axis in others:
+        span = tuple(axis.size * stride for stride in axis.strides)
+        if merged and merged[-1].strides == span and merged[-1].size * axis.size <= MAX_DIMENSION:
+            axis = _Axis(merged.pop().size * axis.size, axis.strides)
+        merged.append(axis)
+    # Rows along which the source runs let a block transpose.
+    merged.sort(key=lambda axis: (axis.strides[1] == 1, axis.size))
+    return (*[_UNIT] * (3 - len(merged)), *merged, cols)
+
+
+def _cut(
+    target: Tensor, source: Tensor, batch: Sequence[_Axis], rows: _Axis, cols: _Axis, chunk_rows: int = 1
+) -> Iterator[tuple[Batch, Batch, Blocks, Shape]]:
+    """The target, the source, the blocks and their shape, for each launch. A kernel walks two batch dimensions.
+
+    A row of the target stands for `chunk_rows` of the source's.
+    """
+    *loops, outer, inner = batch
+    heights = ceil_div(rows.size, chunk_rows), rows.size
+    for indices in itertools.product(*(range(loop.size) for loop in loops)):
+        operands, wide = [], True
+        for side, tensor in enumerate((target, source)):
+            if offset := sum(index * loop.strides[side] for index, loop in zip(indices, loops, strict=True)):
+                tensor = tensor.as_strided((1,), (1,), tensor.storage_offset() + offset)
+            strides = (outer.strides[side], inner.strides[side]), rows.strides[side], cols.strides[side]
+            alignment = math.gcd(TMA_ALIGNMENT, tensor.data_ptr())
+            fields, vectorised = _fields(tensor.dtype, alignment, heights[side], cols.size, *strides)
+            operands.append(Batch(tensor, *fields))
+            wide &= vectorised
+        shape = BLOCK if wide else NARROW_BLOCK
+        down = heights[0] if chunk_rows > 1 else ceil_div(rows.size, shape.rows)
+        across = ceil_div(cols.size, shape.cols)
+        counts = Blocks(outer.size * inner.size * down * across, inner.size, down, across)
+        yield operands[0], operands[1], counts, shape
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields(
+    dtype: torch.dtype, alignment: int, rows: int, cols: int, batch: tuple[int, int], row_stride: int, col_stride: int
+) -> tuple[tuple[Any, ...], bool]:
+    """Those of a `Matrix` after its base, and whether it moves in the vectors that `BLOCK` needs."""
+    view = View(Pointer(0, 0, dtype, alignment), (1, 1), batch, rows, cols, row_stride, col_stride)
+    length = view.in_memory_order().cols * dtype.itemsize
+    return view.as_fields()[1:], view.alignment == TMA_ALIGNMENT and length % TMA_ALIGNMENT == 0 and dtype.itemsize < 8

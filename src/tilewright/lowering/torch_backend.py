@@ -1,0 +1,144 @@
+"""The backend that needs only torch: for CPUs, machines without Triton, and products that torch runs faster."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from tilewright.lowering import cublas
+from tilewright.spec.activations import activate
+from tilewright.spec.problem import Gated
+from tilewright.spec.scaling import UNSCALED, Scales, dequantized
+
+
+def run(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    out: Tensor | None,
+    preact_out: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | Gated | None,
+    batch_invariant: bool,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    scales: Scales = UNSCALED,
+    fits_library: bool = False,
+) -> Tensor:
+    """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32 and round it once. `c` is None if unread.
+
+    `fits_library` is the answer of `evidence.fits_library`. Any other call gets its sums back in fp32 or float64.
+    """
+    if torch._C._is_any_autocast_enabled():
+        with torch._C._DisableAutocast():
+            how = (activation, batch_invariant, shape, dtype, scales, fits_library)
+            return run(a, b, bias, c, out, preact_out, alpha, beta, *how)
+
+    product = None
+    if a.dtype.itemsize > 1:
+        if fits_library:
+            return cublas.float_product(a, b, c if bias is None else bias, out, alpha, beta if bias is None else 1.0)
+    elif not fits_library:
+        a, b = dequantized(a, b, scales)
+    elif c is None and preact_out is None and activation is None and alpha == 1:
+        product = cublas.eight_bit_product(a, b, scales, bias, dtype)
+        return product if out is None else out.copy_(product)
+    else:
+        product = cublas.eight_bit_product(a, b, scales, None, torch.float32)
+
+    if batch_invariant:
+        out = a.new_empty(shape, dtype=dtype) if out is None else out
+        _run_by_row(a, b, bias, c, out, preact_out, alpha, beta, activation)
+        return out
+    result = _finish(_wide_product(a, b) if product is None else product, bias, c, preact_out, alpha, beta, activation)
+    if out is None and result.dtype == dtype and result.is_contiguous() and not result._is_view():
+        return result
+    return (a.new_empty(shape, dtype=dtype) if out is None else out).copy_(result)
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == torch.float64:
+        return torch.matmul(a, b)
+    if a.dtype == torch.float32 or not _can_widen(a.device) or 0 in (*a.shape, *b.shape):
+        return torch.matmul(a.float(), b.float())
+    if b.dim() == 1:
+        return _wide_product(a, b[:, None]).squeeze(-1)
+    if a.dim() == 1:
+        return _wide_product(a[None], b).squeeze(-2)
+    if b.dim() == 2:
+        product = torch.mm(a.flatten(0, -2), b, out_dtype=torch.float32)
+        return product if a.dim() == 2 else product.unflatten(0, a.shape[:-1])
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (operand.expand(*batch, -1, -1).flatten(0, -3) for operand in (a, b))
+    return torch.bmm(a, b, out_dtype=torch.float32).unflatten(0, batch)
+
+
+@functools.cache
+def _can_widen(device: torch.device) -> bool:
+    """Whether torch can return the fp32 accumulator of a 16-bit product, which saves converting the operands."""
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _finish(
+    product: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    preact_out: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | Gated | None,
+) -> Tensor:
+    """Run the epilogue on a wide product, which it overwrites. The result is not yet rounded."""
+    if alpha != 1:
+        product.mul_(float(alpha))
+    if bias is not None:
+        # With a vector for `b` the product has no column dimension, and the bias is one number.
+        product.add_(bias.float().squeeze(0))
+    if preact_out is not None:
+        preact_out.copy_(product)
+    result = activate(product, activation)
+    if c is not None:
+        result.add_(c.float() if beta == 1 else c.float() * float(beta))
+    return result
+
+
+def _run_by_row(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    out: Tensor,
+    preact_out: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | Gated | None,
+) -> None:
+    """Give every row the very same calls on freshly allocated operands.
+
+    A BLAS picks its order of summation by shape and alignment, and a vectorised activation rounds the tail of a
+    tensor differently from its body, so nothing less keeps a row's bits independent of its neighbours.
+    """
+    c = None if c is None else c.expand_as(out)
+    if b.dim() == 1:
+        b, out = b[:, None], out[..., None]
+        c, preact_out = (None if tensor is None else tensor[..., None] for tensor in (c, preact_out))
+    rows = out.shape[:-1]
+    batch = rows[:-1] if a.dim() > 1 else rows
+    a = a.expand(*rows, -1)
+    shared = _fresh_and_wide(b) if b.dim() == 2 else None
+    for outer in itertools.product(*map(range, batch)):
+        matrix = _fresh_and_wide(b.expand(*batch, -1, -1)[outer]) if shared is None else shared
+        for inner in itertools.product(*map(range, rows[len(batch) :])):
+            row = (*outer, *inner, None)
+            c_row, preact_row = (None if tensor is None else tensor[row] for tensor in (c, preact_out))
+            product = torch.mm(_fresh_and_wide(a[row]), matrix)
+            out[row].copy_(_finish(product, bias, c_row, preact_row, alpha, beta, activation))
+
+
+def _fresh_and_wide(matrix: Tensor) -> Tensor:
+    return matrix.new_empty(matrix.shape, dtype=torch.promote_types(matrix.dtype, torch.float32)).copy_(matrix)

@@ -1,0 +1,1 @@
+"""Checking and timing products, for the tuner, the benchmarks, sweeps and the soak."""

@@ -1,1 +1,0 @@
-"""What tuning has found, kept for later calls and later processes."""

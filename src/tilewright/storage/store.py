@@ -1,0 +1,155 @@
+"""The folder of records. Each is a file that is replaced whole, so writers need no lock and a kill harms nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import itertools
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from tilewright.storage.files import UNFINISHED, write_whole
+from tilewright.storage.record import MALFORMED, Foreign, Record, fault_of, names_of
+
+T = TypeVar("T")
+
+FOLDER_VARIABLE = "TILEWRIGHT_CACHE_DIR"
+_PATTERN = f"*-{'[0-9a-f]' * 32}.json"
+_MOST_BYTES = 2**20
+
+generation = 0
+"""Part of every prepared call's form, so that a change reaches all threads at their next call."""
+_generations = itertools.count(1)
+_unsaved: dict[Path, Record] = {}
+"""What a read-only folder refused. It serves this process."""
+_ignoring = 0
+
+
+class RecordWarning(UserWarning):
+    """A record could not be used or kept. The call goes on without it."""
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T]):
+    name: str
+    parse: Callable[[dict[str, Any]], T]
+    """From a record's value. It raises one of `MALFORMED` if it cannot."""
+    describe: Callable[[Record], tuple[str, str]]
+    """What a record is for, and what it chose. It raises likewise."""
+
+    def load(self, key: dict[str, Any]) -> T | None:
+        """None if there is no record that can be used. A warning then says why, unless there is none at all."""
+        path = self.path(key)
+        if _ignoring or not (path in _unsaved or os.path.exists(path)):
+            return None
+        try:
+            record = read(path)
+            if record.staleness:
+                raise ValueError(record.staleness)
+            return self.parse(record.value)
+        except MALFORMED as error:
+            self.reject(key, fault_of(error))
+            return None
+
+    def save(self, key: dict[str, Any], value: dict[str, Any]) -> bool:
+        """It takes effect here in any case. False, with a warning, if later processes will not see it."""
+        record = Record.new(self.name, key, value)
+        try:
+            write(record)
+        except OSError as error:
+            _unsaved[folder() / record.names[1]] = record
+            plan_afresh()
+            cure = f"so what was tuned lasts only as long as this process; set {FOLDER_VARIABLE} to a writable folder"
+            warnings.warn(f"{str(folder())!r} cannot be written ({error.strerror}), {cure}", RecordWarning, 2)
+            return False
+        return True
+
+    def reject(self, key: dict[str, Any], fault: str) -> None:
+        warnings.warn(
+            f"the record {str(self.path(key))!r} is ignored: {fault}; tune again, or delete it", RecordWarning, 2
+        )
+
+    def path(self, key: dict[str, Any]) -> Path:
+        """The file in which this process looks for the record."""
+        usual, spare = map(folder().joinpath, names_of(self.name, key))
+        return spare if spare in _unsaved or os.path.exists(spare) else usual
+
+
+def folder() -> Path:
+    root = os.environ.get(FOLDER_VARIABLE) or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilewright")
+    return Path(os.path.expanduser(root), "records")
+
+
+def paths() -> list[Path]:
+    """The files of all records. Raises OSError if the folder is there and cannot be read."""
+    try:
+        return sorted(map(folder().joinpath, fnmatch.filter(os.listdir(folder()), _PATTERN)))
+    except FileNotFoundError:
+        return []
+
+
+def unsaved() -> int:
+    """How many of this process's records the folder has refused."""
+    return sum(path.parent == folder() for path in _unsaved)
+
+
+def read(path: Path) -> Record:
+    """Raises one of `MALFORMED`."""
+    if path in _unsaved:
+        return _unsaved[path]
+    try:
+        if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+            raise ValueError("it is not a small file")
+        record = Record.from_json(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise Foreign(f"it cannot be read ({error.strerror})") from None
+    if path.name not in record.names:
+        raise ValueError("its key does not match its name")
+    return record
+
+
+def place_for(record: Record) -> Path:
+    """The file to write it to. Environments with different releases may share a folder, so none takes another's."""
+    usual, spare = map(folder().joinpath, record.names)
+    try:
+        is_taken = os.path.exists(spare) or read(usual).names != record.names
+    except MALFORMED as error:
+        is_taken = isinstance(error, Foreign)
+    return spare if is_taken else usual
+
+
+def write(record: Record) -> None:
+    folder().mkdir(parents=True, exist_ok=True)
+    write_whole(place_for(record), json.dumps(record.to_json()) + "\n")
+    _unsaved.pop(folder() / record.names[1], None)
+    plan_afresh()
+
+
+def remove(doomed: list[Path]) -> None:
+    """With them go the drafts that killed writers left."""
+    for path in (*doomed, *folder().glob(f".*{UNFINISHED}")):
+        path.unlink(missing_ok=True)
+    plan_afresh()
+
+
+def plan_afresh() -> None:
+    global generation
+    generation = next(_generations)
+
+
+@contextlib.contextmanager
+def ignored() -> Iterator[None]:
+    """Within it, every thread plans as if nothing had been tuned or calibrated."""
+    global _ignoring
+    _ignoring += 1
+    plan_afresh()
+    try:
+        yield
+    finally:
+        _ignoring -= 1
+        plan_afresh()

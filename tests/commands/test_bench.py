@@ -1,0 +1,401 @@
+"""The benchmark method, dry-run on a CPU against a mock of torch.cuda."""
+
+import functools
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import types
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from disks import full_disk
+from mock_cuda import MockCuda
+from rich.console import Console
+
+import tilewright as tw
+from tilewright.commands.bench import contenders, environment, host, startup, suites
+from tilewright.commands.bench.cases import LAYOUTS, Case
+from tilewright.commands.bench.results import Row, SuiteResult, Timing
+from tilewright.commands.bench.suites import SUITES, Race
+from tilewright.commands.cli import main
+from tilewright.commands.cli.tables import print_suite
+from tilewright.measure import timing
+from tilewright.measure.accuracy import assert_accurate
+from tilewright.planning import tuned
+from tilewright.spec.plan import Request
+
+TORCH_US, HOPPER_US, AUTO_US, NEIGHBOUR_US = 300.0, 200.0, 150.0, 100.0
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    yield MockCuda(monkeypatch)
+    timing._capture_stream.cache_clear()
+
+
+@pytest.fixture
+def card(cuda, monkeypatch):
+    """A mock H100: the planner is real, the CPU computes every product, and each takes a set time."""
+    if not environment.has_triton():
+        pytest.skip("bench needs Triton")
+    make_operands, explain, torch_product = Case.operands, tw.explain, contenders.torch_product
+    cuda.precompiled, cuda.products, cuda.kernels, cuda.tamper = [], [], 0, lambda out, backend: None
+
+    def operands(case, device, seed=0):
+        return make_operands(case, "cpu" if device == "cuda" else device, seed)
+
+    def matmul(a, b, *, backend, out=None, bias=None, activation=None, c=None, schedule="auto"):
+        cuda.products.append((len(a), backend))
+        cuda.launch(backend, AUTO_US if backend == "auto" else HOPPER_US)
+        if out is not None and cuda.capturing is None:
+            wide = [None if each is None else each.double() for each in (a, b, bias, c)]
+            out.copy_(contenders._functional_product(*wide, activation))
+            cuda.tamper(out, backend)
+
+    def timed_torch_product(operands, activation):
+        cuda.launch("torch", NEIGHBOUR_US if len(operands.a) % 8 == 0 else TORCH_US)
+        return torch_product(operands, activation)
+
+    monkeypatch.setattr(Case, "operands", operands)
+    monkeypatch.setattr(tw, "matmul", matmul)
+    monkeypatch.setattr(tw, "explain", lambda a, b, device, **options: explain(a, b, device="h100", **options))
+    monkeypatch.setattr(contenders, "torch_product", timed_torch_product)
+    monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: 3000.0)
+    compilers = {
+        "tilewright.lowering.precompile": types.SimpleNamespace(precompile=cuda.precompiled.extend),
+        "tilewright.runtime.compiler": types.SimpleNamespace(compiled_count=lambda: cuda.kernels),
+    }
+    for name, module in compilers.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return cuda
+
+
+def bench(*arguments):
+    with pytest.raises(SystemExit) as ending:
+        main(["bench", *map(str, arguments)])
+    return ending.value.code
+
+
+def test_race_gives_microseconds_a_call_free_of_the_graph_launch(cuda):
+    calls = {"short": lambda: cuda.launch("short", 3.0), "long": lambda: cuda.launch("long", 2500.0)}
+    assert timing.race(calls, [(), ()]) == pytest.approx({"short": 3.0, "long": 2500.0}, rel=0.02)
+    longest = {kernels[0][0]: sum(us for _, us in kernels) for kernels in cuda.replays}
+    assert longest["short"] < 2 * timing.REPLAY_US
+    assert longest["long"] == 5000
+
+
+def test_race_rotates_operands_and_who_goes_first(cuda):
+    calls = {name: lambda index, name=name: cuda.launch((name, index), 100.0) for name in "abc"}
+    timing.race(calls, [(0,), (1,), (2,)])
+    timed = cuda.replays[-2 * 3 * timing.ROUNDS :: 2]
+    assert "".join(kernels[0][0][0] for kernels in timed) == "abcbcacab" * 3
+    assert [index for (_, index), _ in timed[0]] == [0, 1, 2] * 4
+
+
+def test_race_takes_the_median(cuda, monkeypatch):
+    times = iter([2000, *[2000, 9000, 1500] * 3])
+    monkeypatch.setattr(timing, "elapsed_us", lambda enqueue: next(times))
+    assert timing.race({"noisy": lambda: None}, [()]) == {"noisy": 2000}
+
+
+@pytest.mark.parametrize("race", [timing.race, timing.race_eagerly])
+def test_a_sustained_race_runs_each_for_seconds_and_a_slowing_chip_favours_none(cuda, monkeypatch, race):
+    stints, elapsed_us = [], timing.elapsed_us
+
+    def on_a_slowing_chip(enqueue, lead_in=None):
+        us = elapsed_us(enqueue, lead_in)
+        if us < 1e6:
+            return us
+        stints.append(us)
+        return us * (1 + len(stints) / 10)
+
+    monkeypatch.setattr(timing, "elapsed_us", on_a_slowing_chip)
+    calls = {"slow": lambda: cuda.launch("slow", 8000.0), "fast": lambda: cuda.launch("fast", 2000.0)}
+    assert race(calls, [(), ()], sustained=True) == pytest.approx({"slow": 10000, "fast": 2500}, rel=0.01)
+    assert stints == pytest.approx([3e6] * 4, rel=0.01)
+
+
+def test_a_call_that_raises_leaves_no_capture_open(cuda):
+    def uncapturable():
+        if cuda.capturing:
+            raise RuntimeError("not while capturing")
+
+    with pytest.raises(RuntimeError, match="not while capturing"):
+        timing.race({"bad": uncapturable}, [()])
+    assert cuda.capturing is None
+
+
+def test_bandwidth_counts_bytes_read_and_written(cuda, monkeypatch):
+    zeros = torch.zeros
+    monkeypatch.setattr(torch, "zeros", lambda size, dtype, device: zeros(size, dtype=dtype))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (4_000_000, 8_000_000))
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source: cuda.launch("copy", 1.0))
+    assert timing.copy_bandwidth_gb_s() == pytest.approx(2000)
+
+
+@pytest.mark.parametrize("case", [*suites.MID[::4], *suites.DECODE[::3], *suites.EPILOGUE], ids=str)
+def test_rotating_operands_exceed_200_mb_in_at_most_16_sets(case):
+    each = sum(tensor.nbytes for tensor in case.operands("meta") if tensor is not None)
+    assert 2 <= case.operand_sets <= 16
+    assert each * case.operand_sets > 200e6 or case.operand_sets == 16
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_operands_have_the_layout_asked_for(layout):
+    a, b, out, *_ = Case(3, 5, 7, layout=layout).operands("cpu")
+    assert (a.shape, b.shape, out.shape) == ((3, 7), (7, 5), (3, 5))
+    assert "-".join("row" if each.stride(1) == 1 else "col" for each in (a, b)) == layout
+
+
+def test_random_shapes_are_log_uniform_and_follow_the_seed():
+    sizes = [size for case in suites.random_suite(count=1000).cases for size in (case.m, case.n, case.k)]
+    assert 128 <= min(sizes) < 140 and 8000 < max(sizes) <= 8192
+    assert statistics.quantiles(sizes) == pytest.approx([362, 1024, 2896], rel=0.12)
+    assert suites.random_suite(seed=1).cases == suites.random_suite(seed=1).cases != suites.random_suite(seed=2).cases
+    assert suites.random_suite(multiple_of=8).cases == tuple(case.neighbour for case in SUITES["random"].cases)
+
+
+@pytest.mark.parametrize("name", [name for name, suite in SUITES.items() if isinstance(suite, Race) and name != "fp8"])
+def test_every_case_of_a_suite_has_a_hopper_plan(card, name):
+    suite = SUITES[name]
+    for case in suite.cases:
+        (ours,) = (each for each in suite.contenders(case, "hopper") if each.role == "ours")
+        assert {plan.backend for plan in ours.plans("h100").values()} == {"hopper"}
+
+
+def test_stream_k_races_the_same_tile(card):
+    suite = SUITES["stream-k"]
+    baseline, ours = (each.plan("h100") for each in suite.contenders(suite.cases[0], "hopper")[:2])
+    assert (baseline.schedule, ours.schedule) == ("data_parallel", "stream_k")
+    assert (baseline.tile, baseline.stages) == (ours.tile, ours.stages)
+
+
+@pytest.mark.parametrize("case", suites.EPILOGUE, ids=str)
+def test_epilogues_have_an_eager_and_a_compiled_baseline_that_do_the_whole_job(monkeypatch, case):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    case = replace(case, m=9, n=32, k=24, dtype="fp32")
+    baselines = [each for each in SUITES["epilogue"].contenders(case, "hopper") if each.role == "baseline"]
+    assert [each.compiled for each in baselines] == [False, True]
+    operands = case.operands("cpu")
+    for baseline in baselines:
+        epilogue = {"bias": operands.bias, "activation": case.activation, "c": operands.c}
+        assert_accurate(baseline(operands), operands.a, operands.b, **epilogue)
+
+
+def test_the_ratio_is_the_fastest_baseline_over_ours():
+    timings = {"torch": Timing("baseline", 30), "compiled": Timing("baseline", 20), "ours": Timing("ours", 10)}
+    fast, slow = Row(Case(1, 1, 1), timings), Row(Case(2, 2, 2), timings | {"ours": Timing("ours", 40)})
+    assert SuiteResult("", "", [fast, slow]).summaries == {"ours": (pytest.approx(1), 0.5, "2x2x2", 2)}
+
+
+def test_a_torch_baseline_that_computes_something_else_fails(monkeypatch):
+    case = Case(8, 8, 8, bias=True)
+    monkeypatch.setattr(contenders, "torch_product", lambda operands, activation: operands.a @ operands.b)
+    with pytest.raises(AssertionError, match="float64"):
+        contenders.Torch("torch", "baseline", case).check(case.operands("cpu"))
+
+
+def test_a_result_that_is_never_written_fails_even_after_a_right_one(card, monkeypatch):
+    contender = contenders.ours(Case(8, 8, 8), "hopper")
+    operands = contender.case.operands("cpu")
+    contender.check(operands)
+    monkeypatch.setattr(tw, "matmul", lambda *operands, **options: None)
+    with pytest.raises(AssertionError, match="nan"):
+        contender.check(operands)
+
+
+def test_bench_prints_stores_and_plots(card, tmp_path, capsys):
+    stored, picture = tmp_path / "[red]results.json", tmp_path / "ratios.png"
+    assert bench("17x33x20", "9×40X24", "--dtype", "fp16", "--json", stored, "--plot", picture) == 0
+
+    document = json.loads(stored.read_text())
+    assert (document["format"], document["version"], document["backend"]) == ("tilewright-bench", 1, "hopper")
+    assert document["environment"].keys() >= {"card", "sms", "bandwidth_gb_s", "tf32", "versions", "date"}
+    (suite,) = document["suites"]
+    assert suite.keys() >= {"name", "description", "complete", "rows", "figures", "errors", "summary"}
+    row = suite["rows"][0]
+    assert row["case"].items() >= {"m": 17, "n": 33, "k": 20, "dtype": "fp16", "layout": "row-col"}.items()
+    assert row["ratios"] == pytest.approx({"ours": 1.5, "auto": 2, "neighbour": 0.5}, rel=0.01)
+    assert row["timings"]["ours"].keys() >= {"role", "us", "plan", "predicted_us"}
+    assert row["timings"]["ours"]["plan"] in {plan.summary for plan in card.precompiled}
+    assert suite["summary"]["ours"].keys() >= {"geomean", "worst", "worst_case", "cases"}
+
+    printed = capsys.readouterr().out
+    (line,) = (line for line in printed.splitlines() if line.startswith("17x33x20"))
+    assert "1.50" in line and row["timings"]["ours"]["plan"] in line
+    assert "Mock H100" in printed and torch.__version__ in printed and "\x1b" not in printed
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_sustained_times_are_printed_and_stored_beside_the_bursts(card, monkeypatch, tmp_path, capsys):
+    def throttled(runs):
+        return {name: timing.elapsed_us(run) * (2 if name == "ours" else 1) for name, run in runs.items()}
+
+    monkeypatch.setattr(timing, "_sustained_means", throttled)
+    assert bench("17x33x20", "--sustained", "--json", tmp_path / "out.json") == 0
+    (suite,) = json.loads((tmp_path / "out.json").read_text())["suites"]
+    (row,) = suite["rows"]
+    assert row["timings"]["ours"]["sustained_us"] == pytest.approx(2 * HOPPER_US, rel=0.01)
+    assert (row["ratios"]["ours"], row["sustained_ratios"]["ours"]) == pytest.approx((1.5, 0.75), rel=0.01)
+    assert suite["sustained_summary"]["ours"]["geomean"] == pytest.approx(0.75, rel=0.01)
+    printed = capsys.readouterr().out
+    (line,) = (line for line in printed.splitlines() if line.startswith("17x33x20"))
+    assert "1.50" in line and "0.75" in line and "ours speedup, sustained: geomean 0.7" in printed
+
+
+@pytest.mark.parametrize("suite", ["host", "collective"])
+def test_sustained_is_refused_where_it_would_time_nothing(suite, capsys):
+    assert bench(suite, "--sustained") == 2
+    assert f"--sustained cannot time the suite {suite!r}" in capsys.readouterr().err
+
+
+def test_one_wrong_element_fails_its_case_and_the_rest_still_run(card, tmp_path, capsys):
+    card.tamper = lambda out, backend: out[3, 5].add_(1) if (len(out), backend) == (17, "hopper") else None
+    assert bench("17x33x20", "9x40x24", "--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg") == 1
+    wrong, right = json.loads((tmp_path / "out.json").read_text())["suites"][0]["rows"]
+    assert "element [3, 5]" in wrong["errors"][0] and "ours" not in wrong["timings"]
+    assert right["errors"] == [] and "ours" in right["ratios"]
+    printed = capsys.readouterr().out
+    assert "FAILED 17x33x20: ours" in printed and "over 1 of 2 cases" in printed
+
+
+def test_a_broken_gpu_ends_the_run_and_keeps_what_was_measured(card, tmp_path, capsys):
+    card.tamper = lambda out, backend: setattr(card, "broken", len(out) == 9)
+    assert bench("17x33x20", "9x40x24", "5x8x8", "--json", tmp_path / "out.json") == 1
+    (suite,) = json.loads((tmp_path / "out.json").read_text())["suites"]
+    assert [bool(row["timings"]) for row in suite["rows"]] == [True, False]
+    assert not suite["complete"]
+    assert "illegal memory access" in capsys.readouterr().out
+
+
+def test_only_a_complete_run_replaces_earlier_results(card, tmp_path, capsys):
+    def labels_in(name):
+        return [row["label"] for row in json.loads((tmp_path / name).read_text())["suites"][0]["rows"]]
+
+    outputs = "--json", tmp_path / "out.json", "--plot", (picture := tmp_path / "out.svg")
+    assert bench("5x8x8", *outputs) == bench("17x33x20", *outputs) == 0
+    assert labels_in("out.json") == ["17x33x20"] and len(list(tmp_path.iterdir())) == 2
+    drawn, card.tamper = picture.read_bytes(), lambda out, backend: setattr(card, "broken", len(out) == 9)
+    assert bench("5x8x8", "9x40x24", *outputs) == 1 and "out.json.partial" in capsys.readouterr().err
+    assert (labels_in("out.json"), labels_in("out.json.partial")) == (["17x33x20"], ["5x8x8", "9x40x24"])
+    assert picture.read_bytes() == drawn
+
+
+def test_a_full_disk_leaves_earlier_results_whole(card, tmp_path, capsys):
+    stored = tmp_path / "out.json"
+    assert bench("17x33x20", "--json", stored) == 0
+    before = stored.read_bytes()
+    with full_disk():
+        assert bench("5x8x8", "--json", stored) == 2
+    assert "out.json" in capsys.readouterr().err
+    assert (list(tmp_path.iterdir()), stored.read_bytes()) == ([stored], before)
+
+
+def test_other_cards_run_the_portable_kernels(card, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    assert bench("9x40x24") == 0
+    assert {backend for _, backend in card.products} == {"triton", "auto"}
+    assert bench("9x40x24", "--backend", "hopper") == 2
+    assert "use triton" in capsys.readouterr().err
+
+
+def test_host_times_each_new_m_once_and_takes_the_mean(card, monkeypatch):
+    monkeypatch.setattr(host, "MAX_M", 64)
+    monkeypatch.setattr(host, "time", types.SimpleNamespace(perf_counter_ns=lambda: card.now_us * 1e3))
+    monkeypatch.setattr(torch, "mm", lambda a, b, out=None: card.launch("torch", 10) or torch.matmul(a, b, out=out))
+    matmul = tw.matmul
+
+    def uneven_matmul(a, b, **options):
+        card.launch("planning", 3100 * (len(a) == 33))
+        card.launch("compiling", 1e6 * (len(a) == 17))
+        card.kernels += len(a) == 17
+        matmul(a, b, **options)
+
+    monkeypatch.setattr(tw, "matmul", uneven_matmul)
+    figures = {figure.name: figure.value for figure in host.new_m_each_call("hopper")}
+    assert figures == pytest.approx({"new M: torch": 10, "new M: ours": 300, "new M: ours over torch": 30})
+    assert Counter(m for m, _ in card.products if m % 2) == Counter(range(1, 64, 2))
+
+
+def test_host_suite_runs_from_the_command(card, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(host, "MAX_M", 64)
+    monkeypatch.setattr(host, "CALLS_PER_ROUND", 3)
+    assert bench("host", "--json", tmp_path / "out.json") == 0
+    figures = json.loads((tmp_path / "out.json").read_text())["suites"][0]["figures"]
+    assert all(figure["value"] > 0 for figure in figures)
+    assert "repeated shape: ours over torch" in capsys.readouterr().out
+
+
+def test_startup_sweeps_every_m(card, monkeypatch):
+    monkeypatch.setattr(startup, "FIRST_CALL", Case(16, 16, 16))
+    monkeypatch.setattr(startup, "SWEEP", Case(40, 16, 16))
+    card.tamper = lambda out, backend: setattr(card, "kernels", len(out) // 10)
+    figures = {figure.name: figure.value for figure in startup.cold_figures(0.25, "hopper")}
+    assert (figures["import"], figures["sweep of M"]) == (0.25, 4)
+    assert [m for m, _ in card.products] == [16, 16, *range(1, 41)]
+
+
+def test_startup_reports_the_call_with_the_most_scratch(card, monkeypatch):
+    peaks = iter([5 * 2**20, 9 * 2**20])
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 2**20)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: next(peaks))
+    (figure,) = startup.peak_scratch([Case(8, 8, 8), Case(16, 8, 8)], "hopper")
+    assert figure.value == 8 and figure.detail.endswith("16x8x8")
+
+
+def test_startup_uses_a_fresh_process_with_an_empty_cache(monkeypatch):
+    probe = "cold_figures = lambda seconds, backend: [(backend, len(os.listdir(os.environ['TRITON_CACHE_DIR'])), 's')]"
+    program = startup._FRESH_PROCESS.replace(
+        "from tilewright.commands.bench.startup import cold_figures", f"import os; {probe}"
+    )
+    monkeypatch.setattr(startup, "_FRESH_PROCESS", program)
+    monkeypatch.setenv("PYTHONPATH", tw.__path__[0].removesuffix("tilewright"))
+    assert list(startup.cold_start("hopper")) == [("hopper", 0, "s", "")]
+
+    monkeypatch.setattr(startup, "_FRESH_PROCESS", "raise MemoryError('no room')")
+    with pytest.raises(RuntimeError, match="status 1: MemoryError: no room"):
+        list(startup.cold_start("hopper"))
+
+
+@pytest.mark.parametrize(
+    ("name", "width"), list(itertools.product(["odd", "epilogue", "demo", "decode", "grouped-odd", "moe"], [80, 120]))
+)
+def test_tables_fit_the_terminal_with_no_shape_or_number_cut(name, width):
+    suite, plan = SUITES[name], "hopper 128x256x64 data_parallel on 132 CTAs, repack a and b"
+    rows = [Row(case) for case in suite.cases]
+    for row in rows:
+        for each in suite.contenders(row.case, "hopper"):
+            row.timings[each.name] = Timing(each.role, 12345.6, *((plan, 11111.1) if each.name == "ours" else ()))
+    console = Console(width=width, record=True, markup=False)
+    print_suite(console, SuiteResult(name, suite.description, rows), 3000)
+    lines = console.export_text().splitlines()
+    assert max(map(len, lines)) <= width
+    assert not any("…" in line for line in lines)
+    assert all(any(str(case).split()[0] in line for line in lines) for case in suite.cases)
+    assert sum(line.count("12345.6") >= 2 for line in lines) == sum("11111.1" in line for line in lines) == len(rows)
+
+
+@pytest.mark.gpu
+def test_bench_on_the_gpu(tmp_path):
+    command = [sys.executable, "-m", "tilewright", "bench", "257x1031x515", "--json", tmp_path / "out.json"]
+    subprocess.run(command, check=True, cwd=tw.__path__[0].removesuffix("tilewright"))
+    (row,) = json.loads((tmp_path / "out.json").read_text())["suites"][0]["rows"]
+    assert row["timings"].keys() == {"torch", "ours", "auto", "neighbour"}
+    assert all(1 < each["us"] < 1000 for each in row["timings"].values())
+
+
+def test_a_tuned_plan_gets_a_column_and_changes_no_other(card, records_folder, tmp_path):
+    usual = contenders.ours(Case(64, 128, 256), "hopper").plan("cuda")
+    winner = replace(usual, ctas=3, measured_us=1.0)
+    tuned.save(usual.problem, usual.device, Request(), [winner])
+    assert bench("64x128x256", "72x128x256", "--json", tmp_path / "out.json") == 0
+    with_record, without = (
+        row["timings"] for row in json.loads((tmp_path / "out.json").read_text())["suites"][0]["rows"]
+    )
+    assert (with_record["ours"]["plan"], with_record["tuned"]["plan"]) == (usual.summary, winner.summary)
+    assert "tuned" not in without and with_record["auto"]["plan"] != winner.summary

@@ -1,0 +1,191 @@
+"""`tilewright report --update`, on a copy of the manual's page and with made-up results."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from test_sweep import VERSION_1 as SWEEP
+
+from tilewright.commands.bench.environment import Environment
+from tilewright.commands.bench.figures import overall_figures
+from tilewright.commands.bench.projection import project
+from tilewright.commands.bench.results import Figure, Report, Row, SuiteResult, Timing
+from tilewright.commands.bench.suites import SUITES, random_suite
+from tilewright.commands.cli import main
+from tilewright.commands.cli.performance import summaries
+from tilewright.commands.cli.performance.chart import Bar, draw_speedups
+from tilewright.commands.cli.performance.page import Page
+from tilewright.commands.sweep import plot
+from tilewright.spec.plan import Tile
+
+MANUAL = Path(__file__).parents[2] / "docs" / "performance.md"
+CARD = Environment("NVIDIA Z9 80GB HBM3", 132, 3000.0, False, {"torch": "2.11", "triton": "3.6"}, "2026-12-29")
+TIMINGS = {
+    **{name: Timing("baseline", 30.0, peak_bytes=4, sustained_us=50.0) for name in ("torch", "stock", "data-parallel")},
+    "ours": Timing("ours", 20.0, "hopper 128x256x64 stream_k on 132 CTAs", 1.0, 3, 1500.0, 132, sustained_us=40.0),
+    **{name: Timing("extra", 24.0, "torch") for name in ("auto", "static")},
+    **{name: Timing("reference", 10.0) for name in ("neighbour", "padded")},
+    "66 SMs": Timing("part", 32.0, sms=66),
+}
+SURVEYED = ["import", "first call", "sweep of M", "peak scratch"]
+SURVEYED += [f"{name}: {side}" for name in ("repeated shape", "new M") for side in ("ours", "torch")]
+
+
+def results(name, *suites, card=CARD, backend="hopper"):
+    report = Report(card, backend)
+    for suite in suites:
+        rows = [Row(case, TIMINGS) for case in getattr(suite, "cases", ())]
+        figures = [*overall_figures(rows, card.bandwidth_gb_s), *(Figure(each, 7.0, "s") for each in SURVEYED)]
+        report.suites.append(SuiteResult(suite.name, "", rows, figures, complete=True))
+        if suite.name == "collective-rank":
+            report.suites[-1].projections.append(project(rows[0].case, 234, 198, Tile(128, 256, 64), 132, 4000))
+    Path(name).write_text(report.as_json())
+    return name
+
+
+def edit(name, old, new):
+    text = Path(name).read_text(encoding="utf-8")
+    assert re.search(old, text)
+    Path(name).write_text(re.sub(old, new, text, count=1), encoding="utf-8")
+
+
+def rows(block):
+    return {next(iter(row.values())): row for row in Page(Path("page.md")).rows(block)}
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().iterdir()}
+
+
+@pytest.fixture
+def update(tmp_path, monkeypatch, capsys):
+    """The command, whose charts are only recorded."""
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(MANUAL, "page.md")
+
+    def draw(bars, path):
+        command.bars = {bar.title: bar for bar in bars}
+        path.touch()
+
+    def command(*words):
+        with pytest.raises(SystemExit) as ending:
+            main(["report", *words, "--update", "page.md"])
+        return ending.value.code, "".join(capsys.readouterr())
+
+    monkeypatch.setattr(summaries, "draw_speedups", draw)
+    monkeypatch.setattr(plot, "write_plot", lambda summary, title, is_measured, path: path.touch())
+    return command
+
+
+def test_a_whole_run_rewrites_every_block_and_no_other_text(update):
+    files = [
+        results("all.json", *(suite for name, suite in SUITES.items() if name not in ("random", "demo"))),
+        results("random.json", random_suite(seed=1), random_suite(multiple_of=8)),
+        results("portable.json", SUITES["large"], backend="triton"),
+    ]
+    for plans, seed, multiple in (("one", 1, 1), ("exhaustive", 101, 1), ("exhaustive", 102, 8)):
+        sweep = SWEEP.replace('"seed": 0, "multiple_of": 1', f'"seed": {seed}, "multiple_of": {multiple}')
+        files.append(f"{seed}.jsonl")
+        Path(files[-1]).write_text(re.sub(".*hung.*", "", sweep.replace("menu", plans).replace("H100", "Z9")))
+    status, printed = update(*files)
+    assert status == 0 and "note" not in printed
+
+    block = re.compile(r"<!-- figures: (.*?) -->(.*?)<!-- end -->", re.DOTALL)
+    before, after = (path.read_text(encoding="utf-8") for path in (MANUAL, Path("page.md")))
+    assert block.sub("", before) == block.sub("", after)
+    for name, text in block.findall(after):
+        assert ("Z9" in text or "png" in text) and not re.search("H[12]00", text), name
+    assert {"speedups.png", "sweep.png"} < {path.name for path in contents()}
+    assert "| 4096×4096×4096 | 30.0 | 20.0 | 1.50 | 1.25 | 0.50 | 1.25 (torch) | 128×256×64 Stream-K on 132 |" in after
+    assert "| Reduce-scatter | 8192×8192×1024 | 30 | 20 | 0.67 | 0.67 |" in after
+    assert rows("projection")["8192×8192×1024"]["GEMM + NCCL, estimated"] == str(198 + 377)
+    assert list(rows("fp8")["64×4096×7168"].values())[1:] == ["20, 1.50"] * 5
+    assert rows("grouped summary")["Only M unaligned"].items() >= {"Cases": "6", "Geometric mean": "0.50"}.items()
+    assert rows("sweep")["Our kernels' speedup"]["Geometric mean"] == "2.00"
+    assert rows("searches")["From `--seed 101`"]["Untuned speed over the best"] == "0.800"
+
+
+def test_one_suite_changes_only_its_own_figures_and_the_chart_stays_whole(update):
+    summary, large = rows("dense summary"), rows("large")
+    assert update(results("mid.json", SUITES["mid"]))[0] == 0
+    new = rows("dense summary")
+    assert list(new) == list(summary) and rows("large") == large
+    assert [title for title in new if not summary[title].items() <= new[title].items()] == ["Mid-size and aligned"]
+    assert list(new["Mid-size and aligned"].values())[3:] == ["20", "1.50", "1.50", "1.25", "1.25", "Z9"]
+    assert update.bars["Mid-size and aligned"] == Bar("Mid-size and aligned", 1.5, 1.5, "Z9")
+    assert update.bars["Large and aligned"].speedup == float(summary["Large and aligned"]["Geometric mean"])
+    assert "Grouped, wgrad" in update.bars and "Empty groups" not in update.bars
+
+    once = contents()
+    assert update("mid.json")[0] == 0 and contents() == once
+
+
+def test_other_options_and_failures_replace_no_figure(update):
+    large, before = SUITES["large"], [rows(name) for name in ("large", "mid")]
+    in_fp16 = large._replace(cases=[replace(case, dtype="fp16") for case in large.cases])
+    results("new.json", SUITES["mid"], in_fp16, random_suite(seed=2), SUITES["lora"])
+    edit("new.json", r'"errors": \[\]', '"errors": ["wrong"]')
+    status, printed = update("new.json")
+    assert (status, printed.count("left out")) == (0, 3)
+    assert [rows(name) for name in ("large", "mid")] == before and update.bars["Random sizes"].card != "Z9"
+
+
+def test_an_older_file_opens(update):
+    document = json.loads(Path(results("old.json", SUITES["large"])).read_text())
+    (suite,) = document["suites"]
+    del suite["projections"], suite["sustained_summary"]
+    for row in suite["rows"]:
+        del row["label"], row["family"], row["sustained_ratios"], row["case"]["title"]
+        row["timings"] = {name: {"role": each["role"], "us": each["us"]} for name, each in row["timings"].items()}
+    Path("old.json").write_text(json.dumps(document))
+    assert update("old.json")[0] == 0
+    row = rows("large")["8192×8192×8192"]
+    assert row["Speedup"] == "1.50" and "Sustained" not in row
+
+
+def test_a_picture_is_replaced_only_if_the_page_shows_it(update):
+    Path("speedups.png").write_text("no chart")
+    edit("page.md", r"!\[.*\]\(speedups.png\)", "")
+    assert "not a chart" in update(results("mid.json", SUITES["mid"]))[1]
+    assert Path("speedups.png").read_text() == "no chart"
+    shutil.copy(MANUAL, "page.md")
+    assert update("mid.json")[0] == 0 and Path("speedups.png").read_text() == ""
+
+
+def test_text_from_a_file_stays_text(update):
+    update(results("new.json", SUITES["mid"], card=replace(CARD, card="a|*b*\n<!-- end -->")))
+    assert update(results("next.json", SUITES["large"]))[0] == 0
+    assert rows("dense summary")["Mid-size and aligned"]["Card"] == r"a\|\*b\*\\n\<!-- end --\>"
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "words"),
+    [
+        ("bad.json", r"\}\s*$", "", "'bad.json' cannot be used, as it is damaged"),
+        ("bad.json", '"version": 1', '"version": 2', "version 2"),
+        ("bad.json", '"us": 20.0', '"us": NaN', "nan is not a positive number"),
+        ("bad.json", '"ours": {', '"mine": {', "it lacks 'ours'"),
+        ("page.md", "<!-- end -->", "", "<!-- figures: chart --> is unpaired"),
+        ("page.md", "figures: mid", "figures: large", "<!-- figures: large --> is unpaired or repeated"),
+        ("page.md", r"(?s).*", "Notes", "has no line <!-- figures: NAME -->"),
+        ("page.md", r"(?s).*", "<!-- figures: moe -->\n<!-- end -->", "can use none of these results"),
+        ("page.md", r"(Grouped, wgrad.*?\| 6 \|) \S+", r"\1 fast", "'fast' under 'Geometric mean'"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_changes(update, file, old, new, words):
+    files = results("good.json", SUITES["stream-k"]), results("bad.json", SUITES["epilogue"])
+    edit(file, old, new)
+    before = contents()
+    status, printed = update(*files)
+    assert (status, contents()) == (2, before) and words in printed
+
+
+def test_the_chart_is_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    draw_speedups([Bar("win", 2.0, None, "$H^"), Bar("loss", 0.9, 0.5, "H200")], tmp_path / "chart.svg")
+    drawn = (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert all(text in drawn for text in ("2.00", "0.90", "loss", "H200"))
