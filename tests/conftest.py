@@ -8,7 +8,8 @@ import pytest
 import torch
 from targets import Target
 
-from tilewright.ops.grouped import dispatch
+from tilewright.ops import grouped_programs
+from tilewright.runtime import cache
 from tilewright.spec.plan import Request
 from tilewright.storage import store
 
@@ -91,9 +92,12 @@ def steps_target(target, monkeypatch):
     """The layer's own steps, round products that torch runs, which need neither interpreting nor compiling."""
     if target.backend == "hopper":
         pytest.skip("the steps are the same kernels on both kernel backends")
-    run_product = dispatch.run
-    monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments: False)
-    monkeypatch.setattr(dispatch, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch")))
+    run_product = grouped_programs.run
+    monkeypatch.setattr(cache, "own", type(cache.own)())  # what is lowered here must serve no other test
+    monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments: False)
+    monkeypatch.setattr(
+        grouped_programs, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch"))
+    )
     return target
 
 

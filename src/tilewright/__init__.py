@@ -1,9 +1,8 @@
 """Matrix multiplication for PyTorch on one persistent kernel engine."""
 
 from tilewright import distributed, nn
-from tilewright.ops.grouped.matmul import grouped_matmul
-from tilewright.ops.matmul import explain, linear, matmul
 from tilewright.ops.moe.layer import moe
+from tilewright.ops.products import explain, grouped_matmul, linear, matmul
 from tilewright.ops.quantize import quantize
 from tilewright.ops.tracing import trace
 from tilewright.runtime.budgets import sm_budget

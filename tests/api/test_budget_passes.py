@@ -12,9 +12,10 @@ from torch.autograd.profiler import profile, record_function
 
 import tilewright as tw
 from tilewright.lowering import torch_backend, torch_grouped
-from tilewright.ops import eager
-from tilewright.ops.grouped import dispatch
-from tilewright.runtime import direct, program
+from tilewright.ops import grouped_programs, operators, programs
+from tilewright.runtime import cache, direct, program
+from tilewright.spec.call import Call, Operand
+from tilewright.spec.plan import Request
 
 SMS = 3
 EXEMPT = "not the call's own"
@@ -79,8 +80,7 @@ def watch(target, monkeypatch):
 
     for module in (direct, program):
         monkeypatch.setattr(module, "bind", watched(module.bind))
-    for module in (direct, eager):
-        monkeypatch.setattr(module, "_cache", module._ThreadCache())
+    monkeypatch.setattr(cache, "own", type(cache.own)())
     monkeypatch.setattr(
         program.Program, "allocate_scratch", record_function(EXEMPT)(program.Program.allocate_scratch)
     )  # the simulator fills it
@@ -91,8 +91,8 @@ def watch(target, monkeypatch):
 @pytest.fixture
 def torch_products(watch, monkeypatch):
     """Products that torch runs, unwatched, need neither interpreting nor compiling."""
-    monkeypatch.setattr(eager, "program_for", lambda *arguments: None)
-    monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments: False)
+    monkeypatch.setattr(programs, "program_for", lambda *arguments: None)
+    monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments: False)
     for module in (torch_backend, torch_grouped):
         monkeypatch.setattr(module, "run", record_function(EXEMPT)(module.run))
 
@@ -228,9 +228,9 @@ def test_preact_out_beside_a_gradient(target, watch):
 @with_torch_products
 def test_an_operator_whose_out_is_an_operand(target, watch):
     a, b = target.randn(16, 48), target.randn(48, 48)
-    expected, settings = a @ b, (1.0, 1.0, None, None, None, SMS, "auto", False, target.backend)
+    expected, call = a @ b, Call(Operand(a), Operand(b), request=Request(SMS, backend=target.backend), out=a)
     with watch.budget():
-        torch.ops.tilewright.matmul_out(a, b, None, None, a, None, *settings)
+        torch.ops.tilewright.matmul_out(*operators.encode(call))
     assert_near(a, expected.double(), 2e-2)
 
 

@@ -9,12 +9,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
-from tilewright.ops.checks import Options
-from tilewright.ops.passes.choice import passes_for_backward
-from tilewright.ops.passes.torch_passes import TorchPasses
-from tilewright.ops.settings import encode
+from tilewright.ops import operators
+from tilewright.ops.auxiliary import TorchPasses, passes_for_backward
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime import budgets
+from tilewright.spec.call import Call, Epilogue, Operand
+from tilewright.spec.plan import Request
 
 
 def meta(*shape):
@@ -102,15 +102,16 @@ def test_an_operator_keeps_the_budget_round_it_for_the_backward_pass(layer_targe
     if layer_target.backend == "torch":
         pytest.skip("torch has no budget")
     a, b = (each.requires_grad_() for each in layer_target.operands(136, 136, 136))
-    settings = encode(1.0, 1.0, Options("gelu", backend=layer_target.backend))
+    call = Call(Operand(a), Operand(b), Epilogue(activation="gelu"), Request(backend=layer_target.backend))
+    inputs, _, *settings = operators.encode(call)
     with tw.sm_budget(2):
-        result, _ = torch.ops.tilewright.matmul(a, b, None, None, a.dtype, *settings)
+        result, _ = torch.ops.tilewright.matmul(inputs, a.dtype, *settings)
     grad = torch.ones_like(result)
     assert most_ctas(lambda: result.backward(grad)) == 2
 
 
 def test_a_budget_of_the_whole_card_or_a_sparse_gradient_leaves_the_passes_to_torch(kernel_target):
-    grad, options = kernel_target.randn(4, 4), Options(sms=1000, backend=kernel_target.backend)
+    grad, options = kernel_target.randn(4, 4), Request(sms=1000, backend=kernel_target.backend)
     with torch.no_grad():
         assert isinstance(passes_for_backward(grad, options), TorchPasses)
         assert isinstance(passes_for_backward(grad.to_sparse(), options._replace(sms=2)), TorchPasses)

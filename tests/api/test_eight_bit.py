@@ -237,7 +237,7 @@ def test_sizes_on_the_device_that_need_more_blocks_than_there_are_give_nan(kerne
     a, b = operands(kernel_target, 80, 48, 256, ("1x128", "1x128"))
     bounds = kernel_target.integers([1, 1, 1, 200])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tilewright.ops.grouped.bounds.values_to_check", lambda bounds: None)
+        patch.setattr("tilewright.ops.group_bounds.values_to_check", lambda bounds: None)
         result = kernel_target.grouped_matmul(a.values, b.values, sizes=bounds, scale_a=a.scale, scale_b=b.scale)
     assert result.isnan().all()
 

@@ -10,7 +10,7 @@ from targets import BF16, FP32
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
-from tilewright.ops import eager
+from tilewright.runtime import cache
 
 ONE = torch.ones(())
 INTEGERS = {"a": torch.ones(20, 384, dtype=INT8), "b": torch.ones(384, 256, dtype=INT8)}
@@ -108,11 +108,11 @@ def test_a_vector_takes_the_scales_that_quantize_gives_it(target):
 
 @pytest.mark.parametrize("target", ["simulator", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
 def test_one_prepared_call_serves_other_batches_of_rows(target):
-    eager.forget()
+    cache.forget()
     for batch, m in ((20, 1), (3, 7), (1, 32)):
         a, b = operands(target, m, 16, 144, BLOCKS, batches=((batch,), ()))
         assert_accurate(target.matmul(a.values, b.values, scale_a=a.scale, scale_b=b.scale), a.meant, b.meant)
-    assert len(eager._cache.prepared) == 1
+    assert len(cache.own.entries) == 1
 
 
 def test_a_card_without_fp8():

@@ -9,7 +9,8 @@ from torch import ones
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.ops.checks import Options, check_matmul
+from tilewright.ops.call_check import check
+from tilewright.spec.call import Call, Epilogue, Operand
 from tilewright.spec.plan import Request, Tile
 
 SPLIT_PLAN = tw.Plan("triton", Tile(64, 64, 64), "split_k", 4, splits=4)
@@ -93,7 +94,7 @@ def test_torch_does_not_keep_invariance_on_a_gpu():
     with torch._subclasses.FakeTensorMode():
         a = torch.empty(4, 4, device="cuda")
     with pytest.raises(ValueError, match="backend='torch' cannot keep to batch_invariant"):
-        check_matmul(a, a, None, None, None, None, 1.0, 1.0, Options(backend="torch", batch_invariant=True))
+        check(Call(Operand(a), Operand(a), request=Request(backend="torch", batch_invariant=True)))
 
 
 def test_torch_keeps_no_budget_on_a_gpu_but_the_whole_card():
@@ -106,8 +107,8 @@ def test_torch_keeps_no_budget_on_a_gpu_but_the_whole_card():
 
 
 def test_options_are_normalised():
-    checked = check_matmul(ones(2, 3, 4), ones(4, 6), None, None, None, None, 1, 1, Options("geglu", sms=0))
-    assert checked == ((2, 3, 3), torch.float32, (2, 3, 6), tw.Gated("gelu"), Request())
+    checked = check(Call(Operand(ones(2, 3, 4)), Operand(ones(4, 6)), Epilogue(activation="geglu"), Request(sms=0)))
+    assert checked == ((2, 3, 3), torch.float32, (2, 3, 6), tw.Gated("gelu"), Request(), None)
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])

@@ -6,7 +6,7 @@ import torch
 from torch import ones, tensor
 
 import tilewright as tw
-from tilewright.ops.grouped import aliasing
+from tilewright.ops import aliasing
 
 DEPTH = {"a": ones(4, 10), "b": ones(10, 6)}
 COLUMNS = {"a": ones(3, 5, 4), "b": ones(4, 10)}

@@ -20,7 +20,7 @@ from targets import (
 
 import tilewright as tw
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
-from tilewright.ops.grouped import bounds, dispatch
+from tilewright.ops import group_bounds, grouped_programs
 from tilewright.spec.activations import activate, resolve
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -263,7 +263,7 @@ def test_nothing_to_differentiate(form, groups, m, n, k):
     ],
 )
 def test_the_backward_pass_clamps_bad_bounds_as_the_forward_one_does(form, bad, clamped, monkeypatch):
-    monkeypatch.setattr(bounds, "values_to_check", lambda _: None)  # as if the tensors lay on a GPU
+    monkeypatch.setattr(group_bounds, "values_to_check", lambda _: None)  # as if the tensors lay on a GPU
     inputs = leaves(inputs_for(TORCH, form, FP32))
     found, expected = (
         torch.autograd.grad(tw.grouped_matmul(**inputs, **groups, weight_indices=[3, 0, 3, 1]).sum(), inputs["b"])
@@ -283,7 +283,7 @@ def test_indices_that_change_before_the_backward_pass_are_noticed(name):
 
 def test_the_backward_products_keep_the_options(monkeypatch):
     requests = []
-    monkeypatch.setattr(dispatch, "run", lambda call, alpha, beta, request: requests.append(request))
+    monkeypatch.setattr(grouped_programs, "run", lambda call, alpha, beta, request: requests.append(request))
     options = {"sms": 3, "schedule": "dynamic", "batch_invariant": True, "backend": "triton"}
     tw.grouped_matmul(**leaves(inputs_for(TORCH, "rows", FP32)), sizes=SIZES, **options).sum().backward()
     assert [request._asdict() for request in requests] == [options] * 4

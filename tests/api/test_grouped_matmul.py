@@ -9,7 +9,7 @@ from targets import BF16, FORMS, FP16, FP32, dimensions, on_cpu_targets, short_n
 
 import tilewright as tw
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
-from tilewright.ops.grouped import bounds
+from tilewright.ops import group_bounds
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -203,7 +203,7 @@ BAD_BOUNDS = [
 )
 def test_bad_bounds_on_the_device_are_clamped(target, form, name, values, monkeypatch):
     if target.device == "cpu":
-        monkeypatch.setattr(bounds, "values_to_check", lambda _: None)  # as if the tensor lay on a GPU
+        monkeypatch.setattr(group_bounds, "values_to_check", lambda _: None)  # as if the tensor lay on a GPU
     tensor = target.integers(values, torch.int32 if max(map(abs, values)) < 2**31 else torch.int64)
     shape = result_shape(form)
     buffer = target.nans(3, *shape)

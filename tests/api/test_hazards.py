@@ -9,6 +9,7 @@ from moe_layers import CPU, make_layer
 from targets import FORMS, FP32
 
 import tilewright as tw
+from tilewright.runtime import cache
 
 pytestmark = pytest.mark.newest
 
@@ -18,7 +19,7 @@ def test_factors_may_be_any_real_number(target, number):
     a, b = target.operands(8, 16, 32)
     c = target.randn(8, 16)
     expected = target.check(a, b, c=c, alpha=float(number), beta=float(number))
-    tw.ops.eager.forget()
+    cache.forget()
     assert torch.equal(target.matmul(a, b, c=c, alpha=number, beta=number), expected)
     grouped = target.grouped_matmul(a, b[None], sizes=[8], c=c, alpha=number, beta=number)
     torch.testing.assert_close(grouped, expected)

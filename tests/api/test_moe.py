@@ -9,8 +9,8 @@ from moe_layers import DIFFERENTIABLE, GPT_OSS, check, make_layer, run
 from targets import BF16, FP16, FP32, short_name
 
 import tilewright as tw
-from tilewright.ops import eager
-from tilewright.ops.grouped import dispatch
+from tilewright.ops import grouped_programs
+from tilewright.runtime import cache
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -132,7 +132,7 @@ def test_a_fused_gather_gives_the_bits_of_a_copy(layer_target, monkeypatch, acti
     layer["expert_ids"][::7, 1] = -1
     grad, found = layer_target.randn(90, 136), []
     for gathers in (True, False):
-        monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments, verdict=gathers: verdict)
+        monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments, verdict=gathers: verdict)
         found.append(check(layer_target, layer, activation, grad=grad, batch_invariant=True))
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
@@ -151,9 +151,9 @@ def test_pairs_of_ctas_gather_their_own_tokens(layer_target, monkeypatch):
             paired.append(plan)
         return lower(operands, plan, device, request)
 
-    monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments: True)
+    monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments: True)
     monkeypatch.setattr(engine, "lower", lower_in_pairs)
-    eager.forget()
+    cache.forget()
     check(layer_target, layer, "swiglu")
-    eager.forget()
+    cache.forget()
     assert paired

@@ -10,7 +10,7 @@ from test_budget_passes import torch_products, watch, with_torch_products  # noq
 from test_quantize import E4M3, E5M2, assert_same, bits, on_kernels_and_torch, reference, uneven
 
 import tilewright as tw
-from tilewright.ops.grouped import dispatch
+from tilewright.ops import grouped_programs
 from tilewright.ops.moe.halves import steps_for
 from tilewright.planning.choice import plan_that_quantizes
 from tilewright.planning.devices import CATALOG
@@ -83,7 +83,7 @@ def test_the_layer(layer_target):
 )
 def test_the_first_product_may_quantise_its_result_to_the_same_bits(layer_target, activation, options, monkeypatch):
     def widest(call, request):
-        plan = dispatch.plan_for(call, 1.0, request, None)
+        plan = grouped_programs.plan_for(call, 1.0, request, None)
         plan = replace(plan, tile=Tile(128, 256, 128), warps=8, stages=3, swapped=False, schedule="stream_k", ctas=3)
         fused.append(plan)
         return plan
@@ -91,9 +91,9 @@ def test_the_first_product_may_quantise_its_result_to_the_same_bits(layer_target
     if layer_target.backend != "hopper":
         pytest.skip("only the Hopper kernel quantises")
     layer, fused = make_fp8_layer(layer_target, 90, 272, **options), []
-    monkeypatch.setattr(dispatch, "plan_that_quantizes", lambda call, request: None)
+    monkeypatch.setattr(grouped_programs, "plan_that_quantizes", lambda call, request: None)
     expected = tw.moe(**layer, activation=activation, backend="hopper", batch_invariant=True)
-    monkeypatch.setattr(dispatch, "plan_that_quantizes", widest)
+    monkeypatch.setattr(grouped_programs, "plan_that_quantizes", widest)
     assert torch.equal(check(layer_target, layer, activation, batch_invariant=True), expected)
     assert fused
 
@@ -135,7 +135,7 @@ def test_activations_biases_and_dtypes(activation, options):
 @poisoned
 @on_kernels_and_torch
 def test_a_tokens_values_and_scales_reach_all_its_rows(target):
-    steps = steps_for(torch.empty(0, device=target.device).device, Request(3, backend=target.backend))
+    steps = steps_for(torch.empty(0, device=target.device), Request(3, backend=target.backend))
     x, ids = uneven(target, 37, 160)[:, :144], torch.randint(-1, 4, (37, 10), device=target.device)
     routing = steps.sort(ids, 4)
     rows = int((ids >= 0).sum())

@@ -8,15 +8,15 @@ from targets import FP32
 
 import tilewright as tw
 from tilewright.measure.accuracy import worst_deviation
-from tilewright.ops import eager
+from tilewright.runtime import cache
 
 
 def test_one_form_serves_each_m_of_its_block(kernel_target):
     a, b = kernel_target.operands(128, 72, 40)
-    eager.forget()
+    cache.forget()
     for m in (100, 65, 128, 66):
         kernel_target.check(a[:m], b)
-    assert len(eager._cache.prepared) == 1
+    assert len(cache.own.entries) == 1
 
 
 def test_forms_that_differ_only_in_pitch_or_alignment_are_kept_apart(kernel_target):
@@ -53,17 +53,17 @@ def test_tritons_launcher_gives_the_same_bits(gpu_target, monkeypatch):
 
     a, b = gpu_target.operands(300, 520, 1001)
     options = {"bias": gpu_target.randn(520), "alpha": 0.5, "schedule": "split_k"}
-    eager.forget()
+    cache.forget()
     expected = gpu_target.check(a, b, **options)
-    (prepared,) = eager._cache.prepared.values()
+    (prepared,) = cache.own.entries.values()
     assert all(isinstance(launch, cuda_launcher.CudaLaunch) for launch in prepared.program._launches)
 
     monkeypatch.setattr(cuda_launcher, "_declared_sizes", lambda compiled: None)
-    eager.forget()
+    cache.forget()
     assert torch.equal(gpu_target.matmul(a, b, **options), expected)
-    (prepared,) = eager._cache.prepared.values()
+    (prepared,) = cache.own.entries.values()
     assert not any(isinstance(launch, cuda_launcher.CudaLaunch) for launch in prepared.program._launches)
-    eager.forget()
+    cache.forget()
 
 
 def test_the_error_bound_is_tight(gpu_target):

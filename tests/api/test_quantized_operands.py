@@ -84,7 +84,7 @@ def test_scales_may_have_any_float_dtype(layer_target, dtype, sms):
 
 
 def test_a_budget_s_cast_reads_every_e8m0_code(kernel_target):
-    from tilewright.ops.passes.kernel_passes import KernelPasses
+    from tilewright.ops.auxiliary import KernelPasses
 
     if kernel_target.backend == "hopper":
         pytest.skip("casts are the same kernel on both backends")

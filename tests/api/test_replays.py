@@ -1,6 +1,6 @@
-"""From its third call on, a signature is replayed: for every call that has it, and for no other."""
+"""A call is lowered once for each key. Its steps then serve every call with that key, and no other."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -11,23 +11,21 @@ from test_moe_fp8 import make_fp8_layer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-from tilewright.ops import eager
-from tilewright.ops.grouped import bounds, dispatch, matmul
-from tilewright.ops.moe import layer as moe_layer
-from tilewright.runtime import direct, program
-from tilewright.runtime.tape import Replay
+from tilewright.ops import group_bounds, grouped_programs, programs
+from tilewright.runtime import cache, direct, placeholders, program
 from tilewright.storage import store
 
 on_interpreter = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
 
 
 @pytest.fixture
-def replayed():
-    """Its `call_count` is the number of replays."""
-    eager.forget()
-    with mock.patch.object(Replay, "__call__", autospec=True, side_effect=Replay.__call__) as calls:
-        yield calls
-    eager.forget()
+def lowered(monkeypatch):
+    """The result of each lowering, which is None where torch has a part in the call."""
+    made, lower = [], placeholders.lower
+    monkeypatch.setattr(placeholders, "lower", lambda *arguments: made.append(lower(*arguments)) or made[-1])
+    cache.forget()
+    yield made
+    cache.forget()
 
 
 @pytest.fixture
@@ -40,15 +38,13 @@ def launches(target, monkeypatch):
 
     for module in (direct, program):
         monkeypatch.setattr(module, "bind", bind)
-    for module in (direct, eager):
-        monkeypatch.setattr(module, "_cache", module._ThreadCache())
+    monkeypatch.setattr(cache, "own", type(cache.own)())
     return made
 
 
 @pytest.fixture
 def bounds_as_on_a_gpu(monkeypatch):
-    for module in (bounds, matmul):
-        monkeypatch.setattr(module, "stays_on_device", torch.is_tensor)
+    monkeypatch.setattr(group_bounds, "stays_on_device", torch.is_tensor)
 
 
 def small_layer(target, tokens=3, **options):
@@ -63,34 +59,30 @@ def check(target, layer, **options):
     return out
 
 
-def learn(target, layer, **options):
-    for _ in range(2):
-        tw.moe(**layer, backend=target.backend, **options)
-
-
 def shifted(tensor):
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
-def test_a_layer_is_replayed_on_other_addresses_and_values(layer_target, replayed, poisoned_memory):
-    first, second = (small_layer(layer_target, biased=True) for _ in range(2))
-    learn(layer_target, first)
-    check(layer_target, second)
-    assert replayed.call_count == (layer_target.backend != "torch")
+def test_one_lowering_serves_other_addresses_and_values(layer_target, lowered, poisoned_memory):
+    for _ in range(2):
+        check(layer_target, small_layer(layer_target, biased=True))
+    assert [each is None for each in lowered] == [layer_target.backend == "torch"]
 
 
-def test_a_replay_on_fp8_experts_gives_the_bits_of_a_first_call(layer_target, replayed):
+def test_lowered_fp8_experts_give_the_bits_of_the_function_itself(layer_target, lowered, monkeypatch):
     first, second = (make_fp8_layer(layer_target, 1, 16, 16) for _ in range(2))
-    expected = tw.moe(**first, backend=layer_target.backend)
-    tw.moe(**second, backend=layer_target.backend)
-    assert torch.equal(tw.moe(**first, backend=layer_target.backend), expected)
-    assert replayed.call_count == (layer_target.backend != "torch")
+    tw.moe(**first, backend=layer_target.backend)
+    out = tw.moe(**second, backend=layer_target.backend)
+    assert [each is None for each in lowered] == [layer_target.backend == "torch"]
+    cache.forget()
+    monkeypatch.setattr(placeholders, "lower", lambda *arguments: None)
+    assert torch.equal(out, tw.moe(**second, backend=layer_target.backend))
 
 
 @on_interpreter
-def test_calls_near_a_replayed_one_are_right(target, replayed):
+def test_calls_near_a_lowered_one_are_right(target):
     layer = small_layer(target)
-    learn(target, layer)
+    check(target, layer)
     check(target, layer | {"x": shifted(layer["x"])})
     check(target, small_layer(target, 4))
     with tw.sm_budget(1):
@@ -98,15 +90,24 @@ def test_calls_near_a_replayed_one_are_right(target, replayed):
     with tw.trace() as traced:
         check(target, layer)
     assert len(traced.kernels) >= 5
-    assert not replayed.called
 
 
-def test_a_grouped_product_is_replayed_on_other_addresses_and_groups(kernel_target, replayed, bounds_as_on_a_gpu):
-    for ends in ([3, 9], [3, 9], [0, 7]):
-        a, b = kernel_target.grouped_operands("rows", 2, 9, 16, 16)
-        kernel_target.check_grouped(a, b, kernel_target.integers(ends), bias=kernel_target.randn(16), alpha=0.5)
-    kernel_target.check_grouped(shifted(a), b, kernel_target.integers(ends), bias=kernel_target.randn(16), alpha=0.5)
-    assert replayed.call_count == 1
+@on_interpreter
+def test_a_lowering_ties_no_two_tensors_that_shared_an_address(target):
+    layer = small_layer(target, biased=True)
+    bias = layer["gate_up_bias"].flatten()[:32].view(2, 16)
+    check(target, layer | {"down_bias": bias})
+    check(target, layer)
+
+
+def test_a_grouped_product_is_lowered_once_for_other_addresses_and_groups(kernel_target, bounds_as_on_a_gpu):
+    with mock.patch.object(grouped_programs, "run", wraps=grouped_programs.run) as lowerings:
+        for ends in ([3, 9], [3, 9], [0, 7]):
+            a, b = kernel_target.grouped_operands("rows", 2, 9, 16, 16)
+            options = {"bias": kernel_target.randn(16), "alpha": 0.5}
+            kernel_target.check_grouped(a, b, kernel_target.integers(ends), **options)
+        assert lowerings.call_count <= 1
+        kernel_target.check_grouped(shifted(a), b, kernel_target.integers(ends), **options)
 
 
 LAYERS = {
@@ -116,7 +117,17 @@ LAYERS = {
     "batched": lambda: {name: each[None] if each.dim() == 2 else each for name, each in make_layer(CPU).items()},
     "fp8": lambda: make_fp8_layer(CPU),
 }
-ALLOCATIONS_AND_VIEWS = {"empty", "new_empty", "view", "transpose", "select", "unsqueeze", "detach"}
+ALLOCATIONS_AND_VIEWS = {
+    "empty",
+    "empty_strided",
+    "resize_",
+    "new_empty",
+    "view",
+    "transpose",
+    "select",
+    "unsqueeze",
+    "detach",
+}
 
 
 class Work(TorchDispatchMode):
@@ -134,7 +145,7 @@ class Work(TorchDispatchMode):
 
 @pytest.mark.parametrize("target", ["interpreter", "simulator"], indirect=True)
 @pytest.mark.parametrize("kind", LAYERS)
-def test_a_replay_makes_the_same_launches_and_torch_had_no_part(target, launches, replayed, monkeypatch, kind):
+def test_the_steps_make_the_launches_of_the_function_itself(target, launches, lowered, monkeypatch, kind):
     def run(layer):
         """With each address as its tensor's name, or else as its size and its rank by first use."""
         launches.clear()
@@ -156,19 +167,25 @@ def test_a_replay_makes_the_same_launches_and_torch_had_no_part(target, launches
         ]
 
     monkeypatch.setattr("tilewright.ops.bypass._len_torch_dispatch_stack", lambda: 0)
-    monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *_: target.backend == "hopper" and kind == "plain")
-    first, *later = [run(LAYERS[kind]()) for _ in range(3)]
-    assert later == [first] * 2
-    assert replayed.call_count == 1
+    monkeypatch.setattr(
+        grouped_programs, "gains_by_gathering", lambda *_: target.backend == "hopper" and kind == "plain"
+    )
+    steps = [run(LAYERS[kind]()) for _ in range(2)]
+    assert len(lowered) == 1 and lowered[0] is not None
+    cache.forget()
+    monkeypatch.setattr(placeholders, "lower", lambda *arguments: None)
+    assert steps == [run(LAYERS[kind]())] * 2
 
 
 @on_interpreter
-def test_all_that_launches_depend_on_is_in_the_signature(target, launches, replayed):
-    def run(**changes):
+def test_all_that_launches_depend_on_is_in_the_key(target, launches, lowered):
+    def run(is_new=True, **changes):
+        before = len(lowered)
         tw.moe(**(layer | {"backend": "triton"} | changes))
+        assert len(lowered) == before + is_new
 
     layer = make_layer(target, biased=True)
-    learn(target, layer)
+    run()
     for name, tensor in layer.items():
         run(**{name: shifted(tensor)})
         run(**{name: tensor.mT.contiguous().mT})
@@ -182,40 +199,30 @@ def test_all_that_launches_depend_on_is_in_the_signature(target, launches, repla
         run(**change)
     with tw.sm_budget(2):
         run()
-    with mock.patch.object(eager, "allows_tf32", lambda: True):
+    with mock.patch.object(programs, "allows_tf32", lambda: True):
         run()
     with mock.patch("tilewright.runtime.partitions.probe_of", lambda place: lambda: 2):
         run()
-    with tw.trace():
-        run()
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(run).result()
     with pytest.raises(TypeError, match="batch_invariant=0"):
         run(batch_invariant=0)
-    assert not replayed.called
-    run()
+    run(is_new=False)
     store.plan_afresh()  # as a new record does, and a recording of shapes
     run()
-    assert replayed.call_count == 1
 
 
 @on_interpreter
-@pytest.mark.parametrize("fault", ["shared address", "copied tokens", "cast scale", "no tokens", "large"])
-def test_what_a_tape_cannot_hold_is_never_replayed(target, launches, replayed, monkeypatch, fault):
-    layer = make_layer(target, 0 if fault == "no tokens" else 6, biased=True)
-    if fault == "shared address":
-        layer["down_bias"] = layer["gate_up_bias"]
-    elif fault == "copied tokens":
+@pytest.mark.parametrize("work", ["copied tokens", "cast scale"])
+def test_a_call_with_work_for_torch_is_not_lowered(target, launches, lowered, work):
+    if work == "copied tokens":
+        layer = make_layer(target, 6)
         layer |= {name: layer[name].view(3, 2, -1).transpose(0, 1) for name in ("x", "expert_ids", "expert_weights")}
-    elif fault == "cast scale":
+    else:
         layer = make_fp8_layer(target)
         layer["down_scale"] = layer["down_scale"].double()
-    elif fault == "large":
-        monkeypatch.setattr(moe_layer, "_MOST_REPLAYED_BYTES", 64)
-    for _ in range(2):
-        learn(target, layer)
-    assert not replayed.called
+    tw.moe(**layer, backend="triton")
+    assert lowered == [None] and launches
 
 
 @on_interpreter
@@ -228,8 +235,8 @@ def test_bounds_on_the_host_are_checked_on_every_call(target, launches):
 
 
 @on_interpreter
-def test_replays_are_bounded_and_crowd_out_no_plan(target, launches, monkeypatch):
-    monkeypatch.setattr(eager, "_MOST_FORMS", 3)
+def test_the_cache_is_bounded(target, launches, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_ENTRIES", 3)
     for tokens in range(1, 6):
-        learn(target, make_layer(target, tokens))
-    assert len(eager._cache.replays) == len(eager._cache.prepared) == 3
+        tw.moe(**make_layer(target, tokens), backend="triton")
+    assert len(cache.own.entries) == 3

@@ -21,7 +21,7 @@ from tilewright.commands.soak.operands import DENSE_FORMS, FP8, GROUPED_FORMS, I
 from tilewright.commands.soak.product_kinds import ProductKind
 from tilewright.commands.soak.runner import Soak
 from tilewright.commands.soak.script import CALLS_PER_SETUP, Script
-from tilewright.ops import eager
+from tilewright.ops import requests
 from tilewright.planning.devices import CATALOG, CPU
 from tilewright.spec.schedule_table import schedule_names
 
@@ -84,7 +84,7 @@ def test_every_kind_passes_and_is_summed_up(selftest):
 
 @pytest.mark.parametrize("kernel_target", ["interpreter", "simulator"], indirect=True)
 def test_a_few_calls_pass_on_the_kernels(kernel_target):
-    script = Script(0, Site(PLACE, eager.device_of(PLACE), (kernel_target.backend,)))
+    script = Script(0, Site(PLACE, requests.device_of(PLACE), (kernel_target.backend,)))
     script.kinds = [kind for kind in script.kinds if isinstance(kind, ProductKind) and kind.kernel]
     tally, reports = soak(script, 3 * CALLS_PER_SETUP)
     assert (tally.calls, reports) == (12, [])

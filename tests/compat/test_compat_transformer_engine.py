@@ -19,7 +19,7 @@ import tilewright as tw
 import tilewright.compat.transformer_engine as te
 from tilewright.compat.transformer_engine.cpp_extensions import general_grouped_gemm
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.ops.grouped import dispatch
+from tilewright.ops import grouped_programs
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -49,8 +49,8 @@ class Float8Storage:
 @pytest.fixture
 def requests(monkeypatch):
     """What each grouped product is asked for."""
-    run, found = dispatch.run, []
-    monkeypatch.setattr(dispatch, "run", lambda *arguments: (found.append(arguments[3]), run(*arguments)))
+    run, found = grouped_programs.run, []
+    monkeypatch.setattr(grouped_programs, "run", lambda *arguments: (found.append(arguments[3]), run(*arguments)))
     return found
 
 

@@ -41,11 +41,10 @@ from tilewright.distributed import (
     tune,
     unfused,
 )
-from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import FUSED, WHOLE, pipelined
 from tilewright.kernels.arguments import ArenaWord, Fault, LedgerWord
-from tilewright.ops.checks import Options
+from tilewright.spec.call import Call, Communication, Operand
 
 pytestmark = [
     pytest.mark.newest,
@@ -185,7 +184,7 @@ def test_an_even_matrix_is_not_copied():
             plain()
         expected, names = names, []
         with mock.patch("tilewright.ops.eager.run", return_value=partial) as product, Listing():
-            dispatch.run(dist.group.WORLD, Tensors(a, b), Asked(collective, "auto", 1.0, 1.0, Options()))
+            dispatch.run(dist.group.WORLD, Call(Operand(a), Operand(b), communication=Communication(collective)))
         assert (names, product.call_count) == (expected, 1)
 
 

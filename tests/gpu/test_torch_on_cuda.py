@@ -8,10 +8,11 @@ from targets import BF16, FP16, FP32, Target, short_name
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.ops import library
-from tilewright.ops.checks import Options
+from tilewright.ops import operators
 from tilewright.planning.devices import has_run_kernels
 from tilewright.runtime.devices import device_of
+from tilewright.spec.call import Call, Epilogue, Operand
+from tilewright.spec.plan import Request
 
 pytestmark = pytest.mark.gpu
 
@@ -53,10 +54,12 @@ def test_inductor():
 def test_opcheck(gpu_target):
     a, b = gpu_target.operands(M, N, K)
     bias = gpu_target.randn(N)
-    settings = library.encode(1.0, 1.0, Options("gelu", backend=gpu_target.backend))
+    call = Call(Operand(a), Operand(b), Epilogue(bias, "gelu"), Request(backend=gpu_target.backend))
     outputs = gpu_target.randn(M, N), gpu_target.randn(M, N)
-    torch.library.opcheck(library.matmul_out, (a, b, bias, None, *outputs, *settings))
-    torch.library.opcheck(library.matmul, (a.requires_grad_(), b.requires_grad_(), bias, None, BF16, *settings))
+    torch.library.opcheck(torch.ops.tilewright.matmul_out.default, operators.encode(call.with_outputs(*outputs)))
+    inputs, _, *settings = operators.encode(call)
+    inputs = [each.requires_grad_() for each in inputs]
+    torch.library.opcheck(torch.ops.tilewright.matmul.default, (inputs, BF16, *settings))
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=short_name)

@@ -8,9 +8,8 @@ import torch
 from targets import members
 
 import tilewright as tw
-from tilewright.ops.checks import Options
-from tilewright.ops.grouped import library, sorting
-from tilewright.ops.library import encode
+from tilewright.ops import group_gradients, operators
+from tilewright.spec.call import Call, Epilogue, Grouping, Operand
 
 pytestmark = pytest.mark.newest
 
@@ -115,10 +114,13 @@ def test_bad_host_sizes_raise_when_the_graph_runs():
 
 
 def test_the_operators_keep_their_schemas():
-    grouping = (torch.tensor([4, 0, 5]), None, False, None, [1, 0, 1])
-    rest = ("rows", *grouping, *encode(1.0, 1.0, Options("relu")))
     a, weights, tests = leaf(10, 7), [leaf(7, 12), leaf(7, 12)], ("test_schema", "test_faketensor")
-    torch.library.opcheck(library.grouped_matmul, ([a, *weights], torch.float32, [-1, 2], *rest), test_utils=tests)
-    inputs, outputs = [each.detach() for each in (a, *weights)], [torch.empty(10, 12)]
-    torch.library.opcheck(library.grouped_matmul_out, (inputs, outputs, [-1, 2, 0, 0, -1], *rest), test_utils=tests)
-    torch.library.opcheck(sorting.order_by_weight, (outputs[0], 2, *grouping), test_utils=tests)
+    groups = Grouping(torch.tensor([4, 0, 5]), False, [1, 0, 1], "rows")
+    call = Call(Operand(a), Operand(weights), Epilogue(activation="relu"), grouping=groups)
+    inputs, _, *rest = operators.encode(call)
+    torch.library.opcheck(torch.ops.tilewright.matmul.default, (inputs, torch.float32, *rest), test_utils=tests)
+    inputs, outputs, *rest = operators.encode(call.with_outputs(torch.empty(10, 12), None))
+    inputs = [each.detach() for each in inputs]
+    torch.library.opcheck(torch.ops.tilewright.matmul_out.default, (inputs, outputs, *rest), test_utils=tests)
+    grouping = (torch.tensor([4, 0, 5]), None, False, None, [1, 0, 1])
+    torch.library.opcheck(group_gradients.order_by_weight, (outputs[0], 2, *grouping), test_utils=tests)

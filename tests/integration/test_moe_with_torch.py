@@ -56,7 +56,7 @@ def test_inductor():
 def test_the_operators_agree_with_their_fakes():
     layer = make_layer(CPU, biased=True, order="column")
     x, gate_up, down, ids, weights, gate_up_bias, down_bias = layer.values()
-    settings, operators = library.settings_of(GPT_OSS, Request()), torch.ops.tilewright
+    settings, operators = library.encode_settings(GPT_OSS, Request()), torch.ops.tilewright
     shared = (*operators.moe_sort(ids, 4, *settings), *settings)
     preact, hidden = operators.moe_up(x, gate_up, gate_up_bias, True, *shared)
     for operator, arguments in (

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.nn import projection, shortcut
-from tilewright.ops import eager, requests
+from tilewright.ops import programs, requests
 from tilewright.planning import tuned
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime import partitions
@@ -181,7 +181,7 @@ def test_torch_is_not_given_a_layer_under_a_budget():
 @pytest.fixture
 def planned_for_h200(records_folder, monkeypatch):
     """CPU tensors get an H200's plans, so their products must not run."""
-    monkeypatch.setattr(eager, "device_of", lambda place: H200)
+    monkeypatch.setattr(requests, "device_of", lambda place: H200)
     monkeypatch.setattr(requests, "obstacle_to_kernels", lambda place: None)
 
 
@@ -258,7 +258,7 @@ def test_a_repeat_is_asked_about_again_in_another_setting(setting, monkeypatch):
     layer, x, state = tw.nn.Linear(8, 3), torch.randn(5, 8), {"stream": 0, "tf32": False}
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(shortcut, "_current_stream", lambda gpu: state["stream"])
-    monkeypatch.setattr(eager, "allows_tf32", lambda: state["tf32"])
+    monkeypatch.setattr(programs, "allows_tf32", lambda: state["tf32"])
     monkeypatch.setattr(shortcut, "goes_to_torch", lambda *_: not state[setting])
     monkeypatch.setattr(shortcut, "_answers", {})
     assert route_of(layer, x) == "torch"

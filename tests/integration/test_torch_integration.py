@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.ops import as_operators, library
-from tilewright.ops.checks import Options
+from tilewright.ops import operators
+from tilewright.spec.call import Call, Epilogue, Operand
 
 pytestmark = pytest.mark.newest
 
@@ -22,7 +22,7 @@ def layer(dtype=FP32):
 
 
 def test_a_plain_call_skips_the_dispatcher(monkeypatch):
-    monkeypatch.delattr(as_operators, "run")
+    monkeypatch.delattr(operators, "run")
     x, weight, bias = layer()
     assert_accurate(tw.linear(x, weight, bias), x, weight.mT, bias=bias)
     for context in (torch.no_grad, torch.inference_mode):
@@ -113,7 +113,7 @@ def test_modes_see_one_operator(mode):
     log.seen = []
     with log:
         result = tw.linear(x, weight, bias)
-    assert log.seen.count(library.matmul) == 1
+    assert log.seen.count(torch.ops.tilewright.matmul.default) == 1
     assert_accurate(result, x, weight.mT, bias=bias)
 
 
@@ -184,8 +184,10 @@ def test_functionalize():
 )
 def test_opcheck(activation, preact_dtype):
     columns = 3 if isinstance(activation, tw.Gated) else 6
-    tensors = [torch.randn(shape, requires_grad=True) for shape in [(2, 5, 8), (8, 6), (6,), (5, columns)]]
-    settings = library.encode(0.5, 2.0, Options(activation))
-    torch.library.opcheck(library.matmul, (*tensors, preact_dtype, *settings))
-    outputs = torch.zeros(2, 5, columns), preact_dtype and torch.zeros(2, 5, 6)
-    torch.library.opcheck(library.matmul_out, (*(tensor.detach() for tensor in tensors), *outputs, *settings))
+    a, b, bias, c = (torch.randn(shape, requires_grad=True) for shape in [(2, 5, 8), (8, 6), (6,), (5, columns)])
+    call = Call(Operand(a), Operand(b), Epilogue(bias, activation, c, 0.5, 2.0))
+    inputs, _, *settings = operators.encode(call)
+    torch.library.opcheck(torch.ops.tilewright.matmul.default, (inputs, preact_dtype, *settings))
+    call = call.with_outputs(torch.zeros(2, 5, columns), preact_dtype and torch.zeros(2, 5, 6))
+    inputs, *rest = operators.encode(call)
+    torch.library.opcheck(torch.ops.tilewright.matmul_out.default, ([each.detach() for each in inputs], *rest))

@@ -8,6 +8,7 @@ from quantized import BLOCKS, operands
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
+from tilewright.runtime import cache
 from tilewright.spec.plan import Plan, Tile
 
 on_hopper = pytest.mark.parametrize(
@@ -123,16 +124,15 @@ def test_one_resident_cluster_suffices(multicast):
 @pytest.mark.gpu
 @pytest.mark.parametrize("gpu_target", ["hopper"], indirect=True)
 def test_a_launcher_that_makes_no_clusters_gives_the_same_bits(gpu_target, monkeypatch):
-    from tilewright.ops import eager
     from tilewright.runtime import program
 
     plan = plan_of(KERNELS["two_teams"], multicast="ab")
     a, b = ragged(gpu_target, plan)
     clustered = gpu_target.check(a, b, schedule=plan)
     monkeypatch.setattr(program, "has_cuda_bindings", lambda: False)
-    eager.forget()
+    cache.forget()
     assert torch.equal(gpu_target.matmul(a, b, schedule=plan), clustered)
-    eager.forget()
+    cache.forget()
 
 
 @on_hopper

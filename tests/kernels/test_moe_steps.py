@@ -10,7 +10,7 @@ from tilewright.spec.plan import Request
 
 
 def steps_on(target, sms=None):
-    return steps_for(torch.empty(0, device=target.device).device, Request(sms=sms, backend=target.backend))
+    return steps_for(torch.empty(0, device=target.device), Request(sms=sms, backend=target.backend))
 
 
 def assert_sorted(routing, ids, experts):

@@ -6,12 +6,12 @@ from moe_layers import GPT_OSS
 from targets import BF16, FP16, FP32, short_name
 
 import tilewright as tw
-from tilewright.ops.grouped import sorting
-from tilewright.ops.grouped.arguments import Grouping, encode_grouping
-from tilewright.ops.passes.kernel_passes import KernelPasses
-from tilewright.ops.passes.torch_passes import TorchPasses
+from tilewright.ops import group_gradients
+from tilewright.ops.auxiliary import KernelPasses, TorchPasses
+from tilewright.ops.group_gradients import encode_grouping
 from tilewright.spec.activation_table import ACTIVATIONS
 from tilewright.spec.activations import activate
+from tilewright.spec.call import Grouping
 
 pytestmark = [
     pytest.mark.usefixtures("poisoned_memory"),
@@ -110,8 +110,8 @@ def test_rows_are_sorted_as_torch_sorts_them(target, shape, bounds, cumulative, 
     bounds, indices = (None if each is None else target.integers(each, torch.int64) for each in (bounds, indices))
     grouping, a, grad = Grouping(bounds, cumulative, indices), target.randn(*shape, 8), target.randn(*shape, 16)
     pieces = list(a.tensor_split(2) if a.dim() == 2 else a)
-    *found, ours = sorting.sort_by_weight(KernelPasses(2), pieces, grad, grouping, 4)
-    *expected, torchs = sorting.sort_by_weight(TORCH, pieces, grad, grouping, 4)
+    *found, ours = group_gradients.sort_by_weight(KernelPasses(2), pieces, grad, grouping, 4)
+    *expected, torchs = group_gradients.sort_by_weight(TORCH, pieces, grad, grouping, 4)
     assert ours.bounds.tolist() == torchs.bounds.tolist()
     assert all(torch.equal(x[: ours.bounds[-1]], y[: ours.bounds[-1]]) for x, y in zip(found, expected, strict=True))
 

@@ -20,7 +20,7 @@ from tuning_doubles import H100, InlineWorker, PaperReferee, UnrulyProduct
 import tilewright as tw
 from tilewright.commands.cli import main, problems, rankings, tune
 from tilewright.measure import timing
-from tilewright.ops import eager
+from tilewright.ops import programs
 from tilewright.planning import choice, planner
 from tilewright.planning.devices import CATALOG
 from tilewright.planning.space import Space
@@ -248,7 +248,7 @@ def simulated(monkeypatch):
 
 @contextlib.contextmanager
 def plans_run():
-    with mock.patch.object(eager, "program_for", wraps=eager.program_for) as spy:
+    with mock.patch.object(programs, "program_for", wraps=programs.program_for) as spy:
         ran = []
         yield ran
         ran += [call.args[1] for call in spy.call_args_list]

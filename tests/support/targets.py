@@ -10,7 +10,8 @@ import torch
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
-from tilewright.ops import eager
+from tilewright.ops import programs
+from tilewright.runtime import cache
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FORMS = ("rows", "depth", "columns", "slabs")
@@ -118,14 +119,14 @@ class Target(NamedTuple):
 @contextlib.contextmanager
 def launched_plans():
     """The plans of the products that run inside, in order. Prepared calls are dropped first, so each is planned."""
-    plans, program_for = [], eager.program_for
+    plans, program_for = [], programs.program_for
 
     def noting(operands, plan, *rest):
         plans.append(plan)
         return program_for(operands, plan, *rest)
 
-    eager.forget()
-    with mock.patch.object(eager, "program_for", noting):
+    cache.forget()
+    with mock.patch.object(programs, "program_for", noting):
         yield plans
 
 

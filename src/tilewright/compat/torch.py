@@ -15,7 +15,9 @@ from tilewright import grouped_matmul, matmul
 from tilewright.compat.contexts import refusing_together, without_autocast
 from tilewright.compat.scales import check_result_dtype, for_all_ranks_rows, refuse_result_scale
 from tilewright.distributed import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
-from tilewright.ops.checks import Options, check_choice, check_matmul, check_same_dtype, check_tensor
+from tilewright.ops.call_check import check
+from tilewright.ops.checks import check_choice, check_same_dtype, check_tensor
+from tilewright.spec.call import Call, Epilogue, Operand
 from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES
 from tilewright.spec.scaling import Scales
 
@@ -326,7 +328,7 @@ def _check_fp8_operands(input: Tensor, mat2: Tensor, scale_result: Tensor | None
 
 def _check_scaled_product(name: str, A: Tensor, B: Tensor, scales: Scales, bias: Tensor | None) -> None:
     _check_weight(name, B, A, A.shape[-1])
-    check_matmul(A, B, bias, None, None, None, 1.0, 1.0, Options(), scales)
+    check(Call(Operand(A, scales.a), Operand(B, scales.b), Epilogue(bias), fast_accum=scales.fast_accum))
 
 
 def _check_row_scales(A_scale: Tensor, rows: Sequence[int]) -> None:

@@ -8,23 +8,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Form, Tensors, check_call
+from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Form, check_call, communication_of
 from tilewright.distributed.terms import OPERATION, Terms
 from tilewright.lowering.fused_call import as_bytes
 from tilewright.ops import eager, requests
-from tilewright.ops.aliasing import check_aliasing
-from tilewright.ops.eight_bit import check_scales_apart
-from tilewright.ops.passes.choice import Passes, passes_for
-from tilewright.ops.settings import encode_activation
+from tilewright.ops.aliasing import check_outputs
+from tilewright.ops.auxiliary import Passes, passes_for
+from tilewright.ops.registration import encode_activation
 from tilewright.planning import planner
+from tilewright.runtime import cache
+from tilewright.spec.call import Call
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Device, EightBit, Exchange, Gated, Problem, ceil_div, dtype_name
 from tilewright.spec.scaling import UNSCALED, Scales, arranged, eight_bit_of
 
 
-class Call(NamedTuple):
-    """The tensors but `b` and `bias` are `[leads, rows, columns]`, with this rank's rows where they are shared out.
+class RankCall(NamedTuple):
+    """One rank's part of a call, as every route takes it.
 
+    The tensors but `b` and `bias` are `[leads, rows, columns]`, with this rank's rows where they are shared out.
     With 8 bits, `a` and `gathered` are bytes.
     """
 
@@ -91,49 +93,40 @@ class Setting(NamedTuple):
     """Its whole route is a product of matrices and a collective, with no padding, copy or later epilogue."""
 
 
-def setting_of(tensors: Tensors, asked: Asked, tracked: str, rank: int, ranks: int) -> Setting:
-    """A call is checked once for each form."""
-    a, b, bias, c, out, scale_a, scale_b = tensors
+def setting_of(call: Call, tracked: str, rank: int, ranks: int) -> Setting:
+    """Check a call, once for each key."""
+    (a, b, bias, c, out, _), (_, _, _, alpha, beta, _) = call.matrices, call.epilogue
     try:
-        key = (
-            (a.shape, a.is_contiguous(), a.dtype, a.device, b.shape, b.dtype, b.device),
-            (eager.form_of(bias), eager.form_of(c), eager.form_of(out), tracked, rank, ranks),
-            (scale_a is None and scale_b is None) or (eager.form_of(scale_a), eager.form_of(scale_b)),
-            # 1.0 and True equal 1, but are not valid everywhere that it is.
-            (asked, *map(type, asked), type(asked.options.sms)),
-            requests.surroundings(a.device),
-        )
-        setting = eager.recall(key)
+        key = (eager.key_of(call)[0], alpha, beta, tracked, rank, ranks)  # the ranks compare the factors too
+        setting = cache.recall(key)
     except (TypeError, AttributeError, RuntimeError):
-        check_call(tensors, asked, rank, ranks)  # names the argument at fault
+        check_call(call, rank, ranks)  # names the argument at fault
         raise
     if setting is not None:
         return setting
-    form = check_call(tensors, asked, rank, ranks)
-    device, request = eager.settle_on(a.device, form.request)
-    eight_bit = eight_bit_of(a.dtype, b.dtype, None if scale_a is None else ("row", "row"), asked.fast_accum)
+    form = check_call(call, rank, ranks)
+    device, request = requests.settle_on(a.device, form.request)
+    eight_bit = eight_bit_of(a.dtype, b.dtype, ("row", "row") if call.scales.given else None, call.fast_accum)
     # This must not raise once the peers go ahead.
     planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype, eight_bit=eight_bit), device, request)
-    exchange, terms = exchange_of(form, a.dtype, ranks, eight_bit), _terms_of(form, tensors, asked, tracked, eight_bit)
+    exchange, terms = exchange_of(form, a.dtype, ranks, eight_bit), _terms_of(form, call, tracked, eight_bit)
     if form.collective == "all_gather":
         needs_no_more = a.is_contiguous() and eight_bit is None
     else:
-        needs_no_more = bias is None and form.activation is None and asked.alpha == 1
+        needs_no_more = bias is None and form.activation is None and alpha == 1
     even = form.collective == "all_reduce" or exchange.rows % ranks == 0
     is_matrix = a.dim() == 2 and 0 not in (*form.whole, form.n)
     is_bare = is_matrix and even and needs_no_more and c is None and out is None and not tracked
-    return eager.remember(key, Setting(form, exchange, terms, device, request, passes_for(a, request), is_bare))
+    return cache.remember(key, Setting(form, exchange, terms, device, request, passes_for(a, request), is_bare))
 
 
-def call_of(tensors: Tensors, results: Results, asked: Asked, setting: Setting) -> tuple[Call, bool]:
-    """Also whether its `out` is a view of the result. If not, it must be copied there."""
-    a, b, bias, c, out, scale_a, scale_b = tensors
+def rank_call_of(call: Call, results: Results, setting: Setting) -> tuple[RankCall, bool]:
+    """This rank's part of a call, and whether its `out` is a view of the result. If not, it must be copied there."""
+    (a, b, bias, c, out, _), (_, _, _, alpha, beta, _) = call.matrices, call.epilogue
     form, exchange, _, device, request, passes, _ = setting
-    c = None if asked.beta == 0 else c
+    c = None if beta == 0 else c
     if out is not None:
-        check_aliasing(a, b, bias, c, out, None)
-        if scale_a is not None:
-            check_scales_apart(Scales(scale_a, scale_b), [("out", out)])
+        check_outputs(call)
         torch.autograd.graph.increment_version(out)
 
     def stacked(tensor: Tensor) -> Tensor:
@@ -143,11 +136,11 @@ def call_of(tensors: Tensors, results: Results, asked: Asked, setting: Setting) 
     gathered, scales = results.gathered, UNSCALED
     if exchange.eight_bit is not None:
         a, gathered = as_bytes(a), None if gathered is None else as_bytes(gathered)
-        scales = arranged(Scales(scale_a, scale_b, asked.fast_accum))
+        scales = arranged(call.scales)
         if scales.given:
             scales = scales._replace(a=stacked(scales.a.expand(*a.shape[:-1], 1)), b=scales.b.expand(1, form.n))
     view = _view_as_stack(results.out, exchange.leads)
-    call = Call(
+    own = RankCall(
         exchange,
         stacked(a),
         b,
@@ -156,15 +149,15 @@ def call_of(tensors: Tensors, results: Results, asked: Asked, setting: Setting) 
         stacked(results.out.new_empty(form.shape)) if view is None else view,
         None if results.preact is None else stacked(results.preact),
         None if gathered is None else stacked(gathered),
-        float(asked.alpha),
-        float(asked.beta),
+        alpha,
+        beta,
         form.activation,
         device,
         request,
         passes,
         scales,
     )
-    return call, view is not None
+    return own, view is not None
 
 
 def _view_as_stack(tensor: Tensor, leads: int) -> Tensor | None:
@@ -191,7 +184,8 @@ def exchange_of(form: Form, dtype: torch.dtype, ranks: int, eight_bit: EightBit 
     return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated, eight_bit)
 
 
-def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str, eight_bit: EightBit | None) -> Terms:
+def _terms_of(form: Form, call: Call, tracked: str, eight_bit: EightBit | None) -> Terms:
+    tensors, (_, _, _, alpha, beta, _) = call.matrices, call.epilogue
     gathers = form.collective == "all_gather"
     whole = "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a"
     values = {
@@ -202,8 +196,8 @@ def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str, eight_bi
         "the dtype of a": dtype_name(tensors.a.dtype),
         "the result's dtype": dtype_name(form.dtype),
         "the device": tensors.a.device.type,
-        "method": repr(asked.method),
-        "alpha": float(asked.alpha),
+        "method": repr(communication_of(call).method),
+        "alpha": alpha,
         "requires_grad": f"set for {', '.join(tracked.split())}" if tracked else "unset",
     }
     if eight_bit is not None:
@@ -218,5 +212,5 @@ def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str, eight_bi
         values["activation"] = repr(name) if gating is None else f"gated {name} {gating}"
         values["bias"] = "None" if tensors.bias is None else "given"
     if form.collective == "all_reduce":
-        values["c"] = "unread" if tensors.c is None or asked.beta == 0 else f"added with beta={float(asked.beta)}"
+        values["c"] = "unread" if tensors.c is None or beta == 0 else f"added with beta={beta}"
     return Terms({name: str(value) for name, value in values.items()})

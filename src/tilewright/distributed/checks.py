@@ -8,22 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.ops.call_check import check, check_pair, result_dtype
 from tilewright.ops.checks import (
     ADDEND_DTYPES,
     OPERAND_DTYPES,
-    Options,
     are_concrete,
     check_addend,
     check_choice,
-    check_matmul,
     check_output,
-    check_pair,
     check_tensor,
-    result_dtype,
 )
+from tilewright.spec.call import Call, Communication, Epilogue, Tensors
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import INPUT_DTYPES, Collective, Gated
-from tilewright.spec.scaling import Scales, arranged, scales_of
+from tilewright.spec.scaling import Scales, arranged
 
 METHODS = ("auto", "fused", "unfused")
 FUNCTION_NAMES = {
@@ -32,30 +30,6 @@ FUNCTION_NAMES = {
     "all_reduce": "matmul_all_reduce",
 }
 DIM_NAMES = {"reduce_scatter": "scatter_dim", "all_gather": "gather_dim"}
-
-
-class Tensors(NamedTuple):
-    a: Tensor
-    b: Tensor
-    bias: Tensor | None = None
-    c: Tensor | None = None
-    out: Tensor | None = None
-    scale_a: Tensor | None = None
-    scale_b: Tensor | None = None
-
-
-class Asked(NamedTuple):
-    """The caller's keywords, as given."""
-
-    collective: Collective
-    method: str
-    alpha: float
-    beta: float
-    options: Options
-    dim: int = 0
-    gathered_size: int | None = None
-    return_gathered: bool = False
-    fast_accum: bool = False
 
 
 class Form(NamedTuple):
@@ -73,10 +47,15 @@ class Form(NamedTuple):
     request: Request
 
 
-def check_call(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> Form:
+def communication_of(call: Call) -> Communication:
+    assert call.communication is not None
+    return call.communication
+
+
+def check_call(call: Call, rank: int, ranks: int) -> Form:
     """Raise ValueError or TypeError for a call that is wrong whatever the peers pass."""
-    a, b, bias, c, out, scale_a, scale_b = tensors
-    for name, tensor in zip(Tensors._fields, tensors, strict=True):
+    (a, b, bias, c, out, _), scales, asked = call.matrices, call.scales, communication_of(call)
+    for name, tensor in zip((*Tensors._fields, "scale_a", "scale_b"), call.tensors, strict=True):
         if type(tensor).__name__ == "DTensor":
             raise TypeError(f"{name} is a DTensor; pass this rank's part of it, {name}.to_local()")
     check_tensor("a", a, OPERAND_DTYPES, a)
@@ -85,19 +64,19 @@ def check_call(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> Form:
         raise ValueError(f"a has shape {list(a.shape)}; pass rows of K values, as [M, K] or [..., S, K]")
     if b.dim() != 2:
         raise ValueError(f"b has shape {list(b.shape)}; pass one matrix, [K, N]")
-    scales = scales_of(scale_a, scale_b, asked.fast_accum)
     check_pair(a, b, scales)
     _check_scale_shapes(scales, a, b)
     if out is not None:
         check_tensor("out", out, INPUT_DTYPES, a)
-    dtype = result_dtype(a, out, asked.options.out_dtype, scales)
+    dtype = result_dtype(a, out, call.epilogue.dtype, scales)
     if dtype == torch.int32:
         raise TypeError(
-            f"out_dtype={asked.options.out_dtype} gives int32 for int8 without scales, which a collective cannot "
+            f"out_dtype={call.epilogue.dtype} gives int32 for int8 without scales, which a collective cannot "
             "return; pass scale_a and scale_b, or a float out_dtype"
         )
-    options = Options(asked.options.activation, dtype, *asked.options[2:])
-    product = check_matmul(a, b, bias, None, None, None, asked.alpha, asked.beta, options, scales)
+    _, activation, _, alpha, beta, _ = call.epilogue
+    epilogue = Epilogue(bias, activation, None, alpha, beta, dtype)
+    product = check(Call(call.a, call.b, epilogue, call.request, None, None, None, call.fast_accum))
     check_choice("method", asked.method, METHODS)
     if not isinstance(asked.return_gathered, bool):
         raise TypeError(f"return_gathered={asked.return_gathered!r} is not a bool; pass True or False")

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from tilewright.distributed import dispatch, fusing, topology
 from tilewright.distributed.arenas import CannotFuse, synchronize
-from tilewright.distributed.calls import Call, setting_of
-from tilewright.distributed.checks import Asked, Tensors
+from tilewright.distributed.calls import RankCall, setting_of
+from tilewright.distributed.checks import communication_of
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import WHOLE, Choice, Route, pipelined
 from tilewright.distributed.subjects import subject_of
 from tilewright.distributed.terms import OPERATION, Terms, name_ranks
+from tilewright.spec.call import Call, Operand
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -38,7 +39,7 @@ _BASELINE_SLACK = 2
 """It rounds after each step of the epilogue."""
 _FP8_NAN = 0x7F
 
-Baseline = Callable[[Call, "ProcessGroup"], Tensor]
+Baseline = Callable[[RankCall, "ProcessGroup"], Tensor]
 Runner = Route | str
 """A route, or `BASELINE`."""
 
@@ -72,34 +73,36 @@ class Outcome(NamedTuple):
 class Contest:
     """Every rank takes the same steps, as each decision rests on values that all have gathered."""
 
-    def __init__(
-        self, group: ProcessGroup, like: Tensors, asked: Asked, tracked: str, *, save: bool, exhaustive: bool
-    ) -> None:
+    def __init__(self, group: ProcessGroup, like: Call, tracked: str, *, save: bool, exhaustive: bool) -> None:
         self._state = state = state_of(group)
         self._group, self._saves, self._is_exhaustive = group, save, exhaustive
-        self._tries_fused = asked.method != "unfused"
+        self._tries_fused = communication_of(like).method != "unfused"
         self._baseline: Baseline | None = None
         self.under_way: Runner | None = None
         """What is to blame if `decide` raises."""
         try:
-            self._generator = torch.Generator(like.a.device)
+            self._generator = torch.Generator(like.a.values.device)
             self._generator.manual_seed(state.channel.rank + 1)
-            tensors = Tensors._make(None if tensor is None else torch.empty_like(tensor) for tensor in like)
-            self._scale_a = tensors.scale_a
-            self._fill(tensors.a, tensors.scale_a)
-            self._fill(tensors.b, tensors.scale_b, 1 / math.sqrt(max(len(tensors.b), 1)))
-            for addend in (tensors.bias, tensors.c):  # the same on every rank
+            own = _with_new_tensors(like)
+            self._scale_a = own.a.scale
+            self._fill(own.a.values, own.a.scale)
+            self._fill(own.b.values, own.b.scale, 1 / math.sqrt(max(len(own.b.values), 1)))
+            for addend in (own.epilogue.bias, own.epilogue.c):  # the same on every rank
                 if addend is not None:
                     addend.normal_(generator=torch.Generator(addend.device).manual_seed(0))
-            setting = setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
-            self.call, results, _ = dispatch.prepare(tensors, asked, tracked, setting)
-            self._subject = subject_of(setting, like, asked, tracked)
+            setting = setting_of(own, tracked, state.channel.rank, state.channel.ranks)
+            self.call, results, _ = dispatch.prepare(own, tracked, setting)
+            self._subject = subject_of(setting, like, tracked)
         except Exception as error:
             state.refuse(error)
             raise
         self.shape = results.out.shape
-        own = {OPERATION: f"tuning {setting.terms.values[OPERATION]}", "save": str(save), "exhaustive": str(exhaustive)}
-        self._terms = Terms(setting.terms.values | own)
+        asked = {
+            OPERATION: f"tuning {setting.terms.values[OPERATION]}",
+            "save": str(save),
+            "exhaustive": str(exhaustive),
+        }
+        self._terms = Terms(setting.terms.values | asked)
 
     def decide(self, failed: Mapping[Route, str] | None = None, baseline: Baseline | None = None) -> Outcome:
         """The routes that `failed` are not run again. With a baseline, the whole route too is checked, against it."""
@@ -213,7 +216,16 @@ def choose(times: Mapping[Route, float]) -> Choice:
     return Choice(best if times[best] < (1 - LEAST_GAIN) * times[fastest] else unfused, unfused)
 
 
-def _is_close(result: Tensor, expected: Tensor, call: Call, slack: float) -> bool:
+def _with_new_tensors(call: Call) -> Call:
+    """The same call on unfilled tensors of the same layouts."""
+    a, b, bias, c, out, _, scale_a, scale_b = (
+        None if each is None else torch.empty_like(each) for each in call.tensors
+    )
+    epilogue = call.epilogue._replace(bias=bias, c=c)
+    return call._replace(a=Operand(a, scale_a), b=Operand(b, scale_b), epilogue=epilogue, out=out)
+
+
+def _is_close(result: Tensor, expected: Tensor, call: RankCall, slack: float) -> bool:
     """The routes round their sums in different places. A lost, stale or doubled tile is off by far more."""
     if not (result.numel() and result.is_floating_point()):
         return torch.equal(result, expected)

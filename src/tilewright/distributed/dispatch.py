@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.distributed import fusing, topology, unfused
 from tilewright.distributed.arenas import CannotFuse
-from tilewright.distributed.calls import Call, Results, Setting, call_of, new_results, setting_of
-from tilewright.distributed.checks import Asked, Tensors
+from tilewright.distributed.calls import RankCall, Results, Setting, new_results, rank_call_of, setting_of
+from tilewright.distributed.checks import communication_of
 from tilewright.distributed.groups import GroupState, state_of
 from tilewright.distributed.routes import FUSED, WHOLE, Route
 from tilewright.distributed.subjects import subject_of
 from tilewright.distributed.terms import Terms
-from tilewright.ops import observing
+from tilewright.ops import programs
+from tilewright.spec.call import Call
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -28,22 +29,22 @@ _FOR_A_SURVEY = 0
 
 
 class Prepared(NamedTuple):
-    call: Call
+    call: RankCall
     results: Results
     writes_out: bool
 
 
-def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "", obstacle: str | None = None) -> Results:
+def run(group: ProcessGroup, call: Call, tracked: str = "", obstacle: str | None = None) -> Results:
     """`obstacle` is why this call has just failed to fuse."""
     state = state_of(group)
     state.raise_any_fault()
-    channel, insists = state.channel, asked.method == "fused"
+    channel, insists = state.channel, communication_of(call).method == "fused"
     try:
-        setting = setting_of(tensors, asked, tracked, channel.rank, channel.ranks)
-        if observing.logs and not (subject := subject_of(setting, tensors, asked, tracked)).is_empty:
-            observing.note(subject.shape(), subject.shape())
-        prepared = None if setting.is_bare and not insists else prepare(tensors, asked, tracked, setting)
-        vote = _FOR_WHOLE if channel.rank or insists else _vote(state, setting, tensors, asked, tracked, obstacle)
+        setting = setting_of(call, tracked, channel.rank, channel.ranks)
+        if programs.shape_logs and not (subject := subject_of(setting, call, tracked)).is_empty:
+            programs.note_shape(subject.shape(), subject.shape())
+        prepared = None if setting.is_bare and not insists else prepare(call, tracked, setting)
+        vote = _FOR_WHOLE if channel.rank or insists else _vote(state, setting, call, tracked, obstacle)
     except Exception as error:
         state.refuse(error)
         raise
@@ -54,30 +55,30 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "", 
     with state.in_step():
         vote = channel.agree(setting.terms, vote)[0]
         if vote == _FOR_A_SURVEY:
-            state.records.topologies[tensors.a.device] = topology.survey(channel, group, tensors.a.device)
+            state.records.topologies[call.a.values.device] = topology.survey(channel, group, call.a.values.device)
     if vote == _FOR_A_SURVEY:
-        return run(group, tensors, asked, tracked, obstacle)
+        return run(group, call, tracked, obstacle)
     if prepared is None and vote == _FOR_WHOLE:
-        return _as_agreed(state, WHOLE, unfused.run_bare, tensors, asked, setting, group)
+        return _as_agreed(state, WHOLE, unfused.run_bare, call, setting, group)
     route = Route.of_vote(vote)
-    prepared = prepared or _as_agreed(state, route, prepare, tensors, asked, tracked, setting)
+    prepared = prepared or _as_agreed(state, route, prepare, call, tracked, setting)
     try:
         take(state, group, prepared.call, setting.terms, route, insists=False)
     except CannotFuse as error:
         obstacle = str(error)
     else:
         return _finished(prepared)
-    return run(group, tensors, asked, tracked, obstacle)
+    return run(group, call, tracked, obstacle)
 
 
-def prepare(tensors: Tensors, asked: Asked, tracked: str, setting: Setting) -> Prepared:
+def prepare(call: Call, tracked: str, setting: Setting) -> Prepared:
     """It involves no peer."""
-    results = new_results(tensors.a, tensors.out, setting.form, asked.return_gathered, tracked)
-    call, writes_out = call_of(tensors, results, asked, setting)
-    return Prepared(call, results, writes_out)
+    results = new_results(call.a.values, call.out, setting.form, communication_of(call).return_gathered, tracked)
+    own, writes_out = rank_call_of(call, results, setting)
+    return Prepared(own, results, writes_out)
 
 
-def take(state: GroupState, group: ProcessGroup, call: Call, terms: Terms, route: Route, insists: bool) -> None:
+def take(state: GroupState, group: ProcessGroup, call: RankCall, terms: Terms, route: Route, insists: bool) -> None:
     """All ranks have agreed on the terms and the route. They all run it, or all raise `CannotFuse`."""
     if not route.is_fused:
         _as_agreed(state, route, unfused.run, call, route, group)
@@ -87,24 +88,22 @@ def take(state: GroupState, group: ProcessGroup, call: Call, terms: Terms, route
     _as_agreed(state, route, launch)
 
 
-def _vote(
-    state: GroupState, setting: Setting, tensors: Tensors, asked: Asked, tracked: str, obstacle: str | None
-) -> int:
+def _vote(state: GroupState, setting: Setting, call: Call, tracked: str, obstacle: str | None) -> int:
     records = state.records
     if state.forced is not None:
         return state.forced.vote if obstacle is None else _FOR_WHOLE
     if not records.may_exist():
         return _FOR_WHOLE
-    if tensors.a.device not in records.topologies:
+    if call.a.values.device not in records.topologies:
         return _FOR_A_SURVEY
-    subject = subject_of(setting, tensors, asked, tracked)
+    subject = subject_of(setting, call, tracked)
     if obstacle is not None:
         records.stop_fusing(subject, obstacle)
     choice = records.find(subject)
-    return (choice.best if asked.method == "auto" else choice.unfused).vote
+    return (choice.best if communication_of(call).method == "auto" else choice.unfused).vote
 
 
-def _insist_on_fused(state: GroupState, group: ProcessGroup, call: Call, terms: Terms) -> None:
+def _insist_on_fused(state: GroupState, group: ProcessGroup, call: RankCall, terms: Terms) -> None:
     """With the cost model's tile, as a call that waits for no host cannot hear of another."""
     try:
         with state.in_step():
@@ -119,7 +118,7 @@ def _insist_on_fused(state: GroupState, group: ProcessGroup, call: Call, terms: 
     _as_agreed(state, FUSED, launch)
 
 
-def _bind_or_refuse(state: GroupState, call: Call) -> Callable[[], None]:
+def _bind_or_refuse(state: GroupState, call: RankCall) -> Callable[[], None]:
     try:
         return fusing.bind(state, call, None)
     except Exception as error:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tilewright.distributed.calls import Call
+from tilewright.distributed.calls import RankCall
 from tilewright.ops import eager
-from tilewright.ops.checks import Options
 from tilewright.spec.activations import activate
+from tilewright.spec.call import Call, Epilogue, Operand
 from tilewright.spec.problem import Gated
 
 
-def may_sum_in_out(call: Call) -> bool:
+def may_sum_in_out(call: RankCall) -> bool:
     return call.c is None and call.activation is None and call.out.is_contiguous()
 
 
-def finish_sum(call: Call, total: Tensor) -> None:
+def finish_sum(call: RankCall, total: Tensor) -> None:
     """Write the results from the sum of the partial products, which may be `out`, and may be overwritten."""
     bias, c, out, activation = call.bias, call.c, call.out, call.activation
     if c is None and activation is None:
@@ -26,10 +26,8 @@ def finish_sum(call: Call, total: Tensor) -> None:
             return
         if call.request.sms is not None and call.alpha != 0:
             # An empty product runs only its epilogue, and keeps to the budget.
-            options = Options(None, None, *call.request)
-            eager.run(
-                total[..., :0], total.new_empty(0, out.shape[2]), bias, total, out, None, 1.0, call.alpha, options
-            )
+            nothing = Operand(total[..., :0]), Operand(total.new_empty(0, out.shape[2]))
+            eager.run(Call(*nothing, Epilogue(bias, None, total, 1.0, call.alpha), call.request, None, out))
             return
         if bias is not None and call.alpha == 1:
             torch.add(total, bias, out=out)
@@ -48,7 +46,7 @@ def finish_sum(call: Call, total: Tensor) -> None:
     finish_preact(call, total)
 
 
-def finish_preact(call: Call, preact: Tensor) -> None:
+def finish_preact(call: RankCall, preact: Tensor) -> None:
     result = activate(preact, call.activation)
     if call.c is not None:
         torch.add(result, call.c, alpha=call.beta, out=call.out)

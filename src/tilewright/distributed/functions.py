@@ -6,31 +6,30 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from tilewright.distributed import dispatch, library
-from tilewright.distributed.checks import Asked, Tensors, check_call
+from tilewright.distributed.checks import check_call, communication_of
 from tilewright.distributed.groups import check_group, state_of
-from tilewright.ops import eight_bit, requests
-from tilewright.ops.aliasing import check_aliasing
-from tilewright.ops.as_operators import check_derivatives
-from tilewright.ops.autocast import autocast
+from tilewright.ops import products, requests
+from tilewright.ops.aliasing import check_outputs
+from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import needs_dispatcher
-from tilewright.ops.checks import Options, as_factor
-from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.quantized_operands import take_apart
+from tilewright.ops.checks import as_factor
+from tilewright.ops.operators import check_derivatives
+from tilewright.spec.call import Call, Communication, Epilogue, Operand
+from tilewright.spec.plan import Request
 from tilewright.spec.problem import Gated
 from tilewright.spec.quantized import Quantized
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-Operand = Tensor | Quantized
+Matrix = Tensor | Quantized
 
 
 def matmul_reduce_scatter(
-    a: Operand,
-    b: Operand,
+    a: Matrix,
+    b: Matrix,
     group: ProcessGroup | None = None,
     *,
     scatter_dim: int = 0,
@@ -70,21 +69,22 @@ def matmul_reduce_scatter(
         TypeError, ValueError: For a wrong argument. The other ranks then raise a RuntimeError that names this one.
         RuntimeError: If the ranks' calls differ, a peer is late or gone, or `method="fused"` cannot run.
     """
-    options = Options(activation, out_dtype, sms, backend=backend)
-    asked = Asked("reduce_scatter", method, alpha, beta, options, scatter_dim, None, False, fast_accum)
-    return _call(group, (a, b, bias, c, out, scale_a, scale_b), asked)[0]
+    epilogue, request = Epilogue(bias, activation, c, alpha, beta, out_dtype), Request(sms, backend=backend)
+    communication = Communication("reduce_scatter", method, scatter_dim)
+    call = Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, None, out, None, fast_accum, communication)
+    return _run(group, call)[0]
 
 
 @overload
 def all_gather_matmul(
-    a: Operand, b: Operand, group: ProcessGroup | None = None, *, return_gathered: Literal[True], **options: Any
+    a: Matrix, b: Matrix, group: ProcessGroup | None = None, *, return_gathered: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
 
 
 @overload
 def all_gather_matmul(
-    a: Operand,
-    b: Operand,
+    a: Matrix,
+    b: Matrix,
     group: ProcessGroup | None = None,
     *,
     return_gathered: Literal[False] = False,
@@ -94,13 +94,13 @@ def all_gather_matmul(
 
 @overload
 def all_gather_matmul(
-    a: Operand, b: Operand, group: ProcessGroup | None = None, *, return_gathered: bool, **options: Any
+    a: Matrix, b: Matrix, group: ProcessGroup | None = None, *, return_gathered: bool, **options: Any
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 def all_gather_matmul(  # type: ignore[misc]
-    a: Operand,
-    b: Operand,
+    a: Matrix,
+    b: Matrix,
     group: ProcessGroup | None = None,
     *,
     gather_dim: int = 0,
@@ -133,15 +133,16 @@ def all_gather_matmul(  # type: ignore[misc]
         return_gathered: Return `(result, gathered)`, with the whole of `a`. Gradients flow through both.
         scale_a: For this rank's shard. It travels with the rows, and is not returned.
     """
-    options = Options(activation, out_dtype, sms, backend=backend)
-    asked = Asked("all_gather", method, alpha, beta, options, gather_dim, gathered_size, return_gathered, fast_accum)
-    result, gathered = _call(group, (a, b, bias, c, out, scale_a, scale_b), asked)
+    epilogue, request = Epilogue(bias, activation, c, alpha, beta, out_dtype), Request(sms, backend=backend)
+    communication = Communication("all_gather", method, gather_dim, gathered_size, return_gathered)
+    call = Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, None, out, None, fast_accum, communication)
+    result, gathered = _run(group, call)
     return (result, gathered) if return_gathered else result
 
 
 def matmul_all_reduce(
-    a: Operand,
-    b: Operand,
+    a: Matrix,
+    b: Matrix,
     group: ProcessGroup | None = None,
     *,
     bias: Tensor | None = None,
@@ -163,55 +164,50 @@ def matmul_all_reduce(
     The arguments and the errors are those of `matmul_reduce_scatter`, and every rank passes the same `c` too. The
     backward pass sends nothing: it takes all ranks to compute the same loss from the result.
     """
-    options = Options(activation, out_dtype, sms, backend=backend)
-    asked = Asked("all_reduce", method, alpha, beta, options, 0, None, False, fast_accum)
-    return _call(group, (a, b, bias, c, out, scale_a, scale_b), asked)[0]
+    epilogue, request = Epilogue(bias, activation, c, alpha, beta, out_dtype), Request(sms, backend=backend)
+    communication = Communication("all_reduce", method)
+    call = Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, None, out, None, fast_accum, communication)
+    return _run(group, call)[0]
 
 
-def _call(group: ProcessGroup | None, given: tuple[Any, ...], asked: Asked) -> tuple[Tensor, Any]:
+def _run(group: ProcessGroup | None, call: Call) -> tuple[Tensor, Any]:
     group = check_group(group)
     try:
-        tensors, asked = normalized(given, asked)
-        watched = needs_dispatcher(*tensors)
+        call = normalized(call)
+        watched = needs_dispatcher(*call.tensors)
         if watched:
-            asked, tracked = to_record(tensors, asked, group.rank(), group.size())
+            call, tracked = to_record(call, group.rank(), group.size())
     except (TypeError, ValueError, NotImplementedError) as error:
         if not torch.compiler.is_compiling():
             state_of(group).refuse(error)
         raise
     if not watched:
-        results = dispatch.run(group, tensors, asked)
+        results = dispatch.run(group, call)
         return results.out, results.gathered
-    result, gathered = library.apply(library.member_of(group), tensors, asked, tracked)
-    if tensors.out is None:
+    result, _, gathered = library.apply(library.member_of(group), call.with_outputs(None, None), tracked)
+    if call.out is None:
         return result, gathered
-    passes_for(result, asked.options).copy_into(tensors.out, result)
-    return tensors.out, gathered
+    passes_for(result, call.request).copy_into(call.out, result)
+    return call.out, gathered
 
 
-def normalized(given: tuple[Any, ...], asked: Asked) -> tuple[Tensors, Asked]:
-    """The call with no `Quantized`, with Python floats for factors, and after autocast. `given` is as in `Tensors`."""
-    a, b, bias, c, out, scale_a, scale_b = given
-    alpha, beta, options = as_factor("alpha", asked.alpha), as_factor("beta", asked.beta), asked.options
-    a, b, scale_a, scale_b = take_apart(a, b, scale_a, scale_b, options)
-    if out is None and _is_any_autocast_enabled():
-        a, b, bias = autocast(a, options), autocast(b, options), autocast(bias, options)
-    return Tensors(a, b, bias, c, out, scale_a, scale_b), Asked(asked.collective, asked.method, alpha, beta, *asked[4:])
+def normalized(call: Call) -> Call:
+    """The call with Python floats for factors, with no `Quantized`, and after autocast."""
+    bias, activation, c, alpha, beta, dtype = call.epilogue
+    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), dtype)
+    return products.normalized(Call(call.a, call.b, epilogue, *call[3:]))
 
 
-def to_record(tensors: Tensors, asked: Asked, rank: int, ranks: int) -> tuple[Asked, str]:
-    """The keywords as an operator takes them, and the names of those of `a`, `b` and `bias` that need gradients."""
+def to_record(call: Call, rank: int, ranks: int) -> tuple[Call, str]:
+    """The call as an operator takes it, and the names of those of `a`, `b` and `bias` that need gradients."""
     # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
-    form = check_call(tensors, asked, rank, ranks)
-    a, b, bias, c, out, scale_a, scale_b = tensors
-    named = (("a", a), ("b", b), ("bias", bias), ("c", c), ("out", out))
-    if a.dtype.itemsize == 1:
-        eight_bit.refuse_derivatives((*named, ("scale_a", scale_a), ("scale_b", scale_b)))
-    differentiable = check_derivatives(named, has_out=out is not None)
-    if out is not None and not needs_dispatcher(a, b, bias, c, out, ignore_autograd=True):
-        check_aliasing(a, b, bias, None if asked.beta == 0 else c, out, None)
-    tracked = [name for name, tensor in named[:3] if differentiable and tensor is not None and tensor.requires_grad]
-    options = Options(form.activation, form.dtype, *requests.to_record(form.request))
-    size = None if asked.gathered_size is None else form.whole[form.dim]
-    recorded = Asked(*asked[:4], options, form.dim, size, asked.return_gathered, asked.fast_accum)
-    return recorded, " ".join(tracked)
+    form, differentiable = check_call(call, rank, ranks), check_derivatives(call)
+    if call.out is not None and not needs_dispatcher(*call.tensors, ignore_autograd=True):
+        check_outputs(call)
+    named = zip(("a", "b", "bias"), call.matrices, strict=False)
+    tracked = [name for name, tensor in named if differentiable and tensor is not None and tensor.requires_grad]
+    (bias, _, c, alpha, beta, _), given = call.epilogue, communication_of(call)
+    size = None if given.gathered_size is None else form.whole[form.dim]
+    communication = Communication(given.collective, given.method, form.dim, size, given.return_gathered)
+    epilogue, request = Epilogue(bias, form.activation, c, alpha, beta, form.dtype), requests.to_record(form.request)
+    return Call(call.a, call.b, epilogue, request, *call[4:8], communication), " ".join(tracked)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tilewright.distributed.arenas import together
-from tilewright.distributed.calls import Call
+from tilewright.distributed.calls import RankCall
 from tilewright.distributed.epilogue import finish_preact
 from tilewright.distributed.groups import GroupState
 from tilewright.distributed.routes import FUSED, Route, fused_with
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _MOST_FAMILIAR = 4096
 
 
-def routes_for(call: Call) -> list[Route]:
+def routes_for(call: RankCall) -> list[Route]:
     """One for each tile, the cost model's best first. With none, trying `FUSED` gives the reason."""
     if not has_triton():
         return [FUSED]
@@ -37,7 +37,7 @@ def routes_for(call: Call) -> list[Route]:
 
 
 def prepare(
-    state: GroupState, group: ProcessGroup, call: Call, terms: Terms, tile: Tile | None, insists: bool
+    state: GroupState, group: ProcessGroup, call: RankCall, terms: Terms, tile: Tile | None, insists: bool
 ) -> Callable[[], None]:
     """All ranks return what launches the call, or all raise `CannotFuse`. A record alone does not insist."""
     channel, terms = state.channel, terms if tile is None else _with_tile(terms, tile)
@@ -51,7 +51,7 @@ def prepare(
     return launch
 
 
-def bind(state: GroupState, call: Call, tile: Tile | None) -> Callable[[], None]:
+def bind(state: GroupState, call: RankCall, tile: Tile | None) -> Callable[[], None]:
     """For a call that the arena has room for. It involves no peer."""
     from tilewright.ops import fused
 
@@ -81,7 +81,7 @@ def _with_tile(terms: Terms, tile: Tile) -> Terms:
     return Terms(terms.values | {"the tile": str(tile)})
 
 
-def _room(state: GroupState, call: Call, tile: Tile | None) -> Room:
+def _room(state: GroupState, call: RankCall, tile: Tile | None) -> Room:
     if not has_triton():
         raise ValueError("Triton is not installed")
     from tilewright.ops import fused
@@ -94,7 +94,7 @@ def _room(state: GroupState, call: Call, tile: Tile | None) -> Room:
     return fused.room(_in_kernel(call), call.device, tile)
 
 
-def _raise_local_obstacle(state: GroupState, call: Call) -> None:
+def _raise_local_obstacle(state: GroupState, call: RankCall) -> None:
     """These may change though the terms do not."""
     if call.request.backend not in ("auto", "hopper"):
         raise ValueError(f"the kernel is the hopper backend's, and the call has backend={call.request.backend!r}")
@@ -105,6 +105,6 @@ def _raise_local_obstacle(state: GroupState, call: Call) -> None:
         )
 
 
-def _in_kernel(call: Call) -> Exchange:
+def _in_kernel(call: RankCall) -> Exchange:
     """The kernel has one output, so it stops short of an activation whose argument is kept."""
     return call.exchange if call.preact is None else call.exchange._replace(gated=False)

@@ -17,16 +17,14 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.distributed import dispatch, unfused
 from tilewright.distributed.calls import Results, exchange_of, new_results
-from tilewright.distributed.checks import Asked, Form, Tensors, check_call, share_of, with_size
+from tilewright.distributed.checks import Form, check_call, communication_of, share_of, with_size
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.terms import OPERATION, Terms
-from tilewright.ops import as_operators, flops, gradients
-from tilewright.ops.checks import Options
-from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.registration import define, define_without_gradient
-from tilewright.ops.settings import SCALES, SETTINGS, decode, encode
+from tilewright.ops import gradients, operators
+from tilewright.ops.auxiliary import passes_for
+from tilewright.ops.registration import Gradient, define
+from tilewright.spec.call import Call, Communication, Epilogue, Operand, unflatten
 from tilewright.spec.plan import Request
-from tilewright.spec.scaling import UNSCALED
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -34,35 +32,23 @@ if TYPE_CHECKING:
 Member = tuple[str, int, int]
 """The group's name, this rank, and the number of ranks."""
 _MEMBER = "str group, int rank, int ranks"
-_ASKED = f"str collective, str method, int dim, SymInt? gathered_size, bool return_gathered, {SETTINGS}"
-_CALL = f"Tensor a, Tensor b, Tensor? bias, Tensor? c, {_MEMBER}, str tracked, {_ASKED}"
+_COMMUNICATION = "str collective, str method, int dim, SymInt? gathered_size, bool return_gathered"
 
 
 def member_of(group: ProcessGroup) -> Member:
     return group.group_name, group.rank(), group.size()
 
 
-def apply(member: Member, tensors: Tensors, asked: Asked, tracked: str) -> tuple[Tensor, Tensor]:
-    """The result and the gathered `a`, for checked keywords with a resolved activation."""
-    arguments = _encode(member, tensors, asked, tracked)
-    if tensors.a.dtype.itemsize == 1:
-        out, _, gathered = _scaled_collective_matmul(*arguments, tensors.scale_a, tensors.scale_b, asked.fast_accum)
-    else:
-        out, _, gathered = _collective_matmul(*arguments)
-    return out, gathered
+def apply(member: Member, call: Call, tracked: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the pre-activation and the gathered `a`, for a checked call. Unwanted ones are empty."""
+    inputs, _, *rest = operators.encode(call)
+    return _collective_matmul(inputs, *member, tracked, *communication_of(call), *rest)
 
 
-def _encode(member: Member, tensors: Tensors, asked: Asked, tracked: str) -> tuple[Any, ...]:
-    head = (asked.collective, asked.method, asked.dim, asked.gathered_size, asked.return_gathered)
-    return *tensors[:4], *member, tracked, *head, *encode(asked.alpha, asked.beta, asked.options)
-
-
-def _decode(arguments: tuple[Any, ...]) -> tuple[Member, Tensors, Asked, str]:
-    a, b, bias, c, name, rank, ranks, tracked, collective, method, dim, size, return_gathered = arguments[:13]
-    settings, scales = arguments[13:22], arguments[22:]
-    scale_a, scale_b, fast_accum = scales or UNSCALED
-    asked = Asked(collective, method, *decode(settings), dim, size, return_gathered, fast_accum)
-    return (name, rank, ranks), Tensors(a, b, bias, c, None, scale_a, scale_b), asked, tracked
+def _decode(inputs: Any, name: str, rank: int, ranks: int, tracked: str, *rest: Any) -> tuple[Member, Call, str]:
+    count = len(Communication._fields)
+    call = operators.decode(inputs, *rest[count:])._replace(communication=Communication(*rest[:count]))
+    return (name, rank, ranks), call, tracked
 
 
 def _group_named(name: Any) -> ProcessGroup:
@@ -74,21 +60,21 @@ def _as_outputs(results: Results) -> tuple[Tensor, ...]:
 
 
 def _run(*arguments: Any) -> tuple[Tensor, ...]:
-    member, tensors, asked, tracked = _decode(arguments)
-    return _as_outputs(dispatch.run(_group_named(member[0]), tensors, asked, tracked))
+    member, call, tracked = _decode(*arguments)
+    return _as_outputs(dispatch.run(_group_named(member[0]), call, tracked))
 
 
 def _run_fake(*arguments: Any) -> tuple[Tensor, ...]:
-    member, tensors, asked, tracked = _decode(arguments)
-    form = check_call(tensors, asked, *member[1:])
+    member, call, tracked = _decode(*arguments)
+    form, returns_gathered = check_call(call, *member[1:]), communication_of(call).return_gathered
     _exempt_from_recomputing()
-    return _as_outputs(new_results(tensors.a, None, form, asked.return_gathered, tracked))
+    return _as_outputs(new_results(call.a.values, None, form, returns_gathered, tracked))
 
 
 def _multiply_adds(*arguments: Any) -> Any:
     """This rank's."""
-    member, tensors, asked, _ = _decode(arguments)
-    form = check_call(tensors, asked, *member[1:])
+    member, call, _ = _decode(*arguments)
+    form = check_call(call, *member[1:])
     return math.prod(form.whole) * form.n
 
 
@@ -109,19 +95,21 @@ def _run_checkpointed(mode: Any, operator: Any, types: Any, arguments: Any, keyw
     return mode.__torch_dispatch__(operator, types, arguments, keywords)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.member, (a, b, bias, c, _, _, _), asked, tracked = _decode(inputs)
-    ctx.asked, ctx.call = asked, gradients.describe(a, b, bias, c, asked.alpha, asked.beta, asked.options)
-    _, preact, gathered = output
+def _setup_context(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.member, call, tracked = _decode(arguments[1:], *arguments[0])
+    (a, b, bias, _, _, _), (_, preact, gathered), asked = call.matrices, output, communication_of(call)
+    ctx.metas = [None if each is None else gradients.meta_of(each) for each in call.matrices[:4]]
+    ctx.call = call.with_matrices(*[None] * 6)
+    ctx.needed = unflatten(ctx.needs_input_grad[1:], [-(each is not None) for each in ctx.metas])
     ctx.mark_non_differentiable(preact, *([] if asked.return_gathered else [gathered]))
     ctx.set_materialize_grads(False)
-    needed = [name for name, need in zip(("a", "b", "bias"), ctx.needs_input_grad, strict=False) if need]
+    needed = [name for name, need in zip(("a", "b", "bias"), ctx.needed, strict=False) if need]
     ctx.retracked = None if set(needed) <= set(tracked.split()) else " ".join(needed)
     if ctx.retracked:
         ctx.save_for_backward(a, b, bias)
         return
     whole_a = gathered if asked.collective == "all_gather" else a
-    ctx.save_for_backward(whole_a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, preact)
+    ctx.save_for_backward(whole_a if ctx.needed[1] else None, b if ctx.needed[0] else None, preact)
 
 
 def _kept(ctx: Any) -> tuple[Tensor, ...]:
@@ -129,8 +117,8 @@ def _kept(ctx: Any) -> tuple[Tensor, ...]:
     if not ctx.retracked:
         return ctx.saved_tensors
     a, b, bias = ctx.saved_tensors
-    _, preact, gathered = _collective_matmul(*_encode(ctx.member, Tensors(a, b, bias), ctx.asked, ctx.retracked))
-    return gathered if ctx.asked.collective == "all_gather" else a, b, preact
+    _, preact, gathered = apply(ctx.member, ctx.call.with_matrices(a, b, bias, None, None, None), ctx.retracked)
+    return gathered if ctx.call.communication.collective == "all_gather" else a, b, preact
 
 
 def _backward(ctx: Any, grad: Tensor | None, _: None, grad_gathered: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -138,59 +126,53 @@ def _backward(ctx: Any, grad: Tensor | None, _: None, grad_gathered: Tensor | No
         raise NotImplementedError(
             "tw.distributed has no second derivative, and no torch.func.grad; use backward() without create_graph"
         )
-    needed, asked = ctx.needs_input_grad, ctx.asked
+    if ctx.metas[0].dtype.itemsize == 1:
+        raise NotImplementedError("an 8-bit product has no gradient; dequantise the operands to train through them")
+    asked, request = ctx.call.communication, ctx.call.request
     grads = [None] * 4 if grad is None else _gradients(ctx, grad)
-    if asked.return_gathered and grad_gathered is not None and needed[0]:
-        share = _scatter_sum(grad_gathered, *ctx.member, asked.dim, asked.options.sms, asked.options.backend)
+    if asked.return_gathered and grad_gathered is not None and ctx.needed[0]:
+        share = _scatter_sum(grad_gathered, *ctx.member, asked.dim, request.sms, request.backend)
         grads[0] = share if grads[0] is None else grads[0] + share
-    return (*grads, *[None] * (len(needed) - 4))
+    return None, *[each for each, meta in zip(grads, ctx.metas, strict=True) if meta is not None]
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Any]:
     """Of `a`, `b`, `bias` and `c`."""
-    (whole_a, b, preact), asked, call = _kept(ctx), ctx.asked, ctx.call
-    needs_a, needs_b, needs_bias, needs_c = ctx.needs_input_grad[:4]
-    a_form, _, bias_form, c_form = call.forms
-    options = gradients.inherited(asked.options)
-    passes = passes_for(grad, options)
-    grad_a = grad_b = grad_bias = grad_c = None
+    (whole_a, b, preact), (_, activation, _, alpha, beta, _) = _kept(ctx), ctx.call.epilogue
+    of_a, of_b, of_bias, of_c = (meta if need else None for meta, need in zip(ctx.metas, ctx.needed, strict=True))
+    request = gradients.inherited(ctx.call.request)
+    passes = passes_for(grad, request)
 
-    if needs_c:
-        grad_c = gradients.addend_gradient(passes, grad, asked.beta, c_form)
-    if asked.options.activation is not None and (needs_a or needs_b or needs_bias):
-        grad = passes.preact_gradient(grad, preact, asked.options.activation)
-    if needs_bias:
-        grad_bias = gradients.sum_to(passes, grad, bias_form)
-    if not (needs_a or needs_b):
+    grad_c = of_c and gradients.addend_gradient(passes, grad, beta, of_c)
+    if activation is not None and (of_a or of_b or of_bias):
+        grad = passes.preact_gradient(grad, preact, activation)
+    grad_bias = of_bias and gradients.sum_to(passes, grad, of_bias)
+    if not (of_a or of_b):
         return [None, None, grad_bias, grad_c]
 
-    grad = passes.cast(grad, a_form.dtype)
-    dual = dual_of(asked, a_form.shape, needs_a, needs_b)
+    grad, grad_a = passes.cast(grad, ctx.metas[0].dtype), None
+    # With no gradient for `a`, only the gather is wanted.
+    weight = b.mT if of_a else grad.new_empty(grad.shape[-1], 0)
+    dual = dual_of(ctx.call, ctx.metas[0].shape, grad, weight, of_a is not None, of_b is not None)
     if dual is not None:
-        # With no gradient for `a`, only the gather is wanted.
-        weight = b.mT if needs_a else grad.new_empty(grad.shape[-1], 0)
-        grad_a, gathered = apply(ctx.member, Tensors(grad, weight), dual, "")
-        grad = gathered if dual.return_gathered else grad
-    local = (needs_a and dual is None, needs_b, False, False)
-    product = call._replace(options=options)
-    local_a, grad_b = gradients.backward(_multiply, product, (whole_a, b, None, None), local, grad)[:2]  # type: ignore[arg-type]
-    return [(local_a if dual is None else grad_a) if needs_a else None, grad_b, grad_bias, grad_c]
+        grad_a, _, gathered = apply(ctx.member, dual, "")
+        grad = gathered if communication_of(dual).return_gathered else grad
+    products = gradients.DenseProducts(operators.multiply, passes, alpha, request)
+    local_a, grad_b = products.of(whole_a, b, False, grad, of_a if dual is None else None, of_b)
+    return [of_a and (local_a if dual is None else grad_a), grad_b, grad_bias, grad_c]
 
 
-def dual_of(asked: Asked, a_shape: Any, needs_a: bool, needs_b: bool) -> Asked | None:
+def dual_of(call: Call, a_shape: Any, grad: Tensor, weight: Tensor, needs_a: bool, needs_b: bool) -> Call | None:
     """The call that the backward pass makes with the result's gradient and `b.mT`, if it makes one."""
-    dual = Asked("reduce_scatter", asked.method, asked.alpha, 1.0, gradients.inherited(asked.options), asked.dim)
-    if asked.collective == "all_gather" and needs_a:
-        return dual
-    if asked.collective == "reduce_scatter" and (needs_a or needs_b):
-        method = asked.method if needs_a else "unfused"
-        size = a_shape[asked.dim]
-        return dual._replace(collective="all_gather", method=method, gathered_size=size, return_gathered=needs_b)
-    return None
-
-
-def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, options: Options) -> Tensor:
-    return as_operators.run(a, b, bias, None, None, None, alpha, 1.0, options)
+    collective, method, dim, _, _ = communication_of(call)
+    if collective == "all_gather" and needs_a:
+        dual = Communication("reduce_scatter", method, dim)
+    elif collective == "reduce_scatter" and (needs_a or needs_b):
+        dual = Communication("all_gather", method if needs_a else "unfused", dim, a_shape[dim], needs_b)
+    else:
+        return None
+    epilogue, request = Epilogue(alpha=call.epilogue.alpha), gradients.inherited(call.request)
+    return Call(Operand(grad), Operand(weight), epilogue, request, communication=dual)
 
 
 def _new_share(grad: Tensor, name: str, rank: int, ranks: int, dim: int, *request: Any) -> Tensor:
@@ -214,25 +196,25 @@ def _run_scatter_sum(grad: Tensor, name: str, rank: int, ranks: int, dim: int, s
 # Inductor decides on each rank by itself when to capture and when to replay, and ranks must do so together.
 # In torch 2.11 it overlooks the tag, as the operators have effects.
 _NOT_REPLAYED = (torch.Tag.cudagraph_unsafe,)
-_collective_matmul = define(
-    f"collective_matmul({_CALL}) -> (Tensor, Tensor, Tensor)", _run, _run_fake, _setup_context, _backward, _NOT_REPLAYED
+_collective_matmul: Any = define(
+    f"collective_matmul(Tensor[] inputs, {_MEMBER}, str tracked, {_COMMUNICATION}, {operators.SCHEMA})"
+    " -> (Tensor, Tensor, Tensor)",
+    _run,
+    _run_fake,
+    Gradient(_setup_context, _backward),
+    multiply_adds=_multiply_adds,
+    tags=_NOT_REPLAYED,
 )
-_scaled_collective_matmul = define_without_gradient(
-    f"scaled_collective_matmul({_CALL}, {SCALES}) -> (Tensor, Tensor, Tensor)", _run, _run_fake, _NOT_REPLAYED
-)
-_scatter_sum = define_without_gradient(
+_scatter_sum = define(
     f"scatter_sum(Tensor grad, {_MEMBER}, int dim, SymInt? sms, str backend) -> Tensor",
     _run_scatter_sum,
     _new_share,
-    _NOT_REPLAYED,
+    tags=_NOT_REPLAYED,
 )
-
-flops.count("collective_matmul", _multiply_adds)
-flops.count("scaled_collective_matmul", _multiply_adds)
 
 # The compiler would otherwise drop a call whose result one rank does not use, and reorder calls as it sees fit.
 _effects = torch.library.Library("tilewright", "FRAGMENT")
-for _name in ("collective_matmul", "scaled_collective_matmul", "scatter_sum"):
+for _name in ("collective_matmul", "scatter_sum"):
     _effects._register_effectful_op(f"tilewright::{_name}", EffectType.ORDERED)
     if torch.__version__ < "2.16":  # which saves an ordered operator's results by itself
         _mode = torch.utils.checkpoint._CachingTorchDispatchMode

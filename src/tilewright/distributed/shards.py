@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from tilewright.ops.passes.choice import Passes
+from tilewright.ops.auxiliary import Passes
 from tilewright.spec.problem import Exchange
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tilewright.distributed.calls import Setting, keeps_gathered, keeps_preact
-from tilewright.distributed.checks import Asked, Tensors
-from tilewright.ops import eager
+from tilewright.distributed.checks import communication_of
+from tilewright.ops import programs
 from tilewright.planning.work import row_capacity
 from tilewright.shapes import Shape, describing
+from tilewright.spec.call import Call
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import MAX_DIMENSION, Device, Epilogue, Exchange, Problem, Storage
 
@@ -46,14 +47,14 @@ class Subject(NamedTuple):
         return shape._replace(world_size=ranks, collective=collective, a_align=None, b_align=None, out_align=None)
 
 
-def subject_of(setting: Setting, tensors: Tensors, asked: Asked, tracked: str) -> Subject:
-    (a, b, bias, c, out, _, _), form, exchange = tensors, setting.form, setting.exchange
+def subject_of(setting: Setting, call: Call, tracked: str) -> Subject:
+    (a, b, bias, c, out, _), form, exchange = call.matrices, setting.form, setting.exchange
     shard = row_capacity(exchange.shard)
     epilogue = Epilogue(
-        bool(asked.alpha != 1),
+        call.epilogue.alpha != 1,
         None if bias is None else bias.dtype,
         form.activation,
-        None if c is None or asked.beta == 0 else c.dtype,
+        None if c is None or call.epilogue.beta == 0 else c.dtype,
         form.dtype if keeps_preact(form, tracked) else None,
     )
     return Subject(
@@ -63,8 +64,8 @@ def subject_of(setting: Setting, tensors: Tensors, asked: Asked, tracked: str) -
         setting.request,
         epilogue,
         (_order_of(a), _order_of(b), _order_of(out)),
-        eager.uses_tf32(a.dtype, setting.device),
-        keeps_gathered(form, asked.return_gathered, tracked),
+        programs.uses_tf32(a.dtype, setting.device),
+        keeps_gathered(form, communication_of(call).return_gathered, tracked),
     )
 
 

@@ -11,12 +11,13 @@ import torch
 
 from tilewright.distributed import functions
 from tilewright.distributed.arenas import is_capturing
-from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Tensors
+from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES
 from tilewright.distributed.contest import Contest
 from tilewright.distributed.groups import check_group, state_of
 from tilewright.distributed.library import dual_of
 from tilewright.distributed.routes import Route
-from tilewright.ops.checks import Options
+from tilewright.spec.call import Call, Communication, Epilogue, Operand
+from tilewright.spec.plan import Request
 from tilewright.spec.problem import Exchange, dtype_name
 
 if TYPE_CHECKING:
@@ -57,8 +58,8 @@ class Tuning:
 
 def tune(
     function: Callable[..., Any],
-    a: functions.Operand,
-    b: functions.Operand,
+    a: functions.Matrix,
+    b: functions.Matrix,
     group: ProcessGroup | None = None,
     *,
     save: bool = True,
@@ -88,32 +89,32 @@ def tune(
     state = state_of(group)
     state.raise_any_fault()
     try:
-        tensors, asked, tracked = parse(function, a, b, group, options)
+        call, tracked = parse(function, a, b, group, options)
         for name, value in (("save", save), ("exhaustive", exhaustive)):
             if not isinstance(value, bool):
                 raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
-        if is_capturing(tensors.a.device):
+        if is_capturing(call.a.values.device):
             raise RuntimeError("tw.distributed.tune waits for the GPU; call it before the graph's capture begins")
     except (TypeError, ValueError, RuntimeError) as error:
         state.refuse(error)
         raise
     with torch.no_grad(), state.in_step():
-        forward = Contest(group, tensors, asked, tracked, save=save, exhaustive=exhaustive)
+        forward = Contest(group, call, tracked, save=save, exhaustive=exhaustive)
         found = _hold(forward)
-        dual = dual_of(asked, tensors.a.shape, "a" in tracked.split(), "b" in tracked.split())
-        if dual is None or "a" not in tracked.split():
+        (a, b), needs = call.matrices[:2], [name in tracked.split() for name in "ab"]
+        dual = dual_of(call, a.shape, a.new_empty((*forward.shape[:-1], b.shape[1])), b.mT, *needs)
+        if dual is None or not needs[0]:
             return found
-        operands = Tensors(tensors.a.new_empty((*forward.shape[:-1], b.shape[1])), tensors.b.mT)
-        return replace(found, backward=_hold(Contest(group, operands, dual, "", save=save, exhaustive=exhaustive)))
+        return replace(found, backward=_hold(Contest(group, dual, "", save=save, exhaustive=exhaustive)))
 
 
 def parse(
     function: Callable[..., Any],
-    a: functions.Operand,
-    b: functions.Operand,
+    a: functions.Matrix,
+    b: functions.Matrix,
     group: ProcessGroup,
     options: dict[str, Any],
-) -> tuple[Tensors, Asked, str]:
+) -> tuple[Call, str]:
     """A public function's arguments, as it would pass them on."""
     collective: Any = next((key for key, name in FUNCTION_NAMES.items() if function is getattr(functions, name)), None)
     if collective is None:
@@ -122,19 +123,18 @@ def parse(
     bound = inspect.signature(function).bind(a, b, **options)
     bound.apply_defaults()
     given = bound.arguments
-    asked = Asked(
-        collective,
-        given["method"],
-        given["alpha"],
-        given["beta"],
-        Options(given["activation"], given["out_dtype"], given["sms"], backend=given["backend"]),
-        given.get(DIM_NAMES.get(collective, ""), 0),
-        given.get("gathered_size"),
-        given.get("return_gathered", False),
-        given["fast_accum"],
+    dim = given.get(DIM_NAMES.get(collective, ""), 0)
+    gathering = (given.get("gathered_size"), given.get("return_gathered", False))
+    call = Call(
+        Operand(a, given["scale_a"]),
+        Operand(b, given["scale_b"]),
+        Epilogue(*(given[name] for name in ("bias", "activation", "c", "alpha", "beta", "out_dtype"))),
+        Request(given["sms"], backend=given["backend"]),
+        out=given["out"],
+        fast_accum=given["fast_accum"],
+        communication=Communication(collective, given["method"], dim, *gathering),
     )
-    tensors, asked = functions.normalized(tuple(given[name] for name in Tensors._fields), asked)
-    return tensors, *functions.to_record(tensors, asked, group.rank(), group.size())
+    return functions.to_record(functions.normalized(call), group.rank(), group.size())
 
 
 def _hold(contest: Contest) -> Tuning:

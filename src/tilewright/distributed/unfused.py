@@ -11,16 +11,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.distributed import shards
-from tilewright.distributed.calls import Call, Results, Setting
-from tilewright.distributed.checks import Asked, Tensors
+from tilewright.distributed.calls import RankCall, Results, Setting
+from tilewright.distributed.checks import communication_of
 from tilewright.distributed.epilogue import finish_sum, may_sum_in_out
 from tilewright.distributed.routes import Route
 from tilewright.ops import eager
-from tilewright.ops.checks import Options
-from tilewright.ops.passes.choice import Passes
+from tilewright.ops.auxiliary import Passes
 from tilewright.runtime.budgets import least
+from tilewright.spec.call import Call, Epilogue, Operand
+from tilewright.spec.plan import Request
 from tilewright.spec.problem import FP8_DTYPES, Exchange, ceil_div, round_up
-from tilewright.spec.scaling import Scales, scales_of
+from tilewright.spec.scaling import Scales
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -31,7 +32,7 @@ _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_singl
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
-def run(call: Call, route: Route, group: ProcessGroup) -> None:
+def run(call: RankCall, route: Route, group: ProcessGroup) -> None:
     exchange = call.exchange
     if exchange.rows == 0 or (exchange.n == 0 and exchange.collective != "all_gather"):
         return
@@ -45,16 +46,15 @@ def run(call: Call, route: Route, group: ProcessGroup) -> None:
         _gather_in_chunks(call, route, group)
 
 
-def run_bare(tensors: Tensors, asked: Asked, setting: Setting, group: ProcessGroup) -> Results:
+def run_bare(call: Call, setting: Setting, group: ProcessGroup) -> Results:
     """The whole route, where it needs no views. In a small call those would cost the host more than the rest."""
-    (a, b, bias, _, _, scale_a, scale_b), form = tensors, setting.form
+    a, form = call.a.values, setting.form
     if form.collective == "all_gather":
         gathered = a.new_empty(form.whole)
         getattr(dist, _ALL_GATHER)(gathered, a, group=group)
-        product = eager.run(gathered, b, bias, None, None, None, asked.alpha, 1.0, asked.options)
-        return Results(product, None, gathered if asked.return_gathered else None)
-    scales = scales_of(scale_a, scale_b, asked.fast_accum)
-    total = partial = eager.run(a, b, None, None, None, None, 1.0, 1.0, asked.options, scales)
+        product = eager.run(Call(Operand(gathered), *call[1:8]))
+        return Results(product, None, gathered if communication_of(call).return_gathered else None)
+    total = partial = eager.run(Call(*call[:8]))
     if form.collective == "all_reduce":
         dist.all_reduce(total, group=group)
     else:
@@ -72,7 +72,7 @@ def scatter_sum(passes: Passes, stack: Tensor, exchange: Exchange, group: Proces
     return passes.contiguous(total[:, : exchange.rows_of(group.rank())])
 
 
-def _reduce_scatter(call: Call, route: Route, group: ProcessGroup) -> None:
+def _reduce_scatter(call: RankCall, route: Route, group: ProcessGroup) -> None:
     exchange, own_rows = call.exchange, call.out.shape[1]
     direct = own_rows == exchange.shard and may_sum_in_out(call)
     total = call.out if direct else call.out.new_empty(exchange.leads, exchange.shard, exchange.n)
@@ -93,7 +93,7 @@ def _reduce_scatter(call: Call, route: Route, group: ProcessGroup) -> None:
     finish_sum(call, total if direct else total[:, :own_rows])
 
 
-def _all_reduce(call: Call, route: Route, group: ProcessGroup) -> None:
+def _all_reduce(call: RankCall, route: Route, group: ProcessGroup) -> None:
     total = call.out if may_sum_in_out(call) else call.out.new_empty(1, call.exchange.rows, call.exchange.n)
     a, scale, target = call.a[0], call.scales.a[0] if call.scales.given else None, total[0]
     if route.chunks == 1:
@@ -109,14 +109,14 @@ def _all_reduce(call: Call, route: Route, group: ProcessGroup) -> None:
     finish_sum(call, total)
 
 
-def _gather_whole(call: Call, group: ProcessGroup) -> None:
+def _gather_whole(call: RankCall, group: ProcessGroup) -> None:
     scale = _gather(call, call.scales.a, None, group) if call.scales.given else None
     stacks = (_gather(call, call.a, call.gathered, group), scale, call.c, call.out, call.preact)
     a, scale, *others = (t if t is None or call.exchange.leads > 1 else t[0] for t in stacks)
     _product(call, call.request.sms, _scales(call, scale), a, *others)
 
 
-def _gather(call: Call, own: Tensor, gathered: Tensor | None, group: ProcessGroup) -> Tensor:
+def _gather(call: RankCall, own: Tensor, gathered: Tensor | None, group: ProcessGroup) -> Tensor:
     """All ranks' rows, in `gathered` if that is given."""
     exchange, columns = call.exchange, own.shape[2]
     direct = None if gathered is None else shards.view_by_rank(gathered, exchange)
@@ -130,7 +130,7 @@ def _gather(call: Call, own: Tensor, gathered: Tensor | None, group: ProcessGrou
     return gathered
 
 
-def _receive(call: Call, own: Tensor, received: Tensor | None, group: ProcessGroup) -> Tensor:
+def _receive(call: RankCall, own: Tensor, received: Tensor | None, group: ProcessGroup) -> Tensor:
     """Each rank's padded shard, in `received` if that is given."""
     received = shards.new_by_rank(own, call.exchange) if received is None else received
     if own.shape[2]:
@@ -138,7 +138,7 @@ def _receive(call: Call, own: Tensor, received: Tensor | None, group: ProcessGro
     return received
 
 
-def _gather_in_chunks(call: Call, route: Route, group: ProcessGroup) -> None:
+def _gather_in_chunks(call: RankCall, route: Route, group: ProcessGroup) -> None:
     exchange, passes = call.exchange, call.passes
     own, all_gather = shards.padded(passes, call.a, exchange), getattr(dist, _ALL_GATHER)
     scale = _receive(call, call.scales.a, None, group) if call.scales.given else None
@@ -173,7 +173,7 @@ def _chunks(rows: int, route: Route) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def _budget(call: Call, route: Route, overlaps: bool) -> int | None:
+def _budget(call: RankCall, route: Route, overlaps: bool) -> int | None:
     if not (overlaps and route.spare_sms and call.device.is_gpu) or call.request.backend == "torch":
         return call.request.sms
     if call.exchange.dtype in FP8_DTYPES and not call.device.has_fp8:  # torch runs it, and takes no budget
@@ -181,17 +181,21 @@ def _budget(call: Call, route: Route, overlaps: bool) -> int | None:
     return least(call.request.sms, max(call.device.sms - route.spare_sms, 1))
 
 
-def _scales(call: Call, of_a: Tensor | None, rows: slice = slice(None)) -> Scales:
+def _scales(call: RankCall, of_a: Tensor | None, rows: slice = slice(None)) -> Scales:
     """Those of a product with some rows of `a`. `of_a` is laid out as the tensor that they are cut from."""
     return call.scales if of_a is None else call.scales._replace(a=of_a[..., rows, :])
 
 
-def _partial(call: Call, a: Tensor, scales: Scales, out: Tensor | None, sms: int | None) -> Tensor:
-    options = Options(None, call.exchange.out_dtype, sms, backend=call.request.backend)
-    return eager.run(call.as_operand(a), call.b, None, None, out, None, 1.0, 1.0, options, scales)
+def _partial(call: RankCall, a: Tensor, scales: Scales, out: Tensor | None, sms: int | None) -> Tensor:
+    return _multiply(call, a, scales, Epilogue(dtype=call.exchange.out_dtype), sms, out, None)
 
 
-def _product(call: Call, sms: int | None, scales: Scales, *tensors: Any) -> None:
+def _product(call: RankCall, sms: int | None, scales: Scales, *tensors: Any) -> None:
     a, c, out, preact = tensors
-    options = Options(call.activation, None, sms, backend=call.request.backend)
-    eager.run(call.as_operand(a), call.b, call.bias, c, out, preact, call.alpha, call.beta, options, scales)
+    _multiply(call, a, scales, Epilogue(call.bias, call.activation, c, call.alpha, call.beta), sms, out, preact)
+
+
+def _multiply(call: RankCall, a: Tensor, scales: Scales, epilogue: Epilogue, sms: int | None, *outputs: Any) -> Tensor:
+    operands = Operand(call.as_operand(a), scales.a), Operand(call.b, scales.b)
+    request = Request(sms, backend=call.request.backend)
+    return eager.run(Call(*operands, epilogue, request, None, outputs[0], outputs[1], scales.fast_accum))

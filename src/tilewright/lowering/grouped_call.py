@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from tilewright.spec.call import Indices, Matrices
 from tilewright.spec.problem import Cut, Gated
 from tilewright.spec.scaling import UNSCALED, Scales
-
-Matrices = Tensor | Sequence[Tensor]
-"""One tensor, or its pieces at separate addresses: one for each group, or for each weight."""
-Indices = Tensor | Sequence[int]
-"""A vector of int32 or int64 on the operands' device, with any stride and any values; or valid Python integers."""
 
 
 class Gather(NamedTuple):

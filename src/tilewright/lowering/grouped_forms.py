@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.lowering.grouped_call import GroupedCall, Indices, Matrices
+from tilewright.lowering.grouped_call import GroupedCall
 from tilewright.planning.work import ragged_capacity
 from tilewright.runtime.launch import Buffer
+from tilewright.spec.call import is_listed
 from tilewright.spec.problem import TMA_ALIGNMENT, Cut, Gated, Scaling
 from tilewright.spec.scaling import scaling_of
 
@@ -85,8 +86,8 @@ def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, i
                 capacity = ragged_capacity(length)
             shape = (shape[0], capacity) if dimension else (capacity, shape[1])
         layouts[buffer] = Layout(number, shape, *rest)
-    counted = call.out if call.bounds is None else call.bounds
-    groups = counted.shape[0] if isinstance(counted, Tensor) else len(counted)
+    counted: Any = call.out if call.bounds is None else call.bounds
+    groups = len(counted) if is_listed(counted) else counted.shape[0]
     bounds, indices = _index_layout(call.bounds), _index_layout(call.weight_indices)
     options = (call.activation, scaled, tf32, call.gather.repeats if call.gather else 0)
     (m, k), (_, n), scales = shapes[Buffer.A], shapes[Buffer.B], call.scales
@@ -104,15 +105,15 @@ def _scale_layout(scale: Tensor, lines: int) -> ScaleLayout:
     )
 
 
-def _index_layout(indices: Indices | None) -> IndexLayout | None:
-    if isinstance(indices, Tensor):
-        return IndexLayout(indices.dtype, indices.stride()[0], on_host=False)
-    return None if indices is None else IndexLayout(torch.int64, 1, on_host=True)
+def _index_layout(indices: Any) -> IndexLayout | None:
+    if is_listed(indices):
+        return IndexLayout(torch.int64, 1, on_host=True)
+    return None if indices is None else IndexLayout(indices.dtype, indices.stride()[0], on_host=False)
 
 
-def _layout_fields(matrices: Matrices, ragged: int | None, is_bias: bool) -> tuple[Any, ...]:
+def _layout_fields(matrices: Any, ragged: int | None, is_bias: bool) -> tuple[Any, ...]:
     """Those of a `Layout`, which is dear to make twice, with the exact shape."""
-    if not isinstance(matrices, Tensor):
+    if is_listed(matrices):
         return _list_layout(matrices, ragged)
     shape, strides = matrices.shape, matrices.stride()
     rest = matrices.dtype, math.gcd(TMA_ALIGNMENT, matrices.data_ptr())

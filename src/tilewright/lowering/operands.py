@@ -46,7 +46,7 @@ class Operands(NamedTuple):
     """Of A and of B. Each has its operand's rows, whatever shares a scale, and a column for each block of K."""
 
 
-class Call(NamedTuple):
+class DenseCall(NamedTuple):
     """A checked call. `c` is None if it is not read, and `out` is None if the result is yet to be allocated."""
 
     a: Tensor
@@ -70,7 +70,7 @@ class _Axis(NamedTuple):
     """For each `Buffer` of a dense call."""
 
 
-def describe(call: Call, elastic: bool = False) -> Operands:
+def describe(call: DenseCall, elastic: bool = False) -> Operands:
     """With `elastic`, the views serve any row count of the same capacity."""
     k, n = call.a.shape[-1], call.b.shape[-1] if call.b.dim() > 1 else 1
     scales = call.scales if k else UNSCALED
@@ -161,7 +161,7 @@ def halves(gated: Gated | None) -> Gated | None:
     return None if gated and gated.interleaved else gated
 
 
-def _axes(call: Call, scales: Scales) -> list[_Axis]:
+def _axes(call: DenseCall, scales: Scales) -> list[_Axis]:
     """The result's batch dimensions, rows and columns, with a vector operand's missing dimension put back."""
     rank = len(call.shape)
     contiguous = [math.prod(call.shape[axis + 1 :]) for axis in range(rank)]

@@ -12,7 +12,7 @@ from torch import Tensor
 from tilewright.lowering.engine import lower
 from tilewright.lowering.grouped_operands import describe_grouped
 from tilewright.lowering.host_words import HostWords
-from tilewright.lowering.operands import Call, Operands, describe
+from tilewright.lowering.operands import DenseCall, Operands, describe
 from tilewright.planning.tiles import output_width
 from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, variant_of
 from tilewright.runtime.launch import Recipe
@@ -73,7 +73,7 @@ def _example_job(plan: Plan) -> Job:
     return Job(operands, plan, plan.device)
 
 
-def _example_call(problem: Problem) -> Call:
+def _example_call(problem: Problem) -> DenseCall:
     m, n, k, epilogue = problem.m, problem.n, problem.k, problem.epilogue
     out_n = output_width(problem, n)
 
@@ -90,7 +90,7 @@ def _example_call(problem: Problem) -> Call:
             storage = storage._replace(aligned=storage.pitch_alignment >= TMA_ALIGNMENT)
         return matrix(rows, cols, dtype, storage)
 
-    return Call(
+    return DenseCall(
         operand(m, k, problem.dtype, problem.a, "row"),
         operand(k, n, problem.eight_bit.b_dtype if problem.eight_bit else problem.dtype, problem.b, "column"),
         torch.empty(n, dtype=epilogue.bias, device="meta") if epilogue.bias else None,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from tilewright.lowering.grouped_call import Indices
 from tilewright.nn.options import check_sizes, describe, keywords_of
-from tilewright.ops.grouped.matmul import grouped_matmul
+from tilewright.ops.products import grouped_matmul
+from tilewright.spec.call import Indices
 from tilewright.spec.plan import Grid, Plan
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.ops.checks import Options, check_request
+from tilewright.ops.checks import check_request
 from tilewright.spec.plan import Request, Scheduling
 
 Keywords = dict[str, Any]
@@ -25,7 +25,7 @@ def keywords_of(
     sms: int | None = None, schedule: Scheduling = "auto", batch_invariant: bool = False, backend: str = "auto"
 ) -> Keywords:
     """Those that differ from the defaults. A wrong one raises here, and not at the layer's first call."""
-    asked = check_request(Options(None, None, sms, schedule, batch_invariant, backend), torch.device("meta"))
+    asked = check_request(Request(sms, schedule, batch_invariant, backend), torch.device("meta"))
     return {name: value for name, value in asked._asdict().items() if value != getattr(Request(), name)}
 
 

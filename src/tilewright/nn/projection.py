@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from tilewright.nn import shortcut
 from tilewright.nn.options import Keywords
 from tilewright.ops.bypass import PLAIN_TYPES
-from tilewright.ops.matmul import linear
+from tilewright.ops.products import linear
 from tilewright.runtime import budgets
 from tilewright.spec.problem import INPUT_DTYPES, dtype_name
 

@@ -13,14 +13,15 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch.nn import Parameter
 
-from tilewright.lowering.operands import describe
-from tilewright.ops import eager, observing
-from tilewright.ops.autocast import autocast
+from tilewright.ops import eager, programs, requests
+from tilewright.ops.auxiliary import autocast
 from tilewright.ops.bypass import needs_dispatcher
-from tilewright.ops.checks import Options, check_matmul
+from tilewright.ops.call_check import check
 from tilewright.planning import choice, evidence
 from tilewright.runtime import budgets, partitions, recording
+from tilewright.runtime.cache import layout_of
 from tilewright.runtime.devices import prepare_cublas
+from tilewright.spec.call import Call, Epilogue, Operand
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Device, Problem
 from tilewright.storage import store
@@ -58,7 +59,7 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None, memory: Memory | Non
         or type(x) is not Tensor
         or (type(weight) is not Parameter and type(weight) is not Tensor)
         or recording.active is not None
-        or observing.logs
+        or programs.shape_logs
         or _len_torch_dispatch_stack()
         or (budgets.ever_entered and budgets.enclosing() is not None)
         or (partitions.ever_entered and partitions.is_inside_block())
@@ -94,7 +95,7 @@ def applies(x: Tensor, weight: Tensor, bias: Tensor | None, memory: Memory | Non
 
 def _look_up(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     try:
-        form = (eager.form_of(x), eager.form_of(weight), eager.form_of(bias), _setting(x), store.generation)
+        form = (layout_of(x), layout_of(weight), layout_of(bias), _setting(x), store.generation)
     except RuntimeError:  # some nested and sparse tensors cannot say
         return False
     answer = _answers.get(form)
@@ -114,7 +115,7 @@ def _setting(x: Tensor) -> tuple[int, int | None, object]:
 def _precision(dtype: torch.dtype) -> object:
     """The settings that decide how an input is multiplied. None if only turning autocast on could change that."""
     cast_to = _is_any_autocast_enabled() and torch.get_autocast_dtype("cuda")
-    return (cast_to, eager.allows_tf32()) if dtype is torch.float32 else cast_to or None
+    return (cast_to, programs.allows_tf32()) if dtype is torch.float32 else cast_to or None
 
 
 def _decide(form: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -134,11 +135,11 @@ def _decide(form: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 def _product_of(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Problem, Device, Request]:
-    tensors = (_as_if_cast(x), _as_if_cast(weight).t(), None if bias is None else _as_if_cast(bias), None, None, None)
-    checked = check_matmul(*tensors, 1.0, 1.0, Options())
-    card, request = eager.settle_on(x.device, checked.request)
-    call = eager.call_of(tensors, 1.0, 1.0, checked)._replace(tf32=eager.uses_tf32(checked.dtype, card))
-    return describe(call).problem, card, request
+    epilogue = Epilogue(None if bias is None else _as_if_cast(bias))
+    call = Call(Operand(_as_if_cast(x)), Operand(_as_if_cast(weight), None, weight.dim() > 1), epilogue)
+    checked = check(call)
+    card, request = requests.settle_on(x.device, checked.request)
+    return eager.dense_operands(call, checked, card).problem, card, request
 
 
 def _as_if_cast(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.bypass import PLAIN_TYPES
+from tilewright.spec.call import Call, Tensors, is_listed, members
 
 _SEARCH_LIMIT: Any = 100_000  # NumPy takes any count here, but its stubs allow only two
 """The most candidates that the exact test may try. Views made by slicing need a handful."""
@@ -135,3 +136,73 @@ def _phantom(layout: _Layout, address: int) -> np.ndarray:
         "strides": tuple(stride * layout.itemsize for stride in layout.strides),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+_OUTPUTS = ("out", "preact_out")
+
+
+class _Span(NamedTuple):
+    """The addresses from a tensor's first element to its last."""
+
+    start: int
+    end: int
+    name: str
+    position: int | None
+    """In its list."""
+    tensor: Tensor
+
+    @property
+    def label(self) -> str:
+        return self.name if self.position is None else f"{self.name}[{self.position}]"
+
+
+def check_outputs(call: Call) -> None:
+    """Raise if an output cannot be written, or overlaps another tensor, but for `c` being exactly `out`."""
+    a, b, bias, c, out, preact_out = call.matrices
+    tensors = Tensors(a, b, bias, None if call.epilogue.beta == 0 else c, out, preact_out)
+    if call.grouping is not None and any(map(is_listed, tensors)):
+        _check_lists(tensors)
+    else:
+        check_aliasing(*tensors)
+    for name, output in (("out", out), ("preact_out", preact_out)) if call.a.scale is not None else ():
+        for member in members(output):
+            check_apart(name, member, (call.a.scale, call.b.scale), ("scale_a", "scale_b"))
+
+
+def _check_lists(tensors: Tensors) -> None:
+    # In order of address, a tensor can overlap only those that have begun and not yet ended.
+    inputs: list[_Span] = []
+    outputs: list[_Span] = []
+    for span in sorted(_spans(tensors), key=lambda span: span.start):
+        outputs = [other for other in outputs if other.end > span.start]
+        for other in outputs:
+            _check_pair(other, span)
+        if span.name in _OUTPUTS:
+            check_writable(span.label, span.tensor)
+            inputs = [other for other in inputs if other.end > span.start]
+            for other in inputs:
+                _check_pair(span, other)
+        (outputs if span.name in _OUTPUTS else inputs).append(span)
+
+
+def _spans(tensors: Tensors) -> list[_Span]:
+    spans = []
+    for name, argument in zip(Tensors._fields, tensors, strict=True):
+        if name == "c" and argument is tensors.out:
+            continue
+        listed = is_listed(argument)
+        for position, tensor in enumerate(members(argument)):
+            start, length = tensor.data_ptr(), _reach(tensor.shape, tensor.stride()) * tensor.element_size()
+            if length > 0:
+                spans.append(_Span(start, start + length, name, position if listed else None, tensor))
+    return spans
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def _check_pair(output: _Span, other: _Span) -> None:
+    may_coincide = (output.name, other.name) == ("out", "c") and output.position == other.position
+    check_neighbours(output.label, output.tensor, other.label, other.tensor, may_coincide)

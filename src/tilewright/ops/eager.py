@@ -1,279 +1,229 @@
-"""Run a product on real tensors, with no dispatcher and no autograd.
+"""Run a `Call` on real tensors, with no dispatcher and no autograd.
 
-A call is checked, planned and bound once for each form: its shapes, strides, dtypes, alignments and options.
-After that it costs one dictionary look-up, one allocation and the launch.
+A call is checked, planned and bound once for each key: its shapes, strides, dtypes, alignments and options. After that
+it costs one dictionary look-up, one allocation and the launch.
 """
 
 from __future__ import annotations
 
-import re
-import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from tilewright.lowering import torch_backend
-from tilewright.lowering.operands import Call, Operands, describe
-from tilewright.ops import eight_bit, observing, requests
-from tilewright.ops.aliasing import check_aliasing
-from tilewright.ops.checks import Checked, Options, check_matmul
-from tilewright.planning import choice, evidence, reasons
-from tilewright.planning.devices import named_device
+from tilewright.lowering.operands import DenseCall, Operands, describe
+from tilewright.ops import grouped_programs, programs, requests
+from tilewright.ops.aliasing import check_outputs
+from tilewright.ops.call_check import Checked, check
+from tilewright.ops.group_bounds import check_values, host_values, values_to_check
+from tilewright.ops.programs import allows_tf32
+from tilewright.planning import evidence, reasons
 from tilewright.planning.work import row_capacity
-from tilewright.runtime import recording
-from tilewright.runtime.devices import device_of, prepare_cublas
-from tilewright.spec.plan import Plan, Request
-from tilewright.spec.problem import Device, Problem
-from tilewright.spec.scaling import UNSCALED, Scales, arranged
+from tilewright.runtime import cache, recording
+from tilewright.runtime.cache import layout_of
+from tilewright.spec.call import Call, first, is_listed, members
+from tilewright.spec.plan import Plan
+from tilewright.spec.problem import Device
+from tilewright.spec.scaling import arranged
 
-_MOST_FORMS = 1024
-
-
-class _Prepared(NamedTuple):
-    checked: Checked
-    program: Callable[..., None] | None
-    """None if torch runs the product."""
-    rows: int
-    fits_library: bool
+Runner = Callable[[Call, int], Any]
+"""Runs a call of one key, given its rows if the key leaves them open."""
 
 
-class _ThreadCache(threading.local):
-    """A program is patched in place on each call, so threads cannot share one."""
+class Prepared:
+    """What the cache holds for a key. The runner is made by the first call that runs, as that may compile."""
 
-    def __init__(self) -> None:
-        self.prepared: dict[Any, Any] = {}
-        # Apart, as each count of rows has its own, and they would crowd out the plans.
-        self.replays: dict[Any, Any] = {}
+    __slots__ = ("checked", "runner")
 
-
-_cache = _ThreadCache()
+    def __init__(self, checked: Checked) -> None:
+        self.checked = checked
+        self.runner: Runner | None = None
 
 
-def run(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    c: Tensor | None,
-    out: Tensor | None,
-    preact_out: Tensor | None,
-    alpha: float,
-    beta: float,
-    options: Options,
-    scales: Scales = UNSCALED,
-) -> Tensor:
-    plain = c is None and out is None and preact_out is None
+def run(call: Call) -> Any:
+    """Returns `out`, or the whole result as one new tensor."""
+    prepared, rows = prepare(call)
+    if call.out is not None or call.preact_out is not None:
+        check_outputs(call)
+        increment_version([*members(call.out), *members(call.preact_out)])
+    if prepared.runner is None:
+        is_dense = call.grouping is None
+        prepared.runner = _dense_runner(call, prepared.checked, rows) if is_dense else _GroupedRunner(prepared.checked)
+    return prepared.runner(call, rows)
+
+
+def prepare(call: Call) -> tuple[Prepared, int]:
+    """The cache's entry for a valid call, and its rows if the key leaves them open; the checked shapes then differ."""
     try:
-        a_shape, b_shape, dtype, place = a.shape, b.shape, a.dtype, a.device
-        rows, pitch = _elastic_rows(a, a_shape, b_shape) if plain else (0, 0)
-        scales_form = None
-        if scales is not UNSCALED:
-            rows, scales_form = _form_of_scales(scales, a_shape, rows)
-        form = (
-            (row_capacity(rows), pitch)
-            if rows
-            else (a_shape, a.stride(), form_of(c), form_of(out), form_of(preact_out)),
-            (dtype, place, a.data_ptr() % 16, b_shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16),
-            (form_of(bias), alpha == 1, beta == 0, options, dtype is torch.float32 and allows_tf32()),
-            # 1.0 and True equal 1, but are not valid everywhere that it is.
-            (type(options.sms), type(options.batch_invariant)),
-            requests.surroundings(place),
-            scales_form,
-        )
-        prepared = _cache.prepared.get(form)
-    except (TypeError, AttributeError, RuntimeError):
-        check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options, scales)  # names the argument at fault
+        key, rows = key_of(call)
+        prepared = cache.own.entries.get(key)
+    except (TypeError, AttributeError, RuntimeError, IndexError):
+        check(call)  # names the argument at fault
         raise
     if prepared is None:
-        checked = check_matmul(a, b, bias, c, out, preact_out, alpha, beta, options, scales)
-        call = call_of((a, b, bias, c, out, preact_out), alpha, beta, checked, scales)
-        prepared = _prepare(call, checked, elastic=rows > 0)
-        remember(form, prepared)
+        prepared = Prepared(check(call))
+        groups, grouping = prepared.checked.groups, call.grouping
+        # Pieces are checked against the bounds' values, which a key lacks.
+        if groups is None or grouping is None or groups.pieces is None or grouping.bounds is None:
+            cache.remember(key, prepared)
+    return prepared, rows
 
-    checked, program, fixed_rows, fits_library = prepared
-    shape = checked.shape
-    if rows:
-        shape = (rows, shape[-1]) if len(a_shape) == 2 else (*a_shape[:-1], shape[-1])
-    if beta == 0:
-        c = None
-    if out is not None or preact_out is not None:
-        check_aliasing(a, b, bias, c, out, preact_out)
-        if scales is not UNSCALED:
-            eight_bit.check_scales_apart(scales, (("out", out), ("preact_out", preact_out)))
-        torch.autograd.graph.increment_version([tensor for tensor in (out, preact_out) if tensor is not None])
-    if program is None:
-        recording.count_torch_product()
-        invariant = checked.request.batch_invariant
-        return torch_backend.run(
-            a,
-            b,
-            bias,
-            c,
-            out,
-            preact_out,
-            alpha,
-            beta,
-            checked.activation,
-            invariant,
-            shape,
-            checked.dtype,
-            arranged(scales, a.dim(), b.dim()),
-            fits_library,
-        )
+
+def key_of(call: Call) -> tuple[tuple[Any, ...], int]:
+    """All that a call's checks, plan and launches depend on; and its rows, if one key serves many counts of them."""
+    (
+        (a, scale_a, _),
+        (b, scale_b, transposed),
+        epilogue,
+        request,
+        grouping,
+        out,
+        preact_out,
+        fast_accum,
+        communication,
+    ) = call
+    bias, activation, c, alpha, beta, dtype = epilogue
+    rows, lead = 0, a
+    tensors: tuple[Any, ...]
+    if grouping is not None:
+        lead, (bounds, cumulative, indices, layout) = first(a), grouping
+        matrices = map(_layouts_of, (a, b, bias, c, out, preact_out, scale_a, scale_b))
+        tensors = (*matrices, _layout_of_indices(bounds), cumulative, _layout_of_indices(indices), layout)
+    elif c is out is preact_out is communication is None and (open_rows := _open_rows(a, scale_a, b, transposed)):
+        rows, of_a = open_rows
+        tensors = (of_a, layout_of(b), bias is None or layout_of(bias), scale_b is None or layout_of(scale_b))
+    else:
+        tensors = tuple(map(layout_of, (a, b, bias, c, out, preact_out, scale_a, scale_b)))
+    options = (transposed, activation, alpha == 1, beta == 0, dtype, request, fast_accum, communication)
+    # 1.0 and True equal 1, but are not valid everywhere that it is.
+    types = (type(request[0]), type(request[2]), type(fast_accum), communication and (*map(type, communication),))
+    setting = (lead.dtype is torch.float32 and allows_tf32(), requests.surroundings(lead.device))
+    return (tensors, options, types, setting), rows
+
+
+def plan_for(call: Call, checked: Checked, device: object) -> Plan:
+    """The plan that `run` would follow on `device`, with its reasons."""
+    a = first(call.a.values)
+    card, request = requests.settle_on(requests.place_of(device, a), checked.request)
+    if checked.groups is None:
+        return reasons.explain(dense_operands(call, checked, card).problem, card, request)
+    out = torch.empty(checked.shape, dtype=checked.dtype, device="meta") if call.out is None else call.out
+    assert call.grouping is not None
+    product = _grouped_product(call, checked, out, host_values(call.grouping.bounds))
+    return grouped_programs.plan_for(product, call.epilogue.alpha, card, request)
+
+
+def dense_operands(call: Call, checked: Checked, card: Device, has_open_rows: bool = False) -> Operands:
+    """A checked dense call as the views that kernels take, with the problem that the planner takes."""
+    a, b, bias, c, out, preact_out = call.oriented().matrices
+    tensors = (a, b, bias, None if call.epilogue.beta == 0 else c, out, preact_out)
+    epilogue = (call.epilogue.alpha != 1, checked.activation, checked.shape, checked.dtype)
+    scales = arranged(call.scales, a.dim(), b.dim())
+    return describe(DenseCall(*tensors, *epilogue, programs.uses_tf32(a.dtype, card), scales), has_open_rows)
+
+
+def _layouts_of(matrices: Any) -> Any:
+    if matrices is None:
+        return None
+    return tuple(map(layout_of, matrices)) if is_listed(matrices) else layout_of(matrices)
+
+
+def _layout_of_indices(indices: Any) -> Any:
+    return len(indices) if is_listed(indices) else layout_of(indices)
+
+
+def _open_rows(a: Tensor, scale: Tensor | None, b: Tensor, transposed: bool) -> tuple[int, Any] | None:
+    """The rows of `a`, and its part of a key that serves all counts of the same capacity; None if none can."""
+    shape, b_shape = a.shape, b.shape
+    if len(b_shape) != 2 or len(shape) < 2:
+        return None
+    depth = b_shape[transposed]
+    if not (shape[-1] == depth > 1 and b_shape[not transposed] > 2):
+        return None
+    if len(shape) == 2:
+        rows, (pitch, step) = shape[0], a.stride()
+    else:
+        rows, pitch, step = a.numel() // depth, depth, a.is_contiguous()
+    if step != 1 or not 1 < rows < 2**30:
+        return None
+    of_scale = layout_of(scale)
+    if scale is not None and of_scale and scale.numel() > 1:
+        if len(shape) == 2 and scale.shape[0] == rows:
+            of_scale = ("a row for each", scale.shape[1:], *of_scale[1:])
+        elif scale.shape[:-1] == shape[:-1] and scale.is_contiguous():
+            of_scale = ("rows end to end", scale.shape[-1], *of_scale[2:])
+        else:
+            return None
+    return rows, (row_capacity(rows), pitch, a.dtype, a.device, a.data_ptr() % 16, of_scale)
+
+
+def _dense_runner(call: Call, checked: Checked, rows: int) -> Runner:
+    place = call.a.values.device
+    if rows:  # the entry may have been checked with other rows
+        checked = checked._replace(shape=(*call.a.values.shape[:-1], checked.shape[-1]))
+    card, request = requests.settle_on(place, checked.request)
+    operands = dense_operands(call, checked, card, rows > 0)
+    program = programs.prepare(operands, card, request, place)
+    if program is not None:
+        return functools.partial(_run_on_kernels, program, checked, operands.problem.m)
+    fits_library = place.type == "cuda" and evidence.fits_library(operands.problem, card)
+    return functools.partial(_run_on_torch, fits_library, checked)
+
+
+def _run_on_kernels(program: Callable[..., None], checked: Checked, fixed_rows: int, call: Call, rows: int) -> Tensor:
+    (a, scale_a, _), (b, scale_b, _), (bias, _, c, alpha, beta, _), _, _, out, preact_out, _, _ = call
     if out is None:
-        out = a.new_empty(*shape) if shape and checked.dtype is dtype else a.new_empty(shape, dtype=checked.dtype)
-    program((a, b, bias, c, out, preact_out, scales.a, scales.b), rows or fixed_rows, (alpha, beta))
+        shape, dtype = checked[:2]
+        if rows:
+            shape = (rows, shape[-1]) if a.dim() == 2 else (*a.shape[:-1], shape[-1])
+        out = a.new_empty(*shape) if shape and dtype is a.dtype else a.new_empty(shape, dtype=dtype)
+    program((a, b, bias, c, out, preact_out, scale_a, scale_b), rows or fixed_rows, (alpha, beta))
     return out
 
 
-def call_of(tensors: tuple[Any, ...], alpha: float, beta: float, checked: Checked, scales: Scales = UNSCALED) -> Call:
-    a, b, bias, c, out, preact_out = tensors
-    addend = None if beta == 0 else c
-    return Call(
-        a,
-        b,
-        bias,
-        addend,
-        out,
-        preact_out,
-        alpha != 1,
-        checked.activation,
-        checked.shape,
-        checked.dtype,
-        scales=arranged(scales, a.dim(), b.dim()),
-    )
+def _run_on_torch(fits_library: bool, checked: Checked, call: Call, rows: int) -> Tensor:
+    recording.count_torch_product()
+    (a, _, _), (b, _, transposed), (bias, _, c, alpha, beta, _), _, _, out, preact_out, _, _ = call
+    b, shape = b.mT if transposed else b, (*a.shape[:-1], checked.shape[-1]) if rows else checked.shape
+    tensors, scales = (a, b, bias, None if beta == 0 else c, out, preact_out), call.scales
+    how = (checked.activation, checked.request.batch_invariant, shape, checked.dtype)
+    return torch_backend.run(*tensors, alpha, beta, *how, arranged(scales, a.dim(), b.dim()), fits_library)
 
 
-def plan_for(call: Call, request: Request, device: str | Device | torch.device | None) -> Plan:
-    card, request = settle_on(place_of(device, call.a), request)
-    return reasons.explain(_operands(call, card).problem, card, request)
+class _GroupedRunner:
+    """Once it has found that all of a call lies on the device, it only hands the tensors to the program."""
+
+    def __init__(self, checked: Checked) -> None:
+        self._checked = checked
+        self._program: Any = None
+        self._length = 0
+
+    def __call__(self, call: Call, rows: int) -> Any:
+        (a, scale_a, _), (b, scale_b, _), (bias, _, c, alpha, beta, _), _, grouping, out, preact_out, _, _ = call
+        checked, groups = self._checked, self._checked.groups
+        assert grouping is not None and groups is not None
+        values = values_to_check(grouping.bounds)
+        if out is None:
+            out = first(a).new_empty(*checked.shape, dtype=checked.dtype)
+        if self._program is None or values is not None:
+            product = _grouped_product(call, checked, out, values)
+            self._program, self._length = grouped_programs.run(product, alpha, beta, checked.request)
+            return out
+        # The views that `_grouped_product` takes all begin where their tensors do.
+        operands = (b, a, bias, c, out, preact_out, scale_b, scale_a)
+        if groups.layout != "columns":
+            operands = (a, b, bias, c, out, preact_out, scale_a, scale_b)
+        self._program((*operands, grouping.bounds, grouping.weight_indices), self._length, (alpha, beta))
+        return out
 
 
-def settle_on(place: Device | torch.device, request: Request) -> tuple[Device, Request]:
-    """The card, and what the request comes to on it."""
-    if isinstance(place, Device):
-        return place, requests.settle(request, place, None)
-    card = device_of(place)
-    return card, requests.settle(request, card, place)
-
-
-def recall(form: Any) -> Any:
-    return _cache.prepared.get(form)
-
-
-def remember(form: Any, prepared: Any) -> Any:
-    _keep(_cache.prepared, form, prepared)
-    return prepared
-
-
-def recall_replay(signature: Any) -> Any:
-    return _cache.replays.get(signature)
-
-
-def remember_replay(signature: Any, replay: Any) -> None:
-    _keep(_cache.replays, signature, replay)
-
-
-def forget() -> None:
-    """Drop this thread's prepared calls."""
-    _cache.prepared.clear()
-    _cache.replays.clear()
-
-
-def _keep(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    cache[key] = value
-    if len(cache) > _MOST_FORMS:
-        del cache[next(iter(cache))]
-
-
-def _elastic_rows(a: Tensor, a_shape: torch.Size, b_shape: torch.Size) -> tuple[int, int]:
-    """The rows of `a` and their pitch, if nothing else changes with their number: one form then serves many counts."""
-    if len(b_shape) == 2 and len(a_shape) > 1 and a_shape[-1] == b_shape[0] > 1 and b_shape[1] > 2:
-        if len(a_shape) == 2:
-            rows, (pitch, step) = a_shape[0], a.stride()
-        else:
-            rows, pitch, step = a.numel() // b_shape[0], b_shape[0], a.is_contiguous()
-        if step == 1 and 1 < rows < 2**30:
-            return rows, pitch
-    return 0, 0
-
-
-def _form_of_scales(scales: Scales, a_shape: torch.Size, rows: int) -> tuple[int, Any]:
-    """The rows, if they are still elastic, and the scales' part of the form."""
-    a, b, fast_accum = scales
-    of_a = form_of(a)
-    if rows and of_a and a.numel() > 1:
-        if len(a_shape) == 2 and a.shape[0] == rows:
-            of_a = ("a row for each", a.shape[1:], *of_a[1:])
-        elif a.shape[:-1] == a_shape[:-1] and a.is_contiguous():
-            of_a = ("rows end to end", a.shape[-1], *of_a[2:])
-        else:
-            rows = 0
-    return rows, (of_a, form_of(b), fast_accum, type(fast_accum))
-
-
-def form_of(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    if tensor is None:
-        return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
-
-
-def allows_tf32() -> bool:
-    """`torch.backends.cuda.matmul.fp32_precision`, in a fraction of that attribute's time. Every fp32 call asks."""
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
-
-
-def _prepare(call: Call, checked: Checked, elastic: bool) -> _Prepared:
-    place = call.a.device
-    device, request = settle_on(place, checked.request)
-    operands = _operands(call, device, elastic)
-    plan = plan_to_run(operands.problem, device, request)
-    fits_library = place.type == "cuda" and evidence.fits_library(operands.problem, device)
-    return _Prepared(checked, program_for(operands, plan, device, request, place), operands.problem.m, fits_library)
-
-
-def plan_to_run(problem: Problem, device: Device, request: Request) -> Plan:
-    plan = choice.choose(problem, device, request)
-    observing.note_product(problem, request)
-    return plan
-
-
-def program_for(
-    operands: Operands, plan: Plan, device: Device, request: Request, place: torch.device
-) -> Callable[..., None] | None:
-    """None if torch runs the product."""
-    if plan.backend == "torch":
-        prepare_cublas(place)
-        return None
-    # These import Triton, which the torch backend does without.
-    from tilewright.lowering.engine import lower
-    from tilewright.runtime.program import Program
-
-    return Program(lower(operands, plan, device, request), device, place)
-
-
-def uses_tf32(dtype: torch.dtype, device: Device) -> bool:
-    return dtype is torch.float32 and device.has_tf32 and allows_tf32()
-
-
-def _operands(call: Call, device: Device, elastic: bool = False) -> Operands:
-    return describe(call._replace(tf32=uses_tf32(call.a.dtype, device)), elastic)
-
-
-def place_of(device: object, a: Tensor) -> Device | torch.device:
-    if device is None and a.is_meta:
-        if not torch.cuda.is_available():
-            raise ValueError("device=None leaves no card to plan meta tensors for; name one, such as device='h100'")
-        device = "cuda"
-    if isinstance(device, str):
-        device = torch.device(device) if re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", device) else named_device(device)
-    if isinstance(device, torch.device) and device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise ValueError(f"device='{device}' needs a GPU and there is none; name a card, such as device='h100'")
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise ValueError(f"device='{device}' does not exist; use an index below {torch.cuda.device_count()}")
-        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-    if device is None or isinstance(device, (Device, torch.device)):
-        return device or a.device
-    raise TypeError(f"device={device!r} is not a device; pass a name such as 'h100', or a torch.device")
+def _grouped_product(call: Call, checked: Checked, out: Any, bounds: Sequence[int] | None) -> Any:
+    """The call as the backends take it. `bounds` are its bounds' values, if the host knows them."""
+    assert call.grouping is not None and checked.groups is not None
+    if bounds is not None:
+        check_values(bounds, call.grouping, checked.groups.layout, checked.groups.extent)
+    return grouped_programs.product_of(call, checked.groups, checked.activation, out, bounds)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewright.ops.aliasing import check_apart
 from tilewright.spec.problem import MAX_INT8_DEPTH, Scaling, dtype_name
 from tilewright.spec.scaling import Scales, arranged, arranged_in_groups, matrix_shapes
 
@@ -73,12 +72,6 @@ def check_in_groups(
 def check_weight_scale(name: str, scale: Sequence[int], weight: Sequence[int]) -> None:
     """For FP8 weights of shape `[..., N, K]`, and scales that lie as they do."""
     _check_shape(name, scale, scale, weight, torch.float8_e4m3fn)
-
-
-def check_scales_apart(scales: Scales, outputs: Iterable[tuple[str, Tensor | None]]) -> None:
-    for name, output in outputs:
-        if output is not None:
-            check_apart(name, output, scales[:2], _NAMES)
 
 
 def refuse_derivatives(named: Iterable[tuple[str, Tensor | None]]) -> None:

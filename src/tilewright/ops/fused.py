@@ -10,10 +10,11 @@ from torch import Tensor
 from tilewright.lowering.arena import Arena, Room
 from tilewright.lowering.fused_call import FusedCall, as_bytes, view_of
 from tilewright.lowering.operands import weight_parts
-from tilewright.ops import eager, requests
-from tilewright.ops.passes.choice import passes_for
+from tilewright.ops import requests
+from tilewright.ops.auxiliary import passes_for
 from tilewright.planning import planner
 from tilewright.planning.collectives import obstacle, relaying, usable_tiles
+from tilewright.runtime import cache
 from tilewright.runtime.launch import Buffer
 from tilewright.spec.plan import Request, Tile
 from tilewright.spec.problem import TMA_ALIGNMENT, Device, Exchange, Gated, round_up
@@ -30,11 +31,11 @@ def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
     """Compile, and return what launches. So no rank's compiler runs while its peers' kernels wait for it."""
     request, usable = Request(sms, backend="hopper"), _usable(call)
     tensors = (usable.a, usable.b, usable.bias, usable.c, usable.out, None, call.scales.a, call.scales.b)
-    form = (
-        (call.exchange, *map(eager.form_of, tensors), call.alpha == 1, call.activation, call.tile),
+    key = (
+        (call.exchange, *map(cache.layout_of, tensors), call.alpha == 1, call.activation, call.tile),
         (arena.rank, arena.room, sms, requests.surroundings(arena.place)),
     )
-    program = eager.recall(form) or eager.remember(form, _program(usable, arena, request))
+    program = cache.recall(key) or cache.remember(key, _program(usable, arena, request))
     passes = passes_for(call.out, request)
     buffers = (*tensors, *[None] * (Buffer.ARENA - len(tensors)), arena.memories, arena.ledger, arena.report)
 
@@ -52,13 +53,13 @@ def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
 
 def gathered(exchange: Exchange, arena: Arena) -> Tensor:
     """All the rows of `a` after an all-gather, until the arena's next call."""
-    cut = relaying(exchange, eager.device_of(arena.place))
+    cut = relaying(exchange, requests.device_of(arena.place))
     data = arena.memories[0][arena.room.data_offset :][: cut.scales_offset].view(exchange.dtype)
     return data.view(exchange.leads, exchange.ranks * exchange.shard, -1)[:, : exchange.rows, : exchange.k]
 
 
 def _program(call: FusedCall, arena: Arena, request: Request) -> Callable[..., None]:
-    device, request = eager.settle_on(arena.place, request)
+    device, request = requests.settle_on(arena.place, request)
     assert arena.ranks == call.exchange.ranks and arena.room.union(room(call.exchange, device, call.tile)) == arena.room
     # These import Triton.
     from tilewright.lowering.collectives import lower

@@ -1,49 +1,136 @@
-"""The backward pass of `matmul`, written in terms of `matmul`, so that it can itself be differentiated."""
+"""The backward pass of a product, written in terms of products, so that it can itself be differentiated.
+
+The epilogue's gradient comes first, and is the same for all. Then each kind of call has its two dual products.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright.ops.checks import Options
-from tilewright.ops.passes.choice import Passes, passes_for_backward
+from tilewright.ops.auxiliary import Passes, passes_for_backward
+from tilewright.ops.group_gradients import sort_by_weight
+from tilewright.ops.group_layouts import listed_pieces, split, whole_shape
 from tilewright.runtime.budgets import least
-from tilewright.spec.plan import Grid, Plan
+from tilewright.spec.call import (
+    Call,
+    Epilogue,
+    Grouping,
+    GroupLayout,
+    Operand,
+    Tensors,
+    first,
+    flatten,
+    members,
+    transposed,
+    unflatten,
+)
+from tilewright.spec.plan import Grid, Plan, Request
 
-Multiply = Callable[[Tensor, Tensor, Tensor | None, float, Options], Tensor]
-"""A differentiable `alpha * (a @ b) + bias`, called with `a`, `b`, `bias`, `alpha` and the options."""
+Multiply = Callable[[Call], Tensor]
+"""Runs a product so that autograd records it."""
+
+_TRANSPOSED: dict[Any, GroupLayout] = {"rows": "columns", "columns": "rows", "depth": "depth", "slabs": "slabs"}
+_ALIGNED_WIDTH = 8
+"""One row of ones would do for a bias, but TMA could not address it, and its stride would change with M."""
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     """What a gradient must look like. It outlives the tensor, which the backward pass may not need."""
 
     shape: Sequence[int]
+    """As one tensor, even for a list."""
     dtype: torch.dtype
+    column_major: bool = False
+
+    def turned(self) -> TensorMeta:
+        return TensorMeta((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.dtype, not self.column_major)
 
 
-class Call(NamedTuple):
-    """The forward call, less its tensors. Both operands have at least two dimensions."""
+class ForwardCall(NamedTuple):
+    """The forward call, less its tensors."""
 
-    forms: tuple[Form | None, ...]
-    """Of `a`, `b`, `bias` and `c`."""
-    column_major: tuple[bool, bool]
-    """Of `a` and `b`."""
-    alpha: float
-    beta: float
-    options: Options
-    """With a resolved activation."""
+    metas: tuple[TensorMeta | None, ...]
+    """Of `a`, `b`, `bias` and `c`, those that need a gradient."""
+    codes: Sequence[int]
+    """By which `unflatten` tells the members of those four apart."""
+    transposed: bool
+    epilogue: Epilogue
+    request: Request
+    """That of the backward products."""
+    grouping: Grouping | None
+    pieces: Sequence[int] | None = None
+    weights: int = 0
 
 
 def describe(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, options: Options
-) -> Call:
-    forms = tuple(None if tensor is None else Form(tensor.shape, tensor.dtype) for tensor in (a, b, bias, c))
-    # The strides of a single row say nothing, so a batch-invariant gradient must not depend on them.
-    column_major = (not options.batch_invariant and is_column_major(a), is_column_major(b))
-    return Call(forms, column_major, alpha, beta, options)
+    call: Call, needed: Sequence[bool], request: Request, preact: Tensor | None
+) -> tuple[ForwardCall, tuple[Any, ...]]:
+    """The forward call, and the tensors to save: `a`, `b`, `bias`, the pre-activation, the bounds and the indices."""
+    tensors, grouping = call.matrices, call.grouping
+    codes, layout = flatten(tensors[:4])[1], grouping and grouping.layout
+    metas = tuple(
+        [
+            _meta(name, given, layout) if any(members(flags)) else None
+            for name, given, flags in zip(Tensors._fields, tensors, unflatten(needed, codes), strict=False)
+        ]
+    )
+    _, activation, _, alpha, beta, _ = call.epilogue
+    described = (metas, codes, call.b.transposed, Epilogue(None, activation, None, alpha, beta), inherited(request))
+    kept: tuple[Any, ...] = (tensors.a if metas[1] else None, tensors.b if metas[0] else None, None, None)
+    if activation is not None:
+        kept = (tensors.a, tensors.b, tensors.bias, preact)
+    if grouping is None or not layout:
+        return ForwardCall(*described, None), (*kept, None, None)
+    bounds, indices = (each if isinstance(each, Tensor) else None for each in grouping[::2])
+    on_host = Grouping(
+        grouping.bounds if bounds is None else None,
+        grouping.cumulative,
+        grouping.weight_indices if indices is None else None,
+        layout,
+    )
+    listed, stack = listed_pieces(tensors, layout), "a" if layout == "columns" else "b"
+    weights = whole_shape(stack, getattr(tensors, stack), layout)[0]
+    return ForwardCall(*described, on_host, listed[0][1] if listed else None, weights), (*kept, bounds, indices)
+
+
+def backward(
+    multiply: Multiply, forward: ForwardCall, saved: Sequence[Any], needed: Sequence[bool], grad: Tensor
+) -> list[Tensor | None]:
+    """A gradient or None for each member of `a`, `b`, `bias` and `c`. `needed` has a flag for each."""
+    (a, b, bias, preact, bounds, indices), (_, activation, _, alpha, beta, _) = saved, forward.epilogue
+    flags, grouping, request = unflatten(needed, forward.codes), forward.grouping, forward.request
+    of_a, of_b, of_bias, of_c = [
+        meta if any(members(each)) else None for meta, each in zip(forward.metas, flags, strict=True)
+    ]
+    if grouping is not None:
+        bounds, indices = (
+            grouping.bounds if bounds is None else bounds,
+            grouping.weight_indices if indices is None else indices,
+        )
+        grouping = Grouping(bounds, grouping.cumulative, indices, grouping.layout)
+    passes = passes_for_backward(grad, request)
+    grad_c = None if of_c is None else addend_gradient(passes, grad, beta, of_c)
+
+    if activation is not None and (of_a or of_b or of_bias):
+        # The saved pre-activation has no history, so a second derivative needs it computed again.
+        if preact is None or torch.is_grad_enabled():
+            linear = Epilogue(bias, None, None, alpha, 1.0, preact_dtype(first(a).dtype, grad.dtype))
+            preact = multiply(Call(Operand(a), Operand(b, None, forward.transposed), linear, request, grouping))
+        if grouping is not None and grouping.layout == "columns":
+            grad = passes.preact_gradient(grad.mT, preact.mT, activation).mT
+        else:
+            grad = passes.preact_gradient(grad, preact, activation)
+
+    if grouping is None:
+        products = DenseProducts(multiply, passes, alpha, request)
+        grads = (*products.of(a, b, forward.transposed, grad, of_a, of_b), of_bias and sum_to(passes, grad, of_bias))
+        return [each for each, code in zip((*grads, grad_c), forward.codes, strict=True) if code]
+    grouped = _GroupedProducts(multiply, passes, alpha, request, grouping, forward.weights)
+    return _by_member(forward, flags, (*grouped.of(a, b, grad, of_a, of_b, of_bias), grad_c))
 
 
 def preact_dtype(operands: torch.dtype, result: torch.dtype) -> torch.dtype:
@@ -51,92 +138,180 @@ def preact_dtype(operands: torch.dtype, result: torch.dtype) -> torch.dtype:
     return operands if operands == result else torch.float32
 
 
-def backward(
-    multiply: Multiply, call: Call, saved: Sequence[Tensor], needed: Sequence[bool], grad: Tensor
-) -> tuple[Tensor | None, ...]:
-    """The gradients of `a`, `b`, `bias` and `c`. `saved` holds `a`, `b`, `bias` and the pre-activation, or Nones."""
-    a, b, bias, preact = saved
-    a_form, b_form, bias_form, c_form = (form if need else None for form, need in zip(call.forms, needed, strict=True))
-    options = inherited(call.options)
-    passes = passes_for_backward(grad, options)
-    grad_a = grad_b = grad_bias = grad_c = None
+def inherited(request: Request) -> Request:
+    """The request of the backward products.
 
-    if c_form is not None:
-        grad_c = addend_gradient(passes, grad, call.beta, c_form)
-
-    activation = call.options.activation
-    if activation is not None and any(needed[:3]):
-        # The saved pre-activation has no history, so a second derivative needs it computed again.
-        if preact is None or torch.is_grad_enabled():
-            preact = multiply(a, b, bias, call.alpha, options._replace(out_dtype=preact_dtype(a.dtype, grad.dtype)))
-        grad = passes.preact_gradient(grad, preact, activation)
-
-    if bias_form is not None:
-        grad_bias = sum_to(passes, grad, bias_form)
-    if a_form is not None:
-        grad = passes.cast(grad, a_form.dtype)
-        grad_a = _contract(multiply, passes, grad.mT, b.mT, a_form, call.column_major[0], call.alpha, options)
-    if b_form is not None:
-        grad = passes.cast(grad, b_form.dtype)
-        grad_b = _contract(multiply, passes, a, grad, b_form, call.column_major[1], call.alpha, options)
-    return grad_a, grad_b, grad_bias, grad_c
-
-
-def addend_gradient(passes: Passes, grad: Tensor, beta: float, form: Form) -> Tensor:
-    return passes.full(grad, form.shape, form.dtype, 0.0) if beta == 0 else sum_to(passes, grad, form, beta)
+    A plan or a grid was made for the forward shape. Only the one's backend and the other's count of CTAs carry over.
+    """
+    schedule = request.schedule
+    if isinstance(schedule, Plan):
+        return request._replace(schedule="auto", backend=schedule.backend)
+    if isinstance(schedule, Grid):
+        return request._replace(schedule="auto", sms=least(request.sms, schedule.ctas))
+    return request
 
 
 def is_column_major(matrix: Tensor) -> bool:
     return bool(matrix.stride(-2) == 1 and matrix.stride(-1) != 1)
 
 
-def inherited(options: Options) -> Options:
-    """The options of the backward products.
-
-    A plan or a grid was made for the forward shape. Only the one's backend and the other's count of CTAs carry over.
-    """
-    schedule = options.schedule
-    if isinstance(schedule, Plan):
-        options = options._replace(schedule="auto", backend=schedule.backend)
-    elif isinstance(schedule, Grid):
-        options = options._replace(schedule="auto", sms=least(options.sms, schedule.ctas))
-    return options._replace(activation=None, out_dtype=None)
+def meta_of(tensor: Tensor) -> TensorMeta:
+    return TensorMeta(tensor.shape, tensor.dtype, tensor.dim() > 1 and is_column_major(tensor))
 
 
-def sum_to(passes: Passes, grad: Tensor, form: Form, scale: float = 1.0) -> Tensor:
-    spare = grad.dim() - len(form.shape)
-    dims = [dim for dim in range(grad.dim()) if dim < spare or (form.shape[dim - spare] == 1 and grad.shape[dim] != 1)]
-    total = passes.sum(grad, dims, form.dtype, scale)
-    return total.reshape(form.shape) if dims else total
+def addend_gradient(passes: Passes, grad: Tensor, beta: float, meta: TensorMeta) -> Tensor:
+    return passes.full(grad, meta.shape, meta.dtype, 0.0) if beta == 0 else sum_to(passes, grad, meta, beta)
 
 
-def _contract(
-    multiply: Multiply,
-    passes: Passes,
-    left: Tensor,
-    right: Tensor,
-    form: Form,
-    column_major: bool,
-    alpha: float,
-    options: Options,
-) -> Tensor:
-    """`alpha * (left.mT @ right)`, summed over the batch dimensions along which the operand was broadcast.
+def sum_to(passes: Passes, grad: Tensor, meta: TensorMeta, scale: float = 1.0) -> Tensor:
+    """The gradient of a tensor that was broadcast."""
+    spare = grad.dim() - len(meta.shape)
+    dims = [dim for dim in range(grad.dim()) if dim < spare or (meta.shape[dim - spare] == 1 and grad.shape[dim] != 1)]
+    total = passes.sum(grad, dims, meta.dtype, scale)
+    return total.reshape(meta.shape) if dims else total
 
-    Those dimensions join K, so the sum is one product that is rounded once.
-    """
-    if right.dim() == 2 and not column_major:  # torch folds a batch into the rows only beside a plain matrix
-        return multiply(left.mT, right, None, alpha, options)
-    rank = max(left.dim(), right.dim())
-    if rank > 2:
-        batch = (1,) * (rank - len(form.shape)) + tuple(form.shape[:-2])
-        summed = [dim for dim, size in enumerate(batch) if size == 1]
-        kept = [dim for dim in range(rank - 2) if dim not in summed]
-        left, right = (
-            passes.flatten(factor[(None,) * (rank - factor.dim())].permute(*kept, *summed, -2, -1), len(kept), -2)
-            for factor in (left, right)
+
+class DenseProducts(NamedTuple):
+    """The two products of a dense call's backward pass."""
+
+    multiply: Multiply
+    passes: Passes
+    alpha: float
+    request: Request
+
+    def of(
+        self, a: Any, b: Any, is_transposed: bool, grad: Tensor, of_a: TensorMeta | None, of_b: TensorMeta | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients of `a` and `b`. With `is_transposed`, the product was `a @ b.mT`."""
+        grad_a = grad_b = None
+        if of_a is not None:
+            grad = self.passes.cast(grad, of_a.dtype)
+            # The strides of a single row say nothing, so a batch-invariant gradient must not depend on them.
+            by_column = of_a.column_major and not self.request.batch_invariant
+            if b.dim() == 2 and not by_column:  # torch folds a batch into the rows only beside a plain matrix
+                grad_a = self._product(grad, b, not is_transposed)
+            else:
+                grad_a = self._contract(grad.mT, b if is_transposed else b.mT, of_a.shape, by_column)
+        if of_b is not None:
+            grad = self.passes.cast(grad, of_b.dtype)
+            left, right = (grad, a) if is_transposed else (a, grad)
+            grad_b = self._contract(left, right, of_b.shape, of_b.column_major)
+        return grad_a, grad_b
+
+    def _product(self, left: Tensor, right: Tensor, is_transposed: bool = False) -> Tensor:
+        epilogue = Epilogue(None, None, None, self.alpha)
+        return self.multiply(Call(Operand(left), Operand(right, None, is_transposed), epilogue, self.request))
+
+    def _contract(self, left: Tensor, right: Tensor, shape: Sequence[int], by_column: bool) -> Tensor:
+        """`alpha * (left.mT @ right)`, summed over the batch dimensions along which the operand was broadcast.
+
+        Those dimensions join K, so the sum is one product that is rounded once.
+        """
+        rank = max(left.dim(), right.dim())
+        if rank > 2:
+            batch = (1,) * (rank - len(shape)) + tuple(shape[:-2])
+            summed = [dim for dim, size in enumerate(batch) if size == 1]
+            kept = [dim for dim in range(rank - 2) if dim not in summed]
+            left, right = (
+                self.passes.flatten(each[(None,) * (rank - each.dim())].permute(*kept, *summed, -2, -1), len(kept), -2)
+                for each in (left, right)
+            )
+        product = self._product(right.mT, left).mT if by_column else self._product(left.mT, right)
+        return product.reshape(shape) if rank > 2 else product
+
+
+class _GroupedProducts(NamedTuple):
+    """The products of a grouped call's backward pass."""
+
+    multiply: Multiply
+    passes: Passes
+    alpha: float
+    request: Request
+    grouping: Grouping
+    weights: int
+
+    def of(self, a: Any, b: Any, grad: Tensor, of_a: Any, of_b: Any, of_bias: Any) -> tuple[Tensor | None, ...]:
+        """The gradients of `a`, `b` and `bias`, each as one tensor."""
+        if self.grouping.layout == "depth":
+            return self._of_depth(a, b, grad, of_a, of_b, of_bias)
+        if self.grouping.layout != "columns":
+            return self._of_rows(self.grouping.layout, a, b, grad, of_a, of_b, of_bias)
+        turned = (transposed(b), transposed(a), grad.mT, of_b and of_b.turned(), of_a and of_a.turned(), of_bias)
+        grad_b, grad_a, grad_bias = self._of_rows("rows", *turned)
+        return transposed(grad_a), transposed(grad_b), grad_bias
+
+    def _of_depth(self, a: Any, b: Any, grad: Tensor, of_a: Any, of_b: Any, of_bias: Any) -> tuple[Tensor | None, ...]:
+        grad_a = grad_b = None
+        grad_bias = of_bias and self._sum_rows(grad, of_bias)
+        if of_a is not None:
+            grad = self.passes.cast(grad, of_a.dtype)
+            grad_a = self._product("columns", grad, transposed(b), self.grouping, of_a.column_major)
+        if of_b is not None:
+            grad = self.passes.cast(grad, of_b.dtype)
+            grad_b = self._product("rows", transposed(a), grad, self.grouping, of_b.column_major)
+        return grad_a, grad_b, grad_bias
+
+    def _of_rows(
+        self, layout: Any, a: Any, b: Any, grad: Tensor, of_a: Any, of_b: Any, of_bias: Any
+    ) -> tuple[Tensor | None, ...]:
+        """For ragged rows and for slabs."""
+        grouping, grad_a, grad_b, grad_bias = self.grouping, None, None, None
+        all_rows_count = grouping.bounds is None and grouping.weight_indices is None
+        if of_a is not None:
+            # Masks and indices apply to rows, so such slabs cannot be transposed. And the strides of a single row
+            # say nothing, so a batch-invariant gradient must not depend on them.
+            flip = of_a.column_major and (layout == "rows" or all_rows_count) and not self.request.batch_invariant
+            grad_a = self._product(layout, self.passes.cast(grad, of_a.dtype), transposed(b), grouping, flip)
+        if of_b is None and of_bias is None:
+            return grad_a, None, None
+
+        if not all_rows_count and (layout == "slabs" or grouping.weight_indices is not None):
+            a, grad, grouping = sort_by_weight(self.passes, None if of_b is None else a, grad, grouping, self.weights)
+        if of_bias is not None:
+            grad_bias = self._sum_rows(grad, of_bias) if all_rows_count else self._sum_groups(grad, grouping, of_bias)
+        if of_b is not None:
+            layout, grad = "slabs" if all_rows_count else "depth", self.passes.cast(grad, of_b.dtype)
+            grad_b = self._product(layout, transposed(a), grad, grouping, of_b.column_major)
+        return grad_a, grad_b, grad_bias
+
+    def _product(self, layout: GroupLayout, left: Any, right: Any, grouping: Grouping, by_column: bool) -> Tensor:
+        if by_column:
+            return self._product(_TRANSPOSED[layout], transposed(right), transposed(left), grouping, False).mT
+        return self._run(left, right, Epilogue(None, None, None, self.alpha), grouping, layout)
+
+    def _run(self, left: Any, right: Any, epilogue: Epilogue, grouping: Grouping, layout: GroupLayout) -> Tensor:
+        return self.multiply(
+            Call(Operand(left), Operand(right), epilogue, self.request, Grouping(*grouping[:3], layout))
         )
-    if column_major:
-        product = multiply(right.mT, left, None, alpha, options).mT
-    else:
-        product = multiply(left.mT, right, None, alpha, options)
-    return product.reshape(form.shape) if rank > 2 else product
+
+    def _sum_groups(self, grad: Tensor, grouping: Grouping, of_bias: TensorMeta) -> Tensor:
+        """A product with ones sums each group's rows, and reads no others."""
+        ones = self.passes.full(grad, (grad.shape[0], _ALIGNED_WIDTH), grad.dtype, 1.0).mT
+        sums = self._run(ones, grad, Epilogue(dtype=torch.float32), grouping, "depth")[:, 0]
+        return self.passes.contiguous(sum_to(self.passes, sums, of_bias))
+
+    def _sum_rows(self, grad: Tensor, of_bias: TensorMeta) -> Tensor:
+        shape = (*of_bias.shape[:-1], 1, of_bias.shape[-1])
+        return sum_to(self.passes, grad, TensorMeta(shape, of_bias.dtype)).squeeze(-2)
+
+
+def _meta(name: str, given: Any, layout: Any) -> TensorMeta:
+    if isinstance(given, Tensor):
+        return meta_of(given)
+    # A member with one row or column, or none, does not show the layout of its list.
+    column_major = name in ("a", "b") and any(is_column_major(member) for member in given)
+    return TensorMeta(whole_shape(name, given, layout), given[0].dtype, column_major)
+
+
+def _by_member(forward: ForwardCall, flags: list[Any], wholes: Sequence[Tensor | None]) -> list[Tensor | None]:
+    assert forward.grouping and forward.grouping.layout
+    grads: list[Tensor | None] = []
+    for name, whole, wanted in zip(Tensors._fields, wholes, flags, strict=False):
+        if whole is None:
+            grads += [None] * len(members(wanted))
+        elif isinstance(wanted, list):
+            parts = split(whole, name, forward.grouping.layout, forward.pieces)
+            grads += [part if flag else None for part, flag in zip(parts, wanted, strict=True)]
+        else:
+            grads.append(whole)
+    return grads

@@ -11,9 +11,9 @@ from torch.autograd import forward_ad
 from tilewright.lowering.quantize import on_torch
 from tilewright.lowering.quantize.outputs import new_outputs
 from tilewright.ops import requests
-from tilewright.ops.checks import Options, check_request, check_tensor
-from tilewright.ops.launchers import launcher_beside_products
-from tilewright.ops.registration import define_without_gradient
+from tilewright.ops.checks import check_request, check_tensor
+from tilewright.ops.programs import launcher_beside_products
+from tilewright.ops.registration import define
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import EIGHT_BIT_DTYPES, INPUT_DTYPES, SCALE_BLOCK, Scaling
 from tilewright.spec.quantized import Quantized
@@ -64,7 +64,7 @@ def quantize(
     check_tensor("x", x, INPUT_DTYPES, x)
     name = _check_scaling(scaling, x)
     _check_dtype(dtype, scaling)
-    request = requests.to_record(check_request(Options(sms=sms, backend=backend), x.device))
+    request = requests.to_record(check_request(Request(sms, backend=backend), x.device))
     if _needs_gradient(x):
         raise ValueError("x needs a gradient, and tw.quantize has none; pass x.detach(), or use torch.no_grad()")
     values, scale = _operator(x, name, dtype, request.sms, backend)
@@ -101,7 +101,7 @@ def _check_dtype(dtype: object, scaling: object) -> None:
 
 
 def _run(x: Tensor, scaling: Scaling, dtype: torch.dtype, sms: int | None, backend: str) -> tuple[Tensor, Tensor]:
-    launcher = launcher_beside_products(x.device, Request(sms, backend=backend))
+    launcher = launcher_beside_products(x, Request(sms, backend=backend))
     if launcher is None:
         return on_torch.quantize(x, scaling, dtype)
     # This imports Triton, which the torch backend does without.
@@ -110,7 +110,7 @@ def _run(x: Tensor, scaling: Scaling, dtype: torch.dtype, sms: int | None, backe
     return on_kernels.quantize(launcher, x, scaling, dtype)
 
 
-_operator = define_without_gradient(
+_operator = define(
     "quantize(Tensor x, str scaling, ScalarType dtype, SymInt? sms, str backend) -> (Tensor, Tensor)",
     _run,
     lambda x, scaling, dtype, *request: new_outputs(x, scaling, dtype),

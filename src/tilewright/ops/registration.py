@@ -1,99 +1,156 @@
-"""Define an operator, and call it in the cheapest form that whatever watches the call can differentiate."""
+"""`define`: the one way to add an operator, which is how autograd, `torch.compile` and subclasses see a call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
+from tilewright.ops import flops
 from tilewright.ops.aliasing import check_memory
 from tilewright.ops.bypass import needs_dispatcher
+from tilewright.runtime import budgets
+from tilewright.spec.plan import Grid, Plan, Request
+from tilewright.spec.problem import Gated
 
 NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (backward, torch.func.grad or vjp)"
 
 Function = Callable[..., Any]
-Tags = tuple[torch.Tag, ...]
 
 _library = torch.library.Library("tilewright", "DEF")
 
 
+class Gradient(NamedTuple):
+    """The methods of a `torch.autograd.Function`.
+
+    If an operator's first argument is a list of tensors, these get a tuple of the other arguments and then the list's
+    members, as autograd looks into no list.
+    """
+
+    setup_context: Function
+    backward: Function
+    vmap: Function | None = None
+
+
 def define(
-    schema: str, run: Function, fake: Function, setup_context: Function, backward: Function, tags: Tags = ()
+    schema: str,
+    run: Function,
+    fake: Function,
+    gradient: Gradient | None = None,
+    *,
+    multiply_adds: Function | None = None,
+    tags: tuple[torch.Tag, ...] = (),
 ) -> Function:
-    operator = register(schema, run, fake, tags, (setup_context, backward))
-    name = operator._opname
+    """Add an operator to `torch.ops.tilewright`. Returns a function that calls it in the cheapest way that will do.
 
-    def run_and_save(ctx: Any, *arguments: Any) -> Any:
-        outputs = run(*arguments)
-        setup_context(ctx, arguments, outputs)
-        return outputs
-
-    direct = _function(name, forward=run_and_save, backward=backward)
-    transformable = _function(
-        name,
-        forward=lambda *arguments: operator(*arguments),
-        setup_context=setup_context,
-        backward=backward,
-        jvp=_refuse_forward_mode,
-    )
+    `fake` gives empty results, and `multiply_adds` the count for `FlopCounterMode`. Both take the operator's arguments.
+    """
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    operator = getattr(torch.ops.tilewright, name).default
+    _library.impl(name, _on_live_memory(operator, run), "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=_library)
+    if multiply_adds is not None:
+        flops.count(name, multiply_adds)
+    direct, dispatched = _recorders(operator, run, gradient) if gradient else (None, None)
+    _library.impl(name, _autograd_kernel(operator, run, dispatched), "Autograd", with_keyset=True)
 
     def apply(*arguments: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return operator(*arguments)
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if not needs_dispatcher(*tensors, ignore_autograd=True):
-            return direct.apply(*arguments) if torch.is_grad_enabled() else run(*arguments)
-        return transformable.apply(*arguments) if transform_differentiates() else operator(*arguments)
-
-    return apply
-
-
-def define_without_gradient(schema: str, run: Function, fake: Function, tags: Tags = ()) -> Function:
-    operator = register(schema, run, fake, tags)
-
-    def apply(*arguments: Any) -> Any:
-        watched = needs_dispatcher(*[each for argument in arguments for each in _tensors_in(argument)])
-        return (operator if watched else run)(*arguments)
+        tensors = _tensors_in(arguments)
+        if not needs_dispatcher(*tensors, ignore_autograd=direct is not None):
+            return direct(*arguments) if direct and _records(tensors) else run(*arguments)
+        # An operator's own gradient fails under `torch.func.grad`, as transforms come before its autograd kernel.
+        is_transformed = dispatched is not None and _transform_differentiates()
+        return (dispatched if is_transformed else operator)(*arguments)  # type: ignore[misc]
 
     return apply
 
 
 def define_composite(schema: str, run: Function) -> Function:
-    """An operator only to Dynamo. Everything after it sees what `run` calls."""
+    """Add an operator that is one only to Dynamo. Everything after it sees what `run` calls."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeImplicitAutograd")
     operator = getattr(torch.ops.tilewright, name).default
-    return lambda *arguments: (operator if torch.compiler.is_dynamo_compiling() else run)(*arguments)
+    return lambda *arguments: (operator if is_dynamo_compiling() else run)(*arguments)
 
 
-def transform_differentiates() -> bool:
-    """An operator's own gradient fails under `torch.func.grad`, and drops forward-mode tangents without a word."""
-    transforms = get_interpreter_stack() or ()
-    return forward_ad._current_level >= 0 or any(transform.key() == TransformType.Grad for transform in transforms)
+def refuse_compiled_tangents() -> None:
+    """An eager call learns of forward mode from autograd. An operator in a compiled graph would drop its tangents."""
+    if forward_ad._current_level >= 0 and is_dynamo_compiling():
+        raise NotImplementedError(NO_FORWARD_MODE)
 
 
-def register(
-    schema: str, run: Function, fake: Function, tags: Tags = (), gradient: tuple[Function, Function] | None = None
-) -> Any:
-    """Add an operator to `torch.ops.tilewright`. `gradient` holds its `setup_context` and its `backward`."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    operator = getattr(torch.ops.tilewright, name).default
-    _library.impl(name, _on_live_memory(operator, run), "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, fake, lib=_library)
-    if gradient is None:
-        _library.impl(name, _refusing_gradients(operator), "Autograd", with_keyset=True)
-    else:
-        torch.library.register_autograd(operator, gradient[1], setup_context=gradient[0], lib=_library)
-    return operator
+def needed_gradients(ctx: Any) -> list[bool]:
+    """`ctx.needs_input_grad`, less the gradients that this backward pass, such as `autograd.grad`'s, leaves out."""
+    needed = list(ctx.needs_input_grad)
+    if sum(needed) > 1 and not torch._C._are_functorch_transforms_active():
+        nodes = iter([node for node, _ in ctx.next_functions if node is not None])
+        needed = [need and _will_run(next(nodes)) for need in needed]
+    return needed
 
 
-def _tensors_in(argument: Any) -> list[Tensor]:
-    listed = argument if isinstance(argument, (list, tuple)) else (argument,)
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf that `autograd.grad` returns, or no engine is running
+        return True
+
+
+def _transform_differentiates() -> bool:
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return forward_ad._current_level >= 0 or any(
+        transform.key() == torch._C._functorch.TransformType.Grad for transform in transforms
+    )
+
+
+def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
+    listed = (each for argument in arguments for each in (argument if type(argument) in (list, tuple) else (argument,)))
     return [each for each in listed if isinstance(each, Tensor)]
+
+
+def _records(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+def _recorders(operator: Any, run: Function, gradient: Gradient) -> tuple[Function, Function]:
+    """Two ways to call an operator and record its gradient: without the dispatcher, and through it."""
+    leads_with_list = str(operator._schema.arguments[0].type) == "List[Tensor]"
+
+    def packed(function: Function) -> Function:
+        return (lambda rest, *tensors: function(list(tensors), *rest)) if leads_with_list else function
+
+    def spread(function: Function) -> Function:
+        return (lambda tensors, *rest: function(rest, *tensors)) if leads_with_list else function
+
+    def run_and_save(ctx: Any, *arguments: Any) -> Any:
+        outputs = packed(run)(*arguments)
+        gradient.setup_context(ctx, arguments, outputs)
+        return outputs
+
+    def refuse_forward_mode(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+    def recorder(**methods: Function | None) -> Function:
+        members = {key: staticmethod(method) for key, method in methods.items() if method is not None}
+        kind: Any = type(operator._opname, (torch.autograd.Function,), members)
+        return spread(kind.apply)
+
+    def run_batched(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        assert gradient.vmap and leads_with_list
+        return gradient.vmap(info, (None, *dims[0]), arguments[1:], *arguments[0])
+
+    if gradient.vmap is not None:
+        torch.library.register_vmap(operator, run_batched, lib=_library)
+    forward = packed(lambda *arguments: operator(*arguments))
+    return recorder(forward=run_and_save, backward=gradient.backward), recorder(
+        forward=forward, jvp=refuse_forward_mode, **gradient._asdict()
+    )
 
 
 def _on_live_memory(operator: Any, run: Function) -> Function:
@@ -110,26 +167,31 @@ def _on_live_memory(operator: Any, run: Function) -> Function:
     return checked
 
 
-def _refusing_gradients(operator: Any) -> Function:
-    """The autograd kernel of an operator that has no gradient.
+def _autograd_kernel(operator: Any, run: Function, record: Function | None) -> Function:
+    """With no `record`, the operator has no gradient.
 
-    A program that was traced without gradients may later be trained. torch's default would then drop them and go on.
+    A program that was traced without gradients may later be trained. torch's default would then drop them and go on,
+    so the results are tied to a node that raises.
     """
     written = [at for at, each in enumerate(operator._schema.arguments) if each.alias_info]
 
-    def run(keys: Any, *arguments: Any) -> Any:
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        tensors = _tensors_in(arguments)
+        if not needs_dispatcher(*tensors):
+            return run(*arguments)
+        has_tangents = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+        if record is not None and (has_tangents or _records(tensors)):
+            return record(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             results = operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            tracked = [each for argument in arguments for each in _tensors_in(argument) if each.requires_grad]
-            for output in [
-                each for held in (results, *[arguments[at] for at in written]) for each in _tensors_in(held)
-            ]:
+        if _records(tensors):
+            tracked = [tensor for tensor in tensors if tensor.requires_grad]
+            for output in _tensors_in([results, *[arguments[at] for at in written]]):
                 if output.is_floating_point():
                     _NoGradient.apply(output, operator._opname, *tracked)
         return results
 
-    return run
+    return kernel
 
 
 class _NoGradient(torch.autograd.Function):
@@ -149,9 +211,54 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
-def _function(name: str, **methods: Function) -> Any:
-    return type(name, (torch.autograd.Function,), {key: staticmethod(method) for key, method in methods.items()})
+# A schema has no type for our classes, so a `Gated` travels as four numbers, and a `Plan` or a `Grid` as text.
+ACTIVATION = "str? activation, float[]? gating"
+REQUEST = "SymInt? sms, str schedule, bool batch_invariant, str backend"
+_GRID = "grid "
 
 
-def _refuse_forward_mode(ctx: Any, *tangents: Any) -> Any:
-    raise NotImplementedError(NO_FORWARD_MODE)
+def encode_activation(activation: str | Gated | None) -> tuple[str | None, list[float] | None]:
+    """The arguments of `ACTIVATION`, for a resolved one."""
+    if not isinstance(activation, Gated):
+        return activation, None
+    numbers = (activation.interleaved, activation.limit or 0, activation.gate_scale, activation.up_offset)
+    return activation.activation, [float(number) for number in numbers]
+
+
+def decode_activation(name: Any, gating: Sequence[float] | None) -> str | Gated:
+    return name if gating is None else _gated(name, *gating)
+
+
+def encode_request(request: Request) -> tuple[Any, ...]:
+    """The arguments of `REQUEST`, for a checked one."""
+    sms, schedule, batch_invariant, backend = request
+    text = schedule._text if isinstance(schedule, Plan) else schedule
+    if isinstance(schedule, Grid):
+        text = f"{_GRID}{int(schedule.m)} {int(schedule.n)} {int(schedule.k)}"
+    return sms, text, batch_invariant, backend
+
+
+def decode_request(sms: Any, schedule: Any, batch_invariant: bool, backend: str) -> Request:
+    if schedule.startswith("["):
+        schedule = _plan(schedule)
+    elif schedule.startswith(_GRID):
+        schedule = Grid(*map(int, schedule.removeprefix(_GRID).split()))
+    return Request(sms, schedule, batch_invariant, backend)
+
+
+def for_backward(request: Request, result: Tensor) -> Request:
+    """With the enclosing budget, which an exported program's arguments lack. A graph being traced must not keep it."""
+    budget = budgets.enclosing()
+    if budget is None or type(result) is not Tensor:
+        return request
+    return request._replace(sms=budgets.least(request.sms, budget))
+
+
+_plan = functools.lru_cache(maxsize=256)(Plan._from_text)
+
+
+@functools.lru_cache(maxsize=256)
+def _gated(activation: str, interleaved: float, limit: float, gate_scale: float, up_offset: float) -> Gated:
+    return Gated(
+        activation, interleaved=bool(interleaved), limit=limit or None, gate_scale=gate_scale, up_offset=up_offset
+    )

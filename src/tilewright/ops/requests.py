@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
+import re
 
 import torch
+from torch import Tensor
 
-from tilewright.ops.checks import Options, check_request_on_gpu
+from tilewright.ops.checks import check_request_on_gpu
+from tilewright.planning.devices import named_device
 from tilewright.runtime import budgets, partitions
-from tilewright.runtime.devices import obstacle_to_kernels
+from tilewright.runtime.devices import device_of, obstacle_to_kernels
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Device
 from tilewright.storage import store
 
 
 def surroundings(place: torch.device) -> tuple[int | None, int | None, int]:
-    """The enclosing budget, the stream's partition and the state of the records, which are part of a call's form."""
+    """The enclosing budget, the stream's partition and the state of the records, which are part of a call's key."""
     return budgets.enclosing() if budgets.ever_entered else None, partitions.probe_of(place)(), store.generation
 
 
@@ -24,10 +27,36 @@ def to_record(request: Request) -> Request:
     return request._replace(sms=budgets.least(request.sms, budgets.enclosing()))
 
 
-def unchecked(options: Options) -> Request:
+def unchecked(request: Request) -> Request:
     """`to_record` for the casts that come before a call's checks."""
-    sms = budgets.check_sms("sms", options.sms)
-    return to_record(Request(sms, options.schedule, options.batch_invariant, options.backend))
+    return to_record(Request(budgets.check_sms("sms", request.sms), *request[1:]))
+
+
+def settle_on(place: Device | torch.device, request: Request) -> tuple[Device, Request]:
+    """The card, and what the request comes to on it."""
+    if isinstance(place, Device):
+        return place, settle(request, place, None)
+    card = device_of(place)
+    return card, settle(request, card, place)
+
+
+def place_of(device: object, a: Tensor) -> Device | torch.device:
+    """What `explain`'s `device` names: a card of the catalog, or one at hand."""
+    if device is None and a.is_meta:
+        if not torch.cuda.is_available():
+            raise ValueError("device=None leaves no card to plan meta tensors for; name one, such as device='h100'")
+        device = "cuda"
+    if isinstance(device, str):
+        device = torch.device(device) if re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", device) else named_device(device)
+    if isinstance(device, torch.device) and device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(f"device='{device}' needs a GPU and there is none; name a card, such as device='h100'")
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"device='{device}' does not exist; use an index below {torch.cuda.device_count()}")
+        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    if device is None or isinstance(device, (Device, torch.device)):
+        return device or a.device
+    raise TypeError(f"device={device!r} is not a device; pass a name such as 'h100', or a torch.device")
 
 
 def settle(request: Request, device: Device, place: torch.device | None) -> Request:

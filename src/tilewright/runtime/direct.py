@@ -2,56 +2,44 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import torch
 
-from tilewright.runtime import recording
+from tilewright.runtime import cache, recording
 from tilewright.runtime.devices import device_of
-from tilewright.runtime.launch import NO_FACTORS, BoundLaunch, Launch, Pointer, Word
+from tilewright.runtime.launch import NO_FACTORS, BoundLaunch, Launch, Pointer, Word, leaves
+from tilewright.runtime.placeholders import Placeholder
 from tilewright.runtime.program import bind, bind_recorded
-from tilewright.runtime.tape import this_thread
 from tilewright.spec.problem import TMA_ALIGNMENT, Device
 
-_MOST_FORMS = 1024
-
-
-class _ThreadCache(threading.local):
-    def __init__(self) -> None:
-        self.bound: dict[Any, BoundLaunch] = {}
-
-
-_cache = _ThreadCache()
+_TENSORS = (torch.Tensor, Placeholder)
 
 
 def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dependent: bool) -> None:
-    """Run a Triton kernel on the current stream of the first argument's device.
+    """Run a Triton kernel on the current stream of the first argument's device; or on placeholders, add that step.
 
     Arguments are tensors, `int`s, and whatever a `Launch` holds. An `int` has 64 bits and may change freely. Of a
     tensor, only its dtype and whether it is 16-byte aligned are compiled in. With `dependent` the kernel may start
-    early, so it must call `await_previous_kernel`. The last argument, and no other, is a `Constant`.
+    early (PDL), so it must wait for the previous one. The last argument, and no other, is a `Constant`.
     """
-    place = arguments[0].device
+    leading = arguments[0]
+    place, is_lowering = leading.device, type(leading) is Placeholder
     if place.type == "cuda" and torch._C._cuda_getDevice() != place.index:
         with torch.cuda.device(place):
             return launch(kernel, ctas, threads, arguments, dependent)
     words: list[int] = []
-    recorder = recording.active
-    form = (id(kernel), ctas, threads, dependent, place, recorder, _form(arguments, words))
-    bound = _cache.bound.get(form)
+    recorder = None if is_lowering else recording.active
+    key = (id(kernel), ctas, threads, dependent, place, recorder, _signature(arguments, words))
+    bound = cache.recall(key)
     if bound is None:
-        if len(_cache.bound) >= _MOST_FORMS:
-            del _cache.bound[next(iter(_cache.bound))]
         device = device_of(place)
         binding = (describe(kernel, ctas, threads, arguments, device), device, place, dependent)
-        bound = _cache.bound[form] = bind(*binding) if recorder is None else bind_recorded(recorder, *binding)
-    if tape := this_thread.tape:
-        if recorder is None:
-            tape.note_kernel(bound, arguments, words)
-        else:  # another thread has just begun a trace
-            tape.spoil()
-    bound(words, 0, NO_FACTORS, torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0)
+        bound = cache.remember(key, bind(*binding) if recorder is None else bind_recorded(recorder, *binding))
+    if is_lowering:
+        _add_step(bound, arguments, words)
+    else:
+        bound(words, 0, NO_FACTORS, torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0)
 
 
 def describe(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], device: Device) -> Launch:
@@ -63,7 +51,7 @@ def describe(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], d
         if isinstance(argument, tuple):
             parts = [opened(part) for part in argument]
             return argument._make(parts) if hasattr(argument, "_make") else tuple(parts)
-        if type(argument) is not int and not isinstance(argument, torch.Tensor):
+        if type(argument) is not int and not isinstance(argument, _TENSORS):
             return argument
         count += 1
         if isinstance(argument, int):
@@ -74,16 +62,28 @@ def describe(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], d
     return Launch(kernel, ctas, opened(arguments), {"num_warps": max(threads // device.warp_size, 1)})
 
 
-def _form(arguments: tuple[Any, ...], words: list[int]) -> tuple[Any, ...]:
+def _add_step(bound: BoundLaunch, arguments: tuple[Any, ...], words: list[int]) -> None:
+    given = [leaf for _, leaf in leaves(arguments) if type(leaf) is int or isinstance(leaf, _TENSORS)]
+    addresses = [(at, each.slot) for at, each in enumerate(given) if isinstance(each, Placeholder)]
+
+    def step(tensors: list[Any], stream: int) -> None:
+        for at, slot in addresses:
+            words[at] = tensors[slot].data_ptr()
+        bound(words, 0, NO_FACTORS, stream)
+
+    arguments[0].builder.add(step, [slot for _, slot in addresses])
+
+
+def _signature(arguments: tuple[Any, ...], words: list[int]) -> tuple[Any, ...]:
     """What a bound launch depends on. The rest is appended to `words`, in the order in which `describe` numbers it."""
-    form: list[Any] = []
+    signature: list[Any] = []
     for argument in arguments:
         if type(argument) is int:
             words.append(argument)
-            form.append(int)
-        elif isinstance(argument, torch.Tensor):
+            signature.append(int)
+        elif isinstance(argument, _TENSORS):
             words.append(argument.data_ptr())
-            form.append((argument.dtype, words[-1] % TMA_ALIGNMENT == 0))
+            signature.append((argument.dtype, words[-1] % TMA_ALIGNMENT == 0))
         else:
-            form.append(_form(argument, words) if isinstance(argument, tuple) else argument)
-    return tuple(form)
+            signature.append(_signature(argument, words) if isinstance(argument, tuple) else argument)
+    return tuple(signature)

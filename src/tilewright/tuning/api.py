@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.lowering.grouped_call import Indices, Matrices, clamped_sizes
-from tilewright.ops import eager
-from tilewright.ops.checks import Options, check_request
-from tilewright.ops.grouped.arguments import Operand, members
-from tilewright.ops.matmul import explain
+from tilewright.lowering.grouped_call import clamped_sizes
+from tilewright.ops import requests
+from tilewright.ops.checks import check_request
+from tilewright.ops.products import GroupedOperand, explain
 from tilewright.planning import tuned
 from tilewright.shapes.describing import shape_of
-from tilewright.spec.plan import Grid, Plan, counted
+from tilewright.spec.call import Indices, Matrices, members
+from tilewright.spec.plan import Grid, Plan, Request, counted
 from tilewright.spec.problem import Gated, Problem
 from tilewright.tuning import search, standby
 from tilewright.tuning.products import Product
@@ -26,8 +26,8 @@ from tilewright.tuning.referee import CannotRace
 
 
 def tune(
-    a: Operand,
-    b: Operand,
+    a: GroupedOperand,
+    b: GroupedOperand,
     *,
     top: int = 5,
     save: bool = True,
@@ -81,7 +81,7 @@ def tune(
     assert usual.problem and place
     if not tuned.is_tunable(usual.problem):
         raise ValueError(f"{usual.problem} has nothing to multiply, and so nothing to tune; pass matrices that do")
-    _, request = eager.settle_on(place, check_request(Options(None, None, **how), place))
+    _, request = requests.settle_on(place, check_request(Request(**how), place))
     product = Product(shape_of(usual.problem, request), _group_sizes(usual.problem, offs, sizes))
 
     with standby.referee_for(place) as referee:

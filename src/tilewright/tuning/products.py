@@ -15,14 +15,13 @@ from tilewright.lowering.grouped_call import GroupedCall
 from tilewright.lowering.grouped_forms import GroupedForm, form_of
 from tilewright.lowering.grouped_operands import describe_grouped
 from tilewright.lowering.host_words import HostWords
-from tilewright.lowering.operands import Call, Operands, describe
+from tilewright.lowering.operands import DenseCall, Operands, describe
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
 from tilewright.measure.timing import sets_to_rotate
 from tilewright.ops import requests
-from tilewright.ops.checks import Options, check_request
-from tilewright.ops.grouped.matmul import grouped_matmul
-from tilewright.ops.matmul import matmul
+from tilewright.ops.checks import check_request
+from tilewright.ops.products import grouped_matmul, matmul
 from tilewright.planning import reasons
 from tilewright.shapes.shape import FP8, Shape
 from tilewright.spec.activation_table import GATES
@@ -112,7 +111,7 @@ class Product:
     def request_on(self, device: Device) -> Request:
         """Raises ValueError, as the call would, if the shape's options contradict each other."""
         shape = self.shape
-        options = Options(None, None, shape.sms, self._schedule, shape.batch_invariant, shape.backend)
+        options = Request(shape.sms, self._schedule, shape.batch_invariant, shape.backend)
         return requests.settle(check_request(options, _META), device, None)
 
     def problem_on(self, device: Device) -> Problem:
@@ -129,7 +128,7 @@ class Product:
             return describe_grouped(self._form(device), HostWords())
         tensors = self.operands("meta")
         how = (self.shape.scaled, self.activation, tuple(tensors.out.shape), tensors.out.dtype, self._is_tf32(device))
-        return describe(Call(*tensors[:6], *how, self._scales(tensors)))
+        return describe(DenseCall(*tensors[:6], *how, self._scales(tensors)))
 
     def explain(self, device: Device) -> Plan:
         plan = reasons.explain(self.problem_on(device), device, self.request_on(device))

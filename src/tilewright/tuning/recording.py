@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tilewright.ops import observing
+from tilewright.ops import programs
 from tilewright.shapes import Shape, read_shapes
 from tilewright.shapes.writer import RECORDING, SUFFIXES, text_of
 from tilewright.storage import store
@@ -35,13 +35,13 @@ def record_shapes(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     target, owner = _checked(path), object()
     earlier, is_complete = _stamp(target), False
-    observing.logs[owner] = {}
+    programs.shape_logs[owner] = {}
     store.plan_afresh()  # or calls that were prepared before would pass unseen
     try:
         yield
         is_complete = True
     finally:
-        if shapes := list(observing.logs.pop(owner).values()):
+        if shapes := list(programs.shape_logs.pop(owner).values()):
             _save(target, shapes, earlier, is_complete)
     if not shapes:
         cure = "torch's own products are not seen, so run the model through tw.matmul or tw.linear"

@@ -8,9 +8,9 @@ from simulator.launcher import run_launch
 from tilewright.kernels.pack import pad_groups
 from tilewright.kernels.prepare import prepare
 from tilewright.kernels.reduce import reduce_splits
-from tilewright.ops import eager, requests
+from tilewright.ops import requests
 from tilewright.planning.devices import CATALOG, Reported, describe_card
-from tilewright.runtime import direct, program, recording  # `direct` keeps the interpreter's `bind`
+from tilewright.runtime import cache, direct, program, recording  # `direct` keeps the interpreter's `bind`
 from tilewright.runtime.launch import LOG, Buffer
 
 _SIMULATED = (prepare, pad_groups, reduce_splits)
@@ -52,12 +52,12 @@ def simulated_hopper(sms=8, resident=None, seed=0):
         return run
 
     with (
-        mock.patch.object(eager, "device_of", lambda place: card),
+        mock.patch.object(requests, "device_of", lambda place: card),
         mock.patch.object(requests, "obstacle_to_kernels", lambda place: None),
         mock.patch.multiple(program, bind=bind, Program=Program),
     ):
-        eager.forget()
+        cache.forget()
         try:
             yield card
         finally:
-            eager.forget()
+            cache.forget()

@@ -7,7 +7,7 @@ import sys
 import torch
 
 from tilewright.commands.cli.arguments import CommandError
-from tilewright.ops import eager
+from tilewright.ops import requests
 from tilewright.runtime.devices import device_of
 from tilewright.spec.problem import Device
 
@@ -18,7 +18,7 @@ def card_named(device: str | None, say_if_assumed: bool = True) -> Device:
     """By default this machine's GPU."""
     assumed = "cuda" if torch.cuda.is_available() else DEFAULT_CARD
     try:
-        place = eager.place_of(assumed if device is None else device, torch.empty(0))
+        place = requests.place_of(assumed if device is None else device, torch.empty(0))
     except ValueError as error:
         raise CommandError(str(error)) from None
     if say_if_assumed:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.ops import eager
+from tilewright.runtime import cache
 
 READINGS = 3
 """The first ends the warm-up."""
@@ -39,7 +39,7 @@ class Reading(NamedTuple):
 
 def read_memory(place: torch.device, kernels: int) -> Reading:
     """With no call's tensors alive."""
-    eager.forget()
+    cache.forget()
     gc.collect()
     used = {HOST: _resident_bytes()}
     if place.type == "cuda":

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright import Grid, grouped_matmul
 from tilewright.compat.flashinfer.conventions import check_operands, run_as_bare_kernel
 from tilewright.ops.checks import check_choice
-from tilewright.ops.grouped.bounds import check_indices
+from tilewright.ops.group_bounds import check_indices
 from tilewright.runtime.budgets import check_sms
 
 __all__ = ["SegmentGEMMWrapper"]

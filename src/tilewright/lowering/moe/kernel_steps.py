@@ -84,7 +84,14 @@ class KernelSteps(NamedTuple):
         scale = tokens.new_empty(count * top_k, ceil_div(width, SCALE_BLOCK), dtype=torch.float32)
         shape = on_kernels.fitted(QUANTIZED_TOKENS, tokens)
         units = ceil_div(count, shape.rows) * scale.shape[1]
-        arguments = (routing.rows, on_kernels.stack_of(tokens[None]), values.view(torch.uint8), scale, top_k, units)
+        arguments = (
+            routing.rows,
+            on_kernels.stack_of(tokens.unsqueeze(0)),
+            values.view(torch.uint8),
+            scale,
+            top_k,
+            units,
+        )
         fields = (*on_kernels.format_fields(self.launcher.device, ROW_DTYPE), _choices_at_once(top_k))
         self.launcher.launch(spread_quantized, units, shape, arguments, QuantizedTokenConfig, *fields)
         return values, scale

@@ -98,7 +98,7 @@ def stack_of(x: Tensor) -> Stack:
     stride, columns = hinted(x.stride(0) if count > 1 else 0, 64), hinted(width, 64, VECTOR)
     if _runs_down_columns(x):
         return Stack(Strided(x, None, hinted(x.stride(2), 64)), stride, hinted(height, 64), columns)
-    return Stack(vectors(x[0]), stride, height, columns)
+    return Stack(vectors(x.select(0, 0)), stride, height, columns)
 
 
 def _choose(scaling: Scaling, x: Tensor) -> tuple[Any, Shape]:

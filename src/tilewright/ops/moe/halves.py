@@ -1,4 +1,4 @@
-"""The layer on real tensors, forward and backward, in two halves that meet at the activation's argument.
+"""The expert layer on tensors or placeholders, forward and backward, in two halves that meet at the activation.
 
 `up` takes tokens to sorted rows, and `down` takes those back to tokens. A fused activation is computed by `up`, in its
 product, and differentiated by `down`, in the pass that also serves the routing weights. Any other activation is left
@@ -8,28 +8,31 @@ the operators end in the same arguments, so each half takes `activation`, whethe
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.lowering.grouped_call import Gather, GroupedCall
-from tilewright.lowering.moe.steps import Routing, RowGradients, Steps
+from tilewright.lowering.moe.steps import ROW_DTYPE, Quantized, Routing, RowGradients, Steps
 from tilewright.lowering.moe.torch_steps import TorchSteps
+from tilewright.ops import grouped_programs
+from tilewright.ops.auxiliary import passes_for, preact_gradient
 from tilewright.ops.gradients import is_column_major
-from tilewright.ops.grouped import dispatch
-from tilewright.ops.launchers import launcher_beside_products
-from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.passes.torch_passes import preact_gradient
+from tilewright.ops.programs import launcher_beside_products
+from tilewright.runtime.placeholders import Placeholder
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import Cut, Gated
+from tilewright.spec.problem import SCALE_BLOCK, Cut, Gated, ceil_div
+from tilewright.spec.scaling import Scales
 
 Activation = str | Gated | None
 
 
-def steps_for(place: torch.device, request: Request) -> Steps:
+def steps_for(like: Tensor, request: Request) -> Steps:
     """Our kernels where the products run on ours. It raises if the request cannot be met."""
-    launcher = launcher_beside_products(place, request)
+    launcher = launcher_beside_products(like, request)
     if launcher is None:
         return TorchSteps(preact_gradient, request.batch_invariant)
     # This imports Triton, which the torch backend does without.
@@ -42,6 +45,8 @@ def by_token(tensor: Tensor, request: Request) -> Tensor:
     """`[..., n]` as a matrix."""
     if tensor.dim() <= 2:
         return tensor if tensor.dim() == 2 else tensor.unsqueeze(0)
+    if isinstance(tensor, Placeholder):
+        return tensor.view(math.prod(tensor.shape[:-1]), tensor.shape[-1])
     return passes_for(tensor, request).flatten(tensor, 0, -2)
 
 
@@ -57,17 +62,17 @@ def infer(
     request: Request,
 ) -> Tensor:
     """The whole forward pass, when nothing is kept."""
-    steps = steps_for(x.device, request)
-    routing = steps.sort(expert_ids, gate_up.shape[0])
+    steps, tokens = steps_for(x, request), by_token(x, request)
+    routing = steps.sort(by_token(expert_ids, request), gate_up.shape[0])
     hidden = x.new_empty(routing.slots.shape[0], down_weight.shape[2])
-    _gather_and_multiply(steps, x, gate_up, gate_up_bias, hidden, None, routing, activation, request)
+    _gather_and_multiply(steps, tokens, gate_up, gate_up_bias, hidden, None, routing, activation, request)
     rows = _multiply_rows(hidden, down_weight.mT, down_bias, routing, request)
     del hidden
-    return steps.combine(rows, routing, expert_weights)
+    return _reshaped(steps.combine(rows, routing, by_token(expert_weights, request)), x.shape)
 
 
 def sort(expert_ids: Tensor, experts: int, request: Request) -> Routing:
-    return steps_for(expert_ids.device, request).sort(expert_ids, experts)
+    return steps_for(expert_ids, request).sort(expert_ids, experts)
 
 
 def up(
@@ -82,7 +87,7 @@ def up(
     """The activation's argument and its result. With no activation there is only the first."""
     preact, hidden = up_outputs(x, weight, keeps_preact, routing, activation)
     outputs = (preact, None) if activation is None else (hidden, preact if keeps_preact else None)
-    _gather_and_multiply(steps_for(x.device, request), x, weight, bias, *outputs, routing, activation, request)
+    _gather_and_multiply(steps_for(x, request), x, weight, bias, *outputs, routing, activation, request)
     return preact, hidden
 
 
@@ -110,8 +115,8 @@ def down(
     kernel that keeps to no budget.
     """
     rows = _multiply_rows(preact if hidden is None else hidden, weight.mT, bias, routing, request)
-    out = steps_for(rows.device, request).combine(rows, routing, by_token(expert_weights, request))
-    return out if expert_weights.dim() == 2 else out.resize_(*expert_weights.shape[:-1], out.shape[1])
+    out = steps_for(rows, request).combine(rows, routing, by_token(expert_weights, request))
+    return _reshaped(out, (*expert_weights.shape[:-1], out.shape[1]))
 
 
 def down_backward(
@@ -130,7 +135,7 @@ def down_backward(
     The routing weights are applied after the product with `weight`. So their own gradient is a dot product with the
     activation, and the experts' outputs need not be kept.
     """
-    steps = steps_for(grad.device, request)
+    steps = steps_for(grad, request)
     grad_rows = steps.gather(by_token(grad, request), routing)
     weights_shape, expert_weights = expert_weights.shape, by_token(expert_weights, request)
     grad_hidden = _multiply_rows(grad_rows, weight, None, routing, request) if needed[0] or needed[3] else None
@@ -165,7 +170,7 @@ def up_backward(
     request: Request,
 ) -> tuple[Tensor, ...]:
     """The gradients of `x`, `weight` and `bias`, from that of the activation's argument."""
-    steps = steps_for(grad.device, request)
+    steps = steps_for(grad, request)
     grad_x = grad_weight = grad_bias = None
     if needed[0]:
         grad_x = steps.combine(_multiply_rows(grad, weight, None, routing, request), routing, None)
@@ -188,6 +193,11 @@ def new_gradient(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
+def _reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new, contiguous result in another shape. It is no view, which autograd would treat apart."""
+    return result.view(shape) if isinstance(result, Placeholder) else result.resize_(shape)
+
+
 def _or_empty(like: Tensor, *gradients: Tensor | None) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
@@ -205,9 +215,9 @@ def _gather_and_multiply(
 ) -> None:
     gather = Gather(routing.slots, max(routing.rows.shape[1], 1))
     call = GroupedCall("rows", x, weight.mT, bias, None, out, preact_out, routing.ends, True, None, activation, gather)
-    if not (out.numel() and dispatch.gains_by_gathering(call, request)):
+    if not (out.numel() and grouped_programs.gains_by_gathering(call, request)):
         call = call._replace(a=steps.gather(x, routing), gather=None)
-    dispatch.run(call, 1.0, 0.0, request)
+    grouped_programs.run(call, 1.0, 0.0, request)
 
 
 def _multiply_rows(rows: Tensor, matrices: Tensor, bias: Tensor | None, routing: Routing, request: Request) -> Tensor:
@@ -234,4 +244,94 @@ def _multiply(
     request: Request,
     bias: Tensor | None = None,
 ) -> None:
-    dispatch.run(GroupedCall(cut, a, b, bias, None, out, None, routing.ends, True, None, None), 1.0, 0.0, request)
+    grouped_programs.run(
+        GroupedCall(cut, a, b, bias, None, out, None, routing.ends, True, None, None), 1.0, 0.0, request
+    )
+
+
+class Projection(NamedTuple):
+    """One of the experts' two matrices, as checkpoints store it."""
+
+    weight: Tensor
+    """[E, N, K]."""
+    scale: Tensor
+    """In fp32. It lies as `weight` does, as in a `tw.Quantized`."""
+    bias: Tensor | None
+
+
+def infer_fp8(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    gate_up_scale: Tensor,
+    down_scale: Tensor,
+    activation: Activation,
+    request: Request,
+) -> Tensor:
+    """`infer` on FP8 experts. Each product's rows are quantised in blocks of 1×128."""
+    steps, first = steps_for(x, request), Projection(gate_up, gate_up_scale, gate_up_bias)
+    routing = steps.sort(by_token(expert_ids, request), gate_up.shape[0])
+    hidden = _quantized_hidden(steps, by_token(x, request), first, routing, activation, request)
+    rows = _project(hidden, Projection(down, down_scale, down_bias), x.dtype, routing, request)
+    del hidden
+    return _reshaped(steps.combine(rows, routing, by_token(expert_weights, request)), x.shape)
+
+
+def up_fp8(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, routing: Routing, _: Activation, request: Request
+) -> Tensor:
+    """The first product on FP8 experts, for an activation that is not fused."""
+    tokens = steps_for(x, request).gather_quantized(x, routing)
+    return _project(tokens, Projection(weight, scale, bias), x.dtype, routing, request)
+
+
+def down_fp8(
+    hidden: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    expert_weights: Tensor,
+    routing: Routing,
+    _: Activation,
+    request: Request,
+) -> Tensor:
+    steps = steps_for(hidden, request)
+    rows = _project(steps.quantize(hidden), Projection(weight, scale, bias), hidden.dtype, routing, request)
+    return steps.combine(rows, routing, expert_weights)
+
+
+def _quantized_hidden(
+    steps: Steps, x: Tensor, gate_up: Projection, routing: Routing, activation: Activation, request: Request
+) -> Quantized:
+    """The activation's result, rounded to the dtype of `x` and then quantised. Either way gives the same bits."""
+    call = _call(steps.gather_quantized(x, routing), gate_up, routing, activation, x.dtype)
+    plan = grouped_programs.plan_that_quantizes(call, request) if x.dtype == torch.bfloat16 else None
+    out: Any = call.out
+    if plan is None:
+        grouped_programs.run(call, 1.0, 0.0, request)
+        return steps.quantize(out)
+    (rows, width), call = out.shape, call._replace(out=())
+    del out
+    values = x.new_empty(rows, width, dtype=ROW_DTYPE)
+    scale = x.new_empty(rows, ceil_div(width, SCALE_BLOCK), dtype=torch.float32)
+    grouped_programs.run(call._replace(out=values, out_scale=scale), 1.0, 0.0, request._replace(schedule=plan))
+    return values, scale
+
+
+def _project(rows: Quantized, projection: Projection, dtype: torch.dtype, routing: Routing, request: Request) -> Any:
+    call = _call(rows, projection, routing, None, dtype)
+    grouped_programs.run(call, 1.0, 0.0, request)
+    return call.out
+
+
+def _call(
+    rows: Quantized, projection: Projection, routing: Routing, activation: Activation, dtype: torch.dtype
+) -> GroupedCall:
+    (values, row_scale), (weight, scale, bias) = rows, projection
+    out = values.new_empty(values.shape[0], hidden_width(weight.shape[1], activation), dtype=dtype)
+    call = GroupedCall("rows", values, weight.mT, bias, None, out, None, routing.ends, True, None, activation)
+    return call._replace(scales=Scales(row_scale, scale.mT))

@@ -8,28 +8,35 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.autograd import forward_ad
 
-from tilewright.ops import replays, requests
-from tilewright.ops.autocast import autocast
+from tilewright.ops import requests
+from tilewright.ops.auxiliary import autocast, passes_for
 from tilewright.ops.bypass import needs_dispatcher
-from tilewright.ops.checks import Options, check_activation, check_request
+from tilewright.ops.checks import check_activation, check_request
 from tilewright.ops.eight_bit import refuse_derivatives
-from tilewright.ops.moe import fp8_library, halves, library
+from tilewright.ops.moe import halves, library
 from tilewright.ops.moe.checks import check_hidden, check_layer, check_precision, check_scale, check_widths
-from tilewright.ops.moe.fp8 import Projection
-from tilewright.ops.passes.choice import passes_for
-from tilewright.ops.quantized_operands import refuse_joinable_scale, values_and_scale
-from tilewright.ops.registration import NO_FORWARD_MODE
+from tilewright.ops.programs import run_lowered
+from tilewright.ops.quantized_operands import in_fp32, refuse_joinable_scale, values_and_scale
+from tilewright.ops.registration import refuse_compiled_tangents
+from tilewright.runtime.placeholders import need_tensors
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Gated
 from tilewright.spec.quantized import Quantized
 
 Unfused = Callable[[Tensor], Tensor]
 
-_FP8_ARGUMENTS = ("x", "expert_weights", "gate_up", "gate_up_scale", "gate_up_bias", "down", "down_scale", "down_bias")
-_MOST_REPLAYED_BYTES = 2**23
-"""Of a matrix of sorted rows. A replay holds all of them at once, and a larger call does not wait for the host."""
+_TENSOR_NAMES = (
+    "x",
+    "gate_up",
+    "down",
+    "expert_ids",
+    "expert_weights",
+    "gate_up_bias",
+    "down_bias",
+    "gate_up_scale",
+    "down_scale",
+)
 
 
 def moe(
@@ -84,100 +91,71 @@ def moe(
         >>> moe(x, gate_up, down, ids, weights).shape
         torch.Size([5, 8])
     """
-    options = Options(None, None, sms, "auto", batch_invariant, backend)
+    request = Request(sms, "auto", batch_invariant, backend)
     if _is_any_autocast_enabled():
-        x, gate_up, down = autocast(x, options), autocast(gate_up, options), autocast(down, options)
-        gate_up_bias, down_bias = autocast(gate_up_bias, options), autocast(down_bias, options)
+        x, gate_up, down = autocast(x, request), autocast(gate_up, request), autocast(down, request)
+        gate_up_bias, down_bias = autocast(gate_up_bias, request), autocast(down_bias, request)
     bare = (gate_up_scale is not None, down_scale is not None)
     if precision is not None or isinstance(gate_up, Quantized) or isinstance(down, Quantized):
         check_precision(precision, gate_up, down)
-        gate_up, gate_up_scale = _apart("gate_up", gate_up, gate_up_scale, options)
-        down, down_scale = _apart("down", down, down_scale, options)
-    weights: tuple[Any, Any] = (gate_up, down)
-    tensors = (x, *weights, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scale, down_scale)
-    if callable(activation) or needs_dispatcher(*tensors):
-        return _check_and_run(*tensors, bare, activation, sms, batch_invariant, backend)
-    return replays.run(_check_and_run, tensors, (bare, activation, sms, batch_invariant, backend), _is_replayable)
+        gate_up, gate_up_scale = _apart("gate_up", gate_up, gate_up_scale, request)
+        down, down_scale = _apart("down", down, down_scale, request)
+    tensors: Any = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scale, down_scale)
+    settings = (bare, activation, sms, batch_invariant, backend)
+    if not (callable(activation) or needs_dispatcher(*tensors)):
+        return run_lowered(_infer, tensors, settings, _check)
+
+    fused, request = _check(*tensors, *settings)
+    unfused: Any = activation if callable(activation) else None
+    if gate_up_scale is not None:
+        return _on_fp8(tensors, fused, unfused, requests.to_record(request))
+    return _by_operators(tensors[:7], fused, unfused, requests.to_record(request))
 
 
-def _apart(name: str, weight: Any, scale: Tensor | None, options: Options) -> tuple[Tensor, Tensor | None]:
+def _apart(name: str, weight: Any, scale: Tensor | None, request: Request) -> tuple[Tensor, Tensor | None]:
     if not isinstance(weight, Quantized):
         return weight, scale
-    values, scale = values_and_scale(name, weight, -1, (f"{name}_scale", scale), options)
+    values, scale = values_and_scale(name, weight, -1, (f"{name}_scale", scale), request)
     return values, scale.reshape(1, 1, 1) if scale.numel() == 1 else scale
 
 
-def _is_replayable(tensors: tuple[Any, ...]) -> bool:
-    """The call is small, and torch has no tokens to copy into a matrix and no scale to cast."""
-    x, gate_up, _, ids, weights, _, _, *scales = tensors
-    return (
-        ids.numel() * max(gate_up.shape[1:]) * x.itemsize <= _MOST_REPLAYED_BYTES
-        and all(tensor.dim() <= 2 or tensor.is_contiguous() for tensor in (x, ids, weights))
-        and all(scale is None or scale.dtype == torch.float32 for scale in scales)
-    )
-
-
-def _check_and_run(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gate_up_scale: Tensor | None,
-    down_scale: Tensor | None,
-    bare: tuple[bool, bool],
-    activation: str | Gated | Unfused | None,
-    sms: int | None,
-    batch_invariant: bool,
-    backend: str,
-) -> Tensor:
-    """`bare` says of each scale whether the caller gave it apart from its weight."""
-    given: Any = activation
-    fused, unfused = (None, given) if callable(given) and given is not Gated else (check_activation(given), None)
-    check_layer(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
+def _check(*arguments: Any) -> tuple[str | Gated | None, Request]:
+    """The activation that is fused, and the request. `bare` says which scales came apart from their weights."""
+    x, gate_up, down, *others, gate_up_scale, down_scale, bare, activation, sms, batch_invariant, backend = arguments
+    is_fused = not callable(activation) or activation is Gated
+    fused = check_activation(activation) if is_fused else None
+    check_layer(x, gate_up, down, *others)
     check_scale("gate_up", gate_up, gate_up_scale, bare[0], x)
     check_scale("down", down, down_scale, bare[1], x)
-    if unfused is None:
+    if is_fused:
         check_widths(gate_up, down, fused)
     if bare[0] and gate_up.shape[1] == 2 * down.shape[2] and not (isinstance(fused, Gated) and fused.interleaved):
         refuse_joinable_scale(gate_up)
-    request = check_request(Options(None, None, sms, "auto", batch_invariant, backend), x.device)
+    return fused, check_request(Request(sms, "auto", batch_invariant, backend), x.device)
 
-    if gate_up_scale is not None and down_scale is not None:
-        first, second = Projection(gate_up, gate_up_scale, gate_up_bias), Projection(down, down_scale, down_bias)
-        return _on_fp8(x, first, second, expert_ids, expert_weights, fused, unfused, requests.to_record(request))
-    tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
-    if unfused is not None or needs_dispatcher(*tensors):
-        return _by_operators(*tensors, fused, unfused, requests.to_record(request))
-    if x.dim() == 2:
-        return halves.infer(*tensors, fused, request)
+
+def _infer(*arguments: Any) -> Tensor:
+    """The layer, where nothing watches it."""
+    *tensors, gate_up_scale, down_scale, fused, request = arguments
     request = requests.to_record(request)
-    tokens, ids, weights = [halves.by_token(tensor, request) for tensor in (x, expert_ids, expert_weights)]
-    return halves.infer(tokens, gate_up, down, ids, weights, gate_up_bias, down_bias, fused, request).view(x.shape)
+    if gate_up_scale is None:
+        return halves.infer(*tensors, fused, request)  # type: ignore[call-arg]
+    if not gate_up_scale.dtype == down_scale.dtype == torch.float32:
+        need_tensors(down_scale)
+        gate_up_scale, down_scale = in_fp32(gate_up_scale, request), in_fp32(down_scale, request)
+    return halves.infer_fp8(*tensors, gate_up_scale, down_scale, fused, request)  # type: ignore[call-arg]
 
 
 def _by_operators(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    fused: str | Gated | None,
-    unfused: Unfused | None,
-    request: Request,
+    tensors: tuple[Any, ...], fused: str | Gated | None, unfused: Unfused | None, request: Request
 ) -> Tensor:
-    # An eager call learns of tangents from autograd. An operator in a compiled graph would drop them unasked.
-    if forward_ad._current_level >= 0 and torch.compiler.is_dynamo_compiling():
-        raise NotImplementedError(NO_FORWARD_MODE)
+    x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias = tensors
+    refuse_compiled_tangents()
     tracked = [tensor is not None and tensor.requires_grad for tensor in (x, gate_up, gate_up_bias)]
     keeps_preact = torch.is_grad_enabled() and any(tracked)
 
     x, expert_ids = halves.by_token(x, request), halves.by_token(expert_ids, request)
-    settings = library.settings_of(fused, request)
+    settings = library.encode_settings(fused, request)
     routing = library.sort(expert_ids, gate_up.shape[0], *settings)
     preact, hidden = library.up(x, gate_up, gate_up_bias, keeps_preact, *routing, *settings)
     if fused is not None and keeps_preact:
@@ -188,36 +166,24 @@ def _by_operators(
     elif fused is None:
         hidden = preact
     del preact
-    return library.down(hidden, down, down_bias, expert_weights, None, *routing, *library.settings_of(None, request))
+    return library.down(
+        hidden, down, down_bias, expert_weights, None, *routing, *library.encode_settings(None, request)
+    )
 
 
-def _on_fp8(
-    x: Tensor,
-    gate_up: Projection,
-    down: Projection,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    fused: str | Gated | None,
-    unfused: Unfused | None,
-    request: Request,
-) -> Tensor:
-    refuse_derivatives(zip(_FP8_ARGUMENTS, (x, expert_weights, *gate_up, *down), strict=True))
-    gate_up, down = _with_fp32_scale(gate_up, request), _with_fp32_scale(down, request)
-    tokens, ids, weights = [halves.by_token(tensor, request) for tensor in (x, expert_ids, expert_weights)]
-    settings = library.settings_of(fused, request)
+def _on_fp8(tensors: tuple[Any, ...], fused: str | Gated | None, unfused: Unfused | None, request: Request) -> Tensor:
+    refuse_derivatives(zip(_TENSOR_NAMES, tensors, strict=True))
+    x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias = tensors[:7]
+    gate_up_scale, down_scale = in_fp32(tensors[7], request), in_fp32(tensors[8], request)
+    settings = library.encode_settings(fused, request)
     if unfused is None:
-        return fp8_library.infer(tokens, ids, weights, *gate_up, *down, *settings).view(x.shape)
-    routing = library.sort(ids, gate_up.weight.shape[0], *settings)
-    hidden = _activate(fp8_library.up(tokens, *gate_up, *routing, *settings), unfused, down.weight, request)
+        return library.infer_fp8(*tensors[:7], gate_up_scale, down_scale, *settings)
+    tokens, ids, weights = [halves.by_token(tensor, request) for tensor in (x, expert_ids, expert_weights)]
+    routing = library.sort(ids, gate_up.shape[0], *settings)
+    preact = library.up_fp8(tokens, gate_up, gate_up_scale, gate_up_bias, *routing, *settings)
+    hidden = _activate(preact, unfused, down, request)
     refuse_derivatives([("activation(...)", hidden)])
-    return fp8_library.down(hidden, weights, *down, *routing, *settings).view(x.shape)
-
-
-def _with_fp32_scale(projection: Projection, request: Request) -> Projection:
-    weight, scale, bias = projection
-    if scale.dtype == torch.float32:
-        return projection
-    return Projection(weight, passes_for(scale, request).cast(scale, torch.float32), bias)
+    return library.down_fp8(hidden, down, down_scale, down_bias, weights, *routing, *settings).view(x.shape)
 
 
 def _activate(preact: Tensor, unfused: Unfused, down: Tensor, request: Request) -> Tensor:

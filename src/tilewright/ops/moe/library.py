@@ -1,6 +1,6 @@
-"""The halves of the layer as operators, for autograd, `torch.compile` and tensor subclasses.
+"""The halves of the expert layer as operators, for autograd, `torch.compile` and tensor subclasses.
 
-Each but `sort` ends with the same arguments: the tensors of a `Routing`, then the settings of a product.
+All but `sort` and `infer_fp8` end with the same arguments: a `Routing`'s tensors, the activation and the request.
 """
 
 from __future__ import annotations
@@ -13,38 +13,82 @@ from torch import Tensor
 
 from tilewright.lowering.moe.steps import Routing
 from tilewright.ops import flops
-from tilewright.ops.checks import Options
+from tilewright.ops.auxiliary import passes_for_backward
 from tilewright.ops.moe import halves
 from tilewright.ops.moe.halves import Activation
-from tilewright.ops.passes.choice import passes_for_backward
-from tilewright.ops.registration import define
-from tilewright.ops.settings import SETTINGS, decode, encode, for_backward
+from tilewright.ops.programs import run_lowered
+from tilewright.ops.registration import (
+    ACTIVATION,
+    REQUEST,
+    Gradient,
+    decode_activation,
+    decode_request,
+    define,
+    encode_activation,
+    encode_request,
+    for_backward,
+    needed_gradients,
+)
 from tilewright.spec.plan import Request
 
 NO_SECOND_DERIVATIVE = "tw.moe has no second derivative; build the layer from tw.grouped_matmul if you need one"
 
-SHARED = f"Tensor ends, Tensor experts, Tensor slots, Tensor rows, {SETTINGS}"
-_SETTINGS_AT = -len(SETTINGS.split(","))
+_SETTINGS = f"{ACTIVATION}, {REQUEST}"
+_SETTINGS_AT = -len(_SETTINGS.split(","))
 _ROUTING_AT = _SETTINGS_AT - len(Routing._fields)
 
 
-def settings_of(activation: Activation, request: Request) -> tuple[Any, ...]:
-    return encode(1.0, 1.0, Options(activation, None, *request))
+def encode_settings(activation: Activation, request: Request) -> tuple[Any, ...]:
+    return *encode_activation(activation), *encode_request(request)
 
 
-def decode_settings(settings: tuple[Any, ...]) -> tuple[Activation, Request]:
-    options = decode(settings)[2]
-    return options.activation, Request(*options[2:])
+def _decode_settings(arguments: tuple[Any, ...]) -> tuple[Activation, Request]:
+    """From an operator's last arguments."""
+    settings = arguments[_SETTINGS_AT:]
+    return decode_activation(*settings[:2]), decode_request(*settings[2:])
 
 
-def decode_arguments(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An operator's own arguments, then the routing, the activation and the request."""
-    routing = Routing(*arguments[_ROUTING_AT:_SETTINGS_AT])
-    return *arguments[:_ROUTING_AT], routing, *decode_settings(arguments[_SETTINGS_AT:])
+def _define_half(
+    head: str,
+    results: str,
+    half: Callable[..., Any],
+    fake: Callable[..., Any],
+    products: Callable[..., tuple[Tensor, int]],
+    gradient: Gradient | None = None,
+) -> Callable[..., Any]:
+    """`head` has the operator's name and its own arguments: tensors, and then at most one set of flags.
+
+    `half` and `fake` take those, the routing, the activation and the request. `products` takes only those, and returns
+    the weights and how many products run on them.
+    """
+    count = head.count("Tensor")
+
+    def decoded(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        routing = Routing(*arguments[_ROUTING_AT:_SETTINGS_AT])
+        return *arguments[:_ROUTING_AT], routing, *_decode_settings(arguments)
+
+    def on_tensors(*given: Any) -> Any:
+        """`half`, with all its tensors first."""
+        *flags, activation, request = given[count + len(Routing._fields) :]
+        return half(*given[:count], *flags, Routing(*given[count : count + len(Routing._fields)]), activation, request)
+
+    def run(*arguments: Any) -> Any:
+        tensors = (*arguments[:count], *arguments[_ROUTING_AT:_SETTINGS_AT])
+        flags = [tuple(each) if isinstance(each, list) else each for each in arguments[count:_ROUTING_AT]]
+        return run_lowered(on_tensors, tensors, (*flags, *_decode_settings(arguments)))
+
+    def multiply_adds(*arguments: Any) -> Any:
+        *own, routing, _, _ = decoded(arguments)
+        weight, number = products(*own)
+        rows = int(routing.ends[-1]) if flops.holds_values(routing.ends) else routing.slots.shape[0]
+        return number * rows * weight.shape[1] * weight.shape[2]
+
+    schema = f"{head}, Tensor ends, Tensor experts, Tensor slots, Tensor rows, {_SETTINGS}) -> {results}"
+    return define(schema, run, lambda *arguments: fake(*decoded(arguments)), gradient, multiply_adds=multiply_adds)
 
 
 def _sort(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
-    return tuple(halves.sort(expert_ids, experts, decode_settings(settings)[1]))
+    return tuple(run_lowered(halves.sort, (expert_ids,), (experts, _decode_settings(settings)[1])))
 
 
 def _sort_fake(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
@@ -52,34 +96,16 @@ def _sort_fake(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
     return tuple(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
-def _up(*arguments: Any) -> Any:
-    return halves.up(*decode_arguments(arguments))
+def _up_fake(x: Tensor, weight: Tensor, bias: Any, keeps_preact: bool, routing: Routing, *settings: Any) -> Any:
+    return halves.up_outputs(x, weight, keeps_preact, routing, settings[0])
 
 
-def _up_fake(*arguments: Any) -> Any:
-    x, weight, _, keeps_preact, routing, activation, _ = decode_arguments(arguments)
-    return halves.up_outputs(x, weight, keeps_preact, routing, activation)
-
-
-def _up_backward(*arguments: Any) -> Any:
-    return halves.up_backward(*decode_arguments(arguments))
-
-
-def _up_backward_fake(*arguments: Any) -> Any:
-    grad, _, weight, bias, needed, routing, _, _ = decode_arguments(arguments)
+def _up_backward_fake(grad: Tensor, x: Any, weight: Tensor, bias: Any, needed: Any, routing: Routing, *_: Any) -> Any:
     return _fake_gradients(grad, (grad.new_empty(routing.rows.shape[0], weight.shape[2]), weight, bias), needed)
-
-
-def _down(*arguments: Any) -> Any:
-    return halves.down(*decode_arguments(arguments))
 
 
 def _down_fake(preact: Tensor, weight: Tensor, bias: Tensor | None, expert_weights: Tensor, *rest: Any) -> Any:
     return preact.new_empty(*expert_weights.shape[:-1], weight.shape[1])
-
-
-def _down_backward(*arguments: Any) -> Any:
-    return halves.down_backward(*decode_arguments(arguments))
 
 
 def _down_backward_fake(grad: Tensor, *arguments: Any) -> Any:
@@ -96,104 +122,109 @@ def _fake_gradients(grad: Tensor, inputs: tuple[Any, ...], needed: list[bool]) -
 def _save_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, keeps_preact = inputs[:4]
     # A program that was traced without gradients keeps no pre-activation. If it is trained, that is computed again.
-    ctx.recomputes = not keeps_preact and decode_settings(inputs[_SETTINGS_AT:])[0] is not None
+    ctx.recomputes = not keeps_preact and _decode_settings(inputs)[0] is not None
     ctx.mark_non_differentiable(output[0 if ctx.recomputes else 1])
     _save(ctx, (x if ctx.recomputes or ctx.needs_input_grad[1] else None, weight, bias), inputs)
-
-
-def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _save(ctx, inputs[:4], inputs)
 
 
 def _save(ctx: Any, differentiable: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*differentiable, *inputs[_ROUTING_AT:_SETTINGS_AT])
-    ctx.settings = for_backward(inputs[_SETTINGS_AT:], inputs[_ROUTING_AT])
+    activation, request = _decode_settings(inputs)
+    ctx.settings = encode_settings(activation, for_backward(request, inputs[_ROUTING_AT]))
 
 
 def _differentiate_up(ctx: Any, grad: Tensor | None, grad_hidden: Tensor | None) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     if ctx.recomputes and grad_hidden is not None:
         preact = up(*saved[:3], True, *saved[3:], *ctx.settings)[0]
-        options = decode(ctx.settings)[2]
-        activation: Any = options.activation
-        grad = passes_for_backward(grad_hidden, options).preact_gradient(grad_hidden, preact, activation)
+        activation, request = _decode_settings(ctx.settings)
+        assert activation is not None
+        grad = passes_for_backward(grad_hidden, request).preact_gradient(grad_hidden, preact, activation)
     return _gradients(up_backward, ctx, saved, grad)
 
 
-def _differentiate_down(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-    return _gradients(down_backward, ctx, ctx.saved_tensors, grad)
-
-
 def _gradients(operator: Any, ctx: Any, saved: tuple[Any, ...], grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    needed = needed_gradients(ctx)
     if grad is None:
-        return (None,) * len(ctx.needs_input_grad)
-    *inputs, ends, experts, slots, rows = saved
-    needed = list(ctx.needs_input_grad[: len(inputs)])
-    grads = operator(grad, *inputs, needed, ends, experts, slots, rows, *ctx.settings)
-    return tuple(grads[index] if need else None for index, need in enumerate(ctx.needs_input_grad))
-
-
-def count_products(name: str, products: Callable[..., tuple[Tensor, int]]) -> None:
-    """`products` takes the operator's own arguments, and returns its weights and how many products it runs on them."""
-
-    def multiply_adds(*arguments: Any) -> Any:
-        *own, routing, _, _ = decode_arguments(arguments)
-        weight, count = products(*own)
-        rows = int(routing.ends[-1]) if flops.holds_values(routing.ends) else routing.slots.shape[0]
-        return count * rows * weight.shape[1] * weight.shape[2]
-
-    flops.count(name, multiply_adds)
-
-
-def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    pass
+        return (None,) * len(needed)
+    inputs, routing = saved[: -len(Routing._fields)], saved[-len(Routing._fields) :]
+    grads = operator(grad, *inputs, needed[: len(inputs)], *routing, *ctx.settings)
+    return tuple(grads[index] if need else None for index, need in enumerate(needed))
 
 
 def _refuse(ctx: Any, *grads: Any) -> Any:
     raise NotImplementedError(NO_SECOND_DERIVATIVE)
 
 
-_FINAL = (_save_nothing, _refuse)
+def _infer_fp8_multiply_adds(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, *rest: Any) -> Any:
+    rows = int(((ids >= 0) & (ids < len(down))).sum()) if flops.holds_values(ids) else ids.numel()
+    return rows * x.shape[-1] * (gate_up.shape[1] + down.shape[2])
 
-sort = define(
-    f"moe_sort(Tensor expert_ids, SymInt experts, {SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
+
+_FINAL = Gradient(lambda ctx, inputs, output: None, _refuse)
+_WEIGHT = "Tensor weight, Tensor? bias"
+_FP8_WEIGHT = "Tensor weight, Tensor scale, Tensor? bias"
+
+sort: Any = define(
+    f"moe_sort(Tensor expert_ids, SymInt experts, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _sort,
     _sort_fake,
-    *_FINAL,
+    _FINAL,
 )
-up_backward = define(
-    f"moe_up_backward(Tensor grad, Tensor? x, Tensor weight, Tensor? bias, bool[] needed, {SHARED})"
-    " -> (Tensor, Tensor, Tensor)",
-    _up_backward,
-    _up_backward_fake,
-    *_FINAL,
-)
-down_backward = define(
-    "moe_down_backward(Tensor grad, Tensor preact, Tensor weight, Tensor? bias, Tensor expert_weights, bool[] needed, "
-    f"{SHARED}) -> (Tensor, Tensor, Tensor, Tensor)",
-    _down_backward,
-    _down_backward_fake,
-    *_FINAL,
-)
-up = define(
-    f"moe_up(Tensor x, Tensor weight, Tensor? bias, bool keeps_preact, {SHARED}) -> (Tensor, Tensor)",
-    _up,
+up: Any = _define_half(
+    f"moe_up(Tensor x, {_WEIGHT}, bool keeps_preact",
+    "(Tensor, Tensor)",
+    halves.up,
     _up_fake,
-    _save_up,
-    _differentiate_up,
+    lambda x, weight, *rest: (weight, 1),
+    Gradient(_save_up, _differentiate_up),
 )
-down = define(
-    f"moe_down(Tensor preact, Tensor weight, Tensor? bias, Tensor expert_weights, Tensor? hidden, {SHARED}) -> Tensor",
-    _down,
-    _down_fake,
-    _save_down,
-    _differentiate_down,
+up_backward: Any = _define_half(
+    f"moe_up_backward(Tensor grad, Tensor? x, {_WEIGHT}, bool[] needed",
+    "(Tensor, Tensor, Tensor)",
+    halves.up_backward,
+    _up_backward_fake,
+    lambda grad, x, weight, bias, needed: (weight, needed[0] + needed[1]),
+    _FINAL,
 )
-count_products("moe_up", lambda x, weight, *rest: (weight, 1))
-count_products("moe_down", lambda preact, weight, *rest: (weight, 1))
-count_products("moe_up_backward", lambda grad, x, weight, bias, needed: (weight, needed[0] + needed[1]))
-count_products(
-    "moe_down_backward",
+down_backward = _define_half(
+    f"moe_down_backward(Tensor grad, Tensor preact, {_WEIGHT}, Tensor expert_weights, bool[] needed",
+    "(Tensor, Tensor, Tensor, Tensor)",
+    halves.down_backward,
+    _down_backward_fake,
     lambda grad, preact, weight, bias, weights, needed: (weight, (needed[0] or needed[3]) + needed[1]),
+    _FINAL,
+)
+down = _define_half(
+    f"moe_down(Tensor preact, {_WEIGHT}, Tensor expert_weights, Tensor? hidden",
+    "Tensor",
+    halves.down,
+    _down_fake,
+    lambda preact, weight, *rest: (weight, 1),
+    Gradient(
+        lambda ctx, inputs, output: _save(ctx, inputs[:4], inputs),
+        lambda ctx, grad: _gradients(down_backward, ctx, ctx.saved_tensors, grad),
+    ),
+)
+infer_fp8 = define(
+    "moe_fp8(Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor expert_weights, Tensor? gate_up_bias, "
+    f"Tensor? down_bias, Tensor gate_up_scale, Tensor down_scale, {_SETTINGS}) -> Tensor",
+    lambda *arguments: run_lowered(halves.infer_fp8, arguments[:_SETTINGS_AT], _decode_settings(arguments)),
+    lambda x, *rest: x.new_empty(x.shape),
+    multiply_adds=_infer_fp8_multiply_adds,
+)
+up_fp8 = _define_half(
+    f"moe_fp8_up(Tensor x, {_FP8_WEIGHT}",
+    "Tensor",
+    halves.up_fp8,
+    lambda x, weight, scale, bias, routing, *_: x.new_empty(routing.slots.shape[0], weight.shape[1]),
+    lambda x, weight, *rest: (weight, 1),
+)
+down_fp8 = _define_half(
+    f"moe_fp8_down(Tensor hidden, {_FP8_WEIGHT}, Tensor expert_weights",
+    "Tensor",
+    halves.down_fp8,
+    lambda hidden, weight, scale, bias, weights, *_: hidden.new_empty(weights.shape[0], weight.shape[1]),
+    lambda hidden, weight, *rest: (weight, 1),
 )

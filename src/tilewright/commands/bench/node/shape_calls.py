@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from tilewright.commands.bench.collective_cases import CollectiveCase
-from tilewright.distributed.checks import Asked, Tensors, check_call, share_of
-from tilewright.ops.checks import Options
+from tilewright.distributed.checks import check_call, share_of
 from tilewright.shapes import Shape
 from tilewright.shapes.describing import DTYPES
 from tilewright.spec.activation_table import GATES
+from tilewright.spec.call import Call, Communication, Epilogue, Operand
+from tilewright.spec.plan import Request
 from tilewright.tuning.products import Product
 
 _LACKED = ("groups", "schedule", "batch_invariant", "a_align", "b_align", "out_align")
@@ -33,13 +34,13 @@ def obstacle(shape: Shape) -> str | None:
         return conflict
     shape = with_defaults(shape)._replace(collective=shape.collective or "all_reduce", world_size=shape.world_size or 1)
     try:
-        check_call(*call_of(shape, 0, torch.device("meta")), 0, shape.world_size or 1)
+        check_call(call_of(shape, 0, torch.device("meta")), 0, shape.world_size or 1)
     except (TypeError, ValueError) as error:
         return str(error)
     return None
 
 
-def call_of(shape: Shape, rank: int, place: torch.device) -> tuple[Tensors, Asked]:
+def call_of(shape: Shape, rank: int, place: torch.device) -> Call:
     """The tensors hold no values, as a contest fills its own."""
     assert shape.collective and shape.world_size and shape.dtype
     dtype = DTYPES["fp32" if shape.dtype == "tf32" else shape.dtype]
@@ -59,14 +60,15 @@ def call_of(shape: Shape, rank: int, place: torch.device) -> tuple[Tensors, Aske
         return torch.empty(sizes, dtype=own_dtype, device=place) if presence else None
 
     a_order, b_order = (shape.layout or shape.usual_layout).split("-")
-    tensors = Tensors(
-        matrix((*leads, share if gathers else shape.m, shape.k), a_order, dtype),
-        matrix((shape.k, shape.n), b_order, dtype),
-        addend(shape.bias, shape.n),
-        addend(shape.residual, *result),
-        None if shape.out_layout == "row" else matrix(result, shape.out_layout, out_dtype),
-    )
-    options = Options(product.activation, out_dtype, shape.sms, backend=shape.backend)
+    a = matrix((*leads, share if gathers else shape.m, shape.k), a_order, dtype)
+    bias, c = addend(shape.bias, shape.n), addend(shape.residual, *result)
     gathering = (shape.m, shape.keeps_gathered) if gathers else (None, False)
     dim = 0 if shape.collective == "all_reduce" else len(leads)
-    return tensors, Asked(shape.collective, "auto", product.alpha, 1.0, options, dim, *gathering)
+    return Call(
+        Operand(a),
+        Operand(matrix((shape.k, shape.n), b_order, dtype)),
+        Epilogue(bias, product.activation, c, product.alpha, 1.0, out_dtype),
+        Request(shape.sms, backend=shape.backend),
+        out=None if shape.out_layout == "row" else matrix(result, shape.out_layout, out_dtype),
+        communication=Communication(shape.collective, "auto", dim, *gathering),
+    )

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.distributed.calls import Call
+from tilewright.distributed.calls import RankCall
 from tilewright.spec.activations import activate
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_singl
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
-def run(call: Call, group: ProcessGroup) -> Tensor:
+def run(call: RankCall, group: ProcessGroup) -> Tensor:
     """The result has the shape of `call.out`. torch shards the first dimension, so the rows are moved there."""
     exchange, a, bias, alpha = call.exchange, call.a.transpose(0, 1).flatten(0, 1), call.bias, call.alpha
     rows, shard = exchange.leads * exchange.rows, exchange.leads * exchange.shard

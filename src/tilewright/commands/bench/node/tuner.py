@@ -74,7 +74,7 @@ class RouteTuner:
         try:
             with torch.no_grad(), Product(shape).precision():
                 like = shape_calls.call_of(shape, seat.rank, seat.place)
-                contest = Contest(group, *like, "a" * bool(shape.preact), save=save, exhaustive=exhaustive)
+                contest = Contest(group, like, "a" * bool(shape.preact), save=save, exhaustive=exhaustive)
                 del like
                 routes = {route: reason for route, reason in failed.items() if isinstance(route, Route)}
                 outcome = contest.decide(routes, None if BASELINE in failed else torch_pair.run)

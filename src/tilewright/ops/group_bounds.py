@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.lowering.grouped_call import Indices
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import check_tensor
-from tilewright.ops.grouped.arguments import Form, Grouping
+from tilewright.spec.call import Grouping, GroupLayout, Indices
 from tilewright.spec.problem import MAX_GROUPS
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -73,7 +72,7 @@ def values_to_check(bounds: Indices | None) -> Sequence[int] | None:
     return None if stays_on_device(bounds) else bounds.tolist()
 
 
-def check_values(values: Sequence[int], grouping: Grouping, form: Form, extent: int) -> None:
+def check_values(values: Sequence[int], grouping: Grouping, layout: GroupLayout, extent: int) -> None:
     name, start = grouping.bounds_name, 0
     for group, value in enumerate(values):
         end = value if grouping.cumulative else start + value
@@ -84,9 +83,9 @@ def check_values(values: Sequence[int], grouping: Grouping, form: Form, extent: 
                 f"{cure if grouping.cumulative else 'pass sizes of 0 or more'}"
             )
         if end > extent:
-            limit = f"a slab's {extent} rows" if form == "slabs" else f"{_EXTENTS[form]} = {extent}"
+            limit = f"a slab's {extent} rows" if layout == "slabs" else f"{_EXTENTS[layout]} = {extent}"
             raise ValueError(f"{name}[{group}]={value} ends group {group} at {end}, past {limit}; keep it inside")
-        if form != "slabs":
+        if layout != "slabs":
             start = end
 
 

@@ -1,0 +1,322 @@
+"""Run a `Call` that autograd, `torch.compile`, `torch.func` or a tensor subclass must see.
+
+Two operators serve dense and grouped products alike. `matmul` returns the result and the pre-activation, which is empty
+without `preact_dtype` and is never differentiable. `matmul_out` writes into its outputs, and has no gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tilewright.lowering.grouped_call import clamped_sizes
+from tilewright.ops import eager, eight_bit, flops, gradients, requests
+from tilewright.ops.aliasing import OverlapError, check_outputs
+from tilewright.ops.auxiliary import passes_for
+from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.call_check import Checked, check
+from tilewright.ops.group_layouts import split
+from tilewright.ops.registration import (
+    ACTIVATION,
+    REQUEST,
+    Gradient,
+    decode_activation,
+    decode_request,
+    define,
+    encode_activation,
+    encode_request,
+    for_backward,
+    needed_gradients,
+    refuse_compiled_tangents,
+)
+from tilewright.spec.call import Call, Epilogue, Grouping, Operand, Tensors, first, flatten, members, unflatten
+
+SCHEMA = (
+    "int[] codes, str? layout, SymInt[]? host_bounds, bool cumulative, SymInt[]? host_indices, bool transposed, "
+    f"bool fast_accum, float alpha, float beta, ScalarType? out_dtype, {ACTIVATION}, {REQUEST}"
+)
+"""A call but for its tensors, which travel as one list with `codes`: a schema has no type for a tensor or a list."""
+
+
+def run(call: Call) -> tuple[Any, Checked]:
+    """The counterpart of `eager.run` for a call that something watches."""
+    watched = needs_dispatcher(*call.tensors, ignore_autograd=True)
+    a, b, out, preact_out = first(call.a.values), first(call.b.values), call.out, call.preact_out
+    has_outputs = out is not None or preact_out is not None
+    # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
+    checked = check(call) if watched else eager.prepare(call)[0].checked
+    has_8_bits = a.dtype.itemsize == 1
+    differentiable = check_derivatives(call) if has_outputs or watched or has_8_bits else True
+    call = _as_recorded(call, checked)
+
+    if has_8_bits or (has_outputs and not differentiable and _can_write_in_place(out, preact_out)):
+        if out is None:
+            out = a.new_empty(check(call).shape, dtype=checked.dtype)
+        _matmul_out(*encode(call.with_outputs(out, preact_out)))
+        return out, checked
+
+    if has_outputs and not watched:
+        check_outputs(call)
+    preact_dtype = second_dtype(call, checked, differentiable)
+    inputs = call.with_outputs(None, None) if has_outputs else call
+    has_vector = call.grouping is None and (a.dim() == 1 or b.dim() == 1)
+    result, preact = _record(_on_matrices(inputs) if has_vector else inputs, preact_dtype, watched)
+    if has_vector:
+        result = result.view(checked.shape)
+    if preact_out is not None:
+        _copy(call, checked, preact.view(checked.preact_shape), preact_out)
+    if out is not None:
+        _copy(call, checked, result, out)
+    return result if out is None else out, checked
+
+
+def multiply(call: Call) -> Tensor:
+    """A product of the backward pass, which can itself be differentiated. It has no outputs, vectors or activation."""
+    if not needs_dispatcher(*call.tensors):
+        return eager.run(call)
+    return _record(call, None, needs_dispatcher(*call.tensors, ignore_autograd=True))[0]
+
+
+def second_dtype(call: Call, checked: Checked, differentiable: bool) -> torch.dtype | None:
+    """The dtype of the operator's second output, which serves the caller, the backward pass, or both."""
+    a, wanted = first(call.a.values), None if call.preact_out is None else first(call.preact_out).dtype
+    if not differentiable or checked.activation is None or a.dtype.itemsize == 1:
+        return wanted
+    kept = gradients.preact_dtype(a.dtype, checked.dtype)
+    return kept if wanted is None or wanted == kept else torch.float32
+
+
+def check_derivatives(call: Call) -> bool:
+    """Raise where a derivative would be lost. Returns whether autograd records the call."""
+    if call.grouping is not None and forward_ad._current_level >= 0:
+        raise NotImplementedError("grouped_matmul has no forward-mode derivative; use backward or torch.autograd.grad")
+    if call.grouping is not None and not is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "grouped_matmul does not run under torch.func's transforms; "
+            "use torch.autograd.grad for gradients, and more groups in place of vmap"
+        )
+    named = [
+        (name, each) for name, given in zip(Tensors._fields, call.matrices, strict=True) for each in members(given)
+    ]
+    if first(call.a.values).dtype.itemsize == 1:
+        eight_bit.refuse_derivatives([*named, ("scale_a", call.a.scale), ("scale_b", call.b.scale)])
+    refuse_compiled_tangents()
+    tracked = [name for name, tensor in named if tensor.requires_grad] if torch.is_grad_enabled() else []
+    if tracked and call.out is not None:
+        raise ValueError(
+            f"out cannot be used when a gradient is needed, and {tracked[0]} has requires_grad=True; "
+            "leave out unset, or call under torch.no_grad()"
+        )
+    if "preact_out" in tracked:
+        raise ValueError("preact_out has requires_grad=True, but no gradient flows through it; pass a detached buffer")
+    return len(tracked) > 0
+
+
+def _as_recorded(call: Call, checked: Checked) -> Call:
+    """The call with all that its check found, and with the enclosing budget, so that its backward pass keeps both."""
+    (bias, _, c, alpha, beta, _), grouping = call.epilogue, call.grouping
+    if grouping is not None and checked.groups is not None:
+        bounds, cumulative, indices, _ = grouping
+        # The backward products lack the list. And bounds that a trace cannot read may fit any dimension of two lists.
+        are_both_lists = not isinstance(call.a.values, Tensor) and not isinstance(call.b.values, Tensor)
+        if checked.groups.pieces is not None and (bounds is None or are_both_lists):
+            bounds, cumulative = checked.groups.pieces, False
+        grouping = Grouping(bounds, cumulative, indices, checked.groups.layout)
+    epilogue = Epilogue(bias, checked.activation, c, alpha, beta, checked.dtype)
+    return Call(call.a, call.b, epilogue, requests.to_record(checked.request), grouping, *call[5:])
+
+
+def _can_write_in_place(*outputs: Any) -> bool:
+    """Transforms and lazily negated views have rules for `copy_`, but none for an operator that mutates."""
+    if is_dynamo_compiling():
+        return True
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    return not any(member.is_neg() for output in outputs for member in members(output))
+
+
+def _on_matrices(call: Call) -> Call:
+    """Give a vector its missing dimension, so that gradients and batching rules see only matrices."""
+    a, b, bias, c, _, _ = call.matrices
+    if b.dim() == 1:
+        b, c = b.unsqueeze(1), None if c is None else c.unsqueeze(-1)
+    if a.dim() == 1:
+        a, c = a.unsqueeze(0), c if c is None or c.dim() == 0 else c.unsqueeze(-2)
+    return call.with_matrices(a, b, bias, c, None, None)
+
+
+def _copy(call: Call, checked: Checked, whole: Tensor, target: Any) -> None:
+    groups = checked.groups
+    parts = (
+        [whole] if groups is None or isinstance(target, Tensor) else split(whole, "out", groups.layout, groups.pieces)
+    )
+    for member, part in zip(members(target), parts, strict=True):
+        passes_for(whole, call.request).copy_into(member, part)
+
+
+def _record(call: Call, preact_dtype: torch.dtype | None, watched: bool) -> tuple[Tensor, Any]:
+    if watched:
+        inputs, _, *rest = encode(call)
+        return _matmul(inputs, preact_dtype, *rest)
+    results = _Recorded.apply(call, preact_dtype, *flatten(call.matrices[:4])[0])
+    return (results, None) if preact_dtype is None else results
+
+
+def encode(call: Call) -> tuple[Any, ...]:
+    """The inputs, the outputs and the arguments of `SCHEMA`, for a call whose activation and request are checked."""
+    bounds, cumulative, indices, layout = call.grouping or Grouping()
+    on_device = [each if isinstance(each, Tensor) else None for each in (bounds, indices)]
+    host_bounds, host_indices = (None if isinstance(each, Tensor) else each for each in (bounds, indices))
+    inputs, codes = flatten((*call.matrices[:4], call.a.scale, call.b.scale, *on_device))
+    outputs, output_codes = flatten((call.out, call.preact_out))
+    _, activation, _, alpha, beta, dtype = call.epilogue
+    grouping = (layout, host_bounds, cumulative, host_indices)
+    options = (call.b.transposed, call.fast_accum, float(alpha), float(beta), dtype)
+    settings = (*encode_activation(activation), *encode_request(call.request))
+    return inputs, outputs, codes + output_codes, *grouping, *options, *settings
+
+
+def decode(tensors: Sequence[Any], codes: Sequence[int], *rest: Any) -> Call:
+    a, b, bias, c, scale_a, scale_b, bounds, indices, out, preact_out = unflatten(tensors, codes)
+    layout, host_bounds, cumulative, host_indices, transposed, fast_accum, alpha, beta, dtype, *settings = rest
+    grouping = None
+    if layout is not None:
+        bounds, indices = host_bounds if bounds is None else bounds, host_indices if indices is None else indices
+        grouping = Grouping(bounds, cumulative, indices, layout)
+    epilogue = Epilogue(bias, decode_activation(*settings[:2]), c, alpha, beta, dtype)
+    operands = Operand(a, scale_a), Operand(b, scale_b, transposed)
+    return Call(*operands, epilogue, decode_request(*settings[2:]), grouping, out, preact_out, fast_accum)
+
+
+def _compute(call: Call, preact_dtype: torch.dtype | None) -> tuple[Tensor, Any]:
+    if preact_dtype is None:
+        return eager.run(call), None
+    (prepared, rows), a = eager.prepare(call), first(call.a.values)
+    shape = prepared.checked.preact_shape
+    preact = a.new_empty((*a.shape[:-1], shape[-1]) if rows else shape, dtype=preact_dtype)
+    return eager.run(call.with_outputs(None, preact)), preact
+
+
+def _run(inputs: list[Tensor], preact_dtype: torch.dtype | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    result, preact = _compute(decode(inputs, *rest), preact_dtype)
+    return result, result.new_empty(0) if preact is None else preact
+
+
+def _run_fake(inputs: list[Tensor], preact_dtype: torch.dtype | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    checked = check(decode(inputs, *rest))
+    result = inputs[0].new_empty(checked.shape, dtype=checked.dtype)
+    return result, result.new_empty(0 if preact_dtype is None else checked.preact_shape, dtype=preact_dtype)
+
+
+def _run_out(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> None:
+    call = decode(inputs + outputs, *rest)
+    try:
+        eager.run(call)
+    except OverlapError:
+        # Inductor drops a caller's `out = a.clone()` when nothing reads `a` afterwards, and passes `a` for both.
+        passes = passes_for(outputs[0], call.request)
+        copies = [passes.clone(each) if each.is_floating_point() and each.itemsize > 1 else each for each in inputs]
+        eager.run(decode(copies + outputs, *rest))
+
+
+def _run_out_fake(inputs: list[Tensor], outputs: list[Tensor], *rest: Any) -> None:
+    check(decode(inputs + outputs, *rest))
+
+
+def _run_batched(info: Any, dims: tuple[Any, ...], rest: tuple[Any, ...], *inputs: Tensor) -> Any:
+    """Under `vmap`, the mapped dimension of a dense product becomes its outermost batch dimension."""
+    dims, codes = dims[1:], rest[1]
+    a_dim, b_dim, bias_dim, _ = unflatten(dims, codes[:4])
+    if bias_dim is not None or (a_dim is None and b_dim is None) or rest[2] is not None:
+        # One call has one bias, and takes its batch from the operands alone.
+        calls = [
+            _matmul(
+                [each if dim is None else each.select(dim, at) for each, dim in zip(inputs, dims, strict=True)], *rest
+            )
+            for at in range(info.batch_size)
+        ]
+        return tuple(torch.stack(outputs) for outputs in zip(*calls, strict=True)), (0, 0)
+    rank = max(inputs[0].dim() - (a_dim is not None), inputs[1].dim() - (b_dim is not None))
+    moved = [
+        each if dim is None else each.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - each.dim()))]
+        for each, dim in zip(inputs, dims, strict=True)
+    ]
+    return _matmul(moved, *rest), (0, None if rest[0] is None else 0)
+
+
+def _save(ctx: Any, call: Call, needed: Sequence[bool], result: Tensor, preact: Tensor | None) -> None:
+    """`needed` has an entry for each tensor of `a`, `b`, `bias` and `c`."""
+    ctx.forward_call, kept = gradients.describe(call, needed, for_backward(call.request, result), preact)
+    ctx.set_materialize_grads(False)
+    saved, ctx.codes = flatten(kept)
+    ctx.save_for_backward(*saved)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, leading: int) -> tuple[Tensor | None, ...]:
+    """`leading` arguments come before the tensors."""
+    needed, grads = needed_gradients(ctx)[leading:], []
+    if grad is not None:
+        grads = gradients.backward(multiply, ctx.forward_call, unflatten(ctx.saved_tensors, ctx.codes), needed, grad)
+    return (*[None] * leading, *grads, *[None] * (len(needed) - len(grads)))
+
+
+def _setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
+    (preact_dtype, *rest), *inputs = arguments
+    ctx.mark_non_differentiable(outputs[1])
+    _save(ctx, decode(inputs, *rest), ctx.needs_input_grad[1:], outputs[0], preact_dtype and outputs[1])
+
+
+class _Recorded(torch.autograd.Function):
+    """The operator `matmul` and its gradient without the dispatcher's cost, for when only autograd watches."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, preact_dtype: torch.dtype | None, *_inputs: Tensor) -> Any:
+        result, preact = _compute(call, preact_dtype)
+        _save(ctx, call, ctx.needs_input_grad[2:], result, preact)
+        if preact is None:
+            return result
+        ctx.mark_non_differentiable(preact)
+        return result, preact
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, grads[0], 2)
+
+
+def _multiply_adds(call: Call) -> Any:
+    """Rows in no group cost nothing. Sizes on the GPU are read, which syncs."""
+    checked = check(call)
+    groups, grouping = checked.groups, call.grouping
+    if groups is None or grouping is None:
+        return math.prod(checked.preact_shape) * call.a.values.shape[-1]
+    (m, k), n, (bounds, cumulative, indices, layout) = groups.a[-2:], groups.b[-1], grouping
+    if groups.pieces is not None:
+        bounds, cumulative = groups.pieces, False
+    slabs = groups.a[0] if layout == "slabs" else 1
+    if any(isinstance(each, Tensor) and not flops.holds_values(each) for each in (bounds, indices)):
+        used = groups.extent * slabs
+    else:
+        sizes = [m] * slabs if bounds is None else clamped_sizes(bounds, cumulative, groups.extent, layout == "slabs")
+        used = sum(size for at, size in enumerate(sizes) if indices is None or 0 <= indices[at] < groups.weights)
+    return used * (m * n if layout == "depth" else m * k if layout == "columns" else k * n)
+
+
+_matmul = define(
+    f"matmul(Tensor[] inputs, ScalarType? preact_dtype, {SCHEMA}) -> (Tensor, Tensor)",
+    _run,
+    _run_fake,
+    Gradient(_setup_context, lambda ctx, grad, _: _differentiate(ctx, grad, 1), _run_batched),
+    multiply_adds=lambda inputs, _, *rest: _multiply_adds(decode(inputs, *rest)),
+)
+_matmul_out = define(
+    f"matmul_out(Tensor[] inputs, Tensor(a!)[] outputs, {SCHEMA}) -> ()",
+    _run_out,
+    _run_out_fake,
+    multiply_adds=lambda inputs, outputs, *rest: _multiply_adds(decode(inputs + outputs, *rest)),
+)

@@ -1,0 +1,321 @@
+"""The public products. Each builds one `Call`, and runs it eagerly or through the operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.nn import ParameterList
+
+from tilewright.ops import eager, operators, requests
+from tilewright.ops.auxiliary import autocast, passes_for
+from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.call_check import check, check_lengths
+from tilewright.ops.checks import as_factor
+from tilewright.ops.group_bounds import grouping_of
+from tilewright.ops.group_gradients import as_list
+from tilewright.ops.quantized_operands import holds_quantized, refuse_turnable_scale, without_quantized
+from tilewright.spec.call import Call, Epilogue, Indices, Matrices, Operand, is_listed
+from tilewright.spec.plan import Grid, Plan, Request
+from tilewright.spec.problem import Device, Gated
+from tilewright.spec.quantized import Quantized, check_quantized
+
+GroupedOperand = Matrices | Quantized | Sequence[Quantized]
+_LISTS = (list, tuple, ParameterList)
+
+
+def matmul(
+    a: Tensor | Quantized,
+    b: Tensor | Quantized,
+    *,
+    bias: Tensor | None = None,
+    activation: str | Gated | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    preact_out: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
+    sms: int | None = None,
+    schedule: str | Grid | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32, and round it once.
+
+    Gradients flow to `a`, `b`, `bias` and `c`, and their products keep `backend`, `sms`, `batch_invariant` and a named
+    `schedule`. Under autocast, `a`, `b` and `bias` are cast first, unless `out` is given. A budget covers those casts
+    and the whole backward pass, but only the products of one that `create_graph` or `torch.func` records.
+
+    Args:
+        a: `[..., M, K]` or `[K]`, in bf16, fp16, fp32, FP8 (e4m3fn or e5m2) or int8, with any strides. fp32 follows
+            torch's TF32 setting. An 8-bit operand is a `Quantized`, or bare values; its product has no gradient.
+        b: `[..., K, N]` or `[K]`, in the dtype of `a`, or in the other FP8. Batch dimensions broadcast as in
+            `torch.matmul`.
+        bias: `[N]`, in any float dtype.
+        activation: `relu`, `gelu`, `gelu_tanh` or `silu`; or a gated one, which leaves N/2 columns: `swiglu`,
+            `geglu`, `geglu_tanh` (gate columns first), or a `Gated`.
+        c: An addend in any float dtype that broadcasts to the result. It may be `out`.
+        alpha: Scales the product.
+        beta: Scales `c`. With 0, `c` is not read.
+        out: Receives the result and sets its dtype. Any strides will do that overlap neither themselves nor an input.
+            It cannot be used when a gradient is needed.
+        out_dtype: bf16, fp16 or fp32; by default the dtype of `a`, and bf16 for 8-bit operands. int8 without scales
+            gives exact int32 by default, which takes no epilogue.
+        preact_out: Receives `alpha * (a @ b) + bias`, for a hand-written backward. No gradient flows through it.
+        scale_a: fp32 factors that dequantise a bare 8-bit `a`, with any strides. The shape gives the kind: one element;
+            `[..., M, 1]` or `[M]`; or for FP8 in blocks, `[..., M, K/128]` or `[..., M/128, K/128]`, rounded up.
+        scale_b: Likewise: one element, `[..., 1, N]` or `[N]`, `[..., K/128, N/128]` or `[..., K/128, N]`.
+        fast_accum: Leave the whole of an FP8 sum to the tensor cores, which keep about 14 bits. By default it moves
+            to fp32 every 128 of K, as it always does with scales in blocks.
+        sms: Use at most this many SMs. None, 0 or more than the card has means all. An enclosing `sm_budget` and the
+            stream's partition limit the call too.
+        schedule: `auto`, `data_parallel`, `split_k`, `stream_k` or `dynamic`; a `Grid`; or a `Plan` from `explain`,
+            to pin it.
+        batch_invariant: Make the bits of each row of the result, and of the gradient of `a`, independent of the
+            other rows and of `sms`.
+        backend: `auto`, `hopper`, `triton` or `torch`. A named backend runs or raises.
+
+    Returns:
+        `out`, or a new contiguous tensor.
+
+    Raises:
+        TypeError, ValueError: For a wrong argument, before anything is launched.
+
+    Example:
+        >>> x, w = torch.randn(4, 8), torch.randn(8, 6)
+        >>> matmul(x, w, activation="swiglu").shape
+        torch.Size([4, 3])
+    """
+    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype)
+    request = Request(sms, schedule, batch_invariant, backend)
+    return _run_dense(
+        Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, None, out, preact_out, fast_accum)
+    )
+
+
+def linear(
+    x: Tensor | Quantized,
+    weight: Tensor | Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation: str | Gated | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    preact_out: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
+    sms: int | None = None,
+    schedule: str | Grid | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """`matmul(x, weight.mT, bias=bias, ...)`, for a weight of shape `[N, K]` as `torch.nn.Linear` keeps it.
+
+    Nothing is copied, and the weight's gradient has the weight's layout. The keywords are those of `matmul`, whose
+    errors call `x` and `weight.mT` by the names `a` and `b`. Pass an 8-bit weight as a `Quantized`. A bare `scale_b`
+    lies as `weight.mT` does, and is refused if it would also fit `weight`.
+    """
+    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype)
+    request = Request(sms, schedule, batch_invariant, backend)
+    if scale_b is not None:
+        refuse_turnable_scale(weight, scale_b)
+    if isinstance(weight, Quantized):
+        check_quantized("weight", weight)
+        b = Operand(weight.mT if weight.values.dim() > 1 else weight, scale_b)
+    else:
+        b = Operand(weight, scale_b, isinstance(weight, Tensor) and weight.dim() > 1)
+    return _run_dense(Call(Operand(x, scale_a), b, epilogue, request, None, out, preact_out, fast_accum))
+
+
+def grouped_matmul(
+    a: GroupedOperand,
+    b: GroupedOperand,
+    offs: Indices | np.ndarray | None = None,
+    *,
+    sizes: Indices | np.ndarray | None = None,
+    weight_indices: Indices | np.ndarray | None = None,
+    bias: Matrices | None = None,
+    activation: str | Gated | None = None,
+    c: Matrices | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Matrices | None = None,
+    out_dtype: torch.dtype | None = None,
+    preact_out: Matrices | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
+    sms: int | None = None,
+    schedule: str | Grid | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Compute `matmul` for each of G groups, of any sizes, at once. With `s` for the span of group g:
+
+        a          b          result     group g
+        [M, K]     [G, K, N]  [M, N]     out[s] = a[s] @ b[g]           ragged rows
+        [M, K]     [K, N]     [G, M, N]  out[g] = a[:, s] @ b[s]        ragged K
+        [G, M, K]  [K, N]     [M, N]     out[:, s] = a[g] @ b[:, s]     ragged columns
+        [G, M, K]  [G, K, N]  [G, M, N]  out[g] = a[g] @ b[g]           slabs; `sizes[g]` rows of each count
+
+    Rows and columns in no group are `beta * c`, or zero, and whatever `a` or the gradient holds there is ignored.
+    `a`, `b`, `bias`, `c`, `out` and `preact_out` may each be a list: of the members of a stack, or of the pieces of a
+    matrix that is cut. Pieces give the groups' sizes themselves, and `offs` or `sizes` can only repeat them. So slabs
+    are masked only if `a` is one tensor, and a ragged K takes both operands as lists or neither. Beside a 3D `a`, a
+    list `b` holds the slabs' weights, unless `offs` or `out` shows that it holds pieces of columns.
+
+    Gradients flow to `a`, `b`, `bias` and `c`, in reverse mode and outside `torch.func`. With `weight_indices` or
+    masked slabs, those of `b` and `bias` first sort copies of the rows. Keywords not described here are those of
+    `matmul`.
+
+    Args:
+        offs: Where each group ends. An int32 or int64 tensor on the operands' GPU is never read by the host, unless
+            `TILEWRIGHT_CHECK=1` is set or torch is the backend, and bad values in it are clamped. Bad values in a list,
+            an array or a CPU tensor raise.
+        sizes: The size of each group, in place of `offs`.
+        weight_indices: The weight and bias of each group, which are then `[W, ...]`. An index outside `[0, W)` leaves
+            its rows in no group. Under ragged columns the weights are in `a`; ragged K has none.
+        bias: `[N]`, or a row for each weight: `[W, N]`, `[G, N]` under ragged K, and only `[W, M]` under ragged
+            columns.
+        activation: As in `matmul`, but not a gated one under ragged columns.
+        a, b: 8-bit ones may be `Quantized`, or lists of such. Over a ragged K, scales in blocks need lists.
+        scale_a: For a bare `a`, as in `matmul`, in one tensor. A stack's scales lead with its first dimension, as in
+            `[G, 1, N]` or `[G, K/128, N/128]`; `[G]` and `[G, N]` will do too. Over a ragged K, blocks restart at each
+            group and lie end to end, and other scales may be `[G, 1, 1]`, `[G, M, 1]` or `[G * M]`.
+        scale_b: Likewise.
+
+    Returns:
+        `out`, or a new contiguous tensor. If the operand that carries the groups is a list, the result is a list of
+        views of that tensor.
+
+    Raises:
+        TypeError, ValueError: For a wrong argument, before anything is launched.
+
+    Example:
+        >>> x, experts = torch.randn(10, 8), torch.randn(3, 8, 6)
+        >>> grouped_matmul(x, experts, sizes=[7, 0, 3], activation="swiglu").shape
+        torch.Size([10, 3])
+    """
+    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype)
+    request = Request(sms, schedule, batch_invariant, backend)
+    grouping = grouping_of(offs, sizes, weight_indices)
+    call = Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, grouping, out, preact_out, fast_accum)
+    has_lists = any(isinstance(each, _LISTS) for each in (a, b, bias, c, out, preact_out) if each is not None)
+    if has_lists:
+        call = _with_plain_lists(call)
+    if out is None and _is_any_autocast_enabled():
+        call = _after_autocast(call, request)
+    if needs_dispatcher(*call.tensors):
+        result, checked = operators.run(call)
+    elif has_lists:
+        result, checked = eager.run(call), eager.prepare(call)[0].checked
+    else:
+        return eager.run(call)
+    assert checked.groups is not None
+    layout, pieces = checked.groups.layout, checked.groups.pieces
+    if out is None and is_listed(call.b.values if layout == "columns" else call.a.values):
+        return as_list(passes_for(result, requests.to_record(checked.request)), result, layout, pieces)
+    return result
+
+
+def explain(
+    a: GroupedOperand,
+    b: GroupedOperand,
+    *,
+    device: str | Device | torch.device | None = None,
+    offs: Indices | np.ndarray | None = None,
+    sizes: Indices | np.ndarray | None = None,
+    weight_indices: Indices | np.ndarray | None = None,
+    bias: Matrices | None = None,
+    activation: str | Gated | None = None,
+    c: Matrices | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Matrices | None = None,
+    out_dtype: torch.dtype | None = None,
+    preact_out: Matrices | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    fast_accum: bool = False,
+    sms: int | None = None,
+    schedule: str | Grid | Plan = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+) -> Plan:
+    """The plan by which `matmul` would run these arguments. Nothing is computed, so meta tensors will do.
+
+    `str(plan)` gives the reasons and the runners-up, and `matmul(..., schedule=plan)` pins it. With `offs`, `sizes`,
+    `weight_indices` or a list of matrices, the plan is that of `grouped_matmul`.
+
+    Args:
+        device: The card to plan for: a name such as `h100`, which needs no GPU, or a torch device. By default, that
+            of the tensors. The other arguments are those of `matmul`.
+
+    Example:
+        >>> a = torch.empty(1100, 4096, dtype=torch.bfloat16, device="meta")
+        >>> b = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+        >>> explain(a, b, device="h100", schedule="stream_k").backend
+        'hopper'
+    """
+    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype)
+    request = Request(sms, schedule, batch_invariant, backend)
+    grouping = grouping_of(offs, sizes, weight_indices)
+    call = Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, grouping, out, preact_out, fast_accum)
+    if any(map(_lists_matrices, call.matrices)) or grouping.bounds is not None or grouping.weight_indices is not None:
+        call = _with_plain_lists(call)
+    else:
+        call = without_quantized(call._replace(grouping=None))
+    if out is None and _is_any_autocast_enabled():
+        call = _after_autocast(call, None)
+    checked = check(call)
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in call.tensors):
+        dtype = operators.second_dtype(call, checked, differentiable=True)
+        call = call._replace(preact_out=dtype and torch.empty(checked.preact_shape, dtype=dtype, device="meta"))
+    return eager.plan_for(call, checked, device)
+
+
+def normalized(call: Call) -> Call:
+    """A call without groups, with no `Quantized` and after autocast."""
+    if isinstance(call.a.values, Quantized) or isinstance(call.b.values, Quantized):
+        call = without_quantized(call)
+    return _after_autocast(call, call.request) if call.out is None and _is_any_autocast_enabled() else call
+
+
+def _run_dense(call: Call) -> Tensor:
+    call = normalized(call)
+    return operators.run(call)[0] if needs_dispatcher(*call.tensors) else eager.run(call)
+
+
+def _with_plain_lists(call: Call) -> Call:
+    """A grouped call, with no `Quantized` and no `ParameterList`."""
+    call = call.with_matrices(*[list(each) if isinstance(each, ParameterList) else each for each in call.matrices])
+    if holds_quantized(call.a.values) or holds_quantized(call.b.values):
+        call = without_quantized(call)
+    check_lengths(call.matrices)
+    return call
+
+
+def _after_autocast(call: Call, request: Request | None) -> Call:
+    a, b, bias, *others = call.matrices
+    cast = [
+        [autocast(member, request) for member in each] if is_listed(each) else autocast(each, request)
+        for each in (a, b, bias)
+    ]
+    return call.with_matrices(*cast, *others)
+
+
+def _lists_matrices(argument: Any) -> bool:
+    is_list = isinstance(argument, _LISTS) and not isinstance(argument, Quantized)
+    return is_list and any(isinstance(member, (Tensor, Quantized)) for member in argument)

@@ -1,0 +1,45 @@
+"""The cache of all that a call prepares: its checks' results, its plans and its bound launches.
+
+Each thread has its own, as a launch's parameters are patched in place on every call.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from torch import Tensor
+
+MOST_ENTRIES = 4096
+
+
+class _OwnThread(threading.local):
+    def __init__(self) -> None:
+        self.entries: dict[Any, Any] = {}
+
+
+own = _OwnThread()
+
+
+def recall(key: Any) -> Any:
+    return own.entries.get(key)
+
+
+def remember(key: Any, value: Any) -> Any:
+    """Returns `value`. In a full cache it takes the place of the oldest entry."""
+    entries = own.entries
+    entries[key] = value
+    if len(entries) > MOST_ENTRIES:
+        del entries[next(iter(entries))]
+    return value
+
+
+def forget() -> None:
+    own.entries.clear()
+
+
+def layout_of(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """All that checks, plans and launches may depend on in a tensor."""
+    if tensor is None:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
