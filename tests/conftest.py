@@ -1,12 +1,21 @@
-"""Fixtures that run one test on every backend that the machine has."""
+"""Fixtures that run one test on every backend that the machine has, and what lets many workers share it."""
 
 import contextlib
+import gc
+import importlib.util
 import os
 import tempfile
+from pathlib import Path
 
+# Workers fill the cores already, and thread pools that spin for a core make small products many times slower.
+# torch and NumPy read this as they are imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import filelock
 import pytest
 import torch
 from targets import Target
+from worlds import World
 
 from tilewright.ops.grouped import dispatch
 from tilewright.spec.plan import Request
@@ -21,6 +30,12 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when it decorates a kernel, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        import quick_interpreter
+
+        quick_interpreter.remember_types()
+
+MOST_CACHED_GPU_BYTES = 2**30
 
 TARGETS = {
     "torch": Target("torch", "cpu"),
@@ -29,6 +44,31 @@ TARGETS = {
     "hopper": Target("hopper", "cuda"),
     "triton": Target("triton", "cuda"),
 }
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Share the card among workers. A test's time limit starts inside this, once it has its turn."""
+    if not (HAS_GPU and item.get_closest_marker("gpu")):
+        return (yield)
+    with _turn_of(item):
+        result = yield
+        if torch.cuda.memory_reserved() > MOST_CACHED_GPU_BYTES:
+            gc.collect()
+            with contextlib.suppress(RuntimeError):  # a test that broke the context has failed already
+                torch.cuda.empty_cache()
+    return result
+
+
+def _turn_of(item):
+    if not (item.get_closest_marker("much_memory") and hasattr(item.config, "workerinput")):
+        return contextlib.nullcontext()
+    # Each worker's folder lies in the run's.
+    return filelock.FileLock(Path(item.config.option.basetemp).with_name("much-memory.lock"))
 
 
 def pytest_runtest_setup(item):
@@ -75,7 +115,6 @@ def gpu_target(request):
     """Our kernels on a real GPU."""
     with _prepared(request.param) as prepared:
         yield prepared
-    torch.cuda.empty_cache()  # other test processes share the card
 
 
 @pytest.fixture
@@ -95,6 +134,23 @@ def steps_target(target, monkeypatch):
     monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments: False)
     monkeypatch.setattr(dispatch, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch")))
     return target
+
+
+@pytest.fixture(scope="session")
+def _worlds(tmp_path_factory):
+    worlds = {ranks: World(ranks, tmp_path_factory.mktemp("world")) for ranks in (2, 3, 4)}
+    yield worlds
+    for world in worlds.values():
+        world.close()
+
+
+@pytest.fixture(scope="module")
+def worlds(_worlds):
+    """Gloo groups by their size. Each starts when it is first used, and serves all the tests of a worker."""
+    yield _worlds
+    if HAS_GPU:  # idle ranks would keep their memory on the card
+        for world in _worlds.values():
+            world.close()
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,6 @@ from collective_cases import seeded_operand
 from quantized import E4M3, E5M2
 from rank_helpers import fusing_group, is_last, new_group
 from targets import BF16, FORMS, FP16, FP32, Target, dimensions, short_name
-from worlds import World
 
 from tilewright.compat.torch import (
     _scaled_grouped_mm,
@@ -141,10 +140,8 @@ def test_scaled_grouped_mm_takes_torch_s_flat_scales():
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    world = World(2, tmp_path_factory.mktemp("world"))
-    yield world
-    world.close()
+def world(worlds):
+    return worlds[2]
 
 
 def everyones(shapes, dtype=FP32, device="cpu"):

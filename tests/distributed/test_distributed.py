@@ -26,7 +26,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
-from worlds import World
 
 import tilewright as tw
 from tilewright.distributed import (
@@ -55,14 +54,6 @@ pytestmark = [
 EVERYTHING = {"bias": True, "c": True, "alpha": 0.5, "beta": -2.0}
 SHAPES = [((12, 16), 0), ((7, 16), 0), ((1, 16), 0), ((2, 12, 16), 1), ((3, 5, 16), 1), ((5, 2, 16), 0)]
 EMPTY_SHAPES = [((0, 16), 0), ((6, 0), 0), ((0, 6, 4), 1), ((3, 0, 4), 1)]
-
-
-@pytest.fixture(scope="module")
-def worlds(tmp_path_factory):
-    worlds = {ranks: World(ranks, tmp_path_factory.mktemp("world")) for ranks in (2, 3, 4)}
-    yield worlds
-    for world in worlds.values():
-        world.close()
 
 
 def on_ranks(*sizes):

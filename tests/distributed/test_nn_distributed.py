@@ -9,7 +9,6 @@ import torch.distributed as dist
 from rank_helpers import new_group
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from worlds import World
 
 import tilewright as tw
 from tilewright.nn import ColumnParallelLinear, RowParallelLinear
@@ -23,10 +22,8 @@ RANKS = 2
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    world = World(RANKS, tmp_path_factory.mktemp("world"))
-    yield world
-    world.close()
+def world(worlds):
+    return worlds[RANKS]
 
 
 def mlp(bias=True):

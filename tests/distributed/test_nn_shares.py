@@ -29,7 +29,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim.optimizer import _default_to_fused_or_foreach
 from torch.testing import assert_close
-from worlds import World
 
 import tilewright as tw
 from tilewright.compat import transformer_engine as te
@@ -42,10 +41,8 @@ WHOLE = StateDictOptions(full_state_dict=True)
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    world = World(4, tmp_path_factory.mktemp("world"))
-    yield world
-    world.close()
+def world(worlds):
+    return worlds[4]
 
 
 @functools.cache

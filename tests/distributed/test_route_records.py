@@ -16,7 +16,6 @@ import torch.distributed as dist
 from collective_cases import FUNCTIONS, GATHER, REDUCE, SCATTER, Case
 from fused_stand_in import TILES
 from rank_helpers import cache_of_its_own, fusing_group, is_last, new_group, ones
-from worlds import World
 
 import tilewright as tw
 from tilewright.distributed import arenas, contest, dispatch, probes, topology, tune, unfused
@@ -46,10 +45,8 @@ VERSION_1 = """{"format": "tilewright-record", "version": 1, "kind": "route",
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    world = World(2, tmp_path_factory.mktemp("world"))
-    yield world
-    world.close()
+def world(worlds):
+    return worlds[2]
 
 
 def on_two_ranks(function):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from manual import ROOT
 from tuning_doubles import H100
-from worlds import World
 
 import tilewright as tw
 from tilewright.commands.bench.contenders import assert_near
@@ -205,13 +204,9 @@ def record_a_width_of_its_own(path):
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed")
-def test_ranks_that_share_a_path_keep_each_others_rows(tmp_path):
+def test_ranks_that_share_a_path_keep_each_others_rows(worlds, tmp_path):
     (path := tmp_path / "model.csv").write_text(EARLIER)
-    world = World(2, tmp_path)
-    try:
-        world.run(record_a_width_of_its_own, path)
-    finally:
-        world.close()
+    worlds[2].run(record_a_width_of_its_own, path)
     assert sorted(widths_in(path)) == [8, 16, 17]
 
 

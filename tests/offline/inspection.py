@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import re
+from pathlib import Path
 
 import triton
 from triton.compiler.compiler import make_backend
+from triton.runtime.cache import get_cache_manager
 
 from tilewright.lowering.precompile import example_recipe
 from tilewright.lowering.recorder import Recorder
 from tilewright.runtime import cuda_launcher
 from tilewright.runtime.compiler import compile_variant, variant_of
 
+_LOG = "ptxas.log"
 _PTX_FLOAT_ATOMIC = r"\b(?:atom|red|cp\.reduce)\.[\w.:]*\.b?f(?:16|32|64)\w*|\bcp\.reduce\.async\.bulk\.tensor"
 _AMD_FLOAT_ATOMIC = r"\b\w+_atomic_\w*f(?:16|32|64)\b"
 
@@ -37,14 +41,23 @@ def defects_of_launch(launch, device):
 
 @functools.cache
 def _compile(variant):
-    """The kernel, and what `ptxas -v` said. Triton runs that, as the binary and its flags differ between releases."""
+    """The kernel, and what `ptxas -v` said, which is kept in Triton's cache too.
+
+    Triton runs ptxas, as the binary and its flags differ between releases.
+    """
     with triton.knobs.nvidia.scope(), contextlib.redirect_stdout(io.StringIO()) as log:
         triton.knobs.nvidia.dump_ptxas_log = True
         compiled = compile_variant(variant)
-        if "ptx" in compiled.asm and not log.getvalue():  # it came from Triton's cache
-            target = compiled.metadata.target
-            make_backend(target).make_cubin(compiled.asm["ptx"], {}, compiled.metadata, target.arch)
-    return compiled, log.getvalue()
+        if "ptx" not in compiled.asm:
+            return compiled, ""
+        ptx, target = compiled.asm["ptx"], compiled.metadata.target
+        # Triton's hash of a kernel covers ptxas's version and flags.
+        cache = get_cache_manager(hashlib.sha256(f"{compiled.hash}{ptx}".encode()).hexdigest())
+        if not cache.get_file(_LOG):
+            if not log.getvalue():  # the kernel came from Triton's cache
+                make_backend(target).make_cubin(ptx, {}, compiled.metadata, target.arch)
+            cache.put(log.getvalue(), _LOG)
+    return compiled, Path(cache.get_file(_LOG)).read_text()
 
 
 def _nvidia_defects(launch, compiled, log):

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from manual import PAGES, ROOT, fragments, programs
 from rank_helpers import cache_of_its_own
 from targets import BF16
-from worlds import World
 
 import tilewright as tw
 from tilewright.planning.devices import CATALOG
@@ -77,12 +76,8 @@ def run_fragments(cache):
 
 @pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 @pytest.mark.newest
-def test_the_fragments_on_two_ranks(tmp_path):
-    world = World(2, tmp_path)
-    try:
-        world.run(run_fragments, tmp_path / "cache")
-    finally:
-        world.close()
+def test_the_fragments_on_two_ranks(worlds, tmp_path):
+    worlds[2].run(run_fragments, tmp_path / "cache")
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,8 @@ def hasten_interpreter() -> None:
             patched.clear()
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
+    # It repeats each integer operation in 64 bits for an assertion, which it then drops.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 if INTERPRETED and VERSION == (3, 6):
