@@ -36,6 +36,7 @@ if not HAS_GPU:
         quick_interpreter.remember_types()
 
 MOST_CACHED_GPU_BYTES = 2**30
+GPU_TEST_LIMIT_S = 900
 
 TARGETS = {
     "torch": Target("torch", "cpu"),
@@ -44,6 +45,11 @@ TARGETS = {
     "hopper": Target("hopper", "cuda"),
     "triton": Target("triton", "cuda"),
 }
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu"):  # some compile dozens of kernels
+        item.add_marker(pytest.mark.timeout(GPU_TEST_LIMIT_S))
 
 
 def pytest_collection_finish():

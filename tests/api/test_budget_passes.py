@@ -5,100 +5,11 @@ import contextlib
 import moe_layers
 import pytest
 import torch
+from budget_watch import SMS, with_torch_products
+from gradient_reference import SIZES, assert_near, coarse, formula, inputs_for, leaves, loop
 from targets import BF16, FORMS, FP32, apart, cut_dims, each_of, members
-from test_gradients import assert_near, coarse, formula
-from test_grouped_gradients import SIZES, inputs_for, leaves, loop
-from torch.autograd.profiler import profile, record_function
 
 import tilewright as tw
-from tilewright.lowering import torch_backend, torch_grouped
-from tilewright.ops import eager
-from tilewright.ops.grouped import dispatch
-from tilewright.runtime import direct, program
-
-SMS = 3
-EXEMPT = "not the call's own"
-# These launch nothing themselves. One that has to copy does so by a further operation, which is seen.
-HARMLESS = {
-    f"aten::{name}"
-    for names in (
-        "empty empty_like empty_strided new_empty resize_ detach detach_ alias lift_fresh to contiguous",
-        "view _unsafe_view view_as reshape _reshape_alias flatten unflatten as_strided expand squeeze unsqueeze",
-        "permute transpose mT t select slice narrow unbind split_with_sizes resolve_conj resolve_neg",
-        "sym_size sym_stride sym_numel item _local_scalar_dense",  # Dynamo keeps floats in CPU tensors
-    )
-    for name in names.split()
-}
-
-on_one_backend = pytest.mark.parametrize(
-    "target", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
-)
-
-
-class Watch:
-    def __init__(self):
-        self.ctas = []
-
-    @contextlib.contextmanager
-    def torch_kernels(self):
-        """Yields a set, which ends up with their names. Unlike a dispatch mode, the profiler sees into operators."""
-        names = set()
-        self.ctas.clear()
-        with profile() as profiled:
-            yield names
-        for event in profiled.function_events:
-            outer = event
-            while outer is not None and outer.name != EXEMPT:
-                outer = outer.cpu_parent
-            if outer is None and event.name.startswith("aten::") and event.name not in HARMLESS:
-                names.add(event.name)
-
-    @contextlib.contextmanager
-    def budget(self, sms=SMS):
-        with self.torch_kernels() as names:
-            yield
-        assert names == set()
-        assert 0 < max(self.ctas) <= sms
-
-
-@pytest.fixture
-def watch(target, monkeypatch):
-    watch = Watch()
-
-    def watched(bind):
-        def bind_watched(launch, device, place, dependent):
-            run = record_function(EXEMPT)(bind(launch, device, place, dependent))  # the interpreter uses torch
-
-            def run_watched(*arguments):
-                watch.ctas.append(device.sms if dependent else launch.ctas)  # an early start holds more SMs
-                run(*arguments)
-
-            return run_watched
-
-        return bind_watched
-
-    for module in (direct, program):
-        monkeypatch.setattr(module, "bind", watched(module.bind))
-    for module in (direct, eager):
-        monkeypatch.setattr(module, "_cache", module._ThreadCache())
-    monkeypatch.setattr(
-        program.Program, "allocate_scratch", record_function(EXEMPT)(program.Program.allocate_scratch)
-    )  # the simulator fills it
-    torch.compiler.reset()
-    return watch
-
-
-@pytest.fixture
-def torch_products(watch, monkeypatch):
-    """Products that torch runs, unwatched, need neither interpreting nor compiling."""
-    monkeypatch.setattr(eager, "program_for", lambda *arguments: None)
-    monkeypatch.setattr(dispatch, "gains_by_gathering", lambda *arguments: False)
-    for module in (torch_backend, torch_grouped):
-        monkeypatch.setattr(module, "run", record_function(EXEMPT)(module.run))
-
-
-def with_torch_products(test):
-    return on_one_backend(pytest.mark.usefixtures("torch_products")(test))
 
 
 def flat(inputs):

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from gradient_reference import assert_near, coarse, formula
 from targets import BF16, FP32, Target, short_name
 from torch.autograd import forward_ad
 
@@ -12,27 +13,11 @@ from tilewright.lowering import torch_backend
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.ops import eager
 from tilewright.spec.activation_table import ACTIVATION_NAMES
-from tilewright.spec.activations import activate, resolve
+from tilewright.spec.activations import resolve
 
 CPU = Target("torch", "cpu")
 CLAMPED = tw.Gated(interleaved=True, limit=1.25, gate_scale=1.702, up_offset=1.0)
 ACTIVATIONS = [None, *ACTIVATION_NAMES, CLAMPED, tw.Gated("relu", limit=1.25, gate_scale=-0.5)]
-
-
-def formula(a, b, bias=None, c=None, *, activation=None, alpha=1.0, beta=1.0):
-    preact = alpha * (a @ b) + (0 if bias is None else bias.squeeze(0))
-    return activate(preact, resolve(activation)) + (0 if c is None else beta * c)
-
-
-def coarse(target, *shape, dtype=FP32, order="row"):
-    """Multiples of 1/4, whose short sums bf16 holds exactly, so that rounding moves none across a kink."""
-    return target.randn(*shape, dtype=dtype, order=order).mul_(1.5).round_().clamp_(-2, 2).div_(4).requires_grad_()
-
-
-def assert_near(actual, expected, tolerance):
-    assert actual.shape == expected.shape
-    if expected.numel():
-        assert (actual.double() - expected).abs().max() <= tolerance * expected.abs().max()
 
 
 def check_gradients(target, tensors, how=None, **what):

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from gradient_reference import SIZES, inputs_for, leaves, loop
 from targets import (
     BF16,
     FORMS,
@@ -21,47 +22,11 @@ from targets import (
 import tilewright as tw
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
 from tilewright.ops.grouped import bounds, dispatch
-from tilewright.spec.activations import activate, resolve
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 TORCH = Target("torch", "cpu")
-SIZES = [5, 0, 19, 9]
 GATED = tw.Gated("gelu", interleaved=True, limit=1.5, gate_scale=1.702, up_offset=1.0)
-
-
-def loop(form, a, b, bias=None, c=None, *, sizes, weight_indices=None, activation=None, alpha=1.0, beta=1.0):
-    if form == "columns":
-        options = {"sizes": sizes, "weight_indices": weight_indices, "activation": activation}
-        return loop("rows", b.mT, a.mT, bias, None if c is None else c.mT, alpha=alpha, beta=beta, **options).mT
-
-    def product(left, right, weight):
-        shift = 0 if bias is None else bias if bias.dim() == 1 else bias[weight]
-        return activate(alpha * (left @ right) + shift, resolve(activation))
-
-    spans = [slice(start, end) for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
-    if form == "depth":
-        result = torch.stack([product(a[:, span], b[span], group) for group, span in enumerate(spans)])
-    else:
-        result = a.new_zeros(*a.shape[:-1], activate(b, resolve(activation)).shape[-1])
-        for group, weight in enumerate(weight_indices or range(len(sizes))):
-            rows = spans[group] if form == "rows" else (group, slice(sizes[group]))
-            if 0 <= weight < len(b):
-                result[rows] = product(a[rows], b[weight], weight)
-    return result if c is None else result + beta * c
-
-
-def inputs_for(target, form, dtype, weights=4, extent=40, gated=False):
-    m, n, k = dimensions(form, extent)
-    a, b = target.grouped_operands(form, 4, m, n, k, dtype)
-    a, b = (a[:weights], b) if form == "columns" else (a, b if form == "depth" else b[:weights])
-    bias = target.randn(weights, m if form == "columns" else n, dtype=dtype)
-    c = target.randn(*[4] * (form in ("depth", "slabs")), m, n // (1 + gated), dtype=dtype)
-    return {"a": a, "b": b, "bias": bias, "c": c}
-
-
-def leaves(inputs, dtype=None):
-    return {name: each_of(lambda x: x.detach().to(dtype or x.dtype).requires_grad_(), x) for name, x in inputs.items()}
 
 
 def assert_near(found, expected):

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from moe_layers import CPU, GPT_OSS, activate, assert_close, make_layer
+from budget_watch import with_torch_products
+from moe_layers import CPU, GPT_OSS, activate, assert_close, make_fp8_layer, make_layer
+from quantize_reference import assert_same, bits, on_kernels_and_torch, reference, uneven
+from quantized import E4M3, E5M2
 from targets import BF16, FP16, FP32
-from test_budget_passes import torch_products, watch, with_torch_products  # noqa: F401
-from test_quantize import E4M3, E5M2, assert_same, bits, on_kernels_and_torch, reference, uneven
 
 import tilewright as tw
 from tilewright.ops.grouped import dispatch
@@ -26,21 +27,6 @@ def squared_relu(preact):
 
 def spread(scale, shape, height):
     return scale.double().repeat_interleave(height, -2).repeat_interleave(128, -1)[..., : shape[-2], : shape[-1]]
-
-
-def make_fp8_layer(target, tokens=7, size=144, width=136, *, fp8=E4M3, **options):
-    """Every last block is partial, each block has a scale of its own, and one choice is dropped.
-
-    The scales of `x` and `gate_up` are powers of two, so the first product is exact.
-    """
-    layer = make_layer(target, tokens, 2, 3, size, width, **options)
-    layer["x"] *= 1.75 * 2.0 ** torch.randint(-1, 1, layer["x"].shape, device=target.device)
-    layer["expert_ids"][-1:, 0] = 3
-    for name in ("gate_up", "down"):
-        experts, rows, cols = layer[name].shape
-        exponents = torch.randint(-4, -1, (experts, -(-rows // 128), -(-cols // 128)), device=target.device)
-        layer.update({name: (layer[name] * 8).to(fp8), f"{name}_scale": 2.0**exponents})
-    return layer
 
 
 def requantized(rows):
@@ -168,7 +154,7 @@ def test_empty_dimensions(steps_target):
 
 
 @with_torch_products
-def test_a_budget_holds_for_every_step_and_for_bf16_scales(target, watch):  # noqa: F811
+def test_a_budget_holds_for_every_step_and_for_bf16_scales(target, watch):
     layer = make_fp8_layer(target)
     narrow = {name: layer[name].to(BF16) for name in ("gate_up_scale", "down_scale")}
     with watch.budget(3):

@@ -1,9 +1,9 @@
 """`tw.quantize` against a reference that rounds by searching all 8-bit values in float64."""
 
-import itertools
-
 import pytest
 import torch
+from quantize_reference import TINY, assert_same, bits, grid_of, on_kernels_and_torch, reference, uneven
+from quantized import E4M3, E5M2, INT8
 from targets import BF16, FP16, FP32, short_name
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
@@ -11,53 +11,13 @@ from torch.autograd import forward_ad
 import tilewright as tw
 from tilewright.runtime import direct
 
-E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
 SCALINGS = ["tensor", "row", (1, 128), (128, 128)]
 FORMATS = [*((scaling, E4M3) for scaling in SCALINGS), ("row", E5M2), ("row", INT8)]
-TINY = 2.0**-126
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-# Both kernel backends run the same kernels.
-on_kernels_and_torch = pytest.mark.parametrize(
-    "target", ["torch", "interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
-)
 on_kernels = pytest.mark.parametrize(
     "target", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True
 )
-
-
-def grid_of(dtype):
-    """The finite values from zero up. An even position has an even last bit."""
-    values = torch.arange(128, dtype=torch.uint8).view(dtype).double()
-    return values[values.isfinite()]
-
-
-def nearest(values, dtype):
-    grid, sizes = grid_of(dtype), values.abs().contiguous()
-    above = torch.searchsorted(grid, sizes).clamp(1, len(grid) - 1)
-    excess = 2 * sizes - grid[above] - grid[above - 1]
-    return grid[above - ((excess < 0) | ((excess == 0) & (above % 2 == 1))).long()].copysign(values)
-
-
-def blocks_of(shape, scaling):
-    """For each scale, in order, the index of its block."""
-    if scaling == "tensor":
-        return [...]
-    sides = [*[1] * len(shape), *((1, shape[-1]) if scaling == "row" else scaling)][-len(shape) :]
-    cuts = [[slice(at, at + side) for at in range(0, size, side)] for size, side in zip(shape, sides, strict=True)]
-    return list(itertools.product(*cuts))
-
-
-def reference(x, scaling, dtype):
-    """Values and a vector of scales. A float64 product or quotient of fp32 values rounds to the fp32 one."""
-    x, blocks = x.cpu().double(), blocks_of(x.shape, scaling)
-    peaks = torch.stack([x[block].abs().max() for block in blocks])
-    scales = (peaks / grid_of(dtype)[-1]).float().clamp(min=TINY).where(peaks.isfinite(), torch.nan)
-    factors = torch.empty_like(x)
-    for block, factor in zip(blocks, (1 / scales.double()).float().tolist(), strict=True):
-        factors[block] = factor
-    values = nearest((x * factors).float().double(), dtype)
-    return values.where(factors.isfinite(), 0 if dtype == INT8 else torch.nan), scales
 
 
 def scale_shape(shape, scaling):
@@ -67,14 +27,6 @@ def scale_shape(shape, scaling):
     return () if scaling == "tensor" else (*leading, 1 if scaling == "row" else -(-k // 128))
 
 
-def assert_same(got, expected):
-    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def bits(outputs):
-    return outputs[0].view(torch.uint8).cpu(), outputs[1].view(torch.int32).cpu()
-
-
 def check(target, x, scaling, dtype=E4M3, **options):
     values, scale = outputs = tw.quantize(x, scaling, dtype, backend=target.backend, **options)
     assert (values.dtype, values.shape, scale.shape) == (dtype, x.shape, scale_shape(x.shape, scaling))
@@ -82,11 +34,6 @@ def check(target, x, scaling, dtype=E4M3, **options):
     assert_same((values.cpu().double(), scale.cpu().flatten()), reference(x, scaling, dtype))
     assert_same(bits(outputs), bits(tw.quantize(x, scaling, dtype, backend="torch")))  # signs of zeros and NaN too
     return outputs
-
-
-def uneven(target, *shape, dtype=BF16):
-    """With magnitudes so far apart that blocks have scales of their own, and some values become subnormal."""
-    return (target.randn(*shape, dtype=FP32) * target.randn(*shape, dtype=FP32).mul(2).exp()).to(dtype)
 
 
 LAYOUTS = {
@@ -183,6 +130,7 @@ def test_a_tensors_peak_is_found_in_any_tile_of_a_share(target, at, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scaling", SCALINGS, ids=short_name)
+@pytest.mark.much_memory
 def test_offsets_beyond_32_bits(scaling):
     x = torch.randn(128, 8192, dtype=BF16, device="cuda")
     tall = x.repeat(2**11 + 1, 1)

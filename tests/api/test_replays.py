@@ -5,9 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from moe_layers import CPU, assert_close, make_layer, reference
+from moe_layers import CPU, assert_close, make_fp8_layer, make_layer, reference
 from targets import FP32
-from test_moe_fp8 import make_fp8_layer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from command_line import bench
 from disks import full_disk
 from mock_cuda import MockCuda
 from rich.console import Console
@@ -21,7 +22,6 @@ from tilewright.commands.bench import contenders, environment, host, startup, su
 from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.results import Row, SuiteResult, Timing
 from tilewright.commands.bench.suites import SUITES, Race
-from tilewright.commands.cli import main
 from tilewright.commands.cli.tables import print_suite
 from tilewright.measure import timing
 from tilewright.measure.accuracy import assert_accurate
@@ -72,12 +72,6 @@ def card(cuda, monkeypatch):
     for name, module in compilers.items():
         monkeypatch.setitem(sys.modules, name, module)
     return cuda
-
-
-def bench(*arguments):
-    with pytest.raises(SystemExit) as ending:
-        main(["bench", *map(str, arguments)])
-    return ending.value.code
 
 
 def test_race_gives_microseconds_a_call_free_of_the_graph_launch(cuda):

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
+from command_line import bench
 from mock_cuda import MockCuda
+from processes import run_python
 from rich.console import Console
-from test_bench import bench
-from test_layers import run_python
 
 import tilewright as tw
 from tilewright.commands.bench import environment, runner

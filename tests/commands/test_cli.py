@@ -9,31 +9,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from command_line import meta
 
 import tilewright as tw
 from tilewright.commands.bench.grouped_contenders import grouped_ours
 from tilewright.commands.bench.suites import MODELS
-from tilewright.commands.cli import checks, main
+from tilewright.commands.cli import checks
 from tilewright.commands.cli.selftest import BAD_SIZES, PRODUCTS
 from tilewright.ops.grouped import bounds
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime.devices import has_triton
 
 needs_triton = pytest.mark.skipif(not has_triton(), reason="needs Triton")
-
-
-@pytest.fixture
-def tilewright(capsys, monkeypatch, tmp_path):
-    """Run a command in this process, in an empty folder; gives its status, output and errors."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.chdir(tmp_path)
-
-    def run(command):
-        with pytest.raises(SystemExit) as ending:
-            main(command.split())
-        return ending.value.code, *capsys.readouterr()
-
-    return run
 
 
 def in_new_process(*arguments, **variables):
@@ -119,10 +106,6 @@ def test_a_run_that_cannot_start_keeps_earlier_results(tilewright, tmp_path):
 def test_plot_without_matplotlib_says_how_to_get_it(tilewright, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install matplotlib" in tilewright("bench mid --plot out.png")[2]
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 @pytest.mark.parametrize("shape", ["1100x4096x2048", "1100X4096X2048", "1100×4096×2048"])

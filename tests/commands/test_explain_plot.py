@@ -5,7 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from test_cli import meta, tilewright  # noqa: F401 (a fixture)
+from command_line import meta
 
 import tilewright as tw
 from tilewright.commands.cli import schedule_picture

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from test_sweep import VERSION_1 as SWEEP
+from sweep_files import VERSION_1 as SWEEP
 
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.figures import overall_figures

@@ -4,8 +4,8 @@ import types
 
 import pytest
 import torch
+from fake_card import GPU, fake_card
 from targets import Target
-from test_partitions import GPU, card  # noqa: F401 (a fixture)
 
 import tilewright as tw
 from tilewright.compat.flashinfer.green_ctx import (
@@ -27,7 +27,12 @@ COUNTS = [
 
 
 @pytest.fixture
-def h200(card, monkeypatch):  # noqa: F811
+def card(monkeypatch):
+    return fake_card(monkeypatch)
+
+
+@pytest.fixture
+def h200(card, monkeypatch):
     def resource_of(context, kind):
         return 0, types.SimpleNamespace(sm=types.SimpleNamespace(smCount=card.sms_of_stream(context)))
 

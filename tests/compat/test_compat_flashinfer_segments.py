@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import torch
+from processes import run_python
 from quantized import E5M2, quantized
 from targets import BF16, FP16, on_cpu_targets, short_name
-from test_layers import run_python
 
 import tilewright as tw
 import tilewright.compat.flashinfer as flashinfer
@@ -96,6 +96,7 @@ def test_flashinfer_s_layouts_with_and_without_indices(gpu_target):
 @pytest.mark.parametrize(
     ("indexed_weights", "d_in"), [(0, 4096), (INDEXED_WEIGHTS, 1024), (INDEXED_WEIGHTS, 4096)], ids=str
 )
+@pytest.mark.much_memory
 def test_flashinfer_s_largest_weights(gpu_target, indexed_weights, d_in):
     needed = (indexed_weights or 199) * d_in * 4096 * FP16.itemsize
     if needed > torch.cuda.mem_get_info()[0] / 4:

@@ -588,6 +588,7 @@ FULL_SIZES = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FULL_SIZES)
+@pytest.mark.much_memory
 def test_full_widths_in_bf16(name):
     if torch.cuda.mem_get_info()[0] < 8 * 2**30:
         pytest.skip("needs 8 GiB of free GPU memory")

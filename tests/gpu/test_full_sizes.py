@@ -89,6 +89,7 @@ def test_an_aligned_call_needs_little_scratch(gpu_target, size):
         assert torch.cuda.max_memory_allocated() - before <= 32 * MIB, schedule
 
 
+@pytest.mark.much_memory
 def test_offsets_past_2_to_the_31(gpu_target):
     """One 4 GiB buffer plays each part in turn. Its last rows lie past 2**31 elements, and are the ones checked."""
     rows, pitch = 2**19 + 256, 4096

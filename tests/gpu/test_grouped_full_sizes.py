@@ -42,6 +42,7 @@ def test_the_most_groups(gpu_target):
     assert_accurate(result[:, None], x[:, None], weights.repeat_interleave(sizes, 0))
 
 
+@pytest.mark.much_memory
 def test_weights_past_2_to_the_31_elements(gpu_target):
     groups, n, k = 64, 14336, 4096
     if torch.cuda.mem_get_info()[0] < 3 * groups * n * k * BF16.itemsize:

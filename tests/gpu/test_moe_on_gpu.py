@@ -42,6 +42,7 @@ def test_models(gpu_target, model, decoding):
     )
 
 
+@pytest.mark.much_memory
 def test_offsets_past_32_bits(gpu_target):
     layer = make_layer(gpu_target, 3)
     far = layer["x"].new_empty(2**31 + 32).as_strided((3, 32), (2**30, 1)).copy_(layer["x"])

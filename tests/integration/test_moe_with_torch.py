@@ -3,8 +3,8 @@
 import pytest
 import torch
 from moe_layers import CPU, GPT_OSS, check, make_layer, run
+from processes import run_python
 from targets import BF16, FP32
-from test_layers import run_python
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 

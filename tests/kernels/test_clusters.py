@@ -5,14 +5,12 @@ import dataclasses
 import pytest
 import torch
 from quantized import BLOCKS, operands
+from targets import on_hopper
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.spec.plan import Plan, Tile
 
-on_hopper = pytest.mark.parametrize(
-    "kernel_target", ["simulator", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True
-)
 MULTICASTS = ("a", "b", "ab")
 # With so many batches of 2 × 2 tiles.
 SCHEDULES = {

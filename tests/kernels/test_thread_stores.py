@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from targets import BF16, FP32
-from test_clusters import on_hopper
+from targets import BF16, FP32, on_hopper
 
 from tilewright.spec.plan import Plan, Tile
 

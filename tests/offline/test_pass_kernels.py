@@ -1,11 +1,10 @@
 """The kernels that stand in for torch's under a budget compile without defects, and move 16 bytes at a time."""
 
 import re
-from unittest import mock
 
 import pytest
 import torch
-from targets import BF16, FP16, FP32
+from targets import FP16, FP32
 
 import tilewright as tw
 from tilewright.planning.devices import CATALOG
@@ -13,19 +12,13 @@ from tilewright.planning.devices import CATALOG
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-from offline.inspection import defects_of_launch
+from offline.passes import empty, launches
 from tilewright.lowering.passes.activations import differentiate
 from tilewright.lowering.passes.blocks import copy, fill, sum_into
-from tilewright.lowering.passes.launcher import Launcher
 from tilewright.lowering.passes.owners import owners_of_rows
-from tilewright.runtime import direct
 from tilewright.runtime.compiler import compile_variant, variant_of
 
 GPT_OSS = tw.Gated("silu", interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
-
-
-def empty(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def usual(launcher, m=4096):
@@ -50,16 +43,6 @@ def owners(launcher):
     owners_of_rows(launcher, empty(9, 99, 8), 9, bounds, False, None)
 
 
-def launches(card, case, *arguments, sms=16):
-    with mock.patch.object(direct, "launch") as launch:
-        case(Launcher(CATALOG[card], sms), *arguments)
-    return [direct.describe(*call.args[:4], CATALOG[card]) for call in launch.call_args_list]
-
-
-def defects(card, case):
-    return [defect for launch in launches(card, case) for defect in defects_of_launch(launch, CATALOG[card])]
-
-
 def narrowest_loads():
     """In bytes, of each launch that loads."""
     texts = [compile_variant(variant_of(launch, CATALOG["h100"])).asm["ptx"] for launch in launches("h100", usual)]
@@ -69,7 +52,7 @@ def narrowest_loads():
 
 @pytest.mark.parametrize(("card", "case"), [("h100", usual), ("h100", unusual), ("h100", owners), ("mi300x", usual)])
 def test_no_defects(in_compiler_process, card, case):
-    assert in_compiler_process("offline.test_pass_kernels:defects", card, case) == []
+    assert in_compiler_process("offline.passes:defects", card, case) == []
 
 
 def test_matrices_are_read_in_vectors(in_compiler_process):

@@ -10,7 +10,7 @@ from tilewright.planning.devices import CATALOG
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-from offline.test_pass_kernels import empty, launches
+from offline.passes import empty, launches
 from tilewright.lowering.moe.kernel_steps import KernelSteps
 from tilewright.lowering.moe.steps import Routing
 from tilewright.lowering.quantize.on_kernels import quantize
@@ -37,7 +37,7 @@ def ptx_of(card, case):
 
 @pytest.mark.parametrize(("card", "case"), [("h100", usual), ("l40s", blocks)])
 def test_no_defects_and_one_exact_rounding(in_compiler_process, card, case):
-    assert in_compiler_process("offline.test_pass_kernels:defects", card, case) == []
+    assert in_compiler_process("offline.passes:defects", card, case) == []
     ptx = in_compiler_process("offline.test_quantize_kernels:ptx_of", card, case)
     assert set(re.findall(r"\b(?:div|rcp|fma)\.\S*f32", ptx)) == {"div.rn.f32"}
     assert not re.findall(r"\bcvt\.\S*f16\.f32|\.ftz\b", ptx)

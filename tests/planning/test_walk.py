@@ -5,8 +5,12 @@ import itertools
 import random
 
 import pytest
-import test_grouped_schedules as grouped_device
-import test_schedules as dense_device
+
+pytest.importorskip("triton")
+pytest.importorskip("greenlet")
+
+import dense_draws as dense_device
+import grouped_draws as grouped_device
 
 from tilewright.kernels.arguments import Tiling
 from tilewright.lowering.engine import lower

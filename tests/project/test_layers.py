@@ -2,65 +2,82 @@
 
 import ast
 import importlib.util
-import os
-import subprocess
-import sys
 from pathlib import Path
 
-import pytest
+from processes import PACKAGE, run_python
 
 import tilewright
 
-PACKAGE = Path(tilewright.__file__).parent
-LAYERS = [
-    {"__main__"},
-    {"commands"},
-    {"compat"},
-    {"__init__"},
-    {"nn"},
-    {"tuning"},
-    {"distributed"},
-    {"measure"},
-    {"ops"},
-    {"lowering"},
-    {"kernels"},
-    {"runtime"},
-    {"planning"},
-    {"shapes"},
-    {"storage"},
-    {"spec"},
-]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+TESTS = Path(__file__).parents[1]
+# The parts of each package, from the top. Those on one line may not import each other.
+LAYERS = {
+    "tilewright": [
+        "__main__",
+        "commands",
+        "compat",
+        "__init__",
+        "nn",
+        "tuning",
+        "distributed",
+        "measure",
+        "ops",
+        "lowering",
+        "kernels",
+        "runtime",
+        "planning",
+        "shapes",
+        "storage",
+        "spec",
+    ],
+    "tilewright.commands": ["cli", "soak sweep", "bench", "__init__"],
+    "tilewright.spec": ["activations plan quantized scaling", "problem schedule_table", "activation_table", "__init__"],
+}
 
 
-def imported_parts(path):
-    """The top-level parts of the package that a file imports, at any level of nesting."""
-    package = ".".join(path.relative_to(PACKAGE.parent).parent.parts)
+def imported_names(path, root):
+    """The dotted names that a file imports, at any level of nesting."""
+    package = ".".join(path.relative_to(root).parent.parts)
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        names = []
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{module}.{alias.name}" for alias in node.names]
-        for root, *rest in (name.split(".") for name in names):
-            if root == "tilewright":
-                yield rest[0] if rest and rest[0] in DEPTH else "__init__"
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("file", sorted(str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py")))
-def test_imports_point_down(file):
-    own = Path(file).parts[0].removesuffix(".py")
-    assert own in DEPTH, f"give {own} a place in LAYERS"
-    assert {part for part in imported_parts(PACKAGE / file) if part != own and DEPTH[part] <= DEPTH[own]} == set()
+def imports_that_point_up(path):
+    module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+    for package, layers in LAYERS.items():
+        if not module.startswith(f"{package}."):
+            continue
+        depths = {part: depth for depth, parts in enumerate(layers) for part in parts.split()}
+        own = part_of(package, module)
+        assert own in depths, f"give {package}.{own} a place in LAYERS"
+        for name in imported_names(path, PACKAGE.parent):
+            if f"{name}.".startswith(f"{package}."):
+                part = part_of(package, name) if part_of(package, name) in depths else "__init__"
+                if part != own and depths[part] <= depths[own]:
+                    yield f"{module} imports {name}"
 
 
-def run_python(code):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = str(PACKAGE.parent)
-    process = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    return process.stdout.split()
+def part_of(package, name):
+    return name[len(package) + 1 :].partition(".")[0]
+
+
+def test_imports_point_down():
+    assert [fault for path in sorted(PACKAGE.rglob("*.py")) for fault in imports_that_point_up(path)] == []
+
+
+def test_the_library_never_names_the_commands():
+    """A string could import them too, by `importlib` or in a worker."""
+    naming = [path for path in PACKAGE.rglob("*.py") if "tilewright.commands" in path.read_text(encoding="utf-8")]
+    assert {path.relative_to(PACKAGE).parts[0] for path in naming} == {"__main__.py", "commands"}
+
+
+def test_no_test_module_is_imported_by_another():
+    modules = {path.stem for path in TESTS.rglob("test_*.py")}
+    imports = [(path.name, name) for path in TESTS.rglob("*.py") for name in imported_names(path, TESTS)]
+    assert [(file, name) for file, name in imports if modules & set(name.split("."))] == []
 
 
 def test_importing_loads_no_compiler_and_touches_no_gpu():

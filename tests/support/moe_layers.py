@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from quantized import E4M3
 from targets import BF16, FP32, Target
 
 import tilewright as tw
@@ -123,3 +124,18 @@ def check(target, layer, activation="swiglu", *, grad=None, **options):
     for name, got in grads.items():
         assert_close(name, got, expected_grads[name], x.dtype)
     return out, grads
+
+
+def make_fp8_layer(target, tokens=7, size=144, width=136, *, fp8=E4M3, **options):
+    """Every last block is partial, each block has a scale of its own, and one choice is dropped.
+
+    The scales of `x` and `gate_up` are powers of two, so the first product is exact.
+    """
+    layer = make_layer(target, tokens, 2, 3, size, width, **options)
+    layer["x"] *= 1.75 * 2.0 ** torch.randint(-1, 1, layer["x"].shape, device=target.device)
+    layer["expert_ids"][-1:, 0] = 3
+    for name in ("gate_up", "down"):
+        experts, rows, cols = layer[name].shape
+        exponents = torch.randint(-4, -1, (experts, -(-rows // 128), -(-cols // 128)), device=target.device)
+        layer.update({name: (layer[name] * 8).to(fp8), f"{name}_scale": 2.0**exponents})
+    return layer

@@ -181,3 +181,8 @@ def short_name(value):
     if isinstance(value, tuple):
         return "x".join(map(str, value)) or "scalar"
     return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else None
+
+
+on_hopper = pytest.mark.parametrize(
+    "kernel_target", ["simulator", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True
+)
