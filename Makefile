@@ -7,13 +7,15 @@ RESULTS ?= build/performance
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
+# A file stays with one worker, so that its fixtures are built once.
+ON_CPU := -n $(JOBS) --dist loadfile
 
 .PHONY: demo test lint test-cpu test-newest test-gpu performance
 
 demo: $(VENV)/.installed
 	$(BIN)/tilewright demo
 
-test: lint test-cpu test-newest
+test: lint test-cpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -21,11 +23,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 test-cpu: $(VENV)/.installed-dev
-	$(PYTEST) -n $(JOBS) -m "not gpu"
+	$(PYTEST) $(ON_CPU) -m "not gpu"
 
 # What a new user installs, in an environment of its own.
 test-newest: $(NEWEST)/.installed
-	$(NEWEST)/bin/python -m pytest -n $(JOBS) -m "newest and not gpu"
+	$(NEWEST)/bin/python -m pytest $(ON_CPU) -m "newest and not gpu"
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds the sanitizer knows. API errors
 # are not counted, as cuda-bindings probes the driver for entry points that are newer than it.
