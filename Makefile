@@ -9,6 +9,8 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
 # A file stays with one worker, so that its fixtures are built once.
 ON_CPU := -n $(JOBS) --dist loadfile
+# The tests start dozens of processes, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-cpu test-newest test-gpu performance
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from quantized import BLOCKS, E4M3, E5M2, INT8, Quantized, joined_along_k, operands, quantized
-from targets import BF16, FP32, on_cpu_targets, short_name
+from targets import BF16, FP32, on_cpu_targets, short_name, under_schedules
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
@@ -189,7 +189,7 @@ def test_batch_invariance(kernel_target):
     assert torch.equal(results[1], results[2])
 
 
-@pytest.mark.parametrize("schedule", ["auto", "stream_k", "split_k"])
+@under_schedules("auto", "stream_k", "split_k")
 @pytest.mark.parametrize("scalings", [("tensor", "tensor"), ROWS, BLOCKS], ids=short_name)
 def test_ragged_rows(target, scalings, schedule):
     a, b = operands(target, 230, 136, 272, scalings, batches=((), (3,)))
@@ -211,7 +211,7 @@ def test_ragged_columns(target):
     check_grouped(target, weights, tokens.mT, sizes=SIZES)
 
 
-@pytest.mark.parametrize("schedule", ["auto", "stream_k"])
+@under_schedules("auto", "stream_k")
 @pytest.mark.parametrize("order", ["along K", "across K"])
 def test_blocks_restart_at_each_group_of_k(target, order, schedule):
     a, b = (joined_along_k([quantized(target, n, size, scaling="1x128") for size in SIZES]) for n in (80, 48))

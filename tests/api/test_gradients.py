@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from gradient_reference import assert_near, coarse, formula
-from targets import BF16, FP32, Target, short_name
+from targets import BF16, FP32, Target, short_name, under_schedules
 from torch.autograd import forward_ad
 
 import tilewright as tw
@@ -46,7 +46,7 @@ def layer(target, activation=None, dtype=FP32):
 
 
 @pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu"])
-@pytest.mark.parametrize("schedule", ["auto", "stream_k"])
+@under_schedules("auto", "stream_k")
 def test_a_layer_on_every_backend(target, activation, schedule):
     how = {"schedule": schedule, "sms": 3}
     check_gradients(target, layer(target, activation, BF16), how, activation=activation, alpha=0.5, beta=-2.0)

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from targets import BF16, FP16, FP32, Target, launched_plans, short_name
+from targets import BF16, FP16, FP32, Target, launched_plans, short_name, under_schedules
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
@@ -55,7 +55,7 @@ def test_empty_result(target, a_shape, b_shape):
     assert target.check(a, b).shape == (a @ b).shape
 
 
-@pytest.mark.parametrize("schedule", ["auto", "data_parallel", "split_k", "stream_k"])
+@under_schedules("auto", "data_parallel", "split_k", "stream_k")
 def test_no_k_gives_zeros_plus_bias(target, schedule):
     a, b = target.operands(9, 24, 0)
     bias = target.randn(24)
@@ -177,9 +177,19 @@ def test_heads_interleaved_with_rows(target):
     target.check(queries, keys.mT, out=target.nans(2, 24, 3, 24).transpose(1, 2))
 
 
-@pytest.mark.parametrize("sms", [1, 3, 7, None])
-@pytest.mark.parametrize("schedule", ["data_parallel", "split_k", "stream_k"])
-@pytest.mark.parametrize("size", [(264, 272, 200), (16, 72, 1096), (1, 8, 72)], ids=short_name)
+# The budgets that give different plans. On one SM, Stream-K is data-parallel.
+BUDGETS = {
+    (264, 272, 200): {"data_parallel": (1, 3, 7, None), "split_k": (1, 3, 7, None), "stream_k": (3, 7, None)},
+    (16, 72, 1096): {"data_parallel": (None,), "split_k": (1, 3, None), "stream_k": (1, 3, None)},
+    (1, 8, 72): {"data_parallel": (None,), "split_k": (1, None), "stream_k": (None,)},
+}
+
+
+@pytest.mark.parametrize(
+    ("size", "schedule", "sms"),
+    [(size, schedule, sms) for size in BUDGETS for schedule, budgets in BUDGETS[size].items() for sms in budgets],
+    ids=short_name,
+)
 def test_schedules(kernel_target, size, schedule, sms):
     kernel_target.check(*kernel_target.operands(*size), schedule=schedule, sms=sms)
 

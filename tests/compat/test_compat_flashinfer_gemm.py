@@ -11,6 +11,8 @@ import tilewright as tw
 from tilewright.compat.flashinfer.triton.sm_constraint_gemm import gemm, gemm_descriptor_persistent, gemm_persistent
 from tilewright.measure.accuracy import assert_accurate
 
+pytestmark = pytest.mark.newest
+
 # These functions take no backend, and `auto` runs our kernels only on what looks like a GPU.
 on_the_cpu = pytest.mark.parametrize("target", ["torch", "simulator"], indirect=True)
 # FlashInfer's own grid.

@@ -11,6 +11,8 @@ from targets import BF16, FP16, on_cpu_targets, short_name
 import tilewright as tw
 import tilewright.compat.flashinfer as flashinfer
 
+pytestmark = pytest.mark.newest
+
 BACKENDS = {"torch": "auto", "triton": "sm80", "hopper": "sm90"}
 LENGTHS = [5, 0, 9]
 # FlashInfer's own grid.
@@ -151,7 +153,6 @@ def test_neither_autograd_nor_autocast_sees_it():
         assert_near(result, expected_of(x, weights.detach(), LENGTHS))
 
 
-@pytest.mark.newest
 def test_a_planned_wrapper_compiles_into_one_graph():
     x, weights, wrapper = torch.randn(14, 8), torch.randn(3, 4, 8), wrapper_for()
     wrapper.plan(4)

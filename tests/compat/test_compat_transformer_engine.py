@@ -21,7 +21,7 @@ from tilewright.compat.transformer_engine.cpp_extensions import general_grouped_
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.ops.grouped import dispatch
 
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytestmark = [pytest.mark.newest, pytest.mark.usefixtures("poisoned_memory")]
 
 LAYOUTS = ("TN", "NN", "NT")
 SPLITS = [5, 0, 9]
@@ -343,7 +343,6 @@ def test_autocast_keeps_fp32_parameters_and_gradients():
 
 
 @pytest.mark.parametrize("wrapper", ["reentrant", "checkpoint", "compile"])
-@pytest.mark.newest
 def test_main_grad_under_checkpointing_and_compiling(wrapper):
     layer, (x, grad) = new_layer(fuse_wgrad_accumulation=True), batch()
     if wrapper == "compile":

@@ -12,3 +12,7 @@ def defects_and_ptx(exchange, tile, options, traced=False):
     if traced:
         launch = Recorder().instrument(launch, H100)
     return defects_of_launch(launch, H100), compile_variant(variant_of(launch, H100)).asm["ptx"]
+
+
+def defects(exchange, tile, options):
+    return defects_and_ptx(exchange, tile, options)[0]

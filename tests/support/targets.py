@@ -1,6 +1,7 @@
 """A backend on a device, with the means to make operands for it and to check its results."""
 
 import contextlib
+import itertools
 from typing import NamedTuple
 from unittest import mock
 
@@ -17,6 +18,16 @@ FORMS = ("rows", "depth", "columns", "slabs")
 
 # For tests of many variants, each of which a GPU would have to compile.
 on_cpu_targets = pytest.mark.parametrize("target", ["torch", "interpreter", "simulator"], indirect=True)
+on_hopper = pytest.mark.parametrize(
+    "kernel_target", ["simulator", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+def under_schedules(*schedules):
+    """Each kernel backend under each schedule, and torch, which has none, once."""
+    cases = [("torch", "auto"), *itertools.product(("interpreter", "simulator"), schedules)]
+    cases += [pytest.param(*case, marks=pytest.mark.gpu) for case in itertools.product(("hopper", "triton"), schedules)]
+    return pytest.mark.parametrize(("target", "schedule"), cases, indirect=["target"])
 
 
 class Target(NamedTuple):
@@ -181,8 +192,3 @@ def short_name(value):
     if isinstance(value, tuple):
         return "x".join(map(str, value)) or "scalar"
     return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else None
-
-
-on_hopper = pytest.mark.parametrize(
-    "kernel_target", ["simulator", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True
-)
