@@ -4,7 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
-from targets import BF16, FP32, Target, short_name
+from gradient_reference import assert_near, coarse, formula
+from targets import BF16, FP32, Target, short_name, under_schedules
 from torch.autograd import forward_ad
 
 import tilewright as tw
@@ -12,27 +13,11 @@ from tilewright.lowering import torch_backend
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.ops import eager
 from tilewright.spec.activation_table import ACTIVATION_NAMES
-from tilewright.spec.activations import activate, resolve
+from tilewright.spec.activations import resolve
 
 CPU = Target("torch", "cpu")
 CLAMPED = tw.Gated(interleaved=True, limit=1.25, gate_scale=1.702, up_offset=1.0)
 ACTIVATIONS = [None, *ACTIVATION_NAMES, CLAMPED, tw.Gated("relu", limit=1.25, gate_scale=-0.5)]
-
-
-def formula(a, b, bias=None, c=None, *, activation=None, alpha=1.0, beta=1.0):
-    preact = alpha * (a @ b) + (0 if bias is None else bias.squeeze(0))
-    return activate(preact, resolve(activation)) + (0 if c is None else beta * c)
-
-
-def coarse(target, *shape, dtype=FP32, order="row"):
-    """Multiples of 1/4, whose short sums bf16 holds exactly, so that rounding moves none across a kink."""
-    return target.randn(*shape, dtype=dtype, order=order).mul_(1.5).round_().clamp_(-2, 2).div_(4).requires_grad_()
-
-
-def assert_near(actual, expected, tolerance):
-    assert actual.shape == expected.shape
-    if expected.numel():
-        assert (actual.double() - expected).abs().max() <= tolerance * expected.abs().max()
 
 
 def check_gradients(target, tensors, how=None, **what):
@@ -61,7 +46,7 @@ def layer(target, activation=None, dtype=FP32):
 
 
 @pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu"])
-@pytest.mark.parametrize("schedule", ["auto", "stream_k"])
+@under_schedules("auto", "stream_k")
 def test_a_layer_on_every_backend(target, activation, schedule):
     how = {"schedule": schedule, "sms": 3}
     check_gradients(target, layer(target, activation, BF16), how, activation=activation, alpha=0.5, beta=-2.0)

@@ -4,12 +4,14 @@ import itertools
 
 import pytest
 import torch
+from processes import run_python
 from quantized import E5M2, quantized
 from targets import BF16, FP16, on_cpu_targets, short_name
-from test_layers import run_python
 
 import tilewright as tw
 import tilewright.compat.flashinfer as flashinfer
+
+pytestmark = pytest.mark.newest
 
 BACKENDS = {"torch": "auto", "triton": "sm80", "hopper": "sm90"}
 LENGTHS = [5, 0, 9]
@@ -96,6 +98,7 @@ def test_flashinfer_s_layouts_with_and_without_indices(gpu_target):
 @pytest.mark.parametrize(
     ("indexed_weights", "d_in"), [(0, 4096), (INDEXED_WEIGHTS, 1024), (INDEXED_WEIGHTS, 4096)], ids=str
 )
+@pytest.mark.much_memory
 def test_flashinfer_s_largest_weights(gpu_target, indexed_weights, d_in):
     needed = (indexed_weights or 199) * d_in * 4096 * FP16.itemsize
     if needed > torch.cuda.mem_get_info()[0] / 4:
@@ -150,7 +153,6 @@ def test_neither_autograd_nor_autocast_sees_it():
         assert_near(result, expected_of(x, weights.detach(), LENGTHS))
 
 
-@pytest.mark.newest
 def test_a_planned_wrapper_compiles_into_one_graph():
     x, weights, wrapper = torch.randn(14, 8), torch.randn(3, 4, 8), wrapper_for()
     wrapper.plan(4)
