@@ -6,8 +6,8 @@ from budget_watch import EXEMPT, Watch
 from torch.autograd.profiler import record_function
 
 from tilewright.lowering import torch_backend, torch_grouped
-from tilewright.ops import eager, grouped_programs, programs
-from tilewright.runtime import direct, program
+from tilewright.ops import grouped_programs, programs
+from tilewright.runtime import cache, direct, program
 
 
 @pytest.fixture
@@ -28,8 +28,7 @@ def watch(target, monkeypatch):
 
     for module in (direct, program):
         monkeypatch.setattr(module, "bind", watched(module.bind))
-    for module in (direct, eager):
-        monkeypatch.setattr(module, "_cache", module._ThreadCache())
+    monkeypatch.setattr(cache, "own", type(cache.own)())
     monkeypatch.setattr(
         program.Program, "allocate_scratch", record_function(EXEMPT)(program.Program.allocate_scratch)
     )  # the simulator fills it

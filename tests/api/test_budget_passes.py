@@ -10,6 +10,9 @@ from gradient_reference import SIZES, assert_near, coarse, formula, inputs_for, 
 from targets import BF16, FORMS, FP32, apart, cut_dims, each_of, members
 
 import tilewright as tw
+from tilewright.ops import operators
+from tilewright.spec.call import Call, Operand
+from tilewright.spec.plan import Request
 
 
 def flat(inputs):

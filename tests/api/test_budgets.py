@@ -95,7 +95,7 @@ def test_an_exported_program_keeps_the_budget_that_it_was_exported_with(strict):
 
     with tw.sm_budget(2):
         graph = torch.export.export(Square(), (torch.eye(4),), strict=strict).graph
-    assert [node.args[10] for node in graph.nodes if "tilewright" in str(node.target)] == [2]
+    assert [node.args[-4] for node in graph.nodes if "tilewright" in str(node.target)] == [2]
 
 
 def test_an_operator_keeps_the_budget_round_it_for_the_backward_pass(layer_target):
@@ -166,7 +166,7 @@ def test_a_compiled_function_is_not_compiled_again_for_each_budget():
     counter, a = CompileCounterWithBackend("eager"), torch.eye(4)
     compiled = torch.compile(function, backend=counter, fullgraph=True)
     assert torch.equal(compiled(a), a)
-    assert {node.args[10] for node in counter.graphs[0].graph.nodes if "tilewright" in str(node.target)} == {5}
+    assert {node.args[-4] for node in counter.graphs[0].graph.nodes if "tilewright" in str(node.target)} == {5}
     for n in range(1, 12):
         with tw.sm_budget(n):
             compiled(a)

@@ -248,7 +248,9 @@ def test_indices_that_change_before_the_backward_pass_are_noticed(name):
 
 def test_the_backward_products_keep_the_options(monkeypatch):
     requests = []
-    monkeypatch.setattr(grouped_programs, "run", lambda call, alpha, beta, request: requests.append(request))
+    monkeypatch.setattr(
+        grouped_programs, "run", lambda call, alpha, beta, request: requests.append(request) or (None, 0)
+    )
     options = {"sms": 3, "schedule": "dynamic", "batch_invariant": True, "backend": "triton"}
     tw.grouped_matmul(**leaves(inputs_for(TORCH, "rows", FP32)), sizes=SIZES, **options).sum().backward()
     assert [request._asdict() for request in requests] == [options] * 4

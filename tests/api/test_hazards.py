@@ -103,5 +103,5 @@ def test_a_weight_that_was_freed_between_the_passes_is_refused():
     x, weight = torch.randn(4, 8, requires_grad=True), torch.randn(8, 6)
     loss = tw.matmul(x, weight, sms=2).sum()
     freed(weight)
-    with pytest.raises(RuntimeError, match="storage of size 0"):  # as for torch's own product
+    with pytest.raises(ValueError, match=r"b has shape \[8, 6\], but its storage was freed"):
         loss.backward()

@@ -50,7 +50,7 @@ class Float8Storage:
 def requests(monkeypatch):
     """What each grouped product is asked for."""
     run, found = grouped_programs.run, []
-    monkeypatch.setattr(grouped_programs, "run", lambda *arguments: (found.append(arguments[3]), run(*arguments)))
+    monkeypatch.setattr(grouped_programs, "run", lambda *arguments: found.append(arguments[3]) or run(*arguments))
     return found
 
 

@@ -16,10 +16,9 @@ from torch.autograd.graph import increment_version
 
 from tilewright.lowering import torch_backend
 from tilewright.lowering.operands import DenseCall, Operands, describe
-from tilewright.ops import grouped_programs, programs, requests
+from tilewright.ops import group_bounds, grouped_programs, programs, requests
 from tilewright.ops.aliasing import check_outputs
 from tilewright.ops.call_check import Checked, check
-from tilewright.ops.group_bounds import check_values, host_values, values_to_check
 from tilewright.ops.programs import allows_tf32
 from tilewright.planning import evidence, reasons
 from tilewright.planning.work import row_capacity
@@ -113,7 +112,7 @@ def plan_for(call: Call, checked: Checked, device: object) -> Plan:
         return reasons.explain(dense_operands(call, checked, card).problem, card, request)
     out = torch.empty(checked.shape, dtype=checked.dtype, device="meta") if call.out is None else call.out
     assert call.grouping is not None
-    product = _grouped_product(call, checked, out, host_values(call.grouping.bounds))
+    product = _grouped_product(call, checked, out, group_bounds.host_values(call.grouping.bounds))
     return grouped_programs.plan_for(product, call.epilogue.alpha, card, request)
 
 
@@ -206,7 +205,7 @@ class _GroupedRunner:
         (a, scale_a, _), (b, scale_b, _), (bias, _, c, alpha, beta, _), _, grouping, out, preact_out, _, _ = call
         checked, groups = self._checked, self._checked.groups
         assert grouping is not None and groups is not None
-        values = values_to_check(grouping.bounds)
+        values = group_bounds.values_to_check(grouping.bounds)
         if out is None:
             out = first(a).new_empty(*checked.shape, dtype=checked.dtype)
         if self._program is None or values is not None:
@@ -225,5 +224,5 @@ def _grouped_product(call: Call, checked: Checked, out: Any, bounds: Sequence[in
     """The call as the backends take it. `bounds` are its bounds' values, if the host knows them."""
     assert call.grouping is not None and checked.groups is not None
     if bounds is not None:
-        check_values(bounds, call.grouping, checked.groups.layout, checked.groups.extent)
+        group_bounds.check_values(bounds, call.grouping, checked.groups.layout, checked.groups.extent)
     return grouped_programs.product_of(call, checked.groups, checked.activation, out, bounds)

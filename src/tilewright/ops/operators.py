@@ -101,11 +101,9 @@ def check_derivatives(call: Call) -> bool:
             "grouped_matmul does not run under torch.func's transforms; "
             "use torch.autograd.grad for gradients, and more groups in place of vmap"
         )
-    named = [
-        (name, each) for name, given in zip(Tensors._fields, call.matrices, strict=True) for each in members(given)
-    ]
+    named = _named(call)
     if first(call.a.values).dtype.itemsize == 1:
-        eight_bit.refuse_derivatives([*named, ("scale_a", call.a.scale), ("scale_b", call.b.scale)])
+        eight_bit.refuse_derivatives(named)
     refuse_compiled_tangents()
     tracked = [name for name, tensor in named if tensor.requires_grad] if torch.is_grad_enabled() else []
     if tracked and call.out is not None:
@@ -116,6 +114,16 @@ def check_derivatives(call: Call) -> bool:
     if "preact_out" in tracked:
         raise ValueError("preact_out has requires_grad=True, but no gradient flows through it; pass a detached buffer")
     return len(tracked) > 0
+
+
+def _named(call: Call) -> list[tuple[str, Tensor]]:
+    """Its matrices and scales, each with its argument's name."""
+    arguments = (
+        *zip(Tensors._fields, call.matrices, strict=True),
+        ("scale_a", call.a.scale),
+        ("scale_b", call.b.scale),
+    )
+    return [(name, each) for name, given in arguments for each in members(given)]
 
 
 def _as_recorded(call: Call, checked: Checked) -> Call:
@@ -313,10 +321,12 @@ _matmul = define(
     _run_fake,
     Gradient(_setup_context, lambda ctx, grad, _: _differentiate(ctx, grad, 1), _run_batched),
     multiply_adds=lambda inputs, _, *rest: _multiply_adds(decode(inputs, *rest)),
+    named=lambda inputs, _, *rest: _named(decode(inputs, *rest)),
 )
 _matmul_out = define(
     f"matmul_out(Tensor[] inputs, Tensor(a!)[] outputs, {SCHEMA}) -> ()",
     _run_out,
     _run_out_fake,
     multiply_adds=lambda inputs, outputs, *rest: _multiply_adds(decode(inputs + outputs, *rest)),
+    named=lambda inputs, outputs, *rest: _named(decode(inputs + outputs, *rest)),
 )

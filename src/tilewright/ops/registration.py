@@ -44,15 +44,17 @@ def define(
     gradient: Gradient | None = None,
     *,
     multiply_adds: Function | None = None,
+    named: Function | None = None,
     tags: tuple[torch.Tag, ...] = (),
 ) -> Function:
     """Add an operator to `torch.ops.tilewright`. Returns a function that calls it in the cheapest way that will do.
 
-    `fake` gives empty results, and `multiply_adds` the count for `FlopCounterMode`. Both take the operator's arguments.
+    `fake` gives empty results, `multiply_adds` the count for `FlopCounterMode`, and `named` each tensor with the name
+    that its caller knows, where the schema's differ. All three take the operator's arguments.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = getattr(torch.ops.tilewright, name).default
-    _library.impl(name, _on_live_memory(operator, run), "CompositeExplicitAutograd")
+    _library.impl(name, _on_live_memory(operator, run, named), "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)
     if multiply_adds is not None:
         flops.count(name, multiply_adds)
@@ -153,15 +155,21 @@ def _recorders(operator: Any, run: Function, gradient: Gradient) -> tuple[Functi
     )
 
 
-def _on_live_memory(operator: Any, run: Function) -> Function:
+def _on_live_memory(operator: Any, run: Function, named: Function | None) -> Function:
     """A compiled graph and a backward pass call the operator with no public function to check its tensors."""
-    places = [(at, each.name) for at, each in enumerate(operator._schema.arguments) if "Tensor" in str(each.type)]
+    names = [each.name for each in operator._schema.arguments]
+
+    def by_schema(*arguments: Any) -> list[tuple[str, Tensor]]:
+        return [(name, each) for name, given in zip(names, arguments, strict=False) for each in _tensors_in([given])]
+
+    places = [at for at, each in enumerate(operator._schema.arguments) if "Tensor" in str(each.type)]
 
     def checked(*arguments: Any) -> Any:
-        for at, name in places:
+        for at in places:
             for tensor in arguments[at] if type(arguments[at]) is list else arguments[at : at + 1]:
                 if tensor is not None and not tensor.untyped_storage().nbytes():
-                    check_memory(name, tensor)
+                    for name, each in (named or by_schema)(*arguments):
+                        check_memory(name, each)
         return run(*arguments)
 
     return checked
