@@ -13,7 +13,7 @@ from tilewright.distributed.groups import check_group, state_of
 from tilewright.ops import products, requests
 from tilewright.ops.aliasing import check_outputs
 from tilewright.ops.auxiliary import passes_for
-from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.bypass import DISPATCHER, needs_dispatcher, watcher_of
 from tilewright.ops.checks import as_factor
 from tilewright.ops.operators import check_derivatives
 from tilewright.spec.call import Call, Communication, Epilogue, Operand
@@ -202,7 +202,7 @@ def to_record(call: Call, rank: int, ranks: int) -> tuple[Call, str]:
     """The call as an operator takes it, and the names of those of `a`, `b` and `bias` that need gradients."""
     # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
     form, differentiable = check_call(call, rank, ranks), check_derivatives(call)
-    if call.out is not None and not needs_dispatcher(*call.tensors, ignore_autograd=True):
+    if call.out is not None and watcher_of(call.tensors) != DISPATCHER:
         check_outputs(call)
     named = zip(("a", "b", "bias"), call.matrices, strict=False)
     tracked = [name for name, tensor in named if differentiable and tensor is not None and tensor.requires_grad]

@@ -32,7 +32,7 @@ class TorchPasses(NamedTuple):
     batch_invariant: bool
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.to(dtype)
+        return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()

@@ -5,6 +5,8 @@ This runs on every call, so each test is the cheapest one that torch offers.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
@@ -19,9 +21,16 @@ from torch.nn import Parameter
 PLAIN_TYPES: list[type] = [Tensor, Parameter]
 """The classes that compute as the memory that they point to. The parallel layers add that of their shares."""
 
+NOTHING, AUTOGRAD, DISPATCHER = range(3)
+_LEAST_SURE_ADDRESS = 2**40
+"""A view of freed storage points to its own offset, which is smaller than this."""
 
-def needs_dispatcher(*tensors: Tensor | None, ignore_autograd: bool = False) -> bool:
-    """Whether anything watches the call, or a tensor is more than the memory that it points to."""
+
+def watcher_of(tensors: Iterable[Tensor | None]) -> int:
+    """What must see a call: `NOTHING`, `AUTOGRAD` alone, or the `DISPATCHER`.
+
+    That last is for modes, transforms and traces, and for a tensor that is more than the memory that it points to.
+    """
     if (
         is_dynamo_compiling()
         or _is_torch_function_mode_enabled()
@@ -30,19 +39,27 @@ def needs_dispatcher(*tensors: Tensor | None, ignore_autograd: bool = False) -> 
         or forward_ad._current_level >= 0
         or _is_tracing()
     ):
-        return True
-    recording = not ignore_autograd and is_grad_enabled()
+        return DISPATCHER
+    is_tracked = False
     try:
         for tensor in tensors:
-            if tensor is not None and (
-                type(tensor) not in PLAIN_TYPES
-                or (recording and tensor.requires_grad)
-                or tensor.is_neg()
-                or tensor.is_nested
-                # Meta tensors and autograd's symbolic zeros lack memory. An empty tensor needs none.
-                or (not tensor.untyped_storage().data_ptr() and (tensor.is_meta or tensor.numel() > 0))
-            ):
-                return True
+            if tensor is None:
+                continue
+            if type(tensor) not in PLAIN_TYPES or tensor.is_neg() or tensor.is_nested:
+                return DISPATCHER
+            if tensor.data_ptr() < _LEAST_SURE_ADDRESS and _lacks_memory(tensor):
+                return DISPATCHER
+            is_tracked = is_tracked or tensor.requires_grad
     except RuntimeError:  # sparse and batched tensors have no storage to ask
-        return True
-    return False
+        return DISPATCHER
+    return AUTOGRAD if is_tracked and is_grad_enabled() else NOTHING
+
+
+def needs_dispatcher(*tensors: Tensor | None) -> bool:
+    """Whether anything must see a call on these tensors."""
+    return watcher_of(tensors) != NOTHING
+
+
+def _lacks_memory(tensor: Tensor) -> bool:
+    """Meta tensors, autograd's symbolic zeros and freed tensors do. An empty tensor needs none."""
+    return not tensor.untyped_storage().data_ptr() and (tensor.is_meta or tensor.numel() > 0)

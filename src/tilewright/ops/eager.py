@@ -36,11 +36,17 @@ Runner = Callable[[Call, int], Any]
 class Prepared:
     """What the cache holds for a key. The runner is made by the first call that runs, as that may compile."""
 
-    __slots__ = ("checked", "runner")
+    __slots__ = ("checked", "recorded", "runner")
 
     def __init__(self, checked: Checked) -> None:
         self.checked = checked
-        self.runner: Runner | None = None
+        self.runner: Runner = self._make_runner
+        self.recorded: tuple[Any, Any] = (None, None)
+        """What autograd last kept of such a call, and what else than the key that depended on."""
+
+    def _make_runner(self, call: Call, rows: int) -> Any:
+        self.runner = _dense_runner(call, self.checked, rows) if call.grouping is None else _GroupedRunner(self.checked)
+        return self.runner(call, rows)
 
 
 def run(call: Call) -> Any:
@@ -49,9 +55,6 @@ def run(call: Call) -> Any:
     if call.out is not None or call.preact_out is not None:
         check_outputs(call)
         increment_version([*members(call.out), *members(call.preact_out)])
-    if prepared.runner is None:
-        is_dense = call.grouping is None
-        prepared.runner = _dense_runner(call, prepared.checked, rows) if is_dense else _GroupedRunner(prepared.checked)
     return prepared.runner(call, rows)
 
 
@@ -90,8 +93,10 @@ def key_of(call: Call) -> tuple[tuple[Any, ...], int]:
     tensors: tuple[Any, ...]
     if grouping is not None:
         lead, (bounds, cumulative, indices, layout) = first(a), grouping
-        matrices = map(_layouts_of, (a, b, bias, c, out, preact_out, scale_a, scale_b))
-        tensors = (*matrices, _layout_of_indices(bounds), cumulative, _layout_of_indices(indices), layout)
+        groups = (_layout_of_indices(bounds), cumulative, indices is None or _layout_of_indices(indices), layout)
+        tensors = (groups, *[None if each is None else _layouts_of(each) for each in (a, b, bias, c, out, preact_out)])
+        if scale_a is not None or scale_b is not None:
+            tensors += (layout_of(scale_a), layout_of(scale_b))
     elif c is out is preact_out is communication is None and (open_rows := _open_rows(a, scale_a, b, transposed)):
         rows, of_a = open_rows
         tensors = (of_a, layout_of(b), bias is None or layout_of(bias), scale_b is None or layout_of(scale_b))
@@ -126,9 +131,7 @@ def dense_operands(call: Call, checked: Checked, card: Device, has_open_rows: bo
 
 
 def _layouts_of(matrices: Any) -> Any:
-    if matrices is None:
-        return None
-    return tuple(map(layout_of, matrices)) if is_listed(matrices) else layout_of(matrices)
+    return tuple(map(layout_of, matrices)) if isinstance(matrices, (list, tuple)) else layout_of(matrices)
 
 
 def _layout_of_indices(indices: Any) -> Any:
@@ -149,7 +152,7 @@ def _open_rows(a: Tensor, scale: Tensor | None, b: Tensor, transposed: bool) -> 
         rows, pitch, step = a.numel() // depth, depth, a.is_contiguous()
     if step != 1 or not 1 < rows < 2**30:
         return None
-    of_scale = layout_of(scale)
+    of_scale = None if scale is None else layout_of(scale)
     if scale is not None and of_scale and scale.numel() > 1:
         if len(shape) == 2 and scale.shape[0] == rows:
             of_scale = ("a row for each", scale.shape[1:], *of_scale[1:])
@@ -176,7 +179,7 @@ def _dense_runner(call: Call, checked: Checked, rows: int) -> Runner:
 def _run_on_kernels(program: Callable[..., None], checked: Checked, fixed_rows: int, call: Call, rows: int) -> Tensor:
     (a, scale_a, _), (b, scale_b, _), (bias, _, c, alpha, beta, _), _, _, out, preact_out, _, _ = call
     if out is None:
-        shape, dtype = checked[:2]
+        shape, dtype = checked.shape, checked.dtype
         if rows:
             shape = (rows, shape[-1]) if a.dim() == 2 else (*a.shape[:-1], shape[-1])
         out = a.new_empty(*shape) if shape and dtype is a.dtype else a.new_empty(shape, dtype=dtype)
@@ -207,7 +210,8 @@ class _GroupedRunner:
         assert grouping is not None and groups is not None
         values = group_bounds.values_to_check(grouping.bounds)
         if out is None:
-            out = first(a).new_empty(*checked.shape, dtype=checked.dtype)
+            like, shape, dtype = first(a), checked.shape, checked.dtype
+            out = like.new_empty(*shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
         if self._program is None or values is not None:
             product = _grouped_product(call, checked, out, values)
             self._program, self._length = grouped_programs.run(product, alpha, beta, checked.request)

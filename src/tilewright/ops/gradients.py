@@ -5,6 +5,7 @@ The epilogue's gradient comes first, and is the same for all. Then each kind of 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from tilewright.spec.call import (
     first,
     flatten,
     members,
+    pack,
     transposed,
     unflatten,
 )
@@ -57,6 +59,9 @@ class ForwardCall(NamedTuple):
     """Of `a`, `b`, `bias` and `c`, those that need a gradient."""
     codes: Sequence[int]
     """By which `unflatten` tells the members of those four apart."""
+    has_lists: bool
+    needed: Sequence[bool]
+    """Which of those members need a gradient."""
     transposed: bool
     epilogue: Epilogue
     request: Request
@@ -66,10 +71,8 @@ class ForwardCall(NamedTuple):
     weights: int = 0
 
 
-def describe(
-    call: Call, needed: Sequence[bool], request: Request, preact: Tensor | None
-) -> tuple[ForwardCall, tuple[Any, ...]]:
-    """The forward call, and the tensors to save: `a`, `b`, `bias`, the pre-activation, the bounds and the indices."""
+def describe(call: Call, needed: Sequence[bool], request: Request) -> ForwardCall:
+    """`needed` has a flag for each member of `a`, `b`, `bias` and `c`, and `request` is that of the forward product."""
     tensors, grouping = call.matrices, call.grouping
     codes, layout = flatten(tensors[:4])[1], grouping and grouping.layout
     metas = tuple(
@@ -79,22 +82,26 @@ def describe(
         ]
     )
     _, activation, _, alpha, beta, _ = call.epilogue
-    described = (metas, codes, call.b.transposed, Epilogue(None, activation, None, alpha, beta), inherited(request))
-    kept: tuple[Any, ...] = (tensors.a if metas[1] else None, tensors.b if metas[0] else None, None, None)
-    if activation is not None:
-        kept = (tensors.a, tensors.b, tensors.bias, preact)
+    epilogue, has_lists = Epilogue(None, activation, None, alpha, beta), max(codes) > 0
+    described = (metas, codes, has_lists, list(needed), call.b.transposed, epilogue, inherited(request))
     if grouping is None or not layout:
-        return ForwardCall(*described, None), (*kept, None, None)
-    bounds, indices = (each if isinstance(each, Tensor) else None for each in grouping[::2])
-    on_host = Grouping(
-        grouping.bounds if bounds is None else None,
-        grouping.cumulative,
-        grouping.weight_indices if indices is None else None,
-        layout,
-    )
+        return ForwardCall(*described, None)
+    bounds, indices = (None if each is None or isinstance(each, Tensor) else list(each) for each in grouping[::2])
+    on_host = Grouping(bounds, grouping.cumulative, indices, layout)
     listed, stack = listed_pieces(tensors, layout), "a" if layout == "columns" else "b"
     weights = whole_shape(stack, getattr(tensors, stack), layout)[0]
-    return ForwardCall(*described, on_host, listed[0][1] if listed else None, weights), (*kept, bounds, indices)
+    return ForwardCall(*described, on_host, listed[0][1] if listed else None, weights)
+
+
+def tensors_to_save(call: Call, forward: ForwardCall, preact: Tensor | None) -> Sequence[Any]:
+    """`a`, `b`, `bias`, the pre-activation, the bounds and the indices; or None for each that is not needed."""
+    a, b, bounds, indices = call.a.values, call.b.values, None, None
+    if call.grouping is not None and forward.grouping is not None:
+        bounds = call.grouping.bounds if forward.grouping.bounds is None else None
+        indices = call.grouping.weight_indices if forward.grouping.weight_indices is None else None
+    if forward.epilogue.activation is not None:
+        return a, b, call.epilogue.bias, preact, bounds, indices
+    return forward.metas[1] and a, forward.metas[0] and b, None, None, bounds, indices
 
 
 def backward(
@@ -102,16 +109,14 @@ def backward(
 ) -> list[Tensor | None]:
     """A gradient or None for each member of `a`, `b`, `bias` and `c`. `needed` has a flag for each."""
     (a, b, bias, preact, bounds, indices), (_, activation, _, alpha, beta, _) = saved, forward.epilogue
-    flags, grouping, request = unflatten(needed, forward.codes), forward.grouping, forward.request
-    of_a, of_b, of_bias, of_c = [
-        meta if any(members(each)) else None for meta, each in zip(forward.metas, flags, strict=True)
-    ]
+    grouping, request, (of_a, of_b, of_bias, of_c) = forward.grouping, forward.request, forward.metas
+    if needed != forward.needed:
+        pairs = zip(forward.metas, unflatten(needed, forward.codes), strict=True)
+        of_a, of_b, of_bias, of_c = [meta if any(members(flags)) else None for meta, flags in pairs]
     if grouping is not None:
-        bounds, indices = (
-            grouping.bounds if bounds is None else bounds,
-            grouping.weight_indices if indices is None else indices,
-        )
-        grouping = Grouping(bounds, grouping.cumulative, indices, grouping.layout)
+        on_host, cumulative, host_indices, layout = grouping
+        bounds, indices = on_host if bounds is None else bounds, host_indices if indices is None else indices
+        grouping = pack(Grouping, (bounds, cumulative, indices, layout))
     passes = passes_for_backward(grad, request)
     grad_c = None if of_c is None else addend_gradient(passes, grad, beta, of_c)
 
@@ -126,11 +131,14 @@ def backward(
             grad = passes.preact_gradient(grad, preact, activation)
 
     if grouping is None:
-        products = DenseProducts(multiply, passes, alpha, request)
+        products = pack(DenseProducts, (multiply, passes, alpha, request))
         grads = (*products.of(a, b, forward.transposed, grad, of_a, of_b), of_bias and sum_to(passes, grad, of_bias))
-        return [each for each, code in zip((*grads, grad_c), forward.codes, strict=True) if code]
-    grouped = _GroupedProducts(multiply, passes, alpha, request, grouping, forward.weights)
-    return _by_member(forward, flags, (*grouped.of(a, b, grad, of_a, of_b, of_bias), grad_c))
+    else:
+        grouped = pack(_GroupedProducts, (multiply, passes, alpha, request, grouping, forward.weights))
+        grads = grouped.of(a, b, grad, of_a, of_b, of_bias)
+    if forward.has_lists:
+        return _by_member(forward, unflatten(needed, forward.codes), (*grads, grad_c))
+    return list(itertools.compress((*grads, grad_c), forward.codes))
 
 
 def preact_dtype(operands: torch.dtype, result: torch.dtype) -> torch.dtype:
@@ -199,8 +207,7 @@ class DenseProducts(NamedTuple):
         return grad_a, grad_b
 
     def _product(self, left: Tensor, right: Tensor, is_transposed: bool = False) -> Tensor:
-        epilogue = Epilogue(None, None, None, self.alpha)
-        return self.multiply(Call(Operand(left), Operand(right, None, is_transposed), epilogue, self.request))
+        return self.multiply(_bare_call(left, right, is_transposed, self.alpha, None, self.request, None))
 
     def _contract(self, left: Tensor, right: Tensor, shape: Sequence[int], by_column: bool) -> Tensor:
         """`alpha * (left.mT @ right)`, summed over the batch dimensions along which the operand was broadcast.
@@ -277,22 +284,28 @@ class _GroupedProducts(NamedTuple):
     def _product(self, layout: GroupLayout, left: Any, right: Any, grouping: Grouping, by_column: bool) -> Tensor:
         if by_column:
             return self._product(_TRANSPOSED[layout], transposed(right), transposed(left), grouping, False).mT
-        return self._run(left, right, Epilogue(None, None, None, self.alpha), grouping, layout)
+        return self._run(left, right, self.alpha, None, grouping, layout)
 
-    def _run(self, left: Any, right: Any, epilogue: Epilogue, grouping: Grouping, layout: GroupLayout) -> Tensor:
-        return self.multiply(
-            Call(Operand(left), Operand(right), epilogue, self.request, Grouping(*grouping[:3], layout))
-        )
+    def _run(self, left: Any, right: Any, alpha: float, dtype: Any, grouping: Grouping, layout: GroupLayout) -> Tensor:
+        grouping = pack(Grouping, (*grouping[:3], layout))
+        return self.multiply(_bare_call(left, right, False, alpha, dtype, self.request, grouping))
 
     def _sum_groups(self, grad: Tensor, grouping: Grouping, of_bias: TensorMeta) -> Tensor:
         """A product with ones sums each group's rows, and reads no others."""
         ones = self.passes.full(grad, (grad.shape[0], _ALIGNED_WIDTH), grad.dtype, 1.0).mT
-        sums = self._run(ones, grad, Epilogue(dtype=torch.float32), grouping, "depth")[:, 0]
+        sums = self._run(ones, grad, 1.0, torch.float32, grouping, "depth")[:, 0]
         return self.passes.contiguous(sum_to(self.passes, sums, of_bias))
 
     def _sum_rows(self, grad: Tensor, of_bias: TensorMeta) -> Tensor:
         shape = (*of_bias.shape[:-1], 1, of_bias.shape[-1])
         return sum_to(self.passes, grad, TensorMeta(shape, of_bias.dtype)).squeeze(-2)
+
+
+def _bare_call(a: Any, b: Any, is_transposed: bool, alpha: float, dtype: Any, request: Request, grouping: Any) -> Call:
+    """A product with no scales, addends, activation or outputs."""
+    operands = pack(Operand, (a, None, False)), pack(Operand, (b, None, is_transposed))
+    epilogue = pack(Epilogue, (None, None, None, alpha, 1.0, dtype))
+    return pack(Call, (*operands, epilogue, request, grouping, None, None, False, None))
 
 
 def _meta(name: str, given: Any, layout: Any) -> TensorMeta:

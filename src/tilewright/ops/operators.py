@@ -19,7 +19,7 @@ from tilewright.lowering.grouped_call import clamped_sizes
 from tilewright.ops import eager, eight_bit, flops, gradients, requests
 from tilewright.ops.aliasing import OverlapError, check_outputs
 from tilewright.ops.auxiliary import passes_for
-from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.bypass import AUTOGRAD, NOTHING, watcher_of
 from tilewright.ops.call_check import Checked, check
 from tilewright.ops.group_layouts import split
 from tilewright.ops.registration import (
@@ -35,7 +35,19 @@ from tilewright.ops.registration import (
     needed_gradients,
     refuse_compiled_tangents,
 )
-from tilewright.spec.call import Call, Epilogue, Grouping, Operand, Tensors, first, flatten, members, unflatten
+from tilewright.spec.call import (
+    Call,
+    Epilogue,
+    Grouping,
+    Operand,
+    Tensors,
+    first,
+    flatten,
+    is_listed,
+    members,
+    pack,
+    unflatten,
+)
 
 SCHEMA = (
     "int[] codes, str? layout, SymInt[]? host_bounds, bool cumulative, SymInt[]? host_indices, bool transposed, "
@@ -44,13 +56,17 @@ SCHEMA = (
 """A call but for its tensors, which travel as one list with `codes`: a schema has no type for a tensor or a list."""
 
 
-def run(call: Call) -> tuple[Any, Checked]:
-    """The counterpart of `eager.run` for a call that something watches."""
-    watched = needs_dispatcher(*call.tensors, ignore_autograd=True)
+def run(call: Call, watched: bool) -> tuple[Any, Checked]:
+    """The counterpart of `eager.run` for a call that autograd must see, or if it is `watched`, the dispatcher."""
     a, b, out, preact_out = first(call.a.values), first(call.b.values), call.out, call.preact_out
     has_outputs = out is not None or preact_out is not None
-    # Checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors.
-    checked = check(call) if watched else eager.prepare(call)[0].checked
+    if watched:  # checking here keeps the errors ours: a schema or a fake kernel would turn them into RuntimeErrors
+        checked = check(call)
+    else:
+        prepared, rows = eager.prepare(call)
+        checked = prepared.checked
+        if not has_outputs and checked.activation is None and a.dtype.itemsize > 1 and a.dim() > 1 < b.dim():
+            return _record_eagerly(call, prepared, rows, None), checked
     has_8_bits = a.dtype.itemsize == 1
     differentiable = check_derivatives(call) if has_outputs or watched or has_8_bits else True
     call = _as_recorded(call, checked)
@@ -78,9 +94,8 @@ def run(call: Call) -> tuple[Any, Checked]:
 
 def multiply(call: Call) -> Tensor:
     """A product of the backward pass, which can itself be differentiated. It has no outputs, vectors or activation."""
-    if not needs_dispatcher(*call.tensors):
-        return eager.run(call)
-    return _record(call, None, needs_dispatcher(*call.tensors, ignore_autograd=True))[0]
+    watcher = watcher_of(call.tensors)
+    return eager.run(call) if watcher == NOTHING else _record(call, None, watcher != AUTOGRAD)[0]
 
 
 def second_dtype(call: Call, checked: Checked, differentiable: bool) -> torch.dtype | None:
@@ -172,8 +187,13 @@ def _record(call: Call, preact_dtype: torch.dtype | None, watched: bool) -> tupl
     if watched:
         inputs, _, *rest = encode(call)
         return _matmul(inputs, preact_dtype, *rest)
-    results = _Recorded.apply(call, preact_dtype, *flatten(call.matrices[:4])[0])
+    results = _record_eagerly(call, *eager.prepare(call), preact_dtype)
     return (results, None) if preact_dtype is None else results
+
+
+def _record_eagerly(call: Call, prepared: eager.Prepared, rows: int, preact_dtype: torch.dtype | None) -> Any:
+    inputs = [member for each in call.matrices[:4] if each is not None for member in members(each)]
+    return _apply_recorded((call, prepared, rows, preact_dtype), *inputs)
 
 
 def encode(call: Call) -> tuple[Any, ...]:
@@ -197,22 +217,22 @@ def decode(tensors: Sequence[Any], codes: Sequence[int], *rest: Any) -> Call:
     if layout is not None:
         bounds, indices = host_bounds if bounds is None else bounds, host_indices if indices is None else indices
         grouping = Grouping(bounds, cumulative, indices, layout)
-    epilogue = Epilogue(bias, decode_activation(*settings[:2]), c, alpha, beta, dtype)
-    operands = Operand(a, scale_a), Operand(b, scale_b, transposed)
-    return Call(*operands, epilogue, decode_request(*settings[2:]), grouping, out, preact_out, fast_accum)
+    epilogue = pack(Epilogue, (bias, decode_activation(*settings[:2]), c, alpha, beta, dtype))
+    operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, transposed))
+    return pack(Call, (*operands, epilogue, decode_request(*settings[2:]), grouping, out, preact_out, fast_accum, None))
 
 
-def _compute(call: Call, preact_dtype: torch.dtype | None) -> tuple[Tensor, Any]:
+def _compute(call: Call, prepared: eager.Prepared, rows: int, preact_dtype: torch.dtype | None) -> tuple[Tensor, Any]:
     if preact_dtype is None:
-        return eager.run(call), None
-    (prepared, rows), a = eager.prepare(call), first(call.a.values)
-    shape = prepared.checked.preact_shape
+        return prepared.runner(call, rows), None
+    a, shape = first(call.a.values), prepared.checked.preact_shape
     preact = a.new_empty((*a.shape[:-1], shape[-1]) if rows else shape, dtype=preact_dtype)
     return eager.run(call.with_outputs(None, preact)), preact
 
 
 def _run(inputs: list[Tensor], preact_dtype: torch.dtype | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    result, preact = _compute(decode(inputs, *rest), preact_dtype)
+    call = decode(inputs, *rest)
+    result, preact = _compute(call, *eager.prepare(call), preact_dtype)
     return result, result.new_empty(0) if preact is None else preact
 
 
@@ -258,43 +278,57 @@ def _run_batched(info: Any, dims: tuple[Any, ...], rest: tuple[Any, ...], *input
     return _matmul(moved, *rest), (0, None if rest[0] is None else 0)
 
 
-def _save(ctx: Any, call: Call, needed: Sequence[bool], result: Tensor, preact: Tensor | None) -> None:
-    """`needed` has an entry for each tensor of `a`, `b`, `bias` and `c`."""
-    ctx.forward_call, kept = gradients.describe(call, needed, for_backward(call.request, result), preact)
+def _save(ctx: Any, call: Call, forward: gradients.ForwardCall, preact: Tensor | None) -> None:
+    ctx.forward_call, ctx.codes, kept = forward, None, gradients.tensors_to_save(call, forward, preact)
     ctx.set_materialize_grads(False)
-    saved, ctx.codes = flatten(kept)
-    ctx.save_for_backward(*saved)
+    if forward.has_lists:
+        kept, ctx.codes = flatten(kept)
+    ctx.save_for_backward(*kept)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, leading: int) -> tuple[Tensor | None, ...]:
-    """`leading` arguments come before the tensors."""
-    needed, grads = needed_gradients(ctx)[leading:], []
+def _differentiate(ctx: Any, grad: Tensor | None, _preact_grad: Any = None) -> tuple[Tensor | None, ...]:
+    """One argument comes before the tensors."""
+    needed, grads = needed_gradients(ctx)[1:], []
     if grad is not None:
-        grads = gradients.backward(multiply, ctx.forward_call, unflatten(ctx.saved_tensors, ctx.codes), needed, grad)
-    return (*[None] * leading, *grads, *[None] * (len(needed) - len(grads)))
+        saved = ctx.saved_tensors if ctx.codes is None else unflatten(ctx.saved_tensors, ctx.codes)
+        grads = gradients.backward(multiply, ctx.forward_call, saved, needed, grad)
+    return (None, *grads, *[None] * (len(needed) - len(grads)))
 
 
 def _setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
     (preact_dtype, *rest), *inputs = arguments
+    call = decode(inputs, *rest)
     ctx.mark_non_differentiable(outputs[1])
-    _save(ctx, decode(inputs, *rest), ctx.needs_input_grad[1:], outputs[0], preact_dtype and outputs[1])
+    forward = gradients.describe(call, ctx.needs_input_grad[1:], for_backward(call.request, outputs[0]))
+    _save(ctx, call, forward, preact_dtype and outputs[1])
 
 
 class _Recorded(torch.autograd.Function):
     """The operator `matmul` and its gradient without the dispatcher's cost, for when only autograd watches."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, preact_dtype: torch.dtype | None, *_inputs: Tensor) -> Any:
-        result, preact = _compute(call, preact_dtype)
-        _save(ctx, call, ctx.needs_input_grad[2:], result, preact)
+    def forward(ctx: Any, arguments: tuple[Call, eager.Prepared, int, Any], *inputs: Tensor) -> Any:
+        call, prepared, _, _ = arguments
+        result, preact = _compute(*arguments)
+        needed, groups = ctx.needs_input_grad, call.grouping
+        on_host = groups and [tuple(each) for each in (groups[0], groups[2]) if is_listed(each)]
+        beyond_key = (needed, inputs[0].shape, call.epilogue[3:5], on_host)
+        known, forward = prepared.recorded
+        if known != beyond_key:
+            recorded = _as_recorded(call, prepared.checked)
+            forward = gradients.describe(recorded, needed[1:], recorded.request)
+            prepared.recorded = beyond_key, forward
+        _save(ctx, call, forward, preact)
         if preact is None:
             return result
         ctx.mark_non_differentiable(preact)
         return result, preact
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return _differentiate(ctx, grads[0], 2)
+    backward = staticmethod(_differentiate)
+
+
+# `Function.apply` first prepares for `torch.func`, under which calls go to the dispatcher.
+_apply_recorded: Any = super(torch.autograd.Function, _Recorded).apply  # type: ignore[misc]
 
 
 def _multiply_adds(call: Call) -> Any:
@@ -319,7 +353,7 @@ _matmul = define(
     f"matmul(Tensor[] inputs, ScalarType? preact_dtype, {SCHEMA}) -> (Tensor, Tensor)",
     _run,
     _run_fake,
-    Gradient(_setup_context, lambda ctx, grad, _: _differentiate(ctx, grad, 1), _run_batched),
+    Gradient(_setup_context, _differentiate, _run_batched),
     multiply_adds=lambda inputs, _, *rest: _multiply_adds(decode(inputs, *rest)),
     named=lambda inputs, _, *rest: _named(decode(inputs, *rest)),
 )

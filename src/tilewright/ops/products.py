@@ -13,13 +13,13 @@ from torch.nn import ParameterList
 
 from tilewright.ops import eager, operators, requests
 from tilewright.ops.auxiliary import autocast, passes_for
-from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.bypass import DISPATCHER, watcher_of
 from tilewright.ops.call_check import check, check_lengths
 from tilewright.ops.checks import as_factor
 from tilewright.ops.group_bounds import grouping_of
 from tilewright.ops.group_gradients import as_list
 from tilewright.ops.quantized_operands import holds_quantized, refuse_turnable_scale, without_quantized
-from tilewright.spec.call import Call, Epilogue, Indices, Matrices, Operand, is_listed
+from tilewright.spec.call import Call, Epilogue, Indices, Matrices, Operand, is_listed, pack
 from tilewright.spec.plan import Grid, Plan, Request
 from tilewright.spec.problem import Device, Gated
 from tilewright.spec.quantized import Quantized, check_quantized
@@ -94,11 +94,10 @@ def matmul(
         >>> matmul(x, w, activation="swiglu").shape
         torch.Size([4, 3])
     """
-    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype)
-    request = Request(sms, schedule, batch_invariant, backend)
-    return _run_dense(
-        Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, None, out, preact_out, fast_accum)
-    )
+    epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
+    request = pack(Request, (sms, schedule, batch_invariant, backend))
+    operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, False))
+    return _run_dense(pack(Call, (*operands, epilogue, request, None, out, preact_out, fast_accum, None)))
 
 
 def linear(
@@ -127,16 +126,17 @@ def linear(
     errors call `x` and `weight.mT` by the names `a` and `b`. Pass an 8-bit weight as a `Quantized`. A bare `scale_b`
     lies as `weight.mT` does, and is refused if it would also fit `weight`.
     """
-    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype)
-    request = Request(sms, schedule, batch_invariant, backend)
+    epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
+    request = pack(Request, (sms, schedule, batch_invariant, backend))
     if scale_b is not None:
         refuse_turnable_scale(weight, scale_b)
     if isinstance(weight, Quantized):
         check_quantized("weight", weight)
         b = Operand(weight.mT if weight.values.dim() > 1 else weight, scale_b)
     else:
-        b = Operand(weight, scale_b, isinstance(weight, Tensor) and weight.dim() > 1)
-    return _run_dense(Call(Operand(x, scale_a), b, epilogue, request, None, out, preact_out, fast_accum))
+        b = pack(Operand, (weight, scale_b, isinstance(weight, Tensor) and weight.dim() > 1))
+    a = pack(Operand, (x, scale_a, False))
+    return _run_dense(pack(Call, (a, b, epilogue, request, None, out, preact_out, fast_accum, None)))
 
 
 def grouped_matmul(
@@ -208,17 +208,19 @@ def grouped_matmul(
         >>> grouped_matmul(x, experts, sizes=[7, 0, 3], activation="swiglu").shape
         torch.Size([10, 3])
     """
-    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype)
-    request = Request(sms, schedule, batch_invariant, backend)
+    epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
+    request = pack(Request, (sms, schedule, batch_invariant, backend))
     grouping = grouping_of(offs, sizes, weight_indices)
-    call = Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, grouping, out, preact_out, fast_accum)
-    has_lists = any(isinstance(each, _LISTS) for each in (a, b, bias, c, out, preact_out) if each is not None)
+    operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, False))
+    call = pack(Call, (*operands, epilogue, request, grouping, out, preact_out, fast_accum, None))
+    is_plain = isinstance(a, Tensor) and isinstance(b, Tensor) and bias is c is out is preact_out is None
+    has_lists = not is_plain and any(isinstance(each, _LISTS) for each in call.matrices)
     if has_lists:
         call = _with_plain_lists(call)
     if out is None and _is_any_autocast_enabled():
         call = _after_autocast(call, request)
-    if needs_dispatcher(*call.tensors):
-        result, checked = operators.run(call)
+    if watcher := watcher_of(call.tensors):
+        result, checked = operators.run(call, watcher == DISPATCHER)
     elif has_lists:
         result, checked = eager.run(call), eager.prepare(call)[0].checked
     else:
@@ -269,8 +271,8 @@ def explain(
         >>> explain(a, b, device="h100", schedule="stream_k").backend
         'hopper'
     """
-    epilogue = Epilogue(bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype)
-    request = Request(sms, schedule, batch_invariant, backend)
+    epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
+    request = pack(Request, (sms, schedule, batch_invariant, backend))
     grouping = grouping_of(offs, sizes, weight_indices)
     call = Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, grouping, out, preact_out, fast_accum)
     if any(map(_lists_matrices, call.matrices)) or grouping.bounds is not None or grouping.weight_indices is not None:
@@ -295,7 +297,8 @@ def normalized(call: Call) -> Call:
 
 def _run_dense(call: Call) -> Tensor:
     call = normalized(call)
-    return operators.run(call)[0] if needs_dispatcher(*call.tensors) else eager.run(call)
+    watcher = watcher_of(call.tensors)
+    return operators.run(call, watcher == DISPATCHER)[0] if watcher else eager.run(call)
 
 
 def _with_plain_lists(call: Call) -> Call:

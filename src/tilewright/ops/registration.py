@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewright.ops import flops
 from tilewright.ops.aliasing import check_memory
-from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.bypass import AUTOGRAD, NOTHING, watcher_of
 from tilewright.runtime import budgets
 from tilewright.spec.plan import Grid, Plan, Request
 from tilewright.spec.problem import Gated
@@ -54,6 +54,7 @@ def define(
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = getattr(torch.ops.tilewright, name).default
+    tensors_of = _finder_of_tensors(operator)
     _library.impl(name, _on_live_memory(operator, run, named), "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)
     if multiply_adds is not None:
@@ -64,9 +65,11 @@ def define(
     def apply(*arguments: Any) -> Any:
         if is_dynamo_compiling():
             return operator(*arguments)
-        tensors = _tensors_in(arguments)
-        if not needs_dispatcher(*tensors, ignore_autograd=direct is not None):
-            return direct(*arguments) if direct and _records(tensors) else run(*arguments)
+        watcher = watcher_of(tensors_of(arguments))
+        if watcher == NOTHING:
+            return run(*arguments)
+        if watcher == AUTOGRAD and direct is not None:
+            return direct(*arguments)
         # An operator's own gradient fails under `torch.func.grad`, as transforms come before its autograd kernel.
         is_transformed = dispatched is not None and _transform_differentiates()
         return (dispatched if is_transformed else operator)(*arguments)  # type: ignore[misc]
@@ -90,11 +93,11 @@ def refuse_compiled_tangents() -> None:
 
 def needed_gradients(ctx: Any) -> list[bool]:
     """`ctx.needs_input_grad`, less the gradients that this backward pass, such as `autograd.grad`'s, leaves out."""
-    needed = list(ctx.needs_input_grad)
-    if sum(needed) > 1 and not torch._C._are_functorch_transforms_active():
-        nodes = iter([node for node, _ in ctx.next_functions if node is not None])
-        needed = [need and _will_run(next(nodes)) for need in needed]
-    return needed
+    needed = ctx.needs_input_grad
+    if sum(needed) < 2 or torch._C._are_functorch_transforms_active():
+        return list(needed)
+    will_run = [_will_run(node) for node, _ in ctx.next_functions if node is not None]
+    return list(needed) if all(will_run) else [need and will_run.pop(0) for need in needed]
 
 
 def _will_run(node: Any) -> bool:
@@ -114,6 +117,21 @@ def _transform_differentiates() -> bool:
 def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
     listed = (each for argument in arguments for each in (argument if type(argument) in (list, tuple) else (argument,)))
     return [each for each in listed if isinstance(each, Tensor)]
+
+
+def _finder_of_tensors(operator: Any) -> Callable[[Sequence[Any]], list[Any]]:
+    """From an operator's arguments to the tensors among them, and any Nones in their places."""
+    kinds = [str(each.type) for each in operator._schema.arguments]
+    single = [at for at, kind in enumerate(kinds) if "Tensor" in kind and "List" not in kind]
+    listed = [at for at, kind in enumerate(kinds) if "Tensor" in kind and "List" in kind]
+
+    def find(arguments: Sequence[Any]) -> list[Any]:
+        tensors = [arguments[at] for at in single] if single else []
+        for at in listed:
+            tensors += arguments[at]
+        return tensors
+
+    return find
 
 
 def _records(tensors: list[Tensor]) -> bool:
@@ -162,14 +180,12 @@ def _on_live_memory(operator: Any, run: Function, named: Function | None) -> Fun
     def by_schema(*arguments: Any) -> list[tuple[str, Tensor]]:
         return [(name, each) for name, given in zip(names, arguments, strict=False) for each in _tensors_in([given])]
 
-    places = [at for at, each in enumerate(operator._schema.arguments) if "Tensor" in str(each.type)]
+    tensors_of = _finder_of_tensors(operator)
 
     def checked(*arguments: Any) -> Any:
-        for at in places:
-            for tensor in arguments[at] if type(arguments[at]) is list else arguments[at : at + 1]:
-                if tensor is not None and not tensor.untyped_storage().nbytes():
-                    for name, each in (named or by_schema)(*arguments):
-                        check_memory(name, each)
+        if any(each is not None and not each.untyped_storage().nbytes() for each in tensors_of(arguments)):
+            for name, each in (named or by_schema)(*arguments):
+                check_memory(name, each)
         return run(*arguments)
 
     return checked
@@ -182,11 +198,12 @@ def _autograd_kernel(operator: Any, run: Function, record: Function | None) -> F
     so the results are tied to a node that raises.
     """
     written = [at for at, each in enumerate(operator._schema.arguments) if each.alias_info]
+    tensors_of = _finder_of_tensors(operator)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        tensors = _tensors_in(arguments)
-        if not needs_dispatcher(*tensors):
+        if watcher_of(tensors_of(arguments)) == NOTHING:
             return run(*arguments)
+        tensors = _tensors_in(arguments)
         has_tangents = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
         if record is not None and (has_tangents or _records(tensors)):
             return record(*arguments)

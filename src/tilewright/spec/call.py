@@ -99,7 +99,8 @@ class Call(NamedTuple):
 
     @property
     def matrices(self) -> Tensors:
-        return Tensors(self.a.values, self.b.values, self.epilogue.bias, self.epilogue.c, self.out, self.preact_out)
+        a, b, epilogue, _, _, out, preact_out, _, _ = self
+        return pack(Tensors, (a[0], b[0], epilogue[0], epilogue[2], out, preact_out))
 
     @property
     def scales(self) -> Scales:
@@ -108,12 +109,18 @@ class Call(NamedTuple):
     @property
     def tensors(self) -> Sequence[Any]:
         """All that the call reads or writes, with or without Nones."""
-        (a, scale_a, _), (b, scale_b, _), epilogue, _, grouping, out, preact_out, _, _ = self
-        given = (a, b, epilogue.bias, epilogue.c, out, preact_out, scale_a, scale_b)
+        (a, scale_a, _), (b, scale_b, _), (bias, _, c, _, _, _), _, grouping, out, preact_out, _, _ = self
+        given = (a, b, bias, c, out, preact_out, scale_a, scale_b)
         if grouping is None:
             return given
-        indices = [each for each in (grouping.bounds, grouping.weight_indices) if isinstance(each, Tensor)]
-        return [*[tensor for each in given if each is not None for tensor in members(each)], *indices]
+        tensors: list[Any] = []
+        for each in given:
+            if each is not None:
+                tensors += each if isinstance(each, (list, tuple)) else (each,)
+        for each in (grouping[0], grouping[2]):
+            if isinstance(each, Tensor):
+                tensors.append(each)
+        return tensors
 
     def with_matrices(self, a: Any, b: Any, bias: Any, c: Any, out: Any, preact_out: Any) -> Call:
         operands = Operand(a, *self.a[1:]), Operand(b, *self.b[1:])
@@ -128,6 +135,10 @@ class Call(NamedTuple):
         if not self.b.transposed:
             return self
         return Call(self.a, Operand(self.b.values.mT, self.b.scale), *self[2:])
+
+
+pack: Any = tuple.__new__
+"""`pack(Call, fields)` is `Call(*fields)` in half the time, for the paths that every call takes."""
 
 
 def is_listed(argument: object) -> bool:
@@ -156,9 +167,12 @@ def flatten(arguments: Sequence[Any]) -> tuple[list[Tensor], list[int]]:
 
 
 def unflatten(tensors: Sequence[Any], codes: Sequence[int]) -> list[Any]:
-    arguments, start = [], 0
+    arguments: list[Any] = []
+    start = 0
     for code in codes:
-        end = start + abs(code)
-        arguments.append(None if code == _ABSENT else tensors[start] if code == _SINGLE else list(tensors[start:end]))
-        start = end
+        if code == _ABSENT:
+            arguments.append(None)
+        else:
+            arguments.append(tensors[start] if code == _SINGLE else list(tensors[start : start + code]))
+            start += abs(code)
     return arguments
