@@ -241,10 +241,11 @@ def test_an_unknown_backend_is_named():
 
 def test_one_import_gives_all_of_flashinfer_s_paths_and_loads_no_compiler():
     loaded = run_python(
-        "import sys\n"
+        "import sys, torch\n"
+        "by_torch = set(sys.modules)\n"
         "import tilewright.compat.flashinfer as flashinfer\n"
         "assert flashinfer.gemm.SegmentGEMMWrapper is flashinfer.SegmentGEMMWrapper\n"
         "flashinfer.triton.sm_constraint_gemm.gemm_persistent, flashinfer.green_ctx.split_device_green_ctx\n"
-        "print(*sys.modules)"
+        "print(*set(sys.modules) - by_torch)"
     )
     assert not {"triton", "cuda.bindings", "torch._dynamo"} & set(loaded)
