@@ -56,6 +56,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its own objects as leaks at exit
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     """Share the card among workers. A test's time limit starts inside this, once it has its turn."""
