@@ -44,7 +44,7 @@ from tilewright.distributed import (
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import FUSED, WHOLE, pipelined
-from tilewright.kernels.arguments import ArenaWord, Fault, LedgerWord
+from tilewright.kernels.arguments import ArenaWord, Fault, LocalWord
 from tilewright.ops.checks import Options
 
 pytestmark = [
@@ -590,7 +590,7 @@ def test_the_arena_grows_but_not_in_a_capture_and_outlives_its_graphs():
         configure(group, timeout=25, reserve_bytes=8 * 2**20)
         stand_in.capturing = True
         call(8)
-        assert all(arena.ledger[LedgerWord.TIMEOUT] == 25e9 for arena in arenas.in_use())
+        assert all(arena.local_state[LocalWord.TIMEOUT] == 25e9 for arena in arenas.in_use())
 
 
 @on_ranks(2)

@@ -22,9 +22,9 @@ SCHEDULES = {
     "added_partials": (1, {"schedule": "stream_k", "ctas": 8}),
 }
 KERNELS = {
-    "one_team": {"tile": Tile(64, 128, 64), "warps": 4, "stages": 8},
-    "two_teams": {"tile": Tile(128, 192, 64), "warps": 8, "stages": 4},
-    "three_teams": {"tile": Tile(192, 160, 64), "warps": 12, "stages": 4},
+    "one_consumer": {"tile": Tile(64, 128, 64), "warps": 4, "stages": 8},
+    "two_consumers": {"tile": Tile(128, 192, 64), "warps": 8, "stages": 4},
+    "three_consumers": {"tile": Tile(192, 160, 64), "warps": 12, "stages": 4},
 }
 SWAPPED = {"tile": Tile(32, 64, 128), "warps": 4, "stages": 8, "swapped": True}
 WIDEST = {"tile": Tile(128, 256, 64), "warps": 8, "stages": 3}
@@ -64,7 +64,7 @@ def test_every_schedule(kernel_target, schedule, kernel, multicast):
 @pytest.mark.parametrize(("multicast", "rows", "cols"), [("b", 3, 2), ("a", 4, 3)])
 @pytest.mark.parametrize("schedule", ["data_parallel", "stream_k"])
 def test_an_odd_last_row_or_column_pairs_up_the_other_way(kernel_target, schedule, multicast, rows, cols):
-    plan = Plan("hopper", **KERNELS["one_team"], schedule=schedule, ctas=8, band=3, multicast=multicast)
+    plan = Plan("hopper", **KERNELS["one_consumer"], schedule=schedule, ctas=8, band=3, multicast=multicast)
     a, b = kernel_target.operands(rows * 64 - 8, cols * 128 - 8, 200)
     # Pairs take these tiles in another order, so Stream-K cuts them elsewhere. Integers sum alike in any order.
     check_clusters(kernel_target, a.mul_(4).round_(), b.mul_(32).round_(), plan)
@@ -74,8 +74,8 @@ def test_an_odd_last_row_or_column_pairs_up_the_other_way(kernel_target, schedul
 @pytest.mark.parametrize("schedule", ["data_parallel", "dynamic"])
 @pytest.mark.parametrize("form", ["rows", "slabs"])
 def test_pairs_within_groups(kernel_target, schedule, form):
-    """Groups have one to three rows of tiles, some with a lone team; and there are blank tiles."""
-    plan = plan_of({**KERNELS["two_teams"], "stages": 3}, "data_parallel", multicast="b")
+    """Groups have one to three rows of tiles, some with a lone consumer; and there are blank tiles."""
+    plan = plan_of({**KERNELS["two_consumers"], "stages": 3}, "data_parallel", multicast="b")
     plan, sizes = dataclasses.replace(plan, schedule=schedule), kernel_target.integers([300, 0, 170, 60])
     a = kernel_target.randn(*((670,) if form == "rows" else (4, 304)), 264)
     b = kernel_target.randn(4, 264, 376, order="column")
@@ -85,7 +85,7 @@ def test_pairs_within_groups(kernel_target, schedule, form):
 
 
 @on_hopper
-@pytest.mark.parametrize("kernel", [SWAPPED, KERNELS["three_teams"]], ids=["swapped", "three_teams"])
+@pytest.mark.parametrize("kernel", [SWAPPED, KERNELS["three_consumers"]], ids=["swapped", "three_consumers"])
 @pytest.mark.newest
 def test_transposed_operands_and_a_whole_epilogue(kernel_target, kernel):
     plan = plan_of(kernel, multicast="ab")
@@ -114,7 +114,7 @@ def test_each_cta_brings_its_own_block_scales(kernel_target):
 @pytest.mark.newest
 def test_one_resident_cluster_suffices(multicast):
     simulator = pytest.importorskip("simulator")
-    plan = plan_of(KERNELS["one_team"], multicast=multicast)
+    plan = plan_of(KERNELS["one_consumer"], multicast=multicast)
     a, b = torch.randn(3, 128, 320).bfloat16(), torch.randn(3, 256, 320).bfloat16().mT
     with simulator.simulated_hopper(resident=1, seed=1):
         assert_accurate(tw.matmul(a, b, schedule=plan), a, b)
@@ -126,7 +126,7 @@ def test_a_launcher_that_makes_no_clusters_gives_the_same_bits(gpu_target, monke
     from tilewright.ops import eager
     from tilewright.runtime import program
 
-    plan = plan_of(KERNELS["two_teams"], multicast="ab")
+    plan = plan_of(KERNELS["two_consumers"], multicast="ab")
     a, b = ragged(gpu_target, plan)
     clustered = gpu_target.check(a, b, schedule=plan)
     monkeypatch.setattr(program, "has_cuda_bindings", lambda: False)
@@ -161,7 +161,7 @@ def explained(m, n, k=4104, **options):
     ids=["odd tiles", "one row", "odd rows of fours", "odd ctas", "too many fours", "tickets", "budget"],
 )
 def test_a_pinned_plan_runs_alone_where_it_cannot_form_clusters(multicast, m, n, changes, options):
-    plan = plan_of(KERNELS["two_teams"], "data_parallel", multicast=multicast, ctas=120)
+    plan = plan_of(KERNELS["two_consumers"], "data_parallel", multicast=multicast, ctas=120)
     assert explained(4096, 3840, schedule=plan).multicast == multicast
     assert explained(m, n, schedule=dataclasses.replace(plan, **changes), **options).multicast is None
 

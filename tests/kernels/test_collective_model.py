@@ -17,33 +17,33 @@ from fused_launches import H100, cut_with
 from tilewright.kernels.arguments import ArenaWord
 from tilewright.spec.problem import ceil_div
 
-ONE_TEAM, TWO_TEAMS, WIDE = (64, 128), (128, 128), (128, 256)
-# The collective, its rows, N, K and leads, and the tile. Shards are short, or empty, or end above a second team.
+ONE_CONSUMER, TWO_CONSUMERS, WIDE = (64, 128), (128, 128), (128, 256)
+# The collective, its rows, N, K and leads, and the tile. Shards are short, or empty, or end above a second consumer.
 CALLS = {
     2: [
-        ("reduce_scatter", 385, 264, 64, 1, TWO_TEAMS),
+        ("reduce_scatter", 385, 264, 64, 1, TWO_CONSUMERS),
         ("reduce_scatter", 1, 520, 64, 2, WIDE),
         ("all_gather", 385, 264, 1096, 1, WIDE),
-        ("all_gather", 1, 128, 72, 2, ONE_TEAM),
-        ("all_reduce", 130, 640, 64, 1, ONE_TEAM),
-        ("all_reduce", 140, 136, 64, 2, TWO_TEAMS),
+        ("all_gather", 1, 128, 72, 2, ONE_CONSUMER),
+        ("all_reduce", 130, 640, 64, 1, ONE_CONSUMER),
+        ("all_reduce", 140, 136, 64, 2, TWO_CONSUMERS),
     ],
     3: [
-        ("reduce_scatter", 2, 264, 64, 1, ONE_TEAM),
-        ("reduce_scatter", 200, 136, 64, 2, TWO_TEAMS),
-        ("all_gather", 193, 136, 520, 2, ONE_TEAM),
-        ("all_reduce", 193, 640, 64, 1, TWO_TEAMS),
+        ("reduce_scatter", 2, 264, 64, 1, ONE_CONSUMER),
+        ("reduce_scatter", 200, 136, 64, 2, TWO_CONSUMERS),
+        ("all_gather", 193, 136, 520, 2, ONE_CONSUMER),
+        ("all_reduce", 193, 640, 64, 1, TWO_CONSUMERS),
     ],
     4: [
         ("reduce_scatter", 258, 264, 64, 1, WIDE),
-        ("all_gather", 5, 136, 1096, 1, TWO_TEAMS),
-        ("all_reduce", 5, 384, 64, 1, ONE_TEAM),
+        ("all_gather", 5, 136, 1096, 1, TWO_CONSUMERS),
+        ("all_reduce", 5, 384, 64, 1, ONE_CONSUMER),
         ("all_reduce", 258, 64, 64, 1, WIDE),
     ],
     8: [
-        ("reduce_scatter", 9, 136, 64, 1, ONE_TEAM),
-        ("all_gather", 515, 64, 64, 1, TWO_TEAMS),
-        ("all_reduce", 20, 136, 64, 1, ONE_TEAM),
+        ("reduce_scatter", 9, 136, 64, 1, ONE_CONSUMER),
+        ("all_gather", 515, 64, 64, 1, TWO_CONSUMERS),
+        ("all_reduce", 20, 136, 64, 1, ONE_CONSUMER),
     ],
 }
 SCHEDULES = {2: 60, 3: 30, 4: 20, 8: 8}
@@ -140,7 +140,7 @@ def test_no_work_follows_a_ticket_that_ends_a_cta(ranks):
 def test_nothing_wraps_at_the_largest_sizes(collective, sizes):
     """Simulated integers raise where they would wrap."""
     exchange = exchange_of(collective, *sizes)
-    cut = cut_with(ONE_TEAM, exchange)
+    cut = cut_with(ONE_CONSUMER, exchange)
     kernel = Kernel(exchange, cut, exchange.ranks - 1, H100)
     beyond = next(2**power for power in range(31) if kernel.unit(2**power).end < 0)
     for ticket in np.linspace(0, beyond + H100.sms, 24, dtype=int).tolist():
@@ -160,7 +160,7 @@ def test_no_schedule_reads_stale_data_overwrites_unread_data_or_deadlocks(ranks)
     ("flaw", "symptom"),
     [
         (Flaw.WEAK_WAIT, WrongData),
-        (Flaw.NO_GREETING, (WrongData, Deadlock)),  # an earlier call's flag may also land on a later one's
+        (Flaw.NO_ENTRY_BARRIER, (WrongData, Deadlock)),  # an earlier call's flag may also land on a later one's
         (Flaw.FROZEN_EPOCH, WrongData),
         (Flaw.STATIC_STRIDING, Deadlock),
         (Flaw.ROLES_BY_PROGRAM_ID, Deadlock),

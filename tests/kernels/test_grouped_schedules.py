@@ -33,16 +33,16 @@ SCHEDULES = ["data_parallel", "dynamic", "split_k", "stream_k"]
 
 
 @triton.jit
-def record_units(log, tiling, given_schedule, dealer, CONFIG: tl.constexpr):
+def record_units(log, tiling, given_schedule, scheduler, CONFIG: tl.constexpr):
     cta, ctas = tl.program_id(0), tl.num_programs(0)
     schedule = read_schedule(given_schedule, CONFIG)
     log += cta * (MOST_UNITS * FIELDS)
-    unit, turn = draw(schedule, tiling, dealer, first_turn(schedule, cta, ctas, 1), cta, ctas, CONFIG)
+    unit, turn = draw(schedule, tiling, scheduler, first_turn(schedule, cta, ctas, 1), cta, ctas, CONFIG)
     while exists(unit):
         for index in tl.static_range(FIELDS):
             tl.store(log + index, unit[index])
         log += FIELDS
-        unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
+        unit, turn = draw(schedule, tiling, scheduler, turn, cta, ctas, CONFIG)
 
 
 def walk(cut, sizes, spare, other, n, schedule, ctas, batch_invariant=False, named=True):
@@ -65,7 +65,7 @@ def walk(cut, sizes, spare, other, n, schedule, ctas, batch_invariant=False, nam
         Pointer(Buffer.OUT, 0, torch.int32, 4),
         job.tiling,
         job.schedule,
-        product.arguments[product.kernel.arg_names.index("dealer")],
+        product.arguments[product.kernel.arg_names.index("scheduler")],
         product.arguments[-1],
     )
     assert isinstance(arguments[-1], Constant)

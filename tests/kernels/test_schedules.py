@@ -17,7 +17,7 @@ from simulator.source import simulated
 from simulator.tensors import to_tensor
 
 from tilewright.kernels import schedules
-from tilewright.kernels.arguments import Dealer, Tiling
+from tilewright.kernels.arguments import Scheduler, Tiling
 from tilewright.kernels.tiles import locate as locate_tile
 from tilewright.lowering import engine
 from tilewright.runtime.launch import Integer
@@ -43,9 +43,9 @@ def walk(work, cta, chiplets=1, skipped=0):
     schedule, tiling = engine.schedule_of(work), Tiling(1, work.tiles, work.steps, 1, 1, None)
     turn = on_device(schedules.first_turn, schedule, cta, work.ctas, constants=[chiplets])
     turn = turn._replace(number=turn.number + skipped * work.ctas)
-    dealer = Dealer(None, work.grid.m, work.grid.n) if work.grid else Dealer(None, None, None)
+    scheduler = Scheduler(None, work.grid.m, work.grid.n) if work.grid else Scheduler(None, None, None)
     while True:
-        unit, turn = on_device(schedules.draw, schedule, tiling, dealer, turn, cta, work.ctas, constants=[UNIT_TILE])
+        unit, turn = on_device(schedules.draw, schedule, tiling, scheduler, turn, cta, work.ctas, constants=[UNIT_TILE])
         if not on_device(schedules.exists, unit):
             return
         yield unit._make(map(int, unit))
@@ -125,7 +125,7 @@ def test_streamed_shares_differ_by_at_most_one_step(runs):
 def test_slices_are_parked_where_the_reduce_kernel_looks_and_nobody_waits(runs, schedule):
     for run in runs[schedule]:
         work = run.work
-        assert not any(unit.lanes for units in run.ctas for unit in units)
+        assert not any(unit.stream_columns for units in run.ctas for unit in units)
         for tile, pieces in pieces_by_tile(run).items():
             slots = [-1] if tile < work.whole else list(range(tile - work.whole, work.slots, work.shared))
             assert [(unit.slot, unit.partials) for _, unit in pieces] == [(slot, 0) for slot in slots], work
@@ -215,8 +215,8 @@ def test_locate_walks_down_a_band_before_it_moves_right():
 def test_seats_are_a_permutation_that_keeps_a_chiplet_together(chiplets):
     for ctas in (*range(1, 34), 228, 303, 304):
         by_chiplet = sorted(range(ctas), key=lambda cta: cta % chiplets)
-        seats = [int(on_device(schedules.seat, cta, ctas, constants=[chiplets])) for cta in by_chiplet]
-        assert seats == list(range(ctas))
+        positions = [int(on_device(schedules.remap_cta, cta, ctas, constants=[chiplets])) for cta in by_chiplet]
+        assert positions == list(range(ctas))
 
 
 # The limits: 2**30 tiles, and a K of 2**31 - 1 in steps of 16.

@@ -1,4 +1,4 @@
-"""The simulator itself, on a ring that cp.async feeds."""
+"""The simulator itself, on a pipeline that cp.async feeds."""
 
 import pytest
 import torch
@@ -72,8 +72,8 @@ def product(x, y, out, FAULT: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     mbarrier.init(barriers.index(0), count=1)
     mbarrier.init(barriers.index(1), count=1)
-    ring = (left, right, barriers.index(0), barriers.index(1), FAULT)
-    gl.warp_specialize([(consume, (out, *ring)), (produce, (x, y, *ring))], [4], [40])
+    pipeline = (left, right, barriers.index(0), barriers.index(1), FAULT)
+    gl.warp_specialize([(consume, (out, *pipeline)), (produce, (x, y, *pipeline))], [4], [40])
 
 
 def run_product(fault, seed):

@@ -54,8 +54,8 @@ def check(*rounds, **options):
 
 @each_collective
 @pytest.mark.parametrize("width", [128, 256])
-def test_tiles_of_two_teams_with_one_resident_cta(collective, width):
-    """The last tile of one shard has a row for its second team, and that of the other has none."""
+def test_tiles_of_two_consumers_with_one_resident_cta(collective, width):
+    """The last tile of one shard has a row for its second consumer, and that of the other has none."""
     calls = make_calls(SIMULATED, exchange_of(collective, 2, 385, 392 + width, 72))
     with simulated_hopper(sms=3, resident=1):
         check([call._replace(tile=Tile(128, width, 64)) for call in calls])
@@ -165,12 +165,12 @@ def test_ranks_whose_tiles_differ_are_named():
     assert all("differ" in arena.fault() for arena in arenas)
 
 
-def test_a_rank_that_greets_and_then_dies_is_named():
+def test_a_rank_that_passes_the_entry_barrier_and_then_dies_is_named():
     arenas, calls = arenas_for(2), make_calls(SIMULATED, exchange_of("all_reduce", 2, 20, 64, 64))
     with simulated_hopper(sms=2):
         run(arenas, calls)
         words = arenas[0].memories[0].view(torch.int64)
-        words[1] += words[1] >> 24 << 24  # the greeting of its second call
+        words[1] += words[1] >> 24 << 24  # its arrival at the entry barrier of its second call
         arenas[0].set_timeout(1e-4)
         run(arenas, [calls[0], None])
     assert arenas[0].fault().startswith("rank 1 did not deliver its data")

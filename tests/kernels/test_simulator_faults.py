@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.runtime.triton_versions import tma_load, tma_store
 
 SIDE = gl.constexpr(16)
@@ -41,7 +41,7 @@ def tensor_map(buffer, tensor):
 @gluon.jit
 def produce(x, buffer, full, empty, FAULT: gl.constexpr):
     if FAULT != "no dependent-launch wait":
-        await_previous_kernel()
+        pdl_wait()
     for step in range(STEPS):
         mbarrier.wait(empty, step % 2 if FAULT == "producer's phase" else step % 2 ^ 1)
         mbarrier.expect(full, x.block_type.nbytes + 16 * ((FAULT == "too many bytes") - (FAULT == "too few bytes")))
@@ -52,7 +52,7 @@ def produce(x, buffer, full, empty, FAULT: gl.constexpr):
 
 @gluon.jit
 def consume(out, buffer, full, empty, FAULT: gl.constexpr):
-    await_previous_kernel()
+    pdl_wait()
     acc = gl.zeros([SIDE, SIDE], gl.float32, None)
     for step in range(STEPS):
         mbarrier.wait(full, 0 if FAULT == "consumer's phase" else step % 2)
@@ -76,15 +76,15 @@ def consume(out, buffer, full, empty, FAULT: gl.constexpr):
 
 @gluon.jit
 def gram_matrix(x, out, FAULT: gl.constexpr):
-    """x @ x.T, through a ring of one slot."""
+    """x @ x.T, through a pipeline of one slot."""
     buffer = gl.allocate_shared_memory(x.dtype, [SIDE, SIDE], None)
     barriers = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     full, empty = barriers.index(0), barriers.index(2 if FAULT == "slot out of range" else 1)
     mbarrier.init(full, count=1)
     if FAULT != "no init":
         mbarrier.init(empty, count=2 if FAULT == "arrival count" else 1)
-    ring = (buffer, full, empty, FAULT)
-    gl.warp_specialize([(consume, (out, *ring)), (produce, (x, *ring))], [1], [40])
+    pipeline = (buffer, full, empty, FAULT)
+    gl.warp_specialize([(consume, (out, *pipeline)), (produce, (x, *pipeline))], [1], [40])
 
 
 def run_gram_matrix(fault, x=None, seed=0, width=12):
@@ -161,7 +161,7 @@ def test_a_descriptor_that_tma_refuses(view, rule):
 
 
 @gluon.jit
-def relay(flags, counts, STEP: gl.constexpr, FAULT: gl.constexpr):
+def chain(flags, counts, STEP: gl.constexpr, FAULT: gl.constexpr):
     """Each CTA counts one further than the CTA `STEP` before it."""
     cta = gl.program_id(0)
     count = 1
@@ -174,32 +174,32 @@ def relay(flags, counts, STEP: gl.constexpr, FAULT: gl.constexpr):
         gl.atomic_xchg(flags + cta, 7)
 
 
-def run_relay(step=1, fault=None, **options):
+def run_chain(step=1, fault=None, **options):
     tensors = {Buffer.SCRATCH: torch.full((5,), -1), Buffer.OUT: torch.zeros(5, dtype=torch.int32)}
     pointers = [pointer(*pair) for pair in tensors.items()]
-    launch(relay, tensors, *pointers, Constant(step), Constant(fault), ctas=5, **options)
+    launch(chain, tensors, *pointers, Constant(step), Constant(fault), ctas=5, **options)
     return tensors[Buffer.OUT].tolist()
 
 
 @pytest.mark.parametrize("resident", [1, 2, None])
 def test_waits_for_lower_ids_end(resident):
-    assert run_relay(resident=resident) == [1, 2, 3, 4, 5]
+    assert run_chain(resident=resident) == [1, 2, 3, 4, 5]
 
 
 def test_a_wait_for_a_higher_id_is_reported_even_if_it_ends():
     with pytest.raises(KernelFault, match="waits for a higher id"):
-        run_relay(step=-1)
+        run_chain(step=-1)
 
 
 def test_a_wait_for_a_higher_id_hangs_when_that_is_not_resident():
     with pytest.raises(Deadlock, match="with 2 of 5 CTAs started"):
-        run_relay(step=-1, resident=2)
+        run_chain(step=-1, resident=2)
 
 
 @pytest.mark.parametrize(("fault", "report"), [("not lowered", "left raised"), ("not raised", "waits for the flag")])
 def test_a_fault_in_the_flags_is_reported(fault, report):
     with pytest.raises(KernelFault, match=report):
-        run_relay(fault=fault)
+        run_chain(fault=fault)
 
 
 @gluon.jit

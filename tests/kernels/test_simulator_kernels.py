@@ -16,12 +16,12 @@ pytest.importorskip("triton")
 pytest.importorskip("greenlet")
 
 from simulator import simulated_hopper
-from simulator.menus import menu, shape_name, with_shape
+from simulator.menus import config_name, menu, with_config
 
 SMS = 32
 CPU = Target("hopper", "cpu")
 
-# A product has 12 or 16 tiles of 5 steps. On 2 CTAs that takes every ring round more than once.
+# A product has 12 or 16 tiles of 5 steps. On 2 CTAs that takes every pipeline round more than once.
 SCHEDULES = {
     "data_parallel": {"schedule": "data_parallel", "ctas": 2, "splits": 1},
     "split_k": {"schedule": "split_k", "ctas": 5, "splits": 3},
@@ -57,7 +57,7 @@ class Form(NamedTuple):
         start = int(name in self.unaligned)
         return CPU.randn(rows, (cols // 8 + 2) * 8 + start, dtype=self.dtype)[:, start : start + cols]
 
-    def shapes(self, backend):
+    def configs(self, backend):
         a, b, options = self.call(59, 64, 61)
         return menu(backend, tw.explain(a, b, device="h100", backend=backend, **options).problem, CATALOG["h100"])
 
@@ -74,18 +74,18 @@ FORMS = {
 }
 
 
-def shape_params(form):
-    return [pytest.param(each, id=shape_name(each)) for name in ("hopper", "triton") for each in form.shapes(name)]
+def config_params(form):
+    return [pytest.param(each, id=config_name(each)) for name in ("hopper", "triton") for each in form.configs(name)]
 
 
 def ragged_call(form, tile):
     return form.call(3 * tile.m - 5, 4 * tile.n - 16, 5 * tile.k - 3)
 
 
-def run_checked(shape, schedule, a, b, options, *, tf32=False, **machine):
+def run_checked(config, schedule, a, b, options, *, tf32=False, **machine):
     with simulated_hopper(SMS, **machine):
-        plan = tw.explain(a, b, backend=shape.backend, **options)
-        plan = with_shape(plan, shape, band=2, **SCHEDULES[schedule])
+        plan = tw.explain(a, b, backend=config.backend, **options)
+        plan = with_config(plan, config, band=2, **SCHEDULES[schedule])
         work = divide_problem(plan.problem, plan.tile, plan.schedule, plan.ctas, plan.splits)
         assert (work.shared > 0) == (schedule != "data_parallel")
         assert work.adds_partials == (schedule in ("split_k", "added_partials"))
@@ -100,50 +100,50 @@ def run_checked(shape, schedule, a, b, options, *, tf32=False, **machine):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("shape", shape_params(Form()))
-def test_one_resident_cta_gives_the_bits_of_many(shape, schedule):
-    call = ragged_call(Form(), shape.tile)
-    assert torch.equal(run_checked(shape, schedule, *call), run_checked(shape, schedule, *call, resident=1, seed=1))
+@pytest.mark.parametrize("config", config_params(Form()))
+def test_one_resident_cta_gives_the_bits_of_many(config, schedule):
+    call = ragged_call(Form(), config.tile)
+    assert torch.equal(run_checked(config, schedule, *call), run_checked(config, schedule, *call, resident=1, seed=1))
 
 
 def tuners_params():
     """Of each height and count of warps, the kernel that the tuner adds with the most panels and the widest."""
     a, b, options = Form().call(59, 64, 61)
     problem = tw.explain(a, b, device="h100", backend="hopper", **options).problem
-    usual = {(shape.tile.m, shape.warps, shape.swapped) for shape in Form().shapes("hopper")}
+    usual = {(config.tile.m, config.warps, config.swapped) for config in Form().configs("hopper")}
     wider = sorted(
-        hopper.wider_shapes(problem, CATALOG["h100"]), key=lambda each: (each.tile.n.bit_count(), each.tile.n)
+        hopper.wider_configs(problem, CATALOG["h100"]), key=lambda each: (each.tile.n.bit_count(), each.tile.n)
     )
-    by_kind = {(shape.tile.m, shape.warps, shape.swapped): shape for shape in wider}
-    return [pytest.param(shape, id=shape_name(shape)) for kind, shape in by_kind.items() if kind not in usual]
+    by_kind = {(config.tile.m, config.warps, config.swapped): config for config in wider}
+    return [pytest.param(config, id=config_name(config)) for kind, config in by_kind.items() if kind not in usual]
 
 
-@pytest.mark.parametrize("shape", tuners_params())
-def test_the_tiles_that_only_the_tuner_tries(shape):
-    call = ragged_call(Form(), shape.tile)
-    assert torch.equal(run_checked(shape, "data_parallel", *call), run_checked(shape, "hand_over", *call, resident=1))
+@pytest.mark.parametrize("config", tuners_params())
+def test_the_tiles_that_only_the_tuner_tries(config):
+    call = ragged_call(Form(), config.tile)
+    assert torch.equal(run_checked(config, "data_parallel", *call), run_checked(config, "hand_over", *call, resident=1))
 
 
 def form_params():
     """The schedules take turns, and start one later for each form, so that each tile meets them all."""
     schedules = list(SCHEDULES)
     for first, (name, form) in enumerate(FORMS.items()):
-        for turn, param in enumerate(shape_params(form), first):
+        for turn, param in enumerate(config_params(form), first):
             schedule = schedules[turn % len(schedules)]
             yield pytest.param(form, *param.values, schedule, id=f"{name}-{param.id}-{schedule}")
 
 
-@pytest.mark.parametrize(("form", "shape", "schedule"), list(form_params()))
-def test_layouts_and_epilogues(form, shape, schedule):
-    run_checked(shape, schedule, *ragged_call(form, shape.tile), resident=3)
+@pytest.mark.parametrize(("form", "config", "schedule"), list(form_params()))
+def test_layouts_and_epilogues(form, config, schedule):
+    run_checked(config, schedule, *ragged_call(form, config.tile), resident=3)
 
 
 @pytest.mark.parametrize("orders", [("row", "column", "row"), ("column", "row", "row")], ids=["k_major", "transposed"])
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
 def test_tf32(backend, orders, tf32):
     form = Form(FP32, orders)
-    for shape in form.shapes(backend):
-        run_checked(shape, "hand_over", *ragged_call(form, shape.tile), tf32=True)
+    for config in form.configs(backend):
+        run_checked(config, "hand_over", *ragged_call(form, config.tile), tf32=True)
 
 
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
@@ -152,20 +152,20 @@ def test_hand_over_has_the_bits_of_data_parallel_on_every_tile(backend):
     with simulated_hopper(resident=2):
         plan = tw.explain(a, b, backend=backend, schedule="data_parallel", out_dtype=FP32)
         expected = tw.matmul(a, b, schedule=plan, out_dtype=FP32)
-        for shape in menu(backend, plan.problem, plan.device):
-            streamed = with_shape(plan, shape, schedule="stream_k", ctas=4)
-            assert torch.equal(tw.matmul(a, b, schedule=streamed, out_dtype=FP32), expected), shape
+        for config in menu(backend, plan.problem, plan.device):
+            streamed = with_config(plan, config, schedule="stream_k", ctas=4)
+            assert torch.equal(tw.matmul(a, b, schedule=streamed, out_dtype=FP32), expected), config
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_any_interleaving_with_the_shortest_ring(seed):
+def test_any_interleaving_with_the_shortest_pipeline(seed):
     form = FORMS["odd_out"]
-    shape = form.shapes("hopper")[seed]._replace(stages=2)
+    config = form.configs("hopper")[seed]._replace(stages=2)
     schedule = ("hand_over", "added_partials")[seed % 2]
-    run_checked(shape, schedule, *ragged_call(form, shape.tile), resident=seed + 1, seed=seed)
+    run_checked(config, schedule, *ragged_call(form, config.tile), resident=seed + 1, seed=seed)
 
 
 def test_the_menus_reach_the_thread_loaded_kernels():
     """Otherwise the forms above would test only the repacking."""
     for backend in ("hopper", "triton"):
-        assert {bool(shape.repack) for shape in FORMS["odd_transposed"].shapes(backend)} == {False, True}
+        assert {bool(config.repack) for config in FORMS["odd_transposed"].configs(backend)} == {False, True}

@@ -7,14 +7,20 @@ from test_clusters import on_hopper
 
 from tilewright.spec.plan import Plan, Tile
 
-TWO_TEAMS = Plan("hopper", Tile(128, 192, 64), "data_parallel", 2, warps=8, stages=4)
-ONE_TEAM = Plan("hopper", Tile(64, 160, 64), "data_parallel", 2, warps=4, stages=4)
+TWO_CONSUMERS = Plan("hopper", Tile(128, 192, 64), "data_parallel", 2, warps=8, stages=4)
+ONE_CONSUMER = Plan("hopper", Tile(64, 160, 64), "data_parallel", 2, warps=4, stages=4)
 
 
 @on_hopper
 @pytest.mark.parametrize(
     ("plan", "dtype", "gap"),
-    [(TWO_TEAMS, BF16, 1), (TWO_TEAMS, BF16, 2), (ONE_TEAM, BF16, 1), (ONE_TEAM, BF16, 2), (ONE_TEAM, FP32, 1)],
+    [
+        (TWO_CONSUMERS, BF16, 1),
+        (TWO_CONSUMERS, BF16, 2),
+        (ONE_CONSUMER, BF16, 1),
+        (ONE_CONSUMER, BF16, 2),
+        (ONE_CONSUMER, FP32, 1),
+    ],
     ids=["elements", "words", "narrow elements", "narrow words", "fp32"],
 )
 def test_rows_of_every_alignment_are_written_whole_and_no_further(kernel_target, plan, dtype, gap):

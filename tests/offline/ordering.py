@@ -18,7 +18,7 @@ ACQUIRE = r"ld\.acquire\.sys\.global"
 
 _GLOBAL_STORE = r"(@\S+ )?(st|atom|red)\.(\w+\.)*global"
 _ARRIVAL = r"(@\S+ )?mbarrier\.arrive"
-_UNIT_RECEIVED = r"ld\.shared"  # a courier's threads read nothing else there
+_UNIT_RECEIVED = r"ld\.shared"  # a peer storer's threads read nothing else there
 _CLOCK = r"mov\.u64 \S+ %globaltimer"
 _PARTITION_EDGE = r"barrier\.sync 1$"
 _BRANCH = r"(@\S+ )?bra(?:\.uni)? (\$\w+)"
@@ -34,10 +34,10 @@ class Rule(NamedTuple):
 
 
 EARLY_FLAG = Rule("a flag may overtake its data", TMA_STORE, (COMMIT, FULL_WAIT, PROXY_FENCE, BARRIER), _GLOBAL_STORE)
-EARLY_COPY = Rule("a courier's TMA may overtake a poll", _UNIT_RECEIVED, (PROXY_FENCE,), f"{TMA_LOAD}|{TMA_STORE}")
+EARLY_COPY = Rule("a peer storer's TMA may overtake a poll", _UNIT_RECEIVED, (PROXY_FENCE,), f"{TMA_LOAD}|{TMA_STORE}")
 EARLY_UNIT = Rule("a unit may overtake another thread's poll", ACQUIRE, (BARRIER,), _ARRIVAL)
 EARLY_OPERAND = Rule("the loader's TMA may overtake a poll", ACQUIRE, (BARRIER, PROXY_FENCE), TMA_LOAD)
-WEAK_FLAG = "a courier's flag is no release at system scope"
+WEAK_FLAG = "a peer storer's flag is no release at system scope"
 WEAK_POLL = "a poll is no acquire at system scope"
 
 
@@ -87,14 +87,14 @@ class Flow:
         return True
 
 
-def ordering_defects(ptx, collective, teams):
+def ordering_defects(ptx, collective, consumers):
     flow, defects = Flow(ptx), set()
-    couriers, loaders = flow.partitions_with(TMA_STORE), flow.partitions_with(r"(@\S+ )?atom\.global\.gpu\.relaxed")
-    loaders = [body for body in loaders if flow.find(TMA_LOAD, body)]  # a traced team counts its records likewise
-    assert (len(couriers), len(loaders)) == (teams, 1), "the partitions were not recognised"
-    for courier in couriers:
-        defects |= {rule.breach for rule in (EARLY_FLAG, EARLY_COPY) if not flow.obeys(rule, courier)}
-        if flow.find(_GLOBAL_STORE, courier) != flow.find(RELEASE, courier):
+    peer_storers, loaders = flow.partitions_with(TMA_STORE), flow.partitions_with(r"(@\S+ )?atom\.global\.gpu\.relaxed")
+    loaders = [body for body in loaders if flow.find(TMA_LOAD, body)]  # a traced consumer counts its records likewise
+    assert (len(peer_storers), len(loaders)) == (consumers, 1), "the partitions were not recognised"
+    for peer_storer in peer_storers:
+        defects |= {rule.breach for rule in (EARLY_FLAG, EARLY_COPY) if not flow.obeys(rule, peer_storer)}
+        if flow.find(_GLOBAL_STORE, peer_storer) != flow.find(RELEASE, peer_storer):
             defects.add(WEAK_FLAG)
 
     (loader,) = loaders

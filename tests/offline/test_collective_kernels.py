@@ -42,7 +42,7 @@ def lines(in_compiler_process, collective):
 
 
 def defects(lines, collective):
-    return ordering_defects("\n".join(lines), collective, teams=VARIANTS[collective][0][0] // 64)
+    return ordering_defects("\n".join(lines), collective, consumers=VARIANTS[collective][0][0] // 64)
 
 
 def places(lines, pattern):
@@ -53,7 +53,7 @@ def places(lines, pattern):
 
 
 def announcements(lines):
-    """For each courier, the line of each piece. They share a block, so here the text is in running order."""
+    """For each peer storer, the line of each piece. They share a block, so here the text is in running order."""
     pieces = {name: places(lines, pattern) for name, pattern in ANNOUNCEMENT.items()}
     return [{name: min(at for at in pieces[name] if at >= wait) for name in pieces} for wait in pieces["wait"]]
 
@@ -78,11 +78,11 @@ def test_with_8_bits_it_is_sound_and_in_order(in_compiler_process, collective):
     tile, types = EIGHT_BIT_VARIANTS[collective]
     exchange = eight_bit_exchange(collective, 8, 8192, 4096, 1024, **types)
     found, ptx = in_compiler_process("offline.fused_variants:defects_and_ptx", exchange, tile, {})
-    assert (found, ordering_defects(ptx, collective, teams=tile[0] // 64)) == ([], set())
+    assert (found, ordering_defects(ptx, collective, consumers=tile[0] // 64)) == ([], set())
     assert "ld.global.nc" not in ptx  # peers write an all-gather's scales while the kernel runs
 
 
-def test_a_piece_that_one_courier_lacks_is_seen(lines, collective):
+def test_a_piece_that_one_peer_storer_lacks_is_seen(lines, collective):
     for pieces in announcements(lines):
         for name, at in pieces.items():
             assert defects(without(lines, [at]), collective) == {ordering.EARLY_FLAG.breach}, name

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 pytest.importorskip("greenlet")
 pytest.importorskip("cuda.bindings")
 
-from simulator.menus import menu, shape_name, with_shape
+from simulator.menus import config_name, menu, with_config
 
 ROW, COLUMN = Storage("row"), Storage("column")
 ODD_ROW, ODD_COLUMN = Storage("row", aligned=False), Storage("column", aligned=False)
@@ -21,21 +21,21 @@ PLAIN = Problem(1024, 2048, 1024)
 SWIGLU, INTERLEAVED = tw.Gated("silu"), tw.Gated("gelu_tanh", interleaved=True, limit=7.0, up_offset=1.0)
 
 
-def widest(shapes):
+def widest(configs):
     """It has the least room to spare."""
-    return max(shapes, key=lambda shape: shape.tile.m * shape.tile.n)
+    return max(configs, key=lambda config: config.tile.m * config.tile.n)
 
 
-def two_panels(shapes):
-    return widest(shape for shape in shapes if shape.tile.n.bit_count() == 2)
+def two_panels(configs):
+    return widest(config for config in configs if config.tile.n.bit_count() == 2)
 
 
-def swapped(shapes):
-    return widest(shape for shape in shapes if shape.swapped)
+def swapped(configs):
+    return widest(config for config in configs if config.swapped)
 
 
-def thread_loaded(shapes):
-    return widest(shape for shape in shapes if not shape.repack)
+def thread_loaded(configs):
+    return widest(config for config in configs if not config.repack)
 
 
 # Each case changes several things at once, as each costs a compilation.
@@ -75,18 +75,18 @@ PORTABLE_CASES = [
 def assert_sound(in_compiler_process):
     def check(backend, card, problem, choose, schedule):
         plan = reasons.explain(problem, CATALOG[card], Request(backend=backend))
-        shapes = menu(backend, problem, plan.device)
-        shape = choose([shape for shape in shapes if schedule == "data_parallel" or not shape.whole_tiles_only])
-        plan = with_shape(plan, shape, schedule=schedule, ctas=7, splits=2 if schedule == "split_k" else 1)
+        configs = menu(backend, problem, plan.device)
+        config = choose([config for config in configs if schedule == "data_parallel" or not config.whole_tiles_only])
+        plan = with_config(plan, config, schedule=schedule, ctas=7, splits=2 if schedule == "split_k" else 1)
         defects = in_compiler_process("offline.inspection:defects_of_plan", plan)
         assert not defects, f"{plan.summary}: {'; '.join(defects)}"
 
     return check
 
 
-@pytest.mark.parametrize("shape", menu("hopper", PLAIN, CATALOG["h100"]), ids=shape_name)
-def test_hopper_menu(assert_sound, shape):
-    assert_sound("hopper", "h100", PLAIN, lambda shapes: shape, "stream_k")
+@pytest.mark.parametrize("config", menu("hopper", PLAIN, CATALOG["h100"]), ids=config_name)
+def test_hopper_menu(assert_sound, config):
+    assert_sound("hopper", "h100", PLAIN, lambda configs: config, "stream_k")
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -13,9 +13,9 @@ from tilewright.planning.space import Space
 from tilewright.planning.work import divide
 from tilewright.shapes.fields import from_fields
 from tilewright.spec.plan import Request
-from tilewright.spec.schedule_table import SCHEDULES, Definition, Parts
+from tilewright.spec.schedule_table import SCHEDULES, Parts, ScheduleDefinition
 
-HALVES = Definition(
+HALVES = ScheduleDefinition(
     "{tiles} are halved, and the halves drawn by ticket",
     "the last wave's tiles are halved",
     cuts="slices",

@@ -10,14 +10,14 @@ import test_schedules as dense_device
 
 from tilewright.kernels.arguments import Tiling
 from tilewright.lowering.engine import lower
-from tilewright.planning.walk import Unit, deal_of, dealt_units, dense_deal, units_by_cta
+from tilewright.planning.walk import HostUnit, deal_of, dealt_units, dense_deal, units_by_cta
 from tilewright.planning.work import divide, lay_grid, ragged_capacity
 from tilewright.spec.plan import Grid
 
 
 def on_host(unit, tile, cta):
-    awaited = range(cta - unit.partials * unit.lanes, cta, unit.lanes or 1)
-    return Unit(tile, unit.begin, unit.end, unit.slot >= 0, awaited)
+    awaited = range(cta - unit.partials * unit.stream_columns, cta, unit.stream_columns or 1)
+    return HostUnit(tile, unit.begin, unit.end, unit.slot >= 0, awaited)
 
 
 def assert_same_dense_walk(work, cols, chiplets):

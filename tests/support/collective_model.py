@@ -1,6 +1,6 @@
-"""The protocol of the fused collectives, under random timing: tickets, flags, greetings and epochs.
+"""The protocol of the fused collectives, under random timing: tickets, flags, the entry barrier and epochs.
 
-Each host, CTA, courier and store is a generator, which yields what it waits for. It has none of the kernel's
+Each host, CTA, peer storer and store is a generator, which yields what it waits for. It has none of the kernel's
 arithmetic, so it can try many more schedules than the simulator. It has no timeouts either: a deadlock is final.
 """
 
@@ -23,7 +23,7 @@ class Flaw(enum.Enum):
     """Each breaks one rule of the protocol, to show that the model notices."""
 
     WEAK_WAIT = "a flag is raised once the stores have left, and not once they have landed"
-    NO_GREETING = "a CTA does not await its peers' greetings"
+    NO_ENTRY_BARRIER = "a CTA does not wait at the entry barrier"
     FROZEN_EPOCH = "every call has the same epoch, as if the host had passed it to a graph"
     STATIC_STRIDING = "units are dealt round the grid, and not drawn"
     ROLES_BY_PROGRAM_ID = "the first CTA of the grid takes the units that wait for nothing, and the others the rest"
@@ -106,11 +106,11 @@ class Model:
         return [iter(waiting + free if self.flaw is Flaw.SUMS_FIRST else tasks)] * ctas
 
     def _cta(self, rank, launch, program_id):
-        """Its loader. It draws the next unit as soon as the couriers have taken the last."""
+        """Its loader. It draws the next unit as soon as the peer storers have taken the last."""
         kernel, epoch = launch.kernel, rank.epoch + 1
-        inboxes = [[] for _ in range(kernel.config.teams)]
+        inboxes = [[] for _ in range(kernel.config.consumers)]
         for inbox in inboxes:
-            self._schedule(rank, self._courier(rank, launch, epoch, inbox))
+            self._schedule(rank, self._peer_storer(rank, launch, epoch, inbox))
 
         def raised(words):
             return lambda: all(rank.words[word] >= epoch for word in words)
@@ -119,9 +119,9 @@ class Model:
             return not any(inboxes)
 
         for peer in self.ranks:
-            self._push(rank, peer, _raise_word, ArenaWord.GREETINGS + kernel.rank, epoch)
-        if self.flaw is not Flaw.NO_GREETING:
-            yield raised([ArenaWord.GREETINGS + peer for peer in range(len(self.ranks))])
+            self._push(rank, peer, _raise_word, ArenaWord.ENTRY_BARRIER + kernel.rank, epoch)
+        if self.flaw is not Flaw.NO_ENTRY_BARRIER:
+            yield raised([ArenaWord.ENTRY_BARRIER + peer for peer in range(len(self.ranks))])
         for task in launch.queues[program_id]:
             yield raised(task.awaits)
             for inbox, share in zip(inboxes, task.shares, strict=True):
@@ -136,7 +136,7 @@ class Model:
         if launch.left == kernel.ctas and self.flaw is not Flaw.FROZEN_EPOCH:
             rank.epoch += 1
 
-    def _courier(self, rank, launch, epoch, inbox):
+    def _peer_storer(self, rank, launch, epoch, inbox):
         kernel, of_this_call = launch.kernel, launch.call << _CALL_SHIFT
         readers = int(kernel.tiling.cols) if kernel.exchange.collective == "all_gather" else 1
         while True:

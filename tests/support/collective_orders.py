@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 
 class Share(NamedTuple):
-    """A team's part of a unit."""
+    """A consumer's part of a unit."""
 
     reads: list[Piece]
     sends: Piece | None
@@ -61,26 +61,28 @@ class Kernel:
         launch = launch_of(exchange, cut, rank, device)
         arguments = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
         self.exchange, self.cut, self.rank, self.ctas = exchange, cut, rank, launch.ctas
-        self.relay, self.tiling = _in_registers(arguments["relay"]), _in_registers(arguments["tiling"])
+        self.comm, self.tiling = _in_registers(arguments["comm"]), _in_registers(arguments["tiling"])
         self.config = arguments["CONFIG"].value
 
     def unit(self, ticket):
-        return simulated(relays.relayed_unit)(self.relay, self.tiling, to_tensor(ticket), self.config)
+        return simulated(relays.collective_unit)(self.comm, self.tiling, to_tensor(ticket), self.config)
 
     def awaits(self, unit):
         polled = []
 
-        def await_words(relay, stamp, words, writers, wanted, if_late):
+        def await_words(comm, stamp, words, writers, wanted, if_late):
             polled.extend(words.data[wanted.data].tolist())
 
-        _with_stand_ins(signals.await_pieces, await_words=await_words)(self.relay, None, unit, self.config)
+        _with_stand_ins(signals.await_pieces, await_words=await_words)(self.comm, None, unit, self.config)
         return polled
 
-    def flag(self, unit, team):
+    def flag(self, unit, consumer):
         told = []
         fences = dict.fromkeys(("await_tma_writes", "fence_for_tma", "partition_barrier"), lambda: None)
-        announce = _with_stand_ins(signals.announce, tell=lambda relay, whom, word, _: told.append(word), **fences)
-        announce(self.relay, None, unit, team, self.config)
+        announce = _with_stand_ins(
+            signals.raise_flag, signal_ranks=lambda comm, whom, word, _: told.append(word), **fences
+        )
+        announce(self.comm, None, unit, consumer, self.config)
         return int(*told)
 
     @functools.cached_property
@@ -92,15 +94,18 @@ class Kernel:
     def _task(self, unit):
         config = self.config
         shares = [
-            self._share(unit, team) if simulated(has_rows)(unit, team * config.team_m, config) else None
-            for team in range(config.teams)
+            self._share(unit, consumer) if simulated(has_rows)(unit, consumer * config.consumer_m, config) else None
+            for consumer in range(config.consumers)
         ]
         return Task(unit._make(map(int, unit)), self.awaits(unit), shares)
 
-    def _share(self, unit, team):
+    def _share(self, unit, consumer):
         ranks, slot, partials = self.exchange.ranks, int(unit.slot), int(unit.partials)
-        row, col = int(unit.row) + team * self.config.team_m, int(unit.col)
-        rows, cols = range(row, min(row + self.config.team_m, int(unit.stop))), range(col, col + self.cut.piece_width)
+        row, col = int(unit.row) + consumer * self.config.consumer_m, int(unit.col)
+        rows, cols = (
+            range(row, min(row + self.config.consumer_m, int(unit.stop))),
+            range(col, col + self.cut.piece_width),
+        )
         if self.exchange.collective != "all_gather":
             plane = int(simulated(relays.plane_read)(unit, self.config))
             sources = [int(unit.outer)] if partials == 1 else range(partials)
@@ -111,14 +116,14 @@ class Kernel:
             reads = []
         if slot < 0:
             return Share(reads, None, None, (), (int(unit.inner), row, col))
-        sent = self._piece(unit, int(simulated(relays.plane_written)(self.relay, unit)), self.rank, rows, cols)
-        return Share(reads, sent, self.flag(unit, team), tuple(range(ranks)) if slot == ranks else (slot,), None)
+        sent = self._piece(unit, int(simulated(relays.plane_written)(self.comm, unit)), self.rank, rows, cols)
+        return Share(reads, sent, self.flag(unit, consumer), tuple(range(ranks)) if slot == ranks else (slot,), None)
 
     def _piece(self, unit, plane, source, rows, cols):
         exchange, pitch = self.exchange, self.cut.pitch
-        wire = types.SimpleNamespace(dtype=tl.bfloat16, strides=(0, 0, pitch, 1))
-        origin_of = _with_stand_ins(courier.in_arena, window_on=lambda wire, origin, *place: int(origin))
-        origin = origin_of(wire, self.relay, unit, 0, plane, source, None, None)
+        arena = types.SimpleNamespace(dtype=tl.bfloat16, strides=(0, 0, pitch, 1))
+        origin_of = _with_stand_ins(courier.in_arena, window_on=lambda arena, origin, *place: int(origin))
+        origin = origin_of(arena, self.comm, unit, 0, plane, source, None, None)
         within = np.add.outer(np.array(rows) * pitch, np.arange(cols.start, min(cols.stop, pitch), LINE)).ravel()
         matrix = (plane * exchange.ranks + source) * exchange.leads + int(unit.inner)
         return Piece((origin + within) // LINE, (matrix * exchange.rows * pitch + within) // LINE)
@@ -140,6 +145,6 @@ def output_pieces(kernel):
     exchange, config = kernel.exchange, kernel.config
     owners = [kernel.rank] if exchange.collective == "reduce_scatter" else range(exchange.ranks)
     rows = [
-        owner * exchange.shard + row for owner in owners for row in range(0, exchange.rows_of(owner), config.team_m)
+        owner * exchange.shard + row for owner in owners for row in range(0, exchange.rows_of(owner), config.consumer_m)
     ]
     return list(itertools.product(range(exchange.leads), rows, range(0, exchange.n, config.out_n)))

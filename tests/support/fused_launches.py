@@ -9,7 +9,7 @@ from tilewright.lowering import collectives
 from tilewright.lowering.arena import Room
 from tilewright.lowering.fused_call import FusedCall
 from tilewright.planning import planner
-from tilewright.planning.collectives import obstacle, relaying
+from tilewright.planning.collectives import collective_layout, obstacle
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.activations import resolve
 from tilewright.spec.scaling import UNSCALED, Scales
@@ -23,10 +23,10 @@ def cut_with(tile, exchange, device=H100):
     listed = planner.candidates
 
     def with_that_tile(*problem, **options):
-        return [each for each in listed(*problem, **options) if each.shape and each.shape.tile[:2] == tile]
+        return [each for each in listed(*problem, **options) if each.config and each.config.tile[:2] == tile]
 
     with mock.patch.object(planner, "candidates", with_that_tile):
-        return relaying.__wrapped__(exchange, device)
+        return collective_layout.__wrapped__(exchange, device)
 
 
 def launch_of(exchange, cut, rank=0, device=H100, *, bias=False, activation=None, c=False, alpha=1.0, order="column"):
@@ -48,6 +48,6 @@ def launch_of(exchange, cut, rank=0, device=H100, *, bias=False, activation=None
     out = meta(*shape, dtype=out_dtype)
     call = FusedCall(exchange, a, b, *addends, out, alpha, 1.0, resolve(activation), None, scales)
     arena = SimpleNamespace(rank=rank, room=Room(cut.flags, cut.data_bytes))
-    with mock.patch.object(collectives, "relaying", return_value=cut):
+    with mock.patch.object(collectives, "collective_layout", return_value=cut):
         (launch,) = collectives.lower(call, arena, device, device.sms).launches
     return launch

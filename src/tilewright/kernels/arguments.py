@@ -76,7 +76,7 @@ class Schedule(NamedTuple):
     """Slices of each shared tile under split-K; otherwise 0."""
     sharers: Any
     """The CTAs that have a share under Stream-K; otherwise 0."""
-    lanes: Any
+    stream_columns: Any
     """This many adjacent CTAs walk as many adjacent tiles in step."""
     resumes: Any
     """No tile is longer than a share, so a tail can resume its head's accumulators and keep the order of the sum."""
@@ -86,7 +86,7 @@ class Schedule(NamedTuple):
     """The steps of all shares, in 64 bits."""
 
 
-class Dealer(NamedTuple):
+class Scheduler(NamedTuple):
     """The means to deal units other than in turn. Those that the plan does not use are None."""
 
     tickets: Any
@@ -97,14 +97,14 @@ class Dealer(NamedTuple):
 
 
 class Log(NamedTuple):
-    """Where a traced kernel appends its `Record`s."""
+    """Where a traced kernel appends its `TraceRecord`s."""
 
     base: Any
     capacity: Any
     launch: Any
 
 
-class Record(NamedTuple):
+class TraceRecord(NamedTuple):
     """One unit, or with `end` below 0 a whole CTA, which comes after its units. The first record holds the count."""
 
     launch: Any
@@ -170,7 +170,7 @@ class Partials(NamedTuple):
     """The value of a raised flag."""
 
 
-class Epilogue(NamedTuple):
+class EpilogueInputs(NamedTuple):
     """The epilogue's inputs. Those that the call does not use are None."""
 
     alpha: Any
@@ -215,7 +215,7 @@ class PackJob(NamedTuple):
     """For the pieces of a ragged matrix, points to the row at which each begins. `batches` counts them."""
 
 
-class Relay(NamedTuple):
+class CollectiveArguments(NamedTuple):
     """A fused collective, as one rank sees it."""
 
     rank: Any
@@ -227,15 +227,15 @@ class Relay(NamedTuple):
     width: Any
     """Of the matrix that travels."""
     piece_width: Any
-    """It travels in pieces as tall as a tile and this wide, with a flag for each team's rows."""
+    """It travels in pieces as tall as a tile and this wide, with a flag for each consumer's rows."""
     stage_tiles: Any
     """The tiles of one shard that are sent before those of the next."""
     signature: Any
     """A hash of the call, which every rank must match."""
     signals: Any
-    ledger: Any
+    local_state: Any
     report: Any
-    """These point to `ArenaWord`s, to `LedgerWord`s, and to the host's word for a fault."""
+    """These point to `ArenaWord`s, to `LocalWord`s, and to the host's word for a fault."""
     own_scales: Any = None
     """In an all-gather, those of this rank's rows. The epilogue reads all ranks' from the arena."""
 
@@ -246,14 +246,14 @@ HASH_BITS = 24
 class ArenaWord(enum.IntEnum):
     """The 64-bit words that begin an arena. Peers write them, and its own rank polls them."""
 
-    GREETINGS = 0
+    ENTRY_BARRIER = 0
     ABORT = MAX_RANKS
-    LEDGER = 2 * MAX_RANKS
+    LOCAL_STATE = 2 * MAX_RANKS
     """No peer touches these."""
     FLAGS = 4 * MAX_RANKS
 
 
-class LedgerWord(enum.IntEnum):
+class LocalWord(enum.IntEnum):
     """The 64-bit words that a rank keeps to itself."""
 
     EPOCH = 0
@@ -395,11 +395,11 @@ class HopperConfig(GemmConfig):
     """`wgmma`; or, for the fp32 products that it cannot do, `mma` or `fma`."""
     swapped: bool
     stages: int
-    teams: int
-    team_m: int
+    consumers: int
+    consumer_m: int
     staging_slots: int
     c: Access
-    """With TMA, the storer brings `c` into the staging ring, and the team adds to it there."""
+    """With TMA, the storer brings `c` into the staging pipeline, and the consumer adds to it there."""
     early_bias: bool
     """The bias waits in registers during the mainloop."""
     worker_warps: tuple[int, ...]

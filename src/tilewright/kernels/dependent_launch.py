@@ -7,15 +7,15 @@ from tilewright.kernels.matrices import INTERPRETED
 
 
 @triton.jit
-def await_previous_kernel(ADMITS_NEXT: tl.constexpr = True):
+def pdl_wait(LAUNCH_DEPENDENTS: tl.constexpr = True):
     """Comes before any access to global memory."""
     if not INTERPRETED:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
-        if ADMITS_NEXT:
-            admit_next_kernel()
+        if LAUNCH_DEPENDENTS:
+            pdl_launch_dependents()
 
 
 @triton.jit
-def admit_next_kernel():
+def pdl_launch_dependents():
     """It may start setting up once every CTA has said so."""
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r,~{memory}", [], tl.int32, False, 1)

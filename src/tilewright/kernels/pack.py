@@ -7,7 +7,7 @@ keep the threads as busy as long ones. The copies have CTAs of their own, unless
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.matrices import Block, addresses, inside, load_block
 from tilewright.kernels.tiles import PADDED_STEP, START, STEPS_BEFORE, STOP, column, look_up, search
 
@@ -119,7 +119,7 @@ def pad_matrix(job, table, scale_blocks):
 def pad_groups(copies, table, scale_blocks, CONFIG: tl.constexpr):
     """For 8-bit operands whose groups cut K. Tensor cores need K to run through memory, and TMA its boxes aligned."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     COPIES: tl.constexpr = CONFIG.copies
     for index in tl.static_range(COPIES):
         pad_matrix(copies[index], table, scale_blocks)

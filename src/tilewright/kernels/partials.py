@@ -20,7 +20,7 @@ def park(accs, places, partials, unit, flag, CONFIG: tl.constexpr):
     for p in tl.static_range(len(accs)):
         pointers = slot_addresses(partials.slots, unit.slot, places[p][0], places[p][1], CONFIG.tile_m, CONFIG.tile_n)
         tl.store(pointers, accs[p], cache_modifier=".cg")
-    if unit.lanes > 0:  # the reduce kernel needs no flag
+    if unit.stream_columns > 0:  # the reduce kernel needs no flag
         tl.debug_barrier()  # one thread raises it, for the stores of all
         tl.atomic_xchg(partials.flags + flag, partials.token, sem="release", scope="gpu")
 

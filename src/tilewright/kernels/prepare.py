@@ -6,7 +6,7 @@ CTA 0 writes the table and the tickets, and the copies are shared out by CTA. No
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.pack import pack_matrix, transpose_matrix
 from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tabulate import tabulate
@@ -15,7 +15,7 @@ from tilewright.kernels.tabulate import tabulate
 @triton.jit
 def prepare(copies, groups, tickets, CONFIG: tl.constexpr):
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     if tickets is not None and tl.program_id(0) == 0:
         if CONFIG.cut is not None:  # groups always have tickets
             tabulate(groups, CONFIG)

@@ -7,7 +7,7 @@ kernel serves every tile. Its work is counted in lines: `LINE` adjacent columns 
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.epilogue import finish, interleave, spread
 from tilewright.kernels.matrices import block_of, extent, store_block
 from tilewright.kernels.partials import slot_addresses
@@ -33,7 +33,7 @@ def sum_slices(pointers, mask, splits, stride):
 @triton.jit
 def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile_n, CONFIG: tl.constexpr):
     if CONFIG.awaits_previous and CONFIG.grouped:
-        await_previous_kernel()
+        pdl_wait()
     schedule = read_schedule(given_schedule, CONFIG)
     out_n = tile_n // 2 if CONFIG.gated else tile_n
     lines_per_tile = tile_m * (out_n // LINE)
@@ -54,7 +54,7 @@ def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile
         mine = (ahead < end - first) & (rows < bottom - tile.row)
         block = block_of(tile, tl.where(mine, tile.row, bottom), tile.col, rows, cols)
         if CONFIG.awaits_previous:
-            await_previous_kernel()  # here, so that the first pass's arithmetic overlaps the product
+            pdl_wait()  # here, so that the first pass's arithmetic overlaps the product
 
         parts = ()
         for part in tl.static_range(2 if CONFIG.gated else 1):

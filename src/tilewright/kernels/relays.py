@@ -25,39 +25,39 @@ SPREADS_AHEAD = tl.constexpr(2)
 
 
 @triton.jit
-def in_shard(relay, owner, lead, row, col, steps, slot, partials, real):
+def in_shard(comm, owner, lead, row, col, steps, slot, partials, real):
     """Unless it is `real`, it has no rows. With `steps` below 0 it does not exist."""
-    top = owner * relay.shard
-    stop = tl.where(real, tl.minimum(top + relay.shard, relay.rows), 0)
+    top = owner * comm.shard
+    stop = tl.where(real, tl.minimum(top + comm.shard, comm.rows), 0)
     return Unit(owner, lead, top + row, col, 0, stop, 0, steps, slot, partials, 0, 0, 0)
 
 
 @triton.jit
-def reducing_unit(relay, tiling, ticket, CONFIG: tl.constexpr):
+def reducing_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
     """A round has a stage of sends for each rank, this one last; a stage of sums; and any stages of collects."""
     LAG: tl.constexpr = int(CONFIG.collective == "all_reduce")
-    tiles = relay.leads * tiling.rows * tiling.cols
-    stages = relay.ranks + 1 + LAG * relay.ranks
-    earlier_rounds, stage = ticket // relay.stage_tiles // stages, ticket // relay.stage_tiles % stages
-    sends, sums = stage < relay.ranks, stage == relay.ranks
+    tiles = comm.leads * tiling.rows * tiling.cols
+    stages = comm.ranks + 1 + LAG * comm.ranks
+    earlier_rounds, stage = ticket // comm.stage_tiles // stages, ticket // comm.stage_tiles % stages
+    sends, sums = stage < comm.ranks, stage == comm.ranks
     behind = LAG * tl.where(sends, 0, tl.where(sums, 1, 2))
-    number = (earlier_rounds - behind) * relay.stage_tiles + ticket % relay.stage_tiles
+    number = (earlier_rounds - behind) * comm.stage_tiles + ticket % comm.stage_tiles
     tile = locate_in_batch(tiling, tl.maximum(number, 0), CONFIG.tile_m, CONFIG.out_n)
 
-    owner = tl.where(sums, relay.rank, (relay.rank + 1 + stage) % relay.ranks)
-    over = earlier_rounds >= tl.cdiv(tiles, relay.stage_tiles) + 2 * LAG
+    owner = tl.where(sums, comm.rank, (comm.rank + 1 + stage) % comm.ranks)
+    over = earlier_rounds >= tl.cdiv(tiles, comm.stage_tiles) + 2 * LAG
     steps = tl.where(over, -1, tl.where(sends, tiling.steps, 0))
-    slot = tl.where(sends, owner, tl.where(sums & (LAG == 1), relay.ranks, OUTPUT))
-    partials = tl.where(sends, 0, tl.where(sums, relay.ranks, 1))
+    slot = tl.where(sends, owner, tl.where(sums & (LAG == 1), comm.ranks, OUTPUT))
+    partials = tl.where(sends, 0, tl.where(sums, comm.ranks, 1))
     real = (number >= 0) & (number < tiles)
-    return in_shard(relay, owner, tile.inner, tile.row, tile.col, steps, slot, partials, real)
+    return in_shard(comm, owner, tile.inner, tile.row, tile.col, steps, slot, partials, real)
 
 
 @triton.jit
-def gathering_unit(relay, tiling, ticket, CONFIG: tl.constexpr):
+def gathering_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
     """At step s this rank spreads to the one s before it, and multiplies the rows of the one s after it."""
-    across = tl.cdiv(relay.width, relay.piece_width)
-    pieces, tiles = relay.leads * tiling.rows * across, relay.leads * tiling.rows * tiling.cols
+    across = tl.cdiv(comm.width, comm.piece_width)
+    pieces, tiles = comm.leads * tiling.rows * across, comm.leads * tiling.rows * tiling.cols
     later = ticket - SPREADS_AHEAD * pieces
     step, number = ticket // pieces, ticket % pieces
     multiplies = (later >= 0) & (later % (tiles + pieces) < tiles)
@@ -67,23 +67,23 @@ def gathering_unit(relay, tiling, ticket, CONFIG: tl.constexpr):
 
     if multiplies:
         tile = locate_in_batch(tiling, number, CONFIG.tile_m, CONFIG.out_n)
-        owner, steps = (relay.rank + step) % relay.ranks, tl.where(step < relay.ranks, tiling.steps, -1)
-        unit = in_shard(relay, owner, tile.inner, tile.row, tile.col, steps, OUTPUT, 0, multiplies)
+        owner, steps = (comm.rank + step) % comm.ranks, tl.where(step < comm.ranks, tiling.steps, -1)
+        unit = in_shard(comm, owner, tile.inner, tile.row, tile.col, steps, OUTPUT, 0, multiplies)
     else:
-        block, col = number // across, number % across * relay.piece_width
+        block, col = number // across, number % across * comm.piece_width
         lead, row = block // tiling.rows, block % tiling.rows * CONFIG.tile_m
-        slot = (relay.rank + relay.ranks - step % relay.ranks) % relay.ranks
-        unit = in_shard(relay, relay.rank, lead, row, col, 0, slot, 1, step < relay.ranks)
+        slot = (comm.rank + comm.ranks - step % comm.ranks) % comm.ranks
+        unit = in_shard(comm, comm.rank, lead, row, col, 0, slot, 1, step < comm.ranks)
     return unit
 
 
 @triton.jit
-def relayed_unit(relay, tiling, ticket, CONFIG: tl.constexpr):
+def collective_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
     """One that exists may still have no rows, and is then to be skipped."""
     if CONFIG.collective == "all_gather":
-        unit = gathering_unit(relay, tiling, ticket, CONFIG)
+        unit = gathering_unit(comm, tiling, ticket, CONFIG)
     else:
-        unit = reducing_unit(relay, tiling, ticket, CONFIG)
+        unit = reducing_unit(comm, tiling, ticket, CONFIG)
     return unit
 
 
@@ -94,28 +94,28 @@ def plane_read(unit, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def plane_written(relay, unit):
-    return tl.where(unit.slot == relay.ranks, 1, 0)
+def plane_written(comm, unit):
+    return tl.where(unit.slot == comm.ranks, 1, 0)
 
 
 @triton.jit
-def flag_of(relay, unit, plane, source, piece, team, CONFIG: tl.constexpr):
-    """The arena's word by which `source` announces a team's rows of one of the pieces across the unit's rows."""
-    down, across = tl.cdiv(relay.shard, CONFIG.tile_m), tl.cdiv(relay.width, relay.piece_width)
-    block = ((plane * relay.ranks + source) * relay.leads + unit.inner) * down
-    block += (unit.row - unit.outer * relay.shard) // CONFIG.tile_m
-    return FIRST_FLAG + (block * across + piece) * CONFIG.teams + team
+def flag_of(comm, unit, plane, source, piece, consumer, CONFIG: tl.constexpr):
+    """The arena's word by which `source` announces a consumer's rows of one of the pieces across the unit's rows."""
+    down, across = tl.cdiv(comm.shard, CONFIG.tile_m), tl.cdiv(comm.width, comm.piece_width)
+    block = ((plane * comm.ranks + source) * comm.leads + unit.inner) * down
+    block += (unit.row - unit.outer * comm.shard) // CONFIG.tile_m
+    return FIRST_FLAG + (block * across + piece) * CONFIG.consumers + consumer
 
 
 @triton.jit
-def awaited(relay, unit, index, CONFIG: tl.constexpr):
+def awaited(comm, unit, index, CONFIG: tl.constexpr):
     """How many pieces a unit waits for; then the source of the one with this index, and its place across."""
     if CONFIG.collective == "all_gather":
-        count = tl.where(unit.slot == OUTPUT, tl.cdiv(relay.width, relay.piece_width), 0)
+        count = tl.where(unit.slot == OUTPUT, tl.cdiv(comm.width, comm.piece_width), 0)
         source, piece = unit.outer + index * 0, index
     else:
         count = unit.partials
-        source, piece = tl.where(unit.partials == 1, unit.outer, index), unit.col // relay.piece_width + index * 0
+        source, piece = tl.where(unit.partials == 1, unit.outer, index), unit.col // comm.piece_width + index * 0
     return count, source, piece
 
 
@@ -127,11 +127,11 @@ def abandoned(unit):
 
 
 @triton.jit
-def count_slices(relay, unit, CONFIG: tl.constexpr):
-    travelling = tl.cdiv(tl.minimum(relay.piece_width, relay.width - unit.col), CONFIG.slice_n)
+def count_slices(comm, unit, CONFIG: tl.constexpr):
+    travelling = tl.cdiv(tl.minimum(comm.piece_width, comm.width - unit.col), CONFIG.slice_n)
     return tl.where(unit.partials > 0, travelling, CONFIG.out_n // CONFIG.slice_n)
 
 
 @triton.jit
-def output_row(relay, row, CONFIG: tl.constexpr):
-    return row - relay.rank * relay.shard if CONFIG.collective == "reduce_scatter" else row
+def output_row(comm, row, CONFIG: tl.constexpr):
+    return row - comm.rank * comm.shard if CONFIG.collective == "reduce_scatter" else row

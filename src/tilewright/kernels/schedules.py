@@ -7,7 +7,7 @@ draws the next ticket. The `shared` tiles after them are cut along K in one of t
 - Stream-K lays their steps end to end and gives each CTA an equal share. A share may begin in the tail of one tile
   and end in the head of another. The CTA walks it backwards: so it parks the head before it waits for anything,
   and all heads, like all tails, read the same slice of K at the same time. A CTA waits only for lower-numbered ones.
-  Tiles and CTAs are first dealt into `lanes`, and each lane is shared out by itself. All lanes are cut at the same
+  Tiles and CTAs are first dealt into `Stream-K columns`, and each Stream-K column is shared out by itself. All Stream-K columns are cut at the same
   places, so adjacent CTAs work on adjacent tiles at the same depth, and L2 serves them one copy of what they share.
 
 The `blank` tiles come last, and are dealt too. Only a grouped problem has units with no steps.
@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     """Of its next unit in the deal."""
     share_begin: Any
     share_end: Any
-    """What is left of its range of its lane's steps."""
+    """What is left of its range of its Stream-K column's steps."""
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def read_schedule(schedule, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def seat(cta, ctas, CHIPLETS: tl.constexpr):
+def remap_cta(cta, ctas, CHIPLETS: tl.constexpr):
     """A CTA's place in the deal. CTAs go round the chiplets, and those on one chiplet should be neighbours."""
     if CHIPLETS > 1:
         chiplet = cta % CHIPLETS
@@ -61,8 +61,8 @@ def seat(cta, ctas, CHIPLETS: tl.constexpr):
 
 @triton.jit
 def slot_behind(unit, cta, places):
-    """Where the CTA so many places back in the lane parks."""
-    return cta - places * unit.lanes
+    """Where the CTA so many places back in the Stream-K column parks."""
+    return cta - places * unit.stream_columns
 
 
 @triton.jit
@@ -70,16 +70,16 @@ def first_turn(schedule, cta, ctas, CHIPLETS: tl.constexpr):
     share_begin = schedule.length * 0
     share_end = share_begin
     if cta < schedule.sharers:
-        place = cta // schedule.lanes
+        place = cta // schedule.stream_columns
         share_begin = schedule.length * place // schedule.sharers
         share_end = schedule.length * (place + 1) // schedule.sharers
-    return Turn(seat(cta, ctas, CHIPLETS), share_begin, share_end)
+    return Turn(remap_cta(cta, ctas, CHIPLETS), share_begin, share_end)
 
 
 @triton.jit
-def cut(tile, begin, end, slot, partials, lanes, resumes):
+def cut(tile, begin, end, slot, partials, stream_columns, resumes):
     place = (tile.outer, tile.inner, tile.row, tile.col, tile.k, tile.stop)
-    return Unit(*place, begin, end, slot, partials, lanes, resumes, tile.common)
+    return Unit(*place, begin, end, slot, partials, stream_columns, resumes, tile.common)
 
 
 @triton.jit
@@ -104,16 +104,16 @@ def dealt_unit(schedule, tiling, number, CONFIG: tl.constexpr):
 @triton.jit
 def streamed_unit(schedule, tiling, turn, cta, CONFIG: tl.constexpr):
     """The last piece of what is left of the share."""
-    in_lane, origin = tile_at(tiling, schedule.lanes, turn.share_end - 1, CONFIG)
+    in_column, origin = tile_at(tiling, schedule.stream_columns, turn.share_end - 1, CONFIG)
     # A division in 64 bits takes many registers. So it is unsigned, and comes before the tile holds its own.
     first_place = (((origin + 1) * schedule.sharers - 1).to(tl.uint64) // schedule.length.to(tl.uint64)).to(tl.int32)
-    number = schedule.whole + in_lane * schedule.lanes + cta % schedule.lanes
+    number = schedule.whole + in_column * schedule.stream_columns + cta % schedule.stream_columns
     tile = locate(tiling, number, CONFIG.tile_m, CONFIG.out_n, CONFIG)
     begin = tl.maximum(turn.share_begin - origin, 0).to(tl.int32)
     end = (turn.share_end - origin).to(tl.int32)
     finishes = end == tile.end
-    partials = tl.where(finishes, cta // schedule.lanes - first_place, 0)
-    return cut(tile, begin, end, tl.where(finishes, -1, cta), partials, schedule.lanes, schedule.resumes)
+    partials = tl.where(finishes, cta // schedule.stream_columns - first_place, 0)
+    return cut(tile, begin, end, tl.where(finishes, -1, cta), partials, schedule.stream_columns, schedule.resumes)
 
 
 @triton.jit
@@ -127,18 +127,18 @@ def exists(unit):
 
 
 @triton.jit
-def number_on_grid(schedule, tiling, dealer, number, ctas):
+def number_on_grid(schedule, tiling, scheduler, number, ctas):
     """What a CTA is dealt in place of `number`: the tiles of its rows and columns, then blank ones in turn.
 
     A grid walks in bands of one row, and cuts every tile or none.
     """
     place, earlier = number % ctas, number // ctas
-    top, left = place % dealer.grid_rows, place // dealer.grid_rows % dealer.grid_cols
-    split = place // (dealer.grid_rows * dealer.grid_cols)
-    own_rows = tl.cdiv((schedule.whole + schedule.shared) // tiling.cols - top, dealer.grid_rows)
-    own_cols = tl.cdiv(tiling.cols - left, dealer.grid_cols)
+    top, left = place % scheduler.grid_rows, place // scheduler.grid_rows % scheduler.grid_cols
+    split = place // (scheduler.grid_rows * scheduler.grid_cols)
+    own_rows = tl.cdiv((schedule.whole + schedule.shared) // tiling.cols - top, scheduler.grid_rows)
+    own_cols = tl.cdiv(tiling.cols - left, scheduler.grid_cols)
     if earlier < own_rows * own_cols:
-        row, col = top + earlier // own_cols * dealer.grid_rows, left + earlier % own_cols * dealer.grid_cols
+        row, col = top + earlier // own_cols * scheduler.grid_rows, left + earlier % own_cols * scheduler.grid_cols
         dealt = split * schedule.shared + row * tiling.cols + col
     else:
         dealt = schedule.whole + schedule.shared * schedule.splits + (number - own_rows * own_cols * ctas)
@@ -163,17 +163,17 @@ def draw_ticket(tickets, cta, in_pair):
 
 
 @triton.jit
-def draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG: tl.constexpr, in_pair=False):
+def draw(schedule, tiling, scheduler, turn, cta, ctas, CONFIG: tl.constexpr, in_pair=False):
     """The CTA's next unit, which `exists` unless it is done; and its turn after that."""
     number, share_end = turn.number, turn.share_end
-    if dealer.tickets is not None:
+    if scheduler.tickets is not None:
         if schedule.dynamic != 0:
-            number = draw_ticket(dealer.tickets, cta, in_pair)
-    dealt = number if dealer.grid_rows is None else number_on_grid(schedule, tiling, dealer, number, ctas)
+            number = draw_ticket(scheduler.tickets, cta, in_pair)
+    dealt = number if scheduler.grid_rows is None else number_on_grid(schedule, tiling, scheduler, number, ctas)
     if dealt < schedule.whole + schedule.shared * schedule.splits + schedule.blank:
         unit = dealt_unit(schedule, tiling, dealt, CONFIG)
         number += ctas
-    elif dealer.grid_rows is None and turn.share_begin < share_end:
+    elif scheduler.grid_rows is None and turn.share_begin < share_end:
         unit = streamed_unit(schedule, tiling, turn, cta, CONFIG)
         share_end -= unit.end - unit.begin
     else:

@@ -89,7 +89,7 @@ def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH:
     shared = 0
     splits = 0
     sharers = 0
-    lanes = 1
+    stream_columns = 1
     resumes = 0
     length = tl.cast(0, tl.int64)
     last_wave = (real + policy.ctas - 1) % policy.ctas + 1
@@ -116,10 +116,10 @@ def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH:
         if (wasted >= policy.hand_over_steps) & (hands_over | (policy.adds_partials != 0)):
             shared = streamed
             sharers = ctas
-            lanes = greatest_common_divisor(group_tiles if RAGGED_DEPTH else streamed, ctas)
+            stream_columns = greatest_common_divisor(group_tiles if RAGGED_DEPTH else streamed, ctas)
             resumes = hands_over.to(tl.int32)
             length = steps
-    return Schedule(real - shared, shared, blank, splits, sharers, lanes, resumes, policy.dynamic, length)
+    return Schedule(real - shared, shared, blank, splits, sharers, stream_columns, resumes, policy.dynamic, length)
 
 
 @triton.jit

@@ -47,8 +47,8 @@ class Unit(NamedTuple):
     slot: Any
     """Where to park the accumulators; -1 if this unit finishes the tile."""
     partials: Any
-    """How many of the CTAs just before this one in its lane park a part of the tile for it."""
-    lanes: Any
+    """How many of the CTAs just before this one in its Stream-K column park a part of the tile for it."""
+    stream_columns: Any
     resumes: Any
     """As in the `Schedule`, if the unit is part of a Stream-K share; otherwise 0."""
     common: Any
@@ -174,15 +174,15 @@ def locate(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def tile_at(tiling, lanes, position, CONFIG: tl.constexpr):
-    """With a lane's tiles laid end to end: which of them holds this step, and the position of its first step."""
+def tile_at(tiling, stream_columns, position, CONFIG: tl.constexpr):
+    """With a Stream-K column's tiles laid end to end: which of them holds this step, and the position of its first step."""
     if CONFIG.ragged_depth:
         table = tiling.table
-        per_group = tiling.rows * tiling.cols // lanes
+        per_group = tiling.rows * tiling.cols // stream_columns
         group = search(column(table, STEPS_BEFORE), table.groups, (position // per_group).to(tl.int32))
         steps = look_up(table, STEPS, group)
         ahead = position - look_up(table, STEPS_BEFORE, group).to(tl.int64) * per_group
-        tile = look_up(table, ORDINARY_BEFORE, group) // lanes + ahead // steps
+        tile = look_up(table, ORDINARY_BEFORE, group) // stream_columns + ahead // steps
         origin = position - ahead % steps
     else:
         tile = position // tiling.steps

@@ -1,13 +1,13 @@
-"""Record which SM did what, and when. A kernel whose `log` is None has none of this code."""
+"""TraceRecord which SM did what, and when. A kernel whose `log` is None has none of this code."""
 
 import triton
 import triton.language as tl
 
-from tilewright.kernels.arguments import Record
+from tilewright.kernels.arguments import TraceRecord
 from tilewright.kernels.matrices import INTERPRETED
 from tilewright.kernels.schedules import no_unit
 
-RECORD_FIELDS = tl.constexpr(len(Record._fields))
+RECORD_FIELDS = tl.constexpr(len(TraceRecord._fields))
 
 
 @triton.jit

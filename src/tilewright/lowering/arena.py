@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.arguments import ArenaWord, Fault, LedgerWord
+from tilewright.kernels.arguments import ArenaWord, Fault, LocalWord
 from tilewright.runtime.launch import TensorList
 from tilewright.spec.problem import round_up
 
@@ -53,8 +53,8 @@ class Arena:
         with torch.inference_mode(False):
             words = own[: room.data_offset].zero_().view(torch.int64)
             # Memory of its own could land in the pool of a graph that is warming up, which Inductor forbids.
-            self.ledger = words[ArenaWord.LEDGER : ArenaWord.FLAGS]
-            self.ledger[LedgerWord.DISTANCES :][: self.ranks].copy_(torch.tensor(distances, device="cpu"))
+            self.local_state = words[ArenaWord.LOCAL_STATE : ArenaWord.FLAGS]
+            self.local_state[LocalWord.DISTANCES :][: self.ranks].copy_(torch.tensor(distances, device="cpu"))
             # On the host, so that reading it waits for nothing.
             self.report = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=own.is_cuda)
         self._reported = self.report.numpy()
@@ -64,7 +64,7 @@ class Arena:
     def set_timeout(self, seconds: float) -> None:
         """For each wait on the device, also in graphs that exist. It waits for the device."""
         self._synchronize()
-        self.ledger[LedgerWord.TIMEOUT] = min(round(seconds * 1e9), 2**62)
+        self.local_state[LocalWord.TIMEOUT] = min(round(seconds * 1e9), 2**62)
         self._synchronize()
 
     def fault(self) -> str | None:
@@ -74,7 +74,7 @@ class Arena:
             return None
         kind, culprit, witness = word >> 16, word >> 8 & 0xFF, word & 0xFF
         if kind == Fault.DIFFERS:
-            return f"rank {culprit} and rank {witness} made calls that differ in operation, shape or dtype"
+            return f"rank {culprit} and rank {witness} made calls that differ in operation, chosen or dtype"
         what = "make the call" if kind == Fault.ABSENT else "deliver its data"
         return f"rank {culprit} did not {what} within the timeout of rank {witness}; it is late, or gone"
 

@@ -7,19 +7,28 @@ import zlib
 
 import torch
 
-from tilewright.kernels.arguments import HASH_BITS, Access, Dealer, HopperConfig, LedgerWord, Matrix, Relay, Tiling
+from tilewright.kernels.arguments import (
+    HASH_BITS,
+    Access,
+    CollectiveArguments,
+    HopperConfig,
+    LocalWord,
+    Matrix,
+    Scheduler,
+    Tiling,
+)
 from tilewright.lowering import hopper, scales
 from tilewright.lowering.arena import Arena
 from tilewright.lowering.engine import product_launch
 from tilewright.lowering.fused_call import FusedCall, view_of
 from tilewright.lowering.operands import Operands, column_parts, describe_problem, weight_parts
 from tilewright.lowering.views import View
-from tilewright.planning.collectives import Relaying, relaying
-from tilewright.planning.planner import shape_of
+from tilewright.planning.collectives import CollectiveLayout, collective_layout
+from tilewright.planning.planner import config_of
 from tilewright.runtime.launch import Buffer, Pointer, Recipe
 from tilewright.spec.problem import TMA_ALIGNMENT, Device, Exchange, Gated, ceil_div
 
-_TICKETS = Pointer(Buffer.LEDGER, 8 * LedgerWord.TICKETS, torch.int32, 4)
+_TICKETS = Pointer(Buffer.LOCAL_STATE, 8 * LocalWord.TICKETS, torch.int32, 4)
 
 
 def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
@@ -27,20 +36,20 @@ def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
 
     The rows of `a` may be padded. In an all-gather they fill whole elements of `out`.
     """
-    exchange, cut = call.exchange, relaying(call.exchange, device, call.tile)
-    shape, gathers = shape_of(cut.plan), exchange.collective == "all_gather"
+    exchange, cut = call.exchange, collective_layout(call.exchange, device, call.tile)
+    chosen, gathers = config_of(cut.plan), exchange.collective == "all_gather"
     data = Pointer(Buffer.ARENA, arena.room.data_offset, exchange.out_dtype, TMA_ALIGNMENT)
-    wire = View(data, (1, 1), (0, 0), exchange.ranks * exchange.shard, cut.pitch, cut.pitch, 1)
-    operands, own_rows = _operands(call, wire, cut)
+    arena_view = View(data, (1, 1), (0, 0), exchange.ranks * exchange.shard, cut.pitch, cut.pitch, 1)
+    operands, own_rows = _operands(call, arena_view, cut)
     own_scales = None
     if exchange.gathers_scales:
         own_scales = scales.for_epilogue(operands)[0]
-        operands = operands._replace(scales=(_gathered_scales(exchange, wire, cut), operands.scales[1]))
+        operands = operands._replace(scales=(_gathered_scales(exchange, arena_view, cut), operands.scales[1]))
 
-    kernel = hopper.gemm_kernel(operands, shape, False, device, False)
+    kernel = hopper.gemm_kernel(operands, chosen, False, device, False)
     config = kernel.config
     assert isinstance(config, HopperConfig)
-    # The staging ring is the collective's, so `c` is read by pointer.
+    # The staging pipeline is the collective's, so `c` is read by pointer.
     config = dataclasses.replace(
         config,
         collective=exchange.collective,
@@ -50,29 +59,29 @@ def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
         can_cluster=False,
         warms_up=False,
     )
-    block = (config.team_m, config.slice_n)
-    maps = (wire._replace(windowed=True).as_tensor_map(*block), own_rows and own_rows.as_tensor_map(*block))
-    relay = _relay(exchange, cut, arena, own_scales)
-    kernel = kernel._replace(config=config, own_arguments=(None, None, None, *maps, relay))
+    block = (config.consumer_m, config.slice_n)
+    maps = (arena_view._replace(windowed=True).as_tensor_map(*block), own_rows and own_rows.as_tensor_map(*block))
+    comm = _collective_arguments(exchange, cut, arena, own_scales)
+    kernel = kernel._replace(config=config, own_arguments=(None, None, None, *maps, comm))
 
-    tile = shape.tile
+    tile = chosen.tile
     counts = (ceil_div(exchange.shard, tile.m), ceil_div(exchange.n, tile.n), ceil_div(exchange.k, tile.k))
     tiling = Tiling(*counts, cut.plan.band, exchange.leads, None)
     ctas = min(sms, (exchange.ranks + 1) * cut.tiles)
-    launch = product_launch(operands, kernel, ctas, tiling, None, None, Dealer(_TICKETS, None, None))
+    launch = product_launch(operands, kernel, ctas, tiling, None, None, Scheduler(_TICKETS, None, None))
     return Recipe([launch], 0, (), dependent=False)
 
 
-def _operands(call: FusedCall, wire: View, cut: Relaying) -> tuple[Operands, View | None]:
+def _operands(call: FusedCall, arena_view: View, cut: CollectiveLayout) -> tuple[Operands, View | None]:
     """What the product reads and writes; and in an all-gather, this rank's rows of A."""
     exchange = call.exchange
     gated = call.activation if isinstance(call.activation, Gated) else None
     # A descriptor cannot be empty, even if it is never used.
-    unused = wire._replace(rows=1)
+    unused = arena_view._replace(rows=1)
     a, own_rows = view_of(call.a[..., : exchange.k], Buffer.A) if call.a.numel() else unused, None
     if exchange.collective == "all_gather":
-        lead_stride = exchange.ranks * exchange.shard * wire.row_stride
-        gathered = wire._replace(batch=(1, exchange.leads), batch_strides=(0, lead_stride))
+        lead_stride = exchange.ranks * exchange.shard * arena_view.row_stride
+        gathered = arena_view._replace(batch=(1, exchange.leads), batch_strides=(0, lead_stride))
         a, own_rows = _recast(gathered, exchange.dtype, exchange.k), _recast(a, exchange.out_dtype, cut.width)
     out = view_of(call.out, Buffer.OUT) if call.out.numel() else unused
     if exchange.collective != "reduce_scatter":
@@ -89,7 +98,7 @@ def _operands(call: FusedCall, wire: View, cut: Relaying) -> tuple[Operands, Vie
 
 
 def _recast(rows: View, dtype: torch.dtype, cols: int) -> View:
-    """The same bytes. All that travels passes through the staging ring, which has the output's dtype."""
+    """The same bytes. All that travels passes through the staging pipeline, which has the output's dtype."""
     lead_stride, row_stride = (
         stride * rows.base.dtype.itemsize // dtype.itemsize for stride in (rows.batch_strides[1], rows.row_stride)
     )
@@ -98,15 +107,19 @@ def _recast(rows: View, dtype: torch.dtype, cols: int) -> View:
     )
 
 
-def _gathered_scales(exchange: Exchange, wire: View, cut: Relaying) -> View:
-    base = Pointer(Buffer.ARENA, wire.base.offset + cut.scales_offset, torch.float32, TMA_ALIGNMENT)
-    return View(base, (1, exchange.leads), (0, wire.rows), exchange.rows, 1, 1, 1)
+def _gathered_scales(exchange: Exchange, arena_view: View, cut: CollectiveLayout) -> View:
+    base = Pointer(Buffer.ARENA, arena_view.base.offset + cut.scales_offset, torch.float32, TMA_ALIGNMENT)
+    return View(base, (1, exchange.leads), (0, arena_view.rows), exchange.rows, 1, 1, 1)
 
 
-def _relay(exchange: Exchange, cut: Relaying, arena: Arena, own_scales: Matrix | None) -> Relay:
+def _collective_arguments(
+    exchange: Exchange, cut: CollectiveLayout, arena: Arena, own_scales: Matrix | None
+) -> CollectiveArguments:
     signature = zlib.crc32(repr((exchange, cut.plan.tile, cut[1:], arena.room)).encode()) % 2**HASH_BITS
-    signals, ledger, report = (
-        Pointer(buffer, 0, torch.int64, 8) for buffer in (Buffer.ARENA, Buffer.LEDGER, Buffer.REPORT)
+    signals, local_state, report = (
+        Pointer(buffer, 0, torch.int64, 8) for buffer in (Buffer.ARENA, Buffer.LOCAL_STATE, Buffer.REPORT)
     )
     geometry = (exchange.ranks, exchange.leads, exchange.rows, exchange.shard, cut.width, cut.piece_width)
-    return Relay(arena.rank, *geometry, cut.stage_tiles, signature, signals, ledger, report, own_scales)
+    return CollectiveArguments(
+        arena.rank, *geometry, cut.stage_tiles, signature, signals, local_state, report, own_scales
+    )

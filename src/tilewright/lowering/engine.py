@@ -7,7 +7,16 @@ from collections.abc import Sequence
 
 import torch
 
-from tilewright.kernels.arguments import Dealer, Epilogue, Matrix, Operand, Partials, ReduceConfig, Schedule, Tiling
+from tilewright.kernels.arguments import (
+    EpilogueInputs,
+    Matrix,
+    Operand,
+    Partials,
+    ReduceConfig,
+    Schedule,
+    Scheduler,
+    Tiling,
+)
 from tilewright.kernels.reduce import LINE, reduce_splits
 from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tiles import COMMON_A, COMMON_B
@@ -19,7 +28,7 @@ from tilewright.lowering.tabulation import table_job
 from tilewright.lowering.views import View
 from tilewright.planning import grouped
 from tilewright.planning.hopper import can_cluster
-from tilewright.planning.planner import budget, shape_of
+from tilewright.planning.planner import budget, config_of
 from tilewright.planning.tiles import output_width, pads_depth
 from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
@@ -30,7 +39,7 @@ from tilewright.spec.schedule_table import definition_of
 _KERNELS = {"hopper": hopper.gemm_kernel, "triton": portable.gemm_kernel}
 _COMMON = {None: 0, "a": COMMON_A.value, "b": COMMON_B.value, "ab": COMMON_A.value | COMMON_B.value}
 _FLAGS_PER_SLOT = 3
-"""One for each team."""
+"""One for each consumer."""
 _FEWEST_LINES = 16
 # What a raised flag holds. It is unguessable, so that no leftover data in the scratch memory can pass for it.
 _TOKEN = Integer(secrets.randbits(62) | 1 << 62, 64)
@@ -45,10 +54,10 @@ def lower(operands: Operands, plan: Plan, device: Device, request: Request) -> R
 
 
 def _launches(operands: Operands, plan: Plan, device: Device, request: Request, scratch: Scratch) -> list[Launch]:
-    problem, shape = operands.problem, shape_of(plan)
-    tile, sms = shape.tile, budget(device, request)
+    problem, chosen = operands.problem, config_of(plan)
+    tile, sms = chosen.tile, budget(device, request)
     steps = problem.k and ceil_div(problem.k, tile.k)
-    common = _COMMON[plan.multicast] if can_cluster(problem, shape, request.batch_invariant) else None
+    common = _COMMON[plan.multicast] if can_cluster(problem, chosen, request.batch_invariant) else None
     assert common is not None or not plan.multicast, "its clusters would hang"
     tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None, common)
     sums = torch.int32 if problem.dtype == torch.int8 else torch.float32
@@ -79,11 +88,11 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
         schedule = schedule_of(work)._replace(dynamic=int(dynamic))
         ctas, splits, slot_count, shared, grid = work.ctas, work.splits > 0, work.slots, work.shared, work.grid
 
-    dealer = Dealer(tickets, grid.m, grid.n) if grid else Dealer(tickets, None, None)
+    scheduler = Scheduler(tickets, grid.m, grid.n) if grid else Scheduler(tickets, None, None)
     slots = scratch.reserve(slot_count * tile.m * tile.n, sums)
     partials = Partials(slots, scratch.reserve(slot_count * _FLAGS_PER_SLOT, torch.int64), _TOKEN)
-    kernel = _KERNELS[plan.backend](operands, shape, shared > 0, device, request.batch_invariant)
-    product = product_launch(operands, kernel, ctas, tiling, schedule, partials, dealer)
+    kernel = _KERNELS[plan.backend](operands, chosen, shared > 0, device, request.batch_invariant)
+    product = product_launch(operands, kernel, ctas, tiling, schedule, partials, scheduler)
     launches.append(product._replace(cluster=ctas_in_cluster(plan.multicast), in_order=plan.in_order))
     if splits:
         launches.append(_reduce_launch(operands, tile, tiling, schedule, slots, shared, device, sms))
@@ -97,7 +106,7 @@ def product_launch(
     tiling: Tiling,
     schedule: Schedule | Pointer | None,
     partials: Partials | None,
-    dealer: Dealer,
+    scheduler: Scheduler,
 ) -> Launch:
     descriptors, matrices = zip(*_matrices(operands, kernel), strict=True)
     arguments = (
@@ -108,7 +117,7 @@ def product_launch(
         tiling,
         schedule,
         partials,
-        dealer,
+        scheduler,
         None,
     )
     return Launch(kernel.function, ctas, (*arguments, *kernel.own_arguments, Constant(kernel.config)), kernel.options)
@@ -156,13 +165,13 @@ def schedule_of(work: Work) -> Schedule:
     sharers = work.ctas if work.shared and not work.splits else 0
     resumes = sharers > 0 and not work.adds_partials
     length = Integer(work.shared * work.steps, 64)
-    return Schedule(work.whole, work.shared, 0, work.splits, sharers, work.lanes, int(resumes), 0, length)
+    return Schedule(work.whole, work.shared, 0, work.splits, sharers, work.stream_columns, int(resumes), 0, length)
 
 
-def _epilogue(operands: Operands) -> Epilogue:
+def _epilogue(operands: Operands) -> EpilogueInputs:
     spec = operands.problem.epilogue
     gated, (row_scales, column_scales) = spec.gated, scales.for_epilogue(operands)
-    return Epilogue(
+    return EpilogueInputs(
         alpha=Factor.ALPHA if spec.scaled else None,
         biases=tuple(Matrix(*view.as_fields()) for view in operands.biases) or None,
         beta=Factor.BETA if operands.c else None,

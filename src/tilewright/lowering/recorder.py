@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.arguments import Log, Record
+from tilewright.kernels.arguments import Log, TraceRecord
 from tilewright.runtime.launch import LAUNCH_NUMBER, LOG, Constant, Integer, Launch, Pointer, Word
 from tilewright.spec.problem import Device
 
@@ -28,7 +28,7 @@ class Run(NamedTuple):
     """A launch, or one replay of it."""
 
     launch: Enrolled
-    records: list[Record]
+    records: list[TraceRecord]
 
 
 class Recorder:
@@ -50,12 +50,12 @@ class Recorder:
 
     def stop(self) -> tuple[list[Run], int]:
         """What has run since the start, and how many records did not fit."""
-        records: list[Record] = []
+        records: list[TraceRecord] = []
         lost = 0
         for log in list(self._logs.values()):
             _wait_for(log.device)
             count = int(log[0, 0].cpu())
-            records += map(Record._make, log[1 : 1 + count].tolist())
+            records += map(TraceRecord._make, log[1 : 1 + count].tolist())
             lost += max(count - CAPACITY, 0)
         launches = dict(self._launches)
         self._launches = {number: launch for number, launch in launches.items() if launch.captured}
@@ -84,13 +84,13 @@ class Recorder:
                 if _capturing(place):
                     raise RuntimeError(f"tw.trace has no log on {place} yet; trace one call there before the capture")
                 with torch.inference_mode(False):
-                    log = torch.empty(1 + CAPACITY, len(Record._fields), dtype=torch.int64, device=place)
+                    log = torch.empty(1 + CAPACITY, len(TraceRecord._fields), dtype=torch.int64, device=place)
                 _clear(log)
                 self._logs[place] = log
             return self._logs[place]
 
 
-def _runs(records: list[Record], launches: dict[int, Enrolled]) -> list[Run]:
+def _runs(records: list[TraceRecord], launches: dict[int, Enrolled]) -> list[Run]:
     """A run is over when all of its CTAs have their records. Any that follow belong to the next replay."""
     runs: list[Run] = []
     running: dict[int, tuple[Run, int]] = {}
@@ -109,7 +109,7 @@ def _runs(records: list[Record], launches: dict[int, Enrolled]) -> list[Run]:
 
 def _clear(log: Tensor) -> None:
     _wait_for(log.device)
-    log[0].copy_(torch.zeros(log.shape[1], dtype=log.dtype, device="cpu"))  # a copy needs no kernel
+    log[0].copy_(torch.zeros(log.chosen[1], dtype=log.dtype, device="cpu"))  # a copy needs no kernel
     _wait_for(log.device)
 
 

@@ -9,7 +9,7 @@ from tilewright.kernels.tiles import COLUMNS
 from tilewright.lowering.operands import Operands
 from tilewright.lowering.scratch import Scratch
 from tilewright.planning import grouped
-from tilewright.planning.planner import shape_of
+from tilewright.planning.planner import config_of
 from tilewright.runtime.launch import Integer
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import MAX_DIMENSION, Device, round_up
@@ -44,7 +44,7 @@ def table_job(
         int(streams),
         int(definition.by_ticket),
         int(not request.batch_invariant),
-        grouped.hand_over_steps(operands.problem, device, shape_of(plan), plan.ctas, request),
+        grouped.hand_over_steps(operands.problem, device, config_of(plan), plan.ctas, request),
         # Stream-K and a grid take the tiles in the order of their groups.
         MAX_DIMENSION
         if streams or plan.grid

@@ -13,7 +13,7 @@ from tilewright.lowering.operands import weight_parts
 from tilewright.ops import eager, requests
 from tilewright.ops.passes.choice import passes_for
 from tilewright.planning import planner
-from tilewright.planning.collectives import obstacle, relaying, usable_tiles
+from tilewright.planning.collectives import collective_layout, obstacle, usable_tiles
 from tilewright.runtime.launch import Buffer
 from tilewright.spec.plan import Request, Tile
 from tilewright.spec.problem import TMA_ALIGNMENT, Device, Exchange, Gated, round_up
@@ -22,7 +22,7 @@ __all__ = ["FusedCall", "bind", "gathered", "obstacle", "room", "usable_tiles"]
 
 
 def room(exchange: Exchange, device: Device, tile: Tile | None = None) -> Room:
-    cut = relaying(exchange, device, tile)
+    cut = collective_layout(exchange, device, tile)
     return Room(cut.flags, cut.data_bytes)
 
 
@@ -36,7 +36,7 @@ def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
     )
     program = eager.recall(form) or eager.remember(form, _program(usable, arena, request))
     passes = passes_for(call.out, request)
-    buffers = (*tensors, *[None] * (Buffer.ARENA - len(tensors)), arena.memories, arena.ledger, arena.report)
+    buffers = (*tensors, *[None] * (Buffer.ARENA - len(tensors)), arena.memories, arena.local_state, arena.report)
 
     def launch() -> None:
         for copy, original in ((usable.a, call.a), (usable.b, call.b)):
@@ -52,7 +52,7 @@ def bind(call: FusedCall, arena: Arena, sms: int | None) -> Callable[[], None]:
 
 def gathered(exchange: Exchange, arena: Arena) -> Tensor:
     """All the rows of `a` after an all-gather, until the arena's next call."""
-    cut = relaying(exchange, eager.device_of(arena.place))
+    cut = collective_layout(exchange, eager.device_of(arena.place))
     data = arena.memories[0][arena.room.data_offset :][: cut.scales_offset].view(exchange.dtype)
     return data.view(exchange.leads, exchange.ranks * exchange.shard, -1)[:, : exchange.rows, : exchange.k]
 

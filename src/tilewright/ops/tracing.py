@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.kernels.arguments import Record
+from tilewright.kernels.arguments import TraceRecord
 from tilewright.lowering.recorder import CAPACITY, Recorder, Run
 from tilewright.runtime import recording
 from tilewright.runtime.timeline import Bar, draw_timeline
@@ -144,7 +144,7 @@ class trace:
 
 
 def _kernel(run: Run, origin: int) -> Kernel:
-    def unit(record: Record) -> Unit:
+    def unit(record: TraceRecord) -> Unit:
         when = (record.sm, record.cta, (record.started - origin) / 1e3, (record.ended - origin) / 1e3)
         if record.end < 0:
             return Unit(*when)

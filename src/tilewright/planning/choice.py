@@ -22,13 +22,13 @@ def choose(problem: Problem, device: Device, request: Request) -> Plan:
 def plan_that_quantizes(problem: Problem, device: Device, request: Request) -> Plan | None:
     """The plan of a product with a bf16 result, if its epilogue should quantise that too.
 
-    It can where a team holds whole blocks. Beside a long K, a further pass costs no more than the longer epilogue.
+    It can where a consumer holds whole blocks. Beside a long K, a further pass costs no more than the longer epilogue.
     """
     plan, fused = choose(problem, device, request), problem._replace(out_dtype=torch.float8_e4m3fn)
-    finishes_in_teams = plan.backend == "hopper" and plan.splits == 1 and tuned.is_tunable(problem)
-    if not finishes_in_teams or problem.k > _DEEPEST_QUANTIZED or output_width(problem, problem.n) % TMA_ALIGNMENT:
+    finishes_in_consumers = plan.backend == "hopper" and plan.splits == 1 and tuned.is_tunable(problem)
+    if not finishes_in_consumers or problem.k > _DEEPEST_QUANTIZED or output_width(problem, problem.n) % TMA_ALIGNMENT:
         return None
-    needs = hopper.resources(fused, device, planner.shape_of(plan), request.batch_invariant)
+    needs = hopper.resources(fused, device, planner.config_of(plan), request.batch_invariant)
     return None if isinstance(needs, str) else plan
 
 
@@ -39,7 +39,7 @@ def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bo
     whole_vectors = problem.dtype.itemsize == 2 and problem.a.order == "row" and problem.k % 8 == 0 < problem.k
     if not whole_vectors or unaligned_operands(problem) or not problem.out.aligned or problem.n > _WIDEST_GATHERED:
         return False
-    # The loader takes registers from the teams, and these epilogues would then spill.
+    # The loader takes registers from the consumers, and these epilogues would then spill.
     gated = problem.epilogue.gated
     if problem.epilogue.bias is not None or (gated and gated.limit is not None):
         return False

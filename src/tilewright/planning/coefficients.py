@@ -80,7 +80,7 @@ class Coefficients(NamedTuple):
     """Nothing hides the stores of the last tile. They take this much more when all SMs have one."""
     thread_store_per_area: float
     thread_store_teams: float
-    """By this share more with two teams, whose storers have two warps each."""
+    """By this share more with two consumers, whose storers have two warps each."""
 
     # Partial tiles.
     hand_over: float
@@ -94,7 +94,7 @@ class Coefficients(NamedTuple):
     """More when four warps move a whole partial tile."""
     reduce: float
     reduce_late: float
-    """Two teams leave no registers for the reduce kernel to start early in."""
+    """Two consumers leave no registers for the reduce kernel to start early in."""
     reduce_per_slice: float
     reduce_per_mb: float
     scattered: float
@@ -122,8 +122,8 @@ class TorchCoefficients(NamedTuple):
 class GroupedCoefficients(NamedTuple):
     tabulate: float
     ticket: float
-    lone_team: float
-    """A tile in which only one team has rows, over a full one."""
+    lone_consumer: float
+    """A tile in which only one consumer has rows, over a full one."""
     tail: float
     """The tiles that the last CTA runs beyond the mean."""
     drift: float
@@ -159,7 +159,7 @@ class Model(NamedTuple):
 GROUPED = GroupedCoefficients(
     tabulate=2,
     ticket=0.51,
-    lone_team=0.8,
+    lone_consumer=0.8,
     tail=0.53,
     drift=0.08,
     drift_waves=16,

@@ -31,7 +31,7 @@ _WAVES_IN_A_ROUND = 2
 """With fewer, an all-reduce's sums would be drawn before the sends that they wait for have ended."""
 
 
-class Relaying(NamedTuple):
+class CollectiveLayout(NamedTuple):
     plan: Plan
     width: int
     """Of the matrix that travels: A in an all-gather, and otherwise the product. It counts the output's elements."""
@@ -72,7 +72,7 @@ def usable_tiles(exchange: Exchange, device: Device) -> list[Tile]:
 
 
 @functools.lru_cache(maxsize=1024)
-def relaying(exchange: Exchange, device: Device, tile: Tile | None = None) -> Relaying:
+def collective_layout(exchange: Exchange, device: Device, tile: Tile | None = None) -> CollectiveLayout:
     """With no tile, the cost model's best."""
     plan = next((plan for plan in _plans(exchange, device) if tile in (None, plan.tile)), None)
     if plan is None:
@@ -92,12 +92,12 @@ def relaying(exchange: Exchange, device: Device, tile: Tile | None = None) -> Re
     elif exchange.collective == "all_reduce":
         rounds = ceil_div(tiles * exchange.ranks, _WAVES_IN_A_ROUND * device.sms)
         stage_tiles, planes = ceil_div(tiles, rounds), 2
-    pitch, teams = round_up(width, _LINE_BYTES // size), plan.warps // 4
-    flags = planes * exchange.ranks * blocks * ceil_div(width, piece_width) * teams
+    pitch, consumers = round_up(width, _LINE_BYTES // size), plan.warps // 4
+    flags = planes * exchange.ranks * blocks * ceil_div(width, piece_width) * consumers
     rows = exchange.leads * exchange.ranks * exchange.shard
     scales_offset = planes * rows * pitch * size
     data_bytes = scales_offset + rows * torch.float32.itemsize * exchange.gathers_scales
-    return Relaying(plan, width, pitch, piece_width, stage_tiles, tiles, flags, scales_offset, data_bytes)
+    return CollectiveLayout(plan, width, pitch, piece_width, stage_tiles, tiles, flags, scales_offset, data_bytes)
 
 
 def _plans(exchange: Exchange, device: Device) -> list[Plan]:
@@ -105,7 +105,7 @@ def _plans(exchange: Exchange, device: Device) -> list[Plan]:
     epilogue = Epilogue(activation=Gated() if exchange.gated else None)
     sizes = (exchange.shard, exchange.n, exchange.k, exchange.ranks * exchange.leads)
     problem = Problem(*sizes, exchange.dtype, exchange.out_dtype, epilogue=epilogue, eight_bit=exchange.eight_bit)
-    shapes = hopper.shapes(problem, device, batch_invariant=False, general=True)
-    found = planner.candidates(problem, device, Request(schedule="dynamic", backend="hopper"), shapes=shapes)
-    usable = [each for each in found if each.shape and not each.shape.swapped and each.shape.tile.n in _TILE_WIDTHS]
+    configs = hopper.configs(problem, device, batch_invariant=False, general=True)
+    found = planner.candidates(problem, device, Request(schedule="dynamic", backend="hopper"), configs=configs)
+    usable = [each for each in found if each.config and not each.config.swapped and each.config.tile.n in _TILE_WIDTHS]
     return [planner.to_plan(each, problem) for each in sorted(usable, key=lambda each: each.rank)]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright.planning import coefficients, hopper
 from tilewright.planning.coefficients import Coefficients, TorchCoefficients
 from tilewright.planning.tiles import (
-    Shape,
+    KernelConfig,
     loaded_by_threads,
     output_sizes,
     output_width,
@@ -33,7 +33,7 @@ REFERENCE_SMS = 132
 _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN = 20
 _PROMOTION = 0.11
-"""What the tensor cores wait while a team adds one panel's FP8 sums in fp32."""
+"""What the tensor cores wait while a consumer adds one panel's FP8 sums in fp32."""
 _SHARPNESS = 6
 _WIDEST_SLICE = 64
 _NEIGHBOURS = 4
@@ -59,20 +59,22 @@ class Rates(NamedTuple):
     """What the last tiles' stores take in L2, when every SM has one."""
 
 
-def rates_of(problem: Problem, device: Device, shape: Shape, costs: Coefficients) -> Rates:
-    (m, n, k), area = shape.tile, _stored_area(problem, shape)
+def rates_of(problem: Problem, device: Device, config: KernelConfig, costs: Coefficients) -> Rates:
+    (m, n, k), area = config.tile, _stored_area(problem, config)
 
     def port(name: str, storage: Storage, rows: int) -> float:
-        per_kb = {16: costs.straddling_per_kb, 32: costs.quarter_line_per_kb}.get(_pitch(storage, name in shape.repack))
+        per_kb = {16: costs.straddling_per_kb, 32: costs.quarter_line_per_kb}.get(
+            _pitch(storage, name in config.repack)
+        )
         return 0.0 if per_kb is None else rows * k * problem.dtype.itemsize / 1e3 * per_kb
 
     return Rates(
-        *row_costs(problem, shape, costs),
-        step_time(problem, device, shape, 0, costs),
+        *row_costs(problem, config, costs),
+        step_time(problem, device, config, 0, costs),
         port("a", problem.a, m),
         port("b", problem.b, n),
-        finish_time(problem, shape, costs),
-        thread_store_time(problem, shape, costs),
+        finish_time(problem, config, costs),
+        thread_store_time(problem, config, costs),
         costs.launch + area * costs.drain_per_area,
         area * costs.drain_l2_per_area,
     )
@@ -90,12 +92,12 @@ class Pricing:
         self._has_whole_lines = _pitch(problem.a, False) == _pitch(problem.b, False) == CACHE_LINE
         self._repacks: dict[tuple[str, ...], float] = {}
 
-    def times(self, shape: Shape, rates: Rates, work: Work, sharings: Sequence[str | None]) -> list[float]:
+    def times(self, config: KernelConfig, rates: Rates, work: Work, sharings: Sequence[str | None]) -> list[float]:
         """For each way to share the loads."""
         problem, device, costs = self._problem, self._device, self._costs
-        steps, tiles = _busiest_cta(problem, shape, work)
+        steps, tiles = _busiest_cta(problem, config, work)
         total_steps, is_crowded = work.tiles * work.steps, 2 * work.ctas > device.sms
-        a_bytes, b_bytes, filled = self._loads(shape, rates)
+        a_bytes, b_bytes, filled = self._loads(config, rates)
         sm = steps * rates.step * (1 + costs.throttle * work.ctas / device.sms) + tiles * rates.finish
         l2_per_byte, dram = total_steps * self._l2_per_byte * (costs.even_start if work.splits else 1), self._dram
         if is_crowded:
@@ -105,19 +107,19 @@ class Pricing:
         others = smooth_max(sm, dram, tiles * rates.thread_store, filled * costs.fill_per_mb)
         l2_besides = filled * costs.fill_l2_per_mb + self._l2_stores
         port_steps = steps * (1 + costs.straddling_pair * is_crowded)
-        crowding = (costs.crowding + costs.pack_crowding * bool(shape.repack)) * is_crowded
+        crowding = (costs.crowding + costs.pack_crowding * bool(config.repack)) * is_crowded
         fixed = (
             rates.fixed
             + rates.drain * min(work.tiles, work.ctas) / device.sms
-            + partials_time(work, shape, costs)
+            + partials_time(work, config, costs)
             + _scatter_time(device, work, costs, a_bytes + b_bytes, self._read)
-            + self._repack_time(shape)
+            + self._repack_time(config)
         )
-        rows, cols, found = -(-problem.m // shape.tile.m), -(-problem.n // shape.tile.n), []
+        rows, cols, found = -(-problem.m // config.tile.m), -(-problem.n // config.tile.n), []
         for sharing in sharings:
             if sharing is None or sharing == IN_ORDER:
                 start, port = costs.in_order if sharing else crowding, rates.a_port + rates.b_port
-                a_share, b_share = self._unmerged(shape, work, in_order=bool(sharing))
+                a_share, b_share = self._unmerged(config, work, in_order=bool(sharing))
             else:
                 start, (casts_a, casts_b) = crowding + costs.cluster, multicast_shares(sharing, rows, cols)
                 spared_port, spared_l2 = 1 - costs.multicast_port, 1 - costs.multicast_l2
@@ -127,24 +129,24 @@ class Pricing:
             found.append(problem.repeats * (fixed + start + smooth_max(others, l2, port * port_steps)))
         return found
 
-    def floor(self, shape: Shape, rates: Rates, work: Work) -> float:
+    def floor(self, config: KernelConfig, rates: Rates, work: Work) -> float:
         """The least of its `times`, from the SMs and DRAM alone."""
         costs, (steps, tiles), used = (
             self._costs,
-            _busiest_cta(self._problem, shape, work),
+            _busiest_cta(self._problem, config, work),
             work.ctas / self._device.sms,
         )
         sm = steps * rates.step * (1 + costs.throttle * used) + tiles * rates.finish
-        start = min(costs.crowding, costs.in_order) * (used > 1 / 2) + self._repack_time(shape)
+        start = min(costs.crowding, costs.in_order) * (used > 1 / 2) + self._repack_time(config)
         drain = rates.drain * min(work.tiles / self._device.sms, used)
-        fixed = rates.fixed + start + drain + partials_time(work, shape, costs)
+        fixed = rates.fixed + start + drain + partials_time(work, config, costs)
         return self._problem.repeats * (fixed + smooth_max(sm, self._dram))
 
-    def floors(self, shape: Shape, rates: Rates, least_partials: float) -> tuple[float, float]:
+    def floors(self, config: KernelConfig, rates: Rates, least_partials: float) -> tuple[float, float]:
         """This kernel's least time with whole tiles, and with shared ones. They spare the planner most pricing."""
-        problem, costs, sms, (m, n, k) = self._problem, self._costs, self._sms, shape.tile
+        problem, costs, sms, (m, n, k) = self._problem, self._costs, self._sms, config.tile
         tiles, steps = problem.batch * -(-problem.m // m) * -(-problem.n // n), -(-problem.k // k)
-        a_bytes, b_bytes, filled = self._loads(shape, rates)
+        a_bytes, b_bytes, filled = self._loads(config, rates)
         l2 = tiles * steps * (a_bytes + b_bytes) * self._l2_per_byte * self._least_unmerged
         l2 += filled * costs.fill_l2_per_mb + self._l2_stores
         memory = l2**_SHARPNESS + self._dram**_SHARPNESS + (filled * costs.fill_per_mb) ** _SHARPNESS
@@ -157,11 +159,11 @@ class Pricing:
             return (memory + sm**_SHARPNESS + port**_SHARPNESS + storers**_SHARPNESS) ** (1 / _SHARPNESS)
 
         waves = -(-tiles // sms)
-        ctas = min(tiles, dealing_ctas(tiles, sms, sms == self._device.sms, shape.backend, shape.swapped))
+        ctas = min(tiles, dealing_ctas(tiles, sms, sms == self._device.sms, config.backend, config.swapped))
         start = min(costs.crowding, costs.in_order) * (2 * ctas > self._device.sms)
         whole = at_least(waves * steps, ctas, waves) + rates.drain * ctas / self._device.sms + start
         shared = at_least(tiles * steps / sms, sms, waves - 1) + least_partials
-        fixed = rates.fixed + self._repack_time(shape)
+        fixed = rates.fixed + self._repack_time(config)
         return problem.repeats * (fixed + whole), problem.repeats * (fixed + shared)
 
     @functools.cached_property
@@ -171,35 +173,37 @@ class Pricing:
         merging *= max(costs.merging_out_of_step, 1) * max(costs.merging_split_lines, 1) * max(costs.merging_a, 1)
         return min(costs.even_start, 1) * min(costs.multicast_l2, 1 / (1 + merging * (1 - 1 / _NEIGHBOURS)))
 
-    def _unmerged(self, shape: Shape, work: Work, in_order: bool) -> tuple[float, float]:
+    def _unmerged(self, config: KernelConfig, work: Work, in_order: bool) -> tuple[float, float]:
         """The shares of A's and of B's reads that reach L2. Those of one line by neighbouring SMs merge on the way."""
         problem, costs = self._problem, self._costs
-        merging = costs.merging_in_order if in_order else costs.merging * costs.merging_after_pack ** bool(shape.repack)
-        if work.tiles > work.ctas or not (work.splits or work.shared in (0, work.lanes)):
+        merging = (
+            costs.merging_in_order if in_order else costs.merging * costs.merging_after_pack ** bool(config.repack)
+        )
+        if work.tiles > work.ctas or not (work.splits or work.shared in (0, work.stream_columns)):
             merging = merging * costs.merging_out_of_step
-        if not (self._has_whole_lines or len(shape.repack) == 2):
+        if not (self._has_whole_lines or len(config.repack) == 2):
             merging = merging * costs.merging_split_lines
-        rows, cols = min(-(-problem.m // shape.tile.m), _NEIGHBOURS), min(-(-problem.n // shape.tile.n), _NEIGHBOURS)
+        rows, cols = min(-(-problem.m // config.tile.m), _NEIGHBOURS), min(-(-problem.n // config.tile.n), _NEIGHBOURS)
         return 1 / (1 + merging * costs.merging_a * (1 - 1 / cols)), 1 / (1 + merging * (1 - 1 / rows))
 
-    def _loads(self, shape: Shape, rates: Rates) -> tuple[float, float, float]:
+    def _loads(self, config: KernelConfig, rates: Rates) -> tuple[float, float, float]:
         """The bytes of A and of B in one step, and the megabytes of zeros that TMA fills in for all rows past the edge.
 
         Those cost more than loads, as all CTAs queue for them.
         """
-        (m, n, k, batch, dtype), (tile_m, tile_n, _) = self._problem[:5], shape.tile
+        (m, n, k, batch, dtype), (tile_m, tile_n, _) = self._problem[:5], config.tile
         rows = -m % tile_m * -(-n // tile_n) + -n % tile_n * -(-m // tile_m)
         return min(tile_m, m) * rates.a_row, min(tile_n, n) * rates.b_row, batch * rows * k * dtype.itemsize / 1e6
 
-    def _repack_time(self, shape: Shape) -> float:
-        if shape.repack not in self._repacks:
-            self._repacks[shape.repack] = repack_time(self._problem, self._device, shape, self._sms, self._costs)
-        return self._repacks[shape.repack]
+    def _repack_time(self, config: KernelConfig) -> float:
+        if config.repack not in self._repacks:
+            self._repacks[config.repack] = repack_time(self._problem, self._device, config, self._sms, self._costs)
+        return self._repacks[config.repack]
 
 
-def predict(problem: Problem, device: Device, shape: Shape, work: Work, sms: int, costs: Coefficients) -> float:
-    rates = rates_of(problem, device, shape, costs)
-    return Pricing(problem, device, sms, costs).times(shape, rates, work, (work.sharing,))[0]
+def predict(problem: Problem, device: Device, config: KernelConfig, work: Work, sms: int, costs: Coefficients) -> float:
+    rates = rates_of(problem, device, config, costs)
+    return Pricing(problem, device, sms, costs).times(config, rates, work, (work.sharing,))[0]
 
 
 def ticket_time(problem: Problem) -> float:
@@ -233,10 +237,10 @@ def _traffic(problem: Problem) -> tuple[int, int]:
     return read + (m * out_n * addend.itemsize if addend else 0), m * out_n * sum(output_sizes(problem))
 
 
-def _busiest_cta(problem: Problem, shape: Shape, work: Work) -> tuple[int, int]:
+def _busiest_cta(problem: Problem, config: KernelConfig, work: Work) -> tuple[int, int]:
     """Its K steps, and the tiles that it finishes."""
     if work.grid:
-        cols = ceil_div(problem.n, shape.tile.n)
+        cols = ceil_div(problem.n, config.tile.n)
         tiles = ceil_div(work.tiles // cols, work.grid.m) * ceil_div(cols, work.grid.n)
         return tiles * ceil_div(work.steps, work.grid.k), tiles
     tiles = ceil_div(work.whole, work.ctas)
@@ -246,31 +250,31 @@ def _busiest_cta(problem: Problem, shape: Shape, work: Work) -> tuple[int, int]:
     return steps + ceil_div(work.shared * work.steps, work.ctas), tiles + ceil_div(work.shared, work.ctas)
 
 
-def _area(shape: Shape) -> float:
-    return shape.tile.m * shape.tile.n / _AREA
+def _area(config: KernelConfig) -> float:
+    return config.tile.m * config.tile.n / _AREA
 
 
-def _stored_area(problem: Problem, shape: Shape) -> float:
+def _stored_area(problem: Problem, config: KernelConfig) -> float:
     """In 16-bit elements."""
-    return _area(shape) * output_width(problem, shape.tile.n) / shape.tile.n * sum(output_sizes(problem)) / 2
+    return _area(config) * output_width(problem, config.tile.n) / config.tile.n * sum(output_sizes(problem)) / 2
 
 
-def finish_time(problem: Problem, shape: Shape, costs: Coefficients) -> float:
-    slices = shape.tile.n // math.gcd(shape.tile.n, _WIDEST_SLICE if shape.warps <= 8 else _WIDEST_SLICE // 2)
-    return costs.tile + slices * costs.slice + _area(shape) * (costs.tile_per_area + _activation_cost(problem))
+def finish_time(problem: Problem, config: KernelConfig, costs: Coefficients) -> float:
+    slices = config.tile.n // math.gcd(config.tile.n, _WIDEST_SLICE if config.warps <= 8 else _WIDEST_SLICE // 2)
+    return costs.tile + slices * costs.slice + _area(config) * (costs.tile_per_area + _activation_cost(problem))
 
 
-def thread_store_time(problem: Problem, shape: Shape, costs: Coefficients) -> float:
-    per_area = costs.thread_store_per_area * (1 + costs.thread_store_teams * (shape.warps > 4))
-    return 0.0 if problem.out.aligned else _stored_area(problem, shape) * per_area
+def thread_store_time(problem: Problem, config: KernelConfig, costs: Coefficients) -> float:
+    per_area = costs.thread_store_per_area * (1 + costs.thread_store_teams * (config.warps > 4))
+    return 0.0 if problem.out.aligned else _stored_area(problem, config) * per_area
 
 
-def row_costs(problem: Problem, shape: Shape, costs: Coefficients) -> tuple[float, float]:
+def row_costs(problem: Problem, config: KernelConfig, costs: Coefficients) -> tuple[float, float]:
     """What a row of A, and one of B, cost to load in one step, in bytes of an aligned one."""
-    row_bytes = shape.tile.k * problem.dtype.itemsize
+    row_bytes = config.tile.k * problem.dtype.itemsize
     return (
-        row_bytes * _line_cost(costs, problem.a, "a" in shape.repack),
-        row_bytes * _line_cost(costs, problem.b, "b" in shape.repack),
+        row_bytes * _line_cost(costs, problem.a, "a" in config.repack),
+        row_bytes * _line_cost(costs, problem.b, "b" in config.repack),
     )
 
 
@@ -298,76 +302,80 @@ def _activation_cost(problem: Problem) -> float:
     return ACTIVATIONS[activation].cost if isinstance(activation, str) else ACTIVATIONS[activation.activation].cost / 2
 
 
-def step_time(problem: Problem, device: Device, shape: Shape, ctas: int, costs: Coefficients) -> float:
+def step_time(problem: Problem, device: Device, config: KernelConfig, ctas: int, costs: Coefficients) -> float:
     """One K step of one CTA."""
-    (m, n, k), (a_row, b_row) = shape.tile, row_costs(problem, shape, costs)
+    (m, n, k), (a_row, b_row) = config.tile, row_costs(problem, config, costs)
     load = m * a_row + n * b_row
     speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
     multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
-    panels = 1 if hopper.merged_panels(problem, shape) else n.bit_count()
+    panels = 1 if hopper.merged_panels(problem, config) else n.bit_count()
     multiply = multiply * (1 + costs.second_panel * (panels > 1))
-    if promotes(problem) and shape.warps == 4:  # a second team would multiply meanwhile
+    if promotes(problem) and config.warps == 4:  # a second consumer would multiply meanwhile
         multiply += _PROMOTION * ceil_div(n, SCALE_BLOCK)
     # Each instruction reads 64 rows of one operand and a panel of the other; and TMA writes both once.
-    rows_read = n + m * n / 64 if shape.swapped else m * panels + m * n / 64
+    rows_read = n + m * n / 64 if config.swapped else m * panels + m * n / 64
     shared = (rows_read + m + n) * k * problem.dtype.itemsize / 1e3 * costs.shared_per_kb
     latency, per_kb = (
-        (costs.thread_step, costs.thread_feed_per_kb) if loaded_by_threads(problem, shape) else (0, costs.feed_per_kb)
+        (costs.thread_step, costs.thread_feed_per_kb) if loaded_by_threads(problem, config) else (0, costs.feed_per_kb)
     )
     # On a card with faster or slower tensor cores, the paths that feed them are taken to be so too.
     scale = (1 + costs.throttle * ctas / device.sms) / speed
     return scale * smooth_max(multiply, shared, latency + load / 1e3 * per_kb, costs.step)
 
 
-def partials_time(work: Work, shape: Shape, costs: Coefficients) -> float:
+def partials_time(work: Work, config: KernelConfig, costs: Coefficients) -> float:
     if not work.shared:
         return 0.0
     if not work.adds_partials:
-        return hand_over_time(shape, costs)
+        return hand_over_time(config, costs)
     if work.splits:
-        megabytes = work.slots * _area(shape) * _AREA * 4 / 1e6
-        late = costs.reduce_late * (shape.warps > 4)
+        megabytes = work.slots * _area(config) * _AREA * 4 / 1e6
+        late = costs.reduce_late * (config.warps > 4)
         return costs.reduce + late + costs.reduce_per_slice * work.splits + costs.reduce_per_mb * megabytes
     # A tile has as many parts as shares fit in it; where they do not fit evenly, up to one more.
     if work.ctas % work.shared == 0:
-        return add_time(shape, work.ctas // work.shared - 1, costs)
-    return add_time(shape, work.ctas / work.shared, costs) + costs.spanning
+        return add_time(config, work.ctas // work.shared - 1, costs)
+    return add_time(config, work.ctas / work.shared, costs) + costs.spanning
 
 
-def least_partials_time(shape: Shape, costs: Coefficients) -> float:
-    reduced = costs.reduce + costs.reduce_late * (shape.warps > 4) + 2 * costs.reduce_per_slice
-    return min(hand_over_time(shape, costs), add_time(shape, 1, costs), reduced)
+def least_partials_time(config: KernelConfig, costs: Coefficients) -> float:
+    reduced = costs.reduce + costs.reduce_late * (config.warps > 4) + 2 * costs.reduce_per_slice
+    return min(hand_over_time(config, costs), add_time(config, 1, costs), reduced)
 
 
-def hand_over_time(shape: Shape, costs: Coefficients) -> float:
-    return costs.hand_over + costs.hand_over_per_area * _area(shape) + _lone_team_time(shape, costs)
+def hand_over_time(config: KernelConfig, costs: Coefficients) -> float:
+    return costs.hand_over + costs.hand_over_per_area * _area(config) + _lone_consumer_time(config, costs)
 
 
-def add_time(shape: Shape, added: float, costs: Coefficients) -> float:
-    area = _area(shape)
-    return area * costs.park_per_area + added * (costs.add + costs.add_per_area * area) + _lone_team_time(shape, costs)
+def add_time(config: KernelConfig, added: float, costs: Coefficients) -> float:
+    area = _area(config)
+    return (
+        area * costs.park_per_area
+        + added * (costs.add + costs.add_per_area * area)
+        + _lone_consumer_time(config, costs)
+    )
 
 
-def _lone_team_time(shape: Shape, costs: Coefficients) -> float:
-    return costs.lone_team_per_area * _area(shape) * (shape.warps == 4)
+def _lone_consumer_time(config: KernelConfig, costs: Coefficients) -> float:
+    return costs.lone_team_per_area * _area(config) * (config.warps == 4)
 
 
 def _scatter_time(device: Device, work: Work, costs: Coefficients, step_bytes: float, read: int) -> float:
-    """Heads keep step with heads and tails with tails. Whatever lies between shares its reads only across lanes."""
-    if work.splits or work.shared in (0, work.lanes):
+    """Heads keep step with heads and tails with tails. Whatever lies between shares its reads only across Stream-K columns."""
+    if work.splits or work.shared in (0, work.stream_columns):
         return 0.0
     between = work.shared * (1 - work.shared / work.ctas) if work.adds_partials else work.shared - work.ctas
-    return scatter_time(device, costs, between * work.steps * step_bytes, read, work.lanes)
+    return scatter_time(device, costs, between * work.steps * step_bytes, read, work.stream_columns)
 
 
-def scatter_time(device: Device, costs: Coefficients, scattered: float, read: float, lanes: int) -> float:
+def scatter_time(device: Device, costs: Coefficients, scattered: float, read: float, stream_columns: int) -> float:
     """For so many bytes of loads that are out of step, in operands of `read` bytes."""
-    missed = scattered * read / (read + device.l2_bytes) / lanes**0.5
+    missed = scattered * read / (read + device.l2_bytes) / stream_columns**0.5
     return missed * costs.scattered / device.bandwidth_gb_s / 1e3
 
 
-def repack_time(problem: Problem, device: Device, shape: Shape, sms: int, costs: Coefficients) -> float:
-    if not shape.repack:
+def repack_time(problem: Problem, device: Device, config: KernelConfig, sms: int, costs: Coefficients) -> float:
+    if not config.repack:
         return 0.0
     gb_s = device.bandwidth_gb_s * min(sms / (_SATURATING_SHARE * device.sms), 1)
-    return costs.pack + 2 * repacked_bytes(problem, shape) * costs.pack_dram / gb_s / 1e3
+    return costs.pack + 2 * repacked_bytes(problem, config) * costs.pack_dram / gb_s / 1e3

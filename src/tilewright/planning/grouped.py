@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from tilewright.planning import cost
 from tilewright.planning.coefficients import BUILT_IN, GROUPED, Coefficients
-from tilewright.planning.tiles import Shape, output_sizes, output_width
+from tilewright.planning.tiles import KernelConfig, output_sizes, output_width
 from tilewright.planning.work import fit_grid
 from tilewright.spec.plan import Grid, Request, Tile
 from tilewright.spec.problem import Device, Groups, Problem, ceil_div
-from tilewright.spec.schedule_table import SCHEDULES, Definition, Occasion, definition_of
+from tilewright.spec.schedule_table import SCHEDULES, Occasion, ScheduleDefinition, definition_of
 
 _LONG_OVER_MEAN = 2
 _MANY_WAVES = 8
@@ -37,7 +37,7 @@ class Division(NamedTuple):
         return not (self.grid or self.definition.cuts or self.ctas % 2)
 
     @property
-    def definition(self) -> Definition:
+    def definition(self) -> ScheduleDefinition:
         return definition_of(self.schedule)
 
     @property
@@ -81,14 +81,14 @@ def division(
     return Division(schedule, min(ctas, tiles * (steps if cuts else 1)), splits if cuts == "slices" else 1, tiles)
 
 
-def divisions(problem: Problem, device: Device, shape: Shape, sms: int, request: Request) -> list[Division]:
-    tile, is_named = shape.tile, request.schedule != "auto"
+def divisions(problem: Problem, device: Device, config: KernelConfig, sms: int, request: Request) -> list[Division]:
+    tile, is_named = config.tile, request.schedule != "auto"
     tiles, steps = _most_tiles(problem, tile), ceil_div(problem.k, tile.k)
-    occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, shape.swapped, is_named)
+    occasion = Occasion(tiles, steps, sms, sms == device.sms, config.backend, config.swapped, is_named)
     found = dict.fromkeys(
         division(problem, tile, name, ctas, splits)
         for name, schedule in SCHEDULES.items()
-        if request.schedule in ("auto", name) and not (schedule.cuts and shape.whole_tiles_only)
+        if request.schedule in ("auto", name) and not (schedule.cuts and config.whole_tiles_only)
         for ctas, splits in schedule.grouped_variants(occasion)
         if 0 < ctas <= sms
     )
@@ -118,33 +118,33 @@ def count_tiles(problem: Problem, tile: Tile, load: Load) -> tuple[float, float]
 def predict(
     problem: Problem,
     device: Device,
-    shape: Shape,
+    config: KernelConfig,
     chosen: Division,
     load: Load,
     may_add: bool,
     sms: int,
     costs: Coefficients,
 ) -> float:
-    tile = shape.tile
+    tile = config.tile
     tiles, steps = count_tiles(problem, tile, load)
-    a_row, b_row = _row_costs(problem, shape, chosen, load, costs)
+    a_row, b_row = _row_costs(problem, config, chosen, load, costs)
     loaded = tiles * steps * (min(tile.m, problem.m) * a_row + min(tile.n, problem.n) * b_row)
     read, written = _traffic(problem, load)
 
-    sm, partials = _busiest_cta(problem, device, shape, chosen, load, may_add, costs)
+    sm, partials = _busiest_cta(problem, device, config, chosen, load, may_add, costs)
     deep, waves = _groups(problem).cut == "depth", tiles / chosen.ctas
     if partials and (deep or waves < 1):
-        # Under `depth` every tile is shared, and lanes divide a group's tiles. Otherwise their number is luck.
-        lanes = math.gcd(round(tiles / load.groups), chosen.ctas) if deep else 2
+        # Under `depth` every tile is shared, and Stream-K columns divide a group's tiles. Otherwise their number is luck.
+        stream_columns = math.gcd(round(tiles / load.groups), chosen.ctas) if deep else 2
         rereads = (1 if deep else 1 - waves) * max(loaded - read, 0) * GROUPED.scattered
-        partials += cost.scatter_time(device, costs, rereads, read, lanes)
+        partials += cost.scatter_time(device, costs, rereads, read, stream_columns)
     l2 = loaded / 1e6 * costs.l2_per_mb * cost.REFERENCE_SMS / device.sms
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
     if not chosen.definition.by_ticket:
         dram *= 1 + GROUPED.uneven_dram * min(waves / _MANY_WAVES, 1)
-    storers = math.ceil(waves) * cost.thread_store_time(problem, shape, costs)
-    start = costs.launch + (0 if shape.repack else GROUPED.tabulate)
-    start += cost.repack_time(problem, device, shape, sms, costs)
+    storers = math.ceil(waves) * cost.thread_store_time(problem, config, costs)
+    start = costs.launch + (0 if config.repack else GROUPED.tabulate)
+    start += cost.repack_time(problem, device, config, sms, costs)
     return start + cost.smooth_max(sm, l2, dram, storers) + partials
 
 
@@ -153,39 +153,45 @@ def long_depth(problem: Problem, extent: int) -> int:
     return _LONG_OVER_MEAN * extent // max(_groups(problem).number, 1)
 
 
-def hand_over_steps(problem: Problem, device: Device, shape: Shape, ctas: int, request: Request) -> int:
+def hand_over_steps(problem: Problem, device: Device, config: KernelConfig, ctas: int, request: Request) -> int:
     """The idle steps for each CTA below which the device declines Stream-K."""
     if definition_of(request.schedule).cuts == "shares" or _groups(problem).cut == "depth":
         return 0
-    costs = BUILT_IN.of(shape.backend, problem)  # a plan must launch the same, however the card is calibrated
-    step = cost.step_time(problem, device, shape, ctas, costs)
-    return round(cost.hand_over_time(shape, costs) * GROUPED.partials / step)
+    costs = BUILT_IN.of(config.backend, problem)  # a plan must launch the same, however the card is calibrated
+    step = cost.step_time(problem, device, config, ctas, costs)
+    return round(cost.hand_over_time(config, costs) * GROUPED.partials / step)
 
 
 def _row_costs(
-    problem: Problem, shape: Shape, chosen: Division, load: Load, costs: Coefficients
+    problem: Problem, config: KernelConfig, chosen: Division, load: Load, costs: Coefficients
 ) -> tuple[float, float]:
-    a_row, b_row = cost.row_costs(problem, shape, costs)
+    a_row, b_row = cost.row_costs(problem, config, costs)
     if not chosen.sharing:
         return a_row, b_row
     # Half of all ragged groups have an odd last row of tiles, which has A in common instead.
-    rows, spared = _blocks(problem, load.size, shape.tile.m), 1 - costs.multicast_l2
+    rows, spared = _blocks(problem, load.size, config.tile.m), 1 - costs.multicast_l2
     left_over = 1 / (2 * rows - 1) if _groups(problem).ragged else rows % 2 / rows
     return a_row * (1 - spared * left_over), b_row * (1 - spared * (1 - left_over))
 
 
 def _busiest_cta(
-    problem: Problem, device: Device, shape: Shape, chosen: Division, load: Load, may_add: bool, costs: Coefficients
+    problem: Problem,
+    device: Device,
+    config: KernelConfig,
+    chosen: Division,
+    load: Load,
+    may_add: bool,
+    costs: Coefficients,
 ) -> tuple[float, float]:
     """Its time for products and epilogues, and its time for partial tiles."""
-    tile, deep = shape.tile, _groups(problem).cut == "depth"
+    tile, deep = config.tile, _groups(problem).cut == "depth"
     tiles, steps = count_tiles(problem, tile, load)
     longest = min(steps * GROUPED.longest, ceil_div(problem.k, tile.k)) if deep else steps
-    step = cost.step_time(problem, device, shape, chosen.ctas, costs)
-    if not deep and shape.backend == "hopper" and shape.warps > 4:
-        lone_teams = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
-        step *= 1 - lone_teams * (1 - GROUPED.lone_team)
-    finish = cost.finish_time(problem, shape, costs) + (GROUPED.ticket if chosen.definition.by_ticket else 0)
+    step = cost.step_time(problem, device, config, chosen.ctas, costs)
+    if not deep and config.backend == "hopper" and config.warps > 4:
+        lone_consumers = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
+        step *= 1 - lone_consumers * (1 - GROUPED.lone_consumer)
+    finish = cost.finish_time(problem, config, costs) + (GROUPED.ticket if chosen.definition.by_ticket else 0)
     finish += GROUPED.pair * bool(chosen.sharing)
     if chosen.grid:
         cols = ceil_div(problem.n, tile.n)
@@ -199,7 +205,7 @@ def _busiest_cta(
     parts = longest * sharers / (tiles * steps)
     if chosen.slots and (may_add or parts <= 1):
         partials = GROUPED.partials * (
-            cost.hand_over_time(shape, costs) if parts <= 1 else cost.add_time(shape, parts, costs)
+            cost.hand_over_time(config, costs) if parts <= 1 else cost.add_time(config, parts, costs)
         )
         if deep or parts > 1:
             finished = math.ceil(waves) * (2 if deep else 1)  # a share of short tiles has more of them

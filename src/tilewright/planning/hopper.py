@@ -11,7 +11,7 @@ import torch
 
 from tilewright.planning.tiles import (
     WIDEST_FOR_TWO_PANELS,
-    Shape,
+    KernelConfig,
     block_scales,
     eight_bit_fault,
     late_scales,
@@ -45,7 +45,7 @@ def _entries(*rows: tuple[int, int, int, int, int], swapped: bool = False) -> tu
 # The lists are short because each entry is a compilation: with the pack and reduce kernels, a sweep of M should stay
 # within twelve.
 _TALL = _entries((128, 256, 128, 8, 4), (128, 192, 128, 8, 5), (128, 160, 128, 8, 5), (128, 128, 128, 8, 6))
-# One team stores faster than two; and fewer stages leave more of L1 to its stores.
+# One consumer stores faster than two; and fewer stages leave more of L1 to its stores.
 _FOR_THREAD_STORES = _entries((128, 192, 128, 8, 5), (128, 128, 128, 4, 4), (64, 192, 128, 4, 6), (64, 160, 128, 4, 7))
 _SMALL = _entries((64, 64, 256, 4, 6), (64, 32, 256, 4, 8))
 _SWAPPED = _entries((16, 64, 256, 4, 8), (16, 128, 256, 4, 6), swapped=True)
@@ -82,9 +82,9 @@ _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (192, 12), (256, 8)), (32, 64, 96,
 _WIDER_SWAPPED_TILES = (((16, 4), (32, 4), (64, 4)), (64, 128, 256))
 _WIDER_STAGES = 8
 
-_BOOKKEEPING_BYTES = 2560  # barriers, the unit ring, and the arguments that Triton passes to each partition
+_BOOKKEEPING_BYTES = 2560  # barriers, the unit pipeline, and the arguments that Triton passes to each partition
 _BIAS_REGISTERS = 32
-_USUALLY_HELD, _MOST_HELD = 160, 192  # beyond the first, a team takes registers from the loader and the storers
+_USUALLY_HELD, _MOST_HELD = 160, 192  # beyond the first, a consumer takes registers from the loader and the storers
 _HELD_BY_THREE = 96
 _WIDEST_WGMMA, _WIDEST_AMONG_16_WARPS = 256, 192
 _WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at launch
@@ -94,12 +94,12 @@ class Resources(NamedTuple):
     instruction: str
     panels: tuple[int, ...]
     merges_panels: bool
-    teams: int
+    consumers: int
     slice_n: int
     staging_slots: int
     early_bias: bool
     worker_warps: tuple[int, ...]
-    """Of every partition but the first team: the other teams, the loader, the storers."""
+    """Of every partition but the first consumer: the other consumers, the loader, the storers."""
     worker_registers: tuple[int, ...]
     launch_registers: int
 
@@ -114,15 +114,15 @@ def instruction_for(problem: Problem, batch_invariant: bool) -> str:
     return "wgmma" if k_major and not batch_invariant else "mma"
 
 
-def can_cluster(problem: Problem, shape: Shape, batch_invariant: bool) -> bool:
+def can_cluster(problem: Problem, config: KernelConfig, batch_invariant: bool) -> bool:
     """Whether the kernel is built for clusters. That costs a little, so of grouped ones only those that gain are."""
-    if problem.groups and (problem.groups.cut == "depth" or shape.warps == 4 or promotes(problem)):
+    if problem.groups and (problem.groups.cut == "depth" or config.warps == 4 or promotes(problem)):
         return False
-    by_tma = not loaded_by_threads(problem, shape)
-    return shape.backend == "hopper" and by_tma and instruction_for(problem, batch_invariant) == "wgmma"
+    by_tma = not loaded_by_threads(problem, config)
+    return config.backend == "hopper" and by_tma and instruction_for(problem, batch_invariant) == "wgmma"
 
 
-def shapes(problem: Problem, device: Device, batch_invariant: bool, general: bool = False) -> Iterator[Shape]:
+def configs(problem: Problem, device: Device, batch_invariant: bool, general: bool = False) -> Iterator[KernelConfig]:
     """The kernels that the planner chooses among; or if `general`, those that suit any N and any epilogue.
 
     Stored records of collectives, and of batch-invariant calls, name general ones. So none of those may be dropped.
@@ -131,10 +131,10 @@ def shapes(problem: Problem, device: Device, batch_invariant: bool, general: boo
         if swapped and problem.epilogue.gated:
             n = max(n, 128)
         tile = Tile(m, n, step_of(problem, k_bytes))
-        shape = Shape(
+        config = KernelConfig(
             "hopper", tile, warps, most_stages * k_bytes // (tile.k * problem.dtype.itemsize), swapped, repack
         )
-        if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant, general):
+        if fitted := _with_stages_that_fit(problem, device, config, batch_invariant, general):
             yield fitted
 
 
@@ -169,7 +169,7 @@ def _menu(problem: Problem, batch_invariant: bool, general: bool) -> list[tuple[
     return [*((entry, ()) for entry in (*usual, *aligned)), *repacking]
 
 
-def wider_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
+def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
     """The kernels that the tuner chooses among, beside the planner's."""
     if instruction_for(problem, batch_invariant=False) != "wgmma":
         return
@@ -178,8 +178,10 @@ def wider_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
     for swapped, (heights, widths) in ((False, _WIDER_TILES), (True, _WIDER_SWAPPED_TILES)):
         copies = repacks[:1] if swapped else repacks
         for (m, warps), n, k_bytes, repack in itertools.product(heights, widths, (128, 256), copies):
-            shape = Shape("hopper", Tile(m, n, step_of(problem, k_bytes)), warps, _WIDER_STAGES, swapped, repack)
-            if fitted := _with_stages_that_fit(problem, device, shape, batch_invariant=False):
+            config = KernelConfig(
+                "hopper", Tile(m, n, step_of(problem, k_bytes)), warps, _WIDER_STAGES, swapped, repack
+            )
+            if fitted := _with_stages_that_fit(problem, device, config, batch_invariant=False):
                 yield fitted
 
 
@@ -188,92 +190,94 @@ def _gathers(problem: Problem) -> bool:
 
 
 def _with_stages_that_fit(
-    problem: Problem, device: Device, shape: Shape, batch_invariant: bool, general: bool = False
-) -> Shape | None:
-    """Stages give way to staging the whole tile, so that a team never waits for its storer; but three must remain.
+    problem: Problem, device: Device, config: KernelConfig, batch_invariant: bool, general: bool = False
+) -> KernelConfig | None:
+    """Stages give way to staging the whole tile, so that a consumer never waits for its storer; but three must remain.
 
     Some need the stages more: groups, whose operands come from DRAM, and light outputs, whose CTAs may be in clusters.
     """
     is_light = not (general or problem.eight_bit) and sum(output_sizes(problem)) == 2
     deep = (problem.groups is not None or is_light) and problem.out.aligned and problem.epilogue.addend is None
     enough = (2 if problem.eight_bit else 1) if deep else math.inf
-    for stages in range(shape.stages, 2, -1):
-        fitted = shape._replace(stages=stages)
+    for stages in range(config.stages, 2, -1):
+        fitted = config._replace(stages=stages)
         found = resources(problem, device, fitted, batch_invariant)
         if isinstance(found, Resources):
-            slices = output_width(problem, shape.tile.n) // found.slice_n
+            slices = output_width(problem, config.tile.n) // found.slice_n
             if stages == 3 or found.staging_slots >= min(slices, enough):
                 return fitted
     return None
 
 
-def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Resources | str:
+def resources(problem: Problem, device: Device, config: KernelConfig, batch_invariant: bool) -> Resources | str:
     """What the kernel needs, or why it cannot be built."""
-    tile, size = shape.tile, problem.dtype.itemsize
+    tile, size = config.tile, problem.dtype.itemsize
     instruction = instruction_for(problem, batch_invariant)
-    merged = merged_panels(problem, shape)
+    merged = merged_panels(problem, config)
     panels = merged or panel_widths(problem, tile.n)
-    by_threads = bool(loaded_by_threads(problem, shape))
+    by_threads = bool(loaded_by_threads(problem, config))
     if panels is None:
         return f"its width, {tile.n}, cannot be made of panels for this activation, layout and step"
-    if shape.warps not in (4, 8, 12) or tile.k * size not in (64, 128, 256) or shape.stages < 2:
+    if config.warps not in (4, 8, 12) or tile.k * size not in (64, 128, 256) or config.stages < 2:
         return "it needs 4, 8 or 12 warps, a step of 64, 128 or 256 bytes, and at least 2 stages"
-    if shape.compiler_options:
+    if config.compiler_options:
         return "compiler options are for AMD cards"
-    if fault := eight_bit_fault(problem, shape):
+    if fault := eight_bit_fault(problem, config):
         return fault
-    teams = shape.warps // 4
-    if shape.swapped:
-        if instruction != "wgmma" or teams > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):
+    consumers = config.warps // 4
+    if config.swapped:
+        if instruction != "wgmma" or consumers > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):
             return "swapping needs WGMMA, 4 warps, panels of at least 64 columns, and 16 to 128 rows"
-    elif tile.m not in (64 * teams, 128 * teams):
+    elif tile.m not in (64 * consumers, 128 * consumers):
         return "each 4 warps take 64 or 128 rows"
-    if tile.m * tile.n // (128 * teams) > (64 if by_threads else _MOST_HELD) or (by_threads and teams > 1):
+    if tile.m * tile.n // (128 * consumers) > (64 if by_threads else _MOST_HELD) or (by_threads and consumers > 1):
         return "its accumulators do not fit in the registers"
-    held = _held_registers(problem, shape, panels)
-    if teams == 3 and (held > _HELD_BY_THREE or problem.groups or not problem.out.aligned or instruction != "wgmma"):
-        return "three teams need a dense product by WGMMA, an aligned output, and at most 192 × 192 accumulators"
-    if held > (_MOST_HELD if teams == 1 or problem.out.aligned else 128):
+    held = _held_registers(problem, config, panels)
+    if consumers == 3 and (
+        held > _HELD_BY_THREE or problem.groups or not problem.out.aligned or instruction != "wgmma"
+    ):
+        return "three consumers need a dense product by WGMMA, an aligned output, and at most 192 × 192 accumulators"
+    if held > (_MOST_HELD if consumers == 1 or problem.out.aligned else 128):
         return "a step's sums do not fit in the registers beside its accumulators"
 
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
     out_n = output_width(problem, tile.n)
-    slice_n = min(64 if shape.swapped or sum(sizes) == 2 else 32, out_n, *panels)
-    if teams == 3:  # or four stages would leave room for only one slice
+    slice_n = min(64 if config.swapped or sum(sizes) == 2 else 32, out_n, *panels)
+    if consumers == 3:  # or four stages would leave room for only one slice
         slice_n = 32
     if quantizes(problem):
-        if shape.swapped or min(out_n, *panels) < SCALE_BLOCK:
+        if config.swapped or min(out_n, *panels) < SCALE_BLOCK:
             return "a block of its result would not lie in one slice"
         slice_n = SCALE_BLOCK
-    reshuffle_bytes = 4 * tile.m * tile.n if shape.swapped and gated and gated.interleaved else 0
+    reshuffle_bytes = 4 * tile.m * tile.n if config.swapped and gated and gated.interleaved else 0
     scales = {None: 0, "panel": tile.m + 8, "column": tile.m + tile.n}[block_scales(problem, tile.n)]
-    ring_bytes = shape.stages * ((tile.m + tile.n) * tile.k * size + 4 * scales)
-    spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - ring_bytes
+    pipeline_bytes = config.stages * ((tile.m + tile.n) * tile.k * size + 4 * scales)
+    spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - pipeline_bytes
     staging_slots = min(spare_bytes // (tile.m * slice_n * sum(sizes)), out_n // slice_n)
     if staging_slots < 1:
-        return f"its {shape.stages} stages do not fit in shared memory"
+        return f"its {config.stages} stages do not fit in shared memory"
     bias = problem.epilogue.bias
     # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
-    has_room = not (shape.swapped or problem.eight_bit or (teams == 3 and len(sizes) > 1))
+    has_room = not (config.swapped or problem.eight_bit or (consumers == 3 and len(sizes) > 1))
     early_bias = has_room and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
-    warps, registers, launch_registers = _workers(problem, teams, by_threads, held)
+    warps, registers, launch_registers = _workers(problem, consumers, by_threads, held)
     if (tile.n if merged else panels[0]) > _WIDEST_AMONG_16_WARPS and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
     staging = (slice_n, staging_slots, early_bias)
-    return Resources(instruction, panels, bool(merged), teams, *staging, warps, registers, launch_registers)
+    return Resources(instruction, panels, bool(merged), consumers, *staging, warps, registers, launch_registers)
 
 
-def merged_panels(problem: Problem, shape: Shape) -> tuple[int, ...]:
+def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:
     """Equal panels that one WGMMA can span, as their rows follow on in shared memory. Empty if there are none."""
-    (m, n, k), gated, size = shape.tile, problem.epilogue.gated, problem.dtype.itemsize
-    sums_in_place = size <= 2 and not (shape.swapped or promotes(problem) or problem.dtype == torch.int8)
+    (m, n, k), gated, size = config.tile, problem.epilogue.gated, problem.dtype.itemsize
+    sums_in_place = size <= 2 and not (config.swapped or promotes(problem) or problem.dtype == torch.int8)
     # Where groups cut K, a `b` that runs along K is transposed as it is repacked.
     along_k = problem.b.order == "column" and not (problem.groups and problem.groups.cut == "depth")
-    follow_on = along_k and k * size <= 128 and not loaded_by_threads(problem, shape)
-    widest = _WIDEST_WGMMA if problem.out.aligned or shape.warps == 4 else _WIDEST_AMONG_16_WARPS
-    fits = m == 16 * shape.warps and n <= widest and n % 32 == 0
-    if not (shape.backend == "hopper" and sums_in_place and follow_on and fits):
+    follow_on = along_k and k * size <= 128 and not loaded_by_threads(problem, config)
+    widest = _WIDEST_WGMMA if problem.out.aligned or config.warps == 4 else _WIDEST_AMONG_16_WARPS
+    fits = m == 16 * config.warps and n <= widest and n % 32 == 0
+    if not (config.backend == "hopper" and sums_in_place and follow_on and fits):
         return ()
     if gated:
         return () if gated.interleaved else panel_widths(problem, n) or ()
@@ -283,30 +287,30 @@ def merged_panels(problem: Problem, shape: Shape) -> tuple[int, ...]:
     return (width,) * (n // width)
 
 
-def _held_registers(problem: Problem, shape: Shape, panels: tuple[int, ...]) -> int:
-    """What a thread of a team holds in the mainloop: its accumulators, and any step's sums and their scales."""
-    team_m, width = shape.tile.m // (shape.warps // 4), max(panels)
-    held = team_m * (shape.tile.n + width * promotes(problem)) // 128
-    across = team_m if shape.swapped else width * (block_scales(problem, shape.tile.n) == "column")
-    return held + (across // 4 if block_scales(problem, shape.tile.n) else 0)
+def _held_registers(problem: Problem, config: KernelConfig, panels: tuple[int, ...]) -> int:
+    """What a thread of a consumer holds in the mainloop: its accumulators, and any step's sums and their scales."""
+    consumer_m, width = config.tile.m // (config.warps // 4), max(panels)
+    held = consumer_m * (config.tile.n + width * promotes(problem)) // 128
+    across = consumer_m if config.swapped else width * (block_scales(problem, config.tile.n) == "column")
+    return held + (across // 4 if block_scales(problem, config.tile.n) else 0)
 
 
 def _workers(
-    problem: Problem, teams: int, loads_by_threads: bool, held: int
+    problem: Problem, consumers: int, loads_by_threads: bool, held: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    """Registers are granted by warpgroup, out of 512 for each of its lanes. The first team gets what is left."""
+    """Registers are granted by warpgroup, out of 512 for each of its lanes. The first consumer gets what is left."""
     stores_by_threads = not problem.out.aligned
     if _gathers(problem):
         return (4, 2, 1, 1), (192, 120, 120, 120), 168
     if loads_by_threads:
         return (8, 4 if stores_by_threads else 1), (152, 72), 128
-    if teams == 1:
+    if consumers == 1:
         return (1, 4 if stores_by_threads else 1), (128, 128), 168
-    if teams == 3:
+    if consumers == 3:
         return (4, 4, 1, 1, 1, 1), (152, 152, 56, 56, 56, 56), 128
     if stores_by_threads:
         return (4, 1, 2, 2), (176, 88, 72, 72), 128
     if held > _USUALLY_HELD:
-        team, others = (232, 40) if late_scales(problem) else (224, 56)
-        return (4, 1, 1, 1), (team, others, others, others), 168
+        consumer, others = (232, 40) if late_scales(problem) else (224, 56)
+        return (4, 1, 1, 1), (consumer, others, others, others), 168
     return (4, 1, 1, 1), (216, 72, 72, 72), 168

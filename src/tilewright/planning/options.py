@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tilewright.planning import hopper
 from tilewright.planning.grouped import Division
-from tilewright.planning.tiles import Shape, unaligned_operands
+from tilewright.planning.tiles import KernelConfig, unaligned_operands
 from tilewright.planning.work import Work, count_tiles, divide, sharings_of
 from tilewright.spec.plan import IN_ORDER, Request, Tile
 from tilewright.spec.problem import Device, Problem, ceil_div
@@ -22,16 +22,18 @@ def budget(device: Device, request: Request) -> int:
     return min(request.sms or device.sms, grid.ctas if grid else device.sms, device.sms)
 
 
-def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Request) -> Iterator[tuple[str, Work]]:
+def dense_divisions(
+    problem: Problem, device: Device, config: KernelConfig, request: Request
+) -> Iterator[tuple[str, Work]]:
     """That with whole tiles first."""
-    tile, sms, named = shape.tile, budget(device, request), request.schedule
+    tile, sms, named = config.tile, budget(device, request), request.schedule
     assert isinstance(named, str)
     rows, cols = count_tiles(problem, tile)
     tiles, steps = problem.batch * rows * cols, ceil_div(problem.k, tile.k)
     if named == "auto" or SCHEDULES[named].cuts:
-        ctas = dealing_ctas(tiles, sms, sms == device.sms, shape.backend, shape.swapped)
+        ctas = dealing_ctas(tiles, sms, sms == device.sms, config.backend, config.swapped)
         yield "data_parallel", divide("data_parallel", tiles, steps, ctas)
-    occasion = Occasion(tiles, steps, sms, sms == device.sms, shape.backend, shape.swapped, named != "auto")
+    occasion = Occasion(tiles, steps, sms, sms == device.sms, config.backend, config.swapped, named != "auto")
     seen = set()
     for name, schedule in SCHEDULES.items():
         # The planner's floors know only one way to deal whole tiles, and no tickets.
@@ -40,48 +42,48 @@ def dense_divisions(problem: Problem, device: Device, shape: Shape, request: Req
         for ctas, splits in schedule.variants(occasion):
             if 0 < ctas <= sms and (work := divide(name, tiles, steps, ctas, splits)) not in seen:
                 seen.add(work)
-                may_cut = not shape.whole_tiles_only and not (request.batch_invariant and work.adds_partials)
+                may_cut = not config.whole_tiles_only and not (request.batch_invariant and work.adds_partials)
                 if not schedule.cuts or (work.shared and may_cut):
                     yield name, work
 
 
 def sharings_for(
-    problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division
+    problem: Problem, device: Device, request: Request, config: KernelConfig, schedule: str, work: Work | Division
 ) -> tuple[str | None, ...]:
-    if not _may_cluster(problem, device, request, shape):
+    if not _may_cluster(problem, device, request, config):
         return (None,)
     if isinstance(work, Division):
-        has_whole_pairs = count_tiles(problem, shape.tile)[1] % 2 == 0
+        has_whole_pairs = count_tiles(problem, config.tile)[1] % 2 == 0
         wants_any_free_sm = definition_of(request.schedule).by_ticket
         return (None, "b") if work.can_pair and has_whole_pairs and not wants_any_free_sm else (None,)
     definition = definition_of(schedule)
     if definition.by_ticket or not definition.clusters:  # a dense kernel's CTAs draw their tickets alone
         return (None,)
-    return sharings_of(work, *count_tiles(problem, shape.tile), device.sms_in_fours)
+    return sharings_of(work, *count_tiles(problem, config.tile), device.sms_in_fours)
 
 
-def _may_cluster(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
+def _may_cluster(problem: Problem, device: Device, request: Request, config: KernelConfig) -> bool:
     """Part of a card may not have its SMs in whole clusters, and no kernel starts early there."""
     is_whole_card = (request.sms or device.sms) >= device.sms
-    return is_whole_card and hopper.can_cluster(problem, shape, request.batch_invariant)
+    return is_whole_card and hopper.can_cluster(problem, config, request.batch_invariant)
 
 
-def is_outdone(problem: Problem, device: Device, request: Request, shape: Shape) -> bool:
+def is_outdone(problem: Problem, device: Device, request: Request, config: KernelConfig) -> bool:
     """Another kernel of the menu does as well or better, which the model is too coarse to see."""
-    is_worse = _copies_needlessly(problem, shape) or _ends_unevenly(problem, device, shape)
+    is_worse = _copies_needlessly(problem, config) or _ends_unevenly(problem, device, config)
     is_usual = request.schedule == "auto" and not problem.groups
-    return is_worse and is_usual and _may_cluster(problem, device, request, shape)
+    return is_worse and is_usual and _may_cluster(problem, device, request, config)
 
 
-def _copies_needlessly(problem: Problem, shape: Shape) -> bool:
+def _copies_needlessly(problem: Problem, config: KernelConfig) -> bool:
     """Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile."""
-    return bool(shape.repack) and not unaligned_operands(problem)
+    return bool(config.repack) and not unaligned_operands(problem)
 
 
-def _ends_unevenly(problem: Problem, device: Device, shape: Shape) -> bool:
+def _ends_unevenly(problem: Problem, device: Device, config: KernelConfig) -> bool:
     """A wide swapped tile pays by keeping to one wave. Past that, its long last wave leaves DRAM idle."""
-    has_narrower = shape.swapped and shape.tile.n > 64 and problem.dtype.itemsize == 2 and not problem.epilogue.gated
-    return has_narrower and problem.m <= shape.tile.m and problem.n > device.sms * shape.tile.n
+    has_narrower = config.swapped and config.tile.n > 64 and problem.dtype.itemsize == 2 and not problem.epilogue.gated
+    return has_narrower and problem.m <= config.tile.m and problem.n > device.sms * config.tile.n
 
 
 def band_for(problem: Problem, tile: Tile, work: Work | Division) -> int:

@@ -13,7 +13,7 @@ from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
 from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, sharings_for
 from tilewright.planning.tiles import (
-    Shape,
+    KernelConfig,
     repacked_bytes,
     straddling_operands,
     unaligned_operands,
@@ -43,7 +43,7 @@ _EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
 class Candidate(NamedTuple):
     predicted_us: float
-    shape: Shape | None = None
+    config: KernelConfig | None = None
     """None for torch."""
     schedule: str = "auto"
     work: Work | Division | None = None
@@ -60,11 +60,11 @@ class Candidate(NamedTuple):
 def _cheapest(problem: Problem, device: Device, request: Request, model: Model) -> Plan:
     if evidence.leaves_to_torch(problem, device, request):
         return torch_plan(problem, device, model)
-    found = _contenders(problem, device, request, model) or candidates(problem, device, request, model)
+    found = _shortlist(problem, device, request, model) or candidates(problem, device, request, model)
     return to_plan(min(found, key=lambda each: each.rank), problem)
 
 
-def _contenders(problem: Problem, device: Device, request: Request, model: Model) -> list[Candidate]:
+def _shortlist(problem: Problem, device: Device, request: Request, model: Model) -> list[Candidate]:
     """A few of the `candidates`, among them the cheapest; none unless the call is the usual kind.
 
     Kernels are priced in the order of their floors, until a floor is above the best price.
@@ -79,20 +79,20 @@ def _contenders(problem: Problem, device: Device, request: Request, model: Model
     for floor, place in sorted(zip(floors, itertools.count(), strict=False)):
         if floor > best_us * _ROUNDING:
             break
-        (shape, rates, _), shares = kernels[place // 2], place % 2
-        if is_outdone(problem, device, request, shape):
+        (config, rates, _), shares = kernels[place // 2], place % 2
+        if is_outdone(problem, device, request, config):
             continue
-        divisions = dense_divisions(problem, device, shape, request)
+        divisions = dense_divisions(problem, device, config, request)
         whole = next(divisions)
         for schedule, work in divisions if shares else (whole,):
-            if pricing.floor(shape, rates, work) > best_us * _ROUNDING:
+            if pricing.floor(config, rates, work) > best_us * _ROUNDING:
                 continue
-            sharings = sharings_for(problem, device, request, shape, schedule, work)
-            times = pricing.times(shape, rates, work, sharings)
-            if min(times) <= best_us and _within_scratch(problem, shape, work) and work.tiles <= _MAX_TILES:
+            sharings = sharings_for(problem, device, request, config, schedule, work)
+            times = pricing.times(config, rates, work, sharings)
+            if min(times) <= best_us and _within_scratch(problem, config, work) and work.tiles <= _MAX_TILES:
                 best_us = min(times)
                 work = work._replace(sharing=sharings[times.index(best_us)])
-                found.append((place, Candidate(best_us, shape, schedule, work)))
+                found.append((place, Candidate(best_us, config, schedule, work)))
     return [candidate for _, candidate in sorted(found, key=lambda pair: pair[0])]  # the first of equals wins
 
 
@@ -130,11 +130,15 @@ def kernel_backend(problem: Problem, device: Device, request: Request) -> str | 
 
 
 def candidates(
-    problem: Problem, device: Device, request: Request, model: Model = BUILT_IN, shapes: Iterable[Shape] | None = None
+    problem: Problem,
+    device: Device,
+    request: Request,
+    model: Model = BUILT_IN,
+    configs: Iterable[KernelConfig] | None = None,
 ) -> list[Candidate]:
     """Our kernels' ways to run a problem at its capacity, or torch's if they have none.
 
-    `shapes` replace the family's menu, and must fit the problem.
+    `configs` replace the family's menu, and must fit the problem.
     """
     backend = kernel_backend(problem, device, request)
     if backend is None:
@@ -146,11 +150,11 @@ def candidates(
         found = [pinned(problem, device, request, request.schedule, model)]
     else:
         found = [
-            _priced(problem, device, request, shape, schedule, work, model)
-            for shape in (menu(backend, problem, device, request.batch_invariant) if shapes is None else shapes)
-            if shapes is not None or not is_outdone(problem, device, request, shape)
-            for schedule, work in _divisions(problem, device, shape, request)
-            if _within_scratch(problem, shape, work)
+            _priced(problem, device, request, config, schedule, work, model)
+            for config in (menu(backend, problem, device, request.batch_invariant) if configs is None else configs)
+            if configs is not None or not is_outdone(problem, device, request, config)
+            for schedule, work in _divisions(problem, device, config, request)
+            if _within_scratch(problem, config, work)
         ]
         # A named schedule is run for real wherever some tile allows it.
         if definition_of(request.schedule).cuts:
@@ -163,45 +167,45 @@ def candidates(
     found = [each for each in found if each.work and each.work.tiles <= _MAX_TILES]
     if not found:
         raise ValueError("the product has more than 2**30 tiles; split the call")
-    found = [each for each in found if _parked_bytes(each.shape, each.work) <= _MOST_GRID_SCRATCH_BYTES]
+    found = [each for each in found if _parked_bytes(each.config, each.work) <= _MOST_GRID_SCRATCH_BYTES]
     if not found:
         raise ValueError(f"schedule={request.grid} would park over 2 GiB of partial sums; lower k, or split the call")
     return found
 
 
 def to_plan(candidate: Candidate, problem: Problem) -> Plan:
-    predicted_us, shape, schedule, work, _ = candidate
-    if shape is None or work is None:
+    predicted_us, config, schedule, work, _ = candidate
+    if config is None or work is None:
         return Plan("torch", None, schedule, 0, predicted_us=predicted_us)
-    band = 1 if work.grid else shape.band or band_for(problem, shape.tile, work)
-    stacks_tiles = work.sharing in ("b", "ab") or (work.sharing == "a" and count_tiles(problem, shape.tile)[1] % 2)
+    band = 1 if work.grid else config.band or band_for(problem, config.tile, work)
+    stacks_tiles = work.sharing in ("b", "ab") or (work.sharing == "a" and count_tiles(problem, config.tile)[1] % 2)
     return Plan(
-        shape.backend,
-        shape.tile,
+        config.backend,
+        config.tile,
         "data_parallel" if definition_of(schedule).cuts and not work.slots else schedule,
         work.ctas,
         predicted_us=predicted_us,
-        stages=shape.stages,
-        warps=shape.warps,
-        swapped=shape.swapped,
+        stages=config.stages,
+        warps=config.warps,
+        swapped=config.swapped,
         splits=max(work.splits, 1),
         band=round_up(band, 2) if stacks_tiles else band,
-        repack=shape.repack,
+        repack=config.repack,
         **shared_by(work.sharing),
         grid=work.grid,
-        compiler_options=shape.compiler_options,
+        compiler_options=config.compiler_options,
     )
 
 
-def shape_of(plan: Plan) -> Shape:
+def config_of(plan: Plan) -> KernelConfig:
     assert plan.tile is not None
     kernel = (plan.backend, Tile(*plan.tile), plan.warps, plan.stages, plan.swapped)
-    return Shape(*kernel, plan.repack, plan.band, compiler_options=plan.compiler_options)
+    return KernelConfig(*kernel, plan.repack, plan.band, compiler_options=plan.compiler_options)
 
 
-def menu(backend: str, problem: Problem, device: Device, batch_invariant: bool) -> tuple[Shape, ...]:
+def menu(backend: str, problem: Problem, device: Device, batch_invariant: bool) -> tuple[KernelConfig, ...]:
     """The kernels that an untuned call chooses among."""
-    return _shapes(backend, _sizeless(problem), device, batch_invariant)
+    return _configs(backend, _sizeless(problem), device, batch_invariant)
 
 
 def _sizeless(problem: Problem) -> Problem:
@@ -212,38 +216,44 @@ def _sizeless(problem: Problem) -> Problem:
 @functools.lru_cache(maxsize=1024)
 def _rated_menu(
     backend: str, problem: Problem, device: Device, batch_invariant: bool, model: Model
-) -> tuple[tuple[Shape, cost.Rates, float], ...]:
+) -> tuple[tuple[KernelConfig, cost.Rates, float], ...]:
     """Each kernel with what its floors need that no size changes."""
     costs = model.of(backend, problem)
     return tuple(
-        (shape, cost.rates_of(problem, device, shape, costs), cost.least_partials_time(shape, costs))
-        for shape in _shapes(backend, problem, device, batch_invariant)
+        (config, cost.rates_of(problem, device, config, costs), cost.least_partials_time(config, costs))
+        for config in _configs(backend, problem, device, batch_invariant)
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def _shapes(backend: str, problem: Problem, device: Device, batch_invariant: bool) -> tuple[Shape, ...]:
-    return tuple(dict.fromkeys(_FAMILIES[backend].shapes(problem, device, batch_invariant)))
+def _configs(backend: str, problem: Problem, device: Device, batch_invariant: bool) -> tuple[KernelConfig, ...]:
+    return tuple(dict.fromkeys(_FAMILIES[backend].configs(problem, device, batch_invariant)))
 
 
 def _priced(
-    problem: Problem, device: Device, request: Request, shape: Shape, schedule: str, work: Work | Division, model: Model
+    problem: Problem,
+    device: Device,
+    request: Request,
+    config: KernelConfig,
+    schedule: str,
+    work: Work | Division,
+    model: Model,
 ) -> Candidate:
-    sms, costs = budget(device, request), model.of(shape.backend, problem)
+    sms, costs = budget(device, request), model.of(config.backend, problem)
     if isinstance(work, Division):
         likely, other = (
-            grouped.predict(problem, device, shape, work, load, not request.batch_invariant, sms, costs)
+            grouped.predict(problem, device, config, work, load, not request.batch_invariant, sms, costs)
             for load in grouped.typical_loads(problem)
         )
     elif definition_of(schedule).by_ticket:
         crowded = divide(schedule, work.tiles, work.steps, sms - int(sms * _NEIGHBOUR_SHARE), work.splits)
         likely, other = (
-            cost.predict(problem, device, shape, each, sms, costs) + cost.ticket_time(problem)
+            cost.predict(problem, device, config, each, sms, costs) + cost.ticket_time(problem)
             for each in (work, crowded)
         )
     else:
-        likely = other = cost.predict(problem, device, shape, work, sms, costs)
-    return Candidate(likely, shape, schedule, work, (other / likely) ** _OTHER_LOAD_WEIGHT)
+        likely = other = cost.predict(problem, device, config, work, sms, costs)
+    return Candidate(likely, config, schedule, work, (other / likely) ** _OTHER_LOAD_WEIGHT)
 
 
 def _divider(problem: Problem) -> Callable[..., Work | Division]:
@@ -251,33 +261,33 @@ def _divider(problem: Problem) -> Callable[..., Work | Division]:
 
 
 def _divisions(
-    problem: Problem, device: Device, shape: Shape, request: Request
+    problem: Problem, device: Device, config: KernelConfig, request: Request
 ) -> Iterator[tuple[str, Work | Division]]:
     sms = budget(device, request)
     if isinstance(request.schedule, Grid):
-        work = _divider(problem)(problem, shape.tile, "grid", sms, grid=request.schedule)
-        if not (work.slots and shape.whole_tiles_only):
+        work = _divider(problem)(problem, config.tile, "grid", sms, grid=request.schedule)
+        if not (work.slots and config.whole_tiles_only):
             yield "grid", work
         return
     found: Iterable[tuple[str, Work | Division]]
     if problem.groups:
-        found = ((each.schedule, each) for each in grouped.divisions(problem, device, shape, sms, request))
+        found = ((each.schedule, each) for each in grouped.divisions(problem, device, config, sms, request))
     else:
-        found = dense_divisions(problem, device, shape, request)
+        found = dense_divisions(problem, device, config, request)
     for schedule, work in found:
-        for sharing in sharings_for(problem, device, request, shape, schedule, work):
+        for sharing in sharings_for(problem, device, request, config, schedule, work):
             yield schedule, work._replace(sharing=sharing)
 
 
-def _within_scratch(problem: Problem, shape: Shape, work: Work | Division) -> bool:
+def _within_scratch(problem: Problem, config: KernelConfig, work: Work | Division) -> bool:
     """Only a grid's slices, and a copy that an unaligned operand needs, may take more."""
     padding = 1 + 64 / min(problem.m, problem.n, problem.k)
-    optional = 0 if unaligned_operands(problem) else repacked_bytes(problem, shape) * padding
-    return (0 if work.grid else _parked_bytes(shape, work)) + optional <= _MOST_SCRATCH_BYTES
+    optional = 0 if unaligned_operands(problem) else repacked_bytes(problem, config) * padding
+    return (0 if work.grid else _parked_bytes(config, work)) + optional <= _MOST_SCRATCH_BYTES
 
 
-def _parked_bytes(shape: Shape | None, work: Work | Division | None) -> int:
-    return 4 * work.slots * shape.tile.m * shape.tile.n if shape and work else 0
+def _parked_bytes(config: KernelConfig | None, work: Work | Division | None) -> int:
+    return 4 * work.slots * config.tile.m * config.tile.n if config and work else 0
 
 
 def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model: Model = BUILT_IN) -> Candidate:
@@ -285,32 +295,32 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     schedules = ("grid",) if plan.grid else tuple(SCHEDULES)
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
-    shape = shape_of(plan)
+    config = config_of(plan)
     ctas = min(plan.ctas, budget(device, request))
-    work = _divider(problem)(problem, shape.tile, plan.schedule, ctas, plan.splits, plan.grid)
+    work = _divider(problem)(problem, config.tile, plan.schedule, ctas, plan.splits, plan.grid)
     # Only the smaller kernels have the registers to read an unaligned operand in place.
     in_place = plan.warps <= 4 and not problem.eight_bit
     needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or not in_place)
     wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)
-    widest_band = max(count_tiles(problem, shape.tile)[0], band_for(problem, shape.tile, work))
-    shape = shape._replace(repack=needed or wanted, band=min(plan.band, widest_band))
-    if not _within_scratch(problem, shape, work):
-        shape = shape._replace(repack=needed)
-    if plan._sharing in sharings_for(problem, device, request, shape, plan.schedule, work):
+    widest_band = max(count_tiles(problem, config.tile)[0], band_for(problem, config.tile, work))
+    config = config._replace(repack=needed or wanted, band=min(plan.band, widest_band))
+    if not _within_scratch(problem, config, work):
+        config = config._replace(repack=needed)
+    if plan._sharing in sharings_for(problem, device, request, config, plan.schedule, work):
         work = work._replace(sharing=plan._sharing)
 
     fault = None
     if request.batch_invariant and work.adds_partials:
         fault = "it adds partial sums, which batch_invariant=True forbids"
-    elif not _within_scratch(problem, shape, work):
+    elif not _within_scratch(problem, config, work):
         fault = "its partial sums would need over 32 MiB"
     else:
         # A heavier epilogue may leave room for fewer stages, which changes no bits.
         for stages in range(max(min(plan.stages, _MOST_STAGES), 2), 1, -1):
-            shape = shape._replace(stages=stages)
-            needs = _FAMILIES[plan.backend].resources(problem, device, shape, request.batch_invariant)
+            config = config._replace(stages=stages)
+            needs = _FAMILIES[plan.backend].resources(problem, device, config, request.batch_invariant)
             if not isinstance(needs, str):
-                return _priced(problem, device, request, shape, plan.schedule, work, model)
+                return _priced(problem, device, request, config, plan.schedule, work, model)
             fault = needs
     raise ValueError(f"schedule={plan.summary!r} cannot run: {fault}; take a plan from tw.explain for this call")
 
@@ -331,7 +341,7 @@ def is_on_menu(problem: Problem, device: Device, request: Request, plan: Plan) -
     """Untuned calls take its kernel, but for the stages, which change no bits."""
     kernels = menu(plan.backend, problem, device, request.batch_invariant)
     if plan.backend == "hopper":
-        kernels += tuple(hopper.shapes(problem, device, request.batch_invariant, general=True))
+        kernels += tuple(hopper.configs(problem, device, request.batch_invariant, general=True))
     return any((plan.tile, plan.warps, plan.swapped) == (each.tile, each.warps, each.swapped) for each in kernels)
 
 
@@ -349,4 +359,4 @@ def _epilogue_only(problem: Problem, device: Device, backend: str, sms: int, mod
     tiles = problem.batch * rows * cols
     work = Work(min(sms, tiles), tiles, 0, 0, 0)
     predicted_us = cost.predict_torch(problem, device, model.torch) if tiles else 0.0
-    return Candidate(predicted_us, Shape(backend, _EPILOGUE_ONLY_TILE, 0, 0), "data_parallel", work)
+    return Candidate(predicted_us, KernelConfig(backend, _EPILOGUE_ONLY_TILE, 0, 0), "data_parallel", work)

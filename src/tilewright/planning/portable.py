@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tilewright.planning.tiles import (
-    Shape,
+    KernelConfig,
     eight_bit_fault,
     loaded_by_threads,
     output_sizes,
@@ -55,29 +55,29 @@ def is_heavy(tile: Tile, warps: int, device: Device) -> bool:
     return tile.m * tile.n // (32 * warps) > (32 if device.capability >= 100 else 64)
 
 
-def shapes(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[Shape]:
+def configs(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[KernelConfig]:
     """The kernels that the planner chooses among."""
     only = _invariant_tile(problem, device) if batch_invariant else None
-    return (shape for shape in _fitting_shapes(problem, device) if only in (None, shape.tile))
+    return (config for config in _fitting_configs(problem, device) if only in (None, config.tile))
 
 
-def wider_shapes(problem: Problem, device: Device) -> Iterator[Shape]:
+def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
     """The kernels that the tuner chooses among, beside the planner's."""
-    return _fitting_shapes(problem, device, _WIDER_TILES)
+    return _fitting_configs(problem, device, _WIDER_TILES)
 
 
-def _fitting_shapes(problem: Problem, device: Device, tiles: Iterable[tuple[int, ...]] = ()) -> Iterator[Shape]:
+def _fitting_configs(problem: Problem, device: Device, tiles: Iterable[tuple[int, ...]] = ()) -> Iterator[KernelConfig]:
     """By default, of the planner's tiles."""
     size, unaligned = problem.dtype.itemsize, unaligned_operands(problem)
     for m, n, k_bytes, warps in tiles or (_FMA_TILES if size == 4 and not problem.tf32 else _TILES):
         tile = Tile(m, n, step_of(problem, k_bytes))
         for repack in (unaligned, ()) if unaligned and m * n <= _THREAD_LOADED_AREA else (unaligned,):
             for stages in range(_MOST_STAGES, 1, -1):
-                shape = Shape(
+                config = KernelConfig(
                     "triton", tile, warps, stages, repack=repack, whole_tiles_only=is_heavy(tile, warps, device)
                 )
-                if isinstance(resources(problem, device, shape, batch_invariant=False), Resources):
-                    yield shape
+                if isinstance(resources(problem, device, config, batch_invariant=False), Resources):
+                    yield config
                     break
 
 
@@ -89,25 +89,25 @@ def _invariant_tile(problem: Problem, device: Device) -> Tile:
     )
     if pads_depth(problem):
         worst = worst._replace(groups=problem.groups)
-    return next(shape.tile for shape in _fitting_shapes(worst, device) if not shape.whole_tiles_only)
+    return next(config.tile for config in _fitting_configs(worst, device) if not config.whole_tiles_only)
 
 
-def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: bool) -> Resources | str:
+def resources(problem: Problem, device: Device, config: KernelConfig, batch_invariant: bool) -> Resources | str:
     """What the kernel needs, or why it cannot be built."""
-    tile, size = shape.tile, problem.dtype.itemsize
+    tile, size = config.tile, problem.dtype.itemsize
     panels = panel_widths(problem, tile.n)
     if panels is None:
         return f"its width, {tile.n}, cannot be made of panels for this activation"
-    if shape.swapped or shape.warps not in (4, 8) or shape.stages < 1 or {tile.m, tile.k} - {16, 32, 64, 128, 256}:
+    if config.swapped or config.warps not in (4, 8) or config.stages < 1 or {tile.m, tile.k} - {16, 32, 64, 128, 256}:
         return "it needs 4 or 8 warps, no swapping, and rows and a step that are powers of two from 16 to 256"
-    if fault := eight_bit_fault(problem, shape):
+    if fault := eight_bit_fault(problem, config):
         return fault
-    if shape.compiler_options and (batch_invariant or not device.is_amd):
+    if config.compiler_options and (batch_invariant or not device.is_amd):
         return "compiler options are for AMD cards, and batch_invariant=True forbids them"
-    if any(value not in AMD_OPTIONS.get(name, ()) for name, value in shape.compiler_options):
+    if any(value not in AMD_OPTIONS.get(name, ()) for name, value in config.compiler_options):
         return f"its compiler options are not among {AMD_OPTIONS}"
-    needs_pointers = not (has_tma(device) and problem.out.aligned) or loaded_by_threads(problem, shape)
-    if tile.m * tile.n // (32 * shape.warps) > (64 if needs_pointers or promotes(problem) else 128):
+    needs_pointers = not (has_tma(device) and problem.out.aligned) or loaded_by_threads(problem, config)
+    if tile.m * tile.n // (32 * config.warps) > (64 if needs_pointers or promotes(problem) else 128):
         return "its accumulators do not fit in the registers"
     if batch_invariant and tile != (invariant := _invariant_tile(problem, device)):
         return f"batch_invariant=True keeps to the tile {invariant}"
@@ -117,7 +117,7 @@ def resources(problem: Problem, device: Device, shape: Shape, batch_invariant: b
     in_registers = out_bytes + (addend.itemsize if addend and not problem.out.aligned else 0)
     slice_n = min(64 if in_registers <= 4 else 32 if in_registers <= 8 else 16, output_width(problem, tile.n), *panels)
     # The compiler decides what it keeps in shared memory. This is an upper bound, which the offline tests check.
-    buffers, staging = (shape.stages, 2 * tile.m * slice_n * out_bytes) if has_tma(device) else (shape.stages - 1, 0)
+    buffers, staging = (config.stages, 2 * tile.m * slice_n * out_bytes) if has_tma(device) else (config.stages - 1, 0)
     if buffers * (tile.m + tile.n) * tile.k * size + staging + 1024 > device.shared_bytes:
-        return f"its {shape.stages} stages do not fit in shared memory"
+        return f"its {config.stages} stages do not fit in shared memory"
     return Resources(panels, slice_n)

@@ -10,7 +10,7 @@ from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.devices import has_run_kernels
 from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
-from tilewright.planning.tiles import Shape, loaded_by_threads, pads_depth, unaligned_operands
+from tilewright.planning.tiles import KernelConfig, loaded_by_threads, pads_depth, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles
 from tilewright.spec.plan import IN_ORDER, Grid, Plan, Request, counted
 from tilewright.spec.problem import FP8_DTYPES, Device, Problem, ceil_div
@@ -49,7 +49,7 @@ def _with_best_sharings(ranked: list[Candidate]) -> list[Candidate]:
     """Or all the runners-up would be the winner again."""
     best: dict[object, Candidate] = {}
     for each in ranked:
-        best.setdefault((each.shape, each.schedule, each.work and each.work._replace(sharing=None)), each)
+        best.setdefault((each.config, each.schedule, each.work and each.work._replace(sharing=None)), each)
     return list(best.values())
 
 
@@ -61,8 +61,8 @@ def _tuned_reasons(problem: Problem, device: Device, request: Request, plan: Pla
 
 
 def _reasons(problem: Problem, device: Device, request: Request, best: Candidate) -> Iterator[str]:
-    shape, work = best.shape, best.work
-    if shape is None or work is None:
+    config, work = best.config, best.work
+    if config is None or work is None:
         if problem.dtype in FP8_DTYPES and not device.has_fp8:
             yield f"{device.name} has no FP8 tensor cores, so torch multiplies float64 copies of the operands"
         else:
@@ -88,16 +88,16 @@ def _reasons(problem: Problem, device: Device, request: Request, best: Candidate
 
 
 def _about_kernel(problem: Problem, device: Device, request: Request, candidate: Candidate) -> Iterator[str]:
-    shape, work = candidate.shape, candidate.work
-    if shape and isinstance(work, Division):
-        yield from _about_groups(problem, shape, work, planner.budget(device, request))
+    config, work = candidate.config, candidate.work
+    if config and isinstance(work, Division):
+        yield from _about_groups(problem, config, work, planner.budget(device, request))
         yield from [_SHARINGS[work.sharing]] if work.sharing else []
-        yield from _about_alignment(problem, shape)
-    elif shape and isinstance(work, Work) and work.steps:
-        yield from _about_tiles(problem, shape, work, planner.budget(device, request))
+        yield from _about_alignment(problem, config)
+    elif config and isinstance(work, Work) and work.steps:
+        yield from _about_tiles(problem, config, work, planner.budget(device, request))
         yield from _about_schedule(candidate.schedule, work)
         yield from [_SHARINGS[work.sharing]] if work.sharing else []
-        yield from _about_alignment(problem, shape)
+        yield from _about_alignment(problem, config)
     if problem.dtype in FP8_DTYPES and problem.eight_bit:
         sums = "are added to fp32 ones every 128 of K" if problem.eight_bit.promotes else "stay there, in about 14 bits"
         yield f"the tensor cores' sums {sums}"
@@ -105,28 +105,28 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
         yield f"the batch dimensions do not merge into two, so all this is launched {problem.repeats} times"
 
 
-def _about_groups(problem: Problem, shape: Shape, division: Division, sms: int) -> Iterator[str]:
+def _about_groups(problem: Problem, config: KernelConfig, division: Division, sms: int) -> Iterator[str]:
     yield "a small kernel first reads the sizes on the device, so this plan serves any"
     if not (problem.groups and problem.groups.number and problem.reads_operands):
         yield "there is nothing to multiply, so only the epilogue runs"
         return
     load, _ = grouped.typical_loads(problem)
-    tiles, steps = grouped.count_tiles(problem, shape.tile, load)
+    tiles, steps = grouped.count_tiles(problem, config.tile, load)
     made = f"{counted(round(tiles), 'tile')} of {counted(round(steps), 'K step')}"
     waves = f"{tiles / sms:.2f} waves on {counted(sms, 'SM')}"
     yield f"{counted(load.groups, 'group')} of about {load.size:.0f} would make {made}, or {waves}"
     yield _about_grid(division.grid) if division.grid else division.definition.grouped_sentence
 
 
-def _about_tiles(problem: Problem, shape: Shape, work: Work, sms: int) -> Iterator[str]:
-    tile = shape.tile
+def _about_tiles(problem: Problem, config: KernelConfig, work: Work, sms: int) -> Iterator[str]:
+    tile = config.tile
     rows, cols = count_tiles(problem, tile)
     tiles = work.whole + work.shared
     padding = 1 - problem.m * problem.n / (rows * tile.m * cols * tile.n)
     waves = f"{counted(tiles, 'tile')} of {counted(work.steps, 'K step')} make {tiles / sms:.2f} waves"
     busy = tiles / (ceil_div(tiles, sms) * sms)
     yield f"{waves}; kept whole, they would use {busy:.0%} of {counted(sms, 'SM')}; {padding:.0%} of them is padding"
-    if shape.swapped:
+    if config.swapped:
         yield "A and B are swapped, so that the few rows of A take the tensor cores' fine-grained side"
 
 
@@ -151,8 +151,8 @@ def _about_schedule(name: str, work: Work) -> Iterator[str]:
         yield sentence
 
 
-def _about_alignment(problem: Problem, shape: Shape) -> Iterator[str]:
-    for name in shape.repack:
+def _about_alignment(problem: Problem, config: KernelConfig) -> Iterator[str]:
+    for name in config.repack:
         if pads_depth(problem):
             yield f"{name} is first copied to scratch memory, in which each group of K fills whole blocks"
         elif problem.eight_bit and (problem.a.order == "column" if name == "a" else problem.b.order == "row"):
@@ -161,7 +161,7 @@ def _about_alignment(problem: Problem, shape: Shape) -> Iterator[str]:
             yield f"{name} is not made of 16-byte aligned runs, so it is first copied to scratch memory that is"
         else:
             yield f"every other run of {name} straddles L2's sectors, which costs more than first copying it"
-    for name in loaded_by_threads(problem, shape):
+    for name in loaded_by_threads(problem, config):
         yield f"{name} is not made of 16-byte aligned runs, and is read in place without TMA, which beats copying it"
     if not problem.out.aligned:
         yield "the output is not made of 16-byte aligned runs, so it is stored in place without TMA"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from tilewright.planning import evidence, hopper, planner, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.planner import Candidate
-from tilewright.planning.tiles import Shape
+from tilewright.planning.tiles import KernelConfig
 from tilewright.planning.work import count_tiles
 from tilewright.spec.plan import SHARINGS, Grid, Plan, Request, shared_by
 from tilewright.spec.problem import Device, Problem, ceil_div
@@ -69,23 +69,23 @@ class Space(NamedTuple):
                 found.append(planner.adopted(*self[:3], replace(plan, **changes), self.model))
         return [other for other in dict.fromkeys(found) if other != plan]
 
-    def _ranked(self, shapes: Iterable[Shape] | None) -> list[Candidate]:
+    def _ranked(self, configs: Iterable[KernelConfig] | None) -> list[Candidate]:
         try:
-            found = planner.candidates(*self, shapes)
+            found = planner.candidates(*self, configs)
         except ValueError:
-            if shapes is None:
+            if configs is None:
                 raise
             return []
-        return sorted((each for each in found if each.shape), key=lambda each: each.rank)
+        return sorted((each for each in found if each.config), key=lambda each: each.rank)
 
     def _plans(self, candidates: Iterable[Candidate]) -> list[Plan]:
         return list(dict.fromkeys(planner.to_plan(each, self.problem) for each in candidates))
 
-    def _other_kernels(self, usual: list[Candidate]) -> list[Shape]:
-        known = {each.shape._replace(stages=0) for each in usual if each.shape}
+    def _other_kernels(self, usual: list[Candidate]) -> list[KernelConfig]:
+        known = {each.config._replace(stages=0) for each in usual if each.config}
         family = _FAMILIES[next(iter(known)).backend]
-        shapes = dict.fromkeys(family.wider_shapes(self.problem, self.device))
-        return [shape for shape in shapes if shape._replace(stages=0) not in known]
+        configs = dict.fromkeys(family.wider_configs(self.problem, self.device))
+        return [config for config in configs if config._replace(stages=0) not in known]
 
     def _other_schedules(self, plan: Plan) -> Iterator[dict[str, Any]]:
         assert plan.tile
@@ -119,10 +119,10 @@ class Space(NamedTuple):
 
 
 def _pruned(ranked: list[Candidate], kernels: int, bound: float) -> list[Candidate]:
-    by_kernel: dict[Shape | None, list[Candidate]] = {}
+    by_kernel: dict[KernelConfig | None, list[Candidate]] = {}
     for each in ranked:
         if each.rank <= bound:
-            by_kernel.setdefault(each.shape, []).append(each)
+            by_kernel.setdefault(each.config, []).append(each)
     return [each for found in list(by_kernel.values())[:kernels] for each in found[:_SCHEDULES_OF_A_KERNEL]]
 
 

@@ -13,7 +13,7 @@ WIDEST_FOR_TWO_PANELS = 2**31 - 512
 """Beyond it, the last tile's columns would pass 32 bits."""
 
 
-class Shape(NamedTuple):
+class KernelConfig(NamedTuple):
     """The choices of a plan, less its schedule."""
 
     backend: str
@@ -79,12 +79,12 @@ def block_scales(problem: Problem, width: int) -> str | None:
     return "panel" if eight_bit.scalings[1] == "128x128" and not straddles else "column"
 
 
-def eight_bit_fault(problem: Problem, shape: Shape) -> str | None:
+def eight_bit_fault(problem: Problem, config: KernelConfig) -> str | None:
     if problem.eight_bit is None:
         return None
-    if loaded_by_threads(problem, shape):
+    if loaded_by_threads(problem, config):
         return "8-bit operands that TMA cannot read must be repacked"
-    if shape.tile.k != step_of(problem, max(shape.tile.k, 32)):
+    if config.tile.k != step_of(problem, max(config.tile.k, 32)):
         return f"it needs a step of {step_of(problem, 32)}"
     return None
 
@@ -110,14 +110,14 @@ def straddling_operands(problem: Problem) -> tuple[str, ...]:
     return tuple(name for name, storage in storages if storage.aligned and storage.pitch_alignment == 16)
 
 
-def repacked_bytes(problem: Problem, shape: Shape) -> int:
+def repacked_bytes(problem: Problem, config: KernelConfig) -> int:
     groups = problem.groups
     a_count = 1 if groups and groups.cut == "depth" else problem.batch
     b_count = groups.weights if groups else problem.batch
-    rows = a_count * problem.m * ("a" in shape.repack) + b_count * problem.n * ("b" in shape.repack)
+    rows = a_count * problem.m * ("a" in config.repack) + b_count * problem.n * ("b" in config.repack)
     return rows * problem.k * problem.dtype.itemsize
 
 
-def loaded_by_threads(problem: Problem, shape: Shape) -> tuple[str, ...]:
+def loaded_by_threads(problem: Problem, config: KernelConfig) -> tuple[str, ...]:
     """The operands that are read in place although they are unaligned."""
-    return tuple(name for name in unaligned_operands(problem) if name not in shape.repack)
+    return tuple(name for name in unaligned_operands(problem) if name not in config.repack)

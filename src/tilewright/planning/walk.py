@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.planning import grouped
-from tilewright.planning.planner import shape_of
+from tilewright.planning.planner import config_of
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide_problem
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import ceil_div
 from tilewright.spec.schedule_table import definition_of
 
 
-class Unit(NamedTuple):
+class HostUnit(NamedTuple):
     """A tile, by its number in the schedule, and a range of its K steps."""
 
     tile: int
@@ -36,7 +36,7 @@ class Deal(NamedTuple):
     """So many tiles of so many steps, in the order of their numbers. Blank tiles come after all."""
     blank: int = 0
     sharers: int = 0
-    lanes: int = 1
+    stream_columns: int = 1
     resumes: bool = False
 
     @property
@@ -47,7 +47,7 @@ class Deal(NamedTuple):
 
 def deal_of(plan: Plan, request: Request, sizes: Sequence[int] = ()) -> Deal:
     """For a plan of ours from `explain`, with K above 0. `sizes` are those of groups that share out rows or K."""
-    problem, tile = plan.problem, shape_of(plan).tile
+    problem, tile = plan.problem, config_of(plan).tile
     assert problem
     rows, cols = count_tiles(problem, tile)
     if not problem.groups:
@@ -69,7 +69,9 @@ def deal_of(plan: Plan, request: Request, sizes: Sequence[int] = ()) -> Deal:
 
 def dense_deal(work: Work, cols: int) -> Deal:
     sharers = work.ctas if work.shared and not work.splits else 0
-    return Deal(work, cols, [(work.tiles, work.steps)], 0, sharers, work.lanes, sharers > 0 and not work.adds_partials)
+    return Deal(
+        work, cols, [(work.tiles, work.steps)], 0, sharers, work.stream_columns, sharers > 0 and not work.adds_partials
+    )
 
 
 def _divided(deal: Deal, plan: Plan, request: Request) -> Deal:
@@ -93,28 +95,28 @@ def _divided(deal: Deal, plan: Plan, request: Request) -> Deal:
     sharers = min(math.isqrt(length * streamed), ctas)
     resumes = longest <= length // sharers
     wasted = (ctas - last_wave) * longest // ctas
-    pays = wasted >= grouped.hand_over_steps(plan.problem, plan.device, shape_of(plan), ctas, request)
+    pays = wasted >= grouped.hand_over_steps(plan.problem, plan.device, config_of(plan), ctas, request)
     if not pays or (request.batch_invariant and not resumes):
         return deal
-    lanes = math.gcd(deal.stretches[0][0] if deep else streamed, sharers)
-    return sharing(streamed)._replace(sharers=sharers, lanes=lanes, resumes=resumes)
+    stream_columns = math.gcd(deal.stretches[0][0] if deep else streamed, sharers)
+    return sharing(streamed)._replace(sharers=sharers, stream_columns=stream_columns, resumes=resumes)
 
 
-def dealt_units(deal: Deal) -> list[Unit]:
+def dealt_units(deal: Deal) -> list[HostUnit]:
     """In the order of the deal, which is also that of the tickets: whole tiles, slices, blank tiles."""
     work, steps = deal.work, _steps_of_tiles(deal)
-    units = [Unit(tile, 0, steps[tile]) for tile in range(work.whole)]
+    units = [HostUnit(tile, 0, steps[tile]) for tile in range(work.whole)]
     for split, tile in itertools.product(range(work.splits), range(work.whole, work.tiles)):
-        units.append(Unit(tile, split * steps[tile] // work.splits, (split + 1) * steps[tile] // work.splits, True))
-    return units + [Unit(work.tiles + index, 0, 0) for index in range(deal.blank)]
+        units.append(HostUnit(tile, split * steps[tile] // work.splits, (split + 1) * steps[tile] // work.splits, True))
+    return units + [HostUnit(work.tiles + index, 0, 0) for index in range(deal.blank)]
 
 
-def units_by_cta(deal: Deal, chiplets: int = 1) -> list[list[Unit]]:
+def units_by_cta(deal: Deal, chiplets: int = 1) -> list[list[HostUnit]]:
     """In the order in which each runs them, unless they are drawn by ticket."""
     ctas, dealt = deal.work.ctas, dealt_units(deal)
-    found: list[list[Unit]] = [[] for _ in range(ctas)]
-    for seat, cta in enumerate(sorted(range(ctas), key=lambda cta: cta % chiplets)):
-        found[cta] = [dealt[number] for number in _numbers_dealt(deal, seat, len(dealt))]
+    found: list[list[HostUnit]] = [[] for _ in range(ctas)]
+    for position, cta in enumerate(sorted(range(ctas), key=lambda cta: cta % chiplets)):
+        found[cta] = [dealt[number] for number in _numbers_dealt(deal, position, len(dealt))]
     for cta, unit in _streamed_units(deal):
         found[cta].append(unit)
     return found
@@ -124,29 +126,40 @@ def _steps_of_tiles(deal: Deal) -> list[int]:
     return [steps for tiles, steps in deal.stretches for _ in range(tiles)]
 
 
-def _numbers_dealt(deal: Deal, seat: int, count: int) -> Iterator[int]:
+def _numbers_dealt(deal: Deal, position: int, count: int) -> Iterator[int]:
     work, grid = deal.work, deal.work.grid
     if grid:
-        top, left, split = seat % grid.m, seat // grid.m % grid.n, seat // (grid.m * grid.n)
+        top, left, split = position % grid.m, position // grid.m % grid.n, position // (grid.m * grid.n)
         for row, col in itertools.product(range(top, work.tiles // deal.cols, grid.m), range(left, deal.cols, grid.n)):
             yield split * work.shared + row * deal.cols + col
-    yield from range(seat + (count - deal.blank if grid else 0), count, work.ctas)
+    yield from range(position + (count - deal.blank if grid else 0), count, work.ctas)
 
 
-def _streamed_units(deal: Deal) -> Iterator[tuple[int, Unit]]:
-    """Each sharer walks its range of its lane's steps backwards. All lanes are cut at the same places."""
+def _streamed_units(deal: Deal) -> Iterator[tuple[int, HostUnit]]:
+    """Each sharer walks its range of its Stream-K column's steps backwards. All Stream-K columns are cut at the same places."""
     if not deal.sharers:
         return
-    whole, lanes = deal.work.whole, deal.lanes
-    origins = list(itertools.accumulate(_steps_of_tiles(deal)[whole::lanes], initial=0))
-    bounds = [origins[-1] * lanes * place // deal.sharers for place in range(deal.sharers // lanes + 1)]
+    whole, stream_columns = deal.work.whole, deal.stream_columns
+    origins = list(itertools.accumulate(_steps_of_tiles(deal)[whole::stream_columns], initial=0))
+    bounds = [
+        origins[-1] * stream_columns * place // deal.sharers for place in range(deal.sharers // stream_columns + 1)
+    ]
     for cta in range(deal.sharers):
-        place, lane = divmod(cta, lanes)
+        place, stream_column = divmod(cta, stream_columns)
         begin, end = bounds[place : place + 2]
         while begin < end:
-            in_lane = bisect.bisect_left(origins, end) - 1
-            origin, parks = origins[in_lane], end < origins[in_lane + 1]
-            first_cta = (bisect.bisect_right(bounds, origin) - 1) * lanes + lane
-            awaited = range(cta if parks else first_cta, cta, lanes)
-            yield cta, Unit(whole + in_lane * lanes + lane, max(begin - origin, 0), end - origin, parks, awaited)
+            in_column = bisect.bisect_left(origins, end) - 1
+            origin, parks = origins[in_column], end < origins[in_column + 1]
+            first_cta = (bisect.bisect_right(bounds, origin) - 1) * stream_columns + stream_column
+            awaited = range(cta if parks else first_cta, cta, stream_columns)
+            yield (
+                cta,
+                HostUnit(
+                    whole + in_column * stream_columns + stream_column,
+                    max(begin - origin, 0),
+                    end - origin,
+                    parks,
+                    awaited,
+                ),
+            )
             end = origin

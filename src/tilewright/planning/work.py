@@ -30,8 +30,8 @@ class Work(NamedTuple):
         return self.whole + self.shared
 
     @property
-    def lanes(self) -> int:
-        """The most lanes into which both the shared tiles and the CTAs divide evenly."""
+    def stream_columns(self) -> int:
+        """The most Stream-K columns into which both the shared tiles and the CTAs divide evenly."""
         return math.gcd(self.shared, self.ctas)
 
     @property

@@ -30,7 +30,7 @@ def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dep
 
     Arguments are tensors, `int`s, and whatever a `Launch` holds. An `int` has 64 bits and may change freely. Of a
     tensor, only its dtype and whether it is 16-byte aligned are compiled in. With `dependent` the kernel may start
-    early, so it must call `await_previous_kernel`. The last argument, and no other, is a `Constant`.
+    early, so it must call `pdl_wait`. The last argument, and no other, is a `Constant`.
     """
     place = arguments[0].device
     if place.type == "cuda" and torch._C._cuda_getDevice() != place.index:

@@ -35,7 +35,7 @@ class Buffer(enum.IntEnum):
     HOST_WORDS = 12
     """What a grouped call knew only on the host, after its upload."""
     ARENA = 13
-    LEDGER = 14
+    LOCAL_STATE = 14
     REPORT = 15
     """A fused collective's, as in its `Arena`."""
     SCRATCH = -1

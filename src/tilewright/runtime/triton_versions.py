@@ -26,7 +26,7 @@ VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 SINKS_ARITHMETIC = gl.constexpr(VERSION > (3, 6))
 """Its LLVM moves arithmetic down to its first use, past any WGMMA."""
-THREE_TEAMS_HOLD_A_BIAS = VERSION <= (3, 6)
+THREE_CONSUMERS_HOLD_A_BIAS = VERSION <= (3, 6)
 """Later ones spill if it waits in registers during the mainloop."""
 
 # The new name comes first: in 3.9 the old ones still exist, but raise when called.

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Definition(NamedTuple):
+class ActivationDefinition(NamedTuple):
     forward: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor], Tensor]
     """From the result's gradient, and the argument, to the argument's gradient. It must itself be differentiable."""
@@ -34,7 +34,7 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 
 ACTIVATIONS = {
-    "relu": Definition(
+    "relu": ActivationDefinition(
         F.relu,
         lambda grad, x: torch.ops.aten.threshold_backward(grad, x, 0),
         gated_name="reglu",
@@ -43,21 +43,21 @@ ACTIVATIONS = {
         exact=True,
         gated_name_in_calls=False,
     ),
-    "gelu": Definition(
+    "gelu": ActivationDefinition(
         F.gelu,
         lambda grad, x: torch.ops.aten.gelu_backward(grad, x),
         gated_name="geglu",
         steepest_slope=1.13,
         cost=2.5,
     ),
-    "gelu_tanh": Definition(
+    "gelu_tanh": ActivationDefinition(
         lambda x: F.gelu(x, approximate="tanh"),
         lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
         gated_name="geglu_tanh",
         steepest_slope=1.13,
         cost=2.5,
     ),
-    "silu": Definition(F.silu, _silu_backward, gated_name="swiglu", steepest_slope=1.1, cost=2.0),
+    "silu": ActivationDefinition(F.silu, _silu_backward, gated_name="swiglu", steepest_slope=1.1, cost=2.0),
 }
 
 GATES = {definition.gated_name: name for name, definition in ACTIVATIONS.items()}

@@ -78,7 +78,7 @@ def _is_three_counts(value: object) -> bool:
     return isinstance(value, (list, tuple)) and len(value) == 3 and all(map(_is_count, value))
 
 
-_FORMS: dict[str, Callable[[Any], bool]] = {
+_VALIDATORS: dict[str, Callable[[Any], bool]] = {
     "backend": lambda value: value in ("hopper", "triton"),
     "tile": _is_three_counts,
     "schedule": lambda value: value in (*SCHEDULES, "grid"),
@@ -136,7 +136,7 @@ class Plan:
     """The choices as one string, which an operator's schema can carry and Dynamo can read."""
 
     def __post_init__(self) -> None:
-        if not _FORMS["multicast"](self.multicast):
+        if not _VALIDATORS["multicast"](self.multicast):
             raise ValueError(f"Plan: multicast={self.multicast!r:.200} is not known; pass 'a', 'b', 'ab' or None")
         # A cluster's CTAs are neighbours anyway.
         object.__setattr__(self, "in_order", bool(self.in_order) and not self.multicast)
@@ -172,9 +172,9 @@ class Plan:
         if choices.get("backend") == "torch":
             return Plan("torch", None, "auto", 0)
         given = {"swapped": False, "repack": [], **shared_by(None), "grid": None, "compiler_options": {}, **choices}
-        if wrong := [name for name, accepts in _FORMS.items() if name not in given or not accepts(given[name])]:
+        if wrong := [name for name, accepts in _VALIDATORS.items() if name not in given or not accepts(given[name])]:
             raise ValueError(f"no plan has {wrong[0]}={given.get(wrong[0])!r:.200}; pass what Plan.to_dict gave")
-        if unknown := [name for name in given if name not in _FORMS]:
+        if unknown := [name for name in given if name not in _VALIDATORS]:
             raise ValueError(f"no plan of this release has {unknown[0]!r:.200}; upgrade tilewright")
         given.update(
             tile=Tile(*given["tile"]), repack=tuple(given["repack"]), grid=given["grid"] and Grid(*given["grid"])

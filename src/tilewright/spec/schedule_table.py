@@ -43,7 +43,7 @@ def _on_every_sm(occasion: Occasion) -> Variants:
     return [(occasion.sms, 1)]
 
 
-class Definition(NamedTuple):
+class ScheduleDefinition(NamedTuple):
     sentence: str
     """For `explain`. It may name the `{tiles}` that are cut, their `{splits}`, and the `{share}` of steps of a CTA."""
     grouped_sentence: str
@@ -110,15 +110,15 @@ def _stream_k_variants(occasion: Occasion) -> Variants:
 
 
 def _on_every_sm_or_a_round_count(occasion: Occasion) -> Variants:
-    """A round count of CTAs makes more lanes."""
+    """A round count of CTAs makes more Stream-K columns."""
     return [(occasion.sms, 1), (occasion.sms // 16 * 16, 1)]
 
 
 SCHEDULES = {
-    "data_parallel": Definition(
+    "data_parallel": ScheduleDefinition(
         "", "the tiles of all groups are dealt round the CTAs", clusters=True, variants=_data_parallel_variants
     ),
-    "split_k": Definition(
+    "split_k": ScheduleDefinition(
         "split-K cuts {tiles} into {splits} slices each",
         "split-K cuts the last wave's tiles into slices; a second kernel sums them",
         cuts="slices",
@@ -127,7 +127,7 @@ SCHEDULES = {
         variants=_split_k_variants,
         grouped_variants=_grouped_split_k_variants,
     ),
-    "stream_k": Definition(
+    "stream_k": ScheduleDefinition(
         "Stream-K shares {tiles} at {share:.1f} steps a CTA",
         "Stream-K shares out the K steps of the tiles across groups, if their number makes that pay",
         cuts="shares",
@@ -136,7 +136,7 @@ SCHEDULES = {
         variants=_stream_k_variants,
         grouped_variants=_on_every_sm_or_a_round_count,
     ),
-    "dynamic": Definition(
+    "dynamic": ScheduleDefinition(
         "each CTA draws its next tile by ticket, so the SMs that other work leaves free share all the tiles",
         "each CTA draws its next tile by ticket, which evens out tiles of unequal cost",
         by_ticket=True,
@@ -149,6 +149,6 @@ def schedule_names() -> tuple[str, ...]:
     return "auto", *SCHEDULES
 
 
-def definition_of(schedule: object) -> Definition:
+def definition_of(schedule: object) -> ScheduleDefinition:
     """Whatever names no entry, such as `auto` or a grid, counts as data-parallel."""
     return SCHEDULES[schedule if isinstance(schedule, str) and schedule in SCHEDULES else "data_parallel"]

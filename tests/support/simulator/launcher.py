@@ -11,7 +11,15 @@ from simulator.tensors import make
 from simulator.tma import describe
 from tilewright.runtime.launch import LOG, Buffer, Constant, Factor, Integer, Pointer, Rows, TensorMap, Word, map_leaves
 
-_WRITABLE = (Buffer.OUT, Buffer.PREACT, Buffer.OUT_SCALE, Buffer.ARENA, Buffer.LEDGER, Buffer.REPORT, Buffer.SCRATCH)
+_WRITABLE = (
+    Buffer.OUT,
+    Buffer.PREACT,
+    Buffer.OUT_SCALE,
+    Buffer.ARENA,
+    Buffer.LOCAL_STATE,
+    Buffer.REPORT,
+    Buffer.SCRATCH,
+)
 
 
 def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), dependent=False, resident=None, seed=0):

@@ -8,13 +8,15 @@ _FAMILIES = {"hopper": hopper, "triton": portable}
 
 
 def menu(backend, problem, device):
-    return list(dict.fromkeys(_FAMILIES[backend].shapes(problem, device, False)))
+    return list(dict.fromkeys(_FAMILIES[backend].configs(problem, device, False)))
 
 
-def with_shape(plan, shape, **schedule):
-    choices = {name: getattr(shape, name) for name in ("backend", "tile", "warps", "stages", "swapped", "repack")}
+def with_config(plan, config, **schedule):
+    choices = {name: getattr(config, name) for name in ("backend", "tile", "warps", "stages", "swapped", "repack")}
     return dataclasses.replace(plan, **choices, **{"multicast": None, **schedule})
 
 
-def shape_name(shape):
-    return "-".join([shape.backend, str(shape.tile), *["swapped"] * shape.swapped, *["repacked"] * bool(shape.repack)])
+def config_name(config):
+    return "-".join(
+        [config.backend, str(config.tile), *["swapped"] * config.swapped, *["repacked"] * bool(config.repack)]
+    )

@@ -16,7 +16,7 @@ from tilewright.kernels.arguments import ArenaWord
 from tilewright.lowering.arena import Arena, virtual_arenas
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.ops import fused
-from tilewright.planning.collectives import relaying
+from tilewright.planning.collectives import collective_layout
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import Device
 
@@ -26,7 +26,7 @@ _TIMEOUT_S = 2.0
 
 
 def fused_plan(case: CollectiveCase, device: torch.device | str) -> Plan:
-    return relaying(case.exchange, _card(case, device)).plan
+    return collective_layout(case.exchange, _card(case, device)).plan
 
 
 def against_plain_product(case: CollectiveCase, backend: str) -> list[Contender]:
@@ -78,7 +78,7 @@ class _Stage:
     def __init__(self, case: CollectiveCase, place: torch.device) -> None:
         assert case.m % case.ranks == 0
         card = _card(case, place)
-        cut, room = relaying(case.exchange, card), fused.room(case.exchange, card)
+        cut, room = collective_layout(case.exchange, card), fused.room(case.exchange, card)
         self.arena: Arena = virtual_arenas(case.ranks, room, place)[0]
         self.arena.set_timeout(_TIMEOUT_S)
         regions = (memory[room.data_offset :][: room.data_bytes] for memory in self.arena.memories)
@@ -89,7 +89,7 @@ class _Stage:
         inbox, generator = self.data[0], torch.Generator(place).manual_seed(unused_seed)
         inbox.normal_(std=1.0 if case.gathers else case.k**0.5, generator=generator)
         words = self.arena.memories[0][: room.data_offset].view(torch.int64)
-        words[ArenaWord.GREETINGS :][1 : case.ranks] = _RAISED_FOR_GOOD
+        words[ArenaWord.ENTRY_BARRIER :][1 : case.ranks] = _RAISED_FOR_GOOD
         words[ArenaWord.FLAGS :][: room.flags].view(len(inbox), case.ranks, -1)[:, 1:] = _RAISED_FOR_GOOD
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.planning import coefficients, cost
-from tilewright.planning.planner import budget, shape_of
-from tilewright.planning.tiles import Shape
-from tilewright.planning.walk import Deal, Unit, dealt_units, units_by_cta
+from tilewright.planning.planner import budget, config_of
+from tilewright.planning.tiles import KernelConfig
+from tilewright.planning.walk import Deal, HostUnit, dealt_units, units_by_cta
 from tilewright.planning.work import at_capacity
 from tilewright.runtime.timeline import Bar
 from tilewright.spec.plan import Plan, Request
@@ -17,12 +17,12 @@ from tilewright.spec.schedule_table import definition_of
 
 
 class _Prices(NamedTuple):
-    shape: Shape
+    config: KernelConfig
     costs: coefficients.Coefficients
     step: float
     finish: float
 
-    def mainloop(self, unit: Unit) -> float:
+    def mainloop(self, unit: HostUnit) -> float:
         return (unit.end - unit.begin) * self.step
 
 
@@ -33,22 +33,22 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     all units are stretched alike to end then.
     """
     assert plan.problem and plan.device
-    problem, device, shape, work = at_capacity(plan.problem), plan.device, shape_of(plan), deal.work
-    costs = coefficients.BUILT_IN.of(shape.backend, problem)
+    problem, device, config, work = at_capacity(plan.problem), plan.device, config_of(plan), deal.work
+    costs = coefficients.BUILT_IN.of(config.backend, problem)
     dynamic, lanes = definition_of(plan.schedule).by_ticket, range(work.ctas)
     ticket = coefficients.GROUPED.ticket if dynamic and problem.groups else 0
-    step, finish = cost.step_time(problem, device, shape, work.ctas, costs), cost.finish_time(problem, shape, costs)
-    prices = _Prices(shape, costs, step, finish + ticket)
+    step, finish = cost.step_time(problem, device, config, work.ctas, costs), cost.finish_time(problem, config, costs)
+    prices = _Prices(config, costs, step, finish + ticket)
     product = list(_by_ticket(deal, prices) if dynamic else _in_turn(deal, prices, device.chiplets))
 
-    prepared = cost.repack_time(problem, device, shape, budget(device, request), costs)
+    prepared = cost.repack_time(problem, device, config, budget(device, request), costs)
     jobs = ["repack"] * bool(plan.repack) + ["table" if problem.groups else "counter"] * bool(problem.groups or dynamic)
     if jobs and not plan.repack:
         prepared = coefficients.GROUPED.tabulate
     preparing = lanes if plan.repack else lanes[: len(jobs)]
     before = [Bar(lane, 0, prepared, f"{' and '.join(jobs)} kernel") for lane in preparing]
 
-    reducing = cost.partials_time(work, shape, costs) if work.splits else 0
+    reducing = cost.partials_time(work, config, costs) if work.splits else 0
     start, length = prepared + costs.launch, max(bar.end for bar in product)
     stretch = max((plan.predicted_us - start - reducing) / length, 1)
     product = [Bar(lane, start + begin * stretch, start + end * stretch, kind) for lane, begin, end, kind in product]
@@ -57,7 +57,7 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     return before + product + after
 
 
-def _uncut(unit: Unit) -> str:
+def _uncut(unit: HostUnit) -> str:
     return "whole tile" if unit.end else "blank tile"
 
 
@@ -85,7 +85,7 @@ def _in_turn(deal: Deal, prices: _Prices, chiplets: int) -> Iterator[Bar]:
                 parked_at[cta] = now
 
 
-def _phases(unit: Unit, deal: Deal, prices: _Prices) -> list[tuple[str, float, bool]]:
+def _phases(unit: HostUnit, deal: Deal, prices: _Prices) -> list[tuple[str, float, bool]]:
     """The series and the length of each of a unit's bars, and whether it must wait for the parked parts."""
     mainloop, finish = prices.mainloop(unit), prices.finish
     if not (unit.parks or unit.awaited):
@@ -93,12 +93,12 @@ def _phases(unit: Unit, deal: Deal, prices: _Prices) -> list[tuple[str, float, b
     if deal.work.splits:
         return [("slice of K", mainloop, False)]
     if deal.resumes:
-        half = cost.hand_over_time(prices.shape, prices.costs) / 2
+        half = cost.hand_over_time(prices.config, prices.costs) / 2
         if unit.parks:
             return [("head that is parked", mainloop + half, False)]
         return [("tail that resumes", half + mainloop + finish, True)]
-    parking = cost.add_time(prices.shape, 0, prices.costs)
+    parking = cost.add_time(prices.config, 0, prices.costs)
     if unit.parks:
         return [("part that is parked", mainloop + parking, False)]
-    adding = cost.add_time(prices.shape, len(unit.awaited), prices.costs) - parking
+    adding = cost.add_time(prices.config, len(unit.awaited), prices.costs) - parking
     return [("tail", mainloop, False), ("adding the parked parts", adding + finish, True)]

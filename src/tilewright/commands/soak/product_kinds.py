@@ -21,7 +21,7 @@ from tilewright.commands.soak.operands import (
 )
 from tilewright.commands.soak.products import Product
 from tilewright.planning import planner
-from tilewright.planning.tiles import Shape, unaligned_operands
+from tilewright.planning.tiles import KernelConfig, unaligned_operands
 from tilewright.spec.plan import SHARINGS, Grid, Plan, Scheduling, Tile, shared_by
 from tilewright.spec.problem import SCALE_BLOCK
 from tilewright.spec.schedule_table import SCHEDULES, definition_of, schedule_names
@@ -40,7 +40,7 @@ _MOST_PARKED_ELEMENTS = 7 * 2**20
 class ProductKind:
     operands: Operands
     backend: str
-    kernel: Shape | None = None
+    kernel: KernelConfig | None = None
     """None leaves the choice to the planner."""
     schedules: tuple[str, ...] = field(default_factory=schedule_names)
 
@@ -152,6 +152,6 @@ def _schedule_sets(is_grouped: bool) -> tuple[tuple[str, ...], ...]:
     return (*[each + drawn for each in dealt], ("grid",)) if is_grouped else (*dealt, drawn, ("grid",))
 
 
-def _plan_of(kernel: Shape) -> Plan:
+def _plan_of(kernel: KernelConfig) -> Plan:
     choices = {name: getattr(kernel, name) for name in ("stages", "warps", "swapped", "repack", "compiler_options")}
     return Plan(kernel.backend, kernel.tile, "data_parallel", 1, **choices)

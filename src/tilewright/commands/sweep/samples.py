@@ -43,9 +43,9 @@ class Sample(NamedTuple):
         return cost.predict_torch(self.problem, self.device, model.torch)
 
     def _predict(self, candidate: Candidate, model: Model) -> Any:
-        shape, work = candidate.shape, candidate.work
-        assert shape and isinstance(work, Work)
-        return cost.predict(self.problem, self.device, shape, work, self.sms, model.of(shape.backend, self.problem))
+        config, work = candidate.config, candidate.work
+        assert config and isinstance(work, Work)
+        return cost.predict(self.problem, self.device, config, work, self.sms, model.of(config.backend, self.problem))
 
 
 def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:

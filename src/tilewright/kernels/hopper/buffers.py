@@ -35,20 +35,20 @@ def as_matrix(buffer, ACCESS: gl.constexpr):
 
 
 @gluon.jit
-def panel_buffer(ring, slot, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+def panel_buffer(pipeline, slot, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     """Panels that are multiplied as one lie side by side."""
     if CONFIG.merges_panels:
-        buffer = ring.buffers[1].index(slot * len(CONFIG.panels) + PANEL)
+        buffer = pipeline.buffers[1].index(slot * len(CONFIG.panels) + PANEL)
     else:
-        buffer = ring.buffers[1 + PANEL].index(slot)
+        buffer = pipeline.buffers[1 + PANEL].index(slot)
     return buffer
 
 
 @gluon.jit
-def factors(ring, cursor, TEAM: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
-    """A stage of the operand ring, as the tensor cores take it."""
-    left = as_matrix(ring.buffers[0].index(cursor.slot * CONFIG.teams + TEAM), CONFIG.a)
-    right = as_matrix(panel_buffer(ring, cursor.slot, PANEL, CONFIG), CONFIG.b)
+def mma_operands(pipeline, state, CONSUMER: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    """A stage of the operand pipeline, as the tensor cores take it."""
+    left = as_matrix(pipeline.buffers[0].index(state.slot * CONFIG.consumers + CONSUMER), CONFIG.a)
+    right = as_matrix(panel_buffer(pipeline, state.slot, PANEL, CONFIG), CONFIG.b)
     if CONFIG.swapped:
         left, right = right, left
     return left, right.permute((1, 0))
@@ -62,7 +62,7 @@ def copy_layout(length, warps, per_thread):
 
 
 @gluon.jit
-def numbers(ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
+def index_vectors(ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
     """The row and column numbers of a tensor of this shape and layout."""
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     cols = gl.arange(0, COLS, gl.SliceLayout(0, LAYOUT))[None, :]
@@ -71,5 +71,5 @@ def numbers(ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def block_at(unit, row, col, ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
-    rows, cols = numbers(ROWS, COLS, LAYOUT)
+    rows, cols = index_vectors(ROWS, COLS, LAYOUT)
     return block_of(unit, row, col, rows, cols)

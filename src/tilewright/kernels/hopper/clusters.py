@@ -2,7 +2,7 @@
 
 Two CTAs have A or B in common, as each unit says. Four lie in a square, where the lowest bit of a rank picks the
 column. All walk the same steps, and the two that need a block take turns to multicast it. So a stage is empty only when
-every CTA's teams have released it. Clustering is a choice of the launch, and the same kernel also runs without.
+every CTA's consumers have released it. Clustering is a choice of the launch, and the same kernel also runs without.
 """
 
 from triton.experimental import gluon
@@ -24,7 +24,7 @@ def announce_barriers():
 
 
 @gluon.jit
-def await_clusters_barriers():
+def await_cluster_barriers():
     if cluster_size() > 1:
         instruction("barrier.cluster.wait.aligned;")
 

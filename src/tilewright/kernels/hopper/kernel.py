@@ -1,18 +1,18 @@
 """The Hopper kernel: one persistent CTA on each SM, whose warps have three roles.
 
     loader   1 warp; 2 to gather; 8 for unaligned operands draws units, loads A and B
-    teams    1 to 3 warpgroups, each with its own rows     multiply, park or resume partials, run the epilogue
-    storers  1 warp a team; more for an unaligned output   write finished slices to global memory
+    consumers    1 to 3 warpgroups, each with its own rows     multiply, park or resume partials, run the epilogue
+    storers  1 warp a consumer; more for an unaligned output   write finished slices to global memory
 
-They meet only at rings in shared memory:
+They entry_barrier only at pipelines in shared memory:
 
-    ring              `full` is signalled by                `empty` is signalled by
-    units             the loader                            every team and every storer
-    operands          the loader, and the bytes it expects  every team, of every CTA in the cluster
-    staging (a team)  that team                             its storer, or the bytes that it loads
+    pipeline              `full` is signalled by                `empty` is signalled by
+    units             the loader                            every consumer and every storer
+    operands          the loader, and the bytes it expects  every consumer, of every CTA in the cluster
+    staging (a consumer)  that consumer                             its storer, or the bytes that it loads
 
-The teams share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
-group ends above the second team's rows, nothing is loaded for that team, and it only hands the stages back.
+The consumers share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
+group ends above the second consumer's rows, nothing is loaded for that consumer, and it only hands the stages back.
 
 In a cluster the loaders take turns to fill each other's stages (`clusters.py`). A pair's tickets pass through a mailbox
 in global memory: `prepare` zeroes it, the even CTA's loader fills it, and the odd one's empties it.
@@ -27,53 +27,55 @@ from tilewright.kernels.arguments import Operand
 from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.buffers import allocate_buffers
 from tilewright.kernels.hopper.clusters import announce_barriers, cluster_size
-from tilewright.kernels.hopper.courier import run_courier
-from tilewright.kernels.hopper.loader import run_loader, run_relaying_loader
+from tilewright.kernels.hopper.consumer import run_consumer
+from tilewright.kernels.hopper.courier import run_peer_storer
+from tilewright.kernels.hopper.loader import run_collective_loader, run_loader
 from tilewright.kernels.hopper.promotion import allocate_scale_buffers
-from tilewright.kernels.hopper.rings import make_ring, make_unit_ring
-from tilewright.kernels.hopper.signals import leave
+from tilewright.kernels.hopper.rings import make_pipeline, make_unit_pipeline
+from tilewright.kernels.hopper.signals import end_call
 from tilewright.kernels.hopper.storer import run_storer
-from tilewright.kernels.hopper.team import run_team
 
 
 @gluon.jit
-def make_operand_ring(a, bs, CONFIG: gl.constexpr):
-    buffers = (allocate_buffers(a, CONFIG.stages * CONFIG.teams, CONFIG.team_m, CONFIG.tile_k, CONFIG.a),)
+def make_operand_pipeline(a, bs, CONFIG: gl.constexpr):
+    buffers = (allocate_buffers(a, CONFIG.stages * CONFIG.consumers, CONFIG.consumer_m, CONFIG.tile_k, CONFIG.a),)
     PANELS: gl.constexpr = len(CONFIG.panels)
     COUNT: gl.constexpr = CONFIG.stages * (PANELS if CONFIG.merges_panels else 1)
     for p in gl.static_range(1 if CONFIG.merges_panels else PANELS):
         buffers = buffers + (allocate_buffers(bs[p], COUNT, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b),)
     if CONFIG.block_scales is not None:
         buffers = buffers + allocate_scale_buffers(CONFIG)
-    return make_ring(buffers, CONFIG.stages, CONFIG.teams * (cluster_size() if CONFIG.can_cluster else 1), CONFIG)
+    return make_pipeline(
+        buffers, CONFIG.stages, CONFIG.consumers * (cluster_size() if CONFIG.can_cluster else 1), CONFIG
+    )
 
 
 @gluon.jit
-def make_staging_ring(outputs, CONFIG: gl.constexpr):
+def make_staging_pipeline(outputs, CONFIG: gl.constexpr):
     SLOTS: gl.constexpr = CONFIG.staging_slots
     buffers = ()
     for i in gl.static_range(len(CONFIG.outputs)):
         slices = allocate_buffers(
-            outputs[i], SLOTS, CONFIG.team_m, CONFIG.slice_n * spread(CONFIG, i), CONFIG.outputs[i]
+            outputs[i], SLOTS, CONFIG.consumer_m, CONFIG.slice_n * spread(CONFIG, i), CONFIG.outputs[i]
         )
         buffers = buffers + (slices,)
-    return make_ring(buffers, SLOTS, 1, CONFIG)
+    return make_pipeline(buffers, SLOTS, 1, CONFIG)
 
 
 @gluon.jit
-def load(a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG: gl.constexpr):
+def load(a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG: gl.constexpr):
     if CONFIG.collective is None:
-        run_loader(a, bs, scales, gather, tiling, schedule, dealer, units, operands, CONFIG)
+        run_loader(a, bs, scales, gather, tiling, schedule, scheduler, units, operands, CONFIG)
     else:
-        run_relaying_loader(a, bs, relay, tiling, dealer.tickets, units, operands, CONFIG)
+        run_collective_loader(a, bs, comm, tiling, scheduler.tickets, units, operands, CONFIG)
 
 
 @gluon.jit
-def store(outputs, c, wire, own_rows, relay, units, staging, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def store(outputs, c, arena, own_rows, comm, units, staging, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
     if CONFIG.collective is None:
-        run_storer(outputs, c, units, staging, TEAM, CONFIG)
+        run_storer(outputs, c, units, staging, CONSUMER, CONFIG)
     else:
-        run_courier(outputs[0], wire, own_rows, relay, units, staging, TEAM, CONFIG)
+        run_peer_storer(outputs[0], arena, own_rows, comm, units, staging, CONSUMER, CONFIG)
 
 
 @gluon.jit
@@ -90,14 +92,14 @@ def hopper_gemm(
     tiling,
     schedule,
     partials,
-    dealer,
+    scheduler,
     log,
     c_map,
     c_matrix,
     gather,
-    wire_map,
+    arena_map,
     own_rows_map,
-    relay,
+    comm,
     CONFIG: gl.constexpr,
 ):
     """B is given as N×K, for its first two panels. Operands and outputs are described in memory order, by either means.
@@ -109,36 +111,36 @@ def hopper_gemm(
     outputs = (Operand(out_map, matrices[3]), Operand(preact0_map, matrices[4]), Operand(preact1_map, matrices[5]))
     c = Operand(c_map, c_matrix)
     own_rows = Operand(own_rows_map, None)
-    units = make_unit_ring(4 if CONFIG.collective is None else 1, CONFIG)
-    operands = make_operand_ring(a, bs, CONFIG)
-    staging0 = make_staging_ring(outputs, CONFIG)
-    if CONFIG.teams >= 2:
-        staging1 = make_staging_ring(outputs, CONFIG)
-    if CONFIG.teams == 3:
-        staging2 = make_staging_ring(outputs, CONFIG)
+    units = make_unit_pipeline(4 if CONFIG.collective is None else 1, CONFIG)
+    operands = make_operand_pipeline(a, bs, CONFIG)
+    staging0 = make_staging_pipeline(outputs, CONFIG)
+    if CONFIG.consumers >= 2:
+        staging1 = make_staging_pipeline(outputs, CONFIG)
+    if CONFIG.consumers == 3:
+        staging2 = make_staging_pipeline(outputs, CONFIG)
     fence_async_shared()  # TMA must see the barriers initialised
     if CONFIG.can_cluster:
         announce_barriers()
 
     # Each list is spelled out, as Triton loses the compile-time arguments of tuples that are stored or joined.
-    if CONFIG.teams == 1:
+    if CONFIG.consumers == 1:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
-                (load, (a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
-                (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, staging0, log, 0, CONFIG)),
+                (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
+                (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
             ],
             CONFIG.worker_warps,
             CONFIG.worker_registers,
         )
-    elif CONFIG.teams == 2:
+    elif CONFIG.consumers == 2:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
-                (run_team, (epilogue, partials, relay, units, operands, staging1, None, 1, CONFIG)),
-                (load, (a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
-                (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
-                (store, (outputs, c, wire_map, own_rows, relay, units, staging1, 1, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, staging0, log, 0, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, staging1, None, 1, CONFIG)),
+                (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
+                (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
+                (store, (outputs, c, arena_map, own_rows, comm, units, staging1, 1, CONFIG)),
             ],
             CONFIG.worker_warps,
             CONFIG.worker_registers,
@@ -146,16 +148,16 @@ def hopper_gemm(
     else:
         gl.warp_specialize(
             [
-                (run_team, (epilogue, partials, relay, units, operands, staging0, log, 0, CONFIG)),
-                (run_team, (epilogue, partials, relay, units, operands, staging1, None, 1, CONFIG)),
-                (run_team, (epilogue, partials, relay, units, operands, staging2, None, 2, CONFIG)),
-                (load, (a, bs, scales, gather, relay, tiling, schedule, dealer, units, operands, CONFIG)),
-                (store, (outputs, c, wire_map, own_rows, relay, units, staging0, 0, CONFIG)),
-                (store, (outputs, c, wire_map, own_rows, relay, units, staging1, 1, CONFIG)),
-                (store, (outputs, c, wire_map, own_rows, relay, units, staging2, 2, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, staging0, log, 0, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, staging1, None, 1, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, staging2, None, 2, CONFIG)),
+                (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
+                (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
+                (store, (outputs, c, arena_map, own_rows, comm, units, staging1, 1, CONFIG)),
+                (store, (outputs, c, arena_map, own_rows, comm, units, staging2, 2, CONFIG)),
             ],
             CONFIG.worker_warps,
             CONFIG.worker_registers,
         )
     if CONFIG.collective is not None:
-        leave(relay, dealer.tickets)
+        end_call(comm, scheduler.tickets)

@@ -1,16 +1,16 @@
-"""The loader: draws the CTA's units, tells the other warps, and fills the operand ring."""
+"""The loader: draws the CTA's units, tells the other warps, and fills the operand pipeline."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-from tilewright.kernels.dependent_launch import admit_next_kernel, await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_launch_dependents, pdl_wait
 from tilewright.kernels.hopper.buffers import as_runs, panel_buffer
-from tilewright.kernels.hopper.clusters import await_clusters_barriers, cluster_size, has_turn, with_partner
+from tilewright.kernels.hopper.clusters import await_cluster_barriers, cluster_size, has_turn, with_partner
 from tilewright.kernels.hopper.marks import tma_fetch, tma_prefetch
 from tilewright.kernels.hopper.promotion import load_scales
-from tilewright.kernels.hopper.rings import first_slot, next_slot, send_unit, wait_empty
-from tilewright.kernels.hopper.signals import draw_when_ready, meet, stamp_of
+from tilewright.kernels.hopper.rings import advance, initial_state, send_unit, wait_empty
+from tilewright.kernels.hopper.signals import draw_when_ready, entry_barrier, stamp_of
 from tilewright.kernels.hopper.threads import find_sources, gather_runs, prefetch_runs, read_runs
 from tilewright.kernels.matrices import coordinates
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
@@ -23,8 +23,8 @@ LEAD_STEPS = gl.constexpr(5)
 
 
 @gluon.constexpr_function
-def tma_bytes(config, teams, bits):
-    rows = teams * config.team_m * config.a.tma + config.tile_n * config.b.tma
+def tma_bytes(config, consumers, bits):
+    rows = consumers * config.consumer_m * config.a.tma + config.tile_n * config.b.tma
     return rows * config.tile_k * bits // 8
 
 
@@ -48,171 +48,177 @@ def read_block(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr
 
 
 @gluon.jit
-def fill_through_registers(a, bs, ring, cursor, unit, step, CONFIG: gl.constexpr):
+def fill_through_registers(a, bs, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Read what TMA cannot, wait for the stage, and write it there."""
-    TEAMS: gl.constexpr = CONFIG.teams
+    CONSUMERS: gl.constexpr = CONFIG.consumers
     a_blocks = ()
     b_blocks = ()
-    for team in gl.static_range(0 if CONFIG.a.tma else TEAMS):
-        row = unit.row + team * CONFIG.team_m
-        a_blocks = a_blocks + (read_block(a.matrix, unit, row, step, CONFIG.team_m, CONFIG.a, CONFIG),)
+    for consumer in gl.static_range(0 if CONFIG.a.tma else CONSUMERS):
+        row = unit.row + consumer * CONFIG.consumer_m
+        a_blocks = a_blocks + (read_block(a.matrix, unit, row, step, CONFIG.consumer_m, CONFIG.a, CONFIG),)
     for p in gl.static_range(0 if CONFIG.b.tma else len(CONFIG.panels)):
         col = panel_column(unit, p, CONFIG)
         b_blocks = b_blocks + (read_block(bs[p].matrix, unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG),)
 
-    wait_empty(ring, cursor)
-    for team in gl.static_range(len(a_blocks)):
-        as_runs(ring.buffers[0].index(cursor.slot * CONFIG.teams + team)).store(a_blocks[team])
+    wait_empty(pipeline, state)
+    for consumer in gl.static_range(len(a_blocks)):
+        as_runs(pipeline.buffers[0].index(state.slot * CONFIG.consumers + consumer)).store(a_blocks[consumer])
     for p in gl.static_range(len(b_blocks)):
-        as_runs(ring.buffers[1 + p].index(cursor.slot)).store(b_blocks[p])
+        as_runs(pipeline.buffers[1 + p].index(state.slot)).store(b_blocks[p])
     fence_async_shared()
     partition_barrier()
 
 
 @gluon.jit
-def fill_by_gathering(a, sources, ring, cursor, unit, k, CONFIG: gl.constexpr):
-    wait_empty(ring, cursor)
-    for team in gl.static_range(len(sources)):
-        if has_rows(unit, team * CONFIG.team_m, CONFIG):
-            buffer = as_runs(ring.buffers[0].index(cursor.slot * CONFIG.teams + team))
-            gather_runs(a.matrix, buffer, sources[team], k)
+def fill_by_gathering(a, sources, pipeline, state, unit, k, CONFIG: gl.constexpr):
+    wait_empty(pipeline, state)
+    for consumer in gl.static_range(len(sources)):
+        if has_rows(unit, consumer * CONFIG.consumer_m, CONFIG):
+            buffer = as_runs(pipeline.buffers[0].index(state.slot * CONFIG.consumers + consumer))
+            gather_runs(a.matrix, buffer, sources[consumer], k)
 
 
 @gluon.jit
-def fetch_a(a, ring, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
-    TEAMS: gl.constexpr = CONFIG.teams
-    for team in gl.static_range(TEAMS if CONFIG.a.tma else 0):
-        if has_rows(unit, team * CONFIG.team_m, CONFIG):
-            at = coordinates(a, unit, unit.row + team * CONFIG.team_m, k, CONFIG.a)
-            FETCH(a.descriptor, at, ring.full.index(slot), ring.buffers[0].index(slot * TEAMS + team), ranks)
+def fetch_a(a, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    for consumer in gl.static_range(CONSUMERS if CONFIG.a.tma else 0):
+        if has_rows(unit, consumer * CONFIG.consumer_m, CONFIG):
+            at = coordinates(a, unit, unit.row + consumer * CONFIG.consumer_m, k, CONFIG.a)
+            FETCH(
+                a.descriptor,
+                at,
+                pipeline.full.index(slot),
+                pipeline.buffers[0].index(slot * CONSUMERS + consumer),
+                ranks,
+            )
 
 
 @gluon.jit
-def fetch_b(bs, ring, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
+def fetch_b(bs, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
     for p in gl.static_range(len(CONFIG.panels) if CONFIG.b.tma else 0):
         at = coordinates(bs[p % 2], unit, panel_column(unit, p, CONFIG), k, CONFIG.b)
-        FETCH(bs[p % 2].descriptor, at, ring.full.index(slot), panel_buffer(ring, slot, p, CONFIG), ranks)
+        FETCH(bs[p % 2].descriptor, at, pipeline.full.index(slot), panel_buffer(pipeline, slot, p, CONFIG), ranks)
 
 
 @gluon.jit
-def open_stage(a, bs, scales, sources, ring, cursor, unit, step, CONFIG: gl.constexpr):
+def open_stage(a, bs, scales, sources, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Wait for it, do the threads' part of filling it, and expect TMA's."""
-    TEAMS: gl.constexpr = CONFIG.teams
-    BITS: gl.constexpr = ring.buffers[0].dtype.primitive_bitwidth
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
     if CONFIG.a.tma and CONFIG.b.tma:
-        wait_empty(ring, cursor)
+        wait_empty(pipeline, state)
     elif CONFIG.a.gathered:
-        fill_by_gathering(a, sources, ring, cursor, unit, unit.k + step * CONFIG.tile_k, CONFIG)
+        fill_by_gathering(a, sources, pipeline, state, unit, unit.k + step * CONFIG.tile_k, CONFIG)
     else:
-        fill_through_registers(a, bs, ring, cursor, unit, step, CONFIG)
+        fill_through_registers(a, bs, pipeline, state, unit, step, CONFIG)
 
-    full = ring.full.index(cursor.slot)
+    full = pipeline.full.index(state.slot)
     if CONFIG.block_scales is not None:
-        load_scales(scales, ring, cursor, unit, step, CONFIG)
+        load_scales(scales, pipeline, state, unit, step, CONFIG)
     if CONFIG.a.gathered or CONFIG.block_scales is not None:
         async_copy.mbarrier_arrive(full)  # holds the phase open until the copies land
         partition_barrier()
     if not (CONFIG.a.tma or CONFIG.b.tma):
         mbarrier.arrive(full)
-    elif has_rows(unit, (TEAMS - 1) * CONFIG.team_m, CONFIG):
-        mbarrier.expect(full, tma_bytes(CONFIG, TEAMS, BITS))
+    elif has_rows(unit, (CONSUMERS - 1) * CONFIG.consumer_m, CONFIG):
+        mbarrier.expect(full, tma_bytes(CONFIG, CONSUMERS, BITS))
     else:
         mbarrier.expect(full, tma_bytes(CONFIG, 1, BITS))
 
 
 @gluon.jit
-def load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
+def load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
     """Each kind of cluster has its own loop, as a small tile's step leaves the loader no time to choose."""
     B_BIT: gl.constexpr = COMMON & COMMON_A
     for step in range(unit.begin, unit.end):
         if CONFIG.warms_up and step == gl.maximum(unit.end - LEAD_STEPS, unit.begin):
-            admit_next_kernel()
+            pdl_launch_dependents()
         k = unit.k + step * CONFIG.tile_k
-        open_stage(a, bs, scales, sources, ring, cursor, unit, step, CONFIG)
+        open_stage(a, bs, scales, sources, pipeline, state, unit, step, CONFIG)
         if not COMMON & COMMON_B:
-            fetch_b(bs, ring, cursor.slot, unit, k, None, tma_fetch, CONFIG)
+            fetch_b(bs, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
         elif has_turn(step, B_BIT):
-            fetch_b(bs, ring, cursor.slot, unit, k, with_partner(B_BIT), tma_fetch, CONFIG)
+            fetch_b(bs, pipeline, state.slot, unit, k, with_partner(B_BIT), tma_fetch, CONFIG)
         if not COMMON & COMMON_A:
-            fetch_a(a, ring, cursor.slot, unit, k, None, tma_fetch, CONFIG)
+            fetch_a(a, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
         elif has_turn(step, 0):
-            fetch_a(a, ring, cursor.slot, unit, k, with_partner(0), tma_fetch, CONFIG)
-        cursor = next_slot(ring, cursor)
-    return cursor
+            fetch_a(a, pipeline, state.slot, unit, k, with_partner(0), tma_fetch, CONFIG)
+        state = advance(pipeline, state)
+    return state
 
 
 @gluon.jit
-def load_unit(a, bs, scales, gather, ring, cursor, unit, CONFIG: gl.constexpr):
-    GATHERS: gl.constexpr = CONFIG.teams * CONFIG.a.gathered
+def load_unit(a, bs, scales, gather, pipeline, state, unit, CONFIG: gl.constexpr):
+    GATHERS: gl.constexpr = CONFIG.consumers * CONFIG.a.gathered
     sources = ()
-    for team in gl.static_range(GATHERS):
-        sources = sources + (find_sources(gather, ring.buffers[0], unit, team * CONFIG.team_m),)
+    for consumer in gl.static_range(GATHERS):
+        sources = sources + (find_sources(gather, pipeline.buffers[0], unit, consumer * CONFIG.consumer_m),)
     if not CONFIG.can_cluster or cluster_size() == 1:
-        cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, 0, CONFIG)
+        state = load_steps(a, bs, scales, sources, pipeline, state, unit, 0, CONFIG)
     elif unit.common == COMMON_A:
-        cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_A, CONFIG)
+        state = load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON_A, CONFIG)
     elif CONFIG.grouped or unit.common == COMMON_B:
-        cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_B, CONFIG)
+        state = load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON_B, CONFIG)
     else:
-        cursor = load_steps(a, bs, scales, sources, ring, cursor, unit, COMMON_A | COMMON_B, CONFIG)
-    return cursor
+        state = load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON_A | COMMON_B, CONFIG)
+    return state
 
 
 @gluon.jit
-def warm_up(a, bs, ring, tiling, unit, CONFIG: gl.constexpr):
+def warm_up(a, bs, pipeline, tiling, unit, CONFIG: gl.constexpr):
     """Ask for the first steps in L2, which stays coherent with whatever the previous kernel has yet to write.
 
     The tiles that need a block take a step each, so that it is asked for once.
     """
     end = gl.minimum(unit.begin + WARM_STEPS, unit.end)
     for step in range(unit.begin + unit.row // CONFIG.tile_m, end, tiling.rows):
-        fetch_b(bs, ring, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
+        fetch_b(bs, pipeline, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
     for step in range(unit.begin + unit.col // CONFIG.out_n, end, tiling.cols):
-        fetch_a(a, ring, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
+        fetch_a(a, pipeline, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
 
 
 @gluon.jit
-def run_loader(a, bs, scales, gather, tiling, given_schedule, dealer, units, operands, CONFIG: gl.constexpr):
+def run_loader(a, bs, scales, gather, tiling, given_schedule, scheduler, units, operands, CONFIG: gl.constexpr):
     cta = gl.program_id(0)
     ctas = gl.num_programs(0)
-    if CONFIG.grouped or dealer.tickets is not None:
-        await_previous_kernel(ADMITS_NEXT=False)
+    if CONFIG.grouped or scheduler.tickets is not None:
+        pdl_wait(LAUNCH_DEPENDENTS=False)
     schedule = read_schedule(given_schedule, CONFIG)
     turn = first_turn(schedule, cta, ctas, 1)
-    unit_cursor = first_slot()
-    cursor = first_slot()
+    unit_state = initial_state()
+    state = initial_state()
     starting = gl.to_tensor(True)
     going = gl.to_tensor(True)
     in_pair = CONFIG.can_cluster and CONFIG.grouped and cluster_size() > 1
     while going:
-        unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG, in_pair)
-        unit_cursor = send_unit(units, unit_cursor, unit)
+        unit, turn = draw(schedule, tiling, scheduler, turn, cta, ctas, CONFIG, in_pair)
+        unit_state = send_unit(units, unit_state, unit)
         if starting:  # only now, so that drawing a dense problem's first unit overlaps the previous kernel
             if CONFIG.warms_up:
                 warm_up(a, bs, operands, tiling, unit, CONFIG)
             if CONFIG.can_cluster:
-                await_clusters_barriers()
-            await_previous_kernel(ADMITS_NEXT=not CONFIG.warms_up)  # otherwise `load_steps` does
-        cursor = load_unit(a, bs, scales, gather, operands, cursor, unit, CONFIG)
+                await_cluster_barriers()
+            pdl_wait(LAUNCH_DEPENDENTS=not CONFIG.warms_up)  # otherwise `load_steps` does
+        state = load_unit(a, bs, scales, gather, operands, state, unit, CONFIG)
         starting, going = gl.to_tensor(False), exists(unit)
     if CONFIG.can_cluster:  # or the last arrivals could land in a later CTA's shared memory
         for _ in range(CONFIG.stages):
-            wait_empty(operands, cursor)
-            cursor = next_slot(operands, cursor)
+            wait_empty(operands, state)
+            state = advance(operands, state)
 
 
 @gluon.jit
-def run_relaying_loader(a, bs, relay, tiling, tickets, units, operands, CONFIG: gl.constexpr):
+def run_collective_loader(a, bs, comm, tiling, tickets, units, operands, CONFIG: gl.constexpr):
     """It does all of the CTA's waiting for peers, so the other warps always finish what they were given."""
-    stamp = stamp_of(relay)
-    sound = meet(relay, stamp)
-    unit_cursor = first_slot()
-    cursor = first_slot()
+    stamp = stamp_of(comm)
+    healthy = entry_barrier(comm, stamp)
+    unit_state = initial_state()
+    state = initial_state()
     going = gl.to_tensor(True)
     while going:
-        wait_empty(units, unit_cursor)  # or one CTA would hoard the units that need no loads
-        unit, sound = draw_when_ready(relay, tiling, tickets, stamp, sound, CONFIG)
+        wait_empty(units, unit_state)  # or one CTA would hoard the units that need no loads
+        unit, healthy = draw_when_ready(comm, tiling, tickets, stamp, healthy, CONFIG)
         going = exists(unit)
         if (unit.row < unit.stop) | ~going:
-            unit_cursor = send_unit(units, unit_cursor, unit)
-            cursor = load_steps(a, bs, None, (), operands, cursor, unit, 0, CONFIG)
+            unit_state = send_unit(units, unit_state, unit)
+            state = load_steps(a, bs, None, (), operands, state, unit, 0, CONFIG)

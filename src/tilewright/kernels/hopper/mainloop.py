@@ -1,4 +1,4 @@
-"""A team's walk over the K steps of one unit.
+"""A consumer's walk over the K steps of one unit.
 
 There is one accumulator for each panel of B. With swapped operands the tensor cores compute its transpose: the
 panel takes their 64-row side, and a few rows of A their fine-grained one.
@@ -14,10 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewright.kernels.hopper.buffers import factors
+from tilewright.kernels.hopper.buffers import mma_operands
 from tilewright.kernels.hopper.marks import instruction
 from tilewright.kernels.hopper.promotion import multiply_and_promote
-from tilewright.kernels.hopper.rings import mark_empty, next_slot, release_previous_stage, wait_full
+from tilewright.kernels.hopper.rings import advance, arrive_empty, release_previous_stage, wait_full
 
 
 @gluon.constexpr_function
@@ -30,8 +30,8 @@ def accumulator_layout(instruction, cols, warps, bits):
 
 
 @gluon.jit
-def zero_accumulators(ring, CONFIG: gl.constexpr):
-    BITS: gl.constexpr = ring.buffers[0].dtype.primitive_bitwidth
+def zero_accumulators(pipeline, CONFIG: gl.constexpr):
+    BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
     accs = ()
     for p in gl.static_range(len(CONFIG.panels)):
         accs = accs + (zero_accumulator(CONFIG.panels[p].width, BITS, CONFIG),)
@@ -40,36 +40,36 @@ def zero_accumulators(ring, CONFIG: gl.constexpr):
 
 @gluon.jit
 def zero_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr, CONFIG: gl.constexpr):
-    ROWS: gl.constexpr = WIDTH if CONFIG.swapped else CONFIG.team_m
-    COLS: gl.constexpr = CONFIG.team_m if CONFIG.swapped else WIDTH
+    ROWS: gl.constexpr = WIDTH if CONFIG.swapped else CONFIG.consumer_m
+    COLS: gl.constexpr = CONFIG.consumer_m if CONFIG.swapped else WIDTH
     DTYPE: gl.constexpr = gl.int32 if CONFIG.integers else gl.float32
     return gl.zeros([ROWS, COLS], DTYPE, accumulator_layout(CONFIG.instruction, COLS, gl.num_warps(), BITS))
 
 
 @gluon.jit
-def multiply_async(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def multiply_async(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
     """WGMMA reads shared memory itself, so a stage is released one step late, when its products are done."""
     PANELS: gl.constexpr = len(accs)
     pending = [warpgroup_mma_init(acc) for acc in accs]
     gl.assume(steps > 0)  # a path round the loop would make ptxas serialise every WGMMA
     for step in range(steps):
-        wait_full(ring, cursor)
+        wait_full(pipeline, state)
         if CONFIG.a.gathered:
             fence_async_shared()  # the loader cannot, as it does not wait for its copies
         if CONFIG.merges_panels:
             instruction("tilewright.merge;")
         issued = ()
         for p in gl.static_range(PANELS):
-            left, right = factors(ring, cursor, TEAM, p, CONFIG)
+            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
             issued = issued + (warpgroup_mma(left, right, pending[p], is_async=True),)
         pending = [warpgroup_mma_init(warpgroup_mma_wait(PANELS, (each,))) for each in issued]
         if CONFIG.merges_panels:
             instruction("tilewright.end;")
-        release_previous_stage(ring, cursor, step > 0, CONFIG)
-        cursor = next_slot(ring, cursor)
+        release_previous_stage(pipeline, state, step > 0, CONFIG)
+        state = advance(pipeline, state)
     accs = [warpgroup_mma_wait(0, (each,)) for each in pending]
-    release_previous_stage(ring, cursor, True, CONFIG)
-    return accs, cursor
+    release_previous_stage(pipeline, state, True, CONFIG)
+    return accs, state
 
 
 @gluon.jit
@@ -85,36 +85,36 @@ def multiply_in_registers(acc, left, right, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def multiply_sync(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def multiply_sync(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
     for _ in range(steps):
-        wait_full(ring, cursor)
+        wait_full(pipeline, state)
         updated = ()
         for p in gl.static_range(len(accs)):
-            left, right = factors(ring, cursor, TEAM, p, CONFIG)
+            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
             updated = updated + (multiply_in_registers(accs[p], left, right, CONFIG),)
         accs = updated
         fence_async_shared()  # the barrier does not wait for loads, and TMA would overtake them
-        mark_empty(ring, cursor)
-        cursor = next_slot(ring, cursor)
-    return accs, cursor
+        arrive_empty(pipeline, state)
+        state = advance(pipeline, state)
+    return accs, state
 
 
 @gluon.jit
-def multiply(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def multiply(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
     if CONFIG.promotes:
-        accs, cursor = multiply_and_promote(accs, ring, cursor, steps, TEAM, CONFIG)
+        accs, state = multiply_and_promote(accs, pipeline, state, steps, CONSUMER, CONFIG)
     elif CONFIG.instruction == "wgmma":
-        accs, cursor = multiply_async(accs, ring, cursor, steps, TEAM, CONFIG)
+        accs, state = multiply_async(accs, pipeline, state, steps, CONSUMER, CONFIG)
     else:
-        accs, cursor = multiply_sync(accs, ring, cursor, steps, TEAM, CONFIG)
-    return accs, cursor
+        accs, state = multiply_sync(accs, pipeline, state, steps, CONSUMER, CONFIG)
+    return accs, state
 
 
 @gluon.jit
-def pass_steps(ring, cursor, steps, CONFIG: gl.constexpr):
+def skip_steps(pipeline, state, steps, CONFIG: gl.constexpr):
     """Hand the stages back unread."""
     for _ in range(steps):
-        wait_full(ring, cursor)
-        cursor = next_slot(ring, cursor)
-        release_previous_stage(ring, cursor, True, CONFIG)
-    return cursor
+        wait_full(pipeline, state)
+        state = advance(pipeline, state)
+        release_previous_stage(pipeline, state, True, CONFIG)
+    return state

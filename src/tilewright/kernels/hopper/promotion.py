@@ -1,24 +1,24 @@
 """The FP8 mainloop. Tensor cores keep about 14 bits of a sum, so each step starts afresh and is then added in fp32.
 
 That addition also applies the scales of the step's blocks, which the loader brings with the operands. It leaves the
-tensor cores to the other team. Panels take turns, so that one panel's worth of registers holds the step.
+tensor cores to the other consumer. Panels take turns, so that one panel's worth of registers holds the step.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from tilewright.kernels.hopper.buffers import factors
-from tilewright.kernels.hopper.rings import Cursor, next_slot, release_previous_stage, wait_full
+from tilewright.kernels.hopper.buffers import mma_operands
+from tilewright.kernels.hopper.rings import PipelineState, advance, release_previous_stage, wait_full
 from tilewright.kernels.scales import block_scale_addresses, panel_scale_addresses, scales_across
 from tilewright.runtime.triton_versions import SINKS_ARITHMETIC, async_load
 
 
 @gluon.jit
 def allocate_scale_buffers(CONFIG: gl.constexpr):
-    """They follow the operands' own in the ring, in the same order."""
+    """They follow the operands' own in the pipeline, in the same order."""
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    buffers = (gl.allocate_shared_memory(gl.float32, [CONFIG.stages * CONFIG.teams, CONFIG.team_m], LAYOUT),)
+    buffers = (gl.allocate_shared_memory(gl.float32, [CONFIG.stages * CONFIG.consumers, CONFIG.consumer_m], LAYOUT),)
     for p in gl.static_range(len(CONFIG.panels)):
         buffers = buffers + (gl.allocate_shared_memory(gl.float32, [CONFIG.stages, scales_across(CONFIG, p)], LAYOUT),)
     return buffers
@@ -30,31 +30,33 @@ def places_in(buffer):
 
 
 @gluon.jit
-def load_scales(scales, ring, cursor, unit, step, CONFIG: gl.constexpr):
+def load_scales(scales, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Start copies of 4 bytes each, which unlike TMA can follow any strides."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
-    TEAMS: gl.constexpr = CONFIG.teams
-    for team in gl.static_range(TEAMS):
-        buffer = ring.buffers[FIRST].index(cursor.slot * TEAMS + team)
-        rows = team * CONFIG.team_m + places_in(buffer)
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    for consumer in gl.static_range(CONSUMERS):
+        buffer = pipeline.buffers[FIRST].index(state.slot * CONSUMERS + consumer)
+        rows = consumer * CONFIG.consumer_m + places_in(buffer)
         async_load(buffer, block_scale_addresses(scales.a, unit, unit.row, rows, step, CONFIG))
     for p in gl.static_range(len(CONFIG.panels)):
-        buffer = ring.buffers[FIRST + 1 + p].index(cursor.slot)
+        buffer = pipeline.buffers[FIRST + 1 + p].index(state.slot)
         async_load(buffer, panel_scale_addresses(scales.b, unit, places_in(buffer), step, p, CONFIG))
 
 
 @gluon.jit
-def await_stage(accs, ring, cursor, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+def await_stage(accs, pipeline, state, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
     """Wait until it is full. Returns its scales, if it has any: the rows', then each panel's, in the sums' layout."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
-    wait_full(ring, cursor)
+    wait_full(pipeline, state)
     scales = ()
     if CONFIG.block_scales is not None:
         scales = (
-            read_scales(ring.buffers[FIRST].index(cursor.slot * CONFIG.teams + TEAM), accs[0], not CONFIG.swapped),
+            read_scales(
+                pipeline.buffers[FIRST].index(state.slot * CONFIG.consumers + CONSUMER), accs[0], not CONFIG.swapped
+            ),
         )
         for p in gl.static_range(len(accs)):
-            scales = scales + (read_scales(ring.buffers[FIRST + 1 + p].index(cursor.slot), accs[p], CONFIG.swapped),)
+            scales = scales + (read_scales(pipeline.buffers[FIRST + 1 + p].index(state.slot), accs[p], CONFIG.swapped),)
     return scales
 
 
@@ -75,30 +77,32 @@ def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def multiply_and_promote(accs, ring, cursor, steps, TEAM: gl.constexpr, CONFIG: gl.constexpr):
-    """Between two products a team only adds. It does all else while one is in flight."""
+def multiply_and_promote(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """Between two products a consumer only adds. It does all else while one is in flight."""
     PANELS: gl.constexpr = len(accs)
     TWINS: gl.constexpr = CONFIG.panels[0].width == CONFIG.panels[PANELS - 1].width
     never = steps < 0
-    scales = await_stage(accs, ring, cursor, TEAM, CONFIG)
+    scales = await_stage(accs, pipeline, state, CONSUMER, CONFIG)
     for step in range(steps):
-        following = next_slot(ring, cursor)
+        following = advance(pipeline, state)
         updated = ()
         sums = gl.zeros_like(accs[0])
         for p in gl.static_range(PANELS):
-            left, right = factors(ring, cursor, TEAM, p, CONFIG)
+            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
             if p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
                 pending = warpgroup_mma(left, right, sums, use_acc=never, is_async=True)
             else:
                 pending = warpgroup_mma(left, right, gl.zeros_like(accs[p]), use_acc=False, is_async=True)
             if p == 0:
-                release_previous_stage(ring, cursor, step > 0, CONFIG)
+                release_previous_stage(pipeline, state, step > 0, CONFIG)
             if p == PANELS - 1:
                 more = step + 1 < steps
-                ahead = Cursor(gl.where(more, following.slot, cursor.slot), gl.where(more, following.lap, cursor.lap))
-                next_scales = await_stage(accs, ring, ahead, TEAM, CONFIG)
+                ahead = PipelineState(
+                    gl.where(more, following.slot, state.slot), gl.where(more, following.phase, state.phase)
+                )
+                next_scales = await_stage(accs, pipeline, ahead, CONSUMER, CONFIG)
             sums = warpgroup_mma_wait(0, (pending,))
             updated = updated + (promote(accs[p], sums, scales, p, CONFIG),)
-        accs, scales, cursor = updated, next_scales, following
-    release_previous_stage(ring, cursor, True, CONFIG)
-    return accs, cursor
+        accs, scales, state = updated, next_scales, following
+    release_previous_stage(pipeline, state, True, CONFIG)
+    return accs, state

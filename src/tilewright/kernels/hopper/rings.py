@@ -1,6 +1,6 @@
-"""Rings of shared-memory slots between the warps that fill them and the warps that drain them.
+"""Pipelines of shared-memory slots between the warps that fill them and the warps that drain them.
 
-Each slot has a `full` and an `empty` mbarrier. Every partition keeps its own cursor round a ring.
+Each slot has a `full` and an `empty` mbarrier. Every partition keeps its own state round a pipeline.
 """
 
 from typing import Any, NamedTuple
@@ -18,15 +18,15 @@ UNIT_FIELDS = gl.constexpr(len(Unit._fields) - 1)  # only the loader needs `comm
 UNIT_WORDS = gl.constexpr(16)  # a buffer's width is a power of two
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     buffers: Any
     full: Any
     empty: Any
 
 
-class Cursor(NamedTuple):
+class PipelineState(NamedTuple):
     slot: Any
-    lap: Any
+    phase: Any
     """The parity of the laps done."""
 
 
@@ -42,47 +42,47 @@ def allocate_barriers(SLOTS: gl.constexpr, arrivals, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def make_ring(buffers, SLOTS: gl.constexpr, readers, CONFIG: gl.constexpr):
-    return Ring(buffers, allocate_barriers(SLOTS, 1, CONFIG), allocate_barriers(SLOTS, readers, CONFIG))
+def make_pipeline(buffers, SLOTS: gl.constexpr, readers, CONFIG: gl.constexpr):
+    return Pipeline(buffers, allocate_barriers(SLOTS, 1, CONFIG), allocate_barriers(SLOTS, readers, CONFIG))
 
 
 @gluon.jit
-def first_slot():
-    return Cursor(gl.to_tensor(0), gl.to_tensor(0))
+def initial_state():
+    return PipelineState(gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.jit
-def next_slot(ring, cursor):
-    wraps = cursor.slot == ring.full.shape[0] - 1
-    return Cursor(gl.where(wraps, 0, cursor.slot + 1), gl.where(wraps, cursor.lap ^ 1, cursor.lap))
+def advance(pipeline, state):
+    wraps = state.slot == pipeline.full.shape[0] - 1
+    return PipelineState(gl.where(wraps, 0, state.slot + 1), gl.where(wraps, state.phase ^ 1, state.phase))
 
 
 @gluon.jit
-def wait_empty(ring, cursor):
-    mbarrier.wait(ring.empty.index(cursor.slot), cursor.lap ^ 1)  # passes at once on the first lap
+def wait_empty(pipeline, state):
+    mbarrier.wait(pipeline.empty.index(state.slot), state.phase ^ 1)  # passes at once on the first lap
 
 
 @gluon.jit
-def wait_full(ring, cursor):
-    mbarrier.wait(ring.full.index(cursor.slot), cursor.lap)
+def wait_full(pipeline, state):
+    mbarrier.wait(pipeline.full.index(state.slot), state.phase)
 
 
 @gluon.jit
-def mark_full(ring, cursor):
+def arrive_full(pipeline, state):
     partition_barrier()  # one thread arrives, for the writes of all
-    mbarrier.arrive(ring.full.index(cursor.slot))
+    mbarrier.arrive(pipeline.full.index(state.slot))
 
 
 @gluon.jit
-def mark_empty(ring, cursor):
+def arrive_empty(pipeline, state):
     partition_barrier()
-    mbarrier.arrive(ring.empty.index(cursor.slot))
+    mbarrier.arrive(pipeline.empty.index(state.slot))
 
 
 @gluon.jit
-def release_previous_stage(ring, cursor, pred, CONFIG: gl.constexpr):
-    """Of the operand ring."""
-    empty = ring.empty.index(gl.where(cursor.slot == 0, ring.full.shape[0], cursor.slot) - 1)
+def release_previous_stage(pipeline, state, pred, CONFIG: gl.constexpr):
+    """Of the operand pipeline."""
+    empty = pipeline.empty.index(gl.where(state.slot == 0, pipeline.full.shape[0], state.slot) - 1)
     partition_barrier()
     if CONFIG.can_cluster:
         arrive_at_ranks(empty, gl.where(pred, cluster_size(), 0))
@@ -97,30 +97,30 @@ def unit_layout(words, warps):
 
 
 @gluon.jit
-def make_unit_ring(SLOTS: gl.constexpr, CONFIG: gl.constexpr):
+def make_unit_pipeline(SLOTS: gl.constexpr, CONFIG: gl.constexpr):
     fields = gl.allocate_shared_memory(gl.int32, [SLOTS, UNIT_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return make_ring(fields, SLOTS, 2 * CONFIG.teams, CONFIG)
+    return make_pipeline(fields, SLOTS, 2 * CONFIG.consumers, CONFIG)
 
 
 @gluon.jit
-def send_unit(ring, cursor, unit):
+def send_unit(pipeline, state, unit):
     field = gl.arange(0, UNIT_WORDS, unit_layout(UNIT_WORDS, gl.num_warps()))
     values = gl.zeros_like(field)
     for index in gl.static_range(UNIT_FIELDS):
         values = gl.where(field == index, unit[index], values)
-    wait_empty(ring, cursor)
-    ring.buffers.index(cursor.slot).store(values)
-    mark_full(ring, cursor)
-    return next_slot(ring, cursor)
+    wait_empty(pipeline, state)
+    pipeline.buffers.index(state.slot).store(values)
+    arrive_full(pipeline, state)
+    return advance(pipeline, state)
 
 
 @gluon.jit
-def receive_unit(ring, cursor):
+def receive_unit(pipeline, state):
     field = gl.arange(0, UNIT_WORDS, unit_layout(UNIT_WORDS, gl.num_warps()))
-    wait_full(ring, cursor)
-    values = ring.buffers.index(cursor.slot).load(field.type.layout)
-    mark_empty(ring, cursor)
+    wait_full(pipeline, state)
+    values = pipeline.buffers.index(state.slot).load(field.type.layout)
+    arrive_empty(pipeline, state)
     fields = ()
     for index in gl.static_range(UNIT_FIELDS):
         fields = fields + (gl.sum(gl.where(field == index, values, 0), 0),)
-    return Unit(*fields, 0), next_slot(ring, cursor)
+    return Unit(*fields, 0), advance(pipeline, state)

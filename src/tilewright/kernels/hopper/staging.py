@@ -1,12 +1,12 @@
-"""A team's epilogue: it finishes its tile slice by slice, into the staging ring."""
+"""A consumer's epilogue: it finishes its tile slice by slice, into the staging pipeline."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from tilewright.kernels.epilogue import combine, load_biases, slice_parts
-from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout, numbers
-from tilewright.kernels.hopper.rings import mark_full, next_slot, wait_empty
+from tilewright.kernels.hopper.buffers import as_matrix, block_at, copy_layout, index_vectors
+from tilewright.kernels.hopper.rings import advance, arrive_full, wait_empty
 from tilewright.kernels.matrices import block_of, load_block, store_block
 from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
 from tilewright.kernels.scales import dequantize, load_late_scales
@@ -24,15 +24,15 @@ def parts_of(accs, CONFIG: gl.constexpr):
 @gluon.jit
 def block_of_slice(values, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
     LAYOUT: gl.constexpr = values.type.layout
-    col = gl.multiple_of(unit.col + SLICE * CONFIG.slice_n, 32)  # the compiler cannot see through the unit ring
-    return block_at(unit, row, col, CONFIG.team_m, CONFIG.slice_n, LAYOUT)
+    col = gl.multiple_of(unit.col + SLICE * CONFIG.slice_n, 32)  # the compiler cannot see through the unit pipeline
+    return block_at(unit, row, col, CONFIG.consumer_m, CONFIG.slice_n, LAYOUT)
 
 
 @gluon.jit
 def one_column_a_thread(block):
     """So that the scales take few registers through the mainloop. They are spread over the threads after it."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0])
-    return block_of(block, block.row, block.col, block.rows, numbers(1, block.cols.shape[1], LAYOUT)[1])
+    return block_of(block, block.row, block.col, block.rows, index_vectors(1, block.cols.shape[1], LAYOUT)[1])
 
 
 @gluon.jit
@@ -66,13 +66,13 @@ def products_in(parts, early, SLICE: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def hand_over(values, ring, cursor, CONFIG: gl.constexpr):
+def stage_outputs(values, pipeline, state, CONFIG: gl.constexpr):
     """A slice of each output, to the storer."""
     for index in gl.static_range(len(CONFIG.outputs)):
-        buffer = ring.buffers[index].index(cursor.slot)
+        buffer = pipeline.buffers[index].index(state.slot)
         as_matrix(buffer, CONFIG.outputs[index]).store(values[index].to(buffer.dtype))
     fence_async_shared()
-    mark_full(ring, cursor)
+    arrive_full(pipeline, state)
 
 
 @gluon.jit
@@ -85,35 +85,35 @@ def quantize_slice(values, scales, block, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def stage_slice(accs, early, epilogue, ring, cursor, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
+def stage_slice(accs, early, epilogue, pipeline, state, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
     block = block_of_slice(accs[0], unit, row, SLICE, CONFIG)
     biases = early[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
     c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.c.tma else None
-    wait_empty(ring, cursor)
+    wait_empty(pipeline, state)
     if CONFIG.c.tma:
-        c = as_matrix(ring.buffers[0].index(cursor.slot), CONFIG.outputs[0]).load(accs[0].type.layout)
+        c = as_matrix(pipeline.buffers[0].index(state.slot), CONFIG.outputs[0]).load(accs[0].type.layout)
     values = combine(accs, biases, c, epilogue, block, CONFIG)
     if CONFIG.quantizes:
-        values = (quantize_slice(values[0], epilogue.out_scales, block, ring.buffers[0].dtype),)
-    hand_over(values, ring, cursor, CONFIG)
+        values = (quantize_slice(values[0], epilogue.out_scales, block, pipeline.buffers[0].dtype),)
+    stage_outputs(values, pipeline, state, CONFIG)
 
 
 @gluon.jit
-def stage_tile(accs, early, epilogue, ring, cursor, unit, row, CONFIG: gl.constexpr):
+def stage_tile(accs, early, epilogue, pipeline, state, unit, row, CONFIG: gl.constexpr):
     parts = parts_of(accs, CONFIG)
     for s in gl.static_range(len(parts[0])):
-        stage_slice(products_in(parts, early, s, CONFIG), early, epilogue, ring, cursor, unit, row, s, CONFIG)
-        cursor = next_slot(ring, cursor)
-    return cursor
+        stage_slice(products_in(parts, early, s, CONFIG), early, epilogue, pipeline, state, unit, row, s, CONFIG)
+        state = advance(pipeline, state)
+    return state
 
 
 @gluon.jit
-def stage_partial(accs, early, ring, cursor, CONFIG: gl.constexpr):
+def stage_partial(accs, early, pipeline, state, CONFIG: gl.constexpr):
     """With no more of the epilogue than this rank's scales. The rest comes after the ranks' sum."""
     parts = parts_of(accs, CONFIG)
     for s in gl.static_range(len(parts[0])):
         products = products_in(parts, early, s, CONFIG)
-        wait_empty(ring, cursor)
-        hand_over(products, ring, cursor, CONFIG)
-        cursor = next_slot(ring, cursor)
-    return cursor
+        wait_empty(pipeline, state)
+        stage_outputs(products, pipeline, state, CONFIG)
+        state = advance(pipeline, state)
+    return state

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.epilogue import slices_of
-from tilewright.kernels.hopper.buffers import block_at, copy_layout, numbers
+from tilewright.kernels.hopper.buffers import block_at, copy_layout, index_vectors
 from tilewright.kernels.matrices import across, addresses, block_of, down, extent, load_block
 from tilewright.runtime.triton_versions import async_load
 
@@ -50,7 +50,7 @@ def write_runs(matrix, buffers, unit, run, start, ACCESS: gl.constexpr):
     AT_ONCE: gl.constexpr = max(8, 32 * gl.num_warps() // LANES)  # eight runs on, the alignment repeats
     BRANCHES: gl.constexpr = len(buffers) > 1 and gl.num_warps() <= 2  # or ptxas would work far ahead, and spill
     LAYOUT: gl.constexpr = copy_layout(SPAN, gl.num_warps(), PER_THREAD)
-    start = start // PER_THREAD * PER_THREAD  # it is so already, but the compiler cannot see through the unit ring
+    start = start // PER_THREAD * PER_THREAD  # it is so already, but the compiler cannot see through the unit pipeline
     block = block_at(unit, run, start, AT_ONCE, SPAN, LAYOUT)
     pointers, lane = addresses(matrix, block), block.cols // PER_THREAD
     deferred = None
@@ -106,7 +106,7 @@ def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr
 def prefetch_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
     """Bring a block into L2, by asking for the last element of every 64 bytes of it."""
     LINE: gl.constexpr = min(512 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
-    runs, lines = numbers(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
+    runs, lines = index_vectors(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
     rows = gl.minimum(runs, extent(matrix.rows, unit) - 1 - run)
     cols = gl.minimum(lines * LINE + (LINE - 1), extent(matrix.cols, unit) - 1 - start)
     pointers = addresses(matrix, block_of(unit, run, start, rows, cols))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.matrices import narrow, widen
 from tilewright.kernels.passes.activations import columns_from, recompute, store_grad_preact
 from tilewright.kernels.passes.strided import load_wide, locate_slots, store_narrow
@@ -13,7 +13,7 @@ from tilewright.kernels.passes.strided import load_wide, locate_slots, store_nar
 def differentiate_rows(slots, experts, job, choices, width, out_width, gating, CONFIG: tl.constexpr):
     """Fill the outputs of a `RowGradients` in one pass. A CTA takes whole rows, so a row's sum has one order."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for block in range(tl.program_id(0), tl.cdiv(choices.slots, CONFIG.rows).to(tl.int32), tl.num_programs(0)):
         numbers = block * CONFIG.rows + tl.arange(0, CONFIG.rows)
         slot = tl.load(slots + numbers, numbers < choices.slots, other=0)
@@ -49,7 +49,7 @@ def differentiate_rows(slots, experts, job, choices, width, out_width, gating, C
 def sum_columns(ends, slots, source, target, weights, choices, width, CONFIG: tl.constexpr):
     """Sum each expert's rows, times their slots' `weights` if they are given."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     across = tl.cdiv(width, CONFIG.cols)
     for unit in range(tl.program_id(0), choices.experts * across, tl.num_programs(0)):
         expert = (unit // across).to(tl.int32)

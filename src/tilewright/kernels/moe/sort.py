@@ -8,7 +8,7 @@ chunk, and its warps meet at a barrier between reading and writing that row. No 
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.passes.strided import locate_slots
 
 EXPERTS_AT_ONCE = tl.constexpr(1024)
@@ -32,7 +32,7 @@ def record(routing, choices, slots, experts, rows):
 def sort_by_comparing(ends, routing, choices, CONFIG: tl.constexpr):
     """A slot's row is the number of keys below its own, and an expert's end is the number below the next's first."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     count = choices.slots.to(tl.int32)
     items = count + choices.experts.to(tl.int32)
     for first in range(tl.program_id(0) * CONFIG.rows, items, tl.num_programs(0) * CONFIG.rows):
@@ -52,7 +52,7 @@ def sort_by_comparing(ends, routing, choices, CONFIG: tl.constexpr):
 def count_chunks(counts, lower, ranks, choices, chunk_slots, CONFIG: tl.constexpr):
     """Count each chunk's slots of each expert and of all lower ones, and rank a slot among its chunk's like it."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     bins = choices.experts.to(tl.int32) + 1
     place = tl.arange(0, CONFIG.cols)
     for chunk in range(tl.program_id(0), tl.cdiv(choices.slots, chunk_slots).to(tl.int32), tl.num_programs(0)):
@@ -85,7 +85,7 @@ def count_chunks(counts, lower, ranks, choices, chunk_slots, CONFIG: tl.constexp
 def scan_chunks(counts, lower, ends, chunks, experts, CONFIG: tl.constexpr):
     """Replace each count by the row at which those slots start. A block holds all the chunks."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     bins = experts.to(tl.int32) + 1
     chunk = tl.arange(0, CONFIG.rows)[:, None]
     for first in range(tl.program_id(0) * CONFIG.cols, bins, tl.num_programs(0) * CONFIG.cols):
@@ -101,7 +101,7 @@ def scan_chunks(counts, lower, ends, chunks, experts, CONFIG: tl.constexpr):
 @triton.jit
 def place_slots(starts, ranks, routing, choices, chunk_slots, CONFIG: tl.constexpr):
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for block in range(tl.program_id(0), tl.cdiv(choices.slots, CONFIG.cols).to(tl.int32), tl.num_programs(0)):
         slots = block * CONFIG.cols + tl.arange(0, CONFIG.cols)
         exists = slots < choices.slots

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.passes.quantize import load_tile, span, tile_at
 from tilewright.kernels.passes.strided import load_wide, locate, store_narrow
 from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
@@ -33,7 +33,7 @@ def rows_of(rows, tokens, first, count, top_k, CONFIG: tl.constexpr):
 def spread_tokens(rows, source, target, count, top_k, width, CONFIG: tl.constexpr):
     """Copy each token to its rows. The rows of dropped slots are left as they come: no product reads them."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     CHOICES: tl.constexpr = CONFIG.choices
     across = tl.cdiv(width, CONFIG.cols)
     for unit in range(tl.program_id(0), tl.cdiv(count, CONFIG.rows) * across, tl.num_programs(0)):
@@ -50,7 +50,7 @@ def spread_tokens(rows, source, target, count, top_k, width, CONFIG: tl.constexp
 def spread_quantized(rows, source, target, scales, top_k, units, CONFIG: tl.constexpr):
     """`spread_tokens` from a `Stack` of one matrix to contiguous bytes. Each row of a tile has a scale."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     CHOICES: tl.constexpr = CONFIG.choices
     across = tl.cdiv(source.width, CONFIG.cols)
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
@@ -72,7 +72,7 @@ def spread_quantized(rows, source, target, scales, top_k, units, CONFIG: tl.cons
 def combine_rows(rows, source, target, weights, count, top_k, width, CONFIG: tl.constexpr):
     """Sum each token's rows in the order of its choices, times `weights` if they are given."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     CHOICES: tl.constexpr = CONFIG.choices
     across = tl.cdiv(width, CONFIG.cols)
     for unit in range(tl.program_id(0), tl.cdiv(count, CONFIG.rows) * across, tl.num_programs(0)):

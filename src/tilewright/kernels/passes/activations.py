@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.activations import value_and_slope
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.epilogue import deinterleave
 from tilewright.kernels.gates import gated_value_and_slopes
 from tilewright.kernels.passes.strided import load_wide, store_narrow
@@ -54,7 +54,7 @@ def store_grad_preact(target, rows, first, mask, width, grad, recomputed, CONFIG
 def differentiate_blocks(target, grad, preact, height, width, gating, CONFIG: tl.constexpr):
     """`width` is that of `grad`."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     across = tl.cdiv(width.to(tl.int64), CONFIG.cols)
     for unit in range(tl.program_id(0), tl.cdiv(height, CONFIG.rows) * across, tl.num_programs(0)):
         rows = (unit // across) * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.matrices import Block, addresses, inside, load_block, store_block, widen
 
 
@@ -21,7 +21,7 @@ def block_at(unit, blocks, height, CONFIG: tl.constexpr):
 @triton.jit
 def fill_blocks(target, blocks, value, CONFIG: tl.constexpr):
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for unit in range(tl.program_id(0), blocks.total, tl.num_programs(0)):
         block = block_at(unit, blocks, CONFIG.rows, CONFIG)
         store_block(target, block, tl.full([CONFIG.rows, CONFIG.cols], value, tl.float32))
@@ -38,7 +38,7 @@ def power_of_two(exponents):
 def copy_blocks(target, source, blocks, scale, CONFIG: tl.constexpr):
     """With one dtype and no `scale`, the bits are copied as they are."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for unit in range(tl.program_id(0), blocks.total, tl.num_programs(0)):
         block = block_at(unit, blocks, CONFIG.rows, CONFIG)
         values = tl.load(addresses(source, block), inside(source, block))
@@ -56,7 +56,7 @@ def copy_blocks(target, source, blocks, scale, CONFIG: tl.constexpr):
 def sum_matrices(target, source, blocks, count, scale, CONFIG: tl.constexpr):
     """Sum along the outer batch dimension, which has `count` matrices."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for unit in range(tl.program_id(0), blocks.total, tl.num_programs(0)):
         block = block_at(unit, blocks, CONFIG.rows, CONFIG)
         total = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
@@ -71,7 +71,7 @@ def sum_matrices(target, source, blocks, count, scale, CONFIG: tl.constexpr):
 def sum_rows(target, source, blocks, chunk_rows, scale, CONFIG: tl.constexpr):
     """Each row of the target is the sum of `chunk_rows` of the source's, which is a whole number of blocks."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for unit in range(tl.program_id(0), blocks.total, tl.num_programs(0)):
         block = block_at(unit, blocks, 1, CONFIG)
         top = block.row * chunk_rows

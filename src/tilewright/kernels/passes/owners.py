@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.tabulate import read_bound, read_ranges, read_weights
 from tilewright.kernels.tiles import search
 
@@ -12,7 +12,7 @@ from tilewright.kernels.tiles import search
 def find_starts(starts, sizes, groups, CONFIG: tl.constexpr):
     """Where each group begins, then where the last one ends. It takes one CTA."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     count = groups.to(tl.int32)
     earliest = tl.cast(0, tl.int32)
     for first in range(0, count + 1, CONFIG.cols):
@@ -26,7 +26,7 @@ def find_starts(starts, sizes, groups, CONFIG: tl.constexpr):
 def find_owners(owners, starts, sizes, groups, rows, CONFIG: tl.constexpr):
     """With no `starts`, each group has a slab."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     count = groups.to(tl.int32)
     for block in range(tl.program_id(0), tl.cdiv(rows, CONFIG.cols).to(tl.int32), tl.num_programs(0)):
         row = block * CONFIG.cols + tl.arange(0, CONFIG.cols)

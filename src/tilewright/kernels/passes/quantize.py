@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.matrices import offsets, widen
 from tilewright.kernels.passes.strided import locate
 from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
@@ -76,7 +76,7 @@ def store_row_scales(scales, per_row, source, tile, scale, CONFIG: tl.constexpr)
 def quantize_lines(target, scales, source, units, CONFIG: tl.constexpr):
     """Each row of a tile has a scale."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         tile = tile_at(unit, source, CONFIG)
         values = load_tile(source, tile, CONFIG)
@@ -89,7 +89,7 @@ def quantize_lines(target, scales, source, units, CONFIG: tl.constexpr):
 def quantize_tiles(target, scales, source, units, CONFIG: tl.constexpr):
     """Each tile has a scale."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         tile = tile_at(unit, source, CONFIG)
         values = load_tile(source, tile, CONFIG)
@@ -102,7 +102,7 @@ def quantize_tiles(target, scales, source, units, CONFIG: tl.constexpr):
 def quantize_strips(target, scales, source, strips, CONFIG: tl.constexpr):
     """Each row of a strip has a scale. It is read twice, the second time backwards, from what L2 still holds."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     across = tl.cdiv(source.width, CONFIG.cols)
     for strip in range(tl.program_id(0), strips, tl.num_programs(0)):
         head = tile_in(strip, 0, source, CONFIG)
@@ -121,7 +121,7 @@ def quantize_strips(target, scales, source, strips, CONFIG: tl.constexpr):
 def find_peaks(peaks, parts, source, units, CONFIG: tl.constexpr):
     """The greatest magnitude in each of `parts` shares of the tiles, which are dealt round."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for part in range(tl.program_id(0), parts, tl.num_programs(0)):
         peak = tl.cast(0, tl.int32)
         for unit in range(part, units, parts):
@@ -133,7 +133,7 @@ def find_peaks(peaks, parts, source, units, CONFIG: tl.constexpr):
 def quantize_by_peaks(target, scales, peaks, parts, source, units, CONFIG: tl.constexpr):
     """All tiles share one scale. They are walked backwards, as L2 still holds those that `find_peaks` read last."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     slots = tl.arange(0, MOST_PEAKS)
     scale = scale_for(tl.max(tl.load(peaks + slots, slots < parts, other=0)), CONFIG.dtype)
     tl.store(scales, scale, tl.program_id(0) == 0)

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.arguments import Operand
-from tilewright.kernels.dependent_launch import await_previous_kernel
+from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.epilogue import finish, slice_parts, spread
 from tilewright.kernels.matrices import coordinates, narrow, store_block
 from tilewright.kernels.partials import park, take_parked
 from tilewright.kernels.portable.mainloop import block_at, multiply
 from tilewright.kernels.scales import dequantize, load_late_scales
-from tilewright.kernels.schedules import draw, exists, first_turn, no_unit, read_schedule, seat, slot_behind
+from tilewright.kernels.schedules import draw, exists, first_turn, no_unit, read_schedule, remap_cta, slot_behind
 from tilewright.kernels.tiles import locate
 from tilewright.kernels.tracing import now, record
 
@@ -106,7 +106,7 @@ def portable_gemm(
     tiling,
     given_schedule,
     partials,
-    dealer,
+    scheduler,
     log,
     CONFIG: tl.constexpr,
 ):
@@ -117,18 +117,18 @@ def portable_gemm(
     bs = (Operand(b0_map, matrices[1]), Operand(b1_map, matrices[2]))
     outputs = (Operand(out_map, matrices[3]), Operand(preact0_map, matrices[4]), Operand(preact1_map, matrices[5]))
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     schedule = read_schedule(given_schedule, CONFIG)
-    IN_TURN: tl.constexpr = dealer.tickets is None and dealer.grid_rows is None
+    IN_TURN: tl.constexpr = scheduler.tickets is None and scheduler.grid_rows is None
     if CONFIG.cuts_tiles or CONFIG.grouped or not IN_TURN:
         turn = first_turn(schedule, cta, ctas, CONFIG.chiplets)
-        unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
+        unit, turn = draw(schedule, tiling, scheduler, turn, cta, ctas, CONFIG)
         while exists(unit):
             run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG)
-            unit, turn = draw(schedule, tiling, dealer, turn, cta, ctas, CONFIG)
+            unit, turn = draw(schedule, tiling, scheduler, turn, cta, ctas, CONFIG)
     else:
         FLATTEN: tl.constexpr = CONFIG.a.tma and CONFIG.b.tma and log is None  # Triton fails on a record's branch
-        for tile in tl.range(seat(cta, ctas, CONFIG.chiplets), schedule.whole, ctas, flatten=FLATTEN):
+        for tile in tl.range(remap_cta(cta, ctas, CONFIG.chiplets), schedule.whole, ctas, flatten=FLATTEN):
             unit = locate(tiling, tl.cast(tile, tl.int32), CONFIG.tile_m, CONFIG.out_n, CONFIG)
             run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG)
     record(log, no_unit(), started)
