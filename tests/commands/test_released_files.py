@@ -14,7 +14,7 @@ from tilewright.commands.bench.results import RESULTS_FILE
 from tilewright.commands.bench.suites import shapes_suite
 from tilewright.commands.cli import main
 from tilewright.commands.cli.performance import runs
-from tilewright.planning.calibration import CALIBRATIONS
+from tilewright.planning.tuned import CALIBRATIONS
 from tilewright.storage import record, store
 from tilewright.storage.transfer import EXPORT_FILE
 from tilewright.tuning import reports

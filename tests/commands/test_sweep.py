@@ -16,7 +16,7 @@ from tilewright.commands.cli import main, sweep
 from tilewright.commands.sweep import predicting
 from tilewright.commands.sweep.journal import Journal, Line
 from tilewright.commands.sweep.results import read_results
-from tilewright.planning import calibration, choice, cost, planner
+from tilewright.planning import choice, cost, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.work import at_capacity
 from tilewright.tuning.products import Product
@@ -316,7 +316,7 @@ def test_calibration_learns_another_card_and_is_judged_on_unseen_shapes(run, out
     truth = BUILT_IN._replace(hopper=hopper, torch=BUILT_IN.torch._replace(multiply=1.4))
     run.referee = OtherCard(truth)
     run("sweep --random 70 --multiple-of 64 --plans menu")
-    assert "Saved" not in run("calibrate sweep.jsonl --no-save")[1] and calibration.model_for(H100) is BUILT_IN
+    assert "Saved" not in run("calibrate sweep.jsonl --no-save")[1] and tuned.model_for(H100) is BUILT_IN
     with monkeypatch.context() as blocked, pytest.warns(UserWarning, match="cannot be written"):
         blocked.setenv("TILEWRIGHT_CACHE_DIR", str(out))
         assert run("calibrate sweep.jsonl")[0] == 2
@@ -325,7 +325,7 @@ def test_calibration_learns_another_card_and_is_judged_on_unseen_shapes(run, out
     fitted, held_out = map(int, re.search(r"fitted to (\d+) shapes, and judged on (\d+)", printed).groups())
     before, after = map(float, re.search(r"built-in ([\d.]+)%, refitted ([\d.]+)%", printed).groups())
     assert status == 0 and "Saved" in printed and fitted > 3 * held_out and before > 10 and after < 2
-    model = calibration.model_for(H100)
+    model = tuned.model_for(H100)
     assert model.hopper.l2_per_mb == pytest.approx(0.16, rel=0.1) and model.triton == BUILT_IN.triton
 
     product = Product(next(read_results(out)[1]).shape._replace(m=3000, backend="hopper"))
@@ -338,7 +338,7 @@ def test_calibration_learns_another_card_and_is_judged_on_unseen_shapes(run, out
 def test_a_fit_that_is_no_better_is_not_kept(run):
     run.referee = OtherCard(BUILT_IN)
     run("sweep --random 70 --multiple-of 64 --plans menu")
-    assert "built-in model stays" in run("calibrate sweep.jsonl")[1] and calibration.model_for(H100) is BUILT_IN
+    assert "built-in model stays" in run("calibrate sweep.jsonl")[1] and tuned.model_for(H100) is BUILT_IN
 
 
 @pytest.mark.parametrize(("options", "words"), [("--model-only", "no timings"), ("", "too few")])

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewright.kernels.dependent_launch import pdl_wait
+from tilewright.kernels.pdl import pdl_wait
 from tilewright.runtime.triton_versions import tma_load, tma_store
 
 SIDE = gl.constexpr(16)

@@ -16,7 +16,7 @@ from tilewright.runtime.triton_versions import kernel_source
 kernels = {name: pkgutil.resolve_name("tilewright.kernels." + name) for name in sys.argv[1:]}
 print(sorted((name, kernel_source(kernel, {}, {}, {}).hash()) for name, kernel in kernels.items()))
 """
-KERNELS = ["prepare:prepare", "reduce:reduce_splits", "hopper.kernel:hopper_gemm", "portable.kernel:portable_gemm"]
+KERNELS = ["prepare:prepare", "partials:reduce_splits", "hopper.kernel:hopper_gemm", "portable:portable_gemm"]
 EDIT_SILU = """
 from tilewright.kernels.activations import silu
 silu._unsafe_update_src(silu.src.replace("x * LOG2_E", "x"))

@@ -4,7 +4,7 @@ import pytest
 from targets import BF16, FP16, FP32
 
 import tilewright as tw
-from tilewright.planning import reasons
+from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Epilogue, Problem, Storage
@@ -74,7 +74,7 @@ PORTABLE_CASES = [
 @pytest.fixture
 def assert_sound(in_compiler_process):
     def check(backend, card, problem, choose, schedule):
-        plan = reasons.explain(problem, CATALOG[card], Request(backend=backend))
+        plan = choice.explain(problem, CATALOG[card], Request(backend=backend))
         configs = menu(backend, problem, plan.device)
         config = choose([config for config in configs if schedule == "data_parallel" or not config.whole_tiles_only])
         plan = with_config(plan, config, schedule=schedule, ctas=7, splits=2 if schedule == "split_k" else 1)

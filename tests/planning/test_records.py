@@ -15,7 +15,7 @@ from tuning_doubles import H100
 
 import tilewright as tw
 from tilewright.commands.cli import main
-from tilewright.planning import calibration, choice, hopper, planner, tuned
+from tilewright.planning import choice, hopper, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.plan import Request, Tile
@@ -206,16 +206,16 @@ def test_a_kill_in_the_middle_of_a_write_leaves_the_old_record(records, monkeypa
 def test_records_travel_by_export_and_import(records, tmp_path, encoding):
     keep(WINNER)
     model = BUILT_IN._replace(torch=BUILT_IN.torch._replace(launch=3.0))
-    calibration.save(H100, model, shapes=50)
+    tuned.save_calibration(H100, model, shapes=50)
     status, listed = records("list")
     assert status == 0 and "1152x4096x4096" in listed and "256x128x64 stream_k" in listed and "50 shapes" in listed
     file = tmp_path / "all.json"
     records("export", file)
     file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
     records("clear")
-    assert (source_of(), calibration.model_for(H100)) == ("model", BUILT_IN)
+    assert (source_of(), tuned.model_for(H100)) == ("model", BUILT_IN)
     assert "2 of 2 records imported" in records("import", file)[1]
-    assert (source_of(), calibration.model_for(H100), records("list")[1]) == ("tuned", model, listed)
+    assert (source_of(), tuned.model_for(H100), records("list")[1]) == ("tuned", model, listed)
 
 
 @pytest.mark.parametrize(
@@ -288,13 +288,13 @@ def test_what_older_kernels_left_is_listed_and_carried_but_not_applied(records, 
     with monkeypatch.context() as older:
         older.setattr(record, "versions", lambda ours=record.versions(): ours | {"kernels": "0+older"})  # noqa: B008
         keep(replace(WINNER, tile=Tile(256, 256, 64)))  # which today's kernels cannot run
-        calibration.save(H100, BUILT_IN._replace(torch=BUILT_IN.torch._replace(launch=3.0)), shapes=50)
+        tuned.save_calibration(H100, BUILT_IN._replace(torch=BUILT_IN.torch._replace(launch=3.0)), shapes=50)
     assert "2 records exported" in records("export", tmp_path / "all.json")[1]
     records("clear"), records("import", tmp_path / "all.json")
     listed = records("list")[1]
     assert listed.count(" stale") == 2 and "256x256x64" in listed and "50 shapes" in listed
     with pytest.warns(RecordWarning, match="kernels of another release"):
-        assert (source_of(), calibration.model_for(H100)) == ("model", BUILT_IN)
+        assert (source_of(), tuned.model_for(H100)) == ("model", BUILT_IN)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from fused_launches import H100, cut_with, launch_of
 from simulator.source import simulated
 from simulator.tensors import to_tensor
 
-from tilewright.kernels import relays
-from tilewright.kernels.hopper import courier, signals
+from tilewright.kernels.hopper import collective, collective_schedule
 from tilewright.kernels.tiles import Unit, has_rows
 
 SMALL_CARD = H100._replace(sms=4)
@@ -65,7 +64,7 @@ class Kernel:
         self.config = arguments["CONFIG"].value
 
     def unit(self, ticket):
-        return simulated(relays.collective_unit)(self.comm, self.tiling, to_tensor(ticket), self.config)
+        return simulated(collective_schedule.collective_unit)(self.comm, self.tiling, to_tensor(ticket), self.config)
 
     def awaits(self, unit):
         polled = []
@@ -73,14 +72,14 @@ class Kernel:
         def await_words(comm, stamp, words, writers, wanted, if_late):
             polled.extend(words.data[wanted.data].tolist())
 
-        _with_stand_ins(signals.await_pieces, await_words=await_words)(self.comm, None, unit, self.config)
+        _with_stand_ins(collective.await_pieces, await_words=await_words)(self.comm, None, unit, self.config)
         return polled
 
     def flag(self, unit, consumer):
         told = []
         fences = dict.fromkeys(("await_tma_writes", "fence_for_tma", "partition_barrier"), lambda: None)
         announce = _with_stand_ins(
-            signals.raise_flag, signal_ranks=lambda comm, whom, word, _: told.append(word), **fences
+            collective.raise_flag, signal_ranks=lambda comm, whom, word, _: told.append(word), **fences
         )
         announce(self.comm, None, unit, consumer, self.config)
         return int(*told)
@@ -107,7 +106,7 @@ class Kernel:
             range(col, col + self.cut.piece_width),
         )
         if self.exchange.collective != "all_gather":
-            plane = int(simulated(relays.plane_read)(unit, self.config))
+            plane = int(simulated(collective_schedule.plane_read)(unit, self.config))
             sources = [int(unit.outer)] if partials == 1 else range(partials)
             reads = [self._piece(unit, plane, source, rows, cols) for source in sources]
         elif slot < 0:
@@ -116,13 +115,15 @@ class Kernel:
             reads = []
         if slot < 0:
             return Share(reads, None, None, (), (int(unit.inner), row, col))
-        sent = self._piece(unit, int(simulated(relays.plane_written)(self.comm, unit)), self.rank, rows, cols)
+        sent = self._piece(
+            unit, int(simulated(collective_schedule.plane_written)(self.comm, unit)), self.rank, rows, cols
+        )
         return Share(reads, sent, self.flag(unit, consumer), tuple(range(ranks)) if slot == ranks else (slot,), None)
 
     def _piece(self, unit, plane, source, rows, cols):
         exchange, pitch = self.exchange, self.cut.pitch
         arena = types.SimpleNamespace(dtype=tl.bfloat16, strides=(0, 0, pitch, 1))
-        origin_of = _with_stand_ins(courier.in_arena, window_on=lambda arena, origin, *place: int(origin))
+        origin_of = _with_stand_ins(collective.in_arena, window_on=lambda arena, origin, *place: int(origin))
         origin = origin_of(arena, self.comm, unit, 0, plane, source, None, None)
         within = np.add.outer(np.array(rows) * pitch, np.arange(cols.start, min(cols.stop, pitch), LINE)).ravel()
         matrix = (plane * exchange.ranks + source) * exchange.leads + int(unit.inner)

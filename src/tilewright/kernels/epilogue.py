@@ -7,8 +7,7 @@ the same bits in every kernel.
 import triton
 import triton.language as tl
 
-from tilewright.kernels.activations import activate
-from tilewright.kernels.gates import gated_value
+from tilewright.kernels.activations import activate, gated_value
 from tilewright.kernels.matrices import across, batch_offset, load_block, widen
 
 

@@ -17,10 +17,10 @@ from tilewright.kernels.arguments import (
     Scheduler,
     Tiling,
 )
-from tilewright.lowering import hopper, scales
 from tilewright.lowering.arena import Arena
 from tilewright.lowering.engine import product_launch
 from tilewright.lowering.fused_call import FusedCall, view_of
+from tilewright.lowering.gemm import epilogue_scales, hopper_kernel
 from tilewright.lowering.operands import Operands, column_parts, describe_problem, weight_parts
 from tilewright.lowering.views import View
 from tilewright.planning.collectives import CollectiveLayout, collective_layout
@@ -43,10 +43,10 @@ def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
     operands, own_rows = _operands(call, arena_view, cut)
     own_scales = None
     if exchange.gathers_scales:
-        own_scales = scales.for_epilogue(operands)[0]
+        own_scales = epilogue_scales(operands)[0]
         operands = operands._replace(scales=(_gathered_scales(exchange, arena_view, cut), operands.scales[1]))
 
-    kernel = hopper.gemm_kernel(operands, chosen, False, device, False)
+    kernel = hopper_kernel(operands, chosen, False, device, False)
     config = kernel.config
     assert isinstance(config, HopperConfig)
     # The staging pipeline is the collective's, so `c` is read by pointer.

@@ -17,14 +17,21 @@ from tilewright.kernels.arguments import (
     Scheduler,
     Tiling,
 )
-from tilewright.kernels.reduce import LINE, reduce_splits
+from tilewright.kernels.partials import LINE, reduce_splits
 from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tiles import COMMON_A, COMMON_B
-from tilewright.lowering import hopper, portable, preparation, repack, scales
-from tilewright.lowering.gemm import GemmKernel, epilogue_config, operand
+from tilewright.lowering.gemm import (
+    GemmKernel,
+    epilogue_config,
+    epilogue_scales,
+    hopper_kernel,
+    mainloop_scales,
+    operand,
+    portable_kernel,
+    result_scales,
+)
 from tilewright.lowering.operands import Operands
-from tilewright.lowering.scratch import Scratch
-from tilewright.lowering.tabulation import table_job
+from tilewright.lowering.preparation import Scratch, padding_launch, place_copy, prepare_launches, table_job
 from tilewright.lowering.views import View
 from tilewright.planning import grouped
 from tilewright.planning.hopper import can_cluster
@@ -36,7 +43,7 @@ from tilewright.spec.plan import Plan, Request, Tile
 from tilewright.spec.problem import Device, ceil_div
 from tilewright.spec.schedule_table import definition_of
 
-_KERNELS = {"hopper": hopper.gemm_kernel, "triton": portable.gemm_kernel}
+_KERNELS = {"hopper": hopper_kernel, "triton": portable_kernel}
 _COMMON = {None: 0, "a": COMMON_A.value, "b": COMMON_B.value, "ab": COMMON_A.value | COMMON_B.value}
 _FLAGS_PER_SLOT = 3
 """One for each consumer."""
@@ -73,10 +80,10 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     # One kernel serves a grouped product's schedules, as the planner may pick any for a tile.
     tickets = scratch.reserve(TICKET_WORDS.value, torch.int32) if table or dynamic else None
     if table and copies and pads_depth(problem):  # these copies follow the table
-        launches = preparation.launches([], problem.groups, table, tickets, device, sms)
-        launches.append(preparation.padding_launch(copies, table.tiling.table, operands.scales, device, sms))
+        launches = prepare_launches([], problem.groups, table, tickets, device, sms)
+        launches.append(padding_launch(copies, table.tiling.table, operands.scales, device, sms))
     else:
-        launches = preparation.launches(copies, problem.groups, table, tickets, device, sms)
+        launches = prepare_launches(copies, problem.groups, table, tickets, device, sms)
     choices = (tile, plan.schedule, plan.ctas, plan.splits, plan.grid)
     if table:
         tiling, schedule = table.tiling, table.schedule
@@ -112,7 +119,7 @@ def product_launch(
     arguments = (
         *descriptors,
         matrices,
-        scales.for_mainloop(operands),
+        mainloop_scales(operands),
         _epilogue(operands),
         tiling,
         schedule,
@@ -136,7 +143,7 @@ def _with_readable_operands(
     groups = operands.problem.groups
     padded = groups.number if groups and pads_depth(operands.problem) else None
     sources = {"a": (operands.a,), "b": operands.bs}
-    targets = {name: tuple(repack.place_copy(view, scratch, padded) for view in sources[name]) for name in plan.repack}
+    targets = {name: tuple(place_copy(view, scratch, padded) for view in sources[name]) for name in plan.repack}
     pairs = [pair for name in targets for pair in zip(sources[name], targets[name], strict=True)]
     read = sources | targets
     return operands._replace(a=read["a"][0], bs=read["b"]), pairs
@@ -170,7 +177,7 @@ def schedule_of(work: Work) -> Schedule:
 
 def _epilogue(operands: Operands) -> EpilogueInputs:
     spec = operands.problem.epilogue
-    gated, (row_scales, column_scales) = spec.gated, scales.for_epilogue(operands)
+    gated, (row_scales, column_scales) = spec.gated, epilogue_scales(operands)
     return EpilogueInputs(
         alpha=Factor.ALPHA if spec.scaled else None,
         biases=tuple(Matrix(*view.as_fields()) for view in operands.biases) or None,
@@ -181,7 +188,7 @@ def _epilogue(operands: Operands) -> EpilogueInputs:
         up_offset=float(gated.up_offset) if gated and gated.up_offset else None,
         row_scales=row_scales,
         column_scales=column_scales,
-        out_scales=scales.of_result(operands),
+        out_scales=result_scales(operands),
     )
 
 

@@ -2,17 +2,45 @@
 
 from __future__ import annotations
 
+import dataclasses
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.kernels.arguments import Access, EpilogueConfig, GemmConfig, Matrix, Operand, Panel
-from tilewright.lowering.operands import Operands
+from tilewright.kernels.arguments import (
+    Access,
+    BlockScale,
+    BlockScales,
+    EpilogueConfig,
+    Gather,
+    GemmConfig,
+    HopperConfig,
+    Matrix,
+    Operand,
+    Panel,
+    PortableConfig,
+)
+from tilewright.kernels.hopper.kernel import hopper_gemm
+from tilewright.kernels.portable import portable_gemm
+from tilewright.lowering.operands import Operands, column_parts
 from tilewright.lowering.views import View
-from tilewright.planning.tiles import block_scales, late_scales, output_width, pads_depth, promotes
+from tilewright.planning import hopper, portable
+from tilewright.planning.tiles import (
+    KernelConfig,
+    block_scales,
+    late_scales,
+    output_width,
+    pads_depth,
+    promotes,
+    quantizes,
+)
+from tilewright.runtime.launch import Buffer, Integer, Pointer
+from tilewright.runtime.triton_versions import THREE_CONSUMERS_HOLD_A_BIAS
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import Gated
+from tilewright.spec.problem import SCALE_BLOCK, Device, Gated, ceil_div
+
+_SLOTS = Pointer(Buffer.GATHER, 0, torch.int32, 4)
 
 
 class GemmKernel(NamedTuple):
@@ -80,3 +108,92 @@ def operand(view: View, reached: Access, block: tuple[int, int], in_memory_order
     if reached.tma:
         return Operand(view.as_tensor_map(*block), matrix if reached.windowed else None)
     return Operand(None, matrix)
+
+
+def hopper_kernel(
+    operands: Operands, chosen: KernelConfig, cuts_tiles: bool, device: Device, batch_invariant: bool
+) -> GemmKernel:
+    """Neither the schedule nor the budget is compiled in."""
+    needs = hopper.resources(operands.problem, device, chosen, batch_invariant)
+    assert isinstance(needs, hopper.Resources), needs
+    c, out, consumer_m = operands.c, operands.outputs[0], chosen.tile.m // needs.consumers
+    # A slot of the staging pipeline has the output's dtype and order.
+    stages_c = bool(c and c.aligned and (c.base.dtype, c.transposed) == (out.base.dtype, out.transposed))
+    clusters = hopper.can_cluster(operands.problem, chosen, batch_invariant)
+    config = HopperConfig(
+        **common_config(operands, chosen.tile, needs.panels, needs.slice_n, tma=True),
+        instruction=needs.instruction,
+        swapped=chosen.swapped,
+        stages=chosen.stages,
+        consumers=needs.consumers,
+        consumer_m=consumer_m,
+        staging_slots=needs.staging_slots,
+        c=access((c,), tma=True) if c and stages_c else Access(0),
+        early_bias=needs.early_bias and (needs.consumers < 3 or THREE_CONSUMERS_HOLD_A_BIAS),
+        worker_warps=needs.worker_warps,
+        worker_registers=needs.worker_registers,
+        quantizes=quantizes(operands.problem),
+        can_cluster=clusters,
+        warms_up=clusters and not operands.problem.groups,
+        merges_panels=needs.merges_panels,
+    )
+    assert not config.merges_panels or (config.b.tma and not config.b.transposed), "one WGMMA cannot span these panels"
+    options = {"num_warps": chosen.warps // needs.consumers, "maxnreg": needs.launch_registers}
+    staged_c = operand(c, config.c, (consumer_m, needs.slice_n), True) if c and stages_c else (None, None)
+    gather = Gather(_SLOTS, operands.gather_repeats) if operands.gather_repeats else None
+    return GemmKernel(hopper_gemm, config, consumer_m, True, options, (*staged_c, gather, None, None, None))
+
+
+def portable_kernel(
+    operands: Operands, chosen: KernelConfig, cuts_tiles: bool, device: Device, batch_invariant: bool
+) -> GemmKernel:
+    needs = portable.resources(operands.problem, device, chosen, batch_invariant)
+    assert isinstance(needs, portable.Resources), needs
+    config = PortableConfig(
+        **common_config(operands, chosen.tile, needs.panels, needs.slice_n, portable.has_tma(device)),
+        precision="tf32" if operands.problem.tf32 else "ieee",
+        chiplets=device.chiplets,
+        # The budget changes the schedule, so one kernel serves them all where the registers allow it.
+        cuts_tiles=cuts_tiles or not portable.is_heavy(chosen.tile, chosen.warps, device),
+        awaits_previous=device.has_dependent_launch,
+    )
+    options = {"num_warps": chosen.warps, "num_stages": chosen.stages, **dict(chosen.compiler_options)}
+    if device.capability:
+        options["maxnreg"] = 255  # an SM holds one CTA, so ptxas must not spill to make room for a second
+    return GemmKernel(portable_gemm, config, chosen.tile.m, False, options)
+
+
+def mainloop_scales(operands: Operands) -> BlockScales | None:
+    eight_bit = operands.problem.eight_bit
+    if not (eight_bit and eight_bit.scalings and eight_bit.has_blocks):
+        return None
+    shifts = [SCALE_BLOCK.bit_length() - 1 if scaling == "128x128" else 0 for scaling in eight_bit.scalings]
+    return BlockScales(*map(BlockScale, map(_by_element, operands.scales), shifts))
+
+
+def epilogue_scales(operands: Operands) -> tuple[Matrix | None, tuple[Matrix, ...] | None]:
+    """Those of the rows, and those of each part's columns."""
+    problem = operands.problem
+    if (scaling := late_scales(problem)) is None:
+        return None, None
+    a, b = operands.scales
+    rows = _by_element(a)
+    if problem.groups and problem.groups.cut != "depth":
+        rows = rows._replace(rows=None)
+    parts = column_parts(b.transpose(), problem.epilogue.gated)
+    return rows, tuple(_by_element(part) if scaling == "tensor" else Matrix(*part.as_fields()) for part in parts)
+
+
+def result_scales(operands: Operands) -> Matrix | None:
+    if not quantizes(operands.problem):
+        return None
+    blocks = ceil_div(operands.outputs[0].cols, SCALE_BLOCK)
+    view = View(Pointer(Buffer.OUT_SCALE, 0, torch.float32, 4), (1, 1), (0, 0), 0, blocks, blocks, 1)
+    return _by_element(view)._replace(rows=None)
+
+
+def _by_element(view: View) -> Matrix:
+    """With no hints, so that one kernel serves all layouts."""
+    base = dataclasses.replace(view.base, alignment=view.base.dtype.itemsize)
+    strides = (Integer(stride, 64) for stride in (*view.batch_strides, view.row_stride, view.col_stride))
+    return Matrix._make((base, view.rows, view.cols, *strides, None, None, None))

@@ -1,16 +1,47 @@
-"""The launches ahead of a product, if it needs any."""
+"""Lay out a call's scratch memory."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
-from tilewright.kernels.arguments import PadConfig, PrepareConfig, Table, TableJob
-from tilewright.kernels.pack import pad_groups
-from tilewright.kernels.prepare import prepare
-from tilewright.lowering import repack
+import torch
+
+from tilewright.kernels.arguments import (
+    Matrix,
+    PackJob,
+    PadConfig,
+    Policy,
+    PrepareConfig,
+    Schedule,
+    Sizes,
+    Table,
+    TableJob,
+    Tiling,
+)
+from tilewright.kernels.prepare import BLOCK_ROWS, BLOCK_VECTORS, VECTOR_BYTES, VECTORS_AT_ONCE, pad_groups, prepare
+from tilewright.kernels.tiles import COLUMNS
+from tilewright.lowering.operands import Operands
 from tilewright.lowering.views import View
-from tilewright.runtime.launch import Constant, Launch, Pointer
-from tilewright.spec.problem import MAX_DIMENSION, Device, Groups
+from tilewright.planning import grouped
+from tilewright.planning.planner import config_of
+from tilewright.runtime.launch import Buffer, Constant, Integer, Launch, Pointer
+from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import (
+    CACHE_LINE,
+    MAX_DIMENSION,
+    SCALE_BLOCK,
+    TMA_ALIGNMENT,
+    Device,
+    Groups,
+    ceil_div,
+    round_up,
+)
+from tilewright.spec.schedule_table import definition_of
+
+_VECTOR = 4  # entries in 16 bytes
 
 _COPYING_THREADS = 512
 _PADDING_THREADS, _PADDING_CTAS_PER_SM = 256, 8
@@ -18,7 +49,130 @@ _TABLE_BLOCKS = ((64, 32), (256, 256), (1024, 256))
 """Groups at once, and threads. A single warp scans with no barrier."""
 
 
-def launches(
+class Scratch:
+    def __init__(self) -> None:
+        self.size = 0
+
+    def reserve(self, count: int, dtype: torch.dtype) -> Pointer:
+        start = self.size
+        self.size = round_up(start + count * dtype.itemsize, 256)
+        return Pointer(Buffer.SCRATCH, start, dtype, TMA_ALIGNMENT)
+
+
+class Copies(NamedTuple):
+    jobs: tuple[PackJob, ...]
+    transposes: tuple[bool, ...]
+    ctas: int
+
+
+def place_copy(view: View, scratch: Scratch, padded_groups: int | None) -> View:
+    """Where the copy of `view` goes. Long runs start on cache lines, which TMA reads fastest."""
+    if padded_groups is not None:
+        depth = (view.cols // SCALE_BLOCK + min(padded_groups, view.cols) + 1) * SCALE_BLOCK
+        return View(scratch.reserve(view.rows * depth, view.base.dtype), (1, 1), (0, 0), view.rows, depth, depth, 1)
+    transposed = _runs_down(view)
+    runs, size = view.transpose() if transposed else view, view.base.dtype.itemsize
+    run_bytes = runs.cols * size
+    pitch = round_up(run_bytes, CACHE_LINE if run_bytes > CACHE_LINE else TMA_ALIGNMENT) // size
+    outer, inner = (1, 1) if view.ragged else view.distinct_batch
+    area = runs.rows * pitch
+    batch_strides = (inner * area if outer > 1 else 0, area if inner > 1 else 0)
+    strides = (1, pitch) if transposed else (pitch, 1)
+    base = scratch.reserve(outer * inner * area, view.base.dtype)
+    return View(base, view.batch, batch_strides, view.rows, view.cols, *strides, view.ragged, view.ragged == "cols")
+
+
+def _share_out(pairs: Sequence[tuple[View, View]], ctas: int) -> Copies:
+    """Copy each source to its target, on a share of the CTAs that follows its size."""
+    pairs = [
+        (source.transpose(), target.transpose()) if _runs_down(source) else (source, target) for source, target in pairs
+    ]
+    transposes = tuple(source.transposed for source, _ in pairs)
+    sizes = [_vectors(target, in_blocks) for (_, target), in_blocks in zip(pairs, transposes, strict=True)]
+    # Each copy may round its CTAs up by one.
+    stretch = round_up(ceil_div(sum(sizes), max(ctas - len(pairs) + 1, 1)), VECTORS_AT_ONCE.value)
+    ends = list(accumulate((ceil_div(size, stretch) for size in sizes), initial=0))
+    jobs = tuple(_job(*pair, min(first, ctas - 1), stretch) for pair, first in zip(pairs, ends, strict=False))
+    return Copies(jobs, transposes, min(ends[-1], ctas))
+
+
+def _padding_job(source: View, target: View) -> PackJob:
+    return PackJob(Matrix(*source.as_fields()), target.base, _pitch(target), None, None, None, None, None)
+
+
+def _vectors(target: View, in_blocks: bool) -> int:
+    rows, pitch = target.rows, _pitch(target)
+    if in_blocks:
+        rows, pitch = round_up(rows, BLOCK_ROWS.value), round_up(pitch, BLOCK_VECTORS.value)
+    return rows * pitch * math.prod(target.distinct_batch)
+
+
+def _runs_down(source: View) -> bool:
+    """A copy keeps the order of its source, unless groups would then begin inside its runs, or it has 8 bits."""
+    if source.base.dtype.itemsize == 1:
+        return False
+    return source.ragged == "cols" if source.ragged else source.transposed
+
+
+def _pitch(target: View) -> int:
+    """In vectors."""
+    return target.row_stride * target.base.dtype.itemsize // VECTOR_BYTES.value
+
+
+def _as_one_matrix(source: View) -> View:
+    """Matrices that lie end to end are copied as one, which takes less arithmetic."""
+    (outer, inner), area = source.distinct_batch, source.rows * source.row_stride
+    end_to_end = source.batch_strides == (inner * area * (outer > 1), area * (inner > 1))
+    if source.members or not end_to_end or not 1 < outer * inner <= MAX_DIMENSION // source.rows or source.rows == 1:
+        return source
+    return source._replace(batch=(1, 1), batch_strides=(0, 0), rows=outer * inner * source.rows)
+
+
+def _job(source: View, target: View, first_cta: int, stretch: int) -> PackJob:
+    source = _as_one_matrix(source)
+    outer, inner = source.distinct_batch
+    starts = source.members.starts if source.members else None
+    batches, inner_batches = (outer * inner, inner) if outer * inner > 1 or starts else (None, None)
+    matrix = Matrix(*source._replace(ragged=None).as_fields())
+    return PackJob(matrix, target.base, _pitch(target), first_cta, Integer(stretch, 64), batches, inner_batches, starts)
+
+
+def table_job(
+    operands: Operands, tiling: Tiling, plan: Plan, device: Device, request: Request, scratch: Scratch
+) -> TableJob:
+    groups, given = operands.problem.groups, operands.sizes
+    assert groups and given and plan.tile
+    pitch = Integer(round_up(groups.number + 2, _VECTOR), 32, _VECTOR)
+    tiling = tiling._replace(table=Table(scratch.reserve(COLUMNS * pitch.value, torch.int32), groups.number, pitch))
+    schedule = scratch.reserve(len(Schedule._fields), torch.int64)
+    sizes = Sizes(
+        given.bounds,
+        Integer(given.bounds_stride, 64),
+        int(given.cumulative),
+        given.extent,
+        given.weight_indices,
+        Integer(given.indices_stride, 64),
+        groups.weights,
+    )
+    definition = definition_of(plan.schedule)
+    streams = definition.cuts == "shares"
+    policy = Policy(
+        plan.ctas,
+        plan.splits if definition.cuts == "slices" or plan.grid else 1,
+        int(plan.grid is not None),
+        int(streams),
+        int(definition.by_ticket),
+        int(not request.batch_invariant),
+        grouped.hand_over_steps(operands.problem, device, config_of(plan), plan.ctas, request),
+        # Stream-K and a grid take the tiles in the order of their groups.
+        MAX_DIMENSION
+        if streams or plan.grid
+        else min(grouped.long_depth(operands.problem, given.extent), MAX_DIMENSION),
+    )
+    return TableJob(sizes, policy, tiling, plan.tile[0], plan.tile[2], schedule)
+
+
+def prepare_launches(
     pairs: Sequence[tuple[View, View]],
     groups: Groups | None,
     table: TableJob | None,
@@ -31,7 +185,7 @@ def launches(
         return []
     # Many short CTAs copy fastest, as the loads of one overlap the stores of another.
     most_ctas = MAX_DIMENSION if sms == device.sms else sms
-    copies = repack.share_out(pairs, max(most_ctas - bool(groups), 1))
+    copies = _share_out(pairs, max(most_ctas - bool(groups), 1))
     entries = groups.number + 2 if groups else 0
     at_once, threads = next((block for block in _TABLE_BLOCKS if entries <= block[0]), _TABLE_BLOCKS[-1])
     config = PrepareConfig(copies.transposes, groups.cut if groups else None, at_once, device.has_dependent_launch)
@@ -45,7 +199,7 @@ def padding_launch(
 ) -> Launch:
     scale_blocks = min((scale.cols for scale in scales if scale.cols > 1), default=None)
     jobs, config = (
-        tuple(repack.padding_job(*pair) for pair in pairs),
+        tuple(_padding_job(*pair) for pair in pairs),
         PadConfig(len(pairs), device.has_dependent_launch),
     )
     ctas = sms * _PADDING_CTAS_PER_SM if sms == device.sms else sms

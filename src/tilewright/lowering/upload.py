@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tilewright.kernels.words import write_words
+from tilewright.kernels.prepare import write_words
 from tilewright.runtime import direct
 from tilewright.runtime.launch import Constant
 from tilewright.spec.problem import round_up

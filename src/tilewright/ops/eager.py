@@ -19,7 +19,7 @@ from tilewright.lowering.operands import Call, Operands, describe
 from tilewright.ops import eight_bit, observing, requests
 from tilewright.ops.aliasing import check_aliasing
 from tilewright.ops.checks import Checked, Options, check_matmul
-from tilewright.planning import choice, evidence, reasons
+from tilewright.planning import choice, evidence
 from tilewright.planning.devices import named_device
 from tilewright.planning.work import row_capacity
 from tilewright.runtime import recording
@@ -147,7 +147,7 @@ def call_of(tensors: tuple[Any, ...], alpha: float, beta: float, checked: Checke
 
 def plan_for(call: Call, request: Request, device: str | Device | torch.device | None) -> Plan:
     card, request = settle_on(place_of(device, call.a), request)
-    return reasons.explain(_operands(call, card).problem, card, request)
+    return choice.explain(_operands(call, card).problem, card, request)
 
 
 def settle_on(place: Device | torch.device, request: Request) -> tuple[Device, Request]:

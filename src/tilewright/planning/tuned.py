@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.planning import cost, evidence, planner
-from tilewright.planning.coefficients import Model
+from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
 from tilewright.shapes.describing import shape_of
@@ -18,8 +18,13 @@ from tilewright.spec.problem import Device, Problem
 from tilewright.storage.record import Record, fault_of
 from tilewright.storage.store import Kind
 
+WIDEST_CHANGE = 100
+"""A constant that is further than this factor from the built-in one is no fit's."""
+_WIDEST_STORED = 10 * WIDEST_CHANGE
+"""A record may come from a release whose built-in constants were others."""
 
-def _parse(value: dict[str, Any]) -> list[Plan]:
+
+def _parse_plans(value: dict[str, Any]) -> list[Plan]:
     plans = [
         replace(Plan.from_dict(each["plan"]), source="tuned", measured_us=float(each["us"])) for each in value["plans"]
     ]
@@ -28,12 +33,12 @@ def _parse(value: dict[str, Any]) -> list[Plan]:
     return plans
 
 
-def _describe(record: Record) -> tuple[str, str]:
-    winner = _parse(record.value)[0]
+def _describe_plans(record: Record) -> tuple[str, str]:
+    winner = _parse_plans(record.value)[0]
     return str(from_fields(record.key["shape"])), f"{winner.description}: {winner.measured_us:.1f} us"
 
 
-PLANS = Kind("plan", _parse, _describe)
+PLANS = Kind("plan", _parse_plans, _describe_plans)
 
 
 def card_key(device: Device) -> dict[str, Any]:
@@ -86,3 +91,38 @@ def find(problem: Problem, device: Device, request: Request, model: Model) -> Pl
         except ValueError as error:
             PLANS.reject(key, fault_of(error))
     return None
+
+
+def _parse_calibration(value: dict[str, Any]) -> Model:
+    """A constant that the record lacks keeps its built-in value, and one that this release lacks is passed over."""
+    parts = {}
+    for name, built_in in BUILT_IN._asdict().items():
+        given = dict(value["constants"][name])
+        known = {field: usual for field, usual in built_in._asdict().items() if field in given}
+        parts[name] = built_in._replace(**{field: _checked(field, given[field], known[field]) for field in known})
+    return Model(**parts)
+
+
+def _checked(field: str, given: Any, usual: Any) -> Any:
+    if isinstance(usual, tuple):
+        return tuple(_checked(field, *pair) for pair in zip(given, usual, strict=True))
+    if not usual / _WIDEST_STORED <= given <= usual * _WIDEST_STORED:
+        raise ValueError(f"its {field} of {given!r:.40} is out of range")
+    return float(given)
+
+
+def _describe_calibration(record: Record) -> tuple[str, str]:
+    _parse_calibration(record.value)
+    return "the cost model", f"fitted to {int(record.value['shapes'])} shapes"
+
+
+CALIBRATIONS = Kind("calibration", _parse_calibration, _describe_calibration)
+
+
+def model_for(device: Device) -> Model:
+    return CALIBRATIONS.load({"card": card_key(device)}) or BUILT_IN
+
+
+def save_calibration(device: Device, model: Model, shapes: int) -> bool:
+    constants = {name: part._asdict() for name, part in model._asdict().items()}
+    return CALIBRATIONS.save({"card": card_key(device)}, {"constants": constants, "shapes": shapes})

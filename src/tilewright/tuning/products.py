@@ -23,7 +23,7 @@ from tilewright.ops import requests
 from tilewright.ops.checks import Options, check_request
 from tilewright.ops.grouped.matmul import grouped_matmul
 from tilewright.ops.matmul import matmul
-from tilewright.planning import reasons
+from tilewright.planning import choice
 from tilewright.shapes.shape import FP8, Shape
 from tilewright.spec.activation_table import GATES
 from tilewright.spec.plan import Grid, Plan, Request
@@ -132,7 +132,7 @@ class Product:
         return describe(Call(*tensors[:6], *how, self._scales(tensors)))
 
     def explain(self, device: Device) -> Plan:
-        plan = reasons.explain(self.problem_on(device), device, self.request_on(device))
+        plan = choice.explain(self.problem_on(device), device, self.request_on(device))
         return replace(plan, _form=self._form(device)) if self.shape.groups else plan
 
     def keywords(self, tensors: StandIns) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from tilewright.planning import calibration, evidence, planner, tuned
+from tilewright.planning import evidence, planner, tuned
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
 from tilewright.spec.plan import Plan, Request
@@ -76,7 +76,7 @@ def search_abreast(
 def _steps(referee: Referee, product: Product, effort: Effort, top: int, progress: Progress) -> _Steps[Found]:
     device = referee.device
     problem, request = product.problem_on(device), product.request_on(device)
-    space = Space(at_capacity(problem), device, request, calibration.model_for(device))
+    space = Space(at_capacity(problem), device, request, tuned.model_for(device))
     untuned = planner.choose(problem, device, request, space.model)
     torch_plan = planner.torch_plan(problem, device, space.model)
     contest, notes = _Contest(referee, product, progress), []

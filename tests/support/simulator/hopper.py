@@ -5,9 +5,8 @@ import threading
 from unittest import mock
 
 from simulator.launcher import run_launch
-from tilewright.kernels.pack import pad_groups
-from tilewright.kernels.prepare import prepare
-from tilewright.kernels.reduce import reduce_splits
+from tilewright.kernels.partials import reduce_splits
+from tilewright.kernels.prepare import pad_groups, prepare
 from tilewright.ops import eager, requests
 from tilewright.planning.devices import CATALOG, Reported, describe_card
 from tilewright.runtime import direct, program, recording  # `direct` keeps the interpreter's `bind`

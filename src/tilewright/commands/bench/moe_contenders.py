@@ -13,7 +13,7 @@ from tilewright.commands.bench.contenders import Contender, Role, with_auto
 from tilewright.commands.bench.moe_baseline import torch_moe
 from tilewright.commands.bench.moe_cases import MoeCase, MoeOperands, MoeTensors
 from tilewright.commands.bench.moe_reference import assert_layer_accurate
-from tilewright.planning import choice, reasons
+from tilewright.planning import choice
 from tilewright.spec.plan import Plan, Request
 
 
@@ -78,7 +78,7 @@ def _gathering(plan: Plan, top_k: int, request: Request) -> Plan | None:
     problem = plan.problem._replace(groups=plan.problem.groups._replace(gathered=True))
     if not choice.gains_by_gathering(problem, plan.device, request):
         return None
-    return replace(reasons.explain(problem, plan.device, request), _form=plan._form._replace(gather_repeats=top_k))
+    return replace(choice.explain(problem, plan.device, request), _form=plan._form._replace(gather_repeats=top_k))
 
 
 class MoeTorch(_Layer):

@@ -17,7 +17,7 @@ from tilewright.commands.sweep.fit import fit
 from tilewright.commands.sweep.judge import judge
 from tilewright.commands.sweep.results import read_results
 from tilewright.commands.sweep.samples import Sample, drawn_evenly, samples_of
-from tilewright.planning import calibration
+from tilewright.planning import tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.spec.problem import Device
 from tilewright.storage.record import staleness_of
@@ -44,7 +44,7 @@ def calibrate(
         steps = itertools.count(1)
         model = fit(fitted, lambda: show(f"step {next(steps)}"))
 
-    in_use = calibration.model_for(card)
+    in_use = tuned.model_for(card)
     old_name = "built-in" if in_use is BUILT_IN else "saved"
     verdicts = {old_name: judge(held_out, in_use), "refitted": judge(held_out, model)}
     console, name = terminal.output(), terminal.printable(card.name)
@@ -57,7 +57,7 @@ def calibrate(
     if not verdicts["refitted"].improves_on(verdicts[old_name]):
         console.print(f"The fit is no better, so the {old_name} model stays.")
     elif not no_save:
-        calibration.save(card, model, len(fitted))
+        tuned.save_calibration(card, model, len(fitted))
         check_records_were_saved()
         console.print(f"Saved. Untuned calls on {name} now use it.")
 

@@ -12,7 +12,7 @@ from tilewright.commands.cli import arguments, terminal
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.cli.tables import Column, print_columns
 from tilewright.distributed.records import ROUTES
-from tilewright.planning.calibration import CALIBRATIONS
+from tilewright.planning.tuned import CALIBRATIONS
 from tilewright.spec.plan import counted
 from tilewright.storage import store, transfer
 from tilewright.storage.files import has_content, write_whole

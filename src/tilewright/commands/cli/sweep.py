@@ -24,7 +24,7 @@ from tilewright.commands.sweep.journal import Journal, Line
 from tilewright.commands.sweep.predicting import predicted_lines
 from tilewright.commands.sweep.results import Header
 from tilewright.commands.sweep.sources import Source, file_source, random_source
-from tilewright.planning import calibration
+from tilewright.planning import tuned
 from tilewright.planning.coefficients import Model
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape
@@ -92,7 +92,7 @@ def sweep(
             card = referee.device
         if backend == "hopper" and not card.is_hopper:
             raise CommandError(f"--backend 'hopper' needs an sm_90 GPU such as an H100, not {card.name}; use triton")
-        model = calibration.model_for(card)
+        model = tuned.model_for(card)
         settings = source.identity | {"changes": changes, "plans": plans, "model_only": model_only}
         journal = Journal(out, Header.new(card, model, settings))
         mine = itertools.islice(enumerate(listed()), rank, None, ranks)

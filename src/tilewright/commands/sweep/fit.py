@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.commands.sweep.samples import Sample
-from tilewright.planning.calibration import WIDEST_CHANGE
 from tilewright.planning.coefficients import BUILT_IN, Model
+from tilewright.planning.tuned import WIDEST_CHANGE
 
 MOST_STEPS = 20
 _NUDGE = 1e-4

@@ -25,15 +25,18 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from tilewright.kernels.arguments import Operand
 from tilewright.kernels.epilogue import spread
-from tilewright.kernels.hopper.buffers import allocate_buffers
-from tilewright.kernels.hopper.clusters import announce_barriers, cluster_size
+from tilewright.kernels.hopper.collective import end_call, run_collective_loader, run_peer_storer
 from tilewright.kernels.hopper.consumer import run_consumer
-from tilewright.kernels.hopper.courier import run_peer_storer
-from tilewright.kernels.hopper.loader import run_collective_loader, run_loader
-from tilewright.kernels.hopper.promotion import allocate_scale_buffers
-from tilewright.kernels.hopper.rings import make_pipeline, make_unit_pipeline
-from tilewright.kernels.hopper.signals import end_call
-from tilewright.kernels.hopper.storer import run_storer
+from tilewright.kernels.hopper.epilogue import run_storer
+from tilewright.kernels.hopper.loader import run_loader
+from tilewright.kernels.hopper.pipeline import (
+    allocate_buffers,
+    allocate_scale_buffers,
+    announce_barriers,
+    cluster_size,
+    make_pipeline,
+    make_unit_pipeline,
+)
 
 
 @gluon.jit

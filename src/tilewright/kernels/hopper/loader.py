@@ -1,25 +1,104 @@
-"""The loader: draws the CTA's units, tells the other warps, and fills the operand pipeline."""
+"""Moving blocks that TMA cannot address between global and shared memory, with a partition's own threads.
+
+Matrices and buffers are in memory order here: a block is some runs, and the same stretch of each.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+)
 
-from tilewright.kernels.dependent_launch import pdl_launch_dependents, pdl_wait
-from tilewright.kernels.hopper.buffers import as_runs, panel_buffer
-from tilewright.kernels.hopper.clusters import await_cluster_barriers, cluster_size, has_turn, with_partner
-from tilewright.kernels.hopper.marks import tma_fetch, tma_prefetch
-from tilewright.kernels.hopper.promotion import load_scales
-from tilewright.kernels.hopper.rings import advance, initial_state, send_unit, wait_empty
-from tilewright.kernels.hopper.signals import draw_when_ready, entry_barrier, stamp_of
-from tilewright.kernels.hopper.threads import find_sources, gather_runs, prefetch_runs, read_runs
-from tilewright.kernels.matrices import coordinates
+from tilewright.kernels.hopper.pipeline import (
+    advance,
+    as_runs,
+    await_cluster_barriers,
+    block_at,
+    cluster_size,
+    copy_layout,
+    has_turn,
+    index_vectors,
+    initial_state,
+    panel_buffer,
+    send_unit,
+    tma_fetch,
+    tma_prefetch,
+    wait_empty,
+    with_partner,
+)
+from tilewright.kernels.matrices import addresses, block_of, coordinates, extent, load_block
+from tilewright.kernels.pdl import pdl_launch_dependents, pdl_wait
+from tilewright.kernels.scales import block_scale_addresses, panel_scale_addresses
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
 from tilewright.kernels.tiles import COMMON_A, COMMON_B, has_rows
-from tilewright.runtime.triton_versions import partition_barrier
+from tilewright.runtime.triton_versions import async_load, partition_barrier
 
 WARM_STEPS = gl.constexpr(4)
 LEAD_STEPS = gl.constexpr(5)
 """The next kernel is admitted so long before a unit ends that its warm-up keeps DRAM busy between the two."""
+
+
+@gluon.constexpr_function
+def gather_layout(length, warps, dtype):
+    return copy_layout(length, warps, 128 // dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def find_sources(gather, buffers, unit, FIRST: gl.constexpr):
+    """Where a buffer's worth of the unit's rows lie, from this one on.
+
+    Those past the end of the group repeat its last row. Their results are dropped, and masks would take registers.
+    """
+    LAYOUT: gl.constexpr = gather_layout(buffers.shape[4], gl.num_warps(), buffers.dtype)
+    rows = FIRST + gl.arange(0, buffers.shape[3], gl.SliceLayout(1, LAYOUT))
+    rows = gl.minimum(rows, unit.stop - 1 - unit.row)
+    return gl.load(gather.slots + unit.row + rows, unit.begin < unit.end, other=0) // gather.repeats
+
+
+@gluon.jit
+def gather_runs(matrix, buffer, sources, start):
+    """Start an asynchronous copy, which fills with zeros past the last column."""
+    LAYOUT: gl.constexpr = gather_layout(buffer.shape[1], gl.num_warps(), buffer.dtype)
+    cols = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    pointers = matrix.base + start + cols + sources[:, None].to(gl.int64) * matrix.row_stride
+    async_load(buffer, pointers, cols < matrix.cols - start)
+
+
+@gluon.jit
+def read_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
+    return load_block(matrix, block_at(unit, run, start, RUNS, LENGTH, copy_layout(LENGTH, gl.num_warps(), 2)))
+
+
+@gluon.jit
+def prefetch_runs(matrix, unit, run, start, RUNS: gl.constexpr, LENGTH: gl.constexpr):
+    """Bring a block into L2, by asking for the last element of every 64 bytes of it."""
+    LINE: gl.constexpr = min(512 // matrix.base.dtype.element_ty.primitive_bitwidth, LENGTH)
+    runs, lines = index_vectors(RUNS, LENGTH // LINE, copy_layout(LENGTH // LINE, gl.num_warps(), 1))
+    rows = gl.minimum(runs, extent(matrix.rows, unit) - 1 - run)
+    cols = gl.minimum(lines * LINE + (LINE - 1), extent(matrix.cols, unit) - 1 - start)
+    pointers = addresses(matrix, block_of(unit, run, start, rows, cols))
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def places_in(buffer):
+    return gl.arange(0, buffer.shape[0], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def load_scales(scales, pipeline, state, unit, step, CONFIG: gl.constexpr):
+    """Start copies of 4 bytes each, which unlike TMA can follow any strides."""
+    FIRST: gl.constexpr = 1 + len(CONFIG.panels)
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    for consumer in gl.static_range(CONSUMERS):
+        buffer = pipeline.buffers[FIRST].index(state.slot * CONSUMERS + consumer)
+        rows = consumer * CONFIG.consumer_m + places_in(buffer)
+        async_load(buffer, block_scale_addresses(scales.a, unit, unit.row, rows, step, CONFIG))
+    for p in gl.static_range(len(CONFIG.panels)):
+        buffer = pipeline.buffers[FIRST + 1 + p].index(state.slot)
+        async_load(buffer, panel_scale_addresses(scales.b, unit, places_in(buffer), step, p, CONFIG))
 
 
 @gluon.constexpr_function
@@ -205,20 +284,3 @@ def run_loader(a, bs, scales, gather, tiling, given_schedule, scheduler, units, 
         for _ in range(CONFIG.stages):
             wait_empty(operands, state)
             state = advance(operands, state)
-
-
-@gluon.jit
-def run_collective_loader(a, bs, comm, tiling, tickets, units, operands, CONFIG: gl.constexpr):
-    """It does all of the CTA's waiting for peers, so the other warps always finish what they were given."""
-    stamp = stamp_of(comm)
-    healthy = entry_barrier(comm, stamp)
-    unit_state = initial_state()
-    state = initial_state()
-    going = gl.to_tensor(True)
-    while going:
-        wait_empty(units, unit_state)  # or one CTA would hoard the units that need no loads
-        unit, healthy = draw_when_ready(comm, tiling, tickets, stamp, healthy, CONFIG)
-        going = exists(unit)
-        if (unit.row < unit.stop) | ~going:
-            unit_state = send_unit(units, unit_state, unit)
-            state = load_steps(a, bs, None, (), operands, state, unit, 0, CONFIG)

@@ -8,8 +8,8 @@ chunk, and its warps meet at a barrier between reading and writing that row. No 
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import pdl_wait
-from tilewright.kernels.passes.strided import locate_slots
+from tilewright.kernels.passes.blocks import locate_slots
+from tilewright.kernels.pdl import pdl_wait
 
 EXPERTS_AT_ONCE = tl.constexpr(1024)
 

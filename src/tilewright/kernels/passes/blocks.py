@@ -1,10 +1,36 @@
-"""Fill, copy and sum batches of matrices, block by block. Sums are in fp32, in an order that no CTA count changes."""
+"""Reading and writing a `Strided` at a column of row numbers and a row of column numbers."""
 
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import pdl_wait
-from tilewright.kernels.matrices import Block, addresses, inside, load_block, store_block, widen
+from tilewright.kernels.activations import gated_value_and_slopes, value_and_slope
+from tilewright.kernels.epilogue import deinterleave
+from tilewright.kernels.matrices import Block, addresses, inside, load_block, narrow, offsets, store_block, widen
+from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.prepare import read_bound, read_ranges, read_weights
+from tilewright.kernels.tiles import search
+
+
+@triton.jit
+def locate(matrix, rows, cols):
+    return matrix.base + offsets(rows, matrix.row_stride) + offsets(cols, matrix.col_stride)
+
+
+@triton.jit
+def load_wide(matrix, rows, cols, mask):
+    return widen(tl.load(locate(matrix, rows, cols), mask, other=0.0))
+
+
+@triton.jit
+def store_narrow(matrix, rows, cols, values, mask):
+    tl.store(locate(matrix, rows, cols), narrow(values, matrix.base.dtype.element_ty), mask)
+
+
+@triton.jit
+def locate_slots(matrix, slots, top_k):
+    """In a matrix with a row for each token. A division costs several times more in 64 bits."""
+    slots, top_k = slots.to(tl.uint32), top_k.to(tl.uint32)
+    return locate(matrix, slots // top_k, slots % top_k)
 
 
 @triton.jit
@@ -81,3 +107,90 @@ def sum_rows(target, source, blocks, chunk_rows, scale, CONFIG: tl.constexpr):
             total += widen(load_block(source, term))
         line = Block(block.outer, block.inner, block.stop, block.row, block.col, tl.arange(0, 1)[:, None], block.cols)
         store_block(target, line, tl.sum(total, 0, keep_dims=True) * scale)
+
+
+@triton.jit
+def columns_from(first, preact, CONFIG: tl.constexpr):
+    """Beside interleaved pairs a thread takes the columns of its own pairs, so that nothing passes between threads."""
+    cols = first + tl.arange(0, CONFIG.cols)[None, :]
+    if CONFIG.interleaved:
+        PAIRS_IN_VECTOR: tl.constexpr = 64 // preact.base.dtype.element_ty.primitive_bitwidth
+        cols = tl.max_contiguous(cols, [1, PAIRS_IN_VECTOR])
+    return cols
+
+
+@triton.jit
+def recompute(preact, rows, first, mask, width, gating, CONFIG: tl.constexpr):
+    """A block of the activation, then its slopes: one, or by the gate and by the up value."""
+    cols = first + tl.arange(0, CONFIG.cols)[None, :]
+    if CONFIG.interleaved:
+        pairs = 2 * first + tl.arange(0, 2 * CONFIG.cols)[None, :]
+        gate, up = deinterleave(load_wide(preact, rows, pairs, mask & (pairs < 2 * width)))
+        result = gated_value_and_slopes(gate, up, gating, CONFIG)
+    elif CONFIG.gated:
+        gate = load_wide(preact, rows, cols, mask & (cols < width))
+        up = load_wide(preact, rows, width + cols, mask & (cols < width))
+        result = gated_value_and_slopes(gate, up, gating, CONFIG)
+    else:
+        result = value_and_slope(load_wide(preact, rows, cols, mask & (cols < width)), CONFIG)
+    return result
+
+
+@triton.jit
+def store_grad_preact(target, rows, first, mask, width, grad, recomputed, CONFIG: tl.constexpr):
+    if CONFIG.interleaved:
+        pairs = 2 * first + tl.arange(0, 2 * CONFIG.cols)[None, :]
+        both = tl.interleave(grad * recomputed[1], grad * recomputed[2])
+        store_narrow(target, rows, pairs, both, mask & (pairs < 2 * width))
+    else:
+        cols = first + tl.arange(0, CONFIG.cols)[None, :]
+        store_narrow(target, rows, cols, grad * recomputed[1], mask & (cols < width))
+        if CONFIG.gated:
+            store_narrow(target, rows, width + cols, grad * recomputed[2], mask & (cols < width))
+
+
+@triton.jit
+def differentiate_blocks(target, grad, preact, height, width, gating, CONFIG: tl.constexpr):
+    """`width` is that of `grad`."""
+    if CONFIG.awaits_previous:
+        pdl_wait()
+    across = tl.cdiv(width.to(tl.int64), CONFIG.cols)
+    for unit in range(tl.program_id(0), tl.cdiv(height, CONFIG.rows) * across, tl.num_programs(0)):
+        rows = (unit // across) * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
+        first = (unit % across).to(tl.int32) * CONFIG.cols
+        cols, exists = columns_from(first, preact, CONFIG), rows < height
+        values = load_wide(grad, rows, cols, exists & (cols < width))
+        recomputed = recompute(preact, rows, first, exists, width, gating, CONFIG)
+        store_grad_preact(target, rows, first, exists, width, values, recomputed, CONFIG)
+
+
+@triton.jit
+def find_starts(starts, sizes, groups, CONFIG: tl.constexpr):
+    """Where each group begins, then where the last one ends. It takes one CTA."""
+    if CONFIG.awaits_previous:
+        pdl_wait()
+    count = groups.to(tl.int32)
+    earliest = tl.cast(0, tl.int32)
+    for first in range(0, count + 1, CONFIG.cols):
+        group = first + tl.arange(0, CONFIG.cols)
+        start = read_ranges(sizes, group, count, earliest)[0]
+        tl.store(starts + group, start, group <= count)
+        earliest = tl.max(start, 0)
+
+
+@triton.jit
+def find_owners(owners, starts, sizes, groups, rows, CONFIG: tl.constexpr):
+    """With no `starts`, each group has a slab."""
+    if CONFIG.awaits_previous:
+        pdl_wait()
+    count = groups.to(tl.int32)
+    for block in range(tl.program_id(0), tl.cdiv(rows, CONFIG.cols).to(tl.int32), tl.num_programs(0)):
+        row = block * CONFIG.cols + tl.arange(0, CONFIG.cols)
+        if starts is not None:
+            weight = read_weights(sizes, search(starts, count + 1, row), count)
+        else:
+            height = sizes.extent.to(tl.int32)
+            weight = read_weights(sizes, row // height, count)
+            if sizes.bounds is not None:
+                weight = tl.where(row % height < read_bound(sizes, row // height, count), weight, -1)
+        tl.store(owners + row, weight, row < rows)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import pdl_wait
 from tilewright.kernels.matrices import offsets, widen
-from tilewright.kernels.passes.strided import locate
-from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
+from tilewright.kernels.passes.blocks import locate
+from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.scales import magnitudes, quantized_bytes, scale_for
 
 MOST_PEAKS = tl.constexpr(512)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.moe import backward, sort
+from tilewright.kernels.moe import sort
 from tilewright.kernels.moe.arguments import Choices, QuantizedTokenConfig, TokenConfig
-from tilewright.kernels.moe.tokens import combine_rows, spread_quantized, spread_tokens
+from tilewright.kernels.moe.tokens import combine_rows, differentiate_rows, spread_quantized, spread_tokens, sum_columns
 from tilewright.lowering.moe.steps import ROW_DTYPE, Quantized, Routing, RowGradients
 from tilewright.lowering.passes.launcher import (
     Launcher,
@@ -110,13 +110,13 @@ class KernelSteps(NamedTuple):
         matrices = matrices._replace(weights=scalars(job.weights), grad_weights=scalars(job.grad_weights))
         widths = (hinted(width), None if job.bias is None else hinted(job.bias.shape[1]))
         arguments = (routing.slots, routing.experts, matrices, _choices(routing), *widths, gating)
-        self.launcher.launch(backward.differentiate_rows, ceil_div(rows, shape.rows), shape, arguments, *config)
+        self.launcher.launch(differentiate_rows, ceil_div(rows, shape.rows), shape, arguments, *config)
 
     def sum_by_expert(self, rows: Tensor, routing: Routing, weights: Tensor | None, out: Tensor) -> None:
         experts, width = out.shape
         matrices = (vectors(rows), vectors(out), scalars(weights))
         arguments = (routing.ends, routing.slots, *matrices, _choices(routing), hinted(width))
-        self.launcher.launch(backward.sum_columns, experts * ceil_div(width, COLUMN_SUMS.cols), COLUMN_SUMS, arguments)
+        self.launcher.launch(sum_columns, experts * ceil_div(width, COLUMN_SUMS.cols), COLUMN_SUMS, arguments)
 
     def _walk_tokens(self, kernel: Any, rows: Tensor, matrices: tuple[Any, ...], width: int) -> None:
         count, top_k = rows.shape

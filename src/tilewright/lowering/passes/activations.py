@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tilewright.kernels.passes.activations import differentiate_blocks
+from tilewright.kernels.passes.blocks import differentiate_blocks
 from tilewright.lowering.passes.launcher import Launcher, Shape, activation_arguments, hinted, vectors
 from tilewright.spec.problem import Gated, ceil_div
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.arguments import Sizes
-from tilewright.kernels.passes.owners import find_owners, find_starts
+from tilewright.kernels.passes.blocks import find_owners, find_starts
 from tilewright.lowering.passes.launcher import Launcher, Shape
 from tilewright.spec.problem import ceil_div
 

@@ -15,7 +15,7 @@ from tilewright.lowering.grouped_forms import GroupedForm, form_of
 from tilewright.lowering.grouped_operands import describe_grouped
 from tilewright.lowering.host_words import HostWords
 from tilewright.ops import eager, observing, requests
-from tilewright.planning import choice, reasons
+from tilewright.planning import choice
 from tilewright.runtime import recording
 from tilewright.runtime.launch import TensorList
 from tilewright.runtime.tape import this_thread
@@ -71,7 +71,7 @@ def plan_for(call: GroupedCall, alpha: float, request: Request, device: str | De
     problem = describe_grouped(form, HostWords()).problem
     if call.cut != "slabs":
         problem = problem._replace(m=length) if call.cut == "rows" else problem._replace(k=length)
-    return replace(reasons.explain(problem, card, request), _form=form)
+    return replace(choice.explain(problem, card, request), _form=form)
 
 
 def gains_by_gathering(call: GroupedCall, request: Request) -> bool:

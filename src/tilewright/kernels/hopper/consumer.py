@@ -1,0 +1,295 @@
+"""The FP8 mainloop. Tensor cores keep about 14 bits of a sum, so each step starts afresh and is then added in fp32.
+
+That addition also applies the scales of the step's blocks, which the loader brings with the operands. It leaves the
+tensor cores to the other consumer. Panels take turns, so that one panel's worth of registers holds the step.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mma_v2,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from tilewright.kernels.hopper.collective import forward_blocks, sum_blocks
+from tilewright.kernels.hopper.epilogue import load_early, stage_partial, stage_tile
+from tilewright.kernels.hopper.pipeline import (
+    PipelineState,
+    advance,
+    arrive_empty,
+    index_vectors,
+    initial_state,
+    instruction,
+    mma_operands,
+    receive_unit,
+    release_previous_stage,
+    wait_full,
+)
+from tilewright.kernels.partials import park, take_parked
+from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.schedules import exists, slot_behind
+from tilewright.kernels.tiles import has_rows
+from tilewright.kernels.tracing import now, record
+from tilewright.runtime.triton_versions import SINKS_ARITHMETIC
+
+
+@gluon.jit
+def await_stage(accs, pipeline, state, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """Wait until it is full. Returns its scales, if it has any: the rows', then each panel's, in the sums' layout."""
+    FIRST: gl.constexpr = 1 + len(CONFIG.panels)
+    wait_full(pipeline, state)
+    scales = ()
+    if CONFIG.block_scales is not None:
+        scales = (
+            read_scales(
+                pipeline.buffers[FIRST].index(state.slot * CONFIG.consumers + CONSUMER), accs[0], not CONFIG.swapped
+            ),
+        )
+        for p in gl.static_range(len(accs)):
+            scales = scales + (read_scales(pipeline.buffers[FIRST + 1 + p].index(state.slot), accs[p], CONFIG.swapped),)
+    return scales
+
+
+@gluon.jit
+def read_scales(buffer, acc, DOWN: gl.constexpr):
+    return buffer.load(gl.SliceLayout(1 if DOWN else 0, acc.type.layout)).expand_dims(1 if DOWN else 0)
+
+
+@gluon.jit
+def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    if CONFIG.block_scales is None:
+        acc += sums
+    else:
+        acc = gl.fma(sums, scales[0] * scales[1 + PANEL], acc)
+    if SINKS_ARITHMETIC and len(CONFIG.panels) > PANEL + 1:  # a use, which nothing is left to wait for
+        acc = warpgroup_mma_wait(0, (acc,))
+    return acc
+
+
+@gluon.jit
+def multiply_and_promote(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """Between two products a consumer only adds. It does all else while one is in flight."""
+    PANELS: gl.constexpr = len(accs)
+    TWINS: gl.constexpr = CONFIG.panels[0].width == CONFIG.panels[PANELS - 1].width
+    never = steps < 0
+    scales = await_stage(accs, pipeline, state, CONSUMER, CONFIG)
+    for step in range(steps):
+        following = advance(pipeline, state)
+        updated = ()
+        sums = gl.zeros_like(accs[0])
+        for p in gl.static_range(PANELS):
+            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
+            if p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
+                pending = warpgroup_mma(left, right, sums, use_acc=never, is_async=True)
+            else:
+                pending = warpgroup_mma(left, right, gl.zeros_like(accs[p]), use_acc=False, is_async=True)
+            if p == 0:
+                release_previous_stage(pipeline, state, step > 0, CONFIG)
+            if p == PANELS - 1:
+                more = step + 1 < steps
+                ahead = PipelineState(
+                    gl.where(more, following.slot, state.slot), gl.where(more, following.phase, state.phase)
+                )
+                next_scales = await_stage(accs, pipeline, ahead, CONSUMER, CONFIG)
+            sums = warpgroup_mma_wait(0, (pending,))
+            updated = updated + (promote(accs[p], sums, scales, p, CONFIG),)
+        accs, scales, state = updated, next_scales, following
+    release_previous_stage(pipeline, state, True, CONFIG)
+    return accs, state
+
+
+@gluon.constexpr_function
+def accumulator_layout(instruction, cols, warps, bits):
+    if instruction == "wgmma":
+        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, cols, 256 // bits])
+    if instruction == "mma":
+        return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
+    return gl.BlockedLayout([4, 4], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def zero_accumulators(pipeline, CONFIG: gl.constexpr):
+    BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
+    accs = ()
+    for p in gl.static_range(len(CONFIG.panels)):
+        accs = accs + (zero_accumulator(CONFIG.panels[p].width, BITS, CONFIG),)
+    return accs
+
+
+@gluon.jit
+def zero_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr, CONFIG: gl.constexpr):
+    ROWS: gl.constexpr = WIDTH if CONFIG.swapped else CONFIG.consumer_m
+    COLS: gl.constexpr = CONFIG.consumer_m if CONFIG.swapped else WIDTH
+    DTYPE: gl.constexpr = gl.int32 if CONFIG.integers else gl.float32
+    return gl.zeros([ROWS, COLS], DTYPE, accumulator_layout(CONFIG.instruction, COLS, gl.num_warps(), BITS))
+
+
+@gluon.jit
+def multiply_async(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """WGMMA reads shared memory itself, so a stage is released one step late, when its products are done."""
+    PANELS: gl.constexpr = len(accs)
+    pending = [warpgroup_mma_init(acc) for acc in accs]
+    gl.assume(steps > 0)  # a path round the loop would make ptxas serialise every WGMMA
+    for step in range(steps):
+        wait_full(pipeline, state)
+        if CONFIG.a.gathered:
+            fence_async_shared()  # the loader cannot, as it does not wait for its copies
+        if CONFIG.merges_panels:
+            instruction("tilewright.merge;")
+        issued = ()
+        for p in gl.static_range(PANELS):
+            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
+            issued = issued + (warpgroup_mma(left, right, pending[p], is_async=True),)
+        pending = [warpgroup_mma_init(warpgroup_mma_wait(PANELS, (each,))) for each in issued]
+        if CONFIG.merges_panels:
+            instruction("tilewright.end;")
+        release_previous_stage(pipeline, state, step > 0, CONFIG)
+        state = advance(pipeline, state)
+    accs = [warpgroup_mma_wait(0, (each,)) for each in pending]
+    release_previous_stage(pipeline, state, True, CONFIG)
+    return accs, state
+
+
+@gluon.jit
+def multiply_in_registers(acc, left, right, CONFIG: gl.constexpr):
+    K_WIDTH: gl.constexpr = 1 if CONFIG.instruction == "mma" else 0
+    a = left.load(gl.DotOperandLayout(0, acc.type.layout, K_WIDTH))
+    b = right.load(gl.DotOperandLayout(1, acc.type.layout, K_WIDTH))
+    if CONFIG.instruction == "mma":
+        acc = mma_v2(a, b, acc, "tf32")
+    else:
+        acc = gl.dot_fma(a, b, acc)
+    return acc
+
+
+@gluon.jit
+def multiply_sync(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    for _ in range(steps):
+        wait_full(pipeline, state)
+        updated = ()
+        for p in gl.static_range(len(accs)):
+            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
+            updated = updated + (multiply_in_registers(accs[p], left, right, CONFIG),)
+        accs = updated
+        fence_async_shared()  # the barrier does not wait for loads, and TMA would overtake them
+        arrive_empty(pipeline, state)
+        state = advance(pipeline, state)
+    return accs, state
+
+
+@gluon.jit
+def multiply(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    if CONFIG.promotes:
+        accs, state = multiply_and_promote(accs, pipeline, state, steps, CONSUMER, CONFIG)
+    elif CONFIG.instruction == "wgmma":
+        accs, state = multiply_async(accs, pipeline, state, steps, CONSUMER, CONFIG)
+    else:
+        accs, state = multiply_sync(accs, pipeline, state, steps, CONSUMER, CONFIG)
+    return accs, state
+
+
+@gluon.jit
+def skip_steps(pipeline, state, steps, CONFIG: gl.constexpr):
+    """Hand the stages back unread."""
+    for _ in range(steps):
+        wait_full(pipeline, state)
+        state = advance(pipeline, state)
+        release_previous_stage(pipeline, state, True, CONFIG)
+    return state
+
+
+@gluon.jit
+def place_in_tile(acc, CONSUMER: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    LAYOUT: gl.constexpr = acc.type.layout
+    rows, cols = index_vectors(acc.shape[0], acc.shape[1], LAYOUT)
+    if CONFIG.swapped:
+        rows, cols = cols, rows
+    return CONSUMER * CONFIG.consumer_m + rows, CONFIG.panels[PANEL].start + cols
+
+
+@gluon.jit
+def places_in_tile(accs, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    places = ()
+    for p in gl.static_range(len(accs)):
+        places = places + (place_in_tile(accs[p], CONSUMER, p, CONFIG),)
+    return places
+
+
+@gluon.jit
+def take_from(accs, partials, unit, back, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """From the same consumer of the CTA so many places back."""
+    slot = slot_behind(unit, gl.program_id(0), back)
+    return take_parked(
+        accs, places_in_tile(accs, CONSUMER, CONFIG), partials, slot, slot * CONFIG.consumers + CONSUMER, CONFIG
+    )
+
+
+@gluon.jit
+def run_unit(epilogue, partials, unit, pipelines, states, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    operands, staging = pipelines
+    state, staging_state = states
+    row = unit.row + CONSUMER * CONFIG.consumer_m
+    accs = zero_accumulators(operands, CONFIG)
+    if (unit.resumes != 0) & (unit.partials > 0):
+        accs = take_from(accs, partials, unit, 1, CONSUMER, CONFIG)
+    early = load_early(accs, epilogue, unit, row, CONFIG)
+
+    if not CONFIG.grouped or unit.begin < unit.end:
+        accs, state = multiply(accs, operands, state, unit.end - unit.begin, CONSUMER, CONFIG)
+
+    for back in range(gl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
+        accs = take_from(accs, partials, unit, back, CONSUMER, CONFIG)
+    if unit.slot < 0:
+        staging_state = stage_tile(accs, early, epilogue, staging, staging_state, unit, row, CONFIG)
+    else:
+        flag = unit.slot * CONFIG.consumers + CONSUMER
+        park(accs, places_in_tile(accs, CONSUMER, CONFIG), partials, unit, flag, CONFIG)
+    return state, staging_state
+
+
+@gluon.jit
+def run_collective_unit(epilogue, comm, unit, pipelines, states, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    operands, staging = pipelines
+    state, staging_state = states
+    row = unit.row + CONSUMER * CONFIG.consumer_m
+    BITS: gl.constexpr = operands.buffers[0].dtype.primitive_bitwidth
+    if unit.begin < unit.end:
+        accs = zero_accumulators(operands, CONFIG)
+        early = load_early(accs, epilogue, unit, row, CONFIG)
+        accs, state = multiply(accs, operands, state, unit.end - unit.begin, CONSUMER, CONFIG)
+        if CONFIG.collective == "all_gather":
+            staging_state = stage_tile(accs, early, epilogue, staging, staging_state, unit, row, CONFIG)
+        else:
+            staging_state = stage_partial(accs, early, staging, staging_state, CONFIG)
+    elif CONFIG.collective == "all_gather" and BITS == 8 and unit.partials > 0:
+        staging_state = forward_blocks(epilogue, comm, staging, staging_state, unit, row, CONFIG)
+    else:
+        staging_state = sum_blocks(epilogue, comm, staging, staging_state, unit, row, CONFIG)
+    return state, staging_state
+
+
+@gluon.jit
+def run_consumer(epilogue, partials, comm, units, operands, staging, log, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    started = now(log)
+    state = initial_state()
+    # A slot that brings a block is not free on the first lap: it must be waited for like any later one.
+    staging_state = PipelineState(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma or CONFIG.collective is not None)))
+    if CONFIG.collective is None:  # a collective's kernel never starts early
+        pdl_wait(LAUNCH_DEPENDENTS=False)
+    unit, unit_state = receive_unit(units, initial_state())
+    while exists(unit):
+        unit_started = now(log)
+        if has_rows(unit, CONSUMER * CONFIG.consumer_m, CONFIG):
+            pipelines, states = (operands, staging), (state, staging_state)
+            if CONFIG.collective is None:
+                state, staging_state = run_unit(epilogue, partials, unit, pipelines, states, CONSUMER, CONFIG)
+            else:
+                state, staging_state = run_collective_unit(epilogue, comm, unit, pipelines, states, CONSUMER, CONFIG)
+        else:
+            state = skip_steps(operands, state, unit.end - unit.begin, CONFIG)
+        record(log, unit, unit_started)
+        unit, unit_state = receive_unit(units, unit_state)
+    record(log, unit, started)

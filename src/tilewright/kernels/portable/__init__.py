@@ -1,1 +1,0 @@
-"""The kernels for every other GPU, in plain Triton."""
