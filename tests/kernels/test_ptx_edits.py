@@ -1,4 +1,4 @@
-"""The edits of marked PTX: what they write, and that they refuse code which they do not know."""
+"""The edits of PTX placeholders: what they write, and that they refuse code which they do not know."""
 
 import pytest
 
@@ -7,8 +7,10 @@ from tilewright.runtime.ptx_edits import edited
 LOAD = "@%p1 cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%r1], [%rd1, {%r2}], [%r3];"
 
 
-def kernel(mark, code):
-    return f".param .align 64 .b8 map_0[128]\n// %bb.0:\n\ttilewright.{mark}; // %r9\n\t{code}\n\ttilewright.end;\n"
+def kernel(placeholder, code):
+    return (
+        f".param .align 64 .b8 map_0[128]\n// %bb.0:\n\ttilewright.{placeholder}; // %r9\n\t{code}\n\ttilewright.end;\n"
+    )
 
 
 def panel(width, sums, b):
@@ -48,16 +50,16 @@ def test_merged_panels_take_the_first_one_s_descriptors_and_wait_once():
 
 
 @pytest.mark.parametrize(
-    ("mark", "code"),
+    ("placeholder", "code"),
     [
         ("multicast %rs1", "ret;"),
         ("prefetch", f"@%p2 bra $L__BB0_2;\n{LOAD}"),
     ],
     ids=["no load", "a branch"],
 )
-def test_unknown_code_is_refused(mark, code):
+def test_unknown_code_is_refused(placeholder, code):
     with pytest.raises(RuntimeError, match="use backend='triton'"):
-        edited(kernel(mark, code))
+        edited(kernel(placeholder, code))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The device code of each activation in `activation_table.py`, on fp32 values.
+"""The device code of each activation in `spec/activation_table.py`, and of a `Gated`, on fp32 values.
 
 The epilogue calls `f`. The tensor cores stand idle meanwhile, so it is kept to a few instructions. The backward passes
 call `f_and_slope`, whose two results share one division: apart, they would make a pass slower than its memory accesses.
@@ -13,7 +13,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.constexpr_function
 def device_functions():
-    """This is a function because Triton's cache key covers what a function names, but not what a global dict holds."""
+    """Each activation's `f` and `f_and_slope`.
+
+    This is a function because Triton's cache key covers what a function names, but not what a global dict holds.
+    """
     return {
         None: (identity, identity_and_slope),
         "relu": (relu, relu_and_slope),
@@ -60,7 +63,10 @@ def relu_and_slope(x):
 
 @triton.jit
 def gelu(x):
-    """x Φ(x) = relu(x) - |x| Φ(-|x|), with a minimax fit of log2 Φ that is within 2e-7 of Φ, and vanishes by 14."""
+    """GELU, as x Φ(x) = relu(x) - |x| Φ(-|x|).
+
+    It takes a minimax fit of log2 Φ that is within 2e-7 of Φ, and vanishes by 14.
+    """
     t = tl.minimum(tl.abs(x), 14.0)
     log2_tail = tl.fma(t, 2.6850684662349522e-05, -0.0007042146753519773)
     log2_tail = tl.fma(t, log2_tail, 0.007847562432289124)
@@ -84,7 +90,7 @@ def times_sigmoid(x, log2_odds):
 
 @triton.jit
 def gelu_tanh(x):
-    """(1 + tanh u) / 2 is the sigmoid of 2u."""
+    """GELU by its tanh approximation, in which (1 + tanh u) / 2 is the sigmoid of 2u."""
     SLOPE: tl.constexpr = 2 * 0.7978845608028654 * LOG2_E
     return times_sigmoid(x, x * tl.fma(x * x, 0.044715 * SLOPE, SLOPE))
 
@@ -111,6 +117,10 @@ def silu_and_slope(x):
 
 @triton.jit
 def argument_and_factor(gate, up, gating):
+    """The activation's argument and the factor that multiplies its value, under a `Gated`.
+
+    `gating` has its `limit`, `gate_scale` and `up_offset`, each None if it changes nothing.
+    """
     if gating.limit is not None:
         gate = tl.minimum(gate, gating.limit, propagate_nan=tl.PropagateNan.ALL)
         up = tl.minimum(up, gating.limit, propagate_nan=tl.PropagateNan.ALL)
@@ -133,7 +143,7 @@ def gated_value(gate, up, gating, CONFIG: tl.constexpr):
 
 @triton.jit
 def gated_value_and_slopes(gate, up, gating, CONFIG: tl.constexpr):
-    """The slopes are by the gate and by the up value."""
+    """A gated activation's value, and its derivatives by the gate and by the up value."""
     argument, factor = argument_and_factor(gate, up, gating)
     by_up, slope = value_and_slope(argument, CONFIG)
     if gating.gate_scale is not None:

@@ -31,21 +31,21 @@ class Matrix(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A descriptor where TMA can reach the matrix; a `Matrix` where it cannot; both for a windowed descriptor."""
+    """A matrix as a product reads it: a descriptor where TMA can, a `Matrix` where it cannot, or both if windowed."""
 
     descriptor: Any
     matrix: Any
 
 
 class Gather(NamedTuple):
-    """Row r of A lies at row `slots[r] // repeats` of its matrix."""
+    """How A's rows are gathered: row r lies at row `slots[r] // repeats` of its matrix."""
 
     slots: Any
     repeats: Any
 
 
 class Table(NamedTuple):
-    """What is known of each group. `kernels/tiles.py` lists the columns."""
+    """The table of groups that `tabulate` writes. `kernels/tiles.py` lists its columns."""
 
     base: Any
     groups: Any
@@ -77,7 +77,7 @@ class Schedule(NamedTuple):
     sharers: Any
     """The CTAs that have a share under Stream-K; otherwise 0."""
     stream_columns: Any
-    """This many adjacent CTAs walk as many adjacent tiles in step."""
+    """Under Stream-K, this many adjacent CTAs walk as many adjacent tiles in step."""
     resumes: Any
     """No tile is longer than a share, so a tail can resume its head's accumulators and keep the order of the sum."""
     dynamic: Any
@@ -87,7 +87,7 @@ class Schedule(NamedTuple):
 
 
 class Scheduler(NamedTuple):
-    """The means to deal units other than in turn. Those that the plan does not use are None."""
+    """What the tile scheduler needs to deal by ticket or on a grid. Fields that the plan does not use are None."""
 
     tickets: Any
     """Points to the counter, and the mailboxes after it."""
@@ -105,7 +105,10 @@ class Log(NamedTuple):
 
 
 class TraceRecord(NamedTuple):
-    """One unit, or with `end` below 0 a whole CTA, which comes after its units. The first record holds the count."""
+    """A trace's entry for one unit; or with `end` below 0, for a whole CTA, which comes after its units.
+
+    The log's first record holds the count.
+    """
 
     launch: Any
     cta: Any
@@ -128,7 +131,7 @@ class Sizes(NamedTuple):
     bounds_stride: Any
     cumulative: Any
     extent: Any
-    """Of the dimension that is ragged."""
+    """The length of the dimension that is ragged."""
     weight_indices: Any
     indices_stride: Any
     weights: Any
@@ -144,21 +147,23 @@ class Policy(NamedTuple):
     streams: Any
     dynamic: Any
     adds_partials: Any
-    """Whether it may."""
+    """Whether Stream-K may add partial sums, which changes their order."""
     hand_over_steps: Any
-    """What a hand-over costs. Stream-K, even one that adds partials, is declined if fewer steps a CTA are wasted."""
+    """A fix-up's cost in steps. Stream-K, even one that adds partials, is declined if fewer steps a CTA are wasted."""
     long_depth: Any
     """The tiles of a group with more K than this are dealt first."""
 
 
 class TableJob(NamedTuple):
+    """The arguments of `tabulate`."""
+
     sizes: Any
     policy: Any
     tiling: Any
     tile_m: Any
     tile_k: Any
     schedule: Any
-    """It is written, as is the tiling's table."""
+    """Where the `Schedule` is written. The tiling's table is written too."""
 
 
 class Partials(NamedTuple):
@@ -183,13 +188,16 @@ class EpilogueInputs(NamedTuple):
     up_offset: Any
     row_scales: Any
     column_scales: Any
-    """Those of 8-bit operands, if they do not change along K. There are as many of B's as of the biases."""
+    """The scales of 8-bit operands, if they do not change along K. There are as many of B's as of the biases."""
     out_scales: Any
-    """Where those of a quantised result go: one for each row of each slice."""
+    """Where the scales of a quantised result go: one for each row of each slice."""
 
 
 class BlockScale(NamedTuple):
-    """An operand's line r takes row `r >> shift` of the matrix, whose `rows` counts lines. A column is a step."""
+    """An operand's block scales.
+
+    Line r takes row `r >> shift` of the matrix, whose `rows` counts lines. A column is a step.
+    """
 
     matrix: Any
     shift: Any
@@ -201,10 +209,12 @@ class BlockScales(NamedTuple):
 
 
 class PackJob(NamedTuple):
+    """The arguments of one operand's copy."""
+
     source: Any
     target: Any
     pitch: Any
-    """Of the target, in vectors."""
+    """The target's pitch, in vectors."""
     first_cta: Any
     stretch: Any
     """The vectors that each CTA from `first_cta` on copies."""
@@ -223,9 +233,9 @@ class CollectiveArguments(NamedTuple):
     leads: Any
     rows: Any
     shard: Any
-    """As in an `Exchange`."""
+    """The fields from `ranks` to here are those of the `Exchange`."""
     width: Any
-    """Of the matrix that travels."""
+    """The columns of the matrix that travels."""
     piece_width: Any
     """It travels in pieces as tall as a tile and this wide, with a flag for each consumer's rows."""
     stage_tiles: Any
@@ -237,7 +247,7 @@ class CollectiveArguments(NamedTuple):
     report: Any
     """These point to `ArenaWord`s, to `LocalWord`s, and to the host's word for a fault."""
     own_scales: Any = None
-    """In an all-gather, those of this rank's rows. The epilogue reads all ranks' from the arena."""
+    """In an all-gather, the scales of this rank's rows. The epilogue reads all ranks' from the arena."""
 
 
 HASH_BITS = 24
@@ -249,12 +259,12 @@ class ArenaWord(enum.IntEnum):
     ENTRY_BARRIER = 0
     ABORT = MAX_RANKS
     LOCAL_STATE = 2 * MAX_RANKS
-    """No peer touches these."""
+    """The `LocalWord`s, which no peer touches."""
     FLAGS = 4 * MAX_RANKS
 
 
 class LocalWord(enum.IntEnum):
-    """The 64-bit words that a rank keeps to itself."""
+    """The 64-bit words of a rank's local state."""
 
     EPOCH = 0
     """The calls that have ended."""
@@ -268,7 +278,10 @@ class LocalWord(enum.IntEnum):
 
 
 class Fault(enum.IntEnum):
-    """An abort word has one of these above 16 bits, then a byte for the rank at fault, and one for who saw it."""
+    """Why a collective was aborted.
+
+    An abort word has one of these above 16 bits, then a byte for the rank at fault, and one for who saw it.
+    """
 
     SILENT = 2
     ABSENT = 3
@@ -318,7 +331,7 @@ class Access(enum.IntFlag):
 @dataclass(frozen=True)
 class PrepareConfig:
     transposes: tuple[bool, ...]
-    """For each copy."""
+    """Whether each copy transposes its source."""
     cut: str | None
     """None if there are no groups."""
     groups_at_once: int
@@ -341,7 +354,7 @@ class EpilogueConfig:
     integers: bool
     """The sums are int32."""
     exact: bool
-    """So is the result."""
+    """The output is int32, with no epilogue."""
     late_scales: str | None
     """B's scaling, `tensor` or `row`, if the scales are applied after the mainloop."""
     has_bias: bool
@@ -356,6 +369,7 @@ class EpilogueConfig:
 @dataclass(frozen=True)
 class ReduceConfig(EpilogueConfig):
     awaits_previous: bool
+    """The card has PDL, so the kernel must call `pdl_wait`. The other configs' fields of this name mean the same."""
 
 
 @dataclass(frozen=True)
@@ -396,6 +410,7 @@ class HopperConfig(GemmConfig):
     swapped: bool
     stages: int
     consumers: int
+    """The consumer warpgroups, each of which takes `consumer_m` rows of the tile."""
     consumer_m: int
     staging_slots: int
     c: Access
@@ -407,11 +422,11 @@ class HopperConfig(GemmConfig):
     quantizes: bool
     """The result is FP8."""
     can_cluster: bool
-    """Its barriers count arrivals from as many CTAs as the launch puts in a cluster."""
+    """The barriers count arrivals from as many CTAs as the launch puts in a cluster."""
     warms_up: bool
-    """It asks L2 for its first steps ahead of time, and admits the next kernel just in time to do so too."""
+    """The loader prefetches its first steps into L2, and launches the next kernel just in time to do so too."""
     merges_panels: bool
-    """One WGMMA spans them all."""
+    """One WGMMA spans all the panels."""
     collective: str | None = None
 
 
@@ -421,4 +436,4 @@ class PortableConfig(GemmConfig):
     chiplets: int
     awaits_previous: bool
     cuts_tiles: bool
-    """Without partial tiles every unit is as long as the next, and the compiler can pipeline across them."""
+    """Units may be parts of tiles. Otherwise each is as long as the next, and the compiler can pipeline across them."""

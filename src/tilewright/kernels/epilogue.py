@@ -13,7 +13,7 @@ from tilewright.kernels.matrices import across, batch_offset, load_block, widen
 
 @triton.jit
 def deinterleave(values):
-    """The even columns, and the odd ones."""
+    """Split into the even columns and the odd ones."""
     ROWS: tl.constexpr = values.shape[0]
     PAIRS: tl.constexpr = values.shape[1] // 2
     return tl.split(tl.reshape(values, [ROWS, PAIRS, 2]))
@@ -28,7 +28,7 @@ def interleave(even, odd):
 
 @triton.constexpr_function
 def spread(config, output):
-    """An output's columns for each one of the result. Interleaved gates and ups are stored together."""
+    """How many columns an output has for each of the result's. Interleaved gates and ups are stored together."""
     return 2 if config.interleaved and output > 0 else 1
 
 
@@ -62,7 +62,7 @@ def slice_parts(accs, CONFIG: tl.constexpr):
 
 @triton.jit
 def load_biases(epilogue, block, CONFIG: tl.constexpr):
-    """One row for each part, or nothing."""
+    """The block's bias, as one row for each part; or nothing."""
     biases = ()
     for part in tl.static_range(CONFIG.has_bias * (1 + CONFIG.gated)):
         bias = epilogue.biases[part]

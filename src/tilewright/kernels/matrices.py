@@ -33,7 +33,7 @@ def block_of(unit, row, col, rows, cols):
 
 @triton.jit
 def member_of(matrix, place):
-    """`place` is a unit or a block. Rows in no group have no weight, and read nothing of the one that they name."""
+    """The list member that a unit or a block reads. Rows in no group read nothing of the weight that they name."""
     return tl.where(matrix.inner_stride == 0, place.outer, tl.maximum(place.inner, 0))
 
 
@@ -96,7 +96,7 @@ def load_block(matrix, block):
 
 @triton.jit
 def load_row(matrix, block, wanted):
-    """The block's columns, of a matrix that has one row."""
+    """Load the block's columns from a matrix that has one row."""
     pointers = matrix.base + batch_offset(matrix, block)
     if matrix.col_stride is None:
         pointers = pointers + block.col + block.cols
@@ -112,10 +112,12 @@ def store_block(matrix, block, values):
 
 @triton.jit
 def window_on(descriptor, origin, run, stop, start):
-    """A windowed descriptor is one block tall, and its outer coordinates reach any address, as they wrap at 64 bits.
+    """The coordinates that put a windowed descriptor on the block at (`run`, `start`), clipped at the run `stop`.
 
-    The matrix begins `origin` elements from its base. It is placed so that its last run is the block's last one before
-    `stop`. TMA then clips the runs after that.
+    The descriptor is one block tall, and its two outer coordinates are the digits of an offset. They reach any address,
+    as the sum wraps at 64 bits. The matrix begins `origin` elements from its base. The window is placed so that its
+    last run is the block's last one before `stop`, and TMA clips the runs after that. `docs/architecture.md` has an
+    example.
     """
     RUNS: tl.constexpr = descriptor.block_shape[2]
     ITEM_BYTES: tl.constexpr = descriptor.dtype.primitive_bitwidth // 8
@@ -142,7 +144,7 @@ def coordinates(operand, unit, row, col, ACCESS: tl.constexpr):
 
 @triton.jit
 def widen(values):
-    """To fp32. The interpreter's own conversions mistreat bf16's subnormals, and FP8's infinities and NaN."""
+    """Convert to fp32. The interpreter's own conversions mistreat bf16's subnormals, and FP8's infinities and NaN."""
     if INTERPRETED and values.dtype == tl.bfloat16:
         wide = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif INTERPRETED and values.dtype == tl.float8e5:
@@ -156,7 +158,7 @@ def widen(values):
 
 @triton.jit
 def narrow(values, DTYPE: tl.constexpr):
-    """From fp32, to nearest even. The interpreter's own conversion to bf16 truncates."""
+    """Round fp32 to `DTYPE`, to nearest even. The interpreter's own conversion to bf16 truncates."""
     if INTERPRETED and tl.bfloat16 == DTYPE:
         bits = values.to(tl.uint32, bitcast=True)
         bits = tl.where(values == values, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)

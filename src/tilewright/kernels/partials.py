@@ -1,7 +1,7 @@
-"""Parking accumulators in scratch memory, for another CTA or for the reduce kernel.
+"""Partial tiles: parking accumulators in scratch memory, Stream-K's fix-up, and split-K's reduce kernel.
 
-Flags lie in the same uninitialised scratch. One is raised when it equals a random token, and its one reader
-lowers it again, so the token never outlives a launch. So nothing is zeroed, and no call shares state with another.
+Flags lie in the same uninitialised scratch. One is raised when it equals a random token, and its one reader lowers it
+again, so the token never outlives a launch. So nothing is zeroed, and no call shares state with another.
 """
 
 import triton
@@ -21,13 +21,19 @@ SLICES_AT_ONCE = tl.constexpr(4)
 
 @triton.jit
 def slot_addresses(slots, slot, rows, cols, tile_m, tile_n):
-    """A slot holds strips of 8 columns, so that a warp's piece of a WGMMA accumulator is 256 adjacent bytes."""
+    """The addresses of a parked tile's elements.
+
+    A slot holds strips of 8 columns, so that a warp's piece of a WGMMA accumulator is 256 adjacent bytes.
+    """
     return slots + slot * (tile_m * tile_n) + ((cols // 8) * (tile_m * 8) + rows * 8 + cols % 8)
 
 
 @triton.jit
 def park(accs, places, partials, unit, flag, CONFIG: tl.constexpr):
-    """`places` has the row and column numbers, in the tile, of each accumulator."""
+    """Store accumulators in the unit's slot, and under Stream-K raise its flag.
+
+    `places` has the row and column numbers, in the tile, of each accumulator.
+    """
     for p in tl.static_range(len(accs)):
         pointers = slot_addresses(partials.slots, unit.slot, places[p][0], places[p][1], CONFIG.tile_m, CONFIG.tile_n)
         tl.store(pointers, accs[p], cache_modifier=".cg")
@@ -64,6 +70,11 @@ def sum_slices(pointers, mask, splits, stride):
 
 @triton.jit
 def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile_n, CONFIG: tl.constexpr):
+    """The second kernel of split-K: sum each tile's parked slices in order, and run the epilogue.
+
+    With no slices it is the whole of a product whose K is 0. The tile's shape is a run-time value, so one compiled
+    kernel serves every tile. Its work is counted in lines: `LINE` adjacent columns of one row of the output.
+    """
     if CONFIG.awaits_previous and CONFIG.grouped:
         pdl_wait()
     schedule = read_schedule(given_schedule, CONFIG)

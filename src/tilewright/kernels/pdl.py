@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: a kernel sets itself up while the one before it finishes."""
+"""Programmatic dependent launch (PDL): a kernel sets itself up while the one before it finishes."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from tilewright.kernels.matrices import INTERPRETED
 
 @triton.jit
 def pdl_wait(LAUNCH_DEPENDENTS: tl.constexpr = True):
-    """Comes before any access to global memory."""
+    """Wait for the previous kernel's writes. It must come before any access to global memory."""
     if not INTERPRETED:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
         if LAUNCH_DEPENDENTS:
@@ -17,5 +17,5 @@ def pdl_wait(LAUNCH_DEPENDENTS: tl.constexpr = True):
 
 @triton.jit
 def pdl_launch_dependents():
-    """It may start setting up once every CTA has said so."""
+    """Let the next kernel start setting up, once every CTA has said so."""
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r,~{memory}", [], tl.int32, False, 1)

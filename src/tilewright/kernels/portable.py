@@ -1,4 +1,4 @@
-"""The portable walk over the K steps of one unit. Triton's compiler pipelines it."""
+"""The portable kernel, in plain Triton: one persistent CTA on each SM, all of whose warps do everything."""
 
 import triton
 import triton.language as tl
@@ -43,7 +43,7 @@ def load_by_tma(operand, unit, row, k, ROWS: tl.constexpr, DEPTH: tl.constexpr, 
 
 @triton.jit
 def load_by_pointers(matrix, block, RAGGED: tl.constexpr):
-    """Only a `RAGGED` step can pass the end of K."""
+    """Load a block without TMA. Only a `RAGGED` step can pass the end of K."""
     mask = inside(matrix, block) if RAGGED else block.rows < extent(matrix.rows, block) - block.row
     return tl.load(addresses(matrix, block), mask, other=0.0)
 
@@ -59,7 +59,7 @@ def load_a(a, unit, k, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
 
 @triton.jit
 def load_panel(b, unit, k, PANEL: tl.constexpr, RAGGED: tl.constexpr, CONFIG: tl.constexpr):
-    """K×N, from a `b` that is described as N×K."""
+    """Load one step of a panel as K×N, from a `b` that is described as N×K."""
     WIDTH: tl.constexpr = CONFIG.panels[PANEL].width
     col = unit.col * (2 if CONFIG.interleaved else 1) + CONFIG.panels[PANEL].offset
     if CONFIG.b.tma:
@@ -103,6 +103,7 @@ def multiply_step(accs, a, bs, scales, unit, step, RAGGED: tl.constexpr, CONFIG:
 
 @triton.jit
 def multiply(accs, a, bs, scales, unit, CONFIG: tl.constexpr):
+    """The mainloop over the K steps of one unit. Triton's compiler pipelines it."""
     if CONFIG.a.tma and CONFIG.b.tma:  # TMA fills with zeros past the end
         tl.assume(unit.begin < unit.end)  # a path round the loop would make ptxas serialise every WGMMA
         for step in range(unit.begin, unit.end):

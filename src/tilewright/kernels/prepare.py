@@ -1,7 +1,10 @@
-"""Copy operands to scratch memory whose rows start on cache lines.
+"""The launches ahead of a product: they repack operands, tabulate groups, and zero the ticket counter.
 
-A copy is treated as one long line of vectors, of which each of its CTAs takes an equal stretch; so short rows
-keep the threads as busy as long ones. The copies have CTAs of their own, unless there are too few.
+A repacked operand's rows start on cache lines. Its copy is treated as one long line of vectors, of which each of its
+CTAs takes an equal stretch; so short rows keep the threads as busy as long ones. The copies have CTAs of their own,
+unless there are too few.
+
+Only `tabulate` reads a grouped product's sizes, and it trusts none of them.
 """
 
 import triton
@@ -37,7 +40,10 @@ FP8_NAN = tl.constexpr(0x7F)  # in e4m3fn and in e5m2
 
 @triton.jit
 def find_rows(job, top, below, col, elements):
-    """The source of the rows so far below the target's row `top`. Dividing each in 64 bits would outlast the copy."""
+    """The source block of the rows so far `below` the target's row `top`.
+
+    Dividing each in 64 bits would outlast the copy.
+    """
     zero = tl.cast(0, tl.int32)
     if job.starts is not None:
         rows = top + below.to(tl.int64)
@@ -80,7 +86,7 @@ def pack_matrix(job, place):
 
 @triton.jit
 def transpose_matrix(job, place):
-    """For matrices whose memory runs down their columns. A CTA takes the blocks that begin in its stretch."""
+    """Copy matrices whose memory runs down their columns. A CTA takes the blocks that begin in its stretch."""
     ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
     AREA: tl.constexpr = BLOCK_ROWS * BLOCK_VECTORS
     across = tl.cdiv(job.pitch, BLOCK_VECTORS)
@@ -110,7 +116,7 @@ def transpose_matrix(job, place):
 
 @triton.jit
 def pad_matrix(job, table, scale_blocks):
-    """Each group of the source's columns begins a step of the target, and zeros fill its last one.
+    """Copy so that each group of the source's columns begins a step of the target, and zeros fill its last one.
 
     Sizes that need more than `scale_blocks` are not those that the scales were made for. The copy is then all NaN.
     """
@@ -133,7 +139,10 @@ def pad_matrix(job, table, scale_blocks):
 
 @triton.jit
 def pad_groups(copies, table, scale_blocks, CONFIG: tl.constexpr):
-    """For 8-bit operands whose groups cut K. Tensor cores need K to run through memory, and TMA its boxes aligned."""
+    """The kernel that repacks 8-bit operands whose groups cut K.
+
+    Tensor cores need K to run through memory, and TMA its boxes aligned.
+    """
     if CONFIG.awaits_previous:
         pdl_wait()
     COPIES: tl.constexpr = CONFIG.copies
@@ -177,7 +186,7 @@ def read_weights(sizes, group, groups):
 
 @triton.jit
 def count_blocks(length, block):
-    """Unlike `tl.cdiv`, it cannot overflow."""
+    """Divide, rounding up. Unlike `tl.cdiv`, it cannot overflow."""
     return tl.where(length > 0, (length - 1) // block + 1, 0)
 
 
@@ -188,7 +197,7 @@ def write(table, name, group, values):
 
 @triton.jit
 def write_sums(table, name, group, counts, total):
-    """What the groups before each have, given the total so far. Returns the new total."""
+    """Write the exclusive prefix sums of `counts`, given the total so far. Returns the new total."""
     write(table, name, group, total + tl.cumsum(counts, 0) - counts)
     return total + tl.sum(counts, 0)
 
@@ -204,7 +213,7 @@ def greatest_common_divisor(first, second):
 
 @triton.jit
 def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH: tl.constexpr):
-    """The counterpart of the planner's `divide`, for `real` tiles of at most `longest` steps."""
+    """Make the `Schedule` for `real` tiles of at most `longest` steps. It mirrors `_divided` in `planning/walk.py`."""
     shared = 0
     splits = 0
     sharers = 0
@@ -243,6 +252,7 @@ def divide(policy, real, blank, longest, group_tiles, group_steps, RAGGED_DEPTH:
 
 @triton.jit
 def tabulate(job, CONFIG: tl.constexpr):
+    """Write the table in which tiles are looked up, then the schedule for as many tiles as there turn out to be."""
     AT_ONCE: tl.constexpr = CONFIG.groups_at_once
     sizes = job.sizes
     policy = job.policy
@@ -299,6 +309,7 @@ def tabulate(job, CONFIG: tl.constexpr):
 
 @triton.jit
 def prepare(copies, groups, tickets, CONFIG: tl.constexpr):
+    """The kernel ahead of a product. CTA 0 writes the table and the tickets, and no CTA waits for another."""
     if CONFIG.awaits_previous:
         pdl_wait()
     if tickets is not None and tl.program_id(0) == 0:
@@ -316,5 +327,6 @@ def prepare(copies, groups, tickets, CONFIG: tl.constexpr):
 
 @triton.jit
 def write_words(target, words, COUNT: tl.constexpr):
+    """The kernel that writes its own arguments to memory."""
     for index in tl.static_range(COUNT):
         tl.store(target + index, words[index])

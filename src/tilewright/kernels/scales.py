@@ -1,6 +1,10 @@
-"""The scales of 8-bit operands. Those that change along K are applied by the mainloop, and the others after it.
+"""The scales of 8-bit values: applying the operands' to a product, and quantising a block.
 
-Either way a sum is multiplied by the product of its two scales, so that it gets the same bits in every kernel.
+Scales that change along K are applied by the mainloop, and the others after it. Either way a sum is multiplied by the
+product of its two scales, so that it gets the same bits in every kernel.
+
+To quantise, take `scale_for` the greatest of a block's `magnitudes`, then its `quantized_bytes`. These are elementwise
+and name no layout, so Gluon kernels call them too. `lowering/quantize/on_torch.py` gives the same bits.
 """
 
 import triton
@@ -16,7 +20,7 @@ _NAN_BITS = tl.constexpr(0x7FC00000)
 
 @triton.jit
 def block_scale_addresses(scale, unit, first, ahead, step, CONFIG: tl.constexpr):
-    """For one step of the operand's lines that lie so far `ahead` of `first`.
+    """The addresses of one step's scales, for the operand's lines that lie so far `ahead` of `first`.
 
     Those past the end take the last scale. Their results are dropped, and masks would take registers.
     """
@@ -30,7 +34,10 @@ def block_scale_addresses(scale, unit, first, ahead, step, CONFIG: tl.constexpr)
 
 @triton.jit
 def panel_scale_addresses(scale, unit, ahead, step, PANEL: tl.constexpr, CONFIG: tl.constexpr):
-    """B's scales are one matrix, though its gates and ups may be two."""
+    """The addresses of one step's scales for a panel.
+
+    B's scales are one matrix, though its gates and ups may be two.
+    """
     first = unit.col * (2 if CONFIG.interleaved else 1)
     if CONFIG.gated and PANEL == 1:
         first += scale.matrix.rows // 2
@@ -44,7 +51,7 @@ def scales_across(config, panel):
 
 @triton.jit
 def has_product(block, CONFIG: tl.constexpr):
-    """A blank tile is zero, whatever scales lie there."""
+    """Whether the tile is not blank. A blank tile is zero, whatever scales lie there."""
     return block.stop > 0 if CONFIG.ragged_depth else block.inner >= 0
 
 
@@ -66,7 +73,10 @@ def load_column_scales(matrix, block, CONFIG: tl.constexpr):
 
 @triton.jit
 def load_late_scales(epilogue, block, CONFIG: tl.constexpr):
-    """A block's rows', then each of its parts' columns'; or nothing. Its rows and columns may differ in layout."""
+    """The scales that the epilogue applies: a block's rows', then each of its parts' columns'; or nothing.
+
+    Its rows and columns may differ in layout.
+    """
     scales = ()
     if CONFIG.late_scales is not None:
         scales = (load_row_scales(epilogue.row_scales, block, CONFIG),)
@@ -77,7 +87,7 @@ def load_late_scales(epilogue, block, CONFIG: tl.constexpr):
 
 @triton.jit
 def dequantize(parts, scales, CONFIG: tl.constexpr):
-    """From a block's sums, one or the gates' and the ups', to the product of the operands as they are meant."""
+    """Apply the late scales to a block's sums: one, or the gates' and the ups'."""
     if CONFIG.integers and not CONFIG.exact:
         parts = [part.to(tl.float32) for part in parts]
     if CONFIG.late_scales is not None:
@@ -90,13 +100,13 @@ def dequantize(parts, scales, CONFIG: tl.constexpr):
 
 @triton.jit
 def magnitudes(values):
-    """Of fp32 values, as int32. These order as the floats do, but with NaN on top, so that a maximum keeps it."""
+    """The absolute values of fp32, as int32. These order as floats do, but with NaN on top, so a maximum keeps it."""
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
 def scale_for(peak, DTYPE: tl.constexpr):
-    """`peak` is the greatest of a block's `magnitudes`. The scale is NaN if that is not finite."""
+    """The scale of a block, the greatest of whose `magnitudes` is `peak`. It is NaN if that is not finite."""
     LARGEST: tl.constexpr = 127.0 if tl.int8 == DTYPE else 448.0 if tl.float8e4nv == DTYPE else 57344.0
     floored = tl.maximum(peak.to(tl.float32, bitcast=True), LARGEST * SMALLEST_SCALE)
     bits = tl.div_rn(floored, LARGEST).to(tl.int32, bitcast=True)
@@ -121,13 +131,13 @@ def quantized_bytes(values, scale, DTYPE: tl.constexpr, CONVERTS: tl.constexpr =
 
 @triton.jit
 def _count_steps(values, STEP: tl.constexpr):
-    """The low byte is `values / STEP`, to nearest even: the addend makes `STEP` the last place of the sum."""
+    """Round `values / STEP` to nearest even, into the low byte: the addend makes `STEP` the last place of the sum."""
     return (values + 1.5 * 2**23 * STEP).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def _encode_fp8(values, MANTISSA: tl.constexpr, BIAS: tl.constexpr):
-    """In the low byte, to nearest even. No value overflows."""
+    """Round to FP8 in integer arithmetic: to nearest even, into the low byte. No value overflows."""
     DROPPED: tl.constexpr = 23 - MANTISSA
     bits = magnitudes(values)
     normal = ((bits + ((1 << DROPPED - 1) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED) - (127 - BIAS << MANTISSA)

@@ -7,8 +7,8 @@ draws the next ticket. The `shared` tiles after them are cut along K in one of t
 - Stream-K lays their steps end to end and gives each CTA an equal share. A share may begin in the tail of one tile
   and end in the head of another. The CTA walks it backwards: so it parks the head before it waits for anything,
   and all heads, like all tails, read the same slice of K at the same time. A CTA waits only for lower-numbered ones.
-  Tiles and CTAs are first dealt into `Stream-K columns`, and each Stream-K column is shared out by itself. All Stream-K columns are cut at the same
-  places, so adjacent CTAs work on adjacent tiles at the same depth, and L2 serves them one copy of what they share.
+  Tiles and CTAs are first dealt into `stream_columns`, and each such column is shared out by itself. All are cut at the
+  same places, so adjacent CTAs work on adjacent tiles at the same depth, and L2 serves them one copy of what they read.
 
 The `blank` tiles come last, and are dealt too. Only a grouped problem has units with no steps.
 """
@@ -23,22 +23,22 @@ from tilewright.kernels.tiles import Unit, locate, tile_at
 
 SCHEDULE_FIELDS = tl.constexpr(len(Schedule._fields))
 TICKET_WORDS = tl.constexpr(128)
-"""The counter, then a mailbox for each pair of up to 254 CTAs. No Hopper card has over 144 SMs."""
+"""The words for tickets: the counter, then a mailbox for each pair of up to 254 CTAs. No Hopper has over 144 SMs."""
 
 
 class Turn(NamedTuple):
-    """How far a CTA has come."""
+    """One CTA's progress through the schedule."""
 
     number: Any
-    """Of its next unit in the deal."""
+    """The number of its next dealt unit."""
     share_begin: Any
     share_end: Any
-    """What is left of its range of its Stream-K column's steps."""
+    """What is left of its share, as a range of its Stream-K column's steps."""
 
 
 @triton.jit
 def read_schedule(schedule, CONFIG: tl.constexpr):
-    """A grouped problem's schedule depends on its sizes, so the argument points to where `tabulate` left it."""
+    """The `Schedule`. A grouped problem's depends on its sizes, so the argument points to where `tabulate` left it."""
     if CONFIG.grouped:
         fields = ()
         for index in tl.static_range(SCHEDULE_FIELDS - 1):
@@ -52,7 +52,10 @@ def read_schedule(schedule, CONFIG: tl.constexpr):
 
 @triton.jit
 def remap_cta(cta, ctas, CHIPLETS: tl.constexpr):
-    """A CTA's place in the deal. CTAs go round the chiplets, and those on one chiplet should be neighbours."""
+    """A CTA's position in the order in which tiles are dealt.
+
+    CTAs go round the chiplets, and those on one chiplet should be neighbours.
+    """
     if CHIPLETS > 1:
         chiplet = cta % CHIPLETS
         cta = chiplet * (ctas // CHIPLETS) + tl.minimum(chiplet, ctas % CHIPLETS) + cta // CHIPLETS
@@ -61,7 +64,7 @@ def remap_cta(cta, ctas, CHIPLETS: tl.constexpr):
 
 @triton.jit
 def slot_behind(unit, cta, places):
-    """Where the CTA so many places back in the Stream-K column parks."""
+    """The slot in which the CTA so many places back in the Stream-K column parks."""
     return cta - places * unit.stream_columns
 
 
@@ -78,12 +81,14 @@ def first_turn(schedule, cta, ctas, CHIPLETS: tl.constexpr):
 
 @triton.jit
 def cut(tile, begin, end, slot, partials, stream_columns, resumes):
+    """A tile's unit for the steps from `begin` to `end`."""
     place = (tile.outer, tile.inner, tile.row, tile.col, tile.k, tile.stop)
     return Unit(*place, begin, end, slot, partials, stream_columns, resumes, tile.common)
 
 
 @triton.jit
 def dealt_unit(schedule, tiling, number, CONFIG: tl.constexpr):
+    """The unit with this number, among the whole tiles, the split-K slices and the blank tiles."""
     slices = schedule.shared * schedule.splits
     slot = number - schedule.whole
     if slot >= slices:
@@ -103,7 +108,7 @@ def dealt_unit(schedule, tiling, number, CONFIG: tl.constexpr):
 
 @triton.jit
 def streamed_unit(schedule, tiling, turn, cta, CONFIG: tl.constexpr):
-    """The last piece of what is left of the share."""
+    """The CTA's next Stream-K unit: the last piece of what is left of its share."""
     in_column, origin = tile_at(tiling, schedule.stream_columns, turn.share_end - 1, CONFIG)
     # A division in 64 bits takes many registers. So it is unsigned, and comes before the tile holds its own.
     first_place = (((origin + 1) * schedule.sharers - 1).to(tl.uint64) // schedule.length.to(tl.uint64)).to(tl.int32)
@@ -147,7 +152,10 @@ def number_on_grid(schedule, tiling, scheduler, number, ctas):
 
 @triton.jit
 def draw_ticket(tickets, cta, in_pair):
-    """The first CTA of a pair draws for both, and posts the second's ticket. That is odd, so 0 is an empty mailbox."""
+    """Take the next unit's number from the counter.
+
+    The first CTA of a pair draws for both, and posts the second's ticket. That is odd, so 0 is an empty mailbox.
+    """
     mailbox, empty = tickets + 1 + cta // 2, cta * 0
     if not in_pair:
         number = tl.atomic_add(tickets, 1, sem="relaxed")

@@ -50,14 +50,14 @@ class Unit(NamedTuple):
     """How many of the CTAs just before this one in its Stream-K column park a part of the tile for it."""
     stream_columns: Any
     resumes: Any
-    """As in the `Schedule`, if the unit is part of a Stream-K share; otherwise 0."""
+    """These two are as in the `Schedule`, if the unit is part of a Stream-K share; otherwise 0."""
     common: Any
     """The operands that it has in common with the other units of its cluster. Without one, it means nothing."""
 
 
 @triton.jit
 def search(ascending, count, value):
-    """The last index that holds at most `value`. The first one does."""
+    """Binary search for the last index that holds at most `value`. The first one does."""
     found = (value * 0).to(tl.int32)
     while count > 1:
         probe = found + count // 2
@@ -78,17 +78,19 @@ def look_up(table, name, group):
 
 @triton.jit
 def quotient_and_rest(count, divisor):
-    """Unsigned, which is quicker. A CTA's first load waits for these."""
+    """`divmod` in unsigned arithmetic, which is quicker. A CTA's first load waits for these."""
     quotient = (tl.cast(count, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
     return quotient, count - quotient * divisor
 
 
 @triton.jit
 def walk_in_pairs(tile, height, cols, common):
-    """Within a band, two columns at a time. A pair is stacked to have B in common, or abreast for A.
+    """A tile's row and column within a band, and its `common`, in the order that suits clusters.
 
-    An odd last row or column pairs up the other way, so the band's height or width must be even. Fours go abreast,
-    and need both even. With nothing in common the walk is the plain one, at any size.
+    The walk takes two columns at a time. A pair is stacked to have B in common, or abreast for A.
+
+    An odd last row or column pairs up the other way, so the band's height or width must be even. Fours go abreast, and
+    need both even. With nothing in common the walk is the plain one, at any size.
 
         for B   0 2     for A   0 1 8
                 1 3             2 3 9
@@ -165,7 +167,7 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
 
 @triton.jit
 def locate(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
-    """The whole of a tile, as one unit."""
+    """The unit that is the whole of the tile with this number."""
     if CONFIG.grouped:
         unit = locate_in_groups(tiling, tile, tile_m, out_n, CONFIG)
     else:
@@ -175,7 +177,7 @@ def locate(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
 
 @triton.jit
 def tile_at(tiling, stream_columns, position, CONFIG: tl.constexpr):
-    """With a Stream-K column's tiles laid end to end: which of them holds this step, and the position of its first step."""
+    """Which of a Stream-K column's tiles, laid end to end, holds this step; and the position of its first step."""
     if CONFIG.ragged_depth:
         table = tiling.table
         per_group = tiling.rows * tiling.cols // stream_columns

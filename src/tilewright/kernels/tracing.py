@@ -12,7 +12,7 @@ RECORD_FIELDS = tl.constexpr(len(TraceRecord._fields))
 
 @triton.jit
 def clock():
-    """In nanoseconds, and the same on every SM."""
+    """The time in nanoseconds, which is the same on every SM."""
     return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
 
 
@@ -38,7 +38,7 @@ def this_sm():
 
 @triton.jit
 def record(log, unit, started):
-    """Records past the log's capacity are only counted."""
+    """Append a unit's record to the log. Those past its capacity are only counted."""
     if log is not None:
         where = (log.launch, tl.program_id(0), this_sm(), started, now(log))
         fields = where + (unit.outer, unit.inner, unit.row, unit.col, unit.begin, unit.end)
@@ -50,7 +50,7 @@ def record(log, unit, started):
 
 @triton.jit
 def recorded(log, arguments, KERNEL: tl.constexpr, CONFIG: tl.constexpr):
-    """Any kernel that has no units, with one record for each CTA."""
+    """The kernel that wraps any kernel without units, and logs one record for each CTA."""
     started = now(log)
     KERNEL(*arguments, CONFIG)
     tl.debug_barrier()

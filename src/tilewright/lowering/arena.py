@@ -1,6 +1,7 @@
 """One rank's view of the memory through which fused collectives talk.
 
-Every rank has an arena of the same size, which its peers can write: greetings, an abort word, flags, then data.
+Every rank has an arena of the same size, which its peers can write: the entry barrier, an abort word, the rank's local
+state, flags, then data.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _DATA_ALIGNMENT = 1024
 
 
 class Room(NamedTuple):
-    """What an arena holds, or what a call needs."""
+    """The flags and the bytes of data that an arena holds, or that a call needs."""
 
     flags: int
     data_bytes: int
@@ -39,7 +40,7 @@ class Room(NamedTuple):
 
 
 class Arena:
-    """`memories` has `room.nbytes` bytes of each rank, as this process maps them.
+    """One rank's arena. `memories` has `room.nbytes` bytes of each rank, as this process maps them.
 
     Making it clears this rank's signals, so no peer may launch until every rank has made its own. It must outlive the
     graphs that were captured with it.
@@ -62,7 +63,7 @@ class Arena:
         self.set_timeout(DEFAULT_TIMEOUT_S)
 
     def set_timeout(self, seconds: float) -> None:
-        """For each wait on the device, also in graphs that exist. It waits for the device."""
+        """Limit each wait on the device, also in graphs that exist. This call waits for the device."""
         self._synchronize()
         self.local_state[LocalWord.TIMEOUT] = min(round(seconds * 1e9), 2**62)
         self._synchronize()
@@ -74,12 +75,12 @@ class Arena:
             return None
         kind, culprit, witness = word >> 16, word >> 8 & 0xFF, word & 0xFF
         if kind == Fault.DIFFERS:
-            return f"rank {culprit} and rank {witness} made calls that differ in operation, chosen or dtype"
+            return f"rank {culprit} and rank {witness} made calls that differ in operation, shape or dtype"
         what = "make the call" if kind == Fault.ABSENT else "deliver its data"
         return f"rank {culprit} did not {what} within the timeout of rank {witness}; it is late, or gone"
 
     def take_turn(self) -> None:
-        """Calls share the arena, so one on a new stream waits for the last stream."""
+        """Make the current stream wait for that of the last call, as all calls share the arena."""
         if self.place.type != "cuda":
             return
         stream, last = torch.cuda.current_stream(self.place), self._stream
@@ -99,6 +100,6 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 
 def virtual_arenas(ranks: int, room: Room, place: torch.device | str) -> list[Arena]:
-    """For ranks that one process plays on one device."""
+    """The arenas of ranks that one process plays on one device."""
     memories = [torch.empty(room.nbytes, dtype=torch.uint8, device=place) for _ in range(ranks)]
     return [Arena(rank, memories, room) for rank in range(ranks)]

@@ -32,7 +32,9 @@ _TICKETS = Pointer(Buffer.LOCAL_STATE, 8 * LocalWord.TICKETS, torch.int32, 4)
 
 
 def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
-    """TMA can address `a`, `b` and `out`, and the first and the last are row-major.
+    """The launch of a fused collective on this rank.
+
+    TMA must be able to address `a`, `b` and `out`, and the first and the last must be row-major.
 
     The rows of `a` may be padded. In an all-gather they fill whole elements of `out`.
     """
@@ -98,7 +100,7 @@ def _operands(call: FusedCall, arena_view: View, cut: CollectiveLayout) -> tuple
 
 
 def _recast(rows: View, dtype: torch.dtype, cols: int) -> View:
-    """The same bytes. All that travels passes through the staging pipeline, which has the output's dtype."""
+    """The same bytes in another dtype. All that travels passes through the staging pipeline, which has the output's."""
     lead_stride, row_stride = (
         stride * rows.base.dtype.itemsize // dtype.itemsize for stride in (rows.batch_strides[1], rows.row_stride)
     )

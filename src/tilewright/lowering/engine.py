@@ -46,7 +46,7 @@ from tilewright.spec.schedule_table import definition_of
 _KERNELS = {"hopper": hopper_kernel, "triton": portable_kernel}
 _COMMON = {None: 0, "a": COMMON_A.value, "b": COMMON_B.value, "ab": COMMON_A.value | COMMON_B.value}
 _FLAGS_PER_SLOT = 3
-"""One for each consumer."""
+"""One flag for each consumer."""
 _FEWEST_LINES = 16
 # What a raised flag holds. It is unguessable, so that no leftover data in the scratch memory can pass for it.
 _TOKEN = Integer(secrets.randbits(62) | 1 << 62, 64)
@@ -150,7 +150,7 @@ def _with_readable_operands(
 
 
 def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
-    """For a, b0, b1, out, preact0 and preact1."""
+    """The kernel's arguments for a, b0, b1, out, preact0 and preact1."""
     config, order = kernel.config, kernel.in_memory_order
 
     def padded(found: Sequence[Operand], count: int) -> list[Operand]:

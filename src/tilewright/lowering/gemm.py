@@ -1,4 +1,4 @@
-"""What the hopper and triton backends both say about their kernel."""
+"""Which variant of the Hopper kernel or the portable one a plan means, and its operands and scales as arguments."""
 
 from __future__ import annotations
 
@@ -44,15 +44,17 @@ _SLOTS = Pointer(Buffer.GATHER, 0, torch.int32, 4)
 
 
 class GemmKernel(NamedTuple):
+    """A product's kernel, with its compile-time choices."""
+
     function: Any
     config: GemmConfig
     block_rows: int
     """The rows of A and of the output that move at a time."""
     in_memory_order: bool
-    """It takes a transposed operand or output as its transpose even when it takes it by pointer."""
+    """The kernel takes a transposed operand or output as its transpose even when it takes it by pointer."""
     options: dict[str, Any]
     own_arguments: tuple[Any, ...] = ()
-    """Those that only this family takes."""
+    """The arguments that only this family takes."""
 
 
 def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
@@ -113,7 +115,7 @@ def operand(view: View, reached: Access, block: tuple[int, int], in_memory_order
 def hopper_kernel(
     operands: Operands, chosen: KernelConfig, cuts_tiles: bool, device: Device, batch_invariant: bool
 ) -> GemmKernel:
-    """Neither the schedule nor the budget is compiled in."""
+    """The Hopper kernel's variant. Neither the schedule nor the budget is compiled in."""
     needs = hopper.resources(operands.problem, device, chosen, batch_invariant)
     assert isinstance(needs, hopper.Resources), needs
     c, out, consumer_m = operands.c, operands.outputs[0], chosen.tile.m // needs.consumers
@@ -172,7 +174,7 @@ def mainloop_scales(operands: Operands) -> BlockScales | None:
 
 
 def epilogue_scales(operands: Operands) -> tuple[Matrix | None, tuple[Matrix, ...] | None]:
-    """Those of the rows, and those of each part's columns."""
+    """The scales that the epilogue applies: those of the rows, and those of each part's columns."""
     problem = operands.problem
     if (scaling := late_scales(problem)) is None:
         return None, None
@@ -193,7 +195,7 @@ def result_scales(operands: Operands) -> Matrix | None:
 
 
 def _by_element(view: View) -> Matrix:
-    """With no hints, so that one kernel serves all layouts."""
+    """The view as a `Matrix` with no alignment hints, so that one kernel serves all layouts."""
     base = dataclasses.replace(view.base, alignment=view.base.dtype.itemsize)
     strides = (Integer(stride, 64) for stride in (*view.batch_strides, view.row_stride, view.col_stride))
     return Matrix._make((base, view.rows, view.cols, *strides, None, None, None))

@@ -1,4 +1,4 @@
-"""Lay out a call's scratch memory."""
+"""A call's scratch memory, and the launches ahead of its product: copies of operands, and the table of groups."""
 
 from __future__ import annotations
 
@@ -46,10 +46,12 @@ _VECTOR = 4  # entries in 16 bytes
 _COPYING_THREADS = 512
 _PADDING_THREADS, _PADDING_CTAS_PER_SM = 256, 8
 _TABLE_BLOCKS = ((64, 32), (256, 256), (1024, 256))
-"""Groups at once, and threads. A single warp scans with no barrier."""
+"""The groups that `tabulate` takes at once, and its threads. A single warp scans with no barrier."""
 
 
 class Scratch:
+    """The layout of a call's scratch memory, or workspace."""
+
     def __init__(self) -> None:
         self.size = 0
 
@@ -108,19 +110,22 @@ def _vectors(target: View, in_blocks: bool) -> int:
 
 
 def _runs_down(source: View) -> bool:
-    """A copy keeps the order of its source, unless groups would then begin inside its runs, or it has 8 bits."""
+    """Whether the copy is column-major.
+
+    It keeps the order of its source, unless groups would then begin inside its runs, or it has 8 bits.
+    """
     if source.base.dtype.itemsize == 1:
         return False
     return source.ragged == "cols" if source.ragged else source.transposed
 
 
 def _pitch(target: View) -> int:
-    """In vectors."""
+    """The distance between rows, in vectors."""
     return target.row_stride * target.base.dtype.itemsize // VECTOR_BYTES.value
 
 
 def _as_one_matrix(source: View) -> View:
-    """Matrices that lie end to end are copied as one, which takes less arithmetic."""
+    """A batch whose matrices lie end to end, as one matrix, whose copy takes less arithmetic."""
     (outer, inner), area = source.distinct_batch, source.rows * source.row_stride
     end_to_end = source.batch_strides == (inner * area * (outer > 1), area * (inner > 1))
     if source.members or not end_to_end or not 1 < outer * inner <= MAX_DIMENSION // source.rows or source.rows == 1:
@@ -140,6 +145,7 @@ def _job(source: View, target: View, first_cta: int, stretch: int) -> PackJob:
 def table_job(
     operands: Operands, tiling: Tiling, plan: Plan, device: Device, request: Request, scratch: Scratch
 ) -> TableJob:
+    """What `tabulate` is told of a grouped product, and where its table and its schedule go."""
     groups, given = operands.problem.groups, operands.sizes
     assert groups and given and plan.tile
     pitch = Integer(round_up(groups.number + 2, _VECTOR), 32, _VECTOR)
@@ -180,7 +186,10 @@ def prepare_launches(
     device: Device,
     sms: int,
 ) -> list[Launch]:
-    """`pairs` has the source and the target of each copy. The table gets a CTA of its own, unless there is only one."""
+    """The launch of `prepare`, if the product needs it.
+
+    `pairs` has the source and the target of each copy. The table gets a CTA of its own, unless there is only one.
+    """
     if not (pairs or groups or tickets):
         return []
     # Many short CTAs copy fastest, as the loads of one overlap the stores of another.

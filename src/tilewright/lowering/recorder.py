@@ -17,6 +17,8 @@ CAPACITY = 2**19
 
 
 class Enrolled(NamedTuple):
+    """A launch that is traced."""
+
     name: str
     ctas: int
     place: torch.device
@@ -32,7 +34,7 @@ class Run(NamedTuple):
 
 
 class Recorder:
-    """Logs are never freed, as a graph that was captured in a trace writes to them on every replay."""
+    """The logs of a trace. They are never freed, as a graph that was captured in a trace writes on every replay."""
 
     def __init__(self) -> None:
         self.torch_products = 0
@@ -91,7 +93,7 @@ class Recorder:
 
 
 def _runs(records: list[TraceRecord], launches: dict[int, Enrolled]) -> list[Run]:
-    """A run is over when all of its CTAs have their records. Any that follow belong to the next replay."""
+    """Sort records into runs. One is over when all of its CTAs have theirs, and any more belong to the next replay."""
     runs: list[Run] = []
     running: dict[int, tuple[Run, int]] = {}
     for record in records:
@@ -109,7 +111,7 @@ def _runs(records: list[TraceRecord], launches: dict[int, Enrolled]) -> list[Run
 
 def _clear(log: Tensor) -> None:
     _wait_for(log.device)
-    log[0].copy_(torch.zeros(log.chosen[1], dtype=log.dtype, device="cpu"))  # a copy needs no kernel
+    log[0].copy_(torch.zeros(log.shape[1], dtype=log.dtype, device="cpu"))  # a copy needs no kernel
     _wait_for(log.device)
 
 

@@ -1,4 +1,4 @@
-"""The plan that a call gets: the one that was tuned for it, or else the cost model's."""
+"""The plan that a call gets, which is the tuned one or else the cost model's, and the reasons in words."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def plan_that_quantizes(problem: Problem, device: Device, request: Request) -> P
 
 
 def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bool:
-    """Gathering slows each step a little, and saves one copy of A. So it pays where A is used for few columns."""
+    """Whether a grouped product should gather A's rows as it loads them.
+
+    That slows each step a little, and saves one copy of A. So it pays where A is used for few columns.
+    """
     assert problem.groups
     copied = problem._replace(groups=problem.groups._replace(gathered=False))
     whole_vectors = problem.dtype.itemsize == 2 and problem.a.order == "row" and problem.k % 8 == 0 < problem.k
@@ -88,7 +91,7 @@ def explain(problem: Problem, device: Device, request: Request) -> Plan:
 
 
 def _with_best_sharings(ranked: list[Candidate]) -> list[Candidate]:
-    """Or all the runners-up would be the winner again."""
+    """Keep only the best way to share loads for each plan, or all the runners-up would be the winner again."""
     best: dict[object, Candidate] = {}
     for each in ranked:
         best.setdefault((each.config, each.schedule, each.work and each.work._replace(sharing=None)), each)

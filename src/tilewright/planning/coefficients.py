@@ -14,6 +14,8 @@ from tilewright.spec.problem import Problem
 
 
 class Coefficients(NamedTuple):
+    """One kernel family's constants. Calibration records store them by name, in which "team" is a consumer."""
+
     launch: float
     """Starting the kernel, and waiting for its first operands."""
     crowding: float

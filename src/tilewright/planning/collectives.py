@@ -21,7 +21,7 @@ from tilewright.spec.problem import (
     round_up,
 )
 
-_TILE_WIDTHS = (128, 256)
+_NARROWEST_TILE = min(entry.cols for entry in hopper.FOR_COLLECTIVES)
 _MOST_TILES = 2**24
 _LINE_BYTES = 128
 _SPREADERS = 32
@@ -32,14 +32,17 @@ _WAVES_IN_A_ROUND = 2
 
 
 class CollectiveLayout(NamedTuple):
+    """A fused collective's plan, and how its data and flags lie in the arena."""
+
     plan: Plan
     width: int
-    """Of the matrix that travels: A in an all-gather, and otherwise the product. It counts the output's elements."""
+    """The width, in the output's elements, of the matrix that travels: A in an all-gather, and otherwise the
+    product."""
     pitch: int
     piece_width: int
     stage_tiles: int
     tiles: int
-    """In one shard."""
+    """The tiles in one shard."""
     flags: int
     scales_offset: int
     """In the arena's data, where an all-gather keeps a scale for each row."""
@@ -60,20 +63,20 @@ def obstacle(exchange: Exchange, device: Device) -> str | None:
         return "it cannot apply a gated activation after the sum"
     if exchange.collective == "all_gather" and not exchange.eight_bit and exchange.out_dtype != exchange.dtype:
         return "an all-gather's result must have the dtype of its 16-bit operands"
-    tiles = exchange.ranks * exchange.leads * ceil_div(exchange.shard, 64) * ceil_div(exchange.n, min(_TILE_WIDTHS))
+    tiles = exchange.ranks * exchange.leads * ceil_div(exchange.shard, 64) * ceil_div(exchange.n, _NARROWEST_TILE)
     if tiles > _MOST_TILES or max(exchange.ranks * exchange.shard, exchange.n, exchange.k) > MAX_DIMENSION // 2:
         return "the product has more than 2**24 tiles, or a dimension of 2**30 or more"
     return None
 
 
 def usable_tiles(exchange: Exchange, device: Device) -> list[Tile]:
-    """Those that the kernel can use, the cost model's best first."""
+    """The tiles that the kernel can use, the cost model's best first."""
     return list(dict.fromkeys(plan.tile for plan in _plans(exchange, device) if plan.tile))
 
 
 @functools.lru_cache(maxsize=1024)
 def collective_layout(exchange: Exchange, device: Device, tile: Tile | None = None) -> CollectiveLayout:
-    """With no tile, the cost model's best."""
+    """The layout for this tile, or for the cost model's best."""
     plan = next((plan for plan in _plans(exchange, device) if tile in (None, plan.tile)), None)
     if plan is None:
         raise ValueError(f"the kernel has no tile {tile}, only {', '.join(map(str, usable_tiles(exchange, device)))}")
@@ -101,11 +104,13 @@ def collective_layout(exchange: Exchange, device: Device, tile: Tile | None = No
 
 
 def _plans(exchange: Exchange, device: Device) -> list[Plan]:
-    """Those of the shards as a batch, on the whole card and on aligned operands: ranks may differ in both."""
+    """The plans for the shards as a batch, best first.
+
+    They are for the whole card and aligned operands, as ranks may differ in both.
+    """
     epilogue = Epilogue(activation=Gated() if exchange.gated else None)
     sizes = (exchange.shard, exchange.n, exchange.k, exchange.ranks * exchange.leads)
     problem = Problem(*sizes, exchange.dtype, exchange.out_dtype, epilogue=epilogue, eight_bit=exchange.eight_bit)
-    configs = hopper.configs(problem, device, batch_invariant=False, general=True)
+    configs = hopper.collective_configs(problem, device)
     found = planner.candidates(problem, device, Request(schedule="dynamic", backend="hopper"), configs=configs)
-    usable = [each for each in found if each.config and not each.config.swapped and each.config.tile.n in _TILE_WIDTHS]
-    return [planner.to_plan(each, problem) for each in sorted(usable, key=lambda each: each.rank)]
+    return [planner.to_plan(each, problem) for each in sorted(found, key=lambda each: each.rank)]

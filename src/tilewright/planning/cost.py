@@ -48,7 +48,7 @@ class Rates(NamedTuple):
     a_row: float
     b_row: float
     step: float
-    """With the rest of the card idle."""
+    """The time of a K step, with the rest of the card idle."""
     a_port: float
     b_port: float
     """The time that a step's rows take in the SM's port, if they lie off L2's lines."""
@@ -81,7 +81,7 @@ def rates_of(problem: Problem, device: Device, config: KernelConfig, costs: Coef
 
 
 class Pricing:
-    """Of one problem within a budget. What its plans have in common is worked out once."""
+    """The prices of one problem's plans within a budget. What they have in common is worked out once."""
 
     def __init__(self, problem: Problem, device: Device, sms: int, costs: Coefficients) -> None:
         self._problem, self._device, self._sms, self._costs = problem, device, sms, costs
@@ -93,7 +93,7 @@ class Pricing:
         self._repacks: dict[tuple[str, ...], float] = {}
 
     def times(self, config: KernelConfig, rates: Rates, work: Work, sharings: Sequence[str | None]) -> list[float]:
-        """For each way to share the loads."""
+        """The predicted time for each way to share the loads."""
         problem, device, costs = self._problem, self._device, self._costs
         steps, tiles = _busiest_cta(problem, config, work)
         total_steps, is_crowded = work.tiles * work.steps, 2 * work.ctas > device.sms
@@ -130,7 +130,7 @@ class Pricing:
         return found
 
     def floor(self, config: KernelConfig, rates: Rates, work: Work) -> float:
-        """The least of its `times`, from the SMs and DRAM alone."""
+        """A lower bound on the `times`, from the SMs and DRAM alone."""
         costs, (steps, tiles), used = (
             self._costs,
             _busiest_cta(self._problem, config, work),
@@ -207,12 +207,12 @@ def predict(problem: Problem, device: Device, config: KernelConfig, work: Work, 
 
 
 def ticket_time(problem: Problem) -> float:
-    """What the dynamic schedule adds: a kernel to zero the counter, and the first draw, which nothing hides."""
+    """The time that tickets add: a kernel to zero the counter, and the first draw, which nothing hides."""
     return problem.repeats * (coefficients.GROUPED.tabulate + coefficients.GROUPED.ticket)
 
 
 def predict_torch(problem: Problem, device: Device, costs: TorchCoefficients) -> float:
-    """A roofline, which the vendor library comes near on aligned matrices."""
+    """torch's time by a roofline, which the vendor library comes near on aligned matrices."""
     read, written = _traffic(problem)
     flops = 2 * problem.batch * problem.m * problem.n * problem.k * _slowdown(problem)
     multiply = flops / device.tflops / 1e6 * (1 + costs.straddling * bool(straddling_operands(problem)))
@@ -238,7 +238,7 @@ def _traffic(problem: Problem) -> tuple[int, int]:
 
 
 def _busiest_cta(problem: Problem, config: KernelConfig, work: Work) -> tuple[int, int]:
-    """Its K steps, and the tiles that it finishes."""
+    """The busiest CTA's K steps, and the tiles that it finishes."""
     if work.grid:
         cols = ceil_div(problem.n, config.tile.n)
         tiles = ceil_div(work.tiles // cols, work.grid.m) * ceil_div(cols, work.grid.n)
@@ -255,7 +255,7 @@ def _area(config: KernelConfig) -> float:
 
 
 def _stored_area(problem: Problem, config: KernelConfig) -> float:
-    """In 16-bit elements."""
+    """The area of what a tile stores, counted in 16-bit elements."""
     return _area(config) * output_width(problem, config.tile.n) / config.tile.n * sum(output_sizes(problem)) / 2
 
 
@@ -289,7 +289,7 @@ def _line_cost(costs: Coefficients, storage: Storage, repacked: bool) -> float:
 
 
 def _store_cost(out: Storage, costs: Coefficients) -> float:
-    """For a megabyte in L2, beyond that of whole lines."""
+    """The time in L2 for a megabyte of output, beyond that for whole lines."""
     if not out.aligned:
         return costs.thread_store_l2_per_mb
     return 0.0 if out.pitch_alignment == CACHE_LINE else costs.split_store_l2_per_mb[out.pitch_alignment // 32]
@@ -303,7 +303,7 @@ def _activation_cost(problem: Problem) -> float:
 
 
 def step_time(problem: Problem, device: Device, config: KernelConfig, ctas: int, costs: Coefficients) -> float:
-    """One K step of one CTA."""
+    """The time of one K step of one CTA."""
     (m, n, k), (a_row, b_row) = config.tile, row_costs(problem, config, costs)
     load = m * a_row + n * b_row
     speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
@@ -361,7 +361,10 @@ def _lone_consumer_time(config: KernelConfig, costs: Coefficients) -> float:
 
 
 def _scatter_time(device: Device, work: Work, costs: Coefficients, step_bytes: float, read: int) -> float:
-    """Heads keep step with heads and tails with tails. Whatever lies between shares its reads only across Stream-K columns."""
+    """The time that Stream-K loses to reads that are out of step.
+
+    Heads keep step with heads and tails with tails. What lies between shares its reads only across Stream-K columns.
+    """
     if work.splits or work.shared in (0, work.stream_columns):
         return 0.0
     between = work.shared * (1 - work.shared / work.ctas) if work.adds_partials else work.shared - work.ctas
@@ -369,7 +372,7 @@ def _scatter_time(device: Device, work: Work, costs: Coefficients, step_bytes: f
 
 
 def scatter_time(device: Device, costs: Coefficients, scattered: float, read: float, stream_columns: int) -> float:
-    """For so many bytes of loads that are out of step, in operands of `read` bytes."""
+    """The time lost to so many bytes of loads that are out of step, in operands of `read` bytes."""
     missed = scattered * read / (read + device.l2_bytes) / stream_columns**0.5
     return missed * costs.scattered / device.bandwidth_gb_s / 1e3
 

@@ -26,7 +26,7 @@ CATALOG = {
 _TESTED = ("h100", "h200")
 """The cards that have run our kernels."""
 _PEAK_MHZ = {"sm_90": 1980, "sm_80": 1410, "sm_89": 2520, "sm_100": 1965, "sm_120": 2407, "gfx942": 2100}
-"""Of the catalog's cards."""
+"""The peak clocks of the catalog's cards."""
 _REACHED_BANDWIDTH = 0.88
 """The share of its memory's peak at which an H100 or an H200 copies."""
 
@@ -70,7 +70,7 @@ def has_run_kernels(device: Device) -> bool:
 
 
 def _is_tested(name: str, sms: int) -> bool:
-    """The PCIe and NVL models, and a MIG slice, bear the same name with other memory or fewer SMs."""
+    """Whether it is a tested card. PCIe and NVL models, and MIG slices, share its name but not its memory or SMs."""
     is_variant = re.search("PCIe|NVL", name) is not None
     return not is_variant and any(_is_named(name, key) and sms == CATALOG[key].sms for key in _TESTED)
 

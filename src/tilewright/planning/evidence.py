@@ -20,7 +20,7 @@ from tilewright.spec.problem import Device, Epilogue, Problem
 
 MEASURED_ON = "an H100"
 _LEAST_GAIN = 1.05
-"""A mean over a dozen shapes moves by nearly this much with the shapes that are drawn."""
+"""The speedup at which ours take a kind. A mean over a dozen shapes moves by nearly this with the shapes drawn."""
 _FEW = 64
 
 
@@ -43,12 +43,12 @@ def _is_fp32(problem: Problem) -> bool:
 
 
 def _runs_along_k(problem: Problem) -> bool:
-    """WGMMA takes TF32 operands only so. In other layouts our kernels fall back on slower instructions."""
+    """Whether both operands are K-major. WGMMA takes TF32 only so, and other layouts get slower instructions."""
     return (problem.a.order, problem.b.order) == ("row", "column")
 
 
 def _is_aligned(problem: Problem) -> bool:
-    """All three matrices have 16-byte aligned runs, and so do those that torch would allocate in their shapes."""
+    """Whether all three matrices have 16-byte aligned runs, as do those that torch would allocate in their shapes."""
     runs = (problem.n, problem.k, problem.m if "column" in (problem.a.order, problem.out.order) else 0)
     has_whole_vectors = math.gcd(*runs) * problem.dtype.itemsize % 16 == 0
     return not unaligned_operands(problem) and problem.out.aligned and has_whole_vectors
@@ -59,7 +59,7 @@ def _is_plain(problem: Problem) -> bool:
 
 
 def _is_one_call(problem: Problem) -> bool:
-    """It is one call of `mm`, `bmm`, `addmm` or `baddbmm` that rounds once.
+    """Whether it is one call of `mm`, `bmm`, `addmm` or `baddbmm` that rounds once.
 
     On unaligned 16-bit matrices cuBLAS may add partial sums in 16 bits, and it rounds a product before it adds a `c`.
     """
@@ -75,7 +75,7 @@ def _has_one_b(problem: Problem) -> bool:
 
 
 def _is_one_scaled_mm(problem: Problem, scaling: str) -> bool:
-    """It is one `torch._scaled_mm`, with both operands scaled in this way."""
+    """Whether it is one `torch._scaled_mm`, with both operands scaled in this way."""
     eight_bit = problem.eight_bit
     if eight_bit is None or problem.dtype == torch.int8 or eight_bit.scalings != (scaling, scaling):
         return False

@@ -20,20 +20,20 @@ _CROWDED = 16
 
 
 class Division(NamedTuple):
-    """What the plan settles. The device works out the rest."""
+    """What a grouped product's plan settles of its schedule. The device works out the rest."""
 
     schedule: str
     ctas: int
     splits: int
     tiles: int
-    """The most that there can be, blank ones included."""
+    """The most tiles that there can be, blank ones included."""
     grid: Grid | None = None
     sharing: str | None = None
     """None, or `b` for clusters of two."""
 
     @property
     def can_pair(self) -> bool:
-        """The device may cut tiles so that neighbours differ in their steps."""
+        """Whether CTAs may form clusters of two. Not if the device may cut tiles, as neighbours' steps would differ."""
         return not (self.grid or self.definition.cuts or self.ctas % 2)
 
     @property
@@ -48,12 +48,12 @@ class Division(NamedTuple):
 
     @property
     def adds_partials(self) -> bool:
-        """Stream-K is told on the device whether it may."""
+        """Whether it always adds partial sums. Stream-K is told on the device whether it may."""
         return self.definition.cuts == "slices" or self.splits > 1
 
 
 class Load(NamedTuple):
-    """So many groups have work, and this many rows or this much K each, on average."""
+    """An assumed load: so many groups have work, and this many rows or this much K each, on average."""
 
     groups: int
     size: float
@@ -72,7 +72,7 @@ def _most_tiles(problem: Problem, tile: Tile) -> int:
 def division(
     problem: Problem, tile: Tile, schedule: str, ctas: int, splits: int = 1, grid: Grid | None = None
 ) -> Division:
-    """With no more CTAs than could ever have work."""
+    """The division for a schedule, with no more CTAs than could ever have work."""
     tiles, cols, steps = _most_tiles(problem, tile), ceil_div(problem.n, tile.n), ceil_div(problem.k, tile.k)
     if grid:
         grid = fit_grid(grid, tiles // cols, cols, steps)
@@ -96,7 +96,7 @@ def divisions(problem: Problem, device: Device, config: KernelConfig, sms: int, 
 
 
 def typical_loads(problem: Problem) -> tuple[Load, Load]:
-    """The work spread over all groups, and crowded into a few."""
+    """The two loads that are priced: the work spread over all groups, and crowded into a few."""
     groups = _groups(problem)
     if groups.cut == "slabs":
         full = Load(groups.number, problem.m)
@@ -134,7 +134,7 @@ def predict(
     sm, partials = _busiest_cta(problem, device, config, chosen, load, may_add, costs)
     deep, waves = _groups(problem).cut == "depth", tiles / chosen.ctas
     if partials and (deep or waves < 1):
-        # Under `depth` every tile is shared, and Stream-K columns divide a group's tiles. Otherwise their number is luck.
+        # Under `depth` all tiles are shared, and Stream-K columns divide a group's. Otherwise their number is luck.
         stream_columns = math.gcd(round(tiles / load.groups), chosen.ctas) if deep else 2
         rereads = (1 if deep else 1 - waves) * max(loaded - read, 0) * GROUPED.scattered
         partials += cost.scatter_time(device, costs, rereads, read, stream_columns)
@@ -149,7 +149,7 @@ def predict(
 
 
 def long_depth(problem: Problem, extent: int) -> int:
-    """The tiles of a group with more K than this are dealt first."""
+    """The K above which a group's tiles are dealt first."""
     return _LONG_OVER_MEAN * extent // max(_groups(problem).number, 1)
 
 
@@ -183,7 +183,7 @@ def _busiest_cta(
     may_add: bool,
     costs: Coefficients,
 ) -> tuple[float, float]:
-    """Its time for products and epilogues, and its time for partial tiles."""
+    """The busiest CTA's time for products and epilogues, and its time for partial tiles."""
     tile, deep = config.tile, _groups(problem).cut == "depth"
     tiles, steps = count_tiles(problem, tile, load)
     longest = min(steps * GROUPED.longest, ceil_div(problem.k, tile.k)) if deep else steps
@@ -224,7 +224,7 @@ def _groups(problem: Problem) -> Groups:
 
 
 def _blocks(problem: Problem, size: float, block: int) -> float:
-    """That a group of about this size needs: at least one, and otherwise half a block more than it fills."""
+    """The blocks that a group of about this size needs: at least one, and otherwise half a block more than it fills."""
     if not _groups(problem).ragged:
         return math.ceil(size / block)
     return 0.5 + math.hypot(0.5, size / block)

@@ -77,6 +77,7 @@ _EIGHT_BIT_SWAPPED = _entries((32, 128, 256, 4, 5), swapped=True)
 _EIGHT_BIT_WITHOUT_BLOCKS = _entries((128, 192, 128, 8, 5))  # a panel would straddle two
 _EIGHT_BIT_FOR_THREAD_STORES = _entries((128, 128, 128, 4, 4))
 GATHERING_TILE = _TALL[0]
+FOR_COLLECTIVES = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (64, 128, 128, 4, 8))
 # The tuner's: rows and warps, and columns.
 _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (192, 12), (256, 8)), (32, 64, 96, 128, 160, 192, 224, 256, 320, 384))
 _WIDER_SWAPPED_TILES = (((16, 4), (32, 4), (64, 4)), (64, 128, 256))
@@ -91,6 +92,8 @@ _WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at la
 
 
 class Resources(NamedTuple):
+    """How one kernel configuration spends the SM."""
+
     instruction: str
     panels: tuple[int, ...]
     merges_panels: bool
@@ -99,7 +102,7 @@ class Resources(NamedTuple):
     staging_slots: int
     early_bias: bool
     worker_warps: tuple[int, ...]
-    """Of every partition but the first consumer: the other consumers, the loader, the storers."""
+    """The warps of every partition but the first consumer: the other consumers, the loader, the storers."""
     worker_registers: tuple[int, ...]
     launch_registers: int
 
@@ -122,20 +125,26 @@ def can_cluster(problem: Problem, config: KernelConfig, batch_invariant: bool) -
     return config.backend == "hopper" and by_tma and instruction_for(problem, batch_invariant) == "wgmma"
 
 
-def configs(problem: Problem, device: Device, batch_invariant: bool, general: bool = False) -> Iterator[KernelConfig]:
-    """The kernels that the planner chooses among; or if `general`, those that suit any N and any epilogue.
-
-    Stored records of collectives, and of batch-invariant calls, name general ones. So none of those may be dropped.
-    """
-    for (m, n, k_bytes, warps, most_stages, swapped), repack in _menu(problem, batch_invariant, general):
-        if swapped and problem.epilogue.gated:
-            n = max(n, 128)
-        tile = Tile(m, n, step_of(problem, k_bytes))
-        config = KernelConfig(
-            "hopper", tile, warps, most_stages * k_bytes // (tile.k * problem.dtype.itemsize), swapped, repack
-        )
-        if fitted := _with_stages_that_fit(problem, device, config, batch_invariant, general):
+def configs(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[KernelConfig]:
+    """The kernels that the planner chooses among."""
+    for entry, repack in _menu(problem, batch_invariant):
+        config = _config_of(problem, entry, repack)
+        if fitted := _with_stages_that_fit(problem, device, config, batch_invariant, _slices_to_stage(problem)):
             yield fitted
+
+
+def collective_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
+    """The kernels that a fused collective chooses among. They stage as much of a tile as they can."""
+    for entry in FOR_COLLECTIVES:
+        if fitted := _with_stages_that_fit(problem, device, _config_of(problem, entry, ()), False, math.inf):
+            yield fitted
+
+
+def _config_of(problem: Problem, entry: _Entry, repack: tuple[str, ...]) -> KernelConfig:
+    m, n, k_bytes, warps, most_stages, swapped = entry
+    tile = Tile(m, max(n, 128) if swapped and problem.epilogue.gated else n, step_of(problem, k_bytes))
+    stages = most_stages * k_bytes // (tile.k * problem.dtype.itemsize)
+    return KernelConfig("hopper", tile, warps, stages, swapped, repack)
 
 
 def stand_in_width(n: int) -> int:
@@ -143,8 +152,8 @@ def stand_in_width(n: int) -> int:
     return n if n > WIDEST_FOR_TWO_PANELS else 0 if n <= _NARROW_N else 2 * _NARROW_N
 
 
-def _menu(problem: Problem, batch_invariant: bool, general: bool) -> list[tuple[_Entry, tuple[str, ...]]]:
-    """Each entry with the operands that it repacks."""
+def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[str, ...]]]:
+    """The menu's entries for this problem, each with the operands that it repacks."""
     unaligned = unaligned_operands(problem)
     if _gathers(problem):
         return [(GATHERING_TILE, unaligned)]
@@ -158,7 +167,7 @@ def _menu(problem: Problem, batch_invariant: bool, general: bool) -> list[tuple[
     if problem.groups:
         wide, aligned = _TALL, _GROUPED_ALIGNED
         usual = (*wide, *_GROUPED, *_SMALL, *_SWAPPED, *_GROUPED_SWAPPED)
-    elif problem.dtype.itemsize == 2 and problem.out.aligned and not (general or unaligned or problem.epilogue.gated):
+    elif problem.dtype.itemsize == 2 and problem.out.aligned and not (unaligned or problem.epilogue.gated):
         wide, aligned, usual = _TALL, (), _FOR_NARROW_N if problem.n <= _NARROW_N else _FOR_WIDE_N
     else:
         wide, aligned = (*(_TALL if problem.out.aligned else _FOR_THREAD_STORES), *_DENSE), _DENSE_ALIGNED
@@ -181,7 +190,7 @@ def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
             config = KernelConfig(
                 "hopper", Tile(m, n, step_of(problem, k_bytes)), warps, _WIDER_STAGES, swapped, repack
             )
-            if fitted := _with_stages_that_fit(problem, device, config, batch_invariant=False):
+            if fitted := _with_stages_that_fit(problem, device, config, False, _slices_to_stage(problem)):
                 yield fitted
 
 
@@ -189,16 +198,21 @@ def _gathers(problem: Problem) -> bool:
     return problem.groups is not None and problem.groups.gathered
 
 
-def _with_stages_that_fit(
-    problem: Problem, device: Device, config: KernelConfig, batch_invariant: bool, general: bool = False
-) -> KernelConfig | None:
-    """Stages give way to staging the whole tile, so that a consumer never waits for its storer; but three must remain.
+def _slices_to_stage(problem: Problem) -> float:
+    """The staging slots for which a kernel gives up stages.
 
-    Some need the stages more: groups, whose operands come from DRAM, and light outputs, whose CTAs may be in clusters.
+    Most stage the whole tile, so that a consumer never waits for its storer. Some need the stages more: groups, whose
+    operands come from DRAM, and light outputs, whose CTAs may be in clusters.
     """
-    is_light = not (general or problem.eight_bit) and sum(output_sizes(problem)) == 2
+    is_light = not problem.eight_bit and sum(output_sizes(problem)) == 2
     deep = (problem.groups is not None or is_light) and problem.out.aligned and problem.epilogue.addend is None
-    enough = (2 if problem.eight_bit else 1) if deep else math.inf
+    return (2 if problem.eight_bit else 1) if deep else math.inf
+
+
+def _with_stages_that_fit(
+    problem: Problem, device: Device, config: KernelConfig, batch_invariant: bool, enough: float
+) -> KernelConfig | None:
+    """The configuration with the most stages that leave room to stage `enough` slices; but three stages must remain."""
     for stages in range(config.stages, 2, -1):
         fitted = config._replace(stages=stages)
         found = resources(problem, device, fitted, batch_invariant)
@@ -298,7 +312,10 @@ def _held_registers(problem: Problem, config: KernelConfig, panels: tuple[int, .
 def _workers(
     problem: Problem, consumers: int, loads_by_threads: bool, held: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    """Registers are granted by warpgroup, out of 512 for each of its lanes. The first consumer gets what is left."""
+    """The other partitions' warps and registers, and the registers at launch.
+
+    Registers are granted by warpgroup, out of 512 for each of its lanes. The first consumer gets what is left.
+    """
     stores_by_threads = not problem.out.aligned
     if _gathers(problem):
         return (4, 2, 1, 1), (192, 120, 120, 120), 168

@@ -14,7 +14,7 @@ from tilewright.spec.problem import Device, Problem, ceil_div
 from tilewright.spec.schedule_table import SCHEDULES, Occasion, dealing_ctas, definition_of
 
 _NEIGHBOURING_SMS = 16
-"""Those of one GPC."""
+"""The SMs of one GPC."""
 
 
 def budget(device: Device, request: Request) -> int:
@@ -25,7 +25,7 @@ def budget(device: Device, request: Request) -> int:
 def dense_divisions(
     problem: Problem, device: Device, config: KernelConfig, request: Request
 ) -> Iterator[tuple[str, Work]]:
-    """That with whole tiles first."""
+    """Each schedule's ways to divide a dense product that are worth pricing, that with whole tiles first."""
     tile, sms, named = config.tile, budget(device, request), request.schedule
     assert isinstance(named, str)
     rows, cols = count_tiles(problem, tile)
@@ -63,25 +63,31 @@ def sharings_for(
 
 
 def _may_cluster(problem: Problem, device: Device, request: Request, config: KernelConfig) -> bool:
-    """Part of a card may not have its SMs in whole clusters, and no kernel starts early there."""
+    """Whether the launch may have clusters.
+
+    Part of a card may not hold whole ones, and no kernel starts early there.
+    """
     is_whole_card = (request.sms or device.sms) >= device.sms
     return is_whole_card and hopper.can_cluster(problem, config, request.batch_invariant)
 
 
 def is_outdone(problem: Problem, device: Device, request: Request, config: KernelConfig) -> bool:
-    """Another kernel of the menu does as well or better, which the model is too coarse to see."""
+    """Whether another kernel of the menu does as well or better, which the model is too coarse to see."""
     is_worse = _copies_needlessly(problem, config) or _ends_unevenly(problem, device, config)
     is_usual = request.schedule == "auto" and not problem.groups
     return is_worse and is_usual and _may_cluster(problem, device, request, config)
 
 
 def _copies_needlessly(problem: Problem, config: KernelConfig) -> bool:
-    """Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile."""
+    """Whether it repacks an aligned operand.
+
+    Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile.
+    """
     return bool(config.repack) and not unaligned_operands(problem)
 
 
 def _ends_unevenly(problem: Problem, device: Device, config: KernelConfig) -> bool:
-    """A wide swapped tile pays by keeping to one wave. Past that, its long last wave leaves DRAM idle."""
+    """Whether a wide swapped tile takes over one wave, so that its long last wave leaves DRAM idle."""
     has_narrower = config.swapped and config.tile.n > 64 and problem.dtype.itemsize == 2 and not problem.epilogue.gated
     return has_narrower and problem.m <= config.tile.m and problem.n > device.sms * config.tile.n
 

@@ -35,24 +35,27 @@ _MOST_STAGES = 16
 _ROUNDING = 1 + 1e-9
 _MOST_SCRATCH_BYTES = 31 * 2**20
 _MOST_GRID_SCRATCH_BYTES = 2**31
-"""A grid that cuts K parks every slice of every tile, and slots are addressed in 32 bits."""
+"""The limit for a grid that cuts K, which parks every slice of every tile. Slots are addressed in 32 bits."""
 _OTHER_LOAD_WEIGHT = 0.25
 _NEIGHBOUR_SHARE = 1 / 8
 _EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
 
 class Candidate(NamedTuple):
+    """One way to run a problem, with its predicted time."""
+
     predicted_us: float
     config: KernelConfig | None = None
     """None for torch."""
     schedule: str = "auto"
     work: Work | Division | None = None
     caution: float = 1.0
-    """A grouped plan is also judged on a load other than the likeliest, and a dynamic one beside a neighbour."""
+    """A factor on the time. A grouped plan is also judged on an unlikelier load, and a dynamic one beside a
+    neighbour."""
 
     @property
     def rank(self) -> float:
-        """The lowest wins."""
+        """The score by which candidates are compared. The lowest wins."""
         return self.predicted_us * self.caution
 
 
@@ -209,7 +212,7 @@ def menu(backend: str, problem: Problem, device: Device, batch_invariant: bool) 
 
 
 def _sizeless(problem: Problem) -> Problem:
-    """As much of it as a menu depends on."""
+    """The problem reduced to what a menu depends on, as the key of the menus' caches."""
     return Problem(0, problem.n if problem.eight_bit else hopper.stand_in_width(problem.n), 0, 1, *problem[4:])
 
 
@@ -280,7 +283,10 @@ def _divisions(
 
 
 def _within_scratch(problem: Problem, config: KernelConfig, work: Work | Division) -> bool:
-    """Only a grid's slices, and a copy that an unaligned operand needs, may take more."""
+    """Whether it keeps to the limit on scratch.
+
+    Only a grid's slices, and an unaligned operand's copy, may take more.
+    """
     padding = 1 + 64 / min(problem.m, problem.n, problem.k)
     optional = 0 if unaligned_operands(problem) else repacked_bytes(problem, config) * padding
     return (0 if work.grid else _parked_bytes(config, work)) + optional <= _MOST_SCRATCH_BYTES
@@ -338,10 +344,8 @@ def adopted(problem: Problem, device: Device, request: Request, plan: Plan, mode
 
 
 def is_on_menu(problem: Problem, device: Device, request: Request, plan: Plan) -> bool:
-    """Untuned calls take its kernel, but for the stages, which change no bits."""
+    """Whether untuned calls may take the plan's kernel, but for the stages, which change no bits."""
     kernels = menu(plan.backend, problem, device, request.batch_invariant)
-    if plan.backend == "hopper":
-        kernels += tuple(hopper.configs(problem, device, request.batch_invariant, general=True))
     return any((plan.tile, plan.warps, plan.swapped) == (each.tile, each.warps, each.swapped) for each in kernels)
 
 
@@ -354,7 +358,7 @@ def _keeps_to(plan: Plan, request: Request) -> bool:
 
 
 def _epilogue_only(problem: Problem, device: Device, backend: str, sms: int, model: Model) -> Candidate:
-    """With K = 0 there is nothing to multiply, and with an empty output nothing to launch."""
+    """The candidate for K = 0, which has nothing to multiply, or for an empty output, which launches nothing."""
     rows, cols = count_tiles(problem, _EPILOGUE_ONLY_TILE)
     tiles = problem.batch * rows * cols
     work = Work(min(sms, tiles), tiles, 0, 0, 0)

@@ -34,7 +34,7 @@ _WIDER_TILES = tuple(
 _MOST_STAGES = 4
 _THREAD_LOADED_AREA = 64 * 64
 AMD_OPTIONS = {"waves_per_eu": (1, 2, 4), "kpack": (1, 2), "matrix_instr_nonkdim": (16, 32)}
-"""Those of Triton's compiler that a plan may set, and their values."""
+"""The options of Triton's compiler that a plan may set, and their values."""
 
 
 class Resources(NamedTuple):
@@ -51,7 +51,7 @@ def has_tma(device: Device) -> bool:
 
 
 def is_heavy(tile: Tile, warps: int, device: Device) -> bool:
-    """Its accumulators leave no registers for partial tiles. On Blackwell, its operands' pointers take more."""
+    """Whether the accumulators leave no registers for partial tiles. On Blackwell, the operands' pointers take more."""
     return tile.m * tile.n // (32 * warps) > (32 if device.capability >= 100 else 64)
 
 
@@ -67,7 +67,7 @@ def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
 
 
 def _fitting_configs(problem: Problem, device: Device, tiles: Iterable[tuple[int, ...]] = ()) -> Iterator[KernelConfig]:
-    """By default, of the planner's tiles."""
+    """The configurations that fit the card, by default among the planner's tiles."""
     size, unaligned = problem.dtype.itemsize, unaligned_operands(problem)
     for m, n, k_bytes, warps in tiles or (_FMA_TILES if size == 4 and not problem.tf32 else _TILES):
         tile = Tile(m, n, step_of(problem, k_bytes))
@@ -82,7 +82,10 @@ def _fitting_configs(problem: Problem, device: Device, tiles: Iterable[tuple[int
 
 
 def _invariant_tile(problem: Problem, device: Device) -> Tile:
-    """The instruction, and so the order of the sum, may change with the tile. This one fits under any epilogue."""
+    """The one tile of batch-invariant calls, which fits under any epilogue.
+
+    The instruction, and so the order of the sum, may change with the tile.
+    """
     heaviest = Epilogue(activation=Gated(), preact=torch.float32)
     worst = Problem(
         0, 0, 0, 1, problem.dtype, torch.float32, epilogue=heaviest, tf32=problem.tf32, eight_bit=problem.eight_bit

@@ -31,7 +31,7 @@ _GRID_SLICES = (1, 2, 4)
 
 
 class Space(NamedTuple):
-    """Of one call, whose problem is at its capacity and which has a family of kernels."""
+    """The tuner's search space for one call, whose problem is at its capacity and which has a family of kernels."""
 
     problem: Problem
     device: Device
@@ -48,7 +48,10 @@ class Space(NamedTuple):
         return self._plans(self._ranked(None))
 
     def openings(self, exhaustive: bool) -> list[Plan]:
-        """The planner's choice first. Under `batch_invariant` only its kernels, whose bits are known to agree."""
+        """The plans that the search begins with, the planner's choice first.
+
+        Under `batch_invariant` they have only the planner's kernels, whose bits are known to agree.
+        """
         usual = self._ranked(None)
         others = [] if self.request.batch_invariant else self._ranked(self._other_kernels(usual))
         if not exhaustive:
@@ -127,7 +130,7 @@ def _pruned(ranked: list[Candidate], kernels: int, bound: float) -> list[Candida
 
 
 def _evenest_grid(rows: int, cols: int, sms: int, slices: int) -> Grid:
-    """That whose busiest CTA has the fewest tiles; of those, the squarest."""
+    """The grid whose busiest CTA has the fewest tiles; of those, the squarest."""
     ctas = sms // slices
     grids = [Grid(m, min(ctas // m, cols), slices) for m in range(1, min(rows, ctas) + 1)]
     return min(grids, key=lambda grid: (ceil_div(rows, grid.m) * ceil_div(cols, grid.n), grid.m + grid.n))

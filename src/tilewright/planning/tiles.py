@@ -10,11 +10,11 @@ from tilewright.spec.plan import Tile
 from tilewright.spec.problem import FP8_DTYPES, SCALE_BLOCK, Problem
 
 WIDEST_FOR_TWO_PANELS = 2**31 - 512
-"""Beyond it, the last tile's columns would pass 32 bits."""
+"""The largest N for tiles of two panels. Beyond it, the last tile's columns would pass 32 bits."""
 
 
 class KernelConfig(NamedTuple):
-    """The choices of a plan, less its schedule."""
+    """A kernel configuration: the choices of a plan, less its schedule."""
 
     backend: str
     tile: Tile
@@ -50,12 +50,12 @@ def promotes(problem: Problem) -> bool:
 
 
 def quantizes(problem: Problem) -> bool:
-    """The epilogue quantises the result in blocks of 1×128."""
+    """Whether the epilogue quantises the result, in blocks of 1×128."""
     return problem.out_dtype in FP8_DTYPES
 
 
 def pads_depth(problem: Problem) -> bool:
-    """Both operands are copied, so that each group of K fills whole steps."""
+    """Whether both operands are copied so that each group of K fills whole steps."""
     return problem.eight_bit is not None and problem.groups is not None and problem.groups.cut == "depth"
 
 
@@ -105,7 +105,10 @@ def unaligned_operands(problem: Problem) -> tuple[str, ...]:
 
 
 def straddling_operands(problem: Problem) -> tuple[str, ...]:
-    """Those that TMA can address, but with every other run off L2's 32-byte sectors, at over twice the requests."""
+    """The operands that TMA can address, but with every other run off L2's 32-byte sectors.
+
+    They cost over twice the requests.
+    """
     storages = (("a", problem.a), ("b", problem.b))
     return tuple(name for name, storage in storages if storage.aligned and storage.pitch_alignment == 16)
 

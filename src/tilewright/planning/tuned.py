@@ -1,4 +1,4 @@
-"""Records of tuned plans."""
+"""The records of what was measured on a card: tuned plans, and the cost model's refitted constants."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def card_key(device: Device) -> dict[str, Any]:
 
 
 def key_of(problem: Problem, device: Device, request: Request) -> dict[str, Any] | None:
-    """None if the call leaves nothing to choose.
+    """The key of a call's record; None if the call leaves nothing to choose.
 
     M is rounded up only as far as the count of tiles stays the same, since a plan is tuned to its waves.
     """
@@ -58,13 +58,13 @@ def key_of(problem: Problem, device: Device, request: Request) -> dict[str, Any]
 
 
 def is_tunable(problem: Problem) -> bool:
-    """A product that quantises its result takes the plan of the one that does not."""
+    """Whether a record can hold its plan. A product that quantises its result takes the plan of one that does not."""
     has_work = problem.batch and problem.m and problem.n and problem.reads_operands
     return bool(has_work) and not (problem.groups and problem.groups.number == 0) and not quantizes(problem)
 
 
 def save(problem: Problem, device: Device, request: Request, ranked: Sequence[Plan]) -> bool:
-    """Keep the winner. Behind torch goes the best of ours, for the calls that name its backend."""
+    """Record the fastest plan. Behind torch goes the best of ours, for the calls that name its backend."""
     key = key_of(problem, device, request)
     kept = ranked[: 2 if ranked and ranked[0].backend == "torch" else 1]
     if key is None or not kept:
@@ -94,7 +94,7 @@ def find(problem: Problem, device: Device, request: Request, model: Model) -> Pl
 
 
 def _parse_calibration(value: dict[str, Any]) -> Model:
-    """A constant that the record lacks keeps its built-in value, and one that this release lacks is passed over."""
+    """A record's model. A constant that it lacks keeps its built-in value, and an unknown one is passed over."""
     parts = {}
     for name, built_in in BUILT_IN._asdict().items():
         given = dict(value["constants"][name])

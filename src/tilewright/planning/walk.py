@@ -1,4 +1,4 @@
-"""The units that each CTA draws: the host's counterpart of `kernels/schedules.py` and `kernels/tabulate.py`."""
+"""The units that each CTA draws: the host's counterpart of `kernels/schedules.py` and `kernels/prepare.py`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Deal(NamedTuple):
     work: Work
     cols: int
     stretches: Sequence[tuple[int, int]]
-    """So many tiles of so many steps, in the order of their numbers. Blank tiles come after all."""
+    """Runs of so many tiles of so many steps, in the order of their numbers. Blank tiles come after all."""
     blank: int = 0
     sharers: int = 0
     stream_columns: int = 1
@@ -46,7 +46,7 @@ class Deal(NamedTuple):
 
 
 def deal_of(plan: Plan, request: Request, sizes: Sequence[int] = ()) -> Deal:
-    """For a plan of ours from `explain`, with K above 0. `sizes` are those of groups that share out rows or K."""
+    """The schedule of a plan of ours from `explain`, with K above 0. `sizes` are those of groups of rows or K."""
     problem, tile = plan.problem, config_of(plan).tile
     assert problem
     rows, cols = count_tiles(problem, tile)
@@ -103,7 +103,7 @@ def _divided(deal: Deal, plan: Plan, request: Request) -> Deal:
 
 
 def dealt_units(deal: Deal) -> list[HostUnit]:
-    """In the order of the deal, which is also that of the tickets: whole tiles, slices, blank tiles."""
+    """The units that are dealt, in the order of their tickets: whole tiles, slices, blank tiles."""
     work, steps = deal.work, _steps_of_tiles(deal)
     units = [HostUnit(tile, 0, steps[tile]) for tile in range(work.whole)]
     for split, tile in itertools.product(range(work.splits), range(work.whole, work.tiles)):
@@ -112,7 +112,7 @@ def dealt_units(deal: Deal) -> list[HostUnit]:
 
 
 def units_by_cta(deal: Deal, chiplets: int = 1) -> list[list[HostUnit]]:
-    """In the order in which each runs them, unless they are drawn by ticket."""
+    """Each CTA's units, in the order in which it runs them unless they are drawn by ticket."""
     ctas, dealt = deal.work.ctas, dealt_units(deal)
     found: list[list[HostUnit]] = [[] for _ in range(ctas)]
     for position, cta in enumerate(sorted(range(ctas), key=lambda cta: cta % chiplets)):
@@ -136,7 +136,7 @@ def _numbers_dealt(deal: Deal, position: int, count: int) -> Iterator[int]:
 
 
 def _streamed_units(deal: Deal) -> Iterator[tuple[int, HostUnit]]:
-    """Each sharer walks its range of its Stream-K column's steps backwards. All Stream-K columns are cut at the same places."""
+    """Each Stream-K unit, with its CTA. A CTA walks its share backwards, and all columns are cut at the same places."""
     if not deal.sharers:
         return
     whole, stream_columns = deal.work.whole, deal.stream_columns

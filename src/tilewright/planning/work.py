@@ -11,6 +11,8 @@ from tilewright.spec.schedule_table import SCHEDULES
 
 
 class Work(NamedTuple):
+    """How a dense product's tiles are divided among the CTAs."""
+
     ctas: int
     whole: int
     """Tiles that one CTA computes whole."""
@@ -41,22 +43,22 @@ class Work(NamedTuple):
 
     @property
     def adds_partials(self) -> bool:
-        """Otherwise each element is summed in the order of the data-parallel schedule, and has its bits."""
+        """Whether partial sums are added. If not, each element is summed in data-parallel's order, and has its bits."""
         return self.shared > 0 and (self.splits > 0 or self.shared < self.ctas)
 
 
 def row_capacity(m: int) -> int:
-    """One plan, and one set of launch arguments, serves every M that rounds up to this."""
+    """M rounded up. One plan, and one set of launch arguments, serves every M that rounds to the same."""
     return m if m <= 1 else min(m + -m % (16 if m <= 64 else 64), 2**31 - 1)  # every call asks, so no `round_up`
 
 
 def ragged_capacity(length: int) -> int:
-    """The same for the dimension that groups share out. The device counts the tiles, so it can be coarse."""
+    """`row_capacity` for the dimension that groups share out. The device counts the tiles, so it can be coarse."""
     return min(round_up(length, max(2 ** length.bit_length() // 16, 16)), 2**31 - 1)
 
 
 def at_capacity(problem: Problem) -> Problem:
-    """The problem that is planned in its place."""
+    """The problem with its sizes rounded up, which is planned in its place."""
     cut = problem.groups and problem.groups.cut
     if cut == "rows":
         return problem._replace(m=ragged_capacity(problem.m), k=max(problem.k, 1))
@@ -84,7 +86,7 @@ def ctas_in_cluster(multicast: str | None) -> int:
 
 
 def sharings_of(work: Work, rows: int, cols: int, sms_in_fours: int) -> tuple[str | None, ...]:
-    """Those that can run. A cluster's CTAs must always have the same steps, of tiles side by side."""
+    """The ways to share loads that can run. A cluster's CTAs must always have the same steps, of adjacent tiles."""
     if work.grid or work.ctas % 2:
         return None, IN_ORDER
     pairs = rows * cols % 2 == 0
@@ -93,7 +95,7 @@ def sharings_of(work: Work, rows: int, cols: int, sms_in_fours: int) -> tuple[st
 
 
 def multicast_shares(multicast: str, rows: int, cols: int) -> tuple[float, float]:
-    """Of the tiles, those that have A in common, and B. An odd last row or column pairs up the other way."""
+    """The shares of the tiles that have A in common, and B. An odd last row or column pairs up the other way."""
     if multicast == "ab":
         return 1, 1
     left_over = cols % 2 / cols if multicast == "a" else rows % 2 / rows
@@ -101,7 +103,7 @@ def multicast_shares(multicast: str, rows: int, cols: int) -> tuple[float, float
 
 
 def fit_grid(grid: Grid, rows: int, cols: int, steps: int) -> Grid:
-    """With no more CTAs along a dimension than it has tiles or steps."""
+    """The grid with no more CTAs along a dimension than it has tiles or steps."""
     return Grid(min(grid.m, rows), min(grid.n, cols), min(grid.k, steps))
 
 

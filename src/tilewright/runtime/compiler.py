@@ -32,7 +32,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Address:
-    """As much of a tensor as Triton asks for."""
+    """A stand-in for a tensor, with as much as Triton asks of one."""
 
     address: int
     dtype: torch.dtype
@@ -73,7 +73,7 @@ def compile_variant(variant: Variant) -> Any:
 
 
 def is_compiled(variant: Variant) -> bool:
-    """Whether this process has it, or Triton's cache on disk."""
+    """Whether this process has the variant, or Triton's cache on disk does."""
     with _lock, contextlib.suppress(triton_versions.NotCached):
         if variant not in _compiled:
             _compiled[variant] = _compile(variant, only_from_cache=True)

@@ -1,8 +1,8 @@
-"""The PTX that Gluon cannot say, put in between Triton's compiler and ptxas.
+"""Rewrite a kernel's PTX placeholders into the instructions that Gluon lacks, between Triton's compiler and ptxas.
 
 Inline assembly cannot name a shared buffer or a descriptor. So a kernel has Triton write the nearest instruction that
 it knows, between `tilewright.<edit> operands;` and `tilewright.end;`, and that edit turns it into the one wanted. The
-marks are not PTX, so ptxas refuses a kernel that has missed its edits; and no edit guesses at unknown code.
+placeholders are not PTX, so ptxas refuses a kernel that has missed its edits; and no edit guesses at unknown code.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-_MARKED = re.compile(r"tilewright\.(?!end;)(\w+) *([^;]*);((?:(?!tilewright\.\w+[^\n;]*;).)*?)tilewright\.end;", re.S)
+_PLACEHOLDER = re.compile(
+    r"tilewright\.(?!end;)(\w+) *([^;]*);((?:(?!tilewright\.\w+[^\n;]*;).)*?)tilewright\.end;", re.S
+)
 _COMMENT = re.compile(r"//.*")
 _BLOCK_LABEL = "$L__BB"
 _FIRST_BLOCK = "// %bb.0:"
@@ -31,14 +33,14 @@ _REGISTER = re.compile(r"%\w+")
 
 
 def edited(ptx: str) -> str:
-    """The PTX of a kernel with no marks is returned as it is."""
-    if not _MARKED.search(ptx):
+    """The PTX with its placeholders rewritten. That of a kernel with none is returned as it is."""
+    if not _PLACEHOLDER.search(ptx):
         return ptx
-    return _with_entry(_MARKED.sub(_edit, ptx))
+    return _with_entry(_PLACEHOLDER.sub(_edit, ptx))
 
 
-def _edit(marked: re.Match[str]) -> str:
-    name, operands, code = marked[1], marked[2].replace(",", " ").split(), _COMMENT.sub("", marked[3])
+def _edit(placeholder: re.Match[str]) -> str:
+    name, operands, code = placeholder[1], placeholder[2].replace(",", " ").split(), _COMMENT.sub("", placeholder[3])
     if _BLOCK_LABEL in code:
         raise _unknown(f"a branch inside tilewright.{name}")
     return _EDITS[name](code, *operands)
@@ -56,18 +58,18 @@ def _replaced(instruction: re.Pattern[str], template: str, code: str) -> str:
 
 
 def _multicast(code: str, ranks: str) -> str:
-    """A TMA load lands at the same place in each CTA of this mask, and signals the same barrier there."""
+    """Make a TMA load land at the same place in each CTA of this mask, and signal the same barrier there."""
     load = r"\g<predicate>\g<opcode>cluster\g<options>.multicast::cluster \g<target>, \g<box>, \g<barrier>, "
     return _replaced(_TMA_LOAD, f"{load}{ranks};", code)
 
 
 def _prefetch(code: str) -> str:
-    """A TMA load goes no further than L2."""
+    """Turn a TMA load into a prefetch to L2."""
     return _replaced(_TMA_LOAD, r"\g<predicate>cp.async.bulk.prefetch.tensor.\g<rank>.L2.global \g<box>;", code)
 
 
 def _arrive_at(code: str, rank: str, ranks: str) -> str:
-    """Each thread whose `rank` is below `ranks` arrives at this barrier of that CTA."""
+    """Make each thread whose `rank` is below `ranks` arrive at this barrier of that CTA."""
     remote = (
         f"{{ .reg .pred arrives; .reg .b32 remote; setp.lt.s32 arrives, {rank}, {ranks}; mov.b32 remote, \\g<barrier>;"
         f" mapa.shared::cluster.u32 remote, remote, {rank};"
@@ -77,12 +79,12 @@ def _arrive_at(code: str, rank: str, ranks: str) -> str:
 
 
 def _initialise(code: str, arrivals: str) -> str:
-    """With a count that is known only at run time. One thread writes them all, so they need no thread barriers."""
+    """Give mbarriers a count that is known only at run time. One thread writes all, so thread barriers are dropped."""
     return _THREAD_BARRIER.sub("", _replaced(_INITIALISATION, rf"\g<start>, {arrivals};", code))
 
 
 def _merge(code: str) -> str:
-    """The WGMMAs of panels that are adjacent in shared memory become wider ones, which read A only once."""
+    """Join the WGMMAs of panels that are adjacent in shared memory into wider ones, which read A only once."""
     panels: dict[str, list[re.Match[str]]] = {}
     for found in _WGMMA.finditer(code):
         panels.setdefault(found["sums"], []).append(found)
@@ -101,7 +103,7 @@ def _merge(code: str) -> str:
 
 
 def _with_entry(ptx: str) -> str:
-    """Work for the warps past the first four, which Triton keeps waiting until the kernel gives them roles.
+    """Add work for the warps past the first four, which Triton keeps waiting until the kernel gives them roles.
 
     They fetch the descriptors, and arrive at the cluster's barrier, which counts even the warps that get no role.
     """

@@ -25,9 +25,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 SINKS_ARITHMETIC = gl.constexpr(VERSION > (3, 6))
-"""Its LLVM moves arithmetic down to its first use, past any WGMMA."""
+"""Whether this release's LLVM moves arithmetic down to its first use, past any WGMMA."""
 THREE_CONSUMERS_HOLD_A_BIAS = VERSION <= (3, 6)
-"""Later ones spill if it waits in registers during the mainloop."""
+"""Whether three consumers can keep a bias in registers during the mainloop. Later releases spill."""
 
 # The new name comes first: in 3.9 the old ones still exist, but raise when called.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -48,7 +48,10 @@ def kernel_source(kernel: Any, signature: dict[str, Any], constants: dict[Any, A
 
 @contextlib.contextmanager
 def editing_ptx(source: Any, edit: Callable[[str], str]) -> Iterator[None]:
-    """Triton has one hook for the whole process, so `edit` must leave other threads' kernels alone."""
+    """Pass the PTX of what is compiled inside through `edit`.
+
+    Triton has one hook for the whole process, so `edit` must leave other threads' kernels alone.
+    """
     earlier, key = triton.knobs.runtime.add_stages_inspection_hook, source.hash() + _digest_of_module(edit)
     source.hash = lambda: key
 
@@ -76,7 +79,7 @@ class NotCached(Exception):
 
 
 def forbid_compiling(source: Any) -> None:
-    """Triton has no way to ask its cache. But it reads a source only after a miss."""
+    """Make a miss in Triton's cache raise `NotCached`. Triton cannot be asked, but reads a source only after a miss."""
 
     def refuse(*arguments: Any, **keywords: Any) -> None:
         raise NotCached
@@ -85,7 +88,7 @@ def forbid_compiling(source: Any) -> None:
 
 
 def hash_callees_first(function: Any, seen: set[int]) -> str:
-    """Its key in Triton's cache on disk.
+    """A function's key in Triton's cache on disk.
 
     Triton folds a callee's global constants into the key only if that callee has been hashed before. So, left alone,
     the key would depend on which kernels this process had compiled, and another process would miss it.
@@ -124,7 +127,7 @@ def mend_interpreter() -> None:
 
 
 def keep_masks_boolean() -> None:
-    """The interpreter spreads a comparison of scalars in its operands' dtype, and 3.9 takes no such mask."""
+    """Make the interpreter spread a comparison of scalars as booleans. 3.9 takes no mask in the operands' dtype."""
     from triton.runtime import interpreter
 
     splat = interpreter.InterpreterBuilder.create_splat
@@ -138,7 +141,7 @@ def keep_masks_boolean() -> None:
 
 
 def hasten_interpreter() -> None:
-    """It patches the language again at each call of a helper, which takes most of its time. Once a module will do."""
+    """Make the interpreter patch the language once for each module. Doing so at each call takes most of its time."""
     from triton.runtime import interpreter
 
     patch_language, run_grid = interpreter._patch_lang, interpreter.GridExecutor.__call__

@@ -11,6 +11,8 @@ from torch import Tensor
 
 
 class ActivationDefinition(NamedTuple):
+    """One activation's row in `ACTIVATIONS`."""
+
     forward: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor], Tensor]
     """From the result's gradient, and the argument, to the argument's gradient. It must itself be differentiable."""
@@ -23,7 +25,7 @@ class ActivationDefinition(NamedTuple):
     exact: bool = False
     """The device code adds no error. Otherwise it may add 2**-19 of the argument."""
     gated_name_in_calls: bool = True
-    """Otherwise only shape files take `gated_name`."""
+    """Whether `activation=` takes `gated_name`. Otherwise only shape files do."""
 
 
 def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ class Plan:
     """The tensor cores compute the transposed tile, so that a few rows of `a` are not padded to 64."""
     splits: int = 1
     band: int = 1
-    """Tiles are walked in bands of this many tile rows."""
+    """Tiles are walked in bands of this many tile rows: the raster group, or `GROUP_M`."""
     repack: tuple[str, ...] = ()
     """The operands, of `a` and `b`, that are first copied to aligned scratch memory."""
     multicast: str | None = None

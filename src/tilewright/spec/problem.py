@@ -18,13 +18,13 @@ EIGHT_BIT_DTYPES = (*FP8_DTYPES, torch.int8)
 SCALE_BLOCK = 128
 """The side of a block that shares a scale, and the most of K that FP8 tensor cores sum by default."""
 MAX_INT8_DEPTH = 2**17 - 1
-"""One more product of -128 and -128 would overflow int32."""
+"""The largest K for int8. One more product of -128 and -128 would overflow int32."""
 FP32_MAX = torch.finfo(torch.float32).max
 MAX_DIMENSION = 2**31 - 1
 MAX_GROUPS = 2**16
 MAX_LISTED = 1024
 MAX_RANKS = 16
-"""Of a fused collective, where one warp polls two flags from each."""
+"""The most ranks in a fused collective, where one warp polls two flags from each."""
 TMA_ALIGNMENT, CACHE_LINE = 16, 128
 
 
@@ -41,7 +41,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def check_fits_fp32(name: str, value: float) -> None:
-    """Kernels take their factors in fp32, where a larger finite one would turn into infinity."""
+    """Raise for a finite factor that would turn into infinity in fp32, in which kernels take it."""
     if FP32_MAX < abs(value) < math.inf:
         shown = f"{value:.3g}" if isinstance(value, float) else f"about 2**{int(abs(value)).bit_length()}"
         raise ValueError(f"{name} is {shown}, beyond fp32's range; pass a number of at most {FP32_MAX:.3g}")
@@ -132,22 +132,22 @@ Scaling = Literal["tensor", "row", "1x128", "128x128"]
 
 
 class EightBit(NamedTuple):
-    """What more there is to know of 8-bit operands."""
+    """What a problem with 8-bit operands has besides: the dtype of `b`, the scalings, and how sums are kept."""
 
     b_dtype: torch.dtype
     scalings: tuple[Scaling, Scaling] | None = None
-    """Of `a` and `b`."""
+    """The scalings of `a` and `b`."""
     fast_accum: bool = False
     """False wherever it would change nothing."""
 
     @property
     def has_blocks(self) -> bool:
-        """A scale changes along K, so the mainloop applies both. Otherwise the epilogue does."""
+        """Whether a scale changes along K, so that the mainloop applies both. Otherwise the epilogue does."""
         return self.scalings is not None and not {"tensor", "row"}.issuperset(self.scalings)
 
     @property
     def promotes(self) -> bool:
-        """The tensor cores' sums are added to fp32 ones every `SCALE_BLOCK` of K."""
+        """Whether the tensor cores' sums are added to fp32 ones every `SCALE_BLOCK` of K."""
         return self.b_dtype in FP8_DTYPES and not self.fast_accum
 
 
@@ -251,7 +251,7 @@ class Device(NamedTuple):
 
     @property
     def is_hopper(self) -> bool:
-        """The Hopper kernel runs on it. Later cards lack WGMMA."""
+        """Whether the Hopper kernel runs on it. Later cards lack WGMMA."""
         return self.capability == 90
 
     @property

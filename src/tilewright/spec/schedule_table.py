@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 _FEWEST_SLICES = 8
-"""With fewer, the Hopper kernel adds the parts itself sooner than a second kernel would."""
+"""The fewest slices for split-K to pay. With fewer, the Hopper kernel adds the parts sooner than a second would."""
 
 
 class Parts(NamedTuple):
@@ -44,6 +44,8 @@ def _on_every_sm(occasion: Occasion) -> Variants:
 
 
 class ScheduleDefinition(NamedTuple):
+    """One schedule's entry in `SCHEDULES`."""
+
     sentence: str
     """For `explain`. It may name the `{tiles}` that are cut, their `{splits}`, and the `{share}` of steps of a CTA."""
     grouped_sentence: str
@@ -61,12 +63,12 @@ class ScheduleDefinition(NamedTuple):
     device, which is told `cuts` and `by_ticket`.
     """
     variants: Callable[[Occasion], Variants] = _on_every_sm
-    """Those worth pricing."""
+    """The counts of CTAs and slices that are worth pricing."""
     grouped_variants: Callable[[Occasion], Variants] = _on_every_sm
 
 
 def dealing_ctas(tiles: int, sms: int, is_whole_card: bool, backend: str, swapped: bool) -> int:
-    """For whole tiles: a round count, if that takes no more waves. Each then fills whole columns of a band.
+    """The CTAs for whole tiles: a round count, if that takes no more waves. Each then fills whole columns of a band.
 
     Swapped tiles have too few rows for bands, and stream the weights faster on every SM.
     """
@@ -79,7 +81,7 @@ def _data_parallel_variants(occasion: Occasion) -> Variants:
 
 
 def _slice_last_wave(tiles: int, steps: int, ctas: int, splits: int) -> Parts | None:
-    """Full waves have nothing to gain."""
+    """Cut the last wave's tiles for split-K. Full waves have nothing to gain."""
     splits, shared = min(splits, steps), tiles % ctas or ctas
     return Parts(min(ctas, tiles - shared + shared * splits), shared, splits) if splits > 1 else None
 
@@ -99,18 +101,18 @@ def _grouped_split_k_variants(occasion: Occasion) -> Variants:
 
 
 def _share_last_waves(tiles: int, steps: int, ctas: int, splits: int) -> Parts | None:
-    """One full wave joins the partial one, so that no tile is longer than a share."""
+    """Pick the tiles for Stream-K. One full wave joins the partial one, so that no tile is longer than a share."""
     ctas = min(ctas, tiles * steps)
     return Parts(ctas, tiles - max(tiles // ctas - 1, 0) * ctas, 0) if steps > 1 and tiles % ctas else None
 
 
 def _stream_k_variants(occasion: Occasion) -> Variants:
-    """With a whole number of CTAs to a tile, no share spans two."""
+    """Every SM, a round count, and whole numbers of CTAs to a tile, with which no share spans two."""
     return [*_on_every_sm_or_a_round_count(occasion), *[(occasion.tiles * each, 1) for each in (2, 3, 4, 6)]]
 
 
 def _on_every_sm_or_a_round_count(occasion: Occasion) -> Variants:
-    """A round count of CTAs makes more Stream-K columns."""
+    """Every SM, and a multiple of 16 CTAs, which makes more Stream-K columns."""
     return [(occasion.sms, 1), (occasion.sms // 16 * 16, 1)]
 
 
@@ -150,5 +152,5 @@ def schedule_names() -> tuple[str, ...]:
 
 
 def definition_of(schedule: object) -> ScheduleDefinition:
-    """Whatever names no entry, such as `auto` or a grid, counts as data-parallel."""
+    """A schedule's entry. Whatever names none, such as `auto` or a grid, counts as data-parallel."""
     return SCHEDULES[schedule if isinstance(schedule, str) and schedule in SCHEDULES else "data_parallel"]

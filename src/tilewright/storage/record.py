@@ -15,8 +15,8 @@ import torch
 FORMAT, VERSION = "tilewright-record", 1
 MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading a record that is not ours may raise."""
-KERNELS = "1+410779393b32"
-"""The kernels' generation: a count, then a digest of their code. `tests/test_kernel_generation.py` keeps it current."""
+KERNELS = "1+30257c557912"
+"""The kernels' generation: a count, then a digest of their code, which `test_kernel_generation.py` checks."""
 _TIMED_WITH = ("torch", "triton", "kernels")
 
 

@@ -1,4 +1,4 @@
-"""Clusters of CTAs, and the marks that stand for PTX which Gluon lacks."""
+"""Clusters of CTAs, and the placeholders that stand for PTX which Gluon lacks."""
 
 import triton.language as tl
 
@@ -56,7 +56,7 @@ def _await_cluster():
     current().cta.knows_cluster = True
 
 
-def _mark(edit):
+def _placeholder(edit):
     def enter(*operands):
         current().edit = edit, operands
 
@@ -67,6 +67,9 @@ INSTRUCTIONS = {
     "%cluster_nctarank": lambda: Tensor(len(current().cta.cluster), tl.int32),
     "barrier.cluster.arrive": _announce,
     "barrier.cluster.wait": _await_cluster,
-    **{f"tilewright.{edit}": _mark(edit) for edit in ("multicast", "prefetch", "arrive_at", "initialise", "merge")},
-    "tilewright.end": _mark(None),
+    **{
+        f"tilewright.{edit}": _placeholder(edit)
+        for edit in ("multicast", "prefetch", "arrive_at", "initialise", "merge")
+    },
+    "tilewright.end": _placeholder(None),
 }

@@ -43,7 +43,7 @@ class Partition(greenlet.greenlet):
         self.unlanded = []
         """Its TMA stores to a peer, which are carried out only when it waits for their writes."""
         self.edit = None, ()
-        """The mark that it is inside, with its operands."""
+        """The PTX placeholder that it is inside, with its operands."""
         self.last_poll = None
         self.waits_for = None
         self.joiners = []

@@ -1,8 +1,12 @@
-"""What the ranks of a fused collective signal_ranks each other. Words are always pushed, and every poll is local.
+"""The Hopper kernel's roles in a fused collective, and the signals between ranks.
 
-A word is raised by writing the call's stamp to it: its epoch, which counts the arena's calls, over a hash of the call.
-So nothing is ever reset. Every CTA greets all ranks and awaits their greetings, which prove that their earlier calls
-have ended, and so that their arenas may be overwritten. These functions run on one warp, a word to a thread.
+Signals are 64-bit words, which are always pushed, so every poll is local. A word is raised by writing the call's stamp
+to it: its epoch, which counts the arena's calls, over a hash of the call. So nothing is ever reset. The functions that
+signal run on one warp, a word to a thread.
+
+The loader does all the waiting for peers. The storers are peer storers: they also bring blocks into the staging
+pipeline, and store to peers. One offers each slot before its consumer may use it: with a block of what the unit sums,
+or else empty. The consumer hands every slot back, the last of a slice with the result in it.
 """
 
 from triton.experimental import gluon
@@ -83,30 +87,31 @@ def release(pointers, value, mask):
 
 @gluon.jit
 def fence_for_tma():
-    """Between a flag and the data that TMA moves. Triton's own fence covers shared memory only."""
+    """Order a flag and the global memory that TMA moves. Triton's own fence covers shared memory only."""
     gl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r,~{memory}", [], gl.int32, False, 1)
 
 
 @gluon.jit
 def await_tma_writes():
-    """`tma.store_wait` tells only that the shared memory has been read."""
+    """Wait until TMA's stores have landed. `tma.store_wait` tells only that the shared memory has been read."""
     gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; // $0", "=r,~{memory}", [], gl.int32, False, 1)
 
 
 @gluon.jit
 def distance_to(comm, rank):
-    """In bytes."""
+    """The bytes from this rank's arena to that of `rank`."""
     return gl.load(comm.local_state + DISTANCES + rank)
 
 
 @gluon.jit
 def stamp_of(comm):
+    """The value of a raised word in this call."""
     return (gl.load(comm.local_state + EPOCH) + 1) << EPOCH_SHIFT | comm.signature
 
 
 @gluon.jit
 def signal_ranks(comm, whom, word, value):
-    """`whom` is a rank, or the number of ranks for all."""
+    """Write a word of a peer's arena. `whom` is a rank, or the number of ranks for all."""
     rank = lane_ids()
     pointers = comm.signals + distance_to(comm, gl.minimum(rank, comm.ranks - 1)) // 8 + word
     release(pointers, value, (rank < comm.ranks) & ((rank == whom) | (whom == comm.ranks)))
@@ -114,7 +119,10 @@ def signal_ranks(comm, whom, word, value):
 
 @gluon.jit
 def await_words(comm, stamp, words, writers, wanted, IF_LATE: gl.constexpr):
-    """Whether all were raised. If not, every rank and this one's host are told. A trap would destroy the context."""
+    """Poll the `wanted` words until the deadline, and return whether all were raised.
+
+    If not, every rank and this one's host are told. A trap would destroy the context.
+    """
     deadline = clock() + gl.load(comm.local_state + TIMEOUT)
     words = gl.where(wanted, words, 0)
     verdict = gl.to_tensor(AWAITED << 8)
@@ -138,7 +146,10 @@ def await_words(comm, stamp, words, writers, wanted, IF_LATE: gl.constexpr):
 
 @gluon.jit
 def entry_barrier(comm, stamp):
-    """Whether every rank has come, to make the same call."""
+    """Signal all ranks and wait for theirs. Returns whether every rank has come, to make the same call.
+
+    That proves that their earlier calls have ended, and so that their arenas may be overwritten.
+    """
     signal_ranks(comm, comm.ranks, ENTRY_BARRIER + comm.rank, stamp)
     rank = lane_ids()
     return await_words(comm, stamp, ENTRY_BARRIER + rank, rank, rank < comm.ranks, ABSENT)
@@ -146,6 +157,7 @@ def entry_barrier(comm, stamp):
 
 @gluon.jit
 def await_pieces(comm, stamp, unit, CONFIG: gl.constexpr):
+    """Wait for the flags of all that a unit reads from peers. Returns whether they came."""
     index, consumer = lane_ids() // CONFIG.consumers, lane_ids() % CONFIG.consumers
     count, source, piece = awaited(comm, unit, index, CONFIG)
     healthy = gl.to_tensor(True)
@@ -182,7 +194,7 @@ def raise_flag(comm, stamp, unit, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
 
 @gluon.jit
 def end_call(comm, tickets):
-    """The last CTA readies the ledger for the next call, so a graph's replay needs nothing from the host."""
+    """Count this CTA out. The last readies the local state for the next call, so a graph's replay needs no host."""
     if gl.atomic_add(comm.local_state + LEFT, 1, sem="acq_rel") == gl.num_programs(0) - 1:
         gl.store(tickets, 0)
         gl.store(comm.local_state + LEFT, 0)
@@ -191,7 +203,10 @@ def end_call(comm, tickets):
 
 @gluon.jit
 def run_collective_loader(a, bs, comm, tiling, tickets, units, operands, CONFIG: gl.constexpr):
-    """It does all of the CTA's waiting for peers, so the other warps always finish what they were given."""
+    """The loader of a fused collective.
+
+    It does all of the CTA's waiting for peers, so the other warps always finish what they were given.
+    """
     stamp = stamp_of(comm)
     healthy = entry_barrier(comm, stamp)
     unit_state = initial_state()
@@ -214,6 +229,7 @@ def take_block(pipeline, state, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def sum_blocks(epilogue, comm, pipeline, state, unit, row, CONFIG: gl.constexpr):
+    """A consumer's part in a unit with no mainloop: sum the blocks that its storer brings, in fp32 and rank order."""
     LAYOUT: gl.constexpr = copy_layout(
         CONFIG.slice_n, gl.num_warps(), 128 // pipeline.buffers[0].dtype.primitive_bitwidth
     )
@@ -237,7 +253,10 @@ def sum_blocks(epilogue, comm, pipeline, state, unit, row, CONFIG: gl.constexpr)
 
 @gluon.jit
 def send_scales(gathered, comm, unit, row, CONFIG: gl.constexpr):
-    """To where the peer's epilogue reads them. The courier's flag covers them, as it follows the consumer's last slot."""
+    """Store the rows' scales where the peer's epilogue reads them.
+
+    The peer storer's flag covers them, as it follows the consumer's last slot.
+    """
     # With the row added first, no product with a stride can be hoisted, to take registers from the mainloop.
     rows = row + gl.arange(0, CONFIG.consumer_m, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     own, present = comm.own_scales, rows < unit.stop
@@ -248,7 +267,7 @@ def send_scales(gathered, comm, unit, row, CONFIG: gl.constexpr):
 
 @gluon.jit
 def forward_blocks(epilogue, comm, pipeline, state, unit, row, CONFIG: gl.constexpr):
-    """Rows of 8 bits only pose as the output's dtype, so nothing may convert them."""
+    """Hand blocks back untouched. Rows of 8 bits only pose as the output's dtype, so nothing may convert them."""
     if CONFIG.late_scales is not None and unit.col == 0:
         send_scales(epilogue.row_scales, comm, unit, row, CONFIG)
     for _ in range(count_slices(comm, unit, CONFIG)):
@@ -260,7 +279,10 @@ def forward_blocks(epilogue, comm, pipeline, state, unit, row, CONFIG: gl.conste
 
 @gluon.jit
 def in_arena(arena, comm, unit, distance, plane, source, row, col):
-    """An arena's plane has a matrix for each lead, with a shard's worth of rows for each source."""
+    """The windowed descriptor's coordinates of a block in the arena that lies `distance` bytes away.
+
+    An arena's plane has a matrix for each lead, with a shard's worth of rows for each source.
+    """
     ITEM_BYTES: gl.constexpr = arena.dtype.primitive_bitwidth // 8
     shards = ((plane * comm.leads + unit.inner) * comm.ranks + source - unit.outer).to(gl.int64)
     return window_on(arena, distance // ITEM_BYTES + shards * comm.shard * arena.strides[2], row, unit.stop, col)
@@ -268,6 +290,7 @@ def in_arena(arena, comm, unit, distance, plane, source, row, col):
 
 @gluon.jit
 def offer(arena, own_rows, comm, pipeline, state, unit, row, item, CONFIG: gl.constexpr):
+    """Hand the consumer a slot, with the unit's block number `item` in it if the unit reads any."""
     if unit.partials == 0:
         arrive_empty(pipeline, state)
     else:
@@ -284,6 +307,7 @@ def offer(arena, own_rows, comm, pipeline, state, unit, row, item, CONFIG: gl.co
 
 @gluon.jit
 def deliver(output, arena, comm, buffer, unit, row, col, distance, CONFIG: gl.constexpr):
+    """Store a finished slice to the output, to one rank's arena, or to every rank's."""
     if unit.slot == OUTPUT:
         write_slice(output, buffer, unit, output_row(comm, row, CONFIG), col, CONFIG.outputs[0])
     elif CONFIG.collective == "all_reduce" and unit.slot == comm.ranks:

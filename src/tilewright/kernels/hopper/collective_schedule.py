@@ -26,7 +26,7 @@ SPREADS_AHEAD = tl.constexpr(2)
 
 @triton.jit
 def in_shard(comm, owner, lead, row, col, steps, slot, partials, real):
-    """Unless it is `real`, it has no rows. With `steps` below 0 it does not exist."""
+    """A unit in the shard of `owner`. Unless it is `real`, it has no rows. With `steps` below 0 it does not exist."""
     top = owner * comm.shard
     stop = tl.where(real, tl.minimum(top + comm.shard, comm.rows), 0)
     return Unit(owner, lead, top + row, col, 0, stop, 0, steps, slot, partials, 0, 0, 0)
@@ -34,7 +34,10 @@ def in_shard(comm, owner, lead, row, col, steps, slot, partials, real):
 
 @triton.jit
 def reducing_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
-    """A round has a stage of sends for each rank, this one last; a stage of sums; and any stages of collects."""
+    """The unit for a ticket of a reduce-scatter or an all-reduce.
+
+    A round has a stage of sends for each rank, this one last; a stage of sums; and any stages of collects.
+    """
     LAG: tl.constexpr = int(CONFIG.collective == "all_reduce")
     tiles = comm.leads * tiling.rows * tiling.cols
     stages = comm.ranks + 1 + LAG * comm.ranks
@@ -55,7 +58,10 @@ def reducing_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
 
 @triton.jit
 def gathering_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
-    """At step s this rank spreads to the one s before it, and multiplies the rows of the one s after it."""
+    """The unit for a ticket of an all-gather.
+
+    At step s this rank spreads to the one s before it, and multiplies the rows of the one s after it.
+    """
     across = tl.cdiv(comm.width, comm.piece_width)
     pieces, tiles = comm.leads * tiling.rows * across, comm.leads * tiling.rows * tiling.cols
     later = ticket - SPREADS_AHEAD * pieces
@@ -79,7 +85,7 @@ def gathering_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
 
 @triton.jit
 def collective_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
-    """One that exists may still have no rows, and is then to be skipped."""
+    """The unit for this ticket. Padding units have no rows; skip them."""
     if CONFIG.collective == "all_gather":
         unit = gathering_unit(comm, tiling, ticket, CONFIG)
     else:
@@ -89,7 +95,7 @@ def collective_unit(comm, tiling, ticket, CONFIG: tl.constexpr):
 
 @triton.jit
 def plane_read(unit, CONFIG: tl.constexpr):
-    """An arena has a plane of data and of flags for each hop. Only an all-reduce makes a second."""
+    """The plane of the arena that a unit reads. Each hop has one, of data and flags; only an all-reduce makes two."""
     return tl.where((unit.partials == 1) & (CONFIG.collective == "all_reduce"), 1, 0)
 
 
@@ -121,7 +127,7 @@ def awaited(comm, unit, index, CONFIG: tl.constexpr):
 
 @triton.jit
 def abandoned(unit):
-    """After a fault nothing is sent, and a unit with no steps and no partials fills its output with NaN."""
+    """What a unit becomes after a fault: it sends nothing, and with no steps or partials fills its output with NaN."""
     stop = tl.where(unit.slot == OUTPUT, unit.stop, 0)
     return Unit(unit.outer, unit.inner, unit.row, unit.col, 0, stop, 0, tl.minimum(unit.end, 0), unit.slot, 0, 0, 0, 0)
 

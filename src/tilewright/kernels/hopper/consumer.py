@@ -1,7 +1,8 @@
-"""The FP8 mainloop. Tensor cores keep about 14 bits of a sum, so each step starts afresh and is then added in fp32.
+"""A consumer: the warpgroup that multiplies some rows of the CTA's tile, and then finishes or parks them.
 
-That addition also applies the scales of the step's blocks, which the loader brings with the operands. It leaves the
-tensor cores to the other consumer. Panels take turns, so that one panel's worth of registers holds the step.
+There is one accumulator for each panel of B. With swapped operands the tensor cores compute its transpose: the panel
+takes their 64-row side, and a few rows of A their fine-grained one. There are three mainloops: `multiply_async` on
+WGMMA, `multiply_and_promote` for FP8, and `multiply_sync` for the fp32 products that WGMMA cannot do.
 """
 
 from triton.experimental import gluon
@@ -38,7 +39,7 @@ from tilewright.runtime.triton_versions import SINKS_ARITHMETIC
 
 @gluon.jit
 def await_stage(accs, pipeline, state, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
-    """Wait until it is full. Returns its scales, if it has any: the rows', then each panel's, in the sums' layout."""
+    """Wait until a stage is full. Returns its scales, if any: the rows', then each panel's, in the sums' layout."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
     wait_full(pipeline, state)
     scales = ()
@@ -60,6 +61,7 @@ def read_scales(buffer, acc, DOWN: gl.constexpr):
 
 @gluon.jit
 def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    """Add one step's sums to an fp32 accumulator, times the step's block scales."""
     if CONFIG.block_scales is None:
         acc += sums
     else:
@@ -71,7 +73,11 @@ def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 @gluon.jit
 def multiply_and_promote(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
-    """Between two products a consumer only adds. It does all else while one is in flight."""
+    """The FP8 mainloop. Tensor cores keep about 14 bits of a sum, so each step starts afresh and is added in fp32.
+
+    That addition leaves the tensor cores to the other consumer. Between two products a consumer only adds, and it does
+    all else while one is in flight. Panels take turns, so that one panel's worth of registers holds the step.
+    """
     PANELS: gl.constexpr = len(accs)
     TWINS: gl.constexpr = CONFIG.panels[0].width == CONFIG.panels[PANELS - 1].width
     never = steps < 0
@@ -129,7 +135,10 @@ def zero_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr, CONFIG: gl.constex
 
 @gluon.jit
 def multiply_async(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
-    """WGMMA reads shared memory itself, so a stage is released one step late, when its products are done."""
+    """The WGMMA mainloop.
+
+    WGMMA reads shared memory itself, so a stage is released one step late, when its products are done.
+    """
     PANELS: gl.constexpr = len(accs)
     pending = [warpgroup_mma_init(acc) for acc in accs]
     gl.assume(steps > 0)  # a path round the loop would make ptxas serialise every WGMMA
@@ -167,6 +176,7 @@ def multiply_in_registers(acc, left, right, CONFIG: gl.constexpr):
 
 @gluon.jit
 def multiply_sync(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """The mainloop that loads its operands into registers, for `mma` or `fma`."""
     for _ in range(steps):
         wait_full(pipeline, state)
         updated = ()
@@ -193,7 +203,7 @@ def multiply(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.co
 
 @gluon.jit
 def skip_steps(pipeline, state, steps, CONFIG: gl.constexpr):
-    """Hand the stages back unread."""
+    """Release a unit's stages unread, for a consumer that has no rows in it."""
     for _ in range(steps):
         wait_full(pipeline, state)
         state = advance(pipeline, state)
@@ -220,7 +230,7 @@ def places_in_tile(accs, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
 
 @gluon.jit
 def take_from(accs, partials, unit, back, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
-    """From the same consumer of the CTA so many places back."""
+    """Add the accumulators that the same consumer parked in the CTA `back` places earlier in the Stream-K column."""
     slot = slot_behind(unit, gl.program_id(0), back)
     return take_parked(
         accs, places_in_tile(accs, CONSUMER, CONFIG), partials, slot, slot * CONFIG.consumers + CONSUMER, CONFIG
@@ -229,6 +239,7 @@ def take_from(accs, partials, unit, back, CONSUMER: gl.constexpr, CONFIG: gl.con
 
 @gluon.jit
 def run_unit(epilogue, partials, unit, pipelines, states, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """Resume a parked head, run the mainloop, add any parked parts, then stage the tile or park it."""
     operands, staging = pipelines
     state, staging_state = states
     row = unit.row + CONSUMER * CONFIG.consumer_m
@@ -252,6 +263,7 @@ def run_unit(epilogue, partials, unit, pipelines, states, CONSUMER: gl.constexpr
 
 @gluon.jit
 def run_collective_unit(epilogue, comm, unit, pipelines, states, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """`run_unit` for a fused collective, whose units may sum or forward blocks in place of a mainloop."""
     operands, staging = pipelines
     state, staging_state = states
     row = unit.row + CONSUMER * CONFIG.consumer_m
@@ -275,7 +287,7 @@ def run_collective_unit(epilogue, comm, unit, pipelines, states, CONSUMER: gl.co
 def run_consumer(epilogue, partials, comm, units, operands, staging, log, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
     started = now(log)
     state = initial_state()
-    # A slot that brings a block is not free on the first lap: it must be waited for like any later one.
+    # A slot that brings a block is not free the first time round: it must be waited for like any later one.
     staging_state = PipelineState(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma or CONFIG.collective is not None)))
     if CONFIG.collective is None:  # a collective's kernel never starts early
         pdl_wait(LAUNCH_DEPENDENTS=False)

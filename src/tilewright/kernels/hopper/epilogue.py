@@ -1,4 +1,8 @@
-"""A consumer's epilogue: it finishes its tile slice by slice, into the staging pipeline."""
+"""From a consumer's accumulators to global memory, through its staging pipeline.
+
+The consumer finishes its rows slice by slice, into shared memory, and goes on to its next unit. Its storer writes each
+slice out: by TMA, or with its own threads where TMA cannot address the output.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -29,6 +33,7 @@ from tilewright.runtime.triton_versions import partition_barrier, tma_load, tma_
 
 @gluon.jit
 def parts_of(accs, CONFIG: gl.constexpr):
+    """The accumulators cut into slices: those of the gates and those of the ups, or those of the whole tile."""
     if CONFIG.swapped:
         accs = [acc.permute(1, 0) for acc in accs]
         if CONFIG.interleaved:  # neighbouring columns lie in different threads
@@ -45,7 +50,10 @@ def block_of_slice(values, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr)
 
 @gluon.jit
 def one_column_a_thread(block):
-    """So that the scales take few registers through the mainloop. They are spread over the threads after it."""
+    """The block in a layout that gives each thread one column.
+
+    Scales that are loaded so take few registers through the mainloop. They are spread over the threads after it.
+    """
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0])
     return block_of(block, block.row, block.col, block.rows, index_vectors(1, block.cols.shape[1], LAYOUT)[1])
 
@@ -82,7 +90,7 @@ def products_in(parts, early, SLICE: gl.constexpr, CONFIG: gl.constexpr):
 
 @gluon.jit
 def stage_outputs(values, pipeline, state, CONFIG: gl.constexpr):
-    """A slice of each output, to the storer."""
+    """Write one slice of each output into the current slot, and hand that to the storer."""
     for index in gl.static_range(len(CONFIG.outputs)):
         buffer = pipeline.buffers[index].index(state.slot)
         as_matrix(buffer, CONFIG.outputs[index]).store(values[index].to(buffer.dtype))
@@ -92,7 +100,7 @@ def stage_outputs(values, pipeline, state, CONFIG: gl.constexpr):
 
 @gluon.jit
 def quantize_slice(values, scales, block, DTYPE: gl.constexpr):
-    """Each row is one block. Its bits are those of a pass over the result in bf16."""
+    """Quantise a slice with one scale for each row. The bits are those of `tw.quantize` on the result in bf16."""
     values = values.to(gl.bfloat16).to(gl.float32)
     scale = scale_for(gl.max(magnitudes(values), 1), DTYPE)[:, None]
     store_block(scales, block_of(block, block.row, block.col // values.shape[1], block.rows, gl.to_tensor(0)), scale)
@@ -124,7 +132,7 @@ def stage_tile(accs, early, epilogue, pipeline, state, unit, row, CONFIG: gl.con
 
 @gluon.jit
 def stage_partial(accs, early, pipeline, state, CONFIG: gl.constexpr):
-    """With no more of the epilogue than this rank's scales. The rest comes after the ranks' sum."""
+    """Stage a rank's partial product, with only its scales applied. The epilogue comes after the ranks' sum."""
     parts = parts_of(accs, CONFIG)
     for s in gl.static_range(len(parts[0])):
         products = products_in(parts, early, s, CONFIG)
@@ -144,7 +152,7 @@ def load_spans(buffers, FIRST: gl.constexpr, RUNS: gl.constexpr, SPAN: gl.conste
 
 @gluon.jit
 def store_spans(pointers, span_stride, spans, lanes_left, deferred, LANES: gl.constexpr):
-    """A `deferred` thread stores each value one span later."""
+    """Store consecutive spans of some runs. A `deferred` thread stores each value one span later."""
     COUNT: gl.constexpr = len(spans)
     for s in gl.static_range(COUNT + (deferred is not None)):
         values, wanted = spans[min(s, COUNT - 1)], lanes_left > s * LANES
@@ -157,7 +165,9 @@ def store_spans(pointers, span_stride, spans, lanes_left, deferred, LANES: gl.co
 
 @gluon.jit
 def write_runs(matrix, buffers, unit, run, start, ACCESS: gl.constexpr):
-    """From one buffer; or from several whose runs continue each other, to a matrix with no gaps in its runs.
+    """Store with the storer's threads, in memory order.
+
+    The source is one buffer; or several whose runs continue each other, if the matrix has no gaps in its runs.
 
     The storer has few registers, so it takes a few runs at a time and steps its pointers on to the next. A warp stores
     a *span* of a run at once, and L2 is slow to write part of 16 bytes. So with several buffers, the threads past a
@@ -205,7 +215,7 @@ def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr):
 
 @gluon.jit
 def offer_block(descriptor, at, pipeline, state):
-    """Hand a slot to the consumer with a block in it: the bytes of the load signal `empty`."""
+    """Hand a slot to the consumer with a block loaded into it: the bytes of the load signal `empty`."""
     empty = pipeline.empty.index(state.slot)
     fence_async_shared()
     partition_barrier()
@@ -220,7 +230,7 @@ def offer_c(c, pipeline, state, unit, row, col, CONFIG: gl.constexpr):
 
 @gluon.constexpr_function
 def writes_whole_rows(config):
-    """Threads write the outputs along their rows, and the pipeline holds a whole tile, each slice in its own slot."""
+    """Whether threads write the outputs along their rows, and each slice of a whole tile has a slot of its own."""
     along_rows = all(output.gapless and not output.transposed for output in config.outputs)
     return along_rows and config.staging_slots * config.slice_n == config.out_n
 

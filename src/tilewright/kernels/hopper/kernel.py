@@ -1,22 +1,23 @@
-"""The Hopper kernel: one persistent CTA on each SM, whose warps have three roles.
+"""The Hopper kernel: a warp-specialised GEMM with one persistent CTA on each SM, whose warps have three roles.
 
-    loader   1 warp; 2 to gather; 8 for unaligned operands draws units, loads A and B
-    consumers    1 to 3 warpgroups, each with its own rows     multiply, park or resume partials, run the epilogue
-    storers  1 warp a consumer; more for an unaligned output   write finished slices to global memory
+    loader     1 warp; 2 to gather; 8 for unaligned operands    draws units, loads A and B            `loader.py`
+    consumers  1 to 3 warpgroups, each with its own rows        multiply, park or resume, finish      `consumer.py`
+    storers    1 warp a consumer; more for an unaligned output  write finished slices out             `epilogue.py`
 
-They entry_barrier only at pipelines in shared memory:
+They meet only at pipelines in shared memory (`pipeline.py`):
 
     pipeline              `full` is signalled by                `empty` is signalled by
-    units             the loader                            every consumer and every storer
-    operands          the loader, and the bytes it expects  every consumer, of every CTA in the cluster
-    staging (a consumer)  that consumer                             its storer, or the bytes that it loads
+    units                 the loader                            every consumer and every storer
+    operands              the loader, and the bytes it expects  every consumer, of every CTA in the cluster
+    staging (a consumer)  that consumer                         its storer, or the bytes that it loads
 
 The consumers share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
-group ends above the second consumer's rows, nothing is loaded for that consumer, and it only hands the stages back.
+group ends above the second one's rows, nothing is loaded for it, and it only hands the stages back.
 
-In a cluster the loaders take turns to fill each other's stages (`clusters.py`). A pair's tickets pass through a mailbox
-in global memory: `prepare` zeroes it, the even CTA's loader fills it, and the odd one's empties it.
-In a fused collective the loader also waits for peers (`signals.py`), and the storers are couriers (`courier.py`).
+In a cluster the loaders take turns to fill each other's stages. A pair's tickets pass through a mailbox in global
+memory: `prepare` zeroes it, the even CTA's loader fills it, and the odd one's empties it.
+
+In a fused collective the loader also waits for peers, and the storers also store to them (`collective.py`).
 """
 
 from triton.experimental import gluon
@@ -105,7 +106,10 @@ def hopper_gemm(
     comm,
     CONFIG: gl.constexpr,
 ):
-    """B is given as N×K, for its first two panels. Operands and outputs are described in memory order, by either means.
+    """The kernel's entry: it makes the pipelines, and gives each warp its role.
+
+    B is given as N×K, for its first two panels. Operands and outputs are described in memory order, by descriptor or by
+    pointer.
 
     Descriptors stand alone because Triton cannot pass them in a tuple.
     """

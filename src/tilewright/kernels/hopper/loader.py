@@ -1,6 +1,7 @@
-"""Moving blocks that TMA cannot address between global and shared memory, with a partition's own threads.
+"""The loader, or producer: it draws the CTA's units, tells the other warps, and fills the operand pipeline.
 
-Matrices and buffers are in memory order here: a block is some runs, and the same stretch of each.
+It loads by TMA where it can. Its own threads read unaligned operands, gather rows, and copy block scales. For those,
+matrices and buffers are in memory order: a block is some contiguous runs, and the same stretch of each.
 """
 
 from triton.experimental import gluon
@@ -37,7 +38,7 @@ from tilewright.runtime.triton_versions import async_load, partition_barrier
 
 WARM_STEPS = gl.constexpr(4)
 LEAD_STEPS = gl.constexpr(5)
-"""The next kernel is admitted so long before a unit ends that its warm-up keeps DRAM busy between the two."""
+"""PDL launches the next kernel this many steps before a unit ends, so that its warm-up keeps DRAM busy."""
 
 
 @gluon.constexpr_function
@@ -47,7 +48,7 @@ def gather_layout(length, warps, dtype):
 
 @gluon.jit
 def find_sources(gather, buffers, unit, FIRST: gl.constexpr):
-    """Where a buffer's worth of the unit's rows lie, from this one on.
+    """The source row in A of each of one buffer's rows, from the unit's row `FIRST` on.
 
     Those past the end of the group repeat its last row. Their results are dropped, and masks would take registers.
     """
@@ -59,7 +60,7 @@ def find_sources(gather, buffers, unit, FIRST: gl.constexpr):
 
 @gluon.jit
 def gather_runs(matrix, buffer, sources, start):
-    """Start an asynchronous copy, which fills with zeros past the last column."""
+    """Start a `cp.async` of the rows `sources`, which fills with zeros past the last column."""
     LAYOUT: gl.constexpr = gather_layout(buffer.shape[1], gl.num_warps(), buffer.dtype)
     cols = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     pointers = matrix.base + start + cols + sources[:, None].to(gl.int64) * matrix.row_stride
@@ -89,7 +90,7 @@ def places_in(buffer):
 
 @gluon.jit
 def load_scales(scales, pipeline, state, unit, step, CONFIG: gl.constexpr):
-    """Start copies of 4 bytes each, which unlike TMA can follow any strides."""
+    """Start the copies of a step's block scales. They move 4 bytes each, and so unlike TMA can follow any strides."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
     CONSUMERS: gl.constexpr = CONFIG.consumers
     for consumer in gl.static_range(CONSUMERS):
@@ -103,6 +104,7 @@ def load_scales(scales, pipeline, state, unit, step, CONFIG: gl.constexpr):
 
 @gluon.constexpr_function
 def tma_bytes(config, consumers, bits):
+    """The bytes that TMA brings into one stage, if this many consumers have rows."""
     rows = consumers * config.consumer_m * config.a.tma + config.tile_n * config.b.tma
     return rows * config.tile_k * bits // 8
 
@@ -114,7 +116,10 @@ def panel_column(unit, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 @gluon.jit
 def read_block(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr, CONFIG: gl.constexpr):
-    """Registers hold one step, so L2 is asked for the next. That comes last, or the loads would queue behind it."""
+    """Read one step's block into registers.
+
+    Registers hold one step, so L2 is asked for the next. That comes last, or the loads would queue behind it.
+    """
     k = unit.k + step * CONFIG.tile_k
     next_k = unit.k + gl.minimum(step + 1, unit.end - 1) * CONFIG.tile_k
     if ACCESS.transposed:
@@ -128,7 +133,7 @@ def read_block(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr
 
 @gluon.jit
 def fill_through_registers(a, bs, pipeline, state, unit, step, CONFIG: gl.constexpr):
-    """Read what TMA cannot, wait for the stage, and write it there."""
+    """Read the operands that TMA cannot, wait for the stage to be empty, and write them there."""
     CONSUMERS: gl.constexpr = CONFIG.consumers
     a_blocks = ()
     b_blocks = ()
@@ -181,7 +186,7 @@ def fetch_b(bs, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.
 
 @gluon.jit
 def open_stage(a, bs, scales, sources, pipeline, state, unit, step, CONFIG: gl.constexpr):
-    """Wait for it, do the threads' part of filling it, and expect TMA's."""
+    """Wait for an empty stage, do the threads' part of filling it, and tell its barrier to expect TMA's bytes."""
     CONSUMERS: gl.constexpr = CONFIG.consumers
     BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
     if CONFIG.a.tma and CONFIG.b.tma:
@@ -207,7 +212,10 @@ def open_stage(a, bs, scales, sources, pipeline, state, unit, step, CONFIG: gl.c
 
 @gluon.jit
 def load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
-    """Each kind of cluster has its own loop, as a small tile's step leaves the loader no time to choose."""
+    """Load all K steps of a unit.
+
+    Each kind of cluster has its own loop, as a small tile's step leaves the loader no time to choose.
+    """
     B_BIT: gl.constexpr = COMMON & COMMON_A
     for step in range(unit.begin, unit.end):
         if CONFIG.warms_up and step == gl.maximum(unit.end - LEAD_STEPS, unit.begin):
@@ -245,7 +253,7 @@ def load_unit(a, bs, scales, gather, pipeline, state, unit, CONFIG: gl.constexpr
 
 @gluon.jit
 def warm_up(a, bs, pipeline, tiling, unit, CONFIG: gl.constexpr):
-    """Ask for the first steps in L2, which stays coherent with whatever the previous kernel has yet to write.
+    """Prefetch the first steps into L2, which stays coherent with whatever the previous kernel has yet to write.
 
     The tiles that need a block take a step each, so that it is asked for once.
     """

@@ -1,4 +1,17 @@
-"""Instructions that Gluon lacks. Each is marked round the nearest one it has, and `runtime/ptx_edits.py` edits it."""
+"""What the Hopper kernel's warps share: pipelines in shared memory, their buffers, and the cluster.
+
+A pipeline is a circular queue of slots between the warps that fill them and the warps that drain them. Each slot has a
+`full` and an `empty` mbarrier, and each partition keeps its own `PipelineState`. A buffer keeps its matrix's own order,
+whichever that is.
+
+A cluster is CTAs on neighbouring tiles that load their common operands once. Two CTAs have A or B in common, as each
+unit says. Four lie in a square, where the lowest bit of a rank picks the column. All walk the same steps, and the two
+that need a block take turns to multicast it. So a stage is empty only when every CTA's consumers have released it.
+Clustering is a choice of the launch, and the same kernel also runs without.
+
+Gluon lacks some of the instructions for this. Each is written as a `tilewright.*` PTX placeholder round the nearest one
+that it has, and `runtime/ptx_edits.py` rewrites that.
+"""
 
 from typing import Any, NamedTuple
 
@@ -17,12 +30,13 @@ UNIT_WORDS = gl.constexpr(16)  # a buffer's width is a power of two
 
 @gluon.jit
 def instruction(PTX: gl.constexpr):
+    """Emit PTX that has no operands."""
     gl.inline_asm_elementwise(PTX + " // $0", "=r,~{memory}", [], gl.int32, False, 1)
 
 
 @gluon.jit
 def tma_fetch(descriptor, at, barrier, buffer, ranks):
-    """`ranks` is None, or the mask of the cluster's CTAs that all get the block."""
+    """Start a TMA load. `ranks` is None, or the mask of the cluster's CTAs that all get the block."""
     if ranks is None:
         tma_load(descriptor, at, barrier, buffer)
     else:
@@ -33,7 +47,7 @@ def tma_fetch(descriptor, at, barrier, buffer, ranks):
 
 @gluon.jit
 def tma_prefetch(descriptor, at, barrier, buffer, ranks):
-    """It leaves the barrier and the buffer alone."""
+    """Prefetch a block into L2. The barrier and the buffer only complete the placeholder, and are left alone."""
     instruction("tilewright.prefetch;")
     tma_load(descriptor, at, barrier, buffer)
     instruction("tilewright.end;")
@@ -41,7 +55,7 @@ def tma_prefetch(descriptor, at, barrier, buffer, ranks):
 
 @gluon.jit
 def arrive_at_ranks(barrier, ranks):
-    """At this barrier of each of the cluster's first so many CTAs."""
+    """Arrive at this barrier in each of the cluster's first `ranks` CTAs."""
     rank = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     gl.inline_asm_elementwise(
         "tilewright.arrive_at $1, $2; // $0", "=r,r,r,~{memory}", [rank, ranks], gl.int32, False, 1
@@ -52,6 +66,7 @@ def arrive_at_ranks(barrier, ranks):
 
 @gluon.jit
 def initialise_barriers(barriers, arrivals):
+    """Initialise mbarriers with an arrival count that is known only at run time."""
     SLOTS: gl.constexpr = barriers.shape[0]
     count = gl.to_tensor(arrivals)
     gl.inline_asm_elementwise("tilewright.initialise $1; // $0", "=r,r,~{memory}", [count], gl.int32, False, 1)
@@ -67,26 +82,28 @@ def cluster_size():
 
 @gluon.jit
 def announce_barriers():
-    """The other warps have arrived on entry."""
+    """Tell the cluster that this CTA's mbarriers are initialised. The other warps have arrived on entry."""
     if cluster_size() > 1:
         instruction("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;")
 
 
 @gluon.jit
 def await_cluster_barriers():
+    """Wait until every CTA of the cluster has initialised its mbarriers."""
     if cluster_size() > 1:
         instruction("barrier.cluster.wait.aligned;")
 
 
 @gluon.jit
 def with_partner(BIT: gl.constexpr):
-    """The mask of this CTA and of the one whose rank differs in this bit."""
+    """The multicast mask of this CTA and of the one whose rank differs in this bit."""
     rank = gl.program_id(0) & (cluster_size() - 1)
     return ((1 << rank) | (1 << (rank ^ (1 << BIT)))).to(gl.int16)
 
 
 @gluon.jit
 def has_turn(step, BIT: gl.constexpr):
+    """Whether this CTA, and not its partner, multicasts this step's block."""
     return (step ^ (gl.program_id(0) >> BIT)) & 1 == 0
 
 
@@ -106,6 +123,7 @@ def allocate_buffers(operand, COUNT: gl.constexpr, ROWS: gl.constexpr, COLS: gl.
 
 @gluon.jit
 def as_runs(buffer):
+    """The buffer as a matrix in memory order, each of whose rows is a contiguous run."""
     return buffer.reshape([buffer.shape[2], buffer.shape[3]])
 
 
@@ -120,7 +138,7 @@ def as_matrix(buffer, ACCESS: gl.constexpr):
 
 @gluon.jit
 def panel_buffer(pipeline, slot, PANEL: gl.constexpr, CONFIG: gl.constexpr):
-    """Panels that are multiplied as one lie side by side."""
+    """The buffer of one panel of B in a stage. Panels that are multiplied as one lie side by side."""
     if CONFIG.merges_panels:
         buffer = pipeline.buffers[1].index(slot * len(CONFIG.panels) + PANEL)
     else:
@@ -130,7 +148,7 @@ def panel_buffer(pipeline, slot, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 @gluon.jit
 def mma_operands(pipeline, state, CONSUMER: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
-    """A stage of the operand pipeline, as the tensor cores take it."""
+    """The left and right operands of one consumer's product with one panel, in the current stage."""
     left = as_matrix(pipeline.buffers[0].index(state.slot * CONFIG.consumers + CONSUMER), CONFIG.a)
     right = as_matrix(panel_buffer(pipeline, state.slot, PANEL, CONFIG), CONFIG.b)
     if CONFIG.swapped:
@@ -140,7 +158,7 @@ def mma_operands(pipeline, state, CONSUMER: gl.constexpr, PANEL: gl.constexpr, C
 
 @gluon.constexpr_function
 def copy_layout(length, warps, per_thread):
-    """For runs of this length: a warp's threads lie side by side in memory."""
+    """The layout for copying runs of this length, in which a warp's threads lie side by side in memory."""
     along = min(32, length // per_thread)
     return gl.BlockedLayout([1, per_thread], [32 // along, along], [warps, 1], [1, 0])
 
@@ -161,7 +179,10 @@ def block_at(unit, row, col, ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.
 
 @gluon.jit
 def allocate_scale_buffers(CONFIG: gl.constexpr):
-    """They follow the operands' own in the pipeline, in the same order."""
+    """The buffers for A's and each panel's block scales.
+
+    They follow the operands' in the pipeline, in the same order.
+    """
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     buffers = (gl.allocate_shared_memory(gl.float32, [CONFIG.stages * CONFIG.consumers, CONFIG.consumer_m], LAYOUT),)
     for p in gl.static_range(len(CONFIG.panels)):
@@ -176,9 +197,11 @@ class Pipeline(NamedTuple):
 
 
 class PipelineState(NamedTuple):
+    """One partition's position in a pipeline."""
+
     slot: Any
     phase: Any
-    """The parity of the laps done."""
+    """The mbarrier phase, which flips each time the slot wraps round."""
 
 
 @gluon.jit
@@ -210,7 +233,7 @@ def advance(pipeline, state):
 
 @gluon.jit
 def wait_empty(pipeline, state):
-    mbarrier.wait(pipeline.empty.index(state.slot), state.phase ^ 1)  # passes at once on the first lap
+    mbarrier.wait(pipeline.empty.index(state.slot), state.phase ^ 1)  # passes at once the first time round
 
 
 @gluon.jit
@@ -232,7 +255,7 @@ def arrive_empty(pipeline, state):
 
 @gluon.jit
 def release_previous_stage(pipeline, state, pred, CONFIG: gl.constexpr):
-    """Of the operand pipeline."""
+    """Tell the loader that the previous operand stage may be refilled. In a cluster, tell every CTA's loader."""
     empty = pipeline.empty.index(gl.where(state.slot == 0, pipeline.full.shape[0], state.slot) - 1)
     partition_barrier()
     if CONFIG.can_cluster:
@@ -243,12 +266,13 @@ def release_previous_stage(pipeline, state, pred, CONFIG: gl.constexpr):
 
 @gluon.constexpr_function
 def unit_layout(words, warps):
-    """Every thread holds all the fields."""
+    """The layout in which every thread holds all of a unit's fields."""
     return gl.BlockedLayout([words], [32], [warps], [0])
 
 
 @gluon.jit
 def make_unit_pipeline(SLOTS: gl.constexpr, CONFIG: gl.constexpr):
+    """The pipeline through which the loader hands each unit to every consumer and storer."""
     fields = gl.allocate_shared_memory(gl.int32, [SLOTS, UNIT_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return make_pipeline(fields, SLOTS, 2 * CONFIG.consumers, CONFIG)
 

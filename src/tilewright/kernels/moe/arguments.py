@@ -1,4 +1,4 @@
-"""What the host hands to these kernels."""
+"""The arguments of the expert layer's kernels."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""From tokens to their sorted rows, and back. These kernels walk the tokens, so each byte is read once."""
+"""The kernels that move tokens to their sorted rows and back, and that run between the backward pass's products.
+
+Those that move tokens walk the tokens and not the rows, so each byte is read once.
+"""
 
 import triton
 import triton.language as tl

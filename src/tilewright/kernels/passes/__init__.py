@@ -1,1 +1,1 @@
-"""Passes over memory, round the products. Each kernel strides over its units, on any number of CTAs."""
+"""Auxiliary kernels: passes over memory round the products. Each strides over its work, on any number of CTAs."""

@@ -1,4 +1,4 @@
-"""What the host hands to these kernels."""
+"""The arguments of the auxiliary kernels."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ class Gating(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockConfig:
-    """A CTA works on this many rows and columns at a time."""
+    """The rows and columns that a CTA works on at a time, and whether it must call `pdl_wait`."""
 
     rows: int
     cols: int

@@ -1,4 +1,7 @@
-"""Reading and writing a `Strided` at a column of row numbers and a row of column numbers."""
+"""The auxiliary kernels that fill, copy and sum matrices, differentiate activations, and find each row's weight.
+
+Sums are in fp32, in an order that no count of CTAs changes.
+"""
 
 import triton
 import triton.language as tl
@@ -13,6 +16,7 @@ from tilewright.kernels.tiles import search
 
 @triton.jit
 def locate(matrix, rows, cols):
+    """The addresses in a `Strided` of a column of row numbers and a row of column numbers."""
     return matrix.base + offsets(rows, matrix.row_stride) + offsets(cols, matrix.col_stride)
 
 
@@ -28,14 +32,14 @@ def store_narrow(matrix, rows, cols, values, mask):
 
 @triton.jit
 def locate_slots(matrix, slots, top_k):
-    """In a matrix with a row for each token. A division costs several times more in 64 bits."""
+    """The addresses of slots in a matrix with a row for each token. A division costs several times more in 64 bits."""
     slots, top_k = slots.to(tl.uint32), top_k.to(tl.uint32)
     return locate(matrix, slots // top_k, slots % top_k)
 
 
 @triton.jit
 def block_at(unit, blocks, height, CONFIG: tl.constexpr):
-    """Blocks begin `height` rows apart."""
+    """The block with this number. Blocks begin `height` rows apart."""
     strip = unit // blocks.across
     matrix = strip // blocks.down
     outer, inner = (matrix // blocks.inner).to(tl.int32), (matrix % blocks.inner).to(tl.int32)
@@ -55,14 +59,14 @@ def fill_blocks(target, blocks, value, CONFIG: tl.constexpr):
 
 @triton.jit
 def power_of_two(exponents):
-    """From e8m0 bytes to fp32. The byte 0 is a subnormal there, and 255 is NaN."""
+    """Convert e8m0 bytes to fp32. The byte 0 is a subnormal there, and 255 is NaN."""
     bits = exponents.to(tl.int32) << 23
     return tl.where((exponents == 0) | (exponents == 255), bits | 1 << 22, bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def copy_blocks(target, source, blocks, scale, CONFIG: tl.constexpr):
-    """With one dtype and no `scale`, the bits are copied as they are."""
+    """Copy, convert and scale. With one dtype and no `scale`, the bits are copied as they are."""
     if CONFIG.awaits_previous:
         pdl_wait()
     for unit in range(tl.program_id(0), blocks.total, tl.num_programs(0)):
@@ -95,7 +99,7 @@ def sum_matrices(target, source, blocks, count, scale, CONFIG: tl.constexpr):
 
 @triton.jit
 def sum_rows(target, source, blocks, chunk_rows, scale, CONFIG: tl.constexpr):
-    """Each row of the target is the sum of `chunk_rows` of the source's, which is a whole number of blocks."""
+    """Sum each `chunk_rows` of the source's rows, which is a whole number of blocks, into one row of the target."""
     if CONFIG.awaits_previous:
         pdl_wait()
     for unit in range(tl.program_id(0), blocks.total, tl.num_programs(0)):
@@ -111,7 +115,10 @@ def sum_rows(target, source, blocks, chunk_rows, scale, CONFIG: tl.constexpr):
 
 @triton.jit
 def columns_from(first, preact, CONFIG: tl.constexpr):
-    """Beside interleaved pairs a thread takes the columns of its own pairs, so that nothing passes between threads."""
+    """A block's column numbers.
+
+    Beside interleaved pairs a thread takes the columns of its own pairs, so that nothing passes between threads.
+    """
     cols = first + tl.arange(0, CONFIG.cols)[None, :]
     if CONFIG.interleaved:
         PAIRS_IN_VECTOR: tl.constexpr = 64 // preact.base.dtype.element_ty.primitive_bitwidth
@@ -151,7 +158,7 @@ def store_grad_preact(target, rows, first, mask, width, grad, recomputed, CONFIG
 
 @triton.jit
 def differentiate_blocks(target, grad, preact, height, width, gating, CONFIG: tl.constexpr):
-    """`width` is that of `grad`."""
+    """Turn the gradient of an activation into that of its argument. `width` is that of `grad`."""
     if CONFIG.awaits_previous:
         pdl_wait()
     across = tl.cdiv(width.to(tl.int64), CONFIG.cols)
@@ -166,7 +173,7 @@ def differentiate_blocks(target, grad, preact, height, width, gating, CONFIG: tl
 
 @triton.jit
 def find_starts(starts, sizes, groups, CONFIG: tl.constexpr):
-    """Where each group begins, then where the last one ends. It takes one CTA."""
+    """Write where each group begins, then where the last one ends. It takes one CTA."""
     if CONFIG.awaits_previous:
         pdl_wait()
     count = groups.to(tl.int32)
@@ -180,7 +187,10 @@ def find_starts(starts, sizes, groups, CONFIG: tl.constexpr):
 
 @triton.jit
 def find_owners(owners, starts, sizes, groups, rows, CONFIG: tl.constexpr):
-    """With no `starts`, each group has a slab."""
+    """Write which weight each row of a grouped product met, or -1. With no `starts`, each group has a slab.
+
+    The sizes are clamped by the code that the product uses.
+    """
     if CONFIG.awaits_previous:
         pdl_wait()
     count = groups.to(tl.int32)

@@ -1,4 +1,4 @@
-"""From a `Stack` to contiguous 8-bit values and their scales, tile by tile."""
+"""The kernels that quantise a `Stack` to contiguous 8-bit values and their scales, tile by tile."""
 
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 @triton.jit
 def tile_in(strip, col, source, CONFIG: tl.constexpr):
-    """A strip is a row of tiles."""
+    """The tile at this column of a strip, which is a row of tiles."""
     down = tl.cdiv(source.height, CONFIG.rows)
     return Tile(strip // down, strip % down * CONFIG.rows, col)
 
@@ -74,7 +74,7 @@ def store_row_scales(scales, per_row, source, tile, scale, CONFIG: tl.constexpr)
 
 @triton.jit
 def quantize_lines(target, scales, source, units, CONFIG: tl.constexpr):
-    """Each row of a tile has a scale."""
+    """Quantise with a scale for each row of each tile."""
     if CONFIG.awaits_previous:
         pdl_wait()
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
@@ -87,7 +87,7 @@ def quantize_lines(target, scales, source, units, CONFIG: tl.constexpr):
 
 @triton.jit
 def quantize_tiles(target, scales, source, units, CONFIG: tl.constexpr):
-    """Each tile has a scale."""
+    """Quantise with a scale for each tile."""
     if CONFIG.awaits_previous:
         pdl_wait()
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
@@ -100,7 +100,7 @@ def quantize_tiles(target, scales, source, units, CONFIG: tl.constexpr):
 
 @triton.jit
 def quantize_strips(target, scales, source, strips, CONFIG: tl.constexpr):
-    """Each row of a strip has a scale. It is read twice, the second time backwards, from what L2 still holds."""
+    """Quantise with a scale for each whole row. A strip is read again backwards, from what L2 still holds."""
     if CONFIG.awaits_previous:
         pdl_wait()
     across = tl.cdiv(source.width, CONFIG.cols)
@@ -131,7 +131,7 @@ def find_peaks(peaks, parts, source, units, CONFIG: tl.constexpr):
 
 @triton.jit
 def quantize_by_peaks(target, scales, peaks, parts, source, units, CONFIG: tl.constexpr):
-    """All tiles share one scale. They are walked backwards, as L2 still holds those that `find_peaks` read last."""
+    """Quantise with one scale. Tiles are walked backwards, as L2 still holds those that `find_peaks` read last."""
     if CONFIG.awaits_previous:
         pdl_wait()
     slots = tl.arange(0, MOST_PEAKS)

@@ -1,4 +1,4 @@
-"""Quantising in torch's own operations, step for step as `kernels/quantizing.py` does it."""
+"""Quantising in torch's own operations, step for step as `kernels/scales.py` does it."""
 
 from __future__ import annotations
 
