@@ -12,21 +12,10 @@ from tilewright.planning import cost, evidence, grouped, hopper, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
 from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, sharings_for
-from tilewright.planning.tiles import (
-    KernelConfig,
-    repacked_bytes,
-    straddling_operands,
-    unaligned_operands,
-)
+from tilewright.planning.tiles import KernelConfig, repacked_bytes, straddling_operands, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
 from tilewright.spec.plan import Grid, Plan, Request, Tile, shared_by
-from tilewright.spec.problem import (
-    BACKENDS,
-    FP8_DTYPES,
-    Device,
-    Problem,
-    round_up,
-)
+from tilewright.spec.problem import BACKENDS, FP8_DTYPES, Device, Problem, round_up
 from tilewright.spec.schedule_table import SCHEDULES, definition_of
 
 _FAMILIES = {"hopper": hopper, "triton": portable}

@@ -37,6 +37,61 @@ from tilewright.kernels.tracing import now, record
 from tilewright.runtime.triton_versions import SINKS_ARITHMETIC
 
 
+@gluon.constexpr_function
+def accumulator_layout(instruction, cols, warps, bits):
+    if instruction == "wgmma":
+        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, cols, 256 // bits])
+    if instruction == "mma":
+        return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
+    return gl.BlockedLayout([4, 4], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def zero_accumulators(pipeline, CONFIG: gl.constexpr):
+    BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
+    accs = ()
+    for p in gl.static_range(len(CONFIG.panels)):
+        accs = accs + (zero_accumulator(CONFIG.panels[p].width, BITS, CONFIG),)
+    return accs
+
+
+@gluon.jit
+def zero_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr, CONFIG: gl.constexpr):
+    ROWS: gl.constexpr = WIDTH if CONFIG.swapped else CONFIG.consumer_m
+    COLS: gl.constexpr = CONFIG.consumer_m if CONFIG.swapped else WIDTH
+    DTYPE: gl.constexpr = gl.int32 if CONFIG.integers else gl.float32
+    return gl.zeros([ROWS, COLS], DTYPE, accumulator_layout(CONFIG.instruction, COLS, gl.num_warps(), BITS))
+
+
+@gluon.jit
+def multiply_async(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+    """The WGMMA mainloop.
+
+    WGMMA reads shared memory itself, so a stage is released one step late, when its products are done.
+    """
+    PANELS: gl.constexpr = len(accs)
+    pending = [warpgroup_mma_init(acc) for acc in accs]
+    gl.assume(steps > 0)  # a path round the loop would make ptxas serialise every WGMMA
+    for step in range(steps):
+        wait_full(pipeline, state)
+        if CONFIG.a.gathered:
+            fence_async_shared()  # the loader cannot, as it does not wait for its copies
+        if CONFIG.merges_panels:
+            instruction("tilewright.merge;")
+        issued = ()
+        for p in gl.static_range(PANELS):
+            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
+            issued = issued + (warpgroup_mma(left, right, pending[p], is_async=True),)
+        pending = [warpgroup_mma_init(warpgroup_mma_wait(PANELS, (each,))) for each in issued]
+        if CONFIG.merges_panels:
+            instruction("tilewright.end;")
+        release_previous_stage(pipeline, state, step > 0, CONFIG)
+        state = advance(pipeline, state)
+    accs = [warpgroup_mma_wait(0, (each,)) for each in pending]
+    release_previous_stage(pipeline, state, True, CONFIG)
+    return accs, state
+
+
 @gluon.jit
 def await_stage(accs, pipeline, state, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
     """Wait until a stage is full. Returns its scales, if any: the rows', then each panel's, in the sums' layout."""
@@ -103,61 +158,6 @@ def multiply_and_promote(accs, pipeline, state, steps, CONSUMER: gl.constexpr, C
             sums = warpgroup_mma_wait(0, (pending,))
             updated = updated + (promote(accs[p], sums, scales, p, CONFIG),)
         accs, scales, state = updated, next_scales, following
-    release_previous_stage(pipeline, state, True, CONFIG)
-    return accs, state
-
-
-@gluon.constexpr_function
-def accumulator_layout(instruction, cols, warps, bits):
-    if instruction == "wgmma":
-        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, cols, 256 // bits])
-    if instruction == "mma":
-        return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
-    return gl.BlockedLayout([4, 4], [4, 8], [warps, 1], [1, 0])
-
-
-@gluon.jit
-def zero_accumulators(pipeline, CONFIG: gl.constexpr):
-    BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
-    accs = ()
-    for p in gl.static_range(len(CONFIG.panels)):
-        accs = accs + (zero_accumulator(CONFIG.panels[p].width, BITS, CONFIG),)
-    return accs
-
-
-@gluon.jit
-def zero_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr, CONFIG: gl.constexpr):
-    ROWS: gl.constexpr = WIDTH if CONFIG.swapped else CONFIG.consumer_m
-    COLS: gl.constexpr = CONFIG.consumer_m if CONFIG.swapped else WIDTH
-    DTYPE: gl.constexpr = gl.int32 if CONFIG.integers else gl.float32
-    return gl.zeros([ROWS, COLS], DTYPE, accumulator_layout(CONFIG.instruction, COLS, gl.num_warps(), BITS))
-
-
-@gluon.jit
-def multiply_async(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
-    """The WGMMA mainloop.
-
-    WGMMA reads shared memory itself, so a stage is released one step late, when its products are done.
-    """
-    PANELS: gl.constexpr = len(accs)
-    pending = [warpgroup_mma_init(acc) for acc in accs]
-    gl.assume(steps > 0)  # a path round the loop would make ptxas serialise every WGMMA
-    for step in range(steps):
-        wait_full(pipeline, state)
-        if CONFIG.a.gathered:
-            fence_async_shared()  # the loader cannot, as it does not wait for its copies
-        if CONFIG.merges_panels:
-            instruction("tilewright.merge;")
-        issued = ()
-        for p in gl.static_range(PANELS):
-            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
-            issued = issued + (warpgroup_mma(left, right, pending[p], is_async=True),)
-        pending = [warpgroup_mma_init(warpgroup_mma_wait(PANELS, (each,))) for each in issued]
-        if CONFIG.merges_panels:
-            instruction("tilewright.end;")
-        release_previous_stage(pipeline, state, step > 0, CONFIG)
-        state = advance(pipeline, state)
-    accs = [warpgroup_mma_wait(0, (each,)) for each in pending]
     release_previous_stage(pipeline, state, True, CONFIG)
     return accs, state
 

@@ -6,11 +6,7 @@ matrices and buffers are in memory order: a block is some contiguous runs, and t
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from tilewright.kernels.hopper.pipeline import (
     advance,
