@@ -91,7 +91,7 @@ def test_streamed_shares_differ_by_at_most_one_step(runs):
 def test_slices_are_parked_where_the_reduce_kernel_looks_and_nobody_waits(runs, schedule):
     for run in runs[schedule]:
         work = run.work
-        assert not any(unit.lanes for units in run.ctas for unit in units)
+        assert not any(unit.stream_columns for units in run.ctas for unit in units)
         for tile, pieces in pieces_by_tile(run).items():
             slots = [-1] if tile < work.whole else list(range(tile - work.whole, work.slots, work.shared))
             assert [(unit.slot, unit.partials) for _, unit in pieces] == [(slot, 0) for slot in slots], work
@@ -181,8 +181,8 @@ def test_locate_walks_down_a_band_before_it_moves_right():
 def test_seats_are_a_permutation_that_keeps_a_chiplet_together(chiplets):
     for ctas in (*range(1, 34), 228, 303, 304):
         by_chiplet = sorted(range(ctas), key=lambda cta: cta % chiplets)
-        seats = [int(on_device(schedules.seat, cta, ctas, constants=[chiplets])) for cta in by_chiplet]
-        assert seats == list(range(ctas))
+        positions = [int(on_device(schedules.remap_cta, cta, ctas, constants=[chiplets])) for cta in by_chiplet]
+        assert positions == list(range(ctas))
 
 
 # The limits: 2**30 tiles, and a K of 2**31 - 1 in steps of 16.

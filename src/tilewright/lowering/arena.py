@@ -1,6 +1,7 @@
 """One rank's view of the memory through which fused collectives talk.
 
-Every rank has an arena of the same size, which its peers can write: greetings, an abort word, flags, then data.
+Every rank has an arena of the same size, which its peers can write: the entry barrier, an abort word, the rank's local
+state, flags, then data.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.arguments import ArenaWord, Fault, LedgerWord
+from tilewright.kernels.arguments import ArenaWord, Fault, LocalWord
 from tilewright.runtime.launch import TensorList
 from tilewright.spec.problem import round_up
 
@@ -21,7 +22,7 @@ _DATA_ALIGNMENT = 1024
 
 
 class Room(NamedTuple):
-    """What an arena holds, or what a call needs."""
+    """The flags and the bytes of data that an arena holds, or that a call needs."""
 
     flags: int
     data_bytes: int
@@ -39,7 +40,7 @@ class Room(NamedTuple):
 
 
 class Arena:
-    """`memories` has `room.nbytes` bytes of each rank, as this process maps them.
+    """One rank's arena. `memories` has `room.nbytes` bytes of each rank, as this process maps them.
 
     Making it clears this rank's signals, so no peer may launch until every rank has made its own. It must outlive the
     graphs that were captured with it.
@@ -53,8 +54,8 @@ class Arena:
         with torch.inference_mode(False):
             words = own[: room.data_offset].zero_().view(torch.int64)
             # Memory of its own could land in the pool of a graph that is warming up, which Inductor forbids.
-            self.ledger = words[ArenaWord.LEDGER : ArenaWord.FLAGS]
-            self.ledger[LedgerWord.DISTANCES :][: self.ranks].copy_(torch.tensor(distances, device="cpu"))
+            self.local_state = words[ArenaWord.LOCAL_STATE : ArenaWord.FLAGS]
+            self.local_state[LocalWord.DISTANCES :][: self.ranks].copy_(torch.tensor(distances, device="cpu"))
             # On the host, so that reading it waits for nothing.
             self.report = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=own.is_cuda)
         self._reported = self.report.numpy()
@@ -62,9 +63,9 @@ class Arena:
         self.set_timeout(DEFAULT_TIMEOUT_S)
 
     def set_timeout(self, seconds: float) -> None:
-        """For each wait on the device, also in graphs that exist. It waits for the device."""
+        """Limit each wait on the device, also in graphs that exist. This call waits for the device."""
         self._synchronize()
-        self.ledger[LedgerWord.TIMEOUT] = min(round(seconds * 1e9), 2**62)
+        self.local_state[LocalWord.TIMEOUT] = min(round(seconds * 1e9), 2**62)
         self._synchronize()
 
     def fault(self) -> str | None:
@@ -79,7 +80,7 @@ class Arena:
         return f"rank {culprit} did not {what} within the timeout of rank {witness}; it is late, or gone"
 
     def take_turn(self) -> None:
-        """Calls share the arena, so one on a new stream waits for the last stream."""
+        """Make the current stream wait for that of the last call, as all calls share the arena."""
         if self.place.type != "cuda":
             return
         stream, last = torch.cuda.current_stream(self.place), self._stream
@@ -99,6 +100,6 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 
 def virtual_arenas(ranks: int, room: Room, place: torch.device | str) -> list[Arena]:
-    """For ranks that one process plays on one device."""
+    """The arenas of ranks that one process plays on one device."""
     memories = [torch.empty(room.nbytes, dtype=torch.uint8, device=place) for _ in range(ranks)]
     return [Arena(rank, memories, room) for rank in range(ranks)]

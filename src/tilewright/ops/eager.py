@@ -20,7 +20,7 @@ from tilewright.ops import group_bounds, grouped_programs, programs, requests
 from tilewright.ops.aliasing import check_outputs
 from tilewright.ops.call_check import Checked, check
 from tilewright.ops.programs import allows_tf32
-from tilewright.planning import evidence, reasons
+from tilewright.planning import choice, evidence
 from tilewright.planning.work import row_capacity
 from tilewright.runtime import cache, recording
 from tilewright.runtime.cache import layout_of
@@ -114,7 +114,7 @@ def plan_for(call: Call, checked: Checked, device: object) -> Plan:
     a = first(call.a.values)
     card, request = requests.settle_on(requests.place_of(device, a), checked.request)
     if checked.groups is None:
-        return reasons.explain(dense_operands(call, checked, card).problem, card, request)
+        return choice.explain(dense_operands(call, checked, card).problem, card, request)
     out = torch.empty(checked.shape, dtype=checked.dtype, device="meta") if call.out is None else call.out
     assert call.grouping is not None
     product = _grouped_product(call, checked, out, group_bounds.host_values(call.grouping.bounds))

@@ -21,7 +21,7 @@ from tilewright.lowering.host_words import HostWords
 from tilewright.ops import programs, requests
 from tilewright.ops.group_bounds import counts_of
 from tilewright.ops.group_layouts import GroupShapes
-from tilewright.planning import choice, reasons
+from tilewright.planning import choice
 from tilewright.runtime import cache, recording
 from tilewright.runtime.launch import TensorList
 from tilewright.runtime.placeholders import Placeholder, need_tensors
@@ -97,7 +97,7 @@ def plan_for(call: GroupedCall, alpha: float, card: Device, request: Request) ->
     problem = describe_grouped(form, HostWords()).problem
     if call.cut != "slabs":
         problem = problem._replace(m=length) if call.cut == "rows" else problem._replace(k=length)
-    return replace(reasons.explain(problem, card, request), _form=form)
+    return replace(choice.explain(problem, card, request), _form=form)
 
 
 def gains_by_gathering(call: GroupedCall, request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Records of tuned plans."""
+"""The records of what was measured on a card: tuned plans, and the cost model's refitted constants."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.planning import cost, evidence, planner
-from tilewright.planning.coefficients import Model
+from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
 from tilewright.shapes.describing import shape_of
@@ -18,8 +18,13 @@ from tilewright.spec.problem import Device, Problem
 from tilewright.storage.record import Record, fault_of
 from tilewright.storage.store import Kind
 
+WIDEST_CHANGE = 100
+"""A constant that is further than this factor from the built-in one is no fit's."""
+_WIDEST_STORED = 10 * WIDEST_CHANGE
+"""A record may come from a release whose built-in constants were others."""
 
-def _parse(value: dict[str, Any]) -> list[Plan]:
+
+def _parse_plans(value: dict[str, Any]) -> list[Plan]:
     plans = [
         replace(Plan.from_dict(each["plan"]), source="tuned", measured_us=float(each["us"])) for each in value["plans"]
     ]
@@ -28,12 +33,12 @@ def _parse(value: dict[str, Any]) -> list[Plan]:
     return plans
 
 
-def _describe(record: Record) -> tuple[str, str]:
-    winner = _parse(record.value)[0]
+def _describe_plans(record: Record) -> tuple[str, str]:
+    winner = _parse_plans(record.value)[0]
     return str(from_fields(record.key["shape"])), f"{winner.description}: {winner.measured_us:.1f} us"
 
 
-PLANS = Kind("plan", _parse, _describe)
+PLANS = Kind("plan", _parse_plans, _describe_plans)
 
 
 def card_key(device: Device) -> dict[str, Any]:
@@ -41,7 +46,7 @@ def card_key(device: Device) -> dict[str, Any]:
 
 
 def key_of(problem: Problem, device: Device, request: Request) -> dict[str, Any] | None:
-    """None if the call leaves nothing to choose.
+    """The key of a call's record; None if the call leaves nothing to choose.
 
     M is rounded up only as far as the count of tiles stays the same, since a plan is tuned to its waves.
     """
@@ -53,13 +58,13 @@ def key_of(problem: Problem, device: Device, request: Request) -> dict[str, Any]
 
 
 def is_tunable(problem: Problem) -> bool:
-    """A product that quantises its result takes the plan of the one that does not."""
+    """Whether a record can hold its plan. A product that quantises its result takes the plan of one that does not."""
     has_work = problem.batch and problem.m and problem.n and problem.reads_operands
     return bool(has_work) and not (problem.groups and problem.groups.number == 0) and not quantizes(problem)
 
 
 def save(problem: Problem, device: Device, request: Request, ranked: Sequence[Plan]) -> bool:
-    """Keep the winner. Behind torch goes the best of ours, for the calls that name its backend."""
+    """Record the fastest plan. Behind torch goes the best of ours, for the calls that name its backend."""
     key = key_of(problem, device, request)
     kept = ranked[: 2 if ranked and ranked[0].backend == "torch" else 1]
     if key is None or not kept:
@@ -86,3 +91,38 @@ def find(problem: Problem, device: Device, request: Request, model: Model) -> Pl
         except ValueError as error:
             PLANS.reject(key, fault_of(error))
     return None
+
+
+def _parse_calibration(value: dict[str, Any]) -> Model:
+    """A record's model. A constant that it lacks keeps its built-in value, and an unknown one is passed over."""
+    parts = {}
+    for name, built_in in BUILT_IN._asdict().items():
+        given = dict(value["constants"][name])
+        known = {field: usual for field, usual in built_in._asdict().items() if field in given}
+        parts[name] = built_in._replace(**{field: _checked(field, given[field], known[field]) for field in known})
+    return Model(**parts)
+
+
+def _checked(field: str, given: Any, usual: Any) -> Any:
+    if isinstance(usual, tuple):
+        return tuple(_checked(field, *pair) for pair in zip(given, usual, strict=True))
+    if not usual / _WIDEST_STORED <= given <= usual * _WIDEST_STORED:
+        raise ValueError(f"its {field} of {given!r:.40} is out of range")
+    return float(given)
+
+
+def _describe_calibration(record: Record) -> tuple[str, str]:
+    _parse_calibration(record.value)
+    return "the cost model", f"fitted to {int(record.value['shapes'])} shapes"
+
+
+CALIBRATIONS = Kind("calibration", _parse_calibration, _describe_calibration)
+
+
+def model_for(device: Device) -> Model:
+    return CALIBRATIONS.load({"card": card_key(device)}) or BUILT_IN
+
+
+def save_calibration(device: Device, model: Model, shapes: int) -> bool:
+    constants = {name: part._asdict() for name, part in model._asdict().items()}
+    return CALIBRATIONS.save({"card": card_key(device)}, {"constants": constants, "shapes": shapes})

@@ -21,7 +21,7 @@ def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dep
 
     Arguments are tensors, `int`s, and whatever a `Launch` holds. An `int` has 64 bits and may change freely. Of a
     tensor, only its dtype and whether it is 16-byte aligned are compiled in. With `dependent` the kernel may start
-    early (PDL), so it must wait for the previous one. The last argument, and no other, is a `Constant`.
+    early, so it must call `pdl_wait`. The last argument, and no other, is a `Constant`.
     """
     leading = arguments[0]
     place, is_lowering = leading.device, type(leading) is Placeholder

@@ -1,14 +1,14 @@
-"""From a `Stack` to contiguous 8-bit values and their scales, tile by tile."""
+"""The kernels that quantise a `Stack` to contiguous 8-bit values and their scales, tile by tile."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent_launch import await_previous_kernel
 from tilewright.kernels.matrices import offsets, widen
-from tilewright.kernels.passes.strided import locate
-from tilewright.kernels.quantizing import magnitudes, quantized_bytes, scale_for
+from tilewright.kernels.passes.blocks import locate
+from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.scales import magnitudes, quantized_bytes, scale_for
 
 MOST_PEAKS = tl.constexpr(512)
 
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 @triton.jit
 def tile_in(strip, col, source, CONFIG: tl.constexpr):
-    """A strip is a row of tiles."""
+    """The tile at this column of a strip, which is a row of tiles."""
     down = tl.cdiv(source.height, CONFIG.rows)
     return Tile(strip // down, strip % down * CONFIG.rows, col)
 
@@ -74,9 +74,9 @@ def store_row_scales(scales, per_row, source, tile, scale, CONFIG: tl.constexpr)
 
 @triton.jit
 def quantize_lines(target, scales, source, units, CONFIG: tl.constexpr):
-    """Each row of a tile has a scale."""
+    """Quantise with a scale for each row of each tile."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         tile = tile_at(unit, source, CONFIG)
         values = load_tile(source, tile, CONFIG)
@@ -87,9 +87,9 @@ def quantize_lines(target, scales, source, units, CONFIG: tl.constexpr):
 
 @triton.jit
 def quantize_tiles(target, scales, source, units, CONFIG: tl.constexpr):
-    """Each tile has a scale."""
+    """Quantise with a scale for each tile."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         tile = tile_at(unit, source, CONFIG)
         values = load_tile(source, tile, CONFIG)
@@ -100,9 +100,9 @@ def quantize_tiles(target, scales, source, units, CONFIG: tl.constexpr):
 
 @triton.jit
 def quantize_strips(target, scales, source, strips, CONFIG: tl.constexpr):
-    """Each row of a strip has a scale. It is read twice, the second time backwards, from what L2 still holds."""
+    """Quantise with a scale for each whole row. A strip is read again backwards, from what L2 still holds."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     across = tl.cdiv(source.width, CONFIG.cols)
     for strip in range(tl.program_id(0), strips, tl.num_programs(0)):
         head = tile_in(strip, 0, source, CONFIG)
@@ -121,7 +121,7 @@ def quantize_strips(target, scales, source, strips, CONFIG: tl.constexpr):
 def find_peaks(peaks, parts, source, units, CONFIG: tl.constexpr):
     """The greatest magnitude in each of `parts` shares of the tiles, which are dealt round."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     for part in range(tl.program_id(0), parts, tl.num_programs(0)):
         peak = tl.cast(0, tl.int32)
         for unit in range(part, units, parts):
@@ -131,9 +131,9 @@ def find_peaks(peaks, parts, source, units, CONFIG: tl.constexpr):
 
 @triton.jit
 def quantize_by_peaks(target, scales, peaks, parts, source, units, CONFIG: tl.constexpr):
-    """All tiles share one scale. They are walked backwards, as L2 still holds those that `find_peaks` read last."""
+    """Quantise with one scale. Tiles are walked backwards, as L2 still holds those that `find_peaks` read last."""
     if CONFIG.awaits_previous:
-        await_previous_kernel()
+        pdl_wait()
     slots = tl.arange(0, MOST_PEAKS)
     scale = scale_for(tl.max(tl.load(peaks + slots, slots < parts, other=0)), CONFIG.dtype)
     tl.store(scales, scale, tl.program_id(0) == 0)
