@@ -19,10 +19,10 @@ from rich.console import Console
 import tilewright as tw
 from tilewright.commands.bench import contenders, environment, host, startup, suites
 from tilewright.commands.bench.cases import LAYOUTS, Case
+from tilewright.commands.bench.report import print_suite
 from tilewright.commands.bench.results import Row, SuiteResult, Timing
 from tilewright.commands.bench.suites import SUITES, Race
 from tilewright.commands.cli import main
-from tilewright.commands.cli.tables import print_suite
 from tilewright.measure import timing
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.planning import tuned

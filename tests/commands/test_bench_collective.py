@@ -17,7 +17,7 @@ from fused_stand_in import standing_in
 
 import tilewright as tw
 from tilewright.commands.bench.node import racing, stress, suite, verdict, ways, world
-from tilewright.commands.bench.node.results import COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
+from tilewright.commands.bench.results import COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
 from tilewright.commands.cli import bench_node, main
 from tilewright.distributed import contest
 from tilewright.storage import store

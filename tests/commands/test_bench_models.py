@@ -19,9 +19,9 @@ from tilewright.commands.bench.models.agreement import assert_agree
 from tilewright.commands.bench.models.cases import WHOLE_MODELS, ModelCase
 from tilewright.commands.bench.models.products import plan_summaries, products_of
 from tilewright.commands.bench.models.tasks import TASKS, Sample
+from tilewright.commands.bench.report import print_suite
 from tilewright.commands.bench.results import Row, SuiteResult, Timing
 from tilewright.commands.bench.suites import SUITES
-from tilewright.commands.cli.tables import print_suite
 from tilewright.nn import projection, shortcut
 from tilewright.shapes import read_shapes
 

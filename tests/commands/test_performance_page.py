@@ -10,8 +10,8 @@ import pytest
 from test_sweep import VERSION_1 as SWEEP
 
 from tilewright.commands.bench.environment import Environment
-from tilewright.commands.bench.figures import overall_figures
 from tilewright.commands.bench.projection import project
+from tilewright.commands.bench.report import overall_figures
 from tilewright.commands.bench.results import Figure, Report, Row, SuiteResult, Timing
 from tilewright.commands.bench.suites import SUITES, random_suite
 from tilewright.commands.cli import main

@@ -20,7 +20,9 @@ FORMAT_VERSION = 1
 """Raised when a key is removed or changes meaning. Adding a key does not raise it."""
 RESULTS_FILE = FileKind.of_json("the results of `bench`", FORMAT, FORMAT_VERSION)
 ALL_PARTS = "all budgets"
-"""The summary of every contender whose role is `part`."""
+"""The summary of every candidate whose role is `part`."""
+GEMM, COLLECTIVE, LATENCY, PAIR = "gemm", "collective", "latency", "pair"
+AUTO, PIPELINED, FUSED_WAY, NO_LINK, TORCH_FUSED = "ours", "pipelined", "fused", "fused without link", "torch fused"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Timing:
 
 @dataclass
 class Row:
-    """One case. A contender that failed has an error and no timing."""
+    """The race of one case. A candidate that failed has an error and no timing."""
 
     case: AnyCase | ModelCase
     timings: dict[str, Timing] = field(default_factory=dict)
@@ -53,7 +55,7 @@ class Row:
 
     @property
     def ratios(self) -> dict[str, float]:
-        """Above 1, tilewright is the faster. Keyed by every contender that is not a baseline.
+        """The speedup of each candidate that is not a baseline. Above 1, tilewright is the faster.
 
         A part's is its speed for each SM over that of ours.
         """
@@ -68,6 +70,22 @@ class Row:
             elif timing.role == "part" and timing.sms and ours is not None and ours.sms:
                 ratios[name] = (ours.us * ours.sms) / (timing.us * timing.sms)
         return ratios
+
+    @property
+    def cost(self) -> float | None:
+        """Our time over the fastest baseline's."""
+        return 1 / self.ratios["ours"] if "ours" in self.ratios else None
+
+    @property
+    def tflops(self) -> float | None:
+        ours = self.timings.get("ours")
+        return None if ours is None or isinstance(self.case, ModelCase) else self.case.flops / ours.us / 1e6
+
+    @property
+    def gb_s(self) -> float | None:
+        """The bytes that must move, over our time."""
+        ours = self.timings.get("ours")
+        return None if ours is None or isinstance(self.case, ModelCase) else self.case.bytes_moved / ours.us / 1e3
 
     @property
     def sustained(self) -> Row:
@@ -90,6 +108,8 @@ class Figure(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """One ratio over a suite's cases."""
+
     geomean: float
     worst: float
     worst_case: str
@@ -97,7 +117,7 @@ class Summary(NamedTuple):
 
     @staticmethod
     def of(values: Sequence[tuple[float, str]]) -> Summary:
-        """Each value comes with the name of its case, and the least is the worst."""
+        """Sum up values, each of which comes with the name of its case. The least is the worst."""
         return Summary(statistics.geometric_mean(value for value, _ in values), *min(values), len(values))
 
 
@@ -143,6 +163,8 @@ class SuiteResult:
 
 @dataclass
 class Report:
+    """All that one run of `tilewright bench` found."""
+
     environment: Environment
     backend: str
     suites: list[SuiteResult] = field(default_factory=list)
@@ -184,3 +206,25 @@ def _row_json(row: Row) -> dict[str, Any]:
 
 def _summary_json(rows: Sequence[Row]) -> dict[str, Any]:
     return {name: summary._asdict() for name, summary in summarise(rows).items()}
+
+
+@dataclass
+class NodeRow(Row):
+    """The race of one case of the suite `collective`, which all ranks run."""
+
+    eager: bool = True
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """Why a candidate cannot run, which is no error."""
+    link_gb_s: float | None = None
+    """What each rank sends in the collective alone, over its time."""
+    hidden_share: float | None = None
+    kept: str | None = None
+    """The route that `tune`'s rule picks from these times."""
+    limit: str | None = None
+
+
+@dataclass
+class NodeResult(SuiteResult):
+    ranks: int = 1
+    group_backend: str = ""
+    caveat: str | None = None

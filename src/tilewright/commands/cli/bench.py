@@ -11,11 +11,12 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.environment import gpu_backends, measure_environment
-from tilewright.commands.bench.figures import overall_figures, projections
 from tilewright.commands.bench.node import suite as node_suite
 from tilewright.commands.bench.node.runner import default_backend
+from tilewright.commands.bench.report import overall_figures, print_suite, projections
 from tilewright.commands.bench.results import RESULTS_FILE, Report, SuiteResult
 from tilewright.commands.bench.runner import compile_suites, for_card, run_suite, step_count
 from tilewright.commands.bench.suites import (
@@ -29,9 +30,8 @@ from tilewright.commands.bench.suites import (
     shapes_suite,
 )
 from tilewright.commands.bench.tuned import with_tuned_plans
-from tilewright.commands.cli import arguments, bench_node, shape_files, terminal
+from tilewright.commands.cli import arguments, bench_node, shape_files
 from tilewright.commands.cli.arguments import CommandError, number_option
-from tilewright.commands.cli.tables import print_suite
 from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.problem import BACKENDS
 from tilewright.storage import store
@@ -124,8 +124,7 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
     report = Report(measure_environment(), backend)
     suites = [with_tuned_plans(for_card(suite, report.environment.sms), backend) for suite in suites]
     console.print(f"{report.environment}\nours is backend={backend!r}; a speedup is the baseline's time over ours")
-    with terminal.progress_bar() as progress, store.ignored():
-        progress.add_task("compiling kernels", total=None)
+    with terminal.progress_bar("compiling kernels", None), store.ignored():
         compile_suites(suites, backend)
     with RunOutput(json, report.as_json, terminal.note) as output:
         for suite in suites:
@@ -173,12 +172,11 @@ def _run_with_progress(suite: Suite, report: Report, save: Callable[[], None]) -
     if isinstance(suite, Race):
         result.family_descriptions.update(suite.family_descriptions)
     report.suites.append(result)
-    with terminal.progress_bar() as progress:
-        task = progress.add_task(suite.name, total=step_count(suite))
+    with terminal.progress_bar(suite.name, step_count(suite)) as advance:
 
         def after_step() -> None:
             save()
-            progress.update(task, advance=1, refresh=True)
+            advance()
 
         run_suite(suite, report.backend, result, after_step)
     result.figures += overall_figures(result.rows, report.environment.bandwidth_gb_s)

@@ -10,16 +10,16 @@ from typing import Any
 import torch.distributed as dist
 import typer
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.collective_cases import CollectiveCase
 from tilewright.commands.bench.environment import measure_environment
 from tilewright.commands.bench.node import suite
-from tilewright.commands.bench.node.results import NodeResult
 from tilewright.commands.bench.node.runner import run_suite
 from tilewright.commands.bench.node.world import Failure, Seat, World, find_seat, joined
-from tilewright.commands.bench.results import RESULTS_FILE, Report
-from tilewright.commands.cli import arguments, terminal
+from tilewright.commands.bench.report import print_node_suite
+from tilewright.commands.bench.results import RESULTS_FILE, NodeResult, Report
+from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError, message_of
-from tilewright.commands.cli.node_tables import print_node_suite
 from tilewright.spec.plan import counted
 from tilewright.storage.files import RunOutput
 
@@ -78,20 +78,13 @@ def _run(world: World, cases: Sequence[CollectiveCase], backend: str, result: No
         run_suite(world, cases, backend, result, lambda: None)
         return
     with RunOutput(json, report.as_json, terminal.note) as output:
-        with _reporting_steps(len(cases) + 1, output.save) as after_step:
+        with terminal.progress_bar(suite.NAME, len(cases) + 1) as advance:
+
+            def after_step() -> None:
+                output.save()
+                advance()
+
             run_suite(world, cases, backend, result, after_step)
         print_node_suite(console, result)
         output.save()
         output.is_complete = report.is_complete
-
-
-@contextlib.contextmanager
-def _reporting_steps(steps: int, save: Callable[[], None]) -> Iterator[Callable[[], None]]:
-    with terminal.progress_bar() as progress:
-        task = progress.add_task(suite.NAME, total=steps)
-
-        def after_step() -> None:
-            save()
-            progress.update(task, advance=1, refresh=True)
-
-        yield after_step

@@ -9,14 +9,14 @@ from typing import Annotated
 
 import typer
 
-from tilewright.commands.cli import terminal
+from tilewright.commands import terminal
 from tilewright.commands.cli.arguments import CommandError
-from tilewright.commands.cli.ratios import print_ratios
 from tilewright.commands.cli.records import check_records_were_saved
 from tilewright.commands.sweep.fit import fit
 from tilewright.commands.sweep.judge import judge
 from tilewright.commands.sweep.results import read_results
 from tilewright.commands.sweep.samples import Sample, drawn_evenly, samples_of
+from tilewright.commands.sweep.summary import ratio_table
 from tilewright.planning import calibration
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.spec.problem import Device
@@ -50,7 +50,7 @@ def calibrate(
     console, name = terminal.output(), terminal.printable(card.name)
     console.print(f"{name}: fitted to {len(fitted)} shapes, and judged on {len(held_out)} others\n")
     ratios = {f"{kind}: chosen plan's speed over the best timed": each.choice for kind, each in verdicts.items()}
-    print_ratios(console, ratios)
+    ratio_table(ratios).print(console)
     console.print(
         "median error of a prediction: " + ", ".join(f"{kind} {each.error:.1%}" for kind, each in verdicts.items())
     )

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from rich.console import Console
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.compiling import compile_ahead
 from tilewright.commands.bench.contenders import OurContender, describe_plans
 from tilewright.commands.bench.environment import gpu_backends
+from tilewright.commands.bench.report import case_table
 from tilewright.commands.bench.runner import recording_failure
-from tilewright.commands.cli import terminal
-from tilewright.commands.cli.tables import Column, case_column, print_columns
 from tilewright.runtime.devices import has_triton
 
 
@@ -37,24 +37,24 @@ def enter_platform() -> Platform:
 
 def check_products(console: Console, products: Sequence[OurContender], device: str) -> bool:
     """Print what ran and how it fared. True if every product was accurate."""
-    plans, verdicts, failures = [], [], []
-    with terminal.progress_bar() as progress:
-        task = progress.add_task("checking against float64", total=len(products))
+    plans: list[str] = []
+    errors: list[list[str]] = [[] for _ in products]
+    with terminal.progress_bar("checking against float64", len(products)) as advance:
         if device == "cuda":
             compile_ahead(products)
-        for product in products:
-            errors: list[str] = []
+        for product, own_errors in zip(products, errors, strict=True):
             plans.append(product.options["backend"])
-            with recording_failure(errors):
+            with recording_failure(own_errors):
                 plans[-1] = describe_plans(product.plans(torch.device(device)))
                 product.check(product.case.operands(device))
-            verdicts.append("FAILED" if errors else "ok")
-            failures += [f"FAILED {product.case} on {plans[-1]}: {error}" for error in errors]
-            progress.update(task, advance=1, refresh=True)
+            advance()
 
-    columns = [Column("result", verdicts), Column("what ran", plans, numeric=False)]
-    print_columns(console, case_column([product.case for product in products]), columns)
-    for failure in failures:
-        console.print(failure, style="bold red", soft_wrap=True)
-    console.print(f"{verdicts.count('ok')} of {len(products)} products agree with float64.")
-    return not failures
+    table = case_table(range(len(products)), lambda place: products[place].case)
+    table.figure("result", lambda place: "FAILED" if errors[place] else "ok")
+    table.text("what ran", lambda place: plans[place])
+    table.print(console)
+    for product, plan, own_errors in zip(products, plans, errors, strict=True):
+        for error in own_errors:
+            terminal.print_failure(console, f"FAILED {product.case} on {plan}: {error}")
+    console.print(f"{errors.count([])} of {len(products)} products agree with float64.")
+    return not any(errors)

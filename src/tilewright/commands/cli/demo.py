@@ -7,13 +7,13 @@ from typing import Any
 import typer
 from rich.console import Console
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.cases import Case
 from tilewright.commands.bench.contenders import ours
+from tilewright.commands.bench.report import case_table
 from tilewright.commands.bench.suites import MODELS, SUITES
-from tilewright.commands.cli import terminal
 from tilewright.commands.cli.bench import run_and_report
 from tilewright.commands.cli.checks import check_products, enter_platform
-from tilewright.commands.cli.tables import Column, case_column, print_columns
 
 MINIATURES: tuple[tuple[Case, dict[str, Any]], ...] = (
     (Case(275, 512, 512, title="attention out"), {"schedule": "stream_k", "sms": 5}),
@@ -46,8 +46,8 @@ def demo() -> None:
 
 def _print_predictions(console: Console) -> None:
     console.print("\nOn an H100, backend='hopper' would run as follows. The times are predictions, not measurements.\n")
-    plans = [ours(case, "hopper").plan("h100") for case in MODELS]
-    times = Column("predicted\nus", [f"{plan.predicted_us:.1f}" for plan in plans])
-    print_columns(
-        console, case_column(MODELS), [times, Column("plan", [plan.summary for plan in plans], numeric=False)]
-    )
+    plans = {case: ours(case, "hopper").plan("h100") for case in MODELS}
+    table = case_table(MODELS, lambda case: case)
+    table.figure("predicted\nus", lambda case: plans[case].predicted_us, ".1f")
+    table.text("plan", lambda case: plans[case].summary)
+    table.print(console)

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
+from tilewright.commands import terminal
 from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.grouped_cases import PASSES
-from tilewright.commands.cli import arguments, problems, shape_files, terminal
+from tilewright.commands.cli import arguments, problems, shape_files
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.cards import DEFAULT_CARD, card_named, say_if_card_is_assumed
 from tilewright.commands.cli.schedule_picture import picture_of

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from rich.console import Console
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.environment import measure_environment
-from tilewright.commands.cli import terminal
 from tilewright.commands.cli.records import check_records_were_saved
-from tilewright.commands.cli.tables import Column, print_columns
+from tilewright.commands.table import Table
 from tilewright.spec.plan import counted
 from tilewright.storage import store
 from tilewright.storage.files import RunOutput
@@ -77,16 +77,14 @@ def print_ranking(console: Console, ranking: Ranking, top: int) -> None:
     console.print(f"\n{ranking.shape}", style="bold")
     console.print(f"{counted(ranking.tried, 'candidate')}; {ranking.baseline}{torch_us}\n", soft_wrap=True)
     shown = ranking.reported(top)
-    if entries := list(shown.values()):
-        ranks = Column("rank", [f"{'~' * ranking.is_tied(entry)}{rank}" for rank, entry in shown.items()])
-        speeds = [
-            Column("us", [f"{entry.time.us:.1f}" for entry in entries]),
-            Column("TFLOP/s", [f"{ranking.tflops(entry):.1f}" for entry in entries]),
-            Column("speedup", [f"{ratio:.2f}" if (ratio := ranking.speedup(entry)) else "" for entry in entries]),
-            Column("plan", [entry.name + " (untuned)" * entry.is_untuned for entry in entries], numeric=False),
-        ]
-        print_columns(console, ranks, speeds)
-    for note in ["~ is within noise of the fastest"] * any(map(ranking.is_tied, entries)) + list(ranking.notes):
+    table = Table(shown)
+    table.figure("rank", lambda rank: f"{'~' * ranking.is_tied(shown[rank])}{rank}")
+    table.figure("us", lambda rank: shown[rank].time.us, ".1f")
+    table.figure("TFLOP/s", lambda rank: ranking.tflops(shown[rank]), ".1f")
+    table.figure("speedup", lambda rank: ranking.speedup(shown[rank]), ".2f")
+    table.text("plan", lambda rank: shown[rank].name + " (untuned)" * shown[rank].is_untuned)
+    table.print(console)
+    for note in ["~ is within noise of the fastest"] * any(map(ranking.is_tied, shown.values())) + list(ranking.notes):
         console.print(note, soft_wrap=True)
     for name, reason in ranking.failures:
-        console.print(f"SKIPPED {name}: {reason}", style="bold red", soft_wrap=True)
+        terminal.print_failure(console, f"SKIPPED {name}: {reason}")

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.commands.cli import arguments, terminal
+from tilewright.commands import terminal
+from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError
-from tilewright.commands.cli.tables import Column, print_columns
+from tilewright.commands.table import Table
 from tilewright.distributed.records import ROUTES
 from tilewright.planning.calibration import CALIBRATIONS
 from tilewright.spec.plan import counted
@@ -28,15 +29,14 @@ records = typer.Typer(rich_markup_mode=None, help="List, export, import or clear
 def list_records() -> None:
     """Show every record, and why any is ignored."""
     console, listed = terminal.output(), sorted(_listing(), key=lambda each: (each.card, each.subject))
-    if readable := [each for each in listed if each.record]:
-        cells = {
-            "card": [each.card for each in readable],
-            "for": [each.subject for each in readable],
-            "choice": [each.choice for each in readable],
-            "date": [each.record.date[:10] + " stale" * bool(each.fault) for each in readable if each.record],
-        }
-        key, *columns = (Column(name, [*map(terminal.printable, cells[name])], numeric=False) for name in cells)
-        print_columns(console, key, columns)
+    table = Table(each for each in listed if each.record)
+    table.text("card", lambda each: terminal.printable(each.card))
+    table.text("for", lambda each: terminal.printable(each.subject))
+    table.text("choice", lambda each: terminal.printable(each.choice))
+    table.text(
+        "date", lambda each: each.record and terminal.printable(each.record.date[:10]) + " stale" * bool(each.fault)
+    )
+    table.print(console)
     for each in listed:
         if each.fault:
             console.print(terminal.printable(f"IGNORED {each.path.name}: {each.fault}"), soft_wrap=True)

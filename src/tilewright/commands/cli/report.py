@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from tilewright.commands.cli import arguments, terminal
+from tilewright.commands import terminal
+from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.performance.update import update_page
-from tilewright.commands.cli.ratios import print_ratios
-from tilewright.commands.cli.tables import Column, print_columns
-from tilewright.commands.sweep.results import Header, read_results
-from tilewright.commands.sweep.summary import Summary, summarise, times_of
+from tilewright.commands.sweep.results import read_results
+from tilewright.commands.sweep.summary import print_summary, summarise, title_of
 
 
 def report(
@@ -52,46 +50,8 @@ def _sum_up(file: Path, worst: int, plot: Path | None) -> None:
     summary = summarise(rows, worst)
     if plot is not None and not summary.intensities:
         raise CommandError(f"--plot {str(plot)!r} would be empty, as no shape has a time yet; drop it")
-    console, title = terminal.output(), terminal.printable(_title(header, summary))
-    console.print(f"{title}\n", soft_wrap=True)
-    _print_ratios(console, header, summary)
-    _print_worst(console, summary)
-    if summary.failed:
-        console.print(f"{summary.failed} of the shapes had a failure. The first:")
-        for failure in summary.failures:
-            console.print(terminal.printable(f"FAILED {failure}"), style="bold red", soft_wrap=True)
+    print_summary(terminal.output(), header, summary)
     if plot is not None:
         from tilewright.commands.sweep.plot import write_plot  # matplotlib is optional
 
-        write_plot(summary, title, header.is_measured, plot)
-
-
-def _title(header: Header, summary: Summary) -> str:
-    how = "measured on" if header.is_measured else "predicted, and not measured, for"
-    versions = ", ".join(f"{name} {version}" for name, version in header.versions.items())
-    return f"{summary.rows:,} shape{'s' * (summary.rows != 1)} {how} {header.card.name}; {versions}"
-
-
-def _print_ratios(console: Console, header: Header, summary: Summary) -> None:
-    searched = "an exhaustive search" if header.settings.get("plans") == "exhaustive" else "those timed"
-    named = {
-        "our kernels' speedup over torch": summary.ours,
-        "auto's speedup over torch": summary.auto,
-        f"untuned speed over the best of {searched}": summary.untuned,
-        "predicted time over measured": summary.accuracy,
-    }
-    print_ratios(console, named)
-    if not header.is_measured:
-        console.print("The model prices torch only on plain, aligned products, so only those have a speedup.\n")
-
-
-def _print_worst(console: Console, summary: Summary) -> None:
-    if rows := [row for _, row in summary.worst]:
-        speeds = [
-            Column("speedup", [f"{ratio:.2f}" for ratio, _ in summary.worst]),
-            Column("ours\nus", [f"{times_of(row)[0]:.1f}" for row in rows]),
-            Column("torch\nus", [f"{times_of(row)[1]:.1f}" for row in rows]),
-            Column("auto\ntakes", ["torch" if row.auto_takes_torch else "ours" for row in rows], numeric=False),
-        ]
-        plans = [Column("our plan", [row.trials[0].plan.summary for row in rows], numeric=False)]
-        print_columns(console, Column("worst shapes", [str(row.shape) for row in rows], numeric=False), speeds, plans)
+        write_plot(summary, title_of(header, summary), header.is_measured, plot)

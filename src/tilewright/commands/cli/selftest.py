@@ -11,13 +11,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.cases import AnyCase, Case
 from tilewright.commands.bench.contenders import OurContender, ours
 from tilewright.commands.bench.grouped_cases import GroupedCase
 from tilewright.commands.bench.grouped_contenders import grouped_ours
 from tilewright.commands.bench.moe_cases import MoeCase
 from tilewright.commands.bench.moe_contenders import moe_ours
-from tilewright.commands.cli import terminal
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.cli.checks import Platform, check_products, enter_platform
 from tilewright.commands.soak import memory
@@ -133,7 +133,7 @@ def _soak(platform: Platform, calls: range, seed: int, seconds: float) -> bool:
     console = terminal.output()
     console.print(f"{platform.description}. Soaking with seed {seed}.")
     script = Script(seed, Site(place, device_of(place), platform.backends))
-    soak = Soak(script, lambda failure: console.print(failure, style="bold red", soft_wrap=True))
+    soak = Soak(script, lambda failure: terminal.print_failure(console, failure))
     with terminal.Meter("calls", len(calls), 0) as meter:
         tally = soak.run(calls, seconds, lambda: meter.update(lambda: soak.tally.calls))
     console.print("\n".join(_summary(script, tally, len(calls))), soft_wrap=True)

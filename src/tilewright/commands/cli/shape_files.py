@@ -8,13 +8,14 @@ from typing import Any
 
 import typer
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.cases import DTYPES, Case
 from tilewright.commands.bench.collective_cases import COLLECTIVES, CollectiveCase
 from tilewright.commands.bench.grouped_cases import PASSES, GroupedCase
 from tilewright.commands.bench.node.world import Seat
 from tilewright.commands.bench.shape_cases import ShapeCase
 from tilewright.commands.bench.suites import Race, grouped_shapes_suite, other_shapes_suite, shapes_suite
-from tilewright.commands.cli import problems, terminal
+from tilewright.commands.cli import problems
 from tilewright.shapes import Shape, ShapeFileError
 from tilewright.spec.activation_table import ACTIVATION_NAMES
 from tilewright.spec.plan import counted

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 import typer
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.suites import RANDOM_SIZES
-from tilewright.commands.cli import arguments, problems, shape_files, terminal
+from tilewright.commands.cli import arguments, problems, shape_files
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.cards import card_named
 from tilewright.commands.sweep import rows

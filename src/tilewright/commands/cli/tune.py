@@ -11,10 +11,11 @@ from typing import Annotated, Any, NamedTuple
 import torch.distributed as dist
 import typer
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.collective_cases import COLLECTIVES
 from tilewright.commands.bench.node import shape_calls
 from tilewright.commands.bench.node.world import Seat
-from tilewright.commands.cli import arguments, bench_node, problems, shape_files, terminal, tune_node
+from tilewright.commands.cli import arguments, bench_node, problems, shape_files, tune_node
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.rankings import Reporter
 from tilewright.planning import planner

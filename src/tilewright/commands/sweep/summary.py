@@ -1,17 +1,21 @@
-"""What a sweep's rows come to. Only a few numbers are kept of each."""
+"""Sum up a sweep's rows, keeping only a few numbers of each, and print the summary."""
 
 from __future__ import annotations
 
 import heapq
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+from rich.console import Console
 
-from tilewright.commands.sweep.results import Row
+from tilewright.commands import terminal
+from tilewright.commands.sweep.results import Header, Row
+from tilewright.commands.table import Table
 
-PERCENTILES = (1, 5, 25, 50, 75, 95, 99)
+_PERCENTILES = (1, 5, 25, 50, 75, 95, 99)
+_BOUNDS = (0.9, 0.95)
 _MOST_FAILURES = 10
 
 
@@ -21,15 +25,16 @@ def _numbers() -> array[float]:
 
 @dataclass
 class Ratios:
+    """One ratio over many shapes."""
+
     values: array[float] = field(default_factory=_numbers)
 
     @property
     def geomean(self) -> float:
         return float(np.exp(np.log(self.values).mean()))
 
-    @property
-    def percentiles(self) -> list[float]:
-        return np.percentile(self.values, PERCENTILES).tolist()
+    def percentile(self, percent: int) -> float:
+        return float(np.percentile(self.values, percent))
 
     def share_above(self, bound: float) -> float:
         return float((np.asarray(self.values) > bound).mean())
@@ -37,7 +42,7 @@ class Ratios:
 
 @dataclass
 class Summary:
-    """Of a sweep by the model alone, the times are the predicted ones."""
+    """What a sweep's rows come to. In a sweep by the model alone, the times are the predicted ones."""
 
     rows: int = 0
     failed: int = 0
@@ -50,7 +55,7 @@ class Summary:
     """The time of our best timed plan over that of the untuned one."""
     accuracy: Ratios = field(default_factory=Ratios)
     """The untuned plan's predicted time over its measured one."""
-    worst: list[tuple[float, Row]] = field(default_factory=list)
+    worst: list[Row] = field(default_factory=list)
     intensities: array[float] = field(default_factory=_numbers)
     our_tflops: array[float] = field(default_factory=_numbers)
     torch_tflops: array[float] = field(default_factory=_numbers)
@@ -58,9 +63,14 @@ class Summary:
 
 
 def times_of(row: Row) -> tuple[float, float | None]:
-    """Ours and torch's: measured, or else predicted."""
+    """Our untuned time and torch's: measured, or else predicted."""
     untuned = row.trials[0]
     return (untuned.predicted_us, row.torch_predicted_us) if untuned.us is None else (untuned.us, row.torch_us)
+
+
+def speedup_of(row: Row) -> float | None:
+    our_us, torch_us = times_of(row)
+    return torch_us and torch_us / our_us
 
 
 def summarise(rows: Iterable[Row], worst: int) -> Summary:
@@ -76,15 +86,70 @@ def summarise(rows: Iterable[Row], worst: int) -> Summary:
         summary.intensities.append(row.flops / row.bytes_moved)
         summary.our_tflops.append(row.flops / our_us / 1e6)
         summary.torch_tflops.append(row.flops / (torch_us or np.nan) / 1e6)
-        if torch_us:
-            summary.ours.values.append(torch_us / our_us)
-            summary.auto.values.append(1.0 if row.auto_takes_torch else torch_us / our_us)
-            heapq.heappush(least, (-torch_us / our_us, row.position, row))
+        if speedup := speedup_of(row):
+            summary.ours.values.append(speedup)
+            summary.auto.values.append(1.0 if row.auto_takes_torch else speedup)
+            heapq.heappush(least, (-speedup, row.position, row))
             if len(least) > worst:
                 heapq.heappop(least)
         if row.trials[0].us is not None:
             summary.accuracy.values.append(row.trials[0].predicted_us / our_us)
             if len(row.trials) > 1:
                 summary.untuned.values.append(min(trial.us or our_us for trial in row.trials) / our_us)
-    summary.worst = [(-ratio, row) for ratio, _, row in sorted(least, reverse=True)]
+    summary.worst = [row for _, _, row in sorted(least, reverse=True)]
     return summary
+
+
+def title_of(header: Header, summary: Summary) -> str:
+    how = "measured on" if header.is_measured else "predicted, and not measured, for"
+    versions = ", ".join(f"{name} {version}" for name, version in header.versions.items())
+    return terminal.printable(f"{summary.rows:,} shape{'s' * (summary.rows != 1)} {how} {header.card.name}; {versions}")
+
+
+def print_summary(console: Console, header: Header, summary: Summary) -> None:
+    console.print(f"{title_of(header, summary)}\n", soft_wrap=True)
+    searched = "an exhaustive search" if header.settings.get("plans") == "exhaustive" else "those timed"
+    named = {
+        "our kernels' speedup over torch": summary.ours,
+        "auto's speedup over torch": summary.auto,
+        f"untuned speed over the best of {searched}": summary.untuned,
+        "predicted time over measured": summary.accuracy,
+    }
+    ratio_table(named).print(console)
+    if not header.is_measured:
+        console.print("The model prices torch only on plain, aligned products, so only those have a speedup.\n")
+    _worst_table(summary.worst).print(console)
+    if summary.failed:
+        console.print(f"{summary.failed} of the shapes had a failure. The first:")
+        for failure in summary.failures:
+            terminal.print_failure(console, terminal.printable(f"FAILED {failure}"))
+
+
+def ratio_table(named: dict[str, Ratios]) -> Table[str]:
+    """How each ratio that has any values is spread over the shapes."""
+    table = Table(name for name, ratios in named.items() if ratios.values)
+
+    def add(header: str, statistic: Callable[..., float], argument: float, spec: str) -> None:
+        table.figure(header, lambda name: statistic(named[name], argument), spec)
+
+    table.text("ratio", str)
+    table.figure("shapes", lambda name: len(named[name].values), ",")
+    table.figure("geomean", lambda name: named[name].geomean, ".3f")
+    for bound in _BOUNDS:
+        add(f"above\n{bound:.2f}", Ratios.share_above, bound, ".1%")
+    table.allow_break()
+    for percent in _PERCENTILES:
+        add(f"p{percent}", Ratios.percentile, percent, ".2f")
+    return table
+
+
+def _worst_table(worst: list[Row]) -> Table[Row]:
+    table = Table(worst)
+    table.text("worst shapes", lambda row: row.shape)
+    table.figure("speedup", speedup_of, ".2f")
+    table.figure("ours\nus", lambda row: times_of(row)[0], ".1f")
+    table.figure("torch\nus", lambda row: times_of(row)[1], ".1f")
+    table.text("auto\ntakes", lambda row: "torch" if row.auto_takes_torch else "ours")
+    table.allow_break()
+    table.text("our plan", lambda row: row.trials[0].plan.summary)
+    return table

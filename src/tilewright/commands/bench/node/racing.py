@@ -16,7 +16,9 @@ from tilewright.commands.bench.collective_cases import CollectiveCase
 from tilewright.commands.bench.contenders import Role
 from tilewright.commands.bench.lone_rank import LoneRank
 from tilewright.commands.bench.node import checking, torch_fused, verdict, ways
-from tilewright.commands.bench.node.results import (
+from tilewright.commands.bench.node.ways import Inputs
+from tilewright.commands.bench.node.world import Failure, World
+from tilewright.commands.bench.results import (
     AUTO,
     COLLECTIVE,
     FUSED_WAY,
@@ -27,10 +29,8 @@ from tilewright.commands.bench.node.results import (
     PIPELINED,
     TORCH_FUSED,
     NodeRow,
+    Timing,
 )
-from tilewright.commands.bench.node.ways import Inputs
-from tilewright.commands.bench.node.world import Failure, World
-from tilewright.commands.bench.results import Timing
 from tilewright.distributed.contest import choose
 from tilewright.distributed.routes import FUSED, WHOLE, Route
 from tilewright.measure.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, interleaved_samples

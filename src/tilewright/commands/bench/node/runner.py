@@ -11,10 +11,9 @@ from tilewright.commands.bench.collective_cases import CollectiveCase
 from tilewright.commands.bench.compiling import compile_ahead
 from tilewright.commands.bench.contenders import ours
 from tilewright.commands.bench.node.racing import CaseRace
-from tilewright.commands.bench.node.results import AUTO, NodeResult, NodeRow
 from tilewright.commands.bench.node.stress import stress
 from tilewright.commands.bench.node.world import Failure, Seat, World
-from tilewright.commands.bench.results import Figure, Row
+from tilewright.commands.bench.results import AUTO, Figure, NodeResult, NodeRow, Row
 from tilewright.runtime.devices import has_triton
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tilewright.commands.bench.node.results import AUTO, COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
+from tilewright.commands.bench.results import AUTO, COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
 
 Times = Mapping[str, float]
 """Microseconds, by contender."""

@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tilewright.commands.cli import arguments, terminal
+from tilewright.commands import terminal
+from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError
-from tilewright.commands.cli.performance.markdown import Cells, rows_of, table
+from tilewright.commands.table import Cells, Table, escaped, markdown_rows
 from tilewright.runtime.timeline import CHART
 from tilewright.storage.files import put_in_place, write_whole
 
@@ -33,18 +34,20 @@ class Page:
         arguments.check_writable("--update", path, None)
 
     def rows(self, block: str) -> list[Cells]:
-        return rows_of(self.rewritten.get(block) or self._text[self._spans.get(block, slice(0))])
+        return markdown_rows(self.rewritten.get(block) or self._text[self._spans.get(block, slice(0))])
 
-    def put(self, block: str, *paragraphs: str) -> None:
+    def put(self, block: str, *paragraphs: str | Table[Cells]) -> None:
         if block in self._spans:
-            self.rewritten[block] = "\n\n".join(filter(None, paragraphs))
+            self.rewritten[block] = "\n\n".join(
+                each if isinstance(each, str) else each.markdown() for each in paragraphs
+            )
 
     def put_row(self, block: str, row: Cells, order: Sequence[str]) -> None:
         """A row is known by its first cell. Those in `order` come first, and all but this one are kept."""
         key = next(iter(row))
         blank = dict.fromkeys(row, "")
         by_key: Mapping[str, Cells] = {each.get(key, ""): {**blank, **each} for each in (*self.rows(block), row)}
-        self.put(block, table([by_key[name] for name in dict.fromkeys([*order, *by_key]) if name in by_key]))
+        self.put(block, Table.of_rows([by_key[name] for name in dict.fromkeys([*order, *by_key]) if name in by_key]))
 
     def put_picture(self, block: str, file_name: str, description: str, draw: Callable[[Path], None]) -> None:
         if block in self._spans:
@@ -81,3 +84,13 @@ class Page:
         if not spans:
             raise CommandError(f"{self.named} has no line <!-- {_BEGIN}NAME -->; name docs/performance.md")
         return spans
+
+
+def measured_on(card: str, versions: Mapping[str, str]) -> str:
+    torch, triton = (escaped(versions[name]) for name in ("torch", "triton"))
+    return f"on one {card_name(card)}, with torch {torch} and Triton {triton}"
+
+
+def card_name(card: str) -> str:
+    """`NVIDIA H100 80GB HBM3` is `H100`."""
+    return escaped(re.sub(r"^NVIDIA | \d+GB.*", "", card))

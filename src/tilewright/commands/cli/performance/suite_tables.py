@@ -9,9 +9,11 @@ from typing import Any
 from tilewright.commands.bench import fp8
 from tilewright.commands.bench.projection import LINK_RATES_GB_S, Projection
 from tilewright.commands.bench.results import Row, Timing
-from tilewright.commands.cli.performance.markdown import Cells, escaped, measured_on, table
-from tilewright.commands.cli.performance.page import Page
+from tilewright.commands.cli.performance.page import Page, measured_on
 from tilewright.commands.cli.performance.runs import Run
+from tilewright.commands.table import Cells, Table, escaped
+
+_Paragraphs = list[str | Table[Cells]]
 
 _PLAN_WORDS = {
     "hopper ": "",
@@ -38,11 +40,13 @@ def update_suite_tables(page: Page, run: Run) -> None:
     if run.command in _BODIES:
         page.put(run.command, f"`tilewright bench {run.command}` {where}.", *_BODIES[run.command](run))
     if projections := run.result.projections:
-        page.put("projection", f"Projected from times {where}.", table([_projected(each) for each in projections]))
+        page.put(
+            "projection", f"Projected from times {where}.", Table.of_rows([_projected(each) for each in projections])
+        )
 
 
-def _dense(run: Run) -> list[str]:
-    return [table([_dense_cells(row) for row in run.result.rows])]
+def _dense(run: Run) -> _Paragraphs:
+    return [Table.of_rows([_dense_cells(row) for row in run.result.rows])]
 
 
 def _dense_cells(row: Row) -> Cells:
@@ -59,7 +63,7 @@ def _dense_cells(row: Row) -> Cells:
     }
 
 
-def _stream_k(run: Run) -> list[str]:
+def _stream_k(run: Run) -> _Paragraphs:
     rows = [
         {
             "Shape": _times_signs(str(row.case)),
@@ -69,10 +73,10 @@ def _stream_k(run: Run) -> list[str]:
         }
         for row in run.result.rows
     ]
-    return [table(rows)]
+    return [Table.of_rows(rows)]
 
 
-def _grouped(run: Run) -> list[str]:
+def _grouped(run: Run) -> _Paragraphs:
     def cells(case: Any, row: Row) -> Cells:
         layer = {"Layer": escaped(case.title), "Groups": str(len(case.sizes)), "M×N×K": _shape(case)}
         return layer | {case.pass_name.capitalize(): _time_and_speedup(row)}
@@ -80,12 +84,12 @@ def _grouped(run: Run) -> list[str]:
     return [_joined(cells(row.case, row) for row in run.result.rows)]
 
 
-def _grouped_decode(run: Run) -> list[str]:
+def _grouped_decode(run: Run) -> _Paragraphs:
     share = _figures(run)["weights read: geomean"]
     return [*_grouped(run), f"The weights in use are read at {share:.0f}% of the card's bandwidth."]
 
 
-def _moe(run: Run) -> list[str]:
+def _moe(run: Run) -> _Paragraphs:
     def cells(case: Any, row: Row) -> Cells:
         work = "Forward and backward" if case.backward else "Forward"
         timed = {"Layer": escaped(case.title), f"{work}, {case.tokens} tokens": _time_and_speedup(row)}
@@ -97,7 +101,7 @@ def _moe(run: Run) -> list[str]:
     return [_joined(cells(row.case, row) for row in run.result.rows)]
 
 
-def _fp8(run: Run) -> list[str]:
+def _fp8(run: Run) -> _Paragraphs:
     def product(row: Row) -> Cells:
         label = _FP8_LABEL.fullmatch(str(row.case))
         assert label
@@ -117,7 +121,7 @@ def _fp8(run: Run) -> list[str]:
     ]
 
 
-def _models(run: Run) -> list[str]:
+def _models(run: Run) -> _Paragraphs:
     rows = [
         {
             "Model and step": _times_signs(str(row.case)),
@@ -129,10 +133,10 @@ def _models(run: Run) -> list[str]:
         }
         for row in run.result.rows
     ]
-    return [table(rows)]
+    return [Table.of_rows(rows)]
 
 
-def _collective_rank(run: Run) -> list[str]:
+def _collective_rank(run: Run) -> _Paragraphs:
     def cells(case: Any, row: Row) -> Cells:
         product = {"Collective": case.family.capitalize(), "M×N×K": _shape(case)}
         cost = f"{1 / row.ratios['ours']:.2f}"
@@ -156,26 +160,26 @@ def _projected(projection: Projection) -> Cells:
     }
 
 
-def _host(run: Run) -> list[str]:
+def _host(run: Run) -> _Paragraphs:
     figures = _figures(run)
     rows = [
         {"Figure": title, "Ours µs": f"{figures[f'{name}: ours']:.0f}", "torch µs": f"{figures[f'{name}: torch']:.0f}"}
         for name, title in _HOST_FIGURES.items()
     ]
-    return [table(rows)]
+    return [Table.of_rows(rows)]
 
 
-def _startup(run: Run) -> list[str]:
+def _startup(run: Run) -> _Paragraphs:
     values = {each.name: f"{round(each.value, 2):g} {escaped(each.unit)}" for each in run.result.figures}
-    return [table([{"Figure": title, "Ours": values[name]} for name, title in _STARTUP_FIGURES.items()])]
+    return [Table.of_rows([{"Figure": title, "Ours": values[name]} for name, title in _STARTUP_FIGURES.items()])]
 
 
-def _joined(rows: Iterable[Cells], keys: int = 1) -> str:
+def _joined(rows: Iterable[Cells], keys: int = 1) -> Table[Cells]:
     """A table in which the rows that agree in their first `keys` cells are one."""
     joined: dict[tuple[str, ...], dict[str, str]] = {}
     for row in rows:
         joined.setdefault(tuple(row.values())[:keys], {}).update(row)
-    return table(list(joined.values()))
+    return Table.of_rows(list(joined.values()))
 
 
 def _figures(run: Run) -> dict[str, float]:
@@ -205,7 +209,7 @@ def _plan(timing: Timing) -> str:
     return _times_signs(plan)
 
 
-_BODIES: dict[str, Callable[[Run], list[str]]] = {
+_BODIES: dict[str, Callable[[Run], _Paragraphs]] = {
     **dict.fromkeys(("large", "mid", "decode", "odd", "epilogue"), _dense),
     "stream-k": _stream_k,
     "grouped": _grouped,

@@ -11,9 +11,9 @@ from tilewright.commands.bench import budget_cases, fp8
 from tilewright.commands.bench.results import ALL_PARTS, summarise
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.cli.performance.chart import Bar, draw_speedups
-from tilewright.commands.cli.performance.markdown import Cells, card_name
-from tilewright.commands.cli.performance.page import Page
+from tilewright.commands.cli.performance.page import Page, card_name
 from tilewright.commands.cli.performance.runs import ALIGNED_RANDOM, PORTABLE, RANDOM, Run
+from tilewright.commands.table import Cells
 
 _TITLE, _MEAN, _WORST, _CARD = "What", "Geometric mean", "Worst", "Card"
 _MM, _GROUPED_MM, _SCALED_MM = "`torch.mm`", "`torch._grouped_mm`", "`torch._scaled_mm`"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from tilewright.commands.cli.performance.markdown import Cells, card_name, measured_on, table
-from tilewright.commands.cli.performance.page import Page
+from tilewright.commands.cli.performance.page import Page, card_name, measured_on
 from tilewright.commands.sweep.results import Header, read_results
-from tilewright.commands.sweep.summary import PERCENTILES, Ratios, Summary, summarise
+from tilewright.commands.sweep.summary import Ratios, Summary, summarise
+from tilewright.commands.table import Cells, Table
 
 # Each by its plans, its seed and the multiple to which its sizes are rounded.
 _RANDOM = ("one", 1, 1)
@@ -46,16 +46,15 @@ def _put_random(page: Page, header: Header, summary: Summary) -> None:
         _spread_cells("Predicted time over measured", summary.accuracy) | {"Above 0.95": ""},
     ]
     where = measured_on(header.card.name, header.versions)
-    page.put("sweep", f"`tilewright sweep --random {summary.rows} --seed 1` {where}.", table(rows))
+    page.put("sweep", f"`tilewright sweep --random {summary.rows} --seed 1` {where}.", Table.of_rows(rows))
 
 
 def _spread_cells(title: str, ratios: Ratios) -> dict[str, str]:
-    at = dict(zip(PERCENTILES, ratios.percentiles, strict=True))
     return {
         "Ratio": title,
         "Geometric mean": f"{ratios.geomean:.2f}",
         "Above 0.95": f"{ratios.share_above(0.95):.1%}",
-        "Percentiles 1, 50 and 99": f"{at[1]:.2f}, {at[50]:.2f}, {at[99]:.2f}",
+        "Percentiles 1, 50 and 99": ", ".join(f"{ratios.percentile(percent):.2f}" for percent in (1, 50, 99)),
     }
 
 

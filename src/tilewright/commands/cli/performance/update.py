@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.commands.cli import terminal
+from tilewright.commands import terminal
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.cli.performance.page import Page
 from tilewright.commands.cli.performance.runs import read_runs

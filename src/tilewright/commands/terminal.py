@@ -22,14 +22,21 @@ def output() -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def progress_bar() -> Progress:
-    return _progress(
-        TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    )
+def print_failure(console: Console, text: str) -> None:
+    console.print(text, style="bold red", soft_wrap=True)
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, steps: int | None) -> Iterator[Callable[[], None]]:
+    """Show a bar on standard error, if that is a terminal. The function that it gives advances it by a step."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with _progress(*columns) as progress:
+        task = progress.add_task(title, total=steps)
+        yield lambda: progress.update(task, advance=1, refresh=True)
 
 
 def _progress(*columns: ProgressColumn) -> Progress:
-    """On standard error, if that is a terminal. It has no thread to redraw it, which would disturb timings."""
+    """A display on standard error, if that is a terminal. No thread redraws it, as one would disturb timings."""
     console = Console(stderr=True)
     return Progress(
         *columns,
@@ -42,13 +49,13 @@ def _progress(*columns: ProgressColumn) -> Progress:
 
 
 def note(message: str) -> None:
-    """Under torchrun, one rank says it for all."""
+    """Print a remark on standard error. Under torchrun, rank 0 does so for all."""
     if os.environ.get("RANK", "0") == "0":
         print(f"note: {message}", file=sys.stderr)
 
 
 def confirm(question: str) -> bool:
-    """Ask at a terminal. A script has nobody to ask, and means what it says."""
+    """Ask a yes-or-no question at a terminal. In a script there is nobody to ask, and the answer is yes."""
     if not (sys.stdin and sys.stdin.isatty()):
         return True
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
@@ -95,7 +102,7 @@ class Meter:
         return f"{self._done - self._first:,} new, at {self._per_second:.1f} a second"
 
     def update(self, count: Callable[[], int]) -> None:
-        """`count` gives how many are done. It is called only when that is shown."""
+        """Show the progress, if that is due. Only then is `count` called, for how many are done."""
         self._count = count
         self.show_step("")
 
