@@ -18,7 +18,7 @@ from fused_stand_in import standing_in
 import tilewright as tw
 from tilewright.commands.bench.node import racing, stress, suite, verdict, ways, world
 from tilewright.commands.bench.results import COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
-from tilewright.commands.cli import bench_node, main
+from tilewright.commands.cli import main, node
 from tilewright.distributed import contest
 from tilewright.storage import store
 
@@ -120,7 +120,7 @@ def test_bad_input_is_refused(alone, capsys, arguments, word):
 
 def play_a_rank(folder, *ports):
     """Four runs, with a stand-in for the fused kernel: sound, rank 1 wrong, rank 1 failing, and a full disk."""
-    is_faulty, real_run, statuses = os.environ["RANK"] == "1", bench_node.run_suite, []
+    is_faulty, real_run, statuses = os.environ["RANK"] == "1", node.run_suite, []
     stress._SMALL, contest._ROUNDS, contest._ROUND_S, racing._ROUNDS_ON_GLOO = TINY_STRESS, 1, 1e-6, 1
     racing.LoneRank = mock.Mock()  # it has tests of its own
 
@@ -131,7 +131,7 @@ def play_a_rank(folder, *ports):
                 ways.inputs_of = mock.Mock(side_effect=MemoryError("no room"))
             real_run(*arguments)
 
-    bench_node.run_suite = run_suite
+    node.run_suite = run_suite
     for run, (port, shape) in enumerate(zip(ports[:3], ("32x24x16", "33x24x16", "8x8x8"), strict=True)):
         os.environ["MASTER_PORT"] = port
         statuses.append(status_of(shape, "--dtype", "bf16", "--json", Path(folder, f"{run}.json")))

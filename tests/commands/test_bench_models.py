@@ -251,7 +251,7 @@ def test_a_missing_library_is_refused_before_anything_runs(card, monkeypatch, ca
 
 
 def test_the_command_line_starts_without_transformers():
-    assert run_python("import sys, tilewright.commands.cli.app; print('transformers' in sys.modules)") == ["False"]
+    assert run_python("import sys, tilewright.commands.cli; print('transformers' in sys.modules)") == ["False"]
 
 
 @pytest.mark.gpu

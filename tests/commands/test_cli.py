@@ -13,7 +13,7 @@ import torch
 import tilewright as tw
 from tilewright.commands.bench.grouped_contenders import grouped_ours
 from tilewright.commands.bench.suites import MODELS
-from tilewright.commands.cli import checks, main
+from tilewright.commands.cli import main, selftest
 from tilewright.commands.cli.selftest import BAD_SIZES, PRODUCTS
 from tilewright.ops.grouped import bounds
 from tilewright.planning.devices import CATALOG
@@ -190,7 +190,7 @@ def test_selftest_without_triton_says_that_no_kernel_ran():
 @pytest.mark.parametrize("command", ["selftest", "demo"])
 def test_a_wrong_result_fails_the_command(tilewright, monkeypatch, command):
     matmul, grouped_matmul, moe = tw.matmul, tw.grouped_matmul, tw.moe
-    monkeypatch.setattr(checks, "has_triton", lambda: False)
+    monkeypatch.setattr(selftest, "has_triton", lambda: False)
     monkeypatch.setattr(tw, "matmul", lambda *operands, **options: matmul(*operands, **options).mul_(1.05))
     monkeypatch.setattr(tw, "grouped_matmul", functools.partial(grouped_matmul, alpha=1.05))
     monkeypatch.setattr(tw, "moe", lambda **arguments: 1.05 * moe(**arguments))

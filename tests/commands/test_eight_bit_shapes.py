@@ -10,8 +10,8 @@ import tilewright as tw
 from tilewright.commands.bench.node import shape_calls
 from tilewright.commands.cli import main, problems, tune
 from tilewright.commands.sweep import rows
+from tilewright.commands.sweep.fit import samples_of
 from tilewright.commands.sweep.results import read_results
-from tilewright.commands.sweep.samples import samples_of
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.shapes import Shape, read_shapes
 from tilewright.shapes.describing import shape_of
@@ -140,7 +140,7 @@ def test_tune_takes_scales(monkeypatch):
 def test_a_record_serves_only_its_own_scales_and_accumulation(monkeypatch, capsys):
     monkeypatch.setattr(tune, "Referee", lambda place, timeout_s: PaperReferee())
     monkeypatch.setattr(problems, "place_for_timing", lambda command: CPU)
-    monkeypatch.setattr("tilewright.commands.cli.rankings.measure_environment", lambda on_gpu: "a paper H100")
+    monkeypatch.setattr("tilewright.commands.cli.tune.measure_environment", lambda on_gpu: "a paper H100")
     assert run("tune", "256x512x1024", "--dtype", "fp8", "--scale-a", "row", "--scale-b", "row", "--fast-accum") == 0
     assert run("records", "list") == 0 and "invalid" not in capsys.readouterr().out
 

@@ -8,7 +8,7 @@ import pytest
 from test_cli import meta, tilewright  # noqa: F401 (a fixture)
 
 import tilewright as tw
-from tilewright.commands.cli import schedule_picture
+from tilewright.commands.cli import forecast as forecasting
 from tilewright.commands.cli.forecast import forecast
 from tilewright.planning.walk import deal_of, units_by_cta
 from tilewright.spec.plan import Request
@@ -28,9 +28,7 @@ def plotted(explain, monkeypatch):
 
     def run(words):
         found = SimpleNamespace()
-        monkeypatch.setattr(
-            schedule_picture, "draw_timeline", lambda bars, _, **text: vars(found).update(text, bars=bars)
-        )
+        monkeypatch.setattr(forecasting, "draw_timeline", lambda bars, _, **text: vars(found).update(text, bars=bars))
         status, found.printed, found.notes = explain(f"{words} --plot a.png")
         assert (status, found.printed) == explain(words)[:2]
         assert status == 0

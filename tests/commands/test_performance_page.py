@@ -14,11 +14,10 @@ from tilewright.commands.bench.projection import project
 from tilewright.commands.bench.report import overall_figures
 from tilewright.commands.bench.results import Figure, Report, Row, SuiteResult, Timing
 from tilewright.commands.bench.suites import SUITES, random_suite
+from tilewright.commands.charts import SuiteBar, draw_speedups
 from tilewright.commands.cli import main
 from tilewright.commands.cli.performance import summaries
-from tilewright.commands.cli.performance.chart import Bar, draw_speedups
 from tilewright.commands.cli.performance.page import Page
-from tilewright.commands.sweep import plot
 from tilewright.spec.plan import Tile
 
 MANUAL = Path(__file__).parents[2] / "docs" / "performance.md"
@@ -77,7 +76,7 @@ def update(tmp_path, monkeypatch, capsys):
         return ending.value.code, "".join(capsys.readouterr())
 
     monkeypatch.setattr(summaries, "draw_speedups", draw)
-    monkeypatch.setattr(plot, "write_plot", lambda summary, title, is_measured, path: path.touch())
+    monkeypatch.setattr(summaries, "draw_sweep", lambda summary, title, is_measured, path: path.touch())
     return command
 
 
@@ -116,7 +115,7 @@ def test_one_suite_changes_only_its_own_figures_and_the_chart_stays_whole(update
     assert list(new) == list(summary) and rows("large") == large
     assert [title for title in new if not summary[title].items() <= new[title].items()] == ["Mid-size and aligned"]
     assert list(new["Mid-size and aligned"].values())[3:] == ["20", "1.50", "1.50", "1.25", "1.25", "Z9"]
-    assert update.bars["Mid-size and aligned"] == Bar("Mid-size and aligned", 1.5, 1.5, "Z9")
+    assert update.bars["Mid-size and aligned"] == SuiteBar("Mid-size and aligned", 1.5, 1.5, "Z9")
     assert update.bars["Large and aligned"].speedup == float(summary["Large and aligned"]["Geometric mean"])
     assert "Grouped, wgrad" in update.bars and "Empty groups" not in update.bars
 
@@ -186,6 +185,6 @@ def test_bad_input_is_refused_before_anything_changes(update, file, old, new, wo
 
 def test_the_chart_is_drawn(tmp_path):
     pytest.importorskip("matplotlib")
-    draw_speedups([Bar("win", 2.0, None, "$H^"), Bar("loss", 0.9, 0.5, "H200")], tmp_path / "chart.svg")
+    draw_speedups([SuiteBar("win", 2.0, None, "$H^"), SuiteBar("loss", 0.9, 0.5, "H200")], tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text(encoding="utf-8")
     assert all(text in drawn for text in ("2.00", "0.90", "loss", "H200"))

@@ -13,10 +13,10 @@ from tilewright.commands.bench.cases import Case
 from tilewright.commands.bench.results import RESULTS_FILE
 from tilewright.commands.bench.suites import shapes_suite
 from tilewright.commands.cli import main
-from tilewright.commands.cli.performance import runs
+from tilewright.commands.cli.performance import page
+from tilewright.commands.cli.records import EXPORT_FILE
 from tilewright.planning.calibration import CALIBRATIONS
 from tilewright.storage import record, store
-from tilewright.storage.transfer import EXPORT_FILE
 from tilewright.tuning import reports
 
 
@@ -97,8 +97,8 @@ def test_a_sweep_is_reported(run):
 def test_the_results_of_bench_are_read(run, monkeypatch):
     shutil.copy(ROOT / "docs/performance.md", "page.md")
     assert "suite 'shapes' is not on the page" in run("report bench.json --update page.md")[1]
-    monkeypatch.setitem(runs._SHOWN, "333x1001x515", (shapes_suite([Case(333, 1001, 515)]), "hopper"))
-    (found,) = runs.read_runs(Path("bench.json"), pytest.fail)
+    monkeypatch.setitem(page._SHOWN, "333x1001x515", (shapes_suite([Case(333, 1001, 515)]), "hopper"))
+    (found,) = page.read_runs(Path("bench.json"), pytest.fail)
     (row,) = found.result.rows
     assert (found.environment.card, row.timings["ours"].us) == ("NVIDIA H200", 7.02866663535436)
     assert row.ratios["ours"] == pytest.approx(2.0155173906)

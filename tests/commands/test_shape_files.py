@@ -12,7 +12,7 @@ from tilewright.commands.bench.cases import DTYPES, LAYOUTS, Case
 from tilewright.commands.bench.collective_cases import CollectiveCase
 from tilewright.commands.bench.contenders import Torch
 from tilewright.commands.bench.grouped_cases import PASSES
-from tilewright.commands.cli import bench, bench_node, main
+from tilewright.commands.cli import bench, main, node
 from tilewright.planning.devices import CPU
 from tilewright.shapes import ShapeFileError, read_shapes, reader
 
@@ -65,7 +65,7 @@ def raced(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.setattr(bench, "select_backend", lambda backend: "triton")
     monkeypatch.setattr(bench, "run_and_report", lambda suites, *_: found.extend(suites))
-    monkeypatch.setattr(bench_node, "run_and_report", lambda seat, cases, *_: found.extend(cases))
+    monkeypatch.setattr(node, "run_and_report", lambda seat, cases, *_: found.extend(cases))
     return found
 
 

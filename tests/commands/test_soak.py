@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.commands.cli import checks, main
+from tilewright.commands.cli import main
 from tilewright.commands.soak import compiling, lanes, memory, runner, watchdog
 from tilewright.commands.soak.arena import Arena, Layout, Slot
 from tilewright.commands.soak.draws import Site
@@ -63,7 +63,7 @@ def soak(script, calls):
 def selftest(capsys, monkeypatch):
     """Run the command on the torch backend; gives its status, and all that it printed."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(checks, "has_triton", lambda: False)
+    monkeypatch.setattr("tilewright.commands.cli.selftest.has_triton", lambda: False)
 
     def run(options):
         with pytest.raises(SystemExit) as ending:

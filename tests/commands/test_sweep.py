@@ -13,9 +13,8 @@ from tuning_doubles import H100, PaperReferee
 
 from tilewright.commands.bench.suites import random_suite
 from tilewright.commands.cli import main, sweep
-from tilewright.commands.sweep import predicting
-from tilewright.commands.sweep.journal import Journal, Line
-from tilewright.commands.sweep.results import read_results
+from tilewright.commands.sweep import rows as sweep_rows
+from tilewright.commands.sweep.results import EncodedRow, Journal, read_results
 from tilewright.planning import calibration, choice, cost, planner
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.work import at_capacity
@@ -71,7 +70,7 @@ def positions_in(path):
 
 def test_the_model_alone_gives_the_plans_that_calls_would_take(run, out, monkeypatch):
     monkeypatch.setattr(sweep, "_BATCH", 7)
-    monkeypatch.setattr(predicting, "usable_cores", lambda: 2)
+    monkeypatch.setattr(sweep_rows, "usable_cores", lambda: 2)
     assert run("sweep --random 60 --seed 3 --multiple-of 4 --model-only --device h100")[0] == 0
     header, rows = read_results(out)
     rows = list(rows)
@@ -104,7 +103,7 @@ def test_ranks_share_a_sweep_which_any_other_count_can_continue(run, out, monkey
 def test_two_writers_of_the_same_rows_store_each_once(run, out, tmp_path):
     run("sweep --random 4")
     header, rows = read_results(out)
-    lines, shared = [Line.of(row) for row in rows], tmp_path / "shared.jsonl"
+    lines, shared = [EncodedRow.of(row) for row in rows], tmp_path / "shared.jsonl"
     one, other = Journal(shared, header), Journal(shared, header)
     one.append(lines[:2])
     with shared.open("a") as killed:
@@ -287,7 +286,7 @@ def test_searches_side_by_side_find_what_each_would_alone_and_fail_alone(run, ou
         return paper.race(product, *arguments)
 
     run("sweep --random 4 --plans exhaustive")
-    monkeypatch.setattr(sweep.rows, "_SEARCHES_ABREAST", 3)
+    monkeypatch.setattr(sweep_rows, "_SEARCHES_ABREAST", 3)
     paper, run.referee.race = PaperReferee(), race
     run("sweep --random 4 --plans exhaustive --out other.jsonl")
     rows, others = (sorted(read_results(path)[1]) for path in (out, out.with_name("other.jsonl")))

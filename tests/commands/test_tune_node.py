@@ -18,7 +18,7 @@ from tilewright.commands.bench.node import torch_pair
 from tilewright.commands.bench.node.shape_calls import obstacle
 from tilewright.commands.bench.node.world import Seat
 from tilewright.commands.cli.arguments import CommandError
-from tilewright.commands.cli.tune_node import node_tuner
+from tilewright.commands.cli.node import node_tuner
 from tilewright.distributed import contest, probes, unfused
 from tilewright.distributed.routes import WHOLE, fused_with, pipelined
 from tilewright.shapes import Shape, read_shapes

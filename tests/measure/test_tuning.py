@@ -18,7 +18,7 @@ from targets import Target
 from tuning_doubles import H100, InlineWorker, PaperReferee, UnrulyProduct
 
 import tilewright as tw
-from tilewright.commands.cli import main, problems, rankings, tune
+from tilewright.commands.cli import main, problems, tune
 from tilewright.measure import timing
 from tilewright.ops import eager
 from tilewright.planning import choice, planner
@@ -315,8 +315,8 @@ def command(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(problems, "place_for_timing", lambda *_: CPU)
     monkeypatch.setattr(tune, "Referee", lambda *_: run.referee)
-    environment = rankings.measure_environment(on_gpu=False)
-    monkeypatch.setattr(rankings, "measure_environment", lambda on_gpu: environment)
+    environment = tune.measure_environment(on_gpu=False)
+    monkeypatch.setattr(tune, "measure_environment", lambda on_gpu: environment)
 
     def run(line):
         with pytest.raises(SystemExit) as ending:

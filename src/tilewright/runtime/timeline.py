@@ -70,6 +70,12 @@ def check_picture(path: str | os.PathLike[str], argument: str = "path=", kind: F
     return file
 
 
+def new_figure(width_inches: float, height_inches: float) -> Figure:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width_inches, height_inches), layout="constrained")
+
+
 def rendered(figure: Figure, path: Path, dpi: int = 130) -> bytes:
     """The picture, in the format that the suffix of `path` names."""
     picture = io.BytesIO()
@@ -82,7 +88,6 @@ def draw_timeline(
 ) -> None:
     """Lane 0 is at the top, and the legend lists the series in the order of `bars`."""
     file, spans = check_picture(path), _spans_by_series(bars)
-    from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     everything = np.concatenate(list(spans.values()))
@@ -95,7 +100,7 @@ def draw_timeline(
     lane_inches = min(max(0.65 * lanes**0.5, lanes / 32), 24)
     height = max(lane_inches, legend_inches) + 0.8 + _LINE_INCHES * title.count("\n")
 
-    figure = Figure(figsize=(_PLOT_INCHES + 0.5 + 2 * legend_columns, height), layout="constrained")
+    figure = new_figure(_PLOT_INCHES + 0.5 + 2 * legend_columns, height)
     axes = figure.subplots()
     pixel = duration / (_PLOT_INCHES * _DPI)
     drawn = _add_series(axes, spans, pixel, rasterized=len(bars) > _MOST_VECTOR_BARS)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.commands.bench.cases import AnyCase
@@ -13,7 +15,7 @@ from tilewright.commands.bench.contenders import Role
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.models.cases import ModelCase
 from tilewright.commands.bench.projection import Projection
-from tilewright.storage.files import FileKind
+from tilewright.storage.files import FileKind, open_text
 
 FORMAT = "tilewright-bench"
 FORMAT_VERSION = 1
@@ -228,3 +230,43 @@ class NodeResult(SuiteResult):
     ranks: int = 1
     group_backend: str = ""
     caveat: str | None = None
+
+
+def read_report(path: Path) -> tuple[Environment, str, list[Any]]:
+    """A results file's environment, backend, and suites as JSON. Raises one of `MALFORMED`, or OSError."""
+    with open_text(path) as file:
+        document = json.load(file)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError("it holds no results")
+    if document["version"] != FORMAT_VERSION:
+        raise ValueError(f"it has version {document['version']!r:.20}, and this release reads up to {FORMAT_VERSION}")
+    return Environment(**_fields_of(Environment, document["environment"])), document["backend"], document["suites"]
+
+
+def suite_from_json(found: Any, cases: Sequence[Any]) -> SuiteResult:
+    """A stored suite, whose rows the caller knows to be of these cases."""
+    rows = [
+        Row(case, {name: _timing(each) for name, each in row["timings"].items()})
+        for case, row in zip(cases, found["rows"], strict=True)
+    ]
+    figures = [Figure(each["name"], each["value"], each["unit"]) for each in found["figures"]]
+    projections = [_projection(each) for each in found.get("projections", ())]
+    return SuiteResult(found["name"], found["description"], rows, figures, projections=projections)
+
+
+def _timing(found: Any) -> Timing:
+    timing = Timing(**_fields_of(Timing, found))
+    for us in (timing.us, timing.sustained_us or timing.us):
+        if type(us) not in (int, float) or not 0 < us < math.inf:
+            raise ValueError(f"its time of {us!r:.20} is not a positive number")
+    return timing
+
+
+def _projection(found: Any) -> Projection:
+    by_rate = {int(rate): us for rate, us in found["projected_us"].items()}
+    return Projection(**_fields_of(Projection, found | {"projected_us": by_rate}))
+
+
+def _fields_of(kind: Any, found: Any) -> dict[str, Any]:
+    """The stored values of a dataclass's fields, without any keys that a later release has added."""
+    return {field.name: found[field.name] for field in fields(kind) if field.name in found}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ import torch
 import typer
 
 from tilewright.commands.bench.cases import DTYPES, LAYOUTS, Case
+from tilewright.ops import eager
+from tilewright.runtime.devices import device_of
 from tilewright.runtime.timeline import CHART, check_picture
 from tilewright.spec.plan import Grid
-from tilewright.spec.problem import MAX_DIMENSION
+from tilewright.spec.problem import MAX_DIMENSION, Device
 from tilewright.spec.schedule_table import schedule_names
 from tilewright.storage.files import DISK_FULL, FileKind, obstacle_to_writing
 
@@ -29,6 +32,7 @@ SCHEDULE_HELP = f"{', '.join(schedule_names())}, or a grid of CTAs as MxNxK, suc
 MAX_BYTES = 2**62
 
 _SHAPE = re.compile(r"([0-9]{1,20})[xX×]([0-9]{1,20})[xX×]([0-9]{1,20})")
+DEFAULT_CARD = "h100"
 
 
 class CommandError(Exception):
@@ -95,7 +99,7 @@ def in_range(option: str, value: int, least: int, most: int) -> int:
 
 
 def select_dtype(name: str) -> str:
-    """The name of the operands' dtype. TF32 is no dtype but a setting of torch's, which this turns on."""
+    """The operands' dtype for `--dtype`. TF32 is no dtype but a setting of torch's, which this turns on."""
     if one_of("--dtype", name, DTYPE_NAMES) != "tf32":
         return name
     torch.set_float32_matmul_precision("high")
@@ -124,3 +128,20 @@ def _is_same_file(one: Path, other: Path) -> bool:
     if os.path.exists(one) and os.path.exists(other):
         return one.samefile(other)
     return os.path.realpath(one) == os.path.realpath(other)
+
+
+def card_named(device: str | None, say_if_assumed: bool = True) -> Device:
+    """The card that `--device` names; by default this machine's GPU."""
+    assumed = "cuda" if torch.cuda.is_available() else DEFAULT_CARD
+    try:
+        place = eager.place_of(assumed if device is None else device, torch.empty(0))
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    if say_if_assumed:
+        say_if_card_is_assumed(device)
+    return place if isinstance(place, Device) else device_of(place)
+
+
+def say_if_card_is_assumed(device: str | None) -> None:
+    if device is None and not torch.cuda.is_available():
+        print(f"No GPU found, so this is the plan for --device {DEFAULT_CARD}.", file=sys.stderr)

@@ -30,7 +30,8 @@ from tilewright.commands.bench.suites import (
     shapes_suite,
 )
 from tilewright.commands.bench.tuned import with_tuned_plans
-from tilewright.commands.cli import arguments, bench_node, shape_files
+from tilewright.commands.charts import plot_of
+from tilewright.commands.cli import arguments, node, problems
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.problem import BACKENDS
@@ -44,7 +45,7 @@ def bench(
     targets: Annotated[
         list[str] | None, typer.Argument(metavar="SUITE|MxNxK", help=f"Shapes, or suites: {_SUITE_NAMES}.")
     ] = None,
-    shapes: Annotated[Path | None, shape_files.OPTION] = None,
+    shapes: Annotated[Path | None, problems.SHAPES_OPTION] = None,
     backend: Annotated[
         str | None,
         typer.Option(help=f"Ours: {', '.join(BACKENDS)}. By default hopper on Hopper, and triton elsewhere."),
@@ -94,7 +95,7 @@ def bench(
         return
     suites, cases = _select_targets(targets, _random_suite(seed, count, multiple_of))
     if shapes is not None:
-        suites += shape_files.suites_of(shapes, listed, cases, changes | ({"dtype": dtype} if dtype else {}))
+        suites += problems.suites_of(shapes, listed, cases, changes | ({"dtype": dtype} if dtype else {}))
     elif cases:
         suites.append(shapes_suite(cases))
     if sustained and not any(isinstance(suite, Race) for suite in suites):
@@ -135,8 +136,6 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
                 break
         output.is_complete = report.is_complete
     if plot is not None and any(suite.rows for suite in report.suites):
-        from tilewright.commands.bench.plot import plot_of  # matplotlib is optional
-
         with RunOutput(plot, lambda: plot_of(report, plot), terminal.note) as output:
             output.save()
             output.is_complete = report.is_complete
@@ -158,13 +157,13 @@ def _bench_on_every_rank(
         raise CommandError(f"suite {named[0]!r} cannot run with {node_suite.NAME!r}, which takes only shapes; drop it")
     if plot is not None:
         raise CommandError(f"--plot cannot draw the suite {node_suite.NAME!r}; use --json")
-    shapes, seat = [arguments.parse_shape(target) for target in others], bench_node.take_seat()
+    shapes, seat = [arguments.parse_shape(target) for target in others], node.take_seat()
     cases = node_suite.cases_for(seat, shapes) if shapes or path is None else []
     if path is not None:
-        cases += shape_files.collective_cases_of(path, listed, seat)
+        cases += problems.collective_cases_of(path, listed, seat)
     if backend not in (None, "auto", "torch"):
         select_backend(backend)
-    bench_node.run_and_report(seat, _changed_cases(cases, changes), backend or default_backend(seat), json)
+    node.run_and_report(seat, _changed_cases(cases, changes), backend or default_backend(seat), json)
 
 
 def _run_with_progress(suite: Suite, report: Report, save: Callable[[], None]) -> SuiteResult:
@@ -211,13 +210,13 @@ def _with_changes(suite: Suite, changes: dict[str, Any], sustained: bool) -> Sui
 
 
 def _changed_cases(cases: Sequence[Any], changes: dict[str, Any]) -> tuple[Any, ...]:
-    """Cases that differed only in their layout become one."""
+    """The cases with the options applied. Those that differed only in their layout become one."""
     changed = tuple(_changed(case, changes) for case in cases)
     return tuple(dict.fromkeys(changed)) if "layout" in changes else changed
 
 
 def _changed(case: Any, changes: dict[str, Any]) -> Any:
-    """A grouped case has no layout to change: its pass sets that."""
+    """The case with those options that it has a field for. A grouped case's layout is set by its pass."""
     return replace(case, **{field.name: changes[field.name] for field in fields(case) if field.name in changes})
 
 

@@ -13,10 +13,15 @@ import tilewright as tw
 from tilewright.commands import terminal
 from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.grouped_cases import PASSES
-from tilewright.commands.cli import arguments, problems, shape_files
-from tilewright.commands.cli.arguments import CommandError, number_option
-from tilewright.commands.cli.cards import DEFAULT_CARD, card_named, say_if_card_is_assumed
-from tilewright.commands.cli.schedule_picture import picture_of
+from tilewright.commands.cli import arguments, problems
+from tilewright.commands.cli.arguments import (
+    DEFAULT_CARD,
+    CommandError,
+    card_named,
+    number_option,
+    say_if_card_is_assumed,
+)
+from tilewright.commands.cli.forecast import picture_of
 from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape, ShapeFileError, read_shapes
@@ -29,7 +34,7 @@ from tilewright.tuning.products import Product
 
 def explain(
     shape: Annotated[str | None, typer.Argument(metavar="MxNxK", help="An MxK matrix times a KxN matrix.")] = None,
-    shapes: Annotated[Path | None, shape_files.OPTION] = None,
+    shapes: Annotated[Path | None, problems.SHAPES_OPTION] = None,
     device: Annotated[
         str | None,
         typer.Option(help=f"{', '.join(CATALOG)}. By default this machine's GPU, or {DEFAULT_CARD} if it has none."),
@@ -105,7 +110,7 @@ def explain(
 
 
 def _explain_file(path: Path, changes: dict[str, Any], device: str | None) -> None:
-    """The file is read twice, so that a bad row comes before any output and no row is kept."""
+    """Print a line for each problem. The file is read twice, so that a bad row comes first and no row is kept."""
 
     def listed(shapes: Iterator[Shape]) -> Iterator[Shape]:
         return problems.checked((problems.changed(shape, changes) for shape in shapes), path)

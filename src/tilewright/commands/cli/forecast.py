@@ -1,19 +1,66 @@
-"""When the cost model expects each CTA to run each of its units."""
+"""`tilewright explain --plot`: draw when the cost model expects each CTA to run each of its units."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.commands.cli.arguments import CommandError
 from tilewright.planning import coefficients, cost
 from tilewright.planning.planner import budget, shape_of
 from tilewright.planning.tiles import Shape
-from tilewright.planning.walk import Deal, Unit, dealt_units, units_by_cta
+from tilewright.planning.walk import Deal, Unit, deal_of, dealt_units, units_by_cta
 from tilewright.planning.work import at_capacity
-from tilewright.runtime.timeline import Bar
+from tilewright.runtime.timeline import Bar, draw_timeline
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.schedule_table import definition_of
+
+MOST_UNITS = 200_000
+_TIME_LABEL = "predicted µs; a gap is the launch, or a wait"
+
+
+class Picture(NamedTuple):
+    bars: list[Bar]
+    heading: str
+    caveats: list[str]
+
+    def draw(self, path: Path) -> None:
+        title = "\n".join([self.heading, *self.caveats])
+        draw_timeline(self.bars, path, title=title, lane_label="CTA", time_label=_TIME_LABEL)
+        for caveat in self.caveats:
+            print(caveat, file=sys.stderr)
+
+
+def picture_of(plan: Plan, plan_on: Callable[[str], Plan], request: Request, sizes: Sequence[int]) -> Picture:
+    """The picture of a plan, or of our best if torch runs it. `plan_on` plans the same call for another backend."""
+    assert plan.device
+    if plan.tile is None and not plan.device.is_gpu:
+        raise CommandError("--plot has no schedule to draw, as torch serves the CPU; name a card, as in --device h100")
+    drawn = _best_of_ours(plan) or _best_of_ours(plan_on("auto")) or plan_on("triton")
+    deal = deal_of(drawn, request, sizes)
+    if deal.most_units > MOST_UNITS:
+        raise CommandError(
+            f"--plot draws up to {MOST_UNITS:,} units, and this schedule has about {deal.most_units:,}; "
+            "pass a smaller shape, --batch or --groups, or drop --plot"
+        )
+    bars = forecast(drawn, request, deal)
+    heading = (
+        f"{drawn.problem} on {plan.device.name}\n"
+        f"A prediction, not a measurement: {drawn.summary}, {max(bar.end for bar in bars):.1f} µs"
+    )
+    caveats = []
+    if drawn is not plan:
+        caveats.append("torch runs this product. The picture is of the best plan of ours, which does not run.")
+    if sizes:
+        caveats.append(f"The picture is for sample group sizes: log-normal, from {min(sizes)} to {max(sizes)} rows.")
+    return Picture(bars, heading, caveats)
+
+
+def _best_of_ours(plan: Plan) -> Plan | None:
+    return next((each for each in (plan, *plan.runners_up) if each.tile), None)
 
 
 class _Prices(NamedTuple):
@@ -27,7 +74,7 @@ class _Prices(NamedTuple):
 
 
 def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
-    """Microseconds on a lane for each CTA of the product. The kernels before and after it are laid on the same lanes.
+    """Predict when each CTA runs each of its units, in µs. The kernels before and after the product share its rows.
 
     The model prices memory only for the whole card. So where the SMs alone would end before the plan's predicted time,
     all units are stretched alike to end then.
@@ -35,7 +82,7 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     assert plan.problem and plan.device
     problem, device, shape, work = at_capacity(plan.problem), plan.device, shape_of(plan), deal.work
     costs = coefficients.BUILT_IN.of(shape.backend, problem)
-    dynamic, lanes = definition_of(plan.schedule).by_ticket, range(work.ctas)
+    dynamic, ctas = definition_of(plan.schedule).by_ticket, range(work.ctas)
     ticket = coefficients.GROUPED.ticket if dynamic and problem.groups else 0
     step, finish = cost.step_time(problem, device, shape, work.ctas, costs), cost.finish_time(problem, shape, costs)
     prices = _Prices(shape, costs, step, finish + ticket)
@@ -45,15 +92,15 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     jobs = ["repack"] * bool(plan.repack) + ["table" if problem.groups else "counter"] * bool(problem.groups or dynamic)
     if jobs and not plan.repack:
         prepared = coefficients.GROUPED.tabulate
-    preparing = lanes if plan.repack else lanes[: len(jobs)]
-    before = [Bar(lane, 0, prepared, f"{' and '.join(jobs)} kernel") for lane in preparing]
+    preparing = ctas if plan.repack else ctas[: len(jobs)]
+    before = [Bar(cta, 0, prepared, f"{' and '.join(jobs)} kernel") for cta in preparing]
 
     reducing = cost.partials_time(work, shape, costs) if work.splits else 0
     start, length = prepared + costs.launch, max(bar.end for bar in product)
     stretch = max((plan.predicted_us - start - reducing) / length, 1)
-    product = [Bar(lane, start + begin * stretch, start + end * stretch, kind) for lane, begin, end, kind in product]
+    product = [Bar(cta, start + begin * stretch, start + end * stretch, kind) for cta, begin, end, kind in product]
     multiplied = start + length * stretch
-    after = [Bar(lane, multiplied, multiplied + reducing, "reduce kernel") for lane in lanes if reducing]
+    after = [Bar(cta, multiplied, multiplied + reducing, "reduce kernel") for cta in ctas if reducing]
     return before + product + after
 
 
@@ -62,7 +109,7 @@ def _uncut(unit: Unit) -> str:
 
 
 def _by_ticket(deal: Deal, prices: _Prices) -> Iterator[Bar]:
-    """Whichever CTA is free first draws the next unit."""
+    """The bars of a dynamic schedule, in which whichever CTA is free first draws the next unit."""
     free = [(0.0, cta) for cta in range(deal.work.ctas)]
     for unit in dealt_units(deal):
         start, cta = free[0]
@@ -72,7 +119,7 @@ def _by_ticket(deal: Deal, prices: _Prices) -> Iterator[Bar]:
 
 
 def _in_turn(deal: Deal, prices: _Prices, chiplets: int) -> Iterator[Bar]:
-    """A CTA waits only for lower ones, so one pass finds every time."""
+    """The bars of a static schedule. A CTA waits only for lower ones, so one pass finds every time."""
     parked_at: dict[int, float] = {}
     for cta, units in enumerate(units_by_cta(deal, chiplets)):
         now = 0.0

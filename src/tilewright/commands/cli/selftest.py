@@ -1,30 +1,37 @@
-"""`tilewright selftest`: do the kernels give right answers on this machine?"""
+"""`tilewright selftest` and `demo`: run products on whatever this machine has, and check them against float64."""
 
 from __future__ import annotations
 
 import math
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
+from rich.console import Console
 
 from tilewright.commands import terminal
 from tilewright.commands.bench.cases import AnyCase, Case
-from tilewright.commands.bench.contenders import OurContender, ours
+from tilewright.commands.bench.compiling import compile_ahead
+from tilewright.commands.bench.contenders import OurContender, describe_plans, ours
+from tilewright.commands.bench.environment import gpu_backends
 from tilewright.commands.bench.grouped_cases import GroupedCase
 from tilewright.commands.bench.grouped_contenders import grouped_ours
 from tilewright.commands.bench.moe_cases import MoeCase
 from tilewright.commands.bench.moe_contenders import moe_ours
+from tilewright.commands.bench.report import case_table
+from tilewright.commands.bench.runner import recording_failure
+from tilewright.commands.bench.suites import MODELS, SUITES
 from tilewright.commands.cli.arguments import CommandError
-from tilewright.commands.cli.checks import Platform, check_products, enter_platform
+from tilewright.commands.cli.bench import run_and_report
 from tilewright.commands.soak import memory
 from tilewright.commands.soak.draws import Site
 from tilewright.commands.soak.runner import Soak, Tally
 from tilewright.commands.soak.script import CALLS_PER_SETUP, Script
-from tilewright.runtime.devices import device_of
+from tilewright.runtime.devices import device_of, has_triton
 from tilewright.spec.plan import Grid, Plan, Tile, counted
 
 _SOAK_CALLS = 20_000
@@ -57,6 +64,13 @@ HOPPER_PRODUCTS = ((Case(760, 632, 328), {"schedule": _IN_FOURS}), (_RAGGED_ROWS
 BAD_SIZES = tuple(
     (replace(case, sizes=(-5, 95, -40, 150, 2**30, -3), title="bad sizes"), _STREAM_K)
     for case in (_RAGGED_ROWS, _RAGGED_K)
+)
+MINIATURES: tuple[tuple[Case, dict[str, Any]], ...] = (
+    (Case(275, 512, 512, title="attention out"), {"schedule": "stream_k", "sms": 5}),
+    (Case(128, 896, 256, activation="swiglu", title="gate and up"), {}),
+    (Case(4, 256, 1792, title="down, decoding"), {"schedule": "split_k"}),
+    (Case(128, 384, 96, layout="row-row", bias=True, activation="gelu_tanh", title="MLP"), {}),
+    (Case(64, 1571, 96, title="head with an odd vocabulary"), {}),
 )
 
 
@@ -160,3 +174,74 @@ def _summary(script: Script, tally: Tally, wanted: int) -> list[str]:
         lines.append("Memory: too few calls to judge")
     lines.append(f"Seconds: {tally.compiling_s:.1f} compiling ahead, {tally.calling_s:.1f} calling")
     return [*lines, f"{tally.calls:,} of {wanted:,} calls made, with {counted(tally.failures, 'failure')}."]
+
+
+def demo() -> None:
+    """Race torch on Llama-3 and GPT-2 layers.
+
+    With no GPU, run the portable kernels on small layers under Triton's interpreter, and show what the planner
+    would choose on an H100.
+    """
+    platform = enter_platform()
+    backend = platform.backends[0]
+    if platform.device == "cuda" and backend != "torch":
+        run_and_report([SUITES["demo"]], backend)
+        return
+    console = terminal.output()
+    console.print(f"{platform.description}.\nThese small layers show results, not speed.\n")
+    products = [ours(case, backend, **({} if backend == "torch" else options)) for case, options in MINIATURES]
+    accurate = check_products(console, products, platform.device)
+    _print_predictions(console)
+    if not accurate:
+        raise typer.Exit(1)
+
+
+def _print_predictions(console: Console) -> None:
+    console.print("\nOn an H100, backend='hopper' would run as follows. The times are predictions, not measurements.\n")
+    plans = {case: ours(case, "hopper").plan("h100") for case in MODELS}
+    table = case_table(MODELS, lambda case: case)
+    table.figure("predicted\nus", lambda case: plans[case].predicted_us, ".1f")
+    table.text("plan", lambda case: plans[case].summary)
+    table.print(console)
+
+
+class Platform(NamedTuple):
+    device: str
+    backends: tuple[str, ...]
+    description: str
+
+
+def enter_platform() -> Platform:
+    """Choose where kernels run. With no GPU this turns on Triton's interpreter, so call it before Triton loads."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if not has_triton():
+        return Platform(device, ("torch",), "Triton is not installed: the torch backend runs, and none of our kernels")
+    if device == "cuda":
+        return Platform(device, gpu_backends(), f"The kernels run on {torch.cuda.get_device_name()}")
+    os.environ["TRITON_INTERPRET"] = "1"
+    return Platform(device, ("triton",), "No GPU: the portable kernels run on the CPU, under Triton's interpreter")
+
+
+def check_products(console: Console, products: Sequence[OurContender], device: str) -> bool:
+    """Check products against float64, and print what ran. True if every one was accurate."""
+    plans: list[str] = []
+    errors: list[list[str]] = [[] for _ in products]
+    with terminal.progress_bar("checking against float64", len(products)) as advance:
+        if device == "cuda":
+            compile_ahead(products)
+        for product, own_errors in zip(products, errors, strict=True):
+            plans.append(product.options["backend"])
+            with recording_failure(own_errors):
+                plans[-1] = describe_plans(product.plans(torch.device(device)))
+                product.check(product.case.operands(device))
+            advance()
+
+    table = case_table(range(len(products)), lambda place: products[place].case)
+    table.figure("result", lambda place: "FAILED" if errors[place] else "ok")
+    table.text("what ran", lambda place: plans[place])
+    table.print(console)
+    for product, plan, own_errors in zip(products, plans, errors, strict=True):
+        for error in own_errors:
+            terminal.print_failure(console, f"FAILED {product.case} on {plan}: {error}")
+    console.print(f"{errors.count([])} of {len(products)} products agree with float64.")
+    return not any(errors)

@@ -17,14 +17,11 @@ import typer
 
 from tilewright.commands import terminal
 from tilewright.commands.bench.suites import RANDOM_SIZES
-from tilewright.commands.cli import arguments, problems, shape_files
-from tilewright.commands.cli.arguments import CommandError, number_option
-from tilewright.commands.cli.cards import card_named
+from tilewright.commands.cli import arguments, problems
+from tilewright.commands.cli.arguments import CommandError, card_named, number_option
 from tilewright.commands.sweep import rows
-from tilewright.commands.sweep.journal import Journal, Line
-from tilewright.commands.sweep.predicting import predicted_lines
-from tilewright.commands.sweep.results import Header
-from tilewright.commands.sweep.sources import Source, file_source, random_source
+from tilewright.commands.sweep.results import EncodedRow, Journal, SweepHeader
+from tilewright.commands.sweep.rows import Source, file_source, predicted_lines, random_source
 from tilewright.planning import calibration
 from tilewright.planning.coefficients import Model
 from tilewright.planning.devices import CATALOG
@@ -39,7 +36,7 @@ _KERNEL_BACKENDS = ("hopper", "triton")
 
 
 def sweep(
-    shapes: Annotated[Path | None, shape_files.OPTION] = None,
+    shapes: Annotated[Path | None, problems.SHAPES_OPTION] = None,
     random: Annotated[
         int | None, number_option("Draw so many shapes, each size log-uniform in {} to {}.".format(*RANDOM_SIZES))
     ] = None,
@@ -95,7 +92,7 @@ def sweep(
             raise CommandError(f"--backend 'hopper' needs an sm_90 GPU such as an H100, not {card.name}; use triton")
         model = calibration.model_for(card)
         settings = source.identity | {"changes": changes, "plans": plans, "model_only": model_only}
-        journal = Journal(out, Header.new(card, model, settings))
+        journal = Journal(out, SweepHeader.new(card, model, settings))
         mine = itertools.islice(enumerate(listed()), rank, None, ranks)
         waiting = ((place, problems.runnable_on(shape, card.is_gpu)) for place, shape in mine if place not in journal)
         with terminal.Meter("shapes", total, journal.count_below(total), is_silent=rank > 0) as meter:
@@ -155,10 +152,10 @@ def _own_place(local_rank: int, local_ranks: int) -> torch.device:
 
 def _measured_lines(
     batches: Iterable[Sequence[rows.Numbered]], referee: Referee, model: Model, plans: str, meter: terminal.Meter
-) -> Iterator[list[Line]]:
+) -> Iterator[list[EncodedRow]]:
     try:
         for batch in batches:
-            yield from ([Line.of(row)] for row in rows.measured(batch, referee, model, plans, meter.show_step))
+            yield from ([EncodedRow.of(row)] for row in rows.measured(batch, referee, model, plans, meter.show_step))
     except CannotRace as error:
         raise CommandError(
             f"nothing can be timed on {referee.place}: {error}; the same command continues once that is mended"

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import torch.distributed as dist
 import typer
+from rich.console import Console
 
 from tilewright.commands import terminal
 from tilewright.commands.bench.collective_cases import COLLECTIVES
+from tilewright.commands.bench.environment import measure_environment
 from tilewright.commands.bench.node import shape_calls
 from tilewright.commands.bench.node.world import Seat
-from tilewright.commands.cli import arguments, bench_node, problems, shape_files, tune_node
+from tilewright.commands.cli import arguments, node, problems
 from tilewright.commands.cli.arguments import CommandError, number_option
-from tilewright.commands.cli.rankings import Reporter
+from tilewright.commands.cli.records import check_records_were_saved
+from tilewright.commands.table import Table
 from tilewright.planning import planner
 from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.plan import counted
 from tilewright.spec.problem import BACKENDS
+from tilewright.storage import store
+from tilewright.storage.files import RunOutput
 from tilewright.tuning import reports, search
 from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Failure, Ranking
 from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
+
+_STORING_SHARE = 0.02
+"""The files are rewritten after each problem, for as long as that takes less than this share of the time."""
 
 
 def _list(description: str, *names: str) -> Any:
@@ -52,7 +62,7 @@ class _Settings(NamedTuple):
 
 def tune(
     targets: Annotated[list[str] | None, typer.Argument(metavar="MxNxK", help="An MxK matrix times a KxN one.")] = None,
-    shapes: Annotated[Path | None, shape_files.OPTION] = None,
+    shapes: Annotated[Path | None, problems.SHAPES_OPTION] = None,
     m: Annotated[str | None, _list("With --n and --k: every combination of these sizes.", "--m")] = None,
     n: Annotated[str | None, _list("Columns.", "--n")] = None,
     k: Annotated[str | None, _list("Depths. Under torchrun, those of one rank.", "--k")] = None,
@@ -104,7 +114,7 @@ def tune(
     )
     settings = _Settings(*counts, shapes, json, csv)
 
-    seat = bench_node.take_seat() if _is_under_torchrun() else None
+    seat = node.take_seat() if _is_under_torchrun() else None
     given = [Shape(0, case.m, case.n, case.k) for case in map(arguments.parse_shape, targets or ())]
     given += _product_of_sizes(m, n, k, global_k, seat.ranks if seat else 1)
     given += read_shapes(shapes, terminal.note) if shapes else []
@@ -173,7 +183,7 @@ def _tune_one(referee: Referee, product: Product, title: str, settings: _Setting
 
 
 def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings) -> bool:
-    """The problems that name a collective or a world size, or all if none does."""
+    """Tune the problems that name a collective or a world size, or all if none does."""
     chosen = [shape for shape in listed if shape.is_collective] or listed
     shapes = [
         shape._replace(collective=collective, world_size=seat.ranks)
@@ -183,9 +193,9 @@ def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings
     for shape in problems.checked(shapes, settings.path):
         if obstacle := shape_calls.obstacle(shape):
             raise problems.refusal(shape, settings.path, obstacle)
-    shape_files.note_what_differs(listed, chosen, seat, "tune")
-    with tune_node.node_tuner(seat, settings.timeout_s) as tuner:
-        with bench_node.refusing_together(tuner.gather):
+    problems.note_what_differs(listed, chosen, seat, "tune")
+    with node.node_tuner(seat, settings.timeout_s) as tuner:
+        with node.refusing_together(tuner.gather):
             if seat.rank == 0:
                 _check_outputs(settings)
         shapes, is_silent = _distinct(shapes), seat.rank > 0
@@ -194,10 +204,10 @@ def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings
             stack.enter_context(reporter)
             for shape in shapes:
                 ranking = tuner.tune(shape, save=settings.save, exhaustive=settings.exhaustive)
-                with bench_node.refusing_together(tuner.gather):
+                with node.refusing_together(tuner.gather):
                     reporter.add(ranking)
             # torchrun ends all ranks once one has failed, and rank 0 must have had its say.
-            with bench_node.refusing_together(tuner.gather):
+            with node.refusing_together(tuner.gather):
                 stack.close()
     return reporter.passed
 
@@ -207,3 +217,70 @@ def _check_outputs(settings: _Settings) -> None:
     arguments.check_apart({"--csv": settings.csv}, {"--json": settings.json})
     arguments.check_writable("--json", settings.json, reports.JSON_FILE)
     arguments.check_writable("--csv", settings.csv, reports.CSV_FILE)
+
+
+class Reporter:
+    """Prints and stores the rankings of `count` problems as they come."""
+
+    def __init__(
+        self, count: int, on_gpu: bool, top: int, json: Path | None, csv: Path | None, is_silent: bool = False
+    ) -> None:
+        self._count, self._top, self._is_silent = count, top, is_silent
+        self._rankings: list[Ranking] = []
+        self._console, self._store_after = terminal.output(), 0.0
+        self._outputs = (
+            RunOutput(json, lambda: reports.as_json(self._rankings, top, asdict(self._environment)), terminal.note),
+            RunOutput(csv, lambda: reports.as_csv(self._rankings, top), terminal.note),
+        )
+        if not is_silent:
+            self._environment = measure_environment(on_gpu)
+            self._console.print(f"{self._environment}\na speedup is torch's time over the plan's")
+            if not on_gpu:
+                self._console.print(
+                    "This is a rehearsal on the CPU: the checks count, and the times say nothing of GPUs."
+                )
+
+    def __enter__(self) -> Reporter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_silent:
+            return
+        with contextlib.ExitStack() as stack:
+            for output in self._outputs if self._rankings else ():
+                stack.enter_context(output).save()
+                output.is_complete = sum(bool(ranking.entries) for ranking in self._rankings) == self._count
+        saved = sum(ranking.saved for ranking in self._rankings)
+        self._console.print(f"\n{counted(saved, 'record')} saved{f' in {store.folder()}' if saved else ''}")
+
+    @property
+    def passed(self) -> bool:
+        return all(ranking.entries and not ranking.failures for ranking in self._rankings)
+
+    def add(self, ranking: Ranking) -> None:
+        self._rankings.append(ranking)
+        if not self._is_silent:
+            print_ranking(self._console, ranking, self._top)
+            if (start := time.monotonic()) >= self._store_after:
+                for output in self._outputs:
+                    output.save()
+                self._store_after = start + (time.monotonic() - start) / _STORING_SHARE
+            check_records_were_saved()
+
+
+def print_ranking(console: Console, ranking: Ranking, top: int) -> None:
+    torch_us = f": {ranking.baseline_time.us:.1f} us" if ranking.baseline_time else ""
+    console.print(f"\n{ranking.shape}", style="bold")
+    console.print(f"{counted(ranking.tried, 'candidate')}; {ranking.baseline}{torch_us}\n", soft_wrap=True)
+    shown = ranking.reported(top)
+    table = Table(shown)
+    table.figure("rank", lambda rank: f"{'~' * ranking.is_tied(shown[rank])}{rank}")
+    table.figure("us", lambda rank: shown[rank].time.us, ".1f")
+    table.figure("TFLOP/s", lambda rank: ranking.tflops(shown[rank]), ".1f")
+    table.figure("speedup", lambda rank: ranking.speedup(shown[rank]), ".2f")
+    table.text("plan", lambda rank: shown[rank].name + " (untuned)" * shown[rank].is_untuned)
+    table.print(console)
+    for note in ["~ is within noise of the fastest"] * any(map(ranking.is_tied, shown.values())) + list(ranking.notes):
+        console.print(note, soft_wrap=True)
+    for name, reason in ranking.failures:
+        terminal.print_failure(console, f"SKIPPED {name}: {reason}")

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
+
+from filelock import FileLock
 
 from tilewright import __version__
 from tilewright.planning.coefficients import BUILT_IN, Model
@@ -17,31 +21,37 @@ from tilewright.shapes.reader import MAX_ROWS
 from tilewright.shapes.shape import Shape
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import Device
-from tilewright.storage.files import open_text
+from tilewright.storage.files import open_text, write_whole
 from tilewright.storage.record import MALFORMED, fault_of, minor_release, versions
 
 FORMAT, VERSION = "tilewright-sweep", 1
 LONGEST_LINE = 2**22
+_WAITING, _PASSED, _FAILED = range(3)
+_IN_WORDS = {"changes": "choice of --dtype, --layout, --backend and scales", "calibration": "calibration record"}
+_IN_WORDS |= {"kernels": "kernel generation"}
+_ROW_START = b'{"index":'
 
 
 class ResultsError(ValueError):
-    """The message is one line. It names the file and gives the cure."""
+    """A sweep's file cannot be used. The message is one line, which names the file and gives the cure."""
 
     def __init__(self, path: Path, message: str, line: int | None = None) -> None:
         super().__init__(f"{str(path)!r}{f', line {line}:' if line else ''} {message}")
 
 
-class Header(NamedTuple):
+class SweepHeader(NamedTuple):
+    """The first line: the card, the options and the releases of a sweep."""
+
     card: Device
     settings: dict[str, Any]
     versions: dict[str, str]
     date: str
 
     @staticmethod
-    def new(card: Device, model: Model, settings: dict[str, Any]) -> Header:
+    def new(card: Device, model: Model, settings: dict[str, Any]) -> SweepHeader:
         constants = "built in" if model is BUILT_IN else hashlib.sha256(repr(model).encode()).hexdigest()[:16]
         date = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        return Header(card, settings | {"calibration": constants}, {"tilewright": __version__, **versions()}, date)
+        return SweepHeader(card, settings | {"calibration": constants}, {"tilewright": __version__, **versions()}, date)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -57,7 +67,7 @@ class Header(NamedTuple):
         return json.dumps({"format": FORMAT, "version": VERSION, **self._asdict(), "card": self.card._asdict()}) + "\n"
 
     @staticmethod
-    def from_json(found: Any) -> Header:
+    def from_json(found: Any) -> SweepHeader:
         if not isinstance(found, dict) or found.get("format") != FORMAT:
             raise ValueError("it does not begin with a sweep's header")
         if found.get("version") != VERSION:
@@ -77,7 +87,7 @@ class Header(NamedTuple):
         )
         if not isinstance(model_only := found["settings"]["model_only"], bool):
             raise ValueError(f"its model_only of {model_only!r:.20} is neither true nor false")
-        return Header(card, dict(found["settings"]), dict(found["versions"]), str(found["date"]))
+        return SweepHeader(card, dict(found["settings"]), dict(found["versions"]), str(found["date"]))
 
 
 class Trial(NamedTuple):
@@ -86,9 +96,11 @@ class Trial(NamedTuple):
     us: float | None = None
 
 
-class Row(NamedTuple):
+class SweepRow(NamedTuple):
+    """What a sweep found for one shape."""
+
     position: int
-    """Of the shape in its source."""
+    """The shape's index in its source."""
     shape: Shape
     flops: int = 0
     bytes_moved: int = 0
@@ -111,14 +123,14 @@ class Row(NamedTuple):
         return json.dumps(row, separators=(",", ":")) + "\n"
 
     @staticmethod
-    def from_json(found: Any) -> Row:
+    def from_json(found: Any) -> SweepRow:
         trials = tuple(
             Trial(Plan.from_dict(each["plan"]), _positive(each["predicted_us"]), _time(each, "us"))
             for each in found["plans"]
         )
         if found["auto"] not in ("torch", "ours"):
             raise ValueError(f"its auto of {found['auto']!r:.20} is neither 'torch' nor 'ours'")
-        return Row(
+        return SweepRow(
             position_of(found),
             from_fields(found["shape"]),
             flops=int(_positive(found["flops"])) if trials else 0,
@@ -138,25 +150,28 @@ def position_of(found: Any) -> int:
     return found["index"]
 
 
-def read_results(path: Path) -> tuple[Header, Iterator[Row]]:
-    """A last line that a kill cut short is passed over. Files of one sweep may be joined end to end."""
+def read_results(path: Path) -> tuple[SweepHeader, Iterator[SweepRow]]:
+    """Read the header, and then the rows one by one.
+
+    A last line that a kill cut short is passed over. Files of one sweep may be joined end to end.
+    """
     lines = _json_lines(path)
     number, first = next(lines, (1, None))
     try:
-        header = Header.from_json(first)
+        header = SweepHeader.from_json(first)
     except MALFORMED as error:
         raise ResultsError(path, f"{fault_of(error)}; name a file that `tilewright sweep` wrote", number) from None
     return header, _rows(path, header, lines)
 
 
-def _rows(path: Path, header: Header, lines: Iterator[tuple[int, Any]]) -> Iterator[Row]:
+def _rows(path: Path, header: SweepHeader, lines: Iterator[tuple[int, Any]]) -> Iterator[SweepRow]:
     seen = bytearray(MAX_ROWS)
     for number, found in lines:
         try:
             if "format" in found:
-                if Header.from_json(found).identity != header.identity:
+                if SweepHeader.from_json(found).identity != header.identity:
                     raise ValueError("another sweep begins here")
-            elif not seen[(row := Row.from_json(found)).position]:
+            elif not seen[(row := SweepRow.from_json(found)).position]:
                 seen[row.position] = True
                 yield row
         except MALFORMED as error:
@@ -190,3 +205,98 @@ def _positive(value: Any) -> float:
     if type(value) not in (int, float) or not 0 < value < 1e30:
         raise ValueError(f"{value!r:.20} is not a positive number")
     return value
+
+
+class EncodedRow(NamedTuple):
+    """A row as its line of JSON, which a worker process can make."""
+
+    position: int
+    text: str
+    has_failures: bool
+
+    @staticmethod
+    def of(row: SweepRow) -> EncodedRow:
+        return EncodedRow(row.position, row.to_line(), bool(row.failures))
+
+
+class Journal:
+    """Appends to a results file that other processes append to as well, and that a kill may have cut short.
+
+    Before each write it reads what others have added, under a lock. So no row is ever there twice.
+    """
+
+    def __init__(self, path: Path, header: SweepHeader) -> None:
+        self._path, self._lock = path, FileLock(f"{os.path.realpath(path)}.lock")
+        self._done, self._read, self._lines = bytearray(MAX_ROWS), 0, 0
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise ResultsError(path, "is not a file; name one")
+        try:
+            os.stat(os.path.dirname(self._lock.lock_file))  # or the lock would make a folder of a typing error
+            with self._lock:
+                if not path.exists() or not path.stat().st_size:
+                    write_whole(path, header.to_line())
+                self._check(header)
+                self.append(())
+        except OSError as error:
+            cure = "name a file in a folder that you can write to"
+            raise ResultsError(path, f"cannot be written ({error.strerror}); {cure}") from None
+
+    def __contains__(self, position: int) -> bool:
+        return self._done[position] != _WAITING
+
+    def count_below(self, end: int) -> int:
+        return end - self._done.count(_WAITING, 0, end)
+
+    def failures_below(self, end: int) -> int:
+        return self._done.count(_FAILED, 0, end)
+
+    def append(self, lines: Iterable[EncodedRow]) -> None:
+        try:
+            with self._lock, self._path.open("r+b") as file:
+                self._catch_up(file)
+                for line in lines:
+                    if line.position not in self:
+                        file.write(line.text.encode())
+                        self._done[line.position] = _FAILED if line.has_failures else _PASSED
+                        self._lines += 1
+                self._read = file.tell()
+        except OSError as error:
+            cure = "its rows are kept, and the same command continues once that is mended"
+            raise ResultsError(self._path, f"cannot be written ({error.strerror}); {cure}") from None
+
+    def _check(self, header: SweepHeader) -> None:
+        cure = "name another file, or delete this one to begin again"
+        try:
+            found, _ = read_results(self._path)
+        except ResultsError:
+            raise ResultsError(self._path, f"is not a sweep that this release can continue; {cure}") from None
+        with self._path.open("rb") as file:
+            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                raise ResultsError(self._path, "is in UTF-16, and rows are added in UTF-8; save it as that")
+        then, now = found.identity, header.identity
+        if other := next((name for name in now if then.get(name) != now[name]), None):
+            difference = f"its {_IN_WORDS.get(other, other)} is {then.get(other)!r}, not {now[other]!r}"
+            raise ResultsError(self._path, f"holds another sweep: {difference}; {cure}")
+
+    def _catch_up(self, file: BinaryIO) -> None:
+        """Note the rows that were added since the last look, and leave the file at its end, after a whole line."""
+        file.seek(self._read)
+        for line in iter(file.readline, b""):
+            try:
+                if line.strip() and "format" not in (found := json.loads(line)):
+                    self._done[position_of(found)] = _FAILED if found.get("failures") else _PASSED
+            except MALFORMED:
+                if not _is_cut_row(line):
+                    cure = "remove it, or save the file with a line feed after each row"
+                    raise ResultsError(self._path, f"this is not a sweep's row; {cure}", self._lines + 1) from None
+                file.truncate(file.seek(-len(line), os.SEEK_CUR))  # its writer was killed
+                return
+            self._lines += 1
+            if not line.endswith(b"\n"):
+                file.write(b"\n")
+
+
+def _is_cut_row(line: bytes) -> bool:
+    """Whether the line is the start of one row, as a kill or a full disk leaves it. Nothing else may be removed."""
+    start = line.rstrip(b"\0")[: len(_ROW_START)]  # after a crash of the machine, a file may end in zeros
+    return not line.endswith(b"\n") and _ROW_START.startswith(start) and line.count(_ROW_START) <= 1

@@ -11,7 +11,7 @@ import numpy as np
 from rich.console import Console
 
 from tilewright.commands import terminal
-from tilewright.commands.sweep.results import Header, Row
+from tilewright.commands.sweep.results import SweepHeader, SweepRow
 from tilewright.commands.table import Table
 
 _PERCENTILES = (1, 5, 25, 50, 75, 95, 99)
@@ -41,7 +41,7 @@ class Ratios:
 
 
 @dataclass
-class Summary:
+class SweepSummary:
     """What a sweep's rows come to. In a sweep by the model alone, the times are the predicted ones."""
 
     rows: int = 0
@@ -55,27 +55,27 @@ class Summary:
     """The time of our best timed plan over that of the untuned one."""
     accuracy: Ratios = field(default_factory=Ratios)
     """The untuned plan's predicted time over its measured one."""
-    worst: list[Row] = field(default_factory=list)
+    worst: list[SweepRow] = field(default_factory=list)
     intensities: array[float] = field(default_factory=_numbers)
     our_tflops: array[float] = field(default_factory=_numbers)
     torch_tflops: array[float] = field(default_factory=_numbers)
     """NaN where torch has no time."""
 
 
-def times_of(row: Row) -> tuple[float, float | None]:
+def times_of(row: SweepRow) -> tuple[float, float | None]:
     """Our untuned time and torch's: measured, or else predicted."""
     untuned = row.trials[0]
     return (untuned.predicted_us, row.torch_predicted_us) if untuned.us is None else (untuned.us, row.torch_us)
 
 
-def speedup_of(row: Row) -> float | None:
+def speedup_of(row: SweepRow) -> float | None:
     our_us, torch_us = times_of(row)
     return torch_us and torch_us / our_us
 
 
-def summarise(rows: Iterable[Row], worst: int) -> Summary:
-    summary = Summary()
-    least: list[tuple[float, int, Row]] = []
+def summarise_sweep(rows: Iterable[SweepRow], worst: int) -> SweepSummary:
+    summary = SweepSummary()
+    least: list[tuple[float, int, SweepRow]] = []
     for row in rows:
         summary.rows += 1
         summary.failed += bool(row.failures)
@@ -100,13 +100,13 @@ def summarise(rows: Iterable[Row], worst: int) -> Summary:
     return summary
 
 
-def title_of(header: Header, summary: Summary) -> str:
+def title_of(header: SweepHeader, summary: SweepSummary) -> str:
     how = "measured on" if header.is_measured else "predicted, and not measured, for"
     versions = ", ".join(f"{name} {version}" for name, version in header.versions.items())
     return terminal.printable(f"{summary.rows:,} shape{'s' * (summary.rows != 1)} {how} {header.card.name}; {versions}")
 
 
-def print_summary(console: Console, header: Header, summary: Summary) -> None:
+def print_summary(console: Console, header: SweepHeader, summary: SweepSummary) -> None:
     console.print(f"{title_of(header, summary)}\n", soft_wrap=True)
     searched = "an exhaustive search" if header.settings.get("plans") == "exhaustive" else "those timed"
     named = {
@@ -143,7 +143,7 @@ def ratio_table(named: dict[str, Ratios]) -> Table[str]:
     return table
 
 
-def _worst_table(worst: list[Row]) -> Table[Row]:
+def _worst_table(worst: list[SweepRow]) -> Table[SweepRow]:
     table = Table(worst)
     table.text("worst shapes", lambda row: row.shape)
     table.figure("speedup", speedup_of, ".2f")

@@ -1,13 +1,20 @@
-"""A page whose marked blocks are rewritten, and whose other text is kept as it is."""
+"""The page of figures, and the stored runs of `tilewright bench` that it shows."""
 
 from __future__ import annotations
 
+import json
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from tilewright.commands import terminal
+from tilewright.commands.bench.environment import Environment
+from tilewright.commands.bench.results import SuiteResult, read_report, suite_from_json
+from tilewright.commands.bench.runner import for_card
+from tilewright.commands.bench.suites import SUITES, Suite, Survey, random_suite
 from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.table import Cells, Table, escaped, markdown_rows
@@ -16,10 +23,21 @@ from tilewright.storage.files import put_in_place, write_whole
 
 _MARK = re.compile(r"^<!-- (figures: .+|end) -->$", re.MULTILINE)
 _BEGIN, _END = "figures: ", "end"
+RANDOM, ALIGNED_RANDOM, PORTABLE = "random --seed 1", "random --multiple-of 8", "large --backend triton"
+_SHOWN: dict[str, tuple[Suite, str]] = {
+    **{name: (suite, "hopper") for name, suite in SUITES.items() if name not in ("random", "demo")},
+    RANDOM: (random_suite(seed=1), "hopper"),
+    ALIGNED_RANDOM: (random_suite(multiple_of=8), "hopper"),
+    PORTABLE: (SUITES["large"], "triton"),
+}
+"""The suite and the backend, by the words that follow `tilewright bench`."""
 
 
 class Page:
-    """Nothing is written before `save`. Whatever is meant for a block that the page lacks is passed over."""
+    """A Markdown file whose marked blocks are rewritten, and whose other text is kept as it is.
+
+    Nothing is written before `save`. Whatever is meant for a block that the page lacks is passed over.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.named = path, f"--update {str(path)!r}"
@@ -43,7 +61,7 @@ class Page:
             )
 
     def put_row(self, block: str, row: Cells, order: Sequence[str]) -> None:
-        """A row is known by its first cell. Those in `order` come first, and all but this one are kept."""
+        """Add a row to a block's table, or replace the one with the same first cell. Rows in `order` come first."""
         key = next(iter(row))
         blank = dict.fromkeys(row, "")
         by_key: Mapping[str, Cells] = {each.get(key, ""): {**blank, **each} for each in (*self.rows(block), row)}
@@ -92,5 +110,39 @@ def measured_on(card: str, versions: Mapping[str, str]) -> str:
 
 
 def card_name(card: str) -> str:
-    """`NVIDIA H100 80GB HBM3` is `H100`."""
+    """The card's short name: `NVIDIA H100 80GB HBM3` is `H100`."""
     return escaped(re.sub(r"^NVIDIA | \d+GB.*", "", card))
+
+
+class SuiteRun(NamedTuple):
+    """One suite of a results file, with the words after `tilewright bench` that run it."""
+
+    command: str
+    environment: Environment
+    result: SuiteResult
+
+
+def read_runs(path: Path, pass_over: Callable[[str], None]) -> Iterator[SuiteRun]:
+    """The file's suites that the page shows.
+
+    Each is known by its cases and backend, so that a run with other options never replaces its figures.
+    """
+    environment, ran_on, suites = read_report(path)
+    for found in suites:
+        if not found["complete"] or found["errors"] or any(row["errors"] for row in found["rows"]):
+            pass_over(f"suite {found['name']!r} failed or was cut short")
+            continue
+        for command, (suite, backend) in _SHOWN.items():
+            fitted = for_card(suite, environment.sms)
+            cases = () if isinstance(fitted, Survey) else fitted.cases
+            if (suite.name, backend) == (found["name"], ran_on) and _ran(cases, found["rows"]):
+                yield SuiteRun(command, environment, suite_from_json(found, cases))
+                break
+        else:
+            pass_over(f"suite {found['name']!r} is not on the page with these cases and this backend")
+
+
+def _ran(cases: Sequence[Any], rows: Sequence[Any]) -> bool:
+    """Whether the stored rows are of these cases. An older file may lack some of a case's fields."""
+    stored = json.loads(json.dumps([asdict(case) for case in cases]))
+    return len(rows) == len(cases) and all(case | row["case"] == case for case, row in zip(stored, rows, strict=True))

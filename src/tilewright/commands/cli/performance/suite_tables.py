@@ -9,8 +9,7 @@ from typing import Any
 from tilewright.commands.bench import fp8
 from tilewright.commands.bench.projection import LINK_RATES_GB_S, Projection
 from tilewright.commands.bench.results import Row, Timing
-from tilewright.commands.cli.performance.page import Page, measured_on
-from tilewright.commands.cli.performance.runs import Run
+from tilewright.commands.cli.performance.page import Page, SuiteRun, measured_on
 from tilewright.commands.table import Cells, Table, escaped
 
 _Paragraphs = list[str | Table[Cells]]
@@ -35,7 +34,7 @@ _STARTUP_FIGURES = {
 }
 
 
-def update_suite_tables(page: Page, run: Run) -> None:
+def update_suite_tables(page: Page, run: SuiteRun) -> None:
     where = measured_on(run.environment.card, run.environment.versions)
     if run.command in _BODIES:
         page.put(run.command, f"`tilewright bench {run.command}` {where}.", *_BODIES[run.command](run))
@@ -45,7 +44,7 @@ def update_suite_tables(page: Page, run: Run) -> None:
         )
 
 
-def _dense(run: Run) -> _Paragraphs:
+def _dense(run: SuiteRun) -> _Paragraphs:
     return [Table.of_rows([_dense_cells(row) for row in run.result.rows])]
 
 
@@ -63,7 +62,7 @@ def _dense_cells(row: Row) -> Cells:
     }
 
 
-def _stream_k(run: Run) -> _Paragraphs:
+def _stream_k(run: SuiteRun) -> _Paragraphs:
     rows = [
         {
             "Shape": _times_signs(str(row.case)),
@@ -76,7 +75,7 @@ def _stream_k(run: Run) -> _Paragraphs:
     return [Table.of_rows(rows)]
 
 
-def _grouped(run: Run) -> _Paragraphs:
+def _grouped(run: SuiteRun) -> _Paragraphs:
     def cells(case: Any, row: Row) -> Cells:
         layer = {"Layer": escaped(case.title), "Groups": str(len(case.sizes)), "M×N×K": _shape(case)}
         return layer | {case.pass_name.capitalize(): _time_and_speedup(row)}
@@ -84,12 +83,12 @@ def _grouped(run: Run) -> _Paragraphs:
     return [_joined(cells(row.case, row) for row in run.result.rows)]
 
 
-def _grouped_decode(run: Run) -> _Paragraphs:
+def _grouped_decode(run: SuiteRun) -> _Paragraphs:
     share = _figures(run)["weights read: geomean"]
     return [*_grouped(run), f"The weights in use are read at {share:.0f}% of the card's bandwidth."]
 
 
-def _moe(run: Run) -> _Paragraphs:
+def _moe(run: SuiteRun) -> _Paragraphs:
     def cells(case: Any, row: Row) -> Cells:
         work = "Forward and backward" if case.backward else "Forward"
         timed = {"Layer": escaped(case.title), f"{work}, {case.tokens} tokens": _time_and_speedup(row)}
@@ -101,7 +100,7 @@ def _moe(run: Run) -> _Paragraphs:
     return [_joined(cells(row.case, row) for row in run.result.rows)]
 
 
-def _fp8(run: Run) -> _Paragraphs:
+def _fp8(run: SuiteRun) -> _Paragraphs:
     def product(row: Row) -> Cells:
         label = _FP8_LABEL.fullmatch(str(row.case))
         assert label
@@ -121,7 +120,7 @@ def _fp8(run: Run) -> _Paragraphs:
     ]
 
 
-def _models(run: Run) -> _Paragraphs:
+def _models(run: SuiteRun) -> _Paragraphs:
     rows = [
         {
             "Model and step": _times_signs(str(row.case)),
@@ -136,7 +135,7 @@ def _models(run: Run) -> _Paragraphs:
     return [Table.of_rows(rows)]
 
 
-def _collective_rank(run: Run) -> _Paragraphs:
+def _collective_rank(run: SuiteRun) -> _Paragraphs:
     def cells(case: Any, row: Row) -> Cells:
         product = {"Collective": case.family.capitalize(), "M×N×K": _shape(case)}
         cost = f"{1 / row.ratios['ours']:.2f}"
@@ -160,7 +159,7 @@ def _projected(projection: Projection) -> Cells:
     }
 
 
-def _host(run: Run) -> _Paragraphs:
+def _host(run: SuiteRun) -> _Paragraphs:
     figures = _figures(run)
     rows = [
         {"Figure": title, "Ours µs": f"{figures[f'{name}: ours']:.0f}", "torch µs": f"{figures[f'{name}: torch']:.0f}"}
@@ -169,7 +168,7 @@ def _host(run: Run) -> _Paragraphs:
     return [Table.of_rows(rows)]
 
 
-def _startup(run: Run) -> _Paragraphs:
+def _startup(run: SuiteRun) -> _Paragraphs:
     values = {each.name: f"{round(each.value, 2):g} {escaped(each.unit)}" for each in run.result.figures}
     return [Table.of_rows([{"Figure": title, "Ours": values[name]} for name, title in _STARTUP_FIGURES.items()])]
 
@@ -182,7 +181,7 @@ def _joined(rows: Iterable[Cells], keys: int = 1) -> Table[Cells]:
     return Table.of_rows(list(joined.values()))
 
 
-def _figures(run: Run) -> dict[str, float]:
+def _figures(run: SuiteRun) -> dict[str, float]:
     return {figure.name: figure.value for figure in run.result.figures}
 
 
@@ -209,7 +208,7 @@ def _plan(timing: Timing) -> str:
     return _times_signs(plan)
 
 
-_BODIES: dict[str, Callable[[Run], _Paragraphs]] = {
+_BODIES: dict[str, Callable[[SuiteRun], _Paragraphs]] = {
     **dict.fromkeys(("large", "mid", "decode", "odd", "epilogue"), _dense),
     "stream-k": _stream_k,
     "grouped": _grouped,

@@ -1,101 +1,119 @@
-"""The summary tables, whose rows are rewritten one by one, and the chart of them."""
+"""The page's summaries of suites and of sweeps, whose rows are rewritten one by one, and their charts."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.commands.bench import budget_cases, fp8
 from tilewright.commands.bench.results import ALL_PARTS, summarise
+from tilewright.commands.charts import SuiteBar, draw_speedups, draw_sweep
 from tilewright.commands.cli.arguments import CommandError
-from tilewright.commands.cli.performance.chart import Bar, draw_speedups
-from tilewright.commands.cli.performance.page import Page, card_name
-from tilewright.commands.cli.performance.runs import ALIGNED_RANDOM, PORTABLE, RANDOM, Run
-from tilewright.commands.table import Cells
+from tilewright.commands.cli.performance.page import (
+    ALIGNED_RANDOM,
+    PORTABLE,
+    RANDOM,
+    Page,
+    SuiteRun,
+    card_name,
+    measured_on,
+)
+from tilewright.commands.sweep.results import SweepHeader, read_results
+from tilewright.commands.sweep.summary import Ratios, SweepSummary, summarise_sweep
+from tilewright.commands.table import Cells, Table
 
 _TITLE, _MEAN, _WORST, _CARD = "What", "Geometric mean", "Worst", "Card"
 _MM, _GROUPED_MM, _SCALED_MM = "`torch.mm`", "`torch._grouped_mm`", "`torch._scaled_mm`"
 _LAYER, _GATHER = f"The layer built on {_GROUPED_MM}", "A gather and `torch.baddbmm`"
+# Each by its plans, its seed and the multiple to which its sizes are rounded.
+_RANDOM = ("one", 1, 1)
+_SEARCHES = {
+    ("exhaustive", 101, 1): "From `--seed 101`",
+    ("exhaustive", 102, 8): "From `--seed 102 --multiple-of 8`",
+}
 
 
-class Line(NamedTuple):
+class _Entry(NamedTuple):
+    """A summary's row: which ratio it shows, of which suite and family."""
+
     title: str
     command: str
     against: str
     family: str | None = None
     ratio: str = "ours"
     charted: bool = True
-    """The chart has only races against torch on the same problem."""
+    """Whether the chart shows it. That has only races against torch on the same problem."""
 
 
-_aside = functools.partial(Line, charted=False)
-SUMMARIES: dict[str, Sequence[Line]] = {
+_aside = functools.partial(_Entry, charted=False)
+_SUMMARIES: dict[str, Sequence[_Entry]] = {
     "dense summary": (
-        Line("Large and aligned", "large", _MM),
-        Line("Mid-size and aligned", "mid", _MM),
-        Line("Decoding, 1 to 64 rows", "decode", _MM),
-        Line("Odd sizes from models", "odd", _MM),
+        _Entry("Large and aligned", "large", _MM),
+        _Entry("Mid-size and aligned", "mid", _MM),
+        _Entry("Decoding, 1 to 64 rows", "decode", _MM),
+        _Entry("Odd sizes from models", "odd", _MM),
         _aside("Odd sizes, against aligned", "odd", f"{_MM} on the neighbour", ratio="neighbour"),
-        Line("Random sizes", RANDOM, _MM),
-        Line("Random multiples of 8", ALIGNED_RANDOM, _MM),
-        Line("Bias, activation or residual", "epilogue", "Eager or compiled torch"),
-        Line("Large, on the portable kernel", PORTABLE, _MM),
+        _Entry("Random sizes", RANDOM, _MM),
+        _Entry("Random multiples of 8", ALIGNED_RANDOM, _MM),
+        _Entry("Bias, activation or residual", "epilogue", "Eager or compiled torch"),
+        _Entry("Large, on the portable kernel", PORTABLE, _MM),
     ),
     "grouped summary": (
-        *(Line(f"Grouped, {name}", "grouped", _GROUPED_MM, name) for name in ("forward", "dgrad", "wgrad")),
-        Line("Grouped, decoding", "grouped-decode", _GROUPED_MM),
-        Line("Unaligned groups", "grouped-odd", f"A loop of {_MM}"),
+        *(_Entry(f"Grouped, {name}", "grouped", _GROUPED_MM, name) for name in ("forward", "dgrad", "wgrad")),
+        _Entry("Grouped, decoding", "grouped-decode", _GROUPED_MM),
+        _Entry("Unaligned groups", "grouped-odd", f"A loop of {_MM}"),
         _aside("Only M unaligned", "grouped-odd", "Ours, padded", "only M", "padded"),
         _aside("Only K or N unaligned", "grouped-odd", "Ours, padded", "only K or N", "padded"),
         _aside("Empty groups", "grouped-sparse", "Ours on the groups in use, plus zeroing", "empty groups"),
         _aside("Spare rows", "grouped-sparse", "Ours on the rows in use, plus zeroing", "spare rows"),
-        Line("LoRA, prefill", "lora", _GATHER, "prefill"),
-        Line("LoRA, decoding", "lora", _GATHER, "decode"),
-        Line("Expert layer, training", "moe", _LAYER, "forward+backward"),
-        Line("Expert layer, 32 tokens", "moe", _LAYER, "forward"),
-        Line("Whole models", "models", "Stock transformers"),
+        _Entry("LoRA, prefill", "lora", _GATHER, "prefill"),
+        _Entry("LoRA, decoding", "lora", _GATHER, "decode"),
+        _Entry("Expert layer, training", "moe", _LAYER, "forward+backward"),
+        _Entry("Expert layer, 32 tokens", "moe", _LAYER, "forward"),
+        _Entry("Whole models", "models", "Stock transformers"),
     ),
     "fp8 summary": (
-        Line("FP8, by tensor or row", "fp8", _SCALED_MM, fp8.WHOLE_K),
-        Line("FP8, in blocks", "fp8", _SCALED_MM, fp8.BLOCKS),
-        Line("FP8, 64 or 128 rows", "fp8", _SCALED_MM, fp8.FEW_ROWS),
-        Line("FP8, grouped", "fp8", "`torch._scaled_grouped_mm`", fp8.GROUPED),
+        _Entry("FP8, by tensor or row", "fp8", _SCALED_MM, fp8.WHOLE_K),
+        _Entry("FP8, in blocks", "fp8", _SCALED_MM, fp8.BLOCKS),
+        _Entry("FP8, 64 or 128 rows", "fp8", _SCALED_MM, fp8.FEW_ROWS),
+        _Entry("FP8, grouped", "fp8", "`torch._scaled_grouped_mm`", fp8.GROUPED),
     ),
     "budget summary": (
-        Line("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget_cases.CARVE_OUT),
-        Line("On a partition of 64 SMs", "budget", f"{_MM} on its stream", budget_cases.GREEN),
-        Line("Dynamic, beside 16 held SMs", "budget", f"{_MM} there", budget_cases.BESIDE),
-        Line("Static, beside 16 held SMs", "budget", f"{_MM} there", budget_cases.BESIDE, "static"),
+        _Entry("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget_cases.CARVE_OUT),
+        _Entry("On a partition of 64 SMs", "budget", f"{_MM} on its stream", budget_cases.GREEN),
+        _Entry("Dynamic, beside 16 held SMs", "budget", f"{_MM} there", budget_cases.BESIDE),
+        _Entry("Static, beside 16 held SMs", "budget", f"{_MM} there", budget_cases.BESIDE, "static"),
         _aside("Dynamic, on an idle GPU", "budget", "Our static schedule", budget_cases.IDLE),
         _aside("Grouped, on 16 to 124 SMs", "budget", "Ours on the whole card", budget_cases.PER_SM, ALL_PARTS),
     ),
 }
 
 
-def update_summaries(page: Page, run: Run) -> None:
-    for block, lines in SUMMARIES.items():
-        for line in lines:
-            if line.command == run.command:
-                page.put_row(block, _cells(line, run), [each.title for each in lines])
+def update_summaries(page: Page, run: SuiteRun) -> None:
+    for block, entries in _SUMMARIES.items():
+        for entry in entries:
+            if entry.command == run.command:
+                page.put_row(block, _cells(entry, run), [each.title for each in entries])
 
 
 def update_chart(page: Page) -> None:
-    """It is drawn from the page and not from results, so it stays whole when only some suites are rerun."""
+    """Draw the chart from the page's summaries, so that it stays whole when only some suites are rerun."""
     if bars := list(_bars(page)):
         description = "Speedup over torch, by suite"
         page.put_picture("chart", "speedups.png", description, functools.partial(draw_speedups, bars))
 
 
-def _cells(line: Line, run: Run) -> Cells:
-    rows = [row for row in run.result.rows if line.family in (None, row.case.family)]
-    bursts, sustained = summarise(rows), summarise([row.sustained for row in rows]).get(line.ratio)
-    summary, auto = bursts[line.ratio], bursts.get("auto") if line.ratio == "ours" else None
+def _cells(entry: _Entry, run: SuiteRun) -> Cells:
+    rows = [row for row in run.result.rows if entry.family in (None, row.case.family)]
+    bursts, sustained = summarise(rows), summarise([row.sustained for row in rows]).get(entry.ratio)
+    summary, auto = bursts[entry.ratio], bursts.get("auto") if entry.ratio == "ours" else None
     return {
-        _TITLE: line.title,
-        "`bench`": f"`{line.command}`",
-        "Against": line.against,
+        _TITLE: entry.title,
+        "`bench`": f"`{entry.command}`",
+        "Against": entry.against,
         "Cases": str(summary.cases),
         _MEAN: f"{summary.geomean:.2f}",
         _WORST: f"{summary.worst:.2f}",
@@ -105,13 +123,13 @@ def _cells(line: Line, run: Run) -> Cells:
     }
 
 
-def _bars(page: Page) -> Iterator[Bar]:
-    for block, lines in SUMMARIES.items():
-        charted = {line.title for line in lines if line.charted}
+def _bars(page: Page) -> Iterator[SuiteBar]:
+    for block, entries in _SUMMARIES.items():
+        charted = {entry.title for entry in entries if entry.charted}
         for row in page.rows(block):
             if row.get(_TITLE) in charted:
                 worst = _speedup(page, row, _WORST) if row.get(_WORST) else None
-                yield Bar(row[_TITLE], _speedup(page, row, _MEAN), worst, row.get(_CARD, ""))
+                yield SuiteBar(row[_TITLE], _speedup(page, row, _MEAN), worst, row.get(_CARD, ""))
 
 
 def _speedup(page: Page, row: Cells, column: str) -> float:
@@ -119,3 +137,52 @@ def _speedup(page: Page, row: Cells, column: str) -> float:
     if not re.fullmatch(r"[0-9]+\.[0-9]+", cell) or not float(cell):
         raise CommandError(f"{page.named} has {cell!r} under {column!r} for {row[_TITLE]!r}; restore its speedup")
     return float(cell)
+
+
+def update_sweep_tables(page: Page, path: Path, pass_over: Callable[[str], None]) -> None:
+    header, rows = read_results(path)
+    summary = summarise_sweep(rows, worst=0)
+    sweep = tuple(header.settings.get(name) for name in ("plans", "seed", "multiple_of"))
+    if not header.is_measured or header.settings.get("changes") or sweep not in (_RANDOM, *_SEARCHES):
+        pass_over("a sweep with these options is not on the page")
+    elif summary.failed or not summary.ours.values:
+        pass_over("the sweep has a failure, or no times")
+    elif sweep in _SEARCHES:
+        page.put_row("searches", _search_cells(_SEARCHES[sweep], header, summary), list(_SEARCHES.values()))
+    else:
+        _put_random(page, header, summary)
+
+
+def _put_random(page: Page, header: SweepHeader, summary: SweepSummary) -> None:
+    def draw(path: Path) -> None:
+        draw_sweep(summary, f"{shapes} on {header.card.name}", header.is_measured, path)
+
+    shapes = f"{summary.rows:,} random shapes"
+    page.put_picture("sweep plot", "sweep.png", f"TFLOP/s and speedup against arithmetic intensity, for {shapes}", draw)
+    rows = [
+        _spread_cells("Our kernels' speedup", summary.ours),
+        _spread_cells("`auto`'s speedup", summary.auto),
+        _spread_cells("Predicted time over measured", summary.accuracy) | {"Above 0.95": ""},
+    ]
+    where = measured_on(header.card.name, header.versions)
+    page.put("sweep", f"`tilewright sweep --random {summary.rows} --seed 1` {where}.", Table.of_rows(rows))
+
+
+def _spread_cells(title: str, ratios: Ratios) -> dict[str, str]:
+    return {
+        "Ratio": title,
+        "Geometric mean": f"{ratios.geomean:.2f}",
+        "Above 0.95": f"{ratios.share_above(0.95):.1%}",
+        "Percentiles 1, 50 and 99": ", ".join(f"{ratios.percentile(percent):.2f}" for percent in (1, 50, 99)),
+    }
+
+
+def _search_cells(title: str, header: SweepHeader, summary: SweepSummary) -> Cells:
+    return {
+        "Shapes": title,
+        "Count": str(summary.rows),
+        "Untuned speed over the best": f"{summary.untuned.geomean:.3f}",
+        "Above 0.90": f"{summary.untuned.share_above(0.9):.0%}",
+        "`auto`'s speedup above 0.95": f"{summary.auto.share_above(0.95):.0%}",
+        "Card": card_name(header.card.name),
+    }

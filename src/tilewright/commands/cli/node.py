@@ -1,11 +1,11 @@
-"""`tilewright bench collective`: every rank runs it, and rank 0 reports."""
+"""What every rank runs under torchrun, for `tilewright bench collective` and `tune`. Rank 0 reports."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 import typer
@@ -15,13 +15,19 @@ from tilewright.commands.bench.collective_cases import CollectiveCase
 from tilewright.commands.bench.environment import measure_environment
 from tilewright.commands.bench.node import suite
 from tilewright.commands.bench.node.runner import run_suite
+from tilewright.commands.bench.node.tuner import RouteTuner
 from tilewright.commands.bench.node.world import Failure, Seat, World, find_seat, joined
 from tilewright.commands.bench.report import print_node_suite
 from tilewright.commands.bench.results import RESULTS_FILE, NodeResult, Report
 from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError, message_of
+from tilewright.runtime.workers import one_line
+from tilewright.shapes import Shape
 from tilewright.spec.plan import counted
 from tilewright.storage.files import RunOutput
+from tilewright.tuning.ranking import Ranking
+
+T = TypeVar("T")
 
 
 def take_seat() -> Seat:
@@ -88,3 +94,42 @@ def _run(world: World, cases: Sequence[CollectiveCase], backend: str, result: No
         print_node_suite(console, result)
         output.save()
         output.is_complete = report.is_complete
+
+
+class NodeTuner:
+    """Tunes collectives, and ends the command if the ranks stop. All must make the same calls in the same order."""
+
+    def __init__(self, world: World, routes: RouteTuner) -> None:
+        self._world, self._routes = world, routes
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        with self._ending_the_run("while waiting for each other"):
+            return self._world.gather(value)
+
+    def tune(self, shape: Shape, *, save: bool, exhaustive: bool) -> Ranking:
+        """Rank the shape's routes. There are none if the tensors did not fit, or the whole route failed."""
+        with self._ending_the_run(f"at {shape}"):
+            return self._routes.tune(shape, save=save, exhaustive=exhaustive)
+
+    @contextlib.contextmanager
+    def _ending_the_run(self, when: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cure = "what was tuned before is kept, so run the command again for the rest"
+            raise CommandError(f"the ranks stopped {when}: {one_line(error)}; {cure}") from None
+        finally:
+            self._world.rest()
+
+
+@contextlib.contextmanager
+def node_tuner(seat: Seat, timeout_s: float) -> Iterator[NodeTuner]:
+    """Join the other ranks. A route has hung if it keeps a rank waiting for `timeout_s`."""
+    with contextlib.ExitStack() as stack:
+        try:
+            world = stack.enter_context(joined(seat, timeout_s))
+        except (RuntimeError, ValueError) as error:
+            raise CommandError(f"the ranks could not meet: {one_line(error)}; start them with torchrun") from None
+        routes = stack.enter_context(contextlib.closing(RouteTuner(world, timeout_s)))
+        yield NodeTuner(world, routes)
