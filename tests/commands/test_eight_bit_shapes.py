@@ -14,8 +14,8 @@ from tilewright.commands.sweep.fit import samples_of
 from tilewright.commands.sweep.results import read_results
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.shapes import Shape, read_shapes
-from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
+from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Plan, Request
 from tilewright.storage import store
 from tilewright.storage.record import versions

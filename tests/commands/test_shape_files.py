@@ -14,7 +14,7 @@ from tilewright.commands.bench.contenders import Torch
 from tilewright.commands.bench.grouped_cases import PASSES
 from tilewright.commands.cli import bench, main, node
 from tilewright.planning.devices import CPU
-from tilewright.shapes import ShapeFileError, read_shapes, reader
+from tilewright.shapes import ShapeFileError, read_shapes
 
 CLEAN = "m,n,k,layout\n4096,512,64,row-col\n8,16,32,col-row\n"
 OBJECTS = [{"m": 4096, "n": 512, "k": 64, "layout": "row-col"}, {"m": 8, "n": 16, "k": 32, "layout": "col-row"}]
@@ -293,13 +293,13 @@ def test_a_path_that_is_no_file(tmp_path, name, words):
 
 @pytest.mark.parametrize("content", ["m,n,k\n" + "8,8,8\n" * 11, ROCM * 6, FLUX * 11], ids=["csv", "yaml", "flux"])
 def test_too_many_rows_are_refused(file, monkeypatch, content):
-    monkeypatch.setattr(reader, "MAX_ROWS", 10)
+    monkeypatch.setattr("tilewright.shapes.files.MAX_ROWS", 10)
     with pytest.raises(ShapeFileError, match="more than 10 rows"):
         list(read_shapes(file(content)))
 
 
 def test_a_table_is_not_held_in_memory(file, monkeypatch):
-    monkeypatch.setattr(reader, "_HEAD", 1024)
+    monkeypatch.setattr("tilewright.shapes.files._HEAD", 1024)
     path = file("m,n,k,note\n" + f"8,8,8,{'x' * 500}\n" * 2000)
     tracemalloc.start()
     try:

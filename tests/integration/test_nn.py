@@ -20,7 +20,7 @@ from tilewright.ops import eager, requests
 from tilewright.planning import tuned
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime import partitions
-from tilewright.shapes.reader import read_shapes
+from tilewright.shapes.files import read_shapes
 from tilewright.spec.plan import Request
 from tilewright.storage import store
 

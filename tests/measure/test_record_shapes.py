@@ -15,9 +15,9 @@ from tilewright.planning import tuned
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
 from tilewright.shapes import Shape, read_shapes
-from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
-from tilewright.shapes.writer import RECORDING, SUFFIXES, text_of
+from tilewright.shapes.files import RECORDING, SUFFIXES, text_of
+from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Request
 from tilewright.storage.record import Record
 from tilewright.tuning.baselines import baseline_for

@@ -11,7 +11,8 @@ from tilewright.distributed.calls import Setting, keeps_gathered, keeps_preact
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.ops import eager
 from tilewright.planning.work import row_capacity
-from tilewright.shapes import Shape, describing
+from tilewright.shapes import Shape
+from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import MAX_DIMENSION, Device, Epilogue, Exchange, Problem, Storage
 
@@ -42,7 +43,7 @@ class Subject(NamedTuple):
         problem = Problem(
             rows, n, k, leads, dtype, out_dtype, *self.orders, self.epilogue, self.tf32, eight_bit=eight_bit
         )
-        shape = describing.shape_of(problem, self.request)._replace(keeps_gathered=self.keeps_gathered)
+        shape = shape_of(problem, self.request)._replace(keeps_gathered=self.keeps_gathered)
         return shape._replace(world_size=ranks, collective=collective, a_align=None, b_align=None, out_align=None)
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tilewright.planning.tuned import is_tunable
 from tilewright.planning.work import at_capacity
-from tilewright.shapes.describing import shape_of
-from tilewright.shapes.shape import Shape
+from tilewright.shapes.shape import Shape, shape_of
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Problem
 

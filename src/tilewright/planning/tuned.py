@@ -11,8 +11,8 @@ from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
-from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
+from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device, Problem
 from tilewright.storage.record import Record, fault_of

@@ -1,12 +1,12 @@
-"""Other tools' terms: the logs of Flux's tuner and of ROCm's, and the columns of hipBLASLt."""
+"""Other tools' formats: the logs of Flux's tuner and of ROCm's, and the columns of hipBLASLt."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
 
-from tilewright.shapes.errors import NO_FIELD, NO_PROBLEM, Notes, Refusal, quoted
-from tilewright.shapes.fields import SIZES, Row, is_blank, value_of
+from tilewright.shapes.cells import NO_FIELD, NO_PROBLEM, Notes, Refusal, quoted
+from tilewright.shapes.fields import SIZES, TextRow, is_blank, value_of
 from tilewright.shapes.shape import EIGHT_BIT, FP8
 
 _ROCM = r"SIZE:(?=\s+\S+\s+\S+\s+\S+\s+[TN]{2}\b)"
@@ -21,8 +21,8 @@ _BLAS_DTYPES = {"a_type": "dtype", "b_type": "b_dtype", "d_type": "out_dtype"}
 _BLAS_SCALES = {"0": "", "1": "tensor", "2": "row"}
 
 
-def log_rows(lines: Iterable[str], notes: Notes) -> Iterator[Row]:
-    """ROCm's record is a `SIZE:` line. Flux's is a `GemmMeta` and then a `RuntimeConfig` with one rank's sizes."""
+def log_rows(lines: Iterable[str], notes: Notes) -> Iterator[TextRow]:
+    """The rows of a log: ROCm's `SIZE:` lines, or Flux's `GemmMeta` and `RuntimeConfig` with one rank's sizes."""
     meta, meta_line = dict[str, str](), 0
     for line, text in enumerate(lines, 1):
         if _NOTHING_TO_READ.match(text):
@@ -56,7 +56,7 @@ def log_rows(lines: Iterable[str], notes: Notes) -> Iterator[Row]:
 
 
 def _take_meta(settings: dict[str, str], line: int) -> dict[str, str]:
-    """Takes what it reads out of `settings`."""
+    """The cells of a `GemmMeta`. It takes what it reads out of `settings`."""
     a = settings.pop("a", "") or settings.pop("dtype", "")
     cells = _dtypes(a, settings.pop("b", ""), settings.pop("d", ""), line)
     if cells.get("dtype") in EIGHT_BIT:  # with any other, it means nothing
@@ -68,7 +68,7 @@ def _take_meta(settings: dict[str, str], line: int) -> dict[str, str]:
 
 
 def _dtypes(a: str, b: str, result: str, line: int) -> dict[str, str]:
-    """These tools always name all three, and a shape names only those that are not the usual ones."""
+    """The cells of the dtypes. These tools always name all three, and a shape only the unusual ones."""
     given = {"dtype": a, "b_dtype": b, "out_dtype": result}
     cells = {field: value_of(field, text, line) for field, text in given.items() if text.strip()}
     dtype = cells.get("dtype", "")
@@ -77,7 +77,7 @@ def _dtypes(a: str, b: str, result: str, line: int) -> dict[str, str]:
 
 
 def from_blas(cells: dict[str, str], line: int) -> dict[str, str]:
-    """A row in hipBLASLt's terms, whose matrices are column-major unless transposed. Any other row is left as it is."""
+    """Translate a row of hipBLASLt's, whose matrices are column-major unless transposed. Others stay as they are."""
     if "d_type" in cells and cells.keys().isdisjoint(("a_type", "dtype")):  # alone, it is a spelling of ours
         cells["dtype"] = cells.pop("d_type")
     if "a_type" in cells or "d_type" in cells:
@@ -92,7 +92,7 @@ def from_blas(cells: dict[str, str], line: int) -> dict[str, str]:
 
 
 def _take_either(cells: dict[str, str], theirs: str, ours: str, line: int) -> str:
-    """Takes both names of one field out of `cells`."""
+    """The value of a field that has two names, both of which it takes out of `cells`."""
     texts = cells.pop(theirs, ""), cells.pop(ours, "")
     values = [value_of(ours, text, line) for text in texts if not is_blank(text)]
     if len(set(values)) > 1:

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.shapes.errors import NO_PROBLEM, Notes, Refusal, quoted
-from tilewright.shapes.fields import SIZES, Row, field_named, places_of_fields
-from tilewright.shapes.values import folded
+from tilewright.shapes.cells import NO_PROBLEM, Notes, Refusal, folded, quoted
+from tilewright.shapes.fields import SIZES, TextRow, field_named, places_of_fields
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml")
 MARK = re.compile(r"""\A\s*[\[{]|(^|[{,-])[ \t"']*[mnk][ \t"']*:""", re.IGNORECASE | re.MULTILINE)
@@ -28,15 +27,15 @@ _CURE = 'write each problem as {"m": 8, "n": 8, "k": 8}'
 
 
 @dataclass
-class Record:
-    """A mapping. Its values are text, lists and records."""
+class _Mapping:
+    """A JSON object or a YAML mapping. Its values are text, lists and mappings."""
 
     line: int
     pairs: list[tuple[str, Any]]
     is_merged: bool = False
 
 
-def rows(text: str, notes: Notes) -> Iterator[Row]:
+def rows(text: str, notes: Notes) -> Iterator[TextRow]:
     text = _FENCE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     if not (start := _START.search(text)):
         raise Refusal("is not JSON or YAML; give a table the suffix .csv, and a log .log")
@@ -51,24 +50,24 @@ def rows(text: str, notes: Notes) -> Iterator[Row]:
         raise Refusal("nests too deeply; write a flat list of problems") from None
 
 
-def _tree_rows(tree: Any, line: int, shared: dict[str, str], notes: Notes) -> Iterator[Row]:
-    """`tree` is a problem, or a list or mapping that holds some. They share such a mapping's fields and `defaults`."""
+def _tree_rows(tree: Any, line: int, shared: dict[str, str], notes: Notes) -> Iterator[TextRow]:
+    """The rows of a problem, or of a list or mapping of them. They inherit such a mapping's fields and `defaults`."""
     if isinstance(tree, list):
         for item in tree:
-            line = item.line if isinstance(item, Record) else line
+            line = item.line if isinstance(item, _Mapping) else line
             yield from _tree_rows(item, line, shared, notes)
-    elif isinstance(tree, Record):
-        yield from _record_rows(tree, shared, notes)
+    elif isinstance(tree, _Mapping):
+        yield from _mapping_rows(tree, shared, notes)
     elif tree:
         raise Refusal(f"{quoted(tree)} stands, here or next, in place of a shape; {_CURE}", line)
 
 
-def _record_rows(record: Record, shared: dict[str, str], notes: Notes) -> Iterator[Row]:
-    sizes, own, held = _sizes(record), [], []
+def _mapping_rows(mapping: _Mapping, shared: dict[str, str], notes: Notes) -> Iterator[TextRow]:
+    sizes, own, held = _sizes(mapping), [], []
     is_problem = bool(sizes) and sizes | shared.keys() >= set(SIZES)
-    for key, value in record.pairs:
-        is_defaults = isinstance(value, Record) and folded(key) == "defaults"
-        if isinstance(value, Record) and value.is_merged and (is_defaults or _sizes(value) < set(SIZES)):
+    for key, value in mapping.pairs:
+        is_defaults = isinstance(value, _Mapping) and folded(key) == "defaults"
+        if isinstance(value, _Mapping) and value.is_merged and (is_defaults or _sizes(value) < set(SIZES)):
             notes.add(_TEMPLATE, key, value.line)
         elif is_defaults:
             own += value.pairs
@@ -76,26 +75,26 @@ def _record_rows(record: Record, shared: dict[str, str], notes: Notes) -> Iterat
             held.append((key, value))
         else:
             own.append((key, value))
-    cells = _cells(own, record.line, notes)
+    cells = _cells(own, mapping.line, notes)
     if not _OPERAND_TYPES.isdisjoint(cells):
         shared = {field: text for field, text in shared.items() if field not in _OPERAND_TYPES}
     cells = shared | cells
     if not held:
         if cells.keys().isdisjoint(SIZES):
-            raise Refusal(f"this mapping has no m, n or k; {_CURE}", record.line)
-        yield record.line, cells
+            raise Refusal(f"this mapping has no m, n or k; {_CURE}", mapping.line)
+        yield mapping.line, cells
     for key, value in held:
         if folded(key) != "shapes":
-            notes.add(_LABEL, key, record.line)
-        yield from _tree_rows(value, record.line, cells, notes)
+            notes.add(_LABEL, key, mapping.line)
+        yield from _tree_rows(value, mapping.line, cells, notes)
 
 
-def _sizes(record: Record) -> set[str]:
-    return set(SIZES).intersection(field_named(key) for key, _ in record.pairs)
+def _sizes(mapping: _Mapping) -> set[str]:
+    return set(SIZES).intersection(field_named(key) for key, _ in mapping.pairs)
 
 
 def _has_sizes(tree: Any) -> bool:
-    if isinstance(tree, Record):
+    if isinstance(tree, _Mapping):
         return any(field_named(key) in SIZES or _has_sizes(value) for key, value in tree.pairs)
     return isinstance(tree, list) and any(map(_has_sizes, tree))
 
@@ -113,13 +112,13 @@ def _cells(pairs: list[tuple[str, Any]], line: int, notes: Notes) -> dict[str, s
 
 
 def _json_trees(text: str) -> list[Any]:
-    """Empty if the first value is not JSON. It may still be YAML, which allows comments and last commas."""
+    """The text's JSON values; none if the first is not JSON. It may be YAML, with comments and last commas."""
     lines = _lines_of_objects(text)
 
-    def record(pairs: list[tuple[str, Any]]) -> Record:
-        return Record(next(lines), [(key, _as_text(value)) for key, value in pairs])
+    def mapping(pairs: list[tuple[str, Any]]) -> _Mapping:
+        return _Mapping(next(lines), [(key, _as_text(value)) for key, value in pairs])
 
-    decoder = json.JSONDecoder(object_pairs_hook=record, parse_int=str, parse_float=str, parse_constant=str)
+    decoder = json.JSONDecoder(object_pairs_hook=mapping, parse_int=str, parse_float=str, parse_constant=str)
     trees, end = list[Any](), 0
     try:
         while (following := _VISIBLE.search(text, end)) and (trees or following[0] in "[{"):
@@ -150,11 +149,11 @@ def _lines_of_objects(text: str) -> Iterator[int]:
 
 
 def _yaml_trees(text: str) -> list[Any]:
-    """PyYAML only composes nodes, and constructs no object."""
+    """The text's YAML documents. PyYAML only composes nodes here, and constructs no object."""
     import yaml  # only this format needs it
 
     loader, depth, budget = getattr(yaml, "CBaseLoader", yaml.BaseLoader), 0, _FREE_NODES
-    records: dict[Any, Record] = {}  # an alias gives the same record as its anchor
+    mappings: dict[Any, _Mapping] = {}  # an alias gives the same mapping as its anchor
 
     def tree(node: Any) -> Any:
         nonlocal budget
@@ -165,7 +164,7 @@ def _yaml_trees(text: str) -> list[Any]:
             raise Refusal(f"tag {quoted(node.tag.rpartition('2002:')[2])} is not plain data; remove it", line)
         if not isinstance(node, yaml.MappingNode):
             return node.value if isinstance(node, yaml.ScalarNode) else [*map(tree, node.value)]
-        return records.setdefault(node, _merged([(tree(key), tree(value)) for key, value in node.value], line))
+        return mappings.setdefault(node, _merged([(tree(key), tree(value)) for key, value in node.value], line))
 
     try:
         for event in yaml.parse(text, loader):  # first, as deep nesting would overflow the C composer's stack
@@ -183,16 +182,16 @@ def _yaml_trees(text: str) -> list[Any]:
         raise Refusal("holds a control character, which YAML forbids; save it as plain text") from None
 
 
-def _merged(pairs: list[tuple[Any, Any]], line: int) -> Record:
-    """A mapping's own keys come before those that it merges with `<<`."""
+def _merged(pairs: list[tuple[Any, Any]], line: int) -> _Mapping:
+    """A mapping with its `<<` merges applied. Its own keys win."""
     if not all(isinstance(key, str) for key, _ in pairs):
         raise Refusal("a list or a mapping stands in place of a key; check the brackets and colons", line)
     own = [pair for pair in pairs if pair[0] != "<<"]
     for merged in (value for key, value in pairs if key == "<<"):
         for source in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(source, Record):
+            if not isinstance(source, _Mapping):
                 raise Refusal("<< merges what is no mapping; give it the alias of one", line)
             source.is_merged = True
             taken = {field_named(key) or key for key, _ in own}
             own += [(key, value) for key, value in source.pairs if (field_named(key) or key) not in taken]
-    return Record(line, own)
+    return _Mapping(line, own)

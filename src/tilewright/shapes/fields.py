@@ -7,15 +7,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.shapes.errors import NO_FIELD, Notes, Refusal, quoted
+from tilewright.shapes.cells import NO_FIELD, Notes, Refusal, choice, count, folded, number, quoted
 from tilewright.shapes.shape import Shape
-from tilewright.shapes.values import choice, count, folded, number
 from tilewright.spec.activation_table import ACTIVATIONS, GATES
 from tilewright.spec.problem import BACKENDS, MAX_GROUPS
 from tilewright.spec.schedule_table import schedule_names
 
-Row = tuple[int, dict[str, str]]
-"""A line, and the text of each field."""
+TextRow = tuple[int, dict[str, str]]
+"""A line's number, and the text of each field on it."""
 
 SIZES = ("m", "n", "k")
 RECORDED_BY = "recorded_by"
@@ -130,7 +129,7 @@ def value_of(field: str, text: str, line: int | None = None) -> Any:
 
 
 def from_cells(line: int, cells: dict[str, str]) -> Shape:
-    """Takes the sizes out of `cells`."""
+    """The shape that a row's cells describe. It takes the sizes out of `cells`."""
     try:
         sizes = [value_of(name, cells.pop(name, "")) for name in SIZES]
         shape = Shape._make((line, *sizes, *_options(tuple(cells.items()))))

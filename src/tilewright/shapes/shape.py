@@ -1,21 +1,46 @@
-"""One problem of a shape file. Records, sweeps and the tuner's reports describe their problems the same way."""
+"""One problem, as shape files, records, sweeps and the tuner's reports describe it, and the shape of a call."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
-from tilewright.spec.activation_table import GATES
-from tilewright.spec.problem import MAX_INT8_DEPTH, Collective, Scaling
+import torch
+
+from tilewright.spec.activation_table import ACTIVATIONS, GATES
+from tilewright.spec.plan import Grid, Plan, Request
+from tilewright.spec.problem import (
+    CACHE_LINE,
+    MAX_INT8_DEPTH,
+    TMA_ALIGNMENT,
+    Collective,
+    Gated,
+    Groups,
+    Problem,
+    Scaling,
+    Storage,
+)
 
 PASS_LAYOUTS = {"forward": "row-col", "dgrad": "row-row", "wgrad": "col-row", "slabs": "row-col", "masked": "row-col"}
 FP8 = ("e4m3", "e5m2")
 EIGHT_BIT = (*FP8, "int8")
 _GATING = ("interleaved", "limit", "gate_scale", "up_offset")
 _EPILOGUE = ("bias", "activation", "scaled", "residual", "preact")
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
+    "int32": torch.int32,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Shape(NamedTuple):
-    """An M×K matrix times a K×N one. None is what the file leaves open.
+    """An M×K matrix times a K×N one, with its options. A field is None if the file leaves it open.
 
     With groups, the sizes are those of a layer whatever its pass: M rows in all, and weights of N×K.
     """
@@ -28,12 +53,12 @@ class Shape(NamedTuple):
     layout: str | None = None
     batch: int = 1
     bias: bool | str = False
-    """Like `residual` and `preact`, it is a dtype if that differs from the operands' (bf16, if they have 8 bits)."""
+    """True, or a dtype other than the operands' (or than bf16, with 8 bits). So are `residual` and `preact`."""
     activation: str | None = None
     groups: int | None = None
     pass_name: str | None = None
     world_size: int | None = None
-    """With one, M×N×K is the product that each rank computes."""
+    """The ranks of a collective, each of which computes a product of M×N×K."""
     collective: Collective | None = None
     keeps_gathered: bool = False
     weights: int | None = None
@@ -55,7 +80,7 @@ class Shape(NamedTuple):
     backend: str = "auto"
     batch_invariant: bool = False
     b_dtype: str | None = None
-    """If it is the other FP8."""
+    """B's dtype, if it is the other FP8 than A's."""
     scale_a: Scaling | None = None
     scale_b: Scaling | None = None
     fast_accum: bool = False
@@ -71,7 +96,7 @@ class Shape(NamedTuple):
         return " ".join(words + [name if value is True else f"{name}={value}" for name, value in rest.items()])
 
     def fields(self) -> dict[str, Any]:
-        """Those that are not blank, under the names that a file gives them."""
+        """The fields that are not blank, under the names that a file gives them."""
         return {name: value for name, value, blank in zip(NAMES, self[1:], _BLANKS, strict=True) if value != blank}
 
     @property
@@ -148,3 +173,95 @@ class Shape(NamedTuple):
 
 NAMES = tuple("pass" if field == "pass_name" else field for field in Shape._fields[1:])
 _BLANKS = Shape(0, 0, 0, 0)[1:]
+
+
+def shape_of(problem: Problem, request: Request) -> Shape:
+    """The shape that describes a call, with as many fields blank as can be. A pinned plan counts as none."""
+    m, n, k, groups, epilogue = int(problem.m), int(problem.n), int(problem.k), problem.groups, problem.epilogue
+    a_order, a_align = _order_and_alignment(problem.a, m, k, problem.dtype, "row")
+    b_order, b_align = _order_and_alignment(problem.b, k, n, problem.dtype, "col")
+    usual = torch.bfloat16 if problem.eight_bit else problem.dtype
+    is_exact = problem.dtype == torch.int8 and not (problem.eight_bit and problem.eight_bit.scalings)
+    out_order, out_align = _order_and_alignment(
+        problem.out, m, n // 2 if epilogue.gated else n, problem.out_dtype, "row"
+    )
+    layout, pass_name, schedule = f"{a_order}-{b_order}", _pass_of(problem.groups, b_order), request.schedule
+    sizes = {"dgrad": (m, k, n), "wgrad": (k, m, n)}.get(pass_name or "", (m, n, k))
+
+    def presence(dtype: torch.dtype | None) -> bool | str:
+        return dtype is not None and (dtype == usual or _DTYPE_NAMES.get(dtype, "fp32"))
+
+    return Shape(
+        0,
+        *sizes,
+        dtype="tf32" if problem.tf32 else _DTYPE_NAMES[problem.dtype],
+        layout=None if layout == PASS_LAYOUTS[pass_name or "forward"] else layout,
+        batch=1 if groups else problem.batch,
+        bias=presence(epilogue.bias),
+        groups=groups.number if groups else None,
+        pass_name=pass_name,
+        weights=groups.weights if groups and groups.cut != "depth" and groups.weights != groups.number else None,
+        out_dtype=None
+        if problem.out_dtype == (torch.int32 if is_exact else usual)
+        else _DTYPE_NAMES[problem.out_dtype],
+        out_layout=out_order,
+        scaled=epilogue.scaled,
+        residual=presence(epilogue.addend),
+        preact=presence(epilogue.preact),
+        a_align=a_align,
+        b_align=b_align,
+        out_align=out_align,
+        sms=request.sms,
+        schedule="auto" if isinstance(schedule, Plan) else schedule_name(schedule),
+        backend=request.backend,
+        batch_invariant=request.batch_invariant,
+        **(_activation_fields(epilogue.activation) | _eight_bit_fields(problem)),
+    )
+
+
+def schedule_name(schedule: str | Grid) -> str:
+    return schedule if isinstance(schedule, str) else f"{schedule.m}x{schedule.n}x{schedule.k}"
+
+
+def _pass_of(groups: Groups | None, b_order: str) -> str | None:
+    if groups is None:
+        return None
+    if groups.cut == "slabs":
+        return "masked" if groups.ragged else "slabs"
+    return "wgrad" if groups.cut == "depth" else "forward" if b_order == "col" else "dgrad"
+
+
+def _activation_fields(activation: str | Gated | None) -> dict[str, Any]:
+    if not isinstance(activation, Gated):
+        return {"activation": activation}
+    return {
+        "activation": ACTIVATIONS[activation.activation].gated_name,
+        "interleaved": activation.interleaved,
+        "limit": None if activation.limit in (None, math.inf) else float(activation.limit or 0),
+        "gate_scale": float(activation.gate_scale),
+        "up_offset": float(activation.up_offset),
+    }
+
+
+def _eight_bit_fields(problem: Problem) -> dict[str, Any]:
+    if problem.eight_bit is None:
+        return {}
+    b_dtype, scalings, fast_accum = problem.eight_bit
+    scale_a, scale_b = scalings or (None, None)
+    other = None if b_dtype == problem.dtype else _DTYPE_NAMES[b_dtype]
+    return {"b_dtype": other, "scale_a": scale_a, "scale_b": scale_b, "fast_accum": fast_accum}
+
+
+def _order_and_alignment(
+    storage: Storage, rows: int, cols: int, dtype: torch.dtype, usual_order: str
+) -> tuple[str, int | None]:
+    """A matrix's order, and its alignment unless a contiguous one has the same. A vector has neither to speak of."""
+    if 1 in (rows, cols):
+        return usual_order, None
+    order, length = ("row", cols) if storage.order == "row" else ("col", rows)
+    if dtype.itemsize == 1 and order != usual_order:  # it is transposed in a copy, however it is aligned
+        return order, None
+    contiguous = math.gcd(CACHE_LINE, length * dtype.itemsize)
+    if storage.aligned:
+        return order, None if storage.pitch_alignment == contiguous else storage.pitch_alignment
+    return order, None if contiguous < TMA_ALIGNMENT else dtype.itemsize  # all that TMA cannot address are alike

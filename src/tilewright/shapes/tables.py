@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tilewright.shapes.errors import NO_FIELD, NO_PROBLEM, Notes, Refusal, quoted
-from tilewright.shapes.fields import SIZES, Row, field_named, places_of_fields
+from tilewright.shapes.cells import NO_FIELD, NO_PROBLEM, Notes, Refusal, quoted
+from tilewright.shapes.fields import SIZES, TextRow, field_named, places_of_fields
 
 SUFFIXES = (".csv", ".tsv")
 _LONGEST_HEADER = 100_000
@@ -27,14 +27,16 @@ _TAKES_A_NUMBER = re.compile(r"layer|block|expert|stage|step|case|shape|gemm", r
 
 
 class Header(NamedTuple):
+    """Where a table's header is, and what divides its cells."""
+
     line: int
     delimiter: str
     is_certain: bool
-    """Otherwise it is behind a `#` or short of a size, and could be a remark in a file of another format."""
+    """False if it is behind a `#` or short of a size, and so could be a remark in a file of another format."""
 
 
 def find_header(head: str) -> Header | None:
-    """The first of the lines that look most like one."""
+    """The first of the lines that look most like a header."""
     best, header = (len(SIZES) - 1, False, False), None
     for line, text in enumerate(head.split("\n"), 1):
         for delimiter in ",;\t " if _SIZE.search(text) else "":
@@ -47,8 +49,8 @@ def find_header(head: str) -> Header | None:
     return header
 
 
-def rows(lines: Iterator[str], header: Header, notes: Notes) -> Iterator[Row]:
-    """Files may be joined end to end, each with its own header."""
+def rows(lines: Iterator[str], header: Header, notes: Notes) -> Iterator[TextRow]:
+    """The rows of a table. Files may be joined end to end, each with its own header."""
     for line, title in enumerate(itertools.islice(lines, header.line - 1), 1):
         if title.partition("#")[0].strip(f'\n "{header.delimiter}') and not title.startswith("```"):
             notes.add(NO_PROBLEM, title, line)
@@ -80,7 +82,7 @@ class _Table:
         self._is_ragged, self._doubt = False, (0, "")
 
     def ends_at(self, cells: list[str]) -> bool:
-        """Whether they are another header. A comment is one only if this header is a comment too."""
+        """Whether the cells are another header. A comment is one only if this header is a comment too."""
         if not cells or any(map(str.isdecimal, cells)) or (cells[0].startswith("#") and self._header[0] != "#"):
             return False
         return _sizes_named(cells) == len(SIZES)
@@ -117,7 +119,7 @@ class _Table:
         return all(place < len(cells) and cells[place].strip()[:1].isdecimal() for place in places)
 
     def _check_commas(self, line: int, cells: list[str]) -> None:
-        """A comma between thousands pushes a size into the next column, where digits are otherwise out of place."""
+        """Refuse a comma between thousands, which pushes digits into a column where they are out of place."""
         after = self._sizes.stop
         if after in self._places.values() or after == len(self._names):
             return
@@ -139,7 +141,7 @@ class _Table:
                 raise Refusal(f"{label} may be one label, with the last cell blank; divide cells by commas", line)
 
     def _without_comment(self, cells: list[str]) -> list[str]:
-        """In a column that we ignore, `#` is text, unless it begins the line and no number follows, as in `#3`."""
+        """The cells up to a comment. In a column that we ignore `#` is text, unless it opens the line as a remark."""
         for place, cell in enumerate(cells if "#" in "".join(cells) else ()):
             is_read = place in self._places.values() or place >= len(self._names)
             is_remark = place == 0 and cell.startswith("#") and not cell[1:2].isdecimal()

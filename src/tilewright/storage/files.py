@@ -24,7 +24,7 @@ _HEAD_BYTES = 4096
 
 
 def open_text(path: str | os.PathLike[str]) -> TextIO:
-    """Every word that we read is ASCII, so an encoding other than UTF-8 or UTF-16 can spoil only what we ignore."""
+    """Open a file in UTF-8 or UTF-16. Every word that we read is ASCII, so another can spoil only what we ignore."""
     is_utf16 = False
     if os.path.isfile(path):  # a pipe cannot be read twice
         with open(path, "rb") as file:
@@ -135,7 +135,7 @@ class RunOutput:
 
 
 def _is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a device, which must not be replaced."""
+    """Whether the path is a pipe or a device, which must not be replaced."""
     return os.path.exists(path) and not os.path.isfile(path)
 
 

@@ -103,7 +103,7 @@ def _name(kind: str, identity: object) -> str:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of all that makes the kernels: torch, Triton and our own device code."""
+    """The versions of all that makes the kernels: torch, Triton and our own device code."""
     try:
         triton = importlib.import_module("triton").__version__
     except ImportError:

@@ -36,14 +36,16 @@ class RecordWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Kind(Generic[T]):
+    """A kind of record, such as a tuned plan or a calibration."""
+
     name: str
     parse: Callable[[dict[str, Any]], T]
-    """From a record's value. It raises one of `MALFORMED` if it cannot."""
+    """Reads a record's value, or raises one of `MALFORMED`."""
     describe: Callable[[Record], tuple[str, str]]
     """What a record is for, and what it chose. It raises likewise."""
 
     def load(self, key: dict[str, Any]) -> T | None:
-        """None if there is no record that can be used. A warning then says why, unless there is none at all."""
+        """The key's value, or None. If there is a record that cannot be used, a warning says why."""
         path = self.path(key)
         if _ignoring or not (path in _unsaved or os.path.exists(path)):
             return None
@@ -57,7 +59,7 @@ class Kind(Generic[T]):
             return None
 
     def save(self, key: dict[str, Any], value: dict[str, Any]) -> bool:
-        """It takes effect here in any case. False, with a warning, if later processes will not see it."""
+        """Keep a record. Returns False, with a warning, if the folder refuses it and it serves only this process."""
         record = Record.new(self.name, key, value)
         try:
             write(record)
@@ -99,7 +101,7 @@ def unsaved() -> int:
 
 
 def read(path: Path) -> Record:
-    """Raises one of `MALFORMED`."""
+    """The record in a file. Raises one of `MALFORMED` if there is none."""
     if path in _unsaved:
         return _unsaved[path]
     try:
@@ -114,7 +116,7 @@ def read(path: Path) -> Record:
 
 
 def place_for(record: Record) -> Path:
-    """The file to write it to. Environments with different releases may share a folder, so none takes another's."""
+    """The file for a record. Environments with different releases may share a folder, so none takes another's."""
     usual, spare = map(folder().joinpath, record.names)
     try:
         is_taken = os.path.exists(spare) or read(usual).names != record.names
@@ -131,7 +133,7 @@ def write(record: Record) -> None:
 
 
 def remove(doomed: list[Path]) -> None:
-    """With them go the drafts that killed writers left."""
+    """Delete these records, and the drafts that killed writers left."""
     for path in (*doomed, *folder().glob(f".*{UNFINISHED}")):
         path.unlink(missing_ok=True)
     plan_afresh()
@@ -144,7 +146,7 @@ def plan_afresh() -> None:
 
 @contextlib.contextmanager
 def ignored() -> Iterator[None]:
-    """Within it, every thread plans as if nothing had been tuned or calibrated."""
+    """A block within which every thread plans as if nothing had been tuned or calibrated."""
     global _ignoring
     _ignoring += 1
     plan_afresh()

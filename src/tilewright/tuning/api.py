@@ -16,7 +16,7 @@ from tilewright.ops.checks import Options, check_request
 from tilewright.ops.grouped.arguments import Operand, members
 from tilewright.ops.matmul import explain
 from tilewright.planning import tuned
-from tilewright.shapes.describing import shape_of
+from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Grid, Plan, counted
 from tilewright.spec.problem import Gated, Problem
 from tilewright.tuning import search, standby

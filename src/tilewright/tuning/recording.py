@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from tilewright.ops import observing
 from tilewright.shapes import Shape, read_shapes
-from tilewright.shapes.writer import RECORDING, SUFFIXES, text_of
+from tilewright.shapes.files import RECORDING, SUFFIXES, text_of
 from tilewright.storage import store
 from tilewright.storage.files import RunOutput, has_content, obstacle_to_writing
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilewright.shapes.writer import columns_of, table_of
+from tilewright.shapes.files import columns_of, table_of
 from tilewright.storage.files import FileKind
 from tilewright.tuning.ranking import Ranking
 

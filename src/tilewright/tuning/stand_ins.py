@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.shapes.describing import DTYPES
-from tilewright.shapes.shape import Shape
+from tilewright.shapes.shape import DTYPES, Shape
 from tilewright.spec.activation_table import GATES
 from tilewright.spec.problem import TMA_ALIGNMENT, Scaling, round_up
 from tilewright.tuning import eight_bit

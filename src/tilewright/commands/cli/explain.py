@@ -25,7 +25,7 @@ from tilewright.commands.cli.forecast import picture_of
 from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape, ShapeFileError, read_shapes
-from tilewright.shapes.describing import schedule_name
+from tilewright.shapes.shape import schedule_name
 from tilewright.spec.activation_table import ACTIVATION_NAMES
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import BACKENDS, MAX_GROUPS, Device

@@ -22,9 +22,9 @@ from tilewright.commands.bench.suites import Race, grouped_shapes_suite, other_s
 from tilewright.commands.cli.arguments import MAX_BYTES, CommandError
 from tilewright.runtime.devices import has_triton
 from tilewright.shapes import Shape, ShapeFileError
-from tilewright.shapes.errors import Refusal
+from tilewright.shapes.cells import Refusal
 from tilewright.shapes.fields import value_of
-from tilewright.shapes.reader import MAX_ROWS
+from tilewright.shapes.files import MAX_ROWS
 from tilewright.spec.activation_table import ACTIVATION_NAMES
 from tilewright.spec.plan import counted
 from tilewright.tuning.stand_ins import log_normal_sizes

@@ -26,7 +26,7 @@ from tilewright.planning import calibration
 from tilewright.planning.coefficients import Model
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape
-from tilewright.shapes.reader import MAX_ROWS
+from tilewright.shapes.files import MAX_ROWS
 from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
 
 _BATCH = 1000

@@ -17,7 +17,7 @@ from filelock import FileLock
 from tilewright import __version__
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.shapes.fields import from_fields
-from tilewright.shapes.reader import MAX_ROWS
+from tilewright.shapes.files import MAX_ROWS
 from tilewright.shapes.shape import Shape
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import Device

@@ -9,7 +9,7 @@ from tilewright.commands.bench.collective_cases import CollectiveCase
 from tilewright.distributed.checks import Asked, Tensors, check_call, share_of
 from tilewright.ops.checks import Options
 from tilewright.shapes import Shape
-from tilewright.shapes.describing import DTYPES
+from tilewright.shapes.shape import DTYPES
 from tilewright.spec.activation_table import GATES
 from tilewright.tuning.products import Product
 

@@ -1,16 +1,25 @@
-"""Read one cell. A ValueError's message follows the field and its value, and gives the cure."""
+"""Read one cell of a shape file, and report what is wrong with a file or was not read.
+
+The message of a cell's ValueError follows the field and its value, and gives the cure.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from typing import TypeVar
 
 from tilewright.spec.problem import MAX_DIMENSION
 
+_LONGEST_QUOTE = 40
+_LONGEST_LIST = 500
+
+NO_FIELD = "ignored, as no field has such a name: {}; rename any that is meant as a field"
+NO_PROBLEM = "not read as problems: {}; write any that is one like the others, or put # before it"
 T = TypeVar("T")
 
 _NOT_A_WORD = re.compile(r"[\s_\-'\"\ufeff]")
@@ -19,6 +28,44 @@ _SCIENTIFIC = re.compile(r"\d[.,](\d+)E\+(\d\d)")
 _CUT_OFF = re.compile(r"0\d\d")
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?P<mark>[,.\s'’_])\d{3}((?P=mark)\d{3}){0,3}((?!(?P=mark))[.,]0+)?")
 _DECIMAL = re.compile(r"[+-]?\d{1,20}([.,]\d{0,20})?([eE][+-]?\d{1,2})?")
+
+
+class ShapeFileError(ValueError):
+    """A shape file cannot be used. The message is one line, with the file, any line at fault, and the cure."""
+
+    def __init__(self, path: str | os.PathLike[str], message: str, line: int | None = None) -> None:
+        super().__init__(f"{os.fspath(path)!r}{f', line {line}:' if line else ''} {message}")
+
+
+class Refusal(Exception):
+    """A fault in a shape file, raised by code that does not know the file's name."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class Notes:
+    """The parts of a file that were not read as they stand, gathered into one sentence for each reason."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, dict[str, int]] = {}
+
+    def add(self, sentence: str, part: str, line: int) -> None:
+        """Note a part under a reason. `sentence` has `{}` where its parts go."""
+        parts, part = self._parts.setdefault(sentence, {}), quoted(part.strip())
+        if part not in parts and "more" not in parts:
+            parts[part if sum(map(len, parts)) < _LONGEST_LIST else "more"] = line
+
+    def __iter__(self) -> Iterator[str]:
+        for sentence, parts in self._parts.items():
+            lines = {line: [part for part in parts if parts[part] == line] for line in sorted(parts.values())}
+            yield sentence.format(", ".join(f"{', '.join(each)} (line {line})" for line, each in lines.items()))
+
+
+def quoted(text: str) -> str:
+    """Text from a file as a message quotes it: short, and with nothing that a terminal would act on."""
+    return repr(text[:_LONGEST_QUOTE]) + "..." * (len(text) > _LONGEST_QUOTE)
 
 
 @functools.lru_cache(maxsize=256)
@@ -50,7 +97,7 @@ def _whole_number(text: str) -> int:
 
 
 def number(text: str, accepts: Callable[[float], bool] = math.isfinite, cure: str = "write one such as 1.5") -> float:
-    """A decimal comma will do."""
+    """Read a number, which may have a decimal comma."""
     text = text.strip().strip("'\"").strip()
     if not _DECIMAL.fullmatch(text):
         raise ValueError(f"is not a number; {cure}")
