@@ -12,8 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright import grouped_matmul, matmul
-from tilewright.compat.contexts import refusing_together, without_autocast
-from tilewright.compat.scales import check_result_dtype, for_all_ranks_rows, refuse_result_scale
+from tilewright.compat.common import (
+    check_result_dtype,
+    for_all_ranks_rows,
+    refuse_result_scale,
+    refusing_together,
+    without_autocast,
+)
 from tilewright.distributed import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from tilewright.ops.checks import Options, check_choice, check_matmul, check_same_dtype, check_tensor
 from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES
@@ -271,14 +276,14 @@ def _keywords(scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype | None, f
 
 
 def _gather(shard: Tensor, dim: int, group: ProcessGroup) -> Tensor:
-    """Beside a product of no columns, so that the ranks compare their calls and the gradient flows as in any other."""
+    """All-gather beside a product of no columns, so that the ranks compare their calls and the gradient flows."""
     rows = _rows_at(dim, shard.movedim(dim, 0))
     _, whole = all_gather_matmul(rows, rows.new_empty(rows.shape[-1], 0), group, gather_dim=dim, return_gathered=True)
     return whole.flatten(0, dim).movedim(0, dim).contiguous()
 
 
 def _rows_at(dim: int, rows: Tensor) -> Tensor:
-    """Behind dimensions of size 1, so that the ranks compare the `dim` that their callers named."""
+    """Put the rows behind dimensions of size 1, so that the ranks compare the `dim` that their callers named."""
     return rows[(None,) * dim]
 
 
@@ -301,7 +306,7 @@ def _check_rows(A: Tensor, dtypes: _Dtypes) -> None:
 
 
 def _check_dim_of(A: Tensor, dim_name: str, dim: int, dtypes: _Dtypes = INPUT_DTYPES) -> int:
-    """Returns `dim`, counted from the front."""
+    """Check `A` and one of its dimensions. Returns that, counted from the front."""
     _check_rows(A, dtypes)
     if isinstance(dim, bool) or not isinstance(dim, (int, Integral)):
         raise TypeError(f"{dim_name}={dim!r} is not an integer; pass a dimension of A")
@@ -311,7 +316,7 @@ def _check_dim_of(A: Tensor, dim_name: str, dim: int, dtypes: _Dtypes = INPUT_DT
 
 
 def _check_rows_dim_of(A: Tensor, dim_name: str, dim: int) -> int:
-    """The same for FP8, whose scales belong to whole rows."""
+    """`_check_dim_of` for FP8, whose last dimension cannot be shared out, as scales belong to whole rows."""
     index = _check_dim_of(A, dim_name, dim, FP8_DTYPES)
     if index == A.dim() - 1:
         raise ValueError(f"{dim_name}={dim} is the last dimension, which FP8 cannot share out; pass 0 to {index - 1}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright import Grid, grouped_matmul
-from tilewright.compat.flashinfer.conventions import check_operands, run_as_bare_kernel
+from tilewright.compat.common import as_extension, check_operands
 from tilewright.ops.checks import check_choice
 from tilewright.ops.grouped.bounds import check_indices
 from tilewright.runtime.budgets import check_sms
@@ -91,17 +91,17 @@ class SegmentGEMMWrapper:
             weight_indices = _leading("weight_indices", weight_indices, batch_size, batch_size)
         if seg_indptr is not None:
             weight_indices = _after_a_blank_group(weight_indices, seg_indptr, batch_size, x)
-        return run_as_bare_kernel(
-            grouped_matmul,
-            x,
-            weights.mT if weight_column_major else weights,
-            **bounds,
-            weight_indices=weight_indices,
-            out=out,
-            sms=self._sms,
-            schedule=self._schedule,
-            backend=_BACKENDS[self.backend],
-        )
+        with as_extension(x):
+            return grouped_matmul(
+                x,
+                weights.mT if weight_column_major else weights,
+                **bounds,
+                weight_indices=weight_indices,
+                out=out,
+                sms=self._sms,
+                schedule=self._schedule,
+                backend=_BACKENDS[self.backend],
+            )
 
     forward = run
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilewright.compat.flux.products import Product
+from tilewright.compat.flux.arguments import OpSpec
 from tilewright.distributed.tuning import Tuning
 from tilewright.runtime.devices import device_of
 
@@ -89,7 +89,7 @@ def check_context(prof_ctx: ProfilingContext | None) -> None:
 def report(
     prof_ctx: ProfilingContext | None,
     tuning: Tuning,
-    product: Product,
+    spec: OpSpec,
     input: Tensor,
     *,
     has_bias: bool,
@@ -100,12 +100,12 @@ def report(
     if prof_ctx is None:
         return
     exchange, comm_op = tuning.exchange, _COMM_OPS[tuning.exchange.collective]
-    operands, result = _DTYPE_NAMES[product.input_dtype], _DTYPE_NAMES[product.output_dtype]
-    sums = "S32" if product.input_dtype == torch.int8 else "FP32"
+    operands, result = _DTYPE_NAMES[spec.input_dtype], _DTYPE_NAMES[spec.output_dtype]
+    sums = "S32" if spec.input_dtype == torch.int8 else "FP32"
     dtypes = f"GemmDTypeConfig(a={operands},b={operands},c={result if has_bias else 'Void'},d={result},acc={sums})"
     arch, layout = device_of(input.device).arch.replace("sm_", "Sm"), "RRR" if transpose_weight else "RCR"
     config = "AllGather" if exchange.collective == "all_gather" else comm_op
-    ranks = f"{config}RuntimeConfig(world_size={exchange.ranks},nnodes={product.nnodes})"
+    ranks = f"{config}RuntimeConfig(world_size={exchange.ranks},nnodes={spec.nnodes})"
     heading = (
         f"GemmMeta(dtype={dtypes},arch={arch},comm_op={comm_op},gemm_layout={layout},comm_spec={comm_spec})\n"
         f"RuntimeConfig(m={exchange.rows},n={exchange.n},k={exchange.k},comm_spec={ranks})"

@@ -12,14 +12,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import tilewright as tw
-from tilewright.compat.transformer_engine.column_sums import column_sums
 from tilewright.ops.checks import check_tensor
 from tilewright.spec.problem import INPUT_DTYPES
 
 Gradients = list[Tensor | None]
+_ALIGNED_WIDTH = 8
+"""One column of ones would do, but TMA could not address it."""
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
+    """One forward call of `GroupedLinear`, as its backward pass needs it."""
+
     weights: Sequence[Tensor]
     """The parameters themselves. What autograd hands back may lack their attributes."""
     biases: Sequence[Tensor]
@@ -37,8 +40,8 @@ class Call(NamedTuple):
 
 class GroupedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, x: Tensor, *parameters: Tensor) -> Tensor:
-        """`parameters` repeats the call's weights and biases, for autograd to see."""
+    def forward(ctx: Any, call: LayerCall, x: Tensor, *parameters: Tensor) -> Tensor:
+        """Run the product. `parameters` repeats the call's weights and biases, for autograd to see."""
         weights = [weight.to(x.dtype) for weight in call.weights]
         # An alias, so that the caller's buffer stays out of the graph and can be passed again.
         y = x.new_empty(len(x), len(weights[0])) if call.out is None else call.out.detach()
@@ -74,8 +77,8 @@ class GroupedProduct(torch.autograd.Function):
         return None, grad_x, *grads
 
 
-def _parameter_gradients(call: Call, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> Gradients:
-    """Of the weights and then the biases; None for those that are not needed, or went into `main_grads`."""
+def _parameter_gradients(call: LayerCall, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> Gradients:
+    """The weights' and then the biases' gradients; None for those that are not needed, or went into `main_grads`."""
     first = call.weights[0]
     of_weights: Sequence[Tensor | None] = [None] * len(call.weights)
     of_biases: Sequence[Tensor | None] = [None] * len(call.biases)
@@ -91,7 +94,7 @@ def _parameter_gradients(call: Call, x: Tensor | None, grad: Tensor, main_grads:
 
 
 def _addends(weights: Sequence[Tensor], main_grads: list[Tensor]) -> list[Tensor] | None:
-    """A product adds to all of its outputs or to none, so if only some are overwritten, those are cleared first."""
+    """What the product adds to. It adds to all outputs or to none, so if only some are overwritten, it clears those."""
     trained = [pair for pair in zip(weights, main_grads, strict=True) if pair[0].requires_grad]
     overwritten = [buffer for weight, buffer in trained if getattr(weight, "overwrite_main_grad", False)]
     if overwritten and len(overwritten) == len(trained):
@@ -101,8 +104,8 @@ def _addends(weights: Sequence[Tensor], main_grads: list[Tensor]) -> list[Tensor
     return main_grads
 
 
-def _for_later(call: Call, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> Callable[[], None]:
-    """Autograd stops watching these tensors when the backward pass ends, so their versions are compared here."""
+def _for_later(call: LayerCall, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> Callable[[], None]:
+    """The work for `backward_dw`. It compares its tensors' versions, as autograd has stopped watching them by then."""
     reads = {"inp": x, "m_splits": call.sizes, "the result's gradient": grad}
     watched = [(name, tensor, tensor._version) for name, tensor in reads.items() if isinstance(tensor, Tensor)]
 
@@ -119,8 +122,8 @@ def _for_later(call: Call, x: Tensor | None, grad: Tensor, main_grads: list[Tens
 
 
 @torch.no_grad()
-def _accumulate_gradients(call: Call, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> None:
-    """What autograd would have done with them."""
+def _accumulate_gradients(call: LayerCall, x: Tensor | None, grad: Tensor, main_grads: list[Tensor] | None) -> None:
+    """Add the parameters' gradients to their `grad`, as autograd would have."""
     gradients = _parameter_gradients(call, x, grad, main_grads)
     for parameter, gradient in zip((*call.weights, *call.biases), gradients, strict=True):
         if gradient is not None and parameter.requires_grad:
@@ -128,7 +131,7 @@ def _accumulate_gradients(call: Call, x: Tensor | None, grad: Tensor, main_grads
 
 
 def _main_grads(weights: Sequence[Any]) -> list[Tensor]:
-    """They are looked for no sooner than this, as Megatron's FSDP allocates them just before the backward pass."""
+    """Each weight's `main_grad`, looked for only now, as Megatron's FSDP allocates it just before the backward pass."""
     buffers = {}
     for group, weight in enumerate(weights):
         if not weight.requires_grad:
@@ -148,7 +151,7 @@ def _main_grads(weights: Sequence[Any]) -> list[Tensor]:
 
 
 def _placeholders(weights: Sequence[Any]) -> Gradients:
-    """Megatron's hooks expect a gradient even when `main_grad` has it, and drop it unread unless `zero_out_wgrad`."""
+    """Dummy gradients. Megatron's hooks expect one beside `main_grad`, and drop it unread unless `zero_out_wgrad`."""
     shared = functools.cache(lambda: torch.zeros_like(weights[0]))
     placeholders: Gradients = [None] * len(weights)
     for group, weight in enumerate(weights):
@@ -158,3 +161,16 @@ def _placeholders(weights: Sequence[Any]) -> Gradients:
             # Autograd takes over an alias, where it would copy a tensor that something else refers to.
             placeholders[group] = torch.zeros_like(weight) if is_read else shared().detach()
     return placeholders
+
+
+def column_sums(
+    grads: Tensor | Sequence[Tensor], sizes: list[int] | Tensor, dtype: torch.dtype, sms: int | None = None
+) -> list[Tensor]:
+    """Sum each group's rows, by a product with ones: one launch for all groups, whose sizes may stay on the GPU."""
+    if isinstance(grads, Tensor):
+        like, ones = grads, grads.new_ones(len(grads), _ALIGNED_WIDTH).mT
+    else:
+        like, ones = grads[0], grads[0].new_ones(sum(sizes), _ALIGNED_WIDTH).mT.split(list(sizes), 1)
+    sums = like.new_empty(len(sizes), _ALIGNED_WIDTH, like.shape[1], dtype=dtype)
+    tw.grouped_matmul(ones, grads, sizes=sizes, out=sums, sms=sms)
+    return list(sums[:, 0].contiguous())

@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tilewright.compat.transformer_engine import linear_checks as checks
-from tilewright.compat.transformer_engine.gradients import Call, GroupedProduct
+from tilewright.compat.transformer_engine.cpp_extensions import refuse_quantized
+from tilewright.compat.transformer_engine.gradients import GroupedProduct, LayerCall
 from tilewright.nn.options import check_sizes
+from tilewright.ops.aliasing import check_apart
 from tilewright.ops.bypass import PLAIN_TYPES
+from tilewright.ops.checks import check_same_dtype, check_tensor
 from tilewright.runtime import budgets
+from tilewright.spec.problem import INPUT_DTYPES, MAX_LISTED
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -71,12 +75,12 @@ class GroupedLinear(nn.Module):
     ) -> None:
         super().__init__()
         check_sizes(num_gemms=num_gemms, in_features=in_features, out_features=out_features)
-        checks.refuse_overlap(ub_overlap_rs=ub_overlap_rs, ub_overlap_ag=ub_overlap_ag)
-        checks.refuse_stacking(single_grouped_weight=single_grouped_weight, single_grouped_bias=single_grouped_bias)
+        _refuse_overlap(ub_overlap_rs=ub_overlap_rs, ub_overlap_ag=ub_overlap_ag)
+        _refuse_stacking(single_grouped_weight=single_grouped_weight, single_grouped_bias=single_grouped_bias)
         self.params_dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
         self.tp_group, self.tp_size = tp_group, tp_size if tp_group is None else tp_group.size()
-        checks.check_parameters(num_gemms, self.params_dtype, bias, self.tp_size)
-        self.out_features, self.in_features = checks.own_shape(out_features, in_features, parallel_mode, self.tp_size)
+        _check_parameters(num_gemms, self.params_dtype, bias, self.tp_size)
+        self.out_features, self.in_features = _own_shape(out_features, in_features, parallel_mode, self.tp_size)
         self.num_gemms, self.parallel_mode, self.name = num_gemms, parallel_mode, name
         self.sequence_parallel = sequence_parallel and self.tp_size > 1
         self.use_bias, self.return_bias = bias, return_bias
@@ -113,15 +117,15 @@ class GroupedLinear(nn.Module):
                 rows of no group, which give zeros.
         """
         weights, biases = self._each("weight"), self._each("bias")
-        dtype = checks.activation_dtype(inp, weights[0])
+        dtype = _activation_dtype(inp, weights[0])
         x = (inp if inp.dim() == 2 else inp.reshape(-1, self.in_features)).to(dtype)
-        checks.check_buffer("out", out, x, self.out_features)
-        checks.check_buffer("dgrad_out", dgrad_out, x, self.in_features)
-        checks.check_input_survives(dgrad_out, x, weights)
-        call = Call(
+        _check_buffer("out", out, x, self.out_features)
+        _check_buffer("dgrad_out", dgrad_out, x, self.in_features)
+        _check_input_survives(dgrad_out, x, weights)
+        call = LayerCall(
             weights,
             biases if self.use_bias and not self.return_bias else [],
-            checks.sizes_of(m_splits, self.num_gemms, len(x), is_padded=out is not None or dgrad_out is not None),
+            _sizes_of(m_splits, self.num_gemms, len(x), is_padded=out is not None or dgrad_out is not None),
             out,
             dgrad_out,
             self.fuse_wgrad_accumulation,
@@ -130,8 +134,8 @@ class GroupedLinear(nn.Module):
             budgets.enclosing(),
         )
         if self.need_backward_dw():
-            checks.check_leaves("weight", () if call.into_main_grad else call.weights)
-            checks.check_leaves("bias", call.biases)
+            _check_leaves("weight", () if call.into_main_grad else call.weights)
+            _check_leaves("bias", call.biases)
         y = GroupedProduct.apply(call, x, *call.weights, *call.biases)
         y = y if inp.dim() == 2 else y.view(*inp.shape[:-1], self.out_features)
         return (y, [bias.to(dtype) for bias in biases]) if self.return_bias else y
@@ -190,7 +194,7 @@ class GroupedLinear(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self._is_divided() and dist.is_initialized() and not keep_vars:
-            checks.check_shares_known(self.tp_group, self.tp_size, self.parameters())
+            _check_shares_known(self.tp_group, self.tp_size, self.parameters())
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
@@ -233,3 +237,113 @@ class GroupedLinear(nn.Module):
             vars(weight).update(sharded | delayed)
             # A bias that is returned gets its gradient from autograd, and at once.
             vars(bias).update(of_bias | ({} if self.return_bias else delayed))
+
+
+def _refuse_overlap(**flags: bool) -> None:
+    for name, is_set in flags.items():
+        if is_set:
+            raise ValueError(f"{name}=True has nothing to overlap, as GroupedLinear sends nothing; pass False")
+
+
+def _refuse_stacking(**flags: bool) -> None:
+    for name, is_set in flags.items():
+        if is_set:
+            raise ValueError(
+                f"{name}=True is not supported; pass False, which loads the same checkpoints, "
+                "or use tw.nn.GroupedLinear, whose parameters are stacked"
+            )
+
+
+def _check_parameters(num_gemms: int, dtype: torch.dtype, bias: bool, tp_size: int) -> None:
+    if num_gemms > MAX_LISTED:
+        raise ValueError(f"num_gemms={num_gemms} is not supported; pass 1 to {MAX_LISTED}, or use tw.nn.GroupedLinear")
+    if dtype not in INPUT_DTYPES:
+        raise TypeError(f"params_dtype={dtype} is not supported; use torch.bfloat16, torch.float16 or torch.float32")
+    if bias and tp_size > 1:
+        raise ValueError(
+            f"bias=True with tp_size={tp_size} is not supported, as the layer does not combine the ranks' results; "
+            "pass bias=False, and add the bias once you have combined them"
+        )
+
+
+def _own_shape(out_features: int, in_features: int, parallel_mode: str | None, tp_size: int) -> tuple[int, int]:
+    """The shape of a weight on this rank."""
+    if parallel_mode is None:
+        return out_features, in_features
+    if parallel_mode not in ("column", "row"):
+        raise ValueError(f"parallel_mode={parallel_mode!r} is unknown; use 'column', 'row' or None")
+    name, size = ("out_features", out_features) if parallel_mode == "column" else ("in_features", in_features)
+    if tp_size < 1 or size % tp_size:
+        raise ValueError(f"{name}={size} cannot be divided among tp_size={tp_size} ranks; pass a multiple of it")
+    return (size // tp_size, in_features) if parallel_mode == "column" else (out_features, size // tp_size)
+
+
+def _check_shares_known(tp_group: object, tp_size: int, parameters: Iterable[Tensor]) -> None:
+    """Refuse a state_dict that cannot mark its shares, as a distributed checkpoint would keep one rank's for all."""
+    cause = f"with tp_size={tp_size} the ranks hold different weights, and a state_dict cannot say which are this one's"
+    if tp_group is None:
+        raise ValueError(f"{cause}; pass tp_group, or call set_tensor_parallel_group")
+    if any(hasattr(parameter, "device_mesh") for parameter in parameters):
+        raise ValueError(f"{cause} once they are DTensors; pass them to fully_shard as ignored_params")
+
+
+def _activation_dtype(inp: Tensor, weight: Tensor) -> torch.dtype:
+    """The dtype that the products run in, once `inp` is checked."""
+    refuse_quantized("inp", inp)
+    check_tensor("inp", inp, INPUT_DTYPES, weight, "weight0")
+    if inp.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"inp has shape {list(inp.shape)}; pass rows of in_features={weight.shape[1]} values")
+    if not inp.is_meta and torch.is_autocast_enabled(inp.device.type):
+        return torch.get_autocast_dtype(inp.device.type)
+    check_same_dtype("inp", inp, "weight0", weight)
+    return inp.dtype
+
+
+def _check_buffer(name: str, buffer: Tensor | None, x: Tensor, width: int) -> None:
+    if buffer is None:
+        return
+    check_tensor(name, buffer, (x.dtype,), x, "inp")
+    if buffer.shape != (len(x), width):
+        raise ValueError(f"{name} has shape {list(buffer.shape)}; pass shape {[len(x), width]}")
+    if buffer.requires_grad:
+        raise ValueError(f"{name} has requires_grad=True, and would be overwritten; pass {name}.detach()")
+
+
+def _check_input_survives(dgrad_out: Tensor | None, x: Tensor, weights: Sequence[Tensor]) -> None:
+    """Refuse a `dgrad_out` that overlaps the input, which the weights' gradients read after it is written."""
+    if dgrad_out is None or x.is_meta or not (x.requires_grad and torch.is_grad_enabled()):
+        return
+    if any(weight.requires_grad for weight in weights):
+        check_apart("dgrad_out", dgrad_out, (x,), ("inp",))
+
+
+def _check_leaves(kind: str, parameters: Sequence[Tensor]) -> None:
+    """Refuse computed parameters: `backward_dw` comes after autograd, so their gradients would reach no leaf."""
+    for group, parameter in enumerate(parameters):
+        if not parameter.is_leaf:
+            raise ValueError(
+                f"{kind}{group} is computed from other tensors, which a delayed gradient cannot reach; "
+                "pass delay_wgrad_compute=False"
+            )
+
+
+def _sizes_of(m_splits: Sequence[int] | Tensor, groups: int, rows: int, is_padded: bool) -> list[int] | Tensor:
+    """The groups' sizes: a checked list, or a tensor on the GPU, whose values cannot be checked without a sync."""
+    if not isinstance(m_splits, Sized):
+        raise TypeError(f"m_splits has type {type(m_splits).__name__}; pass a list or a tensor of counts of rows")
+    shape = list(m_splits.shape) if isinstance(m_splits, Tensor) else [len(m_splits)]
+    if shape != [groups]:
+        raise ValueError(f"m_splits has shape {shape}, and num_gemms={groups}; pass a count of rows for each group")
+    if isinstance(m_splits, Tensor):
+        if m_splits.is_floating_point():
+            raise TypeError(f"m_splits has dtype {m_splits.dtype}; pass integers")
+        if not m_splits.is_cpu:
+            return m_splits if m_splits.dtype == torch.int32 else m_splits.long()
+        m_splits = m_splits.tolist()
+    try:
+        sizes = [operator.index(size) for size in m_splits]
+    except TypeError:
+        raise TypeError(f"m_splits={m_splits!r} holds other values than integers; pass counts of rows") from None
+    if min(sizes) < 0 or sum(sizes) > rows or (sum(sizes) < rows and not is_padded):
+        raise ValueError(f"m_splits={sizes} does not share out the {rows} rows of inp; pass counts that add up to them")
+    return sizes

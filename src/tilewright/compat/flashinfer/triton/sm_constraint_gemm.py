@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright import matmul
-from tilewright.compat.flashinfer.conventions import check_operands, run_as_bare_kernel
+from tilewright.compat.common import as_extension, check_operands
 from tilewright.ops.checks import check_output, check_tensor
 from tilewright.runtime.budgets import check_sms
 from tilewright.spec.problem import INPUT_DTYPES
@@ -83,4 +83,5 @@ def _scale_and_add(
         if out_dtype not in (None, c.dtype):
             raise ValueError(f"out_dtype={out_dtype} contradicts c, which has dtype {c.dtype}; leave out_dtype unset")
     sms = check_sms("num_sms", num_sms)
-    return run_as_bare_kernel(matmul, a, b, c=c, alpha=alpha, beta=beta, out=c, out_dtype=out_dtype, sms=sms)
+    with as_extension(a):
+        return matmul(a, b, c=c, alpha=alpha, beta=beta, out=c, out_dtype=out_dtype, sms=sms)

@@ -1,16 +1,18 @@
-"""The product that an op was built for, and the checks of a call against it, in Flux's names."""
+"""The arguments of Flux's ops, and their checks in Flux's names.
+
+None of the transport options has any effect: `profiling` chooses how a call travels.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright.compat.contexts import without_autocast
-from tilewright.compat.scales import check_result_dtype, refuse_result_scale
+from tilewright.compat.common import check_result_dtype, refuse_result_scale
 from tilewright.distributed.groups import check_group
 from tilewright.nn.options import check_sizes
 from tilewright.ops.checks import OPERAND_DTYPES, check_tensor
@@ -21,7 +23,44 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class Product(NamedTuple):
+class RingMode(IntEnum):
+    All2All = 0
+    Ring1D = 1
+    Ring2D = 2
+
+
+class AGRingMode(IntEnum):
+    All2All = 0
+    Ring1D = 1
+    Ring2D = 2
+
+
+@dataclass(slots=True)
+class ReduceScatterOption:
+    use_barrier_queue: bool | None = None
+    use_1d_ring: bool | None = None
+    use_p2p_read: bool | None = None
+    use_cudaMemcpyAsync: bool | None = None
+    use_gemmk: bool | None = None
+    per_tile_flags: bool | None = None
+    n_split: int | None = None
+    num_blocks: int | None = None
+    ring_mode: RingMode | None = None
+
+
+@dataclass(slots=True)
+class AllGatherOption:
+    input_buffer_copied: bool | None = None
+    use_read: bool | None = None
+    mode: AGRingMode | None = None
+    fuse_sync: bool | None = None
+    use_cuda_core_local: bool | None = None
+    use_cuda_core_ag: bool | None = None
+
+
+class OpSpec(NamedTuple):
+    """What a `GemmRS` or an `AGKernel` was built for, against which its calls are checked."""
+
     group: ProcessGroup
     nnodes: int
     n: int
@@ -59,7 +98,7 @@ class Product(NamedTuple):
         output_scale: Tensor | None,
         fast_accum: bool,
     ) -> dict[str, Any]:
-        """Ours for the scales and the result's dtype. As in Flux, a scale that is missing counts as 1."""
+        """Our keywords for the scales and the result's dtype. As in Flux, a scale that is missing counts as 1."""
         refuse_result_scale("output_scale", output_scale)
         keywords: dict[str, Any] = {"out_dtype": self.output_dtype, "fast_accum": bool(fast_accum)}
         if input_scale is None and weight_scale is None:
@@ -92,9 +131,9 @@ class Product(NamedTuple):
         return scale
 
 
-def product_of(
+def spec_of(
     tp_group: ProcessGroup, nnodes: int, n_dim: int, input_dtype: torch.dtype, output_dtype: torch.dtype | None
-) -> Product:
+) -> OpSpec:
     group, output_dtype = check_group(tp_group), input_dtype if output_dtype is None else output_dtype
     check_sizes(nnodes=nnodes)
     if group.size() % nnodes:
@@ -102,11 +141,11 @@ def product_of(
     if input_dtype not in OPERAND_DTYPES:
         raise TypeError(f"input_dtype={input_dtype} is not supported; use one of {', '.join(map(str, OPERAND_DTYPES))}")
     check_result_dtype("output_dtype", output_dtype)
-    return Product(group, nnodes, n_dim, input_dtype, output_dtype)
+    return OpSpec(group, nnodes, n_dim, input_dtype, output_dtype)
 
 
 def check_extents(**sizes: int) -> None:
-    """An op may be built for an empty product."""
+    """Check an op's sizes, which may be 0."""
     check_sizes(**{name: size for name, size in sizes.items() if size != 0})
 
 
@@ -115,10 +154,3 @@ def check_matrix(name: str, matrix: Tensor | None, shape: tuple[int, int], dtype
         check_tensor(name, matrix, (dtype,), input, "input")
         if matrix.shape != shape:
             raise ValueError(f"{name} has shape {list(matrix.shape)}; pass all ranks' rows, as shape {list(shape)}")
-
-
-@contextlib.contextmanager
-def as_extension(input: Tensor) -> Iterator[None]:
-    """Flux's ops are C++ extensions, which neither autograd nor autocast sees."""
-    with torch.no_grad(), without_autocast(input):
-        yield
