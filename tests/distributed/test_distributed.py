@@ -34,13 +34,13 @@ from tilewright.distributed import (
     check,
     configure,
     dispatch,
-    mailboxes,
     matmul_all_reduce,
     matmul_reduce_scatter,
     probes,
     tune,
     unfused,
 )
+from tilewright.distributed import channel as channels
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import FUSED, WHOLE, pipelined
@@ -464,13 +464,13 @@ def test_nothing_is_left_behind():
         state, name = weakref.ref(state_of(group)), state_of(group).channel._prefix.replace("/", "-")
     del group
     gc.collect()
-    assert state() is None and name not in os.listdir(mailboxes.SHARED_FOLDER)
+    assert state() is None and name not in os.listdir(channels.SHARED_FOLDER)
 
 
 @contextlib.contextmanager
 def shared_folder_with_room_for(nbytes):
     """Writes past that fail, as they do on a full disk. The limit must not reach the store, which is a file too."""
-    create, limits = mailboxes.SharedMailbox.create, resource.getrlimit(resource.RLIMIT_FSIZE)
+    create, limits = channels.SharedMailbox.create, resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def create_within_the_limit(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
@@ -482,8 +482,8 @@ def shared_folder_with_room_for(nbytes):
     with tempfile.TemporaryDirectory() as own:
         dist.broadcast_object_list(folders := [own])
         with (
-            mock.patch.object(mailboxes, "SHARED_FOLDER", folders[0]),
-            mock.patch.object(mailboxes.SharedMailbox, "create", create_within_the_limit),
+            mock.patch.object(channels, "SHARED_FOLDER", folders[0]),
+            mock.patch.object(channels.SharedMailbox, "create", create_within_the_limit),
         ):
             yield
         dist.barrier()
@@ -637,13 +637,13 @@ def test_a_familiar_fused_call_waits_for_no_peer_but_cannot_lap_one():
 
         channel = state_of(group).channel
         (terms,) = channel.familiar.values()
-        for _ in range(2 * mailboxes.SLOTS):
+        for _ in range(2 * channels.SLOTS):
             channel.announce(terms)
         channel.agree(terms)
         if is_last():
             channel.timeout = 0.05
             with pytest.raises(RuntimeError, match="rank 0 did not make the call"):
-                for _ in range(mailboxes.SLOTS - 1):
+                for _ in range(channels.SLOTS - 1):
                     channel.announce(terms)
 
 

@@ -19,8 +19,8 @@ from rank_helpers import cache_of_its_own, fusing_group, is_last, new_group, one
 from worlds import World
 
 import tilewright as tw
-from tilewright.distributed import arenas, contest, dispatch, probes, topology, tune, unfused
-from tilewright.distributed.channel import MOST_VOTE
+from tilewright.distributed import arenas, contest, dispatch, groups, probes, tune, unfused
+from tilewright.distributed.channel import MAX_PAYLOAD
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.records import ROUTES
 from tilewright.distributed.routes import FUSED, WHOLE, Choice, Route, fused_with, pipelined
@@ -112,8 +112,8 @@ def test_a_route_must_gain_over_five_percent_on_the_best_simpler_one():
 def test_a_vote_holds_the_whole_route():
     routes = [WHOLE, FUSED, WIDE, NARROW, SHORT, fused_with(Tile(480, 480, 480)), fused_with(Tile(32, 32, 32))]
     routes += itertools.starmap(pipelined, itertools.product((2, 63), (0, 16, 255)))
-    assert [Route.of_vote(route.vote) for route in routes] == routes
-    assert all(dispatch._FOR_A_SURVEY < route.vote <= MOST_VOTE for route in routes)
+    assert [Route.of_code(route.code) for route in routes] == routes
+    assert all(dispatch._FOR_A_SURVEY < route.code <= MAX_PAYLOAD for route in routes)
 
 
 @on_two_ranks
@@ -224,7 +224,7 @@ def test_a_record_holds_for_the_same_devices_in_another_group():
     def route_in_a_new_group(devices, host="one", shares_memory=True):
         with (
             new_group(shares_memory) as group,
-            mock.patch.object(topology, "_identity_of", return_value=devices[dist.get_rank()]),
+            mock.patch.object(groups, "_identity_of", return_value=devices[dist.get_rank()]),
             mock.patch.object(socket, "gethostname", return_value=host),
         ):
             if not state_of(group).channel.gather("records", len(store.paths()))[0]:
@@ -358,8 +358,8 @@ def test_a_folder_that_cannot_be_written_keeps_the_choice_for_this_process():
 @on_two_ranks
 def test_a_survey_as_a_groups_first_step_finds_what_later_ones_do():
     group = dist.new_group()
-    with mock.patch.object(topology, "_identity_of", lambda place: "a serial number"):
-        first, second = (topology.survey(state_of(group).channel, group, torch.device("cpu")) for _ in range(2))
+    with mock.patch.object(groups, "_identity_of", lambda place: "a serial number"):
+        first, second = (groups.survey(state_of(group).channel, group, torch.device("cpu")) for _ in range(2))
     dist.destroy_process_group(group)
     assert first == second
 

@@ -29,10 +29,9 @@ from tilewright.distributed import (
     matmul_all_reduce,
     matmul_reduce_scatter,
     probes,
-    topology,
     tune,
 )
-from tilewright.distributed.groups import state_of
+from tilewright.distributed.groups import state_of, survey
 from tilewright.distributed.routes import FUSED, WHOLE, pipelined
 from tilewright.shapes import Shape
 from tilewright.storage import store
@@ -272,7 +271,7 @@ def test_every_tile_is_right_and_a_record_fuses_with_no_host_sync_and_in_a_graph
 
 def surveyed():
     group, place = dist.group.WORLD, torch.device("cuda", 0)
-    on_gpu, on_cpu = (topology.survey(state_of(group).channel, group, each) for each in (place, torch.device("cpu")))
+    on_gpu, on_cpu = (survey(state_of(group).channel, group, each) for each in (place, torch.device("cpu")))
     assert on_gpu["devices"] != on_cpu["devices"] and (on_gpu["backend"], on_gpu["hosts"]) == ("gloo", 1)
     return on_gpu
 

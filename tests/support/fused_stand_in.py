@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from tilewright.distributed import arenas, symmetric
+from tilewright.distributed import arenas
 from tilewright.lowering.arena import Room
 from tilewright.ops import fused
 from tilewright.spec.activations import activate
@@ -57,7 +57,9 @@ class StandIn:
     def connect(self, own, group):
         paths = self._everyones(self._path)
         paths = [self._path] * len(paths) if self.maps_itself else paths
-        return symmetric.Mapping([torch.from_file(path, True, len(own), dtype=torch.uint8) for path in paths], (own,))
+        return arenas.SymmetricMapping(
+            [torch.from_file(path, True, len(own), dtype=torch.uint8) for path in paths], (own,)
+        )
 
     def _everyones(self, value):
         values = [None] * self._group.size()
@@ -90,7 +92,7 @@ def standing_in(group, for_kernel=True):
         kernel["usable_tiles"] = lambda exchange, device: list(TILES)
         with (
             mock.patch.multiple(fused, **kernel) if for_kernel else contextlib.nullcontext(),
-            mock.patch.multiple(symmetric, allocate=stand_in.allocate, connect=stand_in.connect),
+            mock.patch.multiple(arenas, allocate_symmetric=stand_in.allocate, connect_symmetric=stand_in.connect),
             mock.patch.object(arenas, "is_capturing", lambda place: stand_in.capturing),
         ):
             yield stand_in

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from fused_stand_in import standing_in
 
-from tilewright.distributed import configure, mailboxes, records
+from tilewright.distributed import channel, configure, records
 from tilewright.distributed.groups import state_of
 from tilewright.storage import store
 
@@ -17,7 +17,7 @@ from tilewright.storage import store
 def new_group(shares_memory=True):
     """With state of its own, which a check may break."""
     group = dist.new_group()
-    with mock.patch.object(mailboxes, "SHARED_FOLDER", mailboxes.SHARED_FOLDER if shares_memory else "/nowhere"):
+    with mock.patch.object(channel, "SHARED_FOLDER", channel.SHARED_FOLDER if shares_memory else "/nowhere"):
         configure(group, timeout=30)
         assert state_of(group).channel.is_local == shares_memory
         yield group

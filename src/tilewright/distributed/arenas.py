@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from tilewright.distributed import symmetric
-from tilewright.distributed.channel import Channel
-from tilewright.distributed.terms import by_value
+from tilewright.distributed.channel import Channel, by_value
 from tilewright.spec.problem import round_up
 
 if TYPE_CHECKING:
@@ -23,17 +23,17 @@ _BYTES_PER_FLAG = 1024
 """An arena has a flag for so much data at least, so that one sized by its bytes alone does not run out of them."""
 _LEAST_BYTES = 2**20
 _rendezvous_count = 0
-"""torch numbers them for each process, not for each group, and ranks whose numbers differ never meet."""
+"""This process's rendezvous so far. torch counts them across groups, and ranks whose counts differ never meet."""
 
 Result = TypeVar("Result")
 
 
 class CannotFuse(RuntimeError):
-    """All ranks raise it together, and stay in step."""
+    """A call cannot be fused. All ranks raise it together, and stay in step."""
 
 
 def together(channel: Channel, topic: str, attempt: Callable[[], Result]) -> Result:
-    """If the attempt fails on any rank, all raise."""
+    """Make an attempt on every rank. If it fails on any, all raise `CannotFuse`."""
     failure = None
     try:
         result = attempt()
@@ -58,10 +58,12 @@ def synchronize(place: torch.device) -> None:
 
 
 class Arenas:
+    """A group's current arena, and the earlier ones that graphs still use."""
+
     def __init__(self, channel: Channel) -> None:
         self.current: Arena | None = None
         self._channel = channel
-        self._mapping: symmetric.Mapping | None = None
+        self._mapping: SymmetricMapping | None = None
         self._is_captured = False
         self._outgrown: list[Arena] = []
         """Those that graphs still use, until a fault."""
@@ -90,7 +92,10 @@ class Arenas:
                 words[ArenaWord.ABORT].fill_(Fault.DIFFERS << 16 | self._channel.rank << 8 | peer)
 
     def make_room(self, group: ProcessGroup, place: torch.device, room: Room, warily: bool = False) -> None:
-        """Every rank must call it. `warily`, they raise `CannotFuse` rather than risk a hang in torch's rendezvous."""
+        """Grow the arena if any rank needs more room. Every rank must call it.
+
+        With `warily`, they raise `CannotFuse` rather than risk a hang in torch's rendezvous.
+        """
         current = self.current
         fits = current is not None and current.room.union(room) == current.room
         wishes = [wish for wish in self._channel.gather("sizing the arena", None if fits else room) if wish]
@@ -109,7 +114,7 @@ class Arenas:
         self._build(group, place, grown if current is None else current.room.union(grown))
 
     def rebuild(self, group: ProcessGroup) -> None:
-        """After a fault, as the ranks' counts of calls may differ. Every rank must call it."""
+        """Replace the arena after a fault, as the ranks' counts of calls may differ. Every rank must call it."""
         if (old := self.current) is not None:
             # No peer's kernel can be running, as each rank has synchronised.
             self.current, self._mapping, self._outgrown, self._is_captured = None, None, [], False
@@ -128,7 +133,7 @@ class Arenas:
                     "the arena must grow, which it cannot during a graph's capture; make the call once before "
                     f"capturing, or call tw.distributed.configure(reserve_bytes={enough})"
                 )
-            own = symmetric.allocate(room.nbytes, place)
+            own = allocate_symmetric(room.nbytes, place)
             _first_data_word(own, room).fill_(token)
             synchronize(place)  # the old arena is idle from here on
             return own
@@ -146,7 +151,7 @@ class Arenas:
             channel.check(self.fault())
             tokens = channel.gather("marking the arena", token)
             _rendezvous_count += 1
-            mapping = together(channel, "mapping the arena", lambda: symmetric.connect(own, group))
+            mapping = together(channel, "mapping the arena", lambda: connect_symmetric(own, group))
             arena = together(channel, "clearing the arena", set_up)
         if self.current is not None and self._is_captured:
             self._outgrown.append(self.current)
@@ -155,3 +160,40 @@ class Arenas:
 
 def _first_data_word(memory: torch.Tensor, room: Room) -> torch.Tensor:
     return memory[room.data_offset :][:8].view(torch.int64)
+
+
+class SymmetricMapping(NamedTuple):
+    """A block of torch's symmetric memory on every rank. That API is private, so only the functions below use it."""
+
+    memories: list[Tensor]
+    """Each rank's bytes. They are valid only while the owners live."""
+    owners: tuple[Any, ...]
+
+
+def allocate_symmetric(nbytes: int, place: torch.device) -> Tensor:
+    import torch.distributed._symmetric_memory as symm_mem
+
+    with torch.cuda.device(place):
+        if (backend := symm_mem.get_backend(place)) != "CUDA":
+            raise RuntimeError(f"torch's symmetric memory has the backend {backend}, and CUDA is needed")
+        return symm_mem.empty(nbytes, dtype=torch.uint8, device=place)
+
+
+def connect_symmetric(own: Tensor, group: ProcessGroup) -> SymmetricMapping:
+    """Map the peers' blocks. Every rank must call it, with as many bytes."""
+    import torch.distributed._symmetric_memory as symm_mem
+
+    with torch.cuda.device(own.device):
+        with torch.cuda.use_mem_pool(_pool_for_tables(own.device)):
+            handle = symm_mem.rendezvous(own, group)
+        if handle.buffer_ptrs[handle.rank] != own.data_ptr():
+            raise RuntimeError("torch mapped a block of symmetric memory that begins before ours")
+        memories = [handle.get_buffer(rank, own.shape, torch.uint8, 0) for rank in range(group.size())]
+    return SymmetricMapping(memories, (own, handle))
+
+
+@functools.cache
+def _pool_for_tables(place: torch.device) -> torch.cuda.MemPool:
+    """A pool for a handle's tables of addresses, which Inductor would refuse in that of a graph that it warms up."""
+    with torch.cuda.device(place):
+        return torch.cuda.MemPool()

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.distributed.channel import OPERATION, CallKey
 from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Form, Tensors, check_call
-from tilewright.distributed.terms import OPERATION, Terms
 from tilewright.lowering.fused_call import as_bytes
 from tilewright.ops import eager, requests
 from tilewright.ops.aliasing import check_aliasing
@@ -83,7 +83,7 @@ class Setting(NamedTuple):
 
     form: Form
     exchange: Exchange
-    terms: Terms
+    terms: CallKey
     device: Device
     request: Request
     passes: Passes
@@ -191,7 +191,7 @@ def exchange_of(form: Form, dtype: torch.dtype, ranks: int, eight_bit: EightBit 
     return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated, eight_bit)
 
 
-def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str, eight_bit: EightBit | None) -> Terms:
+def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str, eight_bit: EightBit | None) -> CallKey:
     gathers = form.collective == "all_gather"
     whole = "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a"
     values = {
@@ -219,4 +219,4 @@ def _terms_of(form: Form, tensors: Tensors, asked: Asked, tracked: str, eight_bi
         values["bias"] = "None" if tensors.bias is None else "given"
     if form.collective == "all_reduce":
         values["c"] = "unread" if tensors.c is None or asked.beta == 0 else f"added with beta={float(asked.beta)}"
-    return Terms({name: str(value) for name, value in values.items()})
+    return CallKey({name: str(value) for name, value in values.items()})

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.distributed import dispatch, fusing, topology
+from tilewright.distributed import dispatch, fusing
 from tilewright.distributed.arenas import CannotFuse, synchronize
 from tilewright.distributed.calls import Call, setting_of
+from tilewright.distributed.channel import OPERATION, CallKey, name_ranks
 from tilewright.distributed.checks import Asked, Tensors
-from tilewright.distributed.groups import state_of
+from tilewright.distributed.groups import state_of, survey
 from tilewright.distributed.routes import WHOLE, Choice, Route, pipelined
 from tilewright.distributed.subjects import subject_of
-from tilewright.distributed.terms import OPERATION, Terms, name_ranks
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -99,7 +99,7 @@ class Contest:
             raise
         self.shape = results.out.shape
         own = {OPERATION: f"tuning {setting.terms.values[OPERATION]}", "save": str(save), "exhaustive": str(exhaustive)}
-        self._terms = Terms(setting.terms.values | own)
+        self._terms = CallKey(setting.terms.values | own)
 
     def decide(self, failed: Mapping[Route, str] | None = None, baseline: Baseline | None = None) -> Outcome:
         """The routes that `failed` are not run again. With a baseline, the whole route too is checked, against it."""
@@ -129,7 +129,7 @@ class Contest:
         if not self._saves:
             return False
         state, place, saved = self._state, self._subject.place, False
-        state.records.topologies[place] = topology.survey(state.channel, self._group, place)
+        state.records.topologies[place] = survey(state.channel, self._group, place)
         try:
             if state.channel.rank == 0:
                 saved = state.records.save(self._subject, outcome.choice, outcome.us, self._tries_fused)
@@ -145,8 +145,8 @@ class Contest:
         routes = [WHOLE, *dict.fromkeys(pipelined(chunks, spare * call.a.is_cuda) for chunks, spare in pipelines)]
         if self._tries_fused:
             routes += fusing.routes_for(call)[: None if exhaustive else _FUSED_TILES]
-        votes = self._state.channel.gather("listing the routes", [route.vote for route in routes])[0]
-        return tuple(map(Route.of_vote, votes))
+        votes = self._state.channel.gather("listing the routes", [route.code for route in routes])[0]
+        return tuple(map(Route.of_code, votes))
 
     def _fill(self, operand: Tensor, scale: Tensor | None, deviation: float = 1.0) -> None:
         if operand.dtype.itemsize > 1:

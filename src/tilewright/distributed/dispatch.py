@@ -9,20 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.distributed import fusing, topology, unfused
+from tilewright.distributed import fusing, unfused
 from tilewright.distributed.arenas import CannotFuse
 from tilewright.distributed.calls import Call, Results, Setting, call_of, new_results, setting_of
+from tilewright.distributed.channel import CallKey
 from tilewright.distributed.checks import Asked, Tensors
-from tilewright.distributed.groups import GroupState, state_of
+from tilewright.distributed.groups import GroupState, state_of, survey
 from tilewright.distributed.routes import FUSED, WHOLE, Route
 from tilewright.distributed.subjects import subject_of
-from tilewright.distributed.terms import Terms
 from tilewright.ops import observing
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_FOR_WHOLE = WHOLE.vote
+_FOR_WHOLE = WHOLE.code
 _FOR_A_SURVEY = 0
 """No route has this vote. Rank 0 must know what the group is made of before it can look for a record."""
 
@@ -54,12 +54,12 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "", 
     with state.in_step():
         vote = channel.agree(setting.terms, vote)[0]
         if vote == _FOR_A_SURVEY:
-            state.records.topologies[tensors.a.device] = topology.survey(channel, group, tensors.a.device)
+            state.records.topologies[tensors.a.device] = survey(channel, group, tensors.a.device)
     if vote == _FOR_A_SURVEY:
         return run(group, tensors, asked, tracked, obstacle)
     if prepared is None and vote == _FOR_WHOLE:
         return _as_agreed(state, WHOLE, unfused.run_bare, tensors, asked, setting, group)
-    route = Route.of_vote(vote)
+    route = Route.of_code(vote)
     prepared = prepared or _as_agreed(state, route, prepare, tensors, asked, tracked, setting)
     try:
         take(state, group, prepared.call, setting.terms, route, insists=False)
@@ -77,7 +77,7 @@ def prepare(tensors: Tensors, asked: Asked, tracked: str, setting: Setting) -> P
     return Prepared(call, results, writes_out)
 
 
-def take(state: GroupState, group: ProcessGroup, call: Call, terms: Terms, route: Route, insists: bool) -> None:
+def take(state: GroupState, group: ProcessGroup, call: Call, terms: CallKey, route: Route, insists: bool) -> None:
     """All ranks have agreed on the terms and the route. They all run it, or all raise `CannotFuse`."""
     if not route.is_fused:
         _as_agreed(state, route, unfused.run, call, route, group)
@@ -92,7 +92,7 @@ def _vote(
 ) -> int:
     records = state.records
     if state.forced is not None:
-        return state.forced.vote if obstacle is None else _FOR_WHOLE
+        return state.forced.code if obstacle is None else _FOR_WHOLE
     if not records.may_exist():
         return _FOR_WHOLE
     if tensors.a.device not in records.topologies:
@@ -101,10 +101,10 @@ def _vote(
     if obstacle is not None:
         records.stop_fusing(subject, obstacle)
     choice = records.find(subject)
-    return (choice.best if asked.method == "auto" else choice.unfused).vote
+    return (choice.best if asked.method == "auto" else choice.unfused).code
 
 
-def _insist_on_fused(state: GroupState, group: ProcessGroup, call: Call, terms: Terms) -> None:
+def _insist_on_fused(state: GroupState, group: ProcessGroup, call: Call, terms: CallKey) -> None:
     """With the cost model's tile, as a call that waits for no host cannot hear of another."""
     try:
         with state.in_step():

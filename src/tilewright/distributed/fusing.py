@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from tilewright.distributed.arenas import together
 from tilewright.distributed.calls import Call
+from tilewright.distributed.channel import CallKey
 from tilewright.distributed.epilogue import finish_preact
 from tilewright.distributed.groups import GroupState
 from tilewright.distributed.routes import FUSED, Route, fused_with
-from tilewright.distributed.terms import Terms
 from tilewright.lowering.fused_call import as_bytes
 from tilewright.runtime.devices import has_triton
 from tilewright.spec.plan import Tile
@@ -37,7 +37,7 @@ def routes_for(call: Call) -> list[Route]:
 
 
 def prepare(
-    state: GroupState, group: ProcessGroup, call: Call, terms: Terms, tile: Tile | None, insists: bool
+    state: GroupState, group: ProcessGroup, call: Call, terms: CallKey, tile: Tile | None, insists: bool
 ) -> Callable[[], None]:
     """All ranks return what launches the call, or all raise `CannotFuse`. A record alone does not insist."""
     channel, terms = state.channel, terms if tile is None else _with_tile(terms, tile)
@@ -76,9 +76,9 @@ def bind(state: GroupState, call: Call, tile: Tile | None) -> Callable[[], None]
 
 
 @functools.lru_cache(maxsize=_MOST_FAMILIAR)
-def _with_tile(terms: Terms, tile: Tile) -> Terms:
+def _with_tile(terms: CallKey, tile: Tile) -> CallKey:
     """Each tile needs room of its own in the arena."""
-    return Terms(terms.values | {"the tile": str(tile)})
+    return CallKey(terms.values | {"the tile": str(tile)})
 
 
 def _room(state: GroupState, call: Call, tile: Tile | None) -> Room:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import hashlib
 import math
+import socket
 import weakref
 from collections.abc import Iterator
 from numbers import Integral, Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from tilewright.distributed.arenas import Arenas, CannotFuse, synchronize
-from tilewright.distributed.channel import Channel, OutOfStep, Stranded
+from tilewright.distributed.channel import Channel, OutOfStep, Stranded, name_ranks
 from tilewright.distributed.records import GroupRecords
 from tilewright.distributed.routes import Route
-from tilewright.distributed.terms import name_ranks
+from tilewright.runtime.devices import device_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -26,7 +28,7 @@ _FALLBACK_TIMEOUT_S = 600.0
 
 
 class GroupState:
-    """It holds no reference to its group, and ends with it."""
+    """What we keep for one process group. It holds no reference to the group, and ends with it."""
 
     def __init__(self, group: ProcessGroup) -> None:
         if dist.get_backend(group) == "fake":
@@ -41,7 +43,7 @@ class GroupState:
         """Its peers may have queued one of the group's own, which would pair with this rank's next."""
 
     def raise_any_fault(self) -> None:
-        """It waits for nothing."""
+        """Raise if a kernel has reported a fault, without waiting for the GPU."""
         if self.arenas.current is not None and (fault := self.arenas.fault()):
             self.channel.check(fault)
 
@@ -52,7 +54,7 @@ class GroupState:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """Round anything that posts."""
+        """Guard a block that posts, so that no peer is left waiting if this rank drops out of it."""
         try:
             yield
         except Stranded as error:
@@ -183,3 +185,30 @@ def _timeout_of(group: ProcessGroup) -> float:
         return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
     except (AttributeError, IndexError, RuntimeError):  # not every backend has options
         return _FALLBACK_TIMEOUT_S
+
+
+def survey(channel: Channel, group: ProcessGroup, place: torch.device) -> dict[str, Any]:
+    """Describe what the group is made of, in a way that holds when its job is run again. Every rank must call it.
+
+    Hosts are only counted, as a container has a new name at each start.
+    """
+    own = (socket.gethostname(), _identity_of(place), device_of(place).name)
+    hosts, identities, names = zip(*channel.gather("describing the group", own), strict=True)
+    # Ranks that can fuse are known by the very GPUs, since the check and the timing were of the links between those.
+    devices = identities if channel.is_local else names  # a channel knows that only after its first step
+    return {
+        "ranks": channel.ranks,
+        "backend": _backend_for(group, place),
+        "hosts": len(set(hosts)),
+        "devices": hashlib.sha256(" ".join(sorted(devices)).encode()).hexdigest()[:16],
+    }
+
+
+def _identity_of(place: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(place).uuid) if place.type == "cuda" else place.type
+
+
+def _backend_for(group: ProcessGroup, place: torch.device) -> str:
+    """The group's backend for this device. It may have one for each type, as in `cpu:gloo,cuda:nccl`."""
+    backends = dict(each.partition(":")[::2] for each in dist.get_backend_config(group).split(","))
+    return backends.get(place.type) or str(dist.get_backend(group))

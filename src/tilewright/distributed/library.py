@@ -17,9 +17,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.distributed import dispatch, unfused
 from tilewright.distributed.calls import Results, exchange_of, new_results
+from tilewright.distributed.channel import OPERATION, CallKey
 from tilewright.distributed.checks import Asked, Form, Tensors, check_call, share_of, with_size
 from tilewright.distributed.groups import state_of
-from tilewright.distributed.terms import OPERATION, Terms
 from tilewright.ops import as_operators, flops, gradients
 from tilewright.ops.checks import Options
 from tilewright.ops.passes.choice import passes_for
@@ -202,7 +202,7 @@ def _run_scatter_sum(grad: Tensor, name: str, rank: int, ranks: int, dim: int, s
     state, passes = state_of(group), passes_for(grad, request)
     state.raise_any_fault()
     with state.in_step():
-        state.channel.agree(Terms({OPERATION: "the gradient of a gathered input", "its shape": str(list(shape))}))
+        state.channel.agree(CallKey({OPERATION: "the gradient of a gathered input", "its shape": str(list(shape))}))
     share = with_size(shape, dim, share_of(shape[dim], rank, ranks))
     exchange = exchange_of(
         Form("reduce_scatter", shape, dim, shape[-1], share, grad.dtype, None, request), grad.dtype, ranks

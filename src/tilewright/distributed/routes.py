@@ -1,4 +1,4 @@
-"""The ways in which a call can run, and their forms as a vote and as JSON."""
+"""The ways in which a call can run, and their forms as a code and as JSON."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tilewright.spec.plan import Tile
 
 _MOST_CHUNKS, _MOST_SPARE_SMS = 63, 255
-_FUSED_VOTES = (_MOST_CHUNKS + 1) * (_MOST_SPARE_SMS + 1)
+_FUSED_CODES = (_MOST_CHUNKS + 1) * (_MOST_SPARE_SMS + 1)
 """The first of them. A tile's sides follow as three digits."""
 _SIDE_UNIT, _SIDE_BASE = 32, 16
 
@@ -25,18 +25,18 @@ class Route(NamedTuple):
         return self.kind == "fused"
 
     @property
-    def vote(self) -> int:
-        """All of it, in a number that fits a post."""
+    def code(self) -> int:
+        """The whole route as one number, which fits a post's payload."""
         if not self.is_fused:
             return self.spare_sms * (_MOST_CHUNKS + 1) + self.chunks
-        return _FUSED_VOTES + sum(side // _SIDE_UNIT * _SIDE_BASE**digit for digit, side in enumerate(self.tile or ()))
+        return _FUSED_CODES + sum(side // _SIDE_UNIT * _SIDE_BASE**digit for digit, side in enumerate(self.tile or ()))
 
     @staticmethod
-    def of_vote(vote: int) -> Route:
-        if vote < _FUSED_VOTES:
-            spare_sms, chunks = divmod(vote, _MOST_CHUNKS + 1)
+    def of_code(code: int) -> Route:
+        if code < _FUSED_CODES:
+            spare_sms, chunks = divmod(code, _MOST_CHUNKS + 1)
             return WHOLE if chunks == 1 else pipelined(chunks, spare_sms)
-        sides = [(vote - _FUSED_VOTES) // _SIDE_BASE**digit % _SIDE_BASE * _SIDE_UNIT for digit in range(3)]
+        sides = [(code - _FUSED_CODES) // _SIDE_BASE**digit % _SIDE_BASE * _SIDE_UNIT for digit in range(3)]
         return fused_with(Tile(*sides)) if any(sides) else FUSED
 
     def to_json(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from tilewright.spec.problem import Exchange
 
 
 def view_by_rank(stack: Tensor, exchange: Exchange) -> Tensor | None:
-    """None if the rows of a whole `[leads, rows, columns]` lie in another order, or need padding."""
+    """A whole `[leads, rows, columns]` viewed as shards; None if its rows lie in another order, or need padding."""
     if exchange.leads != 1 or exchange.rows != exchange.ranks * exchange.shard:
         return None
     return stack.view(exchange.ranks, exchange.shard, stack.shape[2])

@@ -12,8 +12,8 @@ import tilewright as tw
 from tilewright.compat.common import as_extension, for_all_ranks_rows, refusing_together
 from tilewright.compat.flux.arguments import AllGatherOption, ReduceScatterOption, check_extents, check_matrix, spec_of
 from tilewright.compat.flux.profiling import ProfilingContext, check_context, report
+from tilewright.distributed.channel import OPERATION, CallKey
 from tilewright.distributed.groups import state_of
-from tilewright.distributed.terms import OPERATION, Terms
 from tilewright.ops.checks import check_output
 
 if TYPE_CHECKING:
@@ -293,4 +293,4 @@ def _on_any_rank(group: ProcessGroup, holds: bool, operation: str, shared: dict[
     state = state_of(group)
     state.raise_any_fault()
     with state.in_step():
-        return any(state.channel.agree(Terms({OPERATION: operation} | shared), holds))
+        return any(state.channel.agree(CallKey({OPERATION: operation} | shared), holds))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from tilewright.distributed.terms import by_value
+from tilewright.distributed.channel import by_value
 from tilewright.runtime.workers import one_line
 
 SHARING_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
