@@ -56,8 +56,8 @@ def test_every_schedule_is_drawn(plotted, words, series):
     assert "prediction" in picture.title
     assert ("sample group sizes" in picture.title) == ("sample group sizes" in picture.notes) == ("--groups" in words)
     for earlier, later in itertools.pairwise(sorted(picture.bars)):
-        assert earlier.lane < later.lane or earlier.end <= later.start
-    assert f" on {1 + max(bar.lane for bar in picture.bars)} CTAs" in picture.title
+        assert earlier.row < later.row or earlier.end <= later.start
+    assert f" on {1 + max(bar.row for bar in picture.bars)} CTAs" in picture.title
     if "--groups" not in words:
         assert f"predicted {max(bar.end for bar in picture.bars):.1f} us" in picture.printed
 
@@ -66,16 +66,16 @@ def test_parts_are_added_only_once_they_are_parked():
     plan = tw.explain(meta(256, 16384), meta(512, 16384).T, device="h100", schedule="stream_k", sms=21)
     deal = deal_of(plan, Request())
     bars = forecast(plan, Request(), deal)
-    parked = {bar.lane: bar.end for bar in bars if bar.series == "part that is parked"}
-    ready = {bar.lane: bar.end for bar in bars if bar.series == "tail"}
-    starts = {bar.lane: bar.start for bar in bars if bar.series == "adding the parked parts"}
+    parked = {bar.row: bar.end for bar in bars if bar.series == "part that is parked"}
+    ready = {bar.row: bar.end for bar in bars if bar.series == "tail"}
+    starts = {bar.row: bar.start for bar in bars if bar.series == "adding the parked parts"}
     awaited = {cta: units[-1].awaited for cta, units in enumerate(units_by_cta(deal)) if units[-1].awaited}
     assert starts == {cta: max(ready[cta], *map(parked.get, others)) for cta, others in awaited.items()} != ready
 
 
 def test_tickets_go_to_the_cta_that_is_free_first(plotted):
     bars = plotted("9000x256x256 --groups 9 --pass wgrad --schedule dynamic --sms 5").bars
-    assert max(bar.start for bar in bars) <= min({bar.lane: bar.end for bar in bars}.values())
+    assert max(bar.start for bar in bars) <= min({bar.row: bar.end for bar in bars}.values())
 
 
 @pytest.mark.parametrize("words", ["1024x1024x8192", "64x64x64 --backend torch", "64x64x64 --groups 2 --backend torch"])

@@ -1,4 +1,4 @@
-"""Drawing bars on lanes."""
+"""Drawing bars on rows."""
 
 import math
 import sys
@@ -12,7 +12,7 @@ BARS = [Bar(0, 0, 1, "first"), Bar(0, 1, 2, "first"), Bar(2, 0, 0, "instant")]
 
 
 def draw(path, bars=BARS, text="text"):
-    draw_timeline(bars, path, title=text, lane_label=text, time_label=text)
+    draw_timeline(bars, path, title=text, row_label=text, time_label=text)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_touching_bars_are_told_apart_and_an_instant_shows(matplotlib, tmp_path)
 
 
 def test_many_bars_are_rasterised(matplotlib, tmp_path):
-    draw(tmp_path / "a.svg", [Bar(lane, at, at + 1, "tile") for lane in range(132) for at in range(200)])
+    draw(tmp_path / "a.svg", [Bar(row, at, at + 1, "tile") for row in range(132) for at in range(200)])
     assert b"<image" in (tmp_path / "a.svg").read_bytes()
 
 
@@ -88,7 +88,7 @@ def test_only_our_own_chart_is_replaced(tmp_path, suffix):
     ours, theirs = tmp_path / f"ours{suffix}", tmp_path / f"theirs{suffix}"
     figure.suptitle("tilewright chart")
     figure.savefig(theirs, metadata={"Title": "tilewright chart"})
-    before, labels = theirs.read_bytes(), {"title": "", "lane_label": "", "time_label": ""}
+    before, labels = theirs.read_bytes(), {"title": "", "row_label": "", "time_label": ""}
     for end in (1, 2):
         draw_timeline([Bar(0, 0, end, "a")], ours, **labels)
     with pytest.raises(ValueError, match="not a chart that tilewright drew"):

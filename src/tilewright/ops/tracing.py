@@ -116,17 +116,17 @@ class trace:
             raise ValueError(f"there is nothing to draw, as {self._summary()}; name a backend other than torch")
         devices = list(dict.fromkeys(kernel.device for kernel in kernels))
         streams = list(dict.fromkeys((kernel.device, kernel.stream) for kernel in kernels))
-        lanes = 1 + max(max(kernel.sms) for kernel in kernels)
+        rows = 1 + max(max(kernel.sms) for kernel in kernels)
         bars = []
         for kernel in kernels:
             stream = f", stream {streams.index((kernel.device, kernel.stream))}" * (len(streams) > 1)
-            first_lane = lanes * devices.index(kernel.device)
+            first_row = rows * devices.index(kernel.device)
             bars += [
-                Bar(first_lane + unit.sm, unit.start_us, unit.end_us, kernel.name + stream) for unit in kernel.units
+                Bar(first_row + unit.sm, unit.start_us, unit.end_us, kernel.name + stream) for unit in kernel.units
             ]
-        lane_label = "SM" if len(devices) == 1 else f"SM, in blocks of {lanes} for {', '.join(map(str, devices))}"
+        row_label = "SM" if len(devices) == 1 else f"SM, in blocks of {rows} for {', '.join(map(str, devices))}"
         time_label = "ticks of the interpreter" if devices[0].type == "cpu" else "µs"
-        draw_timeline(bars, path, title=self._summary(), lane_label=lane_label, time_label=time_label)
+        draw_timeline(bars, path, title=self._summary(), row_label=row_label, time_label=time_label)
 
     def __str__(self) -> str:
         if self._kernels is None:

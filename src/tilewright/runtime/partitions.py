@@ -25,7 +25,7 @@ class _Entered(threading.local):
 
 _entered = _Entered()
 ever_entered = False
-"""Until then, in any thread, a call need not ask `is_inside_block`."""
+"""Whether any thread has entered a partition. Until then a call need not ask `is_inside_block`."""
 
 
 def is_inside_block() -> bool:
@@ -50,7 +50,7 @@ class Partition:
 
     @property
     def sms(self) -> int:
-        """As granted, which may be more than were asked for."""
+        """The count of SMs that were granted, which may be more than were asked for."""
         return self._sms
 
     @property
@@ -121,7 +121,7 @@ def ready_gpu(device: Any, purpose: str) -> int:
 
 @functools.cache
 def probe_of(place: torch.device) -> Callable[[], int | None]:
-    """What tells the SMs to which the device's current stream is confined, or None if it is not.
+    """A function that counts the SMs to which the device's current stream is confined, or gives None if it is not.
 
     It runs on every call, as the driver reuses the handles of streams. So it looks nothing up that it can keep.
     """
@@ -149,7 +149,7 @@ def probe_of(place: torch.device) -> Callable[[], int | None]:
 
 @functools.cache
 def _stream_of(index: int, numbers: tuple[int, ...]) -> int:
-    """One stream serves every partition of the same SMs.
+    """The stream of these granules, which serves every partition of the same SMs and is never destroyed.
 
     Destroying it would leave torch's allocator, autograd's nodes and CUDA graphs with a dangling handle.
     """

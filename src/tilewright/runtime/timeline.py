@@ -1,4 +1,4 @@
-"""Draw bars of time on numbered lanes. This needs matplotlib, the `plot` extra, which is imported only to draw."""
+"""Draw bars of time on numbered rows. This needs matplotlib, the `plot` extra, which is imported only to draw."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 class Bar(NamedTuple):
-    lane: int
+    row: int
     start: float
     end: float
     series: str
@@ -84,46 +84,46 @@ def rendered(figure: Figure, path: Path, dpi: int = 130) -> bytes:
 
 
 def draw_timeline(
-    bars: Sequence[Bar], path: str | os.PathLike[str], *, title: str, lane_label: str, time_label: str
+    bars: Sequence[Bar], path: str | os.PathLike[str], *, title: str, row_label: str, time_label: str
 ) -> None:
-    """Lane 0 is at the top, and the legend lists the series in the order of `bars`."""
+    """Draw the bars to a file. Row 0 is at the top, and the legend lists the series in the order of `bars`."""
     file, spans = check_picture(path), _spans_by_series(bars)
     from matplotlib.ticker import MaxNLocator
 
     everything = np.concatenate(list(spans.values()))
-    lanes, earliest, latest = everything[:, 0].max() + 1, min(everything[:, 1].min(), 0), everything[:, 2].max()
+    rows, earliest, latest = everything[:, 0].max() + 1, min(everything[:, 1].min(), 0), everything[:, 2].max()
     duration = latest - earliest or 1
     title = _wrapped(title, _TITLE_COLUMNS)
     legend_columns = math.ceil(len(spans) / _LEGEND_ROWS)
     labels = [_wrapped(series, _LEGEND_COLUMNS) for series in spans]
     legend_inches = _LINE_INCHES * sum(label.count("\n") + 1 for label in labels) / legend_columns
-    lane_inches = min(max(0.65 * lanes**0.5, lanes / 32), 24)
-    height = max(lane_inches, legend_inches) + 0.8 + _LINE_INCHES * title.count("\n")
+    row_inches = min(max(0.65 * rows**0.5, rows / 32), 24)
+    height = max(row_inches, legend_inches) + 0.8 + _LINE_INCHES * title.count("\n")
 
     figure = new_figure(_PLOT_INCHES + 0.5 + 2 * legend_columns, height)
     axes = figure.subplots()
     pixel = duration / (_PLOT_INCHES * _DPI)
     drawn = _add_series(axes, spans, pixel, rasterized=len(bars) > _MOST_VECTOR_BARS)
-    axes.set(xlim=(earliest - 8 * pixel, earliest + duration + 8 * pixel), ylim=(lanes - 0.5, -0.5))
+    axes.set(xlim=(earliest - 8 * pixel, earliest + duration + 8 * pixel), ylim=(rows - 0.5, -0.5))
     axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 4, 8, 10]))
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(title, loc="left", fontsize="medium", **_VERBATIM)
     axes.set_xlabel(time_label, **_VERBATIM)
-    axes.set_ylabel(_wrapped(lane_label, round(12 * height)), **_VERBATIM)
+    axes.set_ylabel(_wrapped(row_label, round(12 * height)), **_VERBATIM)
     _add_legend(axes, drawn, labels, legend_columns)
     write_whole(file, rendered(figure, file, _DPI))
 
 
 def _spans_by_series(bars: Sequence[Bar]) -> dict[str, np.ndarray]:
-    """Rows of lane, start and end."""
+    """For each series, an array with each bar's row, start and end."""
     if not bars:
         raise ValueError("bars is empty, so there is nothing to draw; pass at least one")
     found: dict[str, list[float]] = defaultdict(list)
     for bar in bars:
-        lane, start, end, series = bar
-        if not (lane >= 0 and -math.inf < start <= end < math.inf):
-            raise ValueError(f"bars holds {bar}; give each a lane of 0 or more, and finite times in order")
-        found[series] += lane, start, end
+        row, start, end, series = bar
+        if not (row >= 0 and -math.inf < start <= end < math.inf):
+            raise ValueError(f"bars holds {bar}; give each a row of 0 or more, and finite times in order")
+        found[series] += row, start, end
     return {series: np.array(numbers, dtype=float).reshape(-1, 3) for series, numbers in found.items()}
 
 
@@ -150,11 +150,11 @@ def _add_series(axes: Axes, spans: dict[str, np.ndarray], pixel: float, rasteriz
 
 
 def _corners(spans: np.ndarray, pixel: float) -> np.ndarray:
-    """A gap ends each bar, where an outline would blot out a short one. No bar is thinner than a pixel."""
-    lane, start, end = spans.T
+    """The bars' corners. A gap ends each, as an outline would blot out a short one, and none is under a pixel."""
+    row, start, end = spans.T
     length = end - start
     right = start + np.maximum(length - np.minimum(2 * pixel, length / 4), pixel)
-    top, bottom = lane - 0.42, lane + 0.42
+    top, bottom = row - 0.42, row + 0.42
     return np.stack([start, top, right, top, right, bottom, start, bottom], axis=1).reshape(-1, 4, 2)
 
 

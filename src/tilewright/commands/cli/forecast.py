@@ -29,7 +29,7 @@ class Picture(NamedTuple):
 
     def draw(self, path: Path) -> None:
         title = "\n".join([self.heading, *self.caveats])
-        draw_timeline(self.bars, path, title=title, lane_label="CTA", time_label=_TIME_LABEL)
+        draw_timeline(self.bars, path, title=title, row_label="CTA", time_label=_TIME_LABEL)
         for caveat in self.caveats:
             print(caveat, file=sys.stderr)
 
