@@ -20,11 +20,12 @@ import tilewright as tw
 from tilewright.commands.bench import contenders, environment, host, startup, suites
 from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.report import print_suite
-from tilewright.commands.bench.results import Row, SuiteResult, Timing
+from tilewright.commands.bench.results import Row, SuiteResult
 from tilewright.commands.bench.suites import SUITES, Race
 from tilewright.commands.cli import main
 from tilewright.measure import timing
 from tilewright.measure.accuracy import assert_accurate
+from tilewright.measure.results import Measurement
 from tilewright.planning import tuned
 from tilewright.spec.plan import Request
 
@@ -187,8 +188,12 @@ def test_epilogues_have_an_eager_and_a_compiled_baseline_that_do_the_whole_job(m
 
 
 def test_the_ratio_is_the_fastest_baseline_over_ours():
-    timings = {"torch": Timing("baseline", 30), "compiled": Timing("baseline", 20), "ours": Timing("ours", 10)}
-    fast, slow = Row(Case(1, 1, 1), timings), Row(Case(2, 2, 2), timings | {"ours": Timing("ours", 40)})
+    timings = {
+        "torch": Measurement("baseline", 30),
+        "compiled": Measurement("baseline", 20),
+        "ours": Measurement("ours", 10),
+    }
+    fast, slow = Row(Case(1, 1, 1), timings), Row(Case(2, 2, 2), timings | {"ours": Measurement("ours", 40)})
     assert SuiteResult("", "", [fast, slow]).summaries == {"ours": (pytest.approx(1), 0.5, "2x2x2", 2)}
 
 
@@ -370,7 +375,7 @@ def test_tables_fit_the_terminal_with_no_shape_or_number_cut(name, width):
     rows = [Row(case) for case in suite.cases]
     for row in rows:
         for each in suite.contenders(row.case, "hopper"):
-            row.timings[each.name] = Timing(each.role, 12345.6, *((plan, 11111.1) if each.name == "ours" else ()))
+            row.timings[each.name] = Measurement(each.role, 12345.6, *((plan, 11111.1) if each.name == "ours" else ()))
     console = Console(width=width, record=True, markup=False)
     print_suite(console, SuiteResult(name, suite.description, rows), 3000)
     lines = console.export_text().splitlines()

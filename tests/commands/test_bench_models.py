@@ -20,8 +20,9 @@ from tilewright.commands.bench.models.cases import WHOLE_MODELS, ModelCase
 from tilewright.commands.bench.models.products import plan_summaries, products_of
 from tilewright.commands.bench.models.tasks import TASKS, Sample
 from tilewright.commands.bench.report import print_suite
-from tilewright.commands.bench.results import Row, SuiteResult, Timing
+from tilewright.commands.bench.results import Row, SuiteResult
 from tilewright.commands.bench.suites import SUITES
+from tilewright.measure.results import Measurement
 from tilewright.nn import projection, shortcut
 from tilewright.shapes import read_shapes
 
@@ -235,7 +236,9 @@ def test_the_full_models_have_their_published_sizes_and_plans_for_a_card(case, p
 def test_the_table_fits_the_terminal(width):
     plan = "tilewright experts, tw.nn linears, our kernels for 12 of 18 products"
     roles = {"stock": "baseline", "ours": "ours", "experts only": "extra"}
-    rows = [Row(case, {name: Timing(role, 123456.0, plan) for name, role in roles.items()}) for case in WHOLE_MODELS]
+    rows = [
+        Row(case, {name: Measurement(role, 123456.0, plan) for name, role in roles.items()}) for case in WHOLE_MODELS
+    ]
     console = Console(width=width, record=True, markup=False)
     print_suite(console, SuiteResult("models", SUITES["models"].description, rows), 3000)
     lines = console.export_text().splitlines()

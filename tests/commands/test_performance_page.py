@@ -12,22 +12,26 @@ from test_sweep import VERSION_1 as SWEEP
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.projection import project
 from tilewright.commands.bench.report import overall_figures
-from tilewright.commands.bench.results import Figure, Report, Row, SuiteResult, Timing
+from tilewright.commands.bench.results import Figure, Report, Row, SuiteResult
 from tilewright.commands.bench.suites import SUITES, random_suite
 from tilewright.commands.charts import SuiteBar, draw_speedups
 from tilewright.commands.cli import main
 from tilewright.commands.cli.performance import summaries
 from tilewright.commands.cli.performance.page import Page
+from tilewright.measure.results import Measurement
 from tilewright.spec.plan import Tile
 
 MANUAL = Path(__file__).parents[2] / "docs" / "performance.md"
 CARD = Environment("NVIDIA Z9 80GB HBM3", 132, 3000.0, False, {"torch": "2.11", "triton": "3.6"}, "2026-12-29")
 TIMINGS = {
-    **{name: Timing("baseline", 30.0, peak_bytes=4, sustained_us=50.0) for name in ("torch", "stock", "data-parallel")},
-    "ours": Timing("ours", 20.0, "hopper 128x256x64 stream_k on 132 CTAs", 1.0, 3, 1500.0, 132, sustained_us=40.0),
-    **{name: Timing("extra", 24.0, "torch") for name in ("auto", "static")},
-    **{name: Timing("reference", 10.0) for name in ("neighbour", "padded")},
-    "66 SMs": Timing("part", 32.0, sms=66),
+    **{
+        name: Measurement("baseline", 30.0, peak_bytes=4, sustained_us=50.0)
+        for name in ("torch", "stock", "data-parallel")
+    },
+    "ours": Measurement("ours", 20.0, "hopper 128x256x64 stream_k on 132 CTAs", 1.0, 3, 1500.0, 132, sustained_us=40.0),
+    **{name: Measurement("extra", 24.0, "torch") for name in ("auto", "static")},
+    **{name: Measurement("reference", 10.0) for name in ("neighbour", "padded")},
+    "66 SMs": Measurement("part", 32.0, sms=66),
 }
 SURVEYED = ["import", "first call", "sweep of M", "peak scratch"]
 SURVEYED += [f"{name}: {side}" for name in ("repeated shape", "new M") for side in ("ours", "torch")]

@@ -10,14 +10,15 @@ from manual import ROOT
 
 import tilewright as tw
 from tilewright.commands.bench.cases import Case
-from tilewright.commands.bench.results import RESULTS_FILE
+from tilewright.commands.bench.results import RESULTS_FILE, Report
 from tilewright.commands.bench.suites import shapes_suite
 from tilewright.commands.cli import main
 from tilewright.commands.cli.performance import page
 from tilewright.commands.cli.records import EXPORT_FILE
+from tilewright.commands.sweep.results import read_results
 from tilewright.planning.calibration import CALIBRATIONS
 from tilewright.storage import record, store
-from tilewright.tuning import reports
+from tilewright.tuning import ranking
 
 
 @pytest.fixture
@@ -94,6 +95,11 @@ def test_a_sweep_is_reported(run):
     assert "too few distinct dense shapes" in run("calibrate sweep.jsonl --no-save")[1]
 
 
+def test_a_sweep_s_rows_are_written_as_they_were_read(run):
+    _, rows = read_results(Path("sweep.jsonl"))
+    assert [row.to_line() for row in rows] == Path("sweep.jsonl").read_text().splitlines(keepends=True)[1:]
+
+
 def test_the_results_of_bench_are_read(run, monkeypatch):
     shutil.copy(ROOT / "docs/performance.md", "page.md")
     assert "suite 'shapes' is not on the page" in run("report bench.json --update page.md")[1]
@@ -102,10 +108,13 @@ def test_the_results_of_bench_are_read(run, monkeypatch):
     (row,) = found.result.rows
     assert (found.environment.card, row.timings["ours"].us) == ("NVIDIA H200", 7.02866663535436)
     assert row.ratios["ours"] == pytest.approx(2.0155173906)
+    texts = Report(found.environment, "hopper", [found.result]).as_json(), Path("bench.json").read_text()
+    new, old = (json.loads(text)["suites"][0]["rows"][0]["timings"] for text in texts)
+    assert new == old
 
 
 def test_each_file_may_be_replaced_only_by_the_command_that_wrote_it(run):
     kinds = {"bench.json": RESULTS_FILE, "records.json": EXPORT_FILE}
-    kinds |= {"tuning.json": reports.JSON_FILE, "tuning.csv": reports.CSV_FILE}
+    kinds |= {"tuning.json": ranking.JSON_FILE, "tuning.csv": ranking.CSV_FILE}
     for name, kind in kinds.items():
         assert [path.name for path in Path().glob("*.*") if kind.matches(path)] == [name]

@@ -78,7 +78,7 @@ def test_the_model_alone_gives_the_plans_that_calls_would_take(run, out, monkeyp
     for row in rows:
         product = Product(row.shape)
         plan = product.explain(H100)
-        assert (plan.backend == "torch") if row.auto_takes_torch else (plan == row.trials[0].plan)
+        assert (plan.backend == "torch") if row.auto_takes_torch else (plan == row.trials[0].chosen_plan)
     assert len({row.auto_takes_torch for row in rows}) == 2 and not header.is_measured and not run.referee.raced
     assert "predicted, and not measured" in run("report sweep.jsonl")[1]
 
@@ -358,4 +358,4 @@ def test_a_sweep_on_a_gpu(out):
         main(["sweep", "--random", "6", "--multiple-of", "64", "--out", str(out)])
     rows = list(read_results(out)[1])
     assert ending.value.code == 0 and len(rows) == 6
-    assert all(row.trials[0].us and row.torch_us and row.torch == "torch.mm" for row in rows)
+    assert all(row.trials[0].us and row.baseline.us and row.baseline.plan == "torch.mm" for row in rows)

@@ -128,12 +128,12 @@ def rankings(cache, tmp_path_factory):
 
 
 def names(ranking):
-    return [entry.name for entry in ranking.entries]
+    return [entry.plan for entry in ranking.entries]
 
 
 def test_routes_are_ranked_beside_torch_and_the_notes_say_what_is_chosen(rankings):
     ranking = rankings["close"]
-    assert [(entry.choice, entry.time.us, entry.is_untuned) for entry in ranking.entries] == [
+    assert [(entry.choice, entry.us, entry.is_untuned) for entry in ranking.entries] == [
         ({"kind": "pipelined", "chunks": 2, "spare_sms": 0}, pytest.approx(97), False),
         ({"kind": "whole"}, pytest.approx(100), True),
         ({"kind": "pipelined", "chunks": 4, "spare_sms": 0}, pytest.approx(120), False),

@@ -143,7 +143,7 @@ def _report_failures(ranking: Ranking) -> None:
 def _reasons(ranking: Ranking, rank: int) -> tuple[str, ...]:
     entry = ranking.entries[rank]
     reasons = [
-        f"number {rank + 1} of {ranking.tried} plans tried, at {ranking.tflops(entry):.3g} TFLOP/s: {entry.name}"
+        f"number {rank + 1} of {ranking.tried} plans tried, at {ranking.tflops(entry):.3g} TFLOP/s: {entry.plan}"
     ]
     if speedup := ranking.speedup(entry):
         reasons.append(f"{speedup:.2f} times the speed of {ranking.baseline}")

@@ -1,22 +1,35 @@
-"""What tuning one problem found, whether it is a dense, a grouped or a collective one."""
+"""The tuner's ranking of one problem's candidates, and rankings as JSON and as CSV. Both are shape files too."""
 
 from __future__ import annotations
 
+import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tilewright.measure.results import Measurement, rounded
 from tilewright.shapes import Shape
+from tilewright.shapes.files import columns_of, table_of
+from tilewright.storage.files import FileKind
 
 _LEAST_NOISE = 0.01
 """Runs of one kernel differ by about this share, however well the rounds of one run agree."""
 _STANDARD_ERRORS = 2
 _MEDIAN_ERROR_PER_DEVIATION = 1.253 * 1.483
 """Of normal samples: the standard error of their median, over their median absolute deviation and √(1/n)."""
+FORMAT, VERSION = "tilewright-tuning", 1
+_COLUMNS = (
+    *("rank", "us", "error_us", "tflops", "speedup", "within_noise", "untuned", "predicted_us", "description", "plan"),
+    *("torch", "torch_us", "failure", "version"),
+)
+JSON_FILE = FileKind.of_json("the rankings of `tune` as JSON", FORMAT, VERSION)
+CSV_FILE = FileKind.starting_with("the rankings of `tune` as CSV", rf"[\w,]+,{','.join(_COLUMNS)}\r?\n".encode())
 
 
 class Time(NamedTuple):
+    """A median time, and its standard error."""
+
     us: float
     error_us: float = 0.0
 
@@ -31,28 +44,18 @@ class Time(NamedTuple):
         return abs(self.us - other.us) <= noise
 
 
-class Entry(NamedTuple):
-    """A candidate that passed its check."""
-
-    name: str
-    choice: dict[str, Any]
-    """As JSON: `Plan.to_dict()`, or a collective's route."""
-    time: Time
-    predicted_us: float | None = None
-    is_untuned: bool = False
-    """It is what runs with no record."""
-
-
 class Failure(NamedTuple):
     name: str
     reason: str
 
 
 class Ranking(NamedTuple):
+    """What tuning one problem found, whether it is a dense, a grouped or a collective one."""
+
     shape: Shape
     flops: int
-    entries: tuple[Entry, ...]
-    """The fastest first."""
+    entries: tuple[Measurement, ...]
+    """The candidates that passed their checks, the fastest first."""
     baseline: str
     """What torch ran."""
     baseline_time: Time | None
@@ -60,19 +63,67 @@ class Ranking(NamedTuple):
     failures: tuple[Failure, ...] = ()
     notes: tuple[str, ...] = ()
     saved: bool = False
-    """Later processes will find its record."""
+    """Whether later processes will find its record."""
 
-    def reported(self, top: int) -> dict[int, Entry]:
-        """By rank. Beside the top there is always the untuned plan, and after a winning torch the best of ours."""
+    def reported(self, top: int) -> dict[int, Measurement]:
+        """The entries to show, by rank: the top ones, the untuned plan, and after a winning torch the best of ours."""
         top = max(top, 2) if self.entries and self.entries[0].choice == {"backend": "torch"} else top
         return {rank: entry for rank, entry in enumerate(self.entries, 1) if rank <= top or entry.is_untuned}
 
-    def tflops(self, entry: Entry) -> float:
-        return self.flops / entry.time.us / 1e6
+    def tflops(self, entry: Measurement) -> float:
+        return self.flops / entry.us / 1e6
 
-    def speedup(self, entry: Entry) -> float | None:
-        return None if self.baseline_time is None else self.baseline_time.us / entry.time.us
+    def speedup(self, entry: Measurement) -> float | None:
+        return None if self.baseline_time is None else self.baseline_time.us / entry.us
 
-    def is_tied(self, entry: Entry) -> bool:
-        """It is not the winner, but as good as far as the timings can tell."""
-        return entry is not self.entries[0] and entry.time.is_within_noise_of(self.entries[0].time)
+    def is_tied(self, entry: Measurement) -> bool:
+        """Whether an entry that did not win is as fast as the winner, as far as the timings can tell."""
+        best = self.entries[0]
+        return entry is not best and Time(entry.us, entry.error_us).is_within_noise_of(Time(best.us, best.error_us))
+
+
+def as_json(rankings: Sequence[Ranking], top: int, environment: dict[str, Any]) -> str:
+    shapes = [
+        {
+            **ranking.shape.fields(),
+            **_about_torch(ranking),
+            "ranked": list(_ranked(ranking, top)),
+            "tried": ranking.tried,
+            "failures": [{"description": name, "failure": reason} for name, reason in ranking.failures],
+            "notes": list(ranking.notes),
+            "saved": ranking.saved,
+        }
+        for ranking in rankings
+    ]
+    document = {"format": FORMAT, "version": VERSION, "environment": environment, "shapes": shapes}
+    return json.dumps(document, indent=1) + "\n"
+
+
+def as_csv(rankings: Sequence[Ranking], top: int) -> str:
+    """A row for each ranked plan, and one for each failure."""
+    rows = []
+    for ranking in rankings:
+        common = ranking.shape.fields() | _about_torch(ranking) | {"version": VERSION}
+        rows += [common | entry | {"plan": json.dumps(entry["plan"])} for entry in _ranked(ranking, top)]
+        rows += [common | {"description": name, "failure": reason} for name, reason in ranking.failures]
+    return table_of(rows, [*columns_of(ranking.shape for ranking in rankings), *_COLUMNS])
+
+
+def _about_torch(ranking: Ranking) -> dict[str, Any]:
+    return {"torch": ranking.baseline, "torch_us": rounded(ranking.baseline_time and ranking.baseline_time.us)}
+
+
+def _ranked(ranking: Ranking, top: int) -> Iterator[dict[str, Any]]:
+    for rank, entry in ranking.reported(top).items():
+        yield {
+            "rank": rank,
+            "us": rounded(entry.us),
+            "error_us": rounded(entry.error_us),
+            "tflops": rounded(ranking.tflops(entry)),
+            "speedup": rounded(ranking.speedup(entry)),
+            "within_noise": ranking.is_tied(entry),
+            "untuned": entry.is_untuned,
+            "predicted_us": rounded(entry.predicted_us),
+            "description": entry.plan,
+            "plan": entry.choice,
+        }

@@ -6,13 +6,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from tilewright.measure.results import Measurement
 from tilewright.planning import calibration, evidence, planner, tuned
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Epilogue, Problem
 from tilewright.tuning.products import Product
-from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
+from tilewright.tuning.ranking import Failure, Ranking, Time
 from tilewright.tuning.referee import CannotRace, Outcome, Referee
 from tilewright.tuning.trials import SCREENING, THOROUGH, Method
 
@@ -112,8 +113,7 @@ def keep(found: Found, referee: Referee) -> bool:
 def ranking_of(found: Found, product: Product, saved: bool) -> Ranking:
     finals = found.finals
     entries = tuple(
-        Entry(plan.description, plan.to_dict(), finals.times[plan], plan.predicted_us, plan == found.untuned)
-        for plan in found.plans
+        Measurement.of_plan(plan, *finals.times[plan], is_untuned=plan == found.untuned) for plan in found.plans
     )
     failures = tuple(Failure(plan.description, reason) for plan, reason in found.failures.items())
     shape, baseline = product.shape, (finals.baseline, finals.baseline_time)

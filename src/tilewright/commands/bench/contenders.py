@@ -6,20 +6,16 @@ import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 
 import tilewright as tw
 from tilewright.commands.bench.cases import AnyCase, Case, Operands
 from tilewright.measure.accuracy import assert_accurate
+from tilewright.measure.results import Role
 from tilewright.spec.activations import activate, resolve
 from tilewright.spec.plan import Plan
-
-Role = Literal["ours", "baseline", "extra", "reference", "part", "component"]
-"""The fastest baseline is set against ours and against each extra, such as `auto`. A reference is set against ours.
-A part is ours on fewer SMs, and is set against ours by its speed for each SM. A component does only some of
-the job, and is set against nothing."""
 
 # torch rounds after every step of an epilogue, so it is held only to computing the same thing.
 TORCH_RELATIVE_ERROR = 0.02

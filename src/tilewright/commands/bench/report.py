@@ -34,12 +34,12 @@ from tilewright.commands.bench.results import (
     Row,
     SuiteResult,
     Summary,
-    Timing,
     families,
     summarise,
 )
 from tilewright.commands.table import Table
 from tilewright.commands.terminal import print_failure
+from tilewright.measure.results import Measurement
 
 # With fewer operations for each byte moved, a product is limited by memory on any recent card.
 _MEMORY_BOUND_FLOPS_PER_BYTE = 100
@@ -98,7 +98,7 @@ def _race_table(rows: Sequence[Row], bandwidth_gb_s: float) -> Table[Row]:
     table = case_table(rows, lambda row: row.case)
     sides = _names_of(rows, "baseline", "ours")
 
-    def for_each_side(header: str, value: Callable[[Timing], float | None], spec: str) -> None:
+    def for_each_side(header: str, value: Callable[[Measurement], float | None], spec: str) -> None:
         for name in sides:
             table.figure(header.format(name), _of(name, lambda each: value(each) or None), spec)
 
@@ -204,7 +204,7 @@ def _names_of(rows: Sequence[Row], *roles: str) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name, each in row.timings.items() if each.role in roles))
 
 
-def _of(name: str, value: Callable[[Timing], float | None]) -> Callable[[Row], float | None]:
+def _of(name: str, value: Callable[[Measurement], float | None]) -> Callable[[Row], float | None]:
     """A column's function: `value` of the named candidate, in the rows in which it was timed."""
     return lambda row: value(row.timings[name]) if name in row.timings else None
 

@@ -11,38 +11,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.commands.bench.cases import AnyCase
-from tilewright.commands.bench.contenders import Role
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.models.cases import ModelCase
 from tilewright.commands.bench.projection import Projection
+from tilewright.measure.results import Measurement
 from tilewright.storage.files import FileKind, open_text
 
 FORMAT = "tilewright-bench"
 FORMAT_VERSION = 1
 """Raised when a key is removed or changes meaning. Adding a key does not raise it."""
 RESULTS_FILE = FileKind.of_json("the results of `bench`", FORMAT, FORMAT_VERSION)
+_TIMING_KEYS = ("role", "us", "plan", "predicted_us", "peak_bytes", "weight_gb_s", "sms", "products", "sustained_us")
 ALL_PARTS = "all budgets"
 """The summary of every candidate whose role is `part`."""
 GEMM, COLLECTIVE, LATENCY, PAIR = "gemm", "collective", "latency", "pair"
 AUTO, PIPELINED, FUSED_WAY, NO_LINK, TORCH_FUSED = "ours", "pipelined", "fused", "fused without link", "torch fused"
-
-
-@dataclass(frozen=True)
-class Timing:
-    role: Role
-    us: float
-    plan: str | None = None
-    predicted_us: float | None = None
-    peak_bytes: int | None = None
-    """The most memory that a call allocates at once, its results included."""
-    weight_gb_s: float | None = None
-    """The size of the weights in use, over the call's time."""
-    sms: int | None = None
-    """The `sms` that our call was given."""
-    products: dict[str, str] | None = None
-    """In a whole model, the plan of each distinct product that was switched to tilewright."""
-    sustained_us: float | None = None
-    """Over seconds of calls back to back, where `us` is of short bursts."""
 
 
 @dataclass
@@ -50,7 +33,7 @@ class Row:
     """The race of one case. A candidate that failed has an error and no timing."""
 
     case: AnyCase | ModelCase
-    timings: dict[str, Timing] = field(default_factory=dict)
+    timings: dict[str, Measurement] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     eager: bool = False
     """No graph was used, since the baseline or ours could not be captured."""
@@ -93,7 +76,7 @@ class Row:
     def sustained(self) -> Row:
         """The same race by its sustained times, if it has any."""
         timings = {
-            name: Timing(each.role, each.sustained_us, sms=each.sms)
+            name: Measurement(each.role, each.sustained_us, sms=each.sms)
             for name, each in self.timings.items()
             if each.sustained_us
         }
@@ -202,8 +185,9 @@ def _suite_json(suite: SuiteResult) -> dict[str, Any]:
 
 
 def _row_json(row: Row) -> dict[str, Any]:
+    timings = {name: {key: getattr(each, key) for key in _TIMING_KEYS} for name, each in row.timings.items()}
     ratios = {"ratios": row.ratios, "sustained_ratios": row.sustained.ratios}
-    return asdict(row) | {"label": str(row.case), "family": row.case.family} | ratios
+    return asdict(row) | {"label": str(row.case), "family": row.case.family, "timings": timings} | ratios
 
 
 def _summary_json(rows: Sequence[Row]) -> dict[str, Any]:
@@ -254,8 +238,8 @@ def suite_from_json(found: Any, cases: Sequence[Any]) -> SuiteResult:
     return SuiteResult(found["name"], found["description"], rows, figures, projections=projections)
 
 
-def _timing(found: Any) -> Timing:
-    timing = Timing(**_fields_of(Timing, found))
+def _timing(found: Any) -> Measurement:
+    timing = Measurement(**_fields_of(Measurement, found))
     for us in (timing.us, timing.sustained_us or timing.us):
         if type(us) not in (int, float) or not 0 < us < math.inf:
             raise ValueError(f"its time of {us!r:.20} is not a positive number")

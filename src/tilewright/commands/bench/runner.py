@@ -20,8 +20,9 @@ from tilewright.commands.bench.models.cases import ModelCase
 from tilewright.commands.bench.models.entrants import Entrant, switched_twins, time_in_turns
 from tilewright.commands.bench.models.products import products_of
 from tilewright.commands.bench.models.tasks import TASKS
-from tilewright.commands.bench.results import Row, SuiteResult, Timing
+from tilewright.commands.bench.results import Row, SuiteResult
 from tilewright.commands.bench.suites import ModelRace, Race, Suite, Survey
+from tilewright.measure.results import Measurement
 from tilewright.measure.timing import peak_bytes, race, race_eagerly, waits_for_gpu
 from tilewright.runtime.workers import one_line
 from tilewright.storage.files import DISK_FULL
@@ -149,9 +150,9 @@ def _call_on_set(contender: Contender, operand_sets: Sequence[Any], index: int) 
     contender(operand_sets[index])
 
 
-def _timing(suite: Race, contender: Contender, operands: Any, us: float) -> Timing:
+def _timing(suite: Race, contender: Contender, operands: Any, us: float) -> Measurement:
     case, plans = contender.case, contender.plans(torch.device("cuda"))
-    return Timing(
+    return Measurement(
         contender.role,
         us,
         plan=describe_plans(plans) or None,

@@ -29,9 +29,9 @@ from tilewright.spec.plan import counted
 from tilewright.spec.problem import BACKENDS
 from tilewright.storage import store
 from tilewright.storage.files import RunOutput
-from tilewright.tuning import reports, search
+from tilewright.tuning import search
 from tilewright.tuning.products import Product
-from tilewright.tuning.ranking import Failure, Ranking
+from tilewright.tuning.ranking import CSV_FILE, JSON_FILE, Failure, Ranking, as_csv, as_json
 from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
 
 _STORING_SHARE = 0.02
@@ -215,8 +215,8 @@ def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings
 def _check_outputs(settings: _Settings) -> None:
     arguments.check_apart({"--json": settings.json, "--csv": settings.csv}, {"--shapes": settings.path})
     arguments.check_apart({"--csv": settings.csv}, {"--json": settings.json})
-    arguments.check_writable("--json", settings.json, reports.JSON_FILE)
-    arguments.check_writable("--csv", settings.csv, reports.CSV_FILE)
+    arguments.check_writable("--json", settings.json, JSON_FILE)
+    arguments.check_writable("--csv", settings.csv, CSV_FILE)
 
 
 class Reporter:
@@ -229,8 +229,8 @@ class Reporter:
         self._rankings: list[Ranking] = []
         self._console, self._store_after = terminal.output(), 0.0
         self._outputs = (
-            RunOutput(json, lambda: reports.as_json(self._rankings, top, asdict(self._environment)), terminal.note),
-            RunOutput(csv, lambda: reports.as_csv(self._rankings, top), terminal.note),
+            RunOutput(json, lambda: as_json(self._rankings, top, asdict(self._environment)), terminal.note),
+            RunOutput(csv, lambda: as_csv(self._rankings, top), terminal.note),
         )
         if not is_silent:
             self._environment = measure_environment(on_gpu)
@@ -275,10 +275,10 @@ def print_ranking(console: Console, ranking: Ranking, top: int) -> None:
     shown = ranking.reported(top)
     table = Table(shown)
     table.figure("rank", lambda rank: f"{'~' * ranking.is_tied(shown[rank])}{rank}")
-    table.figure("us", lambda rank: shown[rank].time.us, ".1f")
+    table.figure("us", lambda rank: shown[rank].us, ".1f")
     table.figure("TFLOP/s", lambda rank: ranking.tflops(shown[rank]), ".1f")
     table.figure("speedup", lambda rank: ranking.speedup(shown[rank]), ".2f")
-    table.text("plan", lambda rank: shown[rank].name + " (untuned)" * shown[rank].is_untuned)
+    table.text("plan", lambda rank: f"{shown[rank].plan}{' (untuned)' * shown[rank].is_untuned}")
     table.print(console)
     for note in ["~ is within noise of the fastest"] * any(map(ranking.is_tied, shown.values())) + list(ranking.notes):
         console.print(note, soft_wrap=True)

@@ -82,7 +82,8 @@ def samples_of(rows: Iterable[SweepRow], device: Device) -> Iterator[TimedShape]
         product, timed = Product(row.shape), []
         try:
             problem, request = at_capacity(product.problem_on(device)), product.request_on(device)
-            for plan, _, us in row.trials:
+            for trial in row.trials:
+                plan, us = trial.chosen_plan, trial.us
                 is_usual = not (plan.grid or definition_of(plan.schedule).by_ticket)
                 if us and is_usual and planner.is_on_menu(problem, device, request, plan):
                     timed.append((planner.pinned(problem, device, request, plan), us))
@@ -90,7 +91,7 @@ def samples_of(rows: Iterable[SweepRow], device: Device) -> Iterator[TimedShape]
             continue
         if len(timed) > 1 and (identity := hash((problem, request))) not in seen:
             seen.add(identity)
-            torch_us = row.torch_us if evidence.fits_library(problem, device) else None
+            torch_us = row.baseline.us if evidence.fits_library(problem, device) else None
             candidates, times = map(list, zip(*timed, strict=True))
             yield TimedShape(problem, device, planner.budget(device, request), candidates, times, torch_us)
 

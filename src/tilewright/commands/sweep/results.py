@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 from filelock import FileLock
 
 from tilewright import __version__
+from tilewright.measure.results import Measurement, rounded
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.shapes.fields import from_fields
 from tilewright.shapes.files import MAX_ROWS
@@ -90,12 +91,6 @@ class SweepHeader(NamedTuple):
         return SweepHeader(card, dict(found["settings"]), dict(found["versions"]), str(found["date"]))
 
 
-class Trial(NamedTuple):
-    plan: Plan
-    predicted_us: float
-    us: float | None = None
-
-
 class SweepRow(NamedTuple):
     """What a sweep found for one shape."""
 
@@ -104,30 +99,45 @@ class SweepRow(NamedTuple):
     shape: Shape
     flops: int = 0
     bytes_moved: int = 0
-    trials: tuple[Trial, ...] = ()
-    """The untuned plan first. There are none if that failed."""
+    trials: tuple[Measurement, ...] = ()
+    """Our plans, the untuned one first. There are none if that failed."""
+    baseline: Measurement = Measurement("baseline")
+    """torch. It has a prediction only where `auto` may take torch, as the model knows only those products."""
     auto_takes_torch: bool = False
-    torch_predicted_us: float | None = None
-    """None where `auto` may not take torch, as the model knows only those products."""
-    torch_us: float | None = None
-    torch: str | None = None
-    """What torch ran."""
     failures: tuple[str, ...] = ()
 
+    @property
+    def times_us(self) -> tuple[float, float]:
+        """Our untuned time and torch's: measured, or else predicted. torch's is 0 if it has none."""
+        ours, torch = self.trials[0], self.baseline
+        return (ours.us, torch.us) if ours.us else (ours.predicted_us or 0, torch.predicted_us or 0)
+
+    @property
+    def speedup(self) -> float:
+        """torch's time over our untuned one; 0 if torch has none."""
+        our_us, torch_us = self.times_us
+        return torch_us / our_us
+
     def to_line(self) -> str:
-        plans = [{"plan": plan.to_dict(), **_times(predicted_us=guess, us=us)} for plan, guess, us in self.trials]
+        plans = [{"plan": each.choice, **_times_json(each)} for each in self.trials]
         row = {"index": self.position, "shape": self.shape.fields(), "flops": self.flops, "bytes": self.bytes_moved}
         row |= {"plans": plans, "auto": "torch" if self.auto_takes_torch else "ours"}
-        row |= _times(torch_predicted_us=self.torch_predicted_us, torch_us=self.torch_us)
-        row |= {name: value for name, value in (("torch", self.torch), ("failures", self.failures)) if value}
+        row |= _times_json(self.baseline, "torch_")
+        row |= {name: value for name, value in (("torch", self.baseline.plan), ("failures", self.failures)) if value}
         return json.dumps(row, separators=(",", ":")) + "\n"
 
     @staticmethod
     def from_json(found: Any) -> SweepRow:
         trials = tuple(
-            Trial(Plan.from_dict(each["plan"]), _positive(each["predicted_us"]), _time(each, "us"))
-            for each in found["plans"]
+            Measurement(
+                "extra" if place else "ours",
+                _time(each, "us") or 0,
+                predicted_us=_positive(each["predicted_us"]),
+                choice=Plan.from_dict(each["plan"]).to_dict(),
+            )
+            for place, each in enumerate(found["plans"])
         )
+        torch_ran = found.get("torch") and str(found["torch"])
         if found["auto"] not in ("torch", "ours"):
             raise ValueError(f"its auto of {found['auto']!r:.20} is neither 'torch' nor 'ours'")
         return SweepRow(
@@ -137,9 +147,9 @@ class SweepRow(NamedTuple):
             bytes_moved=math.ceil(_positive(found["bytes"])) if trials else 0,
             trials=trials,
             auto_takes_torch=found["auto"] == "torch",
-            torch_predicted_us=_time(found, "torch_predicted_us"),
-            torch_us=_time(found, "torch_us"),
-            torch=found.get("torch") and str(found["torch"]),
+            baseline=Measurement(
+                "baseline", _time(found, "torch_us") or 0, torch_ran, _time(found, "torch_predicted_us")
+            ),
             failures=tuple(map(str, found.get("failures", ()))),
         )
 
@@ -193,8 +203,9 @@ def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
         raise ResultsError(path, f"cannot be read ({error.strerror}); name a sweep's results") from None
 
 
-def _times(**times: float | None) -> dict[str, float]:
-    return {name: float(f"{us:.5g}") for name, us in times.items() if us is not None}
+def _times_json(measurement: Measurement, prefix: str = "") -> dict[str, float | None]:
+    times = {"predicted_us": measurement.predicted_us, "us": measurement.us}
+    return {prefix + name: rounded(us) for name, us in times.items() if us}
 
 
 def _time(found: Any, name: str) -> float | None:

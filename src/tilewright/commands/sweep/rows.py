@@ -12,11 +12,13 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.commands.bench.suites import random_sizes
-from tilewright.commands.sweep.results import EncodedRow, SweepRow, Trial
+from tilewright.commands.sweep.results import EncodedRow, SweepRow
+from tilewright.measure.results import Measurement
 from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.space import Space
@@ -89,7 +91,7 @@ def measured(
             if isinstance(outcome, Outcome)
             else row._replace(trials=(), failures=(str(outcome),))
         )
-        if not (row.trials or row.torch_us) and (fault := referee.general_fault()):
+        if not (row.trials or row.baseline.us) and (fault := referee.general_fault()):
             raise CannotRace(fault)
         yield row
 
@@ -129,12 +131,12 @@ def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Plan
         entrants = _worth_timing(space.menu()) if plans == "menu" else [planner.choose(*space)]
     except ValueError as error:
         return _Planned(SweepRow(position, shape, failures=(str(error),)), product, [])
-    trials = (Trial(entrants[0], entrants[0].predicted_us),)
+    trials = (Measurement.of_plan(entrants[0], is_untuned=True),)
     row = SweepRow(position, shape, product.flops, product.bytes_moved, trials)
     if space.admits_torch:
         torch_us = cost.predict_torch(problem, device, model.torch)
         takes_torch = evidence.leaves_to_torch(problem, device, request._replace(backend="auto"))
-        row = row._replace(auto_takes_torch=takes_torch, torch_predicted_us=torch_us)
+        row = row._replace(auto_takes_torch=takes_torch, baseline=Measurement("baseline", predicted_us=torch_us))
     return _Planned(row, product, entrants)
 
 
@@ -146,14 +148,15 @@ def _worth_timing(menu: list[Plan]) -> list[Plan]:
 
 
 def _with_times(row: SweepRow, outcome: Outcome) -> SweepRow:
-    untuned, times = row.trials[0].plan, outcome.times
-    timed = [untuned, *(plan for plan in times if plan.tile and plan != untuned)] if untuned in times else []
-    failures = [f"{plan.description}: {reason}" for plan, reason in outcome.failures.items()]
+    untuned, times = row.trials[0].chosen_plan, outcome.times
+    others = [
+        Measurement.of_plan(plan, *times[plan], is_untuned=False) for plan in times if plan.tile and plan != untuned
+    ]
+    torch_us = outcome.baseline_time.us if outcome.baseline_time else 0
     return row._replace(
-        trials=tuple(Trial(plan, plan.predicted_us, times[plan].us) for plan in timed),
-        torch_us=outcome.baseline_time and outcome.baseline_time.us,
-        torch=outcome.baseline,
-        failures=tuple(failures),
+        trials=(replace(row.trials[0], us=times[untuned].us), *others) if untuned in times else (),
+        baseline=replace(row.baseline, us=torch_us, plan=outcome.baseline),
+        failures=tuple(f"{plan.description}: {reason}" for plan, reason in outcome.failures.items()),
     )
 
 

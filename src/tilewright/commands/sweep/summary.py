@@ -62,17 +62,6 @@ class SweepSummary:
     """NaN where torch has no time."""
 
 
-def times_of(row: SweepRow) -> tuple[float, float | None]:
-    """Our untuned time and torch's: measured, or else predicted."""
-    untuned = row.trials[0]
-    return (untuned.predicted_us, row.torch_predicted_us) if untuned.us is None else (untuned.us, row.torch_us)
-
-
-def speedup_of(row: SweepRow) -> float | None:
-    our_us, torch_us = times_of(row)
-    return torch_us and torch_us / our_us
-
-
 def summarise_sweep(rows: Iterable[SweepRow], worst: int) -> SweepSummary:
     summary = SweepSummary()
     least: list[tuple[float, int, SweepRow]] = []
@@ -82,18 +71,18 @@ def summarise_sweep(rows: Iterable[SweepRow], worst: int) -> SweepSummary:
         summary.failures += [f"{row.shape}: {each}" for each in row.failures][: _MOST_FAILURES - len(summary.failures)]
         if not row.trials:
             continue
-        our_us, torch_us = times_of(row)
+        our_us, torch_us = row.times_us
         summary.intensities.append(row.flops / row.bytes_moved)
         summary.our_tflops.append(row.flops / our_us / 1e6)
         summary.torch_tflops.append(row.flops / (torch_us or np.nan) / 1e6)
-        if speedup := speedup_of(row):
+        if speedup := row.speedup:
             summary.ours.values.append(speedup)
             summary.auto.values.append(1.0 if row.auto_takes_torch else speedup)
             heapq.heappush(least, (-speedup, row.position, row))
             if len(least) > worst:
                 heapq.heappop(least)
-        if row.trials[0].us is not None:
-            summary.accuracy.values.append(row.trials[0].predicted_us / our_us)
+        if row.trials[0].us:
+            summary.accuracy.values.append((row.trials[0].predicted_us or 0) / our_us)
             if len(row.trials) > 1:
                 summary.untuned.values.append(min(trial.us or our_us for trial in row.trials) / our_us)
     summary.worst = [row for _, _, row in sorted(least, reverse=True)]
@@ -146,10 +135,10 @@ def ratio_table(named: dict[str, Ratios]) -> Table[str]:
 def _worst_table(worst: list[SweepRow]) -> Table[SweepRow]:
     table = Table(worst)
     table.text("worst shapes", lambda row: row.shape)
-    table.figure("speedup", speedup_of, ".2f")
-    table.figure("ours\nus", lambda row: times_of(row)[0], ".1f")
-    table.figure("torch\nus", lambda row: times_of(row)[1], ".1f")
+    table.figure("speedup", lambda row: row.speedup, ".2f")
+    table.figure("ours\nus", lambda row: row.times_us[0], ".1f")
+    table.figure("torch\nus", lambda row: row.times_us[1], ".1f")
     table.text("auto\ntakes", lambda row: "torch" if row.auto_takes_torch else "ours")
     table.allow_break()
-    table.text("our plan", lambda row: row.trials[0].plan.summary)
+    table.text("our plan", lambda row: row.trials[0].chosen_plan.summary)
     return table

@@ -14,7 +14,7 @@ from tilewright.commands.bench.contenders import Role
 from tilewright.commands.bench.models.cases import Model, ModelCase
 from tilewright.commands.bench.models.products import plan_summaries, products_of
 from tilewright.commands.bench.models.tasks import Sample, Task
-from tilewright.commands.bench.results import Timing
+from tilewright.measure.results import Measurement
 from tilewright.measure.timing import rotated
 
 
@@ -39,7 +39,7 @@ def switched_twins(case: ModelCase, stock: Model) -> Iterator[Entrant]:
         yield Entrant("experts only", "extra", twin())
 
 
-def time_in_turns(case: ModelCase, task: Task, entrants: Sequence[Entrant]) -> dict[str, Timing]:
+def time_in_turns(case: ModelCase, task: Task, entrants: Sequence[Entrant]) -> dict[str, Measurement]:
     """The first round only warms up. Each starts from a different entrant, so that drifting clocks favour none."""
     samples: dict[str, list[Sample]] = {entrant.name: [] for entrant in entrants}
     for turn in range(1 + task.rounds):
@@ -63,14 +63,14 @@ def steady_step_us(samples: Sequence[Sequence[Sample]]) -> list[float]:
     return ((us / totals).quantile(0.5, dim=1) * totals.quantile(0.5, dim=0)).mean(1).tolist()
 
 
-def _timing(case: ModelCase, entrant: Entrant, us: float, experts: str) -> Timing:
+def _timing(case: ModelCase, entrant: Entrant, us: float, experts: str) -> Measurement:
     model = entrant.model
     converted = entrant.role == "ours"
     what_ran = [f"{experts} experts"] if case.has_experts else []
     what_ran.append("tw.nn linears" if converted else "torch linears")
     if entrant.role == "baseline":
-        return Timing(entrant.role, us, ", ".join([*what_ran, f"{model.config._attn_implementation} attention"]))
+        return Measurement(entrant.role, us, ", ".join([*what_ran, f"{model.config._attn_implementation} attention"]))
     plans = plan_summaries(case, products_of(case, model, linears=converted), model.device)
     on_kernels = sum(summary != "torch" for summary in plans.values())
     what_ran.append(f"our kernels for {on_kernels} of {len(plans)} products")
-    return Timing(entrant.role, us, ", ".join(what_ran), products=plans)
+    return Measurement(entrant.role, us, ", ".join(what_ran), products=plans)

@@ -29,10 +29,10 @@ from tilewright.commands.bench.results import (
     PIPELINED,
     TORCH_FUSED,
     NodeRow,
-    Timing,
 )
 from tilewright.distributed.contest import choose
 from tilewright.distributed.routes import FUSED, WHOLE, Route
+from tilewright.measure.results import Measurement
 from tilewright.measure.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, interleaved_samples
 
 ROUNDS = 12
@@ -167,7 +167,7 @@ class CaseRace:
         row, sent_bytes = self._row, self._case.sent_bytes
         for name, time_us in us.items():
             route = self._routes.get(name)
-            row.timings[name] = Timing(_ROLES.get(name, "component"), time_us, plan=str(route) if route else None)
+            row.timings[name] = Measurement(_ROLES.get(name, "component"), time_us, plan=str(route) if route else None)
         if self._seat.ranks == 1:
             return
         if AUTO in us:

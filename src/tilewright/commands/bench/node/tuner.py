@@ -17,10 +17,11 @@ from tilewright.distributed.channel import OutOfStep
 from tilewright.distributed.contest import BASELINE, LEAST_GAIN, Contest, Outcome, Runner
 from tilewright.distributed.groups import configure, state_of
 from tilewright.distributed.routes import WHOLE, Route
+from tilewright.measure.results import Measurement
 from tilewright.runtime.workers import one_line
 from tilewright.shapes import Shape
 from tilewright.tuning.products import Product
-from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
+from tilewright.tuning.ranking import Failure, Ranking, Time
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -110,14 +111,11 @@ class RouteTuner:
             *[f"Fused cannot run: {obstacle}."] * bool(obstacle),
             *[f"torch's own pair failed: {failed.get(BASELINE)}."] * (BASELINE in failed),
         ]
-        entries = (
-            Entry(str(route), route.to_json(), Time.of(samples), is_untuned=route == WHOLE)
-            for route, samples in outcome.samples_us.items()
-        )
+        entries = (_measurement_of(route, Time.of(samples)) for route, samples in outcome.samples_us.items())
         return Ranking(
             shape,
             flops,
-            tuple(sorted(entries, key=lambda entry: entry.time.us)),
+            tuple(sorted(entries, key=lambda entry: entry.us)),
             baseline,
             Time.of(outcome.baseline_us) if outcome.baseline_us else None,
             len(outcome.samples_us) + len(faults),
@@ -133,3 +131,9 @@ def _about_the_choice(outcome: Outcome) -> Iterator[str]:
         yield f"The choice is {best}: the fused kernel failed with one tile, so it is trusted with none."
     elif best != fastest:
         yield f"The choice is {best}: a route must save more than {LEAST_GAIN:.0%} on the best simpler one."
+
+
+def _measurement_of(route: Route, time: Time) -> Measurement:
+    return Measurement(
+        "ours" if route == WHOLE else "extra", time.us, str(route), error_us=time.error_us, choice=route.to_json()
+    )

@@ -8,9 +8,10 @@ from typing import Any
 
 from tilewright.commands.bench import fp8
 from tilewright.commands.bench.projection import LINK_RATES_GB_S, Projection
-from tilewright.commands.bench.results import Row, Timing
+from tilewright.commands.bench.results import Row
 from tilewright.commands.cli.performance.page import Page, SuiteRun, measured_on
 from tilewright.commands.table import Cells, Table, escaped
+from tilewright.measure.results import Measurement
 
 _Paragraphs = list[str | Table[Cells]]
 
@@ -201,7 +202,7 @@ def _times_signs(text: str) -> str:
     return escaped(re.sub(r"(?<=\d)x(?=\d)", "×", text))
 
 
-def _plan(timing: Timing) -> str:
+def _plan(timing: Measurement) -> str:
     plan = timing.plan or ""
     for word, plainer in _PLAN_WORDS.items():
         plan = plan.replace(word, plainer)

@@ -1,0 +1,61 @@
+"""The row in which the benchmarks, the sweeps and the tuner all keep what they have timed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tilewright.spec.plan import Plan
+
+Role = Literal["ours", "baseline", "extra", "reference", "part", "component"]
+"""What a candidate is compared with.
+
+`ours` is what an untuned call runs, and an `extra` is another choice of ours, such as `auto` or another plan. Both are
+set against the fastest `baseline`. A `reference` is set against ours. A `part` is ours on fewer SMs, and is set against
+ours by its speed for each SM. A `component` does only some of the job, and is set against nothing.
+"""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One candidate's time on one problem, and whatever else was measured or predicted of it."""
+
+    role: Role
+    us: float = 0.0
+    """The median time; 0 if the candidate was not timed."""
+    plan: str | None = None
+    """What ran, in words."""
+    predicted_us: float | None = None
+    peak_bytes: int | None = None
+    """The most memory that a call allocates at once, its results included."""
+    weight_gb_s: float | None = None
+    """The size of the weights in use, over the call's time."""
+    sms: int | None = None
+    """The `sms` that our call was given."""
+    products: dict[str, str] | None = None
+    """In a whole model, the plan of each distinct product that was switched to tilewright."""
+    sustained_us: float | None = None
+    """The time over seconds of calls back to back, where `us` is of short bursts."""
+    error_us: float = 0.0
+    """The standard error of `us`."""
+    choice: dict[str, Any] | None = None
+    """What ran, as JSON that can be pinned: `Plan.to_dict()`, or a collective's route."""
+
+    @staticmethod
+    def of_plan(plan: Plan, us: float = 0.0, error_us: float = 0.0, *, is_untuned: bool) -> Measurement:
+        role: Role = "ours" if is_untuned else "extra"
+        return Measurement(role, us, plan.description, plan.predicted_us, error_us=error_us, choice=plan.to_dict())
+
+    @property
+    def is_untuned(self) -> bool:
+        return self.role == "ours"
+
+    @property
+    def chosen_plan(self) -> Plan:
+        assert self.choice is not None
+        return Plan.from_dict(self.choice)
+
+
+def rounded(value: float | None) -> float | None:
+    """A figure as the files of sweeps and of the tuner store it."""
+    return None if value is None else float(f"{value:.5g}")
