@@ -16,7 +16,7 @@ from tilewright.shapes.fields import from_fields
 from tilewright.spec.plan import counted
 from tilewright.storage import store
 from tilewright.storage.record import MALFORMED, Record
-from tilewright.storage.store import Kind, RecordWarning
+from tilewright.storage.store import RecordKind, RecordWarning
 
 _UNTUNED = Choice(WHOLE, WHOLE)
 _MOST_SUBJECTS = 4096
@@ -40,7 +40,7 @@ def _describe(record: Record) -> tuple[str, str]:
     )
 
 
-ROUTES = Kind("route", _parse, _describe)
+ROUTES = RecordKind("route", _parse, _describe)
 
 
 class GroupRecords:

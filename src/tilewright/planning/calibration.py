@@ -8,7 +8,7 @@ from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.tuned import card_key
 from tilewright.spec.problem import Device
 from tilewright.storage.record import Record
-from tilewright.storage.store import Kind
+from tilewright.storage.store import RecordKind
 
 WIDEST_CHANGE = 100
 """A constant that is further than this factor from the built-in one is no fit's."""
@@ -39,7 +39,7 @@ def _describe(record: Record) -> tuple[str, str]:
     return "the cost model", f"fitted to {int(record.value['shapes'])} shapes"
 
 
-CALIBRATIONS = Kind("calibration", _parse, _describe)
+CALIBRATIONS = RecordKind("calibration", _parse, _describe)
 
 
 def model_for(device: Device) -> Model:

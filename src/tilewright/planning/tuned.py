@@ -16,7 +16,7 @@ from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device, Problem
 from tilewright.storage.record import Record, fault_of
-from tilewright.storage.store import Kind
+from tilewright.storage.store import RecordKind
 
 
 def _parse(value: dict[str, Any]) -> list[Plan]:
@@ -33,7 +33,7 @@ def _describe(record: Record) -> tuple[str, str]:
     return str(from_fields(record.key["shape"])), f"{winner.description}: {winner.measured_us:.1f} us"
 
 
-PLANS = Kind("plan", _parse, _describe)
+PLANS = RecordKind("plan", _parse, _describe)
 
 
 def card_key(device: Device) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _PATTERN = f"*-{'[0-9a-f]' * 32}.json"
 _MOST_BYTES = 2**20
 
 generation = 0
-"""Part of every prepared call's form, so that a change reaches all threads at their next call."""
+"""Counts changes to the records. It is in every cached call's key, so a change reaches all threads."""
 _generations = itertools.count(1)
 _unsaved: dict[Path, Record] = {}
 """What a read-only folder refused. It serves this process."""
@@ -35,7 +35,7 @@ class RecordWarning(UserWarning):
 
 
 @dataclass(frozen=True)
-class Kind(Generic[T]):
+class RecordKind(Generic[T]):
     """A kind of record, such as a tuned plan or a calibration."""
 
     name: str

@@ -23,12 +23,13 @@ from tilewright.storage.files import FileKind, has_content, write_whole
 from tilewright.storage.record import MALFORMED, Foreign, Record, fault_of
 from tilewright.tuning.vetting import VETTED_PLANS
 
-KINDS: tuple[store.Kind[Any], ...] = (VETTED_PLANS, ROUTES, CALIBRATIONS)
+KINDS: tuple[store.RecordKind[Any], ...] = (VETTED_PLANS, ROUTES, CALIBRATIONS)
 
-records = typer.Typer(rich_markup_mode=None, help="List, export, import or clear the tuning records.")
 FORMAT, VERSION = "tilewright-records", 1
 EXPORT_FILE = FileKind.of_json("an export of records", FORMAT, VERSION)
 _MOST_BYTES = 2**28
+
+records = typer.Typer(rich_markup_mode=None, help="List, export, import or clear the tuning records.")
 
 
 @records.command("list")

@@ -31,7 +31,7 @@ from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
 
 _BATCH = 1000
 _LONGEST_WAIT = timedelta(days=20)
-"""For the other ranks' shares. The system counts it in milliseconds, in 31 bits."""
+"""How long a rank waits for the others to finish. The system counts it in milliseconds, in 31 bits."""
 _KERNEL_BACKENDS = ("hopper", "triton")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,8 +114,8 @@ def _check_batch_size(batch_size: int) -> None:
         raise ValueError(f"batch_size={batch_size} is negative; pass the number of segments")
 
 
-def _bounds(seg_lens: Tensor | None, seg_indptr: Tensor | None, batch_size: int) -> dict[str, Tensor]:
-    """As a keyword of `grouped_matmul`."""
+def _bounds(seg_lens: Tensor | None, seg_indptr: Tensor | None, batch_size: int) -> dict[str, Any]:
+    """The segments' bounds, as a keyword of `grouped_matmul`."""
     if seg_indptr is None:
         if seg_lens is None:
             raise ValueError("seg_lens and seg_indptr are both None; pass one of them, to say where the segments lie")
@@ -123,7 +124,7 @@ def _bounds(seg_lens: Tensor | None, seg_indptr: Tensor | None, batch_size: int)
 
 
 def _after_a_blank_group(weight_indices: Tensor | None, seg_indptr: Tensor, batch_size: int, x: Tensor) -> Tensor:
-    """The rows above `seg_indptr[0]` are a group with no weight, so that the host need not read that value."""
+    """Weight indices that begin with a blank group for the rows above `seg_indptr[0]`, which the host never reads."""
     if weight_indices is None:
         return torch.arange(-1, batch_size, device=seg_indptr.device)
     check_indices("weight_indices", weight_indices, x)

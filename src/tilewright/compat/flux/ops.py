@@ -59,9 +59,10 @@ class GemmRS:
         fast_accum: bool = False,
         reduce_scatter_option: ReduceScatterOption | None = None,
     ) -> Tensor:
-        """Every rank must call it. `bias` is `[M, N]` and this rank's own: passed on all, it counts W times.
+        """Multiply, and reduce-scatter the result. Every rank must call it.
 
-        With int8 it is `[1, N]`, and only that of rank 0 counts. FP8 takes none.
+        `bias` is `[M, N]` and this rank's own: passed on all, it counts W times. With int8 it is `[1, N]`, and only
+        that of rank 0 counts. FP8 takes none.
         """
         group, dtype = self._spec.group, self._spec.output_dtype
         with refusing_together(group):
@@ -109,7 +110,7 @@ class GemmRS:
         input_scale: Tensor | None = None,
         weight_scale: Tensor | None = None,
     ) -> Tensor:
-        """Flux sums the partial results that `forward` left behind. We keep none, so this runs it again."""
+        """Run `forward` again. Flux sums the partial results that it left behind, and we keep none."""
         return self.forward(input, weight, bias, input_scale, weight_scale)
 
     def forward_barrier(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -193,9 +194,10 @@ class AGKernel:
         all_gather_option: AllGatherOption | None = None,
         gathered_input: Tensor | None = None,
     ) -> Tensor:
-        """Every rank must call it. `bias` and `output` are `[M, N]`, and `gathered_input` receives all M rows.
+        """All-gather `input`, and multiply. Every rank must call it.
 
-        With 8 bits `bias` is `[1, N]`. An int8 `input_scale` travels with its rows; an FP8 one applies to all of them.
+        `bias` and `output` are `[M, N]`, and `gathered_input` receives all M rows. With 8 bits `bias` is `[1, N]`.
+        An int8 `input_scale` travels with its rows; an FP8 one applies to all of them.
         """
         group = self._spec.group
         with refusing_together(group):

@@ -153,7 +153,7 @@ class GroupedLinear(nn.Module):
     def register_wgrad_accumulation_and_reduce_hooks(
         self, wgrad_accumulation_and_reduce_hook: Callable[[], Any]
     ) -> None:
-        """Have `backward_dw` call it, as autograd's own hooks run before the gradients exist."""
+        """Have `backward_dw` call the hook, as autograd's own hooks run before the gradients exist."""
         self._wgrad_hooks.append(wgrad_accumulation_and_reduce_hook)
 
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
@@ -209,7 +209,7 @@ class GroupedLinear(nn.Module):
         return self.parallel_mode is not None and self.tp_size > 1
 
     def _track_shares(self, names: Sequence[str] | None = None) -> None:
-        """After whatever may have replaced the parameters. A divided layer has no biases."""
+        """Mark the weights as shares, after whatever may have replaced them. A divided layer has no biases."""
         if self._is_divided() and self.tp_group is not None:
             from tilewright.nn.share_states import track  # late, as DTensor loads torch's compiler
 
@@ -227,7 +227,7 @@ class GroupedLinear(nn.Module):
         return tracker.fork(self.rng_tracker_name) if self.rng_tracker_name else tracker.fork()
 
     def _mark_parameters(self) -> None:
-        """With the attributes by which Megatron shards, clips and reduces them."""
+        """Add the parameters, with the attributes by which Megatron shards, clips and reduces them."""
         dim = int(self.parallel_mode == "row")
         sharded = {"tensor_model_parallel": True, "partition_dim": dim, "partition_stride": 1}
         replicated = {"sequence_parallel": self.sequence_parallel} if self.parallel_mode == "row" else {}
