@@ -227,7 +227,7 @@ class GroupedLinear(nn.Module):
         return tracker.fork(self.rng_tracker_name) if self.rng_tracker_name else tracker.fork()
 
     def _mark_parameters(self) -> None:
-        """Add the parameters, with the attributes by which Megatron shards, clips and reduces them."""
+        """Give the parameters the attributes by which Megatron shards, clips and reduces them."""
         dim = int(self.parallel_mode == "row")
         sharded = {"tensor_model_parallel": True, "partition_dim": dim, "partition_stride": 1}
         replicated = {"sequence_parallel": self.sequence_parallel} if self.parallel_mode == "row" else {}
