@@ -112,7 +112,7 @@ def test_a_full_disk_is_not_counted_as_a_wrong_result():
 def test_a_timeline_drawn_from_python_spares_other_files(tmp_path):
     (path := tmp_path / "paper.pdf").write_bytes(b"%PDF-1.5\n")
     with pytest.raises(ValueError, match="not a chart"):
-        draw_timeline([Bar(0, 0, 1, "")], path, title="", lane_label="", time_label="")
+        draw_timeline([Bar(0, 0, 1, "")], path, title="", row_label="", time_label="")
 
 
 def test_a_replaced_file_keeps_its_link_and_its_permissions(tmp_path):
