@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.distributed.channel import OPERATION, CallKey
 from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Form, check_call, communication_of
-from tilewright.distributed.terms import OPERATION, Terms
 from tilewright.lowering.fused_call import as_bytes
 from tilewright.ops import eager, requests
 from tilewright.ops.aliasing import check_outputs
@@ -85,7 +85,7 @@ class Setting(NamedTuple):
 
     form: Form
     exchange: Exchange
-    terms: Terms
+    terms: CallKey
     device: Device
     request: Request
     passes: Passes
@@ -184,7 +184,7 @@ def exchange_of(form: Form, dtype: torch.dtype, ranks: int, eight_bit: EightBit 
     return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated, eight_bit)
 
 
-def _terms_of(form: Form, call: Call, tracked: str, eight_bit: EightBit | None) -> Terms:
+def _terms_of(form: Form, call: Call, tracked: str, eight_bit: EightBit | None) -> CallKey:
     tensors, (_, _, _, alpha, beta, _) = call.matrices, call.epilogue
     gathers = form.collective == "all_gather"
     whole = "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a"
@@ -213,4 +213,4 @@ def _terms_of(form: Form, call: Call, tracked: str, eight_bit: EightBit | None) 
         values["bias"] = "None" if tensors.bias is None else "given"
     if form.collective == "all_reduce":
         values["c"] = "unread" if tensors.c is None or beta == 0 else f"added with beta={beta}"
-    return Terms({name: str(value) for name, value in values.items()})
+    return CallKey({name: str(value) for name, value in values.items()})

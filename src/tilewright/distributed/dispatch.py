@@ -9,21 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.distributed import fusing, topology, unfused
+from tilewright.distributed import fusing, unfused
 from tilewright.distributed.arenas import CannotFuse
 from tilewright.distributed.calls import RankCall, Results, Setting, new_results, rank_call_of, setting_of
+from tilewright.distributed.channel import CallKey
 from tilewright.distributed.checks import communication_of
-from tilewright.distributed.groups import GroupState, state_of
+from tilewright.distributed.groups import GroupState, state_of, survey
 from tilewright.distributed.routes import FUSED, WHOLE, Route
 from tilewright.distributed.subjects import subject_of
-from tilewright.distributed.terms import Terms
 from tilewright.ops import programs
 from tilewright.spec.call import Call
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_FOR_WHOLE = WHOLE.vote
+_FOR_WHOLE = WHOLE.code
 _FOR_A_SURVEY = 0
 """No route has this vote. Rank 0 must know what the group is made of before it can look for a record."""
 
@@ -55,12 +55,12 @@ def run(group: ProcessGroup, call: Call, tracked: str = "", obstacle: str | None
     with state.in_step():
         vote = channel.agree(setting.terms, vote)[0]
         if vote == _FOR_A_SURVEY:
-            state.records.topologies[call.a.values.device] = topology.survey(channel, group, call.a.values.device)
+            state.records.topologies[call.a.values.device] = survey(channel, group, call.a.values.device)
     if vote == _FOR_A_SURVEY:
         return run(group, call, tracked, obstacle)
     if prepared is None and vote == _FOR_WHOLE:
         return _as_agreed(state, WHOLE, unfused.run_bare, call, setting, group)
-    route = Route.of_vote(vote)
+    route = Route.of_code(vote)
     prepared = prepared or _as_agreed(state, route, prepare, call, tracked, setting)
     try:
         take(state, group, prepared.call, setting.terms, route, insists=False)
@@ -78,7 +78,7 @@ def prepare(call: Call, tracked: str, setting: Setting) -> Prepared:
     return Prepared(own, results, writes_out)
 
 
-def take(state: GroupState, group: ProcessGroup, call: RankCall, terms: Terms, route: Route, insists: bool) -> None:
+def take(state: GroupState, group: ProcessGroup, call: RankCall, terms: CallKey, route: Route, insists: bool) -> None:
     """All ranks have agreed on the terms and the route. They all run it, or all raise `CannotFuse`."""
     if not route.is_fused:
         _as_agreed(state, route, unfused.run, call, route, group)
@@ -91,7 +91,7 @@ def take(state: GroupState, group: ProcessGroup, call: RankCall, terms: Terms, r
 def _vote(state: GroupState, setting: Setting, call: Call, tracked: str, obstacle: str | None) -> int:
     records = state.records
     if state.forced is not None:
-        return state.forced.vote if obstacle is None else _FOR_WHOLE
+        return state.forced.code if obstacle is None else _FOR_WHOLE
     if not records.may_exist():
         return _FOR_WHOLE
     if call.a.values.device not in records.topologies:
@@ -100,10 +100,10 @@ def _vote(state: GroupState, setting: Setting, call: Call, tracked: str, obstacl
     if obstacle is not None:
         records.stop_fusing(subject, obstacle)
     choice = records.find(subject)
-    return (choice.best if communication_of(call).method == "auto" else choice.unfused).vote
+    return (choice.best if communication_of(call).method == "auto" else choice.unfused).code
 
 
-def _insist_on_fused(state: GroupState, group: ProcessGroup, call: RankCall, terms: Terms) -> None:
+def _insist_on_fused(state: GroupState, group: ProcessGroup, call: RankCall, terms: CallKey) -> None:
     """With the cost model's tile, as a call that waits for no host cannot hear of another."""
     try:
         with state.in_step():

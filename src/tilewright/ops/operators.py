@@ -43,7 +43,6 @@ from tilewright.spec.call import (
     Tensors,
     first,
     flatten,
-    is_listed,
     members,
     pack,
     unflatten,
@@ -311,7 +310,7 @@ class _Recorded(torch.autograd.Function):
         call, prepared, _, _ = arguments
         result, preact = _compute(*arguments)
         needed, groups = ctx.needs_input_grad, call.grouping
-        on_host = groups and [tuple(each) for each in (groups[0], groups[2]) if is_listed(each)]
+        on_host = groups and [tuple(each) for each in (groups[0], groups[2]) if isinstance(each, (list, tuple))]
         beyond_key = (needed, inputs[0].shape, call.epilogue[3:5], on_host)
         known, forward = prepared.recorded
         if known != beyond_key:
@@ -328,7 +327,7 @@ class _Recorded(torch.autograd.Function):
 
 
 # `Function.apply` first prepares for `torch.func`, under which calls go to the dispatcher.
-_apply_recorded: Any = super(torch.autograd.Function, _Recorded).apply  # type: ignore[misc]
+_apply_recorded: Any = super(torch.autograd.Function, _Recorded).apply
 
 
 def _multiply_adds(call: Call) -> Any:

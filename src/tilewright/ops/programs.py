@@ -15,8 +15,7 @@ from tilewright.planning.tuned import is_tunable
 from tilewright.planning.work import at_capacity
 from tilewright.runtime import cache, placeholders, recording
 from tilewright.runtime.devices import prepare_cublas
-from tilewright.shapes.describing import shape_of
-from tilewright.shapes.shape import Shape
+from tilewright.shapes.shape import Shape, shape_of
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device, Problem
 

@@ -11,12 +11,12 @@ from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
-from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
+from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device, Problem
 from tilewright.storage.record import Record, fault_of
-from tilewright.storage.store import Kind
+from tilewright.storage.store import RecordKind
 
 WIDEST_CHANGE = 100
 """A constant that is further than this factor from the built-in one is no fit's."""
@@ -38,7 +38,7 @@ def _describe_plans(record: Record) -> tuple[str, str]:
     return str(from_fields(record.key["shape"])), f"{winner.description}: {winner.measured_us:.1f} us"
 
 
-PLANS = Kind("plan", _parse_plans, _describe_plans)
+PLANS = RecordKind("plan", _parse_plans, _describe_plans)
 
 
 def card_key(device: Device) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def _describe_calibration(record: Record) -> tuple[str, str]:
     return "the cost model", f"fitted to {int(record.value['shapes'])} shapes"
 
 
-CALIBRATIONS = Kind("calibration", _parse_calibration, _describe_calibration)
+CALIBRATIONS = RecordKind("calibration", _parse_calibration, _describe_calibration)
 
 
 def model_for(device: Device) -> Model:

@@ -15,7 +15,7 @@ from tilewright.ops import requests
 from tilewright.ops.checks import check_request
 from tilewright.ops.products import GroupedOperand, explain
 from tilewright.planning import tuned
-from tilewright.shapes.describing import shape_of
+from tilewright.shapes.shape import shape_of
 from tilewright.spec.call import Indices, Matrices, members
 from tilewright.spec.plan import Grid, Plan, Request, counted
 from tilewright.spec.problem import Gated, Problem
@@ -143,7 +143,7 @@ def _report_failures(ranking: Ranking) -> None:
 def _reasons(ranking: Ranking, rank: int) -> tuple[str, ...]:
     entry = ranking.entries[rank]
     reasons = [
-        f"number {rank + 1} of {ranking.tried} plans tried, at {ranking.tflops(entry):.3g} TFLOP/s: {entry.name}"
+        f"number {rank + 1} of {ranking.tried} plans tried, at {ranking.tflops(entry):.3g} TFLOP/s: {entry.plan}"
     ]
     if speedup := ranking.speedup(entry):
         reasons.append(f"{speedup:.2f} times the speed of {ranking.baseline}")

@@ -3,57 +3,44 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.commands.bench.cases import AnyCase
-from tilewright.commands.bench.contenders import Role
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.models.cases import ModelCase
 from tilewright.commands.bench.projection import Projection
-from tilewright.storage.files import FileKind
+from tilewright.measure.results import Measurement
+from tilewright.storage.files import FileKind, open_text
 
 FORMAT = "tilewright-bench"
 FORMAT_VERSION = 1
 """Raised when a key is removed or changes meaning. Adding a key does not raise it."""
 RESULTS_FILE = FileKind.of_json("the results of `bench`", FORMAT, FORMAT_VERSION)
+_TIMING_KEYS = ("role", "us", "plan", "predicted_us", "peak_bytes", "weight_gb_s", "sms", "products", "sustained_us")
 ALL_PARTS = "all budgets"
-"""The summary of every contender whose role is `part`."""
-
-
-@dataclass(frozen=True)
-class Timing:
-    role: Role
-    us: float
-    plan: str | None = None
-    predicted_us: float | None = None
-    peak_bytes: int | None = None
-    """The most memory that a call allocates at once, its results included."""
-    weight_gb_s: float | None = None
-    """The size of the weights in use, over the call's time."""
-    sms: int | None = None
-    """The `sms` that our call was given."""
-    products: dict[str, str] | None = None
-    """In a whole model, the plan of each distinct product that was switched to tilewright."""
-    sustained_us: float | None = None
-    """Over seconds of calls back to back, where `us` is of short bursts."""
+"""The summary of every candidate whose role is `part`."""
+GEMM, COLLECTIVE, LATENCY, PAIR = "gemm", "collective", "latency", "pair"
+AUTO, PIPELINED, FUSED_WAY, NO_LINK, TORCH_FUSED = "ours", "pipelined", "fused", "fused without link", "torch fused"
 
 
 @dataclass
 class Row:
-    """One case. A contender that failed has an error and no timing."""
+    """The race of one case. A candidate that failed has an error and no timing."""
 
     case: AnyCase | ModelCase
-    timings: dict[str, Timing] = field(default_factory=dict)
+    timings: dict[str, Measurement] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     eager: bool = False
     """No graph was used, since the baseline or ours could not be captured."""
 
     @property
     def ratios(self) -> dict[str, float]:
-        """Above 1, tilewright is the faster. Keyed by every contender that is not a baseline.
+        """The speedup of each candidate that is not a baseline. Above 1, tilewright is the faster.
 
         A part's is its speed for each SM over that of ours.
         """
@@ -70,10 +57,26 @@ class Row:
         return ratios
 
     @property
+    def cost(self) -> float | None:
+        """Our time over the fastest baseline's."""
+        return 1 / self.ratios["ours"] if "ours" in self.ratios else None
+
+    @property
+    def tflops(self) -> float | None:
+        ours = self.timings.get("ours")
+        return None if ours is None or isinstance(self.case, ModelCase) else self.case.flops / ours.us / 1e6
+
+    @property
+    def gb_s(self) -> float | None:
+        """The bytes that must move, over our time."""
+        ours = self.timings.get("ours")
+        return None if ours is None or isinstance(self.case, ModelCase) else self.case.bytes_moved / ours.us / 1e3
+
+    @property
     def sustained(self) -> Row:
         """The same race by its sustained times, if it has any."""
         timings = {
-            name: Timing(each.role, each.sustained_us, sms=each.sms)
+            name: Measurement(each.role, each.sustained_us, sms=each.sms)
             for name, each in self.timings.items()
             if each.sustained_us
         }
@@ -90,6 +93,8 @@ class Figure(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """One ratio over a suite's cases."""
+
     geomean: float
     worst: float
     worst_case: str
@@ -97,7 +102,7 @@ class Summary(NamedTuple):
 
     @staticmethod
     def of(values: Sequence[tuple[float, str]]) -> Summary:
-        """Each value comes with the name of its case, and the least is the worst."""
+        """Sum up values, each of which comes with the name of its case. The least is the worst."""
         return Summary(statistics.geometric_mean(value for value, _ in values), *min(values), len(values))
 
 
@@ -143,6 +148,8 @@ class SuiteResult:
 
 @dataclass
 class Report:
+    """All that one run of `tilewright bench` found."""
+
     environment: Environment
     backend: str
     suites: list[SuiteResult] = field(default_factory=list)
@@ -178,9 +185,72 @@ def _suite_json(suite: SuiteResult) -> dict[str, Any]:
 
 
 def _row_json(row: Row) -> dict[str, Any]:
+    timings = {name: {key: getattr(each, key) for key in _TIMING_KEYS} for name, each in row.timings.items()}
     ratios = {"ratios": row.ratios, "sustained_ratios": row.sustained.ratios}
-    return asdict(row) | {"label": str(row.case), "family": row.case.family} | ratios
+    return asdict(row) | {"label": str(row.case), "family": row.case.family, "timings": timings} | ratios
 
 
 def _summary_json(rows: Sequence[Row]) -> dict[str, Any]:
     return {name: summary._asdict() for name, summary in summarise(rows).items()}
+
+
+@dataclass
+class NodeRow(Row):
+    """The race of one case of the suite `collective`, which all ranks run."""
+
+    eager: bool = True
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """Why a candidate cannot run, which is no error."""
+    link_gb_s: float | None = None
+    """What each rank sends in the collective alone, over its time."""
+    hidden_share: float | None = None
+    kept: str | None = None
+    """The route that `tune`'s rule picks from these times."""
+    limit: str | None = None
+
+
+@dataclass
+class NodeResult(SuiteResult):
+    ranks: int = 1
+    group_backend: str = ""
+    caveat: str | None = None
+
+
+def read_report(path: Path) -> tuple[Environment, str, list[Any]]:
+    """A results file's environment, backend, and suites as JSON. Raises one of `MALFORMED`, or OSError."""
+    with open_text(path) as file:
+        document = json.load(file)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError("it holds no results")
+    if document["version"] != FORMAT_VERSION:
+        raise ValueError(f"it has version {document['version']!r:.20}, and this release reads up to {FORMAT_VERSION}")
+    return Environment(**_fields_of(Environment, document["environment"])), document["backend"], document["suites"]
+
+
+def suite_from_json(found: Any, cases: Sequence[Any]) -> SuiteResult:
+    """A stored suite, whose rows the caller knows to be of these cases."""
+    rows = [
+        Row(case, {name: _timing(each) for name, each in row["timings"].items()})
+        for case, row in zip(cases, found["rows"], strict=True)
+    ]
+    figures = [Figure(each["name"], each["value"], each["unit"]) for each in found["figures"]]
+    projections = [_projection(each) for each in found.get("projections", ())]
+    return SuiteResult(found["name"], found["description"], rows, figures, projections=projections)
+
+
+def _timing(found: Any) -> Measurement:
+    timing = Measurement(**_fields_of(Measurement, found))
+    for us in (timing.us, timing.sustained_us or timing.us):
+        if type(us) not in (int, float) or not 0 < us < math.inf:
+            raise ValueError(f"its time of {us!r:.20} is not a positive number")
+    return timing
+
+
+def _projection(found: Any) -> Projection:
+    by_rate = {int(rate): us for rate, us in found["projected_us"].items()}
+    return Projection(**_fields_of(Projection, found | {"projected_us": by_rate}))
+
+
+def _fields_of(kind: Any, found: Any) -> dict[str, Any]:
+    """The stored values of a dataclass's fields, without any keys that a later release has added."""
+    return {field.name: found[field.name] for field in fields(kind) if field.name in found}

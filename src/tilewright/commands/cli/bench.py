@@ -11,11 +11,12 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from tilewright.commands import terminal
 from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.environment import gpu_backends, measure_environment
-from tilewright.commands.bench.figures import overall_figures, projections
 from tilewright.commands.bench.node import suite as node_suite
 from tilewright.commands.bench.node.runner import default_backend
+from tilewright.commands.bench.report import overall_figures, print_suite, projections
 from tilewright.commands.bench.results import RESULTS_FILE, Report, SuiteResult
 from tilewright.commands.bench.runner import compile_suites, for_card, run_suite, step_count
 from tilewright.commands.bench.suites import (
@@ -29,9 +30,9 @@ from tilewright.commands.bench.suites import (
     shapes_suite,
 )
 from tilewright.commands.bench.tuned import with_tuned_plans
-from tilewright.commands.cli import arguments, bench_node, shape_files, terminal
+from tilewright.commands.charts import plot_of
+from tilewright.commands.cli import arguments, node, problems
 from tilewright.commands.cli.arguments import CommandError, number_option
-from tilewright.commands.cli.tables import print_suite
 from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.problem import BACKENDS
 from tilewright.storage import store
@@ -44,7 +45,7 @@ def bench(
     targets: Annotated[
         list[str] | None, typer.Argument(metavar="SUITE|MxNxK", help=f"Shapes, or suites: {_SUITE_NAMES}.")
     ] = None,
-    shapes: Annotated[Path | None, shape_files.OPTION] = None,
+    shapes: Annotated[Path | None, problems.SHAPES_OPTION] = None,
     backend: Annotated[
         str | None,
         typer.Option(help=f"Ours: {', '.join(BACKENDS)}. By default hopper on Hopper, and triton elsewhere."),
@@ -94,7 +95,7 @@ def bench(
         return
     suites, cases = _select_targets(targets, _random_suite(seed, count, multiple_of))
     if shapes is not None:
-        suites += shape_files.suites_of(shapes, listed, cases, changes | ({"dtype": dtype} if dtype else {}))
+        suites += problems.suites_of(shapes, listed, cases, changes | ({"dtype": dtype} if dtype else {}))
     elif cases:
         suites.append(shapes_suite(cases))
     if sustained and not any(isinstance(suite, Race) for suite in suites):
@@ -124,8 +125,7 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
     report = Report(measure_environment(), backend)
     suites = [with_tuned_plans(for_card(suite, report.environment.sms), backend) for suite in suites]
     console.print(f"{report.environment}\nours is backend={backend!r}; a speedup is the baseline's time over ours")
-    with terminal.progress_bar() as progress, store.ignored():
-        progress.add_task("compiling kernels", total=None)
+    with terminal.progress_bar("compiling kernels", None), store.ignored():
         compile_suites(suites, backend)
     with RunOutput(json, report.as_json, terminal.note) as output:
         for suite in suites:
@@ -136,8 +136,6 @@ def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = No
                 break
         output.is_complete = report.is_complete
     if plot is not None and any(suite.rows for suite in report.suites):
-        from tilewright.commands.bench.plot import plot_of  # matplotlib is optional
-
         with RunOutput(plot, lambda: plot_of(report, plot), terminal.note) as output:
             output.save()
             output.is_complete = report.is_complete
@@ -159,13 +157,13 @@ def _bench_on_every_rank(
         raise CommandError(f"suite {named[0]!r} cannot run with {node_suite.NAME!r}, which takes only shapes; drop it")
     if plot is not None:
         raise CommandError(f"--plot cannot draw the suite {node_suite.NAME!r}; use --json")
-    shapes, seat = [arguments.parse_shape(target) for target in others], bench_node.take_seat()
+    shapes, seat = [arguments.parse_shape(target) for target in others], node.take_seat()
     cases = node_suite.cases_for(seat, shapes) if shapes or path is None else []
     if path is not None:
-        cases += shape_files.collective_cases_of(path, listed, seat)
+        cases += problems.collective_cases_of(path, listed, seat)
     if backend not in (None, "auto", "torch"):
         select_backend(backend)
-    bench_node.run_and_report(seat, _changed_cases(cases, changes), backend or default_backend(seat), json)
+    node.run_and_report(seat, _changed_cases(cases, changes), backend or default_backend(seat), json)
 
 
 def _run_with_progress(suite: Suite, report: Report, save: Callable[[], None]) -> SuiteResult:
@@ -173,12 +171,11 @@ def _run_with_progress(suite: Suite, report: Report, save: Callable[[], None]) -
     if isinstance(suite, Race):
         result.family_descriptions.update(suite.family_descriptions)
     report.suites.append(result)
-    with terminal.progress_bar() as progress:
-        task = progress.add_task(suite.name, total=step_count(suite))
+    with terminal.progress_bar(suite.name, step_count(suite)) as advance:
 
         def after_step() -> None:
             save()
-            progress.update(task, advance=1, refresh=True)
+            advance()
 
         run_suite(suite, report.backend, result, after_step)
     result.figures += overall_figures(result.rows, report.environment.bandwidth_gb_s)
@@ -213,13 +210,13 @@ def _with_changes(suite: Suite, changes: dict[str, Any], sustained: bool) -> Sui
 
 
 def _changed_cases(cases: Sequence[Any], changes: dict[str, Any]) -> tuple[Any, ...]:
-    """Cases that differed only in their layout become one."""
+    """The cases with the options applied. Those that differed only in their layout become one."""
     changed = tuple(_changed(case, changes) for case in cases)
     return tuple(dict.fromkeys(changed)) if "layout" in changes else changed
 
 
 def _changed(case: Any, changes: dict[str, Any]) -> Any:
-    """A grouped case has no layout to change: its pass sets that."""
+    """The case with those options that it has a field for. A grouped case's layout is set by its pass."""
     return replace(case, **{field.name: changes[field.name] for field in fields(case) if field.name in changes})
 
 

@@ -1,20 +1,31 @@
-"""`tilewright report`: sum up a sweep, or update the page of figures."""
+"""`tilewright report` and `calibrate`, which read stored results: sum up a sweep, or refit the cost model to it."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from tilewright.commands.cli import arguments, terminal
+from tilewright.commands import terminal
+from tilewright.commands.charts import draw_sweep
+from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError, number_option
-from tilewright.commands.cli.performance.update import update_page
-from tilewright.commands.cli.ratios import print_ratios
-from tilewright.commands.cli.tables import Column, print_columns
-from tilewright.commands.sweep.results import Header, read_results
-from tilewright.commands.sweep.summary import Summary, summarise, times_of
+from tilewright.commands.cli.performance import update_page
+from tilewright.commands.cli.records import check_records_were_saved
+from tilewright.commands.sweep.fit import TimedShape, drawn_evenly, fit, judge, samples_of
+from tilewright.commands.sweep.results import read_results
+from tilewright.commands.sweep.summary import print_summary, ratio_table, summarise_sweep, title_of
+from tilewright.planning import tuned
+from tilewright.planning.coefficients import BUILT_IN
+from tilewright.spec.problem import Device
+from tilewright.storage.record import staleness_of
+
+FEWEST_FITTED, FEWEST_HELD_OUT = 40, 10
+_MOST_SHAPES = 2500
+_CURE = "run `tilewright sweep --random 1000 --plans menu` on that card"
 
 
 def report(
@@ -49,49 +60,58 @@ def _sum_up(file: Path, worst: int, plot: Path | None) -> None:
         arguments.check_apart({"--plot": plot}, {"results": file})
         arguments.check_plot(plot)
     header, rows = read_results(file)
-    summary = summarise(rows, worst)
+    summary = summarise_sweep(rows, worst)
     if plot is not None and not summary.intensities:
         raise CommandError(f"--plot {str(plot)!r} would be empty, as no shape has a time yet; drop it")
-    console, title = terminal.output(), terminal.printable(_title(header, summary))
-    console.print(f"{title}\n", soft_wrap=True)
-    _print_ratios(console, header, summary)
-    _print_worst(console, summary)
-    if summary.failed:
-        console.print(f"{summary.failed} of the shapes had a failure. The first:")
-        for failure in summary.failures:
-            console.print(terminal.printable(f"FAILED {failure}"), style="bold red", soft_wrap=True)
+    print_summary(terminal.output(), header, summary)
     if plot is not None:
-        from tilewright.commands.sweep.plot import write_plot  # matplotlib is optional
-
-        write_plot(summary, title, header.is_measured, plot)
+        draw_sweep(summary, title_of(header, summary), header.is_measured, plot)
 
 
-def _title(header: Header, summary: Summary) -> str:
-    how = "measured on" if header.is_measured else "predicted, and not measured, for"
-    versions = ", ".join(f"{name} {version}" for name, version in header.versions.items())
-    return f"{summary.rows:,} shape{'s' * (summary.rows != 1)} {how} {header.card.name}; {versions}"
+def calibrate(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Results of `sweep --plans menu` on one card.")],
+    no_save: Annotated[bool, typer.Option("--no-save", help="Only report: keep no record.")] = False,
+) -> None:
+    """Refit the cost model to the card of some sweeps. Needs no GPU.
+
+    One shape in five is held out. The fit is kept only if it does better on those than the model in use.
+    """
+    card, samples = _read(files, will_save=not no_save)
+    fitted, held_out = ([each for each in samples if each.is_held_out == side] for side in (False, True))
+    if len(fitted) < FEWEST_FITTED or len(held_out) < FEWEST_HELD_OUT:
+        fault = f"too few distinct dense shapes ({len(samples)}) have timings of several plans and over 8 bits"
+        raise CommandError(f"{fault}; {_CURE}")
+    with terminal.status("fitting") as show:
+        steps = itertools.count(1)
+        model = fit(fitted, lambda: show(f"step {next(steps)}"))
+
+    in_use = tuned.model_for(card)
+    old_name = "built-in" if in_use is BUILT_IN else "saved"
+    verdicts = {old_name: judge(held_out, in_use), "refitted": judge(held_out, model)}
+    console, name = terminal.output(), terminal.printable(card.name)
+    console.print(f"{name}: fitted to {len(fitted)} shapes, and judged on {len(held_out)} others\n")
+    ratios = {f"{kind}: chosen plan's speed over the best timed": each.choice for kind, each in verdicts.items()}
+    ratio_table(ratios).print(console)
+    console.print(
+        "median error of a prediction: " + ", ".join(f"{kind} {each.error:.1%}" for kind, each in verdicts.items())
+    )
+    if not verdicts["refitted"].improves_on(verdicts[old_name]):
+        console.print(f"The fit is no better, so the {old_name} model stays.")
+    elif not no_save:
+        tuned.save_calibration(card, model, len(fitted))
+        check_records_were_saved()
+        console.print(f"Saved. Untuned calls on {name} now use it.")
 
 
-def _print_ratios(console: Console, header: Header, summary: Summary) -> None:
-    searched = "an exhaustive search" if header.settings.get("plans") == "exhaustive" else "those timed"
-    named = {
-        "our kernels' speedup over torch": summary.ours,
-        "auto's speedup over torch": summary.auto,
-        f"untuned speed over the best of {searched}": summary.untuned,
-        "predicted time over measured": summary.accuracy,
-    }
-    print_ratios(console, named)
-    if not header.is_measured:
-        console.print("The model prices torch only on plain, aligned products, so only those have a speedup.\n")
-
-
-def _print_worst(console: Console, summary: Summary) -> None:
-    if rows := [row for _, row in summary.worst]:
-        speeds = [
-            Column("speedup", [f"{ratio:.2f}" for ratio, _ in summary.worst]),
-            Column("ours\nus", [f"{times_of(row)[0]:.1f}" for row in rows]),
-            Column("torch\nus", [f"{times_of(row)[1]:.1f}" for row in rows]),
-            Column("auto\ntakes", ["torch" if row.auto_takes_torch else "ours" for row in rows], numeric=False),
-        ]
-        plans = [Column("our plan", [row.trials[0].plan.summary for row in rows], numeric=False)]
-        print_columns(console, Column("worst shapes", [str(row.shape) for row in rows], numeric=False), speeds, plans)
+def _read(paths: Sequence[Path], will_save: bool) -> tuple[Device, list[TimedShape]]:
+    sweeps = [(path, *read_results(path)) for path in paths]
+    card = sweeps[0][1].card
+    for path, header, _ in sweeps:
+        if not header.is_measured:
+            raise CommandError(f"{str(path)!r} has predictions and no timings; {_CURE}")
+        if header.card != card:
+            raise CommandError(f"{str(path)!r} is of {header.card.name!r}, not {card.name!r}; fit one card at a time")
+        if will_save and (staleness := staleness_of(header.versions)):
+            cure = "sweep again, or calibrate where that release is installed, or add --no-save"
+            raise CommandError(terminal.printable(f"{str(path)!r} is stale: {staleness}; {cure}"))
+    return card, drawn_evenly(samples_of(itertools.chain(*(rows for _, _, rows in sweeps)), card), _MOST_SHAPES)

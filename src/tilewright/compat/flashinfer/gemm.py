@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright import Grid, grouped_matmul
-from tilewright.compat.flashinfer.conventions import check_operands, run_as_bare_kernel
+from tilewright.compat.common import as_extension, check_operands
 from tilewright.ops.checks import check_choice
 from tilewright.ops.group_bounds import check_indices
 from tilewright.runtime.budgets import check_sms
@@ -91,17 +92,17 @@ class SegmentGEMMWrapper:
             weight_indices = _leading("weight_indices", weight_indices, batch_size, batch_size)
         if seg_indptr is not None:
             weight_indices = _after_a_blank_group(weight_indices, seg_indptr, batch_size, x)
-        return run_as_bare_kernel(
-            grouped_matmul,
-            x,
-            weights.mT if weight_column_major else weights,
-            **bounds,
-            weight_indices=weight_indices,
-            out=out,
-            sms=self._sms,
-            schedule=self._schedule,
-            backend=_BACKENDS[self.backend],
-        )
+        with as_extension(x):
+            return grouped_matmul(
+                x,
+                weights.mT if weight_column_major else weights,
+                **bounds,
+                weight_indices=weight_indices,
+                out=out,
+                sms=self._sms,
+                schedule=self._schedule,
+                backend=_BACKENDS[self.backend],
+            )
 
     forward = run
 
@@ -113,8 +114,8 @@ def _check_batch_size(batch_size: int) -> None:
         raise ValueError(f"batch_size={batch_size} is negative; pass the number of segments")
 
 
-def _bounds(seg_lens: Tensor | None, seg_indptr: Tensor | None, batch_size: int) -> dict[str, Tensor]:
-    """As a keyword of `grouped_matmul`."""
+def _bounds(seg_lens: Tensor | None, seg_indptr: Tensor | None, batch_size: int) -> dict[str, Any]:
+    """The segments' bounds, as a keyword of `grouped_matmul`."""
     if seg_indptr is None:
         if seg_lens is None:
             raise ValueError("seg_lens and seg_indptr are both None; pass one of them, to say where the segments lie")
@@ -123,7 +124,7 @@ def _bounds(seg_lens: Tensor | None, seg_indptr: Tensor | None, batch_size: int)
 
 
 def _after_a_blank_group(weight_indices: Tensor | None, seg_indptr: Tensor, batch_size: int, x: Tensor) -> Tensor:
-    """The rows above `seg_indptr[0]` are a group with no weight, so that the host need not read that value."""
+    """Weight indices that begin with a blank group for the rows above `seg_indptr[0]`, which the host never reads."""
     if weight_indices is None:
         return torch.arange(-1, batch_size, device=seg_indptr.device)
     check_indices("weight_indices", weight_indices, x)

@@ -16,7 +16,9 @@ from tilewright.commands.bench.collective_cases import CollectiveCase
 from tilewright.commands.bench.contenders import Role
 from tilewright.commands.bench.lone_rank import LoneRank
 from tilewright.commands.bench.node import checking, torch_fused, verdict, ways
-from tilewright.commands.bench.node.results import (
+from tilewright.commands.bench.node.ways import Inputs
+from tilewright.commands.bench.node.world import Failure, World
+from tilewright.commands.bench.results import (
     AUTO,
     COLLECTIVE,
     FUSED_WAY,
@@ -28,11 +30,9 @@ from tilewright.commands.bench.node.results import (
     TORCH_FUSED,
     NodeRow,
 )
-from tilewright.commands.bench.node.ways import Inputs
-from tilewright.commands.bench.node.world import Failure, World
-from tilewright.commands.bench.results import Timing
 from tilewright.distributed.contest import choose
 from tilewright.distributed.routes import FUSED, WHOLE, Route
+from tilewright.measure.results import Measurement
 from tilewright.measure.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, interleaved_samples
 
 ROUNDS = 12
@@ -167,7 +167,7 @@ class CaseRace:
         row, sent_bytes = self._row, self._case.sent_bytes
         for name, time_us in us.items():
             route = self._routes.get(name)
-            row.timings[name] = Timing(_ROLES.get(name, "component"), time_us, plan=str(route) if route else None)
+            row.timings[name] = Measurement(_ROLES.get(name, "component"), time_us, plan=str(route) if route else None)
         if self._seat.ranks == 1:
             return
         if AUTO in us:

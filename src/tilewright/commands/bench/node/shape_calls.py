@@ -8,7 +8,7 @@ from torch import Tensor
 from tilewright.commands.bench.collective_cases import CollectiveCase
 from tilewright.distributed.checks import check_call, share_of
 from tilewright.shapes import Shape
-from tilewright.shapes.describing import DTYPES
+from tilewright.shapes.shape import DTYPES
 from tilewright.spec.activation_table import GATES
 from tilewright.spec.call import Call, Communication, Epilogue, Operand
 from tilewright.spec.plan import Request
