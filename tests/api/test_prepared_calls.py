@@ -1,4 +1,4 @@
-"""A prepared call is reused for every call of its form, and for no other."""
+"""A prepared call is reused for every call with its key, and for no other."""
 
 import dataclasses
 
@@ -75,3 +75,18 @@ def test_the_error_bound_is_tight(gpu_target):
     b[:, 0] = 1
     result = gpu_target.matmul(a, b.T, out_dtype=FP32, batch_invariant=True)
     assert 0.7 < worst_deviation(result, a, b.T).ratio <= 1
+
+
+def test_what_autograd_keeps_follows_each_call_of_one_key():
+    """Rows, factors, host sizes and which inputs need a gradient are not part of the key."""
+    weight, stack = torch.randn(8, 6, requires_grad=True), torch.randn(2, 8, 6, requires_grad=True)
+    for rows, alpha, tracks_x in ((5, 2.0, True), (6, 2.0, True), (6, 3.0, True), (6, 3.0, False)):
+        x = torch.randn(rows, 8, requires_grad=tracks_x)
+        inputs = (weight, x)[: 1 + tracks_x]
+        found, expected = (tw.matmul(x, weight, alpha=alpha), alpha * x @ weight)
+        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (found, expected)))
+    sizes = [2, 4]
+    for first in (2, 5):
+        sizes[:] = first, 6 - first
+        found, expected = tw.grouped_matmul(x, stack, sizes=sizes), torch.cat([*map(torch.mm, x.split(sizes), stack)])
+        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), stack) for each in (found, expected)))

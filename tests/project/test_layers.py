@@ -30,7 +30,13 @@ LAYERS = {
         "spec",
     ],
     "tilewright.commands": ["cli", "soak sweep", "bench", "__init__"],
-    "tilewright.spec": ["activations plan quantized scaling", "problem schedule_table", "activation_table", "__init__"],
+    "tilewright.spec": [
+        "call",
+        "activations plan quantized scaling",
+        "problem schedule_table",
+        "activation_table",
+        "__init__",
+    ],
 }
 
 
