@@ -8,7 +8,7 @@ from moe_layers import CPU, make_layer
 from targets import BF16, FP16
 
 import tilewright as tw
-from tilewright.lowering.moe.torch_steps import TorchSteps
+from tilewright.lowering.moe_steps import TorchSteps
 
 
 def empty(*shape, dtype=BF16, device="cpu"):

@@ -122,7 +122,7 @@ def test_a_budget_limits_the_ctas(target, scaling, monkeypatch):
 @on_kernels
 @pytest.mark.parametrize("at", [0, 3 * 8192, -1])
 def test_a_tensors_peak_is_found_in_any_tile_of_a_share(target, at, monkeypatch):
-    monkeypatch.setattr("tilewright.lowering.quantize.on_kernels.PEAKS", 2)
+    monkeypatch.setattr("tilewright.lowering.quantize.PEAKS", 2)
     x = target.randn(5 * 8192 + 16)
     x[at] = -56
     assert check(target, x, "tensor")[1] == 0.125

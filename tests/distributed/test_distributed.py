@@ -205,8 +205,8 @@ def test_autocast_and_the_backward_pass_keeps_its_options():
         result = matmul_reduce_scatter(a, b, method="unfused", sms=9)
     with mock.patch.object(dispatch, "run", wraps=dispatch.run) as run:
         result.sum().backward()
-    asked = run.call_args.args[2]
-    assert (asked.collective, asked.method, asked.options.sms) == ("all_gather", "unfused", 7)
+    call = run.call_args.args[1]
+    assert (*call.communication[:2], call.request.sms) == ("all_gather", "unfused", 7)
     assert (result.dtype, a.grad.dtype, b.grad.dtype) == (torch.bfloat16, torch.float32, torch.float32)
     with pytest.raises(NotImplementedError, match="second derivative"):
         torch.autograd.grad(matmul_all_reduce(a, b).sum(), a, create_graph=True)

@@ -182,7 +182,7 @@ def test_the_kernels_own_source_is_right_with_every_tile_and_runs_the_recorded_o
                 NARROW,
                 SHORT,
             }
-            with mock.patch.object(collectives, "shape_of", wraps=collectives.shape_of) as lowered:
+            with mock.patch.object(collectives, "config_of", wraps=collectives.config_of) as lowered:
                 assert route_of(case._replace(shape=(20, 64)), group) == route
             assert lowered.call_args.args[0].tile == route.tile
         tw.distributed.check(group)

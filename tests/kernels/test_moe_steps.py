@@ -44,7 +44,7 @@ def test_sort(steps_target, tokens, top_k, experts, sms):
 @pytest.mark.usefixtures("poisoned_memory")
 def test_sort_with_long_chunks_and_many_experts(steps_target, monkeypatch):
     if steps_target.backend != "torch":
-        monkeypatch.setattr("tilewright.lowering.moe.kernel_steps.MOST_TABLE_CELLS", 4000)
+        monkeypatch.setattr("tilewright.lowering.moe_kernels.MOST_TABLE_CELLS", 4000)
     ids = random_ids(steps_target, 1100, 2, 1100).int()
     ids[100:400] = 1050
     assert_sorted(steps_on(steps_target).sort(ids, 1100), ids, 1100)

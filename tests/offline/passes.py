@@ -6,7 +6,7 @@ import torch
 from targets import BF16
 
 from offline.inspection import defects_of_launch
-from tilewright.lowering.passes.launcher import Launcher
+from tilewright.lowering.launcher import Launcher
 from tilewright.planning.devices import CATALOG
 from tilewright.runtime import direct
 

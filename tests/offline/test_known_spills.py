@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.passes import empty
-from tilewright.lowering.quantize.on_kernels import quantize
+from tilewright.lowering.quantize import quantize
 
 SIDE = 4096
 BLOCKS = SIDE // 128

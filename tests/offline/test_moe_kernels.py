@@ -14,9 +14,9 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.inspection import defects_of_launch
-from tilewright.lowering.moe.kernel_steps import KernelSteps
-from tilewright.lowering.moe.steps import RowGradients
-from tilewright.lowering.passes.launcher import Launcher
+from tilewright.lowering.launcher import Launcher
+from tilewright.lowering.moe_kernels import KernelSteps
+from tilewright.lowering.moe_steps import RowGradients
 from tilewright.runtime import direct
 from tilewright.runtime.compiler import compile_variant, variant_of
 

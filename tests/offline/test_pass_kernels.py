@@ -13,9 +13,7 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.passes import empty, launches
-from tilewright.lowering.passes.activations import differentiate
-from tilewright.lowering.passes.blocks import copy, fill, sum_into
-from tilewright.lowering.passes.owners import owners_of_rows
+from tilewright.lowering.passes import copy, differentiate, fill, owners_of_rows, sum_into
 from tilewright.runtime.compiler import compile_variant, variant_of
 
 GPT_OSS = tw.Gated("silu", interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)

@@ -11,9 +11,9 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.passes import empty, launches
-from tilewright.lowering.moe.kernel_steps import KernelSteps
-from tilewright.lowering.moe.steps import Routing
-from tilewright.lowering.quantize.on_kernels import quantize
+from tilewright.lowering.moe_kernels import KernelSteps
+from tilewright.lowering.moe_steps import Routing
+from tilewright.lowering.quantize import quantize
 from tilewright.runtime.compiler import compile_variant, variant_of
 
 E4M3 = torch.float8_e4m3fn

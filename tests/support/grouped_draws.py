@@ -14,8 +14,7 @@ import tilewright as tw
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
 from tilewright.kernels.tiles import Unit
 from tilewright.lowering.engine import lower
-from tilewright.lowering.grouped_operands import describe_grouped
-from tilewright.lowering.host_words import HostWords
+from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.runtime.launch import Buffer, Constant, Launch, Pointer
 from tilewright.spec.plan import Request, Tile
 

@@ -4,7 +4,7 @@ Scales that change along K are applied by the mainloop, and the others after it.
 product of its two scales, so that it gets the same bits in every kernel.
 
 To quantise, take `scale_for` the greatest of a block's `magnitudes`, then its `quantized_bytes`. These are elementwise
-and name no layout, so Gluon kernels call them too. `lowering/quantize/on_torch.py` gives the same bits.
+and name no layout, so Gluon kernels call them too. `lowering/torch_quantize.py` gives the same bits.
 """
 
 import triton

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright.lowering.engine import lower
-from tilewright.lowering.grouped_operands import describe_grouped
-from tilewright.lowering.host_words import HostWords
+from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.lowering.operands import DenseCall, Operands, describe
 from tilewright.planning.tiles import output_width
 from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, variant_of

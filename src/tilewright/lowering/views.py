@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
 
 from tilewright.runtime.launch import WINDOW_BITS, Integer, Pointer, Rows, TensorMap
 from tilewright.spec.problem import CACHE_LINE, TMA_ALIGNMENT
@@ -141,3 +144,9 @@ class View(NamedTuple):
         order = -1 if self.transposed else 1
         members = self.members[:3] if self.members else (None,) * 3
         return (base, *extents[::order], *batch_strides, *strides[::order], *members)
+
+
+def lie_end_to_end(tensor: Tensor, dims: range) -> bool:
+    """Whether the dimensions can be viewed as one."""
+    pairs = itertools.pairwise([dim for dim in dims if tensor.shape[dim] != 1])
+    return all(tensor.stride(outer) == tensor.shape[inner] * tensor.stride(inner) for outer, inner in pairs)

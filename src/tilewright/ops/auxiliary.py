@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.lowering.passes.strides import lie_end_to_end
+from tilewright.lowering.views import lie_end_to_end
 from tilewright.ops import requests
 from tilewright.ops.bypass import PLAIN_TYPES
 from tilewright.ops.registration import ACTIVATION, Gradient, decode_activation, define, encode_activation
@@ -94,7 +94,7 @@ def _activation_backward_by_row(grad: Tensor, preact: Tensor, activation: str | 
 
 
 if TYPE_CHECKING:
-    from tilewright.lowering.passes.launcher import Launcher
+    from tilewright.lowering.launcher import Launcher
 
 
 def is_transformed() -> bool:
@@ -104,22 +104,22 @@ def is_transformed() -> bool:
 
 def launcher_for(tensor: Tensor, sms: int | None) -> Launcher:
     device, request = requests.settle_on(tensor.device, Request(sms, backend="triton"))
-    from tilewright.lowering.passes.launcher import Launcher
+    from tilewright.lowering.launcher import Launcher
 
     return Launcher(device, planner.budget(device, request))
 
 
 def copy(target: Tensor, source: Tensor, sms: int | None) -> Tensor:
-    from tilewright.lowering.passes import blocks
+    from tilewright.lowering import passes
 
-    blocks.copy(launcher_for(target, sms), target, source)
+    passes.copy(launcher_for(target, sms), target, source)
     return target
 
 
 def fill(target: Tensor, value: float, sms: int | None) -> Tensor:
-    from tilewright.lowering.passes import blocks
+    from tilewright.lowering import passes
 
-    blocks.fill(launcher_for(target, sms), target, value)
+    passes.fill(launcher_for(target, sms), target, value)
     return target
 
 
@@ -161,10 +161,10 @@ def _new_sum(source: Tensor, dims: Sequence[int], dtype: torch.dtype, scale: flo
 
 
 def _sum(source: Tensor, dims: Sequence[int], dtype: torch.dtype, scale: float, sms: int | None) -> Tensor:
-    from tilewright.lowering.passes import blocks
+    from tilewright.lowering import passes
 
     total = _new_sum(source, dims, dtype, scale, sms)
-    blocks.sum_into(launcher_for(source, sms), total, source, scale)
+    passes.sum_into(launcher_for(source, sms), total, source, scale)
     return total
 
 
@@ -173,7 +173,7 @@ def _new_preact_gradient(grad: Tensor, preact: Tensor, *settings: Any) -> Tensor
 
 
 def _preact_gradient(grad: Tensor, preact: Tensor, name: str, gating: Any, sms: int | None) -> Tensor:
-    from tilewright.lowering.passes.activations import differentiate
+    from tilewright.lowering.passes import differentiate
 
     target = _new_preact_gradient(grad, preact)
     differentiate(launcher_for(grad, sms), target, grad, preact, decode_activation(name, gating))

@@ -80,8 +80,8 @@ def _order_fake(grad: Tensor, weights: int, *_encoded: Any) -> tuple[Tensor, Ten
 def _sort_rows(pieces: list[Tensor], grad: Tensor, weights: int, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     """To the expert layer's kernels, a row is a token that makes one choice."""
     # These import Triton, which the torch backend does without.
-    from tilewright.lowering.moe.kernel_steps import KernelSteps
-    from tilewright.lowering.passes.owners import owners_of_rows
+    from tilewright.lowering.moe_kernels import KernelSteps
+    from tilewright.lowering.passes import owners_of_rows
 
     *encoded, sms = rest
     grouping, steps = decode_grouping(*encoded), KernelSteps(launcher_for(grad, sms))

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 
 from tilewright.lowering import torch_grouped
-from tilewright.lowering.grouped_call import GroupedCall
-from tilewright.lowering.grouped_forms import GroupedForm, form_of
-from tilewright.lowering.grouped_operands import describe_grouped
-from tilewright.lowering.host_words import HostWords
+from tilewright.lowering.grouped_call import GroupedCall, GroupedForm, form_of
+from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.ops import programs, requests
 from tilewright.ops.group_bounds import counts_of
 from tilewright.ops.group_layouts import GroupShapes

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -29,6 +30,7 @@ from tilewright.ops.registration import (
     decode_activation,
     decode_request,
     define,
+    define_composite,
     encode_activation,
     encode_request,
     for_backward,
@@ -94,7 +96,12 @@ def run(call: Call, watched: bool) -> tuple[Any, Checked]:
 def multiply(call: Call) -> Tensor:
     """A product of the backward pass, which can itself be differentiated. It has no outputs, vectors or activation."""
     watcher = watcher_of(call.tensors)
-    return eager.run(call) if watcher == NOTHING else _record(call, None, watcher != AUTOGRAD)[0]
+    if watcher == NOTHING:
+        return eager.run(call)
+    if call.grouping is None and any(map(is_legacy_batchedtensor, call.matrices[:2])):
+        inputs, _, *rest = encode(call)
+        return torch.ops.tilewright.matmul_of_two(*inputs, *rest)
+    return _record(call, None, watcher != AUTOGRAD)[0]
 
 
 def second_dtype(call: Call, checked: Checked, differentiable: bool) -> torch.dtype | None:
@@ -362,4 +369,8 @@ _matmul_out = define(
     _run_out_fake,
     multiply_adds=lambda inputs, outputs, *rest: _multiply_adds(decode(inputs + outputs, *rest)),
     named=lambda inputs, outputs, *rest: _named(decode(inputs + outputs, *rest)),
+)
+# `is_grads_batched` loops over an operator by itself, but only over one that takes no list.
+define_composite(
+    f"matmul_of_two(Tensor a, Tensor b, {SCHEMA}) -> Tensor", lambda a, b, *rest: _matmul([a, b], None, *rest)[0]
 )

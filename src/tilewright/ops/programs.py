@@ -20,7 +20,7 @@ from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device, Problem
 
 if TYPE_CHECKING:
-    from tilewright.lowering.passes.launcher import Launcher
+    from tilewright.lowering.launcher import Launcher
 
 shape_logs: dict[object, dict[Shape, Shape]] = {}
 """For each `tw.record_shapes` that is open: the first shape seen of each that one record would serve."""
@@ -81,7 +81,7 @@ def launcher_beside_products(like: Tensor, request: Request) -> Launcher | None:
     if planner.kernel_backend(_ANY_PRODUCT, device, request) is None:
         placeholders.need_tensors(like)
         return None
-    from tilewright.lowering.passes.launcher import Launcher  # it imports Triton
+    from tilewright.lowering.launcher import Launcher  # it imports Triton
 
     return Launcher(device, planner.budget(device, request))
 

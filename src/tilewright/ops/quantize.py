@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewright.lowering.quantize import on_torch
-from tilewright.lowering.quantize.outputs import new_outputs
+from tilewright.lowering import torch_quantize
+from tilewright.lowering.torch_quantize import new_outputs
 from tilewright.ops import requests
 from tilewright.ops.checks import check_request, check_tensor
 from tilewright.ops.programs import launcher_beside_products
@@ -103,9 +103,9 @@ def _check_dtype(dtype: object, scaling: object) -> None:
 def _run(x: Tensor, scaling: Scaling, dtype: torch.dtype, sms: int | None, backend: str) -> tuple[Tensor, Tensor]:
     launcher = launcher_beside_products(x, Request(sms, backend=backend))
     if launcher is None:
-        return on_torch.quantize(x, scaling, dtype)
+        return torch_quantize.quantize(x, scaling, dtype)
     # This imports Triton, which the torch backend does without.
-    from tilewright.lowering.quantize import on_kernels
+    from tilewright.lowering import quantize as on_kernels
 
     return on_kernels.quantize(launcher, x, scaling, dtype)
 

@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 
-from tilewright.lowering.grouped_call import GroupedCall
-from tilewright.lowering.grouped_forms import GroupedForm, form_of
-from tilewright.lowering.grouped_operands import describe_grouped
-from tilewright.lowering.host_words import HostWords
+from tilewright.lowering.grouped_call import GroupedCall, GroupedForm, form_of
+from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.lowering.operands import DenseCall, Operands, describe
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate

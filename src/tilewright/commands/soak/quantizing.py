@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.commands.soak.arena import Arena, Layout, Slot, bits
 from tilewright.commands.soak.draws import ALIGNED, ODD, Draw, Site, with_grain
 from tilewright.commands.soak.setups import Results, short_name
-from tilewright.lowering.quantize import on_torch
+from tilewright.lowering import torch_quantize
 from tilewright.spec.problem import INPUT_DTYPES, SCALE_BLOCK, Scaling
 
 _SCALINGS: dict[Scaling, str | tuple[int, int]] = {
@@ -73,7 +73,7 @@ class Quantizing:
         return {"values": values, "scale": scale}
 
     def check(self, results: Results) -> None:
-        expected = on_torch.quantize(self.arena.before["x"], self._kind.scaling, self._kind.target)
+        expected = torch_quantize.quantize(self.arena.before["x"], self._kind.scaling, self._kind.target)
         for (name, found), wanted in zip(results.items(), expected, strict=True):
             if not torch.equal(bits(found), bits(wanted)):
                 position = (bits(found) != bits(wanted)).nonzero()[0].tolist()

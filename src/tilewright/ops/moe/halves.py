@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from tilewright.lowering.grouped_call import Gather, GroupedCall
-from tilewright.lowering.moe.steps import ROW_DTYPE, Quantized, Routing, RowGradients, Steps
-from tilewright.lowering.moe.torch_steps import TorchSteps
+from tilewright.lowering.moe_steps import ROW_DTYPE, QuantizedRows, Routing, RowGradients, Steps, TorchSteps
 from tilewright.ops import grouped_programs
 from tilewright.ops.auxiliary import passes_for, preact_gradient
 from tilewright.ops.gradients import is_column_major
@@ -36,7 +35,7 @@ def steps_for(like: Tensor, request: Request) -> Steps:
     if launcher is None:
         return TorchSteps(preact_gradient, request.batch_invariant)
     # This imports Triton, which the torch backend does without.
-    from tilewright.lowering.moe.kernel_steps import KernelSteps
+    from tilewright.lowering.moe_kernels import KernelSteps
 
     return KernelSteps(launcher)
 
@@ -306,7 +305,7 @@ def down_fp8(
 
 def _quantized_hidden(
     steps: Steps, x: Tensor, gate_up: Projection, routing: Routing, activation: Activation, request: Request
-) -> Quantized:
+) -> QuantizedRows:
     """The activation's result, rounded to the dtype of `x` and then quantised. Either way gives the same bits."""
     call = _call(steps.gather_quantized(x, routing), gate_up, routing, activation, x.dtype)
     plan = grouped_programs.plan_that_quantizes(call, request) if x.dtype == torch.bfloat16 else None
@@ -322,14 +321,16 @@ def _quantized_hidden(
     return values, scale
 
 
-def _project(rows: Quantized, projection: Projection, dtype: torch.dtype, routing: Routing, request: Request) -> Any:
+def _project(
+    rows: QuantizedRows, projection: Projection, dtype: torch.dtype, routing: Routing, request: Request
+) -> Any:
     call = _call(rows, projection, routing, None, dtype)
     grouped_programs.run(call, 1.0, 0.0, request)
     return call.out
 
 
 def _call(
-    rows: Quantized, projection: Projection, routing: Routing, activation: Activation, dtype: torch.dtype
+    rows: QuantizedRows, projection: Projection, routing: Routing, activation: Activation, dtype: torch.dtype
 ) -> GroupedCall:
     (values, row_scale), (weight, scale, bias) = rows, projection
     out = values.new_empty(values.shape[0], hidden_width(weight.shape[1], activation), dtype=dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.lowering.moe.steps import Routing
+from tilewright.lowering.moe_steps import Routing
 from tilewright.ops import flops
 from tilewright.ops.auxiliary import passes_for_backward
 from tilewright.ops.moe import halves

@@ -1,4 +1,4 @@
-"""Quantising in torch's own operations, step for step as `kernels/scales.py` does it."""
+"""Quantising in torch's own operations, step for step as `kernels/scales.py` does it, and the tensors that it fills."""
 
 from __future__ import annotations
 
@@ -6,8 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.lowering.quantize.outputs import SMALLEST_SCALE, new_outputs
 from tilewright.spec.problem import SCALE_BLOCK, Scaling
+
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+
+def new_outputs(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(_scale_shape(x.shape, scaling), dtype=torch.float32)
+
+
+def _scale_shape(shape: tuple[int, ...], scaling: Scaling) -> tuple[int, ...]:
+    if scaling == "tensor":
+        return ()
+    if scaling == "row":
+        return (*shape[:-1], 1)
+    whole = -1 if scaling == "1x128" else -2
+    return (*shape[:whole], *((size + SCALE_BLOCK - 1) // SCALE_BLOCK for size in shape[whole:]))
 
 
 def quantize(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The steps on our kernels. Nothing that follows the number of tokens is compiled in."""
+"""The expert layer's steps on our kernels. Nothing that follows the number of tokens is compiled in."""
 
 from __future__ import annotations
 
@@ -10,31 +10,31 @@ from torch import Tensor
 from tilewright.kernels.moe import sort
 from tilewright.kernels.moe.arguments import Choices, QuantizedTokenConfig, TokenConfig
 from tilewright.kernels.moe.tokens import combine_rows, differentiate_rows, spread_quantized, spread_tokens, sum_columns
-from tilewright.lowering.moe.steps import ROW_DTYPE, Quantized, Routing, RowGradients
-from tilewright.lowering.passes.launcher import (
+from tilewright.lowering import quantize as on_kernels
+from tilewright.lowering.launcher import (
+    BlockShape,
     Launcher,
-    Shape,
     activation_arguments,
     hinted,
     next_power_of_two,
     scalars,
     vectors,
 )
-from tilewright.lowering.quantize import on_kernels
+from tilewright.lowering.moe_steps import ROW_DTYPE, QuantizedRows, Routing, RowGradients
 from tilewright.runtime.launch import map_leaves
 from tilewright.spec.problem import SCALE_BLOCK, Gated, ceil_div, round_up
 
-COMPARE = Shape(8, 512, 256)
-COUNT = Shape(1, 128, 128)
-SCAN = Shape(256, 8, 256)
+COMPARE = BlockShape(8, 512, 256)
+COUNT = BlockShape(1, 128, 128)
+SCAN = BlockShape(256, 8, 256)
 """Its rows bound the number of chunks."""
-PLACE = Shape(1, 256, 256)
-TOKENS = Shape(16, 256, 512)
-QUANTIZED_TOKENS = Shape(32, SCALE_BLOCK, 128)
-DIFFERENTIATE = Shape(16, 256, 512)
-DIFFERENTIATE_PAIRS = Shape(8, 256, 512)
+PLACE = BlockShape(1, 256, 256)
+TOKENS = BlockShape(16, 256, 512)
+QUANTIZED_TOKENS = BlockShape(32, SCALE_BLOCK, 128)
+DIFFERENTIATE = BlockShape(16, 256, 512)
+DIFFERENTIATE_PAIRS = BlockShape(8, 256, 512)
 """For interleaved gates and ups, where a row of a block takes twice the threads."""
-COLUMN_SUMS = Shape(64, 64, 256)
+COLUMN_SUMS = BlockShape(64, 64, 256)
 
 MOST_COMPARED_SLOTS = 2048
 """Comparing takes quadratic time, and its keys, of up to (E + 1) times the slots, must fit 31 bits."""
@@ -78,7 +78,7 @@ class KernelSteps(NamedTuple):
         """`gather` for some of the tokens, given their part of a routing's `rows`."""
         self._walk_tokens(spread_tokens, rows, (vectors(tokens), vectors(out)), out.shape[1])
 
-    def gather_quantized(self, tokens: Tensor, routing: Routing) -> Quantized:
+    def gather_quantized(self, tokens: Tensor, routing: Routing) -> QuantizedRows:
         (count, top_k), width = routing.rows.shape, tokens.shape[1]
         values = tokens.new_empty(count * top_k, width, dtype=ROW_DTYPE)
         scale = tokens.new_empty(count * top_k, ceil_div(width, SCALE_BLOCK), dtype=torch.float32)
@@ -96,7 +96,7 @@ class KernelSteps(NamedTuple):
         self.launcher.launch(spread_quantized, units, shape, arguments, QuantizedTokenConfig, *fields)
         return values, scale
 
-    def quantize(self, rows: Tensor) -> Quantized:
+    def quantize(self, rows: Tensor) -> QuantizedRows:
         return on_kernels.quantize(self.launcher, rows, "1x128", ROW_DTYPE)
 
     def combine(self, rows: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fill, copy and sum tensors of any rank and strides, as batches of matrices."""
+"""The passes round a product, on kernels that keep to a budget: fills, copies, sums and an activation's gradient."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.kernels.arguments import Sizes
 from tilewright.kernels.passes import blocks
 from tilewright.kernels.passes.arguments import Batch, Blocks
-from tilewright.lowering.passes.launcher import Launcher, Shape, hinted
+from tilewright.kernels.passes.blocks import differentiate_blocks, find_owners, find_starts
+from tilewright.lowering.launcher import BlockShape, Launcher, activation_arguments, hinted, vectors
 from tilewright.lowering.views import View
 from tilewright.runtime.launch import Pointer
-from tilewright.spec.problem import MAX_DIMENSION, TMA_ALIGNMENT, ceil_div
+from tilewright.spec.problem import MAX_DIMENSION, TMA_ALIGNMENT, Gated, ceil_div
 
-BLOCK = Shape(128, 128, 512)
-NARROW_BLOCK = Shape(64, 64, 512)
+BLOCK = BlockShape(128, 128, 512)
+NARROW_BLOCK = BlockShape(64, 64, 512)
 """Where the accesses are not 16-byte vectors of 8 or 4 elements, and so take more registers."""
 CHUNK_ROWS = 1024
 """A long sum is cut into chunks, which CTAs share out. A further launch sums the chunks' totals."""
@@ -110,7 +112,7 @@ def _arrange(shape: Sequence[int], target: Sequence[int], source: Sequence[int])
 
 def _cut(
     target: Tensor, source: Tensor, batch: Sequence[_Axis], rows: _Axis, cols: _Axis, chunk_rows: int = 1
-) -> Iterator[tuple[Batch, Batch, Blocks, Shape]]:
+) -> Iterator[tuple[Batch, Batch, Blocks, BlockShape]]:
     """The target, the source, the blocks and their shape, for each launch. A kernel walks two batch dimensions.
 
     A row of the target stands for `chunk_rows` of the source's.
@@ -142,3 +144,38 @@ def _fields(
     view = View(Pointer(0, 0, dtype, alignment), (1, 1), batch, rows, cols, row_stride, col_stride)
     length = view.in_memory_order().cols * dtype.itemsize
     return view.as_fields()[1:], view.alignment == TMA_ALIGNMENT and length % TMA_ALIGNMENT == 0 and dtype.itemsize < 8
+
+
+ACTIVATION_BLOCK = BlockShape(32, 256, 512)
+
+
+def differentiate(launcher: Launcher, target: Tensor, grad: Tensor, preact: Tensor, activation: str | Gated) -> None:
+    """All three are matrices."""
+    if not isinstance(activation, Gated) and target.stride(1) != 1:
+        target, grad, preact = target.mT, grad.mT, preact.mT
+    rows, width = grad.shape
+    gating, *config = activation_arguments(activation)
+    arguments = (vectors(target), vectors(grad), vectors(preact), rows, hinted(width), gating)
+    shape = ACTIVATION_BLOCK.fitted(width, preact)
+    units = ceil_div(rows, shape.rows) * ceil_div(width, shape.cols)
+    launcher.launch(differentiate_blocks, units, shape, arguments, *config)
+
+
+STARTS = BlockShape(1, 1024, 256)
+OWNERS = BlockShape(1, 2048, 512)
+
+
+def owners_of_rows(
+    launcher: Launcher, like: Tensor, weights: int, bounds: Tensor | None, cumulative: bool, indices: Tensor | None
+) -> Tensor:
+    """A column with an int32 for each row of `like`, a matrix or slabs. A row in no group has -1."""
+    rows, starts = math.prod(like.shape[:-1]), None
+    bounds_stride, indices_stride = (0 if each is None else each.stride(0) for each in (bounds, indices))
+    sizes = Sizes(bounds, bounds_stride, int(cumulative), like.shape[-2], indices, indices_stride, weights)
+    groups = weights if indices is None else len(indices)
+    if like.dim() == 2:
+        starts = like.new_empty(groups + 1, dtype=torch.int32)
+        launcher.launch(find_starts, 1, STARTS, (starts, sizes, groups))
+    owners = like.new_empty((rows, 1), dtype=torch.int32)
+    launcher.launch(find_owners, ceil_div(rows, OWNERS.cols), OWNERS, (owners, starts, sizes, groups, rows))
+    return owners

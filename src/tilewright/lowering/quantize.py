@@ -1,4 +1,4 @@
-"""Quantising on our kernels. The number of rows is not compiled in."""
+"""Quantising on our kernels, to the same bits as on torch. The number of rows is not compiled in."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from torch import Tensor
 
 from tilewright.kernels.passes import quantize as kernels
 from tilewright.kernels.passes.arguments import QuantizeConfig, Stack, Strided
-from tilewright.lowering.passes import blocks
-from tilewright.lowering.passes.launcher import Launcher, Shape, hinted, next_power_of_two, vectors
-from tilewright.lowering.passes.strides import lie_end_to_end
-from tilewright.lowering.quantize.outputs import SMALLEST_SCALE, new_outputs
+from tilewright.lowering import passes
+from tilewright.lowering.launcher import BlockShape, Launcher, hinted, next_power_of_two, vectors
+from tilewright.lowering.torch_quantize import SMALLEST_SCALE, new_outputs
+from tilewright.lowering.views import lie_end_to_end
 from tilewright.spec.problem import SCALE_BLOCK, TMA_ALIGNMENT, Device, Scaling, ceil_div
 
 # A thread takes 64 elements, as finding a tile costs as many instructions as quantising 50.
-TILE = Shape(64, SCALE_BLOCK, 128)
+TILE = BlockShape(64, SCALE_BLOCK, 128)
 """For blocks of 1×128, and wherever columns are what is contiguous."""
-SQUARE = Shape(SCALE_BLOCK, SCALE_BLOCK, 256)
-RUN = Shape(1, 8192, 128)
+SQUARE = BlockShape(SCALE_BLOCK, SCALE_BLOCK, 256)
+RUN = BlockShape(1, 8192, 128)
 """For long contiguous runs. A tile of whole rows has at least as many elements, and as many to a thread."""
 LONGEST_HELD_ROW = 16384
-SWEEP = Shape(1, 8192, 256)
+SWEEP = BlockShape(1, 8192, 256)
 """For a whole tensor's scale. With no maximum to wait for, ptxas keeps only four of a thread's loads in flight."""
 PEAKS = kernels.MOST_PEAKS.value
 """The CTAs of both kernels that scale a whole tensor. All should be resident at once, to sweep memory together."""
@@ -38,7 +38,7 @@ _TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.floa
 def quantize(launcher: Launcher, x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     values, scale = new_outputs(x, scaling, dtype)
     if not x.numel():
-        blocks.fill(launcher, scale, SMALLEST_SCALE)
+        passes.fill(launcher, scale, SMALLEST_SCALE)
         return values, scale
     x = _with_three_dimensions(launcher, x, scaling)
     source, outputs = stack_of(x), (values.view(torch.uint8), scale)
@@ -62,7 +62,7 @@ def format_fields(device: Device, dtype: torch.dtype) -> tuple[Any, bool]:
     return _TRITON_DTYPES[dtype], device.capability >= 90
 
 
-def fitted(shape: Shape, x: Tensor) -> Shape:
+def fitted(shape: BlockShape, x: Tensor) -> BlockShape:
     """With more threads where each element needs more registers: to be transposed, or for an address of its own."""
     by_columns = _runs_down_columns(x)
     runs = x.mT if by_columns else x
@@ -89,7 +89,7 @@ def _with_three_dimensions(launcher: Launcher, x: Tensor, scaling: Scaling) -> T
     if lie_end_to_end(x, range(x.dim() - 2)):
         return x.view(-1, height, x.shape[-1])
     contiguous = x.new_empty(x.shape)
-    blocks.copy(launcher, contiguous, x)
+    passes.copy(launcher, contiguous, x)
     return _with_three_dimensions(launcher, contiguous, scaling)
 
 
@@ -101,7 +101,7 @@ def stack_of(x: Tensor) -> Stack:
     return Stack(vectors(x.select(0, 0)), stride, height, columns)
 
 
-def _choose(scaling: Scaling, x: Tensor) -> tuple[Any, Shape]:
+def _choose(scaling: Scaling, x: Tensor) -> tuple[Any, BlockShape]:
     if scaling == "128x128":
         return kernels.quantize_tiles, SQUARE
     if scaling == "1x128":
@@ -112,4 +112,4 @@ def _choose(scaling: Scaling, x: Tensor) -> tuple[Any, Shape]:
     if by_columns or width > LONGEST_HELD_ROW:
         return kernels.quantize_strips, TILE if by_columns else RUN
     cols = max(next_power_of_two(width), SCALE_BLOCK)
-    return kernels.quantize_lines, Shape(max(RUN.cols // cols, 1), cols, RUN.threads * max(cols // RUN.cols, 1))
+    return kernels.quantize_lines, BlockShape(max(RUN.cols // cols, 1), cols, RUN.threads * max(cols // RUN.cols, 1))

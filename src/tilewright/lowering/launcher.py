@@ -1,4 +1,4 @@
-"""Launch the kernels that stride over their units, and describe their arguments."""
+"""Launch the small kernels that stride over their units, and describe their arguments."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ _VECTOR = 8  # the most elements in an access of 16 bytes
 _ABSENT = Strided(None, None, None)
 
 
-class Shape(NamedTuple):
+class BlockShape(NamedTuple):
     """A CTA's block, and its threads. Under a budget an SM has one CTA, so a block is all that it has in flight."""
 
     rows: int
     cols: int
     threads: int
 
-    def fitted(self, width: int, matrix: Tensor) -> Shape:
+    def fitted(self, width: int, matrix: Tensor) -> BlockShape:
         """Halved where elements are wide or do not fill vectors, as a thread then needs more registers."""
         if matrix.dtype.itemsize == 2 and width % _VECTOR == 0:
             return self
-        return Shape(self.rows // 2, self.cols, self.threads // 2)
+        return BlockShape(self.rows // 2, self.cols, self.threads // 2)
 
 
 class Launcher(NamedTuple):
@@ -39,7 +39,13 @@ class Launcher(NamedTuple):
     sms: int
 
     def launch(
-        self, kernel: Any, units: int, shape: Shape, arguments: tuple[Any, ...], config: Any = BlockConfig, *fields: Any
+        self,
+        kernel: Any,
+        units: int,
+        shape: BlockShape,
+        arguments: tuple[Any, ...],
+        config: Any = BlockConfig,
+        *fields: Any,
     ) -> None:
         """`fields` are those of `config` beyond a `BlockConfig`'s."""
         if not units:

@@ -1,1 +1,0 @@
-"""What a call does round its products, on kernels that keep to a budget."""
