@@ -123,4 +123,4 @@ def test_the_operators_keep_their_schemas():
     inputs = [each.detach() for each in inputs]
     torch.library.opcheck(torch.ops.tilewright.matmul_out.default, (inputs, outputs, *rest), test_utils=tests)
     grouping = (torch.tensor([4, 0, 5]), None, False, None, [1, 0, 1])
-    torch.library.opcheck(group_gradients.order_by_weight, (outputs[0], 2, *grouping), test_utils=tests)
+    torch.library.opcheck(torch.ops.tilewright.order_by_weight.default, (outputs[0], 2, *grouping), test_utils=tests)
