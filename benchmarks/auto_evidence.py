@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 import torch
 
 import tilewright as tw
-from tilewright.lowering.precompile import precompile
 from tilewright.measure import timing
 from tilewright.measure.accuracy import worst_deviation
+from tilewright.measure.precompile import precompile
 from tilewright.planning import evidence
 
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
@@ -140,7 +140,7 @@ def measure(case: Case, plan: tw.Plan) -> dict[str, Any]:
     sides = {"torch": functools.partial(call, "torch"), "ours": functools.partial(call, plan.backend)}
     formula = {name: value for name, value in first.items() if name != "out_dtype"}
     errors = {side: worst_deviation(run(first), **formula).ratio for side, run in sides.items()}
-    return {"case": str(case), "us": timing.race(sides, sets, rounds=5), "share_of_error_bound": errors}
+    return {"case": str(case), "us": timing.time_graphs(sides, sets, rounds=5), "share_of_error_bound": errors}
 
 
 def main() -> None:

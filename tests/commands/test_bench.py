@@ -9,6 +9,7 @@ import sys
 import types
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,13 +18,13 @@ from mock_cuda import MockCuda
 from rich.console import Console
 
 import tilewright as tw
-from tilewright.commands.bench import contenders, environment, host, startup, suites
-from tilewright.commands.bench.cases import LAYOUTS, Case
+from tilewright.commands.bench import candidates, environment, host, startup, suites
+from tilewright.commands.bench.cases import LAYOUTS, Case, GroupedCase
 from tilewright.commands.bench.results import Row, SuiteResult, Timing
 from tilewright.commands.bench.suites import SUITES, Race
 from tilewright.commands.cli import main
 from tilewright.commands.cli.tables import print_suite
-from tilewright.measure import timing
+from tilewright.measure import baselines, timing
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.planning import tuned
 from tilewright.spec.plan import Request
@@ -42,31 +43,31 @@ def card(cuda, monkeypatch):
     """A mock H100: the planner is real, the CPU computes every product, and each takes a set time."""
     if not environment.has_triton():
         pytest.skip("bench needs Triton")
-    make_operands, explain, torch_product = Case.operands, tw.explain, contenders.torch_product
+    make_operands, explain, torch_product = Case.operands, tw.explain, baselines._dense
     cuda.precompiled, cuda.products, cuda.kernels, cuda.tamper = [], [], 0, lambda out, backend: None
 
     def operands(case, device, seed=0):
         return make_operands(case, "cpu" if device == "cuda" else device, seed)
 
-    def matmul(a, b, *, backend, out=None, bias=None, activation=None, c=None, schedule="auto"):
+    def matmul(a, b, *, backend, out=None, bias=None, activation=None, c=None, **options):
         cuda.products.append((len(a), backend))
         cuda.launch(backend, AUTO_US if backend == "auto" else HOPPER_US)
         if out is not None and cuda.capturing is None:
             wide = [None if each is None else each.double() for each in (a, b, bias, c)]
-            out.copy_(contenders._functional_product(*wide, activation))
+            out.copy_(candidates._functional_product(*wide, activation))
             cuda.tamper(out, backend)
 
-    def timed_torch_product(operands, activation):
-        cuda.launch("torch", NEIGHBOUR_US if len(operands.a) % 8 == 0 else TORCH_US)
-        return torch_product(operands, activation)
+    def timed_torch_product(a, *rest):
+        cuda.launch("torch", NEIGHBOUR_US if len(a) % 8 == 0 else TORCH_US)
+        return torch_product(a, *rest)
 
     monkeypatch.setattr(Case, "operands", operands)
     monkeypatch.setattr(tw, "matmul", matmul)
     monkeypatch.setattr(tw, "explain", lambda a, b, device, **options: explain(a, b, device="h100", **options))
-    monkeypatch.setattr(contenders, "torch_product", timed_torch_product)
+    monkeypatch.setattr(baselines, "_dense", timed_torch_product)
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: 3000.0)
     compilers = {
-        "tilewright.lowering.precompile": types.SimpleNamespace(precompile=cuda.precompiled.extend),
+        "tilewright.measure.precompile": types.SimpleNamespace(precompile=cuda.precompiled.extend),
         "tilewright.runtime.compiler": types.SimpleNamespace(compiled_count=lambda: cuda.kernels),
     }
     for name, module in compilers.items():
@@ -82,7 +83,7 @@ def bench(*arguments):
 
 def test_race_gives_microseconds_a_call_free_of_the_graph_launch(cuda):
     calls = {"short": lambda: cuda.launch("short", 3.0), "long": lambda: cuda.launch("long", 2500.0)}
-    assert timing.race(calls, [(), ()]) == pytest.approx({"short": 3.0, "long": 2500.0}, rel=0.02)
+    assert timing.time_graphs(calls, [(), ()]) == pytest.approx({"short": 3.0, "long": 2500.0}, rel=0.02)
     longest = {kernels[0][0]: sum(us for _, us in kernels) for kernels in cuda.replays}
     assert longest["short"] < 2 * timing.REPLAY_US
     assert longest["long"] == 5000
@@ -90,7 +91,7 @@ def test_race_gives_microseconds_a_call_free_of_the_graph_launch(cuda):
 
 def test_race_rotates_operands_and_who_goes_first(cuda):
     calls = {name: lambda index, name=name: cuda.launch((name, index), 100.0) for name in "abc"}
-    timing.race(calls, [(0,), (1,), (2,)])
+    timing.time_graphs(calls, [(0,), (1,), (2,)])
     timed = cuda.replays[-2 * 3 * timing.ROUNDS :: 2]
     assert "".join(kernels[0][0][0] for kernels in timed) == "abcbcacab" * 3
     assert [index for (_, index), _ in timed[0]] == [0, 1, 2] * 4
@@ -99,10 +100,10 @@ def test_race_rotates_operands_and_who_goes_first(cuda):
 def test_race_takes_the_median(cuda, monkeypatch):
     times = iter([2000, *[2000, 9000, 1500] * 3])
     monkeypatch.setattr(timing, "elapsed_us", lambda enqueue: next(times))
-    assert timing.race({"noisy": lambda: None}, [()]) == {"noisy": 2000}
+    assert timing.time_graphs({"noisy": lambda: None}, [()]) == {"noisy": 2000}
 
 
-@pytest.mark.parametrize("race", [timing.race, timing.race_eagerly])
+@pytest.mark.parametrize("race", [timing.time_graphs, timing.time_eagerly])
 def test_a_sustained_race_runs_each_for_seconds_and_a_slowing_chip_favours_none(cuda, monkeypatch, race):
     stints, elapsed_us = [], timing.elapsed_us
 
@@ -125,7 +126,7 @@ def test_a_call_that_raises_leaves_no_capture_open(cuda):
             raise RuntimeError("not while capturing")
 
     with pytest.raises(RuntimeError, match="not while capturing"):
-        timing.race({"bad": uncapturable}, [()])
+        timing.time_graphs({"bad": uncapturable}, [()])
     assert cuda.capturing is None
 
 
@@ -146,7 +147,7 @@ def test_rotating_operands_exceed_200_mb_in_at_most_16_sets(case):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_operands_have_the_layout_asked_for(layout):
-    a, b, out, *_ = Case(3, 5, 7, layout=layout).operands("cpu")
+    a, b, _, _, out, *_ = Case(3, 5, 7, layout=layout).operands("cpu")
     assert (a.shape, b.shape, out.shape) == ((3, 7), (7, 5), (3, 5))
     assert "-".join("row" if each.stride(1) == 1 else "col" for each in (a, b)) == layout
 
@@ -163,27 +164,27 @@ def test_random_shapes_are_log_uniform_and_follow_the_seed():
 def test_every_case_of_a_suite_has_a_hopper_plan(card, name):
     suite = SUITES[name]
     for case in suite.cases:
-        (ours,) = (each for each in suite.contenders(case, "hopper") if each.role == "ours")
+        (ours,) = (each for each in suite.candidates(case, "hopper") if each.role == "ours")
         assert {plan.backend for plan in ours.plans("h100").values()} == {"hopper"}
 
 
 def test_stream_k_races_the_same_tile(card):
     suite = SUITES["stream-k"]
-    baseline, ours = (each.plan("h100") for each in suite.contenders(suite.cases[0], "hopper")[:2])
+    baseline, ours = (each.plan("h100") for each in suite.candidates(suite.cases[0], "hopper")[:2])
     assert (baseline.schedule, ours.schedule) == ("data_parallel", "stream_k")
     assert (baseline.tile, baseline.stages) == (ours.tile, ours.stages)
 
 
 @pytest.mark.parametrize("case", suites.EPILOGUE, ids=str)
 def test_epilogues_have_an_eager_and_a_compiled_baseline_that_do_the_whole_job(monkeypatch, case):
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(torch, "compile", mock.Mock(wraps=functools.partial(torch.compile, backend="eager")))
     case = replace(case, m=9, n=32, k=24, dtype="fp32")
-    baselines = [each for each in SUITES["epilogue"].contenders(case, "hopper") if each.role == "baseline"]
-    assert [each.compiled for each in baselines] == [False, True]
+    eager, compiled = (each for each in SUITES["epilogue"].candidates(case, "hopper") if each.role == "baseline")
     operands = case.operands("cpu")
-    for baseline in baselines:
+    for compilations, baseline in enumerate((eager, compiled, compiled)):
         epilogue = {"bias": operands.bias, "activation": case.activation, "c": operands.c}
         assert_accurate(baseline(operands), operands.a, operands.b, **epilogue)
+        assert torch.compile.call_count == min(compilations, 1)
 
 
 def test_the_ratio_is_the_fastest_baseline_over_ours():
@@ -194,18 +195,18 @@ def test_the_ratio_is_the_fastest_baseline_over_ours():
 
 def test_a_torch_baseline_that_computes_something_else_fails(monkeypatch):
     case = Case(8, 8, 8, bias=True)
-    monkeypatch.setattr(contenders, "torch_product", lambda operands, activation: operands.a @ operands.b)
+    monkeypatch.setattr(baselines, "_dense", lambda a, b, *rest: a @ b)
     with pytest.raises(AssertionError, match="float64"):
-        contenders.Torch("torch", "baseline", case).check(case.operands("cpu"))
+        candidates.Torch("torch", "baseline", case).check(case.operands("cpu"))
 
 
 def test_a_result_that_is_never_written_fails_even_after_a_right_one(card, monkeypatch):
-    contender = contenders.ours(Case(8, 8, 8), "hopper")
-    operands = contender.case.operands("cpu")
-    contender.check(operands)
+    candidate = candidates.ours(Case(8, 8, 8), "hopper")
+    operands = candidate.case.operands("cpu")
+    candidate.check(operands)
     monkeypatch.setattr(tw, "matmul", lambda *operands, **options: None)
     with pytest.raises(AssertionError, match="nan"):
-        contender.check(operands)
+        candidate.check(operands)
 
 
 def test_bench_prints_stores_and_plots(card, tmp_path, capsys):
@@ -321,13 +322,50 @@ def test_host_times_each_new_m_once_and_takes_the_mean(card, monkeypatch):
     assert Counter(m for m, _ in card.products if m % 2) == Counter(range(1, 64, 2))
 
 
-def test_host_suite_runs_from_the_command(card, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(host, "MAX_M", 64)
-    monkeypatch.setattr(host, "CALLS_PER_ROUND", 3)
+@pytest.fixture
+def layers(card, monkeypatch):
+    """The host suite's other calls: ours take 20 us under `auto` and 40 on a named backend, and torch's 10."""
+
+    def timed(function, is_ours):
+        def call(*arguments, backend="auto"):
+            card.launch("host", 10 if not is_ours else 20 if backend == "auto" else 40)
+            return function(*arguments) * (card.error if is_ours else 1)
+
+        return call
+
+    linear, grouped_mm, operands = torch.nn.functional.linear, torch._grouped_mm, GroupedCase.operands
+    card.error = 1
+    monkeypatch.setattr(host, "F", types.SimpleNamespace(linear=timed(linear, False)))
+    monkeypatch.setattr(torch, "_grouped_mm", timed(grouped_mm, False))
+    monkeypatch.setattr(tw, "linear", timed(linear, True))
+    monkeypatch.setattr(tw, "grouped_matmul", timed(grouped_mm, True))
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=lambda function, **options: function))
+    monkeypatch.setattr(GroupedCase, "operands", lambda case, device: operands(case, device.replace("cuda", "cpu")))
+    monkeypatch.setattr(host, "time", types.SimpleNamespace(perf_counter_ns=lambda: card.now_us * 1e3))
+    for name, value in (("MAX_M", 64), ("CALLS_PER_ROUND", 3), ("LAYER_CALLS_PER_ROUND", 2)):
+        monkeypatch.setattr(host, name, value)
+    monkeypatch.setattr(torch, "mm", lambda a, b, out=None: card.launch("torch", 10) or torch.matmul(a, b, out=out))
+    return card
+
+
+def test_host_suite_runs_from_the_command(layers, tmp_path, capsys):
     assert bench("host", "--json", tmp_path / "out.json") == 0
-    figures = json.loads((tmp_path / "out.json").read_text())["suites"][0]["figures"]
-    assert all(figure["value"] > 0 for figure in figures)
+    stored = json.loads((tmp_path / "out.json").read_text())["suites"][0]["figures"]
+    figures = {figure["name"]: figure["value"] for figure in stored}
+    assert all(value > 0 for value in figures.values())
     assert "repeated shape: ours over torch" in capsys.readouterr().out
+    for row in ("linear", "grouped", "linear with backward", "grouped with backward", "linear compiled"):
+        assert (figures[f"{row}: torch over ours"], figures[f"{row}: torch over auto"]) == pytest.approx((0.25, 0.5))
+    assert torch.compile.call_count == 3
+    assert {plan.problem.groups.cut for plan in layers.precompiled if plan.problem.groups} == {"rows", "depth"}
+
+
+@pytest.mark.parametrize("mode", ["eager", "backward"])
+@pytest.mark.parametrize("probe", [host.linear, host.grouped])
+def test_host_times_no_layer_that_is_wrong(layers, probe, mode):
+    layers.error = 1.1
+    with pytest.raises(AssertionError, match="away from"):
+        list(probe(mode, "hopper"))
 
 
 def test_startup_sweeps_every_m(card, monkeypatch):
@@ -369,7 +407,7 @@ def test_tables_fit_the_terminal_with_no_shape_or_number_cut(name, width):
     suite, plan = SUITES[name], "hopper 128x256x64 data_parallel on 132 CTAs, repack a and b"
     rows = [Row(case) for case in suite.cases]
     for row in rows:
-        for each in suite.contenders(row.case, "hopper"):
+        for each in suite.candidates(row.case, "hopper"):
             row.timings[each.name] = Timing(each.role, 12345.6, *((plan, 11111.1) if each.name == "ours" else ()))
     console = Console(width=width, record=True, markup=False)
     print_suite(console, SuiteResult(name, suite.description, rows), 3000)
@@ -389,8 +427,17 @@ def test_bench_on_the_gpu(tmp_path):
     assert all(1 < each["us"] < 1000 for each in row["timings"].values())
 
 
+@pytest.mark.gpu
+def test_the_host_suite_on_the_gpu(tmp_path):
+    command = [sys.executable, "-m", "tilewright", "bench", "host", "--json", tmp_path / "out.json"]
+    subprocess.run(command, check=True, cwd=tw.__path__[0].removesuffix("tilewright"))
+    figures = json.loads((tmp_path / "out.json").read_text())["suites"][0]["figures"]
+    ratios = [each["value"] for each in figures if "torch over" in each["name"]]
+    assert len(ratios) == 10 and all(0.02 < ratio < 5 for ratio in ratios)
+
+
 def test_a_tuned_plan_gets_a_column_and_changes_no_other(card, records_folder, tmp_path):
-    usual = contenders.ours(Case(64, 128, 256), "hopper").plan("cuda")
+    usual = candidates.ours(Case(64, 128, 256), "hopper").plan("cuda")
     winner = replace(usual, ctas=3, measured_us=1.0)
     tuned.save(usual.problem, usual.device, Request(), [winner])
     assert bench("64x128x256", "72x128x256", "--json", tmp_path / "out.json") == 0

@@ -11,13 +11,12 @@ import torch
 from mock_cuda import MockCuda
 
 import tilewright as tw
-from tilewright.commands.bench import budget_cases, contenders, environment, holder
-from tilewright.commands.bench.budget_cases import BESIDE, CARVE_OUT, GREEN, IDLE, PER_SM
-from tilewright.commands.bench.cases import Case
-from tilewright.commands.bench.grouped_cases import GroupedCase
+from tilewright.commands.bench import budget, environment
+from tilewright.commands.bench.budget import BESIDE, CARVE_OUT, GREEN, IDLE, PER_SM
+from tilewright.commands.bench.cases import Case, GroupedCase
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli import main
-from tilewright.measure import timing
+from tilewright.measure import baselines, timing
 
 SM_US = 132_000.0
 """A product takes this long on one SM."""
@@ -66,7 +65,7 @@ def card(monkeypatch):
         pytest.skip("bench needs Triton")
     cuda = MockCuda(monkeypatch)
     cuda.partitions, cuda.holder, cuda.held_replays, cuda.tamper = [], MockHolderKernel(cuda), [], lambda out, sms: None
-    real = types.SimpleNamespace(explain=tw.explain, torch_product=contenders.torch_product)
+    real = types.SimpleNamespace(explain=tw.explain, torch_product=baselines._dense)
 
     def sms_at_hand(limit=None):
         return limit or getattr(cuda.stream, "sms", cuda.card.multi_processor_count)
@@ -81,11 +80,11 @@ def card(monkeypatch):
 
         return call
 
-    def torch_product(operands, activation):
+    def torch_product(*arguments):
         carve_out = torch._C._get_sm_carveout_experimental()
         carved = carve_out and torch.backends.cuda.preferred_blas_library() == torch._C._BlasBackend.Cublaslt
         cuda.launch("torch", TORCH_FACTOR * SM_US / (sms_at_hand() - (carve_out if carved else 0)))
-        return real.torch_product(operands, activation)
+        return real.torch_product(*arguments)
 
     def explain(a, b, device, sms=None, **options):
         return real.explain(a, b, device="h100", sms=sms_at_hand(sms), **options)
@@ -123,11 +122,11 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", graph)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     monkeypatch.setattr(torch.cuda, "empty_cache", synchronize)
-    monkeypatch.setattr(contenders, "torch_product", torch_product)
-    monkeypatch.setattr(holder, "_launch", cuda.holder.launch)
-    monkeypatch.setattr(holder, "_words", lambda count: torch.zeros(count, dtype=torch.int64))
+    monkeypatch.setattr(baselines, "_dense", torch_product)
+    monkeypatch.setattr(budget, "_launch", cuda.holder.launch)
+    monkeypatch.setattr(budget, "_words", lambda count: torch.zeros(count, dtype=torch.int64))
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: 3000.0)
-    monkeypatch.setitem(sys.modules, "tilewright.lowering.precompile", types.SimpleNamespace(precompile=list))
+    monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", types.SimpleNamespace(precompile=list))
     yield cuda
     timing._capture_stream.cache_clear()
 
@@ -143,7 +142,7 @@ def bench(card, monkeypatch, tmp_path, capsys):
     """Run one shape of these families; gives the status, the suite's JSON and the output."""
 
     def run(*families, options=()):
-        cases = dict.fromkeys(shrunk(case) for case in budget_cases.BUDGET if case.family in families)
+        cases = dict.fromkeys(shrunk(case) for case in budget.BUDGET if case.family in families)
         monkeypatch.setitem(SUITES, "budget", SUITES["budget"]._replace(cases=tuple(cases)))
         with pytest.raises(SystemExit) as ending:
             main(["bench", "budget", *options, "--json", str(tmp_path / "out.json")])
@@ -159,7 +158,7 @@ def test_the_cases():
 
 
 def test_each_family_has_its_own_baseline_table_and_summary(bench):
-    status, suite, printed = bench(*budget_cases.FAMILIES)
+    status, suite, printed = bench(*budget.FAMILIES)
     assert status == 0 and "failed" not in printed
     geomeans = {
         (family, name): summary["geomean"]
@@ -171,11 +170,11 @@ def test_each_family_has_its_own_baseline_table_and_summary(bench):
         (BESIDE, "ours"): TORCH_FACTOR / DYNAMIC_FACTOR,
         (BESIDE, "static"): TORCH_FACTOR / STATIC_BESIDE_FACTOR,
         (IDLE, "ours"): 1 / DYNAMIC_FACTOR,
-        **{(PER_SM, f"{sms} SMs"): WHOLE_CARD_FACTOR for sms in budget_cases.BUDGETS},
+        **{(PER_SM, f"{sms} SMs"): WHOLE_CARD_FACTOR for sms in budget.BUDGETS},
         (PER_SM, "all budgets"): WHOLE_CARD_FACTOR,
     }
     assert geomeans == pytest.approx(expected, rel=0.005)
-    assert suite["family_descriptions"] == budget_cases.FAMILIES
+    assert suite["family_descriptions"] == budget.FAMILIES
     summaries = [line for line in printed.splitlines() if "geomean" in line]
     assert Counter(line.split(":")[0] for line in summaries) == Counter(family for family, _ in expected)
     assert all(("speedup" in line) != line.startswith(PER_SM) for line in summaries)
@@ -185,7 +184,7 @@ def test_each_family_has_its_own_baseline_table_and_summary(bench):
 @pytest.mark.parametrize("fails", [False, True])
 def test_torchs_settings_are_restored(bench, monkeypatch, fails):
     if fails:
-        monkeypatch.setattr(contenders, "torch_product", lambda operands, activation: 1 / 0)
+        monkeypatch.setattr(baselines, "_dense", lambda *arguments: 1 / 0)
     before = torch.backends.cuda.preferred_blas_library()
     assert bench(CARVE_OUT)[0] == fails
     assert (torch.backends.cuda.preferred_blas_library(), torch._C._get_sm_carveout_experimental()) == (before, None)
@@ -211,14 +210,14 @@ def test_no_sustained_time_is_taken_beside_a_holder_that_would_leave(bench, monk
 
 
 def test_a_holder_that_left_early_gives_no_figure(bench, monkeypatch):
-    monkeypatch.setattr(holder, "LIMIT_NS", 3_000_000)
+    monkeypatch.setattr(budget, "LIMIT_NS", 3_000_000)
     status, suite, printed = bench(BESIDE, IDLE)
     assert status == 1 and "reached its limit" in printed
     assert [bool(row["timings"]) for row in suite["rows"]] == [False, True]
 
 
 def test_an_error_while_holding_releases_the_sms(card):
-    with pytest.raises(ZeroDivisionError), holder.Holder(16).holding():
+    with pytest.raises(ZeroDivisionError), budget.Holder(16).holding():
         assert card.holder.running
         raise ZeroDivisionError
     assert not card.holder.running
@@ -254,10 +253,10 @@ def test_a_wrong_result_on_one_budget_loses_only_its_column(bench, card):
 @pytest.mark.gpu
 @pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")
 def test_the_holder_stays_until_released_and_leaves_by_itself(monkeypatch):
-    held, ones = holder.Holder(16), torch.ones(2**20, device="cuda")
+    held, ones = budget.Holder(16), torch.ones(2**20, device="cuda")
     ones.sum()
     with held.holding():
         assert ones.sum().item() == 2**20
-    monkeypatch.setattr(holder, "LIMIT_NS", 20_000_000)
+    monkeypatch.setattr(budget, "LIMIT_NS", 20_000_000)
     with pytest.raises(RuntimeError, match="reached its limit"), held.holding():
         torch.cuda.synchronize()

@@ -16,11 +16,12 @@ from disks import full_disk
 from fused_stand_in import standing_in
 
 import tilewright as tw
-from tilewright.commands.bench.node import racing, stress, suite, verdict, ways, world
+from tilewright.commands.bench.node import racing, stress, suite, ways
 from tilewright.commands.bench.node.results import COLLECTIVE, FUSED_WAY, GEMM, LATENCY, NO_LINK, PAIR, PIPELINED
 from tilewright.commands.cli import bench_node, main
-from tilewright.distributed import contest
+from tilewright.distributed import tuning
 from tilewright.storage import store
+from tilewright.tuning import world
 
 SENT_BYTES = 7 * 2**24
 TINY_STRESS = stress._Size((1, 21), 16, 1)
@@ -45,14 +46,14 @@ def times(gemm, collective, fused=None, no_link=None):
     ],
 )
 def test_one_sentence_says_what_limits_a_case(us, words):
-    sentence = verdict.limit(us, SENT_BYTES)
+    sentence = racing.limit(us, SENT_BYTES)
     assert [word for word in words if word not in sentence] == [] and ". " not in sentence
 
 
 def test_the_hidden_share_is_that_of_the_faster_overlapping_route():
-    assert verdict.hidden_share(times(200, 400, 500) | {PIPELINED: 400}) == 0.5
-    assert [verdict.hidden_share(times(200, 400, fused)) for fused in (None, 700, 150)] == [None, 0, 1]
-    assert verdict.hidden_share(times(200, 400, 500) | {"ours": 500}) == 0
+    assert racing.hidden_share(times(200, 400, 500) | {PIPELINED: 400}) == 0.5
+    assert [racing.hidden_share(times(200, 400, fused)) for fused in (None, 700, 150)] == [None, 0, 1]
+    assert racing.hidden_share(times(200, 400, 500) | {"ours": 500}) == 0
 
 
 def test_a_round_takes_as_long_as_its_slowest_rank():
@@ -121,7 +122,7 @@ def test_bad_input_is_refused(alone, capsys, arguments, word):
 def play_a_rank(folder, *ports):
     """Four runs, with a stand-in for the fused kernel: sound, rank 1 wrong, rank 1 failing, and a full disk."""
     is_faulty, real_run, statuses = os.environ["RANK"] == "1", bench_node.run_suite, []
-    stress._SMALL, contest._ROUNDS, contest._ROUND_S, racing._ROUNDS_ON_GLOO = TINY_STRESS, 1, 1e-6, 1
+    stress._SMALL, tuning._ROUNDS, tuning._ROUND_S, racing._ROUNDS_ON_GLOO = TINY_STRESS, 1, 1e-6, 1
     racing.LoneRank = mock.Mock()  # it has tests of its own
 
     def run_suite(*arguments):

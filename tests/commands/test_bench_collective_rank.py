@@ -9,9 +9,9 @@ import torch
 from mock_cuda import MockCuda
 
 import tilewright as tw
-from tilewright.commands.bench import contenders, environment, lone_rank, projection
-from tilewright.commands.bench.cases import Case
-from tilewright.commands.bench.collective_cases import COLLECTIVES, ONE_RANK, CollectiveCase
+from tilewright.commands.bench import candidates, environment, lone_rank, projection
+from tilewright.commands.bench.cases import COLLECTIVES, Case, CollectiveCase
+from tilewright.commands.bench.lone_rank import ONE_RANK
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli import main
 from tilewright.measure import timing
@@ -45,7 +45,7 @@ def test_a_lone_rank_runs_again_and_again_and_a_lost_send_is_seen(simulated, col
 
     def lose_a_send(self, operands):
         call(self, operands)
-        self._stage.data[2][-1, 0, 3, 5] = 1000
+        self._peers.data[2][-1, 0, 3, 5] = 1000
 
     monkeypatch.setattr(lone_rank.LoneRank, "__call__", lose_a_send)
     with pytest.raises(AssertionError, match=r"sent to rank 2 are wrong in 1 of|element \[11, 5\]"):
@@ -54,7 +54,7 @@ def test_a_lone_rank_runs_again_and_again_and_a_lost_send_is_seen(simulated, col
 
 def test_a_fault_of_the_kernel_is_the_reason_given(simulated):
     rank, operands = lone("reduce_scatter")
-    arena = rank._staged(operands.a.device).arena
+    arena = rank._peers_on(operands.a.device).arena
     arena.memories[0].view(torch.int64)[2] = 0
     arena.set_timeout(1e-4)
     with pytest.raises(AssertionError, match="rank 2 did not make the call"):
@@ -93,9 +93,9 @@ def bench(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(Case, "operands", lambda case, device, seed=0: operands(case, "meta"))
     monkeypatch.setattr(tw, "explain", lambda a, b, device: explain(a, b, device="h100"))
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: 3000.0)
-    monkeypatch.setitem(sys.modules, "tilewright.lowering.precompile", types.SimpleNamespace(precompile=list))
+    monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", types.SimpleNamespace(precompile=list))
     monkeypatch.setitem(SUITES, "collective-rank", SUITES["collective-rank"]._replace(cases=ONE_RANK[:2]))
-    for kind, us in ((contenders.Torch, TORCH_US), (lone_rank.LoneRank, FUSED_US)):
+    for kind, us in ((candidates.Torch, TORCH_US), (lone_rank.LoneRank, FUSED_US)):
         monkeypatch.setattr(kind, "__call__", lambda self, operands, us=us: cuda.launch(self.name, us))
         monkeypatch.setattr(kind, "check", lambda self, operands: None)
 

@@ -11,14 +11,13 @@ import torch
 from mock_cuda import MockCuda
 
 import tilewright as tw
-from tilewright.commands.bench import environment, fp8, shape_cases
-from tilewright.commands.bench.quantizing import QuantizeCase
-from tilewright.commands.bench.shape_cases import ShapeCase
+from tilewright.commands.bench import cases, environment, fp8
+from tilewright.commands.bench.cases import ShapeCase
+from tilewright.commands.bench.fp8 import QuantizeCase
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli import main
 from tilewright.measure import timing
 from tilewright.planning.devices import CATALOG
-from tilewright.tuning import products
 
 TORCH_US, OURS_US, BANDWIDTH_GB_S = 1500.0, 1000.0, 0.1
 PRODUCTS = [case for case in fp8.FP8 if isinstance(case, ShapeCase)]
@@ -62,14 +61,14 @@ def card(monkeypatch):
 
     monkeypatch.setattr(torch, "_scaled_mm", peer(tw.matmul))
     monkeypatch.setattr(torch, "_scaled_grouped_mm", peer(tw.grouped_matmul))
-    for owner, name in ((products, "matmul"), (products, "grouped_matmul"), (tw, "quantize")):
-        monkeypatch.setattr(owner, name, ours(getattr(owner, name)))
+    for name in ("matmul", "grouped_matmul", "quantize"):
+        monkeypatch.setattr(tw, name, ours(getattr(tw, name)))
     for kind in (ShapeCase, QuantizeCase):
         monkeypatch.setattr(kind, "operands", on_cpu(kind.operands))
         monkeypatch.setattr(kind, "operand_sets", 2)
-    monkeypatch.setattr(shape_cases, "_card_of", lambda device: CATALOG["h100"])
+    monkeypatch.setattr(cases, "_card_of", lambda device: CATALOG["h100"])
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: BANDWIDTH_GB_S)
-    monkeypatch.setitem(sys.modules, "tilewright.lowering.precompile", types.SimpleNamespace(precompile=list))
+    monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", types.SimpleNamespace(precompile=list))
     yield cuda
     timing._capture_stream.cache_clear()
 
@@ -80,8 +79,8 @@ def bench(card, monkeypatch, tmp_path, capsys):
 
     def run(*families):
         kinds = {(case.family, str(case).partition(" ")[2].split("forward")[-1]): case for case in fp8.FP8}
-        cases = tuple(shrunk(case) for case in kinds.values() if case.family in families)
-        monkeypatch.setitem(SUITES, "fp8", SUITES["fp8"]._replace(cases=cases))
+        chosen = tuple(shrunk(case) for case in kinds.values() if case.family in families)
+        monkeypatch.setitem(SUITES, "fp8", SUITES["fp8"]._replace(cases=chosen))
         with pytest.raises(SystemExit) as ending:
             main(["bench", "fp8", "--json", str(tmp_path / "out.json")])
         return ending.value.code, json.loads((tmp_path / "out.json").read_text())["suites"][0], capsys.readouterr().out

@@ -13,15 +13,15 @@ import torch
 from mock_cuda import MockCuda
 
 import tilewright as tw
-from tilewright.commands.bench import environment, grouped_suites, moe_contenders
-from tilewright.commands.bench.grouped_cases import PASSES, GroupedCase
-from tilewright.commands.bench.grouped_contenders import GroupedTorch, against_compact, grouped_ours, torch_grouped_mm
-from tilewright.commands.bench.moe_cases import MoeCase
-from tilewright.commands.bench.moe_reference import assert_layer_accurate
+from tilewright.commands.bench import environment, grouped_suites, moe
+from tilewright.commands.bench.candidates import Torch, ours
+from tilewright.commands.bench.cases import PASSES, GroupedCase
+from tilewright.commands.bench.grouped_suites import against_compact
+from tilewright.commands.bench.moe import MoeCase, assert_layer_accurate
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli import main
 from tilewright.measure import timing
-from tilewright.tuning.stand_ins import log_normal_sizes
+from tilewright.measure.stand_ins import log_normal_sizes
 
 GROUPED_MM_US, MM_US, PRODUCT_US, LAYER_US = 1500.0, 400.0, 1000.0, 2000.0
 BANDWIDTH_GB_S = 0.01
@@ -79,7 +79,7 @@ def card(monkeypatch):
     monkeypatch.setattr(tw, "explain", lambda a, b, device, **options: explain(a, b, device="h100", **options))
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: BANDWIDTH_GB_S)
     compiler = types.SimpleNamespace(precompile=cuda.precompiled.extend)
-    monkeypatch.setitem(sys.modules, "tilewright.lowering.precompile", compiler)
+    monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", compiler)
     yield cuda
     timing._capture_stream.cache_clear()
 
@@ -114,7 +114,7 @@ def test_loads_are_log_normal_seeded_and_not_rounded():
 
 @pytest.mark.parametrize("case", [*grouped_suites.GROUPED, *grouped_suites.GROUPED_DECODE], ids=str)
 def test_torch_can_run_the_sizes_as_they_are(case):
-    a, b, out, offs, *_ = case.operands("meta")
+    a, b, _, _, out, _, offs, *_ = case.operands("meta")
     assert torch._grouped_mm(a, b, offs).shape == out.shape
     assert case.rows_in_use == case.m
     ragged_strides = (a.stride(1), b.stride(0)) if case.pass_name == "wgrad" else (a.stride(0), out.stride(0))
@@ -124,7 +124,7 @@ def test_torch_can_run_the_sizes_as_they_are(case):
 def test_the_odd_layouts_are_transformer_engines():
     shapes = {}
     for case in grouped_suites.GROUPED_ODD[:15]:
-        a, b, out = case.by_group(case.operands("meta"))[0]
+        a, b, _, _, out, *_ = case.workload.by_group(case.operands("meta"))[0]
         shapes[case.title] = (*a.shape, out.shape[1], "row" if b.stride(1) == 1 else "col")
     assert shapes["TN, MKN unaligned"] == (100, 2026, 2030, "col")
     assert shapes["NN, MKN unaligned"] == (100, 2026, 2030, "row")
@@ -159,17 +159,17 @@ def test_the_compact_baseline_zeroes_the_output_that_it_leaves_out(card, monkeyp
 @pytest.mark.parametrize("listed", [False, True])
 @pytest.mark.parametrize("pass_name", PASSES)
 def test_a_result_that_is_never_written_fails_even_after_a_right_one(monkeypatch, pass_name, listed):
-    contender = grouped_ours(GroupedCase(9, 8, 16, (4, 0, 5), pass_name, listed=listed), "torch")
-    operands = contender.case.operands("cpu")
-    contender.check(operands)
+    candidate = ours(GroupedCase(9, 8, 16, (4, 0, 5), pass_name, listed=listed), "torch")
+    operands = candidate.case.operands("cpu")
+    candidate.check(operands)
     monkeypatch.setattr(tw, "grouped_matmul", lambda *operands, **options: None)
     with pytest.raises(AssertionError, match="nan"):
-        contender.check(operands)
+        candidate.check(operands)
 
 
 def test_a_baseline_that_mixes_up_the_groups_fails():
     case = GroupedCase(9, 8, 16, (4, 0, 5))
-    baseline = GroupedTorch("torch", "baseline", case, lambda a, b, *rest: torch_grouped_mm(a, b.flip(0), *rest))
+    baseline = Torch("torch", "baseline", case, lambda each: torch._grouped_mm(each.a, each.b.flip(0), each.bounds))
     with pytest.raises(AssertionError, match="float64"):
         baseline.check(case.operands("cpu"))
 
@@ -269,7 +269,7 @@ def test_gpt_oss_is_stored_as_published_and_reaches_its_clamp():
 def test_one_wrong_row_of_a_layer_fails(name, factor):
     case = replace(SMALL_LAYER, gpt_oss=True)
     operands = case.operands("cpu")
-    out, gradients = moe_contenders.MoeTorch("torch", "baseline", case, {})(operands)
+    out, gradients = moe.MoeTorch("torch", "baseline", case, {})(operands)
     assert_layer_accurate(out, gradients, operands, case.activation)
     wrong = out if name == "out" else getattr(gradients, name)
     wrong[(1,) * (wrong.dim() - 1)] *= factor

@@ -14,11 +14,9 @@ from test_layers import run_python
 
 import tilewright as tw
 from tilewright.commands.bench import environment, runner
-from tilewright.commands.bench.models import entrants
-from tilewright.commands.bench.models.agreement import assert_agree
-from tilewright.commands.bench.models.cases import WHOLE_MODELS, ModelCase
-from tilewright.commands.bench.models.products import plan_summaries, products_of
-from tilewright.commands.bench.models.tasks import TASKS, Sample
+from tilewright.commands.bench.models import tasks
+from tilewright.commands.bench.models.cases import WHOLE_MODELS, ModelCase, plan_summaries, products_of
+from tilewright.commands.bench.models.tasks import TASKS, Sample, assert_agree
 from tilewright.commands.bench.results import Row, SuiteResult, Timing
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli.tables import print_suite
@@ -118,14 +116,14 @@ def test_the_models_take_turns(card):
 def test_a_slow_spell_of_the_host_favours_no_model():
     stock = [[10, 20], [10, 20], [20, 40], [20, 40], [20, 40]]
     ours = [[10, 20], [10, 90], [10, 20], [20, 40], [20, 40]]  # the spell begins between the two, and a step stalls
-    times = entrants.steady_step_us([[Sample(steps, "") for steps in rounds] for rounds in (stock, ours)])
+    times = tasks.steady_step_us([[Sample(steps, "") for steps in rounds] for rounds in (stock, ours)])
     assert times[0] == pytest.approx(times[1])
 
 
 def test_a_decoding_model_takes_the_shortcut_without_looking_anything_up(monkeypatch):
     case = replace(LLAMA_DECODING, steps=6)
     stock, tokens = case.operands("cpu")
-    ours, looked_up = next(entrants.switched_twins(case, stock)).model, []
+    ours, looked_up = next(tasks.switched_twins(case, stock)).model, []
     monkeypatch.setattr(projection, "linear", None)
     with mock.patch.object(shortcut, "_look_up", wraps=shortcut._look_up) as look_up:
         ours.register_forward_hook(lambda *_: looked_up.append(look_up.call_count))
@@ -185,9 +183,9 @@ def test_nan_agrees_with_nothing():
 def test_twins_share_the_weights_and_training_leaves_them_as_they_were(card):
     stock, tokens = QWEN_TRAINING.operands("cpu")
     before, task = [each.clone() for each in stock.parameters()], TASKS["training"](QWEN_TRAINING, stock, tokens)
-    for entrant in entrants.switched_twins(QWEN_TRAINING, stock):
-        assert list(map(id, entrant.model.parameters())) == list(map(id, stock.parameters()))
-        task.sample(entrant.model)
+    for candidate in tasks.switched_twins(QWEN_TRAINING, stock):
+        assert list(map(id, candidate.model.parameters())) == list(map(id, stock.parameters()))
+        task.sample(candidate.model)
     assert all(map(torch.equal, before, stock.parameters()))
     assert stock.config._experts_implementation != "tilewright" and type(stock.lm_head) is torch.nn.Linear
 
@@ -202,7 +200,7 @@ def test_decoding_follows_the_given_tokens():
 @pytest.mark.parametrize("case", [QWEN_TRAINING, GPT2_TRAINING, LLAMA_TRAINING], ids=str)
 def test_the_products_that_are_named_are_those_that_run(case, tmp_path):
     stock, tokens = case.operands("cpu")
-    ours = next(entrants.switched_twins(case, stock)).model
+    ours = next(tasks.switched_twins(case, stock)).model
     with tw.record_shapes(tmp_path / "ran.csv"):
         TASKS["training"](case, stock, tokens).results(ours)
     ran = list(read_shapes(tmp_path / "ran.csv", print))

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.commands.bench.grouped_contenders import grouped_ours
+from tilewright.commands.bench.candidates import ours
 from tilewright.commands.bench.suites import MODELS
 from tilewright.commands.cli import checks, main
 from tilewright.commands.cli.selftest import BAD_SIZES, PRODUCTS
@@ -177,7 +177,7 @@ def test_selftest_runs_the_portable_kernels_under_the_interpreter():
 @pytest.mark.parametrize(("case", "options"), BAD_SIZES, ids=["rows", "depth"])
 def test_selftests_bad_sizes_are_clamped_once_past_the_host(kernel_target, monkeypatch, case, options):
     monkeypatch.setattr(bounds, "values_to_check", lambda offs: None)
-    grouped_ours(case, kernel_target.backend, **options).check(case.operands(kernel_target.device))
+    ours(case, kernel_target.backend, **options).check(case.operands(kernel_target.device))
 
 
 def test_selftest_without_triton_says_that_no_kernel_ran():

@@ -4,14 +4,15 @@ import json
 
 import pytest
 import torch
-from tuning_doubles import H100, InlineWorker, PaperReferee
+from tuning_doubles import H100, InlineWorker, PaperWorker
 
 import tilewright as tw
-from tilewright.commands.bench.node import shape_calls
 from tilewright.commands.cli import main, problems, tune
 from tilewright.commands.sweep import rows
 from tilewright.commands.sweep.results import read_results
 from tilewright.commands.sweep.samples import samples_of
+from tilewright.measure.baselines import baseline_for
+from tilewright.measure.workload import Workload, blank_outputs
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.shapes import Shape, read_shapes
 from tilewright.shapes.describing import shape_of
@@ -19,9 +20,8 @@ from tilewright.shapes.fields import from_fields
 from tilewright.spec.plan import Plan, Request
 from tilewright.storage import store
 from tilewright.storage.record import versions
-from tilewright.tuning import referee, standby, trials
-from tilewright.tuning.baselines import baseline_for
-from tilewright.tuning.products import Product, blank_outputs
+from tilewright.tuning import collectives, trials
+from tilewright.tuning import worker as tuning_worker
 
 pytestmark = pytest.mark.usefixtures("records_folder")
 
@@ -87,12 +87,12 @@ def test_fields_that_cannot_go_together(fields, words):
 
 
 def test_the_ranks_refuse_an_eight_bit_collective():
-    assert "dtype 'e4m3'" in shape_calls.obstacle(Shape(0, 64, 64, 64, "e4m3", world_size=2, collective="all_gather"))
+    assert "dtype 'e4m3'" in collectives.obstacle(Shape(0, 64, 64, 64, "e4m3", world_size=2, collective="all_gather"))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_shape_is_the_call_that_it_runs_and_is_checked_as(shape, tmp_path):
-    product = Product(shape)
+    product = Workload(shape)
     assert shape_of(product.problem_on(H100), Request()) == shape
     tensors = product.checkable(product.operands(CPU))
     blank_outputs(tensors)
@@ -108,13 +108,13 @@ def test_a_shape_is_the_call_that_it_runs_and_is_checked_as(shape, tmp_path):
 
 
 def test_timed_values_fill_the_range_and_give_results_of_order_one():
-    product = Product(from_fields(SIZES | {"dtype": "e4m3", **IN_BLOCKS}))
+    product = Workload(from_fields(SIZES | {"dtype": "e4m3", **IN_BLOCKS}))
     tensors = product.operands(CPU)
     product.run(tensors)
     assert tensors.b.float().abs().max() > 400 and 0.7 < tensors.out.float().std() < 1.4
 
 
-class LosesOneStep(Product):
+class LosesOneStep(Workload):
     def run(self, tensors, schedule):
         a = tensors.a.clone()
         a[:, :32] = 0 if schedule.band else a[:, :32]
@@ -124,21 +124,20 @@ class LosesOneStep(Product):
 def test_a_plan_that_loses_one_step_of_a_long_sum_is_rejected():
     product = LosesOneStep(from_fields({"m": 8, "n": 16, "k": 16384, "dtype": "e4m3", **BY_ROW, "fast_accum": True}))
     plans = [Plan("torch", None, "auto", 0, band=band) for band in (0, 1)]
-    events = trials.run_trials(product, CPU, plans, False, trials.QUICK)
-    assert [event.place for event in events if isinstance(event, trials.Rejected)] == [1]
+    assert list(trials.run_trials(product, CPU, plans, False, trials.QUICK).faults) == [1]
 
 
 def test_tune_takes_scales(monkeypatch):
-    monkeypatch.setattr(referee, "Worker", InlineWorker)
+    monkeypatch.setattr(tuning_worker, "Worker", InlineWorker)
     (a, scale_a), (b, scale_b) = (tw.quantize(torch.randn(rows, 32), "row") for rows in (8, 16))
-    standby.dismiss()
+    tuning_worker.close_idle_worker()
     (plan,) = tw.tune(a, b.mT, scale_a=scale_a, scale_b=scale_b.mT, fast_accum=True)
-    standby.dismiss()
+    tuning_worker.close_idle_worker()
     assert plan.measured_us and plan.problem.eight_bit == (torch.float8_e4m3fn, ("row", "row"), True)
 
 
 def test_a_record_serves_only_its_own_scales_and_accumulation(monkeypatch, capsys):
-    monkeypatch.setattr(tune, "Referee", lambda place, timeout_s: PaperReferee())
+    monkeypatch.setattr(tune, "TuningWorker", lambda place, timeout_s: PaperWorker())
     monkeypatch.setattr(problems, "place_for_timing", lambda command: CPU)
     monkeypatch.setattr("tilewright.commands.cli.rankings.measure_environment", lambda on_gpu: "a paper H100")
     assert run("tune", "256x512x1024", "--dtype", "fp8", "--scale-a", "row", "--scale-b", "row", "--fast-accum") == 0
@@ -170,7 +169,7 @@ def test_a_sweep_keeps_the_scales_and_counts_each_dtype_at_its_size(tmp_path):
 
 def test_the_fit_leaves_out_eight_bit_rows():
     shapes = [Shape(0, 256, 512, 1024, dtype) for dtype in ("e4m3", "bf16")]
-    timed = list(rows.measured(list(enumerate(shapes)), PaperReferee(), BUILT_IN, "menu", print))
+    timed = list(rows.measured(list(enumerate(shapes)), PaperWorker(), BUILT_IN, "menu", print))
     assert all(len(row.trials) > 1 for row in timed)
     assert [sample.problem.dtype for sample in samples_of(timed, H100)] == [torch.bfloat16]
 
@@ -225,4 +224,4 @@ def test_an_earlier_sweep_is_continued(tmp_path, capsys):
     assert run("sweep", "--shapes", shapes, "--model-only", "--device", "h100", "--out", out) == 0
     assert "1 of 1 shapes" in capsys.readouterr().out and out.read_text() == stored
     (found,) = read_results(out)[1]
-    assert found.shape.fields() == row["shape"] and Product(found.shape).bytes_moved == row["bytes"]
+    assert found.shape.fields() == row["shape"] and Workload(found.shape).bytes_moved == row["bytes"]

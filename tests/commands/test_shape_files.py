@@ -8,10 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tilewright.commands.bench.cases import DTYPES, LAYOUTS, Case
-from tilewright.commands.bench.collective_cases import CollectiveCase
-from tilewright.commands.bench.contenders import Torch
-from tilewright.commands.bench.grouped_cases import PASSES
+from tilewright.commands.bench.candidates import Torch
+from tilewright.commands.bench.cases import DTYPES, LAYOUTS, PASSES, Case, CollectiveCase
 from tilewright.commands.cli import bench, bench_node, main
 from tilewright.planning.devices import CPU
 from tilewright.shapes import ShapeFileError, read_shapes, reader
@@ -374,7 +372,7 @@ def test_bench_honours_the_fields_that_a_recorded_file_has(run, raced):
     (suite,) = raced
     assert list(map(str, suite.cases)) == ["24x16x8 gelu preact", "40x16x8 in 3 groups wgrad out_dtype=fp32"]
     for case in suite.cases:
-        baseline, ours = suite.contenders(case, "auto")
+        baseline, ours = suite.candidates(case, "auto")
         baseline.check(case.operands("cpu")), ours.check(case.operands("cpu"))
         assert ours.plans("cpu")[""].problem == case.product.problem_on(CPU)
 

@@ -14,13 +14,13 @@ import torch
 
 import tilewright as tw
 from tilewright.commands.cli import checks, main
-from tilewright.commands.soak import compiling, lanes, memory, runner, watchdog
+from tilewright.commands.soak import memory, runner, watchdog
 from tilewright.commands.soak.arena import Arena, Layout, Slot
 from tilewright.commands.soak.draws import Site
 from tilewright.commands.soak.operands import DENSE_FORMS, FP8, GROUPED_FORMS, INT8
-from tilewright.commands.soak.product_kinds import ProductKind
+from tilewright.commands.soak.products import ProductKind
 from tilewright.commands.soak.runner import Soak
-from tilewright.commands.soak.script import CALLS_PER_SETUP, Script
+from tilewright.commands.soak.script import CALLS_PER_SETUP, Script, _call_each
 from tilewright.ops import eager
 from tilewright.planning.devices import CATALOG, CPU
 from tilewright.spec.schedule_table import schedule_names
@@ -105,7 +105,7 @@ def test_a_script_for_an_h100_covers_the_features_and_reaches_a_worker_whole():
 
 def test_a_rehearsal_makes_each_call_once_and_outlasts_errors(monkeypatch):
     monkeypatch.setattr(tw, "matmul", mock.Mock(side_effect=ValueError))
-    list(compiling._call_each(dense_script(), [0, 1, 2]))
+    _call_each(dense_script(), [0, 1, 2])
     assert tw.matmul.call_count == 3
 
 
@@ -210,7 +210,7 @@ def test_the_first_few_failures_are_printed_and_each_can_be_rerun_alone(selftest
     assert failures[-1] in printed
 
 
-@pytest.mark.parametrize(("owner", "name", "patience"), [(tw, "matmul", "HOST"), (lanes.Lanes, "drain", "DEVICE")])
+@pytest.mark.parametrize(("owner", "name", "patience"), [(tw, "matmul", "HOST"), (runner.Streams, "drain", "DEVICE")])
 def test_a_hang_names_the_call_and_ends_the_process(monkeypatch, capsys, owner, name, patience):
     ended = threading.Event()
     end = mock.Mock(side_effect=lambda status: ended.set())
@@ -223,7 +223,7 @@ def test_a_hang_names_the_call_and_ends_the_process(monkeypatch, capsys, owner, 
 
 
 def test_a_device_fault_ends_the_run_with_the_calls_in_flight(monkeypatch):
-    monkeypatch.setattr(lanes.Lanes, "drain", mock.Mock(side_effect=RuntimeError("illegal memory access")))
+    monkeypatch.setattr(runner.Streams, "drain", mock.Mock(side_effect=RuntimeError("illegal memory access")))
     tally, (report,) = soak(dense_script(), 1000)
     assert (tally.calls, tally.failures) == (runner.SCENES_AT_ONCE, 1)
     assert report.count("--only") == runner.SCENES_AT_ONCE

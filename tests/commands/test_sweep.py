@@ -9,19 +9,19 @@ from unittest import mock
 
 import pytest
 import torch
-from tuning_doubles import H100, PaperReferee
+from tuning_doubles import H100, PaperWorker
 
 from tilewright.commands.bench.suites import random_suite
 from tilewright.commands.cli import main, sweep
 from tilewright.commands.sweep import predicting
 from tilewright.commands.sweep.journal import Journal, Line
 from tilewright.commands.sweep.results import read_results
+from tilewright.measure.workload import Workload
 from tilewright.planning import calibration, choice, cost, planner
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.work import at_capacity
-from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Time
-from tilewright.tuning.referee import CannotRace
+from tilewright.tuning.worker import CannotRace
 
 pytestmark = pytest.mark.usefixtures("records_folder")
 
@@ -49,14 +49,14 @@ def run(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sweep, "_own_place", lambda *_: torch.device("cpu"))
-    monkeypatch.setattr(sweep, "Referee", lambda *_: command.referee)
+    monkeypatch.setattr(sweep, "TuningWorker", lambda *_: command.referee)
 
     def command(line):
         with pytest.raises(SystemExit) as ending:
             main(line.split())
         return ending.value.code, "".join(capsys.readouterr())
 
-    command.referee = PaperReferee()
+    command.referee = PaperWorker()
     return command
 
 
@@ -77,7 +77,7 @@ def test_the_model_alone_gives_the_plans_that_calls_would_take(run, out, monkeyp
     rows = list(rows)
     assert [row.shape[1:4] for row in rows] == [(case.m, case.n, case.k) for case in random_suite(3, 60, 4).cases]
     for row in rows:
-        product = Product(row.shape)
+        product = Workload(row.shape)
         plan = product.explain(H100)
         assert (plan.backend == "torch") if row.auto_takes_torch else (plan == row.trials[0].plan)
     assert len({row.auto_takes_torch for row in rows}) == 2 and not header.is_measured and not run.referee.raced
@@ -89,7 +89,7 @@ def test_a_killed_sweep_resumes_with_nothing_lost_or_repeated(run, out, cut):
     run("sweep --random 12")
     whole = out.read_bytes()
     out.write_bytes(whole[:-cut])
-    kept, run.referee = len(list(read_results(out)[1])), PaperReferee()
+    kept, run.referee = len(list(read_results(out)[1])), PaperWorker()
     assert run("sweep --random 12")[0] == 0
     assert out.read_bytes() == whole and len(run.referee.raced) == 12 - kept and (kept == 12) == (cut == 1)
 
@@ -127,7 +127,7 @@ def test_a_shape_that_fails_is_stored_and_the_sweep_goes_on(run, out, tmp_path):
     assert {row.shape.m: bool(row.failures) for row in read_results(out)[1]} == {64: 0, 65: 1, 66: 1, 67: 0}
     assert "FAILED 65x64x64: out of memory" in run("report sweep.jsonl")[1]
 
-    run.referee = PaperReferee()
+    run.referee = PaperWorker()
     status, printed = run("sweep --shapes shapes.csv")
     assert (status, run.referee.raced) == (1, []) and "2 had a failure" in printed
     out.write_text("".join(line for line in out.read_text().splitlines(True) if '"failures"' not in line))
@@ -184,7 +184,7 @@ def test_a_fault_that_no_shape_escapes_stops_the_sweep_and_costs_it_no_row(run, 
     run.referee.race = mock.Mock(side_effect=CannotRace("the device is busy"))
     status, printed = run("sweep --random 50")
     assert status == 2 and "the device is busy" in printed and positions_in(out) == [0, 1]
-    run.referee = PaperReferee()
+    run.referee = PaperWorker()
     assert run("sweep --random 4")[0] == 0 and positions_in(out) == [0, 1, 2, 3]
 
 
@@ -274,7 +274,7 @@ def test_the_plot_has_a_point_for_each_timing(run, out, tmp_path, monkeypatch):
 
 
 def test_an_exhaustive_sweep_shows_how_far_the_untuned_plan_is_from_the_best(run, out):
-    run.referee = PaperReferee(lambda plan: 40.0 if plan.tile.m == 32 else 50.0)
+    run.referee = PaperWorker(lambda plan: 40.0 if plan.tile.m == 32 else 50.0)
     run("sweep --random 2 --plans exhaustive")
     assert "best of an exhaustive search 2 0.800" in " ".join(run("report sweep.jsonl")[1].split())
     assert [len({product for product, _ in step}) for step in run.referee.compiled[:2]] == [2, 2]
@@ -288,13 +288,13 @@ def test_searches_side_by_side_find_what_each_would_alone_and_fail_alone(run, ou
 
     run("sweep --random 4 --plans exhaustive")
     monkeypatch.setattr(sweep.rows, "_SEARCHES_ABREAST", 3)
-    paper, run.referee.race = PaperReferee(), race
+    paper, run.referee.race = PaperWorker(), race
     run("sweep --random 4 --plans exhaustive --out other.jsonl")
     rows, others = (sorted(read_results(path)[1]) for path in (out, out.with_name("other.jsonl")))
     assert others.pop(1).failures == ("out of memory",) and others == [rows[0], *rows[2:]]
 
 
-class OtherCard(PaperReferee):
+class OtherCard(PaperWorker):
     """It obeys the cost model with other constants, give or take 1%."""
 
     def __init__(self, truth):
@@ -328,7 +328,7 @@ def test_calibration_learns_another_card_and_is_judged_on_unseen_shapes(run, out
     model = calibration.model_for(H100)
     assert model.hopper.l2_per_mb == pytest.approx(0.16, rel=0.1) and model.triton == BUILT_IN.triton
 
-    product = Product(next(read_results(out)[1]).shape._replace(m=3000, backend="hopper"))
+    product = Workload(next(read_results(out)[1]).shape._replace(m=3000, backend="hopper"))
     call = (product.problem_on(H100), H100, product.request_on(H100))
     assert choice.choose(*call).predicted_us == pytest.approx(planner.choose(*call, truth).predicted_us, rel=0.03)
     assert "calibrated" in str(product.explain(H100))

@@ -14,15 +14,15 @@ from rank_helpers import cache_of_its_own, is_last
 from worlds import World
 
 import tilewright as tw
-from tilewright.commands.bench.node import torch_pair
-from tilewright.commands.bench.node.shape_calls import obstacle
-from tilewright.commands.bench.node.world import Seat
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.cli.tune_node import node_tuner
-from tilewright.distributed import contest, probes, unfused
+from tilewright.distributed import probes, tuning, unfused
 from tilewright.distributed.routes import WHOLE, fused_with, pipelined
 from tilewright.shapes import Shape, read_shapes
 from tilewright.storage import store
+from tilewright.tuning import collectives
+from tilewright.tuning.collectives import obstacle
+from tilewright.tuning.world import Seat
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 
@@ -38,8 +38,8 @@ def timed_as(times):
         real(self, runner, 1)
         return times.get(runner, 100) / 1e6
 
-    real = contest.Contest._seconds
-    return mock.patch.object(contest.Contest, "_seconds", seconds)
+    real = tuning.RouteRace._seconds
+    return mock.patch.object(tuning.RouteRace, "_seconds", seconds)
 
 
 def failing(owner, name, is_due, failure):
@@ -66,14 +66,14 @@ def play_a_rank(cache, port):
     seat, found = Seat(dist.get_rank(), 2, CPU), {}
     dist.destroy_process_group()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    contest._ROUNDS, contest._PIPELINES = 2, ((2, 16), (4, 16))
+    tuning._ROUNDS, tuning._PIPELINES = 2, ((2, 16), (4, 16))
     with cache_of_its_own(cache), node_tuner(seat, TIMEOUT_S) as tuner:
 
         def tune(name, shape=PLAIN, save=False):
             found[name] = tuner.tune(shape, save=save, exhaustive=False)
 
         assert tuner.gather(seat.rank) == [0, 1]
-        with timed_as({pipelined(2): 97, pipelined(4): 120, contest.BASELINE: 110}):
+        with timed_as({pipelined(2): 97, pipelined(4): 120, tuning.BASELINE: 110}):
             tune("close")
         with standing_in(dist.group.WORLD) as stand_in, timed_as({WIDE: 60, NARROW: 50, pipelined(2): 80}):
             with failing(StandIn, "_launch", lambda _, call, arena: call.tile == WIDE.tile, oversleep):
@@ -82,11 +82,11 @@ def play_a_rank(cache, port):
             tune("wrong")
         with failing(unfused, "run", lambda call, route, group: route.chunks == 2, crash):
             tune("crashed")
-        with failing(torch_pair, "run", lambda *_: True, crash):
+        with failing(collectives, "torch_pair", lambda *_: True, crash):
             tune("no baseline")
         with failing(unfused, "run", lambda call, route, group: call.out.add_(9).numel(), lambda: None):
             tune("whole is wrong", save=True)
-        with failing(contest.Contest, "_fill", lambda *_: True, crash):
+        with failing(tuning.RouteRace, "_fill", lambda *_: True, crash):
             tune("no room", save=True)
         assert not store.paths()
         with timed_as({pipelined(4): 50}):
@@ -198,7 +198,7 @@ def test_later_processes_take_the_recorded_routes(rankings, cache, world):
 )
 def test_a_world_of_one_keeps_a_record_of_the_shape_as_given(records_folder, monkeypatch, changes):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(contest, "_MOST_REPEATS", 1)
+    monkeypatch.setattr(tuning, "_MOST_REPEATS", 1)
     shape = Shape(0, 64, 8, 16, "fp16", world_size=1)._replace(**changes)
     with node_tuner(Seat(0, 1, CPU), 30) as tuner:
         ranking = tuner.tune(shape, save=True, exhaustive=True)

@@ -18,7 +18,7 @@ from worlds import World
 
 import tilewright as tw
 import tilewright.compat.flux as flux
-from tilewright.distributed import contest, probes
+from tilewright.distributed import probes, tuning
 from tilewright.distributed.routes import FUSED, WHOLE, fused_with, pipelined
 from tilewright.shapes import read_shapes
 
@@ -281,7 +281,7 @@ def test_one_rank_s_wrong_call_raises_on_all_and_leaves_the_group_usable(world):
 
 def timed_as(seconds):
     """The routes that it leaves out take 1 ms."""
-    return mock.patch.object(contest.Contest, "_seconds", lambda self, route, repeats: seconds.get(route, 1e-3))
+    return mock.patch.object(tuning.RouteRace, "_seconds", lambda self, route, repeats: seconds.get(route, 1e-3))
 
 
 def check_profiling(group, size, dtype, device):
@@ -351,7 +351,7 @@ def test_a_report_shows_the_choice_whatever_its_place_and_ranks_no_wrong_route(w
 
 def profiled_on_a_gpu(folder):
     torch.cuda.set_device(0)
-    with cache_of_its_own(folder), mock.patch.multiple(contest, _ROUNDS=1, _PIPELINES=((2, 16),), _FUSED_TILES=1):
+    with cache_of_its_own(folder), mock.patch.multiple(tuning, _ROUNDS=1, _PIPELINES=((2, 16),), _FUSED_TILES=1):
         return check_profiling(dist.group.WORLD, (512, 12288, 6144 // 8), BF16, "cuda").get_all_prof_results()
 
 

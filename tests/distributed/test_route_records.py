@@ -19,7 +19,7 @@ from rank_helpers import cache_of_its_own, fusing_group, is_last, new_group, one
 from worlds import World
 
 import tilewright as tw
-from tilewright.distributed import arenas, contest, dispatch, probes, topology, tune, unfused
+from tilewright.distributed import arenas, dispatch, probes, topology, tune, tuning, unfused
 from tilewright.distributed.channel import MOST_VOTE
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.records import ROUTES
@@ -72,8 +72,8 @@ def tuned(case, group, times, **more):
     """The routes that `times` leaves out take as long as whole, 1 s."""
     a, b, options = case.arguments(group)
     with (
-        mock.patch.object(contest.Contest, "_seconds", lambda self, route, repeats: times.get(route, 1.0)),
-        mock.patch.multiple(contest, _PIPELINES=((2, 16),), _ALL_PIPELINES=((2, 16),)),
+        mock.patch.object(tuning.RouteRace, "_seconds", lambda self, route, repeats: times.get(route, 1.0)),
+        mock.patch.multiple(tuning, _PIPELINES=((2, 16),), _ALL_PIPELINES=((2, 16),)),
     ):
         return tune(getattr(tw.distributed, case.function), a, b, group, **options | more)
 
@@ -103,10 +103,10 @@ def fresh(**changes):
 
 
 def test_a_route_must_gain_over_five_percent_on_the_best_simpler_one():
-    assert contest.choose({WHOLE: 100, CHUNKS: 96, WIDE: 92}) == Choice(WHOLE, WHOLE)
-    assert contest.choose({WHOLE: 100, CHUNKS: 90, WIDE: 86}) == Choice(CHUNKS, CHUNKS)
-    assert contest.choose({WHOLE: 100, CHUNKS: 90, WIDE: 85, NARROW: 84}) == Choice(NARROW, CHUNKS)
-    assert contest.choose({WHOLE: 100}) == Choice(WHOLE, WHOLE)
+    assert tuning.choose({WHOLE: 100, CHUNKS: 96, WIDE: 92}) == Choice(WHOLE, WHOLE)
+    assert tuning.choose({WHOLE: 100, CHUNKS: 90, WIDE: 86}) == Choice(CHUNKS, CHUNKS)
+    assert tuning.choose({WHOLE: 100, CHUNKS: 90, WIDE: 85, NARROW: 84}) == Choice(NARROW, CHUNKS)
+    assert tuning.choose({WHOLE: 100}) == Choice(WHOLE, WHOLE)
 
 
 def test_a_vote_holds_the_whole_route():
@@ -119,7 +119,7 @@ def test_a_vote_holds_the_whole_route():
 @on_two_ranks
 def test_tune_times_every_route_and_reads_no_argument():
     a, b = (torch.full_like(tensor, torch.nan) for tensor in ones())
-    with new_group() as group, mock.patch.multiple(contest, _ROUNDS=1, _MOST_REPEATS=1):
+    with new_group() as group, mock.patch.multiple(tuning, _ROUNDS=1, _MOST_REPEATS=1):
         found = tune(tw.distributed.all_gather_matmul, a, b, group, activation="swiglu")
         *timed, fused = found.trials
         assert all(trial.time_us > 0 and trial.objection is None for trial in timed) and "sm_90" in fused.objection

@@ -18,24 +18,24 @@ from rank_helpers import cache_of_its_own
 from worlds import World
 
 import tilewright as tw
-from tilewright.commands.bench.node.tuner import RouteTuner
-from tilewright.commands.bench.node.world import Seat
-from tilewright.commands.bench.node.world import World as NodeWorld
 from tilewright.distributed import (
     all_gather_matmul,
     check,
     configure,
-    contest,
     matmul_all_reduce,
     matmul_reduce_scatter,
     probes,
     topology,
     tune,
+    tuning,
 )
 from tilewright.distributed.groups import state_of
 from tilewright.distributed.routes import FUSED, WHOLE, pipelined
 from tilewright.shapes import Shape
 from tilewright.storage import store
+from tilewright.tuning.collectives import RouteTuner
+from tilewright.tuning.world import Seat
+from tilewright.tuning.world import World as NodeWorld
 
 pytestmark = pytest.mark.gpu
 
@@ -243,8 +243,8 @@ def tuned(function, cache):
     a, b, options = case.arguments()
     with (
         cache_of_its_own(cache),
-        mock.patch.multiple(contest, _ROUNDS=1, _ALL_PIPELINES=((2, 16),)),
-        mock.patch.object(contest.Contest, "_seconds", lambda self, route, repeats: 1 - route.is_fused / 2),
+        mock.patch.multiple(tuning, _ROUNDS=1, _ALL_PIPELINES=((2, 16),)),
+        mock.patch.object(tuning.RouteRace, "_seconds", lambda self, route, repeats: 1 - route.is_fused / 2),
     ):
         found = tune(getattr(tw.distributed, function), a, b, exhaustive=True, **options)
         assert all(trial.objection is None for trial in found.trials), str(found)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.lowering.operands import describe
+from tilewright.planning.devices import CATALOG
 
-precompile = pytest.importorskip("tilewright.lowering.precompile", exc_type=ImportError)
+precompile = pytest.importorskip("tilewright.measure.precompile", exc_type=ImportError)
 
 M, N, K = 300, 400, 528
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -33,6 +33,6 @@ def meta(*shape, dtype=torch.float32):
 )
 def test_an_eight_bit_example_has_the_same_problem_and_alignment(a, b, keywords):
     problem = tw.explain(a, b, device="h100", backend="torch", **keywords).problem
-    example = describe(precompile._example_call(problem))
+    example = precompile.example_operands(problem, CATALOG["h100"])
     assert example.problem._replace(out=problem.out) == problem
     assert example.a.aligned and example.bs[0].aligned

@@ -10,7 +10,9 @@ from tuning_doubles import H100
 from worlds import World
 
 import tilewright as tw
-from tilewright.commands.bench.contenders import assert_near
+from tilewright.measure.accuracy import assert_near
+from tilewright.measure.baselines import baseline_for
+from tilewright.measure.workload import Workload
 from tilewright.planning import tuned
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
@@ -20,8 +22,6 @@ from tilewright.shapes.fields import from_fields
 from tilewright.shapes.writer import RECORDING, SUFFIXES, text_of
 from tilewright.spec.plan import Request
 from tilewright.storage.record import Record
-from tilewright.tuning.baselines import baseline_for
-from tilewright.tuning.products import Product
 from tilewright.tuning.vetting import VETTED_PLANS
 
 BF16 = torch.bfloat16
@@ -63,13 +63,13 @@ SHAPES = [random_shape(random.Random(seed)) for seed in range(600)]
 
 
 def key_of(shape):
-    product = Product(shape)
+    product = Workload(shape)
     return tuned.key_of(product.problem_on(H100), H100, product.request_on(H100))
 
 
 def test_the_stand_ins_of_a_described_problem_have_its_key():
     for shape in SHAPES:
-        product = Product(shape)
+        product = Workload(shape)
         problem = product.described(H100).problem
         assert product.problem_on(H100) == problem, shape
         assert key_of(shape_of(problem, product.request_on(H100))) == key_of(shape), shape
@@ -77,7 +77,7 @@ def test_the_stand_ins_of_a_described_problem_have_its_key():
 
 def test_no_record_that_the_tuner_could_write_is_taken_for_invalid():
     for shape in SHAPES[:150]:
-        product = Product(shape._replace(m=shape.m * 9, k=shape.k * 5))
+        product = Workload(shape._replace(m=shape.m * 9, k=shape.k * 5))
         space = Space(at_capacity(product.problem_on(H100)), H100, product.request_on(H100))
         plans = [{"plan": plan.to_dict(), "us": 1} for plan in space.openings(exhaustive=True)[::7]]
         record = Record.new("plan", key_of(product.shape), {"plans": plans})
@@ -95,13 +95,13 @@ def test_every_format_holds_every_field(tmp_path, suffix):
 
 def test_the_stand_ins_run_and_torch_computes_the_same():
     for shape in SHAPES[:120]:
-        product = Product(shape._replace(sms=None, schedule="auto", batch_invariant=False))
+        product = Workload(shape._replace(sms=None, schedule="auto", batch_invariant=False))
         tensors = product.operands("cpu")
         product.run(tensors)
         product.check(tensors)
         if tensors.out.numel() > 64:  # or one sum that cancels decides the norm
             exact = tensors.out.double()
-            assert_near(baseline_for(product, tensors).run(tensors), exact)
+            assert_near([(baseline_for(product, tensors).run(tensors), exact)])
 
 
 def test_it_sees_a_training_step_that_has_run_before(tmp_path):

@@ -15,11 +15,13 @@ import torch
 import tuning_doubles as doubles
 from mock_cuda import MockCuda
 from targets import Target
-from tuning_doubles import H100, InlineWorker, PaperReferee, UnrulyProduct
+from tuning_doubles import H100, InlineWorker, PaperWorker, UnrulyWorkload
 
 import tilewright as tw
 from tilewright.commands.cli import main, problems, rankings, tune
 from tilewright.measure import timing
+from tilewright.measure.baselines import suits_grouped_mm
+from tilewright.measure.workload import Workload
 from tilewright.ops import eager
 from tilewright.planning import choice, planner
 from tilewright.planning.devices import CATALOG
@@ -29,11 +31,10 @@ from tilewright.runtime import workers
 from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.plan import Tile
 from tilewright.storage import store
-from tilewright.tuning import referee, search, standby, trials
-from tilewright.tuning.baselines import suits_grouped_mm
-from tilewright.tuning.products import Product
+from tilewright.tuning import api, search, trials
+from tilewright.tuning import worker as tuning_worker
 from tilewright.tuning.ranking import Time
-from tilewright.tuning.referee import CannotRace, Referee
+from tilewright.tuning.worker import CannotRace, TuningWorker
 
 pytestmark = pytest.mark.usefixtures("records_folder")
 
@@ -41,15 +42,8 @@ CPU, MID = torch.device("cpu"), Shape(0, 1100, 4096, 4096)
 
 
 def space_of(shape, device=H100):
-    product = Product(shape)
+    product = Workload(shape)
     return Space(at_capacity(product.problem_on(device)), device, product.request_on(device))
-
-
-def result_of(steps):
-    with pytest.raises(StopIteration) as ending:
-        while True:
-            next(steps)
-    return ending.value.value
 
 
 def random_shapes(count):
@@ -112,7 +106,7 @@ def test_the_search_reaches_a_plan_that_the_model_knows_nothing_of():
     def time_of(plan):
         return 100 / (1 + (plan.tile == (256, 128, 64))) / (1 + (plan.band == 2) / 4) / (1 + (plan.stages == 2) / 8)
 
-    found = search.search(PaperReferee(time_of), Product(MID), search.EXHAUSTIVE)
+    found = search.search(PaperWorker(time_of), Workload(MID), search.EXHAUSTIVE)
     best = found.plans[0]
     assert (best.tile, best.band, best.stages, best.source) == ((256, 128, 64), 2, 2, "tuned")
     assert [plan.measured_us for plan in found.plans] == sorted(plan.measured_us for plan in found.plans)
@@ -128,7 +122,7 @@ def test_a_plan_that_fails_only_in_the_finals_cannot_win():
             raise RuntimeError("its result is wrong")
         return 1.0 if plan == favourite else 2.0
 
-    found = search.search(PaperReferee(time_of), Product(MID))
+    found = search.search(PaperWorker(time_of), Workload(MID))
     assert favourite not in found.plans and found.failures == {favourite: "its result is wrong"}
 
 
@@ -137,7 +131,7 @@ def test_a_plan_that_fails_only_in_the_finals_cannot_win():
     [({}, "torch"), ({"sms": 64}, "hopper"), ({"batch_invariant": True}, "hopper"), ({"groups": 4}, "hopper")],
 )
 def test_torch_is_always_timed_and_wins_only_where_it_may(changes, winner):
-    paper, product = PaperReferee(torch_us=0.5), Product(MID._replace(**changes))
+    paper, product = PaperWorker(torch_us=0.5), Workload(MID._replace(**changes))
     found = search.search(paper, product)
     assert found.finals.baseline_time.us == 0.5 and bool(found.notes) == (winner != "torch")
     assert search.keep(found, paper)
@@ -153,12 +147,12 @@ def test_noise_is_told_from_the_spread_of_the_rounds():
 def test_plans_that_are_wrong_or_crash_or_hang_cost_only_themselves():
     bands = (doubles.WRONG, doubles.CRASHES, doubles.FINE, doubles.UNWRITTEN, doubles.HANGS, doubles.RAISES)
     plans = {band: tw.Plan("triton", Tile(16, 64, 64), "data_parallel", 1, band=band) for band in bands}
-    with Referee(CPU, timeout_s=3) as judge:
-        outcome = judge.race(UnrulyProduct(Shape(0, 40, 16, 8)), list(plans.values()), trials.QUICK)
+    with TuningWorker(CPU, timeout_s=3) as judge:
+        outcome = judge.race(UnrulyWorkload(Shape(0, 40, 16, 8)), list(plans.values()), trials.QUICK)
         worker = judge._worker._process.pid
         with pytest.raises(CannotRace, match="allocate"):
             endless = replace(plans[doubles.FINE], predicted_us=1e18)
-            judge.race(Product(Shape(0, 2**30, 2**28, 2**28)), [endless], trials.QUICK)
+            judge.race(Workload(Shape(0, 2**30, 2**28, 2**28)), [endless], trials.QUICK)
     assert list(outcome.times) == [plans[doubles.FINE]] and outcome.baseline == "torch.mm" and outcome.baseline_time
     reasons = {plan.band: reason for plan, reason in outcome.failures.items()}
     assert "float64 gives" in reasons[doubles.WRONG] and "never written" in reasons[doubles.UNWRITTEN]
@@ -181,8 +175,9 @@ def test_a_pools_workers_serve_the_next_batch_and_outlive_each_other(tmp_path, m
 
 def test_one_pause_of_the_host_does_not_drop_a_plan(monkeypatch):
     monkeypatch.setattr(timing, "elapsed_us", lambda run: run())
-    calls = {0: lambda _: 10.0, 1: lambda _: 12.0, 2: lambda _: 900.0}
-    assert list(result_of(trials._without_outclassed(calls, {0: 10.0, 1: 900.0, 2: 900.0}, None))) == [0, 1]
+    paused_once = iter([900.0, 12.0])
+    calls = {0: lambda _: 10.0, 1: lambda _: next(paused_once), 2: lambda _: 900.0}
+    assert list(trials._without_outclassed(calls, None)) == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -197,12 +192,12 @@ def test_one_pause_of_the_host_does_not_drop_a_plan(monkeypatch):
 )
 def test_torchs_grouped_product_gets_no_group_that_would_break_it(pass_name, layout, takes_any_size):
     shape = Shape(0, 64, 32, 32, layout=layout, groups=2, pass_name=pass_name)
-    products = Product(shape, (24, 40)), Product(shape, (25, 39))
+    products = Workload(shape, (24, 40)), Workload(shape, (25, 39))
     assert [suits_grouped_mm(each, each.operands("meta")) for each in products] == [True, takes_any_size]
 
 
 def test_a_sampled_check_looks_into_every_tile():
-    product = Product(Shape(0, 1500, 8, 8, bias=True, residual=True))
+    product = Workload(Shape(0, 1500, 8, 8, bias=True, residual=True))
     tensors = product.operands("cpu")
     for start in range(0, 1500, 64):
         product.run(tensors)
@@ -218,9 +213,8 @@ def test_a_race_on_a_gpu_gives_each_call_its_own_time(monkeypatch):
     spins = []
     monkeypatch.setattr(torch.cuda, "_sleep", spins.append)
     calls = {0: lambda each: cuda.launch(each, 5.0), 1: lambda each: cuda.launch(each, 400.0)}
-    race = trials._race(calls, ["first", "second"], {0: 4.0, 1: 500.0}, trials.QUICK, on_gpu=True)
     try:
-        times = result_of(race)
+        times = trials._time_in_turns(calls, ["first", "second"], {0: 4.0, 1: 500.0}, trials.QUICK, on_gpu=True)
     finally:
         timing._capture_stream.cache_clear(), timing._pool_keeper.cache_clear()
     assert times == {0: pytest.approx([5.0] * 3, rel=0.02), 1: pytest.approx([400.0] * 3, rel=0.02)}
@@ -239,11 +233,11 @@ def simulated(monkeypatch):
         return 100 / plan.stages if plan and plan.tile else 1000.0
 
     monkeypatch.setattr(timing, "elapsed_on_host_us", elapsed_us)
-    monkeypatch.setattr(referee, "Worker", InlineWorker)
-    with simulated_hopper(sms=4) as card, mock.patch.object(referee, "device_of", lambda place: card):
-        standby.dismiss()
+    monkeypatch.setattr(tuning_worker, "Worker", InlineWorker)
+    with simulated_hopper(sms=4) as card, mock.patch.object(tuning_worker, "device_of", lambda place: card):
+        tuning_worker.close_idle_worker()
         yield Target("hopper", "cpu")
-        standby.dismiss()
+        tuning_worker.close_idle_worker()
 
 
 @contextlib.contextmanager
@@ -274,8 +268,8 @@ def test_the_winner_takes_effect_at_once_in_every_thread(simulated):
 
 
 def test_a_call_that_names_a_backend_can_pin_every_plan_that_it_gets(simulated, monkeypatch):
-    paper, (a, b) = PaperReferee(torch_us=0.01), simulated.operands(20, 64, 72)
-    monkeypatch.setattr(Referee, "race", lambda self, *arguments: paper.race(*arguments))
+    paper, (a, b) = PaperWorker(torch_us=0.01), simulated.operands(20, 64, 72)
+    monkeypatch.setattr(TuningWorker, "race", lambda self, *arguments: paper.race(*arguments))
     assert tw.tune(a, b, save=False)[0].backend == "torch"
     assert [plan.backend for plan in tw.tune(a, b, top=2, save=False, backend="hopper")] == ["hopper"] * 2
 
@@ -304,7 +298,7 @@ def test_a_grouped_call_is_tuned_on_its_own_sizes(simulated):
     ],
 )
 def test_a_bad_argument_is_refused_before_anything_starts(monkeypatch, changes, error, words):
-    monkeypatch.delattr(standby, "referee_for")
+    monkeypatch.delattr(api, "shared_worker")
     with pytest.raises(error, match=words):
         tw.tune(**{"a": torch.ones(4, 8), "b": torch.ones(8, 4)} | changes)
 
@@ -314,7 +308,7 @@ def command(monkeypatch, capsys, tmp_path):
     """`tilewright tune` on a paper H100."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(problems, "place_for_timing", lambda *_: CPU)
-    monkeypatch.setattr(tune, "Referee", lambda *_: run.referee)
+    monkeypatch.setattr(tune, "TuningWorker", lambda *_: run.worker)
     environment = rankings.measure_environment(on_gpu=False)
     monkeypatch.setattr(rankings, "measure_environment", lambda on_gpu: environment)
 
@@ -323,13 +317,13 @@ def command(monkeypatch, capsys, tmp_path):
             main(["tune", *line.split()])
         return ending.value.code, "".join(capsys.readouterr())
 
-    run.referee = PaperReferee()
+    run.worker = PaperWorker()
     return run
 
 
 def test_lists_multiply_and_every_problem_gets_a_record(command):
     status, printed = command("64x64x64 --m 128,256 --n 512 --global-k 1024 --dtype fp16 --bias --no-bias --top 2")
-    tuned = {product.shape for product, _ in command.referee.raced}
+    tuned = {product.shape for product, _ in command.worker.raced}
     sizes = ((64, 64, 64), (128, 512, 1024), (256, 512, 1024))
     assert tuned == {Shape(0, *each, "fp16", bias=bias) for each in sizes for bias in (False, True)}
     assert status == 0 and "6 records saved" in printed and len(store.paths()) == 6
@@ -343,7 +337,7 @@ def test_the_reports_agree_and_are_shape_files(command, tmp_path):
             raise RuntimeError("=HYPERLINK() [bold]")
         return 50.0 if plan.band == 2 else 50.2 if plan.band == 4 else 100.0
 
-    command.referee = PaperReferee(time_of)
+    command.worker = PaperWorker(time_of)
     status, printed = command("1100x4096x4096 --top 4 --no-save --json out.json --csv out.csv")
     assert status == 1 and "~2" in printed and "(untuned)" in printed and "=HYPERLINK() [bold]" in printed
     assert not store.paths()
@@ -363,10 +357,10 @@ def test_the_reports_agree_and_are_shape_files(command, tmp_path):
 
 
 def test_where_torch_wins_the_best_of_ours_is_reported_too(command, tmp_path):
-    command.referee = PaperReferee(torch_us=0.5)
+    command.worker = PaperWorker(torch_us=0.5)
     command("4096x4096x4096 --activation none --backend hopper --top 1 --json out.json")
     (found,) = json.loads((tmp_path / "out.json").read_text())["shapes"]
-    product = Product(Shape(0, 4096, 4096, 4096, backend="hopper"))
+    product = Workload(Shape(0, 4096, 4096, 4096, backend="hopper"))
     assert [each["plan"] for each in found["ranked"][:2]] == [{"backend": "torch"}, product.explain(H100).to_dict()]
 
 
@@ -379,10 +373,10 @@ def test_only_a_complete_run_replaces_older_rankings(command, tmp_path, ranked, 
     def race(product, *arguments, **options):
         if product.shape.m == 32:
             raise stop
-        return PaperReferee().race(product, *arguments, **options)
+        return PaperWorker().race(product, *arguments, **options)
 
     command("8x64x64 --json out.json --csv out.csv")
-    command.referee.race = race
+    command.worker.race = race
     status, printed = command(f"{'16x64x64' * ranked} 32x64x64 --json out.json --csv out.csv")
     assert status != 0 and rows_in("out.json") == rows_in("out.csv") == {8}
     if ranked:
@@ -420,7 +414,7 @@ def test_a_record_that_cannot_be_saved_stops_the_command_and_keeps_its_ranking(c
 )
 def test_a_bad_command_is_refused_before_anything_is_timed(command, line, words):
     status, printed = command(line)
-    assert (status, command.referee.raced) == (2, []) and words in printed
+    assert (status, command.worker.raced) == (2, []) and words in printed
 
 
 @pytest.mark.gpu
@@ -428,7 +422,7 @@ def test_a_bad_command_is_refused_before_anything_is_timed(command, line, words)
     "shape", [MID, Shape(0, 17, 1031, 2050, bias=True), Shape(0, 900, 512, 1024, groups=8)], ids=str
 )
 def test_tuning_on_a_gpu(shape):
-    product = Product(shape)
+    product = Workload(shape)
     tensors = product.operands("cuda")
     arguments = {"bias": tensors.bias, "offs": tensors.bounds}
     with mock.patch("warnings.warn", side_effect=AssertionError):
@@ -438,14 +432,14 @@ def test_tuning_on_a_gpu(shape):
         tensors.out.fill_(torch.nan)
         product.run(tensors, schedule=plan)
         product.check(tensors)
-    standby.dismiss()
+    tuning_worker.close_idle_worker()
 
 
 @pytest.mark.gpu
 def test_a_gpu_outlives_a_stuck_kernel_and_a_broken_context():
-    usual = tw.explain(*Product(MID).operands("cuda")[:2], backend="triton")
+    usual = tw.explain(*Workload(MID).operands("cuda")[:2], backend="triton")
     plans = [replace(usual, band=band) for band in (doubles.STICKS, doubles.BREAKS, doubles.FINE)]
-    with Referee(torch.device("cuda", 0), timeout_s=15) as judge:
-        outcome = judge.race(UnrulyProduct(MID), plans, trials.QUICK)
+    with TuningWorker(torch.device("cuda", 0), timeout_s=15) as judge:
+        outcome = judge.race(UnrulyWorkload(MID), plans, trials.QUICK)
     assert list(outcome.times) == plans[2:]
     assert "hung" in outcome.failures[plans[0]] and "assert" in outcome.failures[plans[1]]

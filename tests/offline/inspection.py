@@ -8,8 +8,8 @@ import re
 import triton
 from triton.compiler.compiler import make_backend
 
-from tilewright.lowering.precompile import example_recipe
 from tilewright.lowering.recorder import Recorder
+from tilewright.measure.precompile import example_recipe
 from tilewright.runtime import cuda_launcher
 from tilewright.runtime.compiler import compile_variant, variant_of
 

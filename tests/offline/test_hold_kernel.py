@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tilewright.commands.bench.holder import launch_of
+from tilewright.commands.bench.budget import launch_of
 from tilewright.planning.devices import CATALOG
 
 pytest.importorskip("triton")

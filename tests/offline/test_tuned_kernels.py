@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 
+from tilewright.measure.workload import Workload
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape
 from tilewright.spec.plan import Tile
-from tilewright.tuning.products import Product
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 
 def test_teams_of_128_rows_compile_cleanly(in_compiler_process):
-    usual = Product(Shape(0, 1024, 2048, 1024, backend="hopper")).explain(CATALOG["h100"])
+    usual = Workload(Shape(0, 1024, 2048, 1024, backend="hopper")).explain(CATALOG["h100"])
     plan = replace(usual, tile=Tile(256, 128, 64), warps=8, stages=3)
     assert not in_compiler_process("offline.inspection:defects_of_plan", plan)
 

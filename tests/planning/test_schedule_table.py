@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 from tilewright.commands.cli.arguments import parse_schedule
-from tilewright.commands.soak.product_kinds import _schedule_sets
+from tilewright.commands.soak.products import _schedule_sets
 from tilewright.planning.space import Space
 from tilewright.planning.work import divide
 from tilewright.shapes.fields import from_fields

@@ -4,14 +4,16 @@ import os
 import signal
 import time
 import zlib
+from unittest import mock
 
 import torch
 
+from tilewright.measure.workload import Workload
 from tilewright.planning.devices import CATALOG
+from tilewright.runtime import workers
 from tilewright.runtime.workers import WorkerLost
-from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Time
-from tilewright.tuning.referee import Outcome, Referee
+from tilewright.tuning.worker import Outcome, TuningWorker
 
 H100 = CATALOG["h100"]
 
@@ -21,9 +23,10 @@ class InlineWorker:
 
     is_running = False
 
-    def run(self, work, *arguments, timeout_s):
+    def run(self, work, *arguments, timeout_s, on_report=None):
         try:
-            yield from work(*arguments)
+            with mock.patch.object(workers, "report", on_report):
+                return work(*arguments)
         except Exception as error:
             raise WorkerLost(repr(error)) from error
 
@@ -36,7 +39,7 @@ def roughly_as_predicted(plan):
     return plan.predicted_us * (0.9 + 0.2 * zlib.crc32(plan.description.encode()) / 2**32)
 
 
-class PaperReferee:
+class PaperWorker:
     """An H100 on which nothing runs, and each plan takes what `time_of` says. An exception from that is its failure."""
 
     place, device = torch.device("cpu"), H100
@@ -50,9 +53,9 @@ class PaperReferee:
     def __exit__(self, *_):
         pass
 
-    def compile(self, entrants, progress):
-        self.compiled.append({(product, plan) for product, plans in entrants for plan in plans})
-        return [{} for _ in entrants]
+    def compile(self, candidates, progress):
+        self.compiled.append({(product, plan) for product, plans in candidates for plan in plans})
+        return [{} for _ in candidates]
 
     def race(self, product, plans, method, with_baseline=True):
         self.raced.append((product, plans))
@@ -64,7 +67,7 @@ class PaperReferee:
                 failures[plan] = str(error)
         return Outcome(times, failures, "torch.mm", Time(self.torch_us) if with_baseline else None)
 
-    general_fault = Referee.general_fault
+    general_fault = TuningWorker.general_fault
 
 
 def sign(folder, name):
@@ -72,13 +75,12 @@ def sign(folder, name):
     if name == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
     (folder / name).write_text(str(os.getpid()))
-    yield
 
 
 FINE, WRONG, UNWRITTEN, RAISES, CRASHES, HANGS, STICKS, BREAKS = range(1, 9)
 
 
-class UnrulyProduct(Product):
+class UnrulyWorkload(Workload):
     """torch computes it, and a plan's band says how it then misbehaves."""
 
     def run(self, tensors, schedule):

@@ -14,8 +14,8 @@ from tilewright.distributed.arenas import CannotFuse
 from tilewright.distributed.calls import Call, Results, Setting, call_of, new_results, setting_of
 from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.groups import GroupState, state_of
+from tilewright.distributed.records import route_key
 from tilewright.distributed.routes import FUSED, WHOLE, Route
-from tilewright.distributed.subjects import subject_of
 from tilewright.distributed.terms import Terms
 from tilewright.ops import observing
 
@@ -40,8 +40,8 @@ def run(group: ProcessGroup, tensors: Tensors, asked: Asked, tracked: str = "", 
     channel, insists = state.channel, asked.method == "fused"
     try:
         setting = setting_of(tensors, asked, tracked, channel.rank, channel.ranks)
-        if observing.logs and not (subject := subject_of(setting, tensors, asked, tracked)).is_empty:
-            observing.note(subject.shape(), subject.shape())
+        if observing.logs and not (key := route_key(setting, tensors, asked, tracked)).is_empty:
+            observing.note(key.shape(), key.shape())
         prepared = None if setting.is_bare and not insists else prepare(tensors, asked, tracked, setting)
         vote = _FOR_WHOLE if channel.rank or insists else _vote(state, setting, tensors, asked, tracked, obstacle)
     except Exception as error:
@@ -97,10 +97,10 @@ def _vote(
         return _FOR_WHOLE
     if tensors.a.device not in records.topologies:
         return _FOR_A_SURVEY
-    subject = subject_of(setting, tensors, asked, tracked)
+    key = route_key(setting, tensors, asked, tracked)
     if obstacle is not None:
-        records.stop_fusing(subject, obstacle)
-    choice = records.find(subject)
+        records.stop_fusing(key, obstacle)
+    choice = records.find(key)
     return (choice.best if asked.method == "auto" else choice.unfused).vote
 
 

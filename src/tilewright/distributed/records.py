@@ -1,27 +1,90 @@
-"""Records of tuned routes. Only a group's rank 0 reads or writes them."""
+"""Records of tuned routes, and their keys. Only a group's rank 0 reads or writes them."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from tilewright.distributed.calls import Setting, keeps_gathered, keeps_preact
+from tilewright.distributed.checks import Asked, Tensors
 from tilewright.distributed.routes import WHOLE, Choice, Route
-from tilewright.distributed.subjects import Subject
+from tilewright.ops import eager
 from tilewright.planning import tuned
+from tilewright.planning.work import row_capacity
+from tilewright.shapes import Shape, describing
 from tilewright.shapes.fields import from_fields
-from tilewright.spec.plan import counted
+from tilewright.spec.plan import Request, counted
+from tilewright.spec.problem import MAX_DIMENSION, Device, Epilogue, Exchange, Problem, Storage
 from tilewright.storage import store
 from tilewright.storage.record import MALFORMED, Record
 from tilewright.storage.store import Kind, RecordWarning
 
+_BY_ROWS, _BY_COLUMNS = Storage("row"), Storage("column")
+
+
+class RouteKey(NamedTuple):
+    """All about a call that a timing holds for. Calls with equal keys share a record."""
+
+    exchange: Exchange
+    """With its shards rounded up, as far as their count of tiles stays the same."""
+    place: torch.device
+    device: Device
+    request: Request
+    epilogue: Epilogue
+    orders: tuple[Storage, Storage, Storage]
+    """Of `a`, `b` and `out`."""
+    tf32: bool
+    keeps_gathered: bool
+
+    @property
+    def is_empty(self) -> bool:
+        exchange = self.exchange
+        return not (exchange.leads and exchange.rows and exchange.n and exchange.k)
+
+    def shape(self) -> Shape:
+        collective, ranks, leads, rows, _, n, k, dtype, out_dtype, _, eight_bit = self.exchange
+        problem = Problem(
+            rows, n, k, leads, dtype, out_dtype, *self.orders, self.epilogue, self.tf32, eight_bit=eight_bit
+        )
+        shape = describing.shape_of(problem, self.request)._replace(keeps_gathered=self.keeps_gathered)
+        return shape._replace(world_size=ranks, collective=collective, a_align=None, b_align=None, out_align=None)
+
+
+def route_key(setting: Setting, tensors: Tensors, asked: Asked, tracked: str) -> RouteKey:
+    (a, b, bias, c, out, _, _), form, exchange = tensors, setting.form, setting.exchange
+    shard = row_capacity(exchange.shard)
+    epilogue = Epilogue(
+        bool(asked.alpha != 1),
+        None if bias is None else bias.dtype,
+        form.activation,
+        None if c is None or asked.beta == 0 else c.dtype,
+        form.dtype if keeps_preact(form, tracked) else None,
+    )
+    return RouteKey(
+        exchange._replace(rows=min(shard * exchange.ranks, MAX_DIMENSION), shard=shard),
+        a.device,
+        setting.device,
+        setting.request,
+        epilogue,
+        (_order_of(a), _order_of(b), _order_of(out)),
+        eager.uses_tf32(a.dtype, setting.device),
+        keeps_gathered(form, asked.return_gathered, tracked),
+    )
+
+
+def _order_of(tensor: Tensor | None) -> Storage:
+    return _BY_ROWS if tensor is None or tensor.stride(-1) == 1 else _BY_COLUMNS
+
+
 _UNTUNED = Choice(WHOLE, WHOLE)
-_MOST_SUBJECTS = 4096
+_MOST_KEYS = 4096
 _has_saved = False
-"""If so there is a record, even if the folder has refused it."""
+"""Whether this process has made a record, even one that the folder refused."""
 
 
 def _parse(value: dict[str, Any]) -> Choice:
@@ -49,7 +112,7 @@ class GroupRecords:
     def __init__(self) -> None:
         self.topologies: dict[torch.device, dict[str, Any]] = {}
         """By this rank's device. A group is surveyed only once there is a record that might be its own."""
-        self._found: dict[Subject, Choice] = {}
+        self._found: dict[RouteKey, Choice] = {}
         self._generation, self._may_exist = -1, False
 
     def may_exist(self) -> bool:
@@ -58,44 +121,44 @@ class GroupRecords:
             self._may_exist = _has_saved or _folder_has_any()
         return self._may_exist
 
-    def find(self, subject: Subject) -> Choice:
-        """Its group has been surveyed."""
-        choice = self._found.get(subject)
+    def find(self, key: RouteKey) -> Choice:
+        """The tuned routes of such calls, or the whole route. The group must have been surveyed."""
+        choice = self._found.get(key)
         if choice is None:
-            if len(self._found) >= _MOST_SUBJECTS:
+            if len(self._found) >= _MOST_KEYS:
                 self._found.clear()
-            choice = self._found[subject] = ROUTES.load(self._key_of(subject)) or _UNTUNED
+            choice = self._found[key] = ROUTES.load(self._stored_key(key)) or _UNTUNED
         return choice
 
-    def stop_fusing(self, subject: Subject, obstacle: str) -> None:
-        """Or every such call would try again. The stored record stays."""
-        best, unfused = self.find(subject)
+    def stop_fusing(self, key: RouteKey, obstacle: str) -> None:
+        """Take the unfused route from now on, or every such call would try again. The stored record stays."""
+        best, unfused = self.find(key)
         if best.is_fused:
-            self._found[subject] = Choice(unfused, unfused)
-            text = f"{subject.shape()} was tuned to run {best}, which cannot run: {obstacle}"
+            self._found[key] = Choice(unfused, unfused)
+            text = f"{key.shape()} was tuned to run {best}, which cannot run: {obstacle}"
             warnings.warn(f"{text}; this group runs it {unfused} until it is tuned again", RecordWarning, 2)
 
-    def save(self, subject: Subject, choice: Choice, us: Mapping[Route, float], tried_fused: bool) -> bool:
-        """Whether later processes will find it."""
+    def save(self, key: RouteKey, choice: Choice, us: Mapping[Route, float], tried_fused: bool) -> bool:
+        """Store a choice. Returns whether later processes will find it."""
         global _has_saved
-        if subject.is_empty:
+        if key.is_empty:
             return False
-        key, _has_saved = self._key_of(subject), True
+        stored, _has_saved = self._stored_key(key), True
         value = {
             name: {"route": route.to_json(), "us": round(us[route], 1)} for name, route in choice._asdict().items()
         }
         if not tried_fused:  # so this tuning says nothing against an earlier one that did
             with contextlib.suppress(*MALFORMED):
-                earlier = store.read(ROUTES.path(key))
+                earlier = store.read(ROUTES.path(stored))
                 if not earlier.staleness and _parse(earlier.value).best.is_fused:
                     value["best"] = earlier.value["best"]
-        return ROUTES.save(key, value)
+        return ROUTES.save(stored, value)
 
-    def _key_of(self, subject: Subject) -> dict[str, Any]:
+    def _stored_key(self, key: RouteKey) -> dict[str, Any]:
         return {
-            "card": tuned.card_key(subject.device),
-            "shape": subject.shape().fields(),
-            "group": self.topologies[subject.place],
+            "card": tuned.card_key(key.device),
+            "shape": key.shape().fields(),
+            "group": self.topologies[key.place],
         }
 
 

@@ -26,7 +26,7 @@ class Route(NamedTuple):
 
     @property
     def vote(self) -> int:
-        """All of it, in a number that fits a post."""
+        """The route as one integer, small enough for ranks to post to each other."""
         if not self.is_fused:
             return self.spare_sms * (_MOST_CHUNKS + 1) + self.chunks
         return _FUSED_VOTES + sum(side // _SIDE_UNIT * _SIDE_BASE**digit for digit, side in enumerate(self.tile or ()))
@@ -46,7 +46,7 @@ class Route(NamedTuple):
 
     @staticmethod
     def from_json(found: Any) -> Route:
-        """Raises ValueError for what `to_json` cannot have given."""
+        """Read a stored route. Raises ValueError for what `to_json` cannot have given."""
         match found:
             case {"kind": "whole", **rest} if not rest:
                 return WHOLE

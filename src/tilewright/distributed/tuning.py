@@ -1,26 +1,240 @@
-"""`tw.distributed.tune`, and what it returns."""
+"""`tw.distributed.tune`: race the routes of one call on all ranks, and record the fastest."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from tilewright.distributed import functions
-from tilewright.distributed.arenas import is_capturing
+from tilewright.distributed import dispatch, functions, fusing, topology
+from tilewright.distributed.arenas import CannotFuse, is_capturing, synchronize
+from tilewright.distributed.calls import Call, setting_of
 from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, Asked, Tensors
-from tilewright.distributed.contest import Contest
 from tilewright.distributed.groups import check_group, state_of
 from tilewright.distributed.library import dual_of
-from tilewright.distributed.routes import Route
+from tilewright.distributed.records import route_key
+from tilewright.distributed.routes import WHOLE, Choice, Route, pipelined
+from tilewright.distributed.terms import OPERATION, Terms, name_ranks
+from tilewright.measure.stand_ins import fill_operand
+from tilewright.measure.timing import in_turns, race
 from tilewright.ops.checks import Options
 from tilewright.spec.problem import Exchange, dtype_name
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+LEAST_GAIN = 0.05
+"""A route replaces a simpler one only if it saves more than this share of the time."""
+BASELINE = "the baseline"
+_PIPELINES = ((2, 16), (4, 16), (4, 32), (8, 16))
+"""Chunks, and SMs left free."""
+_ALL_PIPELINES = tuple(itertools.product((2, 3, 4, 8, 16), (8, 16, 32)))
+_FUSED_TILES = 2
+_ROUNDS = 5
+_ROUND_S = 0.01
+_MOST_REPEATS = 50
+_BASELINE_SLACK = 2
+"""The baseline may be so many times further off, as it rounds after each step of the epilogue."""
+_FP8_NAN = 0x7F
+
+Baseline = Callable[[Call, "ProcessGroup"], Tensor]
+Runner = Route | str
+"""A route, or `BASELINE`."""
+
+
+class Outcome(NamedTuple):
+    """What a race of routes found, which is the same on every rank."""
+
+    routes: tuple[Route, ...]
+    samples_us: dict[Route, list[float]]
+    """Of the routes that passed both checks: in each round, one call's time on the slowest rank."""
+    faults: dict[Route, str]
+    """Of those that were wrong, or had failed before."""
+    obstacles: dict[Route, str]
+    """Of those that cannot run."""
+    baseline_us: list[float] | None
+
+    @property
+    def us(self) -> dict[Route, float]:
+        return {route: statistics.median(samples) for route, samples in self.samples_us.items()}
+
+    @property
+    def distrusts_fused(self) -> bool:
+        """Whether any fused tile failed. All share one protocol, so the others may have passed by luck."""
+        return any(route.is_fused for route in self.faults)
+
+    @property
+    def choice(self) -> Choice:
+        return choose({route: us for route, us in self.us.items() if not (route.is_fused and self.distrusts_fused)})
+
+
+class RouteRace:
+    """Checks and times every route of one call, on the group itself.
+
+    Every rank takes the same steps, as each decision rests on values that all have gathered.
+    """
+
+    def __init__(
+        self, group: ProcessGroup, like: Tensors, asked: Asked, tracked: str, *, save: bool, exhaustive: bool
+    ) -> None:
+        self._state = state = state_of(group)
+        self._group, self._saves, self._is_exhaustive = group, save, exhaustive
+        self._tries_fused = asked.method != "unfused"
+        self._baseline: Baseline | None = None
+        self.under_way: Runner | None = None
+        """What is to blame if `decide` raises."""
+        try:
+            self._generator = torch.Generator(like.a.device)
+            self._generator.manual_seed(state.channel.rank + 1)
+            tensors = Tensors._make(None if tensor is None else torch.empty_like(tensor) for tensor in like)
+            self._scale_a = tensors.scale_a
+            self._fill(tensors.a, tensors.scale_a)
+            self._fill(tensors.b, tensors.scale_b, 1 / math.sqrt(max(len(tensors.b), 1)))
+            for addend in (tensors.bias, tensors.c):  # the same on every rank
+                if addend is not None:
+                    addend.normal_(generator=torch.Generator(addend.device).manual_seed(0))
+            setting = setting_of(tensors, asked, tracked, state.channel.rank, state.channel.ranks)
+            self.call, results, _ = dispatch.prepare(tensors, asked, tracked, setting)
+            self._key = route_key(setting, like, asked, tracked)
+        except Exception as error:
+            state.refuse(error)
+            raise
+        self.shape = results.out.shape
+        own = {OPERATION: f"tuning {setting.terms.values[OPERATION]}", "save": str(save), "exhaustive": str(exhaustive)}
+        self._terms = Terms(setting.terms.values | own)
+
+    def decide(self, failed: Mapping[Route, str] | None = None, baseline: Baseline | None = None) -> Outcome:
+        """Race the routes, but not those that `failed` before. The whole route is checked against any baseline."""
+        self._state.channel.agree(self._terms)
+        routes, failed, obstacles = self._routes(), dict(failed or {}), dict[Route, str]()
+        self._baseline = baseline
+
+        def fault_of(runner: Runner) -> str | None:
+            if not isinstance(runner, Route) or runner == WHOLE:  # they have been compared with each other
+                return None
+            try:
+                wrong = self._ranks_that_differ(runner)
+            except CannotFuse as error:
+                obstacles[runner] = str(error)
+                return "it cannot run"
+            return wrong and f"its result differs from the plain pair's on {wrong}"
+
+        if baseline and (wrong := self._ranks_that_differ(BASELINE)):
+            self.under_way = WHOLE
+            raise RuntimeError(f"its result differs from torch's on {wrong}")
+        runners: list[Runner] = [*(route for route in routes if route not in failed), *[BASELINE] * bool(baseline)]
+        samples, found = race(runners, fault_of, self._time, checks_twice=True)
+        self.under_way = None
+        sound = {route: samples[route] for route in routes if route in samples}
+        faults = failed | {route: found[route] for route in routes if route in found and route not in obstacles}
+        return Outcome(routes, sound, faults, obstacles, samples.get(BASELINE))
+
+    def keep(self, outcome: Outcome) -> bool:
+        """Record the choice, if that was asked. Returns whether later processes will find it."""
+        if not self._saves:
+            return False
+        state, place, saved = self._state, self._key.place, False
+        state.records.topologies[place] = topology.survey(state.channel, self._group, place)
+        try:
+            if state.channel.rank == 0:
+                saved = state.records.save(self._key, outcome.choice, outcome.us, self._tries_fused)
+        except Exception as error:  # a warning may be one
+            state.refuse(error)
+            raise
+        return state.channel.gather("keeping a route", saved)[0]
+
+    def _routes(self) -> tuple[Route, ...]:
+        """The routes to try, the whole one first. Ranks may differ in their cards, so all take rank 0's list."""
+        call, exhaustive = self.call, self._is_exhaustive
+        pipelines = _ALL_PIPELINES if exhaustive else _PIPELINES
+        routes = [WHOLE, *dict.fromkeys(pipelined(chunks, spare * call.a.is_cuda) for chunks, spare in pipelines)]
+        if self._tries_fused:
+            routes += fusing.routes_for(call)[: None if exhaustive else _FUSED_TILES]
+        votes = self._state.channel.gather("listing the routes", [route.vote for route in routes])[0]
+        return tuple(map(Route.of_vote, votes))
+
+    def _fill(self, operand: Tensor, scale: Tensor | None, std: float = 1.0) -> None:
+        # The tensor cores sum small integers exactly, so 8-bit routes differ by no more than 16-bit ones.
+        fill_operand(operand, scale, std, self._generator, exact=True)
+
+    def _run(self, runner: Runner) -> Tensor:
+        """Make the call, with the same steps on the host as when a record sends it this way."""
+        self.under_way = runner
+        if not isinstance(runner, Route):
+            assert self._baseline
+            return self._baseline(self.call, self._group)
+        self._state.channel.agree(self._terms)
+        dispatch.take(self._state, self._group, self.call, self._terms, runner, insists=True)
+        return self.call.out
+
+    def _settle(self, topic: str, value: Any = None) -> list[Any]:
+        synchronize(self.call.a.device)
+        self._state.raise_any_fault()
+        return self._state.channel.gather(topic, value)
+
+    def _ranks_that_differ(self, runner: Runner) -> str | None:
+        """The ranks whose result is not the whole route's. The inputs are new, or stale data would look right."""
+        call = self.call
+        kept = () if runner == BASELINE else (call.preact, call.gathered)
+        outputs = [output for output in (call.out, *kept) if output is not None]
+        self._fill(call.as_operand(call.a), self._scale_a)
+        self._run(WHOLE)
+        expected = [output.clone() for output in outputs]
+        self._settle("running the reference")
+        for output in outputs:
+            output.fill_(math.nan if output.is_floating_point() else _FP8_NAN)
+        outputs[0] = self._run(runner)
+        slack = _BASELINE_SLACK if runner == BASELINE else 1
+        equal = all(_is_close(*pair, call, slack) for pair in zip(outputs, expected, strict=True))
+        wrong = [rank for rank, same in enumerate(self._settle("comparing routes", equal)) if not same]
+        return name_ranks(wrong) if wrong else None
+
+    def _time(self, runners: Sequence[Runner]) -> dict[Runner, list[float]]:
+        """One call's microseconds on the slowest rank, in each round."""
+        slowest = max(self._settle("sizing the timings", self._seconds(WHOLE, 1)))
+        repeats = min(math.ceil(_ROUND_S / slowest), _MOST_REPEATS)
+        own = in_turns(runners, _ROUNDS, lambda runner, turn: 1e6 * self._seconds(runner, repeats))
+        by_rank = self._settle("sharing the timings", list(own.values()))
+        return dict(
+            zip(runners, torch.tensor(by_rank, dtype=torch.float64, device="cpu").amax(0).tolist(), strict=True)
+        )
+
+    def _seconds(self, runner: Runner, repeats: int) -> float:
+        self._settle("starting a timing")
+        start = time.perf_counter()
+        for _ in range(repeats):
+            self._run(runner)
+        synchronize(self.call.a.device)
+        return (time.perf_counter() - start) / repeats
+
+
+def choose(times: Mapping[Route, float]) -> Choice:
+    """The fastest routes, where a simpler one wins unless it loses by more than `LEAST_GAIN`."""
+    fastest = min((route for route in times if not route.is_fused), key=times.__getitem__)
+    unfused = fastest if times[fastest] < (1 - LEAST_GAIN) * times[WHOLE] else WHOLE
+    best = min(times, key=times.__getitem__)
+    return Choice(best if times[best] < (1 - LEAST_GAIN) * times[fastest] else unfused, unfused)
+
+
+def _is_close(result: Tensor, expected: Tensor, call: Call, slack: float) -> bool:
+    """Whether two routes differ only by their rounding. A lost, stale or doubled tile is off by far more."""
+    if not (result.numel() and result.is_floating_point()):
+        return torch.equal(result, expected)
+    rounding = slack * max(torch.finfo(result.dtype).eps, torch.finfo(torch.float16).eps)
+    rounding *= 4 if call.exchange.gated else 1  # a large gate magnifies the error of its up value
+    size = expected.abs().float()
+    # An element may be small only because its terms cancel.
+    size += torch.linalg.vector_norm(size) / math.sqrt(size.numel())
+    allowed = size.mul_(rounding * 2 * math.sqrt(call.exchange.ranks))
+    return bool((result.float() - expected).abs_().le(allowed).all())
 
 
 class Trial(NamedTuple):
@@ -98,13 +312,15 @@ def tune(
         state.refuse(error)
         raise
     with torch.no_grad(), state.in_step():
-        forward = Contest(group, tensors, asked, tracked, save=save, exhaustive=exhaustive)
-        found = _hold(forward)
+        forward = RouteRace(group, tensors, asked, tracked, save=save, exhaustive=exhaustive)
+        found = _tuning_of(forward)
         dual = dual_of(asked, tensors.a.shape, "a" in tracked.split(), "b" in tracked.split())
         if dual is None or "a" not in tracked.split():
             return found
         operands = Tensors(tensors.a.new_empty((*forward.shape[:-1], b.shape[1])), tensors.b.mT)
-        return replace(found, backward=_hold(Contest(group, operands, dual, "", save=save, exhaustive=exhaustive)))
+        return replace(
+            found, backward=_tuning_of(RouteRace(group, operands, dual, "", save=save, exhaustive=exhaustive))
+        )
 
 
 def parse(
@@ -137,10 +353,10 @@ def parse(
     return tensors, *functions.to_record(tensors, asked, group.rank(), group.size())
 
 
-def _hold(contest: Contest) -> Tuning:
-    outcome = contest.decide()
+def _tuning_of(routes: RouteRace) -> Tuning:
+    outcome = routes.decide()
     objections = outcome.faults | {route: f"cannot run: {why}" for route, why in outcome.obstacles.items()}
     if outcome.distrusts_fused:
         objections |= {route: "the kernel failed with another tile" for route in outcome.us if route.is_fused}
     trials = tuple(Trial(route, outcome.us.get(route), objections.get(route)) for route in outcome.routes)
-    return Tuning(contest.call.exchange, trials, outcome.choice.best, saved=contest.keep(outcome))
+    return Tuning(routes.call.exchange, trials, outcome.choice.best, saved=routes.keep(outcome))

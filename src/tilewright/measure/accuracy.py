@@ -1,9 +1,10 @@
-"""The accuracy promise: a float64 reference, and how far each element of a result may lie from it."""
+"""The float64 reference of a product, and the bound on how far each element of a result may lie from it."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ _APPROXIMATION = 2.0**-19
 """The error of a smooth activation built on the GPU's fast exponential and reciprocal, relative to its argument."""
 _BLOCK_ELEMENTS = 2**23
 """The size of the float64 temporaries, about ten of which are alive at once."""
+_NEAR = 0.02
+"""The error that a baseline may have, as a share of the result's norm."""
 
 
 def epsilon(dtype: torch.dtype, k: int, *, tf32: bool = False, fast_accum: bool = False) -> float:
@@ -83,8 +86,45 @@ def assert_accurate(
         )
 
 
+def worst_deviation(result: Tensor, a: Tensor, b: Tensor, **formula: Any) -> Deviation:
+    """The element of `result` that uses the most of its error bound. The arguments are `assert_accurate`'s."""
+    worst = Deviation(0.0, (), 0.0, 0.0, 0.0)
+    for top, left, block, expected in reference_blocks(result, a, b, **formula):
+        found = _compare(block, expected)
+        if found.ratio > worst.ratio:
+            *outer, row, column = found.position
+            worst = found._replace(position=(*outer, top + row, left + column))
+    return worst
+
+
+def assert_near(blocks: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Raise AssertionError unless a result, given as blocks beside their exact values, is near them in norm.
+
+    This is the check of a baseline. torch rounds after every step of an epilogue, so it is held only to computing the
+    same thing.
+    """
+    error = size = 0.0
+    for block, exact in blocks:
+        error, size = math.hypot(error, float((block - exact).norm())), math.hypot(size, float(exact.norm()))
+    if not error <= _NEAR * size:
+        raise AssertionError(f"the result is {error:.3g} away from float64's, whose norm is {size:.3g}")
+
+
+class Reference(NamedTuple):
+    """A float64 value, and how far an fp32 computation of it may be off before the result is rounded."""
+
+    value: Tensor
+    error: Tensor
+
+
+def product_reference(a: Tensor, b: Tensor, eps: float, alpha: float = 1.0) -> Reference:
+    """The reference of `alpha * a @ b`. `eps` comes from `epsilon`."""
+    a, b = a.double(), b.double()
+    return Reference(alpha * (a @ b), abs(alpha) * eps * (a.abs() @ b.abs()))
+
+
 @torch.no_grad()
-def worst_deviation(
+def reference_blocks(
     result: Tensor,
     a: Tensor,
     b: Tensor,
@@ -98,8 +138,8 @@ def worst_deviation(
     scale_a: Tensor | None = None,
     scale_b: Tensor | None = None,
     fast_accum: bool = False,
-) -> Deviation:
-    """The element of `result` that uses the most of its error bound. The arguments are `assert_accurate`'s."""
+) -> Iterator[tuple[int, int, Tensor, Reference]]:
+    """Each block of `result` with its reference, after its first row and column. Blocks keep float64's memory small."""
     activation = resolve(activation)
     if tf32 is None:
         tf32 = a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -119,27 +159,18 @@ def worst_deviation(
     shape = [*batch, *[m] * has_rows, *[n] * has_columns]
     if list(result.shape) != shape:
         raise AssertionError(f"the result has shape {list(result.shape)}, not {shape}")
-    result = result.reshape(*batch, m, n)
+    result = result.detach().reshape(*batch, m, n)
     c = None if c is None or beta == 0 else c.expand(shape).reshape(result.shape)
 
-    worst = Deviation(0.0, (), 0.0, 0.0, 0.0)
     for rows, columns in _blocks(math.prod(batch), m, n, k):
-        products = [_preact(a[..., rows, :], w[..., columns], shift[columns], alpha, eps) for w, shift in panels]
+        products = [
+            _plus(product_reference(a[..., rows, :], w[..., columns], eps, alpha), shift[columns].double())
+            for w, shift in panels
+        ]
         expected = _activated(products, activation)
         if c is not None:
             expected = _plus(expected, beta * c[..., rows, columns].double())
-        found = _compare(result[..., rows, columns], expected)
-        if found.ratio > worst.ratio:
-            *outer, row, column = found.position
-            worst = found._replace(position=(*outer, rows.start + row, columns.start + column))
-    return worst
-
-
-class _Estimate(NamedTuple):
-    """A float64 value, and how far an fp32 computation of it may be off."""
-
-    value: Tensor
-    error: Tensor
+        yield rows.start, columns.start, result[..., rows, columns], expected
 
 
 def _blocks(batch: int, m: int, n: int, k: int) -> list[tuple[slice, slice]]:
@@ -153,35 +184,30 @@ def _blocks(batch: int, m: int, n: int, k: int) -> list[tuple[slice, slice]]:
     return [(slice(row, row + height), slice(column, column + width)) for row, column in corners]
 
 
-def _preact(a: Tensor, b: Tensor, bias: Tensor, alpha: float, eps: float) -> _Estimate:
-    a, b = a.double(), b.double()
-    return _plus(_Estimate(alpha * (a @ b), abs(alpha) * eps * (a.abs() @ b.abs())), bias.double())
-
-
-def _plus(estimate: _Estimate, term: Tensor) -> _Estimate:
+def _plus(estimate: Reference, term: Tensor) -> Reference:
     rounding = _EPILOGUE_ROUNDING * (estimate.value.abs() + term.abs())
-    return _Estimate(estimate.value + term, estimate.error + rounding)
+    return Reference(estimate.value + term, estimate.error + rounding)
 
 
-def _activated(products: list[_Estimate], activation: str | Gated | None) -> _Estimate:
+def _activated(products: list[Reference], activation: str | Gated | None) -> Reference:
     if activation is None:
         return products[0]
     if isinstance(activation, str):
-        return _Estimate(activate(products[0].value, activation), _activation_error(products[0], activation))
+        return Reference(activate(products[0].value, activation), _activation_error(products[0], activation))
     gate, up = products
     left, right = gate_factor(gate.value, activation), up_factor(up.value, activation)
     left_error = _activation_error(gate, activation.activation)
     right_error = up.error + _EPILOGUE_ROUNDING * (2 * right.abs() + abs(activation.up_offset))
-    return _Estimate(left * right, left_error * (right.abs() + right_error) + left.abs() * right_error)
+    return Reference(left * right, left_error * (right.abs() + right_error) + left.abs() * right_error)
 
 
-def _activation_error(argument: _Estimate, name: str) -> Tensor:
+def _activation_error(argument: Reference, name: str) -> Tensor:
     definition = ACTIVATIONS[name]
     carried = definition.steepest_slope * argument.error
     return carried if definition.exact else carried + _APPROXIMATION * argument.value.abs()
 
 
-def _compare(result: Tensor, expected: _Estimate) -> Deviation:
+def _compare(result: Tensor, expected: Reference) -> Deviation:
     if result.dtype == torch.int32:
         return _worst(result.double(), expected.value, torch.zeros_like(expected.value), result == expected.value)
     info = torch.finfo(result.dtype)

@@ -1,14 +1,15 @@
-"""Time GPU work: interleaved replays of CUDA graphs, and the card's own bandwidth."""
+"""Race candidates: check each, then time them in turns, in CUDA graphs or eagerly."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,11 +26,12 @@ _SPIN_CYCLES = 250_000
 
 Call = Callable[..., object]
 OperandSets = Sequence[Sequence[Any]]
+K = TypeVar("K")
 T = TypeVar("T")
 
 
-class Venue(NamedTuple):
-    """The conditions of a race, which is timed on the current stream."""
+class Conditions(NamedTuple):
+    """Where and beside what a race is timed. It runs on the current stream."""
 
     capture_stream: torch.cuda.Stream | None = None
     """By default, one of the whole card."""
@@ -39,7 +41,7 @@ class Venue(NamedTuple):
     """The conditions cannot be kept up for a sustained run."""
 
 
-IDLE_CARD = Venue()
+IDLE_CARD = Conditions()
 
 
 class Replay(NamedTuple):
@@ -47,44 +49,78 @@ class Replay(NamedTuple):
     calls: int
 
 
+def race(
+    candidates: Iterable[K],
+    fault_of: Callable[[K], str | None],
+    time_all: Callable[[list[K]], Mapping[K, T]],
+    checks_twice: bool = False,
+) -> tuple[dict[K, T], dict[K, str]]:
+    """Check each candidate, then time those that pass together. Returns their times, and the faults of the others.
+
+    Args:
+        fault_of: Runs a candidate, and says what is wrong with its result, if anything.
+        time_all: Times candidates `in_turns`. It may leave out some.
+        checks_twice: Check after the timing too. If calls share state, one that fails midway would look fast.
+    """
+    faults: dict[K, str] = {}
+
+    def passing(some: Iterable[K]) -> list[K]:
+        found = {candidate: fault_of(candidate) for candidate in some}
+        faults.update({candidate: fault for candidate, fault in found.items() if fault})
+        return [candidate for candidate in found if candidate not in faults]
+
+    times = time_all(passing(candidates))
+    return {candidate: times[candidate] for candidate in (passing(times) if checks_twice else times)}, faults
+
+
+def in_turns(candidates: Iterable[K], rounds: int, sample: Callable[[K, int], T]) -> dict[K, list[T]]:
+    """`sample(candidate, round)` for each in every round. Rounds start from each in turn, so drift favours none."""
+    samples: dict[K, list[T]] = {candidate: [] for candidate in candidates}
+    order = collections.deque(samples)
+    for turn in range(rounds):
+        for candidate in order:
+            samples[candidate].append(sample(candidate, turn))
+        order.rotate(-1)
+    return samples
+
+
 def sets_to_rotate(bytes_moved: int) -> int:
     """How many sets of operands to rotate through, so that none is found in the cache."""
     return min(max(ROTATION_BYTES // bytes_moved + 1, 2), MAX_OPERAND_SETS)
 
 
-def race(
+def time_graphs(
     calls: Mapping[str, Call],
     operand_sets: OperandSets,
     rounds: int = ROUNDS,
-    venue: Venue = IDLE_CARD,
+    conditions: Conditions = IDLE_CARD,
     sustained: bool = False,
 ) -> dict[str, float]:
     """The median microseconds of each `call(*operands)`, counting every kernel that it launches.
 
-    Each contender is captured in a graph that rotates through `operand_sets`. Every round replays all the graphs,
-    starting from a different one, so that drifting clocks favour none. If `sustained`, each graph is instead replayed
-    for seconds on end, and the time is the mean.
+    Each call is captured in a graph that rotates through `operand_sets`, and the graphs are replayed in turns. If
+    `sustained`, each is instead replayed for seconds on end, and the time is the mean.
     """
-    times = _race_graphs(calls, operand_sets, rounds, venue, sustained)
+    times = _time_graphs(calls, operand_sets, rounds, conditions, sustained)
     torch.cuda.empty_cache()  # the pools of dead graphs are not reused, and a later capture could not free them
     return times
 
 
-def race_eagerly(
+def time_eagerly(
     calls: Mapping[str, Call],
     operand_sets: OperandSets,
     rounds: int = ROUNDS,
-    venue: Venue = IDLE_CARD,
+    conditions: Conditions = IDLE_CARD,
     sustained: bool = False,
 ) -> dict[str, float]:
-    """As `race`, for calls that no graph can capture. The host's time counts wherever the GPU has to wait for it."""
+    """As `time_graphs`, for calls that no graph can capture. The host's time counts wherever the GPU has to wait for it."""
 
     def one_pass(call: Call) -> None:
         for operands in operand_sets:
             call(*operands)
 
     runs = {name: functools.partial(one_pass, call) for name, call in calls.items()}
-    return {name: us / len(operand_sets) for name, us in _time_runs(runs, rounds, venue, sustained).items()}
+    return {name: us / len(operand_sets) for name, us in _time_runs(runs, rounds, conditions, sustained).items()}
 
 
 def captured(call: Call, operand_sets: OperandSets, expected_us: float, replay_us: float) -> Replay:
@@ -105,7 +141,7 @@ def free_memory() -> None:
 
 
 def free_memory_if_scarce() -> None:
-    """Ever larger shapes fit in no cached block, and torch can free none during a capture."""
+    """Free the cache once it is large: growing shapes fit in no cached block, and a capture can free none."""
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / 4:
         free_memory()
 
@@ -135,22 +171,6 @@ def peak_bytes(call: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def rotated(items: Sequence[T], turns: int) -> list[T]:
-    first = turns % len(items)
-    return [*items[first:], *items[:first]]
-
-
-def interleaved_samples(
-    runs: Mapping[str, Call], rounds: int, elapsed: Callable[[Call], float], venue: Venue = IDLE_CARD
-) -> dict[str, list[float]]:
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    for turn in range(rounds):
-        for name in rotated(list(runs), turn):
-            with venue.while_timing():
-                samples[name].append(elapsed(runs[name]))
-    return samples
-
-
 def copy_bandwidth_gb_s() -> float:
     """Bytes read and written in a second by a large copy. It runs eagerly, as a graph's copy node is slower."""
     free_bytes, _ = torch.cuda.mem_get_info()
@@ -159,10 +179,10 @@ def copy_bandwidth_gb_s() -> float:
     return 2 * source.nbytes / statistics.median(elapsed_us(copy) for _ in range(ROUNDS)) / 1e3
 
 
-def _race_graphs(
-    calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int, venue: Venue, sustained: bool
+def _time_graphs(
+    calls: Mapping[str, Call], operand_sets: OperandSets, rounds: int, conditions: Conditions, sustained: bool
 ) -> dict[str, float]:
-    stream = venue.capture_stream or _capture_stream(torch.cuda.current_device())
+    stream = conditions.capture_stream or _capture_stream(torch.cuda.current_device())
     # Every graph lives to the end, since destroying one may free the cuBLAS workspace that the others use.
     one_pass = {name: _capture(call, operand_sets, stream) for name, call in calls.items()}
     passes = {name: _passes(elapsed_us(graph.replay), len(operand_sets)) for name, graph in one_pass.items()}
@@ -170,17 +190,21 @@ def _race_graphs(
         name: _capture(call, [*operand_sets] * passes[name], stream) if passes[name] > 1 else one_pass[name]
         for name, call in calls.items()
     }
-    times = _time_runs({name: graph.replay for name, graph in graphs.items()}, rounds, venue, sustained)
+    times = _time_runs({name: graph.replay for name, graph in graphs.items()}, rounds, conditions, sustained)
     return {name: us / (passes[name] * len(operand_sets)) for name, us in times.items()}
 
 
-def _time_runs(runs: Mapping[str, Call], rounds: int, venue: Venue, sustained: bool) -> dict[str, float]:
+def _time_runs(runs: Mapping[str, Call], rounds: int, conditions: Conditions, sustained: bool) -> dict[str, float]:
     for run in runs.values():
         run()  # a graph's first replay uploads it
     if sustained:
         return _sustained_means(runs)
-    samples = interleaved_samples(runs, rounds, elapsed_us, venue)
-    return {name: statistics.median(times) for name, times in samples.items()}
+
+    def sample(name: str, turn: int) -> float:
+        with conditions.while_timing():
+            return elapsed_us(runs[name])
+
+    return {name: statistics.median(times) for name, times in in_turns(runs, rounds, sample).items()}
 
 
 def _sustained_means(runs: Mapping[str, Call]) -> dict[str, float]:
@@ -189,7 +213,7 @@ def _sustained_means(runs: Mapping[str, Call]) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for name in [*runs, *reversed(list(runs))]:
         run, count = runs[name], counts[name]
-        # The clocks first settle to this contender's power, whether the chip was idle or ran another.
+        # The clocks first settle to this candidate's power, whether the chip was idle or ran another.
         warm_up = functools.partial(_repeat, run, math.ceil(count * _WARM_UP_SHARE))
         samples[name].append(elapsed_us(functools.partial(_repeat, run, count), warm_up) / count)
     return {name: statistics.fmean(times) for name, times in samples.items()}
@@ -239,6 +263,7 @@ def spin() -> None:
 
 
 def elapsed_us(enqueue: Callable[[], object], lead_in: Callable[[], object] | None = None) -> float:
+    """The GPU's time for the work of `enqueue`, after one untimed run of it or of `lead_in`."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     (lead_in or enqueue)()  # keeps the GPU busy while the host enqueues the timed run
     start.record()
@@ -249,7 +274,7 @@ def elapsed_us(enqueue: Callable[[], object], lead_in: Callable[[], object] | No
 
 
 def elapsed_on_host_us(run: Callable[[], object]) -> float:
-    """As `elapsed_us`, it times the second of two runs."""
+    """The host's time for the second of two runs."""
     run()
     start = time.perf_counter()
     run()

@@ -1,4 +1,4 @@
-"""Processes of our own, for work that may crash or hang: only a kill ends a stuck kernel or compiler."""
+"""Worker processes, for work that may crash or hang: only a kill ends a stuck kernel or compiler."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ _LONGEST_POLL_S = 2_000_000
 _LAST_WORDS = 300
 _MOST_WORKERS = 16
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tilewright.runtime.workers import _serve; _serve()"
-_ITEM, _DONE, _RAISED = range(3)
+_REPORTED, _DONE, _RAISED = range(3)
+_parent: Connection | None = None
+"""In a worker, its end of the pipe."""
 
 
 class WorkerLost(RuntimeError):
@@ -35,7 +37,7 @@ class WorkerLost(RuntimeError):
 
 
 class Worker:
-    """One thread at a time may use it."""
+    """A child process that runs functions. One thread at a time may use it."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -45,7 +47,7 @@ class Worker:
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        """It returns at once, and the process gets ready meanwhile."""
+        """Start the process if it is not running, without waiting for it to be ready."""
         if self.is_running:
             return
         self.close()
@@ -57,23 +59,30 @@ class Worker:
             streams: Any = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True, **streams)
 
-    def run(self, work: Callable[..., Iterator[T]], *arguments: Any, timeout_s: float) -> Iterator[T]:
-        """What `work(*arguments)` yields there. It has `timeout_s` for each item."""
+    def run(
+        self,
+        work: Callable[..., T],
+        *arguments: Any,
+        timeout_s: float,
+        on_report: Callable[[Any], object] | None = None,
+    ) -> T:
+        """The result of `work(*arguments)` in the worker. Each `report` there starts `timeout_s` afresh."""
         self.start()
-        finished = False
         try:
             if not self._ready:
                 self._ready, _ = self._receive(START_TIMEOUT_S)
             with contextlib.suppress(OSError):  # the next step says why it is gone
                 self._connection.send((work, arguments))
-            while (reply := self._receive(timeout_s))[0] == _ITEM:
-                yield reply[1]
+            while (reply := self._receive(timeout_s))[0] == _REPORTED:
+                if on_report:
+                    on_report(reply[1])
             if reply[0] == _RAISED:
                 raise WorkerLost(reply[1])
-            finished = True
-        finally:
-            if not finished:
-                self.close()
+        except BaseException:
+            self.close()
+            raise
+        result: T = reply[1]
+        return result
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -112,7 +121,7 @@ class Pool:
         self._is_closed = False
 
     def run_each(
-        self, work: Callable[..., Iterator[object]], calls: Sequence[Sequence[Any]], timeout_s: float
+        self, work: Callable[..., object], calls: Sequence[Sequence[Any]], timeout_s: float
     ) -> Iterator[tuple[int, str | None]]:
         """Run `work(*arguments)` for all. Yields the index of each as it ends, and its fault if it has one."""
         waiting = iter(list(enumerate(calls)))
@@ -121,7 +130,7 @@ class Pool:
         def keep_busy(worker: Worker) -> None:
             for index, arguments in waiting:
                 try:
-                    list(worker.run(work, *arguments, timeout_s=timeout_s))
+                    worker.run(work, *arguments, timeout_s=timeout_s)
                     ended.put((index, None))
                 except Exception as error:
                     ended.put((index, str(error) if isinstance(error, WorkerLost) else repr(error)))
@@ -149,6 +158,12 @@ class Pool:
                 self._idle.pop().close()
 
 
+def report(progress: object = None) -> None:
+    """In a worker, tell the parent that the work has not hung, and how far it has come."""
+    if _parent is not None:
+        _parent.send((_REPORTED, progress))
+
+
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
@@ -163,16 +178,15 @@ def await_death_of(parent: int) -> None:
 
 
 def _serve() -> NoReturn:
-    connection = Connection(int(sys.argv[1]))
+    global _parent
+    connection = _parent = Connection(int(sys.argv[1]))
     threading.Thread(target=_die_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
     gc.freeze()  # or each full collection would walk all of torch, for a tenth of a second
     connection.send((True, None))
     try:
         while True:
             work, arguments = connection.recv()
-            for item in work(*arguments):
-                connection.send((_ITEM, item))
-            connection.send((_DONE, None))
+            connection.send((_DONE, work(*arguments)))
     except Exception as error:
         with contextlib.suppress(OSError):
             connection.send((_RAISED, one_line(error)))
@@ -180,6 +194,6 @@ def _serve() -> NoReturn:
 
 
 def _die_with_parent(parent: int) -> None:
-    """Or a stuck kernel would hold the GPU after the parent was killed."""
+    """End the worker when its parent has gone, or a stuck kernel would go on holding the GPU."""
     await_death_of(parent)
     os.killpg(0, signal.SIGKILL)

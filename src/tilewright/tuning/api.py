@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright.lowering.grouped_call import Indices, Matrices, clamped_sizes
+from tilewright.measure.workload import Workload
 from tilewright.ops import eager
 from tilewright.ops.checks import Options, check_request
 from tilewright.ops.grouped.arguments import Operand, members
@@ -19,10 +20,9 @@ from tilewright.planning import tuned
 from tilewright.shapes.describing import shape_of
 from tilewright.spec.plan import Grid, Plan, counted
 from tilewright.spec.problem import Gated, Problem
-from tilewright.tuning import search, standby
-from tilewright.tuning.products import Product
+from tilewright.tuning import search
 from tilewright.tuning.ranking import Ranking
-from tilewright.tuning.referee import CannotRace
+from tilewright.tuning.worker import CannotRace, shared_worker
 
 
 def tune(
@@ -82,15 +82,15 @@ def tune(
     if not tuned.is_tunable(usual.problem):
         raise ValueError(f"{usual.problem} has nothing to multiply, and so nothing to tune; pass matrices that do")
     _, request = eager.settle_on(place, check_request(Options(None, None, **how), place))
-    product = Product(shape_of(usual.problem, request), _group_sizes(usual.problem, offs, sizes))
+    workload = Workload(shape_of(usual.problem, request), _group_sizes(usual.problem, offs, sizes))
 
-    with standby.referee_for(place) as referee:
+    with shared_worker(place) as worker:
         try:
-            found = search.search(referee, product, search.EXHAUSTIVE if exhaustive else search.PRUNED, top)
+            found = search.search(worker, workload, search.EXHAUSTIVE if exhaustive else search.PRUNED, top)
         except CannotRace as error:
-            raise RuntimeError(f"{product} could not be tuned: {error}") from None
+            raise RuntimeError(f"{workload} could not be tuned: {error}") from None
         found = found._replace(problem=usual.problem, request=request)
-        ranking = search.ranking_of(found, product, saved=save and search.keep(found, referee))
+        ranking = search.ranking_of(found, workload, saved=save and search.keep(found, worker))
     _report_failures(ranking)
     known: dict[str, Any] = {"problem": usual.problem, "device": usual.device, "_form": usual._form}
     plans = [replace(plan, reasons=_reasons(ranking, rank), **known) for rank, plan in enumerate(found.plans)]
@@ -112,7 +112,7 @@ def _check_own_arguments(top: object, save: object, exhaustive: object, schedule
 
 
 def _place_of(a: Any) -> torch.device | None:
-    """None for what `explain` will refuse."""
+    """The device of `a`, or None for what `explain` will refuse."""
     held = (each for member in members(a) for each in members(member))  # a `Quantized` is a tuple too
     place = next((each.device for each in held if isinstance(each, Tensor)), None)
     if place is not None and place.type not in ("cuda", "cpu"):
@@ -123,7 +123,7 @@ def _place_of(a: Any) -> torch.device | None:
 
 
 def _group_sizes(problem: Problem, offs: Any, sizes: Any) -> tuple[int, ...] | None:
-    """Clamped as the kernels do. None if the call gives none, or no group has anything."""
+    """The call's group sizes, clamped as the kernels do. None if it gives none, or all groups are empty."""
     given, groups = sizes if offs is None else offs, problem.groups
     if given is None or groups is None or not groups.ragged:
         return None

@@ -58,7 +58,7 @@ def _save(path: Path, shapes: list[Shape], earlier: tuple[int, int] | None, is_c
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    """Changes whenever the file is written."""
+    """A value that changes whenever the file is written."""
     return (path.stat().st_ino, path.stat().st_mtime_ns) if has_content(path) else None
 
 

@@ -1,4 +1,4 @@
-"""Find the fastest plans of one product: screen the openings, vary the leaders, then race the finalists with care."""
+"""Find the fastest plans of one workload: screen the openings, vary the leaders, then race the finalists with care."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from tilewright.measure.workload import Workload
 from tilewright.planning import calibration, evidence, planner, tuned
 from tilewright.planning.space import Space
 from tilewright.planning.work import at_capacity
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Epilogue, Problem
-from tilewright.tuning.products import Product
 from tilewright.tuning.ranking import Entry, Failure, Ranking, Time
-from tilewright.tuning.referee import CannotRace, Outcome, Referee
 from tilewright.tuning.trials import SCREENING, THOROUGH, Method
+from tilewright.tuning.worker import CannotRace, Outcome, TuningWorker
 
 _LEAST_FINALISTS = 6
 
 
 class Effort(NamedTuple):
+    """How widely a search looks."""
+
     exhaustive: bool
     leaders: int
     """The fastest kernels, whose other choices are then varied."""
@@ -30,7 +32,7 @@ PRUNED, EXHAUSTIVE = Effort(False, leaders=2, climbs=1), Effort(True, leaders=5,
 Progress = Callable[[str], None]
 T = TypeVar("T")
 _Steps = Generator[list[Plan], dict[Plan, str], T]
-"""It pauses with plans to compile, and resumes with the faults of those that did not."""
+"""A search as a coroutine. It pauses with plans to compile, and resumes with the faults of those that did not."""
 
 
 class Found(NamedTuple):
@@ -47,24 +49,32 @@ class Found(NamedTuple):
 
 
 def search(
-    referee: Referee, product: Product, effort: Effort = PRUNED, top: int = 5, progress: Progress = lambda step: None
+    worker: TuningWorker,
+    workload: Workload,
+    effort: Effort = PRUNED,
+    top: int = 5,
+    progress: Progress = lambda step: None,
 ) -> Found:
-    """Raises ValueError if the call itself would, and CannotRace."""
-    ((_, found),) = search_abreast(referee, [product], effort, top, progress)
+    """Search one workload's plans. Raises ValueError if the call itself would, and CannotRace."""
+    ((_, found),) = search_abreast(worker, [workload], effort, top, progress)
     if isinstance(found, CannotRace):
         raise found
     return found
 
 
 def search_abreast(
-    referee: Referee, products: Sequence[Product], effort: Effort, top: int = 5, progress: Progress = lambda step: None
+    worker: TuningWorker,
+    workloads: Sequence[Workload],
+    effort: Effort,
+    top: int = 5,
+    progress: Progress = lambda step: None,
 ) -> Iterator[tuple[int, Found | CannotRace]]:
-    """Each product's place and result, as it ends. One search's step has too few new kernels to fill the cores."""
-    searches = [_steps(referee, product, effort, top, progress) for product in products]
+    """Search several in step, as one has too few new kernels to fill the cores. Yields each index and result."""
+    searches = [_steps(worker, workload, effort, top, progress) for workload in workloads]
     wanted = {place: next(steps) for place, steps in enumerate(searches)}
     while wanted:
-        entrants = [(products[place], plans) for place, plans in wanted.items()]
-        broken = referee.compile(entrants, progress)
+        candidates = [(workloads[place], plans) for place, plans in wanted.items()]
+        broken = worker.compile(candidates, progress)
         for place, failures in zip(list(wanted), broken, strict=True):
             try:
                 wanted[place] = searches[place].send(failures)
@@ -73,60 +83,62 @@ def search_abreast(
                 yield place, end.value if isinstance(end, StopIteration) else end
 
 
-def _steps(referee: Referee, product: Product, effort: Effort, top: int, progress: Progress) -> _Steps[Found]:
-    device = referee.device
-    problem, request = product.problem_on(device), product.request_on(device)
+def _steps(worker: TuningWorker, workload: Workload, effort: Effort, top: int, progress: Progress) -> _Steps[Found]:
+    device = worker.device
+    problem, request = workload.problem_on(device), workload.request_on(device)
     space = Space(at_capacity(problem), device, request, calibration.model_for(device))
     untuned = planner.choose(problem, device, request, space.model)
     torch_plan = planner.torch_plan(problem, device, space.model)
-    contest, notes = _Contest(referee, product, progress), []
+    races, notes = _Races(worker, workload, progress), []
     if planner.kernel_backend(problem, device, request) is None:
         finalists = [] if problem.groups and device.is_gpu else [torch_plan]
     else:
         openings = space.openings(effort.exhaustive)
-        yield from contest.screen(openings)
+        yield from races.screen(openings)
         for _ in range(effort.climbs):
-            leaders = contest.leaders(effort.leaders)
-            if others := [each for plan in leaders for each in space.variations(plan) if each not in contest.tried]:
-                yield from contest.screen([*leaders, *others])
-        finalists = [openings[0], *contest.fastest()[: max(top, _LEAST_FINALISTS)], *[torch_plan] * space.admits_torch]
+            leaders = races.leaders(effort.leaders)
+            if others := [each for plan in leaders for each in space.variations(plan) if each not in races.tried]:
+                yield from races.screen([*leaders, *others])
+        finalists = [openings[0], *races.fastest()[: max(top, _LEAST_FINALISTS)], *[torch_plan] * space.admits_torch]
         if not space.admits_torch:
             obstacle = evidence.obstacle_to_torch(problem, device, request._replace(backend="auto"))
             notes.append(f"torch is timed, but cannot take this call: {obstacle}")
 
-    finals = yield from contest.race(finalists, THOROUGH, with_baseline=True)
+    finals = yield from races.race(finalists, THOROUGH, with_baseline=True)
     is_plain = problem.epilogue == Epilogue() and not problem.eight_bit and evidence.fits_library(problem, device)
     if torch_plan in finals.times and device.is_gpu and is_plain:
         finals = finals._replace(baseline_time=finals.times[torch_plan])  # they are the same kernel
     if request.backend not in ("auto", "torch") and torch_plan in finals.times:
         notes.append(f"torch is ranked too, but a call with backend={request.backend!r} takes the best of ours")
     ranked = [replace(plan, source="tuned", measured_us=time.us) for plan, time in _by_time(finals.times)]
-    return Found(problem, request, ranked, untuned, finals, contest.failures, len(contest.tried), tuple(notes))
+    return Found(problem, request, ranked, untuned, finals, races.failures, len(races.tried), tuple(notes))
 
 
-def keep(found: Found, referee: Referee) -> bool:
+def keep(found: Found, worker: TuningWorker) -> bool:
     """Make the winner the plan of such calls. False if later processes will not see it."""
-    return tuned.save(found.problem, referee.device, found.request, found.plans)
+    return tuned.save(found.problem, worker.device, found.request, found.plans)
 
 
-def ranking_of(found: Found, product: Product, saved: bool) -> Ranking:
+def ranking_of(found: Found, workload: Workload, saved: bool) -> Ranking:
     finals = found.finals
     entries = tuple(
         Entry(plan.description, plan.to_dict(), finals.times[plan], plan.predicted_us, plan == found.untuned)
         for plan in found.plans
     )
     failures = tuple(Failure(plan.description, reason) for plan, reason in found.failures.items())
-    shape, baseline = product.shape, (finals.baseline, finals.baseline_time)
-    return Ranking(shape, product.flops, entries, *baseline, found.tried, failures, found.notes, saved)
+    shape, baseline = workload.shape, (finals.baseline, finals.baseline_time)
+    return Ranking(shape, workload.flops, entries, *baseline, found.tried, failures, found.notes, saved)
 
 
 def _by_time(times: dict[Plan, Time]) -> list[tuple[Plan, Time]]:
     return sorted(times.items(), key=lambda pair: pair[1].us)
 
 
-class _Contest:
-    def __init__(self, referee: Referee, product: Product, progress: Progress) -> None:
-        self._referee, self._product, self._progress = referee, product, progress
+class _Races:
+    """The races of one search, and what they have found so far."""
+
+    def __init__(self, worker: TuningWorker, workload: Workload, progress: Progress) -> None:
+        self._referee, self._workload, self._progress = worker, workload, progress
         self._times: dict[Plan, Time] = {}
         self.tried: set[Plan] = set()
         self.failures: dict[Plan, str] = {}
@@ -138,12 +150,12 @@ class _Contest:
         self.failures |= yield new
         plans = [plan for plan in plans if plan not in self.failures]
         self._progress(f"timing {len(plans)} plans")
-        outcome = self._referee.race(self._product, plans, method, with_baseline)
+        outcome = self._referee.race(self._workload, plans, method, with_baseline)
         self.failures |= outcome.failures
         return outcome
 
     def screen(self, plans: list[Plan]) -> _Steps[None]:
-        """Clocks drift between screenings, so earlier times are rescaled by the plans that ran in both."""
+        """Race plans quickly. Clocks drift, so earlier times are rescaled by the plans that ran both times."""
         times = (yield from self.race(plans, SCREENING, with_baseline=False)).times
         drifts = sorted(time.us / self._times[plan].us for plan, time in times.items() if plan in self._times)
         drift = drifts[len(drifts) // 2] if drifts else 1.0

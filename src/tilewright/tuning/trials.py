@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.measure import timing
-from tilewright.runtime.workers import one_line
+from tilewright.measure.baselines import baseline_for
+from tilewright.measure.stand_ins import StandIns
+from tilewright.measure.workload import Workload, blank_outputs, outputs_of
+from tilewright.runtime import workers
 from tilewright.spec.plan import Plan
-from tilewright.tuning.baselines import baseline_for
-from tilewright.tuning.products import Product, blank_outputs, outputs_of
-from tilewright.tuning.stand_ins import StandIns
 
 BASELINE = -1
 """In place of a plan's index."""
@@ -25,11 +25,14 @@ _OUTCLASSED, _HOST_SLACK_US = 2.0, 50.0
 
 
 class Method(NamedTuple):
+    """How much care a race takes."""
+
     rounds: int
     replay_us: float
     sampled: bool = False
     """Check only some rows."""
     screens: bool = False
+    """Drop the plans that are far too slow, before any graph is captured."""
     warms_once: bool = False
     """Only the first round runs each plan before it times it."""
 
@@ -39,105 +42,104 @@ SCREENING = Method(2, 100.0, sampled=True, screens=True)
 QUICK = Method(3, 250.0, sampled=True, warms_once=True)
 
 
-class Running(NamedTuple):
-    """If nothing follows this, the candidate at `place` is to blame."""
+class Trials(NamedTuple):
+    """What a race found, by the index of each plan."""
 
-    place: int | None
-
-
-class Rejected(NamedTuple):
-    place: int
-    reason: str
-
-
-class Timed(NamedTuple):
     samples_us: dict[int, list[float]]
+    """One call's time in each round."""
+    faults: dict[int, str]
     baseline: str
-
-
-Event = Running | Rejected | Timed
+    """What torch ran, if it was timed."""
 
 
 def run_trials(
-    product: Product, place: torch.device, plans: Sequence[Plan], with_baseline: bool, method: Method
-) -> Iterator[Event]:
-    """What raises out of this may have broken the GPU, so the process must not be used again."""
-    on_gpu = place.type == "cuda"
-    with torch.cuda.device(place) if on_gpu else contextlib.nullcontext(), product.precision(), torch.no_grad():
+    workload: Workload, place: torch.device, plans: Sequence[Plan], with_baseline: bool, method: Method
+) -> Trials:
+    """Race plans in this process, which must not be used again if this raises, as the GPU may be broken.
+
+    Before a candidate runs, its index is reported, so that the parent knows which one to blame for a crash.
+    """
+    on_gpu, baseline = place.type == "cuda", ""
+    calls: dict[int, timing.Call] = {
+        index: functools.partial(workload.run, schedule=plan) for index, plan in enumerate(plans)
+    }
+    expected_us = {index: plan.predicted_us for index, plan in enumerate(plans)}
+    expected_us[BASELINE] = min(expected_us.values(), default=method.replay_us)
+
+    def fault_of(index: int) -> str | None:
+        workers.report(index)
+        return checker.fault_of(calls[index])
+
+    def time_all(passed: list[int]) -> dict[int, list[float]]:
+        nonlocal baseline
+        checker.release()
+        timed = {index: calls[index] for index in passed}
+        if method.screens and on_gpu:
+            timed = _without_outclassed(timed, sets[0])
+        if with_baseline:
+            workers.report(BASELINE)
+            baseline, timed[BASELINE] = baseline_for(workload, sets[0])
+        return _time_in_turns(timed, sets, expected_us, method, on_gpu)
+
+    with torch.cuda.device(place) if on_gpu else contextlib.nullcontext(), workload.precision(), torch.no_grad():
         if on_gpu:
             timing.free_memory_if_scarce()
-        sets = [product.operands(place, seed) for seed in range(product.operand_sets if on_gpu else 1)]
-        calls: dict[int, timing.Call] = {}
-        once_us: dict[int, float] = {}
-        checker = _Checker(product, product.checkable(sets[0]), method.sampled)
-        for index, plan in enumerate(plans):
-            yield Running(index)
-            call = functools.partial(product.run, schedule=plan)
-            if fault := checker.fault_of(call):
-                yield Rejected(index, fault)
-                continue
-            calls[index] = call
-            if method.screens and on_gpu:
-                once_us[index] = timing.elapsed_us(functools.partial(call, sets[0]))
-        del checker
-
-        calls = yield from _without_outclassed(calls, once_us, sets[0])
-        expected_us = {index: plans[index].predicted_us for index in calls}
-        name = ""
-        if with_baseline:
-            yield Running(BASELINE)
-            name, calls[BASELINE] = baseline_for(product, sets[0])
-            expected_us[BASELINE] = min((plan.predicted_us for plan in plans), default=method.replay_us)
-        yield Timed((yield from _race(calls, sets, expected_us, method, on_gpu)), name)
+        sets = [workload.operands(place, seed) for seed in range(workload.operand_sets if on_gpu else 1)]
+        checker = _Checker(workload, workload.checkable(sets[0]), method.sampled)
+        samples_us, faults = timing.race(calls, fault_of, time_all)
+        workers.report(None)
+    return Trials(samples_us, faults, baseline)
 
 
-def release_memory() -> Iterator[None]:
+def release_memory() -> None:
     if torch.cuda.is_initialized():
         timing.free_memory()
-    yield None
 
 
-def _without_outclassed(
-    calls: dict[int, timing.Call], once_us: dict[int, float], tensors: StandIns
-) -> Generator[Running, None, dict[int, timing.Call]]:
-    """It takes two slow calls to drop a plan, as one may have met a pause of the host."""
-    bound = _OUTCLASSED * min(once_us.values(), default=0) + _HOST_SLACK_US
-    kept = dict(calls)
-    for index in (index for index, us in once_us.items() if us > bound):
-        yield Running(index)
-        if timing.elapsed_us(functools.partial(calls[index], tensors)) > bound:
-            del kept[index]
-    return kept
+def _without_outclassed(calls: dict[int, timing.Call], tensors: StandIns) -> dict[int, timing.Call]:
+    """Drop the plans that are far too slow. It takes two slow calls, as one may have met a pause of the host."""
+
+    def once_us(index: int) -> float:
+        workers.report(index)
+        return timing.elapsed_us(functools.partial(calls[index], tensors))
+
+    first_us = {index: once_us(index) for index in calls}
+    bound = _OUTCLASSED * min(first_us.values(), default=0) + _HOST_SLACK_US
+    return {index: call for index, call in calls.items() if first_us[index] <= bound or once_us(index) <= bound}
 
 
-def _race(
+def _time_in_turns(
     calls: dict[int, timing.Call], sets: list[StandIns], expected_us: dict[int, float], method: Method, on_gpu: bool
-) -> Generator[Running, None, dict[int, list[float]]]:
-    """Returns the microseconds of one call in each round."""
-    runs, elapsed_us = {}, timing.elapsed_us if on_gpu else timing.elapsed_on_host_us
+) -> dict[int, list[float]]:
+    """The microseconds of one call in each round."""
+    runs = {}
     for index, call in calls.items():
-        yield Running(index)
+        workers.report(index)
         if on_gpu:
             runs[index] = timing.captured(call, [(each,) for each in sets], expected_us[index], method.replay_us)
         else:
             runs[index] = timing.Replay(functools.partial(call, sets[0]), 1)
-    samples: dict[int, list[float]] = {index: [] for index in runs}
-    for turn in range(method.rounds if runs else 0):
-        if turn == 1 and method.warms_once and on_gpu:
-            elapsed_us = functools.partial(timing.elapsed_us, lead_in=timing.spin)
-        for index in timing.rotated(list(runs), turn):
-            yield Running(index)
-            samples[index].append(elapsed_us(runs[index].run) / runs[index].calls)
-    yield Running(None)
-    return samples
+
+    def sample(index: int, turn: int) -> float:
+        workers.report(index)
+        run, count = runs[index]
+        if not on_gpu:
+            return timing.elapsed_on_host_us(run) / count
+        return timing.elapsed_us(run, timing.spin if turn and method.warms_once else None) / count
+
+    return timing.in_turns(runs, method.rounds, sample)
 
 
 class _Checker:
-    """Most plans sum in the same order, and the very bits of a result that has passed need no second reference."""
+    """Checks each plan's result. Most sum in the same order, and bits that have passed need no second reference."""
 
-    def __init__(self, product: Product, tensors: StandIns, sampled: bool) -> None:
-        self._product, self._tensors, self._sampled = product, tensors, sampled
+    def __init__(self, workload: Workload, tensors: StandIns, sampled: bool) -> None:
+        self._workload, self._tensors, self._sampled = workload, tensors, sampled
         self._verified: list[list[Tensor]] = []
+
+    def release(self) -> None:
+        """Free its tensors, to make room for the timing."""
+        del self._tensors, self._verified
 
     def fault_of(self, call: Callable[[StandIns], object]) -> str | None:
         outputs = outputs_of(self._tensors)
@@ -147,14 +149,14 @@ class _Checker:
         except Exception as error:
             if outputs[0].is_cuda:
                 torch.cuda.synchronize()  # raises again if the GPU is broken
-            return one_line(error)
+            return workers.one_line(error)
         if any(all(map(torch.equal, outputs, known)) for known in self._verified):
             return None
         try:
-            self._product.check(self._tensors, self._sampled)
+            self._workload.check(self._tensors, self._sampled)
         except AssertionError as error:
             return f"its result is wrong: {error}"
-        if self._verified and self._product.shape.batch_invariant:
+        if self._verified and self._workload.shape.batch_invariant:
             return "its bits differ from those of the untuned plan, which batch_invariant=True forbids"
         if len(self._verified) < _MOST_VERIFIED:
             self._verified.append([output.clone() for output in outputs])

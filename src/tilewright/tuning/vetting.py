@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.measure.workload import Workload
 from tilewright.planning import planner
 from tilewright.planning.devices import CATALOG, CPU
 from tilewright.planning.tuned import PLANS
 from tilewright.planning.work import at_capacity
 from tilewright.shapes.fields import from_fields
 from tilewright.storage.record import Record
-from tilewright.tuning.products import Product
 
 
 def _vet_and_describe(record: Record) -> tuple[str, str]:
-    """The limits of a kernel go with the architecture. One that we do not know is taken on trust."""
+    """Describe a record, or raise if its plans cannot run. One of an unknown architecture is taken on trust."""
     if record.staleness:  # the kernels that it was timed with had limits of their own
         return PLANS.describe(record)
-    card, product = record.key["card"], Product(from_fields(record.key["shape"]))
+    card, workload = record.key["card"], Workload(from_fields(record.key["shape"]))
     if relative := next((each for each in (*CATALOG.values(), CPU) if each.arch == card["arch"]), None):
         device = relative._replace(sms=max(int(card["sms"]), 1))
         for plan in (each for each in PLANS.parse(record.value) if each.tile):
-            planner.adopted(at_capacity(product.problem_on(device)), device, product.request_on(device), plan)
+            planner.adopted(at_capacity(workload.problem_on(device)), device, workload.request_on(device), plan)
     return PLANS.describe(record)
 
 

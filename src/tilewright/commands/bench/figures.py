@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tilewright.commands.bench.collective_cases import CollectiveCase
+from tilewright.commands.bench.cases import CollectiveCase
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.fp8 import MEMORY_BOUND
 from tilewright.commands.bench.lone_rank import fused_plan

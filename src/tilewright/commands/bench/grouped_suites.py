@@ -1,14 +1,18 @@
-"""The cases of the suites for grouped products and expert layers."""
+"""The suites of grouped products and expert layers: their cases, and the candidates that race a grouped one."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tilewright.commands.bench.grouped_cases import PASSES, GroupedCase
-from tilewright.commands.bench.moe_cases import MoeCase
-from tilewright.tuning.stand_ins import log_normal_sizes
+from torch import Tensor
+
+from tilewright.commands.bench.candidates import Candidate, Tilewright, Torch, ours, with_auto
+from tilewright.commands.bench.cases import PASSES, GroupedCase
+from tilewright.commands.bench.moe import MoeCase
+from tilewright.measure.baselines import grouped_mm_baseline, loop_baseline
+from tilewright.measure.stand_ins import StandIns, log_normal_sizes
 
 # The layer, its groups, K and N, and its rows in training and in decoding.
 _EXPERT_WEIGHTS = (
@@ -82,3 +86,49 @@ _LAYERS = (
     MoeCase(8192, experts=32, top_k=4, hidden=2880, intermediate=2880, gpt_oss=True, title="gpt-oss-20b"),
 )
 MOE = (*(replace(layer, backward=True) for layer in _LAYERS), *(replace(layer, tokens=32) for layer in _LAYERS))
+
+
+@dataclass
+class CompactThenZero(Tilewright):
+    """The least that a sparse case could cost: our call on what is in use, and torch's `zero_` of the other output."""
+
+    sparse: GroupedCase
+    _spare_output: Tensor | None = None
+
+    def __call__(self, operands: StandIns) -> object:
+        if self._spare_output is None:
+            self._spare_output = operands.out.new_empty(self.sparse.operands("meta").out.numel() - operands.out.numel())
+        self._spare_output.zero_()
+        return super().__call__(operands)
+
+
+def gather_then_bmm(operands: StandIns) -> Tensor:
+    """Add each group's product to `out`. The groups must be of one size."""
+    a, b, out, indices = operands.a, operands.b, operands.out, operands.weight_indices
+    assert indices is not None
+    by_group = (len(indices), -1)
+    out.unflatten(0, by_group).baddbmm_(a.unflatten(0, by_group), b.mT.index_select(0, indices).mT)
+    return out
+
+
+def against_grouped_mm(case: GroupedCase, backend: str) -> list[Candidate]:
+    return [Torch("torch", "baseline", case, grouped_mm_baseline(case.workload).run), *with_auto(ours(case, backend))]
+
+
+def against_loop_and_padded(case: GroupedCase, backend: str) -> list[Candidate]:
+    plain, listed = ours(case, backend), replace(case, listed=True)
+    return [
+        Torch("loop", "baseline", listed, loop_baseline(listed.workload).run),
+        *with_auto(plain),
+        replace(plain, name="lists", role="extra", case=listed),
+        replace(plain, name="padded", role="reference", case=case.padded),
+    ]
+
+
+def against_compact(case: GroupedCase, backend: str) -> list[Candidate]:
+    plain = ours(case, backend)
+    return [CompactThenZero("compact", "baseline", case.compact, plain.options, sparse=case), plain]
+
+
+def against_gather_and_bmm(case: GroupedCase, backend: str) -> list[Candidate]:
+    return [Torch("torch", "baseline", case, gather_then_bmm), *with_auto(ours(case, backend))]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.commands.bench.cases import DTYPES
-from tilewright.commands.bench.collective_cases import CollectiveCase
+from tilewright.commands.bench.cases import DTYPES, CollectiveCase
 from tilewright.spec.plan import Tile
 from tilewright.spec.problem import ceil_div
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from tilewright.commands.bench.candidates import Role
 from tilewright.commands.bench.cases import AnyCase
-from tilewright.commands.bench.contenders import Role
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.models.cases import ModelCase
 from tilewright.commands.bench.projection import Projection

@@ -1,47 +1,48 @@
-"""Run suites: compile, check every contender against float64, then race those that passed."""
+"""Run suites: compile ahead, then race each case's candidates, with a further one for a tuned plan."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from tilewright.commands.bench.cases import AnyCase
-from tilewright.commands.bench.compiling import compile_ahead
-from tilewright.commands.bench.contenders import Contender, describe_plans
-from tilewright.commands.bench.grouped_cases import GroupedCase
-from tilewright.commands.bench.models.agreement import assert_agree
-from tilewright.commands.bench.models.cases import ModelCase
-from tilewright.commands.bench.models.entrants import Entrant, switched_twins, time_in_turns
-from tilewright.commands.bench.models.products import products_of
-from tilewright.commands.bench.models.tasks import TASKS
+from tilewright.commands.bench.candidates import Candidate, compile_ahead, describe_plans
+from tilewright.commands.bench.cases import AnyCase, GroupedCase
+from tilewright.commands.bench.models.cases import ModelCase, products_of
+from tilewright.commands.bench.models.tasks import TASKS, ModelCandidate, assert_agree, switched_twins, time_in_turns
 from tilewright.commands.bench.results import Row, SuiteResult, Timing
 from tilewright.commands.bench.suites import ModelRace, Race, Suite, Survey
-from tilewright.measure.timing import peak_bytes, race, race_eagerly, waits_for_gpu
+from tilewright.measure.timing import Conditions, peak_bytes, race, time_eagerly, time_graphs, waits_for_gpu
 from tilewright.runtime.workers import one_line
+from tilewright.spec.plan import Plan
+from tilewright.storage import store
 from tilewright.storage.files import DISK_FULL
 
 
 def compile_suites(suites: Iterable[Suite], backend: str) -> None:
-    contenders: list[Contender] = []
+    candidates: list[Candidate] = []
     for suite in suites:
         if isinstance(suite, Race):
             for case in suite.cases:
                 with contextlib.suppress(ValueError):  # the case's own row will report it
-                    contenders += suite.contenders(case, backend)
+                    candidates += suite.candidates(case, backend)
         elif isinstance(suite, ModelRace):
             for model_case in suite.cases:
-                contenders += products_of(model_case, model_case.build("meta"))
-    compile_ahead(contenders)
+                candidates += products_of(model_case, model_case.build("meta"))
+        else:
+            candidates += suite.products(backend)
+    compile_ahead(candidates)
 
 
 def for_card(suite: Suite, sms: int) -> Suite:
-    """Without the cases that need a larger card."""
+    """The suite without the cases that need a larger card."""
     if not isinstance(suite, Race):
         return suite
     return suite._replace(cases=tuple(case for case in suite.cases if suite.fits(case, sms)))
@@ -66,31 +67,37 @@ def run_suite(suite: Suite, backend: str, result: SuiteResult, after_step: Calla
 
 def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
     row = Row(case)
-    with recording_failure(row.errors), suite.venue(case) as venue:
-        contenders = suite.contenders(case, backend)
-        seeds = range(case.operand_sets)
-        operands = {
-            each: [each.operands("cuda", seed) for seed in seeds]
-            for each in dict.fromkeys(contender.case for contender in contenders)
-        }
-        fit = []
-        for contender in contenders:
-            with recording_failure(row.errors, f"{contender.name}: "):
-                _admit(contender, operands[contender.case][0], row)
-                fit.append(contender)
-        if fit:
-            calls = {each.name: functools.partial(_call_on_set, each, operands[each.case]) for each in fit}
-            indices = [(index,) for index in seeds]
-            run_race = functools.partial(race_eagerly if row.eager else race, operand_sets=indices, venue=venue)
-            bursts = run_race(calls)
-            lasting = {each.name: calls[each.name] for each in fit if each.role in ("baseline", "ours")}
-            sustained = run_race(lasting, sustained=True) if suite.sustained and not venue.is_brief else {}
-            for each in fit:
-                if suite.checks_twice:
-                    each.check(operands[each.case][-1])
-                timing = _timing(suite, each, operands[each.case][0], bursts[each.name])
-                row.timings[each.name] = replace(timing, sustained_us=sustained.get(each.name))
+    with recording_failure(row.errors), suite.conditions(case) as conditions:
+        _race_candidates(suite, {each.name: each for each in suite.candidates(case, backend)}, conditions, row)
     return row
+
+
+def _race_candidates(suite: Race, candidates: Mapping[str, Candidate], conditions: Conditions, row: Row) -> None:
+    assert not isinstance(row.case, ModelCase)
+    seeds = range(row.case.operand_sets)
+    cases = dict.fromkeys(each.case for each in candidates.values())
+    by_case = {case: [case.operands("cuda", seed) for seed in seeds] for case in cases}
+    sets = {name: by_case[each.case] for name, each in candidates.items()}
+    bursts: dict[str, float] = {}
+
+    def fault_of(name: str) -> str | None:
+        return _recorded(row, name, lambda: _admit(candidates[name], sets[name][-1 if bursts else 0], row))
+
+    def time_all(names: list[str]) -> dict[str, float | None]:
+        """Fills `bursts`, and returns the sustained times."""
+        calls = {name: functools.partial(_call_on_set, candidates[name], sets[name]) for name in names}
+        indices = [(index,) for index in seeds]
+        timer = functools.partial(
+            time_eagerly if row.eager else time_graphs, operand_sets=indices, conditions=conditions
+        )
+        bursts.update(timer(calls) if calls else {})
+        lasting = {name: calls[name] for name in names if candidates[name].role in ("baseline", "ours")}
+        sustained = timer(lasting, sustained=True) if lasting and suite.sustained and not conditions.is_brief else {}
+        return {name: sustained.get(name) for name in names}
+
+    for name, sustained_us in race(candidates, fault_of, time_all, suite.checks_twice)[0].items():
+        timing = _timing(suite, candidates[name], sets[name][0], bursts[name])
+        row.timings[name] = replace(timing, sustained_us=sustained_us)
 
 
 def race_models(case: ModelCase) -> Row:
@@ -98,25 +105,40 @@ def race_models(case: ModelCase) -> Row:
     with recording_failure(row.errors):
         stock, tokens = case.operands("cuda")
         task = TASKS[case.task](case, stock, tokens)
-        expected, fit = task.results(stock), [Entrant("stock", "baseline", stock)]
-        for entrant in switched_twins(case, stock):
-            with recording_failure(row.errors, f"{entrant.name}: "):
-                assert_agree(task.results(entrant.model), expected)
-                fit.append(entrant)
-        del expected  # to make room for the optimiser
-        row.timings |= time_in_turns(case, task, fit)
+        expected = dict(task.results(stock))
+        models = {
+            each.name: each for each in (ModelCandidate("stock", "baseline", stock), *switched_twins(case, stock))
+        }
+
+        def fault_of(name: str) -> str | None:
+            model = models[name].model
+            return None if model is stock else _recorded(row, name, lambda: assert_agree(task.results(model), expected))
+
+        def time_all(names: list[str]) -> dict[str, Timing]:
+            expected.clear()  # to make room for the optimiser
+            return time_in_turns(case, task, [models[name] for name in names])
+
+        row.timings |= race(models, fault_of, time_all)[0]
     return row
 
 
 @contextlib.contextmanager
 def recording_failure(errors: list[str], prefix: str = "") -> Iterator[None]:
-    """One failure must not cost the rest of a long run. A full disk is no fault of the case, and ends the run."""
+    """Note an exception and go on, so that it does not cost the rest of a long run. A full disk ends the run."""
     try:
         yield
     except Exception as error:
         if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise
         errors.append(prefix + one_line(error))
+
+
+def _recorded(row: Row, name: str, check: Callable[[], None]) -> str | None:
+    """Why a candidate fails its check, if it does. The row has it at once, in case the timing then fails too."""
+    with recording_failure(row.errors, f"{name}: "):
+        check()
+        return None
+    return row.errors[-1]
 
 
 def _steps(suite: Suite, backend: str, result: SuiteResult) -> Iterator[None]:
@@ -136,27 +158,57 @@ def _steps(suite: Suite, backend: str, result: SuiteResult) -> Iterator[None]:
             yield
 
 
-def _admit(contender: Contender, operands: Any, row: Row) -> None:
-    """Raise unless `contender` is accurate and can be timed. Only a baseline or ours may make the row eager."""
-    contender.check(operands)
-    if not row.eager and waits_for_gpu(functools.partial(contender, operands)):
-        if contender.role not in ("baseline", "ours"):
+def _admit(candidate: Candidate, operands: Any, row: Row) -> None:
+    """Raise unless `candidate` is accurate and can be timed. Only a baseline or ours may make the row eager."""
+    candidate.check(operands)
+    if not row.eager and waits_for_gpu(functools.partial(candidate, operands)):
+        if candidate.role not in ("baseline", "ours"):
             raise RuntimeError("it waits for the GPU, so no graph can capture it")
         row.eager = True
 
 
-def _call_on_set(contender: Contender, operand_sets: Sequence[Any], index: int) -> None:
-    contender(operand_sets[index])
+def _call_on_set(candidate: Candidate, operand_sets: Sequence[Any], index: int) -> None:
+    candidate(operand_sets[index])
 
 
-def _timing(suite: Race, contender: Contender, operands: Any, us: float) -> Timing:
-    case, plans = contender.case, contender.plans(torch.device("cuda"))
+def _timing(suite: Race, candidate: Candidate, operands: Any, us: float) -> Timing:
+    case, plans = candidate.case, candidate.plans(torch.device("cuda"))
     return Timing(
-        contender.role,
+        candidate.role,
         us,
         plan=describe_plans(plans) or None,
         predicted_us=sum(plan.predicted_us for plan in plans.values()) if plans else None,
-        peak_bytes=peak_bytes(functools.partial(contender, operands)) if suite.peak_memory else None,
+        peak_bytes=peak_bytes(functools.partial(candidate, operands)) if suite.peak_memory else None,
         weight_gb_s=case.weight_bytes / us / 1e3 if suite.weight_bandwidth and isinstance(case, GroupedCase) else None,
-        sms=getattr(contender, "options", {}).get("sms"),
+        sms=getattr(candidate, "options", {}).get("sms"),
     )
+
+
+def with_tuned_plans(suite: Suite, backend: str) -> Suite:
+    """The suite with a `tuned` column for each product that has a record. Call it where records count."""
+    if not isinstance(suite, Race) or not os.path.isdir(store.folder()):
+        return suite
+    usual_candidates, plans = suite.candidates, {case: _tuned_plan(suite, case, backend) for case in suite.cases}
+
+    def candidates(case: Any, backend: str) -> list[Candidate]:
+        usual = usual_candidates(case, backend)
+        if plans[case] is None:
+            return usual
+        tuned = copy.copy(_as_auto(usual))
+        tuned.name, tuned.role, tuned.options = "tuned", "extra", tuned.options | {"schedule": plans[case]}
+        return [*usual, tuned]
+
+    return suite._replace(candidates=candidates)
+
+
+def _tuned_plan(suite: Race, case: Any, backend: str) -> Plan | None:
+    with contextlib.suppress(ValueError):  # the case's own row will report it
+        if auto := _as_auto(suite.candidates(case, backend)):
+            plan = auto.plans(torch.device("cuda")).get("")
+            return plan if plan and plan.source == "tuned" else None
+    return None
+
+
+def _as_auto(candidates: list[Candidate]) -> Any:
+    """The candidate that leaves all choices to tilewright, if there is one."""
+    return next((each for each in candidates if getattr(each, "options", None) == {"backend": "auto"}), None)

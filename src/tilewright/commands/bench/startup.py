@@ -15,9 +15,8 @@ from dataclasses import replace
 import torch
 
 import tilewright as tw
+from tilewright.commands.bench.candidates import compile_ahead, ours
 from tilewright.commands.bench.cases import Case
-from tilewright.commands.bench.compiling import compile_ahead
-from tilewright.commands.bench.contenders import ours
 from tilewright.commands.bench.results import Figure
 from tilewright.measure.timing import peak_bytes
 
@@ -49,20 +48,20 @@ def cold_start(backend: str) -> Iterator[Figure]:
 def cold_figures(import_seconds: float, backend: str) -> Iterator[Figure]:
     yield Figure("import", import_seconds, "s", "on top of torch's")
 
-    contender, operands = ours(FIRST_CALL, backend), FIRST_CALL.operands("cuda")
+    candidate, operands = ours(FIRST_CALL, backend), FIRST_CALL.operands("cuda")
     torch.cuda.synchronize()
     start = time.perf_counter()
-    contender(operands)
+    candidate(operands)
     torch.cuda.synchronize()
     yield Figure("first call", time.perf_counter() - start, "s", f"{FIRST_CALL}, empty kernel cache")
-    contender.check(operands)
+    candidate.check(operands)
 
     from tilewright.runtime.compiler import compiled_count  # only now, so that the first call pays for Triton's import
 
     compile_ahead(ours(replace(SWEEP, m=m), backend) for m in (*range(1, 256, 8), *range(256, SWEEP.m, 64)))
-    a, b, out, *_ = SWEEP.operands("cuda")
+    operands = SWEEP.operands("cuda")
     for m in range(1, SWEEP.m + 1):
-        tw.matmul(a[:m], b, out=out[:m], backend=backend)
+        tw.matmul(operands.a[:m], operands.b, out=operands.out[:m], backend=backend)
     torch.cuda.synchronize()
     yield Figure("sweep of M", compiled_count(), "kernels", f"M from 1 to {SWEEP.m}, N = {SWEEP.n}, K = {SWEEP.k}")
 

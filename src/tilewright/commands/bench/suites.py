@@ -9,18 +9,17 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.commands.bench import budget_cases, collective_cases, fp8, grouped_suites, host, shape_cases, startup
-from tilewright.commands.bench.budget_contenders import on_part_of_the_card, venue_of
-from tilewright.commands.bench.cases import AnyCase, Case
-from tilewright.commands.bench.contenders import (
-    Contender,
+from tilewright.commands.bench import budget, fp8, grouped_suites, host, lone_rank, startup
+from tilewright.commands.bench.budget import conditions_of, on_part_of_the_card
+from tilewright.commands.bench.candidates import (
+    Candidate,
     against_compiled_torch,
     against_data_parallel,
     against_torch,
     against_torch_and_neighbour,
 )
-from tilewright.commands.bench.grouped_cases import GroupedCase
-from tilewright.commands.bench.grouped_contenders import (
+from tilewright.commands.bench.cases import AnyCase, Case, GroupedCase, ShapeCase
+from tilewright.commands.bench.grouped_suites import (
     against_compact,
     against_gather_and_bmm,
     against_grouped_mm,
@@ -28,23 +27,25 @@ from tilewright.commands.bench.grouped_contenders import (
 )
 from tilewright.commands.bench.lone_rank import against_plain_product
 from tilewright.commands.bench.models.cases import WHOLE_MODELS, ModelCase
-from tilewright.commands.bench.moe_contenders import against_torch_layer
+from tilewright.commands.bench.moe import against_torch_layer
 from tilewright.commands.bench.results import Figure
-from tilewright.measure.timing import IDLE_CARD, Venue
+from tilewright.measure.timing import IDLE_CARD, Conditions
 from tilewright.spec.problem import round_up
 
 
 class Race(NamedTuple):
-    """Cases, and who runs each of them when given our backend."""
+    """A suite of cases, and the candidates that race each when given our backend."""
 
     name: str
     description: str
     cases: tuple[AnyCase, ...]
-    contenders: Callable[[Any, str], list[Contender]] = against_torch
+    candidates: Callable[[Any, str], list[Candidate]] = against_torch
     peak_memory: bool = False
     weight_bandwidth: bool = False
     """Also report how fast the weights in use are read."""
-    venue: Callable[[Any], contextlib.AbstractContextManager[Venue]] = lambda case: contextlib.nullcontext(IDLE_CARD)
+    conditions: Callable[[Any], contextlib.AbstractContextManager[Conditions]] = lambda case: contextlib.nullcontext(
+        IDLE_CARD
+    )
     """Entered round all the work on a case."""
     fits: Callable[[Any, int], bool] = lambda case, sms: True
     """Whether a case is run on a card of this many SMs."""
@@ -53,19 +54,21 @@ class Race(NamedTuple):
     checks_twice: bool = False
     """Check after the race too, for a kernel whose calls share state: one that fails midway would look fast."""
     sustained: bool = False
-    """Also time the baseline and ours for seconds on end, where the venue allows."""
+    """Also time the baseline and ours for seconds on end, where the conditions allows."""
 
 
 class Survey(NamedTuple):
-    """Probes that each measure some figures when given our backend."""
+    """A suite of probes that each measure some figures when given our backend."""
 
     name: str
     description: str
     probes: tuple[Callable[[str], Iterable[Figure]], ...]
+    products: Callable[[str], Iterable[Candidate]] = lambda backend: ()
+    """Those whose kernels may be compiled ahead, as the probes do not time that."""
 
 
 class ModelRace(NamedTuple):
-    """Whole models of transformers. They are switched as a user would, so they take no backend."""
+    """A suite of whole models of transformers. They are switched as a user would, so they take no backend."""
 
     name: str
     description: str
@@ -174,12 +177,18 @@ def grouped_shapes_suite(cases: Iterable[GroupedCase]) -> Race:
     return Race("grouped-shapes", description, tuple(cases), _against_grouped_torch)
 
 
-def other_shapes_suite(cases: Iterable[shape_cases.ShapeCase]) -> Race:
+def other_shapes_suite(cases: Iterable[ShapeCase]) -> Race:
     description = "the shapes given with further fields, against eager torch on the whole card"
-    return Race("other-shapes", description, tuple(cases), shape_cases.against_eager_torch, venue=shape_cases.venue_of)
+    return Race("other-shapes", description, tuple(cases), conditions=_with_its_precision)
 
 
-def _against_grouped_torch(case: GroupedCase, backend: str) -> list[Contender]:
+@contextlib.contextmanager
+def _with_its_precision(case: ShapeCase) -> Iterator[Conditions]:
+    with case.workload.precision():
+        yield IDLE_CARD
+
+
+def _against_grouped_torch(case: GroupedCase, backend: str) -> list[Candidate]:
     """`torch._grouped_mm` takes only rows of whole 16 bytes."""
     return (against_loop_and_padded if case.n % 8 or case.k % 8 else against_grouped_mm)(case, backend)
 
@@ -240,11 +249,11 @@ _SUITES: tuple[Suite, ...] = (
     Race(
         "budget",
         "products on part of the GPU",
-        budget_cases.BUDGET,
+        budget.BUDGET,
         on_part_of_the_card,
-        venue=venue_of,
-        fits=budget_cases.fits_card,
-        family_descriptions=budget_cases.FAMILIES,
+        conditions=conditions_of,
+        fits=budget.fits_card,
+        family_descriptions=budget.FAMILIES,
     ),
     Race(
         "fp8",
@@ -256,7 +265,7 @@ _SUITES: tuple[Suite, ...] = (
     Race(
         "collective-rank",
         "one rank of eight, fused, with its peers' memory on this GPU and no link, against torch.mm alone",
-        collective_cases.ONE_RANK,
+        lone_rank.ONE_RANK,
         against_plain_product,
         checks_twice=True,
     ),
@@ -264,7 +273,7 @@ _SUITES: tuple[Suite, ...] = (
         "models", "whole models in bf16, eagerly and on backend='auto', against stock transformers", WHOLE_MODELS
     ),
     Race("demo", "layers of Llama-3 8B and GPT-2, against eager torch", MODELS),
-    Survey("host", "the host's time for an eager bf16 call", (host.repeated_shape, host.new_m_each_call)),
+    Survey("host", "the host's time for a small bf16 call", host.PROBES, host.products),
     Survey(
         "startup",
         "import, compilation and scratch memory, in bf16",

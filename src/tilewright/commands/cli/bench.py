@@ -15,9 +15,9 @@ from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.environment import gpu_backends, measure_environment
 from tilewright.commands.bench.figures import overall_figures, projections
 from tilewright.commands.bench.node import suite as node_suite
-from tilewright.commands.bench.node.runner import default_backend
+from tilewright.commands.bench.node.suite import default_backend
 from tilewright.commands.bench.results import RESULTS_FILE, Report, SuiteResult
-from tilewright.commands.bench.runner import compile_suites, for_card, run_suite, step_count
+from tilewright.commands.bench.runner import compile_suites, for_card, run_suite, step_count, with_tuned_plans
 from tilewright.commands.bench.suites import (
     RANDOM_SIZES,
     SUITES,
@@ -28,7 +28,6 @@ from tilewright.commands.bench.suites import (
     random_suite,
     shapes_suite,
 )
-from tilewright.commands.bench.tuned import with_tuned_plans
 from tilewright.commands.cli import arguments, bench_node, shape_files, terminal
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.tables import print_suite

@@ -10,18 +10,18 @@ from typing import Any
 import torch.distributed as dist
 import typer
 
-from tilewright.commands.bench.collective_cases import CollectiveCase
+from tilewright.commands.bench.cases import CollectiveCase
 from tilewright.commands.bench.environment import measure_environment
 from tilewright.commands.bench.node import suite
 from tilewright.commands.bench.node.results import NodeResult
-from tilewright.commands.bench.node.runner import run_suite
-from tilewright.commands.bench.node.world import Failure, Seat, World, find_seat, joined
+from tilewright.commands.bench.node.suite import run_suite
 from tilewright.commands.bench.results import RESULTS_FILE, Report
 from tilewright.commands.cli import arguments, terminal
 from tilewright.commands.cli.arguments import CommandError, message_of
 from tilewright.commands.cli.node_tables import print_node_suite
 from tilewright.spec.plan import counted
 from tilewright.storage.files import RunOutput
+from tilewright.tuning.world import Failure, Seat, World, find_seat, joined
 
 
 def take_seat() -> Seat:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from rich.console import Console
 
-from tilewright.commands.bench.compiling import compile_ahead
-from tilewright.commands.bench.contenders import OurContender, describe_plans
+from tilewright.commands.bench.candidates import OurCandidate, compile_ahead, describe_plans
 from tilewright.commands.bench.environment import gpu_backends
 from tilewright.commands.bench.runner import recording_failure
 from tilewright.commands.cli import terminal
@@ -35,7 +34,7 @@ def enter_platform() -> Platform:
     return Platform(device, ("triton",), "No GPU: the portable kernels run on the CPU, under Triton's interpreter")
 
 
-def check_products(console: Console, products: Sequence[OurContender], device: str) -> bool:
+def check_products(console: Console, products: Sequence[OurCandidate], device: str) -> bool:
     """Print what ran and how it fared. True if every product was accurate."""
     plans, verdicts, failures = [], [], []
     with terminal.progress_bar() as progress:

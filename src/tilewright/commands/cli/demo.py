@@ -7,8 +7,8 @@ from typing import Any
 import typer
 from rich.console import Console
 
+from tilewright.commands.bench.candidates import ours
 from tilewright.commands.bench.cases import Case
-from tilewright.commands.bench.contenders import ours
 from tilewright.commands.bench.suites import MODELS, SUITES
 from tilewright.commands.cli import terminal
 from tilewright.commands.cli.bench import run_and_report

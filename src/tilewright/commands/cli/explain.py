@@ -10,12 +10,12 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
-from tilewright.commands.bench.cases import LAYOUTS, Case
-from tilewright.commands.bench.grouped_cases import PASSES
+from tilewright.commands.bench.cases import LAYOUTS, PASSES, Case
 from tilewright.commands.cli import arguments, problems, shape_files, terminal
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.cards import DEFAULT_CARD, card_named, say_if_card_is_assumed
 from tilewright.commands.cli.schedule_picture import picture_of
+from tilewright.measure.workload import Workload
 from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape, ShapeFileError, read_shapes
@@ -23,7 +23,6 @@ from tilewright.shapes.describing import schedule_name
 from tilewright.spec.activation_table import ACTIVATION_NAMES
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import BACKENDS, MAX_GROUPS, Device
-from tilewright.tuning.products import Product
 
 
 def explain(
@@ -113,7 +112,7 @@ def _explain_file(path: Path, changes: dict[str, Any], device: str | None) -> No
         pass
     card = card_named(device)
     for shape in listed(read_shapes(path)):
-        product = Product(shape)
+        product = Workload(shape)
         try:
             plan = choice.choose(product.problem_on(card), card, product.request_on(card))
         except ValueError as error:
@@ -129,7 +128,7 @@ def _place_in_collective(shape: Shape) -> str:
     return f", one rank{ranks} in {(shape.collective or 'a collective').replace('_', '-')}"
 
 
-def _plan(product: Product, card: Device, backend: str) -> Plan:
+def _plan(product: Workload, card: Device, backend: str) -> Plan:
     tensors = product.operands("meta")
     try:
         with product.precision():
@@ -138,7 +137,7 @@ def _plan(product: Product, card: Device, backend: str) -> Plan:
         raise CommandError(str(error)) from None
 
 
-def _product(sizes: Case, changes: dict[str, Any]) -> Product:
+def _product(sizes: Case, changes: dict[str, Any]) -> Workload:
     shape = Shape(0, sizes.m, sizes.n, sizes.k, **changes)
     if shape.groups is None:
         if shape.pass_name is not None:
@@ -149,4 +148,4 @@ def _product(sizes: Case, changes: dict[str, Any]) -> Product:
         raise CommandError(f"--layout {shape.layout!r} cannot be combined with --groups; --pass sets the layout")
     else:
         shape = shape._replace(layout=None)
-    return Product(next(problems.checked([shape], None)))
+    return Workload(next(problems.checked([shape], None)))

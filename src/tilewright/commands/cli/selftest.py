@@ -11,12 +11,9 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tilewright.commands.bench.cases import AnyCase, Case
-from tilewright.commands.bench.contenders import OurContender, ours
-from tilewright.commands.bench.grouped_cases import GroupedCase
-from tilewright.commands.bench.grouped_contenders import grouped_ours
-from tilewright.commands.bench.moe_cases import MoeCase
-from tilewright.commands.bench.moe_contenders import moe_ours
+from tilewright.commands.bench.candidates import OurCandidate, ours
+from tilewright.commands.bench.cases import AnyCase, Case, GroupedCase
+from tilewright.commands.bench.moe import MoeCase, moe_ours
 from tilewright.commands.cli import terminal
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.cli.checks import Platform, check_products, enter_platform
@@ -104,12 +101,10 @@ def _check_fixed_products(platform: Platform) -> bool:
     return check_products(console, products, platform.device)
 
 
-def _ours(case: AnyCase, backend: str, options: dict[str, Any]) -> OurContender:
-    if isinstance(case, GroupedCase):
-        return grouped_ours(case, backend, **options)
+def _ours(case: AnyCase, backend: str, options: dict[str, Any]) -> OurCandidate:
     if isinstance(case, MoeCase):
         return moe_ours(case, backend, **options)
-    assert isinstance(case, Case)
+    assert isinstance(case, (Case, GroupedCase))
     return ours(case, backend, **options)
 
 

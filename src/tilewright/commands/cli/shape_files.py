@@ -8,17 +8,14 @@ from typing import Any
 
 import typer
 
-from tilewright.commands.bench.cases import DTYPES, Case
-from tilewright.commands.bench.collective_cases import COLLECTIVES, CollectiveCase
-from tilewright.commands.bench.grouped_cases import PASSES, GroupedCase
-from tilewright.commands.bench.node.world import Seat
-from tilewright.commands.bench.shape_cases import ShapeCase
+from tilewright.commands.bench.cases import COLLECTIVES, DTYPES, PASSES, Case, CollectiveCase, GroupedCase, ShapeCase
 from tilewright.commands.bench.suites import Race, grouped_shapes_suite, other_shapes_suite, shapes_suite
 from tilewright.commands.cli import problems, terminal
+from tilewright.measure.stand_ins import log_normal_sizes
 from tilewright.shapes import Shape, ShapeFileError
 from tilewright.spec.activation_table import ACTIVATION_NAMES
 from tilewright.spec.plan import counted
-from tilewright.tuning.stand_ins import log_normal_sizes
+from tilewright.tuning.world import Seat
 
 OPTION: Any = typer.Option(
     metavar="FILE", help="Take problems from CSV, TSV, JSON, YAML, or a log of Flux's or ROCm's tuner."

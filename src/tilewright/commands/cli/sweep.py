@@ -29,7 +29,7 @@ from tilewright.planning.coefficients import Model
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape
 from tilewright.shapes.reader import MAX_ROWS
-from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
+from tilewright.tuning.worker import TIMEOUT_S, CannotRace, TuningWorker
 
 _BATCH = 1000
 _LONGEST_WAIT = timedelta(days=20)
@@ -88,7 +88,7 @@ def sweep(
         if model_only:
             referee, card = None, card_named(device, say_if_assumed=rank == 0)
         else:
-            referee = stack.enter_context(Referee(_own_place(local_rank, local_ranks), timeout))
+            referee = stack.enter_context(TuningWorker(_own_place(local_rank, local_ranks), timeout))
             card = referee.device
         if backend == "hopper" and not card.is_hopper:
             raise CommandError(f"--backend 'hopper' needs an sm_90 GPU such as an H100, not {card.name}; use triton")
@@ -153,7 +153,7 @@ def _own_place(local_rank: int, local_ranks: int) -> torch.device:
 
 
 def _measured_lines(
-    batches: Iterable[Sequence[rows.Numbered]], referee: Referee, model: Model, plans: str, meter: terminal.Meter
+    batches: Iterable[Sequence[rows.Numbered]], referee: TuningWorker, model: Model, plans: str, meter: terminal.Meter
 ) -> Iterator[list[Line]]:
     try:
         for batch in batches:

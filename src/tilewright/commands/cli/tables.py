@@ -10,11 +10,10 @@ from rich.console import Console
 from rich.table import Table
 
 from tilewright.commands.bench import projection
-from tilewright.commands.bench.cases import AnyCase
-from tilewright.commands.bench.collective_cases import CollectiveCase
+from tilewright.commands.bench.cases import AnyCase, CollectiveCase
 from tilewright.commands.bench.fp8 import MEMORY_BOUND
 from tilewright.commands.bench.models.cases import ModelCase
-from tilewright.commands.bench.moe_cases import MoeCase
+from tilewright.commands.bench.moe import MoeCase
 from tilewright.commands.bench.results import ALL_PARTS, Figure, Row, SuiteResult, Timing, families, summarise
 
 # With fewer operations for each byte moved, a product is limited by memory on any recent card.

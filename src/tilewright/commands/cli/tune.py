@@ -11,20 +11,19 @@ from typing import Annotated, Any, NamedTuple
 import torch.distributed as dist
 import typer
 
-from tilewright.commands.bench.collective_cases import COLLECTIVES
-from tilewright.commands.bench.node import shape_calls
-from tilewright.commands.bench.node.world import Seat
+from tilewright.commands.bench.cases import COLLECTIVES
 from tilewright.commands.cli import arguments, bench_node, problems, shape_files, terminal, tune_node
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.rankings import Reporter
+from tilewright.measure.workload import Workload
 from tilewright.planning import planner
 from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.plan import counted
 from tilewright.spec.problem import BACKENDS
-from tilewright.tuning import reports, search
-from tilewright.tuning.products import Product
+from tilewright.tuning import collectives, reports, search
 from tilewright.tuning.ranking import Failure, Ranking
-from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
+from tilewright.tuning.worker import TIMEOUT_S, CannotRace, TuningWorker
+from tilewright.tuning.world import Seat
 
 
 def _list(description: str, *names: str) -> Any:
@@ -145,9 +144,9 @@ def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
         cure = "run `torchrun --nproc-per-node GPUS -m -- tilewright tune ...`"
         raise problems.refusal(listed[0], settings.path, f"a collective or a world size needs ranks; {cure}")
     _check_outputs(settings)
-    with Referee(problems.place_for_timing("tune"), settings.timeout_s) as referee:
+    with TuningWorker(problems.place_for_timing("tune"), settings.timeout_s) as referee:
         device = referee.device
-        products = [Product(problems.runnable_on(shape, device.is_gpu)) for shape in _distinct(local)]
+        products = [Workload(problems.runnable_on(shape, device.is_gpu)) for shape in _distinct(local)]
         for product in products:
             try:
                 planner.choose(product.problem_on(device), device, product.request_on(device))
@@ -161,7 +160,7 @@ def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
     return reporter.passed
 
 
-def _tune_one(referee: Referee, product: Product, title: str, settings: _Settings) -> Ranking:
+def _tune_one(referee: TuningWorker, product: Workload, title: str, settings: _Settings) -> Ranking:
     effort = search.EXHAUSTIVE if settings.exhaustive else search.PRUNED
     with terminal.status(title) as show:
         try:
@@ -180,7 +179,7 @@ def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings
         for collective in ((shape.collective,) if shape.collective else COLLECTIVES)
     ]
     for shape in problems.checked(shapes, settings.path):
-        if obstacle := shape_calls.obstacle(shape):
+        if obstacle := collectives.obstacle(shape):
             raise problems.refusal(shape, settings.path, obstacle)
     shape_files.note_what_differs(listed, chosen, seat, "tune")
     with tune_node.node_tuner(seat, settings.timeout_s) as tuner:

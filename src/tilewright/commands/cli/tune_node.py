@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import TypeVar
 
-from tilewright.commands.bench.node.tuner import RouteTuner
-from tilewright.commands.bench.node.world import Seat, World, joined
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.runtime.workers import one_line
 from tilewright.shapes import Shape
+from tilewright.tuning.collectives import RouteTuner
 from tilewright.tuning.ranking import Ranking
+from tilewright.tuning.world import Seat, World, joined
 
 T = TypeVar("T")
 

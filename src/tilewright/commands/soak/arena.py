@@ -59,7 +59,7 @@ class Slot(NamedTuple):
 
 
 class Arena:
-    """Whatever is no element of a tensor holds poison, so a stray read shows in a result too."""
+    """The soak's allocator. Whatever is no element of a tensor holds poison, so a stray read shows in a result."""
 
     def __init__(self, slots: Mapping[str, Slot], place: torch.device) -> None:
         self._slots, self._starts, end = slots, {}, GUARD_BYTES
@@ -76,7 +76,7 @@ class Arena:
         self._copy.copy_(self._memory)
 
     def assert_only_outputs_changed(self) -> None:
-        """This poisons the outputs."""
+        """Raise AssertionError if anything but the outputs has changed since `remember`. It poisons the outputs."""
         for name, slot in self._slots.items():
             if slot.is_output:
                 poison(self.tensors[name])
@@ -108,7 +108,7 @@ class Arena:
 
 
 def _room(slot: Slot) -> int:
-    """With the band after it."""
+    """The bytes of a slot and the guard band after it."""
     return round_up(slot.bytes, GUARD_BYTES) + GUARD_BYTES
 
 

@@ -1,14 +1,19 @@
-"""The machine that calls are drawn for, and the ways to draw."""
+"""How the soak draws its calls, and what every operation gives it.
+
+A *kind* fixes all that is compiled in. A *setup* adds sizes, a budget, a schedule and memory. A *call* adds data.
+"""
 
 from __future__ import annotations
 
 import math
 import random
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
+from tilewright.commands.soak.arena import Arena
 from tilewright.spec.problem import Device, round_up
 
 T = TypeVar("T", bound=Hashable)
@@ -18,10 +23,10 @@ ALIGNED, EVEN, ODD = 16, 2, 1
 
 
 class Limits(NamedTuple):
-    """They keep a call, with its float64 reference, to a few milliseconds."""
+    """Bounds that keep a call, with its float64 reference, to a few milliseconds."""
 
     elements: int
-    """Of a result, or of an operand."""
+    """The most in a result, or in an operand."""
     depth: int
     products_per_sm: int
 
@@ -30,6 +35,8 @@ _ON_GPU, _ON_CPU = Limits(2**23, 8192, 2**25), Limits(2**12, 320, 2**18)
 
 
 class Site(NamedTuple):
+    """The machine that calls are drawn for."""
+
     place: torch.device
     card: Device
     backends: tuple[str, ...]
@@ -41,7 +48,7 @@ class Site(NamedTuple):
 
 
 class Draw(random.Random):
-    """The same `key` gives the same draws, in any process."""
+    """A random source. The same `key` gives the same draws, in any process."""
 
     def __init__(self, *key: object) -> None:
         super().__init__(repr(key))
@@ -51,14 +58,14 @@ class Draw(random.Random):
         return self.random() < chance
 
     def deal(self, choices: tuple[T, ...]) -> T:
-        """As from a deck of cards, so that every choice comes up however few are drawn."""
+        """Choose without replacement, so that every choice comes up however few are drawn."""
         if not self._decks.get(choices):
             self._decks[choices] = self.sample(choices, len(choices))
         card: T = self._decks[choices].pop()
         return card
 
     def scale(self, least: float, most: float) -> float:
-        """Each order of magnitude is as likely as the next."""
+        """A log-uniform number: each order of magnitude is as likely as the next."""
         return math.exp(self.uniform(math.log(least), math.log(max(least, most))))
 
     def backend(self, site: Site) -> str:
@@ -78,6 +85,39 @@ class Draw(random.Random):
 
 
 def with_grain(length: float, grain: int) -> int:
-    """The next such length. It is never 1, which would leave a matrix with no order."""
+    """The next length with this grain. It is never 1, which would leave a matrix with no order."""
     whole = max(math.ceil(length), 2)
     return round_up(whole, grain) if grain == ALIGNED else round_up(whole + grain, 2 * grain) - grain
+
+
+Results = Mapping[str, Tensor]
+
+
+class Setup(Protocol):
+    """An operation with its sizes and memory. Its `str` describes the call."""
+
+    arena: Arena
+
+    def fill(self, draw: Draw, generator: torch.Generator) -> None:
+        """Give the inputs new values, in place, so that a graph sees them."""
+
+    def run(self) -> Results:
+        """Make the call, and do nothing that a graph could not capture."""
+
+    def check(self, results: Results) -> None:
+        """Raise AssertionError unless they are right for the inputs in `arena.before`."""
+
+
+class Kind(Protocol):
+    @property
+    def family(self) -> str:
+        """Its name in the summary."""
+
+    @property
+    def backend(self) -> str: ...
+
+    @property
+    def variations(self) -> int | None:
+        """How many different setups it may have, if each may select kernels of its own."""
+
+    def set_up(self, draw: Draw, site: Site) -> Setup: ...

@@ -10,11 +10,9 @@ import torch
 
 import tilewright as tw
 from tilewright.commands.bench.cases import DTYPES
-from tilewright.commands.bench.moe_cases import MoeCase, MoeOperands, MoeTensors
-from tilewright.commands.bench.moe_reference import assert_layer_accurate
+from tilewright.commands.bench.moe import MoeCase, MoeOperands, MoeTensors, assert_layer_accurate
 from tilewright.commands.soak.arena import Arena, Layout, Slot
-from tilewright.commands.soak.draws import Draw, Site
-from tilewright.commands.soak.setups import Results
+from tilewright.commands.soak.draws import Draw, Results, Site
 from tilewright.spec.problem import round_up
 
 _NARROWEST = 64
@@ -34,7 +32,7 @@ class LayerKind:
 
     @property
     def variations(self) -> int:
-        """A layer's tiles cannot be pinned."""
+        """Few, as a layer's tiles cannot be pinned and each setup may compile its own."""
         return 1 if self.backward else 2
 
     def set_up(self, draw: Draw, site: Site) -> Layer:
@@ -48,7 +46,7 @@ class LayerKind:
 
 
 def draw_layer_kinds(draw: Draw, site: Site) -> list[LayerKind]:
-    """In bf16, the roundings of a backward pass come too near the reference's tolerance for thousands of calls."""
+    """Draw the kinds of layers. Those with gradients are fp16, as bf16's rounding comes too near the tolerance."""
     return [
         LayerKind(draw.backend(site), "fp16" if backward else "bf16", gpt_oss, backward)
         for backward in (True, False)

@@ -38,7 +38,7 @@ class Reading(NamedTuple):
 
 
 def read_memory(place: torch.device, kernels: int) -> Reading:
-    """With no call's tensors alive."""
+    """Read the gauges. No call's tensors may be alive."""
     eager.forget()
     gc.collect()
     used = {HOST: _resident_bytes()}

@@ -9,14 +9,16 @@ import torch
 
 from tilewright.commands.soak.arena import Layout, Slot, Spacing
 from tilewright.commands.soak.draws import ALIGNED, EVEN, ODD, Draw
-from tilewright.commands.soak.setups import short_name
+from tilewright.measure.workload import Workload
+from tilewright.shapes.describing import shape_of
 from tilewright.spec.activation_table import ACTIVATIONS
 from tilewright.spec.activations import resolve
-from tilewright.spec.problem import Gated, Scaling
-from tilewright.spec.scaling import matrix_shapes
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Cut, EightBit, Epilogue, Gated, Groups, Problem, Scaling, dtype_name
 
 DENSE_FORMS = ("matmul", "linear", "batched")
-GROUPED_FORMS = ("rows", "depth", "columns", "slabs", "masked")
+_CUTS: dict[str, Cut] = {"rows": "rows", "depth": "depth", "columns": "rows", "slabs": "slabs", "masked": "slabs"}
+GROUPED_FORMS = tuple(_CUTS)
 
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 _E4M3, _E5M2, _INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
@@ -37,7 +39,7 @@ class Precision(NamedTuple):
 
     def __str__(self) -> str:
         scalings = f" scaled by {' and '.join(self.scalings)}" if self.scalings else ""
-        return f"{short_name(self.a)} @ {short_name(self.b)}{scalings}{', fast_accum' * self.fast_accum}"
+        return f"{dtype_name(self.a)} @ {dtype_name(self.b)}{scalings}{', fast_accum' * self.fast_accum}"
 
     @property
     def is_eight_bit(self) -> bool:
@@ -58,7 +60,7 @@ FP8 = (
 
 
 class Sizes(NamedTuple):
-    """`m`, `n` and `k` are whole dimensions, which groups may share out."""
+    """The sizes of a product. `m`, `n` and `k` are whole dimensions, which groups may share out."""
 
     m: int
     n: int
@@ -70,6 +72,8 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Operands:
+    """All about a product's tensors and epilogue but their sizes."""
+
     form: str
     precision: Precision
     a: Layout
@@ -97,12 +101,12 @@ class Operands:
 
     def __str__(self) -> str:
         words = (
-            f"{self.precision} to {short_name(self.out_dtype)}, a in {self.a}, b in {self.b}",
+            f"{self.precision} to {dtype_name(self.out_dtype)}, a in {self.a}, b in {self.b}",
             "no out" if self.allocates else f"out in {self.out}",
             self.activation,
             self.alpha != 1 and f"alpha {self.alpha}",
-            self.bias and f"{short_name(self.bias)} bias",
-            self.c and ("c is out" if self.in_place else f"{short_name(self.c)} c"),
+            self.bias and f"{dtype_name(self.bias)} bias",
+            self.c and ("c is out" if self.in_place else f"{dtype_name(self.c)} c"),
             self.keeps_preact and "preact_out",
             self.shares_b and "one b",
             self.bounds and f"{self.bounds}{' on the host' * self.bounds_on_host}",
@@ -123,43 +127,49 @@ class Operands:
     def has_stacked_result(self) -> bool:
         return self.form in ("batched", "depth", "slabs", "masked")
 
-    def slots(self, sizes: Sizes) -> dict[str, Slot]:
-        """By the names of the call's arguments."""
-        (m, n, k, count, weights), form, precision = sizes, self.form, self.precision
-        a_stack = (weights,) if form == "columns" else (count,) * (form in ("batched", "slabs", "masked"))
-        b_stack = (weights,) * (form in ("batched", "rows", "slabs", "masked") and not self.shares_b)
-        rows = (*(count,) * self.has_stacked_result, m)
-        result = (*rows, n // 2 if self.is_gated else n)
-        slots = {"a": Slot((*a_stack, m, k), precision.a, self.a), "b": Slot((*b_stack, k, n), precision.b, self.b)}
-        if not self.allocates:
-            slots["out"] = Slot(result, self.out_dtype, self.out, is_output=True)
-        if self.keeps_preact:
-            slots["preact_out"] = Slot((*rows, n), self.out_dtype, self.out, is_output=True)
-        if self.c and not self.in_place:
-            slots["c"] = Slot(result, self.c, self.out)
-        if self.bias:
-            slots["bias"] = Slot((*(weights,) * self.is_grouped, m if form == "columns" else n), self.bias)
+    def workload(self, sizes: Sizes, beta: float) -> Workload:
+        (m, n, k, count, weights), precision = sizes, self.precision
+        preact = self.out_dtype if self.keeps_preact else None
+        problem = Problem(
+            m,
+            n,
+            k,
+            count,
+            precision.a,
+            self.out_dtype,
+            epilogue=Epilogue(self.alpha != 1, self.bias, resolve(self.activation), self.c, preact),
+            groups=Groups(_CUTS[self.form], count, weights, ragged=self.form != "slabs") if self.is_grouped else None,
+            eight_bit=EightBit(*precision[1:]) if precision.is_eight_bit else None,
+        )
+        return Workload(
+            shape_of(problem, Request())._replace(weights=weights if self.has_indices else None),
+            factors=(self.alpha, beta),
+            in_place=self.in_place,
+            shares_b=self.shares_b,
+            cuts_columns=self.form == "columns",
+        )
+
+    def slots(self, workload: Workload) -> dict[str, Slot]:
+        """Where the arena is to put a workload's tensors, by the names of the call's arguments."""
+        layouts = {"a": self.a, "b": self.b, "c": self.out, "out": self.out, "preact_out": self.out}
+        slots = {
+            name: Slot(spec.shape, spec.dtype, layouts.get(name, Layout()), is_output=name in ("out", "preact_out"))
+            for name, spec in workload.specs.items()
+        }
         if self.backward:
-            slots["out_grad"] = Slot(result, self.out_dtype)
-        if self.bounds and not self.bounds_on_host:
-            slots[self.bounds] = Slot((count,), torch.int32)
+            slots["out_grad"] = Slot(slots["out"].shape, self.out_dtype)
+        if self.allocates:
+            del slots["out"]
+        if self.bounds:
+            bounds = slots.pop("bounds")
+            slots |= {} if self.bounds_on_host else {self.bounds: bounds}
         if self.has_indices:
-            slots["weight_indices"] = Slot((count,), torch.int64)
-        if precision.scalings:
-            restarts = (count - 1) * (form == "depth")
-            slots["scale_a"] = Slot(_scale_shape(precision.scalings[0], a_stack, m, k, restarts), _FP32)
-            *stack, lines, blocks = _scale_shape(precision.scalings[1], b_stack, n, k, restarts)
-            slots["scale_b"] = Slot((*stack, blocks, lines), _FP32)
+            slots["weight_indices"] = slots["weight_indices"]._replace(dtype=torch.int64)
         return slots
 
 
-def _scale_shape(scaling: Scaling, stack: tuple[int, ...], lines: int, depth: int, restarts: int) -> tuple[int, ...]:
-    rows, blocks = matrix_shapes(lines, depth)[scaling]
-    return (1, 1) if scaling == "tensor" else (*stack, rows, blocks + restarts * (scaling != "row"))
-
-
 def draw_operands(draw: Draw, form: str, precision: Precision) -> Operands:
-    """Any layouts, and any epilogue."""
+    """Draw any layouts, and any epilogue."""
     operands = _draw_plain(draw, form, precision)
     if operands.out_dtype != torch.int32:
         operands = _with_epilogue(draw, operands)
@@ -174,7 +184,7 @@ def draw_operands(draw: Draw, form: str, precision: Precision) -> Operands:
 
 
 def draw_differentiable(draw: Draw, form: str) -> Operands:
-    """With no activation, each gradient is one product of the inputs, and so has the bound of one."""
+    """Draw a product with gradients. With no activation, each is one product, and so has the bound of one."""
     operands = _draw_plain(draw, form, draw.deal(SIXTEEN_BIT))
     bias = operands.out_dtype if form == "linear" else None
     return replace(operands, bias=bias, allocates=True, backward=True)

@@ -9,10 +9,9 @@ import torch
 
 import tilewright as tw
 from tilewright.commands.soak.arena import Arena, Layout, Slot, bits
-from tilewright.commands.soak.draws import ALIGNED, ODD, Draw, Site, with_grain
-from tilewright.commands.soak.setups import Results, short_name
+from tilewright.commands.soak.draws import ALIGNED, ODD, Draw, Results, Site, with_grain
 from tilewright.lowering.quantize import on_torch
-from tilewright.spec.problem import INPUT_DTYPES, SCALE_BLOCK, Scaling
+from tilewright.spec.problem import INPUT_DTYPES, SCALE_BLOCK, Scaling, dtype_name
 
 _SCALINGS: dict[Scaling, str | tuple[int, int]] = {
     "tensor": "tensor",
@@ -61,7 +60,7 @@ class Quantizing:
 
     def __str__(self) -> str:
         kind = self._kind
-        dtypes = f"{short_name(kind.source)} in {kind.layout} to {short_name(kind.target)}"
+        dtypes = f"{dtype_name(kind.source)} in {kind.layout} to {dtype_name(kind.target)}"
         return f"{self._rows}x{kind.width}; {dtypes}, scaled by {kind.scaling}; {kind.backend}, sms={self._sms}"
 
     def fill(self, draw: Draw, generator: torch.Generator) -> None:

@@ -1,4 +1,4 @@
-"""Run a script: several setups at a time, whose calls are in flight together and are then checked one by one."""
+"""Run a script on two streams: several setups at a time, whose calls are in flight together and then checked."""
 
 from __future__ import annotations
 
@@ -7,19 +7,91 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+
+import torch
 
 from tilewright.commands.soak import memory
 from tilewright.commands.soak.arena import POISON, bits, poison
-from tilewright.commands.soak.compiling import KernelCount, rehearse
-from tilewright.commands.soak.lanes import LANES, Launch, lanes_on
-from tilewright.commands.soak.script import CALLS_PER_SETUP, Scene, Script
-from tilewright.commands.soak.setups import Results, Setup
+from tilewright.commands.soak.draws import Results, Setup
+from tilewright.commands.soak.script import CALLS_PER_SETUP, KernelCount, Scene, Script, rehearse
 from tilewright.commands.soak.watchdog import Watchdog
 from tilewright.runtime.workers import one_line
 
 SCENES_AT_ONCE = 12
 MOST_REPORTED = 8
+STREAMS = 2
+_HOLD_CYCLES = 4_000_000
+"""About 2 ms, in which the host queues the calls of a turn."""
+
+Launch = Callable[[], Results]
+
+
+class Streams:
+    """Two streams, and graphs on them. This base is for a CPU, where the same calls run in turn."""
+
+    def hold(self) -> None:
+        """Start both streams at one moment, a little after all that the current stream has queued."""
+
+    def is_held(self) -> bool:
+        return False
+
+    def on(self, stream: int) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def capture(self, stream: int, launch: Launch) -> Launch:
+        """Capture a graph. Those of a stream share memory, so replay them on it, in the order of capture."""
+        return launch
+
+    def drain(self) -> None:
+        """Wait for all work."""
+
+
+class CudaStreams(Streams):
+    def __init__(self) -> None:
+        self._streams = [torch.cuda.Stream() for _ in range(STREAMS)]
+        self._release = torch.cuda.Event()
+        self._pools = [torch.cuda.graph_pool_handle() for _ in range(STREAMS)]
+        self._last_graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        """A pool cannot be used again once its last graph is gone."""
+
+    def hold(self) -> None:
+        # Without a backlog, each call would finish before the next is issued.
+        torch.cuda._sleep(_HOLD_CYCLES)
+        self._release.record()
+        for stream in self._streams:
+            stream.wait_event(self._release)
+
+    def is_held(self) -> bool:
+        return not self._release.query()
+
+    def on(self, stream: int) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._streams[stream])
+
+    def capture(self, stream: int, launch: Launch) -> Launch:
+        graph = torch.cuda.CUDAGraph()
+        # The bare calls, since `torch.cuda.graph` would empty the allocator's cache each time.
+        with self.on(stream):
+            graph.capture_begin(self._pools[stream])
+            try:
+                results = launch()
+            finally:
+                graph.capture_end()
+                self._last_graphs[stream] = graph
+
+        def replay() -> Results:
+            graph.replay()
+            return results
+
+        return replay
+
+    def drain(self) -> None:
+        torch.cuda.synchronize()
+
+
+def streams_on(place: torch.device) -> Streams:
+    return CudaStreams() if place.type == "cuda" else Streams()
 
 
 @dataclass
@@ -41,19 +113,19 @@ class Tally:
 
 
 class _DeviceFault(Exception):
-    """After one, nothing more can run in this process."""
+    """An error of the GPU, after which nothing more can run in this process."""
 
 
 class Soak:
-    """`report` is given each of the first few failures, as it happens."""
+    """One run of a script. `report` is given each of the first few failures, as it happens."""
 
     def __init__(self, script: Script, report: Callable[[str], None]) -> None:
         self.tally = Tally()
         self._script, self._report = script, report
-        self._lanes, self._watchdog = lanes_on(script.site.place), Watchdog()
+        self._streams, self._watchdog = streams_on(script.site.place), Watchdog()
 
     def run(self, calls: range, seconds: float = math.inf, progress: Callable[[], None] = lambda: None) -> Tally:
-        """`calls` begins with the first of a setup. No more are begun after `seconds`, which include compiling."""
+        """Make `calls`, which start at a setup's first. None begins after `seconds`, which include compiling."""
         tally, start = self.tally, time.monotonic()
         scenes = range(calls.start // CALLS_PER_SETUP, math.ceil(calls.stop / CALLS_PER_SETUP))
         with contextlib.ExitStack() as stack:
@@ -93,7 +165,7 @@ class Soak:
             for scene in scenes:
                 if scene.is_replayed and turn == 1:
                     with self._attempting(scene, turn):
-                        launches[scene.number] = self._lanes.capture(_lane(scene, turn), scene.setup.run)
+                        launches[scene.number] = self._streams.capture(_stream_of(scene, turn), scene.setup.run)
             for scene, results in self._launch_all(scenes, launches, turn):
                 with self._attempting(scene, turn):
                     _check(scene.setup, results)
@@ -101,20 +173,20 @@ class Soak:
     def _launch_all(
         self, scenes: Sequence[Scene], launches: dict[int, Launch], turn: int
     ) -> list[tuple[Scene, Results]]:
-        """On new data, and to the end."""
-        lanes, tally, launched = self._lanes, self.tally, []
+        """Run each scene's call on new data, and wait for them all."""
+        streams, tally, launched = self._streams, self.tally, []
         with self._awaiting_device(scenes, turn):
             for scene in scenes:
                 self._script.fill(scene, turn)
-            lanes.hold()
+            streams.hold()
             for scene in scenes:
-                with self._attempting(scene, turn), lanes.on(_lane(scene, turn)):
+                with self._attempting(scene, turn), streams.on(_stream_of(scene, turn)):
                     launched.append((scene, launches[scene.number]()))
                 tally.families[scene.kind.family] += 1
                 tally.backends[scene.kind.backend] += 1
                 tally.replayed += launches[scene.number] != scene.setup.run
-                tally.backlogged += lanes.is_held()
-            lanes.drain()
+                tally.backlogged += streams.is_held()
+            streams.drain()
         return launched
 
     @contextlib.contextmanager
@@ -128,7 +200,7 @@ class Soak:
 
     @contextlib.contextmanager
     def _awaiting_device(self, scenes: Sequence[Scene], turn: int) -> Iterator[None]:
-        """The device does not say which call is at fault. Events between them would, but might keep them apart."""
+        """Blame a fault of the GPU on all calls in flight. Events would tell which, but might keep them apart."""
 
         def in_flight() -> str:
             return "\n".join(["one of the calls in flight", *(self._script.describe(each, turn) for each in scenes)])
@@ -145,9 +217,9 @@ class Soak:
             self._report(f"FAILED {description}")
 
 
-def _lane(scene: Scene, turn: int) -> int:
-    """A prepared call changes streams each time, and a graph keeps to its own."""
-    return (scene.number + (0 if scene.is_replayed else turn)) % LANES
+def _stream_of(scene: Scene, turn: int) -> int:
+    """The stream of a call. A prepared call changes streams each time, and a graph keeps to its own."""
+    return (scene.number + (0 if scene.is_replayed else turn)) % STREAMS
 
 
 def _check(setup: Setup, results: Results) -> None:

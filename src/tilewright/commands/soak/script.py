@@ -1,16 +1,19 @@
-"""The calls that a seed stands for. Any one can be made again without those before it."""
+"""The calls that a seed stands for, and compiling their kernels ahead. Any call can be made again by itself."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.commands.soak.draws import Draw, Site
+from tilewright.commands.soak.draws import Draw, Kind, Setup, Site
 from tilewright.commands.soak.expert_layers import draw_layer_kinds
-from tilewright.commands.soak.product_kinds import draw_product_kinds
+from tilewright.commands.soak.products import draw_product_kinds
 from tilewright.commands.soak.quantizing import draw_quantize_kinds
-from tilewright.commands.soak.setups import Kind, Setup
+from tilewright.commands.soak.watchdog import HOST_PATIENCE_S, Watchdog
+from tilewright.runtime.workers import Pool, report
 
 CALLS_PER_SETUP = 4
 """The first is planned and bound. The others patch a prepared call, or replay a graph."""
@@ -30,7 +33,7 @@ class Scene(NamedTuple):
 
 
 class Script:
-    """It goes through all the kinds again and again, each time in a new order."""
+    """The soak's calls for one seed. It goes through all the kinds again and again, each time in a new order."""
 
     def __init__(self, seed: int, site: Site) -> None:
         self.seed, self.site = seed, site
@@ -73,3 +76,54 @@ class Script:
         index = Draw(self.seed, "order", cycle).sample(range(count), count)[place]
         variations = self.kinds[index].variations
         return index, cycle % variations if variations else cycle
+
+
+def rehearse(script: Script, scenes: range) -> list[str]:
+    """Have workers make each different call once, unchecked, which fills Triton's cache. Returns their faults.
+
+    Plans would name only the products' kernels. A call also finds those of its gradients, its sort and its passes.
+    """
+    jobs = [(script, numbers) for numbers in script.distinct_scenes(scenes)]
+    with contextlib.closing(Pool()) as pool:
+        return [fault for _, fault in pool.run_each(_call_each, jobs, 2 * HOST_PATIENCE_S) if fault]
+
+
+def _call_each(script: Script, numbers: Sequence[int]) -> None:
+    with Watchdog() as watchdog:
+        for number in numbers:
+            _call(script, number, watchdog)
+            report()
+
+
+def _call(script: Script, number: int, watchdog: Watchdog) -> None:
+    scene = script.scene(number)
+    script.fill(scene, 0)
+    with watchdog.watching(lambda: script.describe(scene, 0)), contextlib.suppress(Exception):
+        scene.setup.run()  # if it raises, it will again, where it is reported
+    if script.site.place.type == "cuda":
+        with watchdog.watching(lambda: script.describe(scene, 0), on_device=True):
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError as error:
+                raise RuntimeError(f"{script.describe(scene, 0)}: {error}") from None
+
+
+class KernelCount:
+    """Counts the kernels that this process loads, and those among them that it has to compile itself."""
+
+    def __init__(self) -> None:
+        self.used = self.late = 0
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        from triton import knobs  # the command must start without Triton
+
+        earlier, knobs.compilation.listener = knobs.compilation.listener, self._count
+        try:
+            yield
+        finally:
+            knobs.compilation.listener = earlier
+
+    def _count(self, *, cache_hit: bool, **_: Any) -> None:
+        self.used += 1
+        self.late += not cache_hit

@@ -31,7 +31,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self, describe: Callable[[], str], on_device: bool = False) -> Iterator[None]:
-        """Time spent in an inner watch does not count against an outer one."""
+        """Watch a block for a hang. Time spent in an inner watch does not count against an outer one."""
         outer = self._watched
         self._watched = (time.monotonic(), DEVICE_PATIENCE_S if on_device else HOST_PATIENCE_S, describe)
         try:
@@ -44,7 +44,7 @@ class Watchdog:
             self._exit_if_overdue()
 
     def _exit_if_overdue(self) -> None:
-        """Its locals must end with it: a description holds a call's tensors, which would count as growth."""
+        """Look once. No local may outlive this, as a description holds tensors, which would count as growth."""
         if watched := self._watched:
             start, patience_s, describe = watched
             if time.monotonic() - start > patience_s:

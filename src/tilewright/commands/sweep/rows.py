@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.commands.sweep.results import Row, Trial
+from tilewright.measure.workload import Workload
 from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.space import Space
@@ -14,9 +15,8 @@ from tilewright.shapes import Shape
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import Device
 from tilewright.tuning import search
-from tilewright.tuning.products import Product
-from tilewright.tuning.referee import CannotRace, Outcome, Referee
 from tilewright.tuning.trials import QUICK
+from tilewright.tuning.worker import CannotRace, Outcome, TuningWorker
 
 PLANS = ("one", "menu", "exhaustive")
 _MENU_PLANS, _HOPELESS = 16, 2.0
@@ -29,7 +29,7 @@ _Outcomes = Iterator[tuple[Row, Outcome | CannotRace]]
 
 class _Planned(NamedTuple):
     row: Row
-    product: Product
+    product: Workload
     plans: list[Plan]
 
 
@@ -38,7 +38,7 @@ def predicted(numbered: Numbered, device: Device, model: Model) -> Row:
 
 
 def measured(
-    batch: Sequence[Numbered], referee: Referee, model: Model, plans: str, progress: search.Progress
+    batch: Sequence[Numbered], referee: TuningWorker, model: Model, plans: str, progress: search.Progress
 ) -> Iterator[Row]:
     """Raises CannotRace once nothing at all can be timed."""
     planned = [_plan(numbered, referee.device, model, plans) for numbered in batch]
@@ -55,7 +55,7 @@ def measured(
         yield row
 
 
-def _raced(planned: list[_Planned], referee: Referee, progress: search.Progress) -> _Outcomes:
+def _raced(planned: list[_Planned], referee: TuningWorker, progress: search.Progress) -> _Outcomes:
     """All are compiled first, on all cores."""
     broken = referee.compile([(each.product, each.plans) for each in planned], progress)
     for (row, product, entrants), failures in zip(planned, broken, strict=True):
@@ -67,7 +67,7 @@ def _raced(planned: list[_Planned], referee: Referee, progress: search.Progress)
             yield row, outcome._replace(failures=failures | outcome.failures)
 
 
-def _searched(planned: list[_Planned], referee: Referee, progress: search.Progress) -> _Outcomes:
+def _searched(planned: list[_Planned], referee: TuningWorker, progress: search.Progress) -> _Outcomes:
     for start in range(0, len(planned), _SEARCHES_ABREAST):
         rows, products, _ = zip(*planned[start : start + _SEARCHES_ABREAST], strict=True)
         for place, found in search.search_abreast(referee, products, search.EXHAUSTIVE, progress=progress):
@@ -80,7 +80,7 @@ def _searched(planned: list[_Planned], referee: Referee, progress: search.Progre
 def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Planned:
     """Tuning records are left out: a sweep judges the planner."""
     position, shape = numbered
-    product = Product(shape)
+    product = Workload(shape)
     try:
         problem, request = at_capacity(product.problem_on(device)), product.request_on(device)
         family = planner.kernel_backend(problem, device, request)

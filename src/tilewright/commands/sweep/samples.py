@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tilewright.commands.sweep.results import Row
+from tilewright.measure.workload import Workload
 from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.planner import Candidate
 from tilewright.planning.work import Work, at_capacity
 from tilewright.spec.problem import Device, Problem
 from tilewright.spec.schedule_table import definition_of
-from tilewright.tuning.products import Product
 
 _ONE_IN = 5
 
@@ -58,7 +58,7 @@ def samples_of(rows: Iterable[Row], device: Device) -> Iterator[Sample]:
     for row in rows:
         if row.shape.groups or row.shape.is_eight_bit or row.shape.schedule != "auto" or len(row.trials) < 2:
             continue
-        product, timed = Product(row.shape), []
+        product, timed = Workload(row.shape), []
         try:
             problem, request = at_capacity(product.problem_on(device)), product.request_on(device)
             for plan, _, us in row.trials:

@@ -1,13 +1,16 @@
-"""A case is a model of transformers with random weights, and what it is to do."""
+"""A model of transformers with random weights as a case, and the products in its step."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
-from tilewright.commands.bench.cases import DTYPES
+from tilewright.commands.bench.candidates import Candidate, ours
+from tilewright.commands.bench.cases import DTYPES, Case
+from tilewright.commands.bench.moe import MoeCase, moe_ours
 
 Model = Any
 """A causal language model of transformers."""
@@ -103,3 +106,51 @@ WHOLE_MODELS = (
     ModelCase("Llama-3 8B, 4 layers", LLAMA3_8B, "training", batch=4, length=2048),
     ModelCase("Llama-3 8B, 4 layers", LLAMA3_8B, "decoding", batch=32, length=128, steps=32),
 )
+
+
+def products_of(case: ModelCase, model: Model, linears: bool = True) -> list[Candidate]:
+    """The distinct products in a switched model's step. A prompt's are left out, as they are not timed."""
+    tokens = case.batch * (case.length if case.trains else 1)
+    dense = dict.fromkeys(_linear_products(case, model, tokens)) if linears else {}
+    products: list[Candidate] = [ours(product, "auto") for product in dense]
+    if case.has_experts:
+        products.append(moe_ours(_expert_layer(case, tokens), "auto"))
+    return products
+
+
+def plan_summaries(case: ModelCase, products: list[Candidate], device: torch.device | str) -> dict[str, str]:
+    summaries: dict[str, str] = {}
+    for product in products:
+        plans = product.plans(device)
+        if isinstance(product.case, MoeCase):
+            summaries |= {f"experts {name}": plan.summary for name, plan in plans.items()}
+        else:
+            summaries[str(product.case)] = plans[""].summary
+    return summaries
+
+
+def _linear_products(case: ModelCase, model: Model, m: int) -> Iterator[Case]:
+    from transformers.pytorch_utils import Conv1D
+
+    for layer in (each for each in model.modules() if isinstance(each, (torch.nn.Linear, Conv1D))):
+        rows, columns = layer.weight.shape
+        if isinstance(layer, Conv1D):
+            n, k, forward, dgrad = columns, rows, "row-row", "row-col"
+        else:
+            n, k, forward, dgrad = rows, columns, "row-col", "row-row"
+        yield Case(m, n, k, dtype=case.dtype, layout=forward, bias=layer.bias is not None)
+        if case.trains:
+            yield Case(m, k, n, dtype=case.dtype, layout=dgrad)
+            yield Case(rows, columns, m, dtype=case.dtype, layout="col-row")
+
+
+def _expert_layer(case: ModelCase, tokens: int) -> MoeCase:
+    return MoeCase(
+        tokens,
+        experts=case.config["num_experts"],
+        top_k=case.config["num_experts_per_tok"],
+        hidden=case.config["hidden_size"],
+        intermediate=case.config["moe_intermediate_size"],
+        backward=case.trains,
+        dtype=case.dtype,
+    )

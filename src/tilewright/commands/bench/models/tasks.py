@@ -1,17 +1,67 @@
-"""What a model does in a race: once for results to compare, and then against the clock."""
+"""What the stock model and its switched twins do in a race: agree in their results, then run against the clock."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from tilewright.commands.bench.models.agreement import Results, seeded_routing
-from tilewright.commands.bench.models.cases import Model, ModelCase
-from tilewright.measure.timing import ROUNDS, elapsed_us
+import tilewright as tw
+from tilewright.commands.bench.candidates import Role
+from tilewright.commands.bench.models.cases import Model, ModelCase, plan_summaries, products_of
+from tilewright.commands.bench.results import Timing
+from tilewright.measure.timing import ROUNDS, elapsed_us, in_turns
+
+Results = Mapping[str, Mapping[str, Tensor]]
+"""Tensors by kind, which is logits or gradients, and by name."""
+
+TOLERANCES = {"logits": 0.05, "gradients": 0.1}
+"""Of a tensor's norm plus that of a typical one of its kind, since a small gradient may be mostly rounding.
+
+At Llama's width, bf16 alone moves the logits by 0.01 of this, and the first layer's gradients by 0.03.
+"""
+
+
+def assert_agree(results: Results, stock: Results) -> None:
+    for kind, tensors in stock.items():
+        norms = {name: _norm(tensor) for name, tensor in tensors.items()}
+        typical = statistics.median(norms.values())
+        for name, tensor in tensors.items():
+            error = _norm(results[kind][name] - tensor)
+            if not error <= TOLERANCES[kind] * (norms[name] + typical):
+                raise AssertionError(
+                    f"the {kind} of {name} are {error:.3g} away from stock's, whose norm is {norms[name]:.3g}"
+                )
+
+
+@contextlib.contextmanager
+def seeded_routing(model: Model) -> Iterator[None]:
+    """Draw each token's experts from a seed. Otherwise a rounding that breaks a near tie would change its result.
+
+    The routing weights still come from the router, which so keeps its gradient.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def reroute(router: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        logits, weights, ids = outputs
+        ids = torch.rand(logits.shape, generator=generator).topk(ids.shape[1]).indices.to(ids.device)
+        return logits, logits.gather(1, ids).softmax(1, dtype=torch.float32).to(weights.dtype), ids
+
+    with contextlib.ExitStack() as hooks:
+        for block in model.modules():
+            if hasattr(block, "experts"):
+                hooks.enter_context(block.gate.register_forward_hook(reroute))
+        yield
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float32))
 
 
 class Sample(NamedTuple):
@@ -69,7 +119,7 @@ class Decoding:
         return {"logits": logits}
 
     def sample(self, model: Model) -> Sample:
-        """From each step's logits to the next ones, starting at the prompt's."""
+        """Time each step from its logits to the next ones, starting at the prompt's."""
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + self._steps)]
         experts = []
 
@@ -85,7 +135,7 @@ class Decoding:
 
     def _generate(self, model: Model, on_logits: Callable[[int, Tensor], object]) -> None:
         def dictate(sequences: Tensor, scores: Tensor) -> Tensor:
-            """Left alone, two models would part at the first near tie, and then do different work."""
+            """Force the next token, or two models would part at the first near tie, and then do different work."""
             position = sequences.shape[1]
             step = position - self._prompt.shape[1]
             on_logits(step, scores)
@@ -104,3 +154,59 @@ class Decoding:
 
 
 TASKS: dict[str, Callable[[ModelCase, Model, Tensor], Task]] = {"training": Training, "decoding": Decoding}
+
+
+class ModelCandidate(NamedTuple):
+    name: str
+    role: Role
+    model: Model
+
+
+def switched_twins(case: ModelCase, stock: Model) -> Iterator[ModelCandidate]:
+    import tilewright.compat.transformers  # noqa: F401
+
+    def twin() -> Model:
+        shared = {id(tensor): tensor for tensor in itertools.chain(stock.parameters(), stock.buffers())}
+        model = copy.deepcopy(stock, shared)
+        if case.has_experts:
+            model.set_experts_implementation("tilewright")
+        return model
+
+    yield ModelCandidate("ours", "ours", tw.nn.convert(twin()))
+    if case.has_experts:
+        yield ModelCandidate("experts only", "extra", twin())
+
+
+def time_in_turns(case: ModelCase, task: Task, candidates: Sequence[ModelCandidate]) -> dict[str, Timing]:
+    """Time a step of each model. The first round only warms up."""
+    models = {candidate.name: candidate.model for candidate in candidates}
+    samples = in_turns(models, 1 + task.rounds, lambda name, turn: task.sample(models[name]))
+    times = steady_step_us([samples[candidate.name][1:] for candidate in candidates])
+    return {
+        candidate.name: _timing(case, candidate, us, samples[candidate.name][-1].experts)
+        for candidate, us in zip(candidates, times, strict=True)
+    }
+
+
+def steady_step_us(samples: Sequence[Sequence[Sample]]) -> list[float]:
+    """For each candidate's rounds, the mean over the steps of each one's median.
+
+    The host's speed wanders, so candidates' own medians could come from a fast spell and a slow one. Each is instead
+    the median of its share of the time that all took in the same round, times the median of that total.
+    """
+    us = torch.tensor([[sample.steps_us for sample in rounds] for rounds in samples], dtype=torch.float64)
+    totals = us.sum(0)
+    return ((us / totals).quantile(0.5, dim=1) * totals.quantile(0.5, dim=0)).mean(1).tolist()
+
+
+def _timing(case: ModelCase, candidate: ModelCandidate, us: float, experts: str) -> Timing:
+    model = candidate.model
+    converted = candidate.role == "ours"
+    what_ran = [f"{experts} experts"] if case.has_experts else []
+    what_ran.append("tw.nn linears" if converted else "torch linears")
+    if candidate.role == "baseline":
+        return Timing(candidate.role, us, ", ".join([*what_ran, f"{model.config._attn_implementation} attention"]))
+    plans = plan_summaries(case, products_of(case, model, linears=converted), model.device)
+    on_kernels = sum(summary != "torch" for summary in plans.values())
+    what_ran.append(f"our kernels for {on_kernels} of {len(plans)} products")
+    return Timing(candidate.role, us, ", ".join(what_ran), products=plans)

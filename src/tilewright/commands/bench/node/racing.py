@@ -1,4 +1,4 @@
-"""Check and time one case on all ranks. Each decision rests on what all have gathered."""
+"""Check and time one case on all ranks, and say what limits it. Each decision rests on what all have gathered."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 
 import tilewright as tw
-from tilewright.commands.bench.collective_cases import CollectiveCase
-from tilewright.commands.bench.contenders import Role
+from tilewright.commands.bench.candidates import Role
+from tilewright.commands.bench.cases import CollectiveCase
 from tilewright.commands.bench.lone_rank import LoneRank
-from tilewright.commands.bench.node import checking, torch_fused, verdict, ways
+from tilewright.commands.bench.node import ways
 from tilewright.commands.bench.node.results import (
     AUTO,
     COLLECTIVE,
@@ -29,11 +29,11 @@ from tilewright.commands.bench.node.results import (
     NodeRow,
 )
 from tilewright.commands.bench.node.ways import Inputs
-from tilewright.commands.bench.node.world import Failure, World
 from tilewright.commands.bench.results import Timing
-from tilewright.distributed.contest import choose
 from tilewright.distributed.routes import FUSED, WHOLE, Route
-from tilewright.measure.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, interleaved_samples
+from tilewright.distributed.tuning import choose
+from tilewright.measure.timing import REPLAY_US, elapsed_on_host_us, elapsed_us, in_turns
+from tilewright.tuning.world import Failure, World
 
 ROUNDS = 12
 _ROUNDS_ON_GLOO = 3
@@ -51,7 +51,7 @@ Call = Callable[[Inputs], object]
 
 
 class CaseRace:
-    """A wrong result goes into the row. `Failure` means that the ranks may be out of step, and must stop."""
+    """One case's race. A wrong result goes into the row; `Failure` means that the ranks must stop."""
 
     def __init__(self, world: World, case: CollectiveCase, backend: str, row: NodeRow) -> None:
         self._world, self._seat, self._case, self._backend, self._row = world, world.seat, case, backend, row
@@ -83,7 +83,7 @@ class CaseRace:
 
     def _admit(self, name: str, way: ways.Way) -> None:
         def check() -> str | None:
-            error = checking.find_error(self._case, self._seat, way, self._inputs[0], self._generator)
+            error = ways.find_error(self._case, self._seat, way, self._inputs[0], self._generator)
             if name in self._routes:
                 ways.assert_took(self._routes[name])
                 tw.distributed.check()
@@ -99,7 +99,7 @@ class CaseRace:
         self._admit(name, lambda inputs: call(inputs.a, inputs.b))
 
     def _admit_pipelined(self) -> None:
-        """The fastest of those that `tune` tries."""
+        """Admit the fastest of the pipelines that `tune` tries."""
         if self._seat.ranks == 1:
             self._row.obstacles[PIPELINED] = "one rank has no transfer to overlap"
             return
@@ -122,7 +122,7 @@ class CaseRace:
             self._calls[NO_LINK] = lambda inputs: lone_rank(inputs.product)
 
     def _checks_without_link(self) -> bool:
-        """Each GPU plays a rank whose peers are in its own memory, so a failure leaves the ranks in step."""
+        """Check the lone rank. Its peers are in each GPU's own memory, so a failure leaves the ranks in step."""
         try:
             self._world.together(lambda: self._lone_rank.check(self._inputs[0].product))
         except Failure as failure:
@@ -134,11 +134,11 @@ class CaseRace:
         return True
 
     def _admit_torch_fused(self) -> None:
-        if obstacle := torch_fused.obstacle(self._case, self._seat):
+        if obstacle := ways.obstacle_to_torch_fused(self._case, self._seat):
             self._row.obstacles[TORCH_FUSED] = obstacle
             return
         try:
-            way = self._world.together(lambda: torch_fused.set_up(self._case))
+            way = self._world.together(lambda: ways.torch_fused(self._case))
             self._world.together(lambda: way(self._inputs[0]))
         except Failure as failure:
             self._row.obstacles[TORCH_FUSED] = str(failure)
@@ -146,7 +146,7 @@ class CaseRace:
             self._admit(TORCH_FUSED, way)
 
     def _time(self) -> dict[str, float]:
-        """Each timed run follows an untimed one, whose collectives bring the ranks into line."""
+        """Time all ways in turns. Each timed run follows an untimed one, which brings the ranks into line."""
         world, calls = self._world, self._calls
         elapsed = elapsed_us if self._seat.on_gpu else elapsed_on_host_us
         rounds = ROUNDS if self._seat.backend == "nccl" else _ROUNDS_ON_GLOO
@@ -154,7 +154,9 @@ class CaseRace:
 
         def slowest(counts: dict[str, int], rounds: int) -> dict[str, float]:
             runs = {name: functools.partial(_repeat, calls[name], rotation, counts[name]) for name in calls}
-            by_rank = world.gather(world.together(lambda: interleaved_samples(runs, rounds, elapsed)))
+            by_rank = world.gather(
+                world.together(lambda: in_turns(runs, rounds, lambda name, turn: elapsed(runs[name])))
+            )
             return {name: slowest_median([each[name] for each in by_rank]) / counts[name] for name in calls}
 
         roughly = slowest(dict.fromkeys(calls, 1), 1)
@@ -173,7 +175,7 @@ class CaseRace:
         if AUTO in us:
             row.kept = str(choose({route: us[name] for name, route in self._routes.items() if name in us}).best)
         row.link_gb_s = sent_bytes / us[COLLECTIVE] / 1e3
-        row.hidden_share, row.limit = verdict.hidden_share(us), verdict.limit(us, sent_bytes)
+        row.hidden_share, row.limit = hidden_share(us), limit(us, sent_bytes)
 
 
 def slowest_median(samples_by_rank: list[list[float]]) -> float:
@@ -183,3 +185,58 @@ def slowest_median(samples_by_rank: list[list[float]]) -> float:
 def _repeat(call: Call, rotation: Iterator[Inputs], count: int) -> None:
     for inputs in itertools.islice(rotation, count):
         call(inputs)
+
+
+Times = Mapping[str, float]
+"""Microseconds, by candidate."""
+
+
+def hidden_share(us: Times) -> float | None:
+    """What the faster overlapping route saves on the faster plain one, as a share of the collective alone."""
+    overlapped = [us[name] for name in (PIPELINED, FUSED_WAY) if name in us]
+    if not overlapped or PAIR not in us:
+        return None
+    return min(max((min(us[PAIR], us.get(AUTO, us[PAIR])) - min(overlapped)) / us[COLLECTIVE], 0.0), 1.0)
+
+
+def limit(us: Times, sent_bytes: int) -> str:
+    """One sentence on what limits a case that sends some bytes, from measured times alone."""
+    gemm, transfer = us[GEMM], us[COLLECTIVE]
+    most = f"so overlap can save {min(gemm, transfer) / (gemm + transfer):.0%} at most"
+    if gemm >= transfer:
+        cause = f"The GEMM limits it: it takes {gemm:.0f} us and the collective {transfer:.0f}, {most}"
+    elif _is_mostly_latency(us):
+        cause = (
+            f"Latency limits it: the collective takes {transfer:.0f} us, and {us[LATENCY]:.0f} with almost no data, "
+            "so there is little transfer to hide"
+        )
+    else:
+        cause = (
+            f"The link limits it: the collective takes {transfer:.0f} us at {_rate(sent_bytes, transfer)} and the "
+            f"GEMM {gemm:.0f}, {most}"
+        )
+    return f"{cause}; {_of_fused(us, sent_bytes)}." if FUSED_WAY in us and PAIR in us else f"{cause}."
+
+
+def _of_fused(us: Times, sent_bytes: int) -> str:
+    fused, pair, unlinked = us[FUSED_WAY], us[PAIR], us.get(NO_LINK)
+    if fused <= pair:
+        return f"fused saves {1 - fused / pair:.0%}"
+    slower = f"fused is {fused / pair - 1:.0%} slower than the pair"
+    if unlinked is None:
+        return slower
+    if unlinked >= pair:
+        return f"{slower} because its kernel takes {unlinked:.0f} us even with no link"
+    slower += f", though its kernel takes only {unlinked:.0f} us with no link, because"
+    if _is_mostly_latency(us):
+        return f"{slower} meeting its peers costs more than so small a transfer does"
+    rates = f"{_rate(sent_bytes, fused)}, where the collective reaches {_rate(sent_bytes, us[COLLECTIVE])}"
+    return f"{slower} it waits for the link or its peers: it sends {rates}"
+
+
+def _is_mostly_latency(us: Times) -> bool:
+    return us[LATENCY] >= us[COLLECTIVE] / 2
+
+
+def _rate(nbytes: int, us: float) -> str:
+    return f"{nbytes / us / 1e3:.3g} GB/s"

@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.commands.bench.cases import DTYPES
-from tilewright.commands.bench.collective_cases import COLLECTIVES, CollectiveCase
+from tilewright.commands.bench.cases import COLLECTIVES, DTYPES, CollectiveCase
 from tilewright.commands.bench.node import ways
-from tilewright.commands.bench.node.world import Seat, World
 from tilewright.commands.bench.results import Figure
 from tilewright.distributed.routes import FUSED, WHOLE, Route, pipelined
+from tilewright.tuning.world import Seat, World
 
 _MOST_TERMS = 2048
 """A sum of so many then has a deviation of 30, and bf16 holds whole numbers up to 256."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tilewright.commands.bench import budget_cases, fp8
+from tilewright.commands.bench import budget, fp8
 from tilewright.commands.bench.results import ALL_PARTS, summarise
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.cli.performance.chart import Bar, draw_speedups
@@ -64,12 +64,12 @@ SUMMARIES: dict[str, Sequence[Line]] = {
         Line("FP8, grouped", "fp8", "`torch._scaled_grouped_mm`", fp8.GROUPED),
     ),
     "budget summary": (
-        Line("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget_cases.CARVE_OUT),
-        Line("On a partition of 64 SMs", "budget", f"{_MM} on its stream", budget_cases.GREEN),
-        Line("Dynamic, beside 16 held SMs", "budget", f"{_MM} there", budget_cases.BESIDE),
-        Line("Static, beside 16 held SMs", "budget", f"{_MM} there", budget_cases.BESIDE, "static"),
-        _aside("Dynamic, on an idle GPU", "budget", "Our static schedule", budget_cases.IDLE),
-        _aside("Grouped, on 16 to 124 SMs", "budget", "Ours on the whole card", budget_cases.PER_SM, ALL_PARTS),
+        Line("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget.CARVE_OUT),
+        Line("On a partition of 64 SMs", "budget", f"{_MM} on its stream", budget.GREEN),
+        Line("Dynamic, beside 16 held SMs", "budget", f"{_MM} there", budget.BESIDE),
+        Line("Static, beside 16 held SMs", "budget", f"{_MM} there", budget.BESIDE, "static"),
+        _aside("Dynamic, on an idle GPU", "budget", "Our static schedule", budget.IDLE),
+        _aside("Grouped, on 16 to 124 SMs", "budget", "Ours on the whole card", budget.PER_SM, ALL_PARTS),
     ),
 }
 

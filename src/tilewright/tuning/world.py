@@ -1,4 +1,4 @@
-"""The processes that run the suite, and how they stay on one path."""
+"""The ranks that torchrun starts for a command, and how they stay in step when one fails."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Seat(NamedTuple):
 
 
 def find_seat() -> Seat:
-    """Raises ValueError if there are GPUs, but too few."""
+    """Read this process's rank and device from torchrun. Raises ValueError if there are GPUs, but too few."""
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -78,7 +78,7 @@ class Failure(RuntimeError):
 
 
 class World:
-    """Ranks agree over a gloo group of their own, which works whatever has become of the GPUs."""
+    """All ranks. They agree over a gloo group of their own, which works whatever has become of the GPUs."""
 
     def __init__(self, seat: Seat, timeout_s: float) -> None:
         self.seat, self._watchdog_s = seat, _WATCHDOG_TIMEOUTS * timeout_s
@@ -95,7 +95,7 @@ class World:
         return values
 
     def rest(self) -> None:
-        """Nothing can hang before the next `gather`, however long that is in coming."""
+        """Stop the watchdog until the next `gather`, however long that is in coming."""
         if self.seat.on_gpu:
             faulthandler.cancel_dump_traceback_later()
 
@@ -110,7 +110,7 @@ class World:
         return "; ".join(f"{each} ({ranks})" for each, ranks in found) or None
 
     def together(self, action: Callable[[], T]) -> T:
-        """Run it to its end on the device too. If it raises on any rank, all raise `Failure`."""
+        """Run `action`, and wait for the device. If it raises on any rank, all raise `Failure`."""
         own = None
         try:
             result = action()
@@ -125,7 +125,7 @@ class World:
 
 @contextlib.contextmanager
 def joined(seat: Seat, longest_wait_s: float = 0.0) -> Iterator[World]:
-    """The default group lasts as long as this. `longest_wait_s` is the timeout of any group that the caller makes."""
+    """Join the default group for a block. `longest_wait_s` is the timeout of any group that the caller makes."""
     timeout_s = max(longest_wait_s, _COLLECTIVE_TIMEOUT_S)
     if seat.on_gpu:
         torch.cuda.set_device(seat.place)
