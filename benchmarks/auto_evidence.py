@@ -16,17 +16,18 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 import tilewright as tw
 from tilewright.measure import timing
-from tilewright.measure.accuracy import worst_deviation
 from tilewright.measure.precompile import precompile
+from tilewright.measure.stand_ins import StandIns
+from tilewright.measure.workload import Workload
 from tilewright.planning import evidence
+from tilewright.shapes import Shape
 
-BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 THIN = [
     (1, 1, 4_194_305, 1),
     (1, 1, 65_537, 1),
@@ -45,22 +46,24 @@ THIN = [
     (21, 21, 21, 8192),
     (9, 30, 13, 4096),
 ]
+EPILOGUES: dict[str, dict[str, Any]] = {
+    "": {},
+    "bias": {"bias": True},
+    "c": {"residual": True},
+    "alpha": {"scaled": True},
+    "wide": {"out_dtype": "fp32"},
+    "bias+c": {"bias": True, "residual": True},
+    "bias+gelu": {"bias": True, "activation": "gelu"},
+    "bias+relu": {"bias": True, "activation": "relu"},
+    "swiglu": {"activation": "swiglu"},
+}
 
 
-class Case(NamedTuple):
-    m: int
-    n: int
-    k: int
-    batch: int = 1
-    dtype: torch.dtype = BF16
-    layout: str = "row-col"
-    epilogue: str = ""
-    """Any of bias, c, alpha, wide (an fp32 result) and an activation's name, joined by +."""
-    scaling: str | None = None
-    tf32: bool = False
+def case(m: int, n: int, k: int, batch: int = 1, epilogue: str = "", scaling: Any = None, **fields: Any) -> Workload:
+    return Workload(Shape(0, m, n, k, batch=batch, scale_a=scaling, scale_b=scaling, **EPILOGUES[epilogue], **fields))
 
 
-def cases(seed: int) -> Iterator[Case]:
+def cases(seed: int) -> Iterator[Workload]:
     pick = random.Random(seed)
 
     def sizes(count: int, odd: bool = False) -> Iterator[tuple[int, int, int]]:
@@ -72,75 +75,57 @@ def cases(seed: int) -> Iterator[Case]:
             n, k = (n + turn % 2, k + 1 - turn % 2) if odd else (n, k)
             yield m if m < 64 else m // 8 * 8, n, k
 
-    for epilogue in ("", "bias", "c", "alpha", "wide", "bias+c", "bias+gelu", "bias+relu", "swiglu"):
-        yield from (Case(*size, epilogue=epilogue) for size in sizes(12))
-    yield from (Case(*size, dtype=FP16, epilogue="bias") for size in sizes(6))
-    yield from (Case(m // 8 + 1, n // 4, k // 4, 16, epilogue="bias") for m, n, k in sizes(6))
+    for epilogue in EPILOGUES:
+        yield from (case(*size, epilogue=epilogue) for size in sizes(12))
+    yield from (case(*size, dtype="fp16", epilogue="bias") for size in sizes(6))
+    yield from (case(m // 8 + 1, n // 4, k // 4, 16, epilogue="bias") for m, n, k in sizes(6))
     for layout in ("row-col", "row-row", "col-row"):
-        yield from (Case(*size, layout=layout) for size in sizes(6, odd=True))
-        for tf32 in (False, True):
-            yield from (Case(*size, dtype=FP32, layout=layout, tf32=tf32) for size in sizes(3))
-            yield from (Case(*size, dtype=FP32, layout=layout, tf32=tf32) for size in sizes(3, odd=True))
-    yield from (Case(*size, epilogue="bias") for size in sizes(6, odd=True))
-    yield from (Case(m // 64 + 33, n // 32 + 1, k // 32 + 1, 64) for m, n, k in sizes(6))
-    for tf32 in (False, True):
-        yield from (Case(*size, dtype=FP32, epilogue="bias+gelu", tf32=tf32) for size in sizes(6))
-    for dtype, scaling in ((FP8, "tensor"), (FP8, "row"), (torch.int8, "row"), (torch.int8, None)):
-        yield from (Case(max(m, 17), n, k, dtype=dtype, scaling=scaling) for m, n, k in sizes(12))
-    yield from (Case(*size, dtype=FP8, epilogue="bias+gelu", scaling="row") for size in sizes(6))
+        yield from (case(*size, layout=layout) for size in sizes(6, odd=True))
+        for dtype in ("fp32", "tf32"):
+            yield from (case(*size, dtype=dtype, layout=layout) for size in sizes(3))
+            yield from (case(*size, dtype=dtype, layout=layout) for size in sizes(3, odd=True))
+    yield from (case(*size, epilogue="bias") for size in sizes(6, odd=True))
+    yield from (case(m // 64 + 33, n // 32 + 1, k // 32 + 1, 64) for m, n, k in sizes(6))
+    for dtype in ("fp32", "tf32"):
+        yield from (case(*size, dtype=dtype, epilogue="bias+gelu") for size in sizes(6))
+    for dtype, scaling in (("e4m3", "tensor"), ("e4m3", "row"), ("int8", "row"), ("int8", None)):
+        yield from (case(max(m, 17), n, k, dtype=dtype, scaling=scaling) for m, n, k in sizes(12))
+    yield from (case(*size, dtype="e4m3", epilogue="bias+gelu", scaling="row") for size in sizes(6))
     for scaling in ("tensor", "row"):
-        yield from (Case(max(m, 2), n, k, dtype=FP8, epilogue="bias", scaling=scaling) for m, n, k in sizes(9))
+        yield from (case(max(m, 2), n, k, dtype="e4m3", epilogue="bias", scaling=scaling) for m, n, k in sizes(9))
     for odd in (False, True):
-        yield from (Case(*size, dtype=FP32, tf32=True) for size in sizes(6, odd))
-    yield from (Case(*size) for size in THIN)
+        yield from (case(*size, dtype="tf32") for size in sizes(6, odd))
+    yield from (case(*size) for size in THIN)
 
 
-def arguments(case: Case, device: str) -> dict[str, Any]:
-    batch, (a_order, b_order) = [case.batch] * (case.batch > 1), case.layout.split("-")
-    dtype = BF16 if case.dtype.itemsize == 1 else case.dtype
-
-    def matrix(rows: int, cols: int, by_column: bool = False) -> torch.Tensor:
-        return matrix(cols, rows).mT if by_column else torch.randn(*batch, rows, cols, dtype=dtype, device=device)
-
-    a, b = matrix(case.m, case.k, a_order == "col"), matrix(case.k, case.n, b_order == "col") * case.k**-0.5
-    found: dict[str, Any] = {"a": a, "b": b}
-    if case.dtype.itemsize == 1:
-        (a, scale_a), (w, scale_w) = (
-            tw.quantize(x, case.scaling or "tensor", case.dtype, backend="torch") for x in (a, b.mT)
-        )
-        # With few bits in the scales, the float64 reference of an int8 product is exact too.
-        scale_a, scale_b = scale_a.bfloat16().float(), scale_w.bfloat16().float().reshape(1, -1)
-        found = {"a": a, "b": w.mT} | ({"scale_a": scale_a, "scale_b": scale_b} if case.scaling else {})
-    for part in filter(None, case.epilogue.split("+")):
-        if part == "bias":
-            found["bias"] = torch.randn(case.n, dtype=dtype, device=device)
-        elif part == "c":
-            found["c"] = matrix(case.m, case.n)
-        else:
-            found |= {"alpha": {"alpha": 0.5}, "wide": {"out_dtype": FP32}}.get(part, {"activation": part})
-    return found
+def arguments(workload: Workload, tensors: StandIns) -> dict[str, Any]:
+    """Those of a call that allocates its result, as one in a model does."""
+    return workload.keywords(tensors) | {"a": tensors.a, "b": tensors.b, "out": None, "out_dtype": tensors.out.dtype}
 
 
-def plan_of(case: Case) -> tw.Plan:
+def plan_of(workload: Workload) -> tw.Plan:
     """Our kernels' plan."""
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
-    return tw.explain(**arguments(case, "cuda"), backend="triton" if case.dtype == FP32 else "hopper")
+    backend = "triton" if workload.shape.dtype in ("fp32", "tf32") else "hopper"
+    with workload.precision():
+        return tw.explain(**arguments(workload, workload.operands("meta")), backend=backend, device="cuda")
 
 
-def measure(case: Case, plan: tw.Plan) -> dict[str, Any]:
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
-    first, counter = arguments(case, "cuda"), torch.zeros(256, device="cuda")
-    copies = timing.sets_to_rotate(first["a"].nbytes + first["b"].nbytes)
-    sets = [[first], *([arguments(case, "cuda")] for _ in range(copies - 1))]
+def measure(workload: Workload, plan: tw.Plan) -> dict[str, Any]:
+    sets = [(workload.operands("cuda", seed),) for seed in range(workload.operand_sets)]
+    counter, faults = torch.zeros(256, device="cuda"), {}
 
-    def call(backend: str, given: dict[str, Any]) -> torch.Tensor:
+    def call(backend: str, tensors: StandIns) -> torch.Tensor:
         counter.add_(1)
-        return tw.matmul(**given, backend=backend)
+        return tw.matmul(**arguments(workload, tensors), backend=backend)
 
     sides = {"torch": functools.partial(call, "torch"), "ours": functools.partial(call, plan.backend)}
-    formula = {name: value for name, value in first.items() if name != "out_dtype"}
-    errors = {side: worst_deviation(run(first), **formula).ratio for side, run in sides.items()}
-    return {"case": str(case), "us": timing.time_graphs(sides, sets, rounds=5), "share_of_error_bound": errors}
+    with workload.precision():
+        for side, run in sides.items():
+            try:
+                workload.verify(lambda tensors, run=run: tensors.out.copy_(run(tensors)), *sets[0])
+            except AssertionError as error:
+                faults[side] = str(error)
+        return {"case": str(workload), "us": timing.time_graphs(sides, sets, rounds=5), "faults": faults}
 
 
 def main() -> None:
@@ -148,14 +133,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rows", type=argparse.FileType("x"), help="a new file for each case's times, as JSON lines")
     options = parser.parse_args()
-    plans = {case: plan_of(case) for case in cases(options.seed)}
+    plans = {workload: plan_of(workload) for workload in cases(options.seed)}
     precompile(plans.values())
     speedups = defaultdict(list)
-    for case, plan in plans.items():
+    for workload, plan in plans.items():
         assert plan.problem
-        row = {"kind": evidence.kind_of(plan.problem).name, **measure(case, plan)}
+        row = {"kind": evidence.kind_of(plan.problem).name, **measure(workload, plan)}
         speedups[row["kind"]].append(row["us"]["torch"] / row["us"]["ours"])
-        if max(row["share_of_error_bound"].values()) > 1:
+        if row["faults"]:
             print("Outside the error bound:", row)
         if options.rows:
             print(json.dumps(row), file=options.rows, flush=True)

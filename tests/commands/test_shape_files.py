@@ -374,7 +374,7 @@ def test_bench_honours_the_fields_that_a_recorded_file_has(run, raced):
     for case in suite.cases:
         baseline, ours = suite.candidates(case, "auto")
         baseline.check(case.operands("cpu")), ours.check(case.operands("cpu"))
-        assert ours.plans("cpu")[""].problem == case.product.problem_on(CPU)
+        assert ours.plans("cpu")[""].problem == case.workload.problem_on(CPU)
 
 
 def test_a_row_whose_label_makes_it_a_comment_is_noted(file):

@@ -113,7 +113,7 @@ def time_eagerly(
     conditions: Conditions = IDLE_CARD,
     sustained: bool = False,
 ) -> dict[str, float]:
-    """As `time_graphs`, for calls that no graph can capture. The host's time counts wherever the GPU has to wait for it."""
+    """As `time_graphs`, for calls that no graph can capture. The host's time counts where the GPU waits for it."""
 
     def one_pass(call: Call) -> None:
         for operands in operand_sets:

@@ -8,17 +8,12 @@ from dataclasses import dataclass
 import torch
 
 import tilewright as tw
+from tilewright.commands.bench.fp8 import SCALINGS
 from tilewright.commands.soak.arena import Arena, Layout, Slot, bits
 from tilewright.commands.soak.draws import ALIGNED, ODD, Draw, Results, Site, with_grain
 from tilewright.lowering.quantize import on_torch
-from tilewright.spec.problem import INPUT_DTYPES, SCALE_BLOCK, Scaling, dtype_name
+from tilewright.spec.problem import INPUT_DTYPES, Scaling, dtype_name
 
-_SCALINGS: dict[Scaling, str | tuple[int, int]] = {
-    "tensor": "tensor",
-    "row": "row",
-    "1x128": (1, SCALE_BLOCK),
-    "128x128": (SCALE_BLOCK, SCALE_BLOCK),
-}
 _LAYOUTS = (Layout(), Layout("row", "padded"), Layout("row", "shifted"), Layout("column"))
 
 
@@ -44,7 +39,7 @@ class QuantizeKind:
 def draw_quantize_kinds(draw: Draw, site: Site) -> list[QuantizeKind]:
     fp8 = (torch.float8_e4m3fn, torch.float8_e5m2) * (site.card.has_fp8 or site.backends == ("torch",))
     kinds = []
-    for scaling, argument in _SCALINGS.items():
+    for scaling, argument in SCALINGS.items():
         if targets := fp8 + (torch.int8,) * isinstance(argument, str):
             grain = draw.choice((ALIGNED, ODD))
             width = with_grain(draw.scale(16, 2 * math.sqrt(site.limits.elements)), grain)
@@ -68,7 +63,7 @@ class Quantizing:
 
     def run(self) -> Results:
         kind, x = self._kind, self.arena.tensors["x"]
-        values, scale = tw.quantize(x, _SCALINGS[kind.scaling], kind.target, sms=self._sms, backend=kind.backend)
+        values, scale = tw.quantize(x, SCALINGS[kind.scaling], kind.target, sms=self._sms, backend=kind.backend)
         return {"values": values, "scale": scale}
 
     def check(self, results: Results) -> None:
