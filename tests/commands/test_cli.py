@@ -1,6 +1,5 @@
 """The commands, as a user with no GPU meets them."""
 
-import functools
 import os
 import re
 import subprocess
@@ -192,7 +191,7 @@ def test_a_wrong_result_fails_the_command(tilewright, monkeypatch, command):
     matmul, grouped_matmul, moe = tw.matmul, tw.grouped_matmul, tw.moe
     monkeypatch.setattr(checks, "has_triton", lambda: False)
     monkeypatch.setattr(tw, "matmul", lambda *operands, **options: matmul(*operands, **options).mul_(1.05))
-    monkeypatch.setattr(tw, "grouped_matmul", functools.partial(grouped_matmul, alpha=1.05))
+    monkeypatch.setattr(tw, "grouped_matmul", lambda a, b, **options: grouped_matmul(a, b, **options | {"alpha": 1.05}))
     monkeypatch.setattr(tw, "moe", lambda **arguments: 1.05 * moe(**arguments))
     status, printed, _ = tilewright(command)
     assert status == 1

@@ -138,7 +138,7 @@ class _Races:
     """The races of one search, and what they have found so far."""
 
     def __init__(self, worker: TuningWorker, workload: Workload, progress: Progress) -> None:
-        self._referee, self._workload, self._progress = worker, workload, progress
+        self._worker, self._workload, self._progress = worker, workload, progress
         self._times: dict[Plan, Time] = {}
         self.tried: set[Plan] = set()
         self.failures: dict[Plan, str] = {}
@@ -150,7 +150,7 @@ class _Races:
         self.failures |= yield new
         plans = [plan for plan in plans if plan not in self.failures]
         self._progress(f"timing {len(plans)} plans")
-        outcome = self._referee.race(self._workload, plans, method, with_baseline)
+        outcome = self._worker.race(self._workload, plans, method, with_baseline)
         self.failures |= outcome.failures
         return outcome
 
