@@ -156,13 +156,13 @@ def test_the_result_may_be_changed_in_place():
 @pytest.fixture
 def products(monkeypatch):
     """The operands and options of every product that runs."""
-    calls, run = [], eager.run
+    calls, prepare = [], eager.prepare
 
-    def record(*arguments):
-        calls.append((*arguments[:2], arguments[-1]))
-        return run(*arguments)
+    def record(call):
+        calls.append((call.a.values, call.b.values, call.request))
+        return prepare(call)
 
-    monkeypatch.setattr(eager, "run", record)
+    monkeypatch.setattr(eager, "prepare", record)
     return calls
 
 

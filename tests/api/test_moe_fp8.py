@@ -16,7 +16,7 @@ from tilewright.ops.moe.halves import steps_for
 from tilewright.planning.choice import plan_that_quantizes
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.plan import Request, Tile
-from tilewright.spec.problem import EightBit, Epilogue, Groups, Problem
+from tilewright.spec.problem import EightBit, EpilogueTypes, Groups, Problem
 
 poisoned = pytest.mark.usefixtures("poisoned_memory")
 
@@ -87,7 +87,7 @@ def test_the_first_product_may_quantise_its_result_to_the_same_bits(layer_target
 def test_many_rows_are_quantised_by_their_product_and_few_by_a_pass():
     def fuses(rows):
         eight_bit, groups = EightBit(E4M3, ("1x128", "128x128")), Groups("rows", 128, 128)
-        problem = Problem(rows, 1536, 2048, dtype=E4M3, epilogue=Epilogue(activation=tw.Gated()), groups=groups)
+        problem = Problem(rows, 1536, 2048, dtype=E4M3, epilogue=EpilogueTypes(activation=tw.Gated()), groups=groups)
         return plan_that_quantizes(problem._replace(eight_bit=eight_bit), CATALOG["h100"], Request()) is not None
 
     assert fuses(65536) and not fuses(64)

@@ -1,6 +1,5 @@
 """The commands, as a user with no GPU meets them."""
 
-import functools
 import os
 import re
 import subprocess
@@ -12,7 +11,7 @@ import torch
 from command_line import meta
 
 import tilewright as tw
-from tilewright.commands.bench.grouped_contenders import grouped_ours
+from tilewright.commands.bench.candidates import ours
 from tilewright.commands.bench.suites import MODELS
 from tilewright.commands.cli import selftest
 from tilewright.commands.cli.selftest import BAD_SIZES, PRODUCTS
@@ -160,7 +159,7 @@ def test_selftest_runs_the_portable_kernels_under_the_interpreter():
 @pytest.mark.parametrize(("case", "options"), BAD_SIZES, ids=["rows", "depth"])
 def test_selftests_bad_sizes_are_clamped_once_past_the_host(kernel_target, monkeypatch, case, options):
     monkeypatch.setattr(group_bounds, "values_to_check", lambda offs: None)
-    grouped_ours(case, kernel_target.backend, **options).check(case.operands(kernel_target.device))
+    ours(case, kernel_target.backend, **options).check(case.operands(kernel_target.device))
 
 
 def test_selftest_without_triton_says_that_no_kernel_ran():
@@ -175,7 +174,7 @@ def test_a_wrong_result_fails_the_command(tilewright, monkeypatch, command):
     matmul, grouped_matmul, moe = tw.matmul, tw.grouped_matmul, tw.moe
     monkeypatch.setattr(selftest, "has_triton", lambda: False)
     monkeypatch.setattr(tw, "matmul", lambda *operands, **options: matmul(*operands, **options).mul_(1.05))
-    monkeypatch.setattr(tw, "grouped_matmul", functools.partial(grouped_matmul, alpha=1.05))
+    monkeypatch.setattr(tw, "grouped_matmul", lambda a, b, **options: grouped_matmul(a, b, **options | {"alpha": 1.05}))
     monkeypatch.setattr(tw, "moe", lambda **arguments: 1.05 * moe(**arguments))
     status, printed, _ = tilewright(command)
     assert status == 1

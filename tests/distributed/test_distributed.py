@@ -626,15 +626,15 @@ def test_a_familiar_fused_call_waits_for_no_peer_but_cannot_lap_one():
             dist.barrier()
 
         channel = state_of(group).channel
-        (terms,) = channel.familiar.values()
+        (call_key,) = channel.familiar.values()
         for _ in range(2 * channels.SLOTS):
-            channel.announce(terms)
-        channel.agree(terms)
+            channel.announce(call_key)
+        channel.agree(call_key)
         if is_last():
             channel.timeout = 0.05
             with pytest.raises(RuntimeError, match="rank 0 did not make the call"):
                 for _ in range(channels.SLOTS - 1):
-                    channel.announce(terms)
+                    channel.announce(call_key)
 
 
 @on_ranks(3)

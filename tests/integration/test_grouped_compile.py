@@ -8,7 +8,7 @@ import torch
 from targets import members
 
 import tilewright as tw
-from tilewright.ops import group_gradients, operators
+from tilewright.ops import operators
 from tilewright.spec.call import Call, Epilogue, Grouping, Operand
 
 pytestmark = pytest.mark.newest

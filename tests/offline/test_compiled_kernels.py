@@ -7,7 +7,7 @@ import tilewright as tw
 from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import Epilogue, Problem, Storage
+from tilewright.spec.problem import EpilogueTypes, Problem, Storage
 
 pytest.importorskip("triton")
 pytest.importorskip("greenlet")
@@ -41,21 +41,27 @@ def thread_loaded(configs):
 # Each case changes several things at once, as each costs a compilation.
 CASES = {
     "fp16-transposed-bias-gelu": (
-        {"dtype": FP16, "out_dtype": FP16, "a": COLUMN, "b": ROW, "epilogue": Epilogue(bias=FP16, activation="gelu")},
+        {
+            "dtype": FP16,
+            "out_dtype": FP16,
+            "a": COLUMN,
+            "b": ROW,
+            "epilogue": EpilogueTypes(bias=FP16, activation="gelu"),
+        },
         widest,
         "data_parallel",
     ),
     "accumulate-into-fp32": (
-        {"out_dtype": FP32, "a": COLUMN, "out": COLUMN, "epilogue": Epilogue(scaled=True, addend=FP32)},
+        {"out_dtype": FP32, "a": COLUMN, "out": COLUMN, "epilogue": EpilogueTypes(scaled=True, addend=FP32)},
         two_panels,
         "split_k",
     ),
     "swiglu-preact": (
-        {"b": ROW, "epilogue": Epilogue(bias=BF16, activation=SWIGLU, preact=BF16)},
+        {"b": ROW, "epilogue": EpilogueTypes(bias=BF16, activation=SWIGLU, preact=BF16)},
         widest,
         "split_k",
     ),
-    "interleaved-swapped": ({"batch": 3, "epilogue": Epilogue(activation=INTERLEAVED)}, swapped, "stream_k"),
+    "interleaved-swapped": ({"batch": 3, "epilogue": EpilogueTypes(activation=INTERLEAVED)}, swapped, "stream_k"),
     "odd-repacked": ({"n": 2049, "k": 1023, "a": ODD_ROW, "b": ODD_COLUMN, "out": ODD_ROW}, widest, "stream_k"),
     "odd-thread-loaded": ({"n": 2049, "b": ODD_ROW, "out": ODD_ROW}, thread_loaded, "stream_k"),
     "fp32": ({"dtype": FP32, "out_dtype": FP32}, widest, "stream_k"),

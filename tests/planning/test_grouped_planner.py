@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright.planning import choice
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import Epilogue, Groups, Problem, Storage
+from tilewright.spec.problem import EpilogueTypes, Groups, Problem, Storage
 
 
 def empty(*shape, dtype=BF16):
@@ -27,7 +27,7 @@ def wgrad(groups, rows, k, n, device="h100", **options):
 
 def recipe_of(plan, sms=None):
     pytest.importorskip("triton")
-    from tilewright.lowering.precompile import example_recipe
+    from tilewright.measure.precompile import example_recipe
 
     return example_recipe(plan, sms)
 
@@ -67,7 +67,7 @@ def test_every_launch_keeps_to_the_budget_and_the_scratch_limit(device, schedule
 @pytest.mark.parametrize("product", [forward, wgrad])
 def test_a_sweep_of_the_rows_needs_a_bounded_set_of_kernels(product):
     pytest.importorskip("triton")
-    from tilewright.lowering.precompile import variants_of
+    from tilewright.measure.precompile import variants_of
 
     rows = sorted({round(1.3**power) for power in range(45)})
     assert len({variant for count in rows for variant in variants_of(product(64, count, 2048, 2048))}) <= 12
@@ -81,5 +81,7 @@ def test_the_gather_is_fused_for_narrow_experts_with_many_rows():
     assert gains()
     assert not any([gains(n=28672), gains(rows=256), gains(card="a100"), gains(backend="triton"), gains(k=2044)])
     assert not any([gains(dtype=torch.float32), gains(a=Storage("column")), gains(b=Storage(aligned=False))])
-    assert gains(epilogue=Epilogue(activation=tw.Gated()))
-    assert not any([gains(epilogue=Epilogue(bias=BF16)), gains(epilogue=Epilogue(activation=tw.Gated(limit=7.0)))])
+    assert gains(epilogue=EpilogueTypes(activation=tw.Gated()))
+    assert not any(
+        [gains(epilogue=EpilogueTypes(bias=BF16)), gains(epilogue=EpilogueTypes(activation=tw.Gated(limit=7.0)))]
+    )

@@ -19,7 +19,7 @@ from tilewright.planning import choice, hopper, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.plan import Request, Tile
-from tilewright.spec.problem import Epilogue, Groups, Problem, Storage
+from tilewright.spec.problem import EpilogueTypes, Groups, Problem, Storage
 from tilewright.storage import files, record, store
 from tilewright.storage.store import RecordWarning
 
@@ -63,7 +63,7 @@ def test_a_record_serves_its_bucket_of_rows_and_nothing_else():
         plan = choice.choose(PROBLEM._replace(m=m), H100, Request(backend="hopper"))
         assert (plan, plan.source, plan.measured_us) == (WINNER, "tuned", 41.5)
     others = [{"m": 1088}, {"m": 1153}, {"n": 4104}, {"k": 4104}, {"batch": 2}, {"out_dtype": torch.float32}]
-    others += [{"b": Storage("row")}, {"a": Storage("row", False, 2)}, {"epilogue": Epilogue(activation="relu")}]
+    others += [{"b": Storage("row")}, {"a": Storage("row", False, 2)}, {"epilogue": EpilogueTypes(activation="relu")}]
     assert {source_of(PROBLEM._replace(**other)) for other in others} == {"model"}
     requests = [Request(sms=130), Request(schedule="dynamic"), Request(batch_invariant=True), Request(backend="triton")]
     assert {source_of(request=request) for request in requests} == {"model"}
@@ -100,7 +100,7 @@ def test_a_version_1_record_still_opens(records, tmp_path, monkeypatch):
     (tmp_path / "old.json").write_text(VERSION_1)
     assert records("import", tmp_path / "old.json")[0] == 0
     assert [path.name for path in store.paths()] == ["plan-c20756771bca0dbfdbc2ba5a59686530.json"]
-    assert choice.choose(PROBLEM._replace(epilogue=Epilogue(bias=torch.bfloat16)), H100, Request(130)) == WINNER
+    assert choice.choose(PROBLEM._replace(epilogue=EpilogueTypes(bias=torch.bfloat16)), H100, Request(130)) == WINNER
 
 
 def edited(path, old, new):

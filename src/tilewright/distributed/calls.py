@@ -85,7 +85,7 @@ class Setting(NamedTuple):
 
     form: Form
     exchange: Exchange
-    terms: CallKey
+    call_key: CallKey
     device: Device
     request: Request
     passes: Passes
@@ -109,7 +109,7 @@ def setting_of(call: Call, tracked: str, rank: int, ranks: int) -> Setting:
     eight_bit = eight_bit_of(a.dtype, b.dtype, ("row", "row") if call.scales.given else None, call.fast_accum)
     # This must not raise once the peers go ahead.
     planner.kernel_backend(Problem(1, 1, 1, dtype=a.dtype, eight_bit=eight_bit), device, request)
-    exchange, terms = exchange_of(form, a.dtype, ranks, eight_bit), _terms_of(form, call, tracked, eight_bit)
+    exchange, call_key = exchange_of(form, a.dtype, ranks, eight_bit), _call_key_of(form, call, tracked, eight_bit)
     if form.collective == "all_gather":
         needs_no_more = a.is_contiguous() and eight_bit is None
     else:
@@ -117,7 +117,7 @@ def setting_of(call: Call, tracked: str, rank: int, ranks: int) -> Setting:
     even = form.collective == "all_reduce" or exchange.rows % ranks == 0
     is_matrix = a.dim() == 2 and 0 not in (*form.whole, form.n)
     is_bare = is_matrix and even and needs_no_more and c is None and out is None and not tracked
-    return cache.remember(key, Setting(form, exchange, terms, device, request, passes_for(a, request), is_bare))
+    return cache.remember(key, Setting(form, exchange, call_key, device, request, passes_for(a, request), is_bare))
 
 
 def rank_call_of(call: Call, results: Results, setting: Setting) -> tuple[RankCall, bool]:
@@ -184,7 +184,7 @@ def exchange_of(form: Form, dtype: torch.dtype, ranks: int, eight_bit: EightBit 
     return Exchange(form.collective, ranks, leads, size * inner, shard, form.n, k, dtype, form.dtype, gated, eight_bit)
 
 
-def _terms_of(form: Form, call: Call, tracked: str, eight_bit: EightBit | None) -> CallKey:
+def _call_key_of(form: Form, call: Call, tracked: str, eight_bit: EightBit | None) -> CallKey:
     tensors, (_, _, _, alpha, beta, _) = call.matrices, call.epilogue
     gathers = form.collective == "all_gather"
     whole = "the gathered shape of a (unequal shards need gathered_size)" if gathers else "the shape of a"

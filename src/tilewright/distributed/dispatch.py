@@ -11,12 +11,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.distributed import fusing, unfused
 from tilewright.distributed.arenas import CannotFuse
-from tilewright.distributed.calls import RankCall, Results, Setting, new_results, rank_call_of, setting_of
+from tilewright.distributed.calls import (
+    RankCall,
+    Results,
+    Setting,
+    new_results,
+    rank_call_of,
+    setting_of,
+)
 from tilewright.distributed.channel import CallKey
 from tilewright.distributed.checks import communication_of
 from tilewright.distributed.groups import GroupState, state_of, survey
+from tilewright.distributed.records import route_key
 from tilewright.distributed.routes import FUSED, WHOLE, Route
-from tilewright.distributed.subjects import subject_of
 from tilewright.ops import programs
 from tilewright.spec.call import Call
 
@@ -41,19 +48,19 @@ def run(group: ProcessGroup, call: Call, tracked: str = "", obstacle: str | None
     channel, insists = state.channel, communication_of(call).method == "fused"
     try:
         setting = setting_of(call, tracked, channel.rank, channel.ranks)
-        if programs.shape_logs and not (subject := subject_of(setting, call, tracked)).is_empty:
-            programs.note_shape(subject.shape(), subject.shape())
+        if programs.shape_logs and not (key := route_key(setting, call, tracked)).is_empty:
+            programs.note_shape(key.shape(), key.shape())
         prepared = None if setting.is_bare and not insists else prepare(call, tracked, setting)
         vote = _FOR_WHOLE if channel.rank or insists else _vote(state, setting, call, tracked, obstacle)
     except Exception as error:
         state.refuse(error)
         raise
     if prepared is not None and insists:
-        _insist_on_fused(state, group, prepared.call, setting.terms)
+        _insist_on_fused(state, group, prepared.call, setting.call_key)
         return _finished(prepared)
 
     with state.in_step():
-        vote = channel.agree(setting.terms, vote)[0]
+        vote = channel.agree(setting.call_key, vote)[0]
         if vote == _FOR_A_SURVEY:
             state.records.topologies[call.a.values.device] = survey(channel, group, call.a.values.device)
     if vote == _FOR_A_SURVEY:
@@ -63,7 +70,7 @@ def run(group: ProcessGroup, call: Call, tracked: str = "", obstacle: str | None
     route = Route.of_code(vote)
     prepared = prepared or _as_agreed(state, route, prepare, call, tracked, setting)
     try:
-        take(state, group, prepared.call, setting.terms, route, insists=False)
+        take(state, group, prepared.call, setting.call_key, route, insists=False)
     except CannotFuse as error:
         obstacle = str(error)
     else:
@@ -78,13 +85,15 @@ def prepare(call: Call, tracked: str, setting: Setting) -> Prepared:
     return Prepared(own, results, writes_out)
 
 
-def take(state: GroupState, group: ProcessGroup, call: RankCall, terms: CallKey, route: Route, insists: bool) -> None:
-    """All ranks have agreed on the terms and the route. They all run it, or all raise `CannotFuse`."""
+def take(
+    state: GroupState, group: ProcessGroup, call: RankCall, call_key: CallKey, route: Route, insists: bool
+) -> None:
+    """All ranks have agreed on the call key and the route. They all run it, or all raise `CannotFuse`."""
     if not route.is_fused:
         _as_agreed(state, route, unfused.run, call, route, group)
         return
     with state.in_step():
-        launch = fusing.prepare(state, group, call, terms, route.tile, insists)
+        launch = fusing.prepare(state, group, call, call_key, route.tile, insists)
     _as_agreed(state, route, launch)
 
 
@@ -96,23 +105,23 @@ def _vote(state: GroupState, setting: Setting, call: Call, tracked: str, obstacl
         return _FOR_WHOLE
     if call.a.values.device not in records.topologies:
         return _FOR_A_SURVEY
-    subject = subject_of(setting, call, tracked)
+    key = route_key(setting, call, tracked)
     if obstacle is not None:
-        records.stop_fusing(subject, obstacle)
-    choice = records.find(subject)
+        records.stop_fusing(key, obstacle)
+    choice = records.find(key)
     return (choice.best if communication_of(call).method == "auto" else choice.unfused).code
 
 
-def _insist_on_fused(state: GroupState, group: ProcessGroup, call: RankCall, terms: CallKey) -> None:
+def _insist_on_fused(state: GroupState, group: ProcessGroup, call: RankCall, call_key: CallKey) -> None:
     """With the cost model's tile, as a call that waits for no host cannot hear of another."""
     try:
         with state.in_step():
-            if terms.digest in state.channel.familiar:
+            if call_key.digest in state.channel.familiar:
                 launch = _bind_or_refuse(state, call)
-                state.channel.announce(terms)  # the kernels compare their calls
+                state.channel.announce(call_key)  # the kernels compare their calls
             else:
-                state.channel.agree(terms)
-                launch = fusing.prepare(state, group, call, terms, None, insists=True)
+                state.channel.agree(call_key)
+                launch = fusing.prepare(state, group, call, call_key, None, insists=True)
     except CannotFuse as error:
         raise RuntimeError(f"method='fused' cannot run: {error}; method='auto' would run it unfused") from error
     _as_agreed(state, FUSED, launch)

@@ -37,15 +37,15 @@ def routes_for(call: RankCall) -> list[Route]:
 
 
 def prepare(
-    state: GroupState, group: ProcessGroup, call: RankCall, terms: CallKey, tile: Tile | None, insists: bool
+    state: GroupState, group: ProcessGroup, call: RankCall, call_key: CallKey, tile: Tile | None, insists: bool
 ) -> Callable[[], None]:
     """All ranks return what launches the call, or all raise `CannotFuse`. A record alone does not insist."""
-    channel, terms = state.channel, terms if tile is None else _with_tile(terms, tile)
-    if terms.digest not in channel.familiar:
+    channel, call_key = state.channel, call_key if tile is None else _with_tile(call_key, tile)
+    if call_key.digest not in channel.familiar:
         room = together(channel, "planning a fused call", lambda: _room(state, call, tile))
         state.arenas.make_room(group, call.a.device, room, warily=not insists)
     launch = together(channel, "compiling a fused call", lambda: bind(state, call, tile))
-    channel.familiar[terms.digest] = terms
+    channel.familiar[call_key.digest] = call_key
     if len(channel.familiar) > _MOST_FAMILIAR:
         del channel.familiar[next(iter(channel.familiar))]
     return launch
@@ -76,9 +76,9 @@ def bind(state: GroupState, call: RankCall, tile: Tile | None) -> Callable[[], N
 
 
 @functools.lru_cache(maxsize=_MOST_FAMILIAR)
-def _with_tile(terms: CallKey, tile: Tile) -> CallKey:
+def _with_tile(call_key: CallKey, tile: Tile) -> CallKey:
     """Each tile needs room of its own in the arena."""
-    return CallKey(terms.values | {"the tile": str(tile)})
+    return CallKey(call_key.values | {"the tile": str(tile)})
 
 
 def _room(state: GroupState, call: RankCall, tile: Tile | None) -> Room:
@@ -95,7 +95,7 @@ def _room(state: GroupState, call: RankCall, tile: Tile | None) -> Room:
 
 
 def _raise_local_obstacle(state: GroupState, call: RankCall) -> None:
-    """These may change though the terms do not."""
+    """These may change though the call key does not."""
     if call.request.backend not in ("auto", "hopper"):
         raise ValueError(f"the kernel is the hopper backend's, and the call has backend={call.request.backend!r}")
     arena = state.arenas.current

@@ -46,7 +46,7 @@ class Route(NamedTuple):
 
     @staticmethod
     def from_json(found: Any) -> Route:
-        """Raises ValueError for what `to_json` cannot have given."""
+        """Read a stored route. Raises ValueError for what `to_json` cannot have given."""
         match found:
             case {"kind": "whole", **rest} if not rest:
                 return WHOLE

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.lowering.views import View
 from tilewright.planning.work import row_capacity
 from tilewright.runtime.launch import Buffer, Loop, Pointer, Rows
-from tilewright.spec.problem import TMA_ALIGNMENT, EightBit, Epilogue, Gated, Problem, Storage
+from tilewright.spec.problem import TMA_ALIGNMENT, EightBit, EpilogueTypes, Gated, Problem, Storage
 from tilewright.spec.scaling import UNSCALED, Scales, eight_bit_of, scaling_of
 
 _BUFFERS = 9  # from A to SCALE_B, and the scratch
@@ -146,7 +146,7 @@ def describe_problem(
         a=_storage((a,), a.transposed, a.multipliable),
         b=_storage(bs, not bs[0].transposed, all(part.multipliable for part in bs)),
         out=_storage(outputs, out.transposed, all(each.storable for each in outputs)),
-        epilogue=Epilogue(scaled, bias, activation, addend, preact),
+        epilogue=EpilogueTypes(scaled, bias, activation, addend, preact),
         eight_bit=eight_bit,
     )
 

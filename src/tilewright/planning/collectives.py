@@ -13,7 +13,7 @@ from tilewright.spec.problem import (
     MAX_DIMENSION,
     MAX_RANKS,
     Device,
-    Epilogue,
+    EpilogueTypes,
     Exchange,
     Gated,
     Problem,
@@ -108,7 +108,7 @@ def _plans(exchange: Exchange, device: Device) -> list[Plan]:
 
     They are for the whole card and aligned operands, as ranks may differ in both.
     """
-    epilogue = Epilogue(activation=Gated() if exchange.gated else None)
+    epilogue = EpilogueTypes(activation=Gated() if exchange.gated else None)
     sizes = (exchange.shard, exchange.n, exchange.k, exchange.ranks * exchange.leads)
     problem = Problem(*sizes, exchange.dtype, exchange.out_dtype, epilogue=epilogue, eight_bit=exchange.eight_bit)
     configs = hopper.collective_configs(problem, device)

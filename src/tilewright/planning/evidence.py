@@ -16,7 +16,7 @@ import torch
 from tilewright.planning.options import budget
 from tilewright.planning.tiles import unaligned_operands
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import Device, Epilogue, Problem
+from tilewright.spec.problem import Device, EpilogueTypes, Problem
 
 MEASURED_ON = "an H100"
 _LEAST_GAIN = 1.05
@@ -55,7 +55,7 @@ def _is_aligned(problem: Problem) -> bool:
 
 
 def _is_plain(problem: Problem) -> bool:
-    return problem.epilogue == Epilogue()
+    return problem.epilogue == EpilogueTypes()
 
 
 def _is_one_call(problem: Problem) -> bool:
@@ -65,9 +65,9 @@ def _is_one_call(problem: Problem) -> bool:
     """
     if problem.out_dtype != problem.dtype or not (_is_fp32(problem) or _is_aligned(problem)):
         return False
-    addends = [Epilogue(bias=problem.dtype), *[Epilogue(addend=torch.float32)] * _is_fp32(problem)]
+    addends = [EpilogueTypes(bias=problem.dtype), *[EpilogueTypes(addend=torch.float32)] * _is_fp32(problem)]
     epilogue = problem.epilogue._replace(scaled=False)
-    return epilogue == Epilogue() or (_has_one_b(problem) and epilogue in addends)
+    return epilogue == EpilogueTypes() or (_has_one_b(problem) and epilogue in addends)
 
 
 def _has_one_b(problem: Problem) -> bool:
@@ -80,7 +80,7 @@ def _is_one_scaled_mm(problem: Problem, scaling: str) -> bool:
     if eight_bit is None or problem.dtype == torch.int8 or eight_bit.scalings != (scaling, scaling):
         return False
     is_usual = problem.out_dtype == torch.bfloat16 and problem.dtype == eight_bit.b_dtype == torch.float8_e4m3fn
-    epilogues = [Epilogue(), *[Epilogue(bias=problem.out_dtype)] * (problem.out_dtype.itemsize == 2)]
+    epilogues = [EpilogueTypes(), *[EpilogueTypes(bias=problem.out_dtype)] * (problem.out_dtype.itemsize == 2)]
     return problem.epilogue in epilogues and (scaling == "tensor" or is_usual)
 
 

@@ -21,7 +21,7 @@ from tilewright.planning.tiles import (
     unaligned_operands,
 )
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import Device, Epilogue, Gated, Problem
+from tilewright.spec.problem import Device, EpilogueTypes, Gated, Problem
 
 # Rows, columns, bytes of K in a step, and warps.
 _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))
@@ -86,7 +86,7 @@ def _invariant_tile(problem: Problem, device: Device) -> Tile:
 
     The instruction, and so the order of the sum, may change with the tile.
     """
-    heaviest = Epilogue(activation=Gated(), preact=torch.float32)
+    heaviest = EpilogueTypes(activation=Gated(), preact=torch.float32)
     worst = Problem(
         0, 0, 0, 1, problem.dtype, torch.float32, epilogue=heaviest, tf32=problem.tf32, eight_bit=problem.eight_bit
     )

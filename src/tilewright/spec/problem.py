@@ -96,7 +96,7 @@ class Storage(NamedTuple):
     """Though not aligned, the runs are contiguous, and start and end on 4-byte boundaries."""
 
 
-class Epilogue(NamedTuple):
+class EpilogueTypes(NamedTuple):
     """What happens to the product on its way out. `bias`, `addend` (a `c` that is read) and `preact` are dtypes."""
 
     scaled: bool = False
@@ -164,7 +164,7 @@ class Problem(NamedTuple):
     b: Storage = Storage("column")
     out: Storage = Storage("row")
     """Aligned only if its runs also end on 16-byte boundaries, and the second output's do too."""
-    epilogue: Epilogue = Epilogue()
+    epilogue: EpilogueTypes = EpilogueTypes()
     tf32: bool = False
     repeats: int = 1
     """Kernels walk two batch dimensions. The host loops over any more that cannot be merged, this many times."""

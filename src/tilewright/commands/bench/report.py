@@ -10,13 +10,12 @@ import torch
 from rich.console import Console
 
 from tilewright.commands.bench import projection
-from tilewright.commands.bench.cases import AnyCase
-from tilewright.commands.bench.collective_cases import CollectiveCase
+from tilewright.commands.bench.cases import AnyCase, CollectiveCase
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.fp8 import MEMORY_BOUND
 from tilewright.commands.bench.lone_rank import fused_plan
 from tilewright.commands.bench.models.cases import ModelCase
-from tilewright.commands.bench.moe_cases import MoeCase
+from tilewright.commands.bench.moe import MoeCase
 from tilewright.commands.bench.projection import Projection, project, was_reported
 from tilewright.commands.bench.results import (
     ALL_PARTS,

@@ -15,10 +15,10 @@ from tilewright.commands import terminal
 from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.environment import gpu_backends, measure_environment
 from tilewright.commands.bench.node import suite as node_suite
-from tilewright.commands.bench.node.runner import default_backend
+from tilewright.commands.bench.node.suite import default_backend
 from tilewright.commands.bench.report import overall_figures, print_suite, projections
 from tilewright.commands.bench.results import RESULTS_FILE, Report, SuiteResult
-from tilewright.commands.bench.runner import compile_suites, for_card, run_suite, step_count
+from tilewright.commands.bench.runner import compile_suites, for_card, run_suite, step_count, with_tuned_plans
 from tilewright.commands.bench.suites import (
     RANDOM_SIZES,
     SUITES,
@@ -29,7 +29,6 @@ from tilewright.commands.bench.suites import (
     random_suite,
     shapes_suite,
 )
-from tilewright.commands.bench.tuned import with_tuned_plans
 from tilewright.commands.charts import plot_of
 from tilewright.commands.cli import arguments, node, problems
 from tilewright.commands.cli.arguments import CommandError, number_option

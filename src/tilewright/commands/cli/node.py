@@ -11,12 +11,10 @@ import torch.distributed as dist
 import typer
 
 from tilewright.commands import terminal
-from tilewright.commands.bench.collective_cases import CollectiveCase
+from tilewright.commands.bench.cases import CollectiveCase
 from tilewright.commands.bench.environment import measure_environment
 from tilewright.commands.bench.node import suite
-from tilewright.commands.bench.node.runner import run_suite
-from tilewright.commands.bench.node.tuner import RouteTuner
-from tilewright.commands.bench.node.world import Failure, Seat, World, find_seat, joined
+from tilewright.commands.bench.node.suite import run_suite
 from tilewright.commands.bench.report import print_node_suite
 from tilewright.commands.bench.results import RESULTS_FILE, NodeResult, Report
 from tilewright.commands.cli import arguments
@@ -25,7 +23,9 @@ from tilewright.runtime.workers import one_line
 from tilewright.shapes import Shape
 from tilewright.spec.plan import counted
 from tilewright.storage.files import RunOutput
+from tilewright.tuning.collectives import RouteTuner
 from tilewright.tuning.ranking import Ranking
+from tilewright.tuning.world import Failure, Seat, World, find_seat, joined
 
 T = TypeVar("T")
 

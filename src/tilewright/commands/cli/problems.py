@@ -13,13 +13,10 @@ import torch
 import typer
 
 from tilewright.commands import terminal
-from tilewright.commands.bench.cases import DTYPES, Case
-from tilewright.commands.bench.collective_cases import COLLECTIVES, CollectiveCase
-from tilewright.commands.bench.grouped_cases import PASSES, GroupedCase
-from tilewright.commands.bench.node.world import Seat
-from tilewright.commands.bench.shape_cases import ShapeCase
+from tilewright.commands.bench.cases import COLLECTIVES, DTYPES, PASSES, Case, CollectiveCase, GroupedCase, ShapeCase
 from tilewright.commands.bench.suites import Race, grouped_shapes_suite, other_shapes_suite, shapes_suite
 from tilewright.commands.cli.arguments import MAX_BYTES, CommandError
+from tilewright.measure.stand_ins import log_normal_sizes
 from tilewright.runtime.devices import has_triton
 from tilewright.shapes import Shape, ShapeFileError
 from tilewright.shapes.cells import Refusal
@@ -27,7 +24,7 @@ from tilewright.shapes.fields import value_of
 from tilewright.shapes.files import MAX_ROWS
 from tilewright.spec.activation_table import ACTIVATION_NAMES
 from tilewright.spec.plan import counted
-from tilewright.tuning.stand_ins import log_normal_sizes
+from tilewright.tuning.world import Seat
 
 Lists = Mapping[str, Sequence[Any]]
 """The values that each of some fields of a shape takes."""

@@ -14,14 +14,10 @@ import typer
 from rich.console import Console
 
 from tilewright.commands import terminal
-from tilewright.commands.bench.cases import AnyCase, Case
-from tilewright.commands.bench.compiling import compile_ahead
-from tilewright.commands.bench.contenders import OurContender, describe_plans, ours
+from tilewright.commands.bench.candidates import OurCandidate, compile_ahead, describe_plans, ours
+from tilewright.commands.bench.cases import AnyCase, Case, GroupedCase
 from tilewright.commands.bench.environment import gpu_backends
-from tilewright.commands.bench.grouped_cases import GroupedCase
-from tilewright.commands.bench.grouped_contenders import grouped_ours
-from tilewright.commands.bench.moe_cases import MoeCase
-from tilewright.commands.bench.moe_contenders import moe_ours
+from tilewright.commands.bench.moe import MoeCase, moe_ours
 from tilewright.commands.bench.report import case_table
 from tilewright.commands.bench.runner import recording_failure
 from tilewright.commands.bench.suites import MODELS, SUITES
@@ -118,12 +114,10 @@ def _check_fixed_products(platform: Platform) -> bool:
     return check_products(console, products, platform.device)
 
 
-def _ours(case: AnyCase, backend: str, options: dict[str, Any]) -> OurContender:
-    if isinstance(case, GroupedCase):
-        return grouped_ours(case, backend, **options)
+def _ours(case: AnyCase, backend: str, options: dict[str, Any]) -> OurCandidate:
     if isinstance(case, MoeCase):
         return moe_ours(case, backend, **options)
-    assert isinstance(case, Case)
+    assert isinstance(case, (Case, GroupedCase))
     return ours(case, backend, **options)
 
 
@@ -222,7 +216,7 @@ def enter_platform() -> Platform:
     return Platform(device, ("triton",), "No GPU: the portable kernels run on the CPU, under Triton's interpreter")
 
 
-def check_products(console: Console, products: Sequence[OurContender], device: str) -> bool:
+def check_products(console: Console, products: Sequence[OurCandidate], device: str) -> bool:
     """Check products against float64, and print what ran. True if every one was accurate."""
     plans: list[str] = []
     errors: list[list[str]] = [[] for _ in products]

@@ -27,7 +27,7 @@ from tilewright.planning.coefficients import Model
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape
 from tilewright.shapes.files import MAX_ROWS
-from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
+from tilewright.tuning.worker import TIMEOUT_S, CannotRace, TuningWorker
 
 _BATCH = 1000
 _LONGEST_WAIT = timedelta(days=20)
@@ -84,10 +84,10 @@ def sweep(
     ranks, local_ranks = _from_torchrun("WORLD_SIZE", "LOCAL_WORLD_SIZE", default=1)
     with contextlib.ExitStack() as stack:
         if model_only:
-            referee, card = None, card_named(device, say_if_assumed=rank == 0)
+            worker, card = None, card_named(device, say_if_assumed=rank == 0)
         else:
-            referee = stack.enter_context(Referee(_own_place(local_rank, local_ranks), timeout))
-            card = referee.device
+            worker = stack.enter_context(TuningWorker(_own_place(local_rank, local_ranks), timeout))
+            card = worker.device
         if backend == "hopper" and not card.is_hopper:
             raise CommandError(f"--backend 'hopper' needs an sm_90 GPU such as an H100, not {card.name}; use triton")
         model = tuned.model_for(card)
@@ -97,10 +97,10 @@ def sweep(
         waiting = ((place, problems.runnable_on(shape, card.is_gpu)) for place, shape in mine if place not in journal)
         with terminal.Meter("shapes", total, journal.count_below(total), is_silent=rank > 0) as meter:
             batches = iter(lambda: list(itertools.islice(waiting, _BATCH)), [])
-            if referee is None:
+            if worker is None:
                 finished = predicted_lines(batches, card, model, local_ranks)
             else:
-                finished = _measured_lines(batches, referee, model, plans, meter)
+                finished = _measured_lines(batches, worker, model, plans, meter)
             for lines in finished:
                 journal.append(lines)
                 meter.update(lambda: journal.count_below(total))
@@ -151,12 +151,12 @@ def _own_place(local_rank: int, local_ranks: int) -> torch.device:
 
 
 def _measured_lines(
-    batches: Iterable[Sequence[rows.Numbered]], referee: Referee, model: Model, plans: str, meter: terminal.Meter
+    batches: Iterable[Sequence[rows.Numbered]], worker: TuningWorker, model: Model, plans: str, meter: terminal.Meter
 ) -> Iterator[list[EncodedRow]]:
     try:
         for batch in batches:
-            yield from ([EncodedRow.of(row)] for row in rows.measured(batch, referee, model, plans, meter.show_step))
+            yield from ([EncodedRow.of(row)] for row in rows.measured(batch, worker, model, plans, meter.show_step))
     except CannotRace as error:
         raise CommandError(
-            f"nothing can be timed on {referee.place}: {error}; the same command continues once that is mended"
+            f"nothing can be timed on {worker.place}: {error}; the same command continues once that is mended"
         ) from None

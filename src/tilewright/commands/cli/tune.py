@@ -15,24 +15,23 @@ import typer
 from rich.console import Console
 
 from tilewright.commands import terminal
-from tilewright.commands.bench.collective_cases import COLLECTIVES
+from tilewright.commands.bench.cases import COLLECTIVES
 from tilewright.commands.bench.environment import measure_environment
-from tilewright.commands.bench.node import shape_calls
-from tilewright.commands.bench.node.world import Seat
 from tilewright.commands.cli import arguments, node, problems
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.records import check_records_were_saved
 from tilewright.commands.table import Table
+from tilewright.measure.workload import Workload
 from tilewright.planning import planner
 from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.plan import counted
 from tilewright.spec.problem import BACKENDS
 from tilewright.storage import store
 from tilewright.storage.files import RunOutput
-from tilewright.tuning import search
-from tilewright.tuning.products import Product
+from tilewright.tuning import collectives, search
 from tilewright.tuning.ranking import CSV_FILE, JSON_FILE, Failure, Ranking, as_csv, as_json
-from tilewright.tuning.referee import TIMEOUT_S, CannotRace, Referee
+from tilewright.tuning.worker import TIMEOUT_S, CannotRace, TuningWorker
+from tilewright.tuning.world import Seat
 
 _STORING_SHARE = 0.02
 """The files are rewritten after each problem, for as long as that takes less than this share of the time."""
@@ -156,9 +155,9 @@ def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
         cure = "run `torchrun --nproc-per-node GPUS -m -- tilewright tune ...`"
         raise problems.refusal(listed[0], settings.path, f"a collective or a world size needs ranks; {cure}")
     _check_outputs(settings)
-    with Referee(problems.place_for_timing("tune"), settings.timeout_s) as referee:
-        device = referee.device
-        products = [Product(problems.runnable_on(shape, device.is_gpu)) for shape in _distinct(local)]
+    with TuningWorker(problems.place_for_timing("tune"), settings.timeout_s) as worker:
+        device = worker.device
+        products = [Workload(problems.runnable_on(shape, device.is_gpu)) for shape in _distinct(local)]
         for product in products:
             try:
                 planner.choose(product.problem_on(device), device, product.request_on(device))
@@ -168,18 +167,18 @@ def _tune_here(listed: Sequence[Shape], settings: _Settings) -> bool:
             terminal.note(f"{counted(left, 'collective')} left out; tune those under torchrun")
         with Reporter(len(products), device.is_gpu, settings.top, settings.json, settings.csv) as reporter:
             for number, product in enumerate(products, 1):
-                reporter.add(_tune_one(referee, product, f"{number} of {len(products)}, {product}", settings))
+                reporter.add(_tune_one(worker, product, f"{number} of {len(products)}, {product}", settings))
     return reporter.passed
 
 
-def _tune_one(referee: Referee, product: Product, title: str, settings: _Settings) -> Ranking:
+def _tune_one(worker: TuningWorker, product: Workload, title: str, settings: _Settings) -> Ranking:
     effort = search.EXHAUSTIVE if settings.exhaustive else search.PRUNED
     with terminal.status(title) as show:
         try:
-            found = search.search(referee, product, effort, settings.top, show)
+            found = search.search(worker, product, effort, settings.top, show)
         except CannotRace as error:
             return Ranking(product.shape, product.flops, (), "not timed", None, 0, (Failure("all plans", str(error)),))
-    return search.ranking_of(found, product, saved=settings.save and search.keep(found, referee))
+    return search.ranking_of(found, product, saved=settings.save and search.keep(found, worker))
 
 
 def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings) -> bool:
@@ -191,7 +190,7 @@ def _tune_on_every_rank(listed: Sequence[Shape], seat: Seat, settings: _Settings
         for collective in ((shape.collective,) if shape.collective else COLLECTIVES)
     ]
     for shape in problems.checked(shapes, settings.path):
-        if obstacle := shape_calls.obstacle(shape):
+        if obstacle := collectives.obstacle(shape):
             raise problems.refusal(shape, settings.path, obstacle)
     problems.note_what_differs(listed, chosen, seat, "tune")
     with node.node_tuner(seat, settings.timeout_s) as tuner:

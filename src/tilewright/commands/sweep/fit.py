@@ -17,6 +17,7 @@ import numpy as np
 
 from tilewright.commands.sweep.results import SweepRow
 from tilewright.commands.sweep.summary import Ratios
+from tilewright.measure.workload import Workload
 from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.planner import Candidate
@@ -24,7 +25,6 @@ from tilewright.planning.tuned import WIDEST_CHANGE
 from tilewright.planning.work import Work, at_capacity
 from tilewright.spec.problem import Device, Problem
 from tilewright.spec.schedule_table import definition_of
-from tilewright.tuning.products import Product
 
 _ONE_IN = 5
 MOST_STEPS = 20
@@ -79,7 +79,7 @@ def samples_of(rows: Iterable[SweepRow], device: Device) -> Iterator[TimedShape]
     for row in rows:
         if row.shape.groups or row.shape.is_eight_bit or row.shape.schedule != "auto" or len(row.trials) < 2:
             continue
-        product, timed = Product(row.shape), []
+        product, timed = Workload(row.shape), []
         try:
             problem, request = at_capacity(product.problem_on(device)), product.request_on(device)
             for trial in row.trials:

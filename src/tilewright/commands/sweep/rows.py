@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from tilewright.commands.bench.suites import random_sizes
 from tilewright.commands.sweep.results import EncodedRow, SweepRow
 from tilewright.measure.results import Measurement
+from tilewright.measure.workload import Workload
 from tilewright.planning import cost, evidence, planner
 from tilewright.planning.coefficients import Model
 from tilewright.planning.space import Space
@@ -28,9 +29,8 @@ from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import Device
 from tilewright.tuning import search
-from tilewright.tuning.products import Product
-from tilewright.tuning.referee import CannotRace, Outcome, Referee
 from tilewright.tuning.trials import QUICK
+from tilewright.tuning.worker import CannotRace, Outcome, TuningWorker
 
 PLANS = ("one", "menu", "exhaustive")
 _MENU_PLANS, _HOPELESS = 16, 2.0
@@ -70,7 +70,7 @@ def random_source(count: int, seed: int, multiple_of: int) -> Source:
 
 class _Planned(NamedTuple):
     row: SweepRow
-    product: Product
+    workload: Workload
     plans: list[Plan]
 
 
@@ -79,39 +79,39 @@ def predicted(numbered: Numbered, device: Device, model: Model) -> SweepRow:
 
 
 def measured(
-    batch: Sequence[Numbered], referee: Referee, model: Model, plans: str, progress: search.Progress
+    batch: Sequence[Numbered], worker: TuningWorker, model: Model, plans: str, progress: search.Progress
 ) -> Iterator[SweepRow]:
     """Time the shapes, and yield a row for each. Raises CannotRace once nothing at all can be timed."""
-    planned = [_plan(numbered, referee.device, model, plans) for numbered in batch]
+    planned = [_plan(numbered, worker.device, model, plans) for numbered in batch]
     yield from (each.row for each in planned if not each.plans)
     run = _searched if plans == "exhaustive" else _raced
-    for row, outcome in run([each for each in planned if each.plans], referee, progress):
+    for row, outcome in run([each for each in planned if each.plans], worker, progress):
         row = (
             _with_times(row, outcome)
             if isinstance(outcome, Outcome)
             else row._replace(trials=(), failures=(str(outcome),))
         )
-        if not (row.trials or row.baseline.us) and (fault := referee.general_fault()):
+        if not (row.trials or row.baseline.us) and (fault := worker.general_fault()):
             raise CannotRace(fault)
         yield row
 
 
-def _raced(planned: list[_Planned], referee: Referee, progress: search.Progress) -> _Outcomes:
+def _raced(planned: list[_Planned], worker: TuningWorker, progress: search.Progress) -> _Outcomes:
     """Race each shape's plans, having compiled them all on all cores."""
-    broken = referee.compile([(each.product, each.plans) for each in planned], progress)
-    for (row, product, entrants), failures in zip(planned, broken, strict=True):
+    broken = worker.compile([(each.workload, each.plans) for each in planned], progress)
+    for (row, workload, raced), failures in zip(planned, broken, strict=True):
         try:
-            outcome = referee.race(product, [plan for plan in entrants if plan not in failures], QUICK)
+            outcome = worker.race(workload, [plan for plan in raced if plan not in failures], QUICK)
         except CannotRace as error:
             yield row, error
         else:
             yield row, outcome._replace(failures=failures | outcome.failures)
 
 
-def _searched(planned: list[_Planned], referee: Referee, progress: search.Progress) -> _Outcomes:
+def _searched(planned: list[_Planned], worker: TuningWorker, progress: search.Progress) -> _Outcomes:
     for start in range(0, len(planned), _SEARCHES_ABREAST):
-        rows, products, _ = zip(*planned[start : start + _SEARCHES_ABREAST], strict=True)
-        for place, found in search.search_abreast(referee, products, search.EXHAUSTIVE, progress=progress):
+        rows, workloads, _ = zip(*planned[start : start + _SEARCHES_ABREAST], strict=True)
+        for place, found in search.search_abreast(worker, workloads, search.EXHAUSTIVE, progress=progress):
             yield (
                 rows[place],
                 found if isinstance(found, CannotRace) else found.finals._replace(failures=found.failures),
@@ -121,23 +121,23 @@ def _searched(planned: list[_Planned], referee: Referee, progress: search.Progre
 def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Planned:
     """Choose the plans to time. Tuning records are left out, as a sweep judges the planner."""
     position, shape = numbered
-    product = Product(shape)
+    workload = Workload(shape)
     try:
-        problem, request = at_capacity(product.problem_on(device)), product.request_on(device)
+        problem, request = at_capacity(workload.problem_on(device)), workload.request_on(device)
         family = planner.kernel_backend(problem, device, request)
         if family is None:
             raise ValueError(f"no kernel of ours would run with backend={shape.backend!r} on {device.name}")
         space = Space(problem, device, request._replace(backend=family), model)
-        entrants = _worth_timing(space.menu()) if plans == "menu" else [planner.choose(*space)]
+        raced = _worth_timing(space.menu()) if plans == "menu" else [planner.choose(*space)]
     except ValueError as error:
-        return _Planned(SweepRow(position, shape, failures=(str(error),)), product, [])
-    trials = (Measurement.of_plan(entrants[0], is_untuned=True),)
-    row = SweepRow(position, shape, product.flops, product.bytes_moved, trials)
+        return _Planned(SweepRow(position, shape, failures=(str(error),)), workload, [])
+    trials = (Measurement.of_plan(raced[0], is_untuned=True),)
+    row = SweepRow(position, shape, workload.flops, workload.bytes_moved, trials)
     if space.admits_torch:
         torch_us = cost.predict_torch(problem, device, model.torch)
         takes_torch = evidence.leaves_to_torch(problem, device, request._replace(backend="auto"))
         row = row._replace(auto_takes_torch=takes_torch, baseline=Measurement("baseline", predicted_us=torch_us))
-    return _Planned(row, product, entrants)
+    return _Planned(row, workload, raced)
 
 
 def _worth_timing(menu: list[Plan]) -> list[Plan]:

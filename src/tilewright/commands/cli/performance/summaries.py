@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.commands.bench import budget_cases, fp8
+from tilewright.commands.bench import budget, fp8
 from tilewright.commands.bench.results import ALL_PARTS, summarise
 from tilewright.commands.charts import SuiteBar, draw_speedups, draw_sweep
 from tilewright.commands.cli.arguments import CommandError
@@ -82,12 +82,12 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _Entry("FP8, grouped", "fp8", "`torch._scaled_grouped_mm`", fp8.GROUPED),
     ),
     "budget summary": (
-        _Entry("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget_cases.CARVE_OUT),
-        _Entry("On a partition of 64 SMs", "budget", f"{_MM} on its stream", budget_cases.GREEN),
-        _Entry("Dynamic, beside 16 held SMs", "budget", f"{_MM} there", budget_cases.BESIDE),
-        _Entry("Static, beside 16 held SMs", "budget", f"{_MM} there", budget_cases.BESIDE, "static"),
-        _aside("Dynamic, on an idle GPU", "budget", "Our static schedule", budget_cases.IDLE),
-        _aside("Grouped, on 16 to 124 SMs", "budget", "Ours on the whole card", budget_cases.PER_SM, ALL_PARTS),
+        _Entry("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget.CARVE_OUT),
+        _Entry("On a partition of 64 SMs", "budget", f"{_MM} on its stream", budget.GREEN),
+        _Entry("Dynamic, beside 16 held SMs", "budget", f"{_MM} there", budget.BESIDE),
+        _Entry("Static, beside 16 held SMs", "budget", f"{_MM} there", budget.BESIDE, "static"),
+        _aside("Dynamic, on an idle GPU", "budget", "Our static schedule", budget.IDLE),
+        _aside("Grouped, on 16 to 124 SMs", "budget", "Ours on the whole card", budget.PER_SM, ALL_PARTS),
     ),
 }
 
