@@ -168,3 +168,14 @@ def test_the_driver_describes_the_card():
     peak = properties.memory_clock_rate * properties.memory_bus_width / 4e6
     assert 0.85 < card.bandwidth_gb_s / peak < 0.92
     assert card.sms - 24 <= card.sms_in_fours <= card.sms
+
+
+@pytest.mark.parametrize("shape", [(24, 64), (2, 12, 64)])
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=short_name)
+def test_a_plain_layer_that_auto_leaves_to_torch(shape, dtype):
+    x, weight, bias = (torch.randn(each, device="cuda", dtype=dtype) for each in (shape, (48, 64), 48))
+    assert tw.explain(x, weight.mT, bias=bias).backend == "torch"
+    for given in (None, bias):
+        result = tw.linear(x, weight, given)
+        assert result.is_contiguous()
+        assert_accurate(result, x, weight.mT, bias=given)

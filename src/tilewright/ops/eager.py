@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.autograd.graph import increment_version
 
 from tilewright.lowering import torch_backend
@@ -77,17 +79,7 @@ def prepare(call: Call) -> tuple[Prepared, int]:
 
 def key_of(call: Call) -> tuple[tuple[Any, ...], int]:
     """All that a call's checks, plan and launches depend on; and its rows, if one key serves many counts of them."""
-    (
-        (a, scale_a, _),
-        (b, scale_b, transposed),
-        epilogue,
-        request,
-        grouping,
-        out,
-        preact_out,
-        fast_accum,
-        communication,
-    ) = call
+    (a, scale_a, _), (b, scale_b, transposed), epilogue, request, grouping, out, preact_out, fast_accum, comm = call
     bias, activation, c, alpha, beta, dtype = epilogue
     rows, lead = 0, a
     tensors: tuple[Any, ...]
@@ -97,16 +89,16 @@ def key_of(call: Call) -> tuple[tuple[Any, ...], int]:
         tensors = (groups, *[None if each is None else _layouts_of(each) for each in (a, b, bias, c, out, preact_out)])
         if scale_a is not None or scale_b is not None:
             tensors += (layout_of(scale_a), layout_of(scale_b))
-    elif c is out is preact_out is communication is None and (open_rows := _open_rows(a, scale_a, b, transposed)):
+    elif c is out is preact_out is comm is None and (open_rows := _open_rows(a, scale_a, b, transposed)):
         rows, of_a = open_rows
         tensors = (of_a, layout_of(b), bias is None or layout_of(bias), scale_b is None or layout_of(scale_b))
     else:
         tensors = tuple(map(layout_of, (a, b, bias, c, out, preact_out, scale_a, scale_b)))
-    options = (transposed, activation, alpha == 1, beta == 0, dtype, request, fast_accum, communication)
+    options = (transposed, activation, alpha == 1, beta == 0, dtype, request, fast_accum, comm)
     # 1.0 and True equal 1, but are not valid everywhere that it is.
-    types = (type(request[0]), type(request[2]), type(fast_accum), communication and (*map(type, communication),))
-    setting = (lead.dtype is torch.float32 and allows_tf32(), requests.surroundings(lead.device))
-    return (tensors, options, types, setting), rows
+    types = (type(request[0]), type(request[2]), type(fast_accum), comm and (*map(type, comm),))
+    tf32 = lead.dtype is torch.float32 and allows_tf32()
+    return (tensors, options, types, tf32, requests.surroundings(lead.device)), rows
 
 
 def plan_for(call: Call, checked: Checked, device: object) -> Plan:
@@ -173,6 +165,10 @@ def _dense_runner(call: Call, checked: Checked, rows: int) -> Runner:
     if program is not None:
         return functools.partial(_run_on_kernels, program, checked, operands.problem.m)
     fits_library = place.type == "cuda" and evidence.fits_library(operands.problem, card)
+    bias, _, _, alpha, _, _ = call.epilogue
+    is_plain = operands.problem.eight_bit is None and alpha == 1 and (bias is None or bias.is_contiguous())
+    if fits_library and is_plain and rows and call.b.transposed:
+        return functools.partial(_run_as_linear, checked)
     return functools.partial(_run_on_torch, fits_library, checked)
 
 
@@ -185,6 +181,13 @@ def _run_on_kernels(program: Callable[..., None], checked: Checked, fixed_rows: 
         out = a.new_empty(*shape) if shape and dtype is a.dtype else a.new_empty(shape, dtype=dtype)
     program((a, b, bias, c, out, preact_out, scale_a, scale_b), rows or fixed_rows, (alpha, beta))
     return out
+
+
+def _run_as_linear(checked: Checked, call: Call, rows: int) -> Tensor:
+    """What `_run_on_torch` comes to for the commonest call, in a fraction of its time."""
+    if recording.active is not None or _is_any_autocast_enabled():
+        return _run_on_torch(True, checked, call, rows)
+    return F.linear(call.a.values, call.b.values, call.epilogue.bias)
 
 
 def _run_on_torch(fits_library: bool, checked: Checked, call: Call, rows: int) -> Tensor:

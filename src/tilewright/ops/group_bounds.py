@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import check_tensor
-from tilewright.spec.call import Grouping, GroupLayout, Indices
+from tilewright.spec.call import Grouping, GroupLayout, Indices, pack
 from tilewright.spec.problem import MAX_GROUPS
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -26,10 +26,10 @@ def grouping_of(offs: Any, sizes: Any, weight_indices: Any) -> Grouping:
     if offs is not None and sizes is not None:
         raise ValueError("offs and sizes say the same thing twice; pass the groups' ends as offs, or their sizes")
     bounds = _indices("sizes", sizes) if offs is None else _indices("offs", offs)
-    indices = _indices("weight_indices", weight_indices)
+    indices = None if weight_indices is None else _indices("weight_indices", weight_indices)
     if isinstance(indices, list):  # Python's integers may exceed 64 bits
         indices = [-1 if type(index) is int and not 0 <= index < MAX_GROUPS else index for index in indices]
-    return Grouping(bounds, offs is not None, indices)
+    return pack(Grouping, (bounds, offs is not None, indices, None))
 
 
 def check_indices(name: str, indices: Indices | None, a: Tensor) -> None:

@@ -296,8 +296,10 @@ def normalized(call: Call) -> Call:
 
 
 def _run_dense(call: Call) -> Tensor:
-    call = normalized(call)
     watcher = watcher_of(call.tensors)
+    if watcher == DISPATCHER or _is_any_autocast_enabled():  # a `Quantized` is no plain tensor either
+        call = normalized(call)
+        watcher = watcher_of(call.tensors)
     return operators.run(call, watcher == DISPATCHER)[0] if watcher else eager.run(call)
 
 

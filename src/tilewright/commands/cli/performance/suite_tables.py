@@ -26,6 +26,11 @@ _FP8_LABEL = re.compile(r"(.*?)(?: forward)? (\w+(?: fast)?)")
 _HOST_FIGURES = {
     "repeated shape": "Host time of an eager call at 64³",
     "new M": "The same with a new M on each call, planning included",
+    "linear": "`tw.linear`, against `F.linear`",
+    "linear with backward": "The same, forward and backward",
+    "linear compiled": "The same, forward, as a compiled graph of its own",
+    "grouped": "`tw.grouped_matmul`, against `torch._grouped_mm`",
+    "grouped with backward": "The same, forward and backward",
 }
 _STARTUP_FIGURES = {
     "import": "Import, after torch's",
@@ -165,6 +170,7 @@ def _host(run: SuiteRun) -> _Paragraphs:
     rows = [
         {"Figure": title, "Ours µs": f"{figures[f'{name}: ours']:.0f}", "torch µs": f"{figures[f'{name}: torch']:.0f}"}
         for name, title in _HOST_FIGURES.items()
+        if f"{name}: ours" in figures
     ]
     return [Table.of_rows(rows)]
 
