@@ -127,7 +127,7 @@ def test_a_decoding_model_takes_the_shortcut_without_looking_anything_up(monkeyp
     stock, tokens = case.operands("cpu")
     ours, looked_up = next(entrants.switched_twins(case, stock)).model, []
     monkeypatch.setattr(projection, "linear", None)
-    with mock.patch.object(shortcut, "_look_up", wraps=shortcut._look_up) as look_up:
+    with mock.patch.object(shortcut, "applies", wraps=shortcut.applies) as look_up:
         ours.register_forward_hook(lambda *_: looked_up.append(look_up.call_count))
         TASKS["decoding"](case, stock, tokens).results(ours)
     assert looked_up[1] == looked_up[-1] > 0

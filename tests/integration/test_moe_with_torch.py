@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from moe_layers import CPU, GPT_OSS, check, make_layer, run
 from processes import run_python
 from targets import BF16, FP32
@@ -100,12 +101,32 @@ def test_func_grad():
     assert_same(grad, run(CPU, layer, wanted=["x"])[1]["x"])
 
 
-def test_a_second_derivative_raises():
+@pytest.mark.parametrize("activation", ["swiglu", lambda rows: F.silu(rows.chunk(2, -1)[0]) * rows.chunk(2, -1)[1]])
+def test_second_derivatives(activation):
+    layer = make_layer(CPU, dtype=torch.float32, biased=True)
+    ids = layer.pop("expert_ids")
+    ids[0, 0] = -1
+    leaves = [each.requires_grad_() for each in layer.values()]
+
+    def by_torch(x, gate_up, down, expert_weights, gate_up_bias, down_bias):
+        gate, up = (torch.einsum("th,tknh->tkn", x, gate_up[ids]) + gate_up_bias[ids]).chunk(2, -1)
+        rows = torch.einsum("tki,tkhi->tkh", F.silu(gate) * up, down[ids]) + down_bias[ids]
+        return (rows * (expert_weights * (ids >= 0))[..., None]).sum(1)
+
+    def second(result):
+        grads = torch.autograd.grad(result.square().mean(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in grads), leaves)
+
+    found = second(tw.moe(**layer, expert_ids=ids, activation=activation))
+    for ours, expected in zip(found, second(by_torch(**layer)), strict=True):
+        assert (ours - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_a_second_derivative_under_torch_func_raises():
     layer = make_layer(CPU)
-    x = layer["x"].requires_grad_()
-    (grad,) = torch.autograd.grad(tw.moe(**layer).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        (grad + x).sum().backward()
+    slope = torch.func.grad(lambda x: tw.moe(**layer | {"x": x}).sum())
+    with pytest.raises(NotImplementedError, match=r"no second derivative under torch\.func"):
+        torch.func.grad(lambda x: slope(x).sum())(layer["x"])
 
 
 def test_forward_mode_raises():

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import types
 from unittest import mock
 
 import pytest
@@ -16,11 +18,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.nn import projection, shortcut
-from tilewright.ops import programs, requests
+from tilewright.ops import eager, programs, requests
+from tilewright.ops.call_check import check
 from tilewright.planning import tuned
 from tilewright.planning.devices import CATALOG
-from tilewright.runtime import partitions
+from tilewright.runtime import budgets, partitions
 from tilewright.shapes.reader import read_shapes
+from tilewright.spec.call import Call, Operand
 from tilewright.spec.plan import Request
 from tilewright.storage import store
 
@@ -88,8 +92,10 @@ def test_autocast(gradients):
         assert layer.weight.grad.dtype == FP32
 
 
-def test_compiled_and_exported_layers_run_our_operator():
-    model, x, graphs = nn.Sequential(tw.nn.Linear(8, 3)), torch.randn(5, 8), []
+@pytest.mark.parametrize("keywords", [{}, {"backend": "torch"}, {"sms": 4}], ids=str)
+def test_compiled_and_exported_layers_run_our_operator_only_for_a_reason(keywords):
+    torch.compiler.reset()
+    model, x, graphs = nn.Sequential(tw.nn.Linear(8, 3, **keywords)), torch.randn(5, 8), []
 
     def keep(graph, inputs):
         graphs.append(graph)
@@ -100,7 +106,12 @@ def test_compiled_and_exported_layers_run_our_operator():
             torch.testing.assert_close(torch.compile(model, backend=keep, fullgraph=True)(x), model(x))
     with torch.no_grad():
         graphs.append(torch.export.export(model, (x,)).graph_module)
-    assert ["tilewright.matmul" in graph.code for graph in graphs] == [True] * 3
+    assert ["tilewright.matmul" in graph.code for graph in graphs] == ["sms" in keywords] * 3
+
+
+def test_torch_jit_traces_a_layer_with_gradients():
+    layer, x = tw.nn.Linear(8, 3), torch.randn(5, 8)
+    torch.testing.assert_close(torch.jit.trace(layer, x)(2 * x), layer(2 * x))
 
 
 def test_wrong_keywords_raise_when_the_layer_is_built():
@@ -187,12 +198,26 @@ def planned_for_h200(records_folder, monkeypatch):
 
 def route_of(layer, x):
     """The second call is a repeat, which the layer may recognise."""
+    ours, theirs = torch.empty(0), torch.empty(0)
     with (
-        mock.patch.object(projection, "linear", return_value="ours"),
-        mock.patch.object(F, "linear", return_value="torch"),
+        mock.patch.object(projection, "linear", return_value=ours),
+        mock.patch.object(F, "linear", return_value=theirs),
     ):
-        (route,) = {layer(x), layer(x)}
+        (route,) = {"ours" if layer(x) is ours else "torch" for _ in range(2)}
     return route
+
+
+def compiled_routes(layer, **options):
+    """A function from an input to the route in the graph that serves it, and the list of the graphs."""
+    torch.compiler.reset()
+    graphs, ran = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *_: (ran.append("ours" if "tilewright" in graph.code else "torch") or torch.empty(0),)
+
+    compiled = torch.compile(layer, backend=backend, fullgraph=True, **options)
+    return lambda x: (compiled(x), ran[-1])[1], graphs
 
 
 def unwritten(rows, n, k, bias=False, dtype=BF16, **keywords):
@@ -252,17 +277,11 @@ def test_a_repeat_is_told_from_a_call_that_differs(planned_for_h200):
     assert route_of(layer, x) == "ours"
 
 
-@pytest.mark.parametrize("setting", ["stream", "tf32"])
 @torch.no_grad()
-def test_a_repeat_is_asked_about_again_in_another_setting(setting, monkeypatch):
-    layer, x, state = tw.nn.Linear(8, 3), torch.randn(5, 8), {"stream": 0, "tf32": False}
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(shortcut, "_current_stream", lambda gpu: state["stream"])
-    monkeypatch.setattr(programs, "allows_tf32", lambda: state["tf32"])
-    monkeypatch.setattr(shortcut, "goes_to_torch", lambda *_: not state[setting])
-    monkeypatch.setattr(shortcut, "_answers", {})
+def test_a_repeat_is_asked_about_again_with_tf32(planned_for_h200, monkeypatch):
+    layer, x = unwritten(1024, 1001, 64, dtype=FP32)
     assert route_of(layer, x) == "torch"
-    state[setting] = True
+    monkeypatch.setattr(programs, "allows_tf32", lambda: True)
     assert route_of(layer, x) == "ours"
 
 
@@ -277,61 +296,86 @@ def test_any_input_may_follow_a_repeat():
     torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(layer))(x), expected)
 
 
-@torch.no_grad()
-def test_choosing_under_autocast_casts_nothing(planned_for_h200):
-    layer, x = unwritten(16, 1001, 64, bias=True, dtype=FP32)
-    with torch.autocast("cpu", BF16), mock.patch.object(shortcut, "autocast", wraps=shortcut.autocast) as cast:
-        route_of(layer, x)
-    assert [call.args[0].numel() for call in cast.call_args_list] == [0, 0, 0]
+def keep_record(a, b):
+    """One that gives `a @ b` to our kernels."""
+    call = Call(Operand(a), Operand(b))
+    problem = eager.dense_operands(call, check(call), H200).problem
+    tuned.save(problem, H200, Request(), [dataclasses.replace(tw.explain(a, b, backend="hopper"), measured_us=9.0)])
 
 
 @torch.no_grad()
-def test_a_record_overrules_a_remembered_choice(planned_for_h200):
-    layer, x = unwritten(16, 1280, 8192)
+def test_a_record_overrules_a_remembered_choice_at_its_own_rows(planned_for_h200):
+    layer, x = unwritten(200, 1280, 8192)
     assert route_of(layer, x) == "torch"
-    problem = shortcut._product_of(x, layer.weight, None)[0]
-    winner = dataclasses.replace(tw.explain(x, layer.weight.T, backend="hopper"), measured_us=9.0)
 
-    tuned.save(problem, H200, Request(), [winner])
+    keep_record(x[:, 0], layer.weight.T)
 
-    assert route_of(layer, x) == "ours"
+    assert [route_of(layer, each) for each in (x[:8], x, x[:8])] == ["torch", "ours", "torch"]
     with store.ignored():
         assert route_of(layer, x) == "torch"
 
 
+@pytest.mark.parametrize("tuned_for", ["input", "weight"])
+def test_a_record_for_a_gradient_counts_where_that_is_needed(tuned_for, planned_for_h200):
+    layer, x = unwritten(200, 1280, 8192)
+    grad = torch.empty(200, 1280, dtype=BF16)
+    assert [route_of(layer, each.requires_grad_()) for each in (x, x.detach()[:77])] == ["torch"] * 2
+
+    keep_record(*((grad, layer.weight.detach()) if tuned_for == "input" else (grad.T, x.detach()[:, 0])))
+
+    assert route_of(layer, x) == "ours"
+    (x if tuned_for == "input" else layer).requires_grad_(False)
+    assert route_of(layer, x) == "torch"
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
-def test_a_partition_s_stream_gets_our_kernels(planned_for_h200, monkeypatch):
-    monkeypatch.setattr(requests, "settle", lambda request, card, place: request._replace(sms=16))
-    assert route_of(*unwritten(16, 1280, 8192)) == "ours"
+def test_a_compiled_layer_follows_budgets_traces_and_records(dynamic, planned_for_h200, tmp_path):
+    layer, x = unwritten(200, 1280, 8192)
+    route, graphs = compiled_routes(layer, dynamic=dynamic)
+    for block in (tw.sm_budget(16), tw.trace(), inside_a_partition()):
+        with block:
+            assert route(x) == "ours"
+        assert route(x) == "torch"
+    assert len(graphs) == 4
+
+    keep_record(x[:, 0], layer.weight.T)
+
+    assert route(x) == "ours"
+    assert compiled_routes(layer, dynamic=dynamic)[0](x[:8].clone()) == ("ours" if dynamic else "torch")
+    assert compiled_routes(unwritten(16, 50257, 768)[0], dynamic=dynamic)[0](x[..., :768].clone()) == "ours"
 
 
 def inside_a_partition():
-    return mock.patch.multiple(partitions, ever_entered=True, _entered=mock.Mock(stack=[mock.sentinel.partition]))
+    return mock.patch.multiple(partitions, ever_made=True, _entered=types.SimpleNamespace(stack=["a partition"]))
 
 
-def under_a_dispatch_mode():
-    return FlopCounterMode(display=False)
+def on_a_partition_s_stream():
+    return mock.patch.multiple(partitions, ever_made=True, probe_of=lambda place: lambda: 16)
 
 
-@pytest.mark.parametrize(
-    "block", [lambda: tw.sm_budget(16), inside_a_partition, tw.trace, torch.enable_grad, under_a_dispatch_mode]
-)
-@torch.no_grad()
-def test_a_remembered_choice_gives_way(block):
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("block", [lambda: tw.sm_budget(16), inside_a_partition, on_a_partition_s_stream])
+def test_a_remembered_choice_gives_way(block, gradients):
     layer, x = tw.nn.Linear(8, 3), torch.randn(5, 8)
-    assert route_of(layer, x) == "torch"
-    with block():
-        assert route_of(layer, x) == "ours"
-    assert route_of(layer, x) == "torch"
+    with torch.set_grad_enabled(gradients):
+        assert route_of(layer, x) == "torch"
+        with block():
+            assert route_of(layer, x) == "ours"
+        assert route_of(layer, x) == "torch"
 
 
-@torch.no_grad()
-def test_recordings_see_a_layer_that_took_the_shortcut_before(tmp_path):
-    layer, x = tw.nn.Linear(8, 3), torch.randn(5, 8)
-    layer(x)
-    with tw.record_shapes(tmp_path / "shapes.csv"):
-        layer(x)
-    assert len(list(read_shapes(tmp_path / "shapes.csv"))) == 1
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_recordings_see_the_products_that_tw_linear_would_make(is_compiled, tmp_path):
+    torch.compiler.reset()
+    layer, x, seen = tw.nn.Linear(8, 3), torch.randn(2, 5, 8, requires_grad=True), []
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if is_compiled else layer
+    run(x)
+    for each in (run, lambda x: tw.linear(x, layer.weight, layer.bias)):
+        with tw.record_shapes(tmp_path / "shapes.csv"), tw.trace() as trace:
+            each(x).relu_().square().sum().backward()
+        seen.append((list(read_shapes(tmp_path / "shapes.csv")), trace.torch_products))
+    assert seen[0] == seen[1] and len(seen[0][0]) == seen[0][1] == 3
 
 
 @torch.no_grad()
@@ -340,15 +384,37 @@ def test_the_choice_is_made_once_even_with_a_default_device():
     store.plan_afresh()
     with torch.device("cpu"), mock.patch.object(shortcut, "goes_to_torch", wraps=shortcut.goes_to_torch) as asked:
         assert [route_of(layer, x) for _ in range(3)] == ["torch"] * 3
-    assert asked.call_count == 1
+    assert asked.call_count == len(shortcut._FEW_AND_MANY_ROWS)
 
 
-def test_a_checkpoint_may_be_repeated_outside_its_budget():
-    layer, x = tw.nn.Linear(8, 8), torch.randn(8, 8, requires_grad=True)
-    with tw.sm_budget(4):
-        y = checkpoint(layer, x, use_reentrant=False)
-    y.sum().backward()
-    torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(8, 8))
+@pytest.mark.parametrize("block", [lambda: tw.sm_budget(4), tw.trace, lambda: FlopCounterMode(display=False)])
+@pytest.mark.parametrize("where", ["forward", "backward", "inside"])
+def test_a_checkpoint_saves_the_same_tensors_whatever_encloses_one_pass(where, block):
+    layer, x = tw.nn.Linear(8, 6), torch.randn(5, 8, requires_grad=True)
+
+    def at(place):
+        return block() if place == where else contextlib.nullcontext()
+
+    def function(x):
+        with at("inside"):
+            return layer(x)
+
+    with at("forward"):
+        y = checkpoint(function, x, use_reentrant=False)
+    with at("backward"):
+        y.sum().backward()
+    torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(5, 8))
+
+
+def test_a_budget_round_the_backward_pass_alone_is_not_missed_in_silence(monkeypatch):
+    layer, x = tw.nn.Linear(8, 6), torch.randn(5, 8)
+    monkeypatch.setattr(budgets, "limits", lambda place: budgets.enclosing() == 4)  # as on a GPU
+    with tw.sm_budget(1000):
+        covered = layer(x)
+    missed = layer(x)
+    with tw.sm_budget(4), pytest.warns(UserWarning, match="enter a budget round the forward pass too") as caught:
+        (covered + missed).sum().backward()
+    assert len(caught) == 1
 
 
 @pytest.mark.gpu
@@ -406,6 +472,28 @@ def test_grouped_linear_takes_every_way_to_group_rows():
     compiled = torch.compile(layer, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(x, torch.tensor([2, 4, 6])), slabs.flatten(0, 1))
     assert list(layer.state_dict()) == ["weight"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((7, 8), {"offs": torch.tensor([2, 2, 6])}),
+        ((7, 8), {"sizes": [3, 1, 1, 2], "weight_indices": [2, -1, 0, 2]}),
+        ((3, 2, 8), {}),
+        ((3, 2, 8), {"sizes": [1, 0, 2]}),
+    ],
+)
+def test_grouped_linear_steps_aside_for_what_only_torch_can_do(shape, groups):
+    layer, x = tw.nn.GroupedLinear(3, 8, 4), torch.randn(shape)
+    run = functools.partial(layer, **groups)
+    expected = run(x)
+    torch.testing.assert_close(torch.func.jacrev(run)(x), torch.autograd.functional.jacobian(run, x))
+    torch.testing.assert_close(torch.func.jvp(run, (x,), (x,)), (expected, expected - run(0 * x)))
+    torch.testing.assert_close(torch.vmap(run)(x[None])[0], expected)
+    layer.double()
+    torch.testing.assert_close(run(x.double()).float(), expected)
+    with pytest.raises(ValueError, match="is not 3 groups"):
+        layer(x.double(), sizes=[1, 1])
 
 
 def test_each_group_starts_in_the_range_of_a_linear_layer():

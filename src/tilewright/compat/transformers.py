@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import tilewright as tw
 from tilewright.nn.experts import IMPLEMENTATION, bypasses_interface, runs_elsewhere
 from tilewright.nn.options import Keywords, describe
-from tilewright.nn.projection import check_torch_will_do
+from tilewright.nn.projection import check_torch_will_do, held_for_pipelines, is_plain, steps_aside
 
 try:
     from transformers import PreTrainedModel, activations
@@ -98,9 +98,41 @@ def _run_experts(
         forward = library.ALL_EXPERTS_FUNCTIONS[_LIBRARY_DEFAULT]
         return forward(experts, hidden_states, top_k_index, top_k_weights, *more, **named)
 
+    up_name = "gate_up_proj" if experts.has_gate else "up_proj"
+    up = getattr(experts, up_name)
+    _refuse_8_bits(experts, up)
+    if steps_aside(hidden_states, {up_name: up, "down_proj": experts.down_proj}, keywords):
+        return _implementation_for(up)(experts, hidden_states, top_k_index, top_k_weights)
+
     run = _moe_with_norm if getattr(experts, "has_post_expert_norm", False) else _moe
-    out = run(experts, hidden_states, top_k_index, top_k_weights, keywords)
+    out = held_for_pipelines(run(experts, hidden_states, top_k_index, top_k_weights, keywords))
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+
+
+def _implementation_for(weight: Tensor) -> Callable[..., Tensor]:
+    """The implementation of transformers that can do what `tw.moe` cannot."""
+    if not is_plain(weight):  # a subclass is written for the default one
+        return library.ALL_EXPERTS_FUNCTIONS[_LIBRARY_DEFAULT]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_mapped():
+        # It copies a weight for each choice, but no shape in it depends on the routing.
+        return library.batched_mm_experts_forward
+    return _eager_forward
+
+
+def _eager_forward(experts: Any, *arguments: Any) -> Tensor:
+    """The model's own loop over its experts, which the interface's decorator has wrapped."""
+    for kind in type(experts).__mro__:
+        forward: Any = vars(kind).get("forward")
+        while hasattr(forward, "__wrapped__"):
+            if forward.__code__.co_filename == library.__file__:
+                return forward.__wrapped__(experts, *arguments)
+            forward = forward.__wrapped__
+    return library.batched_mm_experts_forward(experts, *arguments)
+
+
+def _is_mapped() -> bool:
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return any(each.key() == torch._C._functorch.TransformType.Vmap for each in transforms)
 
 
 def _differs(value: Any, plain: Any) -> bool:
@@ -133,7 +165,7 @@ def _moe(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, keyw
     if experts.is_transposed:
         up, down = up.mT, down.mT
 
-    tokens = hidden_states if hidden_states.dtype == up.dtype else _cast_for_weights(hidden_states, up.dtype, experts)
+    tokens = hidden_states if hidden_states.dtype == up.dtype else _cast_for_weights(hidden_states, up.dtype)
     return tw.moe(
         tokens, up, down, ids, weights, activation=activation, gate_up_bias=up_bias, down_bias=down_bias, **keywords
     )
@@ -160,12 +192,16 @@ def _name_of(act_fn: Any) -> str | None:
     return None if hooked or "forward" in act_fn.__dict__ else _ACTIVATION_NAMES.get(type(act_fn))
 
 
-def _cast_for_weights(hidden_states: Tensor, dtype: torch.dtype, experts: Any) -> Tensor:
-    if dtype.itemsize == 1:
+def _refuse_8_bits(experts: Any, weight: Tensor) -> None:
+    dtype = weight.dtype
+    if dtype.itemsize == 1 and is_plain(weight):
         raise TypeError(
             f"{type(experts).__name__} has weights of dtype {dtype}, and experts_implementation='tilewright' takes no "
             "8-bit ones; load the model in bf16, fp16 or fp32, or choose another implementation"
         )
+
+
+def _cast_for_weights(hidden_states: Tensor, dtype: torch.dtype) -> Tensor:
     # Under autocast, `tw.moe` casts both the tokens and the weights.
     return hidden_states if torch.is_autocast_enabled(hidden_states.device.type) else hidden_states.to(dtype)
 

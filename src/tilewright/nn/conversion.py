@@ -15,7 +15,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from tilewright.nn import experts, own_products
 from tilewright.nn.linear import Linear
 from tilewright.nn.options import Keywords, describe, keywords_of
-from tilewright.nn.projection import project
+from tilewright.nn.projection import project_transposed
 from tilewright.nn.shortcut import Memory
 from tilewright.spec.plan import Grid, Plan
 
@@ -76,9 +76,11 @@ class _Conv1D(nn.Module):
     weight: Tensor
     bias: Tensor
     _matmul_keywords: Keywords
+    _shortcut_memory: Memory | None
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(x, self.weight.t(), self.bias, self._matmul_keywords)
+        keywords, memory = self._matmul_keywords, self._shortcut_memory
+        return project_transposed(super().forward, x, self.weight, self.bias, keywords, memory)
 
     def __repr__(self) -> str:
         return f"{super().__repr__().removesuffix(')')}, {describe(self._matmul_keywords)})"
@@ -189,7 +191,7 @@ def _derived_from(original: type) -> type:
         """Pickle cannot find this class by its name, so it stores the original's."""
         return _blank, (original,), layer.__getstate__()
 
-    members = {"__module__": __name__, "__reduce_ex__": reduce, "_matmul_keywords": {}}
+    members = {"__module__": __name__, "__reduce_ex__": reduce, "_matmul_keywords": {}, "_shortcut_memory": None}
     if issubclass(original, nn.Linear):
         return type(original.__name__, (original, Linear), members)
     if any(map(_is_conv1d, original.__mro__)):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilewright.nn.options import check_sizes, describe, keywords_of
+from tilewright.lowering.grouped_call import clamped_sizes
+from tilewright.nn.options import Keywords, check_sizes, describe, keywords_of
+from tilewright.nn.projection import held_for_pipelines, steps_aside
+from tilewright.ops.group_bounds import check_values, grouping_of, is_on_device
 from tilewright.ops.products import grouped_matmul
-from tilewright.spec.call import Indices
+from tilewright.spec.call import Grouping, Indices
 from tilewright.spec.plan import Grid, Plan
 
 
@@ -59,11 +63,41 @@ class GroupedLinear(nn.Module):
         weight_indices: Indices | None = None,
     ) -> Tensor:
         """`input` is `[rows, in_features]`, sorted by group, or one slab for each group. See `tw.grouped_matmul`."""
-        keywords = self._matmul_keywords
-        return grouped_matmul(
-            input, self.weight.mT, offs, sizes=sizes, weight_indices=weight_indices, bias=self.bias, **keywords
-        )
+        weight, bias, keywords = self.weight, self.bias, self._matmul_keywords
+        if steps_aside(input, {"weight": weight, "bias": bias}, keywords):
+            return _group_by_group(input, weight, bias, grouping_of(offs, sizes, weight_indices))
+        groups: Keywords = {"sizes": sizes, "weight_indices": weight_indices}
+        return held_for_pipelines(grouped_matmul(input, weight.mT, offs, bias=bias, **groups, **keywords))
 
     def extra_repr(self) -> str:
         sizes = f"num_groups={self.num_groups}, in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, {describe(self._matmul_keywords)}"
+
+
+def _group_by_group(x: Tensor, weight: Tensor, bias: Tensor | None, grouping: Grouping) -> Tensor:
+    """The layer in torch's own operations. The host reads the groups' sizes."""
+    bounds, indices = (each.tolist() if isinstance(each, Tensor) else each for each in grouping[::2])
+    indices, are_slabs = range(len(weight)) if indices is None else indices, x.dim() == 3
+    if are_slabs:
+        bounds = [x.shape[1]] * len(x) if bounds is None else bounds
+    fits = len(x) == len(indices) and not grouping.cumulative if are_slabs else x.dim() == 2
+    if not fits or bounds is None or len(bounds) != len(indices):
+        raise ValueError(
+            f"input has shape {list(x.shape)}, which with {grouping.bounds_name}={bounds} is not {len(indices)} "
+            "groups; pass [rows, in_features] with one of offs or sizes for each group, or one slab for each"
+        )
+    if not is_on_device(grouping.bounds):
+        check_values(bounds, grouping, "slabs" if are_slabs else "rows", x.shape[-2])
+    sizes = clamped_sizes(bounds, grouping.cumulative, x.shape[-2], are_slabs)
+
+    def multiply(rows: Tensor, index: int, height: int) -> Tensor:
+        """Rows in no group are zero."""
+        rows, index = (rows, index) if 0 <= index < len(weight) else (rows[:0], 0)
+        result = F.linear(rows, weight[index], None if bias is None else bias[index])
+        return F.pad(result, (0, 0, 0, height - len(rows)))
+
+    if are_slabs:
+        slabs = zip(x, sizes, indices, strict=True)
+        return torch.stack([multiply(slab[:size], index, len(slab)) for slab, size, index in slabs])
+    pieces = zip(x.split([*sizes, len(x) - sum(sizes)]), [*indices, -1], strict=True)
+    return torch.cat([multiply(rows, index, len(rows)) for rows, index in pieces])

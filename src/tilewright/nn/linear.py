@@ -14,8 +14,8 @@ from tilewright.spec.plan import Grid, Plan
 class Linear(nn.Linear):
     """`torch.nn.Linear`, with the same parameters and initialisation, on `tw.linear`.
 
-    The keywords after `dtype` are those of `tw.matmul`. With none of them set, a call without gradients goes straight
-    to torch where that is sooner done, and so does any call on tensors that only torch takes, such as float64 ones.
+    The keywords after `dtype` are those of `tw.matmul`. With none of them set, the layer is plain `F.linear` wherever
+    torch would run its products anyway, and on tensors that only torch takes, such as float64 ones.
 
     Example:
         >>> Linear(8, 3)(torch.randn(5, 8)).shape

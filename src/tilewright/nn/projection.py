@@ -1,6 +1,10 @@
-"""The product of a linear layer, which must take whatever `F.linear` takes."""
+"""The product of a linear layer, which must do whatever `F.linear` does; and when any layer steps aside for torch."""
 
 from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,56 +12,138 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tilewright.nn import shortcut
 from tilewright.nn.options import Keywords
+from tilewright.ops.auxiliary import is_transformed
 from tilewright.ops.bypass import PLAIN_TYPES
-from tilewright.ops.products import linear
+from tilewright.ops.products import linear, matmul
 from tilewright.runtime import budgets
 from tilewright.spec.problem import INPUT_DTYPES, dtype_name
 
 # These stand for plain tensors while a graph is traced.
 _TRACED_TYPES = (FakeTensor, FunctionalTensor)
+_ONNX = "the model is being exported to ONNX"
 
 
 def project(
     x: Tensor, weight: Tensor, bias: Tensor | None, keywords: Keywords, memory: shortcut.Memory | None = None
 ) -> Tensor:
-    if not keywords and not is_dynamo_compiling() and shortcut.applies(x, weight, bias, memory):
+    """`F.linear` with a layer's keywords."""
+    if memory is not None and not is_dynamo_compiling() and memory.covers(x, weight, bias):
         return F.linear(x, weight, bias)
-    obstacle = _obstacle_in("input", x) or _obstacle_in("weight", weight)
-    if obstacle is None and bias is not None:
-        obstacle = _obstacle_in("bias", bias) or _obstacle_in_shape(bias, weight)
-    if obstacle is None and forward_ad._current_level >= 0:
-        obstacle = "forward-mode derivatives are on"
-    if obstacle is None:
-        return linear(x, weight, bias, **keywords)
-    check_torch_will_do(x, keywords, obstacle)
-    return F.linear(x, weight, bias)
+    result = _on_torch(lambda: F.linear(x, weight, bias), x, weight, bias, keywords, memory)
+    return held_for_pipelines(linear(x, weight, bias, **keywords)) if result is None else result
 
 
-def _obstacle_in(name: str, tensor: Tensor) -> str | None:
+def project_transposed(
+    original: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor, bias: Tensor, keywords: Keywords, memory: Any
+) -> Tensor:
+    """The same for a `[K, N]` weight, of which autocast would not keep a view's cast. `original` is torch's way."""
+    if memory is not None and not is_dynamo_compiling() and memory.covers(x, weight, bias):
+        return original(x)
+    result = _on_torch(lambda: original(x.contiguous()), x, weight, bias, keywords, memory, step=-1)
+    return held_for_pipelines(matmul(x, weight, bias=bias, **keywords)) if result is None else result
+
+
+def _on_torch(
+    run: Callable[[], Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    keywords: Keywords,
+    memory: Any,
+    step: int = 1,
+) -> Tensor | None:
+    """`run()` if only torch can run the product, or torch would run it anyway. Otherwise None."""
+    obstacle = obstacle_to({"input": x, "weight": weight, "bias": bias})
+    # Under `torch.jit.trace`, sizes are tensors.
+    is_jit_traced = not is_dynamo_compiling() and torch.jit.is_tracing()
+    if obstacle is None and bias is not None and not is_jit_traced and bias.shape != weight.shape[::step][:1]:
+        obstacle = "the bias is not one value for each output feature"
+    if obstacle is not None:
+        check_torch_will_do(x, keywords, obstacle)
+        return run()
+    if _first_broken(keywords) is not None:
+        return None
+    if is_jit_traced:
+        return run() if budgets.enclosing() is None else None
+    layer = shortcut.Layer(x, weight, bias, keywords.get("backend", "auto"), step)
+    if not shortcut.applies(layer, memory):
+        return None
+    result = run()
+    shortcut.report(layer, result)
+    return result
+
+
+def obstacle_to(tensors: dict[str, Tensor | None]) -> str | None:
+    """Why only torch can run a layer on these tensors, if so."""
+    if not is_dynamo_compiling() and (is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export():
+        return _ONNX
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if not is_plain(tensor):
+            return f"the {name} is a {type(tensor).__name__}"
+        if tensor.dtype not in INPUT_DTYPES:
+            return f"the {name} has dtype {dtype_name(tensor.dtype)}"
+        if tensor.is_nested or tensor.layout != torch.strided:
+            return f"the {name} is nested or sparse"
+    return "forward-mode derivatives are on" if forward_ad._current_level >= 0 else None
+
+
+def is_plain(tensor: Tensor) -> bool:
     """A subclass, such as a DTensor or a quantised weight, has rules for torch's product and none for ours."""
-    if type(tensor) not in PLAIN_TYPES and type(tensor) not in _TRACED_TYPES:
-        return f"the {name} is a {type(tensor).__name__}"
-    if tensor.dtype not in INPUT_DTYPES:
-        return f"the {name} has dtype {dtype_name(tensor.dtype)}"
-    if tensor.is_nested or tensor.layout != torch.strided:
-        return f"the {name} is nested or sparse"
-    return None
+    return type(tensor) in PLAIN_TYPES or type(tensor) in _TRACED_TYPES
 
 
-def _obstacle_in_shape(bias: Tensor, weight: Tensor) -> str | None:
-    """Torch broadcasts a bias."""
-    return None if bias.shape == weight.shape[:1] else "the bias is not one value for each output feature"
+def steps_aside(x: Tensor, weights: dict[str, Tensor | None], keywords: Keywords) -> bool:
+    """Whether a layer of groups or experts must run in torch's own operations. It raises if a keyword forbids that."""
+    obstacle = obstacle_to(weights)
+    if obstacle is not None:
+        check_torch_will_do(x, keywords, obstacle)
+        return True
+    # Our operators have rules for only some transforms, and a later `vmap` over the backward pass cannot be foreseen.
+    return is_transformed() and _first_broken(keywords) is None and not budgets.limits(x.device)
 
 
 def check_torch_will_do(x: Tensor, keywords: Keywords, obstacle: str) -> None:
     cause = f"{obstacle}, so only torch can run this layer"
-    for name, value in keywords.items():
-        if (name, value) != ("backend", "torch"):
-            raise ValueError(f"{cause}, and it cannot keep to {name}={value!r}; leave {name} unset for this layer")
-    sms = budgets.enclosing()
-    if sms is not None and x.is_cuda and sms < torch.cuda.get_device_properties(x.device).multi_processor_count:
+    if obstacle == _ONNX:  # the other keywords say how to launch a kernel, which is for the file's runtime to choose
+        keywords = {name: value for name, value in keywords.items() if name == "batch_invariant"}
+    elif _first_broken(keywords) is None and budgets.limits(x.device):
+        sms = budgets.enclosing()
         raise ValueError(f"{cause}, and it cannot keep to tw.sm_budget({sms}); use tw.partition_sms, which confines it")
+    name = _first_broken(keywords)
+    if name is not None:
+        raise ValueError(f"{cause}, and it cannot keep to {name}={keywords[name]!r}; leave {name} unset for this layer")
+
+
+def _first_broken(keywords: Keywords) -> str | None:
+    """The name of a keyword that torch would ignore."""
+    for name, value in keywords.items():
+        if name != "backend" or value != "torch":
+            return name
+    return None
+
+
+def held_for_pipelines(result: Tensor) -> Tensor:
+    """Keep our autograd node alive for a pipeline schedule that computes the weights' gradients in a later pass.
+
+    Such a schedule drops the graph, and keeps each layer's node and the gradient that reached it. But a node that is
+    written in Python is not owned by its Python object. So one of torch's follows ours, and the gradient holds that.
+    """
+    if is_dynamo_compiling() or "torch.distributed.pipelining" not in sys.modules:
+        return result
+    if type(result) is not Tensor or result.grad_fn is None:
+        return result
+    result = torch.ops.aten._unsafe_view(result, result.shape)  # unlike a view, it can be detached in place
+    result.grad_fn.register_hook(_tie_node_to_gradient)
+    return result
+
+
+def _tie_node_to_gradient(passed_on: tuple[Any, ...], received: tuple[Any, ...]) -> None:
+    # A gradient with a history of its own might lead back to the node, and neither would ever be freed.
+    if passed_on[0] is not None and not passed_on[0].requires_grad:
+        passed_on[0]._tilewright_node = torch._C._current_autograd_node()

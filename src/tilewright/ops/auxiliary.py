@@ -5,6 +5,8 @@ Ours are operators that end with the budget, and import Triton only when they ru
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.lowering.passes.strides import lie_end_to_end
 from tilewright.ops import requests
@@ -283,12 +286,58 @@ def autocast(argument: Any, request: Request | None = None) -> Any:
 
     The cast and its gradient keep to the budget in the call's `request`, which is not yet checked.
     """
-    if not (isinstance(argument, Tensor) and argument.dtype in INPUT_DTYPES):
+    if not isinstance(argument, Tensor):
         return argument
-    kind = argument.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind) or argument.dtype == torch.get_autocast_dtype(kind):
+    dtype = autocast_dtype(argument)
+    if dtype == argument.dtype:
         return argument
-    dtype = torch.get_autocast_dtype(kind)
     if request is None or argument.is_nested or argument.layout != torch.strided:
         return argument.to(dtype)
-    return passes_for(argument, requests.unchecked(request)).cast(argument, dtype)
+    passes = passes_for(argument, requests.unchecked(request))
+    if not _keeps_cast_of(argument):
+        return passes.cast(argument, dtype)
+    casts = _casts_of_this_block()
+    key = (id(argument), argument.data_ptr(), argument._version, dtype, passes, torch.is_grad_enabled())
+    if key not in casts:
+        casts[key] = argument, passes.cast(argument, dtype)  # the argument is held, so that its id stays its own
+    return casts[key][1]
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which `linear` would multiply it."""
+    kind = tensor.device.type
+    is_cast = tensor.dtype in INPUT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
+
+
+def _keeps_cast_of(tensor: Tensor) -> bool:
+    """As torch does: of a trainable fp32 leaf. But not of a stack of experts, which torch never casts whole."""
+    if (
+        is_dynamo_compiling()
+        or type(tensor) not in PLAIN_TYPES
+        or is_transformed()
+        or torch.is_inference_mode_enabled()
+    ):
+        return False
+    is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view() and tensor.dim() <= 2
+    return is_weight and tensor.dtype is torch.float32 and torch.is_autocast_cache_enabled()
+
+
+_block = threading.local()
+
+
+def _casts_of_this_block() -> dict[Any, tuple[Tensor, Tensor]]:
+    """A dictionary that lives until the outermost autocast block ends.
+
+    Python can neither read autocast's own cache nor hear of its end. So the dictionary hangs on an empty tensor, which
+    is cast once, and which that cache alone then keeps alive.
+    """
+    marker = _block.marker() if hasattr(_block, "marker") else None
+    if marker is None:
+        unsaved = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.enable_grad(), unsaved:
+            marker = torch.empty(0, 0, dtype=torch.float32, device="cpu", requires_grad=True)
+            with torch.autocast("cpu", torch.bfloat16):
+                torch.mm(marker, marker)
+        marker.casts, _block.marker = {}, weakref.ref(marker)
+    return marker.casts

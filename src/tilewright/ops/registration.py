@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ NO_FORWARD_MODE = "tilewright has no forward-mode derivative; use reverse mode (
 Function = Callable[..., Any]
 
 _library = torch.library.Library("tilewright", "DEF")
+_transformable: dict[str, Function] = {}
 
 
 class Gradient(NamedTuple):
@@ -63,15 +65,30 @@ def define(
 
     def apply(*arguments: Any) -> Any:
         if is_dynamo_compiling():
-            return operator(*arguments)
+            if dispatched is None or not torch._C._are_functorch_transforms_active():
+                return operator(*arguments)
+            _keep_whole_in_graphs(name)
+            return transformable(*arguments)
         tensors = _tensors_in(arguments)
         if not needs_dispatcher(*tensors, ignore_autograd=direct is not None):
             return direct(*arguments) if direct and _records(tensors) else run(*arguments)
+        return transformable(*arguments)
+
+    def transformable(*arguments: Any) -> Any:
         # An operator's own gradient fails under `torch.func.grad`, as transforms come before its autograd kernel.
         is_transformed = dispatched is not None and _transform_differentiates()
         return (dispatched if is_transformed else operator)(*arguments)  # type: ignore[misc]
 
+    _transformable[name] = transformable
     return apply
+
+
+def _keep_whole_in_graphs(name: str) -> None:
+    """Dynamo calls this while it traces. Doing so any sooner would import the compiler."""
+    torch.compiler.allow_in_graph(_transformable[name])
+
+
+_keep_whole_in_graphs._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def define_composite(schema: str, run: Function) -> Function:
@@ -147,7 +164,20 @@ def _recorders(operator: Any, run: Function, gradient: Gradient) -> tuple[Functi
         assert gradient.vmap and leads_with_list
         return gradient.vmap(info, (None, *dims[0]), arguments[1:], *arguments[0])
 
+    def run_on_batched_gradients(tensors: list[Tensor], *rest: Any) -> Any:
+        """`is_grads_batched` uses torch's older vmap, which has no fallback for a list of tensors."""
+        is_batched = torch._C._functorch.is_legacy_batchedtensor
+        dims = [0 if is_batched(each) else None for each in tensors]
+        whole = [torch._remove_batch_dim(each, 1, 0, 0) if is_batched(each) else each for each in tensors]
+        if any(map(is_batched, whole)):
+            raise NotImplementedError("tilewright cannot nest is_grads_batched; use torch.func.vmap")
+        outputs, dims = run_batched(SimpleNamespace(batch_size=len(whole[dims.index(0)])), (dims,), whole, *rest)
+        return tuple(
+            each if dim is None else torch._add_batch_dim(each, dim, 1) for each, dim in zip(outputs, dims, strict=True)
+        )
+
     if gradient.vmap is not None:
+        _library.impl(operator, run_on_batched_gradients, "Batched")
         torch.library.register_vmap(operator, run_batched, lib=_library)
     forward = packed(lambda *arguments: operator(*arguments))
     return recorder(forward=run_and_save, backward=gradient.backward), recorder(

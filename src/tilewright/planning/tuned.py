@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,9 +14,10 @@ from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
 from tilewright.shapes.describing import shape_of
 from tilewright.shapes.fields import from_fields
+from tilewright.shapes.shape import Shape
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device, Problem
-from tilewright.storage.record import Record, fault_of
+from tilewright.storage.record import MALFORMED, Record, fault_of
 from tilewright.storage.store import Kind
 
 
@@ -50,6 +52,16 @@ def key_of(problem: Problem, device: Device, request: Request) -> dict[str, Any]
         return None
     shape = shape_of(at_capacity(problem), request._replace(backend=family))
     return {"card": card_key(device), "shape": shape.fields()}
+
+
+def won_by_kernels(device: Device) -> list[Shape]:
+    """The products that this card's records take from torch."""
+    shapes = []
+    for key, plans in PLANS.load_all():
+        if key.get("card") == card_key(device) and plans[0].backend != "torch":
+            with contextlib.suppress(*MALFORMED):  # no call has such a key
+                shapes.append(from_fields(key["shape"]))
+    return shapes
 
 
 def is_tunable(problem: Problem) -> bool:

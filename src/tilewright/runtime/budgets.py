@@ -27,6 +27,8 @@ class _OwnThread(threading.local):
         self.open: list[int] = []
         """The limits of the blocks that are open. Coroutines and generators may leave them in any order."""
         self.inherited: int | None = None
+        self.opened_in_backward = 0
+        """How many of the open blocks a backward pass has entered, as it does when it repeats a checkpoint."""
         # Dynamo reads these two. It would take a class attribute for a constant.
         self.constant: Any = None
         self.symbolic: Any = None
@@ -65,6 +67,7 @@ class sm_budget:
             if not _own.open:
                 _own.inherited = enclosing()
             _own.open.append(self._sms)
+            _own.opened_in_backward += _is_in_backward()
             _publish()
 
     def __exit__(self, *exception: object) -> None:
@@ -77,6 +80,7 @@ class sm_budget:
                     "do not hold it across a yield or an await"
                 )
             _own.open.remove(self._sms)
+            _own.opened_in_backward -= _is_in_backward()
             _publish()
 
     def __call__(self, function: _Function) -> _Function:
@@ -96,6 +100,24 @@ def enclosing() -> int | None:
     if is_dynamo_compiling():
         return _own.constant if _is_exporting() else _own.symbolic
     return _get_obj_in_tls(_KEY) if _is_key_in_tls(_KEY) else None
+
+
+def of_forward() -> int | None:
+    """`enclosing()` for an eager call, but None where a checkpoint is repeated under a budget that it first lacked."""
+    is_repeated = _is_in_backward() and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return None if is_repeated and not _own.opened_in_backward else enclosing()
+
+
+def limits(place: torch.device) -> bool:
+    """Whether the enclosing budget is less than this device has."""
+    sms = enclosing()
+    return (
+        sms is not None and place.type == "cuda" and sms < torch.cuda.get_device_properties(place).multi_processor_count
+    )
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _is_exporting() -> bool:

@@ -24,8 +24,8 @@ class _Entered(threading.local):
 
 
 _entered = _Entered()
-ever_entered = False
-"""Until then, in any thread, a call need not ask `is_inside_block`."""
+ever_made = False
+"""Until then, in any thread, a layer need not ask whether it is in a partition."""
 
 
 def is_inside_block() -> bool:
@@ -41,6 +41,8 @@ class Partition:
     """
 
     def __init__(self, index: int, numbers: tuple[int, ...]) -> None:
+        global ever_made
+        ever_made = True
         self._sms = sum(green_contexts.granules(index)[number].sms for number in numbers)
         self._stream = torch.cuda.ExternalStream(_stream_of(index, numbers), index)
         held = {(index, number) for number in numbers}
@@ -66,8 +68,6 @@ class Partition:
             self._release()
 
     def __enter__(self) -> Partition:
-        global ever_entered
-        ever_entered = True
         current = torch.cuda.stream(self.stream)
         current.__enter__()
         _entered.stack.append((self, current))

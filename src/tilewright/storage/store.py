@@ -56,6 +56,18 @@ class Kind(Generic[T]):
             self.reject(key, fault_of(error))
             return None
 
+    def load_all(self) -> list[tuple[dict[str, Any], T]]:
+        """The key and value of each record that can be used. It is for `load` to warn of the others."""
+        found, files = [], [path for path in _unsaved if path.parent == folder()]
+        with contextlib.suppress(OSError):
+            files += paths()
+        for path in () if _ignoring else files:
+            with contextlib.suppress(*MALFORMED):
+                record = read(path)
+                if record.kind == self.name and not record.staleness:
+                    found.append((record.key, self.parse(record.value)))
+        return found
+
     def save(self, key: dict[str, Any], value: dict[str, Any]) -> bool:
         """It takes effect here in any case. False, with a warning, if later processes will not see it."""
         record = Record.new(self.name, key, value)

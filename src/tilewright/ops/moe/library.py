@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tilewright.lowering.moe.steps import Routing
 from tilewright.ops import flops
-from tilewright.ops.auxiliary import passes_for_backward
-from tilewright.ops.moe import halves
+from tilewright.ops.auxiliary import is_transformed, passes_for_backward
+from tilewright.ops.moe import halves, second_order
 from tilewright.ops.moe.halves import Activation
 from tilewright.ops.programs import run_lowered
 from tilewright.ops.registration import (
@@ -31,7 +31,9 @@ from tilewright.ops.registration import (
 )
 from tilewright.spec.plan import Request
 
-NO_SECOND_DERIVATIVE = "tw.moe has no second derivative; build the layer from tw.grouped_matmul if you need one"
+NO_SECOND_DERIVATIVE = (
+    "tw.moe has no second derivative under torch.func; use torch.autograd.grad with create_graph=True"
+)
 
 _SETTINGS = f"{ACTIVATION}, {REQUEST}"
 _SETTINGS_AT = -len(_SETTINGS.split(","))
@@ -141,15 +143,25 @@ def _differentiate_up(ctx: Any, grad: Tensor | None, grad_hidden: Tensor | None)
         activation, request = _decode_settings(ctx.settings)
         assert activation is not None
         grad = passes_for_backward(grad_hidden, request).preact_gradient(grad_hidden, preact, activation)
-    return _gradients(up_backward, ctx, saved, grad)
+    return _gradients(up_backward, second_order.up, ctx, saved, grad)
 
 
-def _gradients(operator: Any, ctx: Any, saved: tuple[Any, ...], grad: Tensor | None) -> tuple[Tensor | None, ...]:
+def _gradients(
+    operator: Any, half: Any, ctx: Any, saved: tuple[Any, ...], grad: Tensor | None
+) -> tuple[Tensor | None, ...]:
     needed = needed_gradients(ctx)
     if grad is None:
         return (None,) * len(needed)
     inputs, routing = saved[: -len(Routing._fields)], saved[-len(Routing._fields) :]
-    grads = operator(grad, *inputs, needed[: len(inputs)], *routing, *ctx.settings)
+    if (
+        torch.is_grad_enabled()
+        and not is_transformed()
+        and not torch._C._functorch.is_functorch_wrapped_tensor(inputs[1])
+    ):
+        settings = _decode_settings(ctx.settings)
+        grads = second_order.gradients(half, grad, inputs, needed[: len(inputs)], Routing(*routing), *settings)
+    else:
+        grads = operator(grad, *inputs, needed[: len(inputs)], *routing, *ctx.settings)
     return tuple(grads[index] if need else None for index, need in enumerate(needed))
 
 
@@ -204,7 +216,7 @@ down = _define_half(
     lambda preact, weight, *rest: (weight, 1),
     Gradient(
         lambda ctx, inputs, output: _save(ctx, inputs[:4], inputs),
-        lambda ctx, grad: _gradients(down_backward, ctx, ctx.saved_tensors, grad),
+        lambda ctx, grad: _gradients(down_backward, second_order.down, ctx, ctx.saved_tensors, grad),
     ),
 )
 infer_fp8 = define(
