@@ -103,8 +103,8 @@ class Operations(TorchDispatchMode):
 # The table
 
 
-def compiled(function, **options):
-    return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
 def loss_of(model):
@@ -148,7 +148,7 @@ def offloaded(model, x):
 
 def within_a_memory_budget(model, x):
     with torch._functorch.config.patch(activation_memory_budget=0.3):
-        return trained(compiled(model), model, x)
+        return trained(compiled(model, "aot_eager_decomp_partition"), model, x)
 
 
 def exported(model, x, strict=False):
@@ -252,6 +252,25 @@ def test_a_policy_that_saves_products_spares_them_a_second_run(kind):
             checkpoint(each, tokens(), use_reentrant=False, context_fn=contexts).sum().backward()
         counts.append((operations.products, operations.counts["aten.addmm"]))
     assert counts == [(3 + 5, 2)] * 2
+
+
+def bytes_saved(model, x, budget):
+    torch.compiler.reset()
+    weights, saved = {each.untyped_storage().data_ptr() for each in model.parameters()}, []
+    hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing)
+    run = compiled(model, backend="aot_eager_decomp_partition")
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        run(x)
+        with hooks:
+            run(x)
+    return sum(each.nbytes for each in saved if each.untyped_storage().data_ptr() not in weights)
+
+
+@only("dense", "dense on our operator", "experts")
+def test_a_memory_budget_saves_as_much_as_it_does_in_the_stock_model(kind):
+    (stock, model), x = pair_of(kind, "batched_mm"), tokens(64)
+    assert bytes_saved(model, x, 0.1) <= bytes_saved(stock, x, 0.1)
+    assert bytes_saved(model, x, 0.1) < bytes_saved(model, x, 1) / 2
 
 
 @only(*KINDS[:3])
@@ -415,7 +434,7 @@ def lone_rank():
 def pipelined_gradients(model, x):
     from torch.distributed.pipelining import PipelineStage, ScheduleZBVZeroBubble
 
-    halves = [model, copy.deepcopy(model)]
+    halves = [nn.Sequential(half, nn.Tanh()) for half in (model, copy.deepcopy(model))]
     stages = [PipelineStage(half, at, 2, torch.device("cpu")) for at, half in enumerate(halves)]
     # Both stages are this rank's, and gloo cannot send the greeting between them to itself.
     with mock.patch("torch.distributed.pipelining.schedules._batch_p2p", return_value=[]):

@@ -109,6 +109,7 @@ def test_compiled_and_exported_layers_run_our_operator_only_for_a_reason(keyword
     assert ["tilewright.matmul" in graph.code for graph in graphs] == ["sms" in keywords] * 3
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torch_jit_traces_a_layer_with_gradients():
     layer, x = tw.nn.Linear(8, 3), torch.randn(5, 8)
     torch.testing.assert_close(torch.jit.trace(layer, x)(2 * x), layer(2 * x))
@@ -404,6 +405,20 @@ def test_a_checkpoint_saves_the_same_tensors_whatever_encloses_one_pass(where, b
     with at("backward"):
         y.sum().backward()
     torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(5, 8))
+
+
+def test_cublas_is_prepared_before_each_pass_that_a_graph_captures(monkeypatch):
+    layer, x, events = tw.nn.Linear(8, 6), torch.randn(5, 8), []
+    layer.weight.register_hook(lambda grad: events.append("backward"))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(shortcut, "prepare_cublas", lambda place: events.append("prepare"))
+    monkeypatch.setattr(F, "linear", lambda x, weight, bias: events.append("forward") or x @ weight.T)
+    y = layer(x)
+    assert events[:2] == ["prepare", "forward"]
+    events.clear()
+    y.sum().backward()
+    assert events == ["prepare", "backward"]
 
 
 def test_a_budget_round_the_backward_pass_alone_is_not_missed_in_silence(monkeypatch):

@@ -5,6 +5,8 @@ import contextlib
 import pytest
 from torch.autograd.profiler import profile
 
+from tilewright.ops.auxiliary import BLOCK_MARKER
+
 SMS = 3
 EXEMPT = "not the call's own"
 # These launch nothing themselves. One that has to copy does so by a further operation, which is seen.
@@ -36,7 +38,7 @@ class Watch:
             yield names
         for event in profiled.function_events:
             outer = event
-            while outer is not None and outer.name != EXEMPT:
+            while outer is not None and outer.name not in (EXEMPT, BLOCK_MARKER):
                 outer = outer.cpu_parent
             if outer is None and event.name.startswith("aten::") and event.name not in HARMLESS:
                 names.add(event.name)

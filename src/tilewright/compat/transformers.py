@@ -113,7 +113,7 @@ def _implementation_for(weight: Tensor) -> Callable[..., Tensor]:
     """The implementation of transformers that can do what `tw.moe` cannot."""
     if not is_plain(weight):  # a subclass is written for the default one
         return library.ALL_EXPERTS_FUNCTIONS[_LIBRARY_DEFAULT]
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_mapped():
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or _is_mapped():
         # It copies a weight for each choice, but no shape in it depends on the routing.
         return library.batched_mm_experts_forward
     return _eager_forward

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _is_tracing
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -59,7 +60,7 @@ def _on_torch(
     """`run()` if only torch can run the product, or torch would run it anyway. Otherwise None."""
     obstacle = obstacle_to({"input": x, "weight": weight, "bias": bias})
     # Under `torch.jit.trace`, sizes are tensors.
-    is_jit_traced = not is_dynamo_compiling() and torch.jit.is_tracing()
+    is_jit_traced = not is_dynamo_compiling() and _is_tracing()
     if obstacle is None and bias is not None and not is_jit_traced and bias.shape != weight.shape[::step][:1]:
         obstacle = "the bias is not one value for each output feature"
     if obstacle is not None:
@@ -79,7 +80,7 @@ def _on_torch(
 
 def obstacle_to(tensors: dict[str, Tensor | None]) -> str | None:
     """Why only torch can run a layer on these tensors, if so."""
-    if not is_dynamo_compiling() and (is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export():
+    if not is_dynamo_compiling() and (is_exporting() or _is_tracing()) and torch.onnx.is_in_onnx_export():
         return _ONNX
     for name, tensor in tensors.items():
         if tensor is None:

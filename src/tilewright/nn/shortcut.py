@@ -60,7 +60,7 @@ class Form(NamedTuple):
 
 
 class Memory:
-    """What lets a layer that is `F.linear` at any row count see in a few questions that it still is.
+    """What lets a layer that was `F.linear` see in a few questions that it still is.
 
     Eager decoding waits for the host. Inside a model the processor's caches are cold, and each question to torch costs
     about half a microsecond. Time a change there, and not in a tight loop.
@@ -69,8 +69,9 @@ class Memory:
     __slots__ = ("known",)
 
     def __init__(self) -> None:
-        self.known: tuple[Any, ...] = (None, None, None)
-        """The weight's address, the records' generation and the precision: one tuple, so no thread sees half."""
+        self.known: tuple[Any, ...] = (None, None, None, None)
+        """The weight's address, the records' generation, the precision, and the input's bytes if the answer is only
+        for that many, without gradients. It is one tuple, so that no thread sees half of a change."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the layer has other weights."""
@@ -78,7 +79,7 @@ class Memory:
 
     def covers(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         """Within one layer, the weight's address stands for its dtype, device and sizes."""
-        address, generation, precision = self.known
+        address, generation, precision, size = self.known
         try:
             return (
                 generation == store.generation  # `record_shapes` changes it too
@@ -87,6 +88,7 @@ class Memory:
                 and x.is_contiguous()
                 and not x.data_ptr() % 16
                 and (bias is None or x.dim() > 1)
+                and (size is None or (size == x.nbytes and not is_grad_enabled()))
                 and (precision is None or precision == _precision(weight))
                 and recording.active is None
                 and not (budgets.ever_entered and (is_grad_enabled() or budgets.enclosing() is not None))
@@ -109,11 +111,14 @@ def applies(layer: Layer, memory: Memory | None) -> bool:
     if not (bias is None or x.dim() == 2 or (x.dim() > 2 and x.is_contiguous() and bias.is_contiguous())):
         return False
     form = _eager_form(layer)
-    if x.is_contiguous() and not x.data_ptr() % 16 and _answer(form._replace(x=None, gradients=(False, False))):
-        if memory is not None and not programs.shape_logs:
-            memory.known = weight.data_ptr(), store.generation, _precision(weight)
-        return True
-    return _answer(form)
+    is_usual = x.is_contiguous() and not x.data_ptr() % 16
+    at_any_rows = is_usual and _answer(Form(None, form.weight, form.bias, (False, False), form.place, form.backend))
+    answer = at_any_rows or _answer(form)
+    if answer:
+        prepare_cublas(form.place)
+    if answer and is_usual and memory is not None and not programs.shape_logs:
+        memory.known = weight.data_ptr(), store.generation, _precision(weight), None if at_any_rows else x.nbytes
+    return answer
 
 
 def report(layer: Layer, result: Tensor) -> None:
@@ -133,7 +138,7 @@ def report(layer: Layer, result: Tensor) -> None:
 
 
 def _report_products(form: Form, is_backward: bool) -> None:
-    prepare_cublas(form.place)
+    prepare_cublas(form.place)  # autograd's thread has a handle of its own
     for _ in range(sum(form.gradients) if is_backward else 1):
         recording.count_torch_product()
     if programs.shape_logs:
@@ -263,7 +268,8 @@ def _problems(form: Form, card: Device) -> list[Problem]:
         return torch.empty(checked.shape, dtype=checked.dtype, device="meta")
 
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        x, weight, bias = (layout and _stand_in(*layout) for layout in form[:3])
+        assert form.x is not None
+        x, weight, bias = _stand_in(*form.x), _stand_in(*form.weight), _stand_in(*form.bias) if form.bias else None
         x = x[None] if x.dim() == 1 else x
         grad = multiply(Call(Operand(x), Operand(weight, None, True), Epilogue(bias)))
         metas = [

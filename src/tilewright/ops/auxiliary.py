@@ -319,10 +319,14 @@ def _keeps_cast_of(tensor: Tensor) -> bool:
         or torch.is_inference_mode_enabled()
     ):
         return False
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # each replay must read the weight anew
+        return False
     is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view() and tensor.dim() <= 2
     return is_weight and tensor.dtype is torch.float32 and torch.is_autocast_cache_enabled()
 
 
+BLOCK_MARKER = "tilewright::mark_autocast_block"
+"""What a profile calls the one empty product on the CPU by which a block is marked."""
 _block = threading.local()
 
 
@@ -332,12 +336,12 @@ def _casts_of_this_block() -> dict[Any, tuple[Tensor, Tensor]]:
     Python can neither read autocast's own cache nor hear of its end. So the dictionary hangs on an empty tensor, which
     is cast once, and which that cache alone then keeps alive.
     """
-    marker = _block.marker() if hasattr(_block, "marker") else None
+    marker: Any = _block.marker() if hasattr(_block, "marker") else None
     if marker is None:
         unsaved = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.enable_grad(), unsaved:
             marker = torch.empty(0, 0, dtype=torch.float32, device="cpu", requires_grad=True)
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", torch.bfloat16), torch.profiler.record_function(BLOCK_MARKER):
                 torch.mm(marker, marker)
         marker.casts, _block.marker = {}, weakref.ref(marker)
     return marker.casts
