@@ -58,6 +58,18 @@ class RecordKind(Generic[T]):
             self.reject(key, fault_of(error))
             return None
 
+    def load_all(self) -> list[tuple[dict[str, Any], T]]:
+        """The key and value of each record that can be used. It is for `load` to warn of the others."""
+        found, files = [], [path for path in _unsaved if path.parent == folder()]
+        with contextlib.suppress(OSError):
+            files += paths()
+        for path in () if _ignoring else files:
+            with contextlib.suppress(*MALFORMED):
+                record = read(path)
+                if record.kind == self.name and not record.staleness:
+                    found.append((record.key, self.parse(record.value)))
+        return found
+
     def save(self, key: dict[str, Any], value: dict[str, Any]) -> bool:
         """Keep a record. Returns False, with a warning, if the folder refuses it and it serves only this process."""
         record = Record.new(self.name, key, value)
