@@ -142,7 +142,6 @@ def steps_target(target, monkeypatch):
     if target.backend == "hopper":
         pytest.skip("the steps are the same kernels on both kernel backends")
     run_product = grouped_programs.run
-    monkeypatch.setattr(cache, "own", type(cache.own)())  # what is lowered here must serve no other test
     monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments: False)
     monkeypatch.setattr(
         grouped_programs, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch"))
@@ -168,8 +167,9 @@ def worlds(_worlds):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh_start():
     torch.manual_seed(0)
+    cache.forget()  # what an earlier test prepared would pass by this one's patches
 
 
 @pytest.fixture

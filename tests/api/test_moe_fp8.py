@@ -15,6 +15,7 @@ from tilewright.ops import grouped_programs
 from tilewright.ops.moe.halves import steps_for
 from tilewright.planning.choice import plan_that_quantizes
 from tilewright.planning.devices import CATALOG
+from tilewright.runtime import cache
 from tilewright.spec.plan import Request, Tile
 from tilewright.spec.problem import EightBit, EpilogueTypes, Groups, Problem
 
@@ -80,6 +81,7 @@ def test_the_first_product_may_quantise_its_result_to_the_same_bits(layer_target
     monkeypatch.setattr(grouped_programs, "plan_that_quantizes", lambda call, request: None)
     expected = tw.moe(**layer, activation=activation, backend="hopper", batch_invariant=True)
     monkeypatch.setattr(grouped_programs, "plan_that_quantizes", widest)
+    cache.forget()
     assert torch.equal(check(layer_target, layer, activation, batch_invariant=True), expected)
     assert fused
 
