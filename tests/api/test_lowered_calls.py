@@ -37,7 +37,6 @@ def launches(target, monkeypatch):
 
     for module in (direct, program):
         monkeypatch.setattr(module, "bind", bind)
-    monkeypatch.setattr(cache, "own", type(cache.own)())
     return made
 
 

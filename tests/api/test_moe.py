@@ -11,6 +11,7 @@ from targets import BF16, FP16, FP32, short_name
 import tilewright as tw
 from tilewright.ops import grouped_programs
 from tilewright.runtime import cache
+from tilewright.storage import store
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -133,6 +134,7 @@ def test_a_fused_gather_gives_the_bits_of_a_copy(layer_target, monkeypatch, acti
     grad, found = layer_target.randn(90, 136), []
     for gathers in (True, False):
         monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments, verdict=gathers: verdict)
+        store.plan_afresh()
         found.append(check(layer_target, layer, activation, grad=grad, batch_invariant=True))
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
