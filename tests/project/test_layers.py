@@ -29,7 +29,7 @@ LAYERS = {
         "storage",
         "spec",
     ],
-    "tilewright.commands": ["cli", "soak sweep", "bench", "__init__"],
+    "tilewright.commands": ["cli", "charts", "soak sweep", "bench", "table", "terminal", "__init__"],
     "tilewright.spec": [
         "call",
         "activations plan quantized scaling",
