@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from torch.autograd.profiler import profile
 
-from tilewright.ops.auxiliary import BLOCK_MARKER
+from tilewright.ops.autocast import BLOCK_MARKER
 
 SMS = 3
 EXEMPT = "not the call's own"

@@ -5,8 +5,6 @@ Ours are operators that end with the budget, and import Triton only when they ru
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.lowering.views import lie_end_to_end
 from tilewright.ops import requests
@@ -26,7 +23,10 @@ from tilewright.runtime.devices import obstacle_to_kernels
 from tilewright.spec.activation_table import ACTIVATIONS
 from tilewright.spec.activations import gate_factor, join_gate_and_up, split_gate_and_up, up_factor
 from tilewright.spec.plan import Plan, Request, grid_of
-from tilewright.spec.problem import INPUT_DTYPES, Gated
+from tilewright.spec.problem import Gated
+
+if TYPE_CHECKING:
+    from tilewright.lowering.launcher import Launcher
 
 
 class TorchPasses(NamedTuple):
@@ -94,10 +94,6 @@ def _activation_backward_by_row(grad: Tensor, preact: Tensor, activation: str | 
     """On a CPU, an element's last bit depends on whether it falls in the vectorised body of a tensor or in its tail."""
     rows = zip(grad.flatten(0, -2).contiguous(), preact.flatten(0, -2), strict=True)
     return torch.stack([_activation_backward(*row, activation) for row in rows]).view(preact.shape)
-
-
-if TYPE_CHECKING:
-    from tilewright.lowering.launcher import Launcher
 
 
 def is_transformed() -> bool:
@@ -279,69 +275,3 @@ def _runs_our_kernels(place: torch.device, asked: Request) -> bool:
         return False
     # Dynamo cannot look for Triton. The operators raise if it turns out to be missing.
     return is_dynamo_compiling() or obstacle_to_kernels(place) is None
-
-
-def autocast(argument: Any, request: Request | None = None) -> Any:
-    """Cast a tensor as autocast casts the arguments of `linear`. Anything else is left for the checks to name.
-
-    The cast and its gradient keep to the budget in the call's `request`, which is not yet checked.
-    """
-    if not isinstance(argument, Tensor):
-        return argument
-    dtype = autocast_dtype(argument)
-    if dtype == argument.dtype:
-        return argument
-    if request is None or argument.is_nested or argument.layout != torch.strided:
-        return argument.to(dtype)
-    passes = passes_for(argument, requests.unchecked(request))
-    if not _keeps_cast_of(argument):
-        return passes.cast(argument, dtype)
-    casts = _casts_of_this_block()
-    key = (id(argument), argument.data_ptr(), argument._version, dtype, passes, torch.is_grad_enabled())
-    if key not in casts:
-        casts[key] = argument, passes.cast(argument, dtype)  # the argument is held, so that its id stays its own
-    return casts[key][1]
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which `linear` would multiply it."""
-    kind = tensor.device.type
-    is_cast = tensor.dtype in INPUT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
-
-
-def _keeps_cast_of(tensor: Tensor) -> bool:
-    """As torch does: of a trainable fp32 leaf. But not of a stack of experts, which torch never casts whole."""
-    if (
-        is_dynamo_compiling()
-        or type(tensor) not in PLAIN_TYPES
-        or is_transformed()
-        or torch.is_inference_mode_enabled()
-    ):
-        return False
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # each replay must read the weight anew
-        return False
-    is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view() and tensor.dim() <= 2
-    return is_weight and tensor.dtype is torch.float32 and torch.is_autocast_cache_enabled()
-
-
-BLOCK_MARKER = "tilewright::mark_autocast_block"
-"""What a profile calls the one empty product on the CPU by which a block is marked."""
-_block = threading.local()
-
-
-def _casts_of_this_block() -> dict[Any, tuple[Tensor, Tensor]]:
-    """A dictionary that lives until the outermost autocast block ends.
-
-    Python can neither read autocast's own cache nor hear of its end. So the dictionary hangs on an empty tensor, which
-    is cast once, and which that cache alone then keeps alive.
-    """
-    marker: Any = _block.marker() if hasattr(_block, "marker") else None
-    if marker is None:
-        unsaved = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.enable_grad(), unsaved:
-            marker = torch.empty(0, 0, dtype=torch.float32, device="cpu", requires_grad=True)
-            with torch.autocast("cpu", torch.bfloat16), torch.profiler.record_function(BLOCK_MARKER):
-                torch.mm(marker, marker)
-        marker.casts, _block.marker = {}, weakref.ref(marker)
-    return marker.casts
