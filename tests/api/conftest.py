@@ -6,7 +6,7 @@ from budget_watch import EXEMPT, Watch
 from torch.autograd.profiler import record_function
 
 from tilewright.lowering import torch_backend, torch_grouped
-from tilewright.ops import grouped_programs, programs
+from tilewright.ops import eager, grouped_programs, programs
 from tilewright.runtime import cache, direct, program
 
 
@@ -41,5 +41,6 @@ def torch_products(watch, monkeypatch):
     """Products that torch runs, unwatched, need neither interpreting nor compiling."""
     monkeypatch.setattr(programs, "program_for", lambda *arguments: None)
     monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments: False)
+    monkeypatch.setattr(eager, "_run_as_linear", record_function(EXEMPT)(eager._run_as_linear))
     for module in (torch_backend, torch_grouped):
         monkeypatch.setattr(module, "run", record_function(EXEMPT)(module.run))

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tilewright.lowering import cublas
+from tilewright.ops import eager
 from tilewright.planning import evidence
 from tilewright.planning.devices import CATALOG, Reported, describe_card
 from tilewright.spec.scaling import Scales, arranged
@@ -156,3 +157,14 @@ def test_the_manual_has_the_planner_s_figures():
         assert re.search(
             rf"^\| {re.escape(kind.name.lower())} \| \d+ \| {kind.speedup:.2f} \|.* {runs} \|$", page, re.M
         )
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_layer_that_the_library_runs_may_be_written_to(biased, monkeypatch):
+    monkeypatch.setattr(eager, "_has_library", lambda place: True)
+    weight, bias = torch.randn(48, 64, requires_grad=True), torch.randn(48) if biased else None
+    for shape in ((24, 64), (2, 12, 64)):  # these share a key
+        x = torch.randn(shape)
+        found, expected = (layer(x, weight, bias).relu_() for layer in (tw.linear, torch.nn.functional.linear))
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), weight) for each in (found, expected)))

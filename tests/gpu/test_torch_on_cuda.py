@@ -177,5 +177,5 @@ def test_a_plain_layer_that_auto_leaves_to_torch(shape, dtype):
     assert tw.explain(x, weight.mT, bias=bias).backend == "torch"
     for given in (None, bias):
         result = tw.linear(x, weight, given)
-        assert result.is_contiguous()
+        assert result.is_contiguous() and not result._is_view()
         assert_accurate(result, x, weight.mT, bias=given)

@@ -323,6 +323,23 @@ def test_autocast_keeps_one_cast_for_all_calls_of_a_layer(kind):
         assert operations.counts["aten._to_copy"] == len(list(each.parameters()))
 
 
+def test_a_training_loop_inside_one_block_keeps_one_cast():
+    x, weight, casts = torch.ones(2, 8, requires_grad=True), nn.Parameter(torch.ones(8, 8)), []
+    with torch.autocast("cpu", BF16):
+        for step in range(1, 4):
+            result = tw.linear(x, weight)
+            assert result.eq(8 * step).all()
+            casts.append(weakref.ref(result.grad_fn.saved_tensors[1]))
+            with torch.no_grad():
+                weight.add_(1)
+        assert [each() is None for each in casts] == [True, True, False]
+
+
+def test_autocast_works_where_saved_tensors_may_have_no_hooks():
+    with torch.autocast("cpu", BF16), torch.autograd.graph.disable_saved_tensors_hooks("none here"):
+        assert tw.linear(torch.ones(2, 8), nn.Parameter(torch.ones(8, 8))).eq(8).all()
+
+
 @pytest.mark.parametrize("keywords", [{}, {"backend": "triton", "sms": 2}], ids=str)
 def test_the_cast_of_a_weight_lasts_as_long_as_the_block(keywords):
     if keywords and torch.cuda.is_available():

@@ -8,7 +8,7 @@ from targets import BF16, FP16, FP32, short_name
 import tilewright as tw
 from tilewright.ops import group_gradients
 from tilewright.ops.auxiliary import KernelPasses, TorchPasses
-from tilewright.ops.group_gradients import encode_grouping
+from tilewright.ops.registration import encode_grouping
 from tilewright.spec.activation_table import ACTIVATIONS
 from tilewright.spec.activations import activate
 from tilewright.spec.call import Grouping

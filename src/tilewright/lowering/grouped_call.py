@@ -55,12 +55,12 @@ class GroupedCall(NamedTuple):
     activation: str | Gated | None
     """Resolved."""
     gather: Gather | None = None
-    """Only for a call that `dispatch.gains_by_gathering` accepts."""
+    """Only for a call that `grouped_programs.gains_by_gathering` accepts."""
     scales: Scales = UNSCALED
     """Arranged: a matrix, or a stack like its operand. Under `depth` a stack has a member for each group."""
     out_scale: Tensor | None = None
     """Contiguous, with a row for each of `out`, which is then FP8: the bf16 result, quantised in blocks of 1×128.
-    Only under a plan from `dispatch.plan_that_quantizes`."""
+    Only under a plan from `grouped_programs.plan_that_quantizes`."""
 
     @property
     def matrices(self) -> tuple[Matrices | None, ...]:

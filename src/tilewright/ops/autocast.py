@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _saved_tensors_hooks_get_disabled_error_message
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -34,10 +35,10 @@ def autocast(argument: Any, request: Request | None = None) -> Any:
     if not _keeps_cast_of(argument):
         return passes.cast(argument, dtype)
     casts = _casts_of_this_block()
-    key = (id(argument), argument.data_ptr(), argument._version, dtype, passes, torch.is_grad_enabled())
-    if key not in casts:
-        casts[key] = argument, passes.cast(argument, dtype)  # the argument is held, so that its id stays its own
-    return casts[key][1]
+    key, state = (id(argument), dtype, passes, torch.is_grad_enabled()), (argument.data_ptr(), argument._version)
+    if key not in casts or casts[key][0] != state:
+        casts[key] = state, argument, passes.cast(argument, dtype)  # the argument is held, so that its id stays its own
+    return casts[key][2]
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
@@ -53,6 +54,8 @@ def _keeps_cast_of(tensor: Tensor) -> bool:
         is_dynamo_compiling()
         or type(tensor) not in PLAIN_TYPES
         or is_transformed()
+        or torch._C._is_tracing()
+        or _saved_tensors_hooks_get_disabled_error_message() is not None  # marking a block takes such hooks
         or torch.is_inference_mode_enabled()
     ):
         return False
@@ -67,7 +70,7 @@ BLOCK_MARKER = "tilewright::mark_autocast_block"
 _block = threading.local()
 
 
-def _casts_of_this_block() -> dict[Any, tuple[Tensor, Tensor]]:
+def _casts_of_this_block() -> dict[Any, tuple[Any, Tensor, Tensor]]:
     """A dictionary that lives until the outermost autocast block ends.
 
     Python can neither read autocast's own cache nor hear of its end. So the dictionary hangs on an empty tensor, which

@@ -85,7 +85,7 @@ def key_of(call: Call) -> tuple[tuple[Any, ...], int]:
     tensors: tuple[Any, ...]
     if grouping is not None:
         lead, (bounds, cumulative, indices, layout) = first(a), grouping
-        groups = (_layout_of_indices(bounds), cumulative, indices is None or _layout_of_indices(indices), layout)
+        groups = (_layout_of_indices(bounds), cumulative, _layout_of_indices(indices), layout)
         tensors = (groups, *[None if each is None else _layouts_of(each) for each in (a, b, bias, c, out, preact_out)])
         if scale_a is not None or scale_b is not None:
             tensors += (layout_of(scale_a), layout_of(scale_b))
@@ -136,13 +136,15 @@ def _open_rows(a: Tensor, scale: Tensor | None, b: Tensor, transposed: bool) -> 
     if len(b_shape) != 2 or len(shape) < 2:
         return None
     depth = b_shape[transposed]
+    # The strides of a single row or column say nothing of its layout, and a gate halves two columns to one.
     if not (shape[-1] == depth > 1 and b_shape[not transposed] > 2):
         return None
     if len(shape) == 2:
         rows, (pitch, step) = shape[0], a.stride()
+        is_row_major = step == 1
     else:
-        rows, pitch, step = a.numel() // depth, depth, a.is_contiguous()
-    if step != 1 or not 1 < rows < 2**30:
+        rows, pitch, is_row_major = a.numel() // depth, depth, a.is_contiguous()
+    if not (is_row_major and 1 < rows < 2**30):
         return None
     of_scale = None if scale is None else layout_of(scale)
     if scale is not None and of_scale and scale.numel() > 1:
@@ -155,16 +157,22 @@ def _open_rows(a: Tensor, scale: Tensor | None, b: Tensor, transposed: bool) -> 
     return rows, (row_capacity(rows), pitch, a.dtype, a.device, a.data_ptr() % 16, of_scale)
 
 
+def with_rows(shape: tuple[int, ...], a: Tensor, rows: int) -> tuple[int, ...]:
+    """A checked shape, for this call. If its key leaves the rows open, the check may have seen other ones."""
+    if not rows:
+        return shape
+    return (rows, shape[-1]) if a.dim() == 2 else (*a.shape[:-1], shape[-1])
+
+
 def _dense_runner(call: Call, checked: Checked, rows: int) -> Runner:
     place = call.a.values.device
-    if rows:  # the entry may have been checked with other rows
-        checked = checked._replace(shape=(*call.a.values.shape[:-1], checked.shape[-1]))
+    checked = checked._replace(shape=with_rows(checked.shape, call.a.values, rows))
     card, request = requests.settle_on(place, checked.request)
     operands = dense_operands(call, checked, card, rows > 0)
     program = programs.prepare(operands, card, request, place)
     if program is not None:
         return functools.partial(_run_on_kernels, program, checked, operands.problem.m)
-    fits_library = place.type == "cuda" and evidence.fits_library(operands.problem, card)
+    fits_library = _has_library(place) and evidence.fits_library(operands.problem, card)
     bias, _, _, alpha, _, _ = call.epilogue
     is_plain = operands.problem.eight_bit is None and alpha == 1 and (bias is None or bias.is_contiguous())
     if fits_library and is_plain and rows and call.b.transposed:
@@ -172,28 +180,33 @@ def _dense_runner(call: Call, checked: Checked, rows: int) -> Runner:
     return functools.partial(_run_on_torch, fits_library, checked)
 
 
+def _has_library(place: torch.device) -> bool:
+    """Whether torch calls a vendor library there. The simulator's card is a GPU, but its tensors are the CPU's."""
+    return place.type == "cuda"
+
+
 def _run_on_kernels(program: Callable[..., None], checked: Checked, fixed_rows: int, call: Call, rows: int) -> Tensor:
     (a, scale_a, _), (b, scale_b, _), (bias, _, c, alpha, beta, _), _, _, out, preact_out, _, _ = call
     if out is None:
-        shape, dtype = checked.shape, checked.dtype
-        if rows:
-            shape = (rows, shape[-1]) if a.dim() == 2 else (*a.shape[:-1], shape[-1])
+        shape, dtype = with_rows(checked.shape, a, rows), checked.dtype
         out = a.new_empty(*shape) if shape and dtype is a.dtype else a.new_empty(shape, dtype=dtype)
     program((a, b, bias, c, out, preact_out, scale_a, scale_b), rows or fixed_rows, (alpha, beta))
     return out
 
 
 def _run_as_linear(checked: Checked, call: Call, rows: int) -> Tensor:
-    """What `_run_on_torch` comes to for the commonest call, in a fraction of its time."""
-    if recording.active is not None or _is_any_autocast_enabled():
+    """A plain layer that torch runs, in a fraction of the host's time for `_run_on_torch`."""
+    a, bias = call.a.values, call.epilogue.bias
+    # With a bias, a batch's result would be a view, which autograd does not let its owner write to.
+    if recording.active is not None or _is_any_autocast_enabled() or (bias is not None and a.dim() > 2):
         return _run_on_torch(True, checked, call, rows)
-    return F.linear(call.a.values, call.b.values, call.epilogue.bias)
+    return F.linear(a, call.b.values, bias)
 
 
 def _run_on_torch(fits_library: bool, checked: Checked, call: Call, rows: int) -> Tensor:
     recording.count_torch_product()
     (a, _, _), (b, _, transposed), (bias, _, c, alpha, beta, _), _, _, out, preact_out, _, _ = call
-    b, shape = b.mT if transposed else b, (*a.shape[:-1], checked.shape[-1]) if rows else checked.shape
+    b, shape = b.mT if transposed else b, with_rows(checked.shape, a, rows)
     tensors, scales = (a, b, bias, None if beta == 0 else c, out, preact_out), call.scales
     how = (checked.activation, checked.request.batch_invariant, shape, checked.dtype)
     return torch_backend.run(*tensors, alpha, beta, *how, arranged(scales, a.dim(), b.dim()), fits_library)

@@ -11,27 +11,9 @@ from torch import Tensor
 
 from tilewright.ops.auxiliary import KernelPasses, Passes, copy, fill, is_transformed, launcher_for
 from tilewright.ops.group_layouts import CUT_DIMS, split
-from tilewright.ops.registration import define, define_composite
+from tilewright.ops.registration import GROUPING, decode_grouping, define, define_composite, encode_grouping
 from tilewright.runtime.devices import obstacle_to_kernels
 from tilewright.spec.call import Grouping, GroupLayout, Indices, Matrices, members
-
-_GROUPING = "Tensor? bounds, SymInt[]? host_bounds, bool cumulative, Tensor? indices, SymInt[]? host_indices"
-
-
-def encode_grouping(grouping: Grouping) -> tuple[Any, ...]:
-    """The operator arguments that `_GROUPING` declares."""
-    bounds, cumulative, indices, _ = grouping
-    return *_tensor_or_integers(bounds), cumulative, *_tensor_or_integers(indices)
-
-
-def decode_grouping(
-    bounds: Tensor | None, host_bounds: Any, cumulative: bool, indices: Tensor | None, host_indices: Any
-) -> Grouping:
-    return Grouping(host_bounds if bounds is None else bounds, cumulative, host_indices if indices is None else indices)
-
-
-def _tensor_or_integers(indices: Indices | None) -> tuple[Tensor | None, Sequence[int] | None]:
-    return (indices, None) if isinstance(indices, Tensor) else (None, indices)
 
 
 def sort_by_weight(
@@ -116,11 +98,11 @@ def _on_device(indices: Indices, place: torch.device) -> Tensor:
 
 # An operator, because a compiled graph can neither upload the host's integers nor read a CPU tensor's.
 order_by_weight = define(
-    f"order_by_weight(Tensor grad, SymInt weights, {_GROUPING}) -> (Tensor, Tensor)", _order, _order_fake
+    f"order_by_weight(Tensor grad, SymInt weights, {GROUPING}) -> (Tensor, Tensor)", _order, _order_fake
 )
 """Returns a permutation of the rows of `grad`, a matrix or slabs, and where each weight's rows end in it."""
 sort_rows = define(
-    f"sort_rows(Tensor[] pieces, Tensor grad, SymInt weights, {_GROUPING}, SymInt? sms) -> (Tensor, Tensor, Tensor)",
+    f"sort_rows(Tensor[] pieces, Tensor grad, SymInt weights, {GROUPING}, SymInt? sms) -> (Tensor, Tensor, Tensor)",
     _sort_rows,
     _sort_rows_fake,
 )

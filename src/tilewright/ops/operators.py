@@ -27,9 +27,11 @@ from tilewright.ops.registration import (
     REQUEST,
     Gradient,
     decode_activation,
+    decode_grouping,
     decode_request,
     define,
     encode_activation,
+    encode_grouping,
     encode_request,
     for_backward,
     needed_gradients,
@@ -197,13 +199,12 @@ def _record_eagerly(call: Call, prepared: eager.Prepared, rows: int, preact_dtyp
 
 def encode(call: Call) -> tuple[Any, ...]:
     """The inputs, the outputs and the arguments of `SCHEMA`, for a call whose activation and request are checked."""
-    bounds, cumulative, indices, layout = call.grouping or Grouping()
-    on_device = [each if isinstance(each, Tensor) else None for each in (bounds, indices)]
-    host_bounds, host_indices = (None if isinstance(each, Tensor) else each for each in (bounds, indices))
-    inputs, codes = flatten((*call.matrices[:4], call.a.scale, call.b.scale, *on_device))
+    groups = call.grouping or Grouping()
+    bounds, host_bounds, cumulative, indices, host_indices = encode_grouping(groups)
+    inputs, codes = flatten((*call.matrices[:4], call.a.scale, call.b.scale, bounds, indices))
     outputs, output_codes = flatten((call.out, call.preact_out))
     _, activation, _, alpha, beta, dtype = call.epilogue
-    grouping = (layout, host_bounds, cumulative, host_indices)
+    grouping = (groups.layout, host_bounds, cumulative, host_indices)
     options = (call.b.transposed, call.fast_accum, float(alpha), float(beta), dtype)
     settings = (*encode_activation(activation), *encode_request(call.request))
     return inputs, outputs, codes + output_codes, *grouping, *options, *settings
@@ -212,10 +213,7 @@ def encode(call: Call) -> tuple[Any, ...]:
 def decode(tensors: Sequence[Any], codes: Sequence[int], *rest: Any) -> Call:
     a, b, bias, c, scale_a, scale_b, bounds, indices, out, preact_out = unflatten(tensors, codes)
     layout, host_bounds, cumulative, host_indices, transposed, fast_accum, alpha, beta, dtype, *settings = rest
-    grouping = None
-    if layout is not None:
-        bounds, indices = host_bounds if bounds is None else bounds, host_indices if indices is None else indices
-        grouping = Grouping(bounds, cumulative, indices, layout)
+    grouping = layout and decode_grouping(bounds, host_bounds, cumulative, indices, host_indices, layout)
     epilogue = pack(Epilogue, (bias, decode_activation(*settings[:2]), c, alpha, beta, dtype))
     operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, transposed))
     return pack(Call, (*operands, epilogue, decode_request(*settings[2:]), grouping, out, preact_out, fast_accum, None))
@@ -224,8 +222,8 @@ def decode(tensors: Sequence[Any], codes: Sequence[int], *rest: Any) -> Call:
 def _compute(call: Call, prepared: eager.Prepared, rows: int, preact_dtype: torch.dtype | None) -> tuple[Tensor, Any]:
     if preact_dtype is None:
         return prepared.runner(call, rows), None
-    a, shape = first(call.a.values), prepared.checked.preact_shape
-    preact = a.new_empty((*a.shape[:-1], shape[-1]) if rows else shape, dtype=preact_dtype)
+    a = first(call.a.values)
+    preact = a.new_empty(eager.with_rows(prepared.checked.preact_shape, a, rows), dtype=preact_dtype)
     return eager.run(call.with_outputs(None, preact)), preact
 
 

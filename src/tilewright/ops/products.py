@@ -12,7 +12,8 @@ from torch._C import _is_any_autocast_enabled
 from torch.nn import ParameterList
 
 from tilewright.ops import eager, operators, requests
-from tilewright.ops.auxiliary import autocast, passes_for
+from tilewright.ops.autocast import autocast
+from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import DISPATCHER, watcher_of
 from tilewright.ops.call_check import check, check_lengths
 from tilewright.ops.checks import as_factor

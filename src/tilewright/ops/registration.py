@@ -16,6 +16,7 @@ from tilewright.ops import flops
 from tilewright.ops.aliasing import check_memory
 from tilewright.ops.bypass import AUTOGRAD, NOTHING, watcher_of
 from tilewright.runtime import budgets
+from tilewright.spec.call import Grouping, Indices
 from tilewright.spec.plan import Grid, Plan, Request
 from tilewright.spec.problem import Gated
 
@@ -268,6 +269,7 @@ class _NoGradient(torch.autograd.Function):
 
 # A schema has no type for our classes, so a `Gated` travels as four numbers, and a `Plan` or a `Grid` as text.
 ACTIVATION = "str? activation, float[]? gating"
+GROUPING = "Tensor? bounds, SymInt[]? host_bounds, bool cumulative, Tensor? indices, SymInt[]? host_indices"
 REQUEST = "SymInt? sms, str schedule, bool batch_invariant, str backend"
 _GRID = "grid "
 
@@ -282,6 +284,23 @@ def encode_activation(activation: str | Gated | None) -> tuple[str | None, list[
 
 def decode_activation(name: Any, gating: Sequence[float] | None) -> str | Gated:
     return name if gating is None else _gated(name, *gating)
+
+
+def encode_grouping(grouping: Grouping) -> tuple[Any, ...]:
+    """The arguments of `GROUPING`."""
+    bounds, cumulative, indices, _ = grouping
+    return *_tensor_or_integers(bounds), cumulative, *_tensor_or_integers(indices)
+
+
+def decode_grouping(
+    bounds: Any, host_bounds: Any, cumulative: bool, indices: Any, host_indices: Any, layout: Any = None
+) -> Grouping:
+    bounds, indices = host_bounds if bounds is None else bounds, host_indices if indices is None else indices
+    return Grouping(bounds, cumulative, indices, layout)
+
+
+def _tensor_or_integers(indices: Indices | None) -> tuple[Tensor | None, Sequence[int] | None]:
+    return (indices, None) if isinstance(indices, Tensor) else (None, indices)
 
 
 def encode_request(request: Request) -> tuple[Any, ...]:

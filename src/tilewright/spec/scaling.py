@@ -34,12 +34,6 @@ class Scales(NamedTuple):
 UNSCALED = Scales()
 
 
-def scales_of(scale_a: Tensor | None, scale_b: Tensor | None, fast_accum: bool) -> Scales:
-    if scale_a is None and scale_b is None and fast_accum is False:
-        return UNSCALED
-    return Scales(scale_a, scale_b, fast_accum)
-
-
 def matrix_shapes(lines: int, depth: int) -> dict[Scaling, tuple[int, int]]:
     """Of each scaling, for an operand seen as `lines` along K."""
     blocks = ceil_div(depth, SCALE_BLOCK)

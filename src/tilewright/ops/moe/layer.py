@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from tilewright.ops import requests
-from tilewright.ops.auxiliary import autocast, passes_for
+from tilewright.ops.autocast import autocast
+from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import check_activation, check_request
 from tilewright.ops.eight_bit import refuse_derivatives
