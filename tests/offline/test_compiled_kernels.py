@@ -15,6 +15,8 @@ pytest.importorskip("cuda.bindings")
 
 from simulator.menus import config_name, menu, with_config
 
+from tilewright.runtime.triton_versions import VERSION
+
 ROW, COLUMN = Storage("row"), Storage("column")
 ODD_ROW, ODD_COLUMN = Storage("row", aligned=False), Storage("column", aligned=False)
 PLAIN = Problem(1024, 2048, 1024)
@@ -79,13 +81,13 @@ PORTABLE_CASES = [
 
 @pytest.fixture
 def assert_sound(in_compiler_process):
-    def check(backend, card, problem, choose, schedule):
+    def check(backend, card, problem, choose, schedule, known=()):
         plan = choice.explain(problem, CATALOG[card], Request(backend=backend))
         configs = menu(backend, problem, plan.device)
         config = choose([config for config in configs if schedule == "data_parallel" or not config.whole_tiles_only])
         plan = with_config(plan, config, schedule=schedule, ctas=7, splits=2 if schedule == "split_k" else 1)
         defects = in_compiler_process("offline.inspection:defects_of_plan", plan)
-        assert not defects, f"{plan.summary}: {'; '.join(defects)}"
+        assert set(defects) <= set(known), f"{plan.summary}: {'; '.join(defects)}"
 
     return check
 
@@ -113,7 +115,9 @@ def test_portable_without_partial_tiles(assert_sound):
 @pytest.mark.parametrize(("card", "case"), PORTABLE_CASES)
 def test_portable_cases(assert_sound, card, case):
     changes, choose, schedule = CASES[case]
-    assert_sound("triton", card, PLAIN._replace(**changes), widest if choose is two_panels else choose, schedule)
+    # With no TMA there, the pointers to fp32 tiles take the last register. docs/architecture.md lists the spill.
+    known = ["portable_gemm: spills 4 bytes"] * (card == "rtx5090" and VERSION > (3, 6))
+    assert_sound("triton", card, PLAIN._replace(**changes), widest if choose is two_panels else choose, schedule, known)
 
 
 @pytest.mark.parametrize(
