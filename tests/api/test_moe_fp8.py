@@ -11,7 +11,7 @@ from quantized import E4M3, E5M2
 from targets import BF16, FP16, FP32
 
 import tilewright as tw
-from tilewright.ops import grouped_programs
+from tilewright.ops import grouped_programs, requests
 from tilewright.ops.moe.halves import steps_for
 from tilewright.planning.choice import plan_that_quantizes
 from tilewright.planning.devices import CATALOG
@@ -70,7 +70,7 @@ def test_the_layer(layer_target):
 )
 def test_the_first_product_may_quantise_its_result_to_the_same_bits(layer_target, activation, options, monkeypatch):
     def widest(call, request):
-        plan = grouped_programs.plan_for(call, 1.0, request, None)
+        plan = grouped_programs.plan_for(call, 1.0, *requests.settle_on(call.a.device, request))
         plan = replace(plan, tile=Tile(128, 256, 128), warps=8, stages=3, swapped=False, schedule="stream_k", ctas=3)
         fused.append(plan)
         return plan
