@@ -105,3 +105,11 @@ def test_a_weight_that_was_freed_between_the_passes_is_refused():
     freed(weight)
     with pytest.raises(ValueError, match=r"b has shape \[8, 6\], but its storage was freed"):
         loss.backward()
+
+
+def test_bounds_that_were_freed_between_the_passes_are_refused():
+    x, offs = torch.randn(4, 8, requires_grad=True), torch.tensor([1, 4])
+    loss = tw.grouped_matmul(x, torch.randn(2, 8, 6), offs).sum()
+    freed(offs)
+    with pytest.raises(ValueError, match=r"has shape \[2\], but its storage was freed"):
+        loss.backward()

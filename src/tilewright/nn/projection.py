@@ -17,8 +17,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tilewright.nn import shortcut
 from tilewright.nn.options import Keywords
-from tilewright.ops.auxiliary import is_transformed
-from tilewright.ops.bypass import PLAIN_TYPES
+from tilewright.ops.bypass import PLAIN_TYPES, is_transformed
 from tilewright.ops.products import linear, matmul
 from tilewright.runtime import budgets
 from tilewright.spec.problem import INPUT_DTYPES, dtype_name

@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.ops import eager, gradients, programs, requests
 from tilewright.ops.autocast import autocast_dtype
-from tilewright.ops.auxiliary import TorchPasses, is_transformed
-from tilewright.ops.bypass import PLAIN_TYPES
+from tilewright.ops.auxiliary import TorchPasses
+from tilewright.ops.bypass import PLAIN_TYPES, is_transformed
 from tilewright.ops.call_check import check
 from tilewright.planning import choice, evidence, tuned
 from tilewright.planning.work import row_capacity

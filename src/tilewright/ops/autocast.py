@@ -13,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.ops import requests
-from tilewright.ops.auxiliary import is_transformed, passes_for
-from tilewright.ops.bypass import PLAIN_TYPES
+from tilewright.ops.auxiliary import passes_for
+from tilewright.ops.bypass import PLAIN_TYPES, is_transformed
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import INPUT_DTYPES
 

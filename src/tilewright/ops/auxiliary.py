@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.lowering.views import lie_end_to_end
 from tilewright.ops import requests
-from tilewright.ops.bypass import PLAIN_TYPES
+from tilewright.ops.bypass import PLAIN_TYPES, is_transformed
 from tilewright.ops.registration import ACTIVATION, Gradient, decode_activation, define, encode_activation
 from tilewright.planning import planner
 from tilewright.runtime import budgets
@@ -94,11 +93,6 @@ def _activation_backward_by_row(grad: Tensor, preact: Tensor, activation: str | 
     """On a CPU, an element's last bit depends on whether it falls in the vectorised body of a tensor or in its tail."""
     rows = zip(grad.flatten(0, -2).contiguous(), preact.flatten(0, -2), strict=True)
     return torch.stack([_activation_backward(*row, activation) for row in rows]).view(preact.shape)
-
-
-def is_transformed() -> bool:
-    """These operators have no rules for `torch.func` or for forward mode."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def launcher_for(tensor: Tensor, sms: int | None) -> Launcher:

@@ -60,6 +60,11 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
     return watcher_of(tensors) != NOTHING
 
 
+def is_transformed() -> bool:
+    """Whether the call runs under a transform of `torch.func`, or in forward mode."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def _lacks_memory(tensor: Tensor) -> bool:
     """Meta tensors, autograd's symbolic zeros and freed tensors do. An empty tensor needs none."""
     return not tensor.untyped_storage().data_ptr() and (tensor.is_meta or tensor.numel() > 0)

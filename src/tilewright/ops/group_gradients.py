@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.ops.auxiliary import KernelPasses, Passes, copy, fill, is_transformed, launcher_for
+from tilewright.ops.auxiliary import KernelPasses, Passes, copy, fill, launcher_for
+from tilewright.ops.bypass import is_transformed
 from tilewright.ops.group_layouts import CUT_DIMS, split
 from tilewright.ops.registration import GROUPING, decode_grouping, define, define_composite, encode_grouping
 from tilewright.runtime.devices import obstacle_to_kernels

@@ -19,7 +19,7 @@ from tilewright.lowering.grouped_call import clamped_sizes
 from tilewright.ops import eager, eight_bit, flops, gradients, requests
 from tilewright.ops.aliasing import OverlapError, check_outputs
 from tilewright.ops.auxiliary import passes_for
-from tilewright.ops.bypass import AUTOGRAD, NOTHING, watcher_of
+from tilewright.ops.bypass import AUTOGRAD, NOTHING, is_transformed, watcher_of
 from tilewright.ops.call_check import Checked, check
 from tilewright.ops.group_layouts import split
 from tilewright.ops.registration import (
@@ -160,9 +160,7 @@ def _can_write_in_place(*outputs: Any) -> bool:
     """Transforms and lazily negated views have rules for `copy_`, but none for an operator that mutates."""
     if is_dynamo_compiling():
         return True
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return False
-    return not any(member.is_neg() for output in outputs for member in members(output))
+    return not is_transformed() and not any(member.is_neg() for output in outputs for member in members(output))
 
 
 def _on_matrices(call: Call) -> Call:

@@ -80,8 +80,8 @@ def define(
 
     def transformable(*arguments: Any) -> Any:
         # An operator's own gradient fails under `torch.func.grad`, as transforms come before its autograd kernel.
-        is_transformed = dispatched is not None and _transform_differentiates()
-        return (dispatched if is_transformed else operator)(*arguments)  # type: ignore[misc]
+        differentiates = dispatched is not None and _transform_differentiates()
+        return (dispatched if differentiates else operator)(*arguments)  # type: ignore[misc]
 
     _transformable[name] = transformable
     return apply
@@ -206,17 +206,15 @@ def _recorders(operator: Any, run: Function, gradient: Gradient) -> tuple[Functi
 
 def _on_live_memory(operator: Any, run: Function, named: Function | None) -> Function:
     """A compiled graph and a backward pass call the operator with no public function to check its tensors."""
-    names = [each.name for each in operator._schema.arguments]
-
-    def by_schema(*arguments: Any) -> list[tuple[str, Tensor]]:
-        return [(name, each) for name, given in zip(names, arguments, strict=False) for each in _tensors_in([given])]
-
     tensors_of = _finder_of_tensors(operator)
 
     def checked(*arguments: Any) -> Any:
         if any(each is not None and not each.untyped_storage().nbytes() for each in tensors_of(arguments)):
-            for name, each in (named or by_schema)(*arguments):
+            for name, each in named(*arguments) if named else ():
                 check_memory(name, each)
+            for declared, given in zip(operator._schema.arguments, arguments, strict=False):
+                for each in _tensors_in([given]):
+                    check_memory(declared.name, each)
         return run(*arguments)
 
     return checked

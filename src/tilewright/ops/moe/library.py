@@ -13,7 +13,8 @@ from torch import Tensor
 
 from tilewright.lowering.moe_steps import Routing
 from tilewright.ops import flops
-from tilewright.ops.auxiliary import is_transformed, passes_for_backward
+from tilewright.ops.auxiliary import passes_for_backward
+from tilewright.ops.bypass import is_transformed
 from tilewright.ops.moe import halves, second_order
 from tilewright.ops.moe.halves import Activation
 from tilewright.ops.programs import run_lowered
