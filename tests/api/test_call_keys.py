@@ -56,6 +56,7 @@ CHANGES = {
     "grouping.cumulative": [True],
     "grouping.weight_indices": [None, [0], [0, 1], *others(2, dtype=torch.int32)],
     "grouping.layout": ["depth"],
+    "grouping.zero_spare": [False],
     "out": others(16, 16),
     "preact_out": others(16, 16),
     "fast_accum": [True, 0],

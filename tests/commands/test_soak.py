@@ -82,6 +82,16 @@ def test_every_kind_passes_and_is_summed_up(selftest):
     )
 
 
+def test_a_spare_row_that_was_written_is_found(monkeypatch):
+    script, grouped_matmul = script_of("grouped masked", "grouped rows", "grouped columns"), tw.grouped_matmul
+    script.kinds = [kind for kind in script.kinds if not kind.operands.zero_spare]
+    calls = len(script.kinds) * CALLS_PER_SETUP
+    assert script.kinds and soak(script, calls)[1] == []
+    monkeypatch.setattr(tw, "grouped_matmul", lambda a, b, zero_spare, **options: grouped_matmul(a, b, **options))
+    reports = soak(script, calls)[1]
+    assert reports and all("is in no group, and was written" in report for report in reports)
+
+
 @pytest.mark.parametrize("kernel_target", ["interpreter", "simulator"], indirect=True)
 def test_a_few_calls_pass_on_the_kernels(kernel_target):
     script = Script(0, Site(PLACE, requests.device_of(PLACE), (kernel_target.backend,)))

@@ -40,6 +40,19 @@ def step_inputs(target):
     return *target.grouped_operands("rows", 4, 40, 24, 40), target.randn(40, 24)
 
 
+def test_each_replay_leaves_its_own_spare_rows(gpu_target):
+    (a, b), sizes = gpu_target.grouped_operands("slabs", 4, 40, 24, 40), gpu_target.integers(SIZES)
+    out = gpu_target.nans(4, 40, 24)
+    graph, _ = capture(lambda: gpu_target.grouped_matmul(a, b, sizes=sizes, out=out, zero_spare=False))
+    for values in OTHER_SIZES:
+        sizes.copy_(torch.tensor(values))
+        out.fill_(torch.nan)
+        graph.replay()
+        spare = torch.arange(40, device="cuda") >= sizes[:, None]
+        assert out[spare].isnan().all()
+        assert_grouped_accurate(out.masked_fill(spare[..., None], 0), a, b, sizes=sizes)
+
+
 @pytest.mark.parametrize("schedule", ["auto", "stream_k", "dynamic"])
 def test_a_training_step_replays_on_other_sizes(gpu_target, schedule):
     (x, weights, grad), sizes = step_inputs(gpu_target), gpu_target.integers(SIZES)

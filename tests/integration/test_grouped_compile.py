@@ -106,6 +106,19 @@ def test_autocast():
         assert_same_as_eager(compiled(tw.grouped_matmul, dynamic=False), arguments)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
+def test_spare_rows_are_left_as_they_were(backend):
+    def step(x, weights, sizes, y):
+        made = tw.grouped_matmul(x, weights, sizes=sizes, out=torch.full_like(y, 3.0), zero_spare=False)
+        tw.grouped_matmul(x, weights, sizes=sizes, out=y, zero_spare=False)
+        return made + 1
+
+    x, weights, sizes, y = torch.randn(10, 7), torch.randn(3, 7, 12), torch.tensor([4, 0, 2]), torch.ones(10, 12)
+    made, product = compiled(step, backend=backend)(x, weights, sizes, y), tw.grouped_matmul(x, weights, sizes=sizes)
+    assert torch.equal(y[:6], product[:6]) and (y[6:] == 1).all()
+    assert torch.equal(made[:6], product[:6] + 1) and (made[6:] == 4).all()
+
+
 def test_bad_host_sizes_raise_when_the_graph_runs():
     function, a, b = compiled(tw.grouped_matmul), torch.randn(10, 7), torch.randn(3, 7, 12)
     function(a, b, torch.tensor([4, 4, 9]))

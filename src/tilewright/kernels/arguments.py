@@ -164,6 +164,8 @@ class TableJob(NamedTuple):
     tile_k: Any
     schedule: Any
     """Where the `Schedule` is written. The tiling's table is written too."""
+    zero_spare: Any
+    """Whether rows in no group get blank tiles. Otherwise nothing visits them."""
 
 
 class Partials(NamedTuple):

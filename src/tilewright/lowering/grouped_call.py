@@ -61,6 +61,7 @@ class GroupedCall(NamedTuple):
     out_scale: Tensor | None = None
     """Contiguous, with a row for each of `out`, which is then FP8: the bf16 result, quantised in blocks of 1×128.
     Only under a plan from `grouped_programs.plan_that_quantizes`."""
+    zero_spare: bool = True
 
     @property
     def matrices(self) -> tuple[Matrices | None, ...]:
@@ -123,6 +124,7 @@ class GroupedForm(NamedTuple):
     """0 if there is no gather."""
     scales: tuple[ScaleLayout, ...] = ()
     fast_accum: bool = False
+    zero_spare: bool = True
 
 
 # The dimension that is ragged in a, b, bias, c, out and preact_out.
@@ -138,24 +140,22 @@ def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, i
         if matrices is None:
             continue
         dimension = dimensions[buffer]
-        number, shape, *rest = _layout_fields(matrices, dimension, buffer == Buffer.BIAS)
+        number, shape, *others = _layout_fields(matrices, dimension, buffer == Buffer.BIAS)
         shapes.append(shape)
         if dimension is not None:
             if buffer == Buffer.A:  # the other ragged matrices are as long
                 length = call.gather.slots.shape[0] if call.gather else shape[dimension]
                 capacity = ragged_capacity(length)
             shape = (shape[0], capacity) if dimension else (capacity, shape[1])
-        layouts[buffer] = Layout(number, shape, *rest)
+        layouts[buffer] = Layout(number, shape, *others)
     counted: Any = call.out if call.bounds is None else call.bounds
     groups = len(counted) if is_listed(counted) else counted.shape[0]
     bounds, indices = _index_layout(call.bounds), _index_layout(call.weight_indices)
     options = (call.activation, scaled, tf32, call.gather.repeats if call.gather else 0)
     (m, k), (_, n), scales = shapes[Buffer.A], shapes[Buffer.B], call.scales
     scale_layouts = (_scale_layout(scales.a, m), _scale_layout(scales.b.mT, n)) if scales.given and k else ()
-    form = GroupedForm(
-        call.cut, groups, tuple(layouts), bounds, call.cumulative, indices, *options, scale_layouts, scales.fast_accum
-    )
-    return form, length
+    rest = (*options, scale_layouts, scales.fast_accum, call.zero_spare)
+    return GroupedForm(call.cut, groups, tuple(layouts), bounds, call.cumulative, indices, *rest), length
 
 
 def _scale_layout(scale: Tensor, lines: int) -> ScaleLayout:

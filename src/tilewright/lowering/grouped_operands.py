@@ -198,6 +198,7 @@ def _sizes(form: GroupedForm, extent: int, words: HostWords) -> GroupSizes:
         extent if form.cut == "slabs" else Rows(extent),
         weight_indices,
         indices.stride if indices else 0,
+        form.zero_spare,
     )
 
 

@@ -18,7 +18,7 @@ _BUFFERS = 9  # from A to SCALE_B, and the scratch
 
 
 class GroupSizes(NamedTuple):
-    """Where a grouped call's sizes and weight indices lie."""
+    """Where a grouped call's sizes and weight indices lie, and whether rows in no group are written."""
 
     bounds: Pointer | None
     bounds_stride: int
@@ -27,6 +27,7 @@ class GroupSizes(NamedTuple):
     """Of the dimension that is ragged."""
     weight_indices: Pointer | None
     indices_stride: int
+    zero_spare: bool
 
 
 class Operands(NamedTuple):

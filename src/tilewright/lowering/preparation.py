@@ -175,7 +175,7 @@ def table_job(
         if streams or plan.grid
         else min(grouped.long_depth(operands.problem, given.extent), MAX_DIMENSION),
     )
-    return TableJob(sizes, policy, tiling, plan.tile[0], plan.tile[2], schedule)
+    return TableJob(sizes, policy, tiling, plan.tile[0], plan.tile[2], schedule, int(given.zero_spare))
 
 
 def prepare_launches(

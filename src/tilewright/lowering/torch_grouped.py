@@ -46,11 +46,11 @@ def run(call: GroupedCall, alpha: float, beta: float, batch_invariant: bool) -> 
         a, *parts = (part_of(each, group, span) for each in (call.a, *results))
         if 0 <= weight < len(call.b):
             multiply(_scales_of_rows(call, group, span, weight), a, call.b[weight], _member(call.bias, weight), *parts)
-        else:
+        elif call.zero_spare:
             _fill_ungrouped(beta, *parts)
-        if call.cut == "slabs":
+        if call.zero_spare and call.cut == "slabs":
             _fill_ungrouped(beta, *(_slab_rows(each, group, slice(span.stop, None)) for each in results))
-    if call.cut == "rows" and all(each is None or isinstance(each, Tensor) for each in results):
+    if call.zero_spare and call.cut == "rows" and all(each is None or isinstance(each, Tensor) for each in results):
         spare = slice(spans[-1].stop if spans else 0, None)
         _fill_ungrouped(beta, *(_piece(each, 0, spare) for each in results))
 

@@ -76,7 +76,7 @@ class GroupedLinear(nn.Module):
 
 def _group_by_group(x: Tensor, weight: Tensor, bias: Tensor | None, grouping: Grouping) -> Tensor:
     """The layer in torch's own operations. The host reads the groups' sizes."""
-    bounds, indices = (each.tolist() if isinstance(each, Tensor) else each for each in grouping[::2])
+    bounds, indices = (each.tolist() if isinstance(each, Tensor) else each for each in grouping.vectors)
     indices, are_slabs = range(len(weight)) if indices is None else indices, x.dim() == 3
     if are_slabs:
         bounds = [x.shape[1]] * len(x) if bounds is None else bounds

@@ -118,6 +118,11 @@ def _check_types(call: Call) -> None:
     if grouping is not None:
         check_indices(grouping.bounds_name, grouping.bounds, a)
         check_indices("weight_indices", grouping.weight_indices, a)
+        if not grouping.zero_spare and tensors.out is None:
+            raise ValueError(
+                "zero_spare=False would leave the spare rows of a new result uninitialised; "
+                "pass out, or leave zero_spare unset"
+            )
 
 
 def _check_matrices(name: str, argument: Any, dtypes: tuple[torch.dtype, ...], a: Tensor) -> None:

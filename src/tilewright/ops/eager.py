@@ -84,8 +84,8 @@ def key_of(call: Call) -> tuple[tuple[Any, ...], int]:
     rows, lead = 0, a
     tensors: tuple[Any, ...]
     if grouping is not None:
-        lead, (bounds, cumulative, indices, layout) = first(a), grouping
-        groups = (_layout_of_indices(bounds), cumulative, _layout_of_indices(indices), layout)
+        lead, (bounds, cumulative, indices, layout, zero_spare) = first(a), grouping
+        groups = (_layout_of_indices(bounds), cumulative, _layout_of_indices(indices), layout, zero_spare)
         tensors = (groups, *[None if each is None else _layouts_of(each) for each in (a, b, bias, c, out, preact_out)])
         if scale_a is not None or scale_b is not None:
             tensors += (layout_of(scale_a), layout_of(scale_b))

@@ -86,7 +86,7 @@ def describe(call: Call, needed: Sequence[bool], request: Request) -> ForwardCal
     described = (metas, codes, has_lists, list(needed), call.b.transposed, epilogue, inherited(request))
     if grouping is None or not layout:
         return ForwardCall(*described, None)
-    bounds, indices = (None if each is None or isinstance(each, Tensor) else list(each) for each in grouping[::2])
+    bounds, indices = (None if each is None or isinstance(each, Tensor) else list(each) for each in grouping.vectors)
     on_host = Grouping(bounds, grouping.cumulative, indices, layout)
     listed, stack = listed_pieces(tensors, layout), "a" if layout == "columns" else "b"
     weights = whole_shape(stack, getattr(tensors, stack), layout)[0]
@@ -114,9 +114,9 @@ def backward(
         pairs = zip(forward.metas, unflatten(needed, forward.codes), strict=True)
         of_a, of_b, of_bias, of_c = [meta if any(members(flags)) else None for meta, flags in pairs]
     if grouping is not None:
-        on_host, cumulative, host_indices, layout = grouping
+        on_host, cumulative, host_indices, layout, _ = grouping
         bounds, indices = on_host if bounds is None else bounds, host_indices if indices is None else indices
-        grouping = pack(Grouping, (bounds, cumulative, indices, layout))
+        grouping = pack(Grouping, (bounds, cumulative, indices, layout, True))
     passes = passes_for_backward(grad, request)
     grad_c = None if of_c is None else addend_gradient(passes, grad, beta, of_c)
 
@@ -287,7 +287,7 @@ class _GroupedProducts(NamedTuple):
         return self._run(left, right, self.alpha, None, grouping, layout)
 
     def _run(self, left: Any, right: Any, alpha: float, dtype: Any, grouping: Grouping, layout: GroupLayout) -> Tensor:
-        grouping = pack(Grouping, (*grouping[:3], layout))
+        grouping = pack(Grouping, (*grouping[:3], layout, True))
         return self.multiply(_bare_call(left, right, False, alpha, dtype, self.request, grouping))
 
     def _sum_groups(self, grad: Tensor, grouping: Grouping, of_bias: TensorMeta) -> Tensor:

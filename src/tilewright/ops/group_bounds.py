@@ -21,15 +21,17 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 _EXTENTS = {"rows": "M", "depth": "K", "columns": "N"}
 
 
-def grouping_of(offs: Any, sizes: Any, weight_indices: Any) -> Grouping:
+def grouping_of(offs: Any, sizes: Any, weight_indices: Any, zero_spare: Any = True) -> Grouping:
     """The caller's arguments, each as None, a tensor or a list of Python integers."""
     if offs is not None and sizes is not None:
         raise ValueError("offs and sizes say the same thing twice; pass the groups' ends as offs, or their sizes")
+    if not isinstance(zero_spare, bool):
+        raise TypeError(f"zero_spare={zero_spare!r} is not a bool; pass True or False")
     bounds = _indices("sizes", sizes) if offs is None else _indices("offs", offs)
     indices = None if weight_indices is None else _indices("weight_indices", weight_indices)
     if isinstance(indices, list):  # Python's integers may exceed 64 bits
         indices = [-1 if type(index) is int and not 0 <= index < MAX_GROUPS else index for index in indices]
-    return pack(Grouping, (bounds, offs is not None, indices, None))
+    return pack(Grouping, (bounds, offs is not None, indices, None, zero_spare))
 
 
 def check_indices(name: str, indices: Indices | None, a: Tensor) -> None:

@@ -36,7 +36,7 @@ def sort_by_weight(
 
 
 def _order(grad: Tensor, weights: int, *encoded: Any) -> tuple[Tensor, Tensor]:
-    bounds, cumulative, indices, _ = decode_grouping(*encoded)
+    bounds, cumulative, indices, *_ = decode_grouping(*encoded)
     place, extent = grad.device, grad.shape[-2]
     rows, numbers = torch.arange(extent, device=place), torch.arange(weights, device=place)
     owners = numbers if indices is None else _on_device(indices, place).long().clamp(-1, weights)
@@ -68,7 +68,7 @@ def _sort_rows(pieces: list[Tensor], grad: Tensor, weights: int, *rest: Any) -> 
 
     *encoded, sms = rest
     grouping, steps = decode_grouping(*encoded), KernelSteps(launcher_for(grad, sms))
-    bounds, indices = (None if each is None else _on_device(each, grad.device) for each in grouping[::2])
+    bounds, indices = (None if each is None else _on_device(each, grad.device) for each in grouping.vectors)
     routing = steps.sort(owners_of_rows(steps.launcher, grad, weights, bounds, grouping.cumulative, indices), weights)
     rows, start = _new_rows(pieces, grad), 0
     for piece in pieces:

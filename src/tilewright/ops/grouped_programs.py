@@ -53,7 +53,8 @@ def product_of(
     if scales.given and cut == "depth" and bounds is not None:
         check_blocks_suffice(scales, counts_of(bounds, cumulative))
     indices = _for_backend(grouping.weight_indices, a)
-    return GroupedCall(cut, a, b, bias, c, out, preact_out, sizes, cumulative, indices, activation, None, scales)
+    described = (sizes, cumulative, indices, activation)
+    return GroupedCall(cut, a, b, bias, c, out, preact_out, *described, scales=scales, zero_spare=grouping.zero_spare)
 
 
 def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> tuple[Any, int]:

@@ -51,8 +51,8 @@ from tilewright.spec.call import (
 )
 
 SCHEMA = (
-    "int[] codes, str? layout, SymInt[]? host_bounds, bool cumulative, SymInt[]? host_indices, bool transposed, "
-    f"bool fast_accum, float alpha, float beta, ScalarType? out_dtype, {ACTIVATION}, {REQUEST}"
+    "int[] codes, str? layout, SymInt[]? host_bounds, bool cumulative, SymInt[]? host_indices, bool zero_spare, "
+    f"bool transposed, bool fast_accum, float alpha, float beta, ScalarType? out_dtype, {ACTIVATION}, {REQUEST}"
 )
 """A call but for its tensors, which travel as one list with `codes`: a schema has no type for a tensor or a list."""
 
@@ -72,10 +72,11 @@ def run(call: Call, watched: bool) -> tuple[Any, Checked]:
     differentiable = check_derivatives(call) if has_outputs or watched or has_8_bits else True
     call = _as_recorded(call, checked)
 
-    if has_8_bits or (has_outputs and not differentiable and _can_write_in_place(out, preact_out)):
+    # Transforms have rules for `copy_`, but none for an operator that mutates.
+    if has_8_bits or (has_outputs and not differentiable and (is_dynamo_compiling() or not is_transformed())):
         if out is None:
             out = a.new_empty(check(call).shape, dtype=checked.dtype)
-        _matmul_out(*encode(call.with_outputs(out, preact_out)))
+        _write_outputs(call.with_outputs(out, preact_out))
         return out, checked
 
     if has_outputs and not watched:
@@ -146,21 +147,24 @@ def _as_recorded(call: Call, checked: Checked) -> Call:
     """The call with all that its check found, and with the enclosing budget, so that its backward pass keeps both."""
     (bias, _, c, alpha, beta, _), grouping = call.epilogue, call.grouping
     if grouping is not None and checked.groups is not None:
-        bounds, cumulative, indices, _ = grouping
+        bounds, cumulative, indices, _, zero_spare = grouping
         # The backward products lack the list. And bounds that a trace cannot read may fit any dimension of two lists.
         are_both_lists = not isinstance(call.a.values, Tensor) and not isinstance(call.b.values, Tensor)
         if checked.groups.pieces is not None and (bounds is None or are_both_lists):
             bounds, cumulative = checked.groups.pieces, False
-        grouping = Grouping(bounds, cumulative, indices, checked.groups.layout)
+        grouping = Grouping(bounds, cumulative, indices, checked.groups.layout, zero_spare)
     epilogue = Epilogue(bias, checked.activation, c, alpha, beta, checked.dtype)
     return Call(call.a, call.b, epilogue, requests.to_record(checked.request), grouping, *call[5:])
 
 
-def _can_write_in_place(*outputs: Any) -> bool:
-    """Transforms and lazily negated views have rules for `copy_`, but none for an operator that mutates."""
-    if is_dynamo_compiling():
-        return True
-    return not is_transformed() and not any(member.is_neg() for output in outputs for member in members(output))
+def _write_outputs(call: Call) -> None:
+    """The operator cannot write a lazily negated view. A copy stands in, with the values that spare rows may keep."""
+    inputs, outputs, *rest = encode(call)
+    written = outputs if is_dynamo_compiling() else [each.resolve_neg() if each.is_neg() else each for each in outputs]
+    _matmul_out(inputs, written, *rest)
+    for output, stand_in in zip(outputs, written, strict=True):
+        if stand_in is not output:
+            output.copy_(stand_in)
 
 
 def _on_matrices(call: Call) -> Call:
@@ -202,7 +206,7 @@ def encode(call: Call) -> tuple[Any, ...]:
     inputs, codes = flatten((*call.matrices[:4], call.a.scale, call.b.scale, bounds, indices))
     outputs, output_codes = flatten((call.out, call.preact_out))
     _, activation, _, alpha, beta, dtype = call.epilogue
-    grouping = (groups.layout, host_bounds, cumulative, host_indices)
+    grouping = (groups.layout, host_bounds, cumulative, host_indices, groups.zero_spare)
     options = (call.b.transposed, call.fast_accum, float(alpha), float(beta), dtype)
     settings = (*encode_activation(activation), *encode_request(call.request))
     return inputs, outputs, codes + output_codes, *grouping, *options, *settings
@@ -210,8 +214,9 @@ def encode(call: Call) -> tuple[Any, ...]:
 
 def decode(tensors: Sequence[Any], codes: Sequence[int], *rest: Any) -> Call:
     a, b, bias, c, scale_a, scale_b, bounds, indices, out, preact_out = unflatten(tensors, codes)
-    layout, host_bounds, cumulative, host_indices, transposed, fast_accum, alpha, beta, dtype, *settings = rest
-    grouping = layout and decode_grouping(bounds, host_bounds, cumulative, indices, host_indices, layout)
+    layout, host_bounds, cumulative, host_indices, zero_spare = rest[:5]
+    transposed, fast_accum, alpha, beta, dtype, *settings = rest[5:]
+    grouping = layout and decode_grouping(bounds, host_bounds, cumulative, indices, host_indices, layout, zero_spare)
     epilogue = pack(Epilogue, (bias, decode_activation(*settings[:2]), c, alpha, beta, dtype))
     operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, transposed))
     return pack(Call, (*operands, epilogue, decode_request(*settings[2:]), grouping, out, preact_out, fast_accum, None))
@@ -332,7 +337,7 @@ def _multiply_adds(call: Call) -> Any:
     groups, grouping = checked.groups, call.grouping
     if groups is None or grouping is None:
         return math.prod(checked.preact_shape) * call.a.values.shape[-1]
-    (m, k), n, (bounds, cumulative, indices, layout) = groups.a[-2:], groups.b[-1], grouping
+    (m, k), n, (bounds, cumulative, indices, layout, _) = groups.a[-2:], groups.b[-1], grouping
     if groups.pieces is not None:
         bounds, cumulative = groups.pieces, False
     slabs = groups.a[0] if layout == "slabs" else 1

@@ -147,6 +147,7 @@ def grouped_matmul(
     *,
     sizes: Indices | np.ndarray | None = None,
     weight_indices: Indices | np.ndarray | None = None,
+    zero_spare: bool = True,
     bias: Matrices | None = None,
     activation: str | Gated | None = None,
     c: Matrices | None = None,
@@ -188,6 +189,8 @@ def grouped_matmul(
         sizes: The size of each group, in place of `offs`.
         weight_indices: The weight and bias of each group, which are then `[W, ...]`. An index outside `[0, W)` leaves
             its rows in no group. Under ragged columns the weights are in `a`; ragged K has none.
+        zero_spare: With False, rows in no group keep what `out` and `preact_out` held, whatever `c` is, and cost no
+            work. It needs `out`.
         bias: `[N]`, or a row for each weight: `[W, N]`, `[G, N]` under ragged K, and only `[W, M]` under ragged
             columns.
         activation: As in `matmul`, but not a gated one under ragged columns.
@@ -211,7 +214,7 @@ def grouped_matmul(
     """
     epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
     request = pack(Request, (sms, schedule, batch_invariant, backend))
-    grouping = grouping_of(offs, sizes, weight_indices)
+    grouping = grouping_of(offs, sizes, weight_indices, zero_spare)
     operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, False))
     call = pack(Call, (*operands, epilogue, request, grouping, out, preact_out, fast_accum, None))
     is_plain = isinstance(a, Tensor) and isinstance(b, Tensor) and bias is c is out is preact_out is None
@@ -241,6 +244,7 @@ def explain(
     offs: Indices | np.ndarray | None = None,
     sizes: Indices | np.ndarray | None = None,
     weight_indices: Indices | np.ndarray | None = None,
+    zero_spare: bool = True,
     bias: Matrices | None = None,
     activation: str | Gated | None = None,
     c: Matrices | None = None,
@@ -274,7 +278,7 @@ def explain(
     """
     epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
     request = pack(Request, (sms, schedule, batch_invariant, backend))
-    grouping = grouping_of(offs, sizes, weight_indices)
+    grouping = grouping_of(offs, sizes, weight_indices, zero_spare)
     call = Call(Operand(a, scale_a), Operand(b, scale_b), epilogue, request, grouping, out, preact_out, fast_accum)
     if any(map(_lists_matrices, call.matrices)) or grouping.bounds is not None or grouping.weight_indices is not None:
         call = _with_plain_lists(call)

@@ -286,15 +286,15 @@ def decode_activation(name: Any, gating: Sequence[float] | None) -> str | Gated:
 
 def encode_grouping(grouping: Grouping) -> tuple[Any, ...]:
     """The arguments of `GROUPING`."""
-    bounds, cumulative, indices, _ = grouping
+    bounds, cumulative, indices, *_ = grouping
     return *_tensor_or_integers(bounds), cumulative, *_tensor_or_integers(indices)
 
 
 def decode_grouping(
-    bounds: Any, host_bounds: Any, cumulative: bool, indices: Any, host_indices: Any, layout: Any = None
+    bounds: Any, host_bounds: Any, cumulative: bool, indices: Any, host_indices: Any, *rest: Any
 ) -> Grouping:
     bounds, indices = host_bounds if bounds is None else bounds, host_indices if indices is None else indices
-    return Grouping(bounds, cumulative, indices, layout)
+    return Grouping(bounds, cumulative, indices, *rest)
 
 
 def _tensor_or_integers(indices: Indices | None) -> tuple[Tensor | None, Sequence[int] | None]:

@@ -56,6 +56,12 @@ class Grouping(NamedTuple):
     weight_indices: Indices | None = None
     layout: GroupLayout | None = None
     """None until the checks have found it. It is then kept, as lists of equal matrices may fit several."""
+    zero_spare: bool = True
+    """Whether rows in no group are written."""
+
+    @property
+    def vectors(self) -> tuple[Indices | None, Indices | None]:
+        return self.bounds, self.weight_indices
 
     @property
     def bounds_name(self) -> str:

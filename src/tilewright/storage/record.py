@@ -15,7 +15,7 @@ import torch
 FORMAT, VERSION = "tilewright-record", 1
 MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading a record that is not ours may raise."""
-KERNELS = "1+f121a195c01d"
+KERNELS = "2+1c6f356b47ce"
 """The kernels' generation: a count, then a digest of their code, which `test_kernel_generation.py` checks."""
 _TIMED_WITH = ("torch", "triton", "kernels")
 

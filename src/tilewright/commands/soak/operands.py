@@ -98,6 +98,7 @@ class Operands:
     bounds_on_host: bool = False
     has_indices: bool = False
     lists_b: bool = False
+    zero_spare: bool = True
 
     def __str__(self) -> str:
         words = (
@@ -112,6 +113,7 @@ class Operands:
             self.bounds and f"{self.bounds}{' on the host' * self.bounds_on_host}",
             self.has_indices and "weight_indices",
             self.lists_b and "b as a list",
+            not self.zero_spare and "zero_spare=False",
         )
         return ", ".join(str(word) for word in words if word)
 
@@ -177,7 +179,8 @@ def draw_operands(draw: Draw, form: str, precision: Precision) -> Operands:
         operands = replace(operands, lists_b=draw.deal((True, False, False, False)))
     if operands.is_grouped:
         has_indices = form != "depth" and draw.maybe(0.3)
-        return replace(operands, has_indices=has_indices, bounds_on_host=draw.maybe(0.15))
+        zero_spare = form == "depth" or draw.deal((True, True, False))
+        return replace(operands, has_indices=has_indices, bounds_on_host=draw.maybe(0.15), zero_spare=zero_spare)
     return replace(
         operands, allocates=not operands.in_place and draw.maybe(0.15), shares_b=form == "batched" and draw.maybe(0.3)
     )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.commands.soak.arena import Arena
+from tilewright.commands.soak.arena import Arena, bits
 from tilewright.commands.soak.draws import Draw, Results, Site, with_grain
 from tilewright.commands.soak.operands import (
     DENSE_FORMS,
@@ -92,6 +92,8 @@ class Product:
         if self._group_sizes is not None:
             workload = replace(workload, group_sizes=tuple(self._group_sizes))
             outputs["bounds"] = torch.tensor(workload.bounds)
+        if not self._operands.zero_spare:
+            outputs |= {name: self._with_spare_rows_written(name, each) for name, each in results.items()}
         workload.check(workload.named(before)._replace(**outputs))
         if not self._operands.backward:
             return
@@ -110,6 +112,20 @@ class Product:
             arguments.setdefault("weight_indices", range(self._sizes.number))
         return tw.explain(**arguments, device=card)
 
+    def _with_spare_rows_written(self, name: str, output: Tensor) -> Tensor:
+        """Raise unless the rows in no group kept their bits. Returns a copy with what a default call writes there."""
+        before, form, count = self.arena.before, self._operands.form, self._sizes.number
+        spare = torch.ones_like(output, dtype=torch.bool)
+        rows, sizes = spare.mT if form == "columns" else spare, self._group_sizes or [self._sizes.m] * count
+        indices = before["weight_indices"].tolist() if self._operands.has_indices else range(count)
+        for group, (end, size, index) in enumerate(zip(itertools.accumulate(sizes), sizes, indices, strict=True)):
+            if 0 <= index < self._sizes.weights:
+                rows[(group, slice(size)) if rows.dim() == 3 else slice(end - size, end)] = False
+        if changed := (spare & (bits(output) != bits(before[name]))).nonzero()[:1].tolist():
+            raise AssertionError(f"in {name}, element {changed[0]} is in no group, and was written")
+        c = before.get("out" if self._operands.in_place else "c") if name == "out" else None
+        return torch.where(spare, 0 if c is None else (c.float() * self._workload.beta).to(output.dtype), output)
+
     def _arguments(self) -> dict[str, Any]:
         operands = self._operands
         arguments: dict[str, Any] = {**self.arena.tensors, **self._options}
@@ -120,6 +136,8 @@ class Product:
             arguments["c"] = arguments["out"]
         if operands.bounds and operands.bounds_on_host:
             arguments[operands.bounds] = self._bounds()
+        if not operands.zero_spare:
+            arguments["zero_spare"] = False
         if operands.lists_b:
             arguments["b"] = list(arguments["b"].unbind())
         return arguments
