@@ -1,7 +1,7 @@
 """Time our kernels beside the torch backend, on each kind of dense product that `auto` routes. It needs a GPU.
 
-The means that it prints are the figures in `tilewright/planning/evidence.py`. A small torch kernel runs before each
-call, as one does in a model, and counts in both times. Both sides are first checked against float64.
+The means that it prints are the figures in `tilewright/planning/evidence.py`. Calls are timed as in `bench`, each
+after a small torch kernel that counts in both times. Both sides are first checked against float64.
 
     python benchmarks/auto_evidence.py [--seed N] [--rows FILE]
 """
@@ -23,6 +23,7 @@ import torch
 import tilewright as tw
 from tilewright.measure import timing
 from tilewright.measure.precompile import precompile
+from tilewright.measure.results import AFTER_TORCH
 from tilewright.measure.stand_ins import StandIns
 from tilewright.measure.workload import Workload
 from tilewright.planning import evidence
@@ -112,10 +113,9 @@ def plan_of(workload: Workload) -> tw.Plan:
 
 def measure(workload: Workload, plan: tw.Plan) -> dict[str, Any]:
     sets = [(workload.operands("cuda", seed),) for seed in range(workload.operand_sets)]
-    counter, faults = torch.zeros(256, device="cuda"), {}
+    faults = {}
 
     def call(backend: str, tensors: StandIns) -> torch.Tensor:
-        counter.add_(1)
         return tw.matmul(**arguments(workload, tensors), backend=backend)
 
     sides = {"torch": functools.partial(call, "torch"), "ours": functools.partial(call, plan.backend)}
@@ -125,7 +125,8 @@ def measure(workload: Workload, plan: tw.Plan) -> dict[str, Any]:
                 workload.verify(lambda tensors, run=run: tensors.out.copy_(run(tensors)), *sets[0])
             except AssertionError as error:
                 faults[side] = str(error)
-        return {"case": str(workload), "us": timing.time_graphs(sides, sets, rounds=5), "faults": faults}
+        timed = {"us": timing.time_graphs(sides, sets, rounds=5), "lead_in_us": timing.lead_in_us()}
+        return {"case": str(workload), "method": AFTER_TORCH, **timed, "faults": faults}
 
 
 def main() -> None:

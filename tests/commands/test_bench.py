@@ -15,14 +15,14 @@ import pytest
 import torch
 from command_line import bench
 from disks import full_disk
-from mock_cuda import MockCuda
+from mock_cuda import LEAD_IN, MockCuda
 from rich.console import Console
 
 import tilewright as tw
 from tilewright.commands.bench import candidates, environment, host, startup, suites
 from tilewright.commands.bench.cases import LAYOUTS, Case, GroupedCase
 from tilewright.commands.bench.report import print_suite
-from tilewright.commands.bench.results import Row, SuiteResult
+from tilewright.commands.bench.results import Row, SuiteResult, suite_from_json
 from tilewright.commands.bench.suites import SUITES, Race
 from tilewright.measure import baselines, timing
 from tilewright.measure.accuracy import assert_accurate
@@ -35,8 +35,7 @@ TORCH_US, HOPPER_US, AUTO_US, NEIGHBOUR_US = 300.0, 200.0, 150.0, 100.0
 
 @pytest.fixture
 def cuda(monkeypatch):
-    yield MockCuda(monkeypatch)
-    timing._capture_stream.cache_clear()
+    return MockCuda(monkeypatch)
 
 
 @pytest.fixture
@@ -79,7 +78,7 @@ def card(cuda, monkeypatch):
 def test_race_gives_microseconds_a_call_free_of_the_graph_launch(cuda):
     calls = {"short": lambda: cuda.launch("short", 3.0), "long": lambda: cuda.launch("long", 2500.0)}
     assert timing.time_graphs(calls, [(), ()]) == pytest.approx({"short": 3.0, "long": 2500.0}, rel=0.02)
-    longest = {kernels[0][0]: sum(us for _, us in kernels) for kernels in cuda.replays}
+    longest = {kernels[1][0]: sum(us for _, us in kernels) for kernels in cuda.replays}
     assert longest["short"] < 2 * timing.REPLAY_US
     assert longest["long"] == 5000
 
@@ -88,8 +87,32 @@ def test_race_rotates_operands_and_who_goes_first(cuda):
     calls = {name: lambda index, name=name: cuda.launch((name, index), 100.0) for name in "abc"}
     timing.time_graphs(calls, [(0,), (1,), (2,)])
     timed = cuda.replays[-2 * 3 * timing.ROUNDS :: 2]
-    assert "".join(kernels[0][0][0] for kernels in timed) == "abcbcacab" * 3
-    assert [index for (_, index), _ in timed[0]] == [0, 1, 2] * 4
+    assert "".join(kernels[1][0][0] for kernels in timed) == "abcbcacab" * 3
+    assert [index for (_, index), _ in timed[0][1::2]] == [0, 1, 2] * 4
+
+
+@pytest.mark.parametrize("sustained", [False, True])
+@pytest.mark.parametrize("race", [timing.time_graphs, timing.time_eagerly])
+def test_every_call_follows_the_lead_in_which_stays_in_its_time(cuda, monkeypatch, race, sustained):
+    monkeypatch.setattr(timing, "SUSTAINED_US", 1e4)
+    cuda.lead_in_us = 2.0
+    calls = {"one": lambda: cuda.launch("one", 3.0), "two": lambda: [cuda.launch("two", 4.0) for _ in range(2)]}
+    assert race(calls, [(), ()], sustained=sustained) == pytest.approx({"one": 5, "two": 10}, rel=0.01)
+    for names in ([name for name, _ in kernels] for kernels in cuda.replays):
+        assert names in ([LEAD_IN, "one"] * (len(names) // 2), [LEAD_IN, "two", "two"] * (len(names) // 3))
+    assert timing.lead_in_us() == pytest.approx(2, rel=0.02)
+
+
+def test_a_speedup_has_the_lead_in_and_a_rate_has_not(card, tmp_path, capsys):
+    card.lead_in_us = 100.0
+    assert bench("17x33x20", "--json", tmp_path / "out.json") == 0
+    (stored,) = json.loads((tmp_path / "out.json").read_text())["suites"]
+    suite = suite_from_json(stored, [Case(17, 33, 20)])
+    (row,) = suite.rows
+    assert (suite.method, row.lead_in_us) == ("after a torch kernel", pytest.approx(100, rel=0.01))
+    assert (row.timings["ours"].us, row.ratios["ours"]) == pytest.approx((300, 4 / 3), rel=0.01)
+    assert (row.tflops * 1e6, row.gb_s * 1e3) == pytest.approx((row.case.flops / 200, row.case.bytes_moved / 200), 0.01)
+    assert "Each call follows a torch kernel of 100.0 us" in capsys.readouterr().out
 
 
 def test_race_takes_the_median(cuda, monkeypatch):
@@ -102,8 +125,8 @@ def test_race_takes_the_median(cuda, monkeypatch):
 def test_a_sustained_race_runs_each_for_seconds_and_a_slowing_chip_favours_none(cuda, monkeypatch, race):
     stints, elapsed_us = [], timing.elapsed_us
 
-    def on_a_slowing_chip(enqueue, lead_in=None):
-        us = elapsed_us(enqueue, lead_in)
+    def on_a_slowing_chip(enqueue, warm_up=None):
+        us = elapsed_us(enqueue, warm_up)
         if us < 1e6:
             return us
         stints.append(us)
@@ -423,7 +446,7 @@ def test_bench_on_the_gpu(tmp_path):
     subprocess.run(command, check=True, cwd=tw.__path__[0].removesuffix("tilewright"))
     (row,) = json.loads((tmp_path / "out.json").read_text())["suites"][0]["rows"]
     assert row["timings"].keys() == {"torch", "ours", "auto", "neighbour"}
-    assert all(1 < each["us"] < 1000 for each in row["timings"].values())
+    assert row["lead_in_us"] > 0 and all(row["lead_in_us"] < each["us"] < 1000 for each in row["timings"].values())
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from mock_cuda import MockCuda
+from mock_cuda import LEAD_IN, MockCuda
 
 import tilewright as tw
 from tilewright.commands.bench import budget, environment
@@ -99,7 +99,7 @@ def card(monkeypatch):
         def replay(run=made.replay):
             run()
             if cuda.holder.running:
-                cuda.held_replays.append(made.kernels[0][0])
+                cuda.held_replays.append(made.kernels[1][0])
                 cuda.now_us += (STATIC_BESIDE_FACTOR - 1) * sum(us for name, us in made.kernels if name == "auto")
 
         made.replay = replay
@@ -127,8 +127,7 @@ def card(monkeypatch):
     monkeypatch.setattr(budget, "_words", lambda count: torch.zeros(count, dtype=torch.int64))
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: 3000.0)
     monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", types.SimpleNamespace(precompile=list))
-    yield cuda
-    timing._capture_stream.cache_clear()
+    return cuda
 
 
 def shrunk(case):
@@ -181,6 +180,11 @@ def test_each_family_has_its_own_baseline_table_and_summary(bench):
     assert all(each["plan"] in printed for row in suite["rows"] for each in row["timings"].values() if each["plan"])
 
 
+def test_the_speed_for_each_sm_leaves_out_the_lead_in(bench, card):
+    card.lead_in_us = SM_US / 132
+    assert bench(PER_SM)[1]["summary"]["16 SMs"]["geomean"] == pytest.approx(WHOLE_CARD_FACTOR, rel=0.005)
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_torchs_settings_are_restored(bench, monkeypatch, fails):
     if fails:
@@ -199,7 +203,8 @@ def test_a_green_race_keeps_to_its_stream_and_closes_the_partition(bench, card):
 
 def test_sms_are_held_round_every_timed_replay_and_then_released(bench, card):
     assert bench(BESIDE)[0] == 0
-    assert Counter(card.held_replays) == dict.fromkeys(("torch", "dynamic", "auto"), 2 * timing.ROUNDS)
+    held = Counter(card.held_replays)
+    assert held.pop(LEAD_IN) and held == dict.fromkeys(("torch", "dynamic", "auto"), 2 * timing.ROUNDS)
     assert not card.holder.running
 
 

@@ -14,7 +14,6 @@ from tilewright.commands.bench.cases import COLLECTIVES, Case, CollectiveCase
 from tilewright.commands.bench.lone_rank import ONE_RANK
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli import main
-from tilewright.measure import timing
 from tilewright.spec.plan import Tile
 
 FLUX_CASE = CollectiveCase(8192, 8192, 1024, collective="reduce_scatter")
@@ -106,8 +105,7 @@ def bench(monkeypatch, tmp_path, capsys):
         return ending.value.code, json.loads(path.read_text())["suites"][0], capsys.readouterr().out
 
     run.cuda = cuda
-    yield run
-    timing._capture_stream.cache_clear()
+    return run
 
 
 def test_the_command_gives_our_time_over_torchs_and_labels_the_projection(bench):
@@ -117,6 +115,12 @@ def test_the_command_gives_our_time_over_torchs_and_labels_the_projection(bench)
     assert f"{figure['value']:.3f}" in printed
     assert projected["label"].startswith("PROJECTION") and projected["label"] in printed
     assert all(source in printed for source in projected["sources"])
+
+
+def test_the_projection_is_from_times_without_the_lead_in(bench):
+    bench.cuda.lead_in_us = 50.0
+    (projected,) = bench()[1]["projections"]
+    assert (projected["measured_fused_us"], projected["measured_gemm_us"]) == pytest.approx((FUSED_US, TORCH_US), 0.01)
 
 
 def test_a_kernel_that_fails_during_the_race_has_no_time(bench, monkeypatch):

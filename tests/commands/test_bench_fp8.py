@@ -16,7 +16,6 @@ from tilewright.commands.bench.cases import ShapeCase
 from tilewright.commands.bench.fp8 import QuantizeCase
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli import main
-from tilewright.measure import timing
 from tilewright.planning.devices import CATALOG
 
 TORCH_US, OURS_US, BANDWIDTH_GB_S = 1500.0, 1000.0, 0.1
@@ -69,8 +68,7 @@ def card(monkeypatch):
     monkeypatch.setattr(cases, "_card_of", lambda device: CATALOG["h100"])
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: BANDWIDTH_GB_S)
     monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", types.SimpleNamespace(precompile=list))
-    yield cuda
-    timing._capture_stream.cache_clear()
+    return cuda
 
 
 @pytest.fixture
@@ -101,11 +99,12 @@ def test_torch_accepts_every_product_as_it_is(monkeypatch):
 
 
 def test_each_family_is_summed_up(card, bench):
+    card.lead_in_us = 250.0
     status, suite, printed = bench(*fp8.FAMILIES)
     assert status == 0, printed
     assert card.fast_accums == {"ours": {False, True}, "torch": {False, True}}
     for family in (fp8.WHOLE_K, fp8.BLOCKS, fp8.FEW_ROWS, fp8.GROUPED):
-        assert f"\n{family}: ours speedup: geomean 1.49" in printed
+        assert f"\n{family}: ours speedup: geomean 1.39" in printed
     assert all(row["timings"]["ours"]["plan"].startswith("hopper") for row in suite["rows"] if "shape" in row["case"])
 
     product_bytes = (24 + 144) * 256 + 24 * 144 * 2

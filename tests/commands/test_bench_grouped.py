@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from mock_cuda import MockCuda
+from mock_cuda import LEAD_IN, MockCuda
 
 import tilewright as tw
 from tilewright.commands.bench import environment, grouped_suites, moe
@@ -20,7 +20,6 @@ from tilewright.commands.bench.grouped_suites import against_compact
 from tilewright.commands.bench.moe import MoeCase, assert_layer_accurate
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli import main
-from tilewright.measure import timing
 from tilewright.measure.stand_ins import log_normal_sizes
 
 GROUPED_MM_US, MM_US, PRODUCT_US, LAYER_US = 1500.0, 400.0, 1000.0, 2000.0
@@ -80,8 +79,7 @@ def card(monkeypatch):
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: BANDWIDTH_GB_S)
     compiler = types.SimpleNamespace(precompile=cuda.precompiled.extend)
     monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", compiler)
-    yield cuda
-    timing._capture_stream.cache_clear()
+    return cuda
 
 
 @pytest.fixture
@@ -227,7 +225,8 @@ def test_moe_sums_up_training_and_decoding_with_peak_memory(bench):
 def test_a_baseline_that_waits_for_the_gpu_makes_both_sides_eager(card, bench):
     card.tamper = lambda name, *operands, **options: name == "_grouped_mm" and card.copy_to_host()
     status, suite, printed = bench("grouped-decode", cases=slice(1))
-    assert (status, card.replays, card.sync_debug_mode) == (0, [], 0)
+    replayed = {name for kernels in card.replays for name, _ in kernels}
+    assert (status, replayed, card.sync_debug_mode) == (0, {LEAD_IN}, 0)
     assert suite["rows"][0]["eager"] and suite["rows"][0]["ratios"]["ours"] == pytest.approx(1.5)
     assert "Timed eagerly" in printed
 

@@ -18,7 +18,7 @@ from tilewright.commands.charts import SuiteBar, draw_speedups
 from tilewright.commands.cli import main
 from tilewright.commands.cli.performance import summaries
 from tilewright.commands.cli.performance.page import Page
-from tilewright.measure.results import Measurement
+from tilewright.measure.results import AFTER_TORCH, Measurement
 from tilewright.spec.plan import Tile
 
 MANUAL = Path(__file__).parents[2] / "docs" / "performance.md"
@@ -42,7 +42,7 @@ def results(name, *suites, card=CARD, backend="hopper"):
     for suite in suites:
         rows = [Row(case, TIMINGS) for case in getattr(suite, "cases", ())]
         figures = [*overall_figures(rows, card.bandwidth_gb_s), *(Figure(each, 7.0, "s") for each in SURVEYED)]
-        report.suites.append(SuiteResult(suite.name, "", rows, figures, complete=True))
+        report.suites.append(SuiteResult(suite.name, "", rows, figures, complete=True, method=AFTER_TORCH))
         if suite.name == "collective-rank":
             report.suites[-1].projections.append(project(rows[0].case, 234, 198, Tile(128, 256, 64), 132, 4000))
     Path(name).write_text(report.as_json())
@@ -118,8 +118,9 @@ def test_one_suite_changes_only_its_own_figures_and_the_chart_stays_whole(update
     new = rows("dense summary")
     assert list(new) == list(summary) and rows("large") == large
     assert [title for title in new if not summary[title].items() <= new[title].items()] == ["Mid-size and aligned"]
-    assert list(new["Mid-size and aligned"].values())[3:] == ["20", "1.50", "1.50", "1.25", "1.25", "Z9"]
-    assert update.bars["Mid-size and aligned"] == SuiteBar("Mid-size and aligned", 1.5, 1.5, "Z9")
+    assert list(new["Mid-size and aligned"].values())[3:] == ["20", "1.50", "1.50", "1.25", "1.25", "Z9", AFTER_TORCH]
+    assert update.bars["Mid-size and aligned"] == SuiteBar("Mid-size and aligned", 1.5, 1.5, "Z9", AFTER_TORCH)
+    assert new["Large and aligned"]["Timed"] == summary["Large and aligned"]["Timed"]
     assert update.bars["Large and aligned"].speedup == float(summary["Large and aligned"]["Geometric mean"])
     assert "Grouped, wgrad" in update.bars and "Empty groups" not in update.bars
 
@@ -140,14 +141,18 @@ def test_other_options_and_failures_replace_no_figure(update):
 def test_an_older_file_opens(update):
     document = json.loads(Path(results("old.json", SUITES["large"])).read_text())
     (suite,) = document["suites"]
-    del suite["projections"], suite["sustained_summary"]
+    del suite["projections"], suite["sustained_summary"], suite["method"]
     for row in suite["rows"]:
-        del row["label"], row["family"], row["sustained_ratios"], row["case"]["title"]
+        del row["lead_in_us"], row["label"], row["family"], row["sustained_ratios"], row["case"]["title"]
         row["timings"] = {name: {"role": each["role"], "us": each["us"]} for name, each in row["timings"].items()}
     Path("old.json").write_text(json.dumps(document))
     assert update("old.json")[0] == 0
     row = rows("large")["8192×8192×8192"]
     assert row["Speedup"] == "1.50" and "Sustained" not in row
+    assert rows("dense summary")["Large and aligned"]["Timed"] == "back to back"
+    assert "`tilewright bench large` on one Z9, with torch 2.11 and Triton 3.6, timed back to back." in Path(
+        "page.md"
+    ).read_text(encoding="utf-8")
 
 
 def test_a_picture_is_replaced_only_if_the_page_shows_it(update):

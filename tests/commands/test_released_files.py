@@ -91,6 +91,7 @@ def test_ranked_plans_can_be_pinned(run):
 def test_a_sweep_is_reported(run):
     status, printed = run("report sweep.jsonl --worst 1")
     assert status == 0 and "12 shapes measured on NVIDIA H200; tilewright 0.2.0" in printed
+    assert "timed back to back" in printed
     assert "our kernels' speedup over torch 12 2.646 100.0%" in printed and "249x3524x228 1.09 7.1 7.8 ours" in printed
     assert "too few distinct dense shapes" in run("calibrate sweep.jsonl --no-save")[1]
 
@@ -107,6 +108,7 @@ def test_the_results_of_bench_are_read(run, monkeypatch):
     (found,) = page.read_runs(Path("bench.json"), pytest.fail)
     (row,) = found.result.rows
     assert (found.environment.card, row.timings["ours"].us) == ("NVIDIA H200", 7.02866663535436)
+    assert (found.result.method, row.timings["ours"].alone_us) == ("back to back", row.timings["ours"].us)
     assert row.ratios["ours"] == pytest.approx(2.0155173906)
     texts = Report(found.environment, "hopper", [found.result]).as_json(), Path("bench.json").read_text()
     new, old = (json.loads(text)["suites"][0]["rows"][0]["timings"] for text in texts)

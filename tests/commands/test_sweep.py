@@ -16,11 +16,11 @@ from tilewright.commands.bench.suites import random_suite
 from tilewright.commands.cli import main, sweep
 from tilewright.commands.sweep import rows as sweep_rows
 from tilewright.commands.sweep.results import EncodedRow, Journal, read_results
+from tilewright.commands.sweep.summary import summarise_sweep
 from tilewright.measure.workload import Workload
 from tilewright.planning import choice, cost, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.work import at_capacity
-from tilewright.tuning.ranking import Time
 from tilewright.tuning.worker import CannotRace
 
 pytestmark = pytest.mark.usefixtures("records_folder")
@@ -162,6 +162,38 @@ def test_a_sweep_is_not_continued_with_another_release_or_dtype(run, out, tmp_pa
     assert "its source is" in run("sweep --shapes shapes.csv")[1]
 
 
+def test_a_sweep_that_was_timed_back_to_back_is_never_mixed_with_a_new_one(run, out, tmp_path):
+    run("sweep --random 2 --plans menu --out new.jsonl")
+    new = (tmp_path / "new.jsonl").read_text()
+    out.write_text(old := new.replace(', "method": "after a torch kernel"', ""))
+    assert "timed after a torch kernel" in run("report new.jsonl")[1]
+    assert "timed back to back" in run("report sweep.jsonl")[1]
+    (tmp_path / "joined.jsonl").write_text(new + old)
+    (tmp_path / "later.jsonl").write_text(new.replace("after a torch kernel", "in the dark"))
+    refusals = {
+        "sweep --random 3 --plans menu": "its timing method is 'back to back', not 'after a torch kernel'",
+        "calibrate new.jsonl sweep.jsonl --no-save": "fit sweeps of one method",
+        "calibrate sweep.jsonl": "was timed back to back",
+        "report joined.jsonl": "another sweep begins here",
+        "report later.jsonl": "its method of 'in the dark' is unknown",
+    }
+    for line, words in refusals.items():
+        status, printed = run(line)
+        assert status == 2 and words in " ".join(printed.split()) and out.read_text() == old
+
+
+def test_a_speedup_has_the_lead_in_and_a_rate_and_a_prediction_have_not(run, out):
+    run.worker = PaperWorker(lambda plan: plan.predicted_us, torch_us=90.0, lead_in_us=10.0)
+    run("sweep --random 1")
+    (row,) = read_results(out)[1]
+    summary, us = summarise_sweep([row], worst=0), row.trials[0].predicted_us
+    assert (row.lead_in_us, summary.accuracy.geomean) == pytest.approx((10, 1), rel=1e-3)
+    assert (summary.ours.geomean, summary.speedups[0]) == pytest.approx([100 / (us + 10)] * 2, rel=1e-3)
+    assert (summary.our_tflops[0], summary.torch_tflops[0]) == pytest.approx(
+        (row.flops / us / 1e6, row.flops / 90e6), rel=1e-3
+    )
+
+
 def test_a_fault_that_no_shape_escapes_stops_the_sweep_and_costs_it_no_row(run, out):
     run("sweep --random 2")
     run.worker.race = mock.Mock(side_effect=CannotRace("the device is busy"))
@@ -281,14 +313,14 @@ class OtherCard(PaperWorker):
     """It obeys the cost model with other constants, give or take 1%."""
 
     def __init__(self, truth):
-        super().__init__()
+        super().__init__(lead_in_us=4.0)
         self.truth, self.noise = truth, random.Random(0)
 
     def race(self, product, plans, method):
         problem, request = at_capacity(product.problem_on(H100)), product.request_on(H100)
         self.time_of = lambda plan: self._noisy(planner.pinned(problem, H100, request, plan, self.truth).predicted_us)
         torch_us = self._noisy(cost.predict_torch(problem, H100, self.truth.torch))
-        return super().race(product, plans, method)._replace(baseline_time=Time(torch_us))
+        return super().race(product, plans, method)._replace(baseline_time=self.timed(torch_us))
 
     def _noisy(self, us):
         return us * self.noise.gauss(1, 0.01)
@@ -309,6 +341,7 @@ def test_calibration_learns_another_card_and_is_judged_on_unseen_shapes(run, out
     before, after = map(float, re.search(r"built-in ([\d.]+)%, refitted ([\d.]+)%", printed).groups())
     assert status == 0 and "Saved" in printed and fitted > 3 * held_out and before > 10 and after < 2
     model = tuned.model_for(H100)
+    assert model.torch.launch == pytest.approx(BUILT_IN.torch.launch, rel=0.2), "the lead-in is no cost of the call"
     assert model.hopper.l2_per_mb == pytest.approx(0.16, rel=0.1) and model.triton == BUILT_IN.triton
 
     product = Workload(next(read_results(out)[1]).shape._replace(m=3000, backend="hopper"))
@@ -343,3 +376,4 @@ def test_a_sweep_on_a_gpu(out):
     rows = list(read_results(out)[1])
     assert ending.value.code == 0 and len(rows) == 6
     assert all(row.trials[0].us and row.baseline.us and row.baseline.plan == "torch.mm" for row in rows)
+    assert all(0 < row.lead_in_us < min(row.times_us) for row in rows)

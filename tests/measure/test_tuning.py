@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import tuning_doubles as doubles
-from mock_cuda import MockCuda
+from mock_cuda import LEAD_IN, MockCuda
 from targets import Target
 from tuning_doubles import H100, InlineWorker, PaperWorker, UnrulyWorkload
 
@@ -209,16 +209,12 @@ def test_a_sampled_check_looks_into_every_tile():
 
 def test_a_race_on_a_gpu_gives_each_call_its_own_time(monkeypatch):
     cuda = MockCuda(monkeypatch)
-    monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.ones(1))
-    spins = []
+    cuda.lead_in_us, spins = 2.0, []
     monkeypatch.setattr(torch.cuda, "_sleep", spins.append)
     calls = {0: lambda each: cuda.launch(each, 5.0), 1: lambda each: cuda.launch(each, 400.0)}
-    try:
-        times = trials._time_in_turns(calls, ["first", "second"], {0: 4.0, 1: 500.0}, trials.QUICK, on_gpu=True)
-    finally:
-        timing._capture_stream.cache_clear(), timing._pool_keeper.cache_clear()
-    assert times == {0: pytest.approx([5.0] * 3, rel=0.02), 1: pytest.approx([400.0] * 3, rel=0.02)}
-    assert all({name for name, _ in replay} == {"first", "second"} for replay in cuda.replays)
+    times = trials._time_in_turns(calls, ["first", "second"], {0: 4.0, 1: 500.0}, trials.QUICK, on_gpu=True)
+    assert times == {0: pytest.approx([7.0] * 3, rel=0.02), 1: pytest.approx([402.0] * 3, rel=0.02)}
+    assert all({name for name, _ in replay} == {LEAD_IN, "first", "second"} for replay in cuda.replays)
     assert len(spins) == 4
 
 
@@ -354,6 +350,24 @@ def test_the_reports_agree_and_are_shape_files(command, tmp_path):
     assert failure["failure"] == "'=HYPERLINK() [bold]"
     for name in ("out.json", "out.csv"):
         assert {shape._replace(line=0) for shape in read_shapes(tmp_path / name)} == {MID}
+
+
+def test_rankings_say_their_method_and_give_the_rate_of_the_call_alone(command, tmp_path):
+    command.worker = PaperWorker(lambda plan: 40.0, torch_us=90.0, lead_in_us=10.0)
+    printed = command("1100x4096x4096 --json out.json --csv out.csv")[1]
+    (found,) = json.loads((tmp_path / "out.json").read_text())["shapes"]
+    first, row = found["ranked"][0], next(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert (first["us"], first["speedup"], first["tflops"]) == (50, 2, pytest.approx(2 * 1100 * 4096**2 / 40e6, 1e-4))
+    assert (found["method"], found["lead_in_us"]) == (row["method"], float(row["lead_in_us"]))
+    assert (found["method"], found["lead_in_us"]) == ("after a torch kernel", 10) and "kernel of 10.0 us" in printed
+
+
+def test_the_worker_passes_on_the_lead_in_that_its_race_measured():
+    found = trials.Trials({0: [7.0, 8.0, 9.0], trials.BASELINE: [6.0]}, {}, "torch.mm", lead_in_us=2.0)
+    plan = space_of(MID).menu()[0]
+    with tuning_worker.TuningWorker(CPU) as worker, mock.patch.object(worker._worker, "run", return_value=found):
+        outcome = worker.race(Workload(MID), [plan], trials.QUICK)
+    assert (outcome.times[plan].us, outcome.times[plan].alone_us, outcome.baseline_time.alone_us) == (8, 6, 4)
 
 
 def test_where_torch_wins_the_best_of_ours_is_reported_too(command, tmp_path):

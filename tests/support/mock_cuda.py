@@ -1,14 +1,19 @@
 """Stand-ins for torch.cuda's streams, graphs and events, so that the benchmarks run on a CPU.
 
-Time is simulated. It passes only in `MockCuda.launch`, which a graph under capture records instead.
+Time is simulated. It passes only in `MockCuda.launch`, which a graph under capture records instead. The lead-in takes
+`lead_in_us`, which is 0 unless a test sets it.
 """
 
 import contextlib
+import functools
 import types
 
 import torch
 
+from tilewright.measure import timing
+
 GRAPH_LAUNCH_US = 4.0
+LEAD_IN = "lead-in"
 RESIDENT_BYTES = 2**30
 
 
@@ -45,6 +50,11 @@ class MockCuda:
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
+        self.lead_in_us = 0.0
+        counters = types.SimpleNamespace(add_=lambda one: self.launch(LEAD_IN, self.lead_in_us))
+        monkeypatch.setattr(timing, "_counters", lambda device: counters)
+        for name in ("_capture_stream", "_pool_keeper"):  # they would outlive this card
+            monkeypatch.setattr(timing, name, functools.cache(getattr(timing, name).__wrapped__))
 
     def launch(self, name, us):
         if self.capturing is None:

@@ -44,7 +44,8 @@ class PaperWorker:
 
     place, device = torch.device("cpu"), H100
 
-    def __init__(self, time_of=roughly_as_predicted, torch_us=1000.0):
+    def __init__(self, time_of=roughly_as_predicted, torch_us=1000.0, lead_in_us=0.0):
+        self.lead_in_us = lead_in_us
         self.time_of, self.torch_us, self.raced, self.compiled = time_of, torch_us, [], []
 
     def __enter__(self):
@@ -62,10 +63,13 @@ class PaperWorker:
         times, failures = {}, {}
         for plan in plans:
             try:
-                times[plan] = Time(self.time_of(plan) if plan.tile else self.torch_us)
+                times[plan] = self.timed(self.time_of(plan) if plan.tile else self.torch_us)
             except RuntimeError as error:
                 failures[plan] = str(error)
-        return Outcome(times, failures, "torch.mm", Time(self.torch_us) if with_baseline else None)
+        return Outcome(times, failures, "torch.mm", self.timed(self.torch_us) if with_baseline else None)
+
+    def timed(self, us):
+        return Time(us + self.lead_in_us, lead_in_us=self.lead_in_us)
 
     general_fault = TuningWorker.general_fault
 

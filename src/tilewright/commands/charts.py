@@ -51,7 +51,8 @@ def _draw_suite(axes: Axes, suite: SuiteResult) -> None:
     by_sm = any(timing.role == "part" for row in suite.rows for timing in row.timings.values())
     per_sm = "; for a count of SMs, speed for each SM over the whole card's" * by_sm
     axes.set_xlabel(f"their time over ours: above 1, tilewright is faster{per_sm}")
-    axes.set_title(f"{suite.name}: {suite.description}", loc="left", fontsize="medium")
+    method = f"\ntimed {suite.method}" if suite.method else ""
+    axes.set_title(f"{suite.name}: {suite.description}{method}", loc="left", fontsize="medium")
     if suite.summaries:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
 
@@ -60,7 +61,7 @@ def draw_sweep(summary: SweepSummary, title: str, is_measured: bool, path: Path)
     """Draw a sweep's speeds against arithmetic intensity."""
     intensity, ours, theirs = map(np.asarray, (summary.intensities, summary.our_tflops, summary.torch_tflops))
     figure = new_figure(9, 8)
-    figure.suptitle(title, fontsize="medium", parse_math=False)
+    figure.suptitle(title.replace("; timed", "\ntimed"), fontsize="medium", parse_math=False)
     speed, ratio = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     crowd = max(len(ours) / 2000, 1)
     dots = {"marker": ".", "ls": "", "ms": max(4 / crowd**0.25, 1), "mew": 0, "alpha": 0.6, "rasterized": True}
@@ -72,7 +73,7 @@ def draw_sweep(summary: SweepSummary, title: str, is_measured: bool, path: Path)
     speed.set_ylim(bottom=0)
     speed.legend(loc="upper left", frameon=False, markerscale=3)
 
-    ratio.plot(intensity, ours / theirs, color=_OURS, **dots)
+    ratio.plot(intensity, np.asarray(summary.speedups), color=_OURS, **dots)
     ratio.axhline(1, color="black", linewidth=0.8)
     ratio.set_yscale("log", base=2)
     ratio.yaxis.set_major_formatter("{x:g}")
@@ -90,13 +91,14 @@ class SuiteBar(NamedTuple):
     speedup: float
     worst: float | None
     card: str
+    method: str = ""
 
 
 def draw_speedups(bars: Sequence[SuiteBar], path: Path) -> None:
     """Draw each suite's speedup. Bars start at 1 on a logarithmic axis, so a loss is as long as the same win."""
     bars = sorted(bars, key=lambda bar: -bar.speedup)
     places = range(len(bars))
-    figure = new_figure(8.5, 1.1 + 0.19 * len(bars))
+    figure = new_figure(9.5, 1.1 + 0.19 * len(bars))
     axes = figure.subplots()
     axes.set_xscale("log")
     axes.set_xticks(_TICKS, [f"{tick:g}×" for tick in _TICKS])
@@ -112,7 +114,8 @@ def draw_speedups(bars: Sequence[SuiteBar], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(places, [bar.title for bar in bars])
     cards = axes.secondary_yaxis("right")
-    cards.set_yticks(places, [bar.card for bar in bars], color="dimgray", parse_math=False)
+    labels = [", ".join(filter(None, (bar.card, bar.method))) for bar in bars]
+    cards.set_yticks(places, labels, color="dimgray", parse_math=False)
     for each in (axes, cards):
         each.tick_params(labelsize=9, length=0)
         each.spines[:].set_visible(False)

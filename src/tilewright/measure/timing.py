@@ -1,4 +1,8 @@
-"""Race candidates: check each, then time them in turns, in CUDA graphs or eagerly."""
+"""Race candidates: check each, then time them in turns, in CUDA graphs or eagerly.
+
+A call is timed as a model meets it: after a small torch kernel, the *lead-in*, which stays in its time. Back to back,
+each of our kernels would start while the last one ends, and so hide a cost that a model pays on every call.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,8 @@ MAX_CALLS_PER_GRAPH = 1024
 ROTATION_BYTES = 200_000_000
 MAX_OPERAND_SETS = 16
 _SPIN_CYCLES = 250_000
+_LEAD_IN_ELEMENTS = 256
+_LEAD_INS_PER_GRAPH = 128
 
 Call = Callable[..., object]
 OperandSets = Sequence[Sequence[Any]]
@@ -84,6 +90,18 @@ def in_turns(candidates: Iterable[K], rounds: int, sample: Callable[[K, int], T]
     return samples
 
 
+def lead_in() -> None:
+    """Launch the torch kernel that comes before each timed call. It is one CTA, so any budget or partition has room."""
+    _counters(torch.cuda.current_device()).add_(1)
+
+
+def lead_in_us(conditions: Conditions = IDLE_CARD) -> float:
+    """The GPU's time for the lead-in alone. Rates and the cost model are of the call without it."""
+    stream = conditions.capture_stream
+    graph = _lead_ins(stream) if stream else _pool_keeper(torch.cuda.current_device())
+    return _time_runs({"": graph.replay}, 3, conditions, sustained=False)[""] / _LEAD_INS_PER_GRAPH
+
+
 def sets_to_rotate(bytes_moved: int) -> int:
     """How many sets of operands to rotate through, so that none is found in the cache."""
     return min(max(ROTATION_BYTES // bytes_moved + 1, 2), MAX_OPERAND_SETS)
@@ -96,7 +114,7 @@ def time_graphs(
     conditions: Conditions = IDLE_CARD,
     sustained: bool = False,
 ) -> dict[str, float]:
-    """The median microseconds of each `call(*operands)`, counting every kernel that it launches.
+    """The median microseconds of each `call(*operands)`, counting its lead-in and every kernel that it launches.
 
     Each call is captured in a graph that rotates through `operand_sets`, and the graphs are replayed in turns. If
     `sustained`, each is instead replayed for seconds on end, and the time is the mean.
@@ -117,6 +135,7 @@ def time_eagerly(
 
     def one_pass(call: Call) -> None:
         for operands in operand_sets:
+            lead_in()
             call(*operands)
 
     runs = {name: functools.partial(one_pass, call) for name, call in calls.items()}
@@ -124,7 +143,7 @@ def time_eagerly(
 
 
 def captured(call: Call, operand_sets: OperandSets, expected_us: float, replay_us: float) -> Replay:
-    """A graph of about `replay_us`, for races in quick succession.
+    """A graph of about `replay_us` of calls, each with its lead-in, for races in quick succession.
 
     All such graphs share their temporary memory, so that none has to be freed: replay one at a time. Keep those of a
     race alive until it ends, since destroying one may free the cuBLAS workspace that the others use.
@@ -235,9 +254,19 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 
 @functools.cache
+def _counters(device: int) -> torch.Tensor:
+    """What the lead-in adds to. Graphs hold its address, so it is never freed."""
+    return torch.zeros(_LEAD_IN_ELEMENTS, dtype=torch.float32, device=torch.device("cuda", device))
+
+
+@functools.cache
 def _pool_keeper(device: int) -> torch.cuda.CUDAGraph:
-    """A pool cannot be used again once its last graph has gone."""
-    return _capture(torch.zeros(1, device="cuda").zero_, [()], _capture_stream(device))
+    """A graph of lead-ins that stays, since a pool cannot be used again once its last graph has gone."""
+    return _lead_ins(_capture_stream(device))
+
+
+def _lead_ins(stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    return _capture(lambda: None, [()] * _LEAD_INS_PER_GRAPH, stream)
 
 
 def _capture(
@@ -246,11 +275,13 @@ def _capture(
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
+        lead_in()
         call(*operand_sets[0])  # compiles, and allocates what a library keeps for each stream
         torch.cuda.synchronize()
         graph.capture_begin(pool=pool)
         try:
             for operands in operand_sets:
+                lead_in()
                 call(*operands)
         finally:
             graph.capture_end()
@@ -262,10 +293,10 @@ def spin() -> None:
     torch.cuda._sleep(_SPIN_CYCLES)
 
 
-def elapsed_us(enqueue: Callable[[], object], lead_in: Callable[[], object] | None = None) -> float:
-    """The GPU's time for the work of `enqueue`, after one untimed run of it or of `lead_in`."""
+def elapsed_us(enqueue: Callable[[], object], warm_up: Callable[[], object] | None = None) -> float:
+    """The GPU's time for the work of `enqueue`, after one untimed run of it or of `warm_up`."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    (lead_in or enqueue)()  # keeps the GPU busy while the host enqueues the timed run
+    (warm_up or enqueue)()  # keeps the GPU busy while the host enqueues the timed run
     start.record()
     enqueue()
     end.record()

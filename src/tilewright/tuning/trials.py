@@ -46,10 +46,11 @@ class Trials(NamedTuple):
     """What a race found, by the index of each plan."""
 
     samples_us: dict[int, list[float]]
-    """One call's time in each round."""
+    """One call's time in each round, with the lead-in on a GPU."""
     faults: dict[int, str]
     baseline: str
     """What torch ran, if it was timed."""
+    lead_in_us: float
 
 
 def run_trials(
@@ -88,7 +89,7 @@ def run_trials(
         checker = _Checker(workload, workload.checkable(sets[0]), method.sampled)
         samples_us, faults = timing.race(calls, fault_of, time_all)
         workers.report(None)
-    return Trials(samples_us, faults, baseline)
+        return Trials(samples_us, faults, baseline, timing.lead_in_us() if on_gpu else 0.0)
 
 
 def release_memory() -> None:

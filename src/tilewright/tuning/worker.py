@@ -103,7 +103,7 @@ class TuningWorker:
                     failures[left[suspect]] = str(loss)
                 continue
             failures |= {left[index]: fault for index, fault in found.faults.items()}
-            times = {index: Time.of(samples) for index, samples in found.samples_us.items()}
+            times = {index: Time.of(samples, found.lead_in_us) for index, samples in found.samples_us.items()}
             baseline_time = times.pop(BASELINE, None)
             by_plan = {left[index]: time for index, time in times.items()}
             return Outcome(by_plan, failures, found.baseline or baseline, baseline_time)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -54,6 +55,12 @@ def case_table(items: Sequence[Item], case_of: Callable[[Item], AnyCase | ModelC
     return table
 
 
+def lead_in_note(us: float) -> str:
+    return (
+        f"Each call follows a torch kernel of {us:.1f} us. Times and speedups include it; rates and predictions do not."
+    )
+
+
 def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> None:
     console.print(f"\n{suite.name}: {suite.description}\n", style="bold")
     if suite.family_descriptions:
@@ -69,6 +76,8 @@ def print_suite(console: Console, suite: SuiteResult, bandwidth_gb_s: float) -> 
         _print_summaries(console, rows, f"{family}: ")
     if suite.projections:
         _print_projections(console, suite.projections)
+    if lead_ins := [row.lead_in_us for row in suite.rows if row.lead_in_us]:
+        console.print(lead_in_note(statistics.median(lead_ins)))
     if eager := [str(row.case) for row in suite.rows if row.eager]:
         which = "every case" if len(eager) == len(suite.rows) else ", ".join(eager)
         console.print(f"Timed eagerly on both sides, as one waits for the GPU and so cannot be captured: {which}")
@@ -257,7 +266,7 @@ def projections(rows: Sequence[Row], environment: Environment) -> Iterator[Proje
         if isinstance(row.case, CollectiveCase) and was_reported(row.case) and "ours" in row.ratios:
             tile = fused_plan(row.case, torch.device("cuda")).tile
             assert tile
-            fused_us, gemm_us = row.timings["ours"].us, row.timings["torch"].us
+            fused_us, gemm_us = row.timings["ours"].alone_us, row.timings["torch"].alone_us
             yield project(row.case, fused_us, gemm_us, tile, environment.sms, environment.bandwidth_gb_s)
 
 

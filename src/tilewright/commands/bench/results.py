@@ -14,7 +14,7 @@ from tilewright.commands.bench.cases import AnyCase
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.models.cases import ModelCase
 from tilewright.commands.bench.projection import Projection
-from tilewright.measure.results import Measurement
+from tilewright.measure.results import BACK_TO_BACK, Measurement, method_from_json
 from tilewright.storage.files import FileKind, open_text
 
 FORMAT = "tilewright-bench"
@@ -53,7 +53,7 @@ class Row:
             elif timing.role == "reference" and ours is not None:
                 ratios[name] = timing.us / ours.us
             elif timing.role == "part" and timing.sms and ours is not None and ours.sms:
-                ratios[name] = (ours.us * ours.sms) / (timing.us * timing.sms)
+                ratios[name] = (ours.alone_us * ours.sms) / (timing.alone_us * timing.sms)
         return ratios
 
     @property
@@ -64,19 +64,23 @@ class Row:
     @property
     def tflops(self) -> float | None:
         ours = self.timings.get("ours")
-        return None if ours is None or isinstance(self.case, ModelCase) else self.case.flops / ours.us / 1e6
+        return None if ours is None or isinstance(self.case, ModelCase) else self.case.flops / ours.alone_us / 1e6
 
     @property
     def gb_s(self) -> float | None:
-        """The bytes that must move, over our time."""
+        """The bytes that must move, over our call's own time."""
         ours = self.timings.get("ours")
-        return None if ours is None or isinstance(self.case, ModelCase) else self.case.bytes_moved / ours.us / 1e3
+        return None if ours is None or isinstance(self.case, ModelCase) else self.case.bytes_moved / ours.alone_us / 1e3
+
+    @property
+    def lead_in_us(self) -> float:
+        return max((each.lead_in_us for each in self.timings.values()), default=0.0)
 
     @property
     def sustained(self) -> Row:
         """The same race by its sustained times, if it has any."""
         timings = {
-            name: Measurement(each.role, each.sustained_us, sms=each.sms)
+            name: Measurement(each.role, each.sustained_us, sms=each.sms, lead_in_us=each.lead_in_us)
             for name, each in self.timings.items()
             if each.sustained_us
         }
@@ -136,6 +140,8 @@ class SuiteResult:
     family_descriptions: dict[str, str] = field(default_factory=dict)
     """If there are any, the families measure different things, and a summary of them all means little."""
     projections: list[Projection] = field(default_factory=list)
+    method: str | None = None
+    """One of `METHODS`; None for a suite that times whole models or the host."""
 
     @property
     def failures(self) -> list[str]:
@@ -187,7 +193,8 @@ def _suite_json(suite: SuiteResult) -> dict[str, Any]:
 def _row_json(row: Row) -> dict[str, Any]:
     timings = {name: {key: getattr(each, key) for key in _TIMING_KEYS} for name, each in row.timings.items()}
     ratios = {"ratios": row.ratios, "sustained_ratios": row.sustained.ratios}
-    return asdict(row) | {"label": str(row.case), "family": row.case.family, "timings": timings} | ratios
+    about = {"label": str(row.case), "family": row.case.family, "lead_in_us": row.lead_in_us}
+    return asdict(row) | about | {"timings": timings} | ratios
 
 
 def _summary_json(rows: Sequence[Row]) -> dict[str, Any]:
@@ -211,6 +218,8 @@ class NodeRow(Row):
 
 @dataclass
 class NodeResult(SuiteResult):
+    method: str | None = BACK_TO_BACK
+    """No fused kernel starts early, and the host's time for a lead-in would count in these eager calls."""
     ranks: int = 1
     group_backend: str = ""
     caveat: str | None = None
@@ -230,17 +239,18 @@ def read_report(path: Path) -> tuple[Environment, str, list[Any]]:
 def suite_from_json(found: Any, cases: Sequence[Any]) -> SuiteResult:
     """A stored suite, whose rows the caller knows to be of these cases."""
     rows = [
-        Row(case, {name: _timing(each) for name, each in row["timings"].items()})
+        Row(case, {name: _timing(each, row.get("lead_in_us", 0.0)) for name, each in row["timings"].items()})
         for case, row in zip(cases, found["rows"], strict=True)
     ]
     figures = [Figure(each["name"], each["value"], each["unit"]) for each in found["figures"]]
     projections = [_projection(each) for each in found.get("projections", ())]
-    return SuiteResult(found["name"], found["description"], rows, figures, projections=projections)
+    method = method_from_json(found) if any(not isinstance(case, ModelCase) for case in cases) else None
+    return SuiteResult(found["name"], found["description"], rows, figures, projections=projections, method=method)
 
 
-def _timing(found: Any) -> Measurement:
-    timing = Measurement(**_fields_of(Measurement, found))
-    for us in (timing.us, timing.sustained_us or timing.us):
+def _timing(found: Any, lead_in_us: float) -> Measurement:
+    timing = Measurement(**_fields_of(Measurement, found | {"lead_in_us": lead_in_us}))
+    for us in (timing.us, timing.sustained_us or timing.us, lead_in_us or timing.us):
         if type(us) not in (int, float) or not 0 < us < math.inf:
             raise ValueError(f"its time of {us!r:.20} is not a positive number")
     return timing

@@ -22,6 +22,7 @@ from tilewright.commands.bench.suites import ModelRace, Race, Suite, Survey
 from tilewright.measure.results import Measurement
 from tilewright.measure.timing import (
     Conditions,
+    lead_in_us,
     peak_bytes,
     race,
     time_eagerly,
@@ -103,9 +104,11 @@ def _race_candidates(suite: Race, candidates: Mapping[str, Candidate], condition
         sustained = timer(lasting, sustained=True) if lasting and suite.sustained and not conditions.is_brief else {}
         return {name: sustained.get(name) for name in names}
 
-    for name, sustained_us in race(candidates, fault_of, time_all, suite.checks_twice)[0].items():
-        timing = _timing(suite, candidates[name], sets[name][0], bursts[name])
-        row.timings[name] = replace(timing, sustained_us=sustained_us)
+    passed, _ = race(candidates, fault_of, time_all, suite.checks_twice)
+    before_us = lead_in_us(conditions) if passed else 0.0
+    for name, sustained_us in passed.items():
+        times = Measurement(candidates[name].role, bursts[name], sustained_us=sustained_us, lead_in_us=before_us)
+        row.timings[name] = _described(times, suite, candidates[name], sets[name][0])
 
 
 def race_models(case: ModelCase) -> Row:
@@ -179,11 +182,10 @@ def _call_on_set(candidate: Candidate, operand_sets: Sequence[Any], index: int) 
     candidate(operand_sets[index])
 
 
-def _timing(suite: Race, candidate: Candidate, operands: Any, us: float) -> Measurement:
-    case, plans = candidate.case, candidate.plans(torch.device("cuda"))
-    return Measurement(
-        candidate.role,
-        us,
+def _described(times: Measurement, suite: Race, candidate: Candidate, operands: Any) -> Measurement:
+    case, plans, us = candidate.case, candidate.plans(torch.device("cuda")), times.alone_us
+    return replace(
+        times,
         plan=describe_plans(plans) or None,
         predicted_us=sum(plan.predicted_us for plan in plans.values()) if plans else None,
         peak_bytes=peak_bytes(functools.partial(candidate, operands)) if suite.peak_memory else None,

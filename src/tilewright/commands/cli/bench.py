@@ -32,6 +32,7 @@ from tilewright.commands.bench.suites import (
 from tilewright.commands.charts import plot_of
 from tilewright.commands.cli import arguments, node, problems
 from tilewright.commands.cli.arguments import CommandError, number_option
+from tilewright.measure.results import AFTER_TORCH
 from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.problem import BACKENDS
 from tilewright.storage import store
@@ -59,7 +60,7 @@ def bench(
     count: Annotated[int, number_option("For the random suite: how many shapes.")] = 100,
     multiple_of: Annotated[int, number_option("For the random suite: round sizes up to multiples of this.")] = 1,
     sustained: Annotated[
-        bool, typer.Option("--sustained", help="Also time torch and ours for 3 s of calls back to back, twice.")
+        bool, typer.Option("--sustained", help="Also time torch and ours for 3 s of calls with no pause, twice.")
     ] = False,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Store the results, after every case.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the ratios: .png, .svg or .pdf.")] = None,
@@ -67,7 +68,7 @@ def bench(
     """Race tilewright against torch on this GPU.
 
     Every result is first checked against float64. Times are medians of interleaved CUDA graph replays over
-    rotating operands. A speedup is the baseline's time over ours.
+    rotating operands, and include a small torch kernel before each call. A speedup is the baseline's time over ours.
 
     The suite `models` needs transformers, whose stock models it checks and times ours against, eagerly.
 
@@ -169,6 +170,7 @@ def _run_with_progress(suite: Suite, report: Report, save: Callable[[], None]) -
     result = SuiteResult(suite.name, suite.description)
     if isinstance(suite, Race):
         result.family_descriptions.update(suite.family_descriptions)
+        result.method = AFTER_TORCH
     report.suites.append(result)
     with terminal.progress_bar(suite.name, step_count(suite)) as advance:
 

@@ -16,11 +16,11 @@ from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.performance import update_page
 from tilewright.commands.cli.records import check_records_were_saved
 from tilewright.commands.sweep.fit import TimedShape, drawn_evenly, fit, judge, samples_of
-from tilewright.commands.sweep.results import read_results
+from tilewright.commands.sweep.results import SweepHeader, read_results
 from tilewright.commands.sweep.summary import print_summary, ratio_table, summarise_sweep, title_of
+from tilewright.measure.results import AFTER_TORCH
 from tilewright.planning import tuned
 from tilewright.planning.coefficients import BUILT_IN
-from tilewright.spec.problem import Device
 from tilewright.storage.record import staleness_of
 
 FEWEST_FITTED, FEWEST_HELD_OUT = 40, 10
@@ -76,7 +76,8 @@ def calibrate(
 
     One shape in five is held out. The fit is kept only if it does better on those than the model in use.
     """
-    card, samples = _read(files, will_save=not no_save)
+    first, samples = _read(files, will_save=not no_save)
+    card = first.card
     fitted, held_out = ([each for each in samples if each.is_held_out == side] for side in (False, True))
     if len(fitted) < FEWEST_FITTED or len(held_out) < FEWEST_HELD_OUT:
         fault = f"too few distinct dense shapes ({len(samples)}) have timings of several plans and over 8 bits"
@@ -89,7 +90,9 @@ def calibrate(
     old_name = "built-in" if in_use is BUILT_IN else "saved"
     verdicts = {old_name: judge(held_out, in_use), "refitted": judge(held_out, model)}
     console, name = terminal.output(), terminal.printable(card.name)
-    console.print(f"{name}: fitted to {len(fitted)} shapes, and judged on {len(held_out)} others\n")
+    console.print(
+        f"{name}: fitted to {len(fitted)} shapes, and judged on {len(held_out)} others, timed {first.method}\n"
+    )
     ratios = {f"{kind}: chosen plan's speed over the best timed": each.choice for kind, each in verdicts.items()}
     ratio_table(ratios).print(console)
     console.print(
@@ -103,15 +106,23 @@ def calibrate(
         console.print(f"Saved. Untuned calls on {name} now use it.")
 
 
-def _read(paths: Sequence[Path], will_save: bool) -> tuple[Device, list[TimedShape]]:
+def _read(paths: Sequence[Path], will_save: bool) -> tuple[SweepHeader, list[TimedShape]]:
+    """The first sweep's header, whose card and method all share, and the shapes of them all."""
     sweeps = [(path, *read_results(path)) for path in paths]
-    card = sweeps[0][1].card
+    first = sweeps[0][1]
+    card = first.card
     for path, header, _ in sweeps:
         if not header.is_measured:
             raise CommandError(f"{str(path)!r} has predictions and no timings; {_CURE}")
         if header.card != card:
             raise CommandError(f"{str(path)!r} is of {header.card.name!r}, not {card.name!r}; fit one card at a time")
+        if header.method != first.method:
+            fault = f"was timed {header.method}, and {str(paths[0])!r} {first.method}"
+            raise CommandError(f"{str(path)!r} {fault}; fit sweeps of one method")
+        if will_save and card.is_gpu and header.method != AFTER_TORCH:
+            fault = f"was timed {header.method}, which no model's calls are"
+            raise CommandError(f"{str(path)!r} {fault}; sweep again into a new file, or add --no-save")
         if will_save and (staleness := staleness_of(header.versions)):
             cure = "sweep again, or calibrate where that release is installed, or add --no-save"
             raise CommandError(terminal.printable(f"{str(path)!r} is stale: {staleness}; {cure}"))
-    return card, drawn_evenly(samples_of(itertools.chain(*(rows for _, _, rows in sweeps)), card), _MOST_SHAPES)
+    return first, drawn_evenly(samples_of(itertools.chain(*(rows for _, _, rows in sweeps)), card), _MOST_SHAPES)

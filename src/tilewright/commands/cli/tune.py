@@ -17,6 +17,7 @@ from rich.console import Console
 from tilewright.commands import terminal
 from tilewright.commands.bench.cases import COLLECTIVES
 from tilewright.commands.bench.environment import measure_environment
+from tilewright.commands.bench.report import lead_in_note
 from tilewright.commands.cli import arguments, node, problems
 from tilewright.commands.cli.arguments import CommandError, number_option
 from tilewright.commands.cli.records import check_records_were_saved
@@ -279,7 +280,9 @@ def print_ranking(console: Console, ranking: Ranking, top: int) -> None:
     table.figure("speedup", lambda rank: ranking.speedup(shown[rank]), ".2f")
     table.text("plan", lambda rank: f"{shown[rank].plan}{' (untuned)' * shown[rank].is_untuned}")
     table.print(console)
-    for note in ["~ is within noise of the fastest"] * any(map(ranking.is_tied, shown.values())) + list(ranking.notes):
+    notes = ["~ is within noise of the fastest"] * any(map(ranking.is_tied, shown.values()))
+    notes += [lead_in_note(ranking.lead_in_us)] * bool(ranking.lead_in_us)
+    for note in (*notes, *ranking.notes):
         console.print(note, soft_wrap=True)
     for name, reason in ranking.failures:
         terminal.print_failure(console, f"SKIPPED {name}: {reason}")

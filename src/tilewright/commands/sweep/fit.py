@@ -50,6 +50,8 @@ class TimedShape(NamedTuple):
     times_us: list[float]
     torch_us: float | None
     """None unless torch runs the product in one call, which is all that its model describes."""
+    lead_in_us: float
+    """It is in every time, and the model prices the call alone. So each prediction has it added."""
 
     @property
     def is_held_out(self) -> bool:
@@ -58,10 +60,10 @@ class TimedShape(NamedTuple):
 
     def predictions(self, model: Model) -> list[Any]:
         """Each candidate's predicted time. If the model's constants are arrays, so are these."""
-        return [self._predict(candidate, model) for candidate in self.candidates]
+        return [self._predict(candidate, model) + self.lead_in_us for candidate in self.candidates]
 
     def torch_prediction(self, model: Model) -> Any:
-        return cost.predict_torch(self.problem, self.device, model.torch)
+        return cost.predict_torch(self.problem, self.device, model.torch) + self.lead_in_us
 
     def _predict(self, candidate: Candidate, model: Model) -> Any:
         config, work = candidate.config, candidate.work
@@ -93,7 +95,8 @@ def samples_of(rows: Iterable[SweepRow], device: Device) -> Iterator[TimedShape]
             seen.add(identity)
             torch_us = row.baseline.us if evidence.fits_library(problem, device) else None
             candidates, times = map(list, zip(*timed, strict=True))
-            yield TimedShape(problem, device, planner.budget(device, request), candidates, times, torch_us)
+            sms = planner.budget(device, request)
+            yield TimedShape(problem, device, sms, candidates, times, torch_us, row.lead_in_us)
 
 
 def drawn_evenly(samples: Iterable[TimedShape], most: int) -> list[TimedShape]:

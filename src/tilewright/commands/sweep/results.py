@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 from filelock import FileLock
 
 from tilewright import __version__
-from tilewright.measure.results import Measurement, rounded
+from tilewright.measure.results import AFTER_TORCH, BACK_TO_BACK, Measurement, method_from_json, rounded
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.shapes.fields import from_fields
 from tilewright.shapes.files import MAX_ROWS
@@ -29,7 +29,7 @@ FORMAT, VERSION = "tilewright-sweep", 1
 LONGEST_LINE = 2**22
 _WAITING, _PASSED, _FAILED = range(3)
 _IN_WORDS = {"changes": "choice of --dtype, --layout, --backend and scales", "calibration": "calibration record"}
-_IN_WORDS |= {"kernels": "kernel generation"}
+_IN_WORDS |= {"kernels": "kernel generation", "method": "timing method"}
 _ROW_START = b'{"index":'
 
 
@@ -47,18 +47,22 @@ class SweepHeader(NamedTuple):
     settings: dict[str, Any]
     versions: dict[str, str]
     date: str
+    method: str | None
+    """One of `METHODS`; None if nothing is timed."""
 
     @staticmethod
     def new(card: Device, model: Model, settings: dict[str, Any]) -> SweepHeader:
         constants = "built in" if model is BUILT_IN else hashlib.sha256(repr(model).encode()).hexdigest()[:16]
         date = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        return SweepHeader(card, settings | {"calibration": constants}, {"tilewright": __version__, **versions()}, date)
+        method = None if settings["model_only"] else AFTER_TORCH if card.is_gpu else BACK_TO_BACK
+        releases = {"tilewright": __version__, **versions()}
+        return SweepHeader(card, settings | {"calibration": constants}, releases, date, method)
 
     @property
     def identity(self) -> dict[str, Any]:
         """All that a sweep must have in common with this one to continue it."""
         releases = {name: minor_release(version) for name, version in self.versions.items()}
-        return {"card": self.card.name, **self.settings, **releases}
+        return {"card": self.card.name, **self.settings, "method": self.method, **releases}
 
     @property
     def is_measured(self) -> bool:
@@ -88,7 +92,8 @@ class SweepHeader(NamedTuple):
         )
         if not isinstance(model_only := found["settings"]["model_only"], bool):
             raise ValueError(f"its model_only of {model_only!r:.20} is neither true nor false")
-        return SweepHeader(card, dict(found["settings"]), dict(found["versions"]), str(found["date"]))
+        method = None if model_only else method_from_json(found)
+        return SweepHeader(card, dict(found["settings"]), dict(found["versions"]), str(found["date"]), method)
 
 
 class SweepRow(NamedTuple):
@@ -108,9 +113,14 @@ class SweepRow(NamedTuple):
 
     @property
     def times_us(self) -> tuple[float, float]:
-        """Our untuned time and torch's: measured, or else predicted. torch's is 0 if it has none."""
+        """Our untuned time and torch's: measured, with the lead-in, or else predicted. torch's is 0 if it has none."""
         ours, torch = self.trials[0], self.baseline
         return (ours.us, torch.us) if ours.us else (ours.predicted_us or 0, torch.predicted_us or 0)
+
+    @property
+    def lead_in_us(self) -> float:
+        """The part of each measured time that is the torch kernel's before the call, and that no prediction has."""
+        return max(each.lead_in_us for each in (*self.trials, self.baseline))
 
     @property
     def speedup(self) -> float:
@@ -123,21 +133,25 @@ class SweepRow(NamedTuple):
         row = {"index": self.position, "shape": self.shape.fields(), "flops": self.flops, "bytes": self.bytes_moved}
         row |= {"plans": plans, "auto": "torch" if self.auto_takes_torch else "ours"}
         row |= _times_json(self.baseline, "torch_")
-        row |= {name: value for name, value in (("torch", self.baseline.plan), ("failures", self.failures)) if value}
+        optional = {"torch": self.baseline.plan, "lead_in_us": rounded(self.lead_in_us), "failures": self.failures}
+        row |= {name: value for name, value in optional.items() if value}
         return json.dumps(row, separators=(",", ":")) + "\n"
 
     @staticmethod
     def from_json(found: Any) -> SweepRow:
+        lead_in_us = _time(found, "lead_in_us") or 0.0
         trials = tuple(
             Measurement(
                 "extra" if place else "ours",
                 _time(each, "us") or 0,
                 predicted_us=_positive(each["predicted_us"]),
                 choice=Plan.from_dict(each["plan"]).to_dict(),
+                lead_in_us=lead_in_us,
             )
             for place, each in enumerate(found["plans"])
         )
         torch_ran = found.get("torch") and str(found["torch"])
+        torch_us, torch_predicted_us = _time(found, "torch_us") or 0, _time(found, "torch_predicted_us")
         if found["auto"] not in ("torch", "ours"):
             raise ValueError(f"its auto of {found['auto']!r:.20} is neither 'torch' nor 'ours'")
         return SweepRow(
@@ -147,9 +161,7 @@ class SweepRow(NamedTuple):
             bytes_moved=math.ceil(_positive(found["bytes"])) if trials else 0,
             trials=trials,
             auto_takes_torch=found["auto"] == "torch",
-            baseline=Measurement(
-                "baseline", _time(found, "torch_us") or 0, torch_ran, _time(found, "torch_predicted_us")
-            ),
+            baseline=Measurement("baseline", torch_us, torch_ran, torch_predicted_us, lead_in_us=lead_in_us),
             failures=tuple(map(str, found.get("failures", ()))),
         )
 

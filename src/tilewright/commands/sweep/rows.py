@@ -29,6 +29,7 @@ from tilewright.shapes import Shape, read_shapes
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import Device
 from tilewright.tuning import search
+from tilewright.tuning.ranking import Time
 from tilewright.tuning.trials import QUICK
 from tilewright.tuning.worker import CannotRace, Outcome, TuningWorker
 
@@ -152,10 +153,9 @@ def _with_times(row: SweepRow, outcome: Outcome) -> SweepRow:
     others = [
         Measurement.of_plan(plan, *times[plan], is_untuned=False) for plan in times if plan.tile and plan != untuned
     ]
-    torch_us = outcome.baseline_time.us if outcome.baseline_time else 0
     return row._replace(
-        trials=(replace(row.trials[0], us=times[untuned].us), *others) if untuned in times else (),
-        baseline=replace(row.baseline, us=torch_us, plan=outcome.baseline),
+        trials=(replace(row.trials[0], **times[untuned]._asdict()), *others) if untuned in times else (),
+        baseline=replace(row.baseline, plan=outcome.baseline, **(outcome.baseline_time or Time(0))._asdict()),
         failures=tuple(f"{plan.description}: {reason}" for plan, reason in outcome.failures.items()),
     )
 

@@ -13,6 +13,7 @@ from rich.console import Console
 from tilewright.commands import terminal
 from tilewright.commands.sweep.results import SweepHeader, SweepRow
 from tilewright.commands.table import Table
+from tilewright.measure.results import without_lead_in
 
 _PERCENTILES = (1, 5, 25, 50, 75, 95, 99)
 _BOUNDS = (0.9, 0.95)
@@ -54,12 +55,13 @@ class SweepSummary:
     untuned: Ratios = field(default_factory=Ratios)
     """The time of our best timed plan over that of the untuned one."""
     accuracy: Ratios = field(default_factory=Ratios)
-    """The untuned plan's predicted time over its measured one."""
+    """The untuned plan's predicted time, plus the lead-in's, over its measured one."""
     worst: list[SweepRow] = field(default_factory=list)
     intensities: array[float] = field(default_factory=_numbers)
     our_tflops: array[float] = field(default_factory=_numbers)
     torch_tflops: array[float] = field(default_factory=_numbers)
-    """NaN where torch has no time."""
+    speedups: array[float] = field(default_factory=_numbers)
+    """These two are NaN where torch has no time. The rates are of the calls alone, and a speedup has the lead-in."""
 
 
 def summarise_sweep(rows: Iterable[SweepRow], worst: int) -> SweepSummary:
@@ -73,8 +75,9 @@ def summarise_sweep(rows: Iterable[SweepRow], worst: int) -> SweepSummary:
             continue
         our_us, torch_us = row.times_us
         summary.intensities.append(row.flops / row.bytes_moved)
-        summary.our_tflops.append(row.flops / our_us / 1e6)
-        summary.torch_tflops.append(row.flops / (torch_us or np.nan) / 1e6)
+        for rates, us in ((summary.our_tflops, our_us), (summary.torch_tflops, torch_us)):
+            rates.append(row.flops / (without_lead_in(us, row.lead_in_us) or np.nan) / 1e6)
+        summary.speedups.append(row.speedup or np.nan)
         if speedup := row.speedup:
             summary.ours.values.append(speedup)
             summary.auto.values.append(1.0 if row.auto_takes_torch else speedup)
@@ -82,7 +85,7 @@ def summarise_sweep(rows: Iterable[SweepRow], worst: int) -> SweepSummary:
             if len(least) > worst:
                 heapq.heappop(least)
         if row.trials[0].us:
-            summary.accuracy.values.append((row.trials[0].predicted_us or 0) / our_us)
+            summary.accuracy.values.append(((row.trials[0].predicted_us or 0) + row.lead_in_us) / our_us)
             if len(row.trials) > 1:
                 summary.untuned.values.append(min(trial.us or our_us for trial in row.trials) / our_us)
     summary.worst = [row for _, _, row in sorted(least, reverse=True)]
@@ -92,7 +95,8 @@ def summarise_sweep(rows: Iterable[SweepRow], worst: int) -> SweepSummary:
 def title_of(header: SweepHeader, summary: SweepSummary) -> str:
     how = "measured on" if header.is_measured else "predicted, and not measured, for"
     versions = ", ".join(f"{name} {version}" for name, version in header.versions.items())
-    return terminal.printable(f"{summary.rows:,} shape{'s' * (summary.rows != 1)} {how} {header.card.name}; {versions}")
+    shapes = f"{summary.rows:,} shape{'s' * (summary.rows != 1)} {how} {header.card.name}"
+    return terminal.printable(f"{shapes}; {versions}{f'; timed {header.method}' if header.method else ''}")
 
 
 def print_summary(console: Console, header: SweepHeader, summary: SweepSummary) -> None:

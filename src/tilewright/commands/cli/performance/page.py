@@ -104,9 +104,9 @@ class Page:
         return spans
 
 
-def measured_on(card: str, versions: Mapping[str, str]) -> str:
+def measured_on(card: str, versions: Mapping[str, str], method: str | None) -> str:
     torch, triton = (escaped(versions[name]) for name in ("torch", "triton"))
-    return f"on one {card_name(card)}, with torch {torch} and Triton {triton}"
+    return f"on one {card_name(card)}, with torch {torch} and Triton {triton}{f', timed {method}' if method else ''}"
 
 
 def card_name(card: str) -> str:

@@ -41,7 +41,7 @@ _STARTUP_FIGURES = {
 
 
 def update_suite_tables(page: Page, run: SuiteRun) -> None:
-    where = measured_on(run.environment.card, run.environment.versions)
+    where = measured_on(run.environment.card, run.environment.versions, run.result.method)
     if run.command in _BODIES:
         page.put(run.command, f"`tilewright bench {run.command}` {where}.", *_BODIES[run.command](run))
     if projections := run.result.projections:
@@ -113,7 +113,7 @@ def _fp8(run: SuiteRun) -> _Paragraphs:
         return {"Shape": _times_signs(label[1]), label[2].capitalize(): _time_and_speedup(row)}
 
     def quantizing(case: Any, row: Row) -> Cells:
-        share = case.bytes_moved / row.timings["ours"].us / 1e3 / run.environment.bandwidth_gb_s
+        share = case.bytes_moved / row.timings["ours"].alone_us / 1e3 / run.environment.bandwidth_gb_s
         return {"`tw.quantize`": f"{case.m}×{case.k}", _times_signs(case.scaling).capitalize(): f"{share:.0%}"}
 
     figures, rows = _figures(run), run.result.rows

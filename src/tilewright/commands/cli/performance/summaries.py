@@ -25,7 +25,7 @@ from tilewright.commands.sweep.results import SweepHeader, read_results
 from tilewright.commands.sweep.summary import Ratios, SweepSummary, summarise_sweep
 from tilewright.commands.table import Cells, Table
 
-_TITLE, _MEAN, _WORST, _CARD = "What", "Geometric mean", "Worst", "Card"
+_TITLE, _MEAN, _WORST, _CARD, _METHOD = "What", "Geometric mean", "Worst", "Card", "Timed"
 _MM, _GROUPED_MM, _SCALED_MM = "`torch.mm`", "`torch._grouped_mm`", "`torch._scaled_mm`"
 _LAYER, _GATHER = f"The layer built on {_GROUPED_MM}", "A gather and `torch.baddbmm`"
 # Each by its plans, its seed and the multiple to which its sizes are rounded.
@@ -120,6 +120,7 @@ def _cells(entry: _Entry, run: SuiteRun) -> Cells:
         "Sustained": f"{sustained.geomean:.2f}" if sustained else "",
         "`auto`": f"{auto.geomean:.2f}" if auto else "",
         _CARD: card_name(run.environment.card),
+        _METHOD: run.result.method or "",
     }
 
 
@@ -129,7 +130,8 @@ def _bars(page: Page) -> Iterator[SuiteBar]:
         for row in page.rows(block):
             if row.get(_TITLE) in charted:
                 worst = _speedup(page, row, _WORST) if row.get(_WORST) else None
-                yield SuiteBar(row[_TITLE], _speedup(page, row, _MEAN), worst, row.get(_CARD, ""))
+                measured = (row.get(column, "") for column in (_CARD, _METHOD))
+                yield SuiteBar(row[_TITLE], _speedup(page, row, _MEAN), worst, *measured)
 
 
 def _speedup(page: Page, row: Cells, column: str) -> float:
@@ -155,7 +157,7 @@ def update_sweep_tables(page: Page, path: Path, pass_over: Callable[[str], None]
 
 def _put_random(page: Page, header: SweepHeader, summary: SweepSummary) -> None:
     def draw(path: Path) -> None:
-        draw_sweep(summary, f"{shapes} on {header.card.name}", header.is_measured, path)
+        draw_sweep(summary, f"{shapes} on {header.card.name}, timed {header.method}", header.is_measured, path)
 
     shapes = f"{summary.rows:,} random shapes"
     page.put_picture("sweep plot", "sweep.png", f"TFLOP/s and speedup against arithmetic intensity, for {shapes}", draw)
@@ -164,7 +166,7 @@ def _put_random(page: Page, header: SweepHeader, summary: SweepSummary) -> None:
         _spread_cells("`auto`'s speedup", summary.auto),
         _spread_cells("Predicted time over measured", summary.accuracy) | {"Above 0.95": ""},
     ]
-    where = measured_on(header.card.name, header.versions)
+    where = measured_on(header.card.name, header.versions, header.method)
     page.put("sweep", f"`tilewright sweep --random {summary.rows} --seed 1` {where}.", Table.of_rows(rows))
 
 
@@ -184,5 +186,6 @@ def _search_cells(title: str, header: SweepHeader, summary: SweepSummary) -> Cel
         "Untuned speed over the best": f"{summary.untuned.geomean:.3f}",
         "Above 0.90": f"{summary.untuned.share_above(0.9):.0%}",
         "`auto`'s speedup above 0.95": f"{summary.auto.share_above(0.95):.0%}",
-        "Card": card_name(header.card.name),
+        _CARD: card_name(header.card.name),
+        _METHOD: header.method or "",
     }
