@@ -32,7 +32,8 @@ def run(
 ) -> Tensor:
     """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32 and round it once. `c` is None if unread.
 
-    `fits_library` is the answer of `evidence.fits_library`. Any other call gets its sums back in fp32 or float64.
+    `fits_library` is the answer of `evidence.fits_library`. Any other call gets its sums back in fp32 or float64,
+    unless it is so thin that they need not be.
     """
     if torch._C._is_any_autocast_enabled():
         with torch._C._DisableAutocast():
@@ -40,12 +41,16 @@ def run(
             return run(a, b, bias, c, out, preact_out, alpha, beta, *how)
 
     product = None
+    is_linear = c is None and preact_out is None and activation is None
     if a.dtype.itemsize > 1:
         if fits_library:
             return cublas.float_product(a, b, c if bias is None else bias, out, alpha, beta if bias is None else 1.0)
+        may_be_thin = is_linear and dtype == a.dtype and _has_wide_sums(a, b)
+        if may_be_thin and (result := cublas.thin_product(a, b, bias, out, alpha)) is not None:
+            return result
     elif not fits_library:
         a, b = dequantized(a, b, scales)
-    elif c is None and preact_out is None and activation is None and alpha == 1:
+    elif is_linear and alpha == 1:
         product = cublas.eight_bit_product(a, b, scales, bias, dtype)
         return product if out is None else out.copy_(product)
     else:
@@ -55,7 +60,10 @@ def run(
         out = a.new_empty(shape, dtype=dtype) if out is None else out
         _run_by_row(a, b, bias, c, out, preact_out, alpha, beta, activation)
         return out
-    result = _finish(_wide_product(a, b) if product is None else product, bias, c, preact_out, alpha, beta, activation)
+    product = _wide_product(a, b) if product is None else product
+    if is_linear and product.dtype != dtype and (bias is not None or alpha != 1):
+        return _finish_linear(product, bias, alpha, a.new_empty(shape, dtype=dtype) if out is None else out)
+    result = _finish(product, bias, c, preact_out, alpha, beta, activation)
     if out is None and result.dtype == dtype and result.is_contiguous() and not result._is_view():
         return result
     return (a.new_empty(shape, dtype=dtype) if out is None else out).copy_(result)
@@ -64,7 +72,7 @@ def run(
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == torch.float64:
         return torch.matmul(a, b)
-    if a.dtype == torch.float32 or not _can_widen(a.device) or 0 in (*a.shape, *b.shape):
+    if not _has_wide_sums(a, b):
         return torch.matmul(a.float(), b.float())
     if b.dim() == 1:
         return _wide_product(a, b[:, None]).squeeze(-1)
@@ -78,10 +86,25 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a, b, out_dtype=torch.float32).unflatten(0, batch)
 
 
+def _has_wide_sums(a: Tensor, b: Tensor) -> bool:
+    """Whether cuBLAS multiplies these as 16-bit operands, and accumulates in fp32."""
+    if a.dtype.itemsize != 2 or not _can_widen(a.device) or 0 in (*a.shape, *b.shape):
+        return False
+    # Under this flag torch accumulates in fp16, and refuses to return fp32.
+    return not (a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation)
+
+
 @functools.cache
 def _can_widen(device: torch.device) -> bool:
     """Whether torch can return the fp32 accumulator of a 16-bit product, which saves converting the operands."""
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _finish_linear(product: Tensor, bias: Tensor | None, alpha: float, out: Tensor) -> Tensor:
+    """Scale a wide product, add the bias and round, all in one kernel."""
+    if bias is None:
+        return torch.mul(product, float(alpha), out=out)
+    return torch.add(bias.squeeze(0), product, alpha=float(alpha), out=out)
 
 
 def _finish(

@@ -3,6 +3,8 @@
 `auto` runs our kernels only where torch cannot do what the call asks, where a tuning record says so, or where that
 kind of call was measured faster on that kind of card. Only Hopper cards have been measured, so on any other, torch
 keeps all that it can do. `benchmarks/auto_evidence.py` makes the measurements.
+
+A mean says nothing of shapes unlike its own. So *thin* products, which fill little of a tile, are kinds of their own.
 """
 
 from __future__ import annotations
@@ -16,12 +18,14 @@ import torch
 from tilewright.planning.options import budget
 from tilewright.planning.tiles import unaligned_operands
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import Device, EpilogueTypes, Problem
+from tilewright.spec.problem import Device, EpilogueTypes, Problem, ceil_div
 
 MEASURED_ON = "an H100"
 _LEAST_GAIN = 1.05
 """The speedup at which ours take a kind. A mean over a dozen shapes moves by nearly this with the shapes drawn."""
 _FEW = 64
+UNSPLIT_DEPTH = 8
+"""The longest K that cuBLAS cannot split: CUTLASS's shortest slice in 16 bits, and the shallowest MMA instruction."""
 
 
 class Kind(NamedTuple):
@@ -30,12 +34,12 @@ class Kind(NamedTuple):
     name: str
     fits: Callable[[Problem], bool]
     """It is asked only of problems that fit no earlier kind."""
-    speedup: float
-    """torch's time over ours, each after a small torch kernel, as a geometric mean over shapes of this kind."""
+    speedup: float | None = None
+    """torch's time over ours, each after a small torch kernel, as a geometric mean; None if it was never timed."""
 
     @property
     def favours_ours(self) -> bool:
-        return self.speedup >= _LEAST_GAIN
+        return self.speedup is not None and self.speedup >= _LEAST_GAIN
 
 
 def _is_fp32(problem: Problem) -> bool:
@@ -84,22 +88,80 @@ def _is_one_scaled_mm(problem: Problem, scaling: str) -> bool:
     return problem.epilogue in epilogues and (scaling == "tensor" or is_usual)
 
 
+def _is_plain_and_unaligned(problem: Problem) -> bool:
+    return _is_plain(problem) and not _is_aligned(problem)
+
+
+def _is_one_shallow_kernel(problem: Problem) -> bool:
+    """Whether K is a few, and torch writes the result with one kernel.
+
+    The result is then most of the bytes, and a second pass over it in fp32 was measured slower than our kernels.
+    """
+    if not 0 < problem.k <= UNSPLIT_DEPTH or problem.out_dtype != problem.dtype:
+        return False
+    unscaled = problem.epilogue._replace(scaled=False)
+    return _is_one_call(problem) or (unscaled._replace(bias=None) if problem.k == 1 else unscaled) == EpilogueTypes()
+
+
+def _has_light_epilogue(problem: Problem) -> bool:
+    """Whether torch's epilogue costs little beside the padding of our tiles.
+
+    A bias and an alpha ride on the kernel that rounds. Any other takes a few more launches and passes, which are lost
+    only in a long call with few outputs to a tile.
+    """
+    if problem.epilogue._replace(scaled=False, bias=None) == EpilogueTypes():
+        return True
+    steps = problem.batch * problem.repeats * ceil_div(problem.m, _FEW) * ceil_div(problem.k, _FEW)
+    return steps >= 4096 and (problem.n <= 4 or max(problem.m, problem.n) <= 16)
+
+
+def _is_tiny(problem: Problem) -> bool:
+    return max(problem[:3]) <= 32 and _has_light_epilogue(problem)
+
+
+def _is_narrow(problem: Problem) -> bool:
+    return problem.n <= 8 and _has_light_epilogue(problem)
+
+
+def _is_deep(problem: Problem) -> bool:
+    """Whether it has a few rows and a K far beyond N, as has the weight's gradient of a narrow or a shallow product."""
+    return problem.m <= 16 and problem.k >= 32 * problem.n and _has_light_epilogue(problem)
+
+
+def _is_thin(problem: Problem) -> bool:
+    return any(fits(problem) for fits in (_is_one_shallow_kernel, _is_tiny, _is_narrow, _is_deep))
+
+
+def _streams_a(problem: Problem) -> bool:
+    """Whether TMA reads many long rows for several columns. Such shapes were timed among the other unaligned ones."""
+    return problem.a.aligned and problem.m > _FEW and problem.n > 1 and problem.k >= 256
+
+
 HOPPER_KINDS = (
     Kind("int8", lambda p: p.dtype == torch.int8, 2.13),
     Kind("FP8 scaled by tensor", lambda p: _is_one_scaled_mm(p, "tensor"), 0.84),
     Kind("FP8 scaled by row, with at most 64 rows", lambda p: _is_one_scaled_mm(p, "row") and p.m <= _FEW, 1.32),
     Kind("FP8 scaled by row, with more rows", lambda p: _is_one_scaled_mm(p, "row"), 0.95),
     Kind("FP8 for which torch needs further kernels", lambda p: p.eight_bit is not None, 2.86),
+    Kind("thin fp32 products, with TF32 on or off", lambda p: _is_fp32(p) and _is_thin(p)),
     Kind("fp32 with TF32 off", lambda p: _is_fp32(p) and not p.tf32, 0.44),
     Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), 0.43),
     Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.15),
     Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 1.83),
     Kind("other TF32", lambda p: p.tf32, 0.89),
+    Kind("plain, unaligned 16-bit products of one column", lambda p: _is_plain_and_unaligned(p) and p.n == 1, 0.33),
+    Kind(
+        "plain, unaligned 16-bit matrices of at most 64 a side",
+        lambda p: _is_plain_and_unaligned(p) and max(p[:3]) <= _FEW,
+        0.58,
+    ),
+    Kind("16-bit products with a K of at most 8 that are one kernel in torch", _is_one_shallow_kernel),
+    Kind("other 16-bit matrices of at most 32 a side", _is_tiny),
+    Kind("other 16-bit products of at most 8 columns", lambda p: _is_narrow(p) and not _streams_a(p)),
+    Kind("16-bit products of at most 16 rows, with a K of at least 32 times N", _is_deep),
     Kind("aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 0.88),
     Kind("aligned 16-bit products with an fp32 result", lambda p: _is_aligned(p) and _is_plain(p), 0.84),
     Kind("aligned 16-bit products for which torch needs further kernels", _is_aligned, 1.84),
-    Kind("plain, unaligned 16-bit products of one column", lambda p: _is_plain(p) and p.n == 1, 0.33),
-    Kind("plain, unaligned 16-bit matrices of at most 64 a side", lambda p: _is_plain(p) and max(p[:3]) <= _FEW, 0.58),
     Kind("other unaligned 16-bit products", lambda p: True, 2.06),
 )
 
@@ -138,12 +200,18 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
     if not device.is_hopper:
         return f"our kernels were never timed on this kind of card, so {stays}"
     kind = kind_of(problem)
+    if kind.speedup is None:
+        return f"our kernels were never timed on {kind.name}, so {stays}"
     measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on {MEASURED_ON}"
     return f"{measured}, so {'they take the call' if kind.favours_ours else stays}"
 
 
 def fits_library(problem: Problem, device: Device) -> bool:
-    """Whether one call of the vendor library keeps our error bound: for all of a float call, or an 8-bit one's sums."""
+    """Whether one call of the vendor library keeps our error bound: for all of a float call, or an 8-bit one's sums.
+
+    A layer that fits runs as `F.linear` in both passes. So the thin products that `cublas.thin_product` rounds once
+    do not fit: their gradients have a long, unaligned K.
+    """
     if 0 in problem[:4]:
         return False
     if problem.eight_bit is None:
