@@ -75,7 +75,8 @@ def eight_bit_product(a: Tensor, b: Tensor, scales: Scales, bias: Tensor | None,
             torch._scaled_mm(left, right, scale_a, scale_b, bias, None, dtype, scales.fast_accum, out=matrix)
             return result
     if a.dtype == torch.int8:
-        sums = torch._int_mm(left, right)
+        # Some of torch's kernels misread rows that are expanded, and cuBLAS would need this copy anyway.
+        sums = torch._int_mm(left if left.stride(0) else left.contiguous(), right)
     else:
         one = a.new_ones(1, 1, dtype=torch.float32)
         sums = torch._scaled_mm(left, right, one, one, out_dtype=torch.float32, use_fast_accum=scales.fast_accum)
