@@ -56,6 +56,7 @@ def test_auto_leaves_thin_products_to_torch(size, tf32):
         ((MILLION, 64, 3), {}, "never timed on 16-bit products with a K of at most 8"),
         ((16, 16, 16, (8192,)), {}, "never timed on other 16-bit matrices of at most 32 a side"),
         ((65536, 1, 1023), {"bias": True}, "never timed on other 16-bit products of at most 8 columns"),
+        ((MILLION, 8, 256), {}, "never timed on other 16-bit products of at most 8 columns"),
         ((3, 64, MILLION + 1), {}, "never timed on 16-bit products of at most 16 rows"),
         ((65536, 1, 1023), {"dtype": FP32}, "never timed on thin fp32 products"),
         ((65536, 1, 1023), {}, "of one column, our kernels ran at 0."),

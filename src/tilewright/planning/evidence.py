@@ -133,8 +133,8 @@ def _is_thin(problem: Problem) -> bool:
 
 
 def _streams_a(problem: Problem) -> bool:
-    """Whether TMA reads many long rows for several columns. Such shapes were timed among the other unaligned ones."""
-    return problem.a.aligned and problem.m > _FEW and problem.n > 1 and problem.k >= 256
+    """Whether TMA reads many long rows for an odd few columns, as was timed among the other unaligned products."""
+    return problem.a.aligned and not _is_aligned(problem) and problem.m > _FEW and problem.n > 1 and problem.k >= 256
 
 
 HOPPER_KINDS = (
