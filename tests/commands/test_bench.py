@@ -19,7 +19,7 @@ from mock_cuda import LEAD_IN, MockCuda
 from rich.console import Console
 
 import tilewright as tw
-from tilewright.commands.bench import candidates, environment, host, startup, suites
+from tilewright.commands.bench import candidates, drawn_cases, environment, host, startup, suites
 from tilewright.commands.bench.cases import LAYOUTS, Case, GroupedCase
 from tilewright.commands.bench.report import print_suite
 from tilewright.commands.bench.results import Row, SuiteResult, suite_from_json
@@ -178,12 +178,68 @@ def test_random_shapes_are_log_uniform_and_follow_the_seed():
     assert suites.random_suite(multiple_of=8).cases == tuple(case.neighbour for case in SUITES["random"].cases)
 
 
-@pytest.mark.parametrize("name", [name for name, suite in SUITES.items() if isinstance(suite, Race) and name != "fp8"])
+@pytest.mark.parametrize(
+    "name", [name for name, suite in SUITES.items() if isinstance(suite, Race) and "fp8" not in name]
+)
 def test_every_case_of_a_suite_has_a_hopper_plan(card, name):
     suite = SUITES[name]
     for case in suite.cases:
         (ours,) = (each for each in suite.candidates(case, "hopper") if each.role == "ours")
         assert {plan.backend for plan in ours.plans("h100").values()} == {"hopper"}
+
+
+def test_a_seed_gives_the_random_shapes_that_it_gave_in_a_released_sweep():
+    assert suites.random_suite(seed=5, count=2).cases == (Case(1707, 2799, 3495), Case(6448, 2777, 5931))
+
+
+DRAWN = {
+    "random-decode": lambda case: case.m <= 64 and case.n % 8 == case.k % 8 == 0,
+    "random-mid": lambda case: 128 <= case.m <= 4096 and case.neighbour == case,
+    "random-odd": lambda case: case.n % 8 or case.k % 8,
+    "short-k": lambda case: 256 <= case.k <= 1024 and all(4096 <= size <= 16384 for size in (case.m, case.n)),
+    "random-grouped-odd": lambda case: case.k % 8 and not case.n % 8 and 128 <= case.m / len(case.sizes) <= 512,
+    "random-fp8": lambda case: case.shape["scale_b"] == "128x128" and case.shape["k"] % 128 == 0,
+}
+
+
+@pytest.mark.parametrize("seed", [1, 2, -3])
+def test_each_seed_draws_new_cases_of_each_suite_s_kind(seed):
+    drawn = {suite.name: suite.cases for suite in suites.drawn_suites(seed)}
+    assert drawn == {suite.name: suite.cases for suite in suites.drawn_suites(seed)} and drawn.keys() == DRAWN.keys()
+    for name, cases in drawn.items():
+        assert all(map(DRAWN[name], cases)) and not set(cases) & set(SUITES[name].cases), name
+
+
+def test_the_seed_reaches_a_drawn_suite_whose_kinds_are_summed_up_apart(card, monkeypatch, tmp_path):
+    def shrunk(draw, short_k=drawn_cases.short_k):
+        return (replace(case, m=case.m // 256, n=case.n // 128, k=8) for case in short_k(draw))
+
+    monkeypatch.setattr(drawn_cases, "short_k", shrunk)
+    monkeypatch.setattr(Case, "operand_sets", 2)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: lambda *arguments: timed(function, *arguments))
+    timed = lambda function, *arguments: card.launch("compiled", 80.0) or function(*arguments)  # noqa: E731
+    assert bench("short-k", "--seed", 7, "--json", tmp_path / "out.json") == 0
+    (stored,) = json.loads((tmp_path / "out.json").read_text())["suites"]
+    (expected,) = (suite for suite in suites.drawn_suites(7) if suite.name == "short-k")
+    assert [row["label"] for row in stored["rows"]] == list(map(str, expected.cases))
+    assert all(("compiled" in row["timings"]) == (row["family"] != "plain") for row in stored["rows"])
+    assert stored["family_summaries"]["swiglu"]["ours"]["geomean"] == pytest.approx(80 / HOPPER_US, rel=0.01)
+
+
+def test_the_compiled_baseline_takes_more_shapes_than_dynamo_would_recompile_for(monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for m in (8, 16, 24):
+            *_, compiled = candidates.against_compiled_torch(Case(m, 8, 8, activation="gelu"), "hopper")
+            compiled.check(compiled.case.operands("cpu"))
+
+
+@pytest.mark.parametrize("case", suites.THIN, ids=str)
+def test_a_thin_case_can_be_run_and_checked(case):
+    sizes = {name: size if (size := getattr(case, name)) <= 32 else 40 + size % 8 for name in ("m", "n", "k", "batch")}
+    case = replace(case, **sizes)
+    for candidate in SUITES["thin"].candidates(case, "torch"):
+        candidate.check(case.operands("cpu"))
 
 
 def test_stream_k_races_the_same_tile(card):

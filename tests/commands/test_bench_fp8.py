@@ -11,7 +11,7 @@ import torch
 from mock_cuda import MockCuda
 
 import tilewright as tw
-from tilewright.commands.bench import cases, environment, fp8
+from tilewright.commands.bench import cases, drawn_cases, environment, fp8
 from tilewright.commands.bench.cases import ShapeCase
 from tilewright.commands.bench.fp8 import QuantizeCase
 from tilewright.commands.bench.suites import SUITES
@@ -25,7 +25,8 @@ PRODUCTS = [case for case in fp8.FP8 if isinstance(case, ShapeCase)]
 def shrunk(case):
     if isinstance(case, QuantizeCase):
         return replace(case, m=130, k=256)
-    return replace(case, shape=case.shape | {"m": 24, "n": 144, "k": 256} | ({"groups": 3} if case.title else {}))
+    shape = case.shape | {"m": 24, "n": 144, "k": 256} | ({"groups": 3} if "groups" in case.shape else {})
+    return replace(case, shape=shape, group_sizes=case.group_sizes and (5, 0, 19))
 
 
 @pytest.fixture
@@ -96,6 +97,28 @@ def test_torch_accepts_every_product_as_it_is(monkeypatch):
         if case.shape["scale_a"] == "1x128":  # only the GPU's own code checks these
             m, blocks = operands.scale_a.shape
             assert (operands.scale_a.stride(), operands.scale_b.stride(), blocks % 4) == ((1, m), (1, blocks), 0)
+
+
+def test_block_products_of_every_family_are_raced_and_masked_rows_stay_unwritten(card, monkeypatch, tmp_path):
+    def run():
+        (tmp_path / "out.json").unlink(missing_ok=True)
+        with pytest.raises(SystemExit) as ending:
+            main(["bench", "random-fp8", "--json", str(tmp_path / "out.json")])
+        rows = json.loads((tmp_path / "out.json").read_text())["suites"][0]["rows"]
+        return ending.value.code, {row["family"]: row for row in rows}
+
+    for case in SUITES["random-fp8"].cases:
+        assert case.plan("cuda", {"backend": "hopper"}).backend == "hopper"
+    kinds = {case.family: case for case in SUITES["random-fp8"].cases}
+    monkeypatch.setattr(drawn_cases, "block_fp8", lambda draw: map(shrunk, kinds.values()))
+    status, rows = run()
+    assert status == 0 and list(rows) == list(fp8.BLOCK_FAMILIES)
+    assert [sorted(row["timings"]) for row in rows.values()] == [["auto", "ours", "torch"]] * 2 + [["auto", "ours"]] * 2
+
+    card.tamper = lambda name, keywords: keywords.pop("zero_spare", None)
+    status, rows = run()
+    assert [family for family, row in rows.items() if row["errors"]] == [fp8.MASKED]
+    assert "wrote to the rows past group 0" in rows[fp8.MASKED]["errors"][0]
 
 
 def test_each_family_is_summed_up(card, bench):

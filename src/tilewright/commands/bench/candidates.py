@@ -98,7 +98,12 @@ class Torch:
 
 def _compiled(activation: str | None) -> Callable[[StandIns], Tensor]:
     """A dense baseline whose epilogue Inductor fuses. Nothing is imported or compiled before its first call."""
-    product = functools.cache(lambda: torch.compile(_functional_product, fullgraph=True, dynamic=False))
+
+    @functools.cache
+    def product() -> Any:
+        torch.compiler.reset()  # Dynamo refuses to compile one function for more than a few shapes
+        return torch.compile(_functional_product, fullgraph=True, dynamic=False)
+
     return lambda operands: product()(*operands[:4], activation)
 
 
@@ -130,7 +135,9 @@ def against_torch_and_neighbour(case: Case, backend: str) -> list[Candidate]:
 
 
 def against_compiled_torch(case: Case, backend: str) -> list[Candidate]:
-    return [*against_torch(case, backend), Torch("compiled", "baseline", case, _compiled(case.activation))]
+    has_epilogue = case.bias or case.activation or case.residual
+    compiled = [Torch("compiled", "baseline", case, _compiled(case.activation))] if has_epilogue else []
+    return [*against_torch(case, backend), *compiled]
 
 
 def against_data_parallel(case: Case, backend: str) -> list[Candidate]:

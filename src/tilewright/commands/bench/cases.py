@@ -134,6 +134,17 @@ class Case(ProductCase):
         return Workload(Shape(0, self.m, self.n, self.k, self.dtype, self.layout, self.batch, **epilogue))
 
 
+@dataclass(frozen=True, kw_only=True)
+class FamilyCase(Case):
+    """A dense case in a suite that sums up its kinds apart."""
+
+    kind: str
+
+    @property
+    def family(self) -> str:
+        return self.kind
+
+
 @dataclass(frozen=True)
 class GroupedCase(ProductCase):
     """A layer with `x` [M, K], `dy` [M, N] and a weight `w` [N, K] for each group of rows.
@@ -249,13 +260,15 @@ class ShapeCase(ProductCase):
     """Its fields."""
     title: str = field(default="", compare=False)
     family: str = field(default="", compare=False)
+    group_sizes: tuple[int, ...] | None = None
+    """None for typical ones."""
 
     def __str__(self) -> str:
         return self.label
 
     @functools.cached_property
     def workload(self) -> Workload:
-        return Workload(from_fields(self.shape))
+        return Workload(from_fields(self.shape), self.group_sizes)
 
     def plan(self, device: torch.device | str, options: Mapping[str, Any]) -> Plan:
         """As `tw.explain` would say, which cannot be told of TF32 or of full slabs."""

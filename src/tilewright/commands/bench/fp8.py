@@ -1,4 +1,4 @@
-"""The `fp8` suite: 8-bit products against torch's, and `tw.quantize`."""
+"""The FP8 suites: 8-bit products against torch's, and `tw.quantize`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.commands.bench.candidates import Candidate, Torch, ours, with_auto
+from tilewright.commands.bench.candidates import Candidate, Tilewright, Torch, ours, with_auto
 from tilewright.commands.bench.cases import DTYPES, AnyCase, ShapeCase, normal_source
 from tilewright.commands.bench.grouped_suites import GROUPED as BF16_GROUPED
 from tilewright.measure.baselines import scaled_mm_baseline
 from tilewright.measure.results import Role
+from tilewright.measure.stand_ins import StandIns
 from tilewright.measure.timing import sets_to_rotate
 from tilewright.shapes import Shape
 from tilewright.spec.plan import Plan
@@ -94,6 +95,13 @@ FAMILIES = {
     QUANTIZE: "tw.quantize of MxK to e4m3, as bytes read once and written, over the card's bandwidth",
     GROUPED: "experts' forward pass with a scale for each row and column, against torch._scaled_grouped_mm",
 }
+MANY_ROWS, MASKED = "many rows", "masked"
+BLOCK_FAMILIES = {
+    FEW_ROWS: "M of 64 and 128, against torch._scaled_mm",
+    MANY_ROWS: "M of 4096, against torch._scaled_mm",
+    GROUPED: "experts' forward pass, which torch cannot scale in blocks",
+    MASKED: "slabs that are partly full, with zero_spare=False, which torch cannot scale in blocks",
+}
 MEMORY_BOUND = (FEW_ROWS, QUANTIZE)
 """The families that are reported as a share of the card's bandwidth."""
 
@@ -109,33 +117,62 @@ class _Recipe(NamedTuple):
 
 _BY_TENSOR = (_Recipe("tensor", "tensor"), _Recipe("tensor", "tensor", fast_accum=True))
 _BY_ROW = (_Recipe("row", "row"), _Recipe("row", "row", fast_accum=True))
-_IN_BLOCKS = _Recipe("1x128", "128x128")
+IN_BLOCKS = _Recipe("1x128", "128x128")
 _WEIGHTS = ((7168, 16384), (24576, 1536), (4096, 7168))
 _LARGE = ((4096, 4096, 4096), (8192, 8192, 8192), *((4096, n, k) for n, k in _WEIGHTS))
 _FEW_ROWS = tuple((m, n, k) for m in (64, 128) for n, k in _WEIGHTS)
 _ACTIVATIONS = ((4096, 7168), (16384, 7168), (32768, 2048))
 
 
-def _product(
-    family: str, sizes: tuple[int, int, int], recipe: _Recipe, groups: int | None = None, title: str = ""
+def product(
+    family: str,
+    sizes: tuple[int, int, int],
+    recipe: _Recipe,
+    groups: int | None = None,
+    title: str = "",
+    pass_name: str | None = None,
 ) -> ShapeCase:
-    plain = Shape(0, *sizes, groups=groups)
+    plain = Shape(0, *sizes, groups=groups, pass_name=pass_name)
     return ShapeCase(f"{plain} {recipe}", plain._replace(dtype="e4m3", **recipe._asdict()).fields(), title, family)
 
 
 FP8: tuple[AnyCase, ...] = (
-    *(_product(WHOLE_K, sizes, recipe) for recipe in (*_BY_TENSOR, *_BY_ROW) for sizes in _LARGE),
-    *(_product(BLOCKS, sizes, _IN_BLOCKS) for sizes in _LARGE),
-    *(_product(FEW_ROWS, sizes, recipe) for recipe in (*_BY_TENSOR, *_BY_ROW, _IN_BLOCKS) for sizes in _FEW_ROWS),
+    *(product(WHOLE_K, sizes, recipe) for recipe in (*_BY_TENSOR, *_BY_ROW) for sizes in _LARGE),
+    *(product(BLOCKS, sizes, IN_BLOCKS) for sizes in _LARGE),
+    *(product(FEW_ROWS, sizes, recipe) for recipe in (*_BY_TENSOR, *_BY_ROW, IN_BLOCKS) for sizes in _FEW_ROWS),
     *(QuantizeCase(m, k, scaling, family=QUANTIZE) for scaling in SCALINGS for m, k in _ACTIVATIONS),
     # Last, since torch's grouped kernel refuses sizes by an assertion on the GPU, which would end the run.
     *(
-        _product(GROUPED, (case.m, case.n, case.k), recipe, len(case.sizes), case.title)
+        product(GROUPED, (case.m, case.n, case.k), recipe, len(case.sizes), case.title)
         for recipe in _BY_ROW
         for case in BF16_GROUPED
         if case.pass_name == "forward"
     ),
 )
+
+
+class LeavingSpareRows(Tilewright):
+    """Our call on masked slabs with `zero_spare=False`, since other libraries do not write those rows either."""
+
+    def __call__(self, operands: StandIns) -> object:
+        keywords = self.case.workload.keywords(operands) | self.options
+        return tw.grouped_matmul(operands.a, operands.b, zero_spare=False, **keywords)
+
+    def check(self, operands: StandIns) -> None:
+        def as_by_default(tensors: StandIns) -> None:
+            self(tensors)
+            for group, (slab, size) in enumerate(zip(tensors.out, self.case.workload.sizes, strict=True)):
+                if not slab[size:].isnan().all():
+                    raise AssertionError(f"it wrote to the rows past group {group}")
+                slab[size:] = 0
+
+        self.case.workload.verify(as_by_default, operands)
+
+
+def in_blocks(case: ShapeCase, backend: str) -> list[Candidate]:
+    if case.family == MASKED:
+        return with_auto(LeavingSpareRows("ours", "ours", case, {"backend": backend}))
+    return with_auto(ours(case, backend)) if case.family == GROUPED else against_scaled_mm(case, backend)
 
 
 def against_scaled_mm(case: ShapeCase | QuantizeCase, backend: str) -> list[Candidate]:

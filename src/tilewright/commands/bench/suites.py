@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.commands.bench import budget, fp8, grouped_suites, host, lone_rank, startup
+from tilewright.commands.bench import budget, drawn_cases, fp8, grouped_suites, host, lone_rank, startup
 from tilewright.commands.bench.budget import conditions_of, on_part_of_the_card
 from tilewright.commands.bench.candidates import (
     Candidate,
@@ -18,7 +17,8 @@ from tilewright.commands.bench.candidates import (
     against_torch,
     against_torch_and_neighbour,
 )
-from tilewright.commands.bench.cases import AnyCase, Case, GroupedCase, ShapeCase
+from tilewright.commands.bench.cases import AnyCase, Case, FamilyCase, GroupedCase, ShapeCase
+from tilewright.commands.bench.drawn_cases import RANDOM_SIZES, Sizes, random_sizes
 from tilewright.commands.bench.grouped_suites import (
     against_compact,
     against_gather_and_bmm,
@@ -30,7 +30,6 @@ from tilewright.commands.bench.models.cases import WHOLE_MODELS, ModelCase
 from tilewright.commands.bench.moe import against_torch_layer
 from tilewright.commands.bench.results import Figure
 from tilewright.measure.timing import IDLE_CARD, Conditions
-from tilewright.spec.problem import round_up
 
 
 class Race(NamedTuple):
@@ -146,18 +145,18 @@ MODELS = (
     Case(4096, 50257, 768, title="GPT-2 head"),
     Case(16, 50257, 768, title="GPT-2 head, decoding"),
 )
-RANDOM_SIZES = (128, 8192)
-
-
-def random_sizes(seed: int, multiple_of: int) -> Iterator[tuple[int, int, int]]:
-    generator = random.Random(seed)
-    low, high = RANDOM_SIZES
-
-    def size() -> int:
-        return round_up(round(low * (high / low) ** generator.random()), multiple_of)
-
-    while True:
-        yield size(), size(), size()
+_THIN_SHAPES = {
+    "dot": ((1, 1, 16384), (1, 1, 100_003), (1, 1, 2**22), (1, 1, 3_000_001)),
+    "matrix-vector": ((8192, 1, 4096), (5003, 1, 2049), (131_072, 1, 511), (1, 8192, 2048), (1, 5003, 2049)),
+    "outer": ((4096, 4096, 1), (5001, 3001, 1)),
+    "few columns": ((2**20, 1, 256), (2**20, 3, 64), (1_000_003, 5, 127), (2**20, 8, 256)),
+    "few terms": ((2**20, 128, 1), (2**20, 32, 3), (1_000_003, 65, 7), (2**20, 64, 8)),
+}
+_TINY_MATRICES = ((3, 50_000), (8, 32768), (13, 16384), (16, 16384), (23, 8192), (31, 4096), (32, 4096))
+THIN = (
+    *(FamilyCase(*shape, kind=kind) for kind, shapes in _THIN_SHAPES.items() for shape in shapes),
+    *(FamilyCase(side, side, side, batch=batch, kind="tiny matrices") for side, batch in _TINY_MATRICES),
+)
 
 
 def random_suite(seed: int = 0, count: int = 100, multiple_of: int = 1) -> Race:
@@ -166,6 +165,43 @@ def random_suite(seed: int = 0, count: int = 100, multiple_of: int = 1) -> Race:
     description = f"{count} shapes, log-uniform in {low} to {high}{multiples}, seed {seed}, against torch.mm"
     cases = tuple(Case(*sizes) for sizes in itertools.islice(random_sizes(seed, multiple_of), count))
     return Race("random", description, cases, against_torch_and_neighbour)
+
+
+def drawn_suites(seed: int = 0) -> list[Race]:
+    """The suites that draw their cases in the likeness of some kind of call."""
+
+    def drawn(name: str, description: str, cases: Callable[[Sizes], Iterable[AnyCase]], **how: Any) -> Race:
+        return Race(name, f"{description}; seed {seed}", tuple(cases(Sizes(f"{name} {seed}"))), **how)
+
+    return [
+        drawn("random-decode", "1 to 64 rows times a large weight, against torch.mm", drawn_cases.decoding),
+        drawn("random-mid", "aligned products of 128 to 4096 rows, against torch.mm", drawn_cases.mid_size),
+        drawn(
+            "random-odd",
+            "sizes that are not multiples of 8, against torch.mm",
+            drawn_cases.odd_sizes,
+            candidates=against_torch_and_neighbour,
+        ),
+        drawn(
+            "short-k",
+            "large results with K of 256 to 1024, against the faster of eager and compiled torch",
+            drawn_cases.short_k,
+            candidates=against_compiled_torch,
+        ),
+        drawn(
+            "random-grouped-odd",
+            "small groups with an unaligned K, against a loop of torch.mm and against ours padded",
+            drawn_cases.small_groups_with_odd_k,
+            candidates=against_loop_and_padded,
+        ),
+        drawn(
+            "random-fp8",
+            "e4m3 products with scales in blocks of 1x128 by 128x128",
+            drawn_cases.block_fp8,
+            candidates=fp8.in_blocks,
+            family_descriptions=fp8.BLOCK_FAMILIES,
+        ),
+    ]
 
 
 def shapes_suite(cases: Iterable[Case]) -> Race:
@@ -198,7 +234,9 @@ _SUITES: tuple[Suite, ...] = (
     Race("mid", "products of a few waves or less, against torch.mm", MID),
     Race("decode", "a few rows times a large weight, against torch.mm", DECODE),
     Race("odd", "sizes that are not multiples of 8, against torch.mm", ODD, against_torch_and_neighbour),
+    Race("thin", "vectors, an N or K of a few, and batches of tiny matrices, against torch", THIN),
     random_suite(),
+    *drawn_suites(),
     Race(
         "epilogue", "fused epilogues, against the faster of eager and compiled torch", EPILOGUE, against_compiled_torch
     ),

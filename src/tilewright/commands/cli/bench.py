@@ -13,6 +13,7 @@ import typer
 
 from tilewright.commands import terminal
 from tilewright.commands.bench.cases import LAYOUTS, Case
+from tilewright.commands.bench.drawn_cases import RANDOM_SIZES
 from tilewright.commands.bench.environment import gpu_backends, measure_environment
 from tilewright.commands.bench.node import suite as node_suite
 from tilewright.commands.bench.node.suite import default_backend
@@ -20,12 +21,12 @@ from tilewright.commands.bench.report import overall_figures, print_suite, proje
 from tilewright.commands.bench.results import RESULTS_FILE, Report, SuiteResult
 from tilewright.commands.bench.runner import compile_suites, for_card, run_suite, step_count, with_tuned_plans
 from tilewright.commands.bench.suites import (
-    RANDOM_SIZES,
     SUITES,
     ModelRace,
     Race,
     Suite,
     Survey,
+    drawn_suites,
     random_suite,
     shapes_suite,
 )
@@ -56,9 +57,9 @@ def bench(
     layout: Annotated[
         str | None, typer.Option(help=f"{arguments.LAYOUT_HELP} For dense suites; by default each case's own.")
     ] = None,
-    seed: Annotated[int, number_option("For the random suite: which shapes it draws.")] = 0,
-    count: Annotated[int, number_option("For the random suite: how many shapes.")] = 100,
-    multiple_of: Annotated[int, number_option("For the random suite: round sizes up to multiples of this.")] = 1,
+    seed: Annotated[int, number_option("For the random suites and short-k: which shapes they draw.")] = 0,
+    count: Annotated[int, number_option("For the suite random: how many shapes.")] = 100,
+    multiple_of: Annotated[int, number_option("For the suite random: round sizes up to multiples of this.")] = 1,
     sustained: Annotated[
         bool, typer.Option("--sustained", help="Also time torch and ours for 3 s of calls with no pause, twice.")
     ] = False,
@@ -93,7 +94,7 @@ def bench(
         with store.ignored():
             _bench_on_every_rank(targets, shapes, listed, changes, backend, json, plot)
         return
-    suites, cases = _select_targets(targets, _random_suite(seed, count, multiple_of))
+    suites, cases = _select_targets(targets, [_random_suite(seed, count, multiple_of), *drawn_suites(seed)])
     if shapes is not None:
         suites += problems.suites_of(shapes, listed, cases, changes | ({"dtype": dtype} if dtype else {}))
     elif cases:
@@ -190,9 +191,9 @@ def _random_suite(seed: int, count: int, multiple_of: int) -> Race:
     return random_suite(seed, arguments.at_least("--count", count, 1), multiple_of)
 
 
-def _select_targets(targets: Sequence[str], random: Race) -> tuple[list[Suite], list[Case]]:
+def _select_targets(targets: Sequence[str], seeded: Sequence[Race]) -> tuple[list[Suite], list[Case]]:
     """Each named suite once, and each shape."""
-    known = SUITES | {random.name: random}
+    known = SUITES | {suite.name: suite for suite in seeded}
     suites, cases = [], []
     for target in dict.fromkeys(targets):
         if target in known:

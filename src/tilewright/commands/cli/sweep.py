@@ -16,7 +16,7 @@ import torch.distributed as dist
 import typer
 
 from tilewright.commands import terminal
-from tilewright.commands.bench.suites import RANDOM_SIZES
+from tilewright.commands.bench.drawn_cases import RANDOM_SIZES
 from tilewright.commands.cli import arguments, problems
 from tilewright.commands.cli.arguments import CommandError, card_named, number_option
 from tilewright.commands.sweep import rows

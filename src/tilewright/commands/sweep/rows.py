@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilewright.commands.bench.suites import random_sizes
+from tilewright.commands.bench.drawn_cases import random_sizes
 from tilewright.commands.sweep.results import EncodedRow, SweepRow
 from tilewright.measure.results import Measurement
 from tilewright.measure.workload import Workload

@@ -216,7 +216,7 @@ def _plan(timing: Measurement) -> str:
 
 
 _BODIES: dict[str, Callable[[SuiteRun], _Paragraphs]] = {
-    **dict.fromkeys(("large", "mid", "decode", "odd", "epilogue"), _dense),
+    **dict.fromkeys(("large", "mid", "decode", "odd", "short-k", "thin", "epilogue"), _dense),
     "stream-k": _stream_k,
     "grouped": _grouped,
     "grouped-decode": _grouped_decode,
