@@ -3,6 +3,7 @@ VENV ?= .venv
 NEWEST ?= $(VENV)-newest
 JOBS ?= auto
 RESULTS ?= build/performance
+PEERS ?= --peers benchmarks/peers
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
@@ -43,10 +44,11 @@ performance: $(VENV)/.installed-dev
 	mkdir -p "$(RESULTS)"
 	rm -f "$(RESULTS)"/sweep-1.jsonl "$(RESULTS)"/sweep-10[12].jsonl
 	$(BIN)/tilewright bench large mid decode odd epilogue --sustained --json "$(RESULTS)/dense.json"
+	$(BIN)/tilewright bench random-decode random-mid random-odd short-k thin random-grouped-odd random-fp8 $(PEERS) --json "$(RESULTS)/unseen.json"
 	$(BIN)/tilewright bench random --seed 1 --json "$(RESULTS)/random.json"
 	$(BIN)/tilewright bench random --multiple-of 8 --json "$(RESULTS)/aligned.json"
 	$(BIN)/tilewright bench large --backend triton --json "$(RESULTS)/portable.json"
-	$(BIN)/tilewright bench grouped grouped-decode grouped-odd grouped-sparse lora moe --json "$(RESULTS)/grouped.json"
+	$(BIN)/tilewright bench grouped grouped-decode grouped-odd grouped-sparse lora moe $(PEERS) --json "$(RESULTS)/grouped.json"
 	$(BIN)/tilewright bench stream-k budget collective-rank host startup --json "$(RESULTS)/others.json"
 	$(BIN)/tilewright bench fp8 --json "$(RESULTS)/fp8.json"
 	$(BIN)/tilewright bench models --json "$(RESULTS)/models.json"

@@ -31,6 +31,7 @@ TIMINGS = {
     "ours": Measurement("ours", 20.0, "hopper 128x256x64 stream_k on 132 CTAs", 1.0, 3, 1500.0, 132, sustained_us=40.0),
     **{name: Measurement("extra", 24.0, "torch") for name in ("auto", "static")},
     **{name: Measurement("reference", 10.0) for name in ("neighbour", "padded")},
+    **{name: Measurement("peer", us) for name, us in (("Slow", 36.0), ("Quick", 18.0))},
     "66 SMs": Measurement("part", 32.0, sms=66),
 }
 SURVEYED = ["import", "first call", "sweep of M", "peak scratch"]
@@ -103,11 +104,14 @@ def test_a_whole_run_rewrites_every_block_and_no_other_text(update):
     for name, text in block.findall(after):
         assert ("Z9" in text or "png" in text) and not re.search("H[12]00", text), name
     assert {"speedups.png", "sweep.png"} < {path.name for path in contents()}
-    assert "| 4096×4096×4096 | 30.0 | 20.0 | 1.50 | 1.25 | 0.50 | 1.25 (torch) | 128×256×64 Stream-K on 132 |" in after
+    ratios = "1.50 | 1.25 | 0.50 | 0.90 (Quick) | 1.25 (torch)"
+    assert f"| 4096×4096×4096 | 30.0 | 20.0 | {ratios} | 128×256×64 Stream-K on 132 |" in after
     assert "| Reduce-scatter | 8192×8192×1024 | 30 | 20 | 0.67 | 0.67 |" in after
     assert rows("projection")["8192×8192×1024"]["GEMM + NCCL, estimated"] == str(198 + 377)
     assert list(rows("fp8")["64×4096×7168"].values())[1:] == ["20, 1.50"] * 5
     assert rows("grouped summary")["Only M unaligned"].items() >= {"Cases": "6", "Geometric mean": "0.50"}.items()
+    against_peers = {"Against": "Quick", "Cases": "8", "Geometric mean": "0.90", "`auto`": "0.75"}
+    assert rows("peer summary")["Block FP8, masked"].items() >= against_peers.items()
     assert rows("sweep")["Our kernels' speedup"]["Geometric mean"] == "2.00"
     assert rows("searches")["From `--seed 101`"]["Untuned speed over the best"] == "0.800"
 
@@ -126,6 +130,15 @@ def test_one_suite_changes_only_its_own_figures_and_the_chart_stays_whole(update
 
     once = contents()
     assert update("mid.json")[0] == 0 and contents() == once
+
+
+def test_a_run_with_no_peer_keeps_the_figures_against_peers(update, monkeypatch):
+    update(results("with.json", SUITES["random-fp8"]))
+    before = rows("peer summary")
+    for name in ("Slow", "Quick"):
+        monkeypatch.delitem(TIMINGS, name)
+    assert update(results("without.json", SUITES["random-fp8"], card=replace(CARD, card="Z10")))[0] == 0
+    assert rows("peer summary") == before != {} and rows("fp8 summary")["Blocks, 4096 rows, unseen"]["Card"] == "Z10"
 
 
 def test_other_options_and_failures_replace_no_figure(update):

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from tilewright.spec.plan import Plan
 
-Role = Literal["ours", "baseline", "extra", "reference", "part", "component"]
+Role = Literal["ours", "baseline", "extra", "peer", "reference", "part", "component"]
 """What a candidate is compared with.
 
 `ours` is what an untuned call runs, and an `extra` is another choice of ours, such as `auto` or another plan. Both are
-set against the fastest `baseline`. A `reference` is set against ours. A `part` is ours on fewer SMs, and is set against
-ours by its speed for each SM. A `component` does only some of the job, and is set against nothing.
+set against the fastest `baseline`. A `peer` is another library, and ours and `auto` are also set against the fastest of
+those. A `reference` is set against ours. A `part` is ours on fewer SMs, and is set against ours by its speed for each
+SM. A `component` does only some of the job, and is set against nothing.
 """
 AFTER_TORCH, BACK_TO_BACK = METHODS = ("after a torch kernel", "back to back")
 """How calls were timed, as files and reports say it. A file that does not say was timed back to back, as in 0.2."""

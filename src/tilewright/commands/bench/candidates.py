@@ -93,7 +93,7 @@ class Torch:
         return {}
 
     def check(self, operands: StandIns) -> None:
-        self.case.workload.verify_baseline(self, operands)
+        self.case.verify_other(self, operands)
 
 
 def _compiled(activation: str | None) -> Callable[[StandIns], Tensor]:

@@ -80,6 +80,10 @@ class ProductCase:
     def operands(self, device: str, seed: int = 0) -> StandIns:
         return self.workload.operands(device, seed)
 
+    def verify_other(self, call: Callable[[StandIns], torch.Tensor], operands: StandIns) -> None:
+        """Raise AssertionError unless what another library's call returns is near float64's result."""
+        self.workload.verify_baseline(call, operands)
+
     def plan(self, device: torch.device | str, options: Mapping[str, Any]) -> Plan:
         """What our call would run with these further keywords."""
         tensors = self.operands("meta")

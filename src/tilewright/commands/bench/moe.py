@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -128,6 +129,13 @@ class MoeCase:
         )
         return MoeOperands(inputs, ids.to(device), normal(self.tokens, self.hidden) if self.backward else None)
 
+    def verify_other(self, call: Callable[[MoeOperands], Any], operands: MoeOperands) -> None:
+        """Raise AssertionError unless a call's result and gradients, which it returns as a pair, are near float64's."""
+        out, gradients = call(operands)
+        if self.backward and gradients is None:
+            raise AssertionError("it gave no gradients")
+        assert_layer_accurate(out, gradients, operands, self.activation)
+
 
 def assert_layer_accurate(out: Tensor, gradients: MoeTensors | None, operands: MoeOperands, gated: Gated) -> None:
     """Check every row of a result and its gradients against float64, one expert at a time to save memory."""
@@ -246,7 +254,7 @@ class _Layer:
         return out.detach(), MoeTensors._make(None if each is None else each.grad for each in leaves)
 
     def check(self, operands: MoeOperands) -> None:
-        assert_layer_accurate(*self(operands), operands, self.case.activation)
+        self.case.verify_other(self, operands)
 
     def _forward(self, inputs: MoeTensors, expert_ids: Tensor) -> Tensor:
         raise NotImplementedError

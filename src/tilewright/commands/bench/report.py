@@ -25,6 +25,7 @@ from tilewright.commands.bench.results import (
     FUSED_WAY,
     GEMM,
     NO_LINK,
+    OVER_PEER,
     PAIR,
     PIPELINED,
     TORCH_FUSED,
@@ -35,6 +36,7 @@ from tilewright.commands.bench.results import (
     SuiteResult,
     Summary,
     families,
+    fastest_peers,
     summarise,
 )
 from tilewright.commands.table import Table
@@ -123,6 +125,11 @@ def _race_table(rows: Sequence[Row], bandwidth_gb_s: float) -> Table[Row]:
     else:
         table.figure("ours\nTFLOP/s", lambda row: row.tflops, ".0f")
     table.allow_break()
+    table.text("fastest\npeer", lambda row: row.fastest_peer)
+    table.figure("peer\nus", lambda row: row.fastest_peer and row.timings[row.fastest_peer].us, ".1f")
+    for name in OVER_PEER:
+        _add_ratio(table, rows, name)
+    table.allow_break()
     for_each_side("sustained\n{}\nus", lambda each: each.sustained_us, ".1f")
     _add_ratios(table, rows, is_sustained=True)
     table.allow_break()
@@ -202,8 +209,9 @@ def _print_summaries(console: Console, rows: Sequence[Row], prefix: str = "") ->
     for pace, paced_rows in (("", rows), (", sustained", [row.sustained for row in rows])):
         for name, summary in summarise(paced_rows).items():
             timed = f" over {summary.cases} of {len(rows)} cases" if summary.cases < len(rows) else ""
+            peers = f" ({fastest_peers(rows)})" if name in OVER_PEER else ""
             console.print(
-                f"{prefix}{' '.join(_ratio_header(rows, name))}{pace}: geomean {summary.geomean:.3f}{timed}, "
+                f"{prefix}{' '.join(_ratio_header(rows, name))}{peers}{pace}: geomean {summary.geomean:.3f}{timed}, "
                 f"worst {summary.worst:.3f} at {summary.worst_case}"
             )
 
@@ -218,18 +226,19 @@ def _of(name: str, value: Callable[[Measurement], float | None]) -> Callable[[Ro
 
 
 def _add_ratios(table: Table[Row], rows: Sequence[Row], is_sustained: bool = False) -> None:
-    def ratios(row: Row) -> dict[str, float]:
-        return (row.sustained if is_sustained else row).ratios
+    for name in dict.fromkeys(name for row in rows for name in (row.sustained if is_sustained else row).ratios):
+        if name not in OVER_PEER:
+            _add_ratio(table, rows, name, is_sustained)
 
-    def add(name: str) -> None:
-        header = "sustained\n" * is_sustained + "\n".join(_ratio_header(rows, name))
-        table.figure(header, lambda row: ratios(row).get(name), ".2f")
 
-    for name in dict.fromkeys(name for row in rows for name in ratios(row)):
-        add(name)
+def _add_ratio(table: Table[Row], rows: Sequence[Row], name: str, is_sustained: bool = False) -> None:
+    header = "sustained\n" * is_sustained + "\n".join(_ratio_header(rows, name))
+    table.figure(header, lambda row: (row.sustained if is_sustained else row).ratios.get(name), ".2f")
 
 
 def _ratio_header(rows: Sequence[Row], name: str) -> tuple[str, ...]:
+    if name in OVER_PEER:
+        return OVER_PEER[name], "speedup", "over peer"
     role = "part" if name == ALL_PARTS else next(row.timings[name].role for row in rows if name in row.timings)
     if role == "part":
         return name, "per SM", "/whole"

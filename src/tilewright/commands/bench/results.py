@@ -24,6 +24,8 @@ RESULTS_FILE = FileKind.of_json("the results of `bench`", FORMAT, FORMAT_VERSION
 _TIMING_KEYS = ("role", "us", "plan", "predicted_us", "peak_bytes", "weight_gb_s", "sms", "products", "sustained_us")
 ALL_PARTS = "all budgets"
 """The summary of every candidate whose role is `part`."""
+OVER_PEER = {"ours over peer": "ours", "auto over peer": "auto"}
+"""The ratios to the fastest peer, each with the candidate that it is of."""
 GEMM, COLLECTIVE, LATENCY, PAIR = "gemm", "collective", "latency", "pair"
 AUTO, PIPELINED, FUSED_WAY, NO_LINK, TORCH_FUSED = "ours", "pipelined", "fused", "fused without link", "torch fused"
 
@@ -54,7 +56,15 @@ class Row:
                 ratios[name] = timing.us / ours.us
             elif timing.role == "part" and timing.sms and ours is not None and ours.sms:
                 ratios[name] = (ours.alone_us * ours.sms) / (timing.alone_us * timing.sms)
+        if peer := self.fastest_peer:
+            timed = {ratio: self.timings[name] for ratio, name in OVER_PEER.items() if name in self.timings}
+            ratios |= {ratio: self.timings[peer].us / timing.us for ratio, timing in timed.items()}
         return ratios
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = {name: each.us for name, each in self.timings.items() if each.role == "peer"}
+        return min(peers, key=peers.__getitem__, default=None)
 
     @property
     def cost(self) -> float | None:
@@ -116,11 +126,16 @@ def summarise(rows: Sequence[Row]) -> dict[str, Summary]:
     for row in rows:
         for name, ratio in row.ratios.items():
             columns.setdefault(name, []).append((ratio, str(row.case)))
-            if row.timings[name].role == "part":
+            if name in row.timings and row.timings[name].role == "part":
                 parts.append((ratio, f"{row.case} on {name}"))
     if parts:
         columns[ALL_PARTS] = parts
     return {name: Summary.of(column) for name, column in columns.items()}
+
+
+def fastest_peers(rows: Sequence[Row]) -> str:
+    """The peers that were the fastest in some row."""
+    return " or ".join(sorted({row.fastest_peer for row in rows if row.fastest_peer}))
 
 
 def families(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -192,7 +207,7 @@ def _suite_json(suite: SuiteResult) -> dict[str, Any]:
 
 def _row_json(row: Row) -> dict[str, Any]:
     timings = {name: {key: getattr(each, key) for key in _TIMING_KEYS} for name, each in row.timings.items()}
-    ratios = {"ratios": row.ratios, "sustained_ratios": row.sustained.ratios}
+    ratios = {"ratios": row.ratios, "sustained_ratios": row.sustained.ratios, "fastest_peer": row.fastest_peer}
     about = {"label": str(row.case), "family": row.case.family, "lead_in_us": row.lead_in_us}
     return asdict(row) | about | {"timings": timings} | ratios
 

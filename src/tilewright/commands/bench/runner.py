@@ -1,4 +1,4 @@
-"""Run suites: compile ahead, then race each case's candidates, with a further one for a tuned plan."""
+"""Run suites: compile ahead, then race each case's candidates, with further ones for a tuned plan and for peers."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tilewright.commands.bench.candidates import Candidate, compile_ahead, descr
 from tilewright.commands.bench.cases import AnyCase, GroupedCase
 from tilewright.commands.bench.models.cases import ModelCase, products_of
 from tilewright.commands.bench.models.tasks import TASKS, ModelCandidate, assert_agree, switched_twins, time_in_turns
+from tilewright.commands.bench.peers import Glue, Peer, compile_peers
 from tilewright.commands.bench.results import Row, SuiteResult
 from tilewright.commands.bench.suites import ModelRace, Race, Suite, Survey
 from tilewright.measure.results import Measurement
@@ -40,7 +41,7 @@ def compile_suites(suites: Iterable[Suite], backend: str) -> None:
     for suite in suites:
         if isinstance(suite, Race):
             for case in suite.cases:
-                with contextlib.suppress(ValueError):  # the case's own row will report it
+                with contextlib.suppress(Exception):  # the case's own row will report it
                     candidates += suite.candidates(case, backend)
         elif isinstance(suite, ModelRace):
             for model_case in suite.cases:
@@ -48,6 +49,7 @@ def compile_suites(suites: Iterable[Suite], backend: str) -> None:
         else:
             candidates += suite.products(backend)
     compile_ahead(candidates)
+    compile_peers(each for each in candidates if isinstance(each, Peer))
 
 
 def for_card(suite: Suite, sms: int) -> Suite:
@@ -90,7 +92,7 @@ def _race_candidates(suite: Race, candidates: Mapping[str, Candidate], condition
     bursts: dict[str, float] = {}
 
     def fault_of(name: str) -> str | None:
-        return _recorded(row, name, lambda: _admit(candidates[name], sets[name][-1 if bursts else 0], row))
+        return _recorded(row, name, lambda: _admit(candidates[name], sets[name], -1 if bursts else 0, row))
 
     def time_all(names: list[str]) -> dict[str, float | None]:
         """Fills `bursts`, and returns the sustained times."""
@@ -169,10 +171,12 @@ def _steps(suite: Suite, backend: str, result: SuiteResult) -> Iterator[None]:
             yield
 
 
-def _admit(candidate: Candidate, operands: Any, row: Row) -> None:
+def _admit(candidate: Candidate, operand_sets: Sequence[Any], checked: int, row: Row) -> None:
     """Raise unless `candidate` is accurate and can be timed. Only a baseline or ours may make the row eager."""
-    candidate.check(operands)
-    if not row.eager and waits_for_gpu(functools.partial(candidate, operands)):
+    candidate.check(operand_sets[checked])
+    if isinstance(candidate, Peer):
+        candidate.adopt(operand_sets)
+    if not row.eager and waits_for_gpu(functools.partial(candidate, operand_sets[checked])):
         if candidate.role not in ("baseline", "ours"):
             raise RuntimeError("it waits for the GPU, so no graph can capture it")
         row.eager = True
@@ -192,6 +196,18 @@ def _described(times: Measurement, suite: Race, candidate: Candidate, operands: 
         weight_gb_s=case.weight_bytes / us / 1e3 if suite.weight_bandwidth and isinstance(case, GroupedCase) else None,
         sms=getattr(candidate, "options", {}).get("sms"),
     )
+
+
+def with_peers(suite: Suite, peers: Sequence[Glue]) -> Suite:
+    """The suite with a column for each way in which a peer can run a case."""
+    if not isinstance(suite, Race) or not suite.admits_peers:
+        return suite
+    usual = suite.candidates
+
+    def candidates(case: Any, backend: str) -> list[Candidate]:
+        return [*usual(case, backend), *(peer for glue in peers for peer in glue.peers(case))]
+
+    return suite._replace(candidates=candidates)
 
 
 def with_tuned_plans(suite: Suite, backend: str) -> Suite:

@@ -54,6 +54,8 @@ class Race(NamedTuple):
     """Check after the race too, for a kernel whose calls share state: one that fails midway would look fast."""
     sustained: bool = False
     """Also time the baseline and ours for seconds on end, where the conditions allows."""
+    admits_peers: bool = True
+    """False where ours does more than the case's product, or does it on part of the card."""
 
 
 class Survey(NamedTuple):
@@ -292,6 +294,7 @@ _SUITES: tuple[Suite, ...] = (
         conditions=conditions_of,
         fits=budget.fits_card,
         family_descriptions=budget.FAMILIES,
+        admits_peers=False,
     ),
     Race(
         "fp8",
@@ -306,6 +309,7 @@ _SUITES: tuple[Suite, ...] = (
         lone_rank.ONE_RANK,
         against_plain_product,
         checks_twice=True,
+        admits_peers=False,
     ),
     ModelRace(
         "models", "whole models in bf16, eagerly and on backend='auto', against stock transformers", WHOLE_MODELS

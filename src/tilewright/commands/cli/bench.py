@@ -17,9 +17,17 @@ from tilewright.commands.bench.drawn_cases import RANDOM_SIZES
 from tilewright.commands.bench.environment import gpu_backends, measure_environment
 from tilewright.commands.bench.node import suite as node_suite
 from tilewright.commands.bench.node.suite import default_backend
+from tilewright.commands.bench.peers import importable
 from tilewright.commands.bench.report import overall_figures, print_suite, projections
 from tilewright.commands.bench.results import RESULTS_FILE, Report, SuiteResult
-from tilewright.commands.bench.runner import compile_suites, for_card, run_suite, step_count, with_tuned_plans
+from tilewright.commands.bench.runner import (
+    compile_suites,
+    for_card,
+    run_suite,
+    step_count,
+    with_peers,
+    with_tuned_plans,
+)
 from tilewright.commands.bench.suites import (
     SUITES,
     ModelRace,
@@ -63,6 +71,12 @@ def bench(
     sustained: Annotated[
         bool, typer.Option("--sustained", help="Also time torch and ours for 3 s of calls with no pause, twice.")
     ] = False,
+    peers: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH", help="Also race other libraries: a file of glue, or a folder like benchmarks/peers."
+        ),
+    ] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Store the results, after every case.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the ratios: .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -89,8 +103,9 @@ def bench(
     arguments.check_apart({"--json": json, "--plot": plot}, {"--shapes": shapes})
     targets = targets or ([node_suite.NAME] if all(shape.is_collective for shape in listed) else [])
     if node_suite.NAME in targets:
-        if sustained:
-            raise CommandError(f"--sustained cannot time the suite {node_suite.NAME!r}; drop it")
+        if sustained or peers:
+            option = "--sustained" if sustained else "--peers"
+            raise CommandError(f"{option} cannot time the suite {node_suite.NAME!r}; drop it")
         with store.ignored():
             _bench_on_every_rank(targets, shapes, listed, changes, backend, json, plot)
         return
@@ -101,13 +116,14 @@ def bench(
         suites.append(shapes_suite(cases))
     if sustained and not any(isinstance(suite, Race) for suite in suites):
         raise CommandError(f"--sustained cannot time the suite {suites[0].name!r}, which races no shapes; drop it")
+    glue = [] if peers is None else _glue_files(peers, suites)
     arguments.check_writable("--json", json, RESULTS_FILE)
     if plot is not None:
         _check_plot(plot, json, suites)
     if any(isinstance(suite, ModelRace) for suite in suites):
         _check_transformers()
     suites = [_with_changes(suite, changes, sustained) for suite in suites]
-    run_and_report(suites, select_backend(backend), json, plot)
+    run_and_report(suites, select_backend(backend), json, plot, glue)
 
 
 def select_backend(backend: str | None) -> str:
@@ -121,10 +137,13 @@ def select_backend(backend: str | None) -> str:
     return backend or available[0]
 
 
-def run_and_report(suites: Sequence[Suite], backend: str, json: Path | None = None, plot: Path | None = None) -> None:
-    console = terminal.output()
+def run_and_report(
+    suites: Sequence[Suite], backend: str, json: Path | None = None, plot: Path | None = None, glue: Sequence[Path] = ()
+) -> None:
+    console, peers = terminal.output(), importable(glue, terminal.note)
     report = Report(measure_environment(), backend)
-    suites = [with_tuned_plans(for_card(suite, report.environment.sms), backend) for suite in suites]
+    report.environment.versions.update({peer.name: peer.version for peer in peers})
+    suites = [with_peers(with_tuned_plans(for_card(each, report.environment.sms), backend), peers) for each in suites]
     console.print(f"{report.environment}\nours is backend={backend!r}; a speedup is the baseline's time over ours")
     with terminal.progress_bar("compiling kernels", None), store.ignored():
         compile_suites(suites, backend)
@@ -220,6 +239,16 @@ def _changed_cases(cases: Sequence[Any], changes: dict[str, Any]) -> tuple[Any, 
 def _changed(case: Any, changes: dict[str, Any]) -> Any:
     """The case with those options that it has a field for. A grouped case's layout is set by its pass."""
     return replace(case, **{field.name: changes[field.name] for field in fields(case) if field.name in changes})
+
+
+def _glue_files(path: Path, suites: Sequence[Suite]) -> list[Path]:
+    named = f"--peers {str(path)!r}"
+    found = sorted(path.glob("[!_]*.py")) if path.is_dir() else [path] * (path.suffix == ".py" and path.is_file())
+    if not found:
+        raise CommandError(f"{named} is no Python file, nor a folder of them; name the repository's benchmarks/peers")
+    if not any(isinstance(suite, Race) and suite.admits_peers for suite in suites):
+        raise CommandError(f"{named} cannot join the suite {suites[0].name!r}; drop it")
+    return found
 
 
 def _check_transformers() -> None:

@@ -56,6 +56,7 @@ def _dense(run: SuiteRun) -> _Paragraphs:
 
 def _dense_cells(row: Row) -> Cells:
     torch_us = min(each.us for each in row.timings.values() if each.role == "baseline")
+    peer = row.fastest_peer
     return {
         "Shape": _times_signs(str(row.case)),
         "torch µs": f"{torch_us:.1f}",
@@ -63,6 +64,7 @@ def _dense_cells(row: Row) -> Cells:
         "Speedup": _ratio(row),
         "Sustained": _ratio(row.sustained),
         "Of the neighbour": _ratio(row, "neighbour"),
+        "Over the fastest peer": f"{_ratio(row, 'ours over peer')} ({escaped(peer)})" if peer else "",
         "`auto`": _ratio(row, "auto") + " (torch)" * (row.timings["auto"].plan == "torch"),
         "What ran": _plan(row.timings["ours"]),
     }

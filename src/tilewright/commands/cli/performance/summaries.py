@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.commands.bench import budget, fp8
-from tilewright.commands.bench.results import ALL_PARTS, summarise
+from tilewright.commands.bench.results import ALL_PARTS, fastest_peers, summarise
 from tilewright.commands.charts import SuiteBar, draw_speedups, draw_sweep
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.cli.performance.page import (
@@ -23,7 +23,7 @@ from tilewright.commands.cli.performance.page import (
 )
 from tilewright.commands.sweep.results import SweepHeader, read_results
 from tilewright.commands.sweep.summary import Ratios, SweepSummary, summarise_sweep
-from tilewright.commands.table import Cells, Table
+from tilewright.commands.table import Cells, Table, escaped
 
 _TITLE, _MEAN, _WORST, _CARD, _METHOD = "What", "Geometric mean", "Worst", "Card", "Timed"
 _MM, _GROUPED_MM, _SCALED_MM = "`torch.mm`", "`torch._grouped_mm`", "`torch._scaled_mm`"
@@ -49,6 +49,9 @@ class _Entry(NamedTuple):
 
 
 _aside = functools.partial(_Entry, charted=False)
+_OVER_PEER = "ours over peer"
+_WITH_AUTO = {"ours": "auto", _OVER_PEER: "auto over peer"}
+_against_peers = functools.partial(_aside, against="", ratio=_OVER_PEER)
 _SUMMARIES: dict[str, Sequence[_Entry]] = {
     "dense summary": (
         _Entry("Large and aligned", "large", _MM),
@@ -89,6 +92,13 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _Entry("Blocks, 64 or 128 rows, unseen", "random-fp8", _SCALED_MM, fp8.FEW_ROWS),
         _Entry("Blocks, 4096 rows, unseen", "random-fp8", _SCALED_MM, fp8.MANY_ROWS),
     ),
+    "peer summary": (
+        _against_peers("Decoding", "random-decode"),
+        _against_peers("Mid-size", "random-mid"),
+        _against_peers("K of 256 to 1024", "short-k"),
+        _against_peers("Grouped bf16, forward", "grouped", family="forward"),
+        *(_against_peers(f"Block FP8, {family}", "random-fp8", family=family) for family in fp8.BLOCK_FAMILIES),
+    ),
     "budget summary": (
         _Entry("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget.CARVE_OUT),
         _Entry("On a partition of 64 SMs", "budget", f"{_MM} on its stream", budget.GREEN),
@@ -103,8 +113,8 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
 def update_summaries(page: Page, run: SuiteRun) -> None:
     for block, entries in _SUMMARIES.items():
         for entry in entries:
-            if entry.command == run.command:
-                page.put_row(block, _cells(entry, run), [each.title for each in entries])
+            if entry.command == run.command and (cells := _cells(entry, run)):
+                page.put_row(block, cells, [each.title for each in entries])
 
 
 def update_chart(page: Page) -> None:
@@ -115,13 +125,17 @@ def update_chart(page: Page) -> None:
 
 
 def _cells(entry: _Entry, run: SuiteRun) -> Cells:
+    """A summary's row. It is empty if it is against peers, and none ran."""
     rows = [row for row in run.result.rows if entry.family in (None, row.case.family)]
+    against = entry.against or escaped(fastest_peers(rows))
+    if not against:
+        return {}
     bursts, sustained = summarise(rows), summarise([row.sustained for row in rows]).get(entry.ratio)
-    summary, auto = bursts[entry.ratio], bursts.get("auto") if entry.ratio == "ours" else None
+    summary, auto = bursts[entry.ratio], bursts.get(_WITH_AUTO.get(entry.ratio, ""))
     return {
         _TITLE: entry.title,
         "`bench`": f"`{entry.command}`",
-        "Against": entry.against,
+        "Against": against,
         "Cases": str(summary.cases),
         _MEAN: f"{summary.geomean:.2f}",
         _WORST: f"{summary.worst:.2f}",
