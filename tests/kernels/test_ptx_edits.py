@@ -1,5 +1,7 @@
 """The edits of PTX placeholders: what they write, and that they refuse code which they do not know."""
 
+import re
+
 import pytest
 
 from tilewright.runtime.ptx_edits import edited
@@ -47,6 +49,14 @@ def test_merged_panels_take_the_first_one_s_descriptors_and_wait_once():
         "wgmma.commit_group.sync.aligned;",
         "wgmma.wait_group.sync.aligned 1;",
     ]
+
+
+def test_each_64_rows_of_a_tall_accumulator_are_merged_by_themselves():
+    def tall(width, upper, lower, b):
+        return panel(width, upper, b).replace("wgmma.commit_group.sync.aligned;", "") + panel(width, lower, b)
+
+    ptx = edited(kernel("merge", tall(32, "%r1", "%r2", 1) + tall(32, "%r3", "%r4", 2)))
+    assert re.findall(r"m64n(\d+)\S+ \{(\S+)\}", ptx) == [("64", "%r1,%r3")] * 2 + [("64", "%r2,%r4")] * 2
 
 
 @pytest.mark.parametrize(

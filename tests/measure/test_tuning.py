@@ -80,13 +80,14 @@ def test_the_space_spans_every_choice_and_the_model_prunes_it():
     space = space_of(Shape(0, 256, 4096, 4096))
     pruned, whole = space.openings(exhaustive=False), space.openings(exhaustive=True)
     assert set(pruned) < set(whole) and len(whole) > 4 * len(pruned)
-    assert {(plan.tile.m, plan.warps) for plan in whole if not plan.swapped} == {
+    assert {(plan.tile.m, plan.warps) for plan in whole if not (plan.swapped or plan.ping_pong)} == {
         (64, 4),
         (128, 4),
         (128, 8),
         (192, 12),
         (256, 8),
     }
+    assert {plan.tile.m for plan in whole if plan.ping_pong} == {64, 128}
     varied = space.variations(pruned[0])
     assert {plan.schedule for plan in varied} == {"data_parallel", "dynamic", "split_k", "stream_k", "grid"}
     for choice_ in ("ctas", "splits", "band", "stages", "multicast", "in_order"):

@@ -149,7 +149,7 @@ def _keeping_to(schedule):
         return
     with launched_plans() as plans:
         yield
-    kernels = {(plan.backend, plan.tile, plan.warps, plan.swapped) for plan in (schedule, *plans)}
+    kernels = {plan._kernel for plan in (schedule, *plans)}
     assert len(kernels) == 1 and all(plan.schedule in (schedule.schedule, "data_parallel") for plan in plans), plans
 
 

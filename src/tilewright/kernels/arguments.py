@@ -412,7 +412,9 @@ class HopperConfig(GemmConfig):
     swapped: bool
     stages: int
     consumers: int
-    """The consumer warpgroups, each of which takes `consumer_m` rows of the tile."""
+    ping_pong: bool
+    row_blocks: int
+    """The blocks of `consumer_m` rows in a tile: one for each consumer warpgroup, or just one under ping-pong."""
     consumer_m: int
     staging_slots: int
     c: Access

@@ -118,7 +118,7 @@ def hopper_kernel(
     """The Hopper kernel's variant. Neither the schedule nor the budget is compiled in."""
     needs = hopper.resources(operands.problem, device, chosen, batch_invariant)
     assert isinstance(needs, hopper.Resources), needs
-    c, out, consumer_m = operands.c, operands.outputs[0], chosen.tile.m // needs.consumers
+    c, out, consumer_m = operands.c, operands.outputs[0], chosen.tile.m // chosen.row_blocks
     # A slot of the staging pipeline has the output's dtype and order.
     stages_c = bool(c and c.aligned and (c.base.dtype, c.transposed) == (out.base.dtype, out.transposed))
     clusters = hopper.can_cluster(operands.problem, chosen, batch_invariant)
@@ -128,6 +128,8 @@ def hopper_kernel(
         swapped=chosen.swapped,
         stages=chosen.stages,
         consumers=needs.consumers,
+        ping_pong=chosen.ping_pong,
+        row_blocks=chosen.row_blocks,
         consumer_m=consumer_m,
         staging_slots=needs.staging_slots,
         c=access((c,), tma=True) if c and stages_c else Access(0),

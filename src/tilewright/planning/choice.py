@@ -143,6 +143,8 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
         yield from _about_schedule(candidate.schedule, work)
         yield from [_SHARINGS[work.sharing]] if work.sharing else []
         yield from _about_alignment(problem, config)
+    if config and config.ping_pong:
+        yield "two warpgroups take the tiles in turn, so that one finishes its tile while the other multiplies"
     if problem.dtype in FP8_DTYPES and problem.eight_bit:
         sums = "are added to fp32 ones every 128 of K" if problem.eight_bit.promotes else "stay there, in about 14 bits"
         yield f"the tensor cores' sums {sums}"

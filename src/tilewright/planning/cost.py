@@ -98,7 +98,8 @@ class Pricing:
         steps, tiles = _busiest_cta(problem, config, work)
         total_steps, is_crowded = work.tiles * work.steps, 2 * work.ctas > device.sms
         a_bytes, b_bytes, filled = self._loads(config, rates)
-        sm = steps * rates.step * (1 + costs.throttle * work.ctas / device.sms) + tiles * rates.finish
+        products = steps * rates.step * (1 + costs.throttle * work.ctas / device.sms)
+        sm = sm_time(config, products, tiles, rates.finish)
         l2_per_byte, dram = total_steps * self._l2_per_byte * (costs.even_start if work.splits else 1), self._dram
         if is_crowded:
             # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
@@ -136,7 +137,7 @@ class Pricing:
             _busiest_cta(self._problem, config, work),
             work.ctas / self._device.sms,
         )
-        sm = steps * rates.step * (1 + costs.throttle * used) + tiles * rates.finish
+        sm = sm_time(config, steps * rates.step * (1 + costs.throttle * used), tiles, rates.finish)
         start = min(costs.crowding, costs.in_order) * (used > 1 / 2) + self._repack_time(config)
         drain = rates.drain * min(work.tiles / self._device.sms, used)
         fixed = rates.fixed + start + drain + partials_time(work, config, costs)
@@ -154,7 +155,7 @@ class Pricing:
         step_port *= min(costs.multicast_port, 1)
 
         def at_least(sm_steps: float, ctas: int, finished: int) -> float:
-            sm = sm_steps * rates.step * (1 + throttle * ctas) + finished * rates.finish
+            sm = sm_time(config, sm_steps * rates.step * (1 + throttle * ctas), finished, rates.finish)
             port, storers = sm_steps * step_port, finished * rates.thread_store
             return (memory + sm**_SHARPNESS + port**_SHARPNESS + storers**_SHARPNESS) ** (1 / _SHARPNESS)
 
@@ -264,6 +265,14 @@ def finish_time(problem: Problem, config: KernelConfig, costs: Coefficients) -> 
     return costs.tile + slices * costs.slice + _area(config) * (costs.tile_per_area + _activation_cost(problem))
 
 
+def sm_time(config: KernelConfig, products: float, tiles: float, finish: float) -> float:
+    """An SM's time for these products and the epilogues of so many tiles. That of ping-pong is reasoned, not fitted."""
+    if not config.ping_pong:
+        return products + tiles * finish
+    # A consumer has every other tile, and takes twice as long to finish one alone. Nothing hides the last.
+    return smooth_max(products, products / 2 + tiles * finish) + 2 * finish
+
+
 def thread_store_time(problem: Problem, config: KernelConfig, costs: Coefficients) -> float:
     per_area = costs.thread_store_per_area * (1 + costs.thread_store_teams * (config.warps > 4))
     return 0.0 if problem.out.aligned else _stored_area(problem, config) * per_area
@@ -310,7 +319,7 @@ def step_time(problem: Problem, device: Device, config: KernelConfig, ctas: int,
     multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
     panels = 1 if hopper.merged_panels(problem, config) else n.bit_count()
     multiply = multiply * (1 + costs.second_panel * (panels > 1))
-    if promotes(problem) and config.warps == 4:  # a second consumer would multiply meanwhile
+    if promotes(problem) and config.row_blocks == 1:  # a second consumer would multiply meanwhile
         multiply += _PROMOTION * ceil_div(n, SCALE_BLOCK)
     # Each instruction reads 64 rows of one operand and a panel of the other; and TMA writes both once.
     rows_read = n + m * n / 64 if config.swapped else m * panels + m * n / 64

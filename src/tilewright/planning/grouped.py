@@ -188,10 +188,14 @@ def _busiest_cta(
     tiles, steps = count_tiles(problem, tile, load)
     longest = min(steps * GROUPED.longest, ceil_div(problem.k, tile.k)) if deep else steps
     step = cost.step_time(problem, device, config, chosen.ctas, costs)
-    if not deep and config.backend == "hopper" and config.warps > 4:
+    if not deep and config.backend == "hopper" and config.row_blocks > 1:
         lone_consumers = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
         step *= 1 - lone_consumers * (1 - GROUPED.lone_consumer)
-    finish = cost.finish_time(problem, config, costs) + (GROUPED.ticket if chosen.definition.by_ticket else 0)
+    finish = cost.finish_time(problem, config, costs)
+    if config.ping_pong:  # only part of it shows
+        own = max(tiles / chosen.ctas, 1)
+        finish = cost.sm_time(config, own * steps * step, own, finish) / own - steps * step
+    finish += GROUPED.ticket if chosen.definition.by_ticket else 0
     finish += GROUPED.pair * bool(chosen.sharing)
     if chosen.grid:
         cols = ceil_div(problem.n, tile.n)

@@ -81,6 +81,7 @@ FOR_COLLECTIVES = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (64, 12
 # The tuner's: rows and warps, and columns.
 _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (192, 12), (256, 8)), (32, 64, 96, 128, 160, 192, 224, 256, 320, 384))
 _WIDER_SWAPPED_TILES = (((16, 4), (32, 4), (64, 4)), (64, 128, 256))
+_PING_PONG_TILES = (((64, 8), (128, 8)), (128, 160, 192, 256))
 _WIDER_STAGES = 8
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit pipeline, and the arguments that Triton passes to each partition
@@ -184,12 +185,12 @@ def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
         return
     unaligned, straddling = unaligned_operands(problem), straddling_operands(problem)
     repacks = [unaligned] if unaligned else [(), *((name,) for name in straddling)]
-    for swapped, (heights, widths) in ((False, _WIDER_TILES), (True, _WIDER_SWAPPED_TILES)):
+    kinds = ((_WIDER_TILES, False, False), (_WIDER_SWAPPED_TILES, True, False), (_PING_PONG_TILES, False, True))
+    for (heights, widths), swapped, ping_pong in kinds:
         copies = repacks[:1] if swapped else repacks
         for (m, warps), n, k_bytes, repack in itertools.product(heights, widths, (128, 256), copies):
-            config = KernelConfig(
-                "hopper", Tile(m, n, step_of(problem, k_bytes)), warps, _WIDER_STAGES, swapped, repack
-            )
+            tile = Tile(m, n, step_of(problem, k_bytes))
+            config = KernelConfig("hopper", tile, warps, _WIDER_STAGES, swapped, repack, ping_pong=ping_pong)
             if fitted := _with_stages_that_fit(problem, device, config, False, _slices_to_stage(problem)):
                 yield fitted
 
@@ -238,13 +239,15 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
         return "compiler options are for AMD cards"
     if fault := eight_bit_fault(problem, config):
         return fault
-    consumers = config.warps // 4
+    consumers, consumer_m = config.warps // 4, tile.m // config.row_blocks
+    if config.ping_pong and (consumers != 2 or instruction != "wgmma"):
+        return "ping-pong needs 8 warps, and WGMMA"
     if config.swapped:
         if instruction != "wgmma" or consumers > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):
             return "swapping needs WGMMA, 4 warps, panels of at least 64 columns, and 16 to 128 rows"
-    elif tile.m not in (64 * consumers, 128 * consumers):
+    elif tile.m not in (64 * config.row_blocks, 128 * config.row_blocks):
         return "each 4 warps take 64 or 128 rows"
-    if tile.m * tile.n // (128 * consumers) > (64 if by_threads else _MOST_HELD) or (by_threads and consumers > 1):
+    if consumer_m * tile.n // 128 > (64 if by_threads else _MOST_HELD) or (by_threads and consumers > 1):
         return "its accumulators do not fit in the registers"
     held = _held_registers(problem, config, panels)
     if consumers == 3 and (
@@ -257,7 +260,7 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
     out_n = output_width(problem, tile.n)
     slice_n = min(64 if config.swapped or sum(sizes) == 2 else 32, out_n, *panels)
-    if consumers == 3:  # or four stages would leave room for only one slice
+    if consumers * consumer_m > 128 and (consumers == 3 or config.ping_pong):  # or the stages would leave one slot
         slice_n = 32
     if quantizes(problem):
         if config.swapped or min(out_n, *panels) < SCALE_BLOCK:
@@ -267,13 +270,13 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     scales = {None: 0, "panel": tile.m + 8, "column": tile.m + tile.n}[block_scales(problem, tile.n)]
     pipeline_bytes = config.stages * ((tile.m + tile.n) * tile.k * size + 4 * scales)
     spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - pipeline_bytes
-    staging_slots = min(spare_bytes // (tile.m * slice_n * sum(sizes)), out_n // slice_n)
+    staging_slots = min(spare_bytes // (consumers * consumer_m * slice_n * sum(sizes)), out_n // slice_n)
     if staging_slots < 1:
         return f"its {config.stages} stages do not fit in shared memory"
     bias = problem.epilogue.bias
     # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
-    has_room = not (config.swapped or problem.eight_bit or (consumers == 3 and len(sizes) > 1))
+    has_room = not (config.swapped or config.ping_pong or problem.eight_bit or (consumers == 3 and len(sizes) > 1))
     early_bias = has_room and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
     warps, registers, launch_registers = _workers(problem, consumers, by_threads, held)
     if (tile.n if merged else panels[0]) > _WIDEST_AMONG_16_WARPS and launch_registers < _WIDEST_WGMMA_REGISTERS:
@@ -290,7 +293,7 @@ def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:
     along_k = problem.b.order == "column" and not (problem.groups and problem.groups.cut == "depth")
     follow_on = along_k and k * size <= 128 and not loaded_by_threads(problem, config)
     widest = _WIDEST_WGMMA if problem.out.aligned or config.warps == 4 else _WIDEST_AMONG_16_WARPS
-    fits = m == 16 * config.warps and n <= widest and n % 32 == 0
+    fits = (m == 16 * config.warps or config.ping_pong) and n <= widest and n % 32 == 0
     if not (config.backend == "hopper" and sums_in_place and follow_on and fits):
         return ()
     if gated:
@@ -303,7 +306,7 @@ def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:
 
 def _held_registers(problem: Problem, config: KernelConfig, panels: tuple[int, ...]) -> int:
     """What a thread of a consumer holds in the mainloop: its accumulators, and any step's sums and their scales."""
-    consumer_m, width = config.tile.m // (config.warps // 4), max(panels)
+    consumer_m, width = config.tile.m // config.row_blocks, max(panels)
     held = consumer_m * (config.tile.n + width * promotes(problem)) // 128
     across = consumer_m if config.swapped else width * (block_scales(problem, config.tile.n) == "column")
     return held + (across // 4 if block_scales(problem, config.tile.n) else 0)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.planning import cost, evidence, grouped, hopper, portable
@@ -172,27 +173,21 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
     band = 1 if work.grid else config.band or band_for(problem, config.tile, work)
     stacks_tiles = work.sharing in ("b", "ab") or (work.sharing == "a" and count_tiles(problem, config.tile)[1] % 2)
     return Plan(
-        config.backend,
-        config.tile,
-        "data_parallel" if definition_of(schedule).cuts and not work.slots else schedule,
-        work.ctas,
+        **config.choices,
+        schedule="data_parallel" if definition_of(schedule).cuts and not work.slots else schedule,
+        ctas=work.ctas,
         predicted_us=predicted_us,
-        stages=config.stages,
-        warps=config.warps,
-        swapped=config.swapped,
         splits=max(work.splits, 1),
         band=round_up(band, 2) if stacks_tiles else band,
-        repack=config.repack,
         **shared_by(work.sharing),
         grid=work.grid,
-        compiler_options=config.compiler_options,
     )
 
 
 def config_of(plan: Plan) -> KernelConfig:
     assert plan.tile is not None
-    kernel = (plan.backend, Tile(*plan.tile), plan.warps, plan.stages, plan.swapped)
-    return KernelConfig(*kernel, plan.repack, plan.band, compiler_options=plan.compiler_options)
+    kernel = (plan.backend, Tile(*plan.tile), plan.warps, plan.stages, plan.swapped, plan.repack, plan.band)
+    return KernelConfig(*kernel, compiler_options=plan.compiler_options, ping_pong=plan.ping_pong)
 
 
 def menu(backend: str, problem: Problem, device: Device, batch_invariant: bool) -> tuple[KernelConfig, ...]:
@@ -335,7 +330,7 @@ def adopted(problem: Problem, device: Device, request: Request, plan: Plan, mode
 def is_on_menu(problem: Problem, device: Device, request: Request, plan: Plan) -> bool:
     """Whether untuned calls may take the plan's kernel, but for the stages, which change no bits."""
     kernels = menu(plan.backend, problem, device, request.batch_invariant)
-    return any((plan.tile, plan.warps, plan.swapped) == (each.tile, each.warps, each.swapped) for each in kernels)
+    return any(plan._kernel == replace(plan, **each.choices)._kernel for each in kernels)
 
 
 def _keeps_to(plan: Plan, request: Request) -> bool:

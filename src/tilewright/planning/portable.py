@@ -103,6 +103,8 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
         return f"its width, {tile.n}, cannot be made of panels for this activation"
     if config.swapped or config.warps not in (4, 8) or config.stages < 1 or {tile.m, tile.k} - {16, 32, 64, 128, 256}:
         return "it needs 4 or 8 warps, no swapping, and rows and a step that are powers of two from 16 to 256"
+    if config.ping_pong:
+        return "only the Hopper kernel has ping-pong"
     if fault := eight_bit_fault(problem, config):
         return fault
     if config.compiler_options and (batch_invariant or not device.is_amd):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,17 @@ class KernelConfig(NamedTuple):
     whole_tiles_only: bool = False
     """Partial tiles would spill its registers."""
     compiler_options: tuple[tuple[str, int], ...] = ()
+    ping_pong: bool = False
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The fields that a `Plan` takes as they are."""
+        return {name: value for name, value in self._asdict().items() if name not in ("band", "whole_tiles_only")}
+
+    @property
+    def row_blocks(self) -> int:
+        """The consumers of the Hopper kernel that share out a tile's rows."""
+        return 1 if self.ping_pong else self.warps // 4
 
 
 def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:

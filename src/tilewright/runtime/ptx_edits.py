@@ -7,6 +7,7 @@ placeholders are not PTX, so ptxas refuses a kernel that has missed its edits; a
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 
@@ -85,17 +86,18 @@ def _initialise(code: str, arrivals: str) -> str:
 
 def _merge(code: str) -> str:
     """Join the WGMMAs of panels that are adjacent in shared memory into wider ones, which read A only once."""
-    panels: dict[str, list[re.Match[str]]] = {}
-    for found in _WGMMA.finditer(code):
-        panels.setdefault(found["sums"], []).append(found)
-    rest, sums = _WGMMA.sub("", code), ",".join(panels)
-    is_regular = len({len(steps) for steps in panels.values()}) == 1 and len(panels) == code.count(_WGMMA_COMMIT)
-    if not is_regular or set(_REGISTER.findall(sums)) & set(_REGISTER.findall(rest)):
+    panels = [[*_WGMMA.finditer(group)] for group in code.split(_WGMMA_COMMIT)[:-1]]
+    # An accumulator has one list of registers for every 64 rows, and each panel should use its lists in the same turns.
+    lists = [[*dict.fromkeys(step["sums"] for step in panel)] for panel in panels]
+    turns = {tuple(own.index(step["sums"]) for step in panel) for panel, own in zip(panels, lists, strict=True)}
+    rest, registers = _WGMMA.sub("", code), _REGISTER.findall(",".join(itertools.chain(*lists)))
+    is_regular = len(turns) == 1 and len(set(registers)) == len(registers)
+    if not is_regular or set(registers) & set(_REGISTER.findall(rest)):
         return code  # accumulators move among the WGMMAs, which are right as they are, if slower
-    width = sum(int(steps[0]["width"]) for steps in panels.values())
     merged = [
-        f"wgmma.mma_async.sync.aligned.m64n{width}{step['kind']} {{{sums}}}{step[4]}"
-        for step in next(iter(panels.values()))
+        f"wgmma.mma_async.sync.aligned.m64n{sum(int(step['width']) for step in steps)}{steps[0]['kind']}"
+        f" {{{','.join(step['sums'] for step in steps)}}}{steps[0][4]}"
+        for steps in zip(*panels, strict=True)
     ]
     before, _, after = rest.replace(_WGMMA_FENCE, "").rpartition(_WGMMA_COMMIT)
     issue = [_WGMMA_FENCE, *merged, _WGMMA_COMMIT, "wgmma.wait_group.sync.aligned 1;"]

@@ -66,7 +66,9 @@ def shared_by(sharing: str | None) -> dict[str, Any]:
     return {"multicast": None if sharing == IN_ORDER else sharing, "in_order": sharing == IN_ORDER}
 
 
-_CHOICES = ("backend", "tile", "schedule", "ctas", "stages", "warps", "swapped", "splits", "band", "repack")
+_KERNEL = ("backend", "tile", "warps", "swapped", "ping_pong")
+_CHOICES = (*_KERNEL, "schedule", "ctas", "stages", "splits", "band", "repack")
+_SWITCHES = ("swapped", "ping_pong", "in_order")
 _COUNTS = ("ctas", "stages", "warps", "splits", "band")
 
 
@@ -83,10 +85,9 @@ _VALIDATORS: dict[str, Callable[[Any], bool]] = {
     "tile": _is_three_counts,
     "schedule": lambda value: value in (*SCHEDULES, "grid"),
     **dict.fromkeys(_COUNTS, _is_count),
-    "swapped": lambda value: isinstance(value, bool),
+    **dict.fromkeys(_SWITCHES, lambda value: isinstance(value, bool)),
     "repack": lambda value: isinstance(value, (list, tuple)) and all(name in ("a", "b") for name in value),
     "multicast": lambda value: value in (None, "a", "b", "ab"),
-    "in_order": lambda value: isinstance(value, bool),
     "grid": lambda value: value is None or _is_three_counts(value),
     "compiler_options": lambda value: isinstance(value, Mapping) and all(map(_is_count, value.values())),
 }
@@ -111,6 +112,8 @@ class Plan:
     """The warps that multiply."""
     swapped: bool = False
     """The tensor cores compute the transposed tile, so that a few rows of `a` are not padded to 64."""
+    ping_pong: bool = False
+    """Two warpgroups take whole tiles in turn, so that one's epilogue runs behind the other's products."""
     splits: int = 1
     band: int = 1
     """Tiles are walked in bands of this many tile rows: the raster group, or `GROUP_M`."""
@@ -171,7 +174,8 @@ class Plan:
             raise TypeError(f"choices={choices!r:.200} is not a dict; pass what Plan.to_dict gave")
         if choices.get("backend") == "torch":
             return Plan("torch", None, "auto", 0)
-        given = {"swapped": False, "repack": [], **shared_by(None), "grid": None, "compiler_options": {}, **choices}
+        unset: dict[str, Any] = {"repack": [], "multicast": None, "grid": None, "compiler_options": {}}
+        given = {**dict.fromkeys(_SWITCHES, False), **unset, **choices}
         if wrong := [name for name, accepts in _VALIDATORS.items() if name not in given or not accepts(given[name])]:
             raise ValueError(f"no plan has {wrong[0]}={given.get(wrong[0])!r:.200}; pass what Plan.to_dict gave")
         if unknown := [name for name in given if name not in _VALIDATORS]:
@@ -181,6 +185,11 @@ class Plan:
         )
         given.update(compiler_options=tuple(sorted(given["compiler_options"].items())))
         return Plan(**given)
+
+    @property
+    def _kernel(self) -> tuple[Any, ...]:
+        """The choices that tell kernels apart, but for the stages and the repacking."""
+        return tuple(getattr(self, name) for name in _KERNEL)
 
     @property
     def _sharing(self) -> str | None:
@@ -198,7 +207,7 @@ class Plan:
         repack = f", repack {' and '.join(self.repack)}" if self.repack else ""
         gather = ", gather a" if self.problem and self.problem.groups and self.problem.groups.gathered else ""
         sharing = f", multicast {self.multicast}" if self.multicast else ", in order" * self.in_order
-        kernel = f"{self.backend} {self.tile}{' swapped' * self.swapped}"
+        kernel = f"{self.backend} {self.tile}{' swapped' * self.swapped}{' ping-pong' * self.ping_pong}"
         return f"{kernel} {schedule} on {ctas}{repack}{gather}{sharing}"
 
     @property

@@ -168,5 +168,5 @@ class _Races:
         """The fastest plan of each of the fastest tiles."""
         by_tile: dict[object, Plan] = {}
         for plan in self.fastest():
-            by_tile.setdefault((plan.tile, plan.warps, plan.swapped, plan.repack), plan)
+            by_tile.setdefault((plan._kernel, plan.repack), plan)
         return list(by_tile.values())[:count]

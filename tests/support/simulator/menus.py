@@ -12,11 +12,9 @@ def menu(backend, problem, device):
 
 
 def with_config(plan, config, **schedule):
-    choices = {name: getattr(config, name) for name in ("backend", "tile", "warps", "stages", "swapped", "repack")}
-    return dataclasses.replace(plan, **choices, **{"multicast": None, **schedule})
+    return dataclasses.replace(plan, **config.choices, **{"multicast": None, **schedule})
 
 
 def config_name(config):
-    return "-".join(
-        [config.backend, str(config.tile), *["swapped"] * config.swapped, *["repacked"] * bool(config.repack)]
-    )
+    marks = {"swapped": config.swapped, "ping_pong": config.ping_pong, "repacked": config.repack}
+    return "-".join([config.backend, str(config.tile), *(mark for mark, is_set in marks.items() if is_set)])

@@ -1,4 +1,4 @@
-"""A consumer: the warpgroup that multiplies some rows of the CTA's tile, and then finishes or parks them.
+"""A consumer: the warpgroup that multiplies one block of a tile's rows, and then finishes or parks them.
 
 There is one accumulator for each panel of B. With swapped operands the tensor cores compute its transpose: the panel
 takes their 64-row side, and a few rows of A their fine-grained one. There are three mainloops: `multiply_async` on
@@ -16,6 +16,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tilewright.kernels.hopper.collective import forward_blocks, sum_blocks
+from tilewright.kernels.hopper.consumer_layout import (
+    Order,
+    await_order,
+    is_own,
+    outlasts_other,
+    pass_order,
+    state_after,
+)
 from tilewright.kernels.hopper.epilogue import load_early, stage_partial, stage_tile
 from tilewright.kernels.hopper.pipeline import (
     PipelineState,
@@ -64,7 +72,7 @@ def zero_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr, CONFIG: gl.constex
 
 
 @gluon.jit
-def multiply_async(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def multiply_async(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """The WGMMA mainloop.
 
     WGMMA reads shared memory itself, so a stage is released one step late, when its products are done.
@@ -80,20 +88,21 @@ def multiply_async(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG:
             instruction("tilewright.merge;")
         issued = ()
         for p in gl.static_range(PANELS):
-            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
+            left, right = mma_operands(pipeline, state, ROW_BLOCK, p, CONFIG)
             issued = issued + (warpgroup_mma(left, right, pending[p], is_async=True),)
         pending = [warpgroup_mma_init(warpgroup_mma_wait(PANELS, (each,))) for each in issued]
         if CONFIG.merges_panels:
             instruction("tilewright.end;")
         release_previous_stage(pipeline, state, step > 0, CONFIG)
         state = advance(pipeline, state)
+    pass_order(order, CONFIG)  # now, so that the next products queue behind the last of these
     accs = [warpgroup_mma_wait(0, (each,)) for each in pending]
     release_previous_stage(pipeline, state, True, CONFIG)
     return accs, state
 
 
 @gluon.jit
-def await_stage(accs, pipeline, state, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def await_stage(accs, pipeline, state, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """Wait until a stage is full. Returns its scales, if any: the rows', then each panel's, in the sums' layout."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
     wait_full(pipeline, state)
@@ -101,7 +110,7 @@ def await_stage(accs, pipeline, state, CONSUMER: gl.constexpr, CONFIG: gl.conste
     if CONFIG.block_scales is not None:
         scales = (
             read_scales(
-                pipeline.buffers[FIRST].index(state.slot * CONFIG.consumers + CONSUMER), accs[0], not CONFIG.swapped
+                pipeline.buffers[FIRST].index(state.slot * CONFIG.row_blocks + ROW_BLOCK), accs[0], not CONFIG.swapped
             ),
         )
         for p in gl.static_range(len(accs)):
@@ -127,7 +136,7 @@ def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def multiply_and_promote(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """The FP8 mainloop. Tensor cores keep about 14 bits of a sum, so each step starts afresh and is added in fp32.
 
     That addition leaves the tensor cores to the other consumer. Between two products a consumer only adds, and it does
@@ -136,13 +145,13 @@ def multiply_and_promote(accs, pipeline, state, steps, CONSUMER: gl.constexpr, C
     PANELS: gl.constexpr = len(accs)
     TWINS: gl.constexpr = CONFIG.panels[0].width == CONFIG.panels[PANELS - 1].width
     never = steps < 0
-    scales = await_stage(accs, pipeline, state, CONSUMER, CONFIG)
+    scales = await_stage(accs, pipeline, state, ROW_BLOCK, CONFIG)
     for step in range(steps):
         following = advance(pipeline, state)
         updated = ()
         sums = gl.zeros_like(accs[0])
         for p in gl.static_range(PANELS):
-            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
+            left, right = mma_operands(pipeline, state, ROW_BLOCK, p, CONFIG)
             if p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
                 pending = warpgroup_mma(left, right, sums, use_acc=never, is_async=True)
             else:
@@ -154,10 +163,11 @@ def multiply_and_promote(accs, pipeline, state, steps, CONSUMER: gl.constexpr, C
                 ahead = PipelineState(
                     gl.where(more, following.slot, state.slot), gl.where(more, following.phase, state.phase)
                 )
-                next_scales = await_stage(accs, pipeline, ahead, CONSUMER, CONFIG)
+                next_scales = await_stage(accs, pipeline, ahead, ROW_BLOCK, CONFIG)
             sums = warpgroup_mma_wait(0, (pending,))
             updated = updated + (promote(accs[p], sums, scales, p, CONFIG),)
         accs, scales, state = updated, next_scales, following
+    pass_order(order, CONFIG)
     release_previous_stage(pipeline, state, True, CONFIG)
     return accs, state
 
@@ -175,13 +185,13 @@ def multiply_in_registers(acc, left, right, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def multiply_sync(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def multiply_sync(accs, pipeline, state, steps, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """The mainloop that loads its operands into registers, for `mma` or `fma`."""
     for _ in range(steps):
         wait_full(pipeline, state)
         updated = ()
         for p in gl.static_range(len(accs)):
-            left, right = mma_operands(pipeline, state, CONSUMER, p, CONFIG)
+            left, right = mma_operands(pipeline, state, ROW_BLOCK, p, CONFIG)
             updated = updated + (multiply_in_registers(accs[p], left, right, CONFIG),)
         accs = updated
         fence_async_shared()  # the barrier does not wait for loads, and TMA would overtake them
@@ -191,13 +201,13 @@ def multiply_sync(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: 
 
 
 @gluon.jit
-def multiply(accs, pipeline, state, steps, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def multiply(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     if CONFIG.promotes:
-        accs, state = multiply_and_promote(accs, pipeline, state, steps, CONSUMER, CONFIG)
+        accs, state = multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK, CONFIG)
     elif CONFIG.instruction == "wgmma":
-        accs, state = multiply_async(accs, pipeline, state, steps, CONSUMER, CONFIG)
+        accs, state = multiply_async(accs, pipeline, state, steps, order, ROW_BLOCK, CONFIG)
     else:
-        accs, state = multiply_sync(accs, pipeline, state, steps, CONSUMER, CONFIG)
+        accs, state = multiply_sync(accs, pipeline, state, steps, ROW_BLOCK, CONFIG)
     return accs, state
 
 
@@ -212,66 +222,69 @@ def skip_steps(pipeline, state, steps, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def place_in_tile(acc, CONSUMER: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+def place_in_tile(acc, ROW_BLOCK: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     LAYOUT: gl.constexpr = acc.type.layout
     rows, cols = index_vectors(acc.shape[0], acc.shape[1], LAYOUT)
     if CONFIG.swapped:
         rows, cols = cols, rows
-    return CONSUMER * CONFIG.consumer_m + rows, CONFIG.panels[PANEL].start + cols
+    return ROW_BLOCK * CONFIG.consumer_m + rows, CONFIG.panels[PANEL].start + cols
 
 
 @gluon.jit
-def places_in_tile(accs, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def places_in_tile(accs, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     places = ()
     for p in gl.static_range(len(accs)):
-        places = places + (place_in_tile(accs[p], CONSUMER, p, CONFIG),)
+        places = places + (place_in_tile(accs[p], ROW_BLOCK, p, CONFIG),)
     return places
 
 
 @gluon.jit
-def take_from(accs, partials, unit, back, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
-    """Add the accumulators that the same consumer parked in the CTA `back` places earlier in the Stream-K column."""
+def take_from(accs, partials, unit, back, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
+    """Add the accumulators for the same rows from the CTA `back` places earlier in the Stream-K column."""
     slot = slot_behind(unit, gl.program_id(0), back)
     return take_parked(
-        accs, places_in_tile(accs, CONSUMER, CONFIG), partials, slot, slot * CONFIG.consumers + CONSUMER, CONFIG
+        accs, places_in_tile(accs, ROW_BLOCK, CONFIG), partials, slot, slot * CONFIG.row_blocks + ROW_BLOCK, CONFIG
     )
 
 
 @gluon.jit
-def run_unit(epilogue, partials, unit, pipelines, states, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def run_unit(epilogue, partials, unit, order, pipelines, states, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """Resume a parked head, run the mainloop, add any parked parts, then stage the tile or park it."""
     operands, staging = pipelines
     state, staging_state = states
-    row = unit.row + CONSUMER * CONFIG.consumer_m
+    row = unit.row + ROW_BLOCK * CONFIG.consumer_m
     accs = zero_accumulators(operands, CONFIG)
     if (unit.resumes != 0) & (unit.partials > 0):
-        accs = take_from(accs, partials, unit, 1, CONSUMER, CONFIG)
+        accs = take_from(accs, partials, unit, 1, ROW_BLOCK, CONFIG)
     early = load_early(accs, epilogue, unit, row, CONFIG)
 
+    await_order(order, CONFIG)
     if not CONFIG.grouped or unit.begin < unit.end:
-        accs, state = multiply(accs, operands, state, unit.end - unit.begin, CONSUMER, CONFIG)
+        accs, state = multiply(accs, operands, state, unit.end - unit.begin, order, ROW_BLOCK, CONFIG)
+    else:
+        pass_order(order, CONFIG)
 
     for back in range(gl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
-        accs = take_from(accs, partials, unit, back, CONSUMER, CONFIG)
+        accs = take_from(accs, partials, unit, back, ROW_BLOCK, CONFIG)
     if unit.slot < 0:
         staging_state = stage_tile(accs, early, epilogue, staging, staging_state, unit, row, CONFIG)
     else:
-        flag = unit.slot * CONFIG.consumers + CONSUMER
-        park(accs, places_in_tile(accs, CONSUMER, CONFIG), partials, unit, flag, CONFIG)
+        flag = unit.slot * CONFIG.row_blocks + ROW_BLOCK
+        park(accs, places_in_tile(accs, ROW_BLOCK, CONFIG), partials, unit, flag, CONFIG)
     return state, staging_state
 
 
 @gluon.jit
-def run_collective_unit(epilogue, comm, unit, pipelines, states, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def run_collective_unit(epilogue, comm, unit, pipelines, states, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """`run_unit` for a fused collective, whose units may sum or forward blocks in place of a mainloop."""
     operands, staging = pipelines
     state, staging_state = states
-    row = unit.row + CONSUMER * CONFIG.consumer_m
+    row = unit.row + ROW_BLOCK * CONFIG.consumer_m
     BITS: gl.constexpr = operands.buffers[0].dtype.primitive_bitwidth
     if unit.begin < unit.end:
         accs = zero_accumulators(operands, CONFIG)
         early = load_early(accs, epilogue, unit, row, CONFIG)
-        accs, state = multiply(accs, operands, state, unit.end - unit.begin, CONSUMER, CONFIG)
+        accs, state = multiply(accs, operands, state, unit.end - unit.begin, None, ROW_BLOCK, CONFIG)
         if CONFIG.collective == "all_gather":
             staging_state = stage_tile(accs, early, epilogue, staging, staging_state, unit, row, CONFIG)
         else:
@@ -284,24 +297,44 @@ def run_collective_unit(epilogue, comm, unit, pipelines, states, CONSUMER: gl.co
 
 
 @gluon.jit
-def run_consumer(epilogue, partials, comm, units, operands, staging, log, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
+def run_consumer(
+    epilogue,
+    partials,
+    comm,
+    units,
+    operands,
+    order_barriers,
+    staging,
+    log,
+    CONSUMER: gl.constexpr,
+    CONFIG: gl.constexpr,
+):
+    ROW_BLOCK: gl.constexpr = 0 if CONFIG.ping_pong else CONSUMER
+    TRACES: gl.constexpr = log is not None and ROW_BLOCK == 0
     started = now(log)
     state = initial_state()
     # A slot that brings a block is not free the first time round: it must be waited for like any later one.
     staging_state = PipelineState(gl.to_tensor(0), gl.to_tensor(int(CONFIG.c.tma or CONFIG.collective is not None)))
     if CONFIG.collective is None:  # a collective's kernel never starts early
         pdl_wait(LAUNCH_DEPENDENTS=False)
+    number = gl.to_tensor(0)
     unit, unit_state = receive_unit(units, initial_state())
     while exists(unit):
-        unit_started = now(log)
-        if has_rows(unit, CONSUMER * CONFIG.consumer_m, CONFIG):
+        if is_own(number, CONSUMER, CONFIG):
+            unit_started = now(log)
             pipelines, states = (operands, staging), (state, staging_state)
-            if CONFIG.collective is None:
-                state, staging_state = run_unit(epilogue, partials, unit, pipelines, states, CONSUMER, CONFIG)
+            order = Order(order_barriers, number)
+            if not has_rows(unit, ROW_BLOCK * CONFIG.consumer_m, CONFIG):
+                state = skip_steps(operands, state, unit.end - unit.begin, CONFIG)
+            elif CONFIG.collective is None:
+                state, staging_state = run_unit(epilogue, partials, unit, order, pipelines, states, ROW_BLOCK, CONFIG)
             else:
-                state, staging_state = run_collective_unit(epilogue, comm, unit, pipelines, states, CONSUMER, CONFIG)
+                state, staging_state = run_collective_unit(epilogue, comm, unit, pipelines, states, ROW_BLOCK, CONFIG)
+            if TRACES:
+                record(log, unit, unit_started)
         else:
-            state = skip_steps(operands, state, unit.end - unit.begin, CONFIG)
-        record(log, unit, unit_started)
+            state = state_after(state, unit.end - unit.begin, CONFIG)
+        number += 1
         unit, unit_state = receive_unit(units, unit_state)
-    record(log, unit, started)
+    if TRACES and outlasts_other(Order(order_barriers, number), CONSUMER, CONFIG):
+        record(log, unit, started)

@@ -1,18 +1,19 @@
 """The Hopper kernel: a warp-specialised GEMM with one persistent CTA on each SM, whose warps have three roles.
 
     loader     1 warp; 2 to gather; 8 for unaligned operands    draws units, loads A and B            `loader.py`
-    consumers  1 to 3 warpgroups, each with its own rows        multiply, park or resume, finish      `consumer.py`
+    consumers  1 to 3 warpgroups                                multiply, park or resume, finish      `consumer.py`
     storers    1 warp a consumer; more for an unaligned output  write finished slices out             `epilogue.py`
 
 They meet only at pipelines in shared memory (`pipeline.py`):
 
     pipeline              `full` is signalled by                `empty` is signalled by
     units                 the loader                            every consumer and every storer
-    operands              the loader, and the bytes it expects  every consumer, of every CTA in the cluster
+    operands              the loader, and the bytes it expects  the tile's consumers, in every CTA of the cluster
     staging (a consumer)  that consumer                         its storer, or the bytes that it loads
 
-The consumers share B but never wait for each other, so one's epilogue can overlap the other's products. Where a
-group ends above the second one's rows, nothing is loaded for it, and it only hands the stages back.
+Consumers cooperate on each tile, or take whole tiles in turn (`consumer_layout.py`). Those that cooperate share B but
+never wait for each other. Where a group ends above the second one's rows, nothing is loaded for it, and it only hands
+the stages back.
 
 In a cluster the loaders take turns to fill each other's stages. A pair's tickets pass through a mailbox in global
 memory: `prepare` zeroes it, the even CTA's loader fills it, and the odd one's empties it.
@@ -31,6 +32,7 @@ from tilewright.kernels.hopper.consumer import run_consumer
 from tilewright.kernels.hopper.epilogue import run_storer
 from tilewright.kernels.hopper.loader import run_loader
 from tilewright.kernels.hopper.pipeline import (
+    allocate_barriers,
     allocate_buffers,
     allocate_scale_buffers,
     announce_barriers,
@@ -42,7 +44,7 @@ from tilewright.kernels.hopper.pipeline import (
 
 @gluon.jit
 def make_operand_pipeline(a, bs, CONFIG: gl.constexpr):
-    buffers = (allocate_buffers(a, CONFIG.stages * CONFIG.consumers, CONFIG.consumer_m, CONFIG.tile_k, CONFIG.a),)
+    buffers = (allocate_buffers(a, CONFIG.stages * CONFIG.row_blocks, CONFIG.consumer_m, CONFIG.tile_k, CONFIG.a),)
     PANELS: gl.constexpr = len(CONFIG.panels)
     COUNT: gl.constexpr = CONFIG.stages * (PANELS if CONFIG.merges_panels else 1)
     for p in gl.static_range(1 if CONFIG.merges_panels else PANELS):
@@ -50,7 +52,7 @@ def make_operand_pipeline(a, bs, CONFIG: gl.constexpr):
     if CONFIG.block_scales is not None:
         buffers = buffers + allocate_scale_buffers(CONFIG)
     return make_pipeline(
-        buffers, CONFIG.stages, CONFIG.consumers * (cluster_size() if CONFIG.can_cluster else 1), CONFIG
+        buffers, CONFIG.stages, CONFIG.row_blocks * (cluster_size() if CONFIG.can_cluster else 1), CONFIG
     )
 
 
@@ -120,6 +122,7 @@ def hopper_gemm(
     own_rows = Operand(own_rows_map, None)
     units = make_unit_pipeline(4 if CONFIG.collective is None else 1, CONFIG)
     operands = make_operand_pipeline(a, bs, CONFIG)
+    order = allocate_barriers(2, 1, CONFIG) if CONFIG.ping_pong else ()
     staging0 = make_staging_pipeline(outputs, CONFIG)
     if CONFIG.consumers >= 2:
         staging1 = make_staging_pipeline(outputs, CONFIG)
@@ -133,7 +136,7 @@ def hopper_gemm(
     if CONFIG.consumers == 1:
         gl.warp_specialize(
             [
-                (run_consumer, (epilogue, partials, comm, units, operands, staging0, log, 0, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, order, staging0, log, 0, CONFIG)),
                 (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
                 (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
             ],
@@ -143,8 +146,8 @@ def hopper_gemm(
     elif CONFIG.consumers == 2:
         gl.warp_specialize(
             [
-                (run_consumer, (epilogue, partials, comm, units, operands, staging0, log, 0, CONFIG)),
-                (run_consumer, (epilogue, partials, comm, units, operands, staging1, None, 1, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, order, staging0, log, 0, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, order, staging1, log, 1, CONFIG)),
                 (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
                 (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
                 (store, (outputs, c, arena_map, own_rows, comm, units, staging1, 1, CONFIG)),
@@ -155,9 +158,9 @@ def hopper_gemm(
     else:
         gl.warp_specialize(
             [
-                (run_consumer, (epilogue, partials, comm, units, operands, staging0, log, 0, CONFIG)),
-                (run_consumer, (epilogue, partials, comm, units, operands, staging1, None, 1, CONFIG)),
-                (run_consumer, (epilogue, partials, comm, units, operands, staging2, None, 2, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, order, staging0, log, 0, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, order, staging1, log, 1, CONFIG)),
+                (run_consumer, (epilogue, partials, comm, units, operands, order, staging2, log, 2, CONFIG)),
                 (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
                 (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
                 (store, (outputs, c, arena_map, own_rows, comm, units, staging1, 1, CONFIG)),

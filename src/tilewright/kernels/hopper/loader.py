@@ -88,10 +88,10 @@ def places_in(buffer):
 def load_scales(scales, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Start the copies of a step's block scales. They move 4 bytes each, and so unlike TMA can follow any strides."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
-    CONSUMERS: gl.constexpr = CONFIG.consumers
-    for consumer in gl.static_range(CONSUMERS):
-        buffer = pipeline.buffers[FIRST].index(state.slot * CONSUMERS + consumer)
-        rows = consumer * CONFIG.consumer_m + places_in(buffer)
+    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
+    for row_block in gl.static_range(ROW_BLOCKS):
+        buffer = pipeline.buffers[FIRST].index(state.slot * ROW_BLOCKS + row_block)
+        rows = row_block * CONFIG.consumer_m + places_in(buffer)
         async_load(buffer, block_scale_addresses(scales.a, unit, unit.row, rows, step, CONFIG))
     for p in gl.static_range(len(CONFIG.panels)):
         buffer = pipeline.buffers[FIRST + 1 + p].index(state.slot)
@@ -99,9 +99,9 @@ def load_scales(scales, pipeline, state, unit, step, CONFIG: gl.constexpr):
 
 
 @gluon.constexpr_function
-def tma_bytes(config, consumers, bits):
-    """The bytes that TMA brings into one stage, if this many consumers have rows."""
-    rows = consumers * config.consumer_m * config.a.tma + config.tile_n * config.b.tma
+def tma_bytes(config, row_blocks, bits):
+    """The bytes that TMA brings into one stage, if the group reaches into this many blocks of rows."""
+    rows = row_blocks * config.consumer_m * config.a.tma + config.tile_n * config.b.tma
     return rows * config.tile_k * bits // 8
 
 
@@ -130,19 +130,19 @@ def read_block(matrix, unit, row, step, ROWS: gl.constexpr, ACCESS: gl.constexpr
 @gluon.jit
 def fill_through_registers(a, bs, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Read the operands that TMA cannot, wait for the stage to be empty, and write them there."""
-    CONSUMERS: gl.constexpr = CONFIG.consumers
+    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
     a_blocks = ()
     b_blocks = ()
-    for consumer in gl.static_range(0 if CONFIG.a.tma else CONSUMERS):
-        row = unit.row + consumer * CONFIG.consumer_m
+    for row_block in gl.static_range(0 if CONFIG.a.tma else ROW_BLOCKS):
+        row = unit.row + row_block * CONFIG.consumer_m
         a_blocks = a_blocks + (read_block(a.matrix, unit, row, step, CONFIG.consumer_m, CONFIG.a, CONFIG),)
     for p in gl.static_range(0 if CONFIG.b.tma else len(CONFIG.panels)):
         col = panel_column(unit, p, CONFIG)
         b_blocks = b_blocks + (read_block(bs[p].matrix, unit, col, step, CONFIG.panels[p].width, CONFIG.b, CONFIG),)
 
     wait_empty(pipeline, state)
-    for consumer in gl.static_range(len(a_blocks)):
-        as_runs(pipeline.buffers[0].index(state.slot * CONFIG.consumers + consumer)).store(a_blocks[consumer])
+    for row_block in gl.static_range(len(a_blocks)):
+        as_runs(pipeline.buffers[0].index(state.slot * CONFIG.row_blocks + row_block)).store(a_blocks[row_block])
     for p in gl.static_range(len(b_blocks)):
         as_runs(pipeline.buffers[1 + p].index(state.slot)).store(b_blocks[p])
     fence_async_shared()
@@ -152,23 +152,23 @@ def fill_through_registers(a, bs, pipeline, state, unit, step, CONFIG: gl.conste
 @gluon.jit
 def fill_by_gathering(a, sources, pipeline, state, unit, k, CONFIG: gl.constexpr):
     wait_empty(pipeline, state)
-    for consumer in gl.static_range(len(sources)):
-        if has_rows(unit, consumer * CONFIG.consumer_m, CONFIG):
-            buffer = as_runs(pipeline.buffers[0].index(state.slot * CONFIG.consumers + consumer))
-            gather_runs(a.matrix, buffer, sources[consumer], k)
+    for row_block in gl.static_range(len(sources)):
+        if has_rows(unit, row_block * CONFIG.consumer_m, CONFIG):
+            buffer = as_runs(pipeline.buffers[0].index(state.slot * CONFIG.row_blocks + row_block))
+            gather_runs(a.matrix, buffer, sources[row_block], k)
 
 
 @gluon.jit
 def fetch_a(a, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
-    CONSUMERS: gl.constexpr = CONFIG.consumers
-    for consumer in gl.static_range(CONSUMERS if CONFIG.a.tma else 0):
-        if has_rows(unit, consumer * CONFIG.consumer_m, CONFIG):
-            at = coordinates(a, unit, unit.row + consumer * CONFIG.consumer_m, k, CONFIG.a)
+    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
+    for row_block in gl.static_range(ROW_BLOCKS if CONFIG.a.tma else 0):
+        if has_rows(unit, row_block * CONFIG.consumer_m, CONFIG):
+            at = coordinates(a, unit, unit.row + row_block * CONFIG.consumer_m, k, CONFIG.a)
             FETCH(
                 a.descriptor,
                 at,
                 pipeline.full.index(slot),
-                pipeline.buffers[0].index(slot * CONSUMERS + consumer),
+                pipeline.buffers[0].index(slot * ROW_BLOCKS + row_block),
                 ranks,
             )
 
@@ -183,7 +183,7 @@ def fetch_b(bs, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.
 @gluon.jit
 def open_stage(a, bs, scales, sources, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Wait for an empty stage, do the threads' part of filling it, and tell its barrier to expect TMA's bytes."""
-    CONSUMERS: gl.constexpr = CONFIG.consumers
+    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
     BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
     if CONFIG.a.tma and CONFIG.b.tma:
         wait_empty(pipeline, state)
@@ -200,8 +200,8 @@ def open_stage(a, bs, scales, sources, pipeline, state, unit, step, CONFIG: gl.c
         partition_barrier()
     if not (CONFIG.a.tma or CONFIG.b.tma):
         mbarrier.arrive(full)
-    elif has_rows(unit, (CONSUMERS - 1) * CONFIG.consumer_m, CONFIG):
-        mbarrier.expect(full, tma_bytes(CONFIG, CONSUMERS, BITS))
+    elif has_rows(unit, (ROW_BLOCKS - 1) * CONFIG.consumer_m, CONFIG):
+        mbarrier.expect(full, tma_bytes(CONFIG, ROW_BLOCKS, BITS))
     else:
         mbarrier.expect(full, tma_bytes(CONFIG, 1, BITS))
 
@@ -232,10 +232,10 @@ def load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON: gl.constex
 
 @gluon.jit
 def load_unit(a, bs, scales, gather, pipeline, state, unit, CONFIG: gl.constexpr):
-    GATHERS: gl.constexpr = CONFIG.consumers * CONFIG.a.gathered
+    GATHERS: gl.constexpr = CONFIG.row_blocks * CONFIG.a.gathered
     sources = ()
-    for consumer in gl.static_range(GATHERS):
-        sources = sources + (find_sources(gather, pipeline.buffers[0], unit, consumer * CONFIG.consumer_m),)
+    for row_block in gl.static_range(GATHERS):
+        sources = sources + (find_sources(gather, pipeline.buffers[0], unit, row_block * CONFIG.consumer_m),)
     if not CONFIG.can_cluster or cluster_size() == 1:
         state = load_steps(a, bs, scales, sources, pipeline, state, unit, 0, CONFIG)
     elif unit.common == COMMON_A:

@@ -147,9 +147,9 @@ def panel_buffer(pipeline, slot, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def mma_operands(pipeline, state, CONSUMER: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+def mma_operands(pipeline, state, ROW_BLOCK: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     """The left and right operands of one consumer's product with one panel, in the current stage."""
-    left = as_matrix(pipeline.buffers[0].index(state.slot * CONFIG.consumers + CONSUMER), CONFIG.a)
+    left = as_matrix(pipeline.buffers[0].index(state.slot * CONFIG.row_blocks + ROW_BLOCK), CONFIG.a)
     right = as_matrix(panel_buffer(pipeline, state.slot, PANEL, CONFIG), CONFIG.b)
     if CONFIG.swapped:
         left, right = right, left
@@ -184,7 +184,7 @@ def allocate_scale_buffers(CONFIG: gl.constexpr):
     They follow the operands' in the pipeline, in the same order.
     """
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    buffers = (gl.allocate_shared_memory(gl.float32, [CONFIG.stages * CONFIG.consumers, CONFIG.consumer_m], LAYOUT),)
+    buffers = (gl.allocate_shared_memory(gl.float32, [CONFIG.stages * CONFIG.row_blocks, CONFIG.consumer_m], LAYOUT),)
     for p in gl.static_range(len(CONFIG.panels)):
         buffers = buffers + (gl.allocate_shared_memory(gl.float32, [CONFIG.stages, scales_across(CONFIG, p)], LAYOUT),)
     return buffers
