@@ -39,6 +39,23 @@ def test_a_prefetch_names_neither_the_buffer_nor_the_barrier():
     assert "%r3" not in ptx
 
 
+def test_one_thread_initialises_all_barriers_after_their_addresses_are_known():
+    steps = (
+        f"add.s32 %r{n}, %r0, {8 * n};\n@%p1 mbarrier.init.shared::cta.b64 [%r{n}], 1;\nbar.sync 0;" for n in (1, 2)
+    )
+    ptx = edited(kernel("initialise %r7", "\n".join(steps)))
+    assert [line.strip() for line in ptx[ptx.index("add.s32") :].splitlines() if line.strip()] == [
+        "add.s32 %r1, %r0, 8;",
+        "add.s32 %r2, %r0, 16;",
+        "{",
+        "@!%p1 bra initialised;",
+        "mbarrier.init.shared::cta.b64 [%r1], %r7;",
+        "mbarrier.init.shared::cta.b64 [%r2], %r7;",
+        "initialised:",
+        "}",
+    ]
+
+
 def test_merged_panels_take_the_first_one_s_descriptors_and_wait_once():
     waits = "// wait for regs: %r1,%r2\nwgmma.wait_group.sync.aligned 2;\n" * 2
     ptx = edited(kernel("merge", panel(32, "%r1,%r2", 1) + panel(32, "%r3,%r4", 2) + waits))

@@ -130,10 +130,17 @@ def test_hand_over_is_for_tiles_no_longer_than_a_share(runs):
     assert seen == {False, True}
 
 
+def unit_of(tiling, tile):
+    """A tile's unit, which is the same by reciprocals as by the divisions that groups and collectives make."""
+    tilings = (tiling, engine.with_reciprocals(tiling, engine.schedule_of(divide("data_parallel", 1, 1, 1))))
+    divided, multiplied = (on_device(locate_tile, each, tile, 1, 1, constants=[UNIT_TILE]) for each in tilings)
+    assert [*map(int, divided)] == [*map(int, multiplied)]
+    return multiplied
+
+
 def locate(tiling, tile):
     rows, cols, band, inner = tiling
-    unit = on_device(locate_tile, Tiling(rows, cols, 1, band, inner, None), tile, 1, 1, constants=[UNIT_TILE])
-    return tuple(map(int, unit[:4]))
+    return tuple(map(int, unit_of(Tiling(rows, cols, 1, band, inner, None), tile)[:4]))
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(1, 1), (2, 3)])
@@ -158,7 +165,7 @@ def test_a_cluster_s_ctas_have_the_same_steps_of_tiles_side_by_side(multicast):
         seen.add((bool(work.shared), bool(work.splits)))
         band = pick.randint(1, 3) * (2 if "b" in multicast or cols % 2 else 1)
         tiling, ctas = Tiling(rows, cols, steps, band, 1, None, engine._COMMON[multicast]), units_by_cta(work)
-        tiles = [on_device(locate_tile, tiling, tile, 1, 1, constants=[UNIT_TILE]) for tile in range(work.tiles)]
+        tiles = [unit_of(tiling, tile) for tile in range(work.tiles)]
         places = [(int(tile.outer), int(tile.row), int(tile.col)) for tile in tiles]
         assert sorted(places) == list(itertools.product(range(batch), range(rows), range(cols)))
         for first in range(0, work.ctas, size):

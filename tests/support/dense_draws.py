@@ -30,7 +30,8 @@ def on_device(function, *numbers, constants=()):
 def walk(work, cta, chiplets=1, skipped=0):
     """A CTA's units, after so many rounds of the deal. The tiles lie in one row, so `col` is a tile's number."""
     schedule, tiling = engine.schedule_of(work), Tiling(1, work.tiles, work.steps, 1, 1, None)
-    turn = on_device(schedules.first_turn, schedule, cta, work.ctas, constants=[chiplets])
+    tiling = engine.with_reciprocals(tiling, schedule)
+    turn = on_device(schedules.first_turn, schedule, tiling, cta, work.ctas, constants=[chiplets])
     turn = turn._replace(number=turn.number + skipped * work.ctas)
     scheduler = Scheduler(None, work.grid.m, work.grid.n) if work.grid else Scheduler(None, None, None)
     while True:

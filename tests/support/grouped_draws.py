@@ -29,7 +29,7 @@ def record_units(log, tiling, given_schedule, scheduler, CONFIG: tl.constexpr):
     cta, ctas = tl.program_id(0), tl.num_programs(0)
     schedule = read_schedule(given_schedule, CONFIG)
     log += cta * (MOST_UNITS * FIELDS)
-    unit, turn = draw(schedule, tiling, scheduler, first_turn(schedule, cta, ctas, 1), cta, ctas, CONFIG)
+    unit, turn = draw(schedule, tiling, scheduler, first_turn(schedule, tiling, cta, ctas, 1), cta, ctas, CONFIG)
     while exists(unit):
         for index in tl.static_range(FIELDS):
             tl.store(log + index, unit[index])

@@ -52,6 +52,24 @@ class Table(NamedTuple):
     pitch: Any
 
 
+class Reciprocals(NamedTuple):
+    """Those of the numbers that a CTA divides by to find its units. They are None where only the device knows these."""
+
+    matrix_tiles: Any = None
+    band_tiles: Any = None
+    last_band: Any = None
+    """Of the rows in a band that is not full."""
+    band: Any = None
+    inner_batches: Any = None
+    steps: Any = None
+    """These three are of the fields of `Tiling`, and the rest of those of `Schedule`."""
+    shared: Any = None
+    splits: Any = None
+    sharers: Any = None
+    stream_columns: Any = None
+    length: Any = None
+
+
 class Tiling(NamedTuple):
     """The tiles of one matrix. Where groups differ in `rows` or `steps`, the table has them."""
 
@@ -64,6 +82,7 @@ class Tiling(NamedTuple):
     common: Any = 0
     """The operands that the tiles of a cluster should have in common: 1 for A, plus 2 for B. None if the kernel
     is not built for clusters."""
+    reciprocals: Any = Reciprocals()
 
 
 class Schedule(NamedTuple):

@@ -219,7 +219,7 @@ def portable_gemm(
     schedule = read_schedule(given_schedule, CONFIG)
     IN_TURN: tl.constexpr = scheduler.tickets is None and scheduler.grid_rows is None
     if CONFIG.cuts_tiles or CONFIG.grouped or not IN_TURN:
-        turn = first_turn(schedule, cta, ctas, CONFIG.chiplets)
+        turn = first_turn(schedule, tiling, cta, ctas, CONFIG.chiplets)
         unit, turn = draw(schedule, tiling, scheduler, turn, cta, ctas, CONFIG)
         while exists(unit):
             run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG)

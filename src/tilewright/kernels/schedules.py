@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.arguments import Schedule
+from tilewright.kernels.division import quotient_and_rest
 from tilewright.kernels.tiles import Unit, locate, tile_at
 
 SCHEDULE_FIELDS = tl.constexpr(len(Schedule._fields))
@@ -69,13 +70,26 @@ def slot_behind(unit, cta, places):
 
 
 @triton.jit
-def first_turn(schedule, cta, ctas, CHIPLETS: tl.constexpr):
-    share_begin = schedule.length * 0
+def place_of(schedule, tiling, cta):
+    """A CTA's place in its Stream-K column, and that column."""
+    return quotient_and_rest(cta, schedule.stream_columns, tiling.reciprocals.stream_columns)
+
+
+@triton.jit
+def part_of(length, number, parts, reciprocal):
+    """Where the part with this number begins, in 64 bits, if a length is cut into nearly equal parts."""
+    begin, _ = quotient_and_rest(tl.cast(length, tl.int64) * number, parts, reciprocal, 64)
+    return begin
+
+
+@triton.jit
+def first_turn(schedule, tiling, cta, ctas, CHIPLETS: tl.constexpr):
+    share_begin = tl.cast(0, tl.int64)
     share_end = share_begin
     if cta < schedule.sharers:
-        place = cta // schedule.stream_columns
-        share_begin = schedule.length * place // schedule.sharers
-        share_end = schedule.length * (place + 1) // schedule.sharers
+        place, _ = place_of(schedule, tiling, cta)
+        share_begin = part_of(schedule.length, place, schedule.sharers, tiling.reciprocals.sharers)
+        share_end = part_of(schedule.length, place + 1, schedule.sharers, tiling.reciprocals.sharers)
     return Turn(remap_cta(cta, ctas, CHIPLETS), share_begin, share_end)
 
 
@@ -91,18 +105,19 @@ def dealt_unit(schedule, tiling, number, CONFIG: tl.constexpr):
     """The unit with this number, among the whole tiles, the split-K slices and the blank tiles."""
     slices = schedule.shared * schedule.splits
     slot = number - schedule.whole
+    split = 0
     if slot >= slices:
         number += schedule.shared - slices
         slot = -1
     elif slot >= 0:
-        number = schedule.whole + slot % schedule.shared
+        split, number = quotient_and_rest(slot, schedule.shared, tiling.reciprocals.shared)
+        number += schedule.whole
     tile = locate(tiling, number, CONFIG.tile_m, CONFIG.out_n, CONFIG)
     begin = 0
     end = tile.end
     if slot >= 0:
-        split = (slot // schedule.shared).to(tl.int64)
-        begin = (split * tile.end // schedule.splits).to(tl.int32)
-        end = ((split + 1) * tile.end // schedule.splits).to(tl.int32)
+        begin = part_of(tile.end, split, schedule.splits, tiling.reciprocals.splits).to(tl.int32)
+        end = part_of(tile.end, split + 1, schedule.splits, tiling.reciprocals.splits).to(tl.int32)
     return cut(tile, begin, end, tl.maximum(slot, -1), 0, 0, 0)
 
 
@@ -110,14 +125,17 @@ def dealt_unit(schedule, tiling, number, CONFIG: tl.constexpr):
 def streamed_unit(schedule, tiling, turn, cta, CONFIG: tl.constexpr):
     """The CTA's next Stream-K unit: the last piece of what is left of its share."""
     in_column, origin = tile_at(tiling, schedule.stream_columns, turn.share_end - 1, CONFIG)
-    # A division in 64 bits takes many registers. So it is unsigned, and comes before the tile holds its own.
-    first_place = (((origin + 1) * schedule.sharers - 1).to(tl.uint64) // schedule.length.to(tl.uint64)).to(tl.int32)
-    number = schedule.whole + in_column * schedule.stream_columns + cta % schedule.stream_columns
+    # A division in 64 bits takes many registers, so it comes before the tile holds its own.
+    first_place, _ = quotient_and_rest(
+        (origin + 1) * schedule.sharers - 1, schedule.length, tiling.reciprocals.length, 64
+    )
+    place, column = place_of(schedule, tiling, cta)
+    number = schedule.whole + in_column * schedule.stream_columns + column
     tile = locate(tiling, number, CONFIG.tile_m, CONFIG.out_n, CONFIG)
     begin = tl.maximum(turn.share_begin - origin, 0).to(tl.int32)
     end = (turn.share_end - origin).to(tl.int32)
     finishes = end == tile.end
-    partials = tl.where(finishes, cta // schedule.stream_columns - first_place, 0)
+    partials = tl.where(finishes, place - first_place.to(tl.int32), 0)
     return cut(tile, begin, end, tl.where(finishes, -1, cta), partials, schedule.stream_columns, schedule.resumes)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.kernels.division import quotient_and_rest
 from tilewright.spec.problem import SCALE_BLOCK
 
 # The table's columns. Each has an entry for every group, one for the rows after the last group, and one for the total.
@@ -77,14 +78,7 @@ def look_up(table, name, group):
 
 
 @triton.jit
-def quotient_and_rest(count, divisor):
-    """`divmod` in unsigned arithmetic, which is quicker. A CTA's first load waits for these."""
-    quotient = (tl.cast(count, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
-    return quotient, count - quotient * divisor
-
-
-@triton.jit
-def walk_in_pairs(tile, height, cols, common):
+def walk_in_pairs(tile, height, reciprocal, cols, common):
     """A tile's row and column within a band, and its `common`, in the order that suits clusters.
 
     The walk takes two columns at a time. A pair is stacked to have B in common, or abreast for A.
@@ -97,7 +91,8 @@ def walk_in_pairs(tile, height, cols, common):
                 4 5             4 5 10
                                 6 7 11
     """
-    strip, tile = quotient_and_rest(tile, 2 * height)
+    strip, _ = quotient_and_rest(tile >> 1, height, reciprocal)
+    tile -= 2 * strip * height
     stacked_rows = tl.where(common == COMMON_B, height & -2, height)
     stacked_rows = tl.where((common & COMMON_A != 0) & (2 * strip + 1 < cols), 0, stacked_rows)
     is_stacked = tile < 2 * stacked_rows
@@ -108,23 +103,26 @@ def walk_in_pairs(tile, height, cols, common):
 
 
 @triton.jit
-def walk_in_bands(tile, rows, cols, band, common):
+def walk_in_bands(tiling, tile, rows, band):
     """A tile's row and column, and its `common`. Going down a band before moving right makes a wave share operands."""
-    bands, tile = quotient_and_rest(tile, band * cols)
+    bands, tile = quotient_and_rest(tile, band * tiling.cols, tiling.reciprocals.band_tiles)
     height = tl.minimum(band, rows - bands * band)
-    if common is None:
-        col, row = quotient_and_rest(tile, height)
-        own_common = 0
+    reciprocal = None
+    if tiling.reciprocals.band is not None:
+        reciprocal = tl.where(height == band, tiling.reciprocals.band, tiling.reciprocals.last_band)
+    if tiling.common is None:
+        col, row = quotient_and_rest(tile, height, reciprocal)
+        common = 0
     else:
-        row, col, own_common = walk_in_pairs(tile, height, cols, common)
-    return bands * band + row, col, own_common
+        row, col, common = walk_in_pairs(tile, height, reciprocal, tiling.cols, tiling.common)
+    return bands * band + row, col, common
 
 
 @triton.jit
 def locate_in_batch(tiling, tile, tile_m, out_n):
-    batch, tile = quotient_and_rest(tile, tiling.rows * tiling.cols)
-    row, col, common = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band, tiling.common)
-    outer, inner = quotient_and_rest(batch, tiling.inner_batches)
+    batch, tile = quotient_and_rest(tile, tiling.rows * tiling.cols, tiling.reciprocals.matrix_tiles)
+    row, col, common = walk_in_bands(tiling, tile, tiling.rows, tiling.band)
+    outer, inner = quotient_and_rest(batch, tiling.inner_batches, tiling.reciprocals.inner_batches)
     return Unit(outer, inner, row * tile_m, col * out_n, 0, 0, 0, tiling.steps, -1, 0, 0, 0, common)
 
 
@@ -151,7 +149,7 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
         if CONFIG.padded_depth:
             start = look_up(table, STEPS_BEFORE, group) * PADDED_STEP
             stop = tl.where(blank, 0, start + steps * PADDED_STEP)
-        row, col, common = walk_in_bands(tile, tiling.rows, tiling.cols, tiling.band, tiling.common)
+        row, col, common = walk_in_bands(tiling, tile, tiling.rows, tiling.band)
         unit = Unit(group, group * 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0, 0, 0, common)
     else:
         weight = tl.where(blank, -1, look_up(table, WEIGHT, group))
@@ -160,7 +158,7 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
         band = tl.cdiv(rows, tl.maximum((rows + tiling.band // 2) // tiling.band, 1))
         if tiling.common is not None:  # in an even band, every pair is stacked
             band = tl.where(tiling.common == COMMON_B, band + band % 2, band)
-        row, col, common = walk_in_bands(tile, rows, tiling.cols, band, tiling.common)
+        row, col, common = walk_in_bands(tiling, tile, rows, band)
         unit = Unit(group, weight, start + row * tile_m, col * out_n, 0, stop, 0, steps, -1, 0, 0, 0, common)
     return unit
 
@@ -187,7 +185,7 @@ def tile_at(tiling, stream_columns, position, CONFIG: tl.constexpr):
         tile = look_up(table, ORDINARY_BEFORE, group) // stream_columns + ahead // steps
         origin = position - ahead % steps
     else:
-        tile = position // tiling.steps
+        tile, _ = quotient_and_rest(position, tiling.steps, tiling.reciprocals.steps, 64)
         origin = tile * tiling.steps
     return tile.to(tl.int32), origin
 

@@ -12,11 +12,13 @@ from tilewright.kernels.arguments import (
     Matrix,
     Operand,
     Partials,
+    Reciprocals,
     ReduceConfig,
     Schedule,
     Scheduler,
     Tiling,
 )
+from tilewright.kernels.division import reciprocal_of
 from tilewright.kernels.partials import LINE, reduce_splits
 from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tiles import COMMON_A, COMMON_B
@@ -72,6 +74,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
         tiles = problem.batch * tiling.rows * tiling.cols
         nothing = scratch.reserve(1, sums)
         only_shared = Schedule(0, tiles, 0, 0, 0, 1, 0, 0, Integer(0, 64))
+        tiling = with_reciprocals(tiling, only_shared)
         return [_reduce_launch(operands, tile, tiling, only_shared, nothing, tiles, device, sms)]
 
     operands, copies = _with_readable_operands(operands, plan, scratch)
@@ -93,6 +96,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     else:
         work = divide_problem(problem, *choices)
         schedule = schedule_of(work)._replace(dynamic=int(dynamic))
+        tiling = with_reciprocals(tiling, schedule)
         ctas, splits, slot_count, shared, grid = work.ctas, work.splits > 0, work.slots, work.shared, work.grid
 
     scheduler = Scheduler(tickets, grid.m, grid.n) if grid else Scheduler(tickets, None, None)
@@ -173,6 +177,24 @@ def schedule_of(work: Work) -> Schedule:
     resumes = sharers > 0 and not work.adds_partials
     length = Integer(work.shared * work.steps, 64)
     return Schedule(work.whole, work.shared, 0, work.splits, sharers, work.stream_columns, int(resumes), 0, length)
+
+
+def with_reciprocals(tiling: Tiling, schedule: Schedule) -> Tiling:
+    """A dense product's tiling, with the reciprocals that spare its CTAs their divisions."""
+    divisors = Reciprocals(
+        matrix_tiles=tiling.rows * tiling.cols,
+        band_tiles=tiling.band * tiling.cols,
+        last_band=tiling.rows % tiling.band,
+        band=tiling.band,
+        inner_batches=tiling.inner_batches,
+        steps=tiling.steps,
+        shared=schedule.shared,
+        splits=schedule.splits,
+        sharers=schedule.sharers,
+        stream_columns=schedule.stream_columns,
+        length=schedule.length.value,
+    )
+    return tiling._replace(reciprocals=Reciprocals._make(Integer(reciprocal_of(each), 64) for each in divisors))
 
 
 def _epilogue(operands: Operands) -> EpilogueInputs:

@@ -23,7 +23,7 @@ _TMA_LOAD = re.compile(
     r"(?P<target>\[[^\]]*\]),\s*(?P<box>\[[^\]]*\]),\s*(?P<barrier>\[[^\]]*\]);"
 )
 _ARRIVAL = re.compile(_PREDICATE + r"mbarrier\.arrive\.shared::cta\.b64\s+_,\s*\[(?P<barrier>[^\]]*)\];")
-_INITIALISATION = re.compile(r"(?P<start>mbarrier\.init\.\S+\s+\[[^\]]*\]),\s*\d+;")
+_INITIALISATION = re.compile(r"@(?P<elected>%\w+)\s+(?P<start>mbarrier\.init\.\S+\s+\[[^\]]*\]),\s*\d+;")
 _THREAD_BARRIER = re.compile(r"\bbar(?:rier)?\.sync\s[^;]*;")
 _WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<width>\d+)(?P<kind>k\S+)\s+\{(?P<sums>[^}]*)\}([^;]*;)")
 _WGMMA_WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned \d+;")
@@ -80,8 +80,13 @@ def _arrive_at(code: str, rank: str, ranks: str) -> str:
 
 
 def _initialise(code: str, arrivals: str) -> str:
-    """Give mbarriers a count that is known only at run time. One thread writes all, so thread barriers are dropped."""
-    return _THREAD_BARRIER.sub("", _replaced(_INITIALISATION, rf"\g<start>, {arrivals};", code))
+    """Give mbarriers a count that is known only at run time. One thread writes all, so thread barriers are dropped.
+
+    It writes them behind one branch. With a predicate on each, ptxas encodes the count again for every one.
+    """
+    rest, found = _THREAD_BARRIER.sub("", _replaced(_INITIALISATION, "", code)), [*_INITIALISATION.finditer(code)]
+    writes = "".join(f"\n\t{each['start']}, {arrivals};" for each in found)
+    return f"{rest}{{\n\t@!{found[0]['elected']} bra initialised;{writes}\n\tinitialised:\n\t}}"
 
 
 def _merge(code: str) -> str:

@@ -61,6 +61,12 @@ def cdiv(value, divisor):
     return (value + (divisor - 1)) // divisor
 
 
+def umulhi(left, right):
+    left, right = unify(left, right)
+    product = np.asarray(left.data, object) * np.asarray(right.data, object) >> left.dtype.primitive_bitwidth
+    return make(product.astype(np.int64) if np.ndim(product) else product, left.dtype)
+
+
 def absolute(value):
     return make(abs(value.data), value.dtype)
 

@@ -267,7 +267,7 @@ def run_loader(a, bs, scales, gather, tiling, given_schedule, scheduler, units, 
     if CONFIG.grouped or scheduler.tickets is not None:
         pdl_wait(LAUNCH_DEPENDENTS=False)
     schedule = read_schedule(given_schedule, CONFIG)
-    turn = first_turn(schedule, cta, ctas, 1)
+    turn = first_turn(schedule, tiling, cta, ctas, 1)
     unit_state = initial_state()
     state = initial_state()
     starting = gl.to_tensor(True)
@@ -275,10 +275,10 @@ def run_loader(a, bs, scales, gather, tiling, given_schedule, scheduler, units, 
     in_pair = CONFIG.can_cluster and CONFIG.grouped and cluster_size() > 1
     while going:
         unit, turn = draw(schedule, tiling, scheduler, turn, cta, ctas, CONFIG, in_pair)
+        if CONFIG.warms_up and starting:  # first, as nobody can use the unit until these bytes have come
+            warm_up(a, bs, operands, tiling, unit, CONFIG)
         unit_state = send_unit(units, unit_state, unit)
         if starting:  # only now, so that drawing a dense problem's first unit overlaps the previous kernel
-            if CONFIG.warms_up:
-                warm_up(a, bs, operands, tiling, unit, CONFIG)
             if CONFIG.can_cluster:
                 await_cluster_barriers()
             pdl_wait(LAUNCH_DEPENDENTS=not CONFIG.warms_up)  # otherwise `load_steps` does
