@@ -361,6 +361,7 @@ def test_rankings_say_their_method_and_give_the_rate_of_the_call_alone(command, 
     assert (first["us"], first["speedup"], first["tflops"]) == (50, 2, pytest.approx(2 * 1100 * 4096**2 / 40e6, 1e-4))
     assert (found["method"], found["lead_in_us"]) == (row["method"], float(row["lead_in_us"]))
     assert (found["method"], found["lead_in_us"]) == ("after a torch kernel", 10) and "kernel of 10.0 us" in printed
+    assert Workload(MID).explain(H100).measured_us == 40
 
 
 def test_the_worker_passes_on_the_lead_in_that_its_race_measured():

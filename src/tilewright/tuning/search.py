@@ -111,7 +111,7 @@ def _steps(worker: TuningWorker, workload: Workload, effort: Effort, top: int, p
         finals = finals._replace(baseline_time=finals.times[torch_plan])  # they are the same kernel
     if request.backend not in ("auto", "torch") and torch_plan in finals.times:
         notes.append(f"torch is ranked too, but a call with backend={request.backend!r} takes the best of ours")
-    ranked = [replace(plan, source="tuned", measured_us=time.us) for plan, time in _by_time(finals.times)]
+    ranked = [replace(plan, source="tuned", measured_us=time.alone_us) for plan, time in _by_time(finals.times)]
     return Found(problem, request, ranked, untuned, finals, races.failures, len(races.tried), tuple(notes))
 
 
