@@ -28,7 +28,7 @@ from tilewright.commands.soak.operands import (
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
 from tilewright.measure.workload import naming
-from tilewright.planning import planner
+from tilewright.planning import hopper, planner
 from tilewright.planning.tiles import KernelConfig, unaligned_operands
 from tilewright.spec.plan import SHARINGS, Grid, Plan, Scheduling, Tile, shared_by
 from tilewright.spec.problem import FP8_DTYPES, SCALE_BLOCK, Device
@@ -36,6 +36,7 @@ from tilewright.spec.schedule_table import SCHEDULES, definition_of, schedule_na
 
 _FORMS = DENSE_FORMS * 2 + GROUPED_FORMS + ("rows",)
 _DIFFERENTIATED_FORMS = ("linear", "batched", "rows")
+_PING_PONG_SHARE = 0.2
 _PINNED_KINDS, _PLANNED_KINDS = 60, 4
 _PLANNED_VARIATIONS = 2
 _TYPICAL_TILE = Tile(128, 128, 64)
@@ -247,7 +248,7 @@ def draw_product_kinds(draw: Draw, site: Site) -> list[ProductKind]:
 
 
 def _pinned(kind: ProductKind, draw: Draw, site: Site) -> ProductKind:
-    """Pin a kind to any one of the kernels that the planner may choose for it."""
+    """Pin a kind to any kernel that the planner may choose for it, or to one of the tuner's that play ping-pong."""
     if kind.backend == "torch":
         return kind
     sizes = kind.draw_sizes(draw, site, site.card.sms)
@@ -257,6 +258,8 @@ def _pinned(kind: ProductKind, draw: Draw, site: Site) -> ProductKind:
     assert problem
     # A copy that is merely faster is made for some pitches only.
     menu = planner.menu(kind.backend, problem, site.card, batch_invariant=False)
+    if kind.backend == "hopper" and draw.maybe(_PING_PONG_SHARE):
+        menu = tuple(each for each in hopper.wider_configs(problem, site.card) if each.ping_pong) or menu
     kernel = draw.choice([each for each in menu if unaligned_operands(problem) or not each.repack])
     schedules = draw.deal(_schedule_sets(kind.operands.is_grouped))
     if kernel.whole_tiles_only:
@@ -276,5 +279,4 @@ def _schedule_sets(is_grouped: bool) -> tuple[tuple[str, ...], ...]:
 
 
 def _plan_of(kernel: KernelConfig) -> Plan:
-    choices = {name: getattr(kernel, name) for name in ("stages", "warps", "swapped", "repack", "compiler_options")}
-    return Plan(kernel.backend, kernel.tile, "data_parallel", 1, **choices)
+    return Plan(**kernel.choices, schedule="data_parallel", ctas=1)
