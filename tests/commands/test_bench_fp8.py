@@ -96,7 +96,12 @@ def test_torch_accepts_every_product_as_it_is(monkeypatch):
         assert fp8.against_scaled_mm(case, "hopper")[0](operands).shape == operands.out.shape
         if case.shape["scale_a"] == "1x128":  # only the GPU's own code checks these
             m, blocks = operands.scale_a.shape
-            assert (operands.scale_a.stride(), operands.scale_b.stride(), blocks % 4) == ((1, m), (1, blocks), 0)
+            assert operands.scale_a.is_contiguous()
+            assert (operands.scale_a_for_torch.stride(), operands.scale_b.stride(), blocks % 4) == (
+                (1, m),
+                (1, blocks),
+                0,
+            )
 
 
 def test_block_products_of_every_family_are_raced_and_masked_rows_stay_unwritten(card, monkeypatch, tmp_path):

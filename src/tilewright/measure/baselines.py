@@ -136,7 +136,8 @@ def _grouped(workload: Workload, tensors: StandIns) -> Tensor:
 
 def _scaled_mm(workload: Workload, tensors: StandIns) -> Tensor:
     a, b, _, _, out = tensors[:5]
-    scale_a, scale_b = tensors.scale_a, tensors.scale_b
+    scale_a = tensors.scale_a if tensors.scale_a_for_torch is None else tensors.scale_a_for_torch
+    scale_b = tensors.scale_b
     if scale_a is None or scale_b is None:
         scale_a = scale_b = _one(a.device)
     target = out if out.is_contiguous() and not _eager_epilogue(workload) else None

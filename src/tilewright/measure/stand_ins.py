@@ -37,6 +37,8 @@ class StandIns(NamedTuple):
     weight_indices: Tensor | None = None
     scale_a: Tensor | None = None
     scale_b: Tensor | None = None
+    scale_a_for_torch: Tensor | None = None
+    """A copy of scales of 1×128 that runs along M, as torch demands. Ours lie as `tw.quantize` gives them."""
 
 
 class TensorSpec(NamedTuple):

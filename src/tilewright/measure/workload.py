@@ -145,7 +145,7 @@ class Workload:
             specs["weight_indices"] = TensorSpec((shape.groups,), torch.int32)
         if shape.scale_a and shape.scale_b:
             restarts = (shape.groups or 1) - 1 if shape.pass_name == "wgrad" else 0
-            specs["scale_a"] = scale_spec(a, shape.scale_a, restarts)
+            specs["scale_a"] = scale_spec(a, shape.scale_a, restarts)._replace(order="row")
             specs["scale_b"] = scale_spec(b.mT, shape.scale_b, restarts).mT
         return specs
 
@@ -183,6 +183,10 @@ class Workload:
                 tensors.bounds.copy_(torch.tensor(self.bounds))
             if tensors.weight_indices is not None:
                 tensors.weight_indices.copy_(torch.tensor(weight_indices(self.shape)))
+        if tensors.scale_a is not None and self.shape.scale_a == "1x128":
+            tensors = tensors._replace(
+                scale_a_for_torch=tensors.scale_a.mT.clone(memory_format=torch.contiguous_format).mT
+            )
         return self._in_lists(tensors) if self.listed else tensors
 
     def by_group(self, tensors: StandIns) -> list[StandIns]:
@@ -215,7 +219,7 @@ class Workload:
             return tensors
         depths = self.sizes if self.shape.pass_name == "wgrad" else None
         a, b = dequantized_in_groups(tensors.a, tensors.b, self._scales(tensors), depths)
-        return tensors._replace(a=a, b=b, scale_a=None, scale_b=None)
+        return tensors._replace(a=a, b=b, scale_a=None, scale_b=None, scale_a_for_torch=None)
 
     def request_on(self, device: Device) -> Request:
         """The shape's options, settled for a card. Raises ValueError, as the call would, if they conflict."""
