@@ -46,6 +46,17 @@ THIN = [
     (1, 4096, 11_007, 1),
     (21, 21, 21, 8192),
     (9, 30, 13, 4096),
+    (1_000_000, 64, 8, 1),
+    (1_000_000, 63, 8, 1),
+    (4096, 4096, 1, 1),
+    (1_000_000, 3, 63, 1),
+    (1_000_000, 3, 64, 1),
+    (1_000_000, 8, 256, 1),
+    (32, 3, 768, 1),
+    (3, 3, 1_000_001, 1),
+    (8, 8, 1_000_000, 1),
+    (3, 64, 1_000_001, 1),
+    *((side, side, side, 8192) for side in (8, 16, 32)),
 ]
 EPILOGUES: dict[str, dict[str, Any]] = {
     "": {},
@@ -96,7 +107,9 @@ def cases(seed: int) -> Iterator[Workload]:
         yield from (case(max(m, 2), n, k, dtype="e4m3", epilogue="bias", scaling=scaling) for m, n, k in sizes(9))
     for odd in (False, True):
         yield from (case(*size, dtype="tf32") for size in sizes(6, odd))
-    yield from (case(*size) for size in THIN)
+    for epilogue in ("", "bias", "bias+gelu"):
+        yield from (case(*size, epilogue=epilogue) for size in THIN)
+    yield from (case(*size, dtype="tf32") for size in THIN)
 
 
 def arguments(workload: Workload, tensors: StandIns) -> dict[str, Any]:

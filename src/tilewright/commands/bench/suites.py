@@ -153,10 +153,12 @@ _THIN_SHAPES = {
     "outer": ((4096, 4096, 1), (5001, 3001, 1)),
     "few columns": ((2**20, 1, 256), (2**20, 3, 64), (1_000_003, 5, 127), (2**20, 8, 256)),
     "few terms": ((2**20, 128, 1), (2**20, 32, 3), (1_000_003, 65, 7), (2**20, 64, 8)),
+    "long sums": ((3, 3, 1_000_003), (8, 8, 2**20)),
 }
 _TINY_MATRICES = ((3, 50_000), (8, 32768), (13, 16384), (16, 16384), (23, 8192), (31, 4096), (32, 4096))
 THIN = (
     *(FamilyCase(*shape, kind=kind) for kind, shapes in _THIN_SHAPES.items() for shape in shapes),
+    *(FamilyCase(*shapes[-2], bias=True, kind=f"{kind}, with a bias") for kind, shapes in _THIN_SHAPES.items()),
     *(FamilyCase(side, side, side, batch=batch, kind="tiny matrices") for side, batch in _TINY_MATRICES),
 )
 
