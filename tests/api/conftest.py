@@ -41,6 +41,6 @@ def torch_products(watch, monkeypatch):
     """Products that torch runs, unwatched, need neither interpreting nor compiling."""
     monkeypatch.setattr(programs, "program_for", lambda *arguments: None)
     monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments: False)
-    monkeypatch.setattr(eager, "_run_as_linear", record_function(EXEMPT)(eager._run_as_linear))
+    monkeypatch.setattr(eager, "_has_library", lambda place: False)
     for module in (torch_backend, torch_grouped):
         monkeypatch.setattr(module, "run", record_function(EXEMPT)(module.run))

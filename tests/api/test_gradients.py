@@ -156,10 +156,12 @@ def test_the_result_may_be_changed_in_place():
 @pytest.fixture
 def products(monkeypatch):
     """The operands and options of every product that runs."""
-    calls, prepare = [], eager.prepare
+    calls, seen, prepare = [], [], eager.prepare
 
     def record(call):
-        calls.append((call.a.values, call.b.values, call.request))
+        if not any(call is each for each in seen):  # a call that may be repeated is looked up twice
+            seen.append(call)
+            calls.append((call.a.values, call.b.values, call.request))
         return prepare(call)
 
     monkeypatch.setattr(eager, "prepare", record)

@@ -56,13 +56,13 @@ def test_tritons_launcher_gives_the_same_bits(gpu_target, monkeypatch):
     cache.forget()
     expected = gpu_target.check(a, b, **options)
     (prepared,) = cache.own.entries.values()
-    assert all(isinstance(launch, cuda_launcher.CudaLaunch) for launch in prepared.runner.args[0]._launches)
+    assert all(isinstance(launch, cuda_launcher.CudaLaunch) for launch in prepared.program._launches)
 
     monkeypatch.setattr(cuda_launcher, "_declared_sizes", lambda compiled: None)
     cache.forget()
     assert torch.equal(gpu_target.matmul(a, b, **options), expected)
     (prepared,) = cache.own.entries.values()
-    assert not any(isinstance(launch, cuda_launcher.CudaLaunch) for launch in prepared.runner.args[0]._launches)
+    assert not any(isinstance(launch, cuda_launcher.CudaLaunch) for launch in prepared.program._launches)
     cache.forget()
 
 

@@ -31,24 +31,26 @@ from tilewright.spec.plan import Plan
 from tilewright.spec.problem import Device
 from tilewright.spec.scaling import arranged
 
-Runner = Callable[[Call, int], Any]
+Runner = Callable[["Prepared", Call, int], Any]
 """Runs a call of one key, given its rows if the key leaves them open."""
 
 
 class Prepared:
-    """What the cache holds for a key. The runner is made by the first call that runs, as that may compile."""
+    """What the cache holds for a key. All but `checked` is set by the first call that runs, as that may compile."""
 
-    __slots__ = ("checked", "recorded", "runner")
+    __slots__ = ("checked", "length", "on_library", "program", "recorded", "runner")
 
     def __init__(self, checked: Checked) -> None:
         self.checked = checked
-        self.runner: Runner = self._make_runner
+        self.runner: Runner = _start_dense if checked.groups is None else _run_grouped
+        self.program: Any = None
+        """Set if our kernels run these calls, and need no more than the tensors' addresses."""
+        self.length = 0
+        """What the program takes for rows, if the key does not leave them open."""
+        self.on_library: Callable[..., Tensor] | None = None
+        """Set if they are one call of torch's vendor library, on just `a`, `b` and the bias."""
         self.recorded: tuple[Any, Any] = (None, None)
         """What autograd last kept of such a call, and what else than the key that depended on."""
-
-    def _make_runner(self, call: Call, rows: int) -> Any:
-        self.runner = _dense_runner(call, self.checked, rows) if call.grouping is None else _GroupedRunner(self.checked)
-        return self.runner(call, rows)
 
 
 def run(call: Call) -> Any:
@@ -57,7 +59,7 @@ def run(call: Call) -> Any:
     if call.out is not None or call.preact_out is not None:
         check_outputs(call)
         increment_version([*members(call.out), *members(call.preact_out)])
-    return prepared.runner(call, rows)
+    return prepared.runner(prepared, call, rows)
 
 
 def prepare(call: Call) -> tuple[Prepared, int]:
@@ -164,20 +166,25 @@ def with_rows(shape: tuple[int, ...], a: Tensor, rows: int) -> tuple[int, ...]:
     return (rows, shape[-1]) if a.dim() == 2 else (*a.shape[:-1], shape[-1])
 
 
-def _dense_runner(call: Call, checked: Checked, rows: int) -> Runner:
-    place = call.a.values.device
+def _start_dense(prepared: Prepared, call: Call, rows: int) -> Tensor:
+    place, checked = call.a.values.device, prepared.checked
     checked = checked._replace(shape=with_rows(checked.shape, call.a.values, rows))
     card, request = requests.settle_on(place, checked.request)
     operands = dense_operands(call, checked, card, rows > 0)
-    program = programs.prepare(operands, card, request, place)
-    if program is not None:
-        return functools.partial(_run_on_kernels, program, checked, operands.problem.m)
+    prepared.program, prepared.length = programs.prepare(operands, card, request, place), operands.problem.m
+    if prepared.program is not None:
+        prepared.runner = _run_on_kernels
+        return _run_on_kernels(prepared, call, rows)
     fits_library = _has_library(place) and evidence.fits_library(operands.problem, card)
-    bias, _, _, alpha, _, _ = call.epilogue
-    is_plain = operands.problem.eight_bit is None and alpha == 1 and (bias is None or bias.is_contiguous())
-    if fits_library and is_plain and rows and call.b.transposed:
-        return functools.partial(_run_as_linear, checked)
-    return functools.partial(_run_on_torch, fits_library, checked)
+    prepared.runner = functools.partial(_run_on_torch, fits_library)
+    _, b, bias, c, out, _ = call.matrices
+    is_plain = operands.problem.eight_bit is None and call.epilogue.alpha == 1 and c is out is None
+    if fits_library and is_plain and b.dim() == 2 and (rows or call.a.values.dim() == 2):
+        if call.b.transposed and (bias is None or bias.is_contiguous()):
+            prepared.on_library = F.linear if bias is None else _linear_with_bias
+        elif bias is None:
+            prepared.on_library = _matmul
+    return prepared.runner(prepared, call, rows)
 
 
 def _has_library(place: torch.device) -> bool:
@@ -185,59 +192,56 @@ def _has_library(place: torch.device) -> bool:
     return place.type == "cuda"
 
 
-def _run_on_kernels(program: Callable[..., None], checked: Checked, fixed_rows: int, call: Call, rows: int) -> Tensor:
+def _linear_with_bias(a: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    result = F.linear(a, weight, bias)
+    # A batch's result is a view, which autograd would not let its owner write to.
+    return result.detach() if a.dim() > 2 else result
+
+
+def _matmul(a: Tensor, b: Tensor, bias: None) -> Tensor:
+    return torch.matmul(a, b)
+
+
+def _run_on_kernels(prepared: Prepared, call: Call, rows: int) -> Tensor:
     (a, scale_a, _), (b, scale_b, _), (bias, _, c, alpha, beta, _), _, _, out, preact_out, _, _ = call
     if out is None:
-        shape, dtype = with_rows(checked.shape, a, rows), checked.dtype
+        shape, dtype = with_rows(prepared.checked.shape, a, rows), prepared.checked.dtype
         out = a.new_empty(*shape) if shape and dtype is a.dtype else a.new_empty(shape, dtype=dtype)
-    program((a, b, bias, c, out, preact_out, scale_a, scale_b), rows or fixed_rows, (alpha, beta))
+    prepared.program((a, b, bias, c, out, preact_out, scale_a, scale_b), rows or prepared.length, (alpha, beta))
     return out
 
 
-def _run_as_linear(checked: Checked, call: Call, rows: int) -> Tensor:
-    """A plain layer that torch runs, in a fraction of the host's time for `_run_on_torch`."""
-    a, bias = call.a.values, call.epilogue.bias
-    # With a bias, a batch's result would be a view, which autograd does not let its owner write to.
-    if recording.active is not None or _is_any_autocast_enabled() or (bias is not None and a.dim() > 2):
-        return _run_on_torch(True, checked, call, rows)
-    return F.linear(a, call.b.values, bias)
-
-
-def _run_on_torch(fits_library: bool, checked: Checked, call: Call, rows: int) -> Tensor:
+def _run_on_torch(fits_library: bool, prepared: Prepared, call: Call, rows: int) -> Tensor:
     recording.count_torch_product()
     (a, _, _), (b, _, transposed), (bias, _, c, alpha, beta, _), _, _, out, preact_out, _, _ = call
+    if prepared.on_library is not None and not _is_any_autocast_enabled():
+        return prepared.on_library(a, b, bias)
+    checked = prepared.checked
     b, shape = b.mT if transposed else b, with_rows(checked.shape, a, rows)
     tensors, scales = (a, b, bias, None if beta == 0 else c, out, preact_out), call.scales
     how = (checked.activation, checked.request.batch_invariant, shape, checked.dtype)
     return torch_backend.run(*tensors, alpha, beta, *how, arranged(scales, a.dim(), b.dim()), fits_library)
 
 
-class _GroupedRunner:
+def _run_grouped(prepared: Prepared, call: Call, rows: int) -> Any:
     """Once it has found that all of a call lies on the device, it only hands the tensors to the program."""
-
-    def __init__(self, checked: Checked) -> None:
-        self._checked = checked
-        self._program: Any = None
-        self._length = 0
-
-    def __call__(self, call: Call, rows: int) -> Any:
-        (a, scale_a, _), (b, scale_b, _), (bias, _, c, alpha, beta, _), _, grouping, out, preact_out, _, _ = call
-        checked, groups = self._checked, self._checked.groups
-        assert grouping is not None and groups is not None
-        values = group_bounds.values_to_check(grouping.bounds)
-        if out is None:
-            like, shape, dtype = first(a), checked.shape, checked.dtype
-            out = like.new_empty(*shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
-        if self._program is None or values is not None:
-            product = _grouped_product(call, checked, out, values)
-            self._program, self._length = grouped_programs.run(product, alpha, beta, checked.request)
-            return out
-        # The views that `_grouped_product` takes all begin where their tensors do.
-        operands = (b, a, bias, c, out, preact_out, scale_b, scale_a)
-        if groups.layout != "columns":
-            operands = (a, b, bias, c, out, preact_out, scale_a, scale_b)
-        self._program((*operands, grouping.bounds, grouping.weight_indices), self._length, (alpha, beta))
+    (a, scale_a, _), (b, scale_b, _), (bias, _, c, alpha, beta, _), _, grouping, out, preact_out, _, _ = call
+    checked, groups = prepared.checked, prepared.checked.groups
+    assert grouping is not None and groups is not None
+    values = group_bounds.values_to_check(grouping.bounds)
+    if out is None:
+        like, shape, dtype = first(a), checked.shape, checked.dtype
+        out = like.new_empty(*shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
+    if prepared.program is None or values is not None:
+        product = _grouped_product(call, checked, out, values)
+        prepared.program, prepared.length = grouped_programs.run(product, alpha, beta, checked.request)
         return out
+    # The views that `_grouped_product` takes all begin where their tensors do.
+    operands = (b, a, bias, c, out, preact_out, scale_b, scale_a)
+    if groups.layout != "columns":
+        operands = (a, b, bias, c, out, preact_out, scale_a, scale_b)
+    prepared.program((*operands, grouping.bounds, grouping.weight_indices), prepared.length, (alpha, beta))
+    return out
 
 
 def _grouped_product(call: Call, checked: Checked, out: Any, bounds: Sequence[int] | None) -> Any:

@@ -6,6 +6,7 @@ imports it.
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -14,6 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from tilewright.lowering.grouped_call import clamped_sizes
+from tilewright.ops.call_check import check
+from tilewright.spec.call import Call
 
 _COUNTER = "torch.utils.flop_counter"
 _waiting: dict[str, Callable[..., Any]] = {}
@@ -33,6 +38,24 @@ def holds_values(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def multiply_adds_of(call: Call) -> Any:
+    """A dense or grouped product's count. Rows in no group cost nothing. Sizes on the GPU are read, which syncs."""
+    checked = check(call)
+    groups, grouping = checked.groups, call.grouping
+    if groups is None or grouping is None:
+        return math.prod(checked.preact_shape) * call.a.values.shape[-1]
+    (m, k), n, (bounds, cumulative, indices, layout, _) = groups.a[-2:], groups.b[-1], grouping
+    if groups.pieces is not None:
+        bounds, cumulative = groups.pieces, False
+    slabs = groups.a[0] if layout == "slabs" else 1
+    if any(isinstance(each, Tensor) and not holds_values(each) for each in (bounds, indices)):
+        used = groups.extent * slabs
+    else:
+        sizes = [m] * slabs if bounds is None else clamped_sizes(bounds, cumulative, groups.extent, layout == "slabs")
+        used = sum(size for at, size in enumerate(sizes) if indices is None or 0 <= indices[at] < groups.weights)
+    return used * (m * n if layout == "depth" else m * k if layout == "columns" else k * n)
 
 
 def _hand_over(counter: ModuleType) -> None:

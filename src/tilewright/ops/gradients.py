@@ -5,16 +5,19 @@ The epilogue's gradient comes first, and is the same for all. Then each kind of 
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tilewright.ops import repeats
 from tilewright.ops.auxiliary import Passes, passes_for_backward
 from tilewright.ops.group_gradients import sort_by_weight
 from tilewright.ops.group_layouts import listed_pieces, split, whole_shape
+from tilewright.ops.repeats import Multiply
 from tilewright.runtime.budgets import least
 from tilewright.spec.call import (
     Call,
@@ -31,9 +34,6 @@ from tilewright.spec.call import (
     unflatten,
 )
 from tilewright.spec.plan import Grid, Plan, Request
-
-Multiply = Callable[[Call], Tensor]
-"""Runs a product so that autograd records it."""
 
 _TRANSPOSED: dict[Any, GroupLayout] = {"rows": "columns", "columns": "rows", "depth": "depth", "slabs": "slabs"}
 _ALIGNED_WIDTH = 8
@@ -69,6 +69,8 @@ class ForwardCall(NamedTuple):
     grouping: Grouping | None
     pieces: Sequence[int] | None = None
     weights: int = 0
+    is_small: bool = False
+    """Its products take less time than asking autograd which of them are wanted."""
 
 
 def describe(call: Call, needed: Sequence[bool], request: Request) -> ForwardCall:
@@ -93,14 +95,17 @@ def describe(call: Call, needed: Sequence[bool], request: Request) -> ForwardCal
     return ForwardCall(*described, on_host, listed[0][1] if listed else None, weights)
 
 
-def tensors_to_save(call: Call, forward: ForwardCall, preact: Tensor | None) -> Sequence[Any]:
-    """`a`, `b`, `bias`, the pre-activation, the bounds and the indices; or None for each that is not needed."""
-    a, b, bounds, indices = call.a.values, call.b.values, None, None
-    if call.grouping is not None and forward.grouping is not None:
-        bounds = call.grouping.bounds if forward.grouping.bounds is None else None
-        indices = call.grouping.weight_indices if forward.grouping.weight_indices is None else None
+def tensors_to_save(
+    forward: ForwardCall, a: Any, b: Any, bias: Any, preact: Tensor | None, bounds: Any = None, indices: Any = None
+) -> Sequence[Any]:
+    """The same six, or None for each that the backward pass does not need, or that `forward` holds."""
+    if (on_host := forward.grouping) is not None:
+        bounds, indices = (
+            bounds if on_host.bounds is None else None,
+            indices if on_host.weight_indices is None else None,
+        )
     if forward.epilogue.activation is not None:
-        return a, b, call.epilogue.bias, preact, bounds, indices
+        return a, b, bias, preact, bounds, indices
     return forward.metas[1] and a, forward.metas[0] and b, None, None, bounds, indices
 
 
@@ -117,28 +122,51 @@ def backward(
         on_host, cumulative, host_indices, layout, _ = grouping
         bounds, indices = on_host if bounds is None else bounds, host_indices if indices is None else indices
         grouping = pack(Grouping, (bounds, cumulative, indices, layout, True))
-    passes = passes_for_backward(grad, request)
-    grad_c = None if of_c is None else addend_gradient(passes, grad, beta, of_c)
+    grad_c = of_c and addend_gradient(passes_for_backward(grad, request), grad, beta, of_c)
 
     if activation is not None and (of_a or of_b or of_bias):
         # The saved pre-activation has no history, so a second derivative needs it computed again.
         if preact is None or torch.is_grad_enabled():
             linear = Epilogue(bias, None, None, alpha, 1.0, preact_dtype(first(a).dtype, grad.dtype))
             preact = multiply(Call(Operand(a), Operand(b, None, forward.transposed), linear, request, grouping))
+        passes = passes_for_backward(grad, request)
         if grouping is not None and grouping.layout == "columns":
             grad = passes.preact_gradient(grad.mT, preact.mT, activation).mT
         else:
             grad = passes.preact_gradient(grad, preact, activation)
 
-    if grouping is None:
-        products = pack(DenseProducts, (multiply, passes, alpha, request))
-        grads = (*products.of(a, b, forward.transposed, grad, of_a, of_b), of_bias and sum_to(passes, grad, of_bias))
+    repeat = repeats.NEVER
+    if alpha == 1 and indices is None and not torch.is_grad_enabled():
+        options = (request, forward.transposed, of_a, of_b, grouping and (cumulative, layout, of_bias))
+        repeat = repeats.find(options, grad, a, b, bounds)
+    if repeat.run is not None:
+        grads = repeat.run(grad, a, b, bounds)
     else:
-        grouped = pack(_GroupedProducts, (multiply, passes, alpha, request, grouping, forward.weights))
-        grads = grouped.of(a, b, grad, of_a, of_b, of_bias)
+        products = functools.partial(_products, forward, grouping, a, b, grad, of_a, of_b, of_bias)
+        grads = repeats.learn_gradients(repeat, (grad, a, b, bounds), products, multiply)
+    if grouping is None:
+        grads = (*grads, of_bias and sum_to(passes_for_backward(grad, request), grad, of_bias))
     if forward.has_lists:
         return _by_member(forward, unflatten(needed, forward.codes), (*grads, grad_c))
     return list(itertools.compress((*grads, grad_c), forward.codes))
+
+
+def _products(
+    forward: ForwardCall,
+    grouping: Grouping | None,
+    a: Any,
+    b: Any,
+    grad: Tensor,
+    of_a: TensorMeta | None,
+    of_b: TensorMeta | None,
+    of_bias: TensorMeta | None,
+    multiply: Multiply,
+) -> repeats.Gradients:
+    """The gradients of `a` and `b`; and under groups that of the bias, which takes a product too."""
+    how = (multiply, passes_for_backward(grad, forward.request), forward.epilogue.alpha, forward.request)
+    if grouping is None:
+        return DenseProducts(*how).of(a, b, forward.transposed, grad, of_a, of_b)
+    return _GroupedProducts(*how, grouping, forward.weights).of(a, b, grad, of_a, of_b, of_bias)
 
 
 def preact_dtype(operands: torch.dtype, result: torch.dtype) -> torch.dtype:

@@ -6,8 +6,8 @@ without `preact_dtype` and is never differentiable. `matmul_out` writes into its
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.lowering.grouped_call import clamped_sizes
-from tilewright.ops import eager, eight_bit, flops, gradients, requests
+from tilewright.ops import eager, eight_bit, flops, gradients, repeats, requests
 from tilewright.ops.aliasing import OverlapError, check_outputs
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import AUTOGRAD, NOTHING, is_transformed, watcher_of
@@ -55,6 +54,11 @@ SCHEMA = (
     f"bool transposed, bool fast_accum, float alpha, float beta, ScalarType? out_dtype, {ACTIVATION}, {REQUEST}"
 )
 """A call but for its tensors, which travel as one list with `codes`: a schema has no type for a tensor or a list."""
+_PLAIN_CODES = [flatten((..., ..., bias, *[None] * 7))[1] for bias in (None, ...)]
+"""Those of a call whose only tensors are `a`, `b` and perhaps a bias."""
+_SMALL_ELEMENTS = 2**18
+"""Under `autograd.grad`, asking whether a leaf's gradient is wanted throws an exception in C++. That costs the host
+more than a launch does, and more than a GPU needs for matrices of this size."""
 
 
 def run(call: Call, watched: bool) -> tuple[Any, Checked]:
@@ -196,7 +200,7 @@ def _record(call: Call, preact_dtype: torch.dtype | None, watched: bool) -> tupl
 
 def _record_eagerly(call: Call, prepared: eager.Prepared, rows: int, preact_dtype: torch.dtype | None) -> Any:
     inputs = [member for each in call.matrices[:4] if each is not None for member in members(each)]
-    return _apply_recorded((call, prepared, rows, preact_dtype), *inputs)
+    return _apply_recorded(functools.partial(_compute_and_save, call, prepared, rows, preact_dtype), *inputs)
 
 
 def encode(call: Call) -> tuple[Any, ...]:
@@ -224,15 +228,24 @@ def decode(tensors: Sequence[Any], codes: Sequence[int], *rest: Any) -> Call:
 
 def _compute(call: Call, prepared: eager.Prepared, rows: int, preact_dtype: torch.dtype | None) -> tuple[Tensor, Any]:
     if preact_dtype is None:
-        return prepared.runner(call, rows), None
+        return prepared.runner(prepared, call, rows), None
     a = first(call.a.values)
     preact = a.new_empty(eager.with_rows(prepared.checked.preact_shape, a, rows), dtype=preact_dtype)
     return eager.run(call.with_outputs(None, preact)), preact
 
 
 def _run(inputs: list[Tensor], preact_dtype: torch.dtype | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    repeat = repeats.NEVER
+    if preact_dtype is None and rest[0] in _PLAIN_CODES:
+        a, b, bias = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
+        repeat = repeats.find(rest[1:], a, b, bias)
+        if repeat.run is not None:
+            return repeat.run(a, b, bias), a.new_empty(0)
     call = decode(inputs, *rest)
-    result, preact = _compute(call, *eager.prepare(call), preact_dtype)
+    prepared, rows = eager.prepare(call)
+    result, preact = _compute(call, prepared, rows, preact_dtype)
+    if repeat.is_new:
+        repeat.learn(repeats.product(call, prepared, rows, result))
     return result, result.new_empty(0) if preact is None else preact
 
 
@@ -278,8 +291,8 @@ def _run_batched(info: Any, dims: tuple[Any, ...], rest: tuple[Any, ...], *input
     return _matmul(moved, *rest), (0, None if rest[0] is None else 0)
 
 
-def _save(ctx: Any, call: Call, forward: gradients.ForwardCall, preact: Tensor | None) -> None:
-    ctx.forward_call, ctx.codes, kept = forward, None, gradients.tensors_to_save(call, forward, preact)
+def _save(ctx: Any, forward: gradients.ForwardCall, *tensors: Any) -> None:
+    ctx.forward_call, kept = forward, gradients.tensors_to_save(forward, *tensors)
     ctx.set_materialize_grads(False)
     if forward.has_lists:
         kept, ctx.codes = flatten(kept)
@@ -288,11 +301,17 @@ def _save(ctx: Any, call: Call, forward: gradients.ForwardCall, preact: Tensor |
 
 def _differentiate(ctx: Any, grad: Tensor | None, _preact_grad: Any = None) -> tuple[Tensor | None, ...]:
     """One argument comes before the tensors."""
-    needed, grads = needed_gradients(ctx)[1:], []
-    if grad is not None:
-        saved = ctx.saved_tensors if ctx.codes is None else unflatten(ctx.saved_tensors, ctx.codes)
-        grads = gradients.backward(multiply, ctx.forward_call, saved, needed, grad)
-    return (None, *grads, *[None] * (len(needed) - len(grads)))
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    forward, saved = ctx.forward_call, ctx.saved_tensors
+    if forward.has_lists:
+        saved = unflatten(saved, ctx.codes)
+    # An operand that only an unwanted gradient reads may have been freed, which the watcher would see.
+    needed = forward.needed
+    if not forward.is_small or torch.is_grad_enabled() or watcher_of(saved[:2]) != NOTHING:
+        needed = needed_gradients(ctx)[1 : len(needed) + 1]
+    grads = gradients.backward(multiply, forward, saved, needed, grad)
+    return (None, *grads, *[None] * (len(ctx.needs_input_grad) - 1 - len(grads)))
 
 
 def _setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
@@ -300,29 +319,53 @@ def _setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, 
     call = decode(inputs, *rest)
     ctx.mark_non_differentiable(outputs[1])
     forward = gradients.describe(call, ctx.needs_input_grad[1:], for_backward(call.request, outputs[0]))
-    _save(ctx, call, forward, preact_dtype and outputs[1])
+    _save(ctx, forward, *call.matrices[:3], preact_dtype and outputs[1], *(call.grouping or Grouping()).vectors)
+
+
+def _compute_and_save(
+    call: Call, prepared: eager.Prepared, rows: int, preact_dtype: torch.dtype | None, ctx: Any, *inputs: Tensor
+) -> Any:
+    result, preact = _compute(call, prepared, rows, preact_dtype)
+    needed, groups = ctx.needs_input_grad, call.grouping
+    on_host = groups and [tuple(each) for each in groups.vectors if isinstance(each, (list, tuple))]
+    beyond_key = (needed, inputs[0].shape, call.epilogue[3:5], on_host)
+    known, forward = prepared.recorded
+    if known != beyond_key:
+        recorded = _as_recorded(call, prepared.checked)
+        forward = gradients.describe(recorded, needed[1:], recorded.request)
+        if not forward.has_lists and requests.device_of(result.device).is_gpu:
+            forward = forward._replace(is_small=max(each.numel() for each in (result, *inputs)) <= _SMALL_ELEMENTS)
+        prepared.recorded = beyond_key, forward
+    _save(ctx, forward, *call.matrices[:3], preact, *(groups.vectors if groups else ()))
+    if preact is None:
+        return result
+    ctx.mark_non_differentiable(preact)
+    return result, preact
+
+
+def repeater(call: Call, result: Tensor) -> Callable[..., Tensor] | None:
+    """`repeats.product`, under autograd if that has just recorded the call."""
+    prepared, rows = eager.prepare(call)
+    run = repeats.product(call, prepared, rows, result)
+    if run is None or not result.requires_grad:
+        return run
+    if prepared.checked.activation is not None or min(call.a.values.dim(), call.b.values.dim()) < 2:
+        return None
+    forward = prepared.recorded[1]
+
+    def run_and_save(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, *bounds: Tensor) -> Tensor:
+        _save(ctx, forward, a, b, bias, None, *bounds)
+        return run(a, b, bias, *bounds)
+
+    return functools.partial(_apply_recorded, run_and_save)
 
 
 class _Recorded(torch.autograd.Function):
     """The operator `matmul` and its gradient without the dispatcher's cost, for when only autograd watches."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: tuple[Call, eager.Prepared, int, Any], *inputs: Tensor) -> Any:
-        call, prepared, _, _ = arguments
-        result, preact = _compute(*arguments)
-        needed, groups = ctx.needs_input_grad, call.grouping
-        on_host = groups and [tuple(each) for each in (groups[0], groups[2]) if isinstance(each, (list, tuple))]
-        beyond_key = (needed, inputs[0].shape, call.epilogue[3:5], on_host)
-        known, forward = prepared.recorded
-        if known != beyond_key:
-            recorded = _as_recorded(call, prepared.checked)
-            forward = gradients.describe(recorded, needed[1:], recorded.request)
-            prepared.recorded = beyond_key, forward
-        _save(ctx, call, forward, preact)
-        if preact is None:
-            return result
-        ctx.mark_non_differentiable(preact)
-        return result, preact
+    def forward(ctx: Any, run_and_save: Callable[..., Any], *inputs: Tensor | None) -> Any:
+        return run_and_save(ctx, *inputs)
 
     backward = staticmethod(_differentiate)
 
@@ -331,36 +374,18 @@ class _Recorded(torch.autograd.Function):
 _apply_recorded: Any = super(torch.autograd.Function, _Recorded).apply
 
 
-def _multiply_adds(call: Call) -> Any:
-    """Rows in no group cost nothing. Sizes on the GPU are read, which syncs."""
-    checked = check(call)
-    groups, grouping = checked.groups, call.grouping
-    if groups is None or grouping is None:
-        return math.prod(checked.preact_shape) * call.a.values.shape[-1]
-    (m, k), n, (bounds, cumulative, indices, layout, _) = groups.a[-2:], groups.b[-1], grouping
-    if groups.pieces is not None:
-        bounds, cumulative = groups.pieces, False
-    slabs = groups.a[0] if layout == "slabs" else 1
-    if any(isinstance(each, Tensor) and not flops.holds_values(each) for each in (bounds, indices)):
-        used = groups.extent * slabs
-    else:
-        sizes = [m] * slabs if bounds is None else clamped_sizes(bounds, cumulative, groups.extent, layout == "slabs")
-        used = sum(size for at, size in enumerate(sizes) if indices is None or 0 <= indices[at] < groups.weights)
-    return used * (m * n if layout == "depth" else m * k if layout == "columns" else k * n)
-
-
 _matmul = define(
     f"matmul(Tensor[] inputs, ScalarType? preact_dtype, {SCHEMA}) -> (Tensor, Tensor)",
     _run,
     _run_fake,
     Gradient(_setup_context, _differentiate, _run_batched),
-    multiply_adds=lambda inputs, _, *rest: _multiply_adds(decode(inputs, *rest)),
+    multiply_adds=lambda inputs, _, *rest: flops.multiply_adds_of(decode(inputs, *rest)),
     named=lambda inputs, _, *rest: _named(decode(inputs, *rest)),
 )
 _matmul_out = define(
     f"matmul_out(Tensor[] inputs, Tensor(a!)[] outputs, {SCHEMA}) -> ()",
     _run_out,
     _run_out_fake,
-    multiply_adds=lambda inputs, outputs, *rest: _multiply_adds(decode(inputs + outputs, *rest)),
+    multiply_adds=lambda inputs, outputs, *rest: flops.multiply_adds_of(decode(inputs + outputs, *rest)),
     named=lambda inputs, outputs, *rest: _named(decode(inputs + outputs, *rest)),
 )

@@ -1,4 +1,7 @@
-"""The public products. Each builds one `Call`, and runs it eagerly or through the operators."""
+"""The public products. Each builds one `Call`, and runs it eagerly or through the operators.
+
+A plain call first looks for a repeat of itself. There the types count too, as 1.0 and True equal 1 and may be invalid.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn import ParameterList
 
-from tilewright.ops import eager, operators, requests
+from tilewright.ops import eager, operators, repeats, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import DISPATCHER, watcher_of
@@ -20,12 +24,15 @@ from tilewright.ops.checks import as_factor
 from tilewright.ops.group_bounds import grouping_of
 from tilewright.ops.group_gradients import as_list
 from tilewright.ops.quantized_operands import holds_quantized, refuse_turnable_scale, without_quantized
+from tilewright.ops.repeats import NEVER
 from tilewright.spec.call import Call, Epilogue, Indices, Matrices, Operand, is_listed, pack
 from tilewright.spec.plan import Grid, Plan, Request
 from tilewright.spec.problem import Device, Gated
 from tilewright.spec.quantized import Quantized, check_quantized
 
 GroupedOperand = Matrices | Quantized | Sequence[Quantized]
+_ONE = 1.0
+"""The default factor, which is known by its identity. Any other goes through the checks."""
 _LISTS = (list, tuple, ParameterList)
 
 
@@ -36,8 +43,8 @@ def matmul(
     bias: Tensor | None = None,
     activation: str | Gated | None = None,
     c: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = _ONE,
+    beta: float = _ONE,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     preact_out: Tensor | None = None,
@@ -95,10 +102,16 @@ def matmul(
         >>> matmul(x, w, activation="swiglu").shape
         torch.Size([4, 3])
     """
+    repeat = NEVER
+    if not is_dynamo_compiling() and c is out is preact_out is scale_a is scale_b is None and alpha is beta is _ONE:
+        types = type(sms), type(batch_invariant), type(fast_accum)
+        options = ("matmul", activation, out_dtype, fast_accum, sms, schedule, batch_invariant, backend, types)
+        if (repeat := repeats.find(options, a, b, bias)).run:
+            return repeat.run(a, b, bias)
     epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
     request = pack(Request, (sms, schedule, batch_invariant, backend))
     operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, False))
-    return _run_dense(pack(Call, (*operands, epilogue, request, None, out, preact_out, fast_accum, None)))
+    return _run_dense(pack(Call, (*operands, epilogue, request, None, out, preact_out, fast_accum, None)), repeat)
 
 
 def linear(
@@ -108,8 +121,8 @@ def linear(
     *,
     activation: str | Gated | None = None,
     c: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = _ONE,
+    beta: float = _ONE,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     preact_out: Tensor | None = None,
@@ -127,6 +140,12 @@ def linear(
     errors call `x` and `weight.mT` by the names `a` and `b`. Pass an 8-bit weight as a `Quantized`. A bare `scale_b`
     lies as `weight.mT` does, and is refused if it would also fit `weight`.
     """
+    repeat = NEVER
+    if not is_dynamo_compiling() and c is out is preact_out is scale_a is scale_b is None and alpha is beta is _ONE:
+        types = type(sms), type(batch_invariant), type(fast_accum)
+        options = ("linear", activation, out_dtype, fast_accum, sms, schedule, batch_invariant, backend, types)
+        if (repeat := repeats.find(options, x, weight, bias)).run:
+            return repeat.run(x, weight, bias)
     epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
     request = pack(Request, (sms, schedule, batch_invariant, backend))
     if scale_b is not None:
@@ -137,7 +156,7 @@ def linear(
     else:
         b = pack(Operand, (weight, scale_b, isinstance(weight, Tensor) and weight.dim() > 1))
     a = pack(Operand, (x, scale_a, False))
-    return _run_dense(pack(Call, (a, b, epilogue, request, None, out, preact_out, fast_accum, None)))
+    return _run_dense(pack(Call, (a, b, epilogue, request, None, out, preact_out, fast_accum, None)), repeat)
 
 
 def grouped_matmul(
@@ -151,8 +170,8 @@ def grouped_matmul(
     bias: Matrices | None = None,
     activation: str | Gated | None = None,
     c: Matrices | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = _ONE,
+    beta: float = _ONE,
     out: Matrices | None = None,
     out_dtype: torch.dtype | None = None,
     preact_out: Matrices | None = None,
@@ -212,6 +231,14 @@ def grouped_matmul(
         >>> grouped_matmul(x, experts, sizes=[7, 0, 3], activation="swiglu").shape
         torch.Size([10, 3])
     """
+    repeat = NEVER
+    if not is_dynamo_compiling() and c is out is preact_out is scale_a is scale_b is None and alpha is beta is _ONE:
+        types = type(sms), type(batch_invariant), type(fast_accum)
+        options = (offs is None, activation, out_dtype, fast_accum, sms, schedule, batch_invariant, backend, types)
+        if weight_indices is None and zero_spare is True and (offs is None) != (sizes is None):
+            bounds = sizes if offs is None else offs
+            if (repeat := repeats.find(options, a, b, bias, bounds)).run:
+                return repeat.run(a, b, bias, bounds)
     epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
     request = pack(Request, (sms, schedule, batch_invariant, backend))
     grouping = grouping_of(offs, sizes, weight_indices, zero_spare)
@@ -228,7 +255,11 @@ def grouped_matmul(
     elif has_lists:
         result, checked = eager.run(call), eager.prepare(call)[0].checked
     else:
-        return eager.run(call)
+        result = eager.run(call)
+    if repeat.is_new:
+        repeat.learn(operators.repeater(call, result))
+    if not has_lists:
+        return result
     assert checked.groups is not None
     layout, pieces = checked.groups.layout, checked.groups.pieces
     if out is None and is_listed(call.b.values if layout == "columns" else call.a.values):
@@ -300,12 +331,15 @@ def normalized(call: Call) -> Call:
     return _after_autocast(call, call.request) if call.out is None and _is_any_autocast_enabled() else call
 
 
-def _run_dense(call: Call) -> Tensor:
+def _run_dense(call: Call, repeat: repeats.Repeat) -> Tensor:
     watcher = watcher_of(call.tensors)
     if watcher == DISPATCHER or _is_any_autocast_enabled():  # a `Quantized` is no plain tensor either
         call = normalized(call)
         watcher = watcher_of(call.tensors)
-    return operators.run(call, watcher == DISPATCHER)[0] if watcher else eager.run(call)
+    result = operators.run(call, watcher == DISPATCHER)[0] if watcher else eager.run(call)
+    if repeat.is_new:
+        repeat.learn(operators.repeater(call, result))
+    return result
 
 
 def _with_plain_lists(call: Call) -> Call:

@@ -16,6 +16,8 @@ MOST_ENTRIES = 4096
 class _OwnThread(threading.local):
     def __init__(self) -> None:
         self.entries: dict[Any, Any] = {}
+        self.repeats: dict[Any, Any] = {}
+        """These have a key for each exact shape and are cheap to make again, so they must not push out any plan."""
 
 
 own = _OwnThread()
@@ -25,9 +27,9 @@ def recall(key: Any) -> Any:
     return own.entries.get(key)
 
 
-def remember(key: Any, value: Any) -> Any:
+def remember(key: Any, value: Any, entries: dict[Any, Any] | None = None) -> Any:
     """Returns `value`. In a full cache it takes the place of the oldest entry."""
-    entries = own.entries
+    entries = own.entries if entries is None else entries
     entries[key] = value
     if len(entries) > MOST_ENTRIES:
         del entries[next(iter(entries))]
@@ -36,6 +38,7 @@ def remember(key: Any, value: Any) -> Any:
 
 def forget() -> None:
     own.entries.clear()
+    own.repeats.clear()
 
 
 def layout_of(tensor: Tensor | None) -> tuple[Any, ...] | None:

@@ -1,0 +1,128 @@
+"""The short way through a plain product, or a backward pass, that this thread has run before.
+
+Building a `Call`, its key and its views costs the host more than a launch. So the first run on tensors of some exact
+layouts goes the long way, with all its checks, and leaves a function that only allocates and launches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+
+from tilewright.ops import eager, group_bounds
+from tilewright.ops.bypass import DISPATCHER, watcher_of
+from tilewright.ops.programs import allows_tf32
+from tilewright.ops.requests import surroundings
+from tilewright.runtime import cache, recording
+from tilewright.runtime.cache import layout_of
+from tilewright.runtime.launch import NO_FACTORS
+from tilewright.spec.call import Call
+
+Multiply = Callable[[Call], Tensor]
+"""Runs a product so that autograd records it."""
+Gradients = Sequence[Tensor | None]
+
+
+class Repeat:
+    """What is known of all calls with the same options, layouts and surroundings."""
+
+    __slots__ = ("is_new", "run")
+
+    def __init__(self, is_new: bool) -> None:
+        self.is_new = is_new
+        self.run: Callable[..., Any] | None = None
+        """Takes the tensors that `find` took. With None, these calls go the long way."""
+
+    def learn(self, run: Callable[..., Any] | None) -> None:
+        self.is_new, self.run = False, run
+
+
+NEVER = Repeat(is_new=False)
+
+
+def find(options: tuple[Any, ...], a: Any, b: Any, extra: Any, bounds: Any = None) -> Repeat:
+    """`options` has all else that the call depends on, and `extra` is any third tensor. Nothing is checked yet."""
+    watcher = watcher_of((a, b, extra, bounds))
+    if watcher == DISPATCHER or recording.active is not None or _is_any_autocast_enabled():
+        return NEVER
+    if bounds is not None and not group_bounds.stays_on_device(bounds):
+        return NEVER
+    try:
+        tracked = watcher and (a.requires_grad, b.requires_grad, extra is None or extra.requires_grad)
+        layouts = layout_of(a), layout_of(b), extra is None or layout_of(extra), bounds is None or layout_of(bounds)
+        key = (options, tracked, layouts, a.dtype is torch.float32 and allows_tf32(), surroundings(a.device))
+        return cache.own.repeats.get(key) or cache.remember(key, Repeat(is_new=True), cache.own.repeats)
+    except (TypeError, AttributeError):  # the long way names the argument at fault
+        return NEVER
+
+
+def product(call: Call, prepared: eager.Prepared, rows: int, result: Tensor) -> Callable[..., Tensor] | None:
+    """A function that repeats a call which has just run, and has no tensors but `a`, `b`, a bias and bounds.
+
+    If our kernels run the call, they read only the tensors' addresses, and the function's result lies as `result` does.
+    """
+    program, groups = prepared.program, prepared.checked.groups
+    if program is None or call.epilogue.alpha != 1 or (groups is not None and groups.layout == "columns"):
+        return prepared.on_library
+    shape, strides, dtype, length = tuple(result.shape), result.stride(), result.dtype, rows or prepared.length
+
+    def launch(a: Tensor, b: Tensor, bias: Tensor | None, bounds: Tensor | None = None) -> Tensor:
+        out = a.new_empty_strided(shape, strides, dtype=dtype)
+        buffers = (a, b, bias, None, out)
+        program(buffers if bounds is None else (*buffers, None, None, None, bounds), length, NO_FACTORS)
+        return out
+
+    return launch
+
+
+def learn_gradients(
+    repeat: Repeat, tensors: Sequence[Any], compute: Callable[[Multiply], Gradients], multiply: Multiply
+) -> Gradients:
+    """Return `compute(multiply)`. It can be repeated if each gradient is a view of a product of views of `tensors`.
+
+    Those are what `find` took. Any other work makes a tensor at an address of its own, so none can be missed.
+    """
+    if not repeat.is_new:
+        return compute(multiply)
+    made: dict[int, tuple[Call, Tensor]] = {}
+
+    def noting(call: Call) -> Tensor:
+        result = multiply(call)
+        made[result.data_ptr()] = call, result
+        return result
+
+    grads = compute(noting)
+    steps = [None if grad is None else _step(tensors, made.get(grad.data_ptr()), grad) for grad in grads]
+    is_whole = all(step or grad is None for step, grad in zip(steps, grads, strict=True))
+    repeat.learn((lambda *tensors: [step and step(tensors) for step in steps]) if is_whole else None)
+    return grads
+
+
+def _step(tensors: Sequence[Any], made: tuple[Call, Tensor] | None, grad: Tensor) -> Callable[..., Tensor] | None:
+    """A function from such `tensors` to such a gradient."""
+    if made is None or not grad.numel():
+        return None
+    call, result = made
+    sources = [
+        [at for at, each in enumerate(tensors) if each is not None and each.data_ptr() == operand.data_ptr() != 0]
+        for operand in (call.a.values, call.b.values)
+    ]
+    prepared, rows = eager.prepare(call)
+    run = product(call, prepared, rows, grad)
+    if run is None or any(len(each) != 1 for each in sources):
+        return None
+    (left,), (right,) = sources
+    if prepared.program is not None:
+        return lambda tensors: run(tensors[left], tensors[right], None, tensors[3])
+    as_left, as_right = _viewer(tensors[left], call.a.values), _viewer(tensors[right], call.b.values)
+    as_grad = _viewer(result, grad)
+    return lambda tensors: as_grad(run(as_left(tensors[left]), as_right(tensors[right]), None))
+
+
+def _viewer(source: Tensor, view: Tensor) -> Callable[[Tensor], Tensor]:
+    shape, strides = tuple(view.shape), view.stride()
+    return (lambda each: each) if view is source else lambda each: each.as_strided(shape, strides)

@@ -1,0 +1,238 @@
+"""A repeat of a plain call, or of its backward pass, builds no `Call`, and does all that the first one did."""
+
+import contextlib
+import inspect
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from targets import BF16, FP16, FP32, launched_plans, on_hopper
+from torch.utils.flop_counter import FlopCounterMode
+
+import tilewright as tw
+from tilewright.measure.accuracy import assert_accurate
+from tilewright.ops import eager, group_bounds, operators
+from tilewright.runtime import cache
+
+pytestmark = [pytest.mark.newest, pytest.mark.usefixtures("poisoned_memory")]
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    """CPU tensors get the vendor library's path, and the host does not read their bounds. One thread runs all."""
+    monkeypatch.setattr(eager, "_has_library", lambda place: True)
+    monkeypatch.setattr(group_bounds, "stays_on_device", lambda indices: isinstance(indices, torch.Tensor))
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@contextlib.contextmanager
+def calls_built():
+    with mock.patch.object(eager, "key_of", wraps=eager.key_of) as key_of:
+        yield key_of
+
+
+def inputs_of(target, form):
+    """A function, its matrices, and its other arguments."""
+    x, weight, bias, batch = target.randn(24, 40), target.randn(48, 40), target.randn(48), target.randn(2, 8, 40)
+    offs = target.integers(sorted(torch.randint(0, 25, (3,)).tolist()))
+    return {
+        "linear": (tw.linear, {"x": x, "weight": weight}, {}),
+        "layer": (tw.linear, {"x": batch, "weight": weight, "bias": bias}, {}),
+        "by column": (tw.linear, {"x": x.T.contiguous().T, "weight": weight.T.contiguous().T}, {}),
+        "matmul": (tw.matmul, {"a": batch, "b": weight.T}, {}),
+        "batched": (tw.matmul, {"a": batch, "b": target.randn(2, 40, 48)}, {}),
+        "rows": (tw.grouped_matmul, {"a": x, "b": target.randn(3, 48, 40).mT}, {"offs": offs}),
+        "sizes": (tw.grouped_matmul, {"a": x, "b": target.randn(3, 40, 48)}, {"sizes": offs // 3}),
+        "rows with a bias": (tw.grouped_matmul, {"a": x, "b": target.randn(3, 40, 48), "bias": bias}, {"offs": offs}),
+        "depth": (tw.grouped_matmul, {"a": x.T, "b": target.randn(24, 48)}, {"offs": offs}),
+        "columns": (tw.grouped_matmul, {"a": target.randn(3, 48, 40), "b": x.T}, {"offs": offs}),
+        "masked": (tw.grouped_matmul, {"a": target.randn(3, 24, 40), "b": target.randn(3, 40, 48)}, {"sizes": offs}),
+        "activation": (tw.linear, {"x": x, "weight": weight}, {"activation": "swiglu"}),
+        "cast": (tw.linear, {"x": x, "weight": weight}, {"out_dtype": FP32}),
+        "unmerged": (tw.linear, {"x": target.randn(8, 2, 40).transpose(0, 1), "weight": weight}, {}),
+    }[form]
+
+
+def step(target, form, seed, tracked=slice(None)):
+    """The result and the gradients, on new tensors."""
+    torch.manual_seed(seed)
+    function, matrices, options = inputs_of(target, form)
+    leaves = [each.requires_grad_() for each in list(matrices.values())[tracked]]
+    result = function(**matrices, **options, backend=target.backend)
+    grads = torch.autograd.grad(result.mul_(2), leaves, torch.randn_like(result)) if leaves else ()
+    return [result.detach(), *grads]
+
+
+def assert_same(found, expected):
+    assert [(each.shape, each.dtype, each.stride()) for each in found] == [
+        (each.shape, each.dtype, each.stride()) for each in expected
+    ]
+    assert all(map(torch.equal, found, expected))
+
+
+ON_LIBRARY = ["linear", "layer", "by column", "matmul"]
+SHORT = [*ON_LIBRARY, "batched", "rows", "sizes"]
+OTHERS = ["rows with a bias", "depth", "columns", "masked", "activation", "cast", "unmerged"]
+
+
+@pytest.mark.parametrize("form", SHORT + OTHERS)
+def test_a_repeat_on_other_tensors_has_the_bits_and_layouts_of_a_first_call(target, form):
+    if target.device == "cuda" and form not in ("linear", "layer", "rows"):
+        pytest.skip("each form is several more kernels to compile")
+    for tracked in (slice(0), slice(None), slice(1), slice(1, None)):
+        step(target, form, 1, tracked)
+    for tracked in (slice(0), slice(None), slice(1), slice(1, None)):
+        with calls_built() as key_of:
+            found = step(target, form, 2, tracked)
+        assert not key_of.called or form not in (ON_LIBRARY if target.backend == "torch" else SHORT)
+        with mock.patch.object(cache.own, "repeats", {}):
+            assert_same(found, step(target, form, 2, tracked))
+
+
+# Each changes the result, the plan or what is valid. The first value of some is valid, and equals an invalid one.
+KEYWORDS = {
+    "bias": [torch.ones(8, dtype=BF16)],
+    "activation": ["relu", ["relu"]],
+    "c": [torch.ones(8, dtype=BF16)],
+    "alpha": [2.0, True],
+    "beta": ["1"],
+    "out": [torch.empty(8, 8, dtype=BF16)],
+    "out_dtype": [FP32],
+    "preact_out": [torch.empty(8, 8, dtype=BF16)],
+    "scale_a": [torch.ones(1)],
+    "scale_b": [torch.ones(1)],
+    "fast_accum": [True, 0],
+    "sms": [1, 1.0, True],
+    "schedule": ["stream_k"],
+    "batch_invariant": [True, 0],
+    "backend": ["triton"],
+    "sizes": [torch.tensor([4, 4], dtype=torch.int32)],
+    "weight_indices": [[1, 0]],
+    "zero_spare": [False, 1],
+}
+
+
+@pytest.mark.parametrize("kernel_target", ["simulator"], indirect=True)
+@pytest.mark.parametrize("function", [tw.matmul, tw.linear, tw.grouped_matmul])
+def test_no_keyword_is_overlooked(kernel_target, function):
+    a, b = kernel_target.randn(8, 8), kernel_target.randn(2, 8, 8)
+    arguments = (a, b, kernel_target.integers([4, 8])) if function is tw.grouped_matmul else (a, b[0])
+    function(*arguments, backend="hopper")
+    for name in list(inspect.signature(function).parameters)[len(arguments) :]:
+        for value in KEYWORDS[name]:
+            with calls_built() as key_of, contextlib.suppress(TypeError, ValueError):
+                function(*arguments, **{"backend": "hopper", name: value})
+                assert key_of.called, f"{name}={value!r} was taken for an earlier call"
+
+
+def test_each_function_and_kind_of_bounds_has_repeats_of_its_own(kernel_target):
+    a, b, bounds = kernel_target.randn(8, 8), kernel_target.randn(2, 8, 8), kernel_target.integers([3, 4])
+    for _ in range(2):
+        kernel_target.check_grouped(a, b, bounds)
+        kernel_target.check_grouped(a, b, sizes=bounds)
+        expected = kernel_target.check(a, b[0])
+        assert not torch.equal(tw.linear(a, b[0], backend=kernel_target.backend), expected)
+
+
+def test_a_repeat_sees_what_surrounds_it(kernel_target):
+    a, b = kernel_target.operands(136, 200, 40)
+    with launched_plans() as plans:
+        expected = kernel_target.check(a, b)
+        with tw.sm_budget(1):
+            kernel_target.check(a, b)
+    assert len(plans) == 2 and plans[1].ctas == 1
+    with tw.trace() as trace:
+        kernel_target.matmul(a, b)
+    with FlopCounterMode(display=False) as counter:
+        kernel_target.matmul(a, b)
+    with torch.autocast(kernel_target.device, FP16):
+        assert kernel_target.matmul(a, b).dtype == FP16
+    assert trace.kernels and counter.get_total_flops() == 2 * 136 * 200 * 40
+    assert torch.equal(kernel_target.matmul(torch._neg_view(a), b), -expected)
+    a.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage was freed"):
+        kernel_target.matmul(a, b)
+
+
+def test_a_trace_round_a_repeated_backward_pass_counts_torch_s_products():
+    x, weight = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    tw.linear(x, weight).backward(torch.ones(8, 8))
+    result = tw.linear(x, weight)
+    with tw.trace() as trace:
+        result.backward(torch.ones(8, 8))
+    assert trace.torch_products == 2
+
+
+def test_the_backward_pass_follows_the_tensors_that_it_is_given(target):
+    """Hooks may hand back any layout, and operands that shared an address at first need not do so again."""
+    x, weight, grad = (target.randn(24, 24) for _ in range(3))
+
+    def gradients(x, weight, grad, unpack=lambda each: each):
+        leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: each, unpack):
+            found = torch.autograd.grad(tw.linear(*leaves, backend=target.backend), leaves, grad)
+        assert_accurate(found[0], grad, weight)
+        assert_accurate(found[1], grad.T, x)
+
+    gradients(x, x, x)
+    gradients(x, weight, grad)
+    cache.own.repeats.clear()
+    gradients(x, weight, grad)
+    gradients(x, x, x)
+    gradients(x, weight, grad.T)
+    gradients(x, weight, grad, lambda each: each.T.contiguous().T)
+
+
+def test_a_repeat_can_be_differentiated_twice(target):
+    x, weight = target.randn(8, 8).requires_grad_(), target.randn(8, 8).requires_grad_()
+    for create_graph in (False, False, True):
+        result = tw.linear(x, weight, backend=target.backend)
+        (grad,) = torch.autograd.grad(result, x, torch.ones_like(x), create_graph=create_graph)
+    assert torch.equal(torch.autograd.grad(grad, weight, torch.ones_like(x))[0], torch.full_like(x, 8))
+
+
+def test_no_tensor_is_kept(target):
+    x, weight, grad = target.randn(8, 8).requires_grad_(), target.randn(8, 8).requires_grad_(), target.randn(8, 8)
+    result = tw.linear(x, weight, backend=target.backend)
+    result.backward(grad)
+    storages = [weakref.ref(each.untyped_storage()) for each in (x, weight, grad, result, x.grad, weight.grad)]
+    del x, weight, grad, result
+    assert all(each() is None for each in storages)
+
+
+def test_many_shapes_push_out_no_plan(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_ENTRIES", 3)
+    for rows in range(2, 12):
+        tw.linear(torch.randn(rows, 8), torch.randn(8, 8))
+    assert (len(cache.own.entries), len(cache.own.repeats)) == (1, 3)
+
+
+def test_compiled_code_repeats_its_products(target):
+    def layer(x, weight, bias):
+        return tw.linear(tw.linear(x, weight, bias, backend=target.backend), weight, alpha=2.0, backend=target.backend)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for _ in range(3):
+        inputs = target.randn(24, 40), target.randn(40, 40), target.randn(40)
+        with calls_built() as key_of:
+            found = compiled(*inputs)
+        assert torch.equal(found, layer(*inputs))
+    assert key_of.call_count == 1  # the product with an alpha
+
+
+@on_hopper
+@pytest.mark.parametrize(("limit", "is_freed", "products"), [(64, False, 2), (63, False, 1), (64, True, 1)])
+def test_an_unwanted_gradient_is_computed_only_if_that_is_cheaper_than_asking(
+    kernel_target, monkeypatch, limit, is_freed, products
+):
+    monkeypatch.setattr(operators, "_SMALL_ELEMENTS", limit)
+    x, weight = kernel_target.randn(8, 8).requires_grad_(), kernel_target.randn(8, 8).requires_grad_()
+    result = tw.linear(x, weight, backend=kernel_target.backend, schedule="data_parallel")
+    if is_freed:
+        weight.untyped_storage().resize_(0)
+    with tw.trace() as trace:
+        result.backward(torch.ones_like(result), inputs=[weight])
+    assert len(trace.kernels) == products and x.grad is None and weight.grad is not None
