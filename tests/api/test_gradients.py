@@ -217,6 +217,15 @@ def test_second_derivatives(activation):
         assert_near(found, wanted, 1e-5)
 
 
+@pytest.mark.newest
+def test_a_value_at_the_limit_keeps_its_gradient_and_its_second_derivative():
+    """With gate and up both at the limit of 2, the result is `relu(gate) * up`."""
+    b = torch.tensor([[2.0, 2.0]], requires_grad=True)
+    result = tw.matmul(torch.ones(1, 1), b, activation=tw.Gated("relu", limit=2.0))
+    (grad,) = torch.autograd.grad(result.sum(), b, create_graph=True)
+    assert grad.tolist() == [[2, 2]] and torch.autograd.grad(grad.sum(), b)[0].tolist() == [[1, 1]]
+
+
 def test_a_symbolic_zero_gradient():
     a, b, _, _ = layer(CPU)
     tw.matmul(a, b).sgn().sum().backward()

@@ -41,7 +41,7 @@ def join_gate_and_up(gate: Tensor, up: Tensor, gated: Gated) -> Tensor:
 
 def gate_factor(gate: Tensor, gated: Gated) -> Tensor:
     if gated.limit is not None:
-        gate = gate.clamp(max=gated.limit)
+        gate = _clamp(gate, None, gated.limit)
     if gated.gate_scale == 1:
         return activate(gate, gated.activation)
     return activate(gate * gated.gate_scale, gated.activation) / gated.gate_scale
@@ -49,5 +49,11 @@ def gate_factor(gate: Tensor, gated: Gated) -> Tensor:
 
 def up_factor(up: Tensor, gated: Gated) -> Tensor:
     if gated.limit is not None:
-        up = up.clamp(-gated.limit, gated.limit)
+        up = _clamp(up, -gated.limit, gated.limit)
     return up if gated.up_offset == 0 else up + gated.up_offset
+
+
+def _clamp(values: Tensor, least: float | None, most: float) -> Tensor:
+    """A clamp whose gradient passes at the limit itself, as in our kernels. Releases of torch differ there."""
+    clamped = values.clamp(least, most)
+    return torch.where(clamped == values, values, clamped) if values.requires_grad else clamped
