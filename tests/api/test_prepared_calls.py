@@ -79,9 +79,9 @@ def test_the_error_bound_is_tight(gpu_target):
 
 def test_what_autograd_keeps_follows_each_call_of_one_key():
     """Rows, factors, host sizes and which inputs need a gradient are not part of the key."""
-    weight, stack = torch.randn(8, 6, requires_grad=True), torch.randn(2, 8, 6, requires_grad=True)
+    weight, stack = (torch.randn(*groups, 8, 6).round().requires_grad_() for groups in ((), (2,)))  # sums are exact
     for rows, alpha, tracks_x in ((5, 2.0, True), (6, 2.0, True), (6, 3.0, True), (6, 3.0, False)):
-        x = torch.randn(rows, 8, requires_grad=tracks_x)
+        x = torch.randn(rows, 8).round().requires_grad_(tracks_x)
         inputs = (weight, x)[: 1 + tracks_x]
         found, expected = (tw.matmul(x, weight, alpha=alpha), alpha * x @ weight)
         torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (found, expected)))

@@ -68,7 +68,9 @@ def activate(preact, activation):
         return _FUNCTIONS[activation](preact)
     gate, up = (preact[:, 0::2], preact[:, 1::2]) if gated.interleaved else preact.tensor_split(2, 1)
     if gated.limit is not None:
-        gate, up = gate.clamp(max=gated.limit), up.clamp(-gated.limit, gated.limit)
+        # A value at the limit keeps its gradient, which `clamp` gives only on some releases of torch.
+        gate = torch.where(gate > gated.limit, gated.limit, gate)
+        up = torch.where(up.abs() > gated.limit, up.detach().sign() * gated.limit, up)
     return _FUNCTIONS[gated.activation](gate * gated.gate_scale) / gated.gate_scale * (up + gated.up_offset)
 
 

@@ -67,7 +67,19 @@ def shared_by(sharing: str | None) -> dict[str, Any]:
 
 
 _KERNEL = ("backend", "tile", "warps", "swapped", "ping_pong")
-_CHOICES = (*_KERNEL, "schedule", "ctas", "stages", "splits", "band", "repack")
+_CHOICES = (
+    "backend",
+    "tile",
+    "schedule",
+    "ctas",
+    "stages",
+    "warps",
+    "swapped",
+    "splits",
+    "band",
+    "repack",
+    "ping_pong",
+)
 _SWITCHES = ("swapped", "ping_pong", "in_order")
 _COUNTS = ("ctas", "stages", "warps", "splits", "band")
 
