@@ -144,6 +144,23 @@ def kernels(monkeypatch):
     cache.forget()
 
 
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [((1, 3), (5, 3, 9)), ((3,), (5, 3, 9)), ((100, 3), (5, 3, 1)), ((1, 64), (5, 64, 128))],
+    ids=str,
+)
+def test_a_result_that_torch_folds_can_be_written_in_place(kernels, a_shape, b_shape):
+    a, b = torch.ones(a_shape, dtype=BF16, requires_grad=True), torch.ones(b_shape, dtype=BF16)
+    for _ in range(3):  # later calls repeat the first
+        assert torch.equal(tw.matmul(a, b).mul_(2), 2 * (a @ b))
+
+
+def test_fp32_sums_that_would_pass_the_limit_on_scratch_keep_a_call_on_our_kernels():
+    assert [plan_for(m, 3, 64, bias=True).backend for m in (2**21, 2**22)] == ["torch", "hopper"]
+    assert plan_for(2**22, 8, 64, bias=True).backend == "torch"  # one call, with no sums in memory
+
+
 def integer_operands(a_shape, b_shape, dtype, device="cpu"):
     """Operands and a bias whose sums are all exact in fp32, but not in 16 bits. The halves of K mostly cancel.
 

@@ -166,7 +166,8 @@ def test_the_plan_survives_a_record_and_an_operator_s_schema():
 
 def test_the_tuner_tries_it_on_a_short_k_and_no_untuned_call_takes_it():
     space = Space(Problem(8192, 8192, 512), CATALOG["h100"], Request(backend="hopper"))
-    assert any(plan.ping_pong for plan in space.openings(exhaustive=False))
+    kernels = [ping_pong for *_, ping_pong in {plan._kernel for plan in space.openings(exhaustive=False)}]
+    assert 0 < sum(kernels) <= 3 and len(kernels) > 12
     assert not any(plan.ping_pong for plan in space.menu())
 
 
@@ -175,6 +176,7 @@ def test_the_tuner_tries_it_on_a_short_k_and_no_untuned_call_takes_it():
     [
         ({"warps": 4}, BF16, "ping-pong needs 8 warps"),
         ({"tile": Tile(128, 64, 16)}, FP32, "WGMMA"),
+        ({"tile": Tile(256, 64, 64)}, BF16, "64 or 128 rows"),
         ({"tile": Tile(128, 256, 64)}, BF16, "do not fit in the registers"),
         ({"backend": "triton"}, BF16, "only the Hopper kernel"),
     ],

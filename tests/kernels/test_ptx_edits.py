@@ -76,6 +76,11 @@ def test_each_64_rows_of_a_tall_accumulator_are_merged_by_themselves():
     assert re.findall(r"m64n(\d+)\S+ \{(\S+)\}", ptx) == [("64", "%r1,%r3")] * 2 + [("64", "%r2,%r4")] * 2
 
 
+def test_panels_stay_apart_if_a_product_follows_the_last_commit():
+    code = panel(32, "%r1", 1) + panel(32, "%r2", 2) + panel(32, "%r3", 3).replace("wgmma.commit_group", "wgmma.fence")
+    assert code in edited(kernel("merge", code))
+
+
 @pytest.mark.parametrize(
     ("placeholder", "code"),
     [

@@ -30,6 +30,10 @@ def decoding(**options):
     return in_blocks(16, **options)
 
 
+def unequal_panels(**options):
+    return in_blocks(schedule=tw.Plan("hopper", (128, 96, 128), "stream_k", 132, warps=8, stages=4), **options)
+
+
 def transposed_int8(**options):
     scales = {"scale_a": empty(SIDE), "scale_b": empty(SIDE), "schedule": "split_k"}
     return tw.explain(empty(SIDE, SIDE, dtype=INT8), empty(SIDE, SIDE, dtype=INT8), **scales, **options)
@@ -52,7 +56,7 @@ def quantizing(**options):
 
 GROUPED = (weight_gradient, quantizing)
 CASES = [
-    *[("hopper", "h100", case) for case in (in_blocks, decoding, transposed_int8, *GROUPED)],
+    *[("hopper", "h100", case) for case in (in_blocks, decoding, unequal_panels, transposed_int8, *GROUPED)],
     ("triton", "l40s", decoding),
     ("triton", "mi300x", decoding),
 ]

@@ -62,12 +62,12 @@ class Reciprocals(NamedTuple):
     band: Any = None
     inner_batches: Any = None
     steps: Any = None
-    """These three are of the fields of `Tiling`, and the rest of those of `Schedule`."""
     shared: Any = None
     splits: Any = None
     sharers: Any = None
     stream_columns: Any = None
     length: Any = None
+    """From `band` on, each is of the field of that name in `Tiling` or `Schedule`."""
 
 
 class Tiling(NamedTuple):

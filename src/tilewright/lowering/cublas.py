@@ -22,7 +22,8 @@ def float_product(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | Non
         if are_matrices and (out is None or out.is_contiguous()):
             return torch.mm(a, b, out=out)
         product = torch.matmul(a, b)
-        return product.contiguous() if out is None else out.copy_(product)
+        # It may be a view, which autograd would not let its owner write to.
+        return product.contiguous().detach() if out is None else out.copy_(product)
     is_batched = addend is None and b.dim() > 2
     if addend is None:
         addend, beta = a.new_empty(1), 0.0

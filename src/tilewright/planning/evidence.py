@@ -24,6 +24,8 @@ MEASURED_ON = "an H100"
 _LEAST_GAIN = 1.05
 """The speedup at which ours take a kind. A mean over a dozen shapes moves by nearly this with the shapes drawn."""
 _FEW = 64
+_MOST_SUMS_BYTES = 32 * 2**20
+"""The fp32 sums of a thin call on torch keep to the limit on scratch memory."""
 UNSPLIT_DEPTH = 8
 """The longest K that cuBLAS cannot split: CUTLASS's shortest slice in 16 bits, and the shallowest MMA instruction."""
 
@@ -109,6 +111,9 @@ def _has_light_epilogue(problem: Problem) -> bool:
     A bias and an alpha ride on the kernel that rounds. Any other takes a few more launches and passes, which are lost
     only in a long call with few outputs to a tile.
     """
+    sums = problem.batch * problem.repeats * problem.m * problem.n * torch.float32.itemsize
+    if sums > _MOST_SUMS_BYTES and not _is_one_call(problem):
+        return False
     if problem.epilogue._replace(scaled=False, bias=None) == EpilogueTypes():
         return True
     steps = problem.batch * problem.repeats * ceil_div(problem.m, _FEW) * ceil_div(problem.k, _FEW)

@@ -240,8 +240,8 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     if fault := eight_bit_fault(problem, config):
         return fault
     consumers, consumer_m = config.warps // 4, tile.m // config.row_blocks
-    if config.ping_pong and (consumers != 2 or instruction != "wgmma"):
-        return "ping-pong needs 8 warps, and WGMMA"
+    if config.ping_pong and (consumers != 2 or instruction != "wgmma" or tile.m not in (64, 128)):
+        return "ping-pong needs 8 warps, WGMMA, and 64 or 128 rows"
     if config.swapped:
         if instruction != "wgmma" or consumers > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):
             return "swapping needs WGMMA, 4 warps, panels of at least 64 columns, and 16 to 128 rows"
@@ -260,7 +260,7 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
     out_n = output_width(problem, tile.n)
     slice_n = min(64 if config.swapped or sum(sizes) == 2 else 32, out_n, *panels)
-    if consumers * consumer_m > 128 and (consumers == 3 or config.ping_pong):  # or the stages would leave one slot
+    if consumers == 3 or (config.ping_pong and tile.m == 128):  # or the stages would leave one slot
         slice_n = 32
     if quantizes(problem):
         if config.swapped or min(out_n, *panels) < SCALE_BLOCK:

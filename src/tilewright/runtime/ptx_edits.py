@@ -91,12 +91,12 @@ def _initialise(code: str, arrivals: str) -> str:
 
 def _merge(code: str) -> str:
     """Join the WGMMAs of panels that are adjacent in shared memory into wider ones, which read A only once."""
-    panels = [[*_WGMMA.finditer(group)] for group in code.split(_WGMMA_COMMIT)[:-1]]
+    *panels, uncommitted = [[*_WGMMA.finditer(group)] for group in code.split(_WGMMA_COMMIT)]
     # An accumulator has one list of registers for every 64 rows, and each panel should use its lists in the same turns.
     lists = [[*dict.fromkeys(step["sums"] for step in panel)] for panel in panels]
     turns = {tuple(own.index(step["sums"]) for step in panel) for panel, own in zip(panels, lists, strict=True)}
     rest, registers = _WGMMA.sub("", code), _REGISTER.findall(",".join(itertools.chain(*lists)))
-    is_regular = len(turns) == 1 and len(set(registers)) == len(registers)
+    is_regular = len(turns) == 1 and not uncommitted and len(set(registers)) == len(registers)
     if not is_regular or set(registers) & set(_REGISTER.findall(rest)):
         return code  # accumulators move among the WGMMAs, which are right as they are, if slower
     merged = [

@@ -144,7 +144,7 @@ def _plan(numbered: Numbered, device: Device, model: Model, plans: str) -> _Plan
 def _worth_timing(menu: list[Plan]) -> list[Plan]:
     """The promising plans. Each kernel's best comes before any kernel's second, so that a fit sees every kernel."""
     hopeful = [plan for plan in menu if plan.predicted_us <= _HOPELESS * menu[0].predicted_us]
-    firsts = {(plan.tile, plan.swapped, plan.repack): plan for plan in reversed(hopeful)}
+    firsts = {(plan._kernel, plan.repack): plan for plan in reversed(hopeful)}
     return sorted(hopeful, key=lambda plan: plan not in firsts.values())[:_MENU_PLANS]
 
 

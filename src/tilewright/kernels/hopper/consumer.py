@@ -22,6 +22,7 @@ from tilewright.kernels.hopper.consumer_layout import (
     is_own,
     outlasts_other,
     pass_order,
+    row_block_of,
     state_after,
 )
 from tilewright.kernels.hopper.epilogue import load_early, stage_partial, stage_tile
@@ -129,7 +130,9 @@ def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     if CONFIG.block_scales is None:
         acc += sums
     else:
-        acc = gl.fma(sums, scales[0] * scales[1 + PANEL], acc)
+        # The rows' scales lie in the first panel's layout, which is another type if the panels differ in width.
+        rows = gl.convert_layout(scales[0], acc.type.layout, assert_trivial=True)
+        acc = gl.fma(sums, rows * scales[1 + PANEL], acc)
     if SINKS_ARITHMETIC and len(CONFIG.panels) > PANEL + 1:  # a use, which nothing is left to wait for
         acc = warpgroup_mma_wait(0, (acc,))
     return acc
@@ -309,7 +312,7 @@ def run_consumer(
     CONSUMER: gl.constexpr,
     CONFIG: gl.constexpr,
 ):
-    ROW_BLOCK: gl.constexpr = 0 if CONFIG.ping_pong else CONSUMER
+    ROW_BLOCK: gl.constexpr = row_block_of(CONSUMER, CONFIG)
     TRACES: gl.constexpr = log is not None and ROW_BLOCK == 0
     started = now(log)
     state = initial_state()

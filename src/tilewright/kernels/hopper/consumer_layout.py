@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tilewright.kernels.hopper.pipeline import PipelineState
+from tilewright.kernels.hopper.pipeline import PipelineState, allocate_barriers
 from tilewright.runtime.triton_versions import partition_barrier
 
 
@@ -26,6 +26,20 @@ class Order(NamedTuple):
     """Under ping-pong, one mbarrier for each consumer, at which it arrives as a mainloop ends. Otherwise empty."""
     number: Any
     """How many units the CTA had before this one."""
+
+
+@gluon.jit
+def make_order_barriers(CONFIG: gl.constexpr):
+    barriers = ()
+    if CONFIG.ping_pong:
+        gl.static_assert(CONFIG.instruction == "wgmma" and CONFIG.collective is None, "other units pass no order on")
+        barriers = allocate_barriers(2, 1, CONFIG)
+    return barriers
+
+
+@gluon.constexpr_function
+def row_block_of(consumer, config):
+    return 0 if config.ping_pong else consumer
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from tilewright.kernels.epilogue import combine, load_biases, slice_parts, slices_of, spread
-from tilewright.kernels.hopper.consumer_layout import is_own
+from tilewright.kernels.hopper.consumer_layout import is_own, row_block_of
 from tilewright.kernels.hopper.pipeline import (
     advance,
     arrive_empty,
@@ -290,7 +290,7 @@ def store_tile(outputs, c, pipeline, state, unit, row, CONFIG: gl.constexpr):
 @gluon.jit
 def run_storer(outputs, c, units, pipeline, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
     pdl_wait(LAUNCH_DEPENDENTS=False)
-    FIRST_ROW: gl.constexpr = 0 if CONFIG.ping_pong else CONSUMER * CONFIG.consumer_m
+    FIRST_ROW: gl.constexpr = row_block_of(CONSUMER, CONFIG) * CONFIG.consumer_m
     state = initial_state()
     number = gl.to_tensor(0)
     unit, unit_state = receive_unit(units, initial_state())

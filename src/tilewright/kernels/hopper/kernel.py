@@ -29,10 +29,10 @@ from tilewright.kernels.arguments import Operand
 from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.collective import end_call, run_collective_loader, run_peer_storer
 from tilewright.kernels.hopper.consumer import run_consumer
+from tilewright.kernels.hopper.consumer_layout import make_order_barriers
 from tilewright.kernels.hopper.epilogue import run_storer
 from tilewright.kernels.hopper.loader import run_loader
 from tilewright.kernels.hopper.pipeline import (
-    allocate_barriers,
     allocate_buffers,
     allocate_scale_buffers,
     announce_barriers,
@@ -122,7 +122,7 @@ def hopper_gemm(
     own_rows = Operand(own_rows_map, None)
     units = make_unit_pipeline(4 if CONFIG.collective is None else 1, CONFIG)
     operands = make_operand_pipeline(a, bs, CONFIG)
-    order = allocate_barriers(2, 1, CONFIG) if CONFIG.ping_pong else ()
+    order = make_order_barriers(CONFIG)
     staging0 = make_staging_pipeline(outputs, CONFIG)
     if CONFIG.consumers >= 2:
         staging1 = make_staging_pipeline(outputs, CONFIG)
