@@ -8,11 +8,12 @@ from unittest import mock
 import pytest
 import torch
 from targets import BF16, FP16, FP32, launched_plans, on_hopper
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.ops import eager, group_bounds, operators
+from tilewright.ops import eager, group_bounds
 from tilewright.runtime import cache
 
 pytestmark = [pytest.mark.newest, pytest.mark.usefixtures("poisoned_memory")]
@@ -224,15 +225,43 @@ def test_compiled_code_repeats_its_products(target):
 
 
 @on_hopper
-@pytest.mark.parametrize(("limit", "is_freed", "products"), [(64, False, 2), (63, False, 1), (64, True, 1)])
-def test_an_unwanted_gradient_is_computed_only_if_that_is_cheaper_than_asking(
-    kernel_target, monkeypatch, limit, is_freed, products
-):
-    monkeypatch.setattr(operators, "_SMALL_ELEMENTS", limit)
+@pytest.mark.parametrize("release", [lambda weight: None, lambda weight: setattr(weight, "data", weight.new_empty(0))])
+def test_an_unwanted_gradient_is_not_computed_after_a_pass_that_wanted_all(kernel_target, release):
     x, weight = kernel_target.randn(8, 8).requires_grad_(), kernel_target.randn(8, 8).requires_grad_()
-    result = tw.linear(x, weight, backend=kernel_target.backend, schedule="data_parallel")
-    if is_freed:
-        weight.untyped_storage().resize_(0)
+    first, second = (tw.linear(x, weight, backend=kernel_target.backend, schedule="data_parallel") for _ in range(2))
+    _, expected = torch.autograd.grad(first, (x, weight), torch.ones_like(first))
+    release(weight)
     with tw.trace() as trace:
-        result.backward(torch.ones_like(result), inputs=[weight])
-    assert len(trace.kernels) == products and x.grad is None and weight.grad is not None
+        (found,) = torch.autograd.grad(second, weight, torch.ones_like(second))
+    assert len(trace.kernels) == 1 and torch.equal(found, expected)
+
+
+def test_a_product_inside_a_pack_hook_leaves_the_outer_call_its_gradients():
+    x, weight, entered = torch.randn(8, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True), []
+
+    def pack(tensor):
+        if not entered:
+            entered.append(True)
+            with torch.enable_grad():
+                tw.linear(torch.randn(9, 16, requires_grad=True), weight.detach())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        tw.linear(x, weight)
+    tw.linear(x, weight).sum().backward()
+    torch.testing.assert_close(weight.grad, x.sum(0).expand(16, 16))
+
+
+def test_the_operator_s_repeat_has_the_outputs_of_its_first_call(kernel_target):
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            outputs = operator(*arguments, **keywords or {})
+            if "tilewright" in str(operator):
+                dtypes.extend(each.dtype for each in outputs)
+            return outputs
+
+    dtypes, x = [], kernel_target.randn(8, 8)
+    with Noting():
+        for _ in range(2):
+            tw.linear(x, x, out_dtype=FP32, backend=kernel_target.backend)
+    assert dtypes == [FP32] * 4

@@ -69,8 +69,6 @@ class ForwardCall(NamedTuple):
     grouping: Grouping | None
     pieces: Sequence[int] | None = None
     weights: int = 0
-    is_small: bool = False
-    """Its products take less time than asking autograd which of them are wanted."""
 
 
 def describe(call: Call, needed: Sequence[bool], request: Request) -> ForwardCall:
@@ -162,7 +160,10 @@ def _products(
     of_bias: TensorMeta | None,
     multiply: Multiply,
 ) -> repeats.Gradients:
-    """The gradients of `a` and `b`; and under groups that of the bias, which takes a product too."""
+    """The gradients of `a` and `b`; and under groups that of the bias, which takes a product too.
+
+    With an alpha of 1 it must change no product's result in place, as a repeat would leave that out.
+    """
     how = (multiply, passes_for_backward(grad, forward.request), forward.epilogue.alpha, forward.request)
     if grouping is None:
         return DenseProducts(*how).of(a, b, forward.transposed, grad, of_a, of_b)

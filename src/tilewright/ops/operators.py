@@ -56,9 +56,6 @@ SCHEMA = (
 """A call but for its tensors, which travel as one list with `codes`: a schema has no type for a tensor or a list."""
 _PLAIN_CODES = [flatten((..., ..., bias, *[None] * 7))[1] for bias in (None, ...)]
 """Those of a call whose only tensors are `a`, `b` and perhaps a bias."""
-_SMALL_ELEMENTS = 2**18
-"""Under `autograd.grad`, asking whether a leaf's gradient is wanted throws an exception in C++. That costs the host
-more than a launch does, and more than a GPU needs for matrices of this size."""
 
 
 def run(call: Call, watched: bool) -> tuple[Any, Checked]:
@@ -240,7 +237,8 @@ def _run(inputs: list[Tensor], preact_dtype: torch.dtype | None, *rest: Any) -> 
         a, b, bias = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
         repeat = repeats.find(rest[1:], a, b, bias)
         if repeat.run is not None:
-            return repeat.run(a, b, bias), a.new_empty(0)
+            result = repeat.run(a, b, bias)
+            return result, result.new_empty(0)
     call = decode(inputs, *rest)
     prepared, rows = eager.prepare(call)
     result, preact = _compute(call, prepared, rows, preact_dtype)
@@ -306,10 +304,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _preact_grad: Any = None) -> t
     forward, saved = ctx.forward_call, ctx.saved_tensors
     if forward.has_lists:
         saved = unflatten(saved, ctx.codes)
-    # An operand that only an unwanted gradient reads may have been freed, which the watcher would see.
-    needed = forward.needed
-    if not forward.is_small or torch.is_grad_enabled() or watcher_of(saved[:2]) != NOTHING:
-        needed = needed_gradients(ctx)[1 : len(needed) + 1]
+    needed = needed_gradients(ctx)[1 : len(forward.needed) + 1]
     grads = gradients.backward(multiply, forward, saved, needed, grad)
     return (None, *grads, *[None] * (len(ctx.needs_input_grad) - 1 - len(grads)))
 
@@ -333,8 +328,6 @@ def _compute_and_save(
     if known != beyond_key:
         recorded = _as_recorded(call, prepared.checked)
         forward = gradients.describe(recorded, needed[1:], recorded.request)
-        if not forward.has_lists and requests.device_of(result.device).is_gpu:
-            forward = forward._replace(is_small=max(each.numel() for each in (result, *inputs)) <= _SMALL_ELEMENTS)
         prepared.recorded = beyond_key, forward
     _save(ctx, forward, *call.matrices[:3], preact, *(groups.vectors if groups else ()))
     if preact is None:
@@ -344,14 +337,14 @@ def _compute_and_save(
 
 
 def repeater(call: Call, result: Tensor) -> Callable[..., Tensor] | None:
-    """`repeats.product`, under autograd if that has just recorded the call."""
+    """A function that repeats a call which has just run, and is recorded by autograd if that call was."""
     prepared, rows = eager.prepare(call)
     run = repeats.product(call, prepared, rows, result)
     if run is None or not result.requires_grad:
         return run
     if prepared.checked.activation is not None or min(call.a.values.dim(), call.b.values.dim()) < 2:
         return None
-    forward = prepared.recorded[1]
+    forward = result.grad_fn.forward_call  # type: ignore[union-attr]
 
     def run_and_save(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, *bounds: Tensor) -> Tensor:
         _save(ctx, forward, a, b, bias, None, *bounds)

@@ -1,6 +1,7 @@
 """The public products. Each builds one `Call`, and runs it eagerly or through the operators.
 
-A plain call first looks for a repeat of itself. There the types count too, as 1.0 and True equal 1 and may be invalid.
+A plain call first looks for a repeat of itself. The key holds the types of some options, as 1.0 and True equal 1 but
+may be invalid.
 """
 
 from __future__ import annotations

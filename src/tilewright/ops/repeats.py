@@ -45,7 +45,10 @@ NEVER = Repeat(is_new=False)
 
 
 def find(options: tuple[Any, ...], a: Any, b: Any, extra: Any, bounds: Any = None) -> Repeat:
-    """`options` has all else that the call depends on, and `extra` is any third tensor. Nothing is checked yet."""
+    """The repeat for up to three tensors of a forward or a backward pass, and its bounds. Nothing is checked yet.
+
+    `options` has all else that the call depends on. What is global must be in this key and in `eager.key_of` alike.
+    """
     watcher = watcher_of((a, b, extra, bounds))
     if watcher == DISPATCHER or recording.active is not None or _is_any_autocast_enabled():
         return NEVER
@@ -84,7 +87,7 @@ def learn_gradients(
 ) -> Gradients:
     """Return `compute(multiply)`. It can be repeated if each gradient is a view of a product of views of `tensors`.
 
-    Those are what `find` took. Any other work makes a tensor at an address of its own, so none can be missed.
+    Those are what `find` took. Other work shows by making a tensor at another address, so it must not be in place.
     """
     if not repeat.is_new:
         return compute(multiply)
@@ -103,8 +106,8 @@ def learn_gradients(
 
 
 def _step(tensors: Sequence[Any], made: tuple[Call, Tensor] | None, grad: Tensor) -> Callable[..., Tensor] | None:
-    """A function from such `tensors` to such a gradient."""
-    if made is None or not grad.numel():
+    """A function that computes this gradient from later `tensors` of the same layouts; None if one product cannot."""
+    if made is None or not 0 < grad.numel() == made[1].numel():
         return None
     call, result = made
     sources = [
