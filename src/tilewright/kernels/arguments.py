@@ -53,12 +53,12 @@ class Table(NamedTuple):
 
 
 class Reciprocals(NamedTuple):
-    """Those of the numbers that a CTA divides by to find its units. They are None where only the device knows these."""
+    """The host's reciprocal of each divisor that a CTA needs to find its units. With None, the CTA divides."""
 
     matrix_tiles: Any = None
     band_tiles: Any = None
     last_band: Any = None
-    """Of the rows in a band that is not full."""
+    """The divisor is the rows of tiles in a last band that is not full."""
     band: Any = None
     inner_batches: Any = None
     steps: Any = None
@@ -67,7 +67,7 @@ class Reciprocals(NamedTuple):
     sharers: Any = None
     stream_columns: Any = None
     length: Any = None
-    """From `band` on, each is of the field of that name in `Tiling` or `Schedule`."""
+    """From `band` on, the divisor is the field of the same name in `Tiling` or `Schedule`."""
 
 
 class Tiling(NamedTuple):

@@ -28,7 +28,7 @@ Gradients = Sequence[Tensor | None]
 
 
 class Repeat:
-    """What is known of all calls with the same options, layouts and surroundings."""
+    """The cached fast path of the calls that have the same options, layouts and budget."""
 
     __slots__ = ("is_new", "run")
 

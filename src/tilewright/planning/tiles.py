@@ -36,7 +36,7 @@ class KernelConfig(NamedTuple):
 
     @property
     def row_blocks(self) -> int:
-        """The consumers of the Hopper kernel that share out a tile's rows."""
+        """How many consumers of the Hopper kernel share out a tile's rows."""
         return 1 if self.ping_pong else self.warps // 4
 
 

@@ -76,7 +76,7 @@ def state_after(state, steps, CONFIG: gl.constexpr):
 
 @gluon.jit
 def outlasts_other(order, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
-    """After the last unit: whether this consumer speaks for the CTA. Under ping-pong it waits for the other to end."""
+    """Whether this consumer writes the CTA's closing trace record. Under ping-pong it first waits for the other."""
     if CONFIG.ping_pong:
         speaks = order.number & 1 != CONSUMER
         await_order(Order(order.barriers, order.number + speaks.to(gl.int32)), CONFIG)
