@@ -3,7 +3,7 @@
 The means that it prints are the figures in `tilewright/planning/evidence.py`. Calls are timed as in `bench`, each
 after a small torch kernel that counts in both times. Both sides are first checked against float64.
 
-    python benchmarks/auto_evidence.py [--seed N] [--rows FILE]
+    python benchmarks/auto_evidence.py [--seed N] [--thin] [--rows FILE]
 """
 
 from __future__ import annotations
@@ -118,20 +118,23 @@ def arguments(workload: Workload, tensors: StandIns) -> dict[str, Any]:
 
 
 def plan_of(workload: Workload) -> tw.Plan:
-    """Our kernels' plan."""
+    """Our kernels' plan. Only `auto` offers the thin kernel, which is the first runner-up where torch has the call."""
     backend = "triton" if workload.shape.dtype in ("fp32", "tf32") else "hopper"
+    explain = functools.partial(tw.explain, **arguments(workload, workload.operands("meta")), device="cuda")
     with workload.precision():
-        return tw.explain(**arguments(workload, workload.operands("meta")), backend=backend, device="cuda")
+        auto = explain()
+        thin = [plan for plan in (auto, *auto.runners_up) if plan.thin]
+        return thin[0] if thin else explain(backend=backend)
 
 
 def measure(workload: Workload, plan: tw.Plan) -> dict[str, Any]:
     sets = [(workload.operands("cuda", seed),) for seed in range(workload.operand_sets)]
     faults = {}
 
-    def call(backend: str, tensors: StandIns) -> torch.Tensor:
-        return tw.matmul(**arguments(workload, tensors), backend=backend)
+    def call(tensors: StandIns, **how: Any) -> torch.Tensor:
+        return tw.matmul(**arguments(workload, tensors) | how)
 
-    sides = {"torch": functools.partial(call, "torch"), "ours": functools.partial(call, plan.backend)}
+    sides = {"torch": functools.partial(call, backend="torch"), "ours": functools.partial(call, schedule=plan)}
     with workload.precision():
         for side, run in sides.items():
             try:
@@ -145,9 +148,11 @@ def measure(workload: Workload, plan: tw.Plan) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--thin", action="store_true", help="only the kinds of the thin kernel")
     parser.add_argument("--rows", type=argparse.FileType("x"), help="a new file for each case's times, as JSON lines")
     options = parser.parse_args()
     plans = {workload: plan_of(workload) for workload in cases(options.seed)}
+    plans = {workload: plan for workload, plan in plans.items() if plan.thin or not options.thin}
     precompile(plans.values())
     speedups = defaultdict(list)
     for workload, plan in plans.items():

@@ -77,7 +77,6 @@ def test_our_kernels_take_what_torch_cannot_do(device, options):
         ((4096, 4096, 4096), {"bias": empty(4096, dtype=FP32)}, "hopper"),
         ((4096, 4096, 4096), {"activation": "swiglu"}, "hopper"),
         ((4096, 50257, 768), {}, "hopper"),
-        ((1, 1, 4_194_305), {}, "torch"),
         ((4096, 4096, 4096), {"dtype": E4M3, "scaling": "tensor"}, "torch"),
         ((4096, 4096, 4096), {"dtype": E4M3, "scaling": "tensor", "activation": "gelu"}, "hopper"),
         ((4096, 4096, 4096), {"dtype": E4M3, "scaling": (1, 128)}, "hopper"),

@@ -1,7 +1,7 @@
 """Products as single calls of the vendor library, through torch. `planning/evidence.py` says which calls fit.
 
 cuBLAS may split K and keep the partial sums in the result's dtype, and torch forbids that only by a flag for the whole
-process. So an unaligned 16-bit product gets a 16-bit result from it only in the ways of `thin_product`.
+process. So an unaligned 16-bit product gets a 16-bit result from it only if its K is too short to split.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.planning.evidence import UNSPLIT_DEPTH
 from tilewright.spec.scaling import Scales
+
+UNSPLIT_DEPTH = 8
+"""The longest K that cuBLAS cannot split: CUTLASS's shortest slice in 16 bits, and the shallowest MMA instruction."""
 
 
 def float_product(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None, alpha: float, beta: float) -> Tensor:
@@ -39,28 +41,6 @@ def float_product(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | Non
     result = out if out is not None and out.is_contiguous() else a.new_empty(shape)
     (torch.baddbmm if is_batched else torch.addmm)(addend, left, right, alpha=alpha, beta=beta, out=result.view(flat))
     return result if out is None or out is result else out.copy_(result)
-
-
-def thin_product(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, alpha: float) -> Tensor | None:
-    """`alpha * (a @ b) + bias` in the operands' 16 bits, by one call that rounds once however they are aligned.
-
-    None if there is no such call. `addmm` is not one, as cuBLAS may add the bias by a second kernel; nor is `mv`, which
-    is a GEMM like any other.
-    """
-    depth = a.shape[-1]
-    if bias is not None:
-        if depth > 1 or a.dim() == 1 or b.dim() == 1:
-            return None
-        out = a.new_empty(_product_shape(a, b)) if out is None else out
-        return torch.addcmul(bias, a, b, value=float(alpha), out=out)
-    if depth <= UNSPLIT_DEPTH:
-        return float_product(a, b, None, out, alpha, 0.0)
-    is_dot = a.numel() == b.numel() == depth and a.is_contiguous() and b.is_contiguous()
-    if not is_dot or alpha != 1:
-        return None
-    # Its partial sums are in fp32. A view would be a result that autograd does not let its owner write to.
-    product = torch.dot(a.view(-1), b.view(-1)).resize_(_product_shape(a, b))
-    return product if out is None else out.copy_(product)
 
 
 def eight_bit_product(a: Tensor, b: Tensor, scales: Scales, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -34,8 +34,9 @@ from tilewright.lowering.gemm import (
 )
 from tilewright.lowering.operands import Operands
 from tilewright.lowering.preparation import Scratch, padding_launch, place_copy, prepare_launches, table_job
+from tilewright.lowering.thin import thin_launches
 from tilewright.lowering.views import View
-from tilewright.planning import grouped
+from tilewright.planning import grouped, thin
 from tilewright.planning.hopper import can_cluster
 from tilewright.planning.planner import budget, config_of
 from tilewright.planning.tiles import output_width, pads_depth
@@ -66,7 +67,8 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     problem, chosen = operands.problem, config_of(plan)
     tile, sms = chosen.tile, budget(device, request)
     steps = problem.k and ceil_div(problem.k, tile.k)
-    common = _COMMON[plan.multicast] if can_cluster(problem, chosen, request.batch_invariant) else None
+    clusters = not plan.thin and can_cluster(problem, chosen, request.batch_invariant)
+    common = _COMMON[plan.multicast] if clusters else None
     assert common is not None or not plan.multicast, "its clusters would hang"
     tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None, common)
     sums = torch.int32 if problem.dtype == torch.int8 else torch.float32
@@ -76,6 +78,10 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
         only_shared = Schedule(0, tiles, 0, 0, 0, 1, 0, 0, Integer(0, 64))
         tiling = with_reciprocals(tiling, only_shared)
         return [_reduce_launch(operands, tile, tiling, only_shared, nothing, tiles, device, sms)]
+    if plan.thin:
+        slices = schedule_of(divide_problem(problem, tile, plan.schedule, plan.ctas, plan.splits))
+        arguments = (_epilogue(operands), with_reciprocals(tiling, slices), slices)
+        return thin_launches(operands, plan, arguments, device, thin.most_ctas(device, sms), scratch)
 
     operands, copies = _with_readable_operands(operands, plan, scratch)
     table = table_job(operands, tiling, plan, device, request, scratch) if problem.groups else None

@@ -33,7 +33,7 @@ def run(
     """Compute `activation(alpha * (a @ b) + bias) + beta * c` in fp32 and round it once. `c` is None if unread.
 
     `fits_library` is the answer of `evidence.fits_library`. Any other call gets its sums back in fp32 or float64,
-    unless it is so thin that they need not be.
+    unless its K is too short for cuBLAS to split.
     """
     if torch._C._is_any_autocast_enabled():
         with torch._C._DisableAutocast():
@@ -45,9 +45,9 @@ def run(
     if a.dtype.itemsize > 1:
         if fits_library:
             return cublas.float_product(a, b, c if bias is None else bias, out, alpha, beta if bias is None else 1.0)
-        may_be_thin = is_linear and dtype == a.dtype and _has_wide_sums(a, b)
-        if may_be_thin and (result := cublas.thin_product(a, b, bias, out, alpha)) is not None:
-            return result
+        is_shallow = is_linear and bias is None and a.shape[-1] <= cublas.UNSPLIT_DEPTH
+        if is_shallow and dtype == a.dtype and _has_wide_sums(a, b):
+            return cublas.float_product(a, b, None, out, alpha, 0.0)
     elif not fits_library:
         a, b = dequantized(a, b, scales)
     elif is_linear and alpha == 1:

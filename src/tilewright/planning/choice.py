@@ -42,7 +42,9 @@ def plan_that_quantizes(problem: Problem, device: Device, request: Request) -> P
     It can where a consumer holds whole blocks. Beside a long K, a further pass costs no more than the longer epilogue.
     """
     plan, fused = choose(problem, device, request), problem._replace(out_dtype=torch.float8_e4m3fn)
-    finishes_in_consumers = plan.backend == "hopper" and plan.splits == 1 and tuned.is_tunable(problem)
+    finishes_in_consumers = (
+        plan.backend == "hopper" and not plan.thin and plan.splits == 1 and tuned.is_tunable(problem)
+    )
     if not finishes_in_consumers or problem.k > _DEEPEST_QUANTIZED or output_width(problem, problem.n) % TMA_ALIGNMENT:
         return None
     needs = hopper.resources(fused, device, planner.config_of(plan), request.batch_invariant)
@@ -75,7 +77,7 @@ def explain(problem: Problem, device: Device, request: Request) -> Plan:
     model = tuned.model_for(device)
     untuned = planner.choose(problem, device, request, model)  # raises as the call would
     planned = at_capacity(problem)
-    ranked = sorted(planner.candidates(planned, device, request, model), key=lambda each: each.rank)
+    ranked = sorted(planner.candidates(planned, device, request, model), key=lambda each: (not each.thin, each.rank))
     plans = [planner.to_plan(each, planned) for each in _with_best_sharings(ranked)]
     plans = [untuned, *[plan for plan in plans if plan != untuned][:_RUNNERS_UP]]
     if recorded := tuned.find(problem, device, request, model):
@@ -134,7 +136,11 @@ def _reasons(problem: Problem, device: Device, request: Request, best: Candidate
 
 def _about_kernel(problem: Problem, device: Device, request: Request, candidate: Candidate) -> Iterator[str]:
     config, work = candidate.config, candidate.work
-    if config and isinstance(work, Division):
+    if candidate.thin and isinstance(work, Work):
+        tiles = f"{counted(work.tiles, 'small tile')} of {counted(work.steps, 'K step')}"
+        yield f"the thin kernel reads the operands in place, in {tiles}; its predicted time is only a roofline"
+        yield from _about_schedule(candidate.schedule, work)
+    elif config and isinstance(work, Division):
         yield from _about_groups(problem, config, work, planner.budget(device, request))
         yield from [_SHARINGS[work.sharing]] if work.sharing else []
         yield from _about_alignment(problem, config)

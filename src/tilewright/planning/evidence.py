@@ -5,6 +5,7 @@ kind of call was measured faster on that kind of card. Only Hopper cards have be
 keeps all that it can do. `benchmarks/auto_evidence.py` makes the measurements.
 
 A mean says nothing of shapes unlike its own. So *thin* products, which fill little of a tile, are kinds of their own.
+They have a kernel of their own too, which takes each such kind unless a figure here says that it is no faster.
 """
 
 from __future__ import annotations
@@ -15,19 +16,16 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.planning import thin
 from tilewright.planning.options import budget
 from tilewright.planning.tiles import unaligned_operands
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import Device, EpilogueTypes, Problem, ceil_div
+from tilewright.spec.problem import Device, EpilogueTypes, Problem
 
 MEASURED_ON = "an H100"
 _LEAST_GAIN = 1.05
 """The speedup at which ours take a kind. A mean over a dozen shapes moves by nearly this with the shapes drawn."""
 _FEW = 64
-_MOST_SUMS_BYTES = 32 * 2**20
-"""The fp32 sums of a thin call on torch keep to the limit on scratch memory."""
-UNSPLIT_DEPTH = 8
-"""The longest K that cuBLAS cannot split: CUTLASS's shortest slice in 16 bits, and the shallowest MMA instruction."""
 
 
 class Kind(NamedTuple):
@@ -38,10 +36,11 @@ class Kind(NamedTuple):
     """It is asked only of problems that fit no earlier kind."""
     speedup: float | None = None
     """torch's time over ours, each after a small torch kernel, as a geometric mean; None if it was never timed."""
+    on_thin_kernel: bool = False
 
     @property
     def favours_ours(self) -> bool:
-        return self.speedup is not None and self.speedup >= _LEAST_GAIN
+        return self.on_thin_kernel if self.speedup is None else self.speedup >= _LEAST_GAIN
 
 
 def _is_fp32(problem: Problem) -> bool:
@@ -90,56 +89,41 @@ def _is_one_scaled_mm(problem: Problem, scaling: str) -> bool:
     return problem.epilogue in epilogues and (scaling == "tensor" or is_usual)
 
 
-def _is_plain_and_unaligned(problem: Problem) -> bool:
-    return _is_plain(problem) and not _is_aligned(problem)
-
-
-def _is_one_shallow_kernel(problem: Problem) -> bool:
-    """Whether K is a few, and torch writes the result with one kernel.
-
-    The result is then most of the bytes, and a second pass over it in fp32 was measured slower than our kernels.
-    """
-    if not 0 < problem.k <= UNSPLIT_DEPTH or problem.out_dtype != problem.dtype:
-        return False
-    unscaled = problem.epilogue._replace(scaled=False)
-    return _is_one_call(problem) or (unscaled._replace(bias=None) if problem.k == 1 else unscaled) == EpilogueTypes()
-
-
-def _has_light_epilogue(problem: Problem) -> bool:
-    """Whether torch's epilogue costs little beside the padding of our tiles.
-
-    A bias and an alpha ride on the kernel that rounds. Any other takes a few more launches and passes, which are lost
-    only in a long call with few outputs to a tile.
-    """
-    sums = problem.batch * problem.repeats * problem.m * problem.n * torch.float32.itemsize
-    if sums > _MOST_SUMS_BYTES and not _is_one_call(problem):
-        return False
-    if problem.epilogue._replace(scaled=False, bias=None) == EpilogueTypes():
-        return True
-    steps = problem.batch * problem.repeats * ceil_div(problem.m, _FEW) * ceil_div(problem.k, _FEW)
-    return steps >= 4096 and (problem.n <= 4 or max(problem.m, problem.n) <= 16)
-
-
 def _is_tiny(problem: Problem) -> bool:
-    return max(problem[:3]) <= 32 and _has_light_epilogue(problem)
+    return max(problem[:3]) <= (32 if _is_aligned(problem) else _FEW)
+
+
+def _is_shallow(problem: Problem) -> bool:
+    return problem.k <= 8
 
 
 def _is_narrow(problem: Problem) -> bool:
-    return problem.n <= 8 and _has_light_epilogue(problem)
+    return problem.n <= 8
 
 
 def _is_deep(problem: Problem) -> bool:
     """Whether it has a few rows and a K far beyond N, as has the weight's gradient of a narrow or a shallow product."""
-    return problem.m <= 16 and problem.k >= 32 * problem.n and _has_light_epilogue(problem)
+    return problem.m <= 16 and problem.k >= 32 * problem.n and (problem.n <= _FEW or not _is_aligned(problem))
+
+
+def _is_unaligned_row(problem: Problem) -> bool:
+    """Whether it is one row times a 16-bit matrix that TMA cannot read."""
+    return problem.m == 1 and not problem.b.aligned and not _is_fp32(problem)
 
 
 def _is_thin(problem: Problem) -> bool:
-    return any(fits(problem) for fits in (_is_one_shallow_kernel, _is_tiny, _is_narrow, _is_deep))
+    shapes = (_is_tiny, _is_shallow, _is_narrow, _is_deep, _is_unaligned_row)
+    return thin.can_run(problem) and any(fits(problem) for fits in shapes)
 
 
-def _streams_a(problem: Problem) -> bool:
-    """Whether TMA reads many long rows for an odd few columns, as was timed among the other unaligned products."""
-    return problem.a.aligned and not _is_aligned(problem) and problem.m > _FEW and problem.n > 1 and problem.k >= 256
+def _is_one_small_call(problem: Problem) -> bool:
+    """Whether torch needs one call, whose time is that of its launch. A layer is then `F.linear`."""
+    m, n, k, batch = problem[:4]
+    return _is_one_call(problem) and batch * (m * k + k * n + m * n) < 2**20 and batch < 1024
+
+
+def _thin_kind(name: str, fits: Callable[[Problem], bool], speedup: float | None = None) -> Kind:
+    return Kind(name, lambda p: _is_thin(p) and fits(p), speedup, on_thin_kernel=True)
 
 
 HOPPER_KINDS = (
@@ -148,22 +132,23 @@ HOPPER_KINDS = (
     Kind("FP8 scaled by row, with at most 64 rows", lambda p: _is_one_scaled_mm(p, "row") and p.m <= _FEW, 1.32),
     Kind("FP8 scaled by row, with more rows", lambda p: _is_one_scaled_mm(p, "row"), 0.95),
     Kind("FP8 for which torch needs further kernels", lambda p: p.eight_bit is not None, 2.86),
-    Kind("thin fp32 products, with TF32 on or off", lambda p: _is_fp32(p) and _is_thin(p)),
+    Kind("thin products that are one small call in torch", lambda p: _is_thin(p) and _is_one_small_call(p)),
+    _thin_kind("tiny fp32 matrices", lambda p: _is_fp32(p) and _is_tiny(p)),
+    _thin_kind("fp32 products with a K of at most 8", lambda p: _is_fp32(p) and _is_shallow(p)),
+    _thin_kind("other thin fp32 products", _is_fp32),
+    _thin_kind("tiny 16-bit matrices", _is_tiny),
+    _thin_kind("16-bit products with a K of at most 8", _is_shallow),
+    _thin_kind("16-bit dot products", lambda p: p.m == p.n == 1),
+    _thin_kind("16-bit products of one column", lambda p: p.n == 1),
+    _thin_kind("16-bit products of at most 16 rows, with a K of at least 32 times N", _is_deep),
+    _thin_kind("16-bit products of one row and an unaligned matrix", _is_unaligned_row),
+    _thin_kind("16-bit products of 8 columns that are one call in torch", _is_one_call),
+    _thin_kind("other 16-bit products of at most 8 columns", _is_narrow),
     Kind("fp32 with TF32 off", lambda p: _is_fp32(p) and not p.tf32, 0.44),
     Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), 0.43),
     Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.15),
     Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 1.83),
     Kind("other TF32", lambda p: p.tf32, 0.89),
-    Kind("plain, unaligned 16-bit products of one column", lambda p: _is_plain_and_unaligned(p) and p.n == 1, 0.33),
-    Kind(
-        "plain, unaligned 16-bit matrices of at most 64 a side",
-        lambda p: _is_plain_and_unaligned(p) and max(p[:3]) <= _FEW,
-        0.58,
-    ),
-    Kind("16-bit products with a K of at most 8 that are one kernel in torch", _is_one_shallow_kernel),
-    Kind("other 16-bit matrices of at most 32 a side", _is_tiny),
-    Kind("other 16-bit products of at most 8 columns", lambda p: _is_narrow(p) and not _streams_a(p)),
-    Kind("16-bit products of at most 16 rows, with a K of at least 32 times N", _is_deep),
     Kind("aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 0.88),
     Kind("aligned 16-bit products with an fp32 result", lambda p: _is_aligned(p) and _is_plain(p), 0.84),
     Kind("aligned 16-bit products for which torch needs further kernels", _is_aligned, 1.84),
@@ -197,6 +182,11 @@ def leaves_to_torch(problem: Problem, device: Device, request: Request) -> bool:
     return not (device.is_hopper and kind_of(problem).favours_ours)
 
 
+def suits_thin_kernel(problem: Problem, device: Device, request: Request) -> bool:
+    """Whether ours would be the thin kernel. It needs many CTAs on each SM, and its order of sums changes with M."""
+    return device.is_hopper and not obstacle_to_torch(problem, device, request) and kind_of(problem).on_thin_kernel
+
+
 def grounds(problem: Problem, device: Device, request: Request) -> str:
     """The reason for the answer of `leaves_to_torch`, in words."""
     if obstacle := obstacle_to_torch(problem, device, request):
@@ -206,7 +196,8 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
         return f"our kernels were never timed on this kind of card, so {stays}"
     kind = kind_of(problem)
     if kind.speedup is None:
-        return f"our kernels were never timed on {kind.name}, so {stays}"
+        outcome = "but the thin kernel is made for them" if kind.favours_ours else f"so {stays}"
+        return f"our kernels were never timed on {kind.name}, {outcome}"
     measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on {MEASURED_ON}"
     return f"{measured}, so {'they take the call' if kind.favours_ours else stays}"
 
@@ -214,8 +205,8 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
 def fits_library(problem: Problem, device: Device) -> bool:
     """Whether one call of the vendor library keeps our error bound: for all of a float call, or an 8-bit one's sums.
 
-    A layer that fits runs as `F.linear` in both passes. So the thin products that `cublas.thin_product` rounds once
-    do not fit: their gradients have a long, unaligned K.
+    A layer that fits runs as `F.linear` in both passes. So an unaligned product with a K of a few does not fit, though
+    cuBLAS rounds it once: its gradients have a long, unaligned K.
     """
     if 0 in problem[:4]:
         return False

@@ -9,11 +9,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.planning import cost, evidence, grouped, hopper, portable
+from tilewright.planning import cost, evidence, grouped, hopper, portable, thin
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
 from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, sharings_for
-from tilewright.planning.tiles import KernelConfig, repacked_bytes, straddling_operands, unaligned_operands
+from tilewright.planning.tiles import (
+    KernelConfig,
+    output_sizes,
+    repacked_bytes,
+    straddling_operands,
+    unaligned_operands,
+)
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
 from tilewright.spec.plan import Grid, Plan, Request, Tile, shared_by
 from tilewright.spec.problem import BACKENDS, FP8_DTYPES, Device, Problem, round_up
@@ -24,6 +30,7 @@ _MAX_TILES = 2**30
 _MOST_STAGES = 16
 _ROUNDING = 1 + 1e-9
 _MOST_SCRATCH_BYTES = 31 * 2**20
+_TOO_MUCH_SCRATCH = "its partial sums would need over 32 MiB"
 _MOST_GRID_SCRATCH_BYTES = 2**31
 """The limit for a grid that cuts K, which parks every slice of every tile. Slots are addressed in 32 bits."""
 _OTHER_LOAD_WEIGHT = 0.25
@@ -42,6 +49,7 @@ class Candidate(NamedTuple):
     caution: float = 1.0
     """A factor on the time. A grouped plan is also judged on an unlikelier load, and a dynamic one beside a
     neighbour."""
+    thin: bool = False
 
     @property
     def rank(self) -> float:
@@ -53,8 +61,28 @@ class Candidate(NamedTuple):
 def _cheapest(problem: Problem, device: Device, request: Request, model: Model) -> Plan:
     if evidence.leaves_to_torch(problem, device, request):
         return torch_plan(problem, device, model)
-    found = _shortlist(problem, device, request, model) or candidates(problem, device, request, model)
-    return to_plan(min(found, key=lambda each: each.rank), problem)
+    found = thin_candidates(problem, device, request, model) or _shortlist(problem, device, request, model)
+    return to_plan(min(found or candidates(problem, device, request, model), key=lambda each: each.rank), problem)
+
+
+def thin_candidates(problem: Problem, device: Device, request: Request, model: Model = BUILT_IN) -> list[Candidate]:
+    """The thin kernel's one way to run a call that is of a kind for it; otherwise none."""
+    if not (
+        evidence.suits_thin_kernel(problem, device, request) and (backend := kernel_backend(problem, device, request))
+    ):
+        return []
+    config = thin.config_for(problem, device, backend)
+    work = thin.divide(problem, device, config.tile)
+    return [_on_thin_kernel(problem, device, config, work, model)] if work.tiles <= _MAX_TILES else []
+
+
+def _on_thin_kernel(problem: Problem, device: Device, config: KernelConfig, work: Work, model: Model) -> Candidate:
+    """Its time is not fitted, and is a roofline: the bytes at the card's bandwidth, and a launch for each kernel."""
+    moved = (problem.m + problem.n) * problem.k * problem.dtype.itemsize + problem.m * problem.n * sum(
+        output_sizes(problem)
+    )
+    once = model.torch.launch * (2 if work.splits else 1) + problem.batch * moved / device.bandwidth_gb_s / 1e3
+    return Candidate(problem.repeats * once, config, "split_k", work, thin=True)
 
 
 def _shortlist(problem: Problem, device: Device, request: Request, model: Model) -> list[Candidate]:
@@ -149,6 +177,7 @@ def candidates(
             for schedule, work in _divisions(problem, device, config, request)
             if _within_scratch(problem, config, work)
         ]
+        found += thin_candidates(problem, device, request, model) if configs is None else []
         # A named schedule is run for real wherever some tile allows it.
         if definition_of(request.schedule).cuts:
             found = [each for each in found if each.work and each.work.slots] or found
@@ -167,7 +196,7 @@ def candidates(
 
 
 def to_plan(candidate: Candidate, problem: Problem) -> Plan:
-    predicted_us, config, schedule, work, _ = candidate
+    predicted_us, config, schedule, work, _, is_thin = candidate
     if config is None or work is None:
         return Plan("torch", None, schedule, 0, predicted_us=predicted_us)
     band = 1 if work.grid else config.band or band_for(problem, config.tile, work)
@@ -181,6 +210,7 @@ def to_plan(candidate: Candidate, problem: Problem) -> Plan:
         band=round_up(band, 2) if stacks_tiles else band,
         **shared_by(work.sharing),
         grid=work.grid,
+        thin=is_thin,
     )
 
 
@@ -286,6 +316,8 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
     config = config_of(plan)
+    if plan.thin:
+        return _pinned_thin(problem, device, request, plan, model)
     ctas = min(plan.ctas, budget(device, request))
     work = _divider(problem)(problem, config.tile, plan.schedule, ctas, plan.splits, plan.grid)
     # Only the smaller kernels have the registers to read an unaligned operand in place.
@@ -303,7 +335,7 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     if request.batch_invariant and work.adds_partials:
         fault = "it adds partial sums, which batch_invariant=True forbids"
     elif not _within_scratch(problem, config, work):
-        fault = "its partial sums would need over 32 MiB"
+        fault = _TOO_MUCH_SCRATCH
     else:
         # A heavier epilogue may leave room for fewer stages, which changes no bits.
         for stages in range(max(min(plan.stages, _MOST_STAGES), 2), 1, -1):
@@ -312,7 +344,21 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
             if not isinstance(needs, str):
                 return _priced(problem, device, request, config, plan.schedule, work, model)
             fault = needs
-    raise ValueError(f"schedule={plan.summary!r} cannot run: {fault}; take a plan from tw.explain for this call")
+    raise _refusal(plan, fault)
+
+
+def _pinned_thin(problem: Problem, device: Device, request: Request, plan: Plan, model: Model) -> Candidate:
+    config, ctas = config_of(plan), min(plan.ctas, thin.most_ctas(device, budget(device, request)))
+    if fault := thin.fault_of(problem, config, plan.schedule, request.batch_invariant):
+        raise _refusal(plan, fault)
+    work = divide_problem(problem, config.tile, plan.schedule, ctas, plan.splits)
+    if not _within_scratch(problem, config, work):
+        raise _refusal(plan, _TOO_MUCH_SCRATCH)
+    return _on_thin_kernel(problem, device, config, work, model)
+
+
+def _refusal(plan: Plan, fault: str | None) -> ValueError:
+    return ValueError(f"schedule={plan.summary!r} cannot run: {fault}; take a plan from tw.explain for this call")
 
 
 def adopted(problem: Problem, device: Device, request: Request, plan: Plan, model: Model = BUILT_IN) -> Plan:
@@ -330,7 +376,7 @@ def adopted(problem: Problem, device: Device, request: Request, plan: Plan, mode
 def is_on_menu(problem: Problem, device: Device, request: Request, plan: Plan) -> bool:
     """Whether untuned calls may take the plan's kernel, but for the stages, which change no bits."""
     kernels = menu(plan.backend, problem, device, request.batch_invariant)
-    return any(plan._kernel == replace(plan, **each.choices)._kernel for each in kernels)
+    return any(plan._kernel == replace(plan, **each.choices, thin=False)._kernel for each in kernels)
 
 
 def _keeps_to(plan: Plan, request: Request) -> bool:

@@ -66,7 +66,7 @@ def shared_by(sharing: str | None) -> dict[str, Any]:
     return {"multicast": None if sharing == IN_ORDER else sharing, "in_order": sharing == IN_ORDER}
 
 
-_KERNEL = ("backend", "tile", "warps", "swapped", "ping_pong")
+_KERNEL = ("backend", "tile", "warps", "swapped", "ping_pong", "thin")
 _CHOICES = (
     "backend",
     "tile",
@@ -79,8 +79,9 @@ _CHOICES = (
     "band",
     "repack",
     "ping_pong",
+    "thin",
 )
-_SWITCHES = ("swapped", "ping_pong", "in_order")
+_SWITCHES = ("swapped", "ping_pong", "thin", "in_order")
 _COUNTS = ("ctas", "stages", "warps", "splits", "band")
 
 
@@ -126,6 +127,8 @@ class Plan:
     """The tensor cores compute the transposed tile, so that a few rows of `a` are not padded to 64."""
     ping_pong: bool = False
     """Two warpgroups take whole tiles in turn, so that one's epilogue runs behind the other's products."""
+    thin: bool = False
+    """The kernel for vectors and other thin products runs, in place of the backend's own."""
     splits: int = 1
     band: int = 1
     """Tiles are walked in bands of this many tile rows: the raster group, or `GROUP_M`."""
@@ -219,7 +222,8 @@ class Plan:
         repack = f", repack {' and '.join(self.repack)}" if self.repack else ""
         gather = ", gather a" if self.problem and self.problem.groups and self.problem.groups.gathered else ""
         sharing = f", multicast {self.multicast}" if self.multicast else ", in order" * self.in_order
-        kernel = f"{self.backend} {self.tile}{' swapped' * self.swapped}{' ping-pong' * self.ping_pong}"
+        family = "thin" if self.thin else self.backend
+        kernel = f"{family} {self.tile}{' swapped' * self.swapped}{' ping-pong' * self.ping_pong}"
         return f"{kernel} {schedule} on {ctas}{repack}{gather}{sharing}"
 
     @property

@@ -1,0 +1,65 @@
+"""The launches of a plan for the thin kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from tilewright.kernels.arguments import EpilogueInputs, Matrix, Schedule, Tiling
+from tilewright.kernels.thin import ThinConfig, ThinSumConfig, sum_thin_slices, thin_gemm
+from tilewright.lowering.gemm import epilogue_config
+from tilewright.lowering.operands import Operands
+from tilewright.lowering.preparation import Scratch
+from tilewright.lowering.views import View
+from tilewright.planning import thin
+from tilewright.runtime.launch import Constant, Launch
+from tilewright.spec.plan import Plan
+from tilewright.spec.problem import MAX_DIMENSION, Device
+
+_PIECE = 16
+
+
+def thin_launches(
+    operands: Operands,
+    plan: Plan,
+    shared_arguments: tuple[EpilogueInputs, Tiling, Schedule],
+    device: Device,
+    most_ctas: int,
+    scratch: Scratch,
+) -> list[Launch]:
+    assert plan.tile
+    (m, n, k), (_, _, schedule), a, (b,) = plan.tile, shared_arguments, operands.a, operands.bs
+    by_vector = thin.is_for_vectors(plan.tile)
+    # A vector and its matrix meet in registers, so they are read alike.
+    are_wide = (a.storable and b.storable,) * 2 if by_vector else (a.storable, b.storable)
+    outputs = tuple(_matrix(view, view.storable and not by_vector) for view in operands.outputs)
+    slots = scratch.reserve(schedule.shared * schedule.splits * m * n, torch.float32) if schedule.splits else None
+    arguments = (outputs, *shared_arguments, slots)
+    fields: dict[str, Any] = vars(epilogue_config(operands, tma=False)) | {"tile_m": m, "out_n": n}
+    fields |= {"awaits_previous": device.has_dependent_launch, "far": any(map(_is_far, (a, b, *operands.outputs)))}
+
+    config = ThinConfig(**fields, tile_k=k, lanes=k // plan.stages * by_vector)
+    options = {"num_warps": plan.warps, "num_stages": 1 if by_vector else plan.stages}
+    if by_vector and device.capability:
+        options["maxnreg"] = 128  # left to itself, ptxas saves registers by waiting for each wide load in turn
+    launches = [Launch(thin_gemm, plan.ctas, (*map(_matrix, (a, b), are_wide), *arguments, Constant(config)), options)]
+    if slots:
+        summing = ThinSumConfig(**fields, piece=min(m * n, _PIECE))
+        ctas = min(schedule.shared * m * n // summing.piece, most_ctas)
+        launches.append(Launch(sum_thin_slices, ctas, (*arguments, Constant(summing)), {"num_warps": 4}))
+    return launches
+
+
+def _is_far(view: View) -> bool:
+    return (view.rows - 1) * view.row_stride + (view.cols - 1) * view.col_stride > MAX_DIMENSION
+
+
+def _matrix(view: View, is_wide: bool) -> Matrix:
+    """The view for accesses of 16 bytes, or else of single elements.
+
+    Told of an aligned start alone, Triton gives each thread 16 bytes of a run, and moves them one element at a time.
+    """
+    base = view.base if is_wide else dataclasses.replace(view.base, alignment=view.base.dtype.itemsize)
+    return Matrix(*view._replace(base=base).as_fields())
