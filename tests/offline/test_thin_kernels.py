@@ -49,3 +49,10 @@ def test_the_sizes_have_every_tile():
 def test_thin_kernels(in_compiler_process, size, dtype, is_heavy):
     plan = plan_for(*size, dtype, is_heavy)
     assert plan.thin and not in_compiler_process("offline.inspection:defects_of_plan", plan)
+
+
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_a_column_of_a_matrix_as_the_vector(in_compiler_process, rows):
+    a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((rows, 2**16), (2**16, 8)))
+    plan = tw.explain(a, b[:, :1], device="h100")
+    assert plan.thin and not in_compiler_process("offline.inspection:defects_of_plan", plan)

@@ -73,6 +73,12 @@ def load(matrix, block, CONFIG: tl.constexpr):
 
 
 @triton.jit
+def load_run(matrix, block, CONFIG: tl.constexpr):
+    """`load`, for one of many blocks along K. If that is contiguous, their distances fold into the instructions."""
+    return load_block(matrix, block) if matrix.col_stride is None else load(matrix, block, CONFIG)
+
+
+@triton.jit
 def times_vector(matrix, first, vector, unit, ROWS: tl.constexpr, CONFIG: tl.constexpr):
     """Multiply rows by a vector. Each lane keeps a sum of its own, and all loads of a step are in flight together."""
     rows, lanes = tl.arange(0, ROWS)[:, None], tl.arange(0, CONFIG.lanes)[None, :]
@@ -83,8 +89,9 @@ def times_vector(matrix, first, vector, unit, ROWS: tl.constexpr, CONFIG: tl.con
         k = tl.cast(step, tl.int32) * CONFIG.tile_k
         left, right = (), ()
         for ahead in tl.static_range(CONFIG.tile_k // CONFIG.lanes):
-            left = left + (load_block(matrix, block_of(unit, first, k, rows, lanes + ahead * CONFIG.lanes)),)
-            right = right + (load_block(vector, block_of(unit, first * 0, k, copies, lanes + ahead * CONFIG.lanes)),)
+            depths = lanes + ahead * CONFIG.lanes
+            left = left + (load_run(matrix, block_of(unit, first, k, rows, depths), CONFIG),)
+            right = right + (load_run(vector, block_of(unit, first * 0, k, copies, depths), CONFIG),)
         for index in tl.static_range(len(left)):
             acc = tl.fma(widen(left[index]), widen(right[index]), acc)
     return tl.sum(acc, 1)

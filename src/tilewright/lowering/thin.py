@@ -43,7 +43,8 @@ def thin_launches(
     config = ThinConfig(**fields, tile_k=k, lanes=k // plan.stages * by_vector)
     options = {"num_warps": plan.warps, "num_stages": 1 if by_vector else plan.stages}
     if by_vector and device.capability:
-        options["maxnreg"] = 128  # left to itself, ptxas saves registers by waiting for each wide load in turn
+        # With no limit, ptxas saves registers by waiting for each load in turn. Runs with gaps need an offset for each.
+        options["maxnreg"] = 128 if a.col_stride == b.col_stride == 1 else 255
     launches = [Launch(thin_gemm, plan.ctas, (*map(_matrix, (a, b), are_wide), *arguments, Constant(config)), options)]
     if slots:
         summing = ThinSumConfig(**fields, piece=min(m * n, _PIECE))

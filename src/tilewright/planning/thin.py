@@ -56,7 +56,9 @@ def config_from(problem: Problem, backend: str, m: int, n: int, k: int, warps: i
 
 
 def _has_wide_loads(problem: Problem) -> bool:
-    return problem.a.aligned and problem.b.aligned and problem.k * problem.dtype.itemsize % TMA_ALIGNMENT == 0
+    a, b = problem.a, problem.b
+    is_along_k = (a.order, b.order) == ("row", "column")
+    return is_along_k and a.aligned and b.aligned and problem.k * problem.dtype.itemsize % TMA_ALIGNMENT == 0
 
 
 def _tile_name(problem: Problem, device: Device) -> str:
