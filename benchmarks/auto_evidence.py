@@ -134,7 +134,8 @@ def measure(workload: Workload, plan: tw.Plan) -> dict[str, Any]:
     def call(tensors: StandIns, **how: Any) -> torch.Tensor:
         return tw.matmul(**arguments(workload, tensors) | how)
 
-    sides = {"torch": functools.partial(call, backend="torch"), "ours": functools.partial(call, schedule=plan)}
+    ours = {"schedule": plan} if plan.thin else {"backend": plan.backend}
+    sides = {"torch": functools.partial(call, backend="torch"), "ours": functools.partial(call, **ours)}
     with workload.precision():
         for side, run in sides.items():
             try:
