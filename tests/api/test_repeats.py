@@ -236,6 +236,35 @@ def test_an_unwanted_gradient_is_not_computed_after_a_pass_that_wanted_all(kerne
     assert len(trace.kernels) == 1 and torch.equal(found, expected)
 
 
+@on_hopper
+def test_leaves_that_autograd_grad_asked_for_are_later_asked_about_without_an_exception(kernel_target, monkeypatch):
+    leaves = [kernel_target.randn(8, 8).requires_grad_() for _ in range(2)]
+    grad, ask, raised = kernel_target.randn(8, 8), torch._C._will_engine_execute_node, []
+
+    def noting(node):
+        raised.append(True)
+        answer = ask(node)
+        raised[-1] = False
+        return answer
+
+    monkeypatch.setattr(torch._C, "_will_engine_execute_node", noting)
+    found = [torch.autograd.grad(tw.linear(*leaves, backend="hopper"), leaves, grad) for _ in range(3)]
+    assert raised[-2:] == [False, False]
+    assert_same(found[2], found[0])
+    result = tw.linear(*leaves, backend="hopper")
+    with tw.trace() as trace:
+        result.backward(grad, inputs=leaves[1:])
+    assert len(trace.kernels) == 1 and leaves[0].grad is None and torch.equal(leaves[1].grad, found[0][1])
+
+
+def test_a_tensor_that_no_guard_can_read_is_refused():
+    x, bias = torch.randn(8, 8), torch.randn(8)
+    tw.linear(x, x, bias)
+    for each in (torch.nested.as_nested_tensor([bias]), bias.to_sparse()):
+        with pytest.raises(TypeError, match="bias"):
+            tw.linear(x, x, each)
+
+
 def test_a_product_inside_a_pack_hook_leaves_the_outer_call_its_gradients():
     x, weight, entered = torch.randn(8, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True), []
 

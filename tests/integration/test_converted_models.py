@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewright as tw
-from tilewright.nn import shortcut
+from tilewright.ops import forms
 from tilewright.storage import store
 
 transformers = pytest.importorskip("transformers")
@@ -61,7 +61,7 @@ def kind(request, monkeypatch):
     if request.param == "dense on our kernels" and torch.cuda.is_available():
         pytest.skip("Triton compiles its kernels when there is a GPU")
     if request.param == "dense on our operator":
-        monkeypatch.setattr(shortcut, "goes_to_torch", lambda *_: False)
+        monkeypatch.setattr(forms, "goes_to_torch", lambda *_: False)
     store.plan_afresh()
     torch.compiler.reset()
     yield request.param

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.nn import projection, shortcut
-from tilewright.ops import eager, programs, requests
+from tilewright.ops import eager, forms, programs, requests
 from tilewright.ops.call_check import check
 from tilewright.planning import tuned
 from tilewright.planning.devices import CATALOG
@@ -383,9 +383,9 @@ def test_recordings_see_the_products_that_tw_linear_would_make(is_compiled, tmp_
 def test_the_choice_is_made_once_even_with_a_default_device():
     layer, x = tw.nn.Linear(8, 3), torch.randn(5, 8)
     store.plan_afresh()
-    with torch.device("cpu"), mock.patch.object(shortcut, "goes_to_torch", wraps=shortcut.goes_to_torch) as asked:
+    with torch.device("cpu"), mock.patch.object(forms, "goes_to_torch", wraps=forms.goes_to_torch) as asked:
         assert [route_of(layer, x) for _ in range(3)] == ["torch"] * 3
-    assert asked.call_count == len(shortcut._FEW_AND_MANY_ROWS)
+    assert asked.call_count == len(forms._SAMPLE_ROWS)
 
 
 @pytest.mark.parametrize("block", [lambda: tw.sm_budget(4), tw.trace, lambda: FlopCounterMode(display=False)])

@@ -1,12 +1,19 @@
 """`torch.compile(fullgraph=True, dynamic=True)` traces every form of call into one graph."""
 
+import re
 import shutil
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from targets import on_hopper
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
+from tilewright.ops import eager
+from tilewright.runtime import partitions
 
 pytestmark = pytest.mark.newest
 
@@ -139,3 +146,89 @@ def test_forward_mode_is_refused():
 
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.compile(derivative, backend="aot_eager")(torch.randn(5, 7), torch.randn(7, 6))
+
+
+# A plain product that needs no gradient
+
+
+@pytest.fixture
+def operations(monkeypatch):
+    """Compiles as for a GPU. From a function to one that returns its result and the products in the graph that ran."""
+    monkeypatch.setattr(eager, "_has_library", lambda place: True)
+    monkeypatch.setattr(partitions, "ever_made", False)
+    ran = []
+
+    def compiler(graph, inputs):
+        names = [str(node.target) for node in graph.graph.nodes if re.search("mm|tilewright", str(node.target))]
+        return make_boxed_func(lambda *inputs: (ran.append([name.split(".")[1] for name in names]), graph(*inputs))[1])
+
+    def compile_noting(function, dynamic=False):
+        run = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=aot_autograd(fw_compiler=compiler))
+        return lambda *inputs: (run(*inputs), *ran[-1])
+
+    return compile_noting
+
+
+PLAIN = {
+    "linear": (lambda x, w, bias: tw.linear(x, w), "mm"),
+    "matmul": (lambda x, w, bias: tw.matmul(x[0], w.mT), "mm"),
+    "fp32 bias": (lambda x, w, bias: tw.linear(x.float(), w.float(), bias.float()), "addmm"),
+    "16-bit bias": (lambda x, w, bias: tw.linear(x, w, bias), "matmul_plain"),
+    "named backend": (lambda x, w, bias: tw.linear(x, w, backend="hopper"), "matmul_plain"),
+    "odd size": (lambda x, w, bias: tw.linear(x, w[:-1]), "matmul_plain"),
+    "odd pitch": (lambda x, w, bias: tw.linear(torch.cat((x, x[..., :1]), -1)[..., :-1], w), "matmul_plain"),
+    "odd start": (lambda x, w, bias: tw.linear(x.view(-1)[1 : 1 + 72 * 80].view(72, 80), w), "matmul_plain"),
+    "keyword": (lambda x, w, bias: tw.linear(x, w, sms=2), "matmul"),
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("call", PLAIN)
+def test_a_plain_product_is_torch_s_own_only_where_that_changes_nothing(kernel_target, operations, call):
+    function, operation = PLAIN[call]
+    inputs = kernel_target.randn(2, 40, 80), kernel_target.randn(96, 80), kernel_target.randn(96)
+    run = operations(function)
+    for _ in range(2):
+        result, found = run(*inputs)
+        assert found == operation and torch.equal(result, function(*inputs))
+
+
+@on_hopper
+def test_a_plain_product_follows_budgets_traces_gradients_and_autocast(kernel_target, operations):
+    x, weight, run = kernel_target.randn(72, 80), kernel_target.randn(96, 80), operations(tw.linear)
+    assert run(x, weight)[1] == "mm"
+    with tw.trace() as trace:
+        assert run(x, weight)[1] == "matmul_plain"
+    with tw.sm_budget(2):
+        assert run(x, weight)[1] == "matmul"
+    with torch.autocast(kernel_target.device, torch.bfloat16):
+        result, operation = run(x.float(), weight.float())
+    assert trace.torch_products == 1 and operation == "mm" and torch.equal(result, tw.linear(x, weight))
+    assert run(x, weight.requires_grad_())[1] == "matmul"
+
+
+@pytest.mark.parametrize("is_parameter", [False, True])
+def test_one_graph_serves_every_size_of_a_plain_product(operations, is_parameter):
+    run = operations(tw.linear, dynamic=True)
+    for rows, stance in [(5, "default"), (11, "fail_on_recompile")]:
+        x, weight = torch.randn(rows, 7), torch.randn(12 if is_parameter else rows + 1, 7)
+        with torch.compiler.set_stance(stance):
+            result, operation = run(x, torch.nn.Parameter(weight, False) if is_parameter else weight)
+        assert operation == ("mm" if is_parameter else "matmul_plain")
+        assert_accurate(result, x, weight.T)
+
+
+def test_a_plain_product_s_rows_may_depend_on_data(operations):
+    a, b, keep = torch.randn(5, 7), torch.randn(7, 6), torch.tensor([True, False, True, True, False])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        result, _ = operations(lambda a, b, keep: tw.matmul(a[keep], b))(a, b, keep)
+    assert_accurate(result, a[keep], b)
+
+
+def test_the_operator_for_plain_products_is_counted_and_has_gradients():
+    a, b = torch.randn(5, 7), torch.randn(7, 6)
+    with FlopCounterMode(display=False) as counter:
+        torch.ops.tilewright.matmul_plain(a, b, None, False, "auto")
+    assert counter.get_total_flops() == 2 * 5 * 7 * 6
+    torch.ops.tilewright.matmul_plain(a.requires_grad_(), b, None, False, "auto").sum().backward()
+    torch.testing.assert_close(a.grad, b.sum(1).expand(5, 7))

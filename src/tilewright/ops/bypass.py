@@ -5,7 +5,8 @@ This runs on every call, so each test is the cheapest one that torch offers.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor, is_grad_enabled
 from torch._C import (
@@ -14,6 +15,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
@@ -53,6 +55,25 @@ def watcher_of(tensors: Iterable[Tensor | None]) -> int:
     except RuntimeError:  # sparse and batched tensors have no storage to ask
         return DISPATCHER
     return AUTOGRAD if is_tracked and is_grad_enabled() else NOTHING
+
+
+def guard_of(tensor: Tensor) -> Callable[[Any], bool]:
+    """A test for whether an argument is like this one, which needs no dispatcher, in all but its address and values.
+
+    One call of Dynamo's guard compares the class, dtype, device, shape, strides and `requires_grad`, and the dispatch
+    keys under this thread's state. Those show autocast, dispatch modes, transforms, tracing and negated views.
+    """
+    is_alike = TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[misc, arg-type]
+    misalignment = tensor.data_ptr() % 16
+
+    def guard(other: Any) -> bool:
+        return (
+            is_alike(other)
+            and (address := other.data_ptr()) % 16 == misalignment
+            and (address >= _LEAST_SURE_ADDRESS or not _lacks_memory(other))
+        )
+
+    return guard
 
 
 def needs_dispatcher(*tensors: Tensor | None) -> bool:

@@ -179,11 +179,9 @@ def _start_dense(prepared: Prepared, call: Call, rows: int) -> Tensor:
     prepared.runner = functools.partial(_run_on_torch, fits_library)
     _, b, bias, c, out, _ = call.matrices
     is_plain = operands.problem.eight_bit is None and call.epilogue.alpha == 1 and c is out is None
-    if fits_library and is_plain and b.dim() == 2 and (rows or call.a.values.dim() == 2):
-        if call.b.transposed and (bias is None or bias.is_contiguous()):
-            prepared.on_library = F.linear if bias is None else _linear_with_bias
-        elif bias is None:
-            prepared.on_library = _matmul
+    has_matrices = b.dim() == 2 and (rows or call.a.values.dim() == 2)
+    if fits_library and is_plain and has_matrices and (bias is None or bias.is_contiguous()):
+        prepared.on_library = _matmul if not call.b.transposed else F.linear if bias is None else _linear_with_bias
     return prepared.runner(prepared, call, rows)
 
 
@@ -198,8 +196,8 @@ def _linear_with_bias(a: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return result.detach() if a.dim() > 2 else result
 
 
-def _matmul(a: Tensor, b: Tensor, bias: None) -> Tensor:
-    return torch.matmul(a, b)
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.matmul(a, b) if bias is None else _linear_with_bias(a, b.mT, bias)
 
 
 def _run_on_kernels(prepared: Prepared, call: Call, rows: int) -> Tensor:

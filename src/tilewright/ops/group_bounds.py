@@ -18,6 +18,9 @@ from tilewright.spec.call import Grouping, GroupLayout, Indices, pack
 from tilewright.spec.problem import MAX_GROUPS
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
+# `os.environ.get` raises and catches twice for a name that is unset, which every grouped call would pay for.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_CHECK, _ON = os.environ.encodekey("TILEWRIGHT_CHECK"), os.environ.encodevalue("1")
 _EXTENTS = {"rows": "M", "depth": "K", "columns": "N"}
 
 
@@ -65,7 +68,7 @@ def stays_on_device(indices: Indices | None) -> bool:
     """The host reads a device's values only if `TILEWRIGHT_CHECK=1` asks for the sync, which no capture allows."""
     if not isinstance(indices, Tensor) or indices.is_cpu:
         return False
-    return os.environ.get("TILEWRIGHT_CHECK") != "1" or (indices.is_cuda and torch.cuda.is_current_stream_capturing())
+    return _ENVIRONMENT.get(_CHECK) != _ON or (indices.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def values_to_check(bounds: Indices | None) -> Sequence[int] | None:

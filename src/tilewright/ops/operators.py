@@ -336,23 +336,6 @@ def _compute_and_save(
     return result, preact
 
 
-def repeater(call: Call, result: Tensor) -> Callable[..., Tensor] | None:
-    """A function that repeats a call which has just run, and is recorded by autograd if that call was."""
-    prepared, rows = eager.prepare(call)
-    run = repeats.product(call, prepared, rows, result)
-    if run is None or not result.requires_grad:
-        return run
-    if prepared.checked.activation is not None or min(call.a.values.dim(), call.b.values.dim()) < 2:
-        return None
-    forward = result.grad_fn.forward_call  # type: ignore[union-attr]
-
-    def run_and_save(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, *bounds: Tensor) -> Tensor:
-        _save(ctx, forward, a, b, bias, None, *bounds)
-        return run(a, b, bias, *bounds)
-
-    return functools.partial(_apply_recorded, run_and_save)
-
-
 class _Recorded(torch.autograd.Function):
     """The operator `matmul` and its gradient without the dispatcher's cost, for when only autograd watches."""
 

@@ -1,7 +1,6 @@
 """The public products. Each builds one `Call`, and runs it eagerly or through the operators.
 
-A plain call first looks for a repeat of itself. The key holds the types of some options, as 1.0 and True equal 1 but
-may be invalid.
+A plain call first looks for a shorter way.
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import ParameterList
 
-from tilewright.ops import eager, operators, repeats, requests
+from tilewright.ops import eager, operators, plain, repeats, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import DISPATCHER, watcher_of
@@ -104,11 +103,15 @@ def matmul(
         torch.Size([4, 3])
     """
     repeat = NEVER
-    if not is_dynamo_compiling() and c is out is preact_out is scale_a is scale_b is None and alpha is beta is _ONE:
-        types = type(sms), type(batch_invariant), type(fast_accum)
-        options = ("matmul", activation, out_dtype, fast_accum, sms, schedule, batch_invariant, backend, types)
-        if (repeat := repeats.find(options, a, b, bias)).run:
-            return repeat.run(a, b, bias)
+    if c is out is preact_out is scale_a is scale_b is None:
+        options: tuple[Any, ...] = ("matmul", backend, schedule)
+        if not (activation is out_dtype is sms is None and fast_accum is batch_invariant is False):
+            options += _typed(activation, out_dtype, fast_accum, sms, batch_invariant)
+        if not is_dynamo_compiling():
+            if alpha is beta is _ONE and (repeat := repeats.find(options, a, b, bias)).run:
+                return repeat.run(a, b, bias)
+        elif (result := plain.in_graph(options, a, b, bias, alpha, beta)) is not None:
+            return result
     epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
     request = pack(Request, (sms, schedule, batch_invariant, backend))
     operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, False))
@@ -142,11 +145,15 @@ def linear(
     lies as `weight.mT` does, and is refused if it would also fit `weight`.
     """
     repeat = NEVER
-    if not is_dynamo_compiling() and c is out is preact_out is scale_a is scale_b is None and alpha is beta is _ONE:
-        types = type(sms), type(batch_invariant), type(fast_accum)
-        options = ("linear", activation, out_dtype, fast_accum, sms, schedule, batch_invariant, backend, types)
-        if (repeat := repeats.find(options, x, weight, bias)).run:
-            return repeat.run(x, weight, bias)
+    if c is out is preact_out is scale_a is scale_b is None:
+        options: tuple[Any, ...] = ("linear", backend, schedule)
+        if not (activation is out_dtype is sms is None and fast_accum is batch_invariant is False):
+            options += _typed(activation, out_dtype, fast_accum, sms, batch_invariant)
+        if not is_dynamo_compiling():
+            if alpha is beta is _ONE and (repeat := repeats.find(options, x, weight, bias)).run:
+                return repeat.run(x, weight, bias)
+        elif (result := plain.in_graph(options, x, weight, bias, alpha, beta)) is not None:
+            return result
     epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
     request = pack(Request, (sms, schedule, batch_invariant, backend))
     if scale_b is not None:
@@ -234,8 +241,9 @@ def grouped_matmul(
     """
     repeat = NEVER
     if not is_dynamo_compiling() and c is out is preact_out is scale_a is scale_b is None and alpha is beta is _ONE:
-        types = type(sms), type(batch_invariant), type(fast_accum)
-        options = (offs is None, activation, out_dtype, fast_accum, sms, schedule, batch_invariant, backend, types)
+        options: tuple[Any, ...] = ("sizes" if offs is None else "offs", backend, schedule)
+        if not (activation is out_dtype is sms is None and fast_accum is batch_invariant is False):
+            options += _typed(activation, out_dtype, fast_accum, sms, batch_invariant)
         if weight_indices is None and zero_spare is True and (offs is None) != (sizes is None):
             bounds = sizes if offs is None else offs
             if (repeat := repeats.find(options, a, b, bias, bounds)).run:
@@ -258,7 +266,7 @@ def grouped_matmul(
     else:
         result = eager.run(call)
     if repeat.is_new:
-        repeat.learn(operators.repeater(call, result))
+        repeat.learn(plain.repeater(call, result))
     if not has_lists:
         return result
     assert checked.groups is not None
@@ -332,6 +340,11 @@ def normalized(call: Call) -> Call:
     return _after_autocast(call, call.request) if call.out is None and _is_any_autocast_enabled() else call
 
 
+def _typed(*options: Any) -> tuple[Any, ...]:
+    """For a key, in which 1.0 and True would equal 1, though they may be invalid."""
+    return (*options, *[type(each) for each in options])
+
+
 def _run_dense(call: Call, repeat: repeats.Repeat) -> Tensor:
     watcher = watcher_of(call.tensors)
     if watcher == DISPATCHER or _is_any_autocast_enabled():  # a `Quantized` is no plain tensor either
@@ -339,7 +352,7 @@ def _run_dense(call: Call, repeat: repeats.Repeat) -> Tensor:
         watcher = watcher_of(call.tensors)
     result = operators.run(call, watcher == DISPATCHER)[0] if watcher else eager.run(call)
     if repeat.is_new:
-        repeat.learn(operators.repeater(call, result))
+        repeat.learn(plain.repeater(call, result))
     return result
 
 

@@ -44,7 +44,7 @@ def define(
     schema: str,
     run: Function,
     fake: Function,
-    gradient: Gradient | None = None,
+    gradient: Gradient | Function | None = None,
     *,
     multiply_adds: Function | None = None,
     named: Function | None = None,
@@ -53,7 +53,8 @@ def define(
     """Add an operator to `torch.ops.tilewright`. Returns a function that calls it in the cheapest way that will do.
 
     `fake` gives empty results, `multiply_adds` the count for `FlopCounterMode`, and `named` each tensor with the name
-    that its caller knows, where the schema's differ. All three take the operator's arguments.
+    that its caller knows, where the schema's differ. All three take the operator's arguments. So may
+    `gradient`, as a function that computes the same through operators that have one.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = getattr(torch.ops.tilewright, name).default
@@ -62,7 +63,7 @@ def define(
     torch.library.register_fake(operator, fake, lib=_library)
     if multiply_adds is not None:
         flops.count(name, multiply_adds)
-    direct, dispatched = _recorders(operator, run, gradient) if gradient else (None, None)
+    direct, dispatched = _recorders(operator, run, gradient) if isinstance(gradient, Gradient) else (gradient,) * 2
     _library.impl(name, _autograd_kernel(operator, run, dispatched), "Autograd", with_keyset=True)
 
     def apply(*arguments: Any) -> Any:
@@ -109,20 +110,20 @@ def refuse_compiled_tangents() -> None:
         raise NotImplementedError(NO_FORWARD_MODE)
 
 
-def needed_gradients(ctx: Any) -> list[bool]:
+def needed_gradients(ctx: Any, note_leaf: Callable[[], None] = lambda: None) -> list[bool]:
     """`ctx.needs_input_grad`, less the gradients that this backward pass, such as `autograd.grad`'s, leaves out."""
     needed = ctx.needs_input_grad
     if sum(needed) < 2 or torch._C._are_functorch_transforms_active():
         return list(needed)
-    will_run = [_will_run(node) for node, _ in ctx.next_functions if node is not None]
+    will_run = []
+    for node, _ in ctx.next_functions:
+        try:
+            if node is not None:
+                will_run.append(torch._C._will_engine_execute_node(node))
+        except RuntimeError:  # it is a leaf that `autograd.grad` returns, or no engine is running
+            will_run.append(True)
+            note_leaf()
     return list(needed) if all(will_run) else [need and will_run.pop(0) for need in needed]
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # it is a leaf that `autograd.grad` returns, or no engine is running
-        return True
 
 
 def _transform_differentiates() -> bool:

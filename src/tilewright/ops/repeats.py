@@ -10,30 +10,35 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled, _is_torch_function_mode_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from tilewright.ops import eager, group_bounds
-from tilewright.ops.bypass import DISPATCHER, watcher_of
+from tilewright.ops.bypass import DISPATCHER, guard_of, watcher_of
 from tilewright.ops.programs import allows_tf32
-from tilewright.ops.requests import surroundings
-from tilewright.runtime import cache, recording
-from tilewright.runtime.cache import layout_of
+from tilewright.runtime import budgets, cache, partitions, recording
 from tilewright.runtime.launch import NO_FACTORS
 from tilewright.spec.call import Call
+from tilewright.storage import store
 
 Multiply = Callable[[Call], Tensor]
 """Runs a product so that autograd records it."""
 Gradients = Sequence[Tensor | None]
 
+_MOST_OF_ONE_SHAPE = 8
+
 
 class Repeat:
     """The cached fast path of the calls that have the same options, layouts and budget."""
 
-    __slots__ = ("is_new", "run")
+    __slots__ = ("guards", "is_new", "run")
 
-    def __init__(self, is_new: bool) -> None:
-        self.is_new = is_new
+    def __init__(self, guards: tuple[Any, ...] = ()) -> None:
+        self.guards = guards
+        """One for each argument of `find`; then the probe for the stream's partition, and what that found."""
+        self.is_new = bool(guards)
         self.run: Callable[..., Any] | None = None
         """Takes the tensors that `find` took. With None, these calls go the long way."""
 
@@ -41,26 +46,42 @@ class Repeat:
         self.is_new, self.run = False, run
 
 
-NEVER = Repeat(is_new=False)
+NEVER = Repeat()
 
 
 def find(options: tuple[Any, ...], a: Any, b: Any, extra: Any, bounds: Any = None) -> Repeat:
     """The repeat for up to three tensors of a forward or a backward pass, and its bounds. Nothing is checked yet.
 
-    `options` has all else that the call depends on. What is global must be in this key and in `eager.key_of` alike.
+    `options` has all else that the call depends on. What is global must be looked at here and in `eager.key_of` alike.
     """
-    watcher = watcher_of((a, b, extra, bounds))
-    if watcher == DISPATCHER or recording.active is not None or _is_any_autocast_enabled():
+    if is_dynamo_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0:
         return NEVER
-    if bounds is not None and not group_bounds.stays_on_device(bounds):
+    if recording.active is not None or (bounds is not None and not group_bounds.stays_on_device(bounds)):
         return NEVER
     try:
-        tracked = watcher and (a.requires_grad, b.requires_grad, extra is None or extra.requires_grad)
-        layouts = layout_of(a), layout_of(b), extra is None or layout_of(extra), bounds is None or layout_of(bounds)
-        key = (options, tracked, layouts, a.dtype is torch.float32 and allows_tf32(), surroundings(a.device))
-        return cache.own.repeats.get(key) or cache.remember(key, Repeat(is_new=True), cache.own.repeats)
-    except (TypeError, AttributeError):  # the long way names the argument at fault
+        budget, tf32 = budgets.enclosing() if budgets.ever_entered else None, a.dtype is torch.float32 and allows_tf32()
+        # A nested tensor has no shape, and must not reach a guard, which would end the process.
+        shapes = a.shape, b is None or b.shape, extra is None or extra.shape, bounds is None or bounds.shape
+        key = (options, shapes, is_grad_enabled(), tf32, budget, store.generation)
+        known = cache.own.repeats.get(key, ())
+    except (TypeError, AttributeError, RuntimeError):  # the long way names the argument at fault
         return NEVER
+    for repeat in known:
+        is_a, is_b, is_extra, is_bounds, probe, partition = repeat.guards
+        if (
+            is_a(a)
+            and (b is None or is_b(b))
+            and (extra is None or is_extra(extra))
+            and (bounds is None or is_bounds(bounds))
+            and probe() == partition
+        ):
+            return repeat
+    if watcher_of((a, b, extra, bounds)) == DISPATCHER or _is_any_autocast_enabled():
+        return NEVER
+    probe = partitions.probe_of(a.device)
+    repeat = Repeat((*[each is None or guard_of(each) for each in (a, b, extra, bounds)], probe, probe()))
+    cache.remember(key, (repeat, *known)[:_MOST_OF_ONE_SHAPE], cache.own.repeats)
+    return repeat
 
 
 def product(call: Call, prepared: eager.Prepared, rows: int, result: Tensor) -> Callable[..., Tensor] | None:
@@ -74,7 +95,7 @@ def product(call: Call, prepared: eager.Prepared, rows: int, result: Tensor) -> 
     shape, strides, dtype, length = tuple(result.shape), result.stride(), result.dtype, rows or prepared.length
 
     def launch(a: Tensor, b: Tensor, bias: Tensor | None, bounds: Tensor | None = None) -> Tensor:
-        out = a.new_empty_strided(shape, strides, dtype=dtype)
+        out = program.allocate(shape, strides, dtype)
         buffers = (a, b, bias, None, out)
         program(buffers if bounds is None else (*buffers, None, None, None, bounds), length, NO_FACTORS)
         return out

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from tilewright.runtime import compiler, recording, triton_launcher
 from tilewright.runtime.devices import has_cuda_bindings
@@ -44,7 +45,7 @@ class Program:
         self._launches = [bind(launch, device, place, recipe.dependent) for launch in recipe.launches]
         self._recorded: list[BoundLaunch] = []
         self._recipe, self._device = recipe, device
-        self._scratch_bytes = recipe.scratch_bytes
+        self._scratch_bytes = int(recipe.scratch_bytes)
         self._loops = recipe.loops
         self._place = place
         self._gpu = place.index if place.type == "cuda" else None
@@ -66,8 +67,14 @@ class Program:
             for launch in launches:
                 launch(shifted, rows, factors, stream)
 
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A new tensor on its device. On the current GPU this skips the dispatcher, as Inductor's code does."""
+        if self._gpu is not None and torch._C._cuda_getDevice() == self._gpu:
+            return _empty_strided_cuda(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._place)
+
     def allocate_scratch(self) -> torch.Tensor:
-        return torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._place)
+        return self.allocate((self._scratch_bytes,), (1,), torch.uint8)
 
     def _with_records(self, recorder: recording.Recorder) -> list[BoundLaunch]:
         if not self._recorded:
