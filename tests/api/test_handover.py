@@ -95,6 +95,16 @@ def test_an_unaligned_gradient_is_not_left_to_the_library(kernel_target):
     assert_same(found, torch.autograd.grad(ours, leaves, grad))
 
 
+@pytest.mark.parametrize("name", ["linear", "addmm"])
+@pytest.mark.parametrize("operand", [0, 1])
+def test_an_operand_that_was_freed_between_the_passes_is_not_read(kernel_target, name, operand):
+    leaves, _, result = both_ways(kernel_target, name)
+    leaves[operand].untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match=r"storage was freed|storage of size 0"):
+        result.backward(torch.ones_like(result))
+    assert not torch._C._len_torch_dispatch_stack()
+
+
 def test_autocast_round_the_backward_pass_casts_nothing(kernel_target):
     leaves, ours, theirs = both_ways(kernel_target, dtype=FP32)
     grad = torch.randn_like(ours)

@@ -40,6 +40,7 @@ class Handover:
         self._form = forms.form_of(a, b, bias, call.request.backend, 1 if call.b.transposed else -1)
         self._on_library, self._recorded, self._multiply = on_library, recorded, multiply
         self._generation = store.generation
+        self._saved_names = "_saved_self" if bias is None else "_saved_mat1", "_saved_mat2"
 
     @functools.cached_property
     def _will_do(self) -> bool:
@@ -61,6 +62,7 @@ class Handover:
             return
         if (
             _is_usual(grads[0])
+            and self._has_operands()
             and self._generation == store.generation  # `record_shapes` changes it too
             and recording.active is None
             and not (programs.shape_logs or is_grad_enabled() or _is_any_autocast_enabled())
@@ -69,6 +71,15 @@ class Handover:
             prepare_cublas(self._form.place)  # autograd's thread has a handle of its own
         else:
             self._take_back()
+
+    def _has_operands(self) -> bool:
+        """False if the memory of one that the node saved has been freed, which torch would not notice."""
+        node = torch._C._current_autograd_node()
+        for name in self._saved_names:
+            saved = getattr(node, name, None)
+            if saved is not None and not saved.untyped_storage().nbytes():
+                return False
+        return True
 
     def _take_back(self) -> None:
         """Make the node that is about to run do as ours would. That is slow, so later calls get ours.
