@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import random
@@ -110,6 +111,9 @@ def cases(seed: int) -> Iterator[Workload]:
     for epilogue in ("", "bias", "bias+gelu"):
         yield from (case(*size, epilogue=epilogue) for size in THIN)
     yield from (case(*size, dtype="tf32") for size in THIN)
+    for epilogue, k in itertools.product(("", "bias"), (128, 256, 384, 512, 768, 1024)):
+        m, n = (pick.randint(3072, 12288) // grain * grain for grain in (8, 128))
+        yield case(m, n, k, epilogue=epilogue)
 
 
 def arguments(workload: Workload, tensors: StandIns) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`sm_budget`, and what the planner and the compiler make of a budget."""
 
+import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,7 +197,8 @@ def test_stream_k_keeps_an_odd_count_of_sms_busy(sms):
     plan = planned(1024, 4096, 14336, sms=sms)
     assert plan.schedule == "stream_k"
     assert f"no kernel of the call gets more than {sms}" in str(plan)
-    assert plan.predicted_us < 0.95 * planned(1024, 4096, 14336, sms=sms, schedule="data_parallel").predicted_us
+    whole_tiles = dataclasses.replace(plan, schedule="data_parallel")
+    assert plan.predicted_us < 0.95 * planned(1024, 4096, 14336, sms=sms, schedule=whole_tiles).predicted_us
 
 
 def test_a_repack_is_priced_at_what_the_budget_can_copy():

@@ -63,7 +63,7 @@ def test_every_schedule_is_drawn(plotted, words, series):
 
 
 def test_parts_are_added_only_once_they_are_parked():
-    plan = tw.explain(meta(256, 16384), meta(512, 16384).T, device="h100", schedule="stream_k", sms=21)
+    plan = tw.explain(meta(256, 16384), meta(512, 16384).T, device="h100", schedule="stream_k", sms=23)
     deal = deal_of(plan, Request())
     bars = forecast(plan, Request(), deal)
     parked = {bar.row: bar.end for bar in bars if bar.series == "part that is parked"}

@@ -327,7 +327,7 @@ class OtherCard(PaperWorker):
 
 
 def test_calibration_learns_another_card_and_is_judged_on_unseen_shapes(run, out, monkeypatch):
-    hopper = BUILT_IN.hopper._replace(l2_per_mb=0.16, reduce=0.4, reduce_late=2.0, hand_over_per_area=15.0, launch=3.0)
+    hopper = BUILT_IN.hopper._replace(l2_per_mb=0.16, reduce=0.4, reduce_late=2.0, hand_over_per_area=15.0, launch=5.0)
     truth = BUILT_IN._replace(hopper=hopper, torch=BUILT_IN.torch._replace(multiply=1.4))
     run.worker = OtherCard(truth)
     run("sweep --random 70 --multiple-of 64 --plans menu")

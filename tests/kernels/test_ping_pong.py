@@ -13,10 +13,7 @@ from targets import BF16, FP32, Target, on_hopper
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.planning.devices import CATALOG
-from tilewright.planning.space import Space
-from tilewright.spec.plan import Plan, Request, Tile
-from tilewright.spec.problem import Problem
+from tilewright.spec.plan import Plan, Tile
 
 TILES = [Tile(128, 128, 64), Tile(128, 192, 64), Tile(64, 256, 64)]
 # For 12 tiles of 5 steps. CTAs then have odd and even counts of units, and each pipeline goes round more than once.
@@ -164,11 +161,13 @@ def test_the_plan_survives_a_record_and_an_operator_s_schema():
     assert plan != replace(plan, ping_pong=False) and "ping-pong" in plan.summary
 
 
-def test_the_tuner_tries_it_on_a_short_k_and_no_untuned_call_takes_it():
-    space = Space(Problem(8192, 8192, 512), CATALOG["h100"], Request(backend="hopper"))
-    kernels = [ping_pong for *_, ping_pong in {plan._kernel for plan in space.openings(exhaustive=False)}]
-    assert 0 < sum(kernels) <= 3 and len(kernels) > 12
-    assert not any(plan.ping_pong for plan in space.menu())
+def test_an_untuned_call_takes_it_on_a_short_k_unless_its_stores_would_split_sectors():
+    def takes_turns(n, **options):
+        a, b = (torch.empty(rows, 512, dtype=BF16, device="meta") for rows in (8192, n))
+        return tw.explain(a, b.T, backend="hopper", device="h100", **options).ping_pong
+
+    assert takes_turns(7680) and takes_turns(7680, activation="swiglu")
+    assert not takes_turns(7688) and not takes_turns(7680, out_dtype=FP32)
 
 
 @pytest.mark.parametrize(

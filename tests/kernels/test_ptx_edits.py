@@ -56,6 +56,15 @@ def test_one_thread_initialises_all_barriers_after_their_addresses_are_known():
     ]
 
 
+def test_a_barrier_expects_the_bytes_in_a_register():
+    ptx = edited(kernel("expect %r7", "@%p1 mbarrier.arrive.expect_tx.shared.b64 _, [%r3], 16;"))
+    assert "@%p1 mbarrier.arrive.expect_tx.shared.b64 _, [%r3], %r7;" in ptx
+
+
+def test_disjoint_copies_have_no_barrier_between_them():
+    assert "copy;\n\ncopy;" in edited(kernel("disjoint", "copy;\nbar.sync 3, 128;\ncopy;"))
+
+
 def test_merged_panels_take_the_first_one_s_descriptors_and_wait_once():
     waits = "// wait for regs: %r1,%r2\nwgmma.wait_group.sync.aligned 2;\n" * 2
     ptx = edited(kernel("merge", panel(32, "%r1,%r2", 1) + panel(32, "%r3,%r4", 2) + waits))

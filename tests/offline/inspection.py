@@ -72,6 +72,8 @@ def _nvidia_defects(launch, compiled, log):
     config = getattr(launch.arguments[-1], "value", None)
     if getattr(config, "merges_panels", False) and f".m64n{config.tile_n}k" not in compiled.asm["ptx"]:
         yield "multiplies its panels apart"
+    if getattr(config, "worker_warps", None) and not config.collective and "barrier.sync \t1" in compiled.asm["ptx"]:
+        yield "leaves its warps' roles to Triton's slower protocol"
     passed = [cuda_launcher._size_of(parameter) for parameter in cuda_launcher.parameters_of(launch)]
     if passed != (declared := cuda_launcher._declared_sizes(compiled)):
         yield f"declares parameters of sizes {declared}, and the launcher passes {passed}"

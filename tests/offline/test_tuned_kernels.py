@@ -19,7 +19,7 @@ pytest.importorskip("cuda.bindings")
 
 def test_consumers_of_128_rows_compile_cleanly(in_compiler_process):
     usual = Workload(Shape(0, 1024, 2048, 1024, backend="hopper")).explain(CATALOG["h100"])
-    plan = replace(usual, tile=Tile(256, 128, 64), warps=8, stages=3)
+    plan = replace(usual, tile=Tile(256, 128, 64), warps=8, stages=3, ping_pong=False)
     assert not in_compiler_process("offline.inspection:defects_of_plan", plan)
 
 

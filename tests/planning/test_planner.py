@@ -9,8 +9,11 @@ import torch
 from targets import BF16, FP32
 
 import tilewright as tw
+from tilewright.planning import planner
 from tilewright.planning.devices import CATALOG, Reported, describe_card
 from tilewright.planning.work import divide_problem
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import Problem
 
 
 def empty(*shape, dtype=BF16):
@@ -214,10 +217,12 @@ def test_another_card_takes_its_closest_relative_s_rates_corrected_by_the_driver
 
 
 def test_clusters_of_four_keep_to_the_sms_that_the_driver_grants_them():
-    assert plan_for(256, 1280, 8192, card("NVIDIA H200"), backend="hopper").multicast == "ab"
-    for size in random_sizes(2, 40, multiple_of=128):
-        plan = plan_for(*size, card("NVIDIA H200", reported=(4814, 1980, 64)), backend="hopper")
-        assert plan.multicast != "ab" or plan.ctas <= 64
+    def most_in_fours(granted):
+        device = card("NVIDIA H200", reported=(4814, 1980, granted))
+        found = planner.candidates(Problem(256, 1280, 8192), device, Request(backend="hopper"))
+        return max(each.work.ctas for each in found if each.work.sharing == "ab")
+
+    assert most_in_fours(64) <= 64 < most_in_fours(120) <= 120
 
 
 @pytest.mark.parametrize("device", ["b200", "rtx5090"])

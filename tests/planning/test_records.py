@@ -146,7 +146,7 @@ def test_a_bad_record_is_a_miss_with_a_warning_and_can_be_cleared(records, damag
         (AUTO, replace(WINNER, tile=Tile(256, 256, 64), schedule="data_parallel"), "registers"),
         (AUTO, replace(WINNER, backend="triton"), "for backend"),
         (Request(batch_invariant=True), WINNER, "bits of batch_invariant"),
-        (Request(batch_invariant=True), replace(WINNER, tile=Tile(128, 96, 64), schedule="split_k", splits=2), "adds"),
+        (Request(batch_invariant=True), replace(WINNER, tile=Tile(128, 256, 64), schedule="split_k", splits=2), "adds"),
         (Request(schedule="dynamic"), WINNER, "does not keep to"),
         (Request(sms=16), replace(WINNER, schedule="grid", grid=tw.Grid(4, 8)), "does not keep to"),
     ],

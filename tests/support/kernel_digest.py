@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "src" / "tilewright"
-DEVICE_CODE = [*sorted(PACKAGE.glob("kernels/**/*.py"), key=Path.as_posix), PACKAGE / "runtime" / "ptx_edits.py"]
+DEVICE_CODE = [*sorted(PACKAGE.glob("kernels/**/*.py"), key=Path.as_posix), *sorted(PACKAGE.glob("runtime/ptx_*.py"))]
 
 
 def digest_of(sources):

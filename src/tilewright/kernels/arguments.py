@@ -37,6 +37,16 @@ class Operand(NamedTuple):
     matrix: Any
 
 
+class Edge(NamedTuple):
+    """A descriptor whose box has only the `rows` of A's last block; or 0 of them, if the usual one must serve.
+
+    TMA takes several times as long to fill a row with zeros as to load it.
+    """
+
+    descriptor: Any
+    rows: Any
+
+
 class Gather(NamedTuple):
     """How A's rows are gathered: row r lies at row `slots[r] // repeats` of its matrix."""
 
@@ -83,6 +93,8 @@ class Tiling(NamedTuple):
     """The operands that the tiles of a cluster should have in common: 1 for A, plus 2 for B. None if the kernel
     is not built for clusters."""
     reciprocals: Any = Reciprocals()
+    height: Any = None
+    """A dense product's M, if the kernel skips the blocks of rows beyond it."""
 
 
 class Schedule(NamedTuple):
@@ -440,12 +452,16 @@ class HopperConfig(GemmConfig):
     """With TMA, the storer brings `c` into the staging pipeline, and the consumer adds to it there."""
     early_bias: bool
     """The bias waits in registers during the mainloop."""
+    parts_at_once: int
+    """The partial tiles that Stream-K's fix-up loads together."""
     worker_warps: tuple[int, ...]
     worker_registers: tuple[int, ...]
     quantizes: bool
     """The result is FP8."""
     can_cluster: bool
     """The barriers count arrivals from as many CTAs as the launch puts in a cluster."""
+    copies_words: bool
+    """The operands that TMA cannot read are copied asynchronously, 4 bytes at a time, and pass through no register."""
     warms_up: bool
     """The loader prefetches its first steps into L2, and launches the next kernel just in time to do so too."""
     merges_panels: bool

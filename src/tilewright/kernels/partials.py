@@ -43,18 +43,34 @@ def park(accs, places, partials, unit, flag, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def take_parked(accs, places, partials, slot, flag, CONFIG: tl.constexpr):
-    """Wait for another CTA, then add its accumulators to these.
-
-    To resume them, add them to zeros. Were they only loaded, ptxas would have the mainloop wait for all loads.
-    """
+def await_flag(partials, flag):
+    """Wait for a flag, and lower it."""
     lowered = partials.token * 0
     while tl.atomic_cas(partials.flags + flag, partials.token, lowered, sem="acquire", scope="gpu") != partials.token:
         pass
+
+
+@triton.jit
+def await_flags(partials, flags, wanted):
+    """Wait for the `wanted` ones among a vector of flags, and lower them. One trip to L2 polls them all."""
+    pending = tl.where(wanted, partials.token, 0)  # the others swap 0 for 0
+    waits = partials.token != 0
+    while waits:
+        found = tl.atomic_cas(partials.flags + flags, pending, pending * 0, sem="acquire", scope="gpu")
+        pending = tl.where(found == pending, 0, pending)
+        waits = tl.max((pending != 0).to(tl.int32), 0) != 0
+
+
+@triton.jit
+def add_parked(accs, places, partials, slot, wanted, CONFIG: tl.constexpr):
+    """Add a slot's accumulators to these, if `wanted` is None or true.
+
+    To resume them, add them to zeros. Were they only loaded, ptxas would have the mainloop wait for all loads.
+    """
     taken = ()
     for p in tl.static_range(len(accs)):
         pointers = slot_addresses(partials.slots, slot, places[p][0], places[p][1], CONFIG.tile_m, CONFIG.tile_n)
-        taken = taken + (accs[p] + tl.load(pointers, cache_modifier=".cg"),)
+        taken = taken + (accs[p] + tl.load(pointers, wanted, None if wanted is None else 0, cache_modifier=".cg"),)
     return taken
 
 

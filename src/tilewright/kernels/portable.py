@@ -16,7 +16,7 @@ from tilewright.kernels.matrices import (
     store_block,
     widen,
 )
-from tilewright.kernels.partials import park, take_parked
+from tilewright.kernels.partials import add_parked, await_flag, park
 from tilewright.kernels.pdl import pdl_wait
 from tilewright.kernels.scales import (
     block_scale_addresses,
@@ -140,7 +140,8 @@ def places_in_tile(CONFIG: tl.constexpr):
 @triton.jit
 def take_from(accs, partials, unit, back, CONFIG: tl.constexpr):
     slot = slot_behind(unit, tl.program_id(0), back)
-    return take_parked(accs, places_in_tile(CONFIG), partials, slot, slot, CONFIG)
+    await_flag(partials, slot)
+    return add_parked(accs, places_in_tile(CONFIG), partials, slot, None, CONFIG)
 
 
 @triton.jit

@@ -42,7 +42,7 @@ class Unit(NamedTuple):
     k: Any
     """Where step 0 begins."""
     stop: Any
-    """Where the group ends, in the dimension that is ragged."""
+    """Where the group ends, in the dimension that is ragged; or a dense `Tiling`'s height."""
     begin: Any
     end: Any
     slot: Any
@@ -123,7 +123,8 @@ def locate_in_batch(tiling, tile, tile_m, out_n):
     batch, tile = quotient_and_rest(tile, tiling.rows * tiling.cols, tiling.reciprocals.matrix_tiles)
     row, col, common = walk_in_bands(tiling, tile, tiling.rows, tiling.band)
     outer, inner = quotient_and_rest(batch, tiling.inner_batches, tiling.reciprocals.inner_batches)
-    return Unit(outer, inner, row * tile_m, col * out_n, 0, 0, 0, tiling.steps, -1, 0, 0, 0, common)
+    stop = 0 if tiling.height is None else tiling.height
+    return Unit(outer, inner, row * tile_m, col * out_n, 0, stop, 0, tiling.steps, -1, 0, 0, 0, common)
 
 
 @triton.jit
@@ -192,5 +193,5 @@ def tile_at(tiling, stream_columns, position, CONFIG: tl.constexpr):
 
 @triton.jit
 def has_rows(unit, FIRST: tl.constexpr, CONFIG: tl.constexpr):
-    """Whether the group reaches down to this row of the tile."""
-    return unit.stop - unit.row > FIRST if CONFIG.ragged_rows and FIRST > 0 else True
+    """Whether the group, or the matrix, reaches down to this row of the tile."""
+    return unit.stop - unit.row > FIRST if FIRST > 0 and not CONFIG.ragged_depth else True

@@ -64,7 +64,7 @@ def lower(call: FusedCall, arena: Arena, device: Device, sms: int) -> Recipe:
     block = (config.consumer_m, config.slice_n)
     maps = (arena_view._replace(windowed=True).as_tensor_map(*block), own_rows and own_rows.as_tensor_map(*block))
     comm = _collective_arguments(exchange, cut, arena, own_scales)
-    kernel = kernel._replace(config=config, own_arguments=(None, None, None, *maps, comm))
+    kernel = kernel._replace(config=config, own_arguments=(*[None] * 5, *maps, comm))
 
     tile = chosen.tile
     counts = (ceil_div(exchange.shard, tile.m), ceil_div(exchange.n, tile.n), ceil_div(exchange.k, tile.k))

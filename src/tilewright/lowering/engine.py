@@ -102,7 +102,8 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     else:
         work = divide_problem(problem, *choices)
         schedule = schedule_of(work)._replace(dynamic=int(dynamic))
-        tiling = with_reciprocals(tiling, schedule)
+        height = operands.a.rows if plan.backend == "hopper" else None
+        tiling = with_reciprocals(tiling, schedule)._replace(height=height)
         ctas, splits, slot_count, shared, grid = work.ctas, work.splits > 0, work.slots, work.shared, work.grid
 
     scheduler = Scheduler(tickets, grid.m, grid.n) if grid else Scheduler(tickets, None, None)

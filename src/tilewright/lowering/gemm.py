@@ -29,13 +29,14 @@ from tilewright.planning import hopper, portable
 from tilewright.planning.tiles import (
     KernelConfig,
     block_scales,
+    copies_words,
     late_scales,
     output_width,
     pads_depth,
     promotes,
     quantizes,
 )
-from tilewright.runtime.launch import Buffer, Integer, Pointer
+from tilewright.runtime.launch import Buffer, EdgeRows, Integer, Pointer
 from tilewright.runtime.triton_versions import THREE_CONSUMERS_HOLD_A_BIAS
 from tilewright.spec.plan import Tile
 from tilewright.spec.problem import SCALE_BLOCK, Device, Gated, ceil_div
@@ -134,10 +135,12 @@ def hopper_kernel(
         staging_slots=needs.staging_slots,
         c=access((c,), tma=True) if c and stages_c else Access(0),
         early_bias=needs.early_bias and (needs.consumers < 3 or THREE_CONSUMERS_HOLD_A_BIAS),
+        parts_at_once=hopper.parts_at_once(chosen),
         worker_warps=needs.worker_warps,
         worker_registers=needs.worker_registers,
         quantizes=quantizes(operands.problem),
         can_cluster=clusters,
+        copies_words=copies_words(operands.problem, chosen),
         warms_up=clusters and not operands.problem.groups,
         merges_panels=needs.merges_panels,
     )
@@ -145,7 +148,16 @@ def hopper_kernel(
     options = {"num_warps": chosen.warps // needs.consumers, "maxnreg": needs.launch_registers}
     staged_c = operand(c, config.c, (consumer_m, needs.slice_n), True) if c and stages_c else (None, None)
     gather = Gather(_SLOTS, operands.gather_repeats) if operands.gather_repeats else None
-    return GemmKernel(hopper_gemm, config, consumer_m, True, options, (*staged_c, gather, None, None, None))
+    own_arguments = (*staged_c, gather, *_edge_of(operands, chosen, config), None, None, None)
+    return GemmKernel(hopper_gemm, config, consumer_m, True, options, own_arguments)
+
+
+def _edge_of(operands: Operands, chosen: KernelConfig, config: HopperConfig) -> tuple[Any, Any]:
+    """The fields of the kernel's `Edge`."""
+    if not hopper.trims_edge(operands.problem, chosen):
+        return None, None
+    rows = EdgeRows(operands.a.rows, config.consumer_m)
+    return dataclasses.replace(operands.a.as_tensor_map(config.consumer_m, config.tile_k), edge=rows), rows
 
 
 def portable_kernel(

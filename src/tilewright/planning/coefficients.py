@@ -1,7 +1,7 @@
-"""The constants of the cost model, fitted to timings of bf16 plans.
+"""The constants of the cost model, fitted to timings of plans in bf16 and in block FP8.
 
-Those of the Hopper kernel's dense products, and torch's, come from an H100, and the rest from an H200. A constant of 0
-is a cost that was not seen in that kernel.
+All come from an H200. Those of the Hopper kernel's dense products, and torch's, were timed after a torch kernel, and
+the rest back to back. A constant of 0 is a cost that was not seen in that kernel.
 
 Times are microseconds. An area is a tile's share of 128×256 elements. A kilobyte is 1,000 bytes.
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilewright.planning.tiles import promotes
 from tilewright.spec.problem import Problem
 
 
@@ -18,10 +19,11 @@ class Coefficients(NamedTuple):
 
     launch: float
     """Starting the kernel, and waiting for its first operands."""
-    crowding: float
-    """More for a kernel on over half of the SMs, as the next one then has no idle SMs to set itself up on."""
+    early: float
+    """More for a launch by PDL, which gains nothing after a torch kernel."""
     in_order: float
-    """In its place, for a kernel that waits for an idle card."""
+    in_order_after_pack: float
+    """In its place, for a kernel that waits for an idle card; and what that forgoes after a copy of ours."""
     cluster: float
 
     # One K step of one CTA.
@@ -31,10 +33,13 @@ class Coefficients(NamedTuple):
     """How much longer that takes with every SM busy than with one: the chip is power-limited."""
     second_panel: float
     """By this share more if a tile's width takes two instructions."""
+    promotion: float
+    """What the tensor cores wait while a lone consumer adds one panel's FP8 sums in fp32."""
     shared_per_kb: float
     feed_per_kb: float
     thread_feed_per_kb: float
     thread_step: float
+    copy_per_kb: float
     step: float
     """The least for a step, whatever its size."""
     straddling_per_kb: float
@@ -68,6 +73,8 @@ class Coefficients(NamedTuple):
     dram: float
     """Over the time at the card's bandwidth."""
     dram_writes: float
+    stream_per_kb: float
+    """One SM has only so many bytes in flight, so a few cannot draw all of that."""
     uneven_l2: float
     uneven_dram: float
     """Exponents: 0 if a partly filled card has all its bandwidth, 1 if it has only its SMs' share."""
@@ -103,7 +110,6 @@ class Coefficients(NamedTuple):
     """The share of the reads that miss L2 when a step is out of step with the rest of the card."""
 
     pack: float
-    pack_crowding: float
     pack_dram: float
 
 
@@ -155,7 +161,7 @@ class Model(NamedTuple):
     def of(self, backend: str, problem: Problem) -> Coefficients:
         if backend != "hopper":
             return self.triton
-        return _HOPPER_IN_GROUPS if problem.groups else self.hopper
+        return _HOPPER_IN_GROUPS if problem.groups else _HOPPER_PROMOTING if promotes(problem) else self.hopper
 
 
 GROUPED = GroupedCoefficients(
@@ -174,72 +180,96 @@ GROUPED = GroupedCoefficients(
     scattered=1.73,
 )
 _TORCH = TorchCoefficients(
-    launch=1.01,
-    multiply=1.05,
-    straddling=0.286,
-    dram=1,
-    dram_writes=1.41,
-    depth=0.107,
-    ramp=3.78,
-    ramp_time=1.24,
+    launch=0.898,
+    multiply=1.06,
+    straddling=0.154,
+    dram=1.04,
+    dram_writes=1.91,
+    depth=0.101,
+    ramp=2.81,
+    ramp_time=0.425,
 )
 _HOPPER = Coefficients(
-    launch=1.49,
-    crowding=0.529,
-    in_order=2.26,
-    cluster=0.21,
-    multiply=0.711,
-    throttle=0.264,
-    second_panel=0.0677,
-    shared_per_kb=0.00284,
-    feed_per_kb=0.0054,
-    thread_feed_per_kb=0.000719,
-    thread_step=0.898,
-    step=0.0945,
-    straddling_per_kb=0.0121,
-    quarter_line_per_kb=0.00734,
-    straddling_pair=0.291,
-    l2_per_mb=0.11,
-    split_lines=(1.44, 1.08, 1.01),
-    split_store_l2_per_mb=(0.228, 0.0675, 0.0369),
-    merging=0.78,
-    merging_in_order=2.06,
-    merging_a=0.19,
-    merging_out_of_step=0.467,
-    merging_split_lines=0.125,
-    merging_after_pack=0.562,
-    even_start=1.03,
-    multicast_l2=0.496,
-    multicast_port=0.555,
-    fill_per_mb=0.472,
-    fill_l2_per_mb=0.225,
-    thread_store_l2_per_mb=0.321,
-    dram=1.05,
-    dram_writes=0.879,
-    uneven_l2=0.234,
-    uneven_dram=0.0617,
-    tile=0.00157,
-    tile_per_area=0.135,
-    slice=0.0893,
-    drain_per_area=1.32,
-    drain_l2_per_area=1.2,
-    thread_store_per_area=2.3,
-    thread_store_teams=0.793,
-    hand_over=1.54,
-    hand_over_per_area=3.64,
-    park_per_area=3.05,
-    add=0.722,
-    add_per_area=0.815,
-    spanning=0.41,
-    lone_team_per_area=0.208,
-    reduce=3.08,
+    launch=2.54,
+    early=0.305,
+    in_order=0.0991,
+    in_order_after_pack=1.72,
+    cluster=0.179,
+    multiply=0.689,
+    throttle=0.347,
+    second_panel=0.175,
+    promotion=0.11,
+    shared_per_kb=0.00173,
+    feed_per_kb=0.0051,
+    thread_feed_per_kb=0.000831,
+    thread_step=1.13,
+    copy_per_kb=0.0188,
+    step=0.0592,
+    straddling_per_kb=0.0126,
+    quarter_line_per_kb=0.0071,
+    straddling_pair=0.174,
+    l2_per_mb=0.0966,
+    split_lines=(1.46, 1.27, 1.02),
+    split_store_l2_per_mb=(0.0725, 0.0673, 0.0456),
+    merging=2.07,
+    merging_in_order=1.96,
+    merging_a=0.151,
+    merging_out_of_step=0.57,
+    merging_split_lines=0.146,
+    merging_after_pack=0.181,
+    even_start=1.3,
+    multicast_l2=0.525,
+    multicast_port=0.441,
+    fill_per_mb=0.225,
+    fill_l2_per_mb=0.313,
+    thread_store_l2_per_mb=0.302,
+    dram=1.03,
+    dram_writes=1.43,
+    stream_per_kb=0.0104,
+    uneven_l2=0.0218,
+    uneven_dram=0.0782,
+    tile=0.00313,
+    tile_per_area=0.718,
+    slice=0.0626,
+    drain_per_area=0.618,
+    drain_l2_per_area=0.472,
+    thread_store_per_area=3.04,
+    thread_store_teams=0.873,
+    hand_over=1.18,
+    hand_over_per_area=3.52,
+    park_per_area=5.08,
+    add=1.35,
+    add_per_area=0.0708,
+    spanning=0.167,
+    lone_team_per_area=0.177,
+    reduce=1.08,
     reduce_late=5.09,
-    reduce_per_slice=0.179,
-    reduce_per_mb=0.645,
-    scattered=0.213,
-    pack=2.49,
-    pack_crowding=0.107,
-    pack_dram=0.919,
+    reduce_per_slice=0.42,
+    reduce_per_mb=0.504,
+    scattered=0.158,
+    pack=0.637,
+    pack_dram=0.955,
+)
+# The mainloop that adds each step's FP8 sums in fp32, with the first scales to wait for.
+_HOPPER_PROMOTING = _HOPPER._replace(
+    launch=3.16,
+    early=0.381,
+    multiply=0.818,
+    throttle=0.42,
+    promotion=0.0302,
+    shared_per_kb=0.00291,
+    feed_per_kb=0.00408,
+    step=0.105,
+    l2_per_mb=0.113,
+    merging=2.4,
+    merging_in_order=2.29,
+    merging_out_of_step=0.717,
+    dram_writes=1.21,
+    stream_per_kb=0.0113,
+    slice=0.108,
+    hand_over_per_area=2.62,
+    park_per_area=3.5,
+    add=1.23,
 )
 # Groups stream their operands from DRAM for milliseconds. These were fitted with `GROUPED`, and stand or fall with it.
 _HOPPER_IN_GROUPS = _HOPPER._replace(
@@ -248,6 +278,8 @@ _HOPPER_IN_GROUPS = _HOPPER._replace(
     throttle=0.184,
     second_panel=0,
     shared_per_kb=0.00265,
+    copy_per_kb=0.025,
+    multicast_l2=0.496,
     feed_per_kb=0.00595,
     thread_feed_per_kb=0.0132,
     thread_step=0.78,
@@ -273,16 +305,19 @@ _HOPPER_IN_GROUPS = _HOPPER._replace(
 )
 _PORTABLE = Coefficients(
     launch=1.7,
-    crowding=0.431,
+    early=0.431,
     in_order=0.431,
+    in_order_after_pack=0,
     cluster=0,
     multiply=0.779,
     throttle=0.146,
     second_panel=0,
+    promotion=0.11,
     shared_per_kb=0.00118,
     feed_per_kb=0.0091,
     thread_feed_per_kb=0.0132,
     thread_step=0.8,
+    copy_per_kb=0,
     step=0.233,
     straddling_per_kb=0,
     quarter_line_per_kb=0,
@@ -304,6 +339,7 @@ _PORTABLE = Coefficients(
     thread_store_l2_per_mb=0,
     dram=0.981,
     dram_writes=1.48,
+    stream_per_kb=0,
     uneven_l2=0.0362,
     uneven_dram=0.128,
     tile=0.00203,
@@ -326,7 +362,6 @@ _PORTABLE = Coefficients(
     reduce_per_mb=0.522,
     scattered=0.705,
     pack=3.37,
-    pack_crowding=0,
     pack_dram=1.01,
 )
 BUILT_IN = Model(_HOPPER, _PORTABLE, _TORCH)

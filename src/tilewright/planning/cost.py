@@ -15,6 +15,7 @@ from tilewright.planning import coefficients, hopper
 from tilewright.planning.coefficients import Coefficients, TorchCoefficients
 from tilewright.planning.tiles import (
     KernelConfig,
+    copies_words,
     loaded_by_threads,
     output_sizes,
     output_width,
@@ -32,12 +33,12 @@ _AREA = 128 * 256
 REFERENCE_SMS = 132
 _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN = 20
-_PROMOTION = 0.11
-"""What the tensor cores wait while a consumer adds one panel's FP8 sums in fp32."""
 _SHARPNESS = 6
 _WIDEST_SLICE = 64
 _NEIGHBOURS = 4
 """The tiles of a row, or of a column, among which reads can merge."""
+_DRIFTING_WAVES = 3
+"""After so many, CTAs have drifted further out of step, and only a cluster keeps their reads together."""
 _SATURATING_SHARE = 0.9
 """With one CTA on each, it takes this share of the SMs to copy at the card's bandwidth."""
 
@@ -57,6 +58,8 @@ class Rates(NamedTuple):
     fixed: float
     drain: float
     """What the last tiles' stores take in L2, when every SM has one."""
+    fills_a: bool
+    """TMA fills the rows past A's edge with zeros."""
 
 
 def rates_of(problem: Problem, device: Device, config: KernelConfig, costs: Coefficients) -> Rates:
@@ -77,6 +80,7 @@ def rates_of(problem: Problem, device: Device, config: KernelConfig, costs: Coef
         thread_store_time(problem, config, costs),
         costs.launch + area * costs.drain_per_area,
         area * costs.drain_l2_per_area,
+        not hopper.trims_edge(problem, config),
     )
 
 
@@ -105,10 +109,11 @@ class Pricing:
             # Up to half of the SMs, CTAs spread evenly over the chip. Beyond that, some parts of it fill first.
             unevenness = device.sms * steps / total_steps
             l2_per_byte, dram = l2_per_byte * unevenness**costs.uneven_l2, dram * unevenness**costs.uneven_dram
-        others = smooth_max(sm, dram, tiles * rates.thread_store, filled * costs.fill_per_mb)
+        streamed = self._read * steps / total_steps / 1e3 * costs.stream_per_kb
+        others = smooth_max(sm, dram, streamed, tiles * rates.thread_store, filled * costs.fill_per_mb)
         l2_besides = filled * costs.fill_l2_per_mb + self._l2_stores
         port_steps = steps * (1 + costs.straddling_pair * is_crowded)
-        crowding = (costs.crowding + costs.pack_crowding * bool(config.repack)) * is_crowded
+        in_order = costs.in_order + costs.in_order_after_pack * bool(config.repack)
         fixed = (
             rates.fixed
             + rates.drain * min(work.tiles, work.ctas) / device.sms
@@ -119,10 +124,10 @@ class Pricing:
         rows, cols, found = -(-problem.m // config.tile.m), -(-problem.n // config.tile.n), []
         for sharing in sharings:
             if sharing is None or sharing == IN_ORDER:
-                start, port = costs.in_order if sharing else crowding, rates.a_port + rates.b_port
+                start, port = in_order if sharing else costs.early, rates.a_port + rates.b_port
                 a_share, b_share = self._unmerged(config, work, in_order=bool(sharing))
             else:
-                start, (casts_a, casts_b) = crowding + costs.cluster, multicast_shares(sharing, rows, cols)
+                start, (casts_a, casts_b) = costs.early + costs.cluster, multicast_shares(sharing, rows, cols)
                 spared_port, spared_l2 = 1 - costs.multicast_port, 1 - costs.multicast_l2
                 port = rates.a_port * (1 - spared_port * casts_a) + rates.b_port * (1 - spared_port * casts_b)
                 a_share, b_share = 1 - spared_l2 * casts_a, 1 - spared_l2 * casts_b
@@ -138,7 +143,7 @@ class Pricing:
             work.ctas / self._device.sms,
         )
         sm = sm_time(config, steps * rates.step * (1 + costs.throttle * used), tiles, rates.finish)
-        start = min(costs.crowding, costs.in_order) * (used > 1 / 2) + self._repack_time(config)
+        start = min(costs.early, costs.in_order) + self._repack_time(config)
         drain = rates.drain * min(work.tiles / self._device.sms, used)
         fixed = rates.fixed + start + drain + partials_time(work, config, costs)
         return self._problem.repeats * (fixed + smooth_max(sm, self._dram))
@@ -161,7 +166,7 @@ class Pricing:
 
         waves = -(-tiles // sms)
         ctas = min(tiles, dealing_ctas(tiles, sms, sms == self._device.sms, config.backend, config.swapped))
-        start = min(costs.crowding, costs.in_order) * (2 * ctas > self._device.sms)
+        start = min(costs.early, costs.in_order)
         whole = at_least(waves * steps, ctas, waves) + rates.drain * ctas / self._device.sms + start
         shared = at_least(tiles * steps / sms, sms, waves - 1) + least_partials
         fixed = rates.fixed + self._repack_time(config)
@@ -171,7 +176,7 @@ class Pricing:
     def _least_unmerged(self) -> float:
         costs = self._costs
         merging = max(costs.merging * max(costs.merging_after_pack, 1), costs.merging_in_order)
-        merging *= max(costs.merging_out_of_step, 1) * max(costs.merging_split_lines, 1) * max(costs.merging_a, 1)
+        merging *= max(costs.merging_out_of_step, 1) ** 2 * max(costs.merging_split_lines, 1) * max(costs.merging_a, 1)
         return min(costs.even_start, 1) * min(costs.multicast_l2, 1 / (1 + merging * (1 - 1 / _NEIGHBOURS)))
 
     def _unmerged(self, config: KernelConfig, work: Work, in_order: bool) -> tuple[float, float]:
@@ -181,7 +186,7 @@ class Pricing:
             costs.merging_in_order if in_order else costs.merging * costs.merging_after_pack ** bool(config.repack)
         )
         if work.tiles > work.ctas or not (work.splits or work.shared in (0, work.stream_columns)):
-            merging = merging * costs.merging_out_of_step
+            merging = merging * costs.merging_out_of_step ** (2 if work.tiles > _DRIFTING_WAVES * work.ctas else 1)
         if not (self._has_whole_lines or len(config.repack) == 2):
             merging = merging * costs.merging_split_lines
         rows, cols = min(-(-problem.m // config.tile.m), _NEIGHBOURS), min(-(-problem.n // config.tile.n), _NEIGHBOURS)
@@ -193,7 +198,7 @@ class Pricing:
         Those cost more than loads, as all CTAs queue for them.
         """
         (m, n, k, batch, dtype), (tile_m, tile_n, _) = self._problem[:5], config.tile
-        rows = -m % tile_m * -(-n // tile_n) + -n % tile_n * -(-m // tile_m)
+        rows = -m % tile_m * rates.fills_a * -(-n // tile_n) + -n % tile_n * -(-m // tile_m)
         return min(tile_m, m) * rates.a_row, min(tile_n, n) * rates.b_row, batch * rows * k * dtype.itemsize / 1e6
 
     def _repack_time(self, config: KernelConfig) -> float:
@@ -266,11 +271,17 @@ def finish_time(problem: Problem, config: KernelConfig, costs: Coefficients) -> 
 
 
 def sm_time(config: KernelConfig, products: float, tiles: float, finish: float) -> float:
-    """An SM's time for these products and the epilogues of so many tiles. That of ping-pong is reasoned, not fitted."""
+    """An SM's time for these products and the epilogues of so many tiles."""
     if not config.ping_pong:
         return products + tiles * finish
     # A consumer has every other tile, and takes twice as long to finish one alone. Nothing hides the last.
     return smooth_max(products, products / 2 + tiles * finish) + 2 * finish
+
+
+def exposed_finish(config: KernelConfig, mainloop: float, waves: float, finish: float) -> float:
+    """What each tile's epilogue adds to an SM's time, if that has so many tiles with such a mainloop."""
+    tiles = max(waves, 1)
+    return sm_time(config, tiles * mainloop, tiles, finish) / tiles - mainloop
 
 
 def thread_store_time(problem: Problem, config: KernelConfig, costs: Coefficients) -> float:
@@ -320,16 +331,20 @@ def step_time(problem: Problem, device: Device, config: KernelConfig, ctas: int,
     panels = 1 if hopper.merged_panels(problem, config) else n.bit_count()
     multiply = multiply * (1 + costs.second_panel * (panels > 1))
     if promotes(problem) and config.row_blocks == 1:  # a second consumer would multiply meanwhile
-        multiply += _PROMOTION * ceil_div(n, SCALE_BLOCK)
+        multiply = multiply + costs.promotion * ceil_div(n, SCALE_BLOCK)
     # Each instruction reads 64 rows of one operand and a panel of the other; and TMA writes both once.
     rows_read = n + m * n / 64 if config.swapped else m * panels + m * n / 64
     shared = (rows_read + m + n) * k * problem.dtype.itemsize / 1e3 * costs.shared_per_kb
-    latency, per_kb = (
-        (costs.thread_step, costs.thread_feed_per_kb) if loaded_by_threads(problem, config) else (0, costs.feed_per_kb)
-    )
+    if copies_words(problem, config):
+        rows = sum({"a": m, "b": n}[name] for name in loaded_by_threads(problem, config))
+        feed = rows * k * problem.dtype.itemsize / 1e3 * costs.copy_per_kb
+    elif loaded_by_threads(problem, config):
+        feed = costs.thread_step + load / 1e3 * costs.thread_feed_per_kb
+    else:
+        feed = load / 1e3 * costs.feed_per_kb
     # On a card with faster or slower tensor cores, the paths that feed them are taken to be so too.
     scale = (1 + costs.throttle * ctas / device.sms) / speed
-    return scale * smooth_max(multiply, shared, latency + load / 1e3 * per_kb, costs.step)
+    return scale * smooth_max(multiply, shared, feed, costs.step)
 
 
 def partials_time(work: Work, config: KernelConfig, costs: Coefficients) -> float:
@@ -360,7 +375,8 @@ def add_time(config: KernelConfig, added: float, costs: Coefficients) -> float:
     area = _area(config)
     return (
         area * costs.park_per_area
-        + added * (costs.add + costs.add_per_area * area)
+        + math.ceil(added / hopper.parts_at_once(config)) * costs.add
+        + added * costs.add_per_area * area
         + _lone_consumer_time(config, costs)
     )
 

@@ -22,7 +22,6 @@ from tilewright.planning.tiles import unaligned_operands
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Device, EpilogueTypes, Problem
 
-MEASURED_ON = "an H100"
 _LEAST_GAIN = 1.05
 """The speedup at which ours take a kind. A mean over a dozen shapes moves by nearly this with the shapes drawn."""
 _FEW = 64
@@ -36,6 +35,7 @@ class Kind(NamedTuple):
     """It is asked only of problems that fit no earlier kind."""
     speedup: float | None = None
     """torch's time over ours, each after a small torch kernel, as a geometric mean; None if it was never timed."""
+    card: str = "H100"
     on_thin_kernel: bool = False
 
     @property
@@ -89,6 +89,13 @@ def _is_one_scaled_mm(problem: Problem, scaling: str) -> bool:
     return problem.epilogue in epilogues and (scaling == "tensor" or is_usual)
 
 
+def _is_short_and_wide(problem: Problem) -> bool:
+    """Whether it is one call of `F.linear` whose stores are much of its time. Ping-pong hides them."""
+    m, n, k = problem[:3]
+    is_layer = _is_one_call(problem) and _has_one_b(problem) and _runs_along_k(problem) and n % 32 == k % 32 == 0
+    return is_layer and 128 <= k <= 1024 and min(m, n) >= 512 and m * n >= 2**23
+
+
 def _is_tiny(problem: Problem) -> bool:
     return max(problem[:3]) <= (32 if _is_aligned(problem) else _FEW)
 
@@ -123,7 +130,7 @@ def _is_one_small_call(problem: Problem) -> bool:
 
 
 def _thin_kind(name: str, fits: Callable[[Problem], bool], speedup: float | None = None) -> Kind:
-    return Kind(name, lambda p: _is_thin(p) and fits(p), speedup, on_thin_kernel=True)
+    return Kind(name, lambda p: _is_thin(p) and fits(p), speedup, "H200", on_thin_kernel=True)
 
 
 HOPPER_KINDS = (
@@ -149,7 +156,8 @@ HOPPER_KINDS = (
     Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.15),
     Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 1.83),
     Kind("other TF32", lambda p: p.tf32, 0.89),
-    Kind("aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 0.88),
+    Kind("aligned 16-bit layers with a K of at most 1024 and 8M outputs or more", _is_short_and_wide, 1.10, "H200"),
+    Kind("other aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 0.99, "H200"),
     Kind("aligned 16-bit products with an fp32 result", lambda p: _is_aligned(p) and _is_plain(p), 0.84),
     Kind("aligned 16-bit products for which torch needs further kernels", _is_aligned, 1.84),
     Kind("other unaligned 16-bit products", lambda p: True, 2.06),
@@ -198,7 +206,7 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
     if kind.speedup is None:
         outcome = "but the thin kernel is made for them" if kind.favours_ours else f"so {stays}"
         return f"our kernels were never timed on {kind.name}, {outcome}"
-    measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on {MEASURED_ON}"
+    measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on an {kind.card}"
     return f"{measured}, so {'they take the call' if kind.favours_ours else stays}"
 
 

@@ -191,10 +191,7 @@ def _busiest_cta(
     if not deep and config.backend == "hopper" and config.row_blocks > 1:
         lone_consumers = 2 - _blocks(problem, load.size, tile.m // 2) / _blocks(problem, load.size, tile.m)
         step *= 1 - lone_consumers * (1 - GROUPED.lone_consumer)
-    finish = cost.finish_time(problem, config, costs)
-    if config.ping_pong:  # only part of it shows
-        own = max(tiles / chosen.ctas, 1)
-        finish = cost.sm_time(config, own * steps * step, own, finish) / own - steps * step
+    finish = cost.exposed_finish(config, steps * step, tiles / chosen.ctas, cost.finish_time(problem, config, costs))
     finish += GROUPED.ticket if chosen.definition.by_ticket else 0
     finish += GROUPED.pair * bool(chosen.sharing)
     if chosen.grid:

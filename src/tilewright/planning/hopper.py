@@ -13,6 +13,7 @@ from tilewright.planning.tiles import (
     WIDEST_FOR_TWO_PANELS,
     KernelConfig,
     block_scales,
+    copies_words,
     eight_bit_fault,
     late_scales,
     loaded_by_threads,
@@ -50,6 +51,8 @@ _FOR_THREAD_STORES = _entries((128, 192, 128, 8, 5), (128, 128, 128, 4, 4), (64,
 _SMALL = _entries((64, 64, 256, 4, 6), (64, 32, 256, 4, 8))
 _SWAPPED = _entries((16, 64, 256, 4, 8), (16, 128, 256, 4, 6), swapped=True)
 _THREAD_LOADED = _entries((16, 128, 256, 4, 3), (64, 64, 256, 4, 3), swapped=True)
+_COPYING = _entries((16, 64, 256, 4, 5), (64, 64, 256, 4, 5), swapped=True)
+_COPYING_FOR_GROUPS = _entries((128, 128, 128, 8, 4))
 _DENSE = _entries((64, 128, 128, 4, 8), (64, 96, 128, 4, 8))
 _GROUPED = _entries((64, 128, 256, 4, 4), (64, 96, 256, 4, 5))
 _GROUPED_SWAPPED = _entries((32, 128, 256, 4, 5), (32, 256, 128, 4, 5), swapped=True)
@@ -59,15 +62,15 @@ _GROUPED_ALIGNED = _entries((128, 64, 256, 8, 4), (64, 192, 128, 4, 6))
 # For 16-bit products that TMA can address throughout: those that add the most in exhaustive sweeps, by N.
 _NARROW_N = 1280
 _FOR_NARROW_N = (
-    *_entries((128, 256, 128, 8, 4), (128, 160, 128, 8, 5), (128, 128, 128, 4, 6), (128, 96, 128, 8, 7)),
-    *_entries((128, 64, 128, 4, 8), (64, 160, 128, 4, 7), (64, 96, 128, 4, 10)),
-    *_SMALL,
-    *_entries((16, 64, 256, 4, 8), swapped=True),
+    *_entries((192, 128, 128, 12, 5), (128, 256, 128, 8, 4), (128, 160, 128, 8, 5), (128, 128, 128, 8, 6)),
+    *_entries((128, 96, 128, 8, 7), (128, 64, 128, 4, 8), (64, 128, 128, 4, 8), (64, 96, 128, 4, 10)),
+    *_entries((64, 64, 256, 4, 6)),
+    *_entries((16, 64, 256, 4, 8), (32, 64, 256, 4, 8), swapped=True),
 )
 _FOR_WIDE_N = (
-    *_entries((192, 192, 128, 12, 4), (192, 160, 128, 12, 4), (128, 256, 128, 8, 4), (128, 192, 128, 8, 5)),
-    *_entries((128, 128, 128, 4, 6), (128, 96, 128, 8, 7), (64, 192, 128, 4, 6), (64, 128, 128, 4, 8)),
-    *_entries((64, 96, 128, 4, 10)),
+    *_entries((192, 128, 128, 12, 5)),
+    *_TALL,
+    *_entries((64, 192, 128, 4, 6), (64, 160, 128, 4, 7), (64, 128, 128, 4, 8), (64, 96, 128, 4, 10)),
     *_SWAPPED,
     *_entries((32, 64, 256, 4, 8), swapped=True),
 )
@@ -86,6 +89,7 @@ _WIDER_STAGES = 8
 
 _BOOKKEEPING_BYTES = 2560  # barriers, the unit pipeline, and the arguments that Triton passes to each partition
 _BIAS_REGISTERS = 32
+_FIX_UP_REGISTERS, _MOST_PARTS_AT_ONCE = 96, 8
 _USUALLY_HELD, _MOST_HELD = 160, 192  # beyond the first, a consumer takes registers from the loader and the storers
 _HELD_BY_THREE = 96
 _WIDEST_WGMMA, _WIDEST_AMONG_16_WARPS = 256, 192
@@ -103,7 +107,7 @@ class Resources(NamedTuple):
     staging_slots: int
     early_bias: bool
     worker_warps: tuple[int, ...]
-    """The warps of every partition but the first consumer: the other consumers, the loader, the storers."""
+    """The warps of every partition but the first consumer: the others, the loader, the storers, any scale loader."""
     worker_registers: tuple[int, ...]
     launch_registers: int
 
@@ -129,7 +133,7 @@ def can_cluster(problem: Problem, config: KernelConfig, batch_invariant: bool) -
 def configs(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[KernelConfig]:
     """The kernels that the planner chooses among."""
     for entry, repack in _menu(problem, batch_invariant):
-        config = _config_of(problem, entry, repack)
+        config = _config_of(problem, entry, repack)._replace(ping_pong=_takes_turns(problem, entry))
         if fitted := _with_stages_that_fit(problem, device, config, batch_invariant, _slices_to_stage(problem)):
             yield fitted
 
@@ -146,6 +150,17 @@ def _config_of(problem: Problem, entry: _Entry, repack: tuple[str, ...]) -> Kern
     tile = Tile(m, max(n, 128) if swapped and problem.epilogue.gated else n, step_of(problem, k_bytes))
     stages = most_stages * k_bytes // (tile.k * problem.dtype.itemsize)
     return KernelConfig("hopper", tile, warps, stages, swapped, repack)
+
+
+def _takes_turns(problem: Problem, entry: _Entry) -> bool:
+    """Whether the menu's entry is ping-pong.
+
+    Its consumers have no room for further outputs, and store narrow slices, which are slow unless they fill sectors.
+    """
+    out, is_alone = problem.out, sum(output_sizes(problem)) == 2 and problem.epilogue.addend is None
+    is_light = is_alone and out.aligned and out.pitch_alignment >= 64
+    fits = (entry.rows, entry.warps) == (128, 8) and 128 <= entry.cols <= 192
+    return fits and is_light and problem.dtype.itemsize == 2 and not problem.groups
 
 
 def stand_in_width(n: int) -> int:
@@ -174,9 +189,19 @@ def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[s
         wide, aligned = (*(_TALL if problem.out.aligned else _FOR_THREAD_STORES), *_DENSE), _DENSE_ALIGNED
         usual = (*wide, *_SMALL, *_SWAPPED)
     if unaligned:
-        return [(entry, unaligned) for entry in usual] + [(entry, ()) for entry in _THREAD_LOADED]
+        return [(entry, unaligned) for entry in usual] + _reading_in_place(problem)
     repacking = [(entry, (name,)) for name in straddling_operands(problem) for entry in wide]
     return [*((entry, ()) for entry in (*usual, *aligned)), *repacking]
+
+
+def _reading_in_place(problem: Problem) -> list[tuple[_Entry, tuple[str, ...]]]:
+    """The entries that spare an unaligned B its copy."""
+    unaligned = unaligned_operands(problem)
+    if problem.dtype.itemsize != 2 or not all(getattr(problem, name).whole_words for name in unaligned):
+        return [(entry, ()) for entry in _THREAD_LOADED]
+    # Threads copy only about 30 GB/s on each SM, which many rows of A would have to share.
+    tall = [(entry, unaligned[:-1]) for entry in _COPYING_FOR_GROUPS if problem.groups and "b" in unaligned]
+    return [*((entry, ()) for entry in _COPYING), *tall]
 
 
 def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
@@ -230,7 +255,8 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     instruction = instruction_for(problem, batch_invariant)
     merged = merged_panels(problem, config)
     panels = merged or panel_widths(problem, tile.n)
-    by_threads = bool(loaded_by_threads(problem, config))
+    copies = copies_words(problem, config)
+    by_threads = bool(loaded_by_threads(problem, config)) and not copies
     if panels is None:
         return f"its width, {tile.n}, cannot be made of panels for this activation, layout and step"
     if config.warps not in (4, 8, 12) or tile.k * size not in (64, 128, 256) or config.stages < 2:
@@ -247,14 +273,18 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
             return "swapping needs WGMMA, 4 warps, panels of at least 64 columns, and 16 to 128 rows"
     elif tile.m not in (64 * config.row_blocks, 128 * config.row_blocks):
         return "each 4 warps take 64 or 128 rows"
-    if consumer_m * tile.n // 128 > (64 if by_threads else _MOST_HELD) or (by_threads and consumers > 1):
+    if (
+        consumer_m * tile.n // 128 > (64 if by_threads else _MOST_HELD)
+        or (by_threads and consumers > 1)
+        or (copies and consumers > 2)
+    ):
         return "its accumulators do not fit in the registers"
     held = _held_registers(problem, config, panels)
     if consumers == 3 and (
         held > _HELD_BY_THREE or problem.groups or not problem.out.aligned or instruction != "wgmma"
     ):
         return "three consumers need a dense product by WGMMA, an aligned output, and at most 192 × 192 accumulators"
-    if held > (_MOST_HELD if consumers == 1 or problem.out.aligned else 128):
+    if held > (_MOST_HELD if consumers == 1 or (problem.out.aligned and not copies) else 128):
         return "a step's sums do not fit in the registers beside its accumulators"
 
     gated, sizes = problem.epilogue.gated, output_sizes(problem)
@@ -278,7 +308,9 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
     has_room = not (config.swapped or config.ping_pong or problem.eight_bit or (consumers == 3 and len(sizes) > 1))
     early_bias = has_room and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
-    warps, registers, launch_registers = _workers(problem, consumers, by_threads, held)
+    warps, registers, launch_registers = _workers(problem, config, held)
+    if scales:  # their loader takes a warp that would otherwise only fill the last warpgroup
+        warps, registers = (*warps, 1), (*registers, registers[consumers - 1])
     if (tile.n if merged else panels[0]) > _WIDEST_AMONG_16_WARPS and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
     staging = (slice_n, staging_slots, early_bias)
@@ -304,6 +336,18 @@ def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:
     return (width,) * (n // width)
 
 
+def trims_edge(problem: Problem, config: KernelConfig) -> bool:
+    """Whether A's last block of rows gets a descriptor of its own. The shortest tiles gain nothing by it."""
+    by_rows = problem.a.order == "row" and "a" not in loaded_by_threads(problem, config)
+    return config.backend == "hopper" and not problem.groups and by_rows and config.tile.m > 16
+
+
+def parts_at_once(config: KernelConfig) -> int:
+    """The partial tiles that a consumer has the registers to load together."""
+    held = config.tile.m // config.row_blocks * config.tile.n // 128 if config.backend == "hopper" else math.inf
+    return max(int(min(_FIX_UP_REGISTERS // held, _MOST_PARTS_AT_ONCE)), 1)
+
+
 def _held_registers(problem: Problem, config: KernelConfig, panels: tuple[int, ...]) -> int:
     """What a thread of a consumer holds in the mainloop: its accumulators, and any step's sums and their scales."""
     consumer_m, width = config.tile.m // config.row_blocks, max(panels)
@@ -312,17 +356,19 @@ def _held_registers(problem: Problem, config: KernelConfig, panels: tuple[int, .
     return held + (across // 4 if block_scales(problem, config.tile.n) else 0)
 
 
-def _workers(
-    problem: Problem, consumers: int, loads_by_threads: bool, held: int
-) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+def _workers(problem: Problem, config: KernelConfig, held: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """The other partitions' warps and registers, and the registers at launch.
 
     Registers are granted by warpgroup, out of 512 for each of its lanes. The first consumer gets what is left.
     """
-    stores_by_threads = not problem.out.aligned
+    consumers, stores_by_threads = config.warps // 4, not problem.out.aligned
     if _gathers(problem):
         return (4, 2, 1, 1), (192, 120, 120, 120), 168
-    if loads_by_threads:
+    if copies_words(problem, config) and consumers == 2:
+        return (4, 4, *[2 if stores_by_threads else 1] * 2), (176, 88, 72, 72), 128
+    if copies_words(problem, config):
+        return (4, 4 if stores_by_threads else 1), (128, 128), 168
+    if loaded_by_threads(problem, config):
         return (8, 4 if stores_by_threads else 1), (152, 72), 128
     if consumers == 1:
         return (1, 4 if stores_by_threads else 1), (128, 128), 168

@@ -22,7 +22,7 @@ from tilewright.spec.problem import Device, Problem, ceil_div
 from tilewright.spec.schedule_table import SCHEDULES
 
 _FAMILIES = {"hopper": hopper, "triton": portable}
-_MENU_KERNELS, _OTHER_KERNELS, _PING_PONG_KERNELS, _SCHEDULES_OF_A_KERNEL = 6, 8, 3, 3
+_MENU_KERNELS, _OTHER_KERNELS, _SCHEDULES_OF_A_KERNEL = 6, 10, 3
 _HOPELESS = 1.5
 """A plan that is predicted to take this many times the best one's time is pruned."""
 _BANDS = (1, 2, 4, 8, 16, 32)
@@ -56,11 +56,7 @@ class Space(NamedTuple):
         others = [] if self.request.batch_invariant else self._ranked(self._other_kernels(usual))
         if not exhaustive:
             bound = _HOPELESS * usual[0].rank
-            # Ping-pong's price is not fitted, so it has places of its own and pushes out no other kernel.
-            ping_pongs = [each for each in others if each.config and each.config.ping_pong]
-            others = [each for each in others if not (each.config and each.config.ping_pong)]
-            usual = _pruned(usual, _MENU_KERNELS, bound)
-            others = [*_pruned(others, _OTHER_KERNELS, bound), *_pruned(ping_pongs, _PING_PONG_KERNELS, bound)]
+            usual, others = _pruned(usual, _MENU_KERNELS, bound), _pruned(others, _OTHER_KERNELS, bound)
         return self._plans([*usual, *others])
 
     def variations(self, plan: Plan) -> list[Plan]:

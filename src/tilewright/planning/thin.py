@@ -10,16 +10,16 @@ from tilewright.spec.problem import TMA_ALIGNMENT, Device, Problem, ceil_div
 # Rows, columns, the K of a step in 16 bits, warps and stages. Beside a vector, a stage is a load in flight.
 TILES = {
     "dot": (1, 1, 8192, 8, 4),
-    "dot by element": (1, 1, 4096, 8, 16),
+    "dot by element": (1, 1, 2048, 8, 8),
     "vector": (8, 1, 1024, 4, 4),
-    "vector by element": (8, 1, 512, 4, 16),
+    "vector by element": (8, 1, 256, 4, 8),
     "few terms": (64, 64, 16, 4, 1),
     "few terms and columns": (128, 32, 16, 4, 1),
     "16 a side": (16, 16, 16, 1, 1),
-    "32 a side": (32, 32, 32, 4, 1),
+    "32 a side": (32, 32, 32, 2, 1),
     "few columns": (64, 8, 64, 4, 1),
     "few rows": (16, 64, 64, 4, 1),
-    "few rows and columns": (16, 8, 256, 4, 1),
+    "few rows and columns": (16, 8, 256, 4, 3),
 }
 _SHORTEST_STEP = 16
 _CTAS_PER_SM = 64

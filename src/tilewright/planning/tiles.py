@@ -132,6 +132,12 @@ def repacked_bytes(problem: Problem, config: KernelConfig) -> int:
     return rows * problem.k * problem.dtype.itemsize
 
 
+def copies_words(problem: Problem, config: KernelConfig) -> bool:
+    """Whether unaligned operands are read in place by asynchronous copies of 4 bytes, which need no registers."""
+    in_words = [getattr(problem, name).whole_words for name in loaded_by_threads(problem, config)]
+    return bool(in_words) and all(in_words) and config.backend == "hopper" and problem.dtype.itemsize == 2
+
+
 def loaded_by_threads(problem: Problem, config: KernelConfig) -> tuple[str, ...]:
     """The operands that are read in place although they are unaligned."""
     return tuple(name for name in unaligned_operands(problem) if name not in config.repack)

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tilewright.runtime import ptx_edits, triton_versions
+from tilewright.runtime import ptx_edits, ptx_roles, triton_versions
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, TensorMap, Word, leaves, map_leaves
 from tilewright.spec.problem import Device
 
@@ -88,7 +88,7 @@ def _compile(variant: Variant, only_from_cache: bool = False) -> Any:
         triton_versions.forbid_compiling(source)
     # Without contraction, an element's bits do not depend on which kernel finished it.
     options = {"enable_fp_fusion": False, **dict(variant.options)}
-    with triton_versions.editing_ptx(source, ptx_edits.edited):
+    with triton_versions.editing_ptx(source, ptx_edits.edited, ptx_roles.with_direct_roles):
         return triton.compile(source, target=variant.target, options=options)
 
 

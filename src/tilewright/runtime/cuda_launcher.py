@@ -16,7 +16,18 @@ import torch
 from cuda.bindings import driver
 
 from tilewright.runtime.driver import check, ensure_context, launch_config
-from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Rows, TensorMap, Word, leaves
+from tilewright.runtime.launch import (
+    Constant,
+    EdgeRows,
+    Factor,
+    Integer,
+    Launch,
+    Pointer,
+    Rows,
+    TensorMap,
+    Word,
+    leaves,
+)
 from tilewright.spec.problem import EIGHT_BIT_DTYPES, round_up
 
 _TENSOR_MAP_BYTES = 128
@@ -105,9 +116,11 @@ class _LiveTensorMap:
         self._element = _ELEMENTS[base.dtype]
         self._shape = (ctypes.c_uint64 * rank)(*shape)
         self._rows_at = [axis for axis, size in enumerate(shape) if isinstance(size, Rows)]
+        self._box = (ctypes.c_uint32 * rank)(*compiled_as["block_size"][::-1])
+        self._edge = description.edge
         self._geometry = (
             (ctypes.c_uint64 * rank)(*(stride * base.dtype.itemsize for stride in description.strides[-2::-1])),
-            (ctypes.c_uint32 * rank)(*compiled_as["block_size"][::-1]),
+            self._box,
             (ctypes.c_uint32 * rank)(*[1] * rank),
             _NO_INTERLEAVE,
             compiled_as["swizzle"],
@@ -118,8 +131,12 @@ class _LiveTensorMap:
         self._address = self._rows = 0
 
     def update(self, addresses: Sequence[int], rows: int) -> None:
+        if self._edge and self._address and not self._edge.of_call(rows):
+            return
         address = addresses[self._buffer] + self._offset
         if not self._address or (rows != self._rows and self._rows_at):
+            if self._edge:
+                self._box[1] = self._edge.of_call(rows) or self._edge.block
             for axis in self._rows_at:
                 self._shape[axis] = rows
             if status := _encode_tiled()(
@@ -146,10 +163,13 @@ class CudaLaunch:
         self._maps: list[_LiveTensorMap] = []
         self._factors: list[tuple[int, int]] = []
         self._rows_at: list[int] = []
+        self._edges: list[tuple[int, EdgeRows]] = []
         descriptors = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
         for at, parameter in enumerate(parameters):
             if isinstance(parameter, Rows):
                 self._rows_at.append(at)
+            elif isinstance(parameter, EdgeRows):
+                self._edges.append((at, parameter))
             elif isinstance(parameter, int):
                 self._values[at] = parameter
             elif isinstance(parameter, Integer):
@@ -175,6 +195,8 @@ class CudaLaunch:
             values[at] = addresses[buffer] + offset
         for at in self._rows_at:
             values[at] = rows
+        for at, edge in self._edges:
+            values[at] = edge.of_call(rows)
         for at, factor in self._factors:
             self._floats[at] = factors[factor]
         for tensor_map in self._maps:

@@ -57,6 +57,17 @@ class Rows(int):
 
 
 @dataclass(frozen=True)
+class EdgeRows:
+    """What some rows leave over after whole blocks. It is 0 from a launcher that cannot trim a box to them."""
+
+    rows: int
+    block: int
+
+    def of_call(self, rows: int) -> int:
+        return (rows if isinstance(self.rows, Rows) else self.rows) % self.block
+
+
+@dataclass(frozen=True)
 class Constant:
     value: Any
 
@@ -92,6 +103,8 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    edge: EdgeRows | None = None
+    """Its box has only these rows. It is not used if there are none."""
 
 
 class TensorList(tuple[torch.Tensor, ...]):

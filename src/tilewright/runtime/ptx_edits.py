@@ -14,6 +14,7 @@ from collections.abc import Callable
 _PLACEHOLDER = re.compile(
     r"tilewright\.(?!end;)(\w+) *([^;]*);((?:(?!tilewright\.\w+[^\n;]*;).)*?)tilewright\.end;", re.S
 )
+_ANY_PLACEHOLDER = re.compile(r"^\s*tilewright\.", re.M)
 _COMMENT = re.compile(r"//.*")
 _BLOCK_LABEL = "$L__BB"
 _FIRST_BLOCK = "// %bb.0:"
@@ -24,6 +25,7 @@ _TMA_LOAD = re.compile(
 )
 _ARRIVAL = re.compile(_PREDICATE + r"mbarrier\.arrive\.shared::cta\.b64\s+_,\s*\[(?P<barrier>[^\]]*)\];")
 _INITIALISATION = re.compile(r"@(?P<elected>%\w+)\s+(?P<start>mbarrier\.init\.\S+\s+\[[^\]]*\]),\s*\d+;")
+_EXPECTATION = re.compile(r"(?P<start>mbarrier\.arrive\.expect_tx\S+\s+_,\s*\[[^\]]*\]),\s*\d+;")
 _THREAD_BARRIER = re.compile(r"\bbar(?:rier)?\.sync\s[^;]*;")
 _WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<width>\d+)(?P<kind>k\S+)\s+\{(?P<sums>[^}]*)\}([^;]*;)")
 _WGMMA_WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned \d+;")
@@ -35,7 +37,7 @@ _REGISTER = re.compile(r"%\w+")
 
 def edited(ptx: str) -> str:
     """The PTX with its placeholders rewritten. That of a kernel with none is returned as it is."""
-    if not _PLACEHOLDER.search(ptx):
+    if not _ANY_PLACEHOLDER.search(ptx):
         return ptx
     return _with_entry(_PLACEHOLDER.sub(_edit, ptx))
 
@@ -89,6 +91,16 @@ def _initialise(code: str, arrivals: str) -> str:
     return f"{rest}{{\n\t@!{found[0]['elected']} bra initialised;{writes}\n\tinitialised:\n\t}}"
 
 
+def _expect(code: str, count: str) -> str:
+    """Make an mbarrier expect a number of bytes that is known only at run time."""
+    return _replaced(_EXPECTATION, rf"\g<start>, {count};", code)
+
+
+def _without_barriers(code: str) -> str:
+    """Drop the thread barriers that Triton puts between copies to disjoint parts of one buffer."""
+    return _THREAD_BARRIER.sub("", code)
+
+
 def _merge(code: str) -> str:
     """Join the WGMMAs of panels that are adjacent in shared memory into wider ones, which read A only once."""
     *panels, uncommitted = [[*_WGMMA.finditer(group)] for group in code.split(_WGMMA_COMMIT)]
@@ -110,7 +122,7 @@ def _merge(code: str) -> str:
 
 
 def _with_entry(ptx: str) -> str:
-    """Add work for the warps past the first four, which Triton keeps waiting until the kernel gives them roles.
+    """Add work for the warps past the first four, before they take their roles.
 
     They fetch the descriptors, and arrive at the cluster's barrier, which counts even the warps that get no role.
     """
@@ -132,4 +144,6 @@ _EDITS: dict[str, Callable[..., str]] = {
     "arrive_at": _arrive_at,
     "initialise": _initialise,
     "merge": _merge,
+    "expect": _expect,
+    "disjoint": _without_barriers,
 }

@@ -17,6 +17,7 @@ from tilewright.runtime.compiler import Address
 from tilewright.runtime.launch import (
     BoundLaunch,
     Constant,
+    EdgeRows,
     Factor,
     Integer,
     Launch,
@@ -81,6 +82,6 @@ def _arguments(
             return addresses[leaf.index]
         if isinstance(leaf, Factor):
             return float(factors[leaf.value])
-        return rows if isinstance(leaf, Rows) else leaf
+        return 0 if isinstance(leaf, EdgeRows) else rows if isinstance(leaf, Rows) else leaf
 
     return map_leaves(fill, launch.arguments)

@@ -47,19 +47,20 @@ def kernel_source(kernel: Any, signature: dict[str, Any], constants: dict[Any, A
 
 
 @contextlib.contextmanager
-def editing_ptx(source: Any, edit: Callable[[str], str]) -> Iterator[None]:
-    """Pass the PTX of what is compiled inside through `edit`.
+def editing_ptx(source: Any, *edits: Callable[[str], str]) -> Iterator[None]:
+    """Pass the PTX of what is compiled inside through the `edits`, in order.
 
-    Triton has one hook for the whole process, so `edit` must leave other threads' kernels alone.
+    Triton has one hook for the whole process, so they must leave other threads' kernels alone.
     """
-    earlier, key = triton.knobs.runtime.add_stages_inspection_hook, source.hash() + _digest_of_module(edit)
+    earlier, key = triton.knobs.runtime.add_stages_inspection_hook, source.hash()
+    key += "".join(map(_digest_of_module, edits))
     source.hash = lambda: key
 
     def hook(*arguments: Any) -> Any:
         found = earlier(*arguments) if earlier else ("", "")  # after 3.6, a call with none asks for a cache key
         if arguments and "ptx" in (stages := arguments[1]):
             write_ptx = stages["ptx"]
-            stages["ptx"] = lambda module, metadata: edit(write_ptx(module, metadata))
+            stages["ptx"] = lambda *given: functools.reduce(lambda ptx, edit: edit(ptx), edits, write_ptx(*given))
         return found
 
     triton.knobs.runtime.add_stages_inspection_hook = hook

@@ -108,7 +108,8 @@ def _share_last_waves(tiles: int, steps: int, ctas: int, splits: int) -> Parts |
 
 def _stream_k_variants(occasion: Occasion) -> Variants:
     """Every SM, a round count, and whole numbers of CTAs to a tile, with which no share spans two."""
-    return [*_on_every_sm_or_a_round_count(occasion), *[(occasion.tiles * each, 1) for each in (2, 3, 4, 6)]]
+    to_a_tile = (2, 3, 4, 6, 8, occasion.sms // occasion.tiles)
+    return [*_on_every_sm_or_a_round_count(occasion), *[(occasion.tiles * each, 1) for each in to_a_tile]]
 
 
 def _on_every_sm_or_a_round_count(occasion: Occasion) -> Variants:

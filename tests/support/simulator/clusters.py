@@ -38,6 +38,11 @@ def arrive(barrier, *, count=1, pred=True):
         mbarrier.arrive(barrier, count=count, pred=pred)
 
 
+def expect(barrier, size, pred=True):
+    edit, operands = current().edit
+    mbarrier.expect(barrier, operands[0] if edit == "expect" else size, pred)
+
+
 def init(barrier, count):
     edit, operands = current().edit
     mbarrier.init(barrier, int(operands[0]) if edit == "initialise" else count)
@@ -56,6 +61,12 @@ def _await_cluster():
     current().cta.knows_cluster = True
 
 
+def _set_ready(is_ready):
+    if current().is_ready == is_ready:
+        raise KernelFault("a role must wait for the CTA's barriers exactly once")
+    current().is_ready = is_ready
+
+
 def _placeholder(edit):
     def enter(*operands):
         current().edit = edit, operands
@@ -69,7 +80,11 @@ INSTRUCTIONS = {
     "barrier.cluster.wait": _await_cluster,
     **{
         f"tilewright.{edit}": _placeholder(edit)
-        for edit in ("multicast", "prefetch", "arrive_at", "initialise", "merge")
+        for edit in ("multicast", "prefetch", "arrive_at", "initialise", "merge", "expect", "disjoint")
     },
     "tilewright.end": _placeholder(None),
+    "tilewright.roles": lambda: None,
+    "tilewright.role ": lambda: _set_ready(False),
+    "tilewright.ready": lambda: _set_ready(True),
+    "tilewright.leave": lambda: _set_ready(False),
 }

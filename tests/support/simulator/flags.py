@@ -1,9 +1,11 @@
 """Atomics, which the kernels use as flags between CTAs. A flag is raised while it holds a non-zero value put there."""
 
+import numpy as np
+
 from simulator import global_memory, tickets
 from simulator.faults import KernelFault
 from simulator.scheduler import current
-from simulator.tensors import to_tensor
+from simulator.tensors import Tensor, make, to_tensor
 
 
 class Flag:
@@ -40,7 +42,16 @@ def atomic_xchg(pointer, val, mask=None, sem=None, scope=None):
 
 
 def atomic_cas(pointer, cmp, val, sem=None, scope=None):
-    return _update(pointer, lambda old: val if old == cmp else old)
+    if not pointer.shape:
+        return _update(pointer, lambda old: val if old == cmp else old)
+    # The lanes after the first that finds no flag are taken to have come too soon as well.
+    found = np.zeros_like(cmp.data)
+    for lane in np.flatnonzero(cmp.data != val.data):
+        compared, swapped = (make(each.data[lane], cmp.dtype) for each in (cmp, val))
+        found[lane] = atomic_cas(pointer[lane], compared, swapped).data
+        if found[lane] != cmp.data[lane]:
+            break
+    return Tensor(found, cmp.dtype)
 
 
 def atomic_add(pointer, val, mask=None, sem=None, scope=None):

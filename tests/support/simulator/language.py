@@ -77,8 +77,8 @@ STAND_INS = {
     **_named(scans, "cumsum associative_scan"),
     **_named(flags, "load atomic_xchg atomic_cas atomic_add"),
     **_named(shared_memory, "allocate_shared_memory fence_async_shared"),
-    **_named(mbarrier, "invalidate expect wait"),
-    **_named(clusters, "init arrive async_load"),
+    **_named(mbarrier, "invalidate wait"),
+    **_named(clusters, "init arrive expect async_load"),
     **_named(tma, "async_store store_wait"),
     **_named(tensor_cores, "dot dot_fma warpgroup_mma warpgroup_mma_init warpgroup_mma_wait"),
     **{

@@ -9,7 +9,19 @@ from simulator.scheduler import Grid
 from simulator.source import simulated
 from simulator.tensors import make
 from simulator.tma import describe
-from tilewright.runtime.launch import LOG, Buffer, Constant, Factor, Integer, Pointer, Rows, TensorMap, Word, map_leaves
+from tilewright.runtime.launch import (
+    LOG,
+    Buffer,
+    Constant,
+    EdgeRows,
+    Factor,
+    Integer,
+    Pointer,
+    Rows,
+    TensorMap,
+    Word,
+    map_leaves,
+)
 
 _WRITABLE = (
     Buffer.OUT,
@@ -36,7 +48,11 @@ def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), d
                 _check_hint(f"the address of {region.name}", address, leaf.alignment)
             return global_memory.Pointer(region, address - region.start, tl.pointer_type(dtypes.FROM_TORCH[leaf.dtype]))
         if isinstance(leaf, TensorMap):
-            return describe(fill(leaf.base), [int(fill(size)) for size in leaf.shape], leaf.strides, leaf.block)
+            descriptor = describe(fill(leaf.base), [int(fill(size)) for size in leaf.shape], leaf.strides, leaf.block)
+            descriptor.box_rows = leaf.edge.of_call(rows) if leaf.edge else leaf.block[-2]
+            return descriptor
+        if isinstance(leaf, EdgeRows):
+            return make(leaf.of_call(rows), tl.int32)
         if isinstance(leaf, Integer):
             _check_hint("an integer argument", leaf.value, leaf.multiple_of)
             return make(leaf.value, tl.int64 if leaf.bits == 64 else tl.int32)

@@ -50,7 +50,7 @@ class Barrier:
 
 def barrier_in(buffer):
     barrier = buffer.barriers.get(buffer.address)
-    if barrier is None:
+    if barrier is None or not current().is_ready:
         raise KernelFault("an mbarrier is used that is not initialised")
     return barrier
 

@@ -44,6 +44,8 @@ class Partition(greenlet.greenlet):
         """Its TMA stores to a peer, which are carried out only when it waits for their writes."""
         self.edit = None, ()
         """The PTX placeholder that it is inside, with its operands."""
+        self.is_ready = True
+        """It may use the mbarriers. As a role begins, the first warps may still be initialising them."""
         self.last_poll = None
         self.waits_for = None
         self.joiners = []

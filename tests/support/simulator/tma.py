@@ -8,6 +8,7 @@ import triton.language as tl
 
 from simulator import dtypes
 from simulator.faults import KernelFault
+from simulator.global_memory import garbage
 from simulator.mbarrier import barrier_in
 from simulator.regions import lattice
 from simulator.scheduler import current
@@ -27,6 +28,8 @@ class Descriptor:
         self.shape = tuple(make(size, tl.int32) for size in shape)
         self.strides = tuple(make(stride, tl.int64) for stride in strides)
         self.block_shape = list(block_shape)
+        self.box_rows = block_shape[-2]
+        """Fewer for an edge's descriptor, whose loads leave the rest of a buffer as it was."""
         self._item = item = dtypes.size_of(self.dtype)
         self.block_type = SimpleNamespace(shape=self.block_shape, nbytes=int(np.prod(block_shape)) * item)
 
@@ -124,8 +127,12 @@ def async_load(tensor_desc, coord, barrier, result, pred=True):
         tensor_desc.check_box(result)
         result.check_loads_have_ended()
         load = Transfer("a TMA load", result, writes=True)
-        result.data[...] = tensor_desc.load(coord).data
-        barrier_in(barrier).carry(load, tensor_desc.block_type.nbytes)
+        rows, box = tensor_desc.box_rows, tensor_desc.load(coord).data
+        if not rows:
+            raise KernelFault("a TMA load uses the edge's descriptor, though the rows fill their blocks")
+        result.data[...] = garbage(result.shape, result.dtype)
+        result.data[..., :rows, :] = box[..., :rows, :]
+        barrier_in(barrier).carry(load, tensor_desc.block_type.nbytes * rows // box.shape[-2])
 
 
 def async_store(tensor_desc, coord, src):

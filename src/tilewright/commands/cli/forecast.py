@@ -16,6 +16,7 @@ from tilewright.planning.walk import Deal, HostUnit, deal_of, dealt_units, units
 from tilewright.planning.work import at_capacity
 from tilewright.runtime.timeline import Bar, draw_timeline
 from tilewright.spec.plan import Plan, Request
+from tilewright.spec.problem import ceil_div
 from tilewright.spec.schedule_table import definition_of
 
 MOST_UNITS = 200_000
@@ -85,6 +86,7 @@ def forecast(plan: Plan, request: Request, deal: Deal) -> list[Bar]:
     dynamic, ctas = definition_of(plan.schedule).by_ticket, range(work.ctas)
     ticket = coefficients.GROUPED.ticket if dynamic and problem.groups else 0
     step, finish = cost.step_time(problem, device, config, work.ctas, costs), cost.finish_time(problem, config, costs)
+    finish = cost.exposed_finish(config, work.steps * step, ceil_div(work.tiles, work.ctas), finish)
     prices = _Prices(config, costs, step, finish + ticket)
     product = list(_by_ticket(deal, prices) if dynamic else _in_turn(deal, prices, device.chiplets))
 

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from tilewright.kernels.arguments import HASH_BITS, ArenaWord, Fault, LocalWord
+from tilewright.kernels.arguments import HASH_BITS, ArenaWord, Edge, Fault, LocalWord
 from tilewright.kernels.epilogue import finish
 from tilewright.kernels.hopper.collective_schedule import (
     OUTPUT,
@@ -218,7 +218,7 @@ def run_collective_loader(a, bs, comm, tiling, tickets, units, operands, CONFIG:
         going = exists(unit)
         if (unit.row < unit.stop) | ~going:
             unit_state = send_unit(units, unit_state, unit)
-            state = load_steps(a, bs, None, (), operands, state, unit, 0, CONFIG)
+            state = load_steps(a, bs, Edge(None, None), (), operands, state, unit, 0, CONFIG)
 
 
 @gluon.jit

@@ -38,12 +38,14 @@ from tilewright.kernels.hopper.pipeline import (
     release_previous_stage,
     wait_full,
 )
-from tilewright.kernels.partials import park, take_parked
+from tilewright.kernels.partials import add_parked, await_flag, await_flags, park
 from tilewright.kernels.pdl import pdl_wait
 from tilewright.kernels.schedules import exists, slot_behind
 from tilewright.kernels.tiles import has_rows
 from tilewright.kernels.tracing import now, record
 from tilewright.runtime.triton_versions import SINKS_ARITHMETIC
+
+FLAGS_AT_ONCE = gl.constexpr(32)
 
 
 @gluon.constexpr_function
@@ -83,7 +85,7 @@ def multiply_async(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr,
     gl.assume(steps > 0)  # a path round the loop would make ptxas serialise every WGMMA
     for step in range(steps):
         wait_full(pipeline, state)
-        if CONFIG.a.gathered:
+        if CONFIG.a.gathered or CONFIG.copies_words:
             fence_async_shared()  # the loader cannot, as it does not wait for its copies
         if CONFIG.merges_panels:
             instruction("tilewright.merge;")
@@ -142,16 +144,21 @@ def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """The FP8 mainloop. Tensor cores keep about 14 bits of a sum, so each step starts afresh and is added in fp32.
 
-    That addition leaves the tensor cores to the other consumer. Between two products a consumer only adds, and it does
-    all else while one is in flight. Panels take turns, so that one panel's worth of registers holds the step.
+    That addition leaves the tensor cores to the other consumer. Panels take turns, so that one panel's worth of
+    registers holds the step. With many stages, a consumer waits for the next one and releases the last one while a
+    product is in flight. That holds a stage longer, which costs a dense product with three stages about 3%.
     """
     PANELS: gl.constexpr = len(accs)
     TWINS: gl.constexpr = CONFIG.panels[0].width == CONFIG.panels[PANELS - 1].width
+    LOOKS_AHEAD: gl.constexpr = CONFIG.stages > 3 or CONFIG.grouped  # groups were measured faster so, even with three
     never = steps < 0
-    scales = await_stage(accs, pipeline, state, ROW_BLOCK, CONFIG)
+    if LOOKS_AHEAD:
+        scales = await_stage(accs, pipeline, state, ROW_BLOCK, CONFIG)
     for step in range(steps):
+        if not LOOKS_AHEAD:
+            scales = await_stage(accs, pipeline, state, ROW_BLOCK, CONFIG)
         following = advance(pipeline, state)
-        updated = ()
+        updated, next_scales = (), scales
         sums = gl.zeros_like(accs[0])
         for p in gl.static_range(PANELS):
             left, right = mma_operands(pipeline, state, ROW_BLOCK, p, CONFIG)
@@ -159,19 +166,22 @@ def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.cons
                 pending = warpgroup_mma(left, right, sums, use_acc=never, is_async=True)
             else:
                 pending = warpgroup_mma(left, right, gl.zeros_like(accs[p]), use_acc=False, is_async=True)
-            if p == 0:
+            if LOOKS_AHEAD and p == 0:
                 release_previous_stage(pipeline, state, step > 0, CONFIG)
-            if p == PANELS - 1:
+            if LOOKS_AHEAD and p == PANELS - 1:
                 more = step + 1 < steps
                 ahead = PipelineState(
                     gl.where(more, following.slot, state.slot), gl.where(more, following.phase, state.phase)
                 )
                 next_scales = await_stage(accs, pipeline, ahead, ROW_BLOCK, CONFIG)
             sums = warpgroup_mma_wait(0, (pending,))
+            if not LOOKS_AHEAD and p == PANELS - 1:
+                release_previous_stage(pipeline, following, True, CONFIG)
             updated = updated + (promote(accs[p], sums, scales, p, CONFIG),)
         accs, scales, state = updated, next_scales, following
     pass_order(order, CONFIG)
-    release_previous_stage(pipeline, state, True, CONFIG)
+    if LOOKS_AHEAD:
+        release_previous_stage(pipeline, state, True, CONFIG)
     return accs, state
 
 
@@ -245,9 +255,28 @@ def places_in_tile(accs, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
 def take_from(accs, partials, unit, back, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """Add the accumulators for the same rows from the CTA `back` places earlier in the Stream-K column."""
     slot = slot_behind(unit, gl.program_id(0), back)
-    return take_parked(
-        accs, places_in_tile(accs, ROW_BLOCK, CONFIG), partials, slot, slot * CONFIG.row_blocks + ROW_BLOCK, CONFIG
-    )
+    await_flag(partials, slot * CONFIG.row_blocks + ROW_BLOCK)
+    return add_parked(accs, places_in_tile(accs, ROW_BLOCK, CONFIG), partials, slot, None, CONFIG)
+
+
+@gluon.jit
+def take_together(accs, partials, unit, count, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
+    """`take_from` each of the `count` earlier CTAs, the farthest first.
+
+    Each trip to L2 takes about 0.4 µs. So all flags are polled together, and as many parts loaded as registers allow.
+    """
+    cta = gl.program_id(0)
+    for first in range(0, count, FLAGS_AT_ONCE):
+        back = first + 1 + gl.arange(0, FLAGS_AT_ONCE, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        slots = slot_behind(unit, cta, gl.minimum(back, count))
+        await_flags(partials, slots * CONFIG.row_blocks + ROW_BLOCK, back <= count)
+    places = places_in_tile(accs, ROW_BLOCK, CONFIG)
+    AT_ONCE: gl.constexpr = CONFIG.parts_at_once
+    for left in range(count, 0, -AT_ONCE):
+        for done in gl.static_range(AT_ONCE):
+            slot = slot_behind(unit, cta, left - done)
+            accs = add_parked(accs, places, partials, slot, left > done if done else None, CONFIG)
+    return accs
 
 
 @gluon.jit
@@ -267,8 +296,12 @@ def run_unit(epilogue, partials, unit, order, pipelines, states, ROW_BLOCK: gl.c
     else:
         pass_order(order, CONFIG)
 
-    for back in range(gl.where(unit.resumes != 0, 0, unit.partials), 0, -1):
-        accs = take_from(accs, partials, unit, back, ROW_BLOCK, CONFIG)
+    parked = gl.where(unit.resumes != 0, 0, unit.partials)
+    if CONFIG.consumer_m * CONFIG.tile_n < 64 * 256 and not (CONFIG.promotes and CONFIG.grouped):
+        accs = take_together(accs, partials, unit, parked, ROW_BLOCK, CONFIG)
+    else:  # these have no register to spare
+        for back in range(parked, 0, -1):
+            accs = take_from(accs, partials, unit, back, ROW_BLOCK, CONFIG)
     if unit.slot < 0:
         staging_state = stage_tile(accs, early, epilogue, staging, staging_state, unit, row, CONFIG)
     else:

@@ -1,19 +1,20 @@
-"""The Hopper kernel: a warp-specialised GEMM with one persistent CTA on each SM, whose warps have three roles.
+"""The Hopper kernel: a warp-specialised GEMM with one persistent CTA on each SM, whose warps have these roles.
 
-    loader     1 warp; 2 to gather; 8 for unaligned operands    draws units, loads A and B            `loader.py`
-    consumers  1 to 3 warpgroups                                multiply, park or resume, finish      `consumer.py`
-    storers    1 warp a consumer; more for an unaligned output  write finished slices out             `epilogue.py`
+    loader        1 warp; 2 to gather; 4 or 8 if unaligned         draws units, loads A and B        `loader.py`
+    scale loader  1 warp, for block scales                         copies them into the stages       `loader.py`
+    consumers     1 to 3 warpgroups                                multiply, park or resume, finish  `consumer.py`
+    storers       1 warp a consumer; more for an unaligned output  write finished slices out         `epilogue.py`
 
 They meet only at pipelines in shared memory (`pipeline.py`):
 
     pipeline              `full` is signalled by                `empty` is signalled by
-    units                 the loader                            every consumer and every storer
-    operands              the loader, and the bytes it expects  the tile's consumers, in every CTA of the cluster
+    units                 the loader                            every other role
+    operands              both loaders, and the bytes expected  the tile's consumers, in every CTA of the cluster
     staging (a consumer)  that consumer                         its storer, or the bytes that it loads
 
 Consumers cooperate on each tile, or take whole tiles in turn (`consumer_layout.py`). Those that cooperate share B but
-never wait for each other. Where a group ends above the second one's rows, nothing is loaded for it, and it only hands
-the stages back.
+never wait for each other. Where a group or the matrix ends above a consumer's rows, nothing is loaded for it, and it
+only hands the stages back.
 
 In a cluster the loaders take turns to fill each other's stages. A pair's tickets pass through a mailbox in global
 memory: `prepare` zeroes it, the even CTA's loader fills it, and the odd one's empties it.
@@ -25,18 +26,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from tilewright.kernels.arguments import Operand
+from tilewright.kernels.arguments import Edge, Operand
 from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.collective import end_call, run_collective_loader, run_peer_storer
 from tilewright.kernels.hopper.consumer import run_consumer
 from tilewright.kernels.hopper.consumer_layout import make_order_barriers
 from tilewright.kernels.hopper.epilogue import run_storer
-from tilewright.kernels.hopper.loader import run_loader
+from tilewright.kernels.hopper.loader import run_loader, run_scale_loader
 from tilewright.kernels.hopper.pipeline import (
     allocate_buffers,
     allocate_scale_buffers,
     announce_barriers,
+    await_barriers,
     cluster_size,
+    instruction,
     make_pipeline,
     make_unit_pipeline,
 )
@@ -51,8 +54,9 @@ def make_operand_pipeline(a, bs, CONFIG: gl.constexpr):
         buffers = buffers + (allocate_buffers(bs[p], COUNT, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b),)
     if CONFIG.block_scales is not None:
         buffers = buffers + allocate_scale_buffers(CONFIG)
+    WRITERS: gl.constexpr = 1 + (CONFIG.block_scales is not None)
     return make_pipeline(
-        buffers, CONFIG.stages, CONFIG.row_blocks * (cluster_size() if CONFIG.can_cluster else 1), CONFIG
+        buffers, CONFIG.stages, WRITERS, CONFIG.row_blocks * (cluster_size() if CONFIG.can_cluster else 1), CONFIG
     )
 
 
@@ -65,23 +69,38 @@ def make_staging_pipeline(outputs, CONFIG: gl.constexpr):
             outputs[i], SLOTS, CONFIG.consumer_m, CONFIG.slice_n * spread(CONFIG, i), CONFIG.outputs[i]
         )
         buffers = buffers + (slices,)
-    return make_pipeline(buffers, SLOTS, 1, CONFIG)
+    return make_pipeline(buffers, SLOTS, 1, 1, CONFIG)
 
 
 @gluon.jit
-def load(a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG: gl.constexpr):
-    if CONFIG.collective is None:
-        run_loader(a, bs, scales, gather, tiling, schedule, scheduler, units, operands, CONFIG)
+def play(loaded, finished, stored, comm, log, pipelines, ROLE: gl.constexpr, CONFIG: gl.constexpr):
+    """One partition's whole life. The roles are numbered: the consumers, the loader, the storers, the scale loader."""
+    a, bs, edge, scales, gather, tiling, schedule, scheduler = loaded
+    epilogue, partials = finished
+    outputs, c, arena, own_rows = stored
+    units, operands, order, staging = pipelines
+    STORER: gl.constexpr = ROLE - CONFIG.consumers - 1
+    instruction(placeholder("role", ROLE))
+    if CONFIG.consumers == ROLE and CONFIG.collective is None:
+        run_loader(a, bs, edge, gather, tiling, schedule, scheduler, units, operands, CONFIG)
     else:
-        run_collective_loader(a, bs, comm, tiling, scheduler.tickets, units, operands, CONFIG)
+        await_barriers()
+        if CONFIG.consumers > ROLE:
+            run_consumer(epilogue, partials, comm, units, operands, order, staging[ROLE], log, ROLE, CONFIG)
+        elif CONFIG.consumers == ROLE:
+            run_collective_loader(a, bs, comm, tiling, scheduler.tickets, units, operands, CONFIG)
+        elif CONFIG.consumers == STORER:
+            run_scale_loader(scales, units, operands, CONFIG)
+        elif CONFIG.collective is None:
+            run_storer(outputs, c, units, staging[STORER], STORER, CONFIG)
+        else:
+            run_peer_storer(outputs[0], arena, own_rows, comm, units, staging[STORER], STORER, CONFIG)
+    instruction("tilewright.leave;")
 
 
-@gluon.jit
-def store(outputs, c, arena, own_rows, comm, units, staging, CONSUMER: gl.constexpr, CONFIG: gl.constexpr):
-    if CONFIG.collective is None:
-        run_storer(outputs, c, units, staging, CONSUMER, CONFIG)
-    else:
-        run_peer_storer(outputs[0], arena, own_rows, comm, units, staging, CONSUMER, CONFIG)
+@gluon.constexpr_function
+def placeholder(name, numbers):
+    return f"tilewright.{name} {numbers if isinstance(numbers, int) else ', '.join(map(str, numbers))};"
 
 
 @gluon.jit
@@ -103,6 +122,8 @@ def hopper_gemm(
     c_map,
     c_matrix,
     gather,
+    edge_map,
+    edge_rows,
     arena_map,
     own_rows_map,
     comm,
@@ -123,51 +144,25 @@ def hopper_gemm(
     units = make_unit_pipeline(4 if CONFIG.collective is None else 1, CONFIG)
     operands = make_operand_pipeline(a, bs, CONFIG)
     order = make_order_barriers(CONFIG)
-    staging0 = make_staging_pipeline(outputs, CONFIG)
-    if CONFIG.consumers >= 2:
-        staging1 = make_staging_pipeline(outputs, CONFIG)
-    if CONFIG.consumers == 3:
-        staging2 = make_staging_pipeline(outputs, CONFIG)
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    staging = [make_staging_pipeline(outputs, CONFIG) for _ in (0, 1, 2)[:CONSUMERS]]  # Triton iterates only tuples
     fence_async_shared()  # TMA must see the barriers initialised
     if CONFIG.can_cluster:
         announce_barriers()
 
-    # Each list is spelled out, as Triton loses the compile-time arguments of tuples that are stored or joined.
-    if CONFIG.consumers == 1:
-        gl.warp_specialize(
-            [
-                (run_consumer, (epilogue, partials, comm, units, operands, order, staging0, log, 0, CONFIG)),
-                (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
-                (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
-            ],
-            CONFIG.worker_warps,
-            CONFIG.worker_registers,
-        )
-    elif CONFIG.consumers == 2:
-        gl.warp_specialize(
-            [
-                (run_consumer, (epilogue, partials, comm, units, operands, order, staging0, log, 0, CONFIG)),
-                (run_consumer, (epilogue, partials, comm, units, operands, order, staging1, log, 1, CONFIG)),
-                (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
-                (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
-                (store, (outputs, c, arena_map, own_rows, comm, units, staging1, 1, CONFIG)),
-            ],
-            CONFIG.worker_warps,
-            CONFIG.worker_registers,
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (run_consumer, (epilogue, partials, comm, units, operands, order, staging0, log, 0, CONFIG)),
-                (run_consumer, (epilogue, partials, comm, units, operands, order, staging1, log, 1, CONFIG)),
-                (run_consumer, (epilogue, partials, comm, units, operands, order, staging2, log, 2, CONFIG)),
-                (load, (a, bs, scales, gather, comm, tiling, schedule, scheduler, units, operands, CONFIG)),
-                (store, (outputs, c, arena_map, own_rows, comm, units, staging0, 0, CONFIG)),
-                (store, (outputs, c, arena_map, own_rows, comm, units, staging1, 1, CONFIG)),
-                (store, (outputs, c, arena_map, own_rows, comm, units, staging2, 2, CONFIG)),
-            ],
-            CONFIG.worker_warps,
-            CONFIG.worker_registers,
-        )
+    loaded = (a, bs, Edge(edge_map, edge_rows), scales, gather, tiling, schedule, scheduler)
+    finished, stored = (epilogue, partials), (outputs, c, arena_map, own_rows)
+    pipelines = (units, operands, order, staging)
+    if CONFIG.collective is None:  # a collective has more to do when all roles have ended
+        instruction(placeholder("roles", CONFIG.worker_registers))
+    ROLES: gl.constexpr = 1 + len(CONFIG.worker_warps)
+    gl.warp_specialize(
+        [
+            (play, (loaded, finished, stored, comm, log, pipelines, ROLE, CONFIG))
+            for ROLE in (0, 1, 2, 3, 4, 5, 6)[:ROLES]
+        ],
+        CONFIG.worker_warps,
+        CONFIG.worker_registers,
+    )
     if CONFIG.collective is not None:
         end_call(comm, scheduler.tickets)

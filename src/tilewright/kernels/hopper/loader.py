@@ -1,7 +1,7 @@
 """The loader, or producer: it draws the CTA's units, tells the other warps, and fills the operand pipeline.
 
-It loads by TMA where it can. Its own threads read unaligned operands, gather rows, and copy block scales. For those,
-matrices and buffers are in memory order: a block is some contiguous runs, and the same stretch of each.
+It loads by TMA where it can. Its own threads read unaligned operands and gather rows. For those, matrices and buffers
+are in memory order: a block is some contiguous runs, and the same stretch of each. Block scales have their own loader.
 """
 
 from triton.experimental import gluon
@@ -10,22 +10,27 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from tilewright.kernels.hopper.pipeline import (
     advance,
+    arrive_full,
     as_runs,
+    await_barriers,
     await_cluster_barriers,
     block_at,
     cluster_size,
     copy_layout,
+    expect_bytes,
     has_turn,
     index_vectors,
     initial_state,
+    instruction,
     panel_buffer,
+    receive_unit,
     send_unit,
     tma_fetch,
     tma_prefetch,
     wait_empty,
     with_partner,
 )
-from tilewright.kernels.matrices import addresses, block_of, coordinates, extent, load_block
+from tilewright.kernels.matrices import addresses, block_of, coordinates, down, extent, load_block
 from tilewright.kernels.pdl import pdl_launch_dependents, pdl_wait
 from tilewright.kernels.scales import block_scale_addresses, panel_scale_addresses
 from tilewright.kernels.schedules import draw, exists, first_turn, read_schedule
@@ -98,11 +103,23 @@ def load_scales(scales, pipeline, state, unit, step, CONFIG: gl.constexpr):
         async_load(buffer, panel_scale_addresses(scales.b, unit, places_in(buffer), step, p, CONFIG))
 
 
-@gluon.constexpr_function
-def tma_bytes(config, row_blocks, bits):
-    """The bytes that TMA brings into one stage, if the group reaches into this many blocks of rows."""
-    rows = row_blocks * config.consumer_m * config.a.tma + config.tile_n * config.b.tma
-    return rows * config.tile_k * bits // 8
+@gluon.jit
+def tma_bytes(edge, unit, BITS: gl.constexpr, CONFIG: gl.constexpr):
+    """The bytes that TMA brings into each of a unit's stages."""
+    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
+    rows = 0
+    for row_block in gl.static_range(ROW_BLOCKS if CONFIG.a.tma else 0):
+        height = CONFIG.consumer_m
+        if edge.descriptor is not None:
+            height = gl.where(is_edge(edge, unit, row_block * CONFIG.consumer_m), edge.rows, height)
+        rows += gl.where(has_rows(unit, row_block * CONFIG.consumer_m, CONFIG), height, 0)
+    return (rows + CONFIG.tile_n * CONFIG.b.tma) * (CONFIG.tile_k * BITS // 8)
+
+
+@gluon.jit
+def is_edge(edge, unit, FIRST: gl.constexpr):
+    """Whether the block that begins at this row of the tile is the one for which the edge's descriptor is cut."""
+    return (unit.stop - unit.row - FIRST == edge.rows) & (edge.rows > 0)
 
 
 @gluon.jit
@@ -159,18 +176,48 @@ def fill_by_gathering(a, sources, pipeline, state, unit, k, CONFIG: gl.constexpr
 
 
 @gluon.jit
-def fetch_a(a, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
+def copy_block(matrix, buffer, unit, row, k, ACCESS: gl.constexpr):
+    """Start `cp.async`s of 4 bytes for one step's block. They fill with zeros past the matrix's edges.
+
+    It takes a few runs at a time, as the addresses of all would not fit in the registers.
+    """
+    AT_ONCE: gl.constexpr = 16
+    RUNS: gl.constexpr = buffer.shape[0]
+    run, start = (k, row) if ACCESS.transposed else (row, k)
+    start = start // 2 * 2  # it is so already, but the compiler cannot see through the unit
+    block = block_at(unit, run, start, AT_ONCE, buffer.shape[1], copy_layout(buffer.shape[1], gl.num_warps(), 2))
+    pointers, step = addresses(matrix, block), down(matrix, unit, gl.to_tensor(AT_ONCE))
+    runs_left = gl.where(block.cols < matrix.cols - start, extent(matrix.rows, unit) - run - block.rows, 0)
+    instruction("tilewright.disjoint;")
+    for done in gl.static_range(0, RUNS, AT_ONCE):
+        async_load(buffer.slice(done, AT_ONCE), pointers, runs_left > done)
+        pointers += step
+    instruction("tilewright.end;")
+
+
+@gluon.jit
+def fill_by_copying(a, bs, pipeline, state, unit, k, CONFIG: gl.constexpr):
+    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
+    wait_empty(pipeline, state)
+    for row_block in gl.static_range(0 if CONFIG.a.tma else ROW_BLOCKS):
+        buffer = as_runs(pipeline.buffers[0].index(state.slot * ROW_BLOCKS + row_block))
+        copy_block(a.matrix, buffer, unit, unit.row + row_block * CONFIG.consumer_m, k, CONFIG.a)
+    for p in gl.static_range(0 if CONFIG.b.tma else len(CONFIG.panels)):
+        buffer = as_runs(pipeline.buffers[1 + p].index(state.slot))
+        copy_block(bs[p].matrix, buffer, unit, panel_column(unit, p, CONFIG), k, CONFIG.b)
+
+
+@gluon.jit
+def fetch_a(a, edge, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
     ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
     for row_block in gl.static_range(ROW_BLOCKS if CONFIG.a.tma else 0):
         if has_rows(unit, row_block * CONFIG.consumer_m, CONFIG):
             at = coordinates(a, unit, unit.row + row_block * CONFIG.consumer_m, k, CONFIG.a)
-            FETCH(
-                a.descriptor,
-                at,
-                pipeline.full.index(slot),
-                pipeline.buffers[0].index(slot * ROW_BLOCKS + row_block),
-                ranks,
-            )
+            descriptor = a.descriptor
+            if edge.descriptor is not None and is_edge(edge, unit, row_block * CONFIG.consumer_m):
+                descriptor = edge.descriptor
+            buffer = pipeline.buffers[0].index(slot * ROW_BLOCKS + row_block)
+            FETCH(descriptor, at, pipeline.full.index(slot), buffer, ranks)
 
 
 @gluon.jit
@@ -181,33 +228,30 @@ def fetch_b(bs, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.
 
 
 @gluon.jit
-def open_stage(a, bs, scales, sources, pipeline, state, unit, step, CONFIG: gl.constexpr):
+def open_stage(a, bs, edge, sources, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Wait for an empty stage, do the threads' part of filling it, and tell its barrier to expect TMA's bytes."""
-    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
     BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
     if CONFIG.a.tma and CONFIG.b.tma:
         wait_empty(pipeline, state)
     elif CONFIG.a.gathered:
         fill_by_gathering(a, sources, pipeline, state, unit, unit.k + step * CONFIG.tile_k, CONFIG)
+    elif CONFIG.copies_words:
+        fill_by_copying(a, bs, pipeline, state, unit, unit.k + step * CONFIG.tile_k, CONFIG)
     else:
         fill_through_registers(a, bs, pipeline, state, unit, step, CONFIG)
 
     full = pipeline.full.index(state.slot)
-    if CONFIG.block_scales is not None:
-        load_scales(scales, pipeline, state, unit, step, CONFIG)
-    if CONFIG.a.gathered or CONFIG.block_scales is not None:
+    if CONFIG.a.gathered or CONFIG.copies_words:
         async_copy.mbarrier_arrive(full)  # holds the phase open until the copies land
         partition_barrier()
     if not (CONFIG.a.tma or CONFIG.b.tma):
         mbarrier.arrive(full)
-    elif has_rows(unit, (ROW_BLOCKS - 1) * CONFIG.consumer_m, CONFIG):
-        mbarrier.expect(full, tma_bytes(CONFIG, ROW_BLOCKS, BITS))
     else:
-        mbarrier.expect(full, tma_bytes(CONFIG, 1, BITS))
+        expect_bytes(full, tma_bytes(edge, unit, BITS, CONFIG))
 
 
 @gluon.jit
-def load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
+def load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
     """Load all K steps of a unit.
 
     Each kind of cluster has its own loop, as a small tile's step leaves the loader no time to choose.
@@ -217,38 +261,38 @@ def load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON: gl.constex
         if CONFIG.warms_up and step == gl.maximum(unit.end - LEAD_STEPS, unit.begin):
             pdl_launch_dependents()
         k = unit.k + step * CONFIG.tile_k
-        open_stage(a, bs, scales, sources, pipeline, state, unit, step, CONFIG)
+        open_stage(a, bs, edge, sources, pipeline, state, unit, step, CONFIG)
         if not COMMON & COMMON_B:
             fetch_b(bs, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
         elif has_turn(step, B_BIT):
             fetch_b(bs, pipeline, state.slot, unit, k, with_partner(B_BIT), tma_fetch, CONFIG)
         if not COMMON & COMMON_A:
-            fetch_a(a, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
+            fetch_a(a, edge, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
         elif has_turn(step, 0):
-            fetch_a(a, pipeline, state.slot, unit, k, with_partner(0), tma_fetch, CONFIG)
+            fetch_a(a, edge, pipeline, state.slot, unit, k, with_partner(0), tma_fetch, CONFIG)
         state = advance(pipeline, state)
     return state
 
 
 @gluon.jit
-def load_unit(a, bs, scales, gather, pipeline, state, unit, CONFIG: gl.constexpr):
+def load_unit(a, bs, edge, gather, pipeline, state, unit, CONFIG: gl.constexpr):
     GATHERS: gl.constexpr = CONFIG.row_blocks * CONFIG.a.gathered
     sources = ()
     for row_block in gl.static_range(GATHERS):
         sources = sources + (find_sources(gather, pipeline.buffers[0], unit, row_block * CONFIG.consumer_m),)
     if not CONFIG.can_cluster or cluster_size() == 1:
-        state = load_steps(a, bs, scales, sources, pipeline, state, unit, 0, CONFIG)
+        state = load_steps(a, bs, edge, sources, pipeline, state, unit, 0, CONFIG)
     elif unit.common == COMMON_A:
-        state = load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON_A, CONFIG)
+        state = load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON_A, CONFIG)
     elif CONFIG.grouped or unit.common == COMMON_B:
-        state = load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON_B, CONFIG)
+        state = load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON_B, CONFIG)
     else:
-        state = load_steps(a, bs, scales, sources, pipeline, state, unit, COMMON_A | COMMON_B, CONFIG)
+        state = load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON_A | COMMON_B, CONFIG)
     return state
 
 
 @gluon.jit
-def warm_up(a, bs, pipeline, tiling, unit, CONFIG: gl.constexpr):
+def warm_up(a, bs, edge, pipeline, tiling, unit, CONFIG: gl.constexpr):
     """Prefetch the first steps into L2, which stays coherent with whatever the previous kernel has yet to write.
 
     The tiles that need a block take a step each, so that it is asked for once.
@@ -257,11 +301,11 @@ def warm_up(a, bs, pipeline, tiling, unit, CONFIG: gl.constexpr):
     for step in range(unit.begin + unit.row // CONFIG.tile_m, end, tiling.rows):
         fetch_b(bs, pipeline, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
     for step in range(unit.begin + unit.col // CONFIG.out_n, end, tiling.cols):
-        fetch_a(a, pipeline, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
+        fetch_a(a, edge, pipeline, 0, unit, step * CONFIG.tile_k, None, tma_prefetch, CONFIG)
 
 
 @gluon.jit
-def run_loader(a, bs, scales, gather, tiling, given_schedule, scheduler, units, operands, CONFIG: gl.constexpr):
+def run_loader(a, bs, edge, gather, tiling, given_schedule, scheduler, units, operands, CONFIG: gl.constexpr):
     cta = gl.program_id(0)
     ctas = gl.num_programs(0)
     if CONFIG.grouped or scheduler.tickets is not None:
@@ -275,16 +319,33 @@ def run_loader(a, bs, scales, gather, tiling, given_schedule, scheduler, units, 
     in_pair = CONFIG.can_cluster and CONFIG.grouped and cluster_size() > 1
     while going:
         unit, turn = draw(schedule, tiling, scheduler, turn, cta, ctas, CONFIG, in_pair)
-        if CONFIG.warms_up and starting:  # first, as nobody can use the unit until these bytes have come
-            warm_up(a, bs, operands, tiling, unit, CONFIG)
-        unit_state = send_unit(units, unit_state, unit)
-        if starting:  # only now, so that drawing a dense problem's first unit overlaps the previous kernel
+        if starting:  # only now, so that a dense problem's first draw overlaps the setting up and the previous kernel
+            if CONFIG.warms_up:
+                warm_up(a, bs, edge, operands, tiling, unit, CONFIG)
+            await_barriers()
             if CONFIG.can_cluster:
                 await_cluster_barriers()
             pdl_wait(LAUNCH_DEPENDENTS=not CONFIG.warms_up)  # otherwise `load_steps` does
-        state = load_unit(a, bs, scales, gather, operands, state, unit, CONFIG)
+        unit_state = send_unit(units, unit_state, unit)
+        state = load_unit(a, bs, edge, gather, operands, state, unit, CONFIG)
         starting, going = gl.to_tensor(False), exists(unit)
-    if CONFIG.can_cluster:  # or the last arrivals could land in a later CTA's shared memory
+    if CONFIG.can_cluster and cluster_size() > 1:  # or the last arrivals could land in a later CTA's shared memory
         for _ in range(CONFIG.stages):
             wait_empty(operands, state)
             state = advance(operands, state)
+
+
+@gluon.jit
+def run_scale_loader(scales, units, operands, CONFIG: gl.constexpr):
+    """The role that copies block scales. In the loader, their addresses would hold up TMA for much of a step."""
+    pdl_wait(LAUNCH_DEPENDENTS=False)
+    state = initial_state()
+    unit, unit_state = receive_unit(units, initial_state())
+    while exists(unit):
+        for step in range(unit.begin, unit.end):
+            wait_empty(operands, state)
+            load_scales(scales, operands, state, unit, step, CONFIG)
+            async_copy.mbarrier_arrive(operands.full.index(state.slot))  # holds the phase open until the copies land
+            arrive_full(operands, state)
+            state = advance(operands, state)
+        unit, unit_state = receive_unit(units, unit_state)

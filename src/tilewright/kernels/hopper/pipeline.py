@@ -65,6 +65,15 @@ def arrive_at_ranks(barrier, ranks):
 
 
 @gluon.jit
+def expect_bytes(barrier, count):
+    """Arrive at an mbarrier, and tell it to expect a number of bytes that is known only at run time."""
+    count = gl.to_tensor(count)
+    gl.inline_asm_elementwise("tilewright.expect $1; // $0", "=r,r,~{memory}", [count], gl.int32, False, 1)
+    mbarrier.expect(barrier, 16)
+    instruction("tilewright.end;")
+
+
+@gluon.jit
 def initialise_barriers(barriers, arrivals):
     """Initialise mbarriers with an arrival count that is known only at run time."""
     SLOTS: gl.constexpr = barriers.shape[0]
@@ -73,6 +82,12 @@ def initialise_barriers(barriers, arrivals):
     for slot in gl.static_range(SLOTS):
         mbarrier.init(barriers.index(slot), count=1)
     instruction("tilewright.end;")
+
+
+@gluon.jit
+def await_barriers():
+    """Wait until this CTA's mbarriers are initialised. Each role calls this once, before it uses shared memory."""
+    instruction("tilewright.ready;")
 
 
 @gluon.jit
@@ -216,8 +231,8 @@ def allocate_barriers(SLOTS: gl.constexpr, arrivals, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def make_pipeline(buffers, SLOTS: gl.constexpr, readers, CONFIG: gl.constexpr):
-    return Pipeline(buffers, allocate_barriers(SLOTS, 1, CONFIG), allocate_barriers(SLOTS, readers, CONFIG))
+def make_pipeline(buffers, SLOTS: gl.constexpr, WRITERS: gl.constexpr, readers, CONFIG: gl.constexpr):
+    return Pipeline(buffers, allocate_barriers(SLOTS, WRITERS, CONFIG), allocate_barriers(SLOTS, readers, CONFIG))
 
 
 @gluon.jit
@@ -272,9 +287,9 @@ def unit_layout(words, warps):
 
 @gluon.jit
 def make_unit_pipeline(SLOTS: gl.constexpr, CONFIG: gl.constexpr):
-    """The pipeline through which the loader hands each unit to every consumer and storer."""
+    """The pipeline through which the loader hands each unit to every other role."""
     fields = gl.allocate_shared_memory(gl.int32, [SLOTS, UNIT_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return make_pipeline(fields, SLOTS, 2 * CONFIG.consumers, CONFIG)
+    return make_pipeline(fields, SLOTS, 1, len(CONFIG.worker_warps), CONFIG)
 
 
 @gluon.jit
