@@ -114,6 +114,13 @@ def test_autocast_round_the_backward_pass_casts_nothing(kernel_target):
     assert_same(found, torch.autograd.grad(ours, leaves, grad))
 
 
+def test_a_hook_on_the_node_may_multiply_in_a_dtype_that_we_lack(kernel_target):
+    result, seen = both_ways(kernel_target)[2], []
+    result.grad_fn.register_hook(lambda _, grads: seen.append(grads[0].double().T @ grads[0].double()))
+    result.sum().backward()  # its gradient is not contiguous, so our products run
+    assert seen[0].eq(72).all()
+
+
 def test_the_next_node_is_left_to_torch(kernel_target):
     x, weight, first = leaves_of(kernel_target, [(72, 80), (96, 80), (80, 80)])
     results = [tw.linear(x @ first, weight) for _ in range(2)]

@@ -8,7 +8,9 @@ from unittest import mock
 import pytest
 import torch
 from targets import BF16, FP16, FP32, launched_plans, on_hopper
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
@@ -155,6 +157,43 @@ def test_a_repeat_sees_what_surrounds_it(kernel_target):
     a.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage was freed"):
         kernel_target.matmul(a, b)
+
+
+def test_selective_checkpointing_sees_a_product_that_has_run_before(target):
+    x, weight, seen = target.randn(8, 8).requires_grad_(), target.randn(8, 8), []
+
+    def layer(x):
+        return tw.linear(x, weight, backend=target.backend).sin()
+
+    def save_all(context, operator, *arguments, **keywords):
+        seen.append(operator)
+        return CheckpointPolicy.MUST_SAVE
+
+    (expected,) = torch.autograd.grad(layer(x).sum(), x)
+    result = checkpoint(
+        layer, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(save_all)
+    )
+    assert torch.ops.tilewright.matmul.default in seen
+    cache.forget()
+    assert torch.equal(torch.autograd.grad(result.sum(), x)[0], expected)
+
+
+def test_a_fake_mode_launches_nothing_for_a_product_that_has_run_before(target):
+    a, b = target.operands(8, 8, 8)
+    target.matmul(a, b)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(target.matmul(a, b), FakeTensor)
+
+
+def test_a_mode_that_autograd_s_thread_inherits_sees_a_repeated_backward_pass(kernel_target):
+    """On a GPU that thread has the caller's modes, though it never entered them."""
+    x, weight, grad = (kernel_target.randn(8, 8).requires_grad_() for _ in range(3))
+    tw.linear(x, weight, backend=kernel_target.backend).backward(grad)
+    result = tw.linear(x, weight, backend=kernel_target.backend)
+    with FlopCounterMode(display=False) as counter:
+        torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(False)
+        result.backward(grad)
+    assert counter.get_total_flops() == 4 * 8**3
 
 
 def test_a_trace_round_a_repeated_backward_pass_counts_torch_s_products():

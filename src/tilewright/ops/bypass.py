@@ -61,7 +61,8 @@ def guard_of(tensor: Tensor) -> Callable[[Any], bool]:
     """A test for whether an argument is like this one, which needs no dispatcher, in all but its address and values.
 
     One call of Dynamo's guard compares the class, dtype, device, shape, strides and `requires_grad`, and the dispatch
-    keys under this thread's state. Those show autocast, dispatch modes, transforms, tracing and negated views.
+    keys under this thread's state. Those show autocast, transforms, tracing and negated views. It is blind to some
+    dispatch modes, such as selective checkpointing's, and to all on autograd's threads. So the caller looks for modes.
     """
     is_alike = TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[misc, arg-type]
     misalignment = tensor.data_ptr() % 16

@@ -24,7 +24,7 @@ from tilewright.runtime import budgets, recording
 from tilewright.runtime.devices import prepare_cublas
 from tilewright.spec.call import Call, Operand
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import TMA_ALIGNMENT
+from tilewright.spec.problem import INPUT_DTYPES, TMA_ALIGNMENT
 from tilewright.storage import store
 
 Product = Callable[[Tensor, Tensor, Any], Tensor]
@@ -122,7 +122,8 @@ class _OurProducts(TorchDispatchMode):
         return False  # or its first use would import the compiler
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if operator is torch.ops.aten.mm.default:
+        # The node's other hooks run under this mode too, and may multiply in any dtype.
+        if operator is torch.ops.aten.mm.default and arguments[0].dtype in INPUT_DTYPES:
             left, right = map(Operand, arguments)
             with torch.no_grad():  # autograd has recorded it already
                 self.results.append(self._multiply(Call(left, right, request=self._request)))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled, _is_torch_function_mode_enabled
+from torch._C import _is_any_autocast_enabled, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -54,9 +54,11 @@ def find(options: tuple[Any, ...], a: Any, b: Any, extra: Any, bounds: Any = Non
 
     `options` has all else that the call depends on. What is global must be looked at here and in `eager.key_of` alike.
     """
-    if is_dynamo_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0:
+    if is_dynamo_compiling() or _is_torch_function_mode_enabled() or _len_torch_dispatch_stack():
         return NEVER
-    if recording.active is not None or (bounds is not None and not group_bounds.stays_on_device(bounds)):
+    if forward_ad._current_level >= 0 or recording.active is not None:
+        return NEVER
+    if bounds is not None and not group_bounds.stays_on_device(bounds):
         return NEVER
     try:
         budget, tf32 = budgets.enclosing() if budgets.ever_entered else None, a.dtype is torch.float32 and allows_tf32()
