@@ -85,6 +85,20 @@ def test_the_planner_reads_small_groups_in_place_and_copies_for_large_ones(kerne
     assert [repacked(256, 2026), repacked(4096, 2026), repacked(256, 2025)] == [("a",), ("a", "b"), ("a", "b")]
 
 
+@pytest.mark.parametrize("name", ["cooperative", "three", "ping_pong"])
+def test_a_tall_plan_from_an_aligned_call_repacks_an_even_k(kernel_target, name):
+    a, b = kernel_target.operands(200, 512, 202)
+    assert tw.explain(a, b, schedule=EDGES[name]).repack == ("a", "b")
+    kernel_target.check(a, b, schedule=EDGES[name])
+
+
+def test_three_consumers_leave_no_warp_for_block_scales(kernel_target):
+    a, b = (tw.quantize(torch.ones(256, 256), block) for block in ((1, 128), (128, 128)))
+    plan = Plan("hopper", Tile(192, 64, 128), "data_parallel", 4, warps=12, stages=4)
+    with pytest.raises(ValueError, match="no warp left"):
+        tw.explain(a, b.mT, schedule=plan, device="h100")
+
+
 @pytest.mark.parametrize("ctas", [2, 9, 10, 33, 34, 70])
 def test_a_tile_may_have_any_number_of_parts(kernel_target, ctas):
     a, b = kernel_target.operands(16, 64, 70 * 128)

@@ -204,6 +204,13 @@ def _reading_in_place(problem: Problem) -> list[tuple[_Entry, tuple[str, ...]]]:
     return [*((entry, ()) for entry in _COPYING), *tall]
 
 
+def may_read_in_place(problem: Problem, config: KernelConfig) -> bool:
+    """Whether a pinned kernel reads the unaligned operands that its plan does not repack. Few have the registers."""
+    is_for_groups = any((*config.tile[:2], config.warps) == (m, n, warps) for m, n, _, warps, *_ in _COPYING_FOR_GROUPS)
+    copies = is_for_groups and bool(problem.groups) and not config.ping_pong and copies_words(problem, config)
+    return (config.warps <= 4 or copies) and not problem.eight_bit
+
+
 def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
     """The kernels that the tuner chooses among, beside the planner's."""
     if instruction_for(problem, batch_invariant=False) != "wgmma":
@@ -309,7 +316,9 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     has_room = not (config.swapped or config.ping_pong or problem.eight_bit or (consumers == 3 and len(sizes) > 1))
     early_bias = has_room and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
     warps, registers, launch_registers = _workers(problem, config, held)
-    if scales:  # their loader takes a warp that would otherwise only fill the last warpgroup
+    if scales:
+        if sum(warps) % 4 == 0:
+            return "its last warpgroup has no warp left for the loader of block scales"
         warps, registers = (*warps, 1), (*registers, registers[consumers - 1])
     if (tile.n if merged else panels[0]) > _WIDEST_AMONG_16_WARPS and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"

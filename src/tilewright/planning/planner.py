@@ -15,7 +15,6 @@ from tilewright.planning.grouped import Division
 from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, sharings_for
 from tilewright.planning.tiles import (
     KernelConfig,
-    copies_words,
     output_sizes,
     repacked_bytes,
     straddling_operands,
@@ -321,8 +320,7 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
         return _pinned_thin(problem, device, request, plan, model)
     ctas = min(plan.ctas, budget(device, request))
     work = _divider(problem)(problem, config.tile, plan.schedule, ctas, plan.splits, plan.grid)
-    # Only the smaller kernels have the registers to read an unaligned operand in place, unless it needs none.
-    in_place = (plan.warps <= 4 or copies_words(problem, config)) and not problem.eight_bit
+    in_place = hopper.may_read_in_place(problem, config)
     needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or not in_place)
     wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)
     widest_band = max(count_tiles(problem, config.tile)[0], band_for(problem, config.tile, work))
