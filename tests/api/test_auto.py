@@ -151,7 +151,7 @@ def test_eight_bit_rows_share_one_expanded_weight(a_shape, b_batch, scaling):
 
 def test_the_manual_has_the_planner_s_figures():
     page = PAGES["performance.md"].lower()
-    for kind in (kind for kind in evidence.HOPPER_KINDS if kind.speedup is not None):
+    for kind in evidence.HOPPER_KINDS:
         runs = "ours" if kind.favours_ours else "torch"
         assert re.search(
             rf"^\| {re.escape(kind.name.lower())} \| \d+ \| {kind.speedup:.2f} \|.* {runs} \|$", page, re.M

@@ -5,7 +5,7 @@ kind of call was measured faster on that kind of card. Only Hopper cards have be
 keeps all that it can do. `benchmarks/auto_evidence.py` makes the measurements.
 
 A mean says nothing of shapes unlike its own. So *thin* products, which fill little of a tile, are kinds of their own.
-They have a kernel of their own too, which takes each such kind unless a figure here says that it is no faster.
+They have a kernel of their own too.
 """
 
 from __future__ import annotations
@@ -33,14 +33,13 @@ class Kind(NamedTuple):
     name: str
     fits: Callable[[Problem], bool]
     """It is asked only of problems that fit no earlier kind."""
-    speedup: float | None = None
-    """torch's time over ours, each after a small torch kernel, as a geometric mean; None if it was never timed."""
-    card: str = "H100"
+    speedup: float
+    """torch's time over ours, each after a small torch kernel, as a geometric mean."""
     on_thin_kernel: bool = False
 
     @property
     def favours_ours(self) -> bool:
-        return self.on_thin_kernel if self.speedup is None else self.speedup >= _LEAST_GAIN
+        return self.speedup >= _LEAST_GAIN
 
 
 def _is_fp32(problem: Problem) -> bool:
@@ -93,7 +92,8 @@ def _is_short_and_wide(problem: Problem) -> bool:
     """Whether it is one call of `F.linear` whose stores are much of its time. Ping-pong hides them."""
     m, n, k = problem[:3]
     is_layer = _is_one_call(problem) and _has_one_b(problem) and _runs_along_k(problem) and n % 32 == k % 32 == 0
-    return is_layer and 128 <= k <= 1024 and min(m, n) >= 512 and m * n >= 2**23
+    shortest = 128 if problem.epilogue.bias is None else 384  # below it, loading the bias outlasts the products
+    return is_layer and shortest <= k <= 1024 and min(m, n) >= 512 and m * n >= 2**23
 
 
 def _is_tiny(problem: Problem) -> bool:
@@ -129,38 +129,36 @@ def _is_one_small_call(problem: Problem) -> bool:
     return _is_one_call(problem) and batch * (m * k + k * n + m * n) < 2**20 and batch < 1024
 
 
-def _thin_kind(name: str, fits: Callable[[Problem], bool], speedup: float | None = None) -> Kind:
-    return Kind(name, lambda p: _is_thin(p) and fits(p), speedup, "H200", on_thin_kernel=True)
+def _thin_kind(name: str, fits: Callable[[Problem], bool], speedup: float) -> Kind:
+    return Kind(name, lambda p: _is_thin(p) and fits(p), speedup, on_thin_kernel=True)
 
 
 HOPPER_KINDS = (
-    Kind("int8", lambda p: p.dtype == torch.int8, 2.13),
-    Kind("FP8 scaled by tensor", lambda p: _is_one_scaled_mm(p, "tensor"), 0.84),
-    Kind("FP8 scaled by row, with at most 64 rows", lambda p: _is_one_scaled_mm(p, "row") and p.m <= _FEW, 1.32),
-    Kind("FP8 scaled by row, with more rows", lambda p: _is_one_scaled_mm(p, "row"), 0.95),
-    Kind("FP8 for which torch needs further kernels", lambda p: p.eight_bit is not None, 2.86),
-    Kind("thin products that are one small call in torch", lambda p: _is_thin(p) and _is_one_small_call(p)),
-    _thin_kind("tiny fp32 matrices", lambda p: _is_fp32(p) and _is_tiny(p)),
-    _thin_kind("fp32 products with a K of at most 8", lambda p: _is_fp32(p) and _is_shallow(p)),
-    _thin_kind("other thin fp32 products", _is_fp32),
-    _thin_kind("tiny 16-bit matrices", _is_tiny),
-    _thin_kind("16-bit products with a K of at most 8", _is_shallow),
-    _thin_kind("16-bit dot products", lambda p: p.m == p.n == 1),
-    _thin_kind("16-bit products of one column", lambda p: p.n == 1),
-    _thin_kind("16-bit products of at most 16 rows, with a K of at least 32 times N", _is_deep),
-    _thin_kind("16-bit products of one row and an unaligned matrix", _is_unaligned_row),
-    _thin_kind("16-bit products of 8 columns that are one call in torch", _is_one_call),
-    _thin_kind("other 16-bit products of at most 8 columns", _is_narrow),
-    Kind("fp32 with TF32 off", lambda p: _is_fp32(p) and not p.tf32, 0.44),
-    Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), 0.43),
-    Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.15),
-    Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 1.83),
+    Kind("int8", lambda p: p.dtype == torch.int8, 2.44),
+    Kind("FP8 scaled by tensor", lambda p: _is_one_scaled_mm(p, "tensor"), 0.96),
+    Kind("FP8 scaled by row, with at most 64 rows", lambda p: _is_one_scaled_mm(p, "row") and p.m <= _FEW, 1.59),
+    Kind("FP8 scaled by row, with more rows", lambda p: _is_one_scaled_mm(p, "row"), 1.04),
+    Kind("FP8 for which torch needs further kernels", lambda p: p.eight_bit is not None, 3.25),
+    Kind("thin products that are one small call in torch", lambda p: _is_thin(p) and _is_one_small_call(p), 0.55),
+    _thin_kind("other thin fp32 products", _is_fp32, 0.61),
+    _thin_kind("tiny 16-bit matrices", _is_tiny, 2.79),
+    _thin_kind("16-bit products with a K of at most 8", _is_shallow, 4.02),
+    _thin_kind("16-bit dot products", lambda p: p.m == p.n == 1, 1.97),
+    _thin_kind("16-bit products of one column", lambda p: p.n == 1, 1.43),
+    _thin_kind("16-bit products of at most 16 rows, with a K of at least 32 times N", _is_deep, 2.20),
+    _thin_kind("16-bit products of one row and an unaligned matrix", _is_unaligned_row, 1.31),
+    _thin_kind("16-bit products of 8 columns that are one call in torch", _is_one_call, 1.02),
+    _thin_kind("other 16-bit products of at most 8 columns", _is_narrow, 2.55),
+    Kind("fp32 with TF32 off", lambda p: _is_fp32(p) and not p.tf32, 0.45),
+    Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), 0.42),
+    Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.16),
+    Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 2.01),
     Kind("other TF32", lambda p: p.tf32, 0.89),
-    Kind("aligned 16-bit layers with a K of at most 1024 and 8M outputs or more", _is_short_and_wide, 1.10, "H200"),
-    Kind("other aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 0.99, "H200"),
-    Kind("aligned 16-bit products with an fp32 result", lambda p: _is_aligned(p) and _is_plain(p), 0.84),
-    Kind("aligned 16-bit products for which torch needs further kernels", _is_aligned, 1.84),
-    Kind("other unaligned 16-bit products", lambda p: True, 2.06),
+    Kind("aligned 16-bit layers with a K of at most 1024 and 8M outputs or more", _is_short_and_wide, 1.09),
+    Kind("other aligned 16-bit products, plain or with a bias or an alpha", _is_one_call, 1.00),
+    Kind("aligned 16-bit products with an fp32 result", lambda p: _is_aligned(p) and _is_plain(p), 0.99),
+    Kind("aligned 16-bit products for which torch needs further kernels", _is_aligned, 2.06),
+    Kind("other unaligned 16-bit products", lambda p: True, 2.33),
 )
 
 
@@ -203,10 +201,7 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
     if not device.is_hopper:
         return f"our kernels were never timed on this kind of card, so {stays}"
     kind = kind_of(problem)
-    if kind.speedup is None:
-        outcome = "but the thin kernel is made for them" if kind.favours_ours else f"so {stays}"
-        return f"our kernels were never timed on {kind.name}, {outcome}"
-    measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on an {kind.card}"
+    measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on an H200"
     return f"{measured}, so {'they take the call' if kind.favours_ours else stays}"
 
 

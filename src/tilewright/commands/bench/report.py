@@ -113,7 +113,9 @@ def _race_table(rows: Sequence[Row], bandwidth_gb_s: float) -> Table[Row]:
             table.figure(header.format(name), _of(name, lambda each: value(each) or None), spec)
 
     for name in (*_names_of(rows, "baseline"), "ours"):
-        table.figure(f"{name}\nus", _of(name, lambda each: each.us), ".1f", missing="failed")
+        # Not every case has every baseline.
+        missing = "failed" if any(row.errors for row in rows) else ""
+        table.figure(f"{name}\nus", _of(name, lambda each: each.us), ".1f", missing=missing)
     if all(isinstance(row.case, CollectiveCase) for row in rows):
         table.figure("time, ours\n/torch", lambda row: row.cost, ".3f")
     else:
