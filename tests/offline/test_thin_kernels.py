@@ -1,5 +1,7 @@
 """Each tile of the thin kernel compiles and does not spill, at the shapes that take it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from targets import BF16, FP16, FP32
@@ -48,6 +50,8 @@ def test_the_sizes_have_every_tile():
 )
 def test_thin_kernels(in_compiler_process, size, dtype, is_heavy):
     plan = plan_for(*size, dtype, is_heavy)
+    if dtype == FP32:  # auto leaves thin fp32 to torch, so give its problem the 16-bit plan
+        plan = replace(plan_for(*size, FP16, is_heavy), problem=plan.problem)
     assert plan.thin and not in_compiler_process("offline.inspection:defects_of_plan", plan)
 
 
