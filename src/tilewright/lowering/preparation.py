@@ -44,6 +44,8 @@ from tilewright.spec.schedule_table import definition_of
 _VECTOR = 4  # entries in 16 bytes
 
 _COPYING_THREADS = 512
+_SEARCHING_REGISTERS = 64
+"""For a copy that searches a list's pieces. Left to itself, ptxas may spill to fit a third CTA on the SM."""
 _PADDING_THREADS, _PADDING_CTAS_PER_SM = 256, 8
 _TABLE_BLOCKS = ((64, 32), (256, 256), (1024, 256))
 """The groups that `tabulate` takes at once, and its threads. A single warp scans with no barrier."""
@@ -198,9 +200,11 @@ def prepare_launches(
     entries = groups.number + 2 if groups else 0
     at_once, threads = next((block for block in _TABLE_BLOCKS if entries <= block[0]), _TABLE_BLOCKS[-1])
     config = PrepareConfig(copies.transposes, groups.cut if groups else None, at_once, device.has_dependent_launch)
-    warps = max((_COPYING_THREADS if pairs else threads) // device.warp_size, 1)
+    options = {"num_warps": max((_COPYING_THREADS if pairs else threads) // device.warp_size, 1)}
+    if device.capability and any(job.starts for job in copies.jobs):
+        options["maxnreg"] = _SEARCHING_REGISTERS
     ctas = min(max(copies.ctas + bool(groups), 1), most_ctas)
-    return [Launch(prepare, ctas, (copies.jobs or None, table, tickets, Constant(config)), {"num_warps": warps})]
+    return [Launch(prepare, ctas, (copies.jobs or None, table, tickets, Constant(config)), options)]
 
 
 def padding_launch(
