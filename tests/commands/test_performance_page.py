@@ -13,7 +13,7 @@ from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.projection import project
 from tilewright.commands.bench.report import overall_figures
 from tilewright.commands.bench.results import Figure, Report, Row, SuiteResult
-from tilewright.commands.bench.suites import SUITES, random_suite
+from tilewright.commands.bench.suites import SUITES, drawn_suites, random_suite
 from tilewright.commands.charts import SuiteBar, draw_speedups
 from tilewright.commands.cli import main
 from tilewright.commands.cli.performance import summaries
@@ -43,7 +43,9 @@ def results(name, *suites, card=CARD, backend="hopper"):
     for suite in suites:
         rows = [Row(case, TIMINGS) for case in getattr(suite, "cases", ())]
         figures = [*overall_figures(rows, card.bandwidth_gb_s), *(Figure(each, 7.0, "s") for each in SURVEYED)]
-        report.suites.append(SuiteResult(suite.name, "", rows, figures, complete=True, method=AFTER_TORCH))
+        report.suites.append(
+            SuiteResult(suite.name, suite.description, rows, figures, complete=True, method=AFTER_TORCH)
+        )
         if suite.name == "collective-rank":
             report.suites[-1].projections.append(project(rows[0].case, 234, 198, Tile(128, 256, 64), 132, 4000))
     Path(name).write_text(report.as_json())
@@ -108,10 +110,11 @@ def test_a_whole_run_rewrites_every_block_and_no_other_text(update):
     assert f"| 4096×4096×4096 | 30.0 | 20.0 | {ratios} | 128×256×64 Stream-K on 132 |" in after
     assert "| Reduce-scatter | 8192×8192×1024 | 30 | 20 | 0.67 | 0.67 |" in after
     assert rows("projection")["8192×8192×1024"]["GEMM + NCCL, estimated"] == str(198 + 377)
-    assert list(rows("fp8")["64×4096×7168"].values())[1:] == ["20, 1.50"] * 5
+    assert list(rows("fp8")) == ["4096×7168", "16384×7168", "32768×2048"]
     assert rows("grouped summary")["Only M unaligned"].items() >= {"Cases": "6", "Geometric mean": "0.50"}.items()
     against_peers = {"Against": "Quick", "Cases": "8", "Geometric mean": "0.90", "`auto`": "0.75"}
     assert rows("peer summary")["Block FP8, masked"].items() >= against_peers.items()
+    assert list(rows("thin")["Dot"].values()) == ["Dot", "5", "1.25", "1.25", "1.50"]
     assert rows("sweep")["Our kernels' speedup"]["Geometric mean"] == "2.00"
     assert rows("searches")["From `--seed 101`"]["Untuned speed over the best"] == "0.800"
 
@@ -138,7 +141,20 @@ def test_a_run_with_no_peer_keeps_the_figures_against_peers(update, monkeypatch)
     for name in ("Slow", "Quick"):
         monkeypatch.delitem(TIMINGS, name)
     assert update(results("without.json", SUITES["random-fp8"], card=replace(CARD, card="Z10")))[0] == 0
-    assert rows("peer summary") == before != {} and rows("fp8 summary")["Blocks, 4096 rows, unseen"]["Card"] == "Z10"
+    assert rows("peer summary") == before != {} and rows("fp8 summary")["Block FP8, 4096 rows, unseen"]["Card"] == "Z10"
+
+
+@pytest.mark.parametrize("seed", [8, -1])
+def test_a_drawn_suite_counts_with_any_seed_which_the_page_names(update, seed):
+    drawn = {suite.name: suite for suite in drawn_suites(seed)}
+    status, printed = update(results("new.json", *drawn.values()))
+    assert status == 0 and "left out" not in printed
+    assert list(rows("short-k")) == [str(case).replace("x", "×") for case in drawn["short-k"].cases]
+    assert f"`tilewright bench short-k --seed {seed}` on one Z9" in Path("page.md").read_text(encoding="utf-8")
+    assert rows("peer summary")["Block FP8, masked"]["`bench`"] == f"`random-fp8 --seed {seed}`"
+
+    mislabelled = drawn["short-k"]._replace(cases=SUITES["short-k"].cases)
+    assert "not on the page with these cases" in update(results("other.json", mislabelled))[1]
 
 
 def test_other_options_and_failures_replace_no_figure(update):
@@ -198,7 +214,7 @@ def test_text_from_a_file_stays_text(update):
     ],
 )
 def test_bad_input_is_refused_before_anything_changes(update, file, old, new, words):
-    files = results("good.json", SUITES["stream-k"]), results("bad.json", SUITES["epilogue"])
+    files = results("good.json", SUITES["stream-k"]), results("bad.json", SUITES["mid"])
     edit(file, old, new)
     before = contents()
     status, printed = update(*files)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -206,6 +207,12 @@ def drawn_suites(seed: int = 0) -> list[Race]:
             family_descriptions=fp8.BLOCK_FAMILIES,
         ),
     ]
+
+
+def seed_of(description: str) -> int:
+    """The seed of one of `drawn_suites`, which its results hold only in their description. It is 0 for other suites."""
+    found = re.search(r"; seed (-?[0-9]+)$", description)
+    return int(found[1]) if found else 0
 
 
 def shapes_suite(cases: Iterable[Case]) -> Race:

@@ -14,7 +14,7 @@ from tilewright.commands import terminal
 from tilewright.commands.bench.environment import Environment
 from tilewright.commands.bench.results import SuiteResult, read_report, suite_from_json
 from tilewright.commands.bench.runner import for_card
-from tilewright.commands.bench.suites import SUITES, Suite, Survey, random_suite
+from tilewright.commands.bench.suites import SUITES, Suite, Survey, drawn_suites, random_suite, seed_of
 from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.table import Cells, Table, escaped, markdown_rows
@@ -120,23 +120,31 @@ class SuiteRun(NamedTuple):
     command: str
     environment: Environment
     result: SuiteResult
+    seed: int = 0
+
+    @property
+    def words(self) -> str:
+        return f"{self.command} --seed {self.seed}" if self.seed else self.command
 
 
 def read_runs(path: Path, pass_over: Callable[[str], None]) -> Iterator[SuiteRun]:
     """The file's suites that the page shows.
 
-    Each is known by its cases and backend, so that a run with other options never replaces its figures.
+    Each is known by its cases and backend, so that a run with other options never replaces its figures. A drawn
+    suite may have any seed, since a change is judged on shapes that it has not met.
     """
     environment, ran_on, suites = read_report(path)
     for found in suites:
         if not found["complete"] or found["errors"] or any(row["errors"] for row in found["rows"]):
             pass_over(f"suite {found['name']!r} failed or was cut short")
             continue
-        for command, (suite, backend) in _SHOWN.items():
+        seed = seed_of(found["description"])
+        shown = _SHOWN | {suite.name: (suite, "hopper") for suite in drawn_suites(seed)}
+        for command, (suite, backend) in shown.items():
             fitted = for_card(suite, environment.sms)
             cases = () if isinstance(fitted, Survey) else fitted.cases
             if (suite.name, backend) == (found["name"], ran_on) and _ran(cases, found["rows"]):
-                yield SuiteRun(command, environment, suite_from_json(found, cases))
+                yield SuiteRun(command, environment, suite_from_json(found, cases), seed)
                 break
         else:
             pass_over(f"suite {found['name']!r} is not on the page with these cases and this backend")

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.commands.bench import fp8
 from tilewright.commands.bench.projection import LINK_RATES_GB_S, Projection
-from tilewright.commands.bench.results import Row
+from tilewright.commands.bench.results import Row, summarise
 from tilewright.commands.cli.performance.page import Page, SuiteRun, measured_on
 from tilewright.commands.table import Cells, Table, escaped
 from tilewright.measure.results import Measurement
@@ -22,7 +22,6 @@ _PLAN_WORDS = {
     "stream_k": "Stream-K",
     "split_k": "split-K",
 }
-_FP8_LABEL = re.compile(r"(.*?)(?: forward)? (\w+(?: fast)?)")
 _HOST_FIGURES = {
     "repeated shape": "Host time of an eager call at 64³",
     "new M": "The same with a new M on each call, planning included",
@@ -43,8 +42,8 @@ _STARTUP_FIGURES = {
 def update_suite_tables(page: Page, run: SuiteRun) -> None:
     where = measured_on(run.environment.card, run.environment.versions, run.result.method)
     if run.command in _BODIES:
-        page.put(run.command, f"`tilewright bench {run.command}` {where}.", *_BODIES[run.command](run))
-    if projections := run.result.projections:
+        page.put(run.command, f"`tilewright bench {run.words}` {where}.", *_BODIES[run.command](run))
+    if projections := [each for each in run.result.projections if "row-row" not in each.case]:
         page.put(
             "projection", f"Projected from times {where}.", Table.of_rows([_projected(each) for each in projections])
         )
@@ -70,17 +69,19 @@ def _dense_cells(row: Row) -> Cells:
     }
 
 
-def _stream_k(run: SuiteRun) -> _Paragraphs:
-    rows = [
-        {
-            "Shape": _times_signs(str(row.case)),
-            "Data-parallel µs": f"{row.timings['data-parallel'].us:.1f}",
-            "Stream-K µs": f"{row.timings['ours'].us:.1f}",
-            "Speedup": _ratio(row),
+def _thin(run: SuiteRun) -> _Paragraphs:
+    def cells(kind: str) -> Cells:
+        found = summarise([row for row in run.result.rows if row.case.family.startswith(kind)])
+        return {
+            "Kind": kind.capitalize(),
+            "Cases": str(found["auto"].cases),
+            "`auto`, geometric mean": f"{found['auto'].geomean:.2f}",
+            "Worst": f"{found['auto'].worst:.2f}",
+            '`backend="hopper"`, geometric mean': f"{found['ours'].geomean:.2f}",
         }
-        for row in run.result.rows
-    ]
-    return [Table.of_rows(rows)]
+
+    kinds = dict.fromkeys(row.case.family.partition(",")[0] for row in run.result.rows)
+    return [Table.of_rows([cells(kind) for kind in kinds])]
 
 
 def _grouped(run: SuiteRun) -> _Paragraphs:
@@ -89,11 +90,6 @@ def _grouped(run: SuiteRun) -> _Paragraphs:
         return layer | {case.pass_name.capitalize(): _time_and_speedup(row)}
 
     return [_joined(cells(row.case, row) for row in run.result.rows)]
-
-
-def _grouped_decode(run: SuiteRun) -> _Paragraphs:
-    share = _figures(run)["weights read: geomean"]
-    return [*_grouped(run), f"The weights in use are read at {share:.0f}% of the card's bandwidth."]
 
 
 def _moe(run: SuiteRun) -> _Paragraphs:
@@ -109,11 +105,6 @@ def _moe(run: SuiteRun) -> _Paragraphs:
 
 
 def _fp8(run: SuiteRun) -> _Paragraphs:
-    def product(row: Row) -> Cells:
-        label = _FP8_LABEL.fullmatch(str(row.case))
-        assert label
-        return {"Shape": _times_signs(label[1]), label[2].capitalize(): _time_and_speedup(row)}
-
     def quantizing(case: Any, row: Row) -> Cells:
         share = case.bytes_moved / row.timings["ours"].alone_us / 1e3 / run.environment.bandwidth_gb_s
         return {"`tw.quantize`": f"{case.m}×{case.k}", _times_signs(case.scaling).capitalize(): f"{share:.0%}"}
@@ -121,7 +112,6 @@ def _fp8(run: SuiteRun) -> _Paragraphs:
     figures, rows = _figures(run), run.result.rows
     mean, worst = (figures[f"{fp8.FEW_ROWS}: bandwidth: {name}"] for name in ("geomean", "worst"))
     return [
-        _joined(product(row) for row in rows if row.case.family != fp8.QUANTIZE),
         f"With 64 or 128 rows, ours reaches {mean:.0f}% of the card's bandwidth, and at worst {worst:.0f}%. "
         "For `tw.quantize` the shares are:",
         _joined(quantizing(row.case, row) for row in rows if row.case.family == fp8.QUANTIZE),
@@ -218,10 +208,9 @@ def _plan(timing: Measurement) -> str:
 
 
 _BODIES: dict[str, Callable[[SuiteRun], _Paragraphs]] = {
-    **dict.fromkeys(("large", "mid", "decode", "odd", "short-k", "thin", "epilogue"), _dense),
-    "stream-k": _stream_k,
+    **dict.fromkeys(("large", "mid", "decode", "odd", "short-k"), _dense),
+    "thin": _thin,
     "grouped": _grouped,
-    "grouped-decode": _grouped_decode,
     "moe": _moe,
     "fp8": _fp8,
     "models": _models,

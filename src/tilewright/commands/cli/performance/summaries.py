@@ -63,10 +63,12 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _Entry("Random multiples of 8", ALIGNED_RANDOM, _MM),
         _Entry("Decoding, unseen shapes", "random-decode", _MM),
         _Entry("Mid-size, unseen shapes", "random-mid", _MM),
+        _Entry("Odd sizes, unseen shapes", "random-odd", _MM),
         _aside("Odd sizes, unseen, against aligned", "random-odd", f"{_MM} on the neighbour", ratio="neighbour"),
         _Entry("K of 256 to 1024", "short-k", "Eager or compiled torch"),
-        _Entry("Vectors, thin and tiny matrices", "thin", "torch"),
+        _Entry("Thin products, as auto runs them", "thin", "torch", ratio="auto"),
         _Entry("Bias, activation or residual", "epilogue", "Eager or compiled torch"),
+        _aside("Stream-K, just over one wave", "stream-k", "Our data-parallel schedule"),
         _Entry("Large, on the portable kernel", PORTABLE, _MM),
     ),
     "grouped summary": (
@@ -89,8 +91,8 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _Entry("FP8, in blocks", "fp8", _SCALED_MM, fp8.BLOCKS),
         _Entry("FP8, 64 or 128 rows", "fp8", _SCALED_MM, fp8.FEW_ROWS),
         _Entry("FP8, grouped", "fp8", "`torch._scaled_grouped_mm`", fp8.GROUPED),
-        _Entry("Blocks, 64 or 128 rows, unseen", "random-fp8", _SCALED_MM, fp8.FEW_ROWS),
-        _Entry("Blocks, 4096 rows, unseen", "random-fp8", _SCALED_MM, fp8.MANY_ROWS),
+        _Entry("Block FP8, 64 or 128 rows, unseen", "random-fp8", _SCALED_MM, fp8.FEW_ROWS),
+        _Entry("Block FP8, 4096 rows, unseen", "random-fp8", _SCALED_MM, fp8.MANY_ROWS),
     ),
     "peer summary": (
         _against_peers("Decoding", "random-decode"),
@@ -134,7 +136,7 @@ def _cells(entry: _Entry, run: SuiteRun) -> Cells:
     summary, auto = bursts[entry.ratio], bursts.get(_WITH_AUTO.get(entry.ratio, ""))
     return {
         _TITLE: entry.title,
-        "`bench`": f"`{entry.command}`",
+        "`bench`": f"`{run.words}`",
         "Against": against,
         "Cases": str(summary.cases),
         _MEAN: f"{summary.geomean:.2f}",
