@@ -107,6 +107,7 @@ KEYWORDS = {
     "scale_a": [torch.ones(1)],
     "scale_b": [torch.ones(1)],
     "fast_accum": [True, 0],
+    "precision": ["fp8", 0],
     "sms": [1, 1.0, True],
     "schedule": ["stream_k"],
     "batch_invariant": [True, 0],

@@ -21,6 +21,8 @@ from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import DISPATCHER, watcher_of
 from tilewright.ops.call_check import check, check_lengths
 from tilewright.ops.checks import as_factor
+from tilewright.ops.fp8 import linear as in_fp8
+from tilewright.ops.fp8.checks import check_precision_name
 from tilewright.ops.group_bounds import grouping_of
 from tilewright.ops.group_gradients import as_list
 from tilewright.ops.quantized_operands import holds_quantized, refuse_turnable_scale, without_quantized
@@ -133,6 +135,7 @@ def linear(
     scale_a: Tensor | None = None,
     scale_b: Tensor | None = None,
     fast_accum: bool = False,
+    precision: str | None = None,
     sms: int | None = None,
     schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
@@ -143,9 +146,14 @@ def linear(
     Nothing is copied, and the weight's gradient has the weight's layout. The keywords are those of `matmul`, whose
     errors call `x` and `weight.mT` by the names `a` and `b`. Pass an 8-bit weight as a `Quantized`. A bare `scale_b`
     lies as `weight.mT` does, and is refused if it would also fit `weight`.
+
+    Args:
+        precision: `fp8` quantises `x` on the way, in blocks of 1×128, and a weight that is not in FP8 already, in
+            blocks of 128×128. Both backward products run in FP8 too. The weight is one matrix, and may differ from
+            `x` in dtype. The result has the dtype of `x` or of autocast, and each gradient that of its tensor.
     """
     repeat = NEVER
-    if c is out is preact_out is scale_a is scale_b is None:
+    if c is out is preact_out is scale_a is scale_b is precision is None:
         options: tuple[Any, ...] = ("linear", backend, schedule)
         if not (activation is out_dtype is sms is None and fast_accum is batch_invariant is False):
             options += _typed(activation, out_dtype, fast_accum, sms, batch_invariant)
@@ -164,7 +172,12 @@ def linear(
     else:
         b = pack(Operand, (weight, scale_b, isinstance(weight, Tensor) and weight.dim() > 1))
     a = pack(Operand, (x, scale_a, False))
-    return _run_dense(pack(Call, (a, b, epilogue, request, None, out, preact_out, fast_accum, None)), repeat)
+    call = pack(Call, (a, b, epilogue, request, None, out, preact_out, fast_accum, None))
+    if precision is not None:
+        check_precision_name(precision)
+        if in_fp8.quantizes_x(x):
+            return in_fp8.linear(call)
+    return _run_dense(call, repeat)
 
 
 def grouped_matmul(

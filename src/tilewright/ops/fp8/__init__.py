@@ -1,0 +1,1 @@
+"""Products under `precision="fp8"`, which quantise their own operands, forward and backward."""

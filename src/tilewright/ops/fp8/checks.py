@@ -1,0 +1,39 @@
+"""What `precision="fp8"` refuses, in every layer that takes it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tilewright.ops.checks import check_choice
+
+_CURE = "leave precision unset for that"
+
+
+def check_precision_name(precision: object) -> None:
+    if precision is not None:
+        check_choice("precision", precision, ("fp8",), ", or None")
+
+
+def refuse_transforms() -> None:
+    if forward_ad._current_level >= 0 or (not is_dynamo_compiling() and torch._C._are_functorch_transforms_active()):
+        raise NotImplementedError(f"precision='fp8' runs under no transform of torch.func, nor forward mode; {_CURE}")
+
+
+def is_tracked(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def check_backward(*needed_and_kept: tuple[Any, Any]) -> None:
+    """Each pair says whether a gradient is needed, and whether the forward pass kept what that takes."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(f"precision='fp8' has no second derivative, so create_graph=True fails; {_CURE}")
+    if any(needed and not kept for needed, kept in needed_and_kept):
+        raise NotImplementedError(
+            "a layer with precision='fp8' was traced where this gradient was not needed, and kept nothing for it; "
+            "trace or export the program again with gradients enabled"
+        )

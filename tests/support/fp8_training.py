@@ -1,0 +1,31 @@
+"""FP8 training's products in float64, on operands that are quantised as the manual says."""
+
+import torch
+from targets import BF16
+
+import tilewright as tw
+
+ROWS, SQUARES = (1, 128), (128, 128)
+
+
+def requantized(matrix, scaling=ROWS):
+    return tw.quantize(matrix.detach().cpu(), scaling, backend="torch").dequantize(torch.float64)
+
+
+def forward_product(x, weight):
+    return requantized(x) @ requantized(weight, SQUARES).T
+
+
+def backward_products(grad, x, weight):
+    """The gradients of `x` and of the weight."""
+    return requantized(grad) @ requantized(weight, SQUARES), requantized(grad.T) @ requantized(x.T).T
+
+
+def assert_follows(name, got, expected):
+    """Within a few roundings to bf16, and so far closer than FP8 is to exact: that differs by 2 to 4%.
+
+    A value that is rounded to 16 bits in another way may cross to the next FP8 value, so the bound is on the norm.
+    """
+    assert got.shape == expected.shape, name
+    error = (got.detach().cpu().double() - expected).norm()
+    assert error <= 1.5 * torch.finfo(BF16).eps * expected.norm(), f"{name}: {error / expected.norm():.4f}"
