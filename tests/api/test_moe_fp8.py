@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 from budget_watch import with_torch_products
-from moe_layers import CPU, GPT_OSS, activate, assert_close, make_fp8_layer, make_layer
-from quantize_reference import assert_same, bits, on_kernels_and_torch, reference, uneven
+from moe_fp8_reference import expected_of
+from moe_layers import CPU, GPT_OSS, assert_close, make_fp8_layer, make_layer
+from quantize_reference import assert_same, bits, on_kernels_and_torch, uneven
 from quantized import E4M3, E5M2
 from targets import BF16, FP16, FP32
 
@@ -24,31 +25,6 @@ poisoned = pytest.mark.usefixtures("poisoned_memory")
 
 def squared_relu(preact):
     return preact.relu().square()
-
-
-def spread(scale, shape, height):
-    return scale.double().repeat_interleave(height, -2).repeat_interleave(128, -1)[..., : shape[-2], : shape[-1]]
-
-
-def requantized(rows):
-    values, scales = reference(rows, (1, 128), E4M3)
-    return values * spread(scales.view(len(rows), -1), rows.shape, 1)
-
-
-def expected_of(layer, activation):
-    layer = {name: tensor.cpu() for name, tensor in layer.items()}
-
-    def project(rows, name, expert):
-        weight = layer[name][expert].double() * spread(layer[f"{name}_scale"][expert], layer[name].shape, 128)
-        return requantized(rows) @ weight.T + (layer[f"{name}_bias"][expert] if f"{name}_bias" in layer else 0)
-
-    x, ids = layer["x"], layer["expert_ids"]
-    out = torch.zeros_like(x, dtype=torch.float64)
-    for token, choice in ((ids >= 0) & (ids < len(layer["down"]))).nonzero().tolist():
-        preact = project(x[token, None], "gate_up", ids[token, choice])
-        hidden = activate(preact.to(x.dtype) if callable(activation) else preact, activation).to(x.dtype)
-        out[token] += project(hidden, "down", ids[token, choice])[0] * layer["expert_weights"][token, choice]
-    return out
 
 
 def check(target, layer, activation="swiglu", **options):

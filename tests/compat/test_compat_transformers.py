@@ -16,6 +16,7 @@ from targets import BF16, FP32
 from torch import nn
 
 import tilewright as tw
+from tilewright.planning import few_tokens
 
 transformers = pytest.importorskip("transformers")
 
@@ -350,7 +351,7 @@ def test_a_whole_model_compiles_to_one_graph_with_the_gate_fused(name):
     tokens, calls = torch.randint(VOCABULARY, (3, 7)), []
 
     def backend(graph, inputs):
-        calls.extend(node for node in graph.graph.nodes if "moe_up" in str(node.target))
+        calls.extend(node for node in graph.graph.nodes if "moe_infer" in str(node.target))
         return graph
 
     with torch.no_grad():
@@ -517,6 +518,16 @@ def test_converted_experts_are_batch_invariant_on_our_kernels(kind, target, keyw
     with torch.no_grad():
         assert torch.equal(experts(*inputs)[:1], experts(*(each[:1] for each in inputs)))
     assert keywords_used == [keywords] * 2
+
+
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
+def test_decoding_reaches_the_kernels_for_few_tokens(target):
+    experts = tw.nn.convert(make_experts(sizes=(4, 8, 4), device=target.device), backend=target.backend)
+    inputs = routed_tokens(experts, tokens=1)
+    with torch.no_grad(), few_tokens.forced("few_tokens"), tw.trace() as traced:
+        out = experts(*inputs)
+    assert [kernel.name for kernel in traced.kernels] == ["project_up", "project_down"]
+    torch.testing.assert_close(out, ours._eager_forward(experts, *inputs), rtol=1e-4, atol=1e-4)
 
 
 def test_compiled_experts_notice_new_keywords():

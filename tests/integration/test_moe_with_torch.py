@@ -61,6 +61,7 @@ def test_the_operators_agree_with_their_fakes():
     shared = (*operators.moe_sort(ids, 4, *settings), *settings)
     preact, hidden = operators.moe_up(x, gate_up, gate_up_bias, True, *shared)
     for operator, arguments in (
+        (operators.moe_infer, (*layer.values(), *settings)),
         (operators.moe_sort, (ids, 4, *settings)),
         (operators.moe_up, (x, gate_up, gate_up_bias, False, *shared)),
         (operators.moe_down, (preact, down, down_bias, weights, hidden, *shared)),

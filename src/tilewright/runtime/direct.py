@@ -16,25 +16,26 @@ from tilewright.spec.problem import TMA_ALIGNMENT, Device
 _TENSORS = (torch.Tensor, Placeholder)
 
 
-def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dependent: bool) -> None:
+def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dependent: bool, **options: Any) -> None:
     """Run a Triton kernel on the current stream of the first argument's device; or on placeholders, add that step.
 
     Arguments are tensors, `int`s, and whatever a `Launch` holds. An `int` has 64 bits and may change freely. Of a
     tensor, only its dtype and whether it is 16-byte aligned are compiled in. With `dependent` the kernel may start
-    early, so it must call `pdl_wait`. The last argument, and no other, is a `Constant`.
+    early, so it must call `pdl_wait`. The last argument, and no other, is a `Constant`. `options` are for Triton's
+    compiler.
     """
     leading = arguments[0]
     place, is_lowering = leading.device, type(leading) is Placeholder
     if place.type == "cuda" and torch._C._cuda_getDevice() != place.index:
         with torch.cuda.device(place):
-            return launch(kernel, ctas, threads, arguments, dependent)
+            return launch(kernel, ctas, threads, arguments, dependent, **options)
     words: list[int] = []
     recorder = None if is_lowering else recording.active
-    key = (id(kernel), ctas, threads, dependent, place, recorder, _signature(arguments, words))
+    key = (id(kernel), ctas, threads, dependent, place, recorder, _signature(arguments, words), *options.items())
     bound = cache.recall(key)
     if bound is None:
         device = device_of(place)
-        binding = (describe(kernel, ctas, threads, arguments, device), device, place, dependent)
+        binding = (describe(kernel, ctas, threads, arguments, device, **options), device, place, dependent)
         bound = cache.remember(key, bind(*binding) if recorder is None else bind_recorded(recorder, *binding))
     if is_lowering:
         _add_step(bound, arguments, words)
@@ -42,7 +43,9 @@ def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dep
         bound(words, 0, NO_FACTORS, torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0)
 
 
-def describe(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], device: Device) -> Launch:
+def describe(
+    kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], device: Device, **options: Any
+) -> Launch:
     """The launch with its addresses and integers left open. Meta tensors will do."""
     count = 0
 
@@ -59,7 +62,7 @@ def describe(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], d
         aligned = argument.data_ptr() % TMA_ALIGNMENT == 0
         return Pointer(count - 1, 0, argument.dtype, TMA_ALIGNMENT if aligned else argument.dtype.itemsize)
 
-    return Launch(kernel, ctas, opened(arguments), {"num_warps": max(threads // device.warp_size, 1)})
+    return Launch(kernel, ctas, opened(arguments), {"num_warps": max(threads // device.warp_size, 1), **options})
 
 
 def _add_step(bound: BoundLaunch, arguments: tuple[Any, ...], words: list[int]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.kernels.passes.arguments import BlockConfig, QuantizeConfig
+from tilewright.kernels.passes.arguments import ActivationConfig, BlockConfig, QuantizeConfig
 
 
 class Choices(NamedTuple):
@@ -24,3 +24,41 @@ class TokenConfig(BlockConfig):
 @dataclass(frozen=True)
 class QuantizedTokenConfig(TokenConfig, QuantizeConfig):
     pass
+
+
+class PerExpert(NamedTuple):
+    """A matrix for each expert: weights, their scales, or a bias as one column. Strides count elements, None being 1.
+
+    A projection's row r is row `(first + r * step) >> shift` here, where the step is 2 for interleaved gates and ups.
+    """
+
+    base: Any
+    expert_stride: Any
+    row_stride: Any
+    col_stride: Any
+    first: Any
+    shift: Any
+
+
+class Projection(NamedTuple):
+    """The gates, the ups or `down`, as `PerExpert`s. The `base` of an absent scale or bias is None."""
+
+    weight: Any
+    scale: Any
+    bias: Any
+
+
+@dataclass(frozen=True)
+class ProjectionConfig(ActivationConfig):
+    """For weights of `height` by `depth`, which are read in blocks of `rows` by `cols`."""
+
+    height: int
+    depth: int
+    top_k: int
+    scale_rows: int
+    """The rows of scales that a block of FP8 has: 1, or one for each of its own."""
+    blocks: int
+    """This many are in flight at once: steps along the depth in the first kernel, and choices in the second."""
+    converts: bool
+    """As in a `QuantizeConfig`."""
+    has_ptx: bool

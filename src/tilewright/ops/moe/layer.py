@@ -15,7 +15,7 @@ from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import needs_dispatcher
 from tilewright.ops.checks import check_activation, check_request
 from tilewright.ops.eight_bit import refuse_derivatives
-from tilewright.ops.moe import halves, library
+from tilewright.ops.moe import halves, inference, library
 from tilewright.ops.moe.checks import check_hidden, check_layer, check_precision, check_scale, check_widths
 from tilewright.ops.programs import run_lowered
 from tilewright.ops.quantized_operands import in_fp32, refuse_joinable_scale, values_and_scale
@@ -139,37 +139,21 @@ def _infer(*arguments: Any) -> Tensor:
     """The layer, where nothing watches it."""
     *tensors, gate_up_scale, down_scale, fused, request = arguments
     request = requests.to_record(request)
-    if gate_up_scale is None:
-        return halves.infer(*tensors, fused, request)  # type: ignore[call-arg]
-    if not gate_up_scale.dtype == down_scale.dtype == torch.float32:
+    if gate_up_scale is not None and not gate_up_scale.dtype == down_scale.dtype == torch.float32:
         need_tensors(down_scale)
         gate_up_scale, down_scale = in_fp32(gate_up_scale, request), in_fp32(down_scale, request)
-    return halves.infer_fp8(*tensors, gate_up_scale, down_scale, fused, request)  # type: ignore[call-arg]
+    return inference.infer(*tensors, gate_up_scale, down_scale, fused, request)  # type: ignore[call-arg]
 
 
 def _by_operators(
     tensors: tuple[Any, ...], fused: str | Gated | None, unfused: Unfused | None, request: Request
 ) -> Tensor:
-    x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias = tensors
     refuse_compiled_tangents()
-    tracked = [tensor is not None and tensor.requires_grad for tensor in (x, gate_up, gate_up_bias)]
-    keeps_preact = torch.is_grad_enabled() and any(tracked)
-
-    x, expert_ids = halves.by_token(x, request), halves.by_token(expert_ids, request)
-    settings = library.encode_settings(fused, request)
-    routing = library.sort(expert_ids, gate_up.shape[0], *settings)
-    preact, hidden = library.up(x, gate_up, gate_up_bias, keeps_preact, *routing, *settings)
-    if fused is not None and keeps_preact:
-        return library.down(preact, down, down_bias, expert_weights, hidden, *routing, *settings)
-
     if unfused is not None:
-        hidden = _activate(preact, unfused, down, request)
-    elif fused is None:
-        hidden = preact
-    del preact
-    return library.down(
-        hidden, down, down_bias, expert_weights, None, *routing, *library.encode_settings(None, request)
-    )
+        return library.by_halves(tensors, None, request, lambda preact: _activate(preact, unfused, tensors[2], request))
+    if library.is_tracked(*tensors):
+        return library.by_halves(tensors, fused, request)
+    return library.infer(*tensors, *library.encode_settings(fused, request))
 
 
 def _on_fp8(tensors: tuple[Any, ...], fused: str | Gated | None, unfused: Unfused | None, request: Request) -> Tensor:

@@ -1,6 +1,6 @@
-"""The halves of the expert layer as operators, for autograd, `torch.compile` and tensor subclasses.
+"""The expert layer and its halves as operators, for autograd, `torch.compile` and tensor subclasses.
 
-All but `sort` and `infer_fp8` end with the same arguments: a `Routing`'s tensors, the activation and the request.
+All end with the activation and the request. The halves have a `Routing`'s tensors before those.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from tilewright.lowering.moe_steps import Routing
 from tilewright.ops import flops
 from tilewright.ops.auxiliary import passes_for_backward
 from tilewright.ops.bypass import is_transformed
-from tilewright.ops.moe import halves, second_order
+from tilewright.ops.moe import halves, inference, second_order
 from tilewright.ops.moe.halves import Activation
 from tilewright.ops.programs import run_lowered
 from tilewright.ops.registration import (
@@ -170,12 +170,43 @@ def _refuse(ctx: Any, *grads: Any) -> Any:
     raise NotImplementedError(NO_SECOND_DERIVATIVE)
 
 
-def _infer_fp8_multiply_adds(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, *rest: Any) -> Any:
+def is_tracked(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
+
+
+def by_halves(
+    tensors: tuple[Any, ...], fused: Activation, request: Request, between: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """The layer by the operators that have gradients. `between` is an activation that is not fused."""
+    x, gate_up, down_weight, expert_ids, expert_weights, gate_up_bias, down_bias = tensors
+    keeps_preact = is_tracked(x, gate_up, gate_up_bias)
+    x, expert_ids = halves.by_token(x, request), halves.by_token(expert_ids, request)
+    settings = encode_settings(fused, request)
+    routing = sort(expert_ids, gate_up.shape[0], *settings)
+    preact, hidden = up(x, gate_up, gate_up_bias, keeps_preact, *routing, *settings)
+    if fused is not None and keeps_preact:
+        return down(preact, down_weight, down_bias, expert_weights, hidden, *routing, *settings)
+
+    if fused is None:
+        hidden = preact if between is None else between(preact)
+    del preact
+    return down(hidden, down_weight, down_bias, expert_weights, None, *routing, *encode_settings(None, request))
+
+
+def _infer(*arguments: Any) -> Any:
+    return run_lowered(inference.infer, arguments[:_SETTINGS_AT], _decode_settings(arguments))
+
+
+def _infer_multiply_adds(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, *rest: Any) -> Any:
     rows = int(((ids >= 0) & (ids < len(down))).sum()) if flops.holds_values(ids) else ids.numel()
     return rows * x.shape[-1] * (gate_up.shape[1] + down.shape[2])
 
 
 _FINAL = Gradient(lambda ctx, inputs, output: None, _refuse)
+_LAYER = (
+    "Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor expert_weights, Tensor? gate_up_bias, "
+    "Tensor? down_bias"
+)
 _WEIGHT = "Tensor weight, Tensor? bias"
 _FP8_WEIGHT = "Tensor weight, Tensor scale, Tensor? bias"
 
@@ -220,12 +251,19 @@ down = _define_half(
         lambda ctx, grad: _gradients(down_backward, second_order.down, ctx, ctx.saved_tensors, grad),
     ),
 )
-infer_fp8 = define(
-    "moe_fp8(Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor expert_weights, Tensor? gate_up_bias, "
-    f"Tensor? down_bias, Tensor gate_up_scale, Tensor down_scale, {_SETTINGS}) -> Tensor",
-    lambda *arguments: run_lowered(halves.infer_fp8, arguments[:_SETTINGS_AT], _decode_settings(arguments)),
+infer = define(
+    f"moe_infer({_LAYER}, {_SETTINGS}) -> Tensor",
+    lambda *arguments: _infer(*arguments[:_SETTINGS_AT], None, None, *arguments[_SETTINGS_AT:]),
     lambda x, *rest: x.new_empty(x.shape),
-    multiply_adds=_infer_fp8_multiply_adds,
+    # A program that was traced without gradients may be trained after all.
+    lambda *arguments: by_halves(arguments[:_SETTINGS_AT], *_decode_settings(arguments)),
+    multiply_adds=_infer_multiply_adds,
+)
+infer_fp8 = define(
+    f"moe_fp8({_LAYER}, Tensor gate_up_scale, Tensor down_scale, {_SETTINGS}) -> Tensor",
+    _infer,
+    lambda x, *rest: x.new_empty(x.shape),
+    multiply_adds=_infer_multiply_adds,
 )
 up_fp8 = _define_half(
     f"moe_fp8_up(Tensor x, {_FP8_WEIGHT}",

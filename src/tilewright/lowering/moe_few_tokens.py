@@ -1,0 +1,143 @@
+"""The expert layer's two launches for a few tokens. They compile in the layer's sizes, but not the number of tokens."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tilewright.kernels.moe.arguments import PerExpert, Projection, ProjectionConfig
+from tilewright.kernels.moe.few_tokens import project_down, project_up
+from tilewright.lowering.launcher import Launcher, activation_arguments, hinted, next_power_of_two, scalars, vectors
+from tilewright.lowering.moe_steps import ROW_DTYPE
+from tilewright.lowering.quantize import format_fields
+from tilewright.planning.few_tokens import has_vector_rows
+from tilewright.runtime import direct
+from tilewright.runtime.launch import Constant, Integer
+from tilewright.spec.problem import SCALE_BLOCK, Gated, ceil_div
+
+
+class Tiling(NamedTuple):
+    """A CTA's block of weights, and the most blocks that it has in flight: steps along H, or choices."""
+
+    rows: int
+    cols: int
+    blocks: int
+    threads: int
+    registers: int
+    """A thread's. With no limit, ptxas either waits for each load in turn or leaves room for few CTAs."""
+
+
+# By the bytes of a weight. Those for 2 were timed on an H100. The others load as many bytes to a block, and FP8's take
+# more rows, which share the work of quantising a vector.
+UP = {1: Tiling(4, 1024, 2, 128, 168), 2: Tiling(2, 1024, 7, 128, 168), 4: Tiling(2, 512, 7, 128, 168)}
+"""Of the gates, and as much again of the ups."""
+DOWN = {1: Tiling(4, 1024, 8, 256, 128), 2: Tiling(2, 1024, 8, 128, 128), 4: Tiling(2, 512, 8, 128, 128)}
+"""With fewer choices, a block is so much wider."""
+BUDGET_THREADS = 256
+"""Under a budget an SM has one CTA. It takes so many threads, and more rows to match."""
+
+Parts = Tensor | tuple[Tensor, Tensor]
+"""One tensor for all of a product's rows, or one for its gates and one for its ups."""
+
+_ABSENT = PerExpert(None, None, None, None, None, None)
+_MOST_REGISTERS = 255
+_SCALAR_NARROWING = 8
+"""A thread that loads by the element needs an address for each, so its block is narrower."""
+
+
+class Experts(NamedTuple):
+    """One of the layer's two products. Each member may be a pair by itself, unless gates and ups are interleaved."""
+
+    weight: Parts
+    scale: Parts | None
+    """For FP8, in fp32. It lies as `weight` does, as in a `tw.Quantized`."""
+    bias: Parts | None
+
+
+def run(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    gate_up: Experts,
+    down: Experts,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation: str | Gated | None,
+) -> None:
+    """Fill the contiguous `out`. `x` and the routing are matrices with a row for each token. No dimension is empty."""
+    second = _projection(down, 0, x.shape[1], None)
+    (tokens, top_k), (experts, size, width) = expert_ids.shape, second.weight.base.shape
+    hidden, ids = x.new_empty(tokens * top_k, width), scalars(expert_ids)
+
+    halves = [_projection(gate_up, half, width, activation) for half in (0, 1)]
+    tiling = _fitted(UP[halves[0].weight.base.dtype.itemsize], launcher, halves, size)
+    steps = ceil_div(size, tiling.cols)
+    tiling = tiling._replace(blocks=ceil_div(steps, ceil_div(steps, tiling.blocks)))
+    gating, _, *activating = activation_arguments(activation)
+    arguments = (hidden, vectors(x), ids, *halves, experts, gating)
+    fields = (*activating, width, size, top_k, _scale_rows(halves, tiling))
+    _launch(launcher, project_up, tokens * top_k * ceil_div(width, tiling.rows), tiling, arguments, fields)
+
+    tiling = DOWN[second.weight.base.dtype.itemsize]
+    choices = min(next_power_of_two(top_k), tiling.blocks)
+    tiling = tiling._replace(cols=tiling.cols * tiling.blocks // choices, blocks=choices)
+    if down.scale is not None and (width > tiling.cols or top_k > choices):
+        tiling = tiling._replace(cols=tiling.cols // 2)  # a loop keeps every row's address, and would spill
+    tiling = _fitted(tiling, launcher, [second], width)
+    arguments = (out, hidden, ids, scalars(expert_weights), second, experts)
+    fields = (None, False, False, size, width, top_k, _scale_rows([second], tiling))
+    _launch(launcher, project_down, tokens * ceil_div(size, tiling.rows), tiling, arguments, fields)
+
+
+def _launch(
+    launcher: Launcher, kernel: Any, units: int, tiling: Tiling, arguments: tuple[Any, ...], fields: tuple[Any, ...]
+) -> None:
+    """With no budget there is a CTA for each unit and no idle one, which would hold back the next kernel's start."""
+    device, unlimited = launcher.device, launcher.sms == launcher.device.sms
+    card = (format_fields(device, ROW_DTYPE)[1], device.capability > 0)
+    config = ProjectionConfig(tiling.rows, tiling.cols, device.has_dependent_launch, *fields, tiling.blocks, *card)
+    # No other kernel must give these bits, so products may contract with their sums.
+    options = {"enable_fp_fusion": True} | ({"maxnreg": tiling.registers} if device.capability else {})
+    ctas = units if unlimited else min(units, launcher.sms)
+    arguments = (*arguments, None if unlimited else units, Constant(config))
+    direct.launch(kernel, ctas, tiling.threads, arguments, device.has_dependent_launch and unlimited, **options)
+
+
+def _fitted(tiling: Tiling, launcher: Launcher, projections: list[Projection], depth: int) -> Tiling:
+    if launcher.sms < launcher.device.sms:
+        rows = tiling.rows * BUDGET_THREADS // tiling.threads
+        tiling = tiling._replace(rows=rows, threads=BUDGET_THREADS, registers=_MOST_REGISTERS)
+    if not all(has_vector_rows(each.weight.base) for each in projections):
+        tiling = tiling._replace(cols=tiling.cols // _SCALAR_NARROWING, registers=_MOST_REGISTERS)
+    return tiling._replace(cols=max(min(tiling.cols, next_power_of_two(depth)), SCALE_BLOCK))
+
+
+def _projection(experts: Experts, half: int, height: int, activation: str | Gated | None) -> Projection:
+    """The gates, or the ups if `half` is 1, which have `height` rows. With no gate, either is the whole."""
+    gated = activation if isinstance(activation, Gated) else None
+    first_in_whole = 0 if gated is None else half if gated.interleaved else half * height
+
+    def part(parts: Parts) -> tuple[Tensor, Integer]:
+        return (parts[half], Integer(0)) if isinstance(parts, tuple) else (parts, Integer(first_in_whole))
+
+    weight, first = part(experts.weight)
+    expert_stride, row_stride, col_stride = weight.stride()
+    strides = (hinted(expert_stride, 64), hinted(row_stride, 64), None if col_stride == 1 else col_stride)
+    projection = Projection(PerExpert(weight, *strides, first, None), _ABSENT, _ABSENT)
+    if experts.scale is not None:
+        scale, first = part(experts.scale)
+        lines = 2 * height if gated and not isinstance(experts.scale, tuple) else height
+        spread = [0 if length == 1 else stride for length, stride in zip(scale.shape, scale.stride(), strict=True)]
+        shift = None if scale.shape[1] == lines else Integer(SCALE_BLOCK.bit_length() - 1)
+        projection = projection._replace(scale=PerExpert(scale, spread[0], spread[1], spread[2], first, shift))
+    if experts.bias is not None:
+        bias, first = part(experts.bias)
+        projection = projection._replace(bias=PerExpert(bias, bias.stride(0), bias.stride(1), None, first, None))
+    return projection
+
+
+def _scale_rows(projections: list[Projection], tiling: Tiling) -> int:
+    """One row of scales serves a block of weights that always lies within a block of theirs."""
+    scales = [projection.scale for projection in projections]
+    return 1 if all(each.shift and each.first.value % tiling.rows == 0 for each in scales) else tiling.rows

@@ -1,0 +1,72 @@
+"""Whether an expert layer's forward pass runs as matrix-vector products, or on the grouped path.
+
+The first reads an expert once for each slot. The second reads it once, but sorts, copies and sums in further launches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from tilewright.spec.problem import TMA_ALIGNMENT, Device
+from tilewright.storage import store
+
+Path = Literal["few_tokens", "grouped"]
+
+GROUPED_EXTRA_US = 23.0
+"""The grouped path's fixed costs beyond the other's, as timed on an H100 for one token in bf16."""
+# These three are estimates, which no timing has confirmed.
+MOST_TOKENS = 8
+"""Bytes alone would flatter tiny experts, whose CTAs have little to read."""
+FEW_TOKENS_GB_S_PER_SM = 20.0
+GROUPED_GB_S_PER_SM = 45.0
+"""What an SM reads under a budget, where it has one CTA."""
+
+_forced: Path | None = None
+
+
+def takes_few_tokens_path(
+    tokens: int, top_k: int, weights: Sequence[Tensor], device: Device, sms: int, batch_invariant: bool
+) -> bool:
+    """`weights` are all the experts' matrices, as `[E, N, K]`. Only their layouts are read."""
+    if batch_invariant:  # the two paths add in different orders
+        return False
+    if not (tokens and top_k and weights[0].numel()) or (weights[0].dtype.itemsize == 1 and not device.has_fp8):
+        return False
+    if _forced is not None:
+        return _forced == "few_tokens"
+    # Triton's interpreter pays for each CTA, and not for bytes.
+    if not device.is_gpu or tokens > MOST_TOKENS or not all(map(has_vector_rows, weights)):
+        return False
+
+    def expert_us(gb_s_per_sm: float) -> float:
+        gb_s = device.bandwidth_gb_s if sms == device.sms else min(device.bandwidth_gb_s, sms * gb_s_per_sm)
+        return sum(math.prod(each.shape[1:]) * each.dtype.itemsize for each in weights) / gb_s / 1e3
+
+    experts = weights[0].shape[0]
+    distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)  # if each token picks k at random
+    grouped_us = distinct * expert_us(GROUPED_GB_S_PER_SM) + GROUPED_EXTRA_US
+    return tokens * top_k * expert_us(FEW_TOKENS_GB_S_PER_SM) < grouped_us
+
+
+def has_vector_rows(weight: Tensor) -> bool:
+    """Whether its rows are contiguous, and start and end on 16 bytes."""
+    pitch = math.gcd(weight.shape[2], weight.stride(0), weight.stride(1)) * weight.dtype.itemsize
+    return weight.stride(2) == 1 and math.gcd(pitch, weight.data_ptr()) % TMA_ALIGNMENT == 0
+
+
+@contextlib.contextmanager
+def forced(path: Path) -> Iterator[None]:
+    """A block, for tests and benchmarks, within which every thread takes this path wherever it gives a valid result."""
+    global _forced
+    before, _forced = _forced, path
+    store.plan_afresh()
+    try:
+        yield
+    finally:
+        _forced = before
+        store.plan_afresh()
