@@ -27,8 +27,9 @@ from tilewright.runtime.compiler import compile_variant, variant_of
 H100, SWIGLU = CATALOG["h100"], tw.Gated("silu")
 CASES = {
     "qwen": {},
-    "qwen-fp8": {"fp8": True},
-    "deepseek-fp8": {"size": 7168, "width": 2048, "fp8": True},
+    "qwen-fp8": {"fp8": 128},
+    "deepseek-fp8": {"size": 7168, "width": 2048, "fp8": 128},
+    "fp8-by-rows": {"size": 7168, "width": 2048, "fp8": 1, "activation": GPT_OSS, "biased": True},
     "mixtral": {"top_k": 2, "size": 4096, "width": 14336},
     "gpt-oss": {"top_k": 4, "size": 2880, "width": 2880, "activation": GPT_OSS, "biased": True},
     "budget": {"sms": 16, "size": 7168, "biased": True},
@@ -40,13 +41,15 @@ ACCESS, VECTOR_LOAD, STORE = r"(@\S+ )?(ld|st)\.global", r"(@\S+ )?ld\.global\.v
 
 
 def calls(
-    device, tokens=1, top_k=8, size=2048, width=768, dtype=BF16, activation=SWIGLU, biased=False, fp8=False, sms=None
+    device, tokens=1, top_k=8, size=2048, width=768, dtype=BF16, activation=SWIGLU, biased=False, fp8=0, sms=None
 ):
+    """Those of `direct.launch`. `fp8` is the number of rows that share a scale."""
+
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def experts(rows, cols):
-        scale = empty(32, ceil_div(rows, 128), ceil_div(cols, 128), dtype=FP32) if fp8 else None
+        scale = empty(32, ceil_div(rows, fp8), ceil_div(cols, 128), dtype=FP32) if fp8 else None
         return Experts(empty(32, rows, cols, dtype=E4M3 if fp8 else dtype), scale, empty(32, rows) if biased else None)
 
     products = experts(width * (2 if isinstance(activation, tw.Gated) else 1), size), experts(size, width)

@@ -1,4 +1,4 @@
-"""The expert layer's two launches for a few tokens. They compile in the layer's sizes, but not the number of tokens."""
+"""The expert layer's two launches for a few tokens. Its layout is compiled in, but not the number of tokens."""
 
 from __future__ import annotations
 
@@ -76,17 +76,17 @@ def run(
     tiling = tiling._replace(blocks=ceil_div(steps, ceil_div(steps, tiling.blocks)))
     gating, _, *activating = activation_arguments(activation)
     arguments = (hidden, vectors(x), ids, *halves, experts, gating)
-    fields = (*activating, width, size, top_k, _scale_rows(halves, tiling))
+    fields = (*activating, width, size, top_k, *_sharing(halves, tiling, width, activating[2]))
     _launch(launcher, project_up, tokens * top_k * ceil_div(width, tiling.rows), tiling, arguments, fields)
 
     tiling = DOWN[second.weight.base.dtype.itemsize]
     choices = min(next_power_of_two(top_k), tiling.blocks)
     tiling = tiling._replace(cols=tiling.cols * tiling.blocks // choices, blocks=choices)
     if down.scale is not None and (width > tiling.cols or top_k > choices):
-        tiling = tiling._replace(cols=tiling.cols // 2)  # a loop keeps every row's address, and would spill
+        tiling = tiling._replace(cols=tiling.cols // 2)  # in a loop, the whole block would spill
     tiling = _fitted(tiling, launcher, [second], width)
     arguments = (out, hidden, ids, scalars(expert_weights), second, experts)
-    fields = (None, False, False, size, width, top_k, _scale_rows([second], tiling))
+    fields = (None, False, False, size, width, top_k, *_sharing([second], tiling, size, False))
     _launch(launcher, project_down, tokens * ceil_div(size, tiling.rows), tiling, arguments, fields)
 
 
@@ -95,8 +95,8 @@ def _launch(
 ) -> None:
     """With no budget there is a CTA for each unit and no idle one, which would hold back the next kernel's start."""
     device, unlimited = launcher.device, launcher.sms == launcher.device.sms
-    card = (format_fields(device, ROW_DTYPE)[1], device.capability > 0)
-    config = ProjectionConfig(tiling.rows, tiling.cols, device.has_dependent_launch, *fields, tiling.blocks, *card)
+    fields = (*fields, tiling.blocks, format_fields(device, ROW_DTYPE)[1], device.capability > 0)
+    config = ProjectionConfig(tiling.rows, tiling.cols, device.has_dependent_launch, *fields)
     # No other kernel must give these bits, so products may contract with their sums.
     options = {"enable_fp_fusion": True} | ({"maxnreg": tiling.registers} if device.capability else {})
     ctas = units if unlimited else min(units, launcher.sms)
@@ -108,6 +108,8 @@ def _fitted(tiling: Tiling, launcher: Launcher, projections: list[Projection], d
     if launcher.sms < launcher.device.sms:
         rows = tiling.rows * BUDGET_THREADS // tiling.threads
         tiling = tiling._replace(rows=rows, threads=BUDGET_THREADS, registers=_MOST_REGISTERS)
+    if any(each.scale.base is not None and each.scale.shift is None for each in projections):
+        tiling = tiling._replace(rows=tiling.rows // 2)  # each row has scales of its own, which take registers
     if not all(has_vector_rows(each.weight.base) for each in projections):
         tiling = tiling._replace(cols=tiling.cols // _SCALAR_NARROWING, registers=_MOST_REGISTERS)
     return tiling._replace(cols=max(min(tiling.cols, next_power_of_two(depth)), SCALE_BLOCK))
@@ -137,7 +139,10 @@ def _projection(experts: Experts, half: int, height: int, activation: str | Gate
     return projection
 
 
-def _scale_rows(projections: list[Projection], tiling: Tiling) -> int:
-    """One row of scales serves a block of weights that always lies within a block of theirs."""
-    scales = [projection.scale for projection in projections]
-    return 1 if all(each.shift and each.first.value % tiling.rows == 0 for each in scales) else tiling.rows
+def _sharing(projections: list[Projection], tiling: Tiling, height: int, interleaved: bool) -> tuple[int | None, int]:
+    """A config's `row_distance` and `scale_rows`: whether a block's rows share an address, and their scales."""
+    pitch, *others = {each.weight.row_stride.value for each in projections}
+    distance = None if others or height % tiling.rows else pitch * (2 if interleaved else 1)
+    scales = [each.scale for each in projections]
+    within_blocks = all(each.shift and (interleaved or each.first.value % tiling.rows == 0) for each in scales)
+    return distance, 1 if within_blocks else tiling.rows

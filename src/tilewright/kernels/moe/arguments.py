@@ -55,6 +55,8 @@ class ProjectionConfig(ActivationConfig):
     height: int
     depth: int
     top_k: int
+    row_distance: int | None
+    """The elements from one row of a block to the next, if that never varies. The rows then share one address."""
     scale_rows: int
     """The rows of scales that a block of FP8 has: 1, or one for each of its own."""
     blocks: int

@@ -56,7 +56,11 @@ def load_columns(starts, stride, cols, routed, CONFIG: tl.constexpr):
 def load_weights(projection, expert, top, left, routed, CONFIG: tl.constexpr):
     """The block whose corner is (`top`, `left`), as it is stored; then, for FP8, its scales."""
     weight, scale = projection.weight, projection.scale
-    starts = locate_rows(weight, expert, top + tl.arange(0, CONFIG.rows)[None, :, None], CONFIG)
+    lines = tl.arange(0, CONFIG.rows)[None, :, None]
+    if CONFIG.row_distance is None:
+        starts = locate_rows(weight, expert, top + lines, CONFIG)
+    else:
+        starts = locate_rows(weight, expert, top, CONFIG) + offsets(lines, CONFIG.row_distance)
     loaded = (load_columns(starts, weight.col_stride, left + tl.arange(0, CONFIG.cols)[None, None, :], routed, CONFIG),)
     if scale.base is not None:
         starts = locate_rows(scale, expert, top + tl.arange(0, CONFIG.scale_rows)[None, :, None], CONFIG)

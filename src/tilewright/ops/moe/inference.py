@@ -1,4 +1,4 @@
-"""The expert layer's whole forward pass when nothing is kept, on tensors or placeholders, by the faster of two paths."""
+"""The expert layer's whole forward pass when nothing is kept, by the faster of two paths."""
 
 from __future__ import annotations
 

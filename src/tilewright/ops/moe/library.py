@@ -171,7 +171,7 @@ def _refuse(ctx: Any, *grads: Any) -> Any:
 
 
 def is_tracked(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def by_halves(
