@@ -142,7 +142,8 @@ def steps_target(target, monkeypatch):
     if target.backend == "hopper":
         pytest.skip("the steps are the same kernels on both kernel backends")
     run_product = grouped_programs.run
-    monkeypatch.setattr(grouped_programs, "gains_by_gathering", lambda *arguments: False)
+    for question in ("gains_by_gathering", "gains_by_differentiating"):
+        monkeypatch.setattr(grouped_programs, question, lambda *arguments: False)
     monkeypatch.setattr(
         grouped_programs, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch"))
     )

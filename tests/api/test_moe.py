@@ -148,7 +148,7 @@ def test_pairs_of_ctas_gather_their_own_tokens(layer_target, monkeypatch):
     layer, paired = make_layer(layer_target, 300, 3, size=72, width=256), []
 
     def lower_in_pairs(operands, plan, device, request):
-        if operands.gather_repeats:
+        if operands.gather_repeats and operands.problem.groups.cut == "rows":
             plan = dataclasses.replace(plan, schedule="dynamic", ctas=4, multicast="b")
             paired.append(plan)
         return lower(operands, plan, device, request)

@@ -14,8 +14,8 @@ from targets import BF16, FP16, FP32
 import tilewright as tw
 from tilewright.ops import grouped_programs, requests
 from tilewright.ops.moe.halves import steps_for
-from tilewright.planning.choice import plan_that_quantizes
 from tilewright.planning.devices import CATALOG
+from tilewright.planning.fusion import plan_that_quantizes
 from tilewright.runtime import cache
 from tilewright.spec.plan import Request, Tile
 from tilewright.spec.problem import EightBit, EpilogueTypes, Groups, Problem

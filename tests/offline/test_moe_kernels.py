@@ -51,6 +51,7 @@ def launches(
         preact = empty(len(rows), width * (2 if isinstance(activation, tw.Gated) else 1))
         job = RowGradients(preact, weights, rows, hidden, bias, preact, hidden, weights)
         steps.differentiate(job._replace(**dict.fromkeys(unwanted)), routing, activation)
+        steps.add_dots(job, empty(width // 32, len(rows), dtype=FP32), routing)
         for factors in (weights, None):
             steps.combine(rows, routing, factors)
             if biased:

@@ -5,10 +5,10 @@ import torch
 from targets import BF16
 
 import tilewright as tw
-from tilewright.planning import choice
+from tilewright.planning import fusion
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import EpilogueTypes, Groups, Problem, Storage
+from tilewright.spec.problem import Backward, EpilogueTypes, Groups, Problem, Storage
 
 
 def empty(*shape, dtype=BF16):
@@ -76,12 +76,29 @@ def test_a_sweep_of_the_rows_needs_a_bounded_set_of_kernels(product):
 def test_the_gather_is_fused_for_narrow_experts_with_many_rows():
     def gains(rows=65536, n=1536, k=2048, card="h100", backend="auto", **changes):
         problem = Problem(rows, n, k, groups=Groups("rows", 128, 128, gathered=True))._replace(**changes)
-        return choice.gains_by_gathering(problem, CATALOG[card], Request(backend=backend))
+        return fusion.gains_by_gathering(problem, CATALOG[card], Request(backend=backend))
 
     assert gains()
     assert not any([gains(n=28672), gains(rows=256), gains(card="a100"), gains(backend="triton"), gains(k=2044)])
     assert not any([gains(dtype=torch.float32), gains(a=Storage("column")), gains(b=Storage(aligned=False))])
-    assert gains(epilogue=EpilogueTypes(activation=tw.Gated()))
-    assert not any(
-        [gains(epilogue=EpilogueTypes(bias=BF16)), gains(epilogue=EpilogueTypes(activation=tw.Gated(limit=7.0)))]
-    )
+    assert gains(epilogue=EpilogueTypes(bias=BF16, activation=tw.Gated(limit=7.0)))
+
+
+def test_a_weights_gradient_gathers_along_k():
+    def gains(m=2048, n=768, order="column"):
+        groups = Groups("depth", 128, 1, gathered=True)
+        problem = Problem(m, n, 65536, 128, a=Storage(order), b=Storage("row"), groups=groups)
+        return fusion.gains_by_gathering(problem, CATALOG["h100"], Request())
+
+    assert gains() and not any([gains(n=14336), gains(m=2044), gains(order="row")])
+
+
+def test_the_activations_gradient_is_fused_for_many_rows_but_never_under_batch_invariant():
+    def gains(rows=65536, dtype=BF16, **request):
+        epilogue = EpilogueTypes(addend=dtype, preact=dtype, backward=Backward(tw.Gated(), torch.float32))
+        layer = {"b": Storage("row"), "epilogue": epilogue, "groups": Groups("rows", 128, 128)}
+        problem = Problem(rows, 768, 2048, 1, dtype, dtype, **layer)
+        return fusion.gains_by_differentiating(problem, CATALOG["h100"], Request(**request))
+
+    assert gains() and gains(sms=64)
+    assert not any([gains(rows=8), gains(dtype=torch.float32), gains(batch_invariant=True), gains(backend="torch")])

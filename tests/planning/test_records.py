@@ -15,7 +15,7 @@ from tuning_doubles import H100
 
 import tilewright as tw
 from tilewright.commands.cli import main
-from tilewright.planning import choice, hopper, planner, tuned
+from tilewright.planning import choice, fusion, hopper, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.devices import CATALOG
 from tilewright.spec.plan import Request, Tile
@@ -88,11 +88,11 @@ def test_explain_says_that_the_plan_was_tuned():
 def test_a_gathering_product_takes_its_twins_record_only_if_that_kernel_can_gather():
     copied = Problem(4096, 2048, 2048, groups=Groups("rows", 8, 8))
     gathered = copied._replace(groups=copied.groups._replace(gathered=True))
-    rows, cols, _, _, stages, _ = hopper.GATHERING_TILE
+    ((_, (rows, cols, _), _, stages, *_),) = hopper.configs(gathered, H100, False)
     keep(replace(WINNER, tile=Tile(rows, cols, 64), stages=stages), problem=copied)
-    assert choice.gains_by_gathering(gathered, H100, AUTO) and source_of(gathered) == "tuned"
+    assert fusion.gains_by_gathering(gathered, H100, AUTO) and source_of(gathered) == "tuned"
     keep(WINNER, problem=copied)
-    assert not choice.gains_by_gathering(gathered, H100, AUTO) and source_of(gathered) == "model"
+    assert not fusion.gains_by_gathering(gathered, H100, AUTO) and source_of(gathered) == "model"
 
 
 def test_a_version_1_record_still_opens(records, tmp_path, monkeypatch):

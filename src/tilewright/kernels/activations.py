@@ -1,7 +1,7 @@
 """The device code of each activation in `spec/activation_table.py`, and of a `Gated`, on fp32 values.
 
-The epilogue calls `f`. The tensor cores stand idle meanwhile, so it is kept to a few instructions. The backward passes
-call `f_and_slope`, whose two results share one division: apart, they would make a pass slower than its memory accesses.
+The epilogue calls `f`. The tensor cores may stand idle meanwhile, so it is kept to a few instructions. Gradients take
+`f_and_slope`, whose two results share one division: apart, they would make a pass slower than its memory accesses.
 At a kink a slope takes the side that torch's takes.
 """
 
@@ -48,7 +48,7 @@ def identity(x):
 
 @triton.jit
 def identity_and_slope(x):
-    return x, tl.full(x.shape, 1.0, tl.float32)
+    return x, tl.cast(1.0, tl.float32)
 
 
 @triton.jit

@@ -48,7 +48,7 @@ class Edge(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """How A's rows are gathered: row r lies at row `slots[r] // repeats` of its matrix."""
+    """How A's runs are gathered: run r lies at run `slots[r] // repeats` of its matrix."""
 
     slots: Any
     repeats: Any
@@ -208,6 +208,16 @@ class Partials(NamedTuple):
     """The value of a raised flag."""
 
 
+class Weighting(NamedTuple):
+    """The rows' weights in a backward epilogue. Row r has `weights[slots[r]]`."""
+
+    slots: Any
+    weights: Any
+    dots: Any
+    """Where the parts of the weights' gradients go: for each slice, one for each row."""
+    rows: Any
+
+
 class EpilogueInputs(NamedTuple):
     """The epilogue's inputs. Those that the call does not use are None."""
 
@@ -224,6 +234,7 @@ class EpilogueInputs(NamedTuple):
     """The scales of 8-bit operands, if they do not change along K. There are as many of B's as of the biases."""
     out_scales: Any
     """Where the scales of a quantised result go: one for each row of each slice."""
+    weighting: Any
 
 
 class BlockScale(NamedTuple):
@@ -332,7 +343,7 @@ class Access(enum.IntFlag):
     WORDS = 8
     """Without TMA, threads can move it 4 bytes at a time."""
     GATHERED = 16
-    """Its rows are picked by number, and copied asynchronously."""
+    """Its runs are picked by number, and copied asynchronously."""
     GAPLESS = 32
     """Without TMA, the elements of a run are adjacent."""
 
@@ -395,6 +406,8 @@ class EpilogueConfig:
     activation: str | None
     gated: bool
     interleaved: bool
+    backward: str | None
+    """If the epilogue differentiates `activation`, how its argument lies: `plain`, in `halves` or `interleaved`."""
     outputs: tuple[Access, ...]
     """The result, then the pre-activation's parts if they are wanted."""
 

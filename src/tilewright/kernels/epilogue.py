@@ -29,7 +29,7 @@ def interleave(even, odd):
 @triton.constexpr_function
 def spread(config, output):
     """How many columns an output has for each of the result's. Interleaved gates and ups are stored together."""
-    return 2 if config.interleaved and output > 0 else 1
+    return 2 if (config.interleaved or config.backward == "interleaved") and output > 0 else 1
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.arguments import Operand
+from tilewright.kernels.backward import differentiate, load_row_weights, saved_parts
 from tilewright.kernels.epilogue import finish, slice_parts, spread
 from tilewright.kernels.matrices import (
     INTERPRETED,
@@ -12,6 +13,7 @@ from tilewright.kernels.matrices import (
     coordinates,
     extent,
     inside,
+    load_block,
     narrow,
     store_block,
     widen,
@@ -155,11 +157,25 @@ def write_block(output, values, unit, col, ACCESS: tl.constexpr):
 
 
 @triton.jit
+def load_saved(c, unit, col, CONFIG: tl.constexpr):
+    """A slice of the pre-activation that a backward epilogue differentiates."""
+    WIDTH: tl.constexpr = CONFIG.slice_n * spread(CONFIG, 1)
+    saved = (load_block(c, block_at(unit, unit.row, col * spread(CONFIG, 1), CONFIG.tile_m, WIDTH)),)
+    if CONFIG.backward == "halves":
+        saved = saved + (load_block(c, block_at(unit, unit.row, col + c.cols // 2, CONFIG.tile_m, WIDTH)),)
+    return saved_parts(saved, CONFIG)
+
+
+@triton.jit
 def write_slice(parts, outputs, epilogue, unit, SLICE: tl.constexpr, CONFIG: tl.constexpr):
     col = unit.col + SLICE * CONFIG.slice_n
     block = block_at(unit, unit.row, col, CONFIG.tile_m, CONFIG.slice_n)
-    products = dequantize([part[SLICE] for part in parts], load_late_scales(epilogue, block, CONFIG), CONFIG)
-    values = finish(products, epilogue, block, CONFIG)
+    if CONFIG.backward is not None:
+        preacts = load_saved(epilogue.c, unit, col, CONFIG)
+        values = differentiate(parts[0][SLICE], preacts, load_row_weights(epilogue, block), epilogue, block, CONFIG)
+    else:
+        products = dequantize([part[SLICE] for part in parts], load_late_scales(epilogue, block, CONFIG), CONFIG)
+        values = finish(products, epilogue, block, CONFIG)
     for index in tl.static_range(len(CONFIG.outputs)):
         write_block(outputs[index], values[index], unit, col * spread(CONFIG, index), CONFIG.outputs[index])
 

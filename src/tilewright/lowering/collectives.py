@@ -92,7 +92,7 @@ def _operands(call: FusedCall, arena_view: View, cut: CollectiveLayout) -> tuple
     biases = () if call.bias is None else column_parts(view_of(call.bias[None, None], Buffer.BIAS), gated)
     views = (a, bs, biases, None if call.c is None else view_of(call.c, Buffer.C), (out,))
     m, n, k = exchange.rows, exchange.n, exchange.k
-    problem = describe_problem(m, n, k, *views, call.alpha != 1, call.activation, exchange.eight_bit)
+    problem = describe_problem(m, n, k, *views, call.alpha != 1, call.activation, eight_bit=exchange.eight_bit)
     scale_views: tuple[View, ...] = ()
     if call.scales.given:
         scale_views = (view_of(call.scales.a, Buffer.SCALE_A), view_of(call.scales.b.mT[None], Buffer.SCALE_B))

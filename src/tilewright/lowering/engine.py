@@ -31,6 +31,7 @@ from tilewright.lowering.gemm import (
     operand,
     portable_kernel,
     result_scales,
+    row_weighting,
 )
 from tilewright.lowering.operands import Operands
 from tilewright.lowering.preparation import Scratch, padding_launch, place_copy, prepare_launches, table_job
@@ -43,7 +44,7 @@ from tilewright.planning.tiles import output_width, pads_depth
 from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
 from tilewright.spec.plan import Plan, Request, Tile
-from tilewright.spec.problem import Device, ceil_div
+from tilewright.spec.problem import Device, Gated, ceil_div
 from tilewright.spec.schedule_table import definition_of
 
 _KERNELS = {"hopper": hopper_kernel, "triton": portable_kernel}
@@ -206,7 +207,8 @@ def with_reciprocals(tiling: Tiling, schedule: Schedule) -> Tiling:
 
 def _epilogue(operands: Operands) -> EpilogueInputs:
     spec = operands.problem.epilogue
-    gated, (row_scales, column_scales) = spec.gated, epilogue_scales(operands)
+    gated = spec.evaluated if isinstance(spec.evaluated, Gated) else None
+    row_scales, column_scales = epilogue_scales(operands)
     return EpilogueInputs(
         alpha=Factor.ALPHA if spec.scaled else None,
         biases=tuple(Matrix(*view.as_fields()) for view in operands.biases) or None,
@@ -218,6 +220,7 @@ def _epilogue(operands: Operands) -> EpilogueInputs:
         row_scales=row_scales,
         column_scales=column_scales,
         out_scales=result_scales(operands),
+        weighting=row_weighting(operands),
     )
 
 
@@ -231,6 +234,7 @@ def _reduce_launch(
     device: Device,
     sms: int,
 ) -> Launch:
+    assert not operands.problem.epilogue.backward, "the reduce kernel has no backward epilogue"
     outputs = tuple(Matrix(*view.as_fields()) for view in operands.outputs)
     config = Constant(
         ReduceConfig(**vars(epilogue_config(operands, tma=False)), awaits_previous=device.has_dependent_launch)

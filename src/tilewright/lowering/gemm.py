@@ -20,6 +20,7 @@ from tilewright.kernels.arguments import (
     Operand,
     Panel,
     PortableConfig,
+    Weighting,
 )
 from tilewright.kernels.hopper.kernel import hopper_gemm
 from tilewright.kernels.portable import portable_gemm
@@ -59,8 +60,9 @@ class GemmKernel(NamedTuple):
 
 
 def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
-    activation, gated = operands.problem.epilogue.activation, operands.problem.epilogue.gated
-    groups = operands.problem.groups
+    epilogue, groups = operands.problem.epilogue, operands.problem.groups
+    activation, gated = epilogue.evaluated, epilogue.gated
+    layout = "plain" if not isinstance(activation, Gated) else "interleaved" if activation.interleaved else "halves"
     return EpilogueConfig(
         grouped=groups is not None,
         ragged_rows=groups is not None and groups.cut != "depth",
@@ -74,6 +76,7 @@ def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
         activation=activation.activation if isinstance(activation, Gated) else activation,
         gated=gated is not None,
         interleaved=gated is not None and gated.interleaved,
+        backward=layout if epilogue.backward else None,
         outputs=tuple(access((view,), tma and view.storable) for view in operands.outputs),
     )
 
@@ -82,6 +85,7 @@ def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice
     """The fields of `GemmConfig`."""
     one_matrix = len(operands.bs) == 1
     starts = accumulate(widths, initial=0)
+    gathered = Access(Access.GATHERED | Access.TRANSPOSED * operands.a.transposed)
     return {
         **vars(epilogue_config(operands, tma)),
         "tile_m": tile.m,
@@ -90,7 +94,7 @@ def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice
         "out_n": output_width(operands.problem, tile.n),
         "slice_n": slice_n,
         "panels": tuple(Panel(width, start, start * one_matrix) for width, start in zip(widths, starts, strict=False)),
-        "a": Access.GATHERED if operands.gather_repeats else access((operands.a,), tma and operands.a.aligned),
+        "a": gathered if operands.gather_repeats else access((operands.a,), tma and operands.a.aligned),
         "b": access(operands.bs, tma and all(view.aligned for view in operands.bs)),
         "promotes": promotes(operands.problem),
         "block_scales": block_scales(operands.problem, tile.n),
@@ -146,7 +150,9 @@ def hopper_kernel(
     )
     assert not config.merges_panels or (config.b.tma and not config.b.transposed), "one WGMMA cannot span these panels"
     options = {"num_warps": chosen.warps // needs.consumers, "maxnreg": needs.launch_registers}
-    staged_c = operand(c, config.c, (consumer_m, needs.slice_n), True) if c and stages_c else (None, None)
+    assert stages_c or not config.backward, "a backward epilogue reads its slots"
+    c_block = (consumer_m, needs.slice_n * (2 if config.backward == "interleaved" else 1))
+    staged_c = operand(c, config.c, c_block, True) if c and stages_c else (None, None)
     gather = Gather(_SLOTS, operands.gather_repeats) if operands.gather_repeats else None
     own_arguments = (*staged_c, gather, *_edge_of(operands, chosen, config), None, None, None)
     return GemmKernel(hopper_gemm, config, consumer_m, True, options, own_arguments)
@@ -206,6 +212,14 @@ def result_scales(operands: Operands) -> Matrix | None:
     blocks = ceil_div(operands.outputs[0].cols, SCALE_BLOCK)
     view = View(Pointer(Buffer.OUT_SCALE, 0, torch.float32, 4), (1, 1), (0, 0), 0, blocks, blocks, 1)
     return _by_element(view)._replace(rows=None)
+
+
+def row_weighting(operands: Operands) -> Weighting | None:
+    backward = operands.problem.epilogue.backward
+    if not (backward and backward.row_weights):
+        return None
+    weights = Pointer(Buffer.ROW_WEIGHTS, 0, backward.row_weights, backward.row_weights.itemsize)
+    return Weighting(_SLOTS, weights, Pointer(Buffer.DOTS, 0, torch.float32, 4), operands.a.rows)
 
 
 def _by_element(view: View) -> Matrix:

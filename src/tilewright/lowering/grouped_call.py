@@ -15,16 +15,30 @@ from torch import Tensor
 from tilewright.planning.work import ragged_capacity
 from tilewright.runtime.launch import Buffer
 from tilewright.spec.call import Indices, Matrices, is_listed
-from tilewright.spec.problem import TMA_ALIGNMENT, Cut, Gated, Scaling
+from tilewright.spec.problem import TMA_ALIGNMENT, Backward, Cut, Gated, Scaling
 from tilewright.spec.scaling import UNSCALED, Scales, scaling_of
 
 
 class Gather(NamedTuple):
-    """Row r of the left operand is row `slots[r] // repeats` of `a`. Kernels trust these numbers."""
+    """Row r of the left operand, or under `depth` its column, is number `slots[r] // repeats` of `a`.
+
+    Kernels trust these numbers.
+    """
 
     slots: Tensor
     """Contiguous int32."""
     repeats: int
+
+
+class RowBackward(NamedTuple):
+    """A backward epilogue in which row r has the weight `weights[slots[r]]`. All three tensors are contiguous."""
+
+    activation: str | Gated | None
+    slots: Tensor
+    """Those of any `Gather`."""
+    weights: Tensor
+    dots: Tensor
+    """Output, in fp32: `[ceil(N / BACKWARD_SLICE), M]`, whose columns add up to the weights' gradients."""
 
 
 class GroupedCall(NamedTuple):
@@ -62,6 +76,8 @@ class GroupedCall(NamedTuple):
     """Contiguous, with a row for each of `out`, which is then FP8: the bf16 result, quantised in blocks of 1×128.
     Only under a plan from `grouped_programs.plan_that_quantizes`."""
     zero_spare: bool = True
+    backward: RowBackward | None = None
+    """Only for a call that `grouped_programs.gains_by_differentiating` accepts."""
 
     @property
     def matrices(self) -> tuple[Matrices | None, ...]:
@@ -125,6 +141,7 @@ class GroupedForm(NamedTuple):
     scales: tuple[ScaleLayout, ...] = ()
     fast_accum: bool = False
     zero_spare: bool = True
+    backward: Backward | None = None
 
 
 # The dimension that is ragged in a, b, bias, c, out and preact_out.
@@ -154,7 +171,8 @@ def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, i
     options = (call.activation, scaled, tf32, call.gather.repeats if call.gather else 0)
     (m, k), (_, n), scales = shapes[Buffer.A], shapes[Buffer.B], call.scales
     scale_layouts = (_scale_layout(scales.a, m), _scale_layout(scales.b.mT, n)) if scales.given and k else ()
-    rest = (*options, scale_layouts, scales.fast_accum, call.zero_spare)
+    backward = call.backward and Backward(call.backward.activation, call.backward.weights.dtype)
+    rest = (*options, scale_layouts, scales.fast_accum, call.zero_spare, backward)
     return GroupedForm(call.cut, groups, tuple(layouts), bounds, call.cumulative, indices, *rest), length
 
 

@@ -113,13 +113,13 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
     (a,) = views(Buffer.A)
     bs = tuple(view.transpose() for view in views(Buffer.B, halves(gated)))
     biases, addends = views(Buffer.BIAS, gated), views(Buffer.C)
-    outputs = (*views(Buffer.OUT), *views(Buffer.PREACT, halves(gated)))
+    outputs = (*views(Buffer.OUT), *views(Buffer.PREACT, halves(form.backward.gated if form.backward else gated)))
     operands = (a, bs, biases, addends[0] if addends else None, outputs)
 
     (m, k), n = a_layout.shape, b_layout.shape[1]
     scalings = (form.scales[0].scaling, form.scales[1].scaling) if form.scales else None
     eight_bit = eight_bit_of(a_layout.dtype, b_layout.dtype, scalings, form.fast_accum)
-    problem = describe_problem(m, n, k, *operands, form.scaled, form.activation, eight_bit)._replace(
+    problem = describe_problem(m, n, k, *operands, form.scaled, form.activation, form.backward, eight_bit)._replace(
         batch=1 if form.cut == "rows" else form.groups,
         tf32=form.tf32,
         groups=Groups(form.cut, form.groups, weights, form.bounds is not None, form.gather_repeats > 0),

@@ -34,6 +34,7 @@ QUANTIZED_TOKENS = BlockShape(32, SCALE_BLOCK, 128)
 DIFFERENTIATE = BlockShape(16, 256, 512)
 DIFFERENTIATE_PAIRS = BlockShape(8, 256, 512)
 """For interleaved gates and ups, where a row of a block takes twice the threads."""
+ADD_DOTS = BlockShape(64, 32, 256)
 COLUMN_SUMS = BlockShape(64, 64, 256)
 
 MOST_COMPARED_SLOTS = 2048
@@ -106,18 +107,28 @@ class KernelSteps(NamedTuple):
         return out
 
     def differentiate(self, job: RowGradients, routing: Routing, activation: str | Gated | None) -> None:
-        rows, width = job.preact.shape
-        shape = DIFFERENTIATE
+        width, shape = job.preact.shape[1], DIFFERENTIATE
         if isinstance(activation, Gated):
             width //= 2
             shape = DIFFERENTIATE_PAIRS if activation.interleaved else DIFFERENTIATE
-        shape = shape.fitted(width, job.preact)
+        self._differentiate(job, routing, activation, width, shape.fitted(width, job.preact))
+
+    def add_dots(self, job: RowGradients, dots: Tensor, routing: Routing) -> None:
+        """Fill only the job's `grad_weights`, from the `dots` of a backward epilogue, which has done the rest."""
+        rest: Any = dict.fromkeys(("preact", "grad_preact", "weighted"))
+        shape = ADD_DOTS if job.bias is None else DIFFERENTIATE.fitted(job.bias.shape[1], dots)
+        self._differentiate(job._replace(grad_hidden=dots.mT, **rest), routing, None, dots.shape[0], shape)
+
+    def _differentiate(
+        self, job: RowGradients, routing: Routing, activation: str | Gated | None, width: int, shape: BlockShape
+    ) -> None:
         gating, *config = activation_arguments(activation)
         matrices = map_leaves(vectors, job)
         matrices = matrices._replace(weights=scalars(job.weights), grad_weights=scalars(job.grad_weights))
         widths = (hinted(width), None if job.bias is None else hinted(job.bias.shape[1]))
         arguments = (routing.slots, routing.experts, matrices, _choices(routing), *widths, gating)
-        self.launcher.launch(differentiate_rows, ceil_div(rows, shape.rows), shape, arguments, *config)
+        units = ceil_div(routing.slots.shape[0], shape.rows)
+        self.launcher.launch(differentiate_rows, units, shape, arguments, *config)
 
     def sum_by_expert(self, rows: Tensor, routing: Routing, weights: Tensor | None, out: Tensor) -> None:
         experts, width = out.shape

@@ -44,10 +44,10 @@ class RowGradients(NamedTuple):
     preact: Tensor
     weights: Tensor
     """[T, k]."""
-    grad_rows: Tensor | None
-    """The gradient of each row's token, not yet weighted."""
+    grad_tokens: Tensor | None
+    """[T, H]: the gradient of the layer's result."""
     grad_hidden: Tensor | None
-    """`grad_rows @ down`."""
+    """For each row, its token's gradient times `down`, not yet weighted."""
     bias: Tensor | None
     grad_preact: Tensor | None
     """Output; zero in dropped rows."""
@@ -79,7 +79,7 @@ class Steps(Protocol):
         """Fill the job's outputs."""
 
     def sum_by_expert(self, rows: Tensor, routing: Routing, weights: Tensor | None, out: Tensor) -> None:
-        """Each expert's sum over its rows."""
+        """Each expert's sum over its rows. With `weights`, `rows` holds tokens, which it gathers and weights."""
 
 
 class TorchSteps(NamedTuple):
@@ -130,15 +130,17 @@ class TorchSteps(NamedTuple):
                     grad = grad * weights[rows]
                     grad = grad if activation is None else self.preact_gradient(grad, preact, activation, False)
                     job.grad_preact[rows] = grad.masked_fill(dropped[rows], 0)
-            if job.bias is not None and job.grad_rows is not None:
+            if job.bias is not None and job.grad_tokens is not None:
+                grad = job.grad_tokens.index_select(0, routing.slots[rows] // max(routing.rows.shape[1], 1))
                 bias = job.bias.index_select(0, routing.experts[rows].clamp(max=experts - 1))
-                sums[rows] += (job.grad_rows[rows].float() * bias.float()).sum(1, keepdim=True)
+                sums[rows] += (grad.float() * bias.float()).sum(1, keepdim=True)
             if job.weighted is not None:
                 job.weighted[rows] = hidden * weights[rows]
         if job.grad_weights is not None:
             job.grad_weights.copy_(sums.view(-1)[routing.rows].masked_fill_(routing.rows < 0, 0))
 
     def sum_by_expert(self, rows: Tensor, routing: Routing, weights: Tensor | None, out: Tensor) -> None:
+        rows = rows if weights is None else self.gather(rows, routing)
         if rows.numel() == 0:
             out.zero_()
             return

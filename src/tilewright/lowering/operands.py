@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.lowering.views import View
 from tilewright.planning.work import row_capacity
 from tilewright.runtime.launch import Buffer, Loop, Pointer, Rows
-from tilewright.spec.problem import TMA_ALIGNMENT, EightBit, EpilogueTypes, Gated, Problem, Storage
+from tilewright.spec.problem import TMA_ALIGNMENT, Backward, EightBit, EpilogueTypes, Gated, Problem, Storage
 from tilewright.spec.scaling import UNSCALED, Scales, eight_bit_of, scaling_of
 
 _BUFFERS = 9  # from A to SCALE_B, and the scratch
@@ -63,6 +63,7 @@ class DenseCall(NamedTuple):
     tf32: bool = False
     scales: Scales = UNSCALED
     """Arranged."""
+    backward: Backward | None = None
 
 
 class _Axis(NamedTuple):
@@ -104,8 +105,10 @@ def describe(call: DenseCall, elastic: bool = False) -> Operands:
     b = view(Buffer.B, n, k, cols.strides[Buffer.B], call.b.stride(-min(call.b.dim(), 2)))
     bs = weight_parts(b, gated)
     biases = () if call.bias is None else column_parts(view(Buffer.BIAS, 1, n, 0, call.bias.stride(0)), gated)
-    c = None if call.c is None else output_view(Buffer.C, cols.size)
-    preacts = () if call.preact_out is None else column_parts(output_view(Buffer.PREACT, n), halves(gated))
+    parts, preact_gating = (call.backward.parts, call.backward.gated) if call.backward else (1, gated)
+    c = None if call.c is None else output_view(Buffer.C, cols.size * parts)
+    preact = None if call.preact_out is None else output_view(Buffer.PREACT, n * parts)
+    preacts = column_parts(preact, halves(preact_gating)) if preact else ()
     outputs = (output_view(Buffer.OUT, cols.size), *preacts)
 
     scale_views: tuple[View, ...] = ()
@@ -116,7 +119,8 @@ def describe(call: DenseCall, elastic: bool = False) -> Operands:
         )
 
     eight_bit = eight_bit_of(call.a.dtype, call.b.dtype, scalings, scales.fast_accum)
-    problem = describe_problem(rows.size, n, k, a, bs, biases, c, outputs, call.scaled, call.activation, eight_bit)
+    epilogue = (call.scaled, call.activation, call.backward)
+    problem = describe_problem(rows.size, n, k, a, bs, biases, c, outputs, *epilogue, eight_bit)
     problem = problem._replace(
         batch=outer.size * inner.size, tf32=call.tf32, repeats=math.prod(loop.size for loop in loops)
     )
@@ -134,6 +138,7 @@ def describe_problem(
     outputs: tuple[View, ...],
     scaled: bool,
     activation: str | Gated | None,
+    backward: Backward | None = None,
     eight_bit: EightBit | None = None,
 ) -> Problem:
     out, *preacts = outputs
@@ -147,7 +152,7 @@ def describe_problem(
         a=_storage((a,), a.transposed, a.multipliable),
         b=_storage(bs, not bs[0].transposed, all(part.multipliable for part in bs)),
         out=_storage(outputs, out.transposed, all(each.storable for each in outputs)),
-        epilogue=EpilogueTypes(scaled, bias, activation, addend, preact),
+        epilogue=EpilogueTypes(scaled, bias, activation, addend, preact, backward),
         eight_bit=eight_bit,
     )
 

@@ -19,7 +19,7 @@ from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.ops import programs, requests
 from tilewright.ops.group_bounds import counts_of
 from tilewright.ops.group_layouts import GroupShapes
-from tilewright.planning import choice
+from tilewright.planning import choice, fusion
 from tilewright.runtime import cache, recording
 from tilewright.runtime.launch import TensorList
 from tilewright.runtime.placeholders import Placeholder, need_tensors
@@ -77,7 +77,9 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> tuple
     matrices: Sequence[Any] = call.matrices
     buffers: list[Any] = [TensorList(each) if is_listed(each) else each for each in matrices]
     indices = [None if is_listed(each) else each for each in (call.bounds, call.weight_indices)]
-    buffers += (*call.scales[:2], *indices, call.gather.slots if call.gather else None, call.out_scale)
+    routed = call.gather or call.backward
+    buffers += (*call.scales[:2], *indices, routed.slots if routed else None, call.out_scale)
+    buffers += (call.backward.weights, call.backward.dots) if call.backward else (None, None)
     if isinstance(like, Placeholder):
         _add_step(like, program, buffers, length, (alpha, beta))
     elif words.count:
@@ -100,13 +102,18 @@ def plan_for(call: GroupedCall, alpha: float, card: Device, request: Request) ->
 
 
 def gains_by_gathering(call: GroupedCall, request: Request) -> bool:
-    """Whether the product should pick its rows itself, or they should first be copied into place."""
-    return bool(_ask(choice.gains_by_gathering, call, request))
+    """Whether the product should pick its tokens itself, or they should first be copied into place."""
+    return bool(_ask(fusion.gains_by_gathering, call, request))
+
+
+def gains_by_differentiating(call: GroupedCall, request: Request) -> bool:
+    """Whether the product should run its backward epilogue, or a pass should follow a plain product."""
+    return bool(_ask(fusion.gains_by_differentiating, call, request))
 
 
 def plan_that_quantizes(call: GroupedCall, request: Request) -> Plan | None:
     """The plan to pin if the product should quantise its bf16 result itself; None if another kernel should."""
-    return _ask(choice.plan_that_quantizes, call, request)
+    return _ask(fusion.plan_that_quantizes, call, request)
 
 
 def _ask(question: Callable[[Problem, Device, Request], Any], call: GroupedCall, request: Request) -> Any:

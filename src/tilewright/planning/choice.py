@@ -5,21 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-import torch
-
-from tilewright.planning import evidence, grouped, hopper, planner, tuned
+from tilewright.planning import evidence, grouped, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.devices import has_run_kernels
 from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
-from tilewright.planning.tiles import KernelConfig, loaded_by_threads, output_width, pads_depth, unaligned_operands
+from tilewright.planning.tiles import KernelConfig, loaded_by_threads, pads_depth, unaligned_operands
 from tilewright.planning.work import Work, at_capacity, count_tiles
 from tilewright.spec.plan import IN_ORDER, Grid, Plan, Request, counted
-from tilewright.spec.problem import FP8_DTYPES, TMA_ALIGNMENT, Device, Problem, ceil_div
+from tilewright.spec.problem import FP8_DTYPES, Device, Problem, ceil_div
 from tilewright.spec.schedule_table import SCHEDULES, definition_of
-
-_WIDEST_GATHERED = 4096
-_DEEPEST_QUANTIZED = 4096
 
 _RUNNERS_UP = 4
 _SHARINGS = {
@@ -34,42 +29,6 @@ def choose(problem: Problem, device: Device, request: Request) -> Plan:
     model = tuned.model_for(device)
     untuned = planner.choose(problem, device, request, model)  # it raises for what cannot run
     return tuned.find(problem, device, request, model) or untuned
-
-
-def plan_that_quantizes(problem: Problem, device: Device, request: Request) -> Plan | None:
-    """The plan of a product with a bf16 result, if its epilogue should quantise that too.
-
-    It can where a consumer holds whole blocks. Beside a long K, a further pass costs no more than the longer epilogue.
-    """
-    plan, fused = choose(problem, device, request), problem._replace(out_dtype=torch.float8_e4m3fn)
-    finishes_in_consumers = (
-        plan.backend == "hopper" and not plan.thin and plan.splits == 1 and tuned.is_tunable(problem)
-    )
-    if not finishes_in_consumers or problem.k > _DEEPEST_QUANTIZED or output_width(problem, problem.n) % TMA_ALIGNMENT:
-        return None
-    needs = hopper.resources(fused, device, planner.config_of(plan), request.batch_invariant)
-    return None if isinstance(needs, str) else plan
-
-
-def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bool:
-    """Whether a grouped product should gather A's rows as it loads them.
-
-    That slows each step a little, and saves one copy of A. So it pays where A is used for few columns.
-    """
-    assert problem.groups
-    copied = problem._replace(groups=problem.groups._replace(gathered=False))
-    whole_vectors = problem.dtype.itemsize == 2 and problem.a.order == "row" and problem.k % 8 == 0 < problem.k
-    if not whole_vectors or unaligned_operands(problem) or not problem.out.aligned or problem.n > _WIDEST_GATHERED:
-        return False
-    # The loader takes registers from the consumers, and these epilogues would then spill.
-    gated = problem.epilogue.gated
-    if problem.epilogue.bias is not None or (gated and gated.limit is not None):
-        return False
-    plan = choose(copied, device, request)
-    # Copies take longer to land than TMA's loads, and with a stage fewer the gather loses.
-    rows, cols, step_bytes, warps, stages, _ = hopper.GATHERING_TILE
-    kernel = (plan.backend, plan.tile, plan.warps, plan.stages)
-    return kernel == ("hopper", (rows, cols, step_bytes // 2), warps, stages)
 
 
 def explain(problem: Problem, device: Device, request: Request) -> Plan:

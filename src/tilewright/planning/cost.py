@@ -15,6 +15,7 @@ from tilewright.planning import coefficients, hopper
 from tilewright.planning.coefficients import Coefficients, TorchCoefficients
 from tilewright.planning.tiles import (
     KernelConfig,
+    addend_size,
     copies_words,
     loaded_by_threads,
     output_sizes,
@@ -26,7 +27,7 @@ from tilewright.planning.tiles import (
 from tilewright.planning.work import Work, multicast_shares
 from tilewright.spec.activation_table import ACTIVATIONS
 from tilewright.spec.plan import IN_ORDER
-from tilewright.spec.problem import CACHE_LINE, SCALE_BLOCK, Device, Problem, Storage, ceil_div
+from tilewright.spec.problem import BACKWARD_SLICE, CACHE_LINE, SCALE_BLOCK, Device, Problem, Storage, ceil_div
 from tilewright.spec.schedule_table import dealing_ctas
 
 _AREA = 128 * 256
@@ -34,6 +35,8 @@ REFERENCE_SMS = 132
 _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN = 20
 _SHARPNESS = 6
+_BACKWARD_SLICE_US = 2.0
+"""An estimate, not fitted. A backward epilogue has one slot, so a slice is loaded, worked on and stored in turn."""
 _WIDEST_SLICE = 64
 _NEIGHBOURS = 4
 """The tiles of a row, or of a column, among which reads can merge."""
@@ -238,9 +241,9 @@ def _slowdown(problem: Problem) -> float:
 
 def _traffic(problem: Problem) -> tuple[int, int]:
     """The least bytes read and written."""
-    m, out_n, addend = problem.batch * problem.m, output_width(problem, problem.n), problem.epilogue.addend
+    m, out_n = problem.batch * problem.m, output_width(problem, problem.n)
     read = (m + problem.batch * problem.n) * problem.k * problem.dtype.itemsize
-    return read + (m * out_n * addend.itemsize if addend else 0), m * out_n * sum(output_sizes(problem))
+    return read + m * out_n * addend_size(problem), m * out_n * sum(output_sizes(problem))
 
 
 def _busiest_cta(problem: Problem, config: KernelConfig, work: Work) -> tuple[int, int]:
@@ -267,6 +270,8 @@ def _stored_area(problem: Problem, config: KernelConfig) -> float:
 
 def finish_time(problem: Problem, config: KernelConfig, costs: Coefficients) -> float:
     slices = config.tile.n // math.gcd(config.tile.n, _WIDEST_SLICE if config.warps <= 8 else _WIDEST_SLICE // 2)
+    if problem.epilogue.backward:
+        return costs.tile + config.tile.n // BACKWARD_SLICE * _BACKWARD_SLICE_US / (2 if config.ping_pong else 1)
     return costs.tile + slices * costs.slice + _area(config) * (costs.tile_per_area + _activation_cost(problem))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.planning import cost
 from tilewright.planning.coefficients import BUILT_IN, GROUPED, Coefficients
-from tilewright.planning.tiles import KernelConfig, output_sizes, output_width
+from tilewright.planning.tiles import KernelConfig, addend_size, output_sizes, output_width
 from tilewright.planning.work import fit_grid
 from tilewright.spec.plan import Grid, Request, Tile
 from tilewright.spec.problem import Device, Groups, Problem, ceil_div
@@ -92,7 +92,8 @@ def divisions(problem: Problem, device: Device, config: KernelConfig, sms: int, 
         for ctas, splits in schedule.grouped_variants(occasion)
         if 0 < ctas <= sms
     )
-    return [each for each in found if not (request.batch_invariant and each.adds_partials)]
+    may_add = not (request.batch_invariant or problem.epilogue.backward)  # the reduce kernel has no backward epilogue
+    return [each for each in found if may_add or not each.adds_partials]
 
 
 def typical_loads(problem: Problem) -> tuple[Load, Load]:
@@ -238,6 +239,5 @@ def _traffic(problem: Problem, load: Load) -> tuple[float, float]:
         read = total * (problem.m + problem.n)
     else:
         read = (total + min(load.groups, groups.weights) * problem.n) * problem.k
-    outputs, addend = problem.batch * problem.m * output_width(problem, problem.n), problem.epilogue.addend
-    added = outputs * addend.itemsize if addend else 0
-    return read * problem.dtype.itemsize + added, outputs * sum(output_sizes(problem))
+    outputs = problem.batch * problem.m * output_width(problem, problem.n)
+    return read * problem.dtype.itemsize + outputs * addend_size(problem), outputs * sum(output_sizes(problem))

@@ -27,7 +27,7 @@ from tilewright.planning.tiles import (
     unaligned_operands,
 )
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import SCALE_BLOCK, Device, Problem
+from tilewright.spec.problem import BACKWARD_SLICE, SCALE_BLOCK, Device, Problem
 
 
 class _Entry(NamedTuple):
@@ -79,7 +79,8 @@ _EIGHT_BIT = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (128, 64, 12
 _EIGHT_BIT_SWAPPED = _entries((32, 128, 256, 4, 5), swapped=True)
 _EIGHT_BIT_WITHOUT_BLOCKS = _entries((128, 192, 128, 8, 5))  # a panel would straddle two
 _EIGHT_BIT_FOR_THREAD_STORES = _entries((128, 128, 128, 4, 4))
-GATHERING_TILE = _TALL[0]
+_GATHERING_TILE = _TALL[0]
+_FOR_BACKWARD = (_GATHERING_TILE, _Entry(128, 128, 128, 8, 5))
 FOR_COLLECTIVES = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (64, 128, 128, 4, 8))
 # The tuner's: rows and warps, and columns.
 _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (192, 12), (256, 8)), (32, 64, 96, 128, 160, 192, 224, 256, 320, 384))
@@ -157,6 +158,8 @@ def _takes_turns(problem: Problem, entry: _Entry) -> bool:
 
     Its consumers have no room for further outputs, and store narrow slices, which are slow unless they fill sectors.
     """
+    if problem.epilogue.backward:  # its epilogue is the longest to hide
+        return entry.cols <= 192
     out, is_alone = problem.out, sum(output_sizes(problem)) == 2 and problem.epilogue.addend is None
     is_light = is_alone and out.aligned and out.pitch_alignment >= 64
     fits = (entry.rows, entry.warps) == (128, 8) and 128 <= entry.cols <= 192
@@ -171,8 +174,10 @@ def stand_in_width(n: int) -> int:
 def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[str, ...]]]:
     """The menu's entries for this problem, each with the operands that it repacks."""
     unaligned = unaligned_operands(problem)
+    if problem.epilogue.backward:
+        return [(entry, unaligned) for entry in _FOR_BACKWARD]
     if _gathers(problem):
-        return [(GATHERING_TILE, unaligned)]
+        return [(_GATHERING_TILE, unaligned)]
     if instruction_for(problem, batch_invariant) != "wgmma":
         return [(entry, unaligned) for entry in _THROUGH_REGISTERS]
     if problem.eight_bit:
@@ -227,6 +232,11 @@ def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
                 yield fitted
 
 
+def is_deep(config: KernelConfig) -> bool:
+    """Whether its operand pipeline holds at least 160 KiB of 16-bit values."""
+    return config.stages * (config.tile.m + config.tile.n) * config.tile.k * 2 >= 160 * 1024
+
+
 def _gathers(problem: Problem) -> bool:
     return problem.groups is not None and problem.groups.gathered
 
@@ -237,6 +247,8 @@ def _slices_to_stage(problem: Problem) -> float:
     Most stage the whole tile, so that a consumer never waits for its storer. Some need the stages more: groups, whose
     operands come from DRAM, and light outputs, whose CTAs may be in clusters.
     """
+    if problem.epilogue.backward:  # a slot holds up to three outputs
+        return 1
     is_light = not problem.eight_bit and sum(output_sizes(problem)) == 2
     deep = (problem.groups is not None or is_light) and problem.out.aligned and problem.epilogue.addend is None
     return (2 if problem.eight_bit else 1) if deep else math.inf
@@ -299,6 +311,10 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     slice_n = min(64 if config.swapped or sum(sizes) == 2 else 32, out_n, *panels)
     if consumers == 3 or (config.ping_pong and tile.m == 128):  # or the stages would leave one slot
         slice_n = 32
+    if problem.epilogue.backward:
+        if config.swapped or instruction != "wgmma":
+            return "a backward epilogue needs WGMMA, and no swapping"
+        slice_n = BACKWARD_SLICE
     if quantizes(problem):
         if config.swapped or min(out_n, *panels) < SCALE_BLOCK:
             return "a block of its result would not lie in one slice"
@@ -371,8 +387,10 @@ def _workers(problem: Problem, config: KernelConfig, held: int) -> tuple[tuple[i
     Registers are granted by warpgroup, out of 512 for each of its lanes. The first consumer gets what is left.
     """
     consumers, stores_by_threads = config.warps // 4, not problem.out.aligned
+    if problem.epilogue.backward and config.ping_pong:
+        return (4, 1 + _gathers(problem), 1, 1), (224, 56, 56, 56), 168
     if _gathers(problem):
-        return (4, 2, 1, 1), (192, 120, 120, 120), 168
+        return (4, 2, 1, 1), (208, 88, 88, 88), 168
     if copies_words(problem, config) and consumers == 2:
         return (4, 4, *[2 if stores_by_threads else 1] * 2), (176, 88, 72, 72), 128
     if copies_words(problem, config):

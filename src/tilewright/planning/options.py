@@ -43,6 +43,7 @@ def dense_divisions(
             if 0 < ctas <= sms and (work := divide(name, tiles, steps, ctas, splits)) not in seen:
                 seen.add(work)
                 may_cut = not config.whole_tiles_only and not (request.batch_invariant and work.adds_partials)
+                may_cut &= not (work.splits and problem.epilogue.backward)  # the reduce kernel has no such epilogue
                 if not schedule.cuts or (work.shared and may_cut):
                     yield name, work
 

@@ -21,7 +21,7 @@ from tilewright.planning.tiles import (
     unaligned_operands,
 )
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import Device, EpilogueTypes, Gated, Problem
+from tilewright.spec.problem import BACKWARD_SLICE, Device, EpilogueTypes, Gated, Problem
 
 # Rows, columns, bytes of K in a step, and warps.
 _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))
@@ -112,7 +112,8 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     if any(value not in AMD_OPTIONS.get(name, ()) for name, value in config.compiler_options):
         return f"its compiler options are not among {AMD_OPTIONS}"
     needs_pointers = not (has_tma(device) and problem.out.aligned) or loaded_by_threads(problem, config)
-    if tile.m * tile.n // (32 * config.warps) > (64 if needs_pointers or promotes(problem) else 128):
+    is_crowded = needs_pointers or promotes(problem) or problem.epilogue.backward
+    if tile.m * tile.n // (32 * config.warps) > (64 if is_crowded else 128):
         return "its accumulators do not fit in the registers"
     if batch_invariant and tile != (invariant := _invariant_tile(problem, device)):
         return f"batch_invariant=True keeps to the tile {invariant}"
@@ -121,6 +122,8 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     # Unaligned, each element of a slice of `c` and of the output has a pointer of its own.
     in_registers = out_bytes + (addend.itemsize if addend and not problem.out.aligned else 0)
     slice_n = min(64 if in_registers <= 4 else 32 if in_registers <= 8 else 16, output_width(problem, tile.n), *panels)
+    if problem.epilogue.backward:
+        slice_n = BACKWARD_SLICE
     # The compiler decides what it keeps in shared memory. This is an upper bound, which the offline tests check.
     buffers, staging = (config.stages, 2 * tile.m * slice_n * out_bytes) if has_tma(device) else (config.stages - 1, 0)
     if buffers * (tile.m + tile.n) * tile.k * size + staging + 1024 > device.shared_bytes:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import FP8_DTYPES, SCALE_BLOCK, Problem
+from tilewright.spec.problem import FP8_DTYPES, SCALE_BLOCK, Gated, Problem
 
 WIDEST_FOR_TWO_PANELS = 2**31 - 512
 """The largest N for tiles of two panels. Beyond it, the last tile's columns would pass 32 bits."""
@@ -106,9 +106,15 @@ def output_width(problem: Problem, width: int) -> int:
 
 def output_sizes(problem: Problem) -> tuple[int, ...]:
     """The bytes that the epilogue writes for an element of the result: its own, then its pre-activations'."""
-    preact = problem.epilogue.preact
-    preacts = () if preact is None else (preact.itemsize,) * (2 if problem.epilogue.gated else 1)
+    preact, is_gated = problem.epilogue.preact, isinstance(problem.epilogue.evaluated, Gated)
+    preacts = () if preact is None else (preact.itemsize,) * (2 if is_gated else 1)
     return (problem.out_dtype.itemsize, *preacts)
+
+
+def addend_size(problem: Problem) -> int:
+    """The bytes that the epilogue reads for an element of the result."""
+    addend, backward = problem.epilogue.addend, problem.epilogue.backward
+    return addend.itemsize * (backward.parts if backward else 1) if addend else 0
 
 
 def unaligned_operands(problem: Problem) -> tuple[str, ...]:

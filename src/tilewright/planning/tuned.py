@@ -69,9 +69,13 @@ def won_by_kernels(device: Device) -> list[Shape]:
 
 
 def is_tunable(problem: Problem) -> bool:
-    """Whether a record can hold its plan. A product that quantises its result takes the plan of one that does not."""
+    """Whether a record can hold its plan. A product that quantises its result takes the plan of one that does not.
+
+    No shape describes a backward epilogue.
+    """
     has_work = problem.batch and problem.m and problem.n and problem.reads_operands
-    return bool(has_work) and not (problem.groups and problem.groups.number == 0) and not quantizes(problem)
+    is_internal = quantizes(problem) or problem.epilogue.backward
+    return bool(has_work) and not (problem.groups and problem.groups.number == 0) and not is_internal
 
 
 def save(problem: Problem, device: Device, request: Request, ranked: Sequence[Plan]) -> bool:

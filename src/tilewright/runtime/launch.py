@@ -32,11 +32,13 @@ class Buffer(enum.IntEnum):
     WEIGHT_INDICES = 9
     GATHER = 10
     OUT_SCALE = 11
-    HOST_WORDS = 12
+    ROW_WEIGHTS = 12
+    DOTS = 13
+    HOST_WORDS = 14
     """What a grouped call knew only on the host, after its upload."""
-    ARENA = 13
-    LOCAL_STATE = 14
-    REPORT = 15
+    ARENA = 15
+    LOCAL_STATE = 16
+    REPORT = 17
     """A fused collective's, as in its `Arena`."""
     SCRATCH = -1
 

@@ -17,6 +17,8 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 EIGHT_BIT_DTYPES = (*FP8_DTYPES, torch.int8)
 SCALE_BLOCK = 128
 """The side of a block that shares a scale, and the most of K that FP8 tensor cores sum by default."""
+BACKWARD_SLICE = 32
+"""The columns that a backward epilogue takes at a time, and sums for a row's weight."""
 MAX_INT8_DEPTH = 2**17 - 1
 """The largest K for int8. One more product of -128 and -128 would overflow int32."""
 FP32_MAX = torch.finfo(torch.float32).max
@@ -96,6 +98,26 @@ class Storage(NamedTuple):
     """Though not aligned, the runs are contiguous, and start and end on 4-byte boundaries."""
 
 
+class Backward(NamedTuple):
+    """An epilogue that differentiates an activation, if the product is the gradient of that one's result.
+
+    `c` is then the saved pre-activation, `preact_out` gets its gradient, and the result is the activation again.
+    """
+
+    activation: str | Gated | None
+    row_weights: torch.dtype | None = None
+    """If rows have weights, these multiply all outputs, and get gradients too."""
+
+    @property
+    def gated(self) -> Gated | None:
+        return self.activation if isinstance(self.activation, Gated) else None
+
+    @property
+    def parts(self) -> int:
+        """The pre-activation's columns for each of the product's."""
+        return 2 if self.gated else 1
+
+
 class EpilogueTypes(NamedTuple):
     """What happens to the product on its way out. `bias`, `addend` (a `c` that is read) and `preact` are dtypes."""
 
@@ -104,10 +126,17 @@ class EpilogueTypes(NamedTuple):
     activation: str | Gated | None = None
     addend: torch.dtype | None = None
     preact: torch.dtype | None = None
+    backward: Backward | None = None
 
     @property
     def gated(self) -> Gated | None:
+        """The gate that halves the product's columns."""
         return self.activation if isinstance(self.activation, Gated) else None
+
+    @property
+    def evaluated(self) -> str | Gated | None:
+        """The activation that it applies or differentiates."""
+        return self.backward.activation if self.backward else self.activation
 
 
 Cut = Literal["rows", "slabs", "depth"]
@@ -124,7 +153,7 @@ class Groups(NamedTuple):
     ragged: bool = True
     """False for slabs that are all full."""
     gathered: bool = False
-    """The rows of `a` are picked from a shorter matrix as they are loaded."""
+    """The ragged dimension of `a` is picked from a shorter matrix as it is loaded."""
 
 
 Scaling = Literal["tensor", "row", "1x128", "128x128"]

@@ -5,6 +5,7 @@ Only `async_copy` has its own, as it gives other meanings to the names in `tma`.
 """
 
 import itertools
+import math
 import types
 
 import numpy as np
@@ -92,6 +93,7 @@ STAND_INS = {
     "async_copy_global_to_shared": clusters.async_load,
     "async_copy_shared_to_global": tma.async_store,
     "div_rn": arithmetic.rounded_once(np.divide),
+    "erf": arithmetic.rounded_once(np.vectorize(math.erf)),
     "fdiv": arithmetic.rounded_once(np.divide),
     "fma": arithmetic.rounded_once(lambda x, y, z: x * y + z),
     "inline_asm_elementwise": inline_asm_elementwise,

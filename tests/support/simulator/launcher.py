@@ -27,6 +27,7 @@ _WRITABLE = (
     Buffer.OUT,
     Buffer.PREACT,
     Buffer.OUT_SCALE,
+    Buffer.DOTS,
     Buffer.ARENA,
     Buffer.LOCAL_STATE,
     Buffer.REPORT,

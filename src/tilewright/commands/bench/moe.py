@@ -16,7 +16,7 @@ from tilewright.commands.bench.candidates import Candidate, with_auto
 from tilewright.commands.bench.cases import DTYPES, normal_source
 from tilewright.measure.results import Role
 from tilewright.measure.timing import sets_to_rotate
-from tilewright.planning import choice
+from tilewright.planning import choice, fusion
 from tilewright.spec.activations import activate, gate_factor, up_factor
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Gated
@@ -294,7 +294,7 @@ def _gathering(plan: Plan, top_k: int, request: Request) -> Plan | None:
     """The plan of the first product, if that picks its tokens itself."""
     assert plan.problem and plan.problem.groups and plan.device
     problem = plan.problem._replace(groups=plan.problem.groups._replace(gathered=True))
-    if not choice.gains_by_gathering(problem, plan.device, request):
+    if not fusion.gains_by_gathering(problem, plan.device, request):
         return None
     return replace(choice.explain(problem, plan.device, request), _form=plan._form._replace(gather_repeats=top_k))
 

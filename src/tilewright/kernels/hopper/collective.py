@@ -26,7 +26,7 @@ from tilewright.kernels.hopper.collective_schedule import (
     plane_read,
     plane_written,
 )
-from tilewright.kernels.hopper.epilogue import offer_block, stage_outputs, write_slice
+from tilewright.kernels.hopper.epilogue import offer_blocks, stage_outputs, write_slice
 from tilewright.kernels.hopper.loader import load_steps
 from tilewright.kernels.hopper.pipeline import (
     advance,
@@ -297,12 +297,11 @@ def offer(arena, own_rows, comm, pipeline, state, unit, row, item, CONFIG: gl.co
         col = unit.col + item // unit.partials * CONFIG.slice_n
         if CONFIG.collective == "all_gather":
             at = coordinates(own_rows, unit, row - comm.rank * comm.shard, col, CONFIG.a)
-            offer_block(own_rows.descriptor, at, pipeline, state)
+            offer_blocks(own_rows.descriptor, (at,), pipeline, state, 0)
         else:
             source = gl.where(unit.partials == 1, unit.outer, item % unit.partials)
-            offer_block(
-                arena, in_arena(arena, comm, unit, 0, plane_read(unit, CONFIG), source, row, col), pipeline, state
-            )
+            at = in_arena(arena, comm, unit, 0, plane_read(unit, CONFIG), source, row, col)
+            offer_blocks(arena, (at,), pipeline, state, 0)
 
 
 @gluon.jit

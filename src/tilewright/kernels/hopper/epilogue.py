@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from tilewright.kernels.epilogue import combine, load_biases, slice_parts, slices_of, spread
+from tilewright.kernels.backward import differentiate, load_row_weights, saved_parts
+from tilewright.kernels.epilogue import combine, interleave, load_biases, slice_parts, slices_of, spread
 from tilewright.kernels.hopper.consumer_layout import is_own, row_block_of
 from tilewright.kernels.hopper.pipeline import (
     advance,
@@ -61,12 +62,14 @@ def one_column_a_thread(block):
 
 @gluon.jit
 def load_early(accs, epilogue, unit, row, CONFIG: gl.constexpr):
-    """Each slice's biases or its scales, loaded before the mainloop so that the epilogue need not wait.
+    """Each slice's biases or scales, or the rows' weights, loaded before the mainloop.
 
-    `accs` gives the layout.
+    The epilogue then need not wait. `accs` gives the layout.
     """
     early = ()
-    if CONFIG.early_bias or CONFIG.late_scales is not None:
+    if CONFIG.backward is not None:
+        early = load_row_weights(epilogue, block_of_slice(parts_of(accs, CONFIG)[0][0], unit, row, 0, CONFIG))
+    elif CONFIG.early_bias or CONFIG.late_scales is not None:
         parts = parts_of(accs, CONFIG)
         for s in gl.static_range(len(parts[0])):
             block = block_of_slice(parts[0][s], unit, row, s, CONFIG)
@@ -123,10 +126,26 @@ def stage_slice(accs, early, epilogue, pipeline, state, unit, row, SLICE: gl.con
 
 
 @gluon.jit
+def stage_gradients(grad, weights, epilogue, pipeline, state, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
+    """`stage_slice` for a backward epilogue. The storer has put the pre-activation where its gradient goes."""
+    LAYOUT: gl.constexpr = grad.type.layout
+    STAGED: gl.constexpr = interleave(grad, grad).type.layout if CONFIG.backward == "interleaved" else LAYOUT
+    wait_empty(pipeline, state)
+    saved = [as_runs(buffers.index(state.slot)).load(STAGED) for buffers in pipeline.buffers[1:]]
+    preacts = [gl.convert_layout(part, LAYOUT, assert_trivial=True) for part in saved_parts(saved, CONFIG)]
+    weights = [gl.convert_layout(each, LAYOUT, assert_trivial=True) for each in weights]
+    block = block_of_slice(grad, unit, row, SLICE, CONFIG)
+    stage_outputs(differentiate(grad, preacts, weights, epilogue, block, CONFIG), pipeline, state, CONFIG)
+
+
+@gluon.jit
 def stage_tile(accs, early, epilogue, pipeline, state, unit, row, CONFIG: gl.constexpr):
     parts = parts_of(accs, CONFIG)
     for s in gl.static_range(len(parts[0])):
-        stage_slice(products_in(parts, early, s, CONFIG), early, epilogue, pipeline, state, unit, row, s, CONFIG)
+        if CONFIG.backward is not None:
+            stage_gradients(parts[0][s], early, epilogue, pipeline, state, unit, row, s, CONFIG)
+        else:
+            stage_slice(products_in(parts, early, s, CONFIG), early, epilogue, pipeline, state, unit, row, s, CONFIG)
         state = advance(pipeline, state)
     return state
 
@@ -215,18 +234,24 @@ def write_slice(output, buffer, unit, row, col, ACCESS: gl.constexpr):
 
 
 @gluon.jit
-def offer_block(descriptor, at, pipeline, state):
-    """Hand a slot to the consumer with a block loaded into it: the bytes of the load signal `empty`."""
+def offer_blocks(descriptor, places, pipeline, state, FIRST: gl.constexpr):
+    """Hand a slot to the consumer with blocks loaded into its buffers from `FIRST` on. Their bytes signal `empty`."""
     empty = pipeline.empty.index(state.slot)
     fence_async_shared()
     partition_barrier()
-    mbarrier.expect(empty, descriptor.block_type.nbytes)
-    tma_load(descriptor, at, empty, pipeline.buffers[0].index(state.slot))
+    mbarrier.expect(empty, len(places) * descriptor.block_type.nbytes)
+    for index in gl.static_range(len(places)):
+        tma_load(descriptor, places[index], empty, pipeline.buffers[FIRST + index].index(state.slot))
 
 
 @gluon.jit
 def offer_c(c, pipeline, state, unit, row, col, CONFIG: gl.constexpr):
-    offer_block(c.descriptor, coordinates(c, unit, row, col, CONFIG.c), pipeline, state)
+    """Offer a slice of the addend; or for a backward epilogue, of each part of the pre-activation."""
+    FIRST: gl.constexpr = 0 if CONFIG.backward is None else 1
+    places = (coordinates(c, unit, row, col * spread(CONFIG, FIRST), CONFIG.c),)
+    if CONFIG.backward == "halves":
+        places = places + (coordinates(c, unit, row, col + c.descriptor.shape[3] // 2, CONFIG.c),)
+    offer_blocks(c.descriptor, places, pipeline, state, FIRST)
 
 
 @gluon.constexpr_function

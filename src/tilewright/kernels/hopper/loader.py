@@ -1,13 +1,15 @@
 """The loader, or producer: it draws the CTA's units, tells the other warps, and fills the operand pipeline.
 
-It loads by TMA where it can. Its own threads read unaligned operands and gather rows. For those, matrices and buffers
-are in memory order: a block is some contiguous runs, and the same stretch of each. Block scales have their own loader.
+It loads by TMA where it can. Its own threads read unaligned operands, and gather tokens (`gather.py`). For those,
+matrices and buffers are in memory order: a block is some contiguous runs, and the same stretch of each. Block scales
+have their own loader.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
+from tilewright.kernels.hopper.gather import fill_by_gathering, first_sources, next_sources
 from tilewright.kernels.hopper.pipeline import (
     advance,
     arrive_full,
@@ -40,32 +42,6 @@ from tilewright.runtime.triton_versions import async_load, partition_barrier
 WARM_STEPS = gl.constexpr(4)
 LEAD_STEPS = gl.constexpr(5)
 """PDL launches the next kernel this many steps before a unit ends, so that its warm-up keeps DRAM busy."""
-
-
-@gluon.constexpr_function
-def gather_layout(length, warps, dtype):
-    return copy_layout(length, warps, 128 // dtype.primitive_bitwidth)
-
-
-@gluon.jit
-def find_sources(gather, buffers, unit, FIRST: gl.constexpr):
-    """The source row in A of each of one buffer's rows, from the unit's row `FIRST` on.
-
-    Those past the end of the group repeat its last row. Their results are dropped, and masks would take registers.
-    """
-    LAYOUT: gl.constexpr = gather_layout(buffers.shape[4], gl.num_warps(), buffers.dtype)
-    rows = FIRST + gl.arange(0, buffers.shape[3], gl.SliceLayout(1, LAYOUT))
-    rows = gl.minimum(rows, unit.stop - 1 - unit.row)
-    return gl.load(gather.slots + unit.row + rows, unit.begin < unit.end, other=0) // gather.repeats
-
-
-@gluon.jit
-def gather_runs(matrix, buffer, sources, start):
-    """Start a `cp.async` of the rows `sources`, which fills with zeros past the last column."""
-    LAYOUT: gl.constexpr = gather_layout(buffer.shape[1], gl.num_warps(), buffer.dtype)
-    cols = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    pointers = matrix.base + start + cols + sources[:, None].to(gl.int64) * matrix.row_stride
-    async_load(buffer, pointers, cols < matrix.cols - start)
 
 
 @gluon.jit
@@ -167,15 +143,6 @@ def fill_through_registers(a, bs, pipeline, state, unit, step, CONFIG: gl.conste
 
 
 @gluon.jit
-def fill_by_gathering(a, sources, pipeline, state, unit, k, CONFIG: gl.constexpr):
-    wait_empty(pipeline, state)
-    for row_block in gl.static_range(len(sources)):
-        if has_rows(unit, row_block * CONFIG.consumer_m, CONFIG):
-            buffer = as_runs(pipeline.buffers[0].index(state.slot * CONFIG.row_blocks + row_block))
-            gather_runs(a.matrix, buffer, sources[row_block], k)
-
-
-@gluon.jit
 def copy_block(matrix, buffer, unit, row, k, ACCESS: gl.constexpr):
     """Start `cp.async`s of 4 bytes for one step's block. They fill with zeros past the matrix's edges.
 
@@ -228,13 +195,13 @@ def fetch_b(bs, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.
 
 
 @gluon.jit
-def open_stage(a, bs, edge, sources, pipeline, state, unit, step, CONFIG: gl.constexpr):
+def open_stage(a, bs, edge, gather, sources, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Wait for an empty stage, do the threads' part of filling it, and tell its barrier to expect TMA's bytes."""
     BITS: gl.constexpr = pipeline.buffers[0].dtype.primitive_bitwidth
     if CONFIG.a.tma and CONFIG.b.tma:
         wait_empty(pipeline, state)
     elif CONFIG.a.gathered:
-        fill_by_gathering(a, sources, pipeline, state, unit, unit.k + step * CONFIG.tile_k, CONFIG)
+        fill_by_gathering(a, gather, sources, pipeline, state, unit, unit.k + step * CONFIG.tile_k, CONFIG)
     elif CONFIG.copies_words:
         fill_by_copying(a, bs, pipeline, state, unit, unit.k + step * CONFIG.tile_k, CONFIG)
     else:
@@ -251,7 +218,7 @@ def open_stage(a, bs, edge, sources, pipeline, state, unit, step, CONFIG: gl.con
 
 
 @gluon.jit
-def load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
+def load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
     """Load all K steps of a unit.
 
     Each kind of cluster has its own loop, as a small tile's step leaves the loader no time to choose.
@@ -261,7 +228,7 @@ def load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON: gl.constexpr
         if CONFIG.warms_up and step == gl.maximum(unit.end - LEAD_STEPS, unit.begin):
             pdl_launch_dependents()
         k = unit.k + step * CONFIG.tile_k
-        open_stage(a, bs, edge, sources, pipeline, state, unit, step, CONFIG)
+        open_stage(a, bs, edge, gather, sources, pipeline, state, unit, step, CONFIG)
         if not COMMON & COMMON_B:
             fetch_b(bs, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
         elif has_turn(step, B_BIT):
@@ -270,24 +237,22 @@ def load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON: gl.constexpr
             fetch_a(a, edge, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
         elif has_turn(step, 0):
             fetch_a(a, edge, pipeline, state.slot, unit, k, with_partner(0), tma_fetch, CONFIG)
+        sources = next_sources(sources, gather, pipeline.buffers[0], unit, step, CONFIG)
         state = advance(pipeline, state)
     return state
 
 
 @gluon.jit
 def load_unit(a, bs, edge, gather, pipeline, state, unit, CONFIG: gl.constexpr):
-    GATHERS: gl.constexpr = CONFIG.row_blocks * CONFIG.a.gathered
-    sources = ()
-    for row_block in gl.static_range(GATHERS):
-        sources = sources + (find_sources(gather, pipeline.buffers[0], unit, row_block * CONFIG.consumer_m),)
+    sources = first_sources(gather, pipeline.buffers[0], unit, CONFIG)
     if not CONFIG.can_cluster or cluster_size() == 1:
-        state = load_steps(a, bs, edge, sources, pipeline, state, unit, 0, CONFIG)
+        state = load_steps(a, bs, edge, gather, sources, pipeline, state, unit, 0, CONFIG)
     elif unit.common == COMMON_A:
-        state = load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON_A, CONFIG)
+        state = load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON_A, CONFIG)
     elif CONFIG.grouped or unit.common == COMMON_B:
-        state = load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON_B, CONFIG)
+        state = load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON_B, CONFIG)
     else:
-        state = load_steps(a, bs, edge, sources, pipeline, state, unit, COMMON_A | COMMON_B, CONFIG)
+        state = load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON_A | COMMON_B, CONFIG)
     return state
 
 

@@ -104,8 +104,16 @@ def combine_rows(rows, source, target, weights, count, top_k, width, CONFIG: tl.
 
 
 @triton.jit
+def token_of(slot, choices):
+    return slot.to(tl.uint32) // choices.top_k.to(tl.uint32)
+
+
+@triton.jit
 def differentiate_rows(slots, experts, job, choices, width, out_width, gating, CONFIG: tl.constexpr):
-    """Fill the outputs of a `RowGradients` in one pass. A CTA takes whole rows, so a row's sum has one order."""
+    """Fill the outputs of a `RowGradients` in one pass. A CTA takes whole rows, so a row's sum has one order.
+
+    After a backward epilogue there is no `preact`, and `grad_hidden` holds the parts of each row's sum.
+    """
     if CONFIG.awaits_previous:
         pdl_wait()
     for block in range(tl.program_id(0), tl.cdiv(choices.slots, CONFIG.rows).to(tl.int32), tl.num_programs(0)):
@@ -119,7 +127,10 @@ def differentiate_rows(slots, experts, job, choices, width, out_width, gating, C
 
         for first in tl.range(0, width, CONFIG.cols, num_stages=1):
             cols = columns_from(first, job.preact, CONFIG)
-            recomputed = recompute(job.preact, rows, first, routed, width, gating, CONFIG)
+            if job.preact.base is None:
+                recomputed = (1.0,)
+            else:
+                recomputed = recompute(job.preact, rows, first, routed, width, gating, CONFIG)
             if job.grad_hidden.base is not None:
                 grad = load_wide(job.grad_hidden, rows, cols, routed & (cols < width))
                 terms = tl.fma(grad, recomputed[0], terms)
@@ -134,14 +145,15 @@ def differentiate_rows(slots, experts, job, choices, width, out_width, gating, C
                     cols = columns_from(first, job.preact, CONFIG)
                     inside = routed & (cols < out_width)
                     bias = load_wide(job.bias, expert, cols, inside)
-                    terms = tl.fma(load_wide(job.grad_rows, rows, cols, inside), bias, terms)
+                    by_token = load_wide(job.grad_tokens, token_of(slot, choices)[:, None], cols, inside)
+                    terms = tl.fma(by_token, bias, terms)
             total = narrow(tl.sum(terms, 1), job.grad_weights.base.dtype.element_ty)
             tl.store(locate_slots(job.grad_weights, slot, choices.top_k), total, numbers < choices.slots)
 
 
 @triton.jit
 def sum_columns(ends, slots, source, target, weights, choices, width, CONFIG: tl.constexpr):
-    """Sum each expert's rows, times their slots' `weights` if they are given."""
+    """Sum each expert's rows; or with `weights`, their tokens in `source`, each times its slot's weight."""
     if CONFIG.awaits_previous:
         pdl_wait()
     across = tl.cdiv(width, CONFIG.cols)
@@ -152,11 +164,12 @@ def sum_columns(ends, slots, source, target, weights, choices, width, CONFIG: tl
         total = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
         for first in range(tl.load(ends + expert - 1, expert > 0, other=0), end, CONFIG.rows):
             rows = first + tl.arange(0, CONFIG.rows)
-            values = load_wide(source, rows[:, None], cols, (rows[:, None] < end) & (cols < width))
+            inside = (rows[:, None] < end) & (cols < width)
             if weights.base is None:
-                total += values
+                total += load_wide(source, rows[:, None], cols, inside)
             else:
                 slot = tl.load(slots + rows, rows < end, other=0)
+                values = load_wide(source, token_of(slot, choices)[:, None], cols, inside)
                 weight = tl.load(locate_slots(weights, slot, choices.top_k), rows < end, other=0.0)
                 total = tl.fma(widen(weight)[:, None], values, total)
         store_narrow(target, expert, cols, tl.sum(total, 0, keep_dims=True), cols < width)

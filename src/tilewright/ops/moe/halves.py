@@ -1,9 +1,10 @@
 """The expert layer on tensors or placeholders, forward and backward, in two halves that meet at the activation.
 
 `up` takes tokens to sorted rows, and `down` takes those back to tokens. A fused activation is computed by `up`, in its
-product, and differentiated by `down`, in the pass that also serves the routing weights. Any other activation is left
-to autograd between the two. An output that is not wanted is an empty tensor, as an operator must return one. All
-the operators end in the same arguments, so each half takes `activation`, whether it reads it or not.
+product, and differentiated by `down`, in its product or in a pass, either of which also serves the routing weights.
+Any other activation is left to autograd between the two. An output that is not wanted is an empty tensor, as an
+operator must return one. All the operators end in the same arguments, so each half takes `activation`, whether it
+reads it or not.
 """
 
 from __future__ import annotations
@@ -15,15 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.lowering.grouped_call import Gather, GroupedCall
+from tilewright.lowering.grouped_call import Gather, GroupedCall, RowBackward
 from tilewright.lowering.moe_steps import ROW_DTYPE, QuantizedRows, Routing, RowGradients, Steps, TorchSteps
 from tilewright.ops import grouped_programs
 from tilewright.ops.auxiliary import passes_for, preact_gradient
+from tilewright.ops.backward_product import can_stage
 from tilewright.ops.gradients import is_column_major
 from tilewright.ops.programs import launcher_beside_products
 from tilewright.runtime.placeholders import Placeholder
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import SCALE_BLOCK, Cut, Gated, ceil_div
+from tilewright.spec.problem import BACKWARD_SLICE, SCALE_BLOCK, Cut, Gated, ceil_div
 from tilewright.spec.scaling import Scales
 
 Activation = str | Gated | None
@@ -134,28 +136,63 @@ def down_backward(
     The routing weights are applied after the product with `weight`. So their own gradient is a dot product with the
     activation, and the experts' outputs need not be kept.
     """
-    steps = steps_for(grad, request)
-    grad_rows = steps.gather(by_token(grad, request), routing)
-    weights_shape, expert_weights = expert_weights.shape, by_token(expert_weights, request)
-    grad_hidden = _multiply_rows(grad_rows, weight, None, routing, request) if needed[0] or needed[3] else None
-    grad_preact = new_gradient(preact) if needed[0] else None
-    grad_weights = new_gradient(expert_weights) if needed[3] else None
-    grad_weight = grad_bias = weighted = None
-    if needed[1]:
-        weighted = preact.new_empty(preact.shape[0], weight.shape[2]) if grad_hidden is None else grad_hidden
-    if grad_hidden is not None or weighted is not None:
-        bias_term = bias if needed[3] else None
-        inputs = (preact, expert_weights, grad_rows, grad_hidden, bias_term)
-        steps.differentiate(RowGradients(*inputs, grad_preact, weighted, grad_weights), routing, activation)
-    del grad_hidden
-    if weighted is not None:
-        grad_weight = _weight_gradient(grad_rows, weighted, weight, routing, request)
-    if bias is not None and needed[2]:
-        grad_bias = new_gradient(bias)
-        steps.sum_by_expert(grad_rows, routing, expert_weights, grad_bias)
+    steps, grad, weights = steps_for(grad, request), by_token(grad, request), by_token(expert_weights, request)
+    inputs = zip((preact, weight, bias, weights), needed, strict=True)
+    grad_preact, grad_weight, grad_bias, grad_weights = [
+        new_gradient(tensor) if need and tensor is not None else None for tensor, need in inputs
+    ]
+    if needed[0] or needed[1] or needed[3]:
+        # It holds the product with `weight`, and then the weighted activation.
+        hidden = preact.new_empty(preact.shape[0], weight.shape[2])
+        given = (preact, weights, grad, hidden if needed[0] or needed[3] else None, bias if needed[3] else None)
+        job = RowGradients(*given, grad_preact, hidden if needed[1] else None, grad_weights)
+        _through_down(steps, job, weight, grad_weight, routing, activation, request)
+    if grad_bias is not None:
+        steps.sum_by_expert(grad, routing, weights, grad_bias)
     if grad_weights is not None:
-        grad_weights = grad_weights.view(weights_shape)
+        grad_weights = grad_weights.view(expert_weights.shape)
     return _or_empty(grad, grad_preact, grad_weight, grad_bias, grad_weights)
+
+
+def _through_down(
+    steps: Any,
+    job: RowGradients,
+    weight: Tensor,
+    grad_weight: Tensor | None,
+    routing: Routing,
+    activation: Activation,
+    request: Request,
+) -> None:
+    """Fill the job's outputs, and the weight's gradient. Both products read the result's gradient by token."""
+    tokens: Any = job.grad_tokens
+    first = second = None
+    if job.grad_hidden is not None:
+        plain = _product("rows", tokens, weight, job.grad_hidden, routing)
+        first = _with_backward_epilogue(plain, job, routing, activation, request) or plain
+    if grad_weight is not None:
+        second = _product("depth", tokens.mT, job.weighted, grad_weight, routing)
+    first, second = _on_sorted_rows(steps, tokens, (first, second), routing, request)
+    _run(first, request)
+    if first is None or first.backward is None:
+        steps.differentiate(job, routing, activation)
+    elif job.grad_weights is not None:
+        steps.add_dots(job, first.backward.dots, routing)
+    _run(second, request)
+
+
+def _with_backward_epilogue(
+    plain: GroupedCall, job: RowGradients, routing: Routing, activation: Activation, request: Request
+) -> GroupedCall | None:
+    """The product with an epilogue that does the job, if that is the faster way."""
+    preact, hidden = job.preact, job.grad_hidden
+    if hidden is None or job.grad_preact is None or not hidden.numel():
+        return None
+    if not (can_stage(preact) and job.weights.is_contiguous()):
+        return None
+    dots = hidden.new_empty(ceil_div(hidden.shape[1], BACKWARD_SLICE), hidden.shape[0], dtype=torch.float32)
+    backward = RowBackward(activation, routing.slots, job.weights, dots)
+    call = plain._replace(c=preact, preact_out=job.grad_preact, backward=backward)
+    return call if grouped_programs.gains_by_differentiating(_gathering(call, routing), request) else None
 
 
 def up_backward(
@@ -177,7 +214,9 @@ def up_backward(
         grad_bias = new_gradient(bias)
         steps.sum_by_expert(grad, routing, None, grad_bias)
     if x is not None and needed[1]:  # last, as it is the largest
-        grad_weight = _weight_gradient(grad, steps.gather(x, routing), weight, routing, request)
+        grad_weight = new_gradient(weight)
+        call = _product("depth", x.mT, grad, grad_weight.mT, routing)
+        _run(_on_sorted_rows(steps, x, [call], routing, request)[0], request)
     return _or_empty(grad, grad_x, grad_weight, grad_bias)
 
 
@@ -212,40 +251,46 @@ def _gather_and_multiply(
     activation: Activation,
     request: Request,
 ) -> None:
-    gather = Gather(routing.slots, max(routing.rows.shape[1], 1))
-    call = GroupedCall("rows", x, weight.mT, bias, None, out, preact_out, routing.ends, True, None, activation, gather)
-    if not (out.numel() and grouped_programs.gains_by_gathering(call, request)):
-        call = call._replace(a=steps.gather(x, routing), gather=None)
-    grouped_programs.run(call, 1.0, 0.0, request)
+    call = _product("rows", x, weight.mT, out, routing, bias=bias, preact_out=preact_out, activation=activation)
+    _run(_on_sorted_rows(steps, x, [call], routing, request)[0], request)
 
 
 def _multiply_rows(rows: Tensor, matrices: Tensor, bias: Tensor | None, routing: Routing, request: Request) -> Tensor:
     out = rows.new_empty(rows.shape[0], matrices.shape[2])
-    _multiply("rows", rows, matrices, out, routing, request, bias)
+    _run(_product("rows", rows, matrices, out, routing, bias=bias), request)
     return out
 
 
-def _weight_gradient(grad: Tensor, inputs: Tensor, weight: Tensor, routing: Routing, request: Request) -> Tensor:
-    out = new_gradient(weight)
-    if out.is_contiguous():
-        _multiply("depth", grad.mT, inputs, out, routing, request)
-    else:
-        _multiply("depth", inputs.mT, grad, out.mT, routing, request)
-    return out
+def _product(cut: Cut, a: Any, b: Any, out: Tensor, routing: Routing, **epilogue: Any) -> GroupedCall:
+    return GroupedCall(cut, a, b, None, None, out, None, routing.ends, True, None, None)._replace(**epilogue)
 
 
-def _multiply(
-    cut: Cut,
-    a: Tensor,
-    b: Tensor,
-    out: Tensor,
-    routing: Routing,
-    request: Request,
-    bias: Tensor | None = None,
-) -> None:
-    grouped_programs.run(
-        GroupedCall(cut, a, b, bias, None, out, None, routing.ends, True, None, None), 1.0, 0.0, request
-    )
+def _run(call: GroupedCall | None, request: Request) -> None:
+    if call is not None:
+        grouped_programs.run(call, 1.0, 0.0, request)
+
+
+def _gathering(call: GroupedCall, routing: Routing) -> GroupedCall:
+    return call._replace(gather=Gather(routing.slots, max(routing.rows.shape[1], 1)))
+
+
+def _on_sorted_rows(steps: Steps, tokens: Tensor, calls: Sequence[Any], routing: Routing, request: Request) -> Any:
+    """Make products whose `a` is the tokens, or their transpose, read those by sorted row. A None stays one.
+
+    They gather if all of them gain by it. Otherwise the tokens are copied now, once for all.
+    """
+    gathering: Any = [call and _gathering(call, routing) for call in calls]
+    if all(call.out.numel() and grouped_programs.gains_by_gathering(call, request) for call in gathering if call):
+        return gathering
+    rows = steps.gather(tokens, routing)
+    return [call and _on_copy(call, rows) for call in calls]
+
+
+def _on_copy(call: Any, rows: Tensor) -> GroupedCall:
+    """Only a gather needs the tokens on the left. So a weight's gradient is turned to be stored along its rows."""
+    if call.cut == "rows":
+        return call._replace(a=rows)
+    return call._replace(a=rows.mT) if call.out.is_contiguous() else call._replace(a=call.b.mT, b=rows, out=call.out.mT)
 
 
 class Projection(NamedTuple):
