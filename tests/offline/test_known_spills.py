@@ -1,7 +1,5 @@
 """The variants that are known to spill registers spill no more than their ceilings, and have no other defect."""
 
-import re
-
 import pytest
 from quantized import E4M3
 from ranks import exchange_of
@@ -13,6 +11,7 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.passes import empty
+from offline.spills import beyond_spills
 from tilewright.lowering.quantize import quantize
 
 SIDE = 4096
@@ -66,6 +65,4 @@ CEILINGS = {
 
 @pytest.mark.parametrize("case", CEILINGS)
 def test_it_spills_no_more(in_compiler_process, case):
-    for defect in in_compiler_process(*case()):
-        spill = re.fullmatch(r"\w+: spills (\d+) bytes", defect)
-        assert spill and int(spill[1]) <= CEILINGS[case], defect
+    assert not beyond_spills(in_compiler_process(*case()), CEILINGS[case])

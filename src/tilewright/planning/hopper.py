@@ -388,7 +388,8 @@ def _workers(problem: Problem, config: KernelConfig, held: int) -> tuple[tuple[i
     """
     consumers, stores_by_threads = config.warps // 4, not problem.out.aligned
     if problem.epilogue.backward and config.ping_pong:
-        return (4, 1 + _gathers(problem), 1, 1), (224, 56, 56, 56), 168
+        consumer, others = (216, 72) if _gathers(problem) else (224, 56)
+        return (4, 1 + _gathers(problem), 1, 1), (consumer, others, others, others), 168
     if _gathers(problem):
         return (4, 2, 1, 1), (208, 88, 88, 88), 168
     if copies_words(problem, config) and consumers == 2:

@@ -32,6 +32,8 @@ from tilewright.kernels.schedules import exists
 from tilewright.kernels.tiles import has_rows
 from tilewright.runtime.triton_versions import partition_barrier, tma_load, tma_store
 
+STRIP_ROWS = gl.constexpr(64)
+
 
 @gluon.jit
 def parts_of(accs, CONFIG: gl.constexpr):
@@ -68,7 +70,7 @@ def load_early(accs, epilogue, unit, row, CONFIG: gl.constexpr):
     """
     early = ()
     if CONFIG.backward is not None:
-        early = load_row_weights(epilogue, block_of_slice(parts_of(accs, CONFIG)[0][0], unit, row, 0, CONFIG))
+        early = load_strip_weights(accs, epilogue, unit, row, CONFIG)
     elif CONFIG.early_bias or CONFIG.late_scales is not None:
         parts = parts_of(accs, CONFIG)
         for s in gl.static_range(len(parts[0])):
@@ -126,16 +128,47 @@ def stage_slice(accs, early, epilogue, pipeline, state, unit, row, SLICE: gl.con
 
 
 @gluon.jit
-def stage_gradients(grad, weights, epilogue, pipeline, state, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
-    """`stage_slice` for a backward epilogue. The storer has put the pre-activation where its gradient goes."""
+def strips_of(values):
+    """Cut into strips of 64 rows, which one WGMMA has. All of a taller slice's gradients would not fit in registers."""
+    return [strip.permute(1, 0) for strip in slices_of(values.permute(1, 0), STRIP_ROWS)]
+
+
+@gluon.jit
+def block_of_strip(values, unit, row, col):
+    LAYOUT: gl.constexpr = values.type.layout
+    return block_at(unit, row, col, values.shape[0], values.shape[1], LAYOUT)
+
+
+@gluon.jit
+def load_strip_weights(accs, epilogue, unit, row, CONFIG: gl.constexpr):
+    strips, weights = strips_of(parts_of(accs, CONFIG)[0][0]), ()
+    for s in gl.static_range(len(strips)):
+        weights = weights + (load_row_weights(epilogue, block_of_strip(strips[s], unit, row + s * STRIP_ROWS, 0)),)
+    return weights
+
+
+@gluon.jit
+def differentiate_strip(grad, weights, buffers, epilogue, block, CONFIG: gl.constexpr):
     LAYOUT: gl.constexpr = grad.type.layout
     STAGED: gl.constexpr = interleave(grad, grad).type.layout if CONFIG.backward == "interleaved" else LAYOUT
+    saved = saved_parts([buffer.load(STAGED) for buffer in buffers[1:]], CONFIG)
+    preacts = [gl.convert_layout(part, LAYOUT, assert_trivial=True) for part in saved]
+    values = differentiate(grad, preacts, weights, epilogue, block, CONFIG)
+    for index in gl.static_range(len(buffers)):
+        buffers[index].store(values[index].to(buffers[index].dtype))
+
+
+@gluon.jit
+def stage_gradients(grad, weights, epilogue, pipeline, state, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
+    """`stage_slice` for a backward epilogue. The storer has put the pre-activation where its gradient goes."""
+    strips = strips_of(grad)
     wait_empty(pipeline, state)
-    saved = [as_runs(buffers.index(state.slot)).load(STAGED) for buffers in pipeline.buffers[1:]]
-    preacts = [gl.convert_layout(part, LAYOUT, assert_trivial=True) for part in saved_parts(saved, CONFIG)]
-    weights = [gl.convert_layout(each, LAYOUT, assert_trivial=True) for each in weights]
-    block = block_of_slice(grad, unit, row, SLICE, CONFIG)
-    stage_outputs(differentiate(grad, preacts, weights, epilogue, block, CONFIG), pipeline, state, CONFIG)
+    for s in gl.static_range(len(strips)):
+        buffers = [as_runs(each.index(state.slot)).slice(s * STRIP_ROWS, STRIP_ROWS) for each in pipeline.buffers]
+        block = block_of_strip(strips[s], unit, row + s * STRIP_ROWS, unit.col + SLICE * CONFIG.slice_n)
+        differentiate_strip(strips[s], weights[s], buffers, epilogue, block, CONFIG)
+    fence_async_shared()
+    arrive_full(pipeline, state)
 
 
 @gluon.jit
