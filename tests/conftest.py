@@ -17,7 +17,7 @@ import torch
 from targets import Target
 from worlds import World
 
-from tilewright.ops import grouped_programs
+from tilewright.ops import grouped_programs, programs
 from tilewright.runtime import cache
 from tilewright.spec.plan import Request
 from tilewright.storage import store
@@ -147,6 +147,14 @@ def steps_target(target, monkeypatch):
     monkeypatch.setattr(
         grouped_programs, "run", lambda *arguments: run_product(*arguments[:3], Request(backend="torch"))
     )
+    return target
+
+
+@pytest.fixture
+def passes_target(target, monkeypatch, poisoned_memory):
+    """The passes of a backend. On a CPU torch runs the dense products round them, which then need no interpreting."""
+    if target.device == "cpu":
+        monkeypatch.setattr(programs, "program_for", lambda *arguments: None)
     return target
 
 

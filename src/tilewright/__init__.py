@@ -1,6 +1,7 @@
 """Matrix multiplication for PyTorch on one persistent kernel engine."""
 
 from tilewright import distributed, nn
+from tilewright.ops.mlp.layer import mlp
 from tilewright.ops.moe.layer import moe
 from tilewright.ops.products import explain, grouped_matmul, linear, matmul
 from tilewright.ops.quantize import quantize
@@ -27,6 +28,7 @@ __all__ = [
     "grouped_matmul",
     "linear",
     "matmul",
+    "mlp",
     "moe",
     "nn",
     "partition_sms",

@@ -90,9 +90,19 @@ def test_dense(target, watch, shapes, options):
 def test_without_a_budget_torch_does_the_work(target, watch):
     inputs, grad = dense_inputs(target), target.randn(16, 48)
     with watch.torch_kernels() as names:
-        torch.autograd.grad(target.matmul(**inputs, activation="silu"), flat(inputs), grad)
+        torch.autograd.grad(target.matmul(**inputs, activation="silu"), inputs["a"], grad)
+        torch.autograd.grad(target.matmul(**inputs), flat(inputs), grad)
     assert {"aten::silu_backward", "aten::sum"} <= names
     assert not watch.ctas
+
+
+@with_torch_products
+@pytest.mark.parametrize(("activation", "width", "wanted"), [("swiglu", 24, "a"), ("gelu", 48, "bias")])
+def test_but_one_pass_of_ours_stands_for_several_of_torchs(target, watch, activation, width, wanted):
+    inputs, grad = dense_inputs(target, c=(16, width)), target.randn(16, width)
+    with watch.torch_kernels() as names:
+        torch.autograd.grad(target.matmul(**inputs, activation=activation), inputs[wanted], grad)
+    assert watch.ctas and not names
 
 
 @with_torch_products

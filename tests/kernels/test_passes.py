@@ -7,7 +7,7 @@ from targets import BF16, FP16, FP32, short_name
 
 import tilewright as tw
 from tilewright.ops import group_gradients
-from tilewright.ops.auxiliary import KernelPasses, TorchPasses
+from tilewright.ops.auxiliary import KernelPasses, TorchPasses, differentiated
 from tilewright.ops.registration import encode_grouping
 from tilewright.spec.activation_table import ACTIVATIONS
 from tilewright.spec.activations import activate
@@ -91,6 +91,19 @@ def test_the_gradient_of_an_activation(target, activation):
     grad = target.randn(*result.shape)
     (expected,) = torch.autograd.grad(result, exact, grad.double())
     torch.testing.assert_close(OURS.preact_gradient(grad, preact, activation).double(), expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(OURS.activate(preact, activation).double(), result, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["gelu", tw.Gated("silu"), GPT_OSS], ids=str)
+def test_one_pass_also_gives_the_activation_and_the_gradient_of_the_bias(target, activation):
+    preact = target.randn(150, 528, dtype=FP32).mul_(4)
+    hidden = activate(preact, activation)
+    grad = torch.randn_like(hidden)
+    expected = TORCH.preact_and_bias_gradients(grad, preact, activation, FP32)
+    wide = KernelPasses(None).preact_and_bias_gradients(grad, preact, activation, FP32)
+    narrow = differentiated(grad, preact, activation, FP32, True, 2)
+    torch.testing.assert_close(narrow, wide, rtol=0, atol=0)
+    torch.testing.assert_close((*narrow, grad), (*expected, hidden), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +138,9 @@ def test_the_operators_agree_with_their_fakes(target):
         (operators.copy_into, (torch.zeros_like(x), x)),
         (operators.full, (x, [8, 8], FP16, 1.0)),
         (operators.scaled_sum, (x, [1], BF16, 2.0)),
-        (operators.preact_gradient, (x, x, "relu", None)),
+        (operators.activate, (x, "relu", None)),
+        (operators.preact_gradient, (x, x, "relu", None, None)),
+        (operators.preact_gradient, (x, x, "relu", None, FP32)),
         (operators.join, ([x, None], [11, 16], "rows", [8, 3])),
         (operators.sort_rows, ([x], x, 2, *encode_grouping(Grouping([3, 5], False, [1, 0])))),
     ):

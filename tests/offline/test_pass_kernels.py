@@ -27,12 +27,22 @@ def usual(launcher, m=4096):
     differentiate(launcher, empty(m, 1536), empty(m, 768), empty(m, 1536), tw.Gated("silu"))
 
 
+def dense_layers(launcher):
+    for activation, width in (("gelu", 768), ("gelu_tanh", 768), (tw.Gated("gelu"), 1536), (GPT_OSS, 1536)):
+        preact, hidden = empty(4096, width), empty(4096, 768)
+        differentiate(launcher, preact, hidden, preact, activation, hidden)
+        differentiate(launcher, preact, hidden, preact, activation, hidden, empty(1, width))
+    differentiate(launcher, None, None, preact, tw.Gated("silu"), hidden)
+
+
 def unusual(launcher):
     copy(launcher, empty(3, 512, 768), empty(3, 768, 512).mT)
     copy(launcher, empty(99, 767, dtype=torch.float64), empty(dtype=FP16).expand(99, 767), 0.5)
     sum_into(launcher, empty(96, 1), empty(96, 768), 1.0)
     sum_into(launcher, empty(99, 1, dtype=FP32), empty(99, 767), 1.0)
     differentiate(launcher, empty(99, 1534), empty().expand(99, 767), empty(99, 1534), GPT_OSS)
+    preact, hidden = empty(99, 1534, dtype=FP32), empty(99, 767, dtype=FP32)
+    differentiate(launcher, preact, hidden, preact, tw.Gated("gelu"), hidden, empty(1, 1534))
 
 
 def owners(launcher):
@@ -48,7 +58,9 @@ def narrowest_loads():
     return [min(int(lanes or 1) * int(bits) // 8 for lanes, bits in found) for found in loads if found]
 
 
-@pytest.mark.parametrize(("card", "case"), [("h100", usual), ("h100", unusual), ("h100", owners), ("mi300x", usual)])
+@pytest.mark.parametrize(
+    ("card", "case"), [("h100", usual), ("h100", unusual), ("h100", owners), ("h100", dense_layers), ("mi300x", usual)]
+)
 def test_no_defects(in_compiler_process, card, case):
     assert in_compiler_process("offline.passes:defects", card, case) == []
 

@@ -21,7 +21,7 @@ def float_product(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | Non
     """`alpha * (a @ b) + beta * addend`, rounded once. With an addend, `b` holds one matrix, which may be expanded."""
     are_matrices = a.dim() == 2 and b.dim() == 2
     if addend is None and alpha == 1:
-        if are_matrices and (out is None or out.is_contiguous()):
+        if are_matrices and (out is None or out.stride(1) == 1):  # cuBLAS writes rows at any pitch
             return torch.mm(a, b, out=out)
         product = torch.matmul(a, b)
         # It may be a view, which autograd would not let its owner write to.

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.kernels.arguments import Sizes
+from tilewright.kernels.arguments import Matrix, Sizes
 from tilewright.kernels.passes import blocks
-from tilewright.kernels.passes.arguments import Batch, Blocks
+from tilewright.kernels.passes.arguments import Blocks
 from tilewright.kernels.passes.blocks import differentiate_blocks, find_owners, find_starts
 from tilewright.lowering.launcher import BlockShape, Launcher, activation_arguments, hinted, vectors
 from tilewright.lowering.views import View
 from tilewright.runtime.launch import Pointer
+from tilewright.spec.activations import hidden_width
 from tilewright.spec.problem import MAX_DIMENSION, TMA_ALIGNMENT, Gated, ceil_div
 
 BLOCK = BlockShape(128, 128, 512)
@@ -64,7 +65,7 @@ def sum_into(launcher: Launcher, target: Tensor, source: Tensor, scale: float) -
         return copy(launcher, target, source, scale)
     source = _merge_summed(source, target.shape)
     while source is not target:
-        dim = max((dim for dim, size in enumerate(target.shape) if size == 1), key=source.size)
+        dim = max((dim for dim, size in enumerate(target.shape) if size == 1), key=source.shape.__getitem__)
         shape = (*source.shape[:dim], ceil_div(source.shape[dim], CHUNK_ROWS), *source.shape[dim + 1 :])
         partial = target if shape == target.shape else source.new_empty(shape, dtype=torch.float32)
         _sum_along(launcher, partial, source, dim, float(scale) if partial is target else 1.0)
@@ -112,7 +113,7 @@ def _arrange(shape: Sequence[int], target: Sequence[int], source: Sequence[int])
 
 def _cut(
     target: Tensor, source: Tensor, batch: Sequence[_Axis], rows: _Axis, cols: _Axis, chunk_rows: int = 1
-) -> Iterator[tuple[Batch, Batch, Blocks, BlockShape]]:
+) -> Iterator[tuple[Matrix, Matrix, Blocks, BlockShape]]:
     """The target, the source, the blocks and their shape, for each launch. A kernel walks two batch dimensions.
 
     A row of the target stands for `chunk_rows` of the source's.
@@ -127,7 +128,7 @@ def _cut(
             strides = (outer.strides[side], inner.strides[side]), rows.strides[side], cols.strides[side]
             alignment = math.gcd(TMA_ALIGNMENT, tensor.data_ptr())
             fields, vectorised = _fields(tensor.dtype, alignment, heights[side], cols.size, *strides)
-            operands.append(Batch(tensor, *fields))
+            operands.append(Matrix(tensor, *fields))
             wide &= vectorised
         shape = BLOCK if wide else NARROW_BLOCK
         down = heights[0] if chunk_rows > 1 else ceil_div(rows.size, shape.rows)
@@ -147,18 +148,38 @@ def _fields(
 
 
 ACTIVATION_BLOCK = BlockShape(32, 256, 512)
+SUMMING_BLOCK = BlockShape(16, 256, 512)
+"""The running sums take registers too."""
+SUMMED_ROWS = 128
+"""The rows that a CTA sums as it differentiates them, which are a whole number of blocks."""
 
 
-def differentiate(launcher: Launcher, target: Tensor, grad: Tensor, preact: Tensor, activation: str | Gated) -> None:
-    """All three are matrices."""
-    if not isinstance(activation, Gated) and target.stride(1) != 1:
-        target, grad, preact = target.mT, grad.mT, preact.mT
-    rows, width = grad.shape
+def differentiate(
+    launcher: Launcher,
+    target: Tensor | None,
+    grad: Tensor | None,
+    preact: Tensor,
+    activation: str | Gated,
+    hidden: Tensor | None = None,
+    total: Tensor | None = None,
+) -> None:
+    """From an activation's gradient to its argument's, in `target`. All are matrices, and None is not wanted.
+
+    The same pass writes the activation to `hidden`, which may be `grad`, and sums the target's rows for `total`.
+    """
+    matrices = [preact, grad, target, hidden]
+    if not isinstance(activation, Gated) and total is None and preact.stride(1) != 1:
+        preact, *_ = matrices = [each if each is None else each.mT for each in matrices]  # type: ignore[assignment]
+    rows, width = preact.shape[0], hidden_width(preact.shape[1], activation)
+    shape = (ACTIVATION_BLOCK if total is None else SUMMING_BLOCK).fitted(width, preact)
+    chunk_rows = shape.rows if total is None else SUMMED_ROWS
+    chunks = ceil_div(rows, chunk_rows)
+    sums = None if total is None else preact.new_empty((chunks, preact.shape[1]), dtype=torch.float32)
     gating, *config = activation_arguments(activation)
-    arguments = (vectors(target), vectors(grad), vectors(preact), rows, hinted(width), gating)
-    shape = ACTIVATION_BLOCK.fitted(width, preact)
-    units = ceil_div(rows, shape.rows) * ceil_div(width, shape.cols)
-    launcher.launch(differentiate_blocks, units, shape, arguments, *config)
+    arguments = (*map(vectors, (*matrices, sums)), rows, hinted(width), hinted(chunk_rows), gating)
+    launcher.launch(differentiate_blocks, chunks * ceil_div(width, shape.cols), shape, arguments, *config)
+    if total is not None and sums is not None:
+        sum_into(launcher, total, sums, 1.0)
 
 
 STARTS = BlockShape(1, 1024, 256)

@@ -1,11 +1,13 @@
 """The casts, copies, sums and activation gradients round a product, on torch's kernels or, under a budget, on ours.
 
-Ours are operators that end with the budget, and import Triton only when they run.
+Ours also take an activation where they save several of torch's. They are operators that end with the budget, and
+import Triton only when they run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,12 +17,20 @@ from torch.compiler import is_dynamo_compiling
 from tilewright.lowering.views import lie_end_to_end
 from tilewright.ops import requests
 from tilewright.ops.bypass import PLAIN_TYPES, is_transformed
+from tilewright.ops.programs import run_lowered
 from tilewright.ops.registration import ACTIVATION, Gradient, decode_activation, define, encode_activation
 from tilewright.planning import planner
 from tilewright.runtime import budgets
 from tilewright.runtime.devices import obstacle_to_kernels
 from tilewright.spec.activation_table import ACTIVATIONS
-from tilewright.spec.activations import gate_factor, join_gate_and_up, split_gate_and_up, up_factor
+from tilewright.spec.activations import (
+    activate,
+    gate_factor,
+    hidden_width,
+    join_gate_and_up,
+    split_gate_and_up,
+    up_factor,
+)
 from tilewright.spec.plan import Plan, Request, grid_of
 from tilewright.spec.problem import Gated
 
@@ -44,7 +54,7 @@ class TorchPasses(NamedTuple):
 
     def flatten(self, tensor: Tensor, first: int, last: int) -> Tensor:
         """A view if there is one."""
-        return tensor.flatten(first, last)
+        return _flatten(tensor, first, last)
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
         """The shapes are equal, and no gradient flows."""
@@ -62,14 +72,29 @@ class TorchPasses(NamedTuple):
             tensor = tensor.sum(dims, keepdim=True, dtype=torch.promote_types(tensor.dtype, dtype))
         return tensor.to(dtype)
 
+    def activate(self, preact: Tensor, activation: str | Gated) -> Tensor:
+        return _elementwise(activate, (preact,), activation, self.batch_invariant)
+
     def preact_gradient(self, grad: Tensor, preact: Tensor, activation: str | Gated) -> Tensor:
         """From the gradient of an activation, and its argument, to the gradient of that, in its dtype."""
         return preact_gradient(grad, preact, activation, self.batch_invariant)
 
+    def preact_and_bias_gradients(
+        self, grad: Tensor, preact: Tensor, activation: str | Gated, bias_dtype: torch.dtype | None
+    ) -> tuple[Tensor, Any]:
+        """`preact_gradient`, and with a `bias_dtype` the sum of all its rows."""
+        grad = self.preact_gradient(grad, preact, activation)
+        return grad, bias_dtype and self.sum(grad, list(range(grad.dim() - 1)), bias_dtype, 1.0).view(grad.shape[-1])
+
+
+def _flatten(tensor: Tensor, first: int, last: int) -> Tensor:
+    """`Tensor.flatten`, which has no rule for the gradients of `is_grads_batched`."""
+    shape, first, end = tensor.shape, first % tensor.dim(), last % tensor.dim() + 1
+    return tensor if end == first + 1 else tensor.reshape(*shape[:first], math.prod(shape[first:end]), *shape[end:])
+
 
 def preact_gradient(grad: Tensor, preact: Tensor, activation: str | Gated, batch_invariant: bool) -> Tensor:
-    by_row = batch_invariant and grad.is_cpu and type(grad) is Tensor and grad.numel() > 0
-    return (_activation_backward_by_row if by_row else _activation_backward)(grad.to(preact.dtype), preact, activation)
+    return _elementwise(_activation_backward, (grad.to(preact.dtype), preact), activation, batch_invariant)
 
 
 def _activation_backward(grad: Tensor, preact: Tensor, activation: str | Gated) -> Tensor:
@@ -89,10 +114,15 @@ def _gated_backward(grad: Tensor, preact: Tensor, gated: Gated) -> Tensor:
     return join_gate_and_up(grad_gate, grad_up, gated)
 
 
-def _activation_backward_by_row(grad: Tensor, preact: Tensor, activation: str | Gated) -> Tensor:
+def _elementwise(
+    function: Callable[..., Tensor], tensors: Sequence[Tensor], activation: str | Gated, batch_invariant: bool
+) -> Tensor:
     """On a CPU, an element's last bit depends on whether it falls in the vectorised body of a tensor or in its tail."""
-    rows = zip(grad.flatten(0, -2).contiguous(), preact.flatten(0, -2), strict=True)
-    return torch.stack([_activation_backward(*row, activation) for row in rows]).view(preact.shape)
+    lead = tensors[0]
+    if not (batch_invariant and lead.is_cpu and type(lead) is Tensor and lead.numel() > 0):
+        return function(*tensors, activation)
+    rows = zip(*[each.flatten(0, -2).contiguous() for each in tensors], strict=True)
+    return torch.stack([function(*row, activation) for row in rows]).view(*lead.shape[:-1], -1)
 
 
 def launcher_for(tensor: Tensor, sms: int | None) -> Launcher:
@@ -161,16 +191,35 @@ def _sum(source: Tensor, dims: Sequence[int], dtype: torch.dtype, scale: float, 
     return total
 
 
-def _new_preact_gradient(grad: Tensor, preact: Tensor, *settings: Any) -> Tensor:
-    return torch.empty_like(preact)
+def _new_activated(preact: Tensor, activation: str | Gated) -> Tensor:
+    return preact.new_empty(preact.shape[0], hidden_width(preact.shape[1], activation))
 
 
-def _preact_gradient(grad: Tensor, preact: Tensor, name: str, gating: Any, sms: int | None) -> Tensor:
+def _activated(preact: Tensor, activation: str | Gated, sms: int | None) -> Tensor:
     from tilewright.lowering.passes import differentiate
 
-    target = _new_preact_gradient(grad, preact)
-    differentiate(launcher_for(grad, sms), target, grad, preact, decode_activation(name, gating))
-    return target
+    hidden = _new_activated(preact, activation)
+    differentiate(launcher_for(preact, sms), None, None, preact, activation, hidden)
+    return hidden
+
+
+def _new_gradients(preact: Tensor, bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    """That of the pre-activation lies as it does. That of the bias is empty without a dtype."""
+    is_turned = preact.stride(0) == 1 and preact.stride(1) != 1
+    target = preact.new_empty(preact.mT.shape).mT if is_turned else preact.new_empty(preact.shape)
+    return target, preact.new_empty(0 if bias_dtype is None else preact.shape[1], dtype=bias_dtype)
+
+
+def differentiated(
+    grad: Tensor, preact: Tensor, activation: str | Gated, bias_dtype: Any, overwrites: bool, sms: int | None
+) -> tuple[Tensor, Tensor]:
+    """`preact_and_bias_gradients` of matrices, for `run_lowered`. It may leave the activation itself in `grad`."""
+    from tilewright.lowering.passes import differentiate
+
+    target, total = _new_gradients(preact, bias_dtype)
+    others = (grad if overwrites else None, bias_dtype and total.unsqueeze(0))
+    differentiate(launcher_for(grad, sms), target, grad, preact, activation, *others)
+    return target, total
 
 
 _convert_operator = define(
@@ -188,10 +237,17 @@ _full_operator = define(
 _scaled_sum_operator = define(
     "scaled_sum(Tensor source, int[] dims, ScalarType dtype, float scale, SymInt? sms) -> Tensor", _sum, _new_sum
 )
+_activate_operator = define(
+    f"activate(Tensor preact, {ACTIVATION}, SymInt? sms) -> Tensor",
+    lambda preact, name, gating, sms: run_lowered(_activated, (preact,), (decode_activation(name, gating), sms)),
+    lambda preact, name, gating, sms: _new_activated(preact, decode_activation(name, gating)),
+)
 _preact_gradient_operator = define(
-    f"preact_gradient(Tensor grad, Tensor preact, {ACTIVATION}, SymInt? sms) -> Tensor",
-    _preact_gradient,
-    _new_preact_gradient,
+    f"preact_gradient(Tensor grad, Tensor preact, {ACTIVATION}, ScalarType? dtype, SymInt? sms) -> (Tensor, Tensor)",
+    lambda grad, preact, name, gating, dtype, sms: run_lowered(
+        differentiated, (grad, preact), (decode_activation(name, gating), dtype, False, sms)
+    ),
+    lambda grad, preact, name, gating, dtype, sms: _new_gradients(preact, dtype),
 )
 
 
@@ -212,9 +268,7 @@ class KernelPasses(NamedTuple):
 
     def flatten(self, tensor: Tensor, first: int, last: int) -> Tensor:
         dims = range(first % tensor.dim(), last % tensor.dim() + 1)
-        if len(dims) == 1:
-            return tensor
-        return (tensor if lie_end_to_end(tensor, dims) else self.contiguous(tensor)).flatten(first, last)
+        return _flatten(tensor if lie_end_to_end(tensor, dims) else self.contiguous(tensor), first, last)
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
         if not torch.compiler.is_dynamo_compiling() and target.is_neg():  # torch has a rule for `copy_` alone
@@ -230,9 +284,19 @@ class KernelPasses(NamedTuple):
             return self.cast(tensor, dtype)
         return _scaled_sum_operator(tensor, dims, dtype, scale, self.sms)
 
+    def activate(self, preact: Tensor, activation: str | Gated) -> Tensor:
+        """Of a matrix."""
+        return _activate_operator(preact, *encode_activation(activation), self.sms)
+
     def preact_gradient(self, grad: Tensor, preact: Tensor, activation: str | Gated) -> Tensor:
+        return self.preact_and_bias_gradients(grad, preact, activation, None)[0]
+
+    def preact_and_bias_gradients(
+        self, grad: Tensor, preact: Tensor, activation: str | Gated, bias_dtype: torch.dtype | None
+    ) -> tuple[Tensor, Any]:
         matrices = self.flatten(grad, 0, -2), self.flatten(preact, 0, -2)
-        return _preact_gradient_operator(*matrices, *encode_activation(activation), self.sms).view(preact.shape)
+        grad, total = _preact_gradient_operator(*matrices, *encode_activation(activation), bias_dtype, self.sms)
+        return grad.view(preact.shape), bias_dtype and total
 
 
 Passes = TorchPasses | KernelPasses
@@ -240,23 +304,32 @@ Passes = TorchPasses | KernelPasses
 _ON_TORCH, _ON_TORCH_INVARIANT = TorchPasses(False), TorchPasses(True)
 
 
-def passes_for(tensor: Tensor, asked: Request) -> Passes:
-    """Ours where the products run on ours, and there is a budget or the bits must not depend on one."""
+def passes_for(tensor: Tensor, asked: Request, fuses: bool = False) -> Passes:
+    """Ours where the products run on ours, and there is a budget or the bits must not depend on one.
+
+    `fuses` says that one of ours would stand for several of torch's. Ours then also run for a named backend, and on
+    Hopper, the one kind of card on which they were timed.
+    """
     grid = grid_of(asked.schedule)
     sms = asked.sms if grid is None else budgets.least(asked.sms, grid.ctas)
     # A budget that encloses the tracing of a graph, whose tensors are of other types, must not be baked into it.
     is_real = type(tensor) in PLAIN_TYPES and not is_dynamo_compiling()
     limit: Any = budgets.least(sms, budgets.enclosing()) if is_real else sms
-    if (limit is None and not asked.batch_invariant) or not _runs_our_kernels(tensor.device, asked) or is_transformed():
+    fuses = fuses and not is_dynamo_compiling()
+    is_bound = limit is not None or asked.batch_invariant
+    if not (is_bound or fuses) or not _runs_our_kernels(tensor.device, asked) or is_transformed():
         return _on_torch(asked)
-    if is_real and not asked.batch_invariant and limit >= requests.device_of(tensor.device).sms:
+    if fuses and (asked.named_backend != "auto" or requests.device_of(tensor.device).is_hopper):
+        return KernelPasses(sms)
+    if not is_bound or (is_real and not asked.batch_invariant and limit >= requests.device_of(tensor.device).sms):
         return _ON_TORCH
     return KernelPasses(sms)
 
 
-def passes_for_backward(grad: Tensor, asked: Request) -> Passes:
+def passes_for_backward(grad: Tensor, asked: Request, fuses: bool = False) -> Passes:
     """Only torch's formulas can be differentiated again, or take a sparse gradient."""
-    return _on_torch(asked) if torch.is_grad_enabled() or grad.layout != torch.strided else passes_for(grad, asked)
+    needs_torch = torch.is_grad_enabled() or grad.layout != torch.strided
+    return _on_torch(asked) if needs_torch else passes_for(grad, asked, fuses)
 
 
 def _on_torch(asked: Request) -> TorchPasses:

@@ -34,6 +34,7 @@ from tilewright.spec.call import (
     unflatten,
 )
 from tilewright.spec.plan import Grid, Plan, Request
+from tilewright.spec.problem import Gated
 
 _TRANSPOSED: dict[Any, GroupLayout] = {"rows": "columns", "columns": "rows", "depth": "depth", "slabs": "slabs"}
 _ALIGNED_WIDTH = 8
@@ -122,16 +123,20 @@ def backward(
         grouping = pack(Grouping, (bounds, cumulative, indices, layout, True))
     grad_c = of_c and addend_gradient(passes_for_backward(grad, request), grad, beta, of_c)
 
+    grad_bias = None
     if activation is not None and (of_a or of_b or of_bias):
         # The saved pre-activation has no history, so a second derivative needs it computed again.
         if preact is None or torch.is_grad_enabled():
             linear = Epilogue(bias, None, None, alpha, 1.0, preact_dtype(first(a).dtype, grad.dtype))
             preact = multiply(Call(Operand(a), Operand(b, None, forward.transposed), linear, request, grouping))
-        passes = passes_for_backward(grad, request)
+        bias_dtype = of_bias.dtype if of_bias and grouping is None else None
+        passes = passes_for_backward(grad, request, fuses=isinstance(activation, Gated) or bias_dtype is not None)
         if grouping is not None and grouping.layout == "columns":
             grad = passes.preact_gradient(grad.mT, preact.mT, activation).mT
         else:
-            grad = passes.preact_gradient(grad, preact, activation)
+            grad, grad_bias = passes.preact_and_bias_gradients(grad, preact, activation, bias_dtype)
+    elif of_bias and grouping is None:
+        grad_bias = sum_to(passes_for_backward(grad, request), grad, of_bias)
 
     repeat = repeats.NEVER
     if alpha == 1 and indices is None and not torch.is_grad_enabled():
@@ -143,7 +148,7 @@ def backward(
         products = functools.partial(_products, forward, grouping, a, b, grad, of_a, of_b, of_bias)
         grads = repeats.learn_gradients(repeat, (grad, a, b, bounds), products, multiply)
     if grouping is None:
-        grads = (*grads, of_bias and sum_to(passes_for_backward(grad, request), grad, of_bias))
+        grads = (*grads, grad_bias)
     if forward.has_lists:
         return _by_member(forward, unflatten(needed, forward.codes), (*grads, grad_c))
     return list(itertools.compress((*grads, grad_c), forward.codes))

@@ -24,7 +24,7 @@ def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dep
     early, so it must call `pdl_wait`. The last argument, and no other, is a `Constant`. `options` are for Triton's
     compiler.
     """
-    leading = arguments[0]
+    leading = arguments[0][0] if isinstance(arguments[0], tuple) else arguments[0]  # a matrix begins with its base
     place, is_lowering = leading.device, type(leading) is Placeholder
     if place.type == "cuda" and torch._C._cuda_getDevice() != place.index:
         with torch.cuda.device(place):
@@ -38,7 +38,7 @@ def launch(kernel: Any, ctas: int, threads: int, arguments: tuple[Any, ...], dep
         binding = (describe(kernel, ctas, threads, arguments, device, **options), device, place, dependent)
         bound = cache.remember(key, bind(*binding) if recorder is None else bind_recorded(recorder, *binding))
     if is_lowering:
-        _add_step(bound, arguments, words)
+        _add_step(leading, bound, arguments, words)
     else:
         bound(words, 0, NO_FACTORS, torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0)
 
@@ -65,7 +65,7 @@ def describe(
     return Launch(kernel, ctas, opened(arguments), {"num_warps": max(threads // device.warp_size, 1), **options})
 
 
-def _add_step(bound: BoundLaunch, arguments: tuple[Any, ...], words: list[int]) -> None:
+def _add_step(leading: Placeholder, bound: BoundLaunch, arguments: tuple[Any, ...], words: list[int]) -> None:
     given = [leaf for _, leaf in leaves(arguments) if type(leaf) is int or isinstance(leaf, _TENSORS)]
     addresses = [(at, each.slot) for at, each in enumerate(given) if isinstance(each, Placeholder)]
 
@@ -74,7 +74,7 @@ def _add_step(bound: BoundLaunch, arguments: tuple[Any, ...], words: list[int]) 
             words[at] = tensors[slot].data_ptr()
         bound(words, 0, NO_FACTORS, stream)
 
-    arguments[0].builder.add(step, [slot for _, slot in addresses])
+    leading.builder.add(step, [slot for _, slot in addresses])
 
 
 def _signature(arguments: tuple[Any, ...], words: list[int]) -> tuple[Any, ...]:

@@ -26,6 +26,11 @@ def activate(preact: Tensor, activation: str | Gated | None) -> Tensor:
     return ACTIVATIONS[activation].forward(preact)
 
 
+def hidden_width(preact_width: int, activation: str | Gated | None) -> int:
+    """The columns that a resolved activation leaves."""
+    return preact_width // 2 if isinstance(activation, Gated) else preact_width
+
+
 def split_gate_and_up(columns: Tensor, gated: Gated) -> tuple[Tensor, Tensor]:
     """Views of the gate columns and of the up columns."""
     if gated.interleaved:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.kernels.arguments import Matrix
-
 
 class Strided(NamedTuple):
     """A matrix, or none if `base` is None. Strides count elements; None is a stride of 1."""
@@ -12,16 +10,6 @@ class Strided(NamedTuple):
     base: Any
     row_stride: Any
     col_stride: Any
-
-    @property
-    def device(self):
-        return self.base.device
-
-
-class Batch(Matrix):
-    """A `Matrix` whose base is a tensor, so that it can tell a launch its device."""
-
-    _fields = Matrix._fields  # Triton does not look for them in a base class
 
     @property
     def device(self):

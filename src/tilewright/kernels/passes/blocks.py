@@ -157,18 +157,40 @@ def store_grad_preact(target, rows, first, mask, width, grad, recomputed, CONFIG
 
 
 @triton.jit
-def differentiate_blocks(target, grad, preact, height, width, gating, CONFIG: tl.constexpr):
-    """Turn the gradient of an activation into that of its argument. `width` is that of `grad`."""
+def differentiate_blocks(preact, grad, target, hidden, sums, height, width, chunk_rows, gating, CONFIG: tl.constexpr):
+    """Turn the gradient of an activation into that of its argument, in `target`. `width` is that of `grad`.
+
+    `hidden` gets the activation itself, and may be `grad`. Each row of `sums` gets the sum of `chunk_rows` of the
+    target's. All but `preact` may be absent.
+    """
     if CONFIG.awaits_previous:
         pdl_wait()
     across = tl.cdiv(width.to(tl.int64), CONFIG.cols)
-    for unit in range(tl.program_id(0), tl.cdiv(height, CONFIG.rows) * across, tl.num_programs(0)):
-        rows = (unit // across) * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
-        first = (unit % across).to(tl.int32) * CONFIG.cols
-        cols, exists = columns_from(first, preact, CONFIG), rows < height
-        values = load_wide(grad, rows, cols, exists & (cols < width))
-        recomputed = recompute(preact, rows, first, exists, width, gating, CONFIG)
-        store_grad_preact(target, rows, first, exists, width, values, recomputed, CONFIG)
+    for unit in range(tl.program_id(0), tl.cdiv(height, chunk_rows) * across, tl.num_programs(0)):
+        chunk, first = unit // across, (unit % across).to(tl.int32) * CONFIG.cols
+        cols, top = columns_from(first, preact, CONFIG), chunk * chunk_rows
+        gates = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
+        ups = tl.full([CONFIG.rows, CONFIG.cols], 0, tl.float32)
+        for below in tl.range(0, tl.minimum(height - top, chunk_rows).to(tl.int32), CONFIG.rows, num_stages=1):
+            rows = top + below + tl.arange(0, CONFIG.rows)[:, None]
+            exists = rows < height
+            if grad.base is not None:
+                values = load_wide(grad, rows, cols, exists & (cols < width))
+            recomputed = recompute(preact, rows, first, exists, width, gating, CONFIG)
+            if grad.base is not None:
+                store_grad_preact(target, rows, first, exists, width, values, recomputed, CONFIG)
+            if sums.base is not None:
+                gates += values * recomputed[1]
+                if CONFIG.gated:
+                    ups += values * recomputed[2]
+            if hidden.base is not None:
+                if grad.base is not None:
+                    tl.debug_barrier()  # another thread may have yet to read this element of `grad`
+                store_narrow(hidden, rows, cols, recomputed[0], exists & (cols < width))
+        if sums.base is not None:
+            of_gates, line = tl.sum(gates, 0, keep_dims=True), chunk + tl.arange(0, 1)[:, None]
+            totals = (of_gates, of_gates, tl.sum(ups, 0, keep_dims=True))
+            store_grad_preact(sums, line, first, line >= 0, width, 1.0, totals, CONFIG)
 
 
 @triton.jit

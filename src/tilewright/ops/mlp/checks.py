@@ -1,0 +1,116 @@
+"""The dense layer's argument checks. They read metadata only, so they also run on fake tensors and under Dynamo."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.nn import ParameterList
+
+from tilewright.ops.checks import (
+    ADDEND_DTYPES,
+    are_concrete,
+    check_activation,
+    check_addend,
+    check_same_dtype,
+    check_tensor,
+)
+from tilewright.ops.mlp.library import Layer
+from tilewright.spec.problem import INPUT_DTYPES, MAX_DIMENSION, Gated
+
+_PAIRS = (tuple, list, ParameterList)
+
+
+def parts_of(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
+    """The gate's weight, the up's, and their biases. Unless they are a pair, the up's are None."""
+    if type(gate_up) not in _PAIRS:  # a `Quantized` is a tuple of another type
+        if type(bias) in _PAIRS:
+            raise TypeError("gate_up_bias is a pair and gate_up is not; pass both as pairs, or each as one tensor")
+        return gate_up, None, bias, None
+    if bias is not None and type(bias) not in _PAIRS:
+        raise TypeError("gate_up is a pair and gate_up_bias is not; pass (gate_bias, up_bias), such as bias.chunk(2)")
+    for name, pair in (("gate_up", gate_up), ("gate_up_bias", bias)):
+        if pair is not None and len(pair) != 2:
+            raise ValueError(f"{name} has {len(pair)} members; pass two, as (gate, up), or one tensor")
+    if gate_up[1] is None:
+        raise TypeError("gate_up[1] is None; pass two weights, or pass the one by itself")
+    return gate_up[0], gate_up[1], *((None, None) if bias is None else bias)
+
+
+def check_layer(layer: Layer, activation: Any) -> str | Gated | None:
+    """Returns the activation that is fused, resolved; None for a function."""
+    x, gate, up, down, gate_bias, _, down_bias, c = layer
+    is_function = callable(activation) and activation is not Gated
+    fused = None if is_function else check_activation(activation)
+    check_tensor("x", x, INPUT_DTYPES, x, "x")
+    if x.dim() == 0:
+        raise ValueError("x has shape []; pass tokens of shape [..., H]")
+    index = "" if up is None else "[0]"
+    _check_weight(f"gate_up{index}", gate, x)
+    _check_weight("down", down, x)
+    if gate.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"gate_up{index} has shape {list(gate.shape)} and x has shape {list(x.shape)}; pass a weight with "
+            f"{x.shape[-1]} columns, as torch.nn.Linear keeps it, or its .mT if it is stored the other way round"
+        )
+    _check_bias(f"gate_up_bias{index}", gate_bias, gate, x)
+    _check_bias("down_bias", down_bias, down, x)
+    if up is not None:
+        _check_pair(layer, activation, fused, is_function)
+    if not is_function and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
+        raise ValueError(
+            f"gate_up has {layer.preact_width} rows in all and down has shape {list(down.shape)}; with "
+            f"activation={activation!r}, pass {'twice ' * isinstance(fused, Gated)}as many rows as down has columns"
+        )
+    if c is not None:
+        check_tensor("c", c, ADDEND_DTYPES, x, "x")
+        check_addend(c, (*x.shape[:-1], down.shape[0]))
+    sizes = (*x.shape, *down.shape, layer.preact_width)
+    if are_concrete(sizes, ()) and max(*sizes, math.prod(x.shape[:-1])) > MAX_DIMENSION:
+        raise ValueError(
+            f"x has shape {list(x.shape)} and down has shape {list(down.shape)}; split the call, so that the number "
+            "of tokens and each dimension stay below 2**31"
+        )
+    return fused
+
+
+def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
+    """What a function returned."""
+    check_tensor("the result of activation", hidden, ADDEND_DTYPES, preact, "x")
+    shape = [*preact.shape[:-1], down.shape[1]]
+    if list(hidden.shape) != shape:
+        raise ValueError(
+            f"activation turned shape {list(preact.shape)} into {list(hidden.shape)}, and down has shape "
+            f"{list(down.shape)}; return shape {shape}"
+        )
+
+
+def _check_pair(layer: Layer, activation: Any, fused: str | Gated | None, is_function: bool) -> None:
+    _check_weight("gate_up[1]", layer.up, layer.x)
+    if layer.up.shape != layer.gate.shape:
+        raise ValueError(
+            f"gate_up[1] has shape {list(layer.up.shape)}; pass that of gate_up[0], {list(layer.gate.shape)}"
+        )
+    _check_bias("gate_up_bias[1]", layer.up_bias, layer.up, layer.x)
+    if layer.gate_bias is not None and layer.up_bias is not None:
+        check_same_dtype("gate_up_bias[0]", layer.gate_bias, "gate_up_bias[1]", layer.up_bias)
+    if not (is_function or (isinstance(fused, Gated) and not fused.interleaved)):
+        raise ValueError(
+            f"gate_up is a pair, which activation={activation!r} cannot take; pass a gated activation that is not "
+            "interleaved, such as 'swiglu', or pass one weight"
+        )
+
+
+def _check_weight(name: str, weight: Tensor, x: Tensor) -> None:
+    check_tensor(name, weight, INPUT_DTYPES, x, "x")
+    check_same_dtype("x", x, name, weight)
+    if weight.dim() != 2:
+        raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix, or use tw.moe for a stack of experts")
+
+
+def _check_bias(name: str, bias: Tensor | None, weight: Tensor, x: Tensor) -> None:
+    if bias is not None:
+        check_tensor(name, bias, ADDEND_DTYPES, x, "x")
+        if bias.dim() != 1 or bias.shape[0] != weight.shape[0]:
+            raise ValueError(f"{name} has shape {list(bias.shape)}; pass shape [{weight.shape[0]}]")
