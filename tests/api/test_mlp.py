@@ -134,6 +134,47 @@ def test_a_budget_round_the_backward_pass_alone(target, watch):
         torch.autograd.grad(out, list(layer.values()), out)
 
 
+def in_fp8(x, down, gate_up, gate_up_bias, down_bias, c, **options):
+    hidden = tw.linear(x, gate_up, gate_up_bias, activation="swiglu", precision="fp8", **options)
+    return tw.linear(hidden, down, down_bias, c=c, precision="fp8", **options)
+
+
+@on_passes
+def test_fp8_training_is_that_of_two_linear_layers(passes_target):
+    pair, backend = make_layer(passes_target, (2, 5), pair=True, sizes=(32, 16, 48)), passes_target.backend
+    pair |= {name: pair[name].float() for name in ("gate", "up", "down")}
+
+    def joined(tensors):
+        rest = {name: each for name, each in tensors.items() if not name.startswith(("gate", "up"))}
+        first = {f"gate_up{end}": torch.cat([tensors[f"gate{end}"], tensors[f"up{end}"]]) for end in ("", "_bias")}
+        return rest | first
+
+    expected = run(in_fp8, joined(pair), backend=backend)
+    assert_same(run(mlp, joined(pair), precision="fp8", backend=backend), expected)
+    assert_same(joined(run(mlp, pair, precision="fp8", backend=backend)), expected)
+
+
+@on_passes
+@pytest.mark.parametrize("lead", [(), (2, 5)], ids=short_name)
+def test_a_frozen_pair_in_fp8(passes_target, lead):
+    layer = make_layer(passes_target, lead, pair=True, sizes=(32, 16, 48))
+    weights = {name: tw.quantize(layer.pop(name), (128, 128)) for name in ("gate", "up", "down")}
+    found = run(mlp, layer, **weights, precision="fp8", backend=passes_target.backend)
+    exact = {name: each.dequantize(torch.float64) for name, each in weights.items()}
+    for name, expected in run(formula, layer, None, torch.float64, **exact).items():
+        assert (found[name] - expected).norm() < 0.08 * expected.norm(), name
+
+
+@with_torch_products
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_budget_covers_a_pair_in_fp8(target, watch, frozen):
+    layer = {name: each.requires_grad_() for name, each in make_layer(target, pair=True, sizes=(32, 16, 48)).items()}
+    weights = {name: tw.quantize(layer.pop(name).detach(), (128, 128)) for name in ("gate", "up", "down") if frozen}
+    with watch.budget():
+        out = mlp(**layer, **weights, precision="fp8", sms=SMS, backend=target.backend)
+        torch.autograd.grad(out, list(layer.values()), out)
+
+
 def test_auto_leaves_the_plain_products_to_torch(monkeypatch):
     planned = []
     monkeypatch.setattr(requests, "device_of", lambda place: CATALOG["h100"])

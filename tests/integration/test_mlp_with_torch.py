@@ -99,12 +99,10 @@ def test_a_program_that_was_exported_without_gradients_can_be_trained(pair, stri
 def test_the_operators_agree_with_their_fakes(passes_target):
     x, down, gate, up, down_bias, c, gate_bias, up_bias = make_layer(passes_target, (2, 3), pair=True).values()
     settings = (*encode_activation(GPT_OSS), *encode_request(Request(backend=passes_target.backend)))
-    operators, preact = torch.ops.tilewright, passes_target.randn(3, 48)
+    operators = torch.ops.tilewright
     for operator, arguments in (
         (operators.mlp, (x, gate, up, down, gate_bias, up_bias, down_bias, c, True)),
         (operators.mlp, (x[0, 0], torch.cat([gate, up]), None, down, None, None, None, None, False)),
-        (operators.mlp_through_activation, (c[0], down, preact, True, FP32)),
-        (operators.mlp_through_activation, (c[0], down, preact, False, None)),
     ):
         torch.library.opcheck(operator, (*arguments, *settings), test_utils=("test_schema", "test_faketensor"))
 

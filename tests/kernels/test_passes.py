@@ -7,7 +7,7 @@ from targets import BF16, FP16, FP32, short_name
 
 import tilewright as tw
 from tilewright.ops import group_gradients
-from tilewright.ops.auxiliary import KernelPasses, TorchPasses, differentiated
+from tilewright.ops.auxiliary import KernelPasses, TorchPasses
 from tilewright.ops.registration import encode_grouping
 from tilewright.spec.activation_table import ACTIVATIONS
 from tilewright.spec.activations import activate
@@ -97,13 +97,10 @@ def test_the_gradient_of_an_activation(target, activation):
 @pytest.mark.parametrize("activation", ["gelu", tw.Gated("silu"), GPT_OSS], ids=str)
 def test_one_pass_also_gives_the_activation_and_the_gradient_of_the_bias(target, activation):
     preact = target.randn(150, 528, dtype=FP32).mul_(4)
-    hidden = activate(preact, activation)
-    grad = torch.randn_like(hidden)
-    expected = TORCH.preact_and_bias_gradients(grad, preact, activation, FP32)
-    wide = KernelPasses(None).preact_and_bias_gradients(grad, preact, activation, FP32)
-    narrow = differentiated(grad, preact, activation, FP32, True, 2)
-    torch.testing.assert_close(narrow, wide, rtol=0, atol=0)
-    torch.testing.assert_close((*narrow, grad), (*expected, hidden), rtol=1e-4, atol=1e-4)
+    arguments = (torch.randn_like(activate(preact, activation)), preact, activation, True, FP32)
+    found = OURS.differentiate(*arguments)
+    torch.testing.assert_close(found, TORCH.differentiate(*arguments), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found, KernelPasses(None).differentiate(*arguments), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -138,9 +135,8 @@ def test_the_operators_agree_with_their_fakes(target):
         (operators.copy_into, (torch.zeros_like(x), x)),
         (operators.full, (x, [8, 8], FP16, 1.0)),
         (operators.scaled_sum, (x, [1], BF16, 2.0)),
-        (operators.activate, (x, "relu", None)),
-        (operators.preact_gradient, (x, x, "relu", None, None)),
-        (operators.preact_gradient, (x, x, "relu", None, FP32)),
+        (operators.activation_pass, (x, None, "relu", None, True, None)),
+        (operators.activation_pass, (x, x, "relu", None, False, FP32)),
         (operators.join, ([x, None], [11, 16], "rows", [8, 3])),
         (operators.sort_rows, ([x], x, 2, *encode_grouping(Grouping([3, 5], False, [1, 0])))),
     ):

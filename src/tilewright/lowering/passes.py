@@ -148,8 +148,9 @@ def _fields(
 
 
 ACTIVATION_BLOCK = BlockShape(32, 256, 512)
-SUMMING_BLOCK = BlockShape(16, 256, 512)
-"""The running sums take registers too."""
+SUMMING_BLOCK = BlockShape(16, 256, 256)
+"""Two of these fit on an SM, so that one loads while the other adds up its warps' sums."""
+SUMMING_GATED_BLOCK = BlockShape(8, 256, 256)
 SUMMED_ROWS = 128
 """The rows that a CTA sums as it differentiates them, which are a whole number of blocks."""
 
@@ -165,13 +166,14 @@ def differentiate(
 ) -> None:
     """From an activation's gradient to its argument's, in `target`. All are matrices, and None is not wanted.
 
-    The same pass writes the activation to `hidden`, which may be `grad`, and sums the target's rows for `total`.
+    The same pass writes the activation to `hidden`, and sums the target's rows for `total`.
     """
     matrices = [preact, grad, target, hidden]
     if not isinstance(activation, Gated) and total is None and preact.stride(1) != 1:
         preact, *_ = matrices = [each if each is None else each.mT for each in matrices]  # type: ignore[assignment]
     rows, width = preact.shape[0], hidden_width(preact.shape[1], activation)
-    shape = (ACTIVATION_BLOCK if total is None else SUMMING_BLOCK).fitted(width, preact)
+    summing = SUMMING_GATED_BLOCK if isinstance(activation, Gated) else SUMMING_BLOCK
+    shape = (ACTIVATION_BLOCK if total is None else summing).fitted(width, preact)
     chunk_rows = shape.rows if total is None else SUMMED_ROWS
     chunks = ceil_div(rows, chunk_rows)
     sums = None if total is None else preact.new_empty((chunks, preact.shape[1]), dtype=torch.float32)

@@ -79,12 +79,13 @@ class TorchPasses(NamedTuple):
         """From the gradient of an activation, and its argument, to the gradient of that, in its dtype."""
         return preact_gradient(grad, preact, activation, self.batch_invariant)
 
-    def preact_and_bias_gradients(
-        self, grad: Tensor, preact: Tensor, activation: str | Gated, bias_dtype: torch.dtype | None
-    ) -> tuple[Tensor, Any]:
-        """`preact_gradient`, and with a `bias_dtype` the sum of all its rows."""
+    def differentiate(
+        self, grad: Tensor, preact: Tensor, activation: str | Gated, wants_hidden: bool, bias_dtype: torch.dtype | None
+    ) -> tuple[Tensor, Any, Any]:
+        """`preact_gradient`; the activation of a matrix, if it is wanted; and with a dtype, the bias's gradient."""
         grad = self.preact_gradient(grad, preact, activation)
-        return grad, bias_dtype and self.sum(grad, list(range(grad.dim() - 1)), bias_dtype, 1.0).view(grad.shape[-1])
+        total = bias_dtype and self.sum(grad, list(range(grad.dim() - 1)), bias_dtype, 1.0).view(grad.shape[-1])
+        return grad, self.activate(preact, activation) if wants_hidden else None, total
 
 
 def _flatten(tensor: Tensor, first: int, last: int) -> Tensor:
@@ -191,35 +192,28 @@ def _sum(source: Tensor, dims: Sequence[int], dtype: torch.dtype, scale: float, 
     return total
 
 
-def _new_activated(preact: Tensor, activation: str | Gated) -> Tensor:
-    return preact.new_empty(preact.shape[0], hidden_width(preact.shape[1], activation))
+def _new_activation_pass(
+    preact: Tensor, grad: Tensor | None, activation: str | Gated, wants_hidden: bool, bias_dtype: Any, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For a matrix: its gradient, which lies as it does, the activation, and the gradient of its bias.
+
+    What is not wanted is empty, as an operator must return a tensor.
+    """
+    (rows, width), is_turned = preact.shape, grad is not None and preact.stride(0) == 1 != preact.stride(1)
+    target = preact.new_empty(width, rows).mT if is_turned else preact.new_empty(0 if grad is None else (rows, width))
+    hidden = preact.new_empty((rows, hidden_width(width, activation)) if wants_hidden else 0)
+    return target, hidden, preact.new_empty(0 if bias_dtype is None else width, dtype=bias_dtype)
 
 
-def _activated(preact: Tensor, activation: str | Gated, sms: int | None) -> Tensor:
+def _activation_pass(
+    preact: Tensor, grad: Tensor | None, activation: str | Gated, wants_hidden: bool, bias_dtype: Any, sms: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
     from tilewright.lowering.passes import differentiate
 
-    hidden = _new_activated(preact, activation)
-    differentiate(launcher_for(preact, sms), None, None, preact, activation, hidden)
-    return hidden
-
-
-def _new_gradients(preact: Tensor, bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    """That of the pre-activation lies as it does. That of the bias is empty without a dtype."""
-    is_turned = preact.stride(0) == 1 and preact.stride(1) != 1
-    target = preact.new_empty(preact.mT.shape).mT if is_turned else preact.new_empty(preact.shape)
-    return target, preact.new_empty(0 if bias_dtype is None else preact.shape[1], dtype=bias_dtype)
-
-
-def differentiated(
-    grad: Tensor, preact: Tensor, activation: str | Gated, bias_dtype: Any, overwrites: bool, sms: int | None
-) -> tuple[Tensor, Tensor]:
-    """`preact_and_bias_gradients` of matrices, for `run_lowered`. It may leave the activation itself in `grad`."""
-    from tilewright.lowering.passes import differentiate
-
-    target, total = _new_gradients(preact, bias_dtype)
-    others = (grad if overwrites else None, bias_dtype and total.unsqueeze(0))
-    differentiate(launcher_for(grad, sms), target, grad, preact, activation, *others)
-    return target, total
+    target, hidden, total = _new_activation_pass(preact, grad, activation, wants_hidden, bias_dtype)
+    others = (hidden if wants_hidden else None, bias_dtype and total.unsqueeze(0))
+    differentiate(launcher_for(preact, sms), None if grad is None else target, grad, preact, activation, *others)
+    return target, hidden, total
 
 
 _convert_operator = define(
@@ -237,17 +231,15 @@ _full_operator = define(
 _scaled_sum_operator = define(
     "scaled_sum(Tensor source, int[] dims, ScalarType dtype, float scale, SymInt? sms) -> Tensor", _sum, _new_sum
 )
-_activate_operator = define(
-    f"activate(Tensor preact, {ACTIVATION}, SymInt? sms) -> Tensor",
-    lambda preact, name, gating, sms: run_lowered(_activated, (preact,), (decode_activation(name, gating), sms)),
-    lambda preact, name, gating, sms: _new_activated(preact, decode_activation(name, gating)),
-)
-_preact_gradient_operator = define(
-    f"preact_gradient(Tensor grad, Tensor preact, {ACTIVATION}, ScalarType? dtype, SymInt? sms) -> (Tensor, Tensor)",
-    lambda grad, preact, name, gating, dtype, sms: run_lowered(
-        differentiated, (grad, preact), (decode_activation(name, gating), dtype, False, sms)
+_activation_operator = define(
+    f"activation_pass(Tensor preact, Tensor? grad, {ACTIVATION}, bool wants_hidden, ScalarType? bias_dtype, "
+    "SymInt? sms) -> (Tensor, Tensor, Tensor)",
+    lambda preact, grad, name, gating, *rest: run_lowered(
+        _activation_pass, (preact, grad), (decode_activation(name, gating), *rest)
     ),
-    lambda grad, preact, name, gating, dtype, sms: _new_gradients(preact, dtype),
+    lambda preact, grad, name, gating, *rest: _new_activation_pass(
+        preact, grad, decode_activation(name, gating), *rest
+    ),
 )
 
 
@@ -286,17 +278,17 @@ class KernelPasses(NamedTuple):
 
     def activate(self, preact: Tensor, activation: str | Gated) -> Tensor:
         """Of a matrix."""
-        return _activate_operator(preact, *encode_activation(activation), self.sms)
+        return _activation_operator(preact, None, *encode_activation(activation), True, None, self.sms)[1]
 
     def preact_gradient(self, grad: Tensor, preact: Tensor, activation: str | Gated) -> Tensor:
-        return self.preact_and_bias_gradients(grad, preact, activation, None)[0]
+        return self.differentiate(grad, preact, activation, False, None)[0]
 
-    def preact_and_bias_gradients(
-        self, grad: Tensor, preact: Tensor, activation: str | Gated, bias_dtype: torch.dtype | None
-    ) -> tuple[Tensor, Any]:
-        matrices = self.flatten(grad, 0, -2), self.flatten(preact, 0, -2)
-        grad, total = _preact_gradient_operator(*matrices, *encode_activation(activation), bias_dtype, self.sms)
-        return grad.view(preact.shape), bias_dtype and total
+    def differentiate(
+        self, grad: Tensor, preact: Tensor, activation: str | Gated, wants_hidden: bool, bias_dtype: torch.dtype | None
+    ) -> tuple[Tensor, Any, Any]:
+        matrices, wanted = (self.flatten(preact, 0, -2), self.flatten(grad, 0, -2)), (wants_hidden, bias_dtype)
+        grad, hidden, total = _activation_operator(*matrices, *encode_activation(activation), *wanted, self.sms)
+        return grad.view(preact.shape), hidden if wants_hidden else None, bias_dtype and total
 
 
 Passes = TorchPasses | KernelPasses

@@ -134,7 +134,7 @@ def backward(
         if grouping is not None and grouping.layout == "columns":
             grad = passes.preact_gradient(grad.mT, preact.mT, activation).mT
         else:
-            grad, grad_bias = passes.preact_and_bias_gradients(grad, preact, activation, bias_dtype)
+            grad, _, grad_bias = passes.differentiate(grad, preact, activation, False, bias_dtype)
     elif of_bias and grouping is None:
         grad_bias = sum_to(passes_for_backward(grad, request), grad, of_bias)
 

@@ -160,8 +160,8 @@ def store_grad_preact(target, rows, first, mask, width, grad, recomputed, CONFIG
 def differentiate_blocks(preact, grad, target, hidden, sums, height, width, chunk_rows, gating, CONFIG: tl.constexpr):
     """Turn the gradient of an activation into that of its argument, in `target`. `width` is that of `grad`.
 
-    `hidden` gets the activation itself, and may be `grad`. Each row of `sums` gets the sum of `chunk_rows` of the
-    target's. All but `preact` may be absent.
+    `hidden` gets the activation itself. Each row of `sums` gets the sum of `chunk_rows` of the target's. All but
+    `preact` may be absent.
     """
     if CONFIG.awaits_previous:
         pdl_wait()
@@ -184,8 +184,6 @@ def differentiate_blocks(preact, grad, target, hidden, sums, height, width, chun
                 if CONFIG.gated:
                     ups += values * recomputed[2]
             if hidden.base is not None:
-                if grad.base is not None:
-                    tl.debug_barrier()  # another thread may have yet to read this element of `grad`
                 store_narrow(hidden, rows, cols, recomputed[0], exists & (cols < width))
         if sums.base is not None:
             of_gates, line = tl.sum(gates, 0, keep_dims=True), chunk + tl.arange(0, 1)[:, None]

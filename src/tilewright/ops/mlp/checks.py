@@ -16,8 +16,10 @@ from tilewright.ops.checks import (
     check_same_dtype,
     check_tensor,
 )
+from tilewright.ops.fp8.checks import check_precision_name
 from tilewright.ops.mlp.library import Layer
-from tilewright.spec.problem import INPUT_DTYPES, MAX_DIMENSION, Gated
+from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES, MAX_DIMENSION, Gated
+from tilewright.spec.quantized import Quantized, check_quantized
 
 _PAIRS = (tuple, list, ParameterList)
 
@@ -38,17 +40,18 @@ def parts_of(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
     return gate_up[0], gate_up[1], *((None, None) if bias is None else bias)
 
 
-def check_layer(layer: Layer, activation: Any) -> str | Gated | None:
+def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | None:
     """Returns the activation that is fused, resolved; None for a function."""
     x, gate, up, down, gate_bias, _, down_bias, c = layer
     is_function = callable(activation) and activation is not Gated
     fused = None if is_function else check_activation(activation)
+    check_precision_name(precision)
     check_tensor("x", x, INPUT_DTYPES, x, "x")
     if x.dim() == 0:
         raise ValueError("x has shape []; pass tokens of shape [..., H]")
     index = "" if up is None else "[0]"
-    _check_weight(f"gate_up{index}", gate, x)
-    _check_weight("down", down, x)
+    _check_weight(f"gate_up{index}", gate, x, precision)
+    _check_weight("down", down, x, precision)
     if gate.shape[1] != x.shape[-1]:
         raise ValueError(
             f"gate_up{index} has shape {list(gate.shape)} and x has shape {list(x.shape)}; pass a weight with "
@@ -57,6 +60,7 @@ def check_layer(layer: Layer, activation: Any) -> str | Gated | None:
     _check_bias(f"gate_up_bias{index}", gate_bias, gate, x)
     _check_bias("down_bias", down_bias, down, x)
     if up is not None:
+        _check_weight("gate_up[1]", up, x, precision)
         _check_pair(layer, activation, fused, is_function)
     if not is_function and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
         raise ValueError(
@@ -87,11 +91,12 @@ def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
 
 
 def _check_pair(layer: Layer, activation: Any, fused: str | Gated | None, is_function: bool) -> None:
-    _check_weight("gate_up[1]", layer.up, layer.x)
     if layer.up.shape != layer.gate.shape:
         raise ValueError(
             f"gate_up[1] has shape {list(layer.up.shape)}; pass that of gate_up[0], {list(layer.gate.shape)}"
         )
+    if isinstance(layer.gate, Tensor) and isinstance(layer.up, Tensor):
+        check_same_dtype("gate_up[0]", layer.gate, "gate_up[1]", layer.up)
     _check_bias("gate_up_bias[1]", layer.up_bias, layer.up, layer.x)
     if layer.gate_bias is not None and layer.up_bias is not None:
         check_same_dtype("gate_up_bias[0]", layer.gate_bias, "gate_up_bias[1]", layer.up_bias)
@@ -102,9 +107,20 @@ def _check_pair(layer: Layer, activation: Any, fused: str | Gated | None, is_fun
         )
 
 
-def _check_weight(name: str, weight: Tensor, x: Tensor) -> None:
-    check_tensor(name, weight, INPUT_DTYPES, x, "x")
-    check_same_dtype("x", x, name, weight)
+def _check_weight(name: str, weight: Any, x: Tensor, precision: str | None) -> None:
+    if isinstance(weight, Quantized):
+        if precision is None:
+            raise ValueError(
+                f"{name} is a tw.Quantized, and precision=None would leave the tokens unquantised, which tw.mlp cannot "
+                f"do; pass precision='fp8', or {name}.dequantize(x.dtype)"
+            )
+        check_quantized(name, weight)
+        weight = weight.values
+        check_tensor(f"{name}.values", weight, FP8_DTYPES, x, "x")
+    else:
+        check_tensor(name, weight, INPUT_DTYPES, x, "x")
+        if precision is None:
+            check_same_dtype("x", x, name, weight)
     if weight.dim() != 2:
         raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix, or use tw.moe for a stack of experts")
 

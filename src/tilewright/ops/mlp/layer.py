@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
@@ -14,7 +13,7 @@ from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_transformed, needs_dispatcher
 from tilewright.ops.checks import check_request
-from tilewright.ops.mlp import library
+from tilewright.ops.mlp import library, pairs
 from tilewright.ops.mlp.checks import check_hidden, check_layer, parts_of
 from tilewright.ops.mlp.library import Layer
 from tilewright.ops.products import linear
@@ -22,17 +21,21 @@ from tilewright.runtime.cache import layout_of
 from tilewright.spec.call import pack
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Gated
+from tilewright.spec.quantized import Quantized
+
+Weight = Tensor | Quantized
 
 
 def mlp(
     x: Tensor,
-    gate_up: Tensor | Sequence[Tensor],
-    down: Tensor,
+    gate_up: Weight | Sequence[Weight],
+    down: Weight,
     *,
     activation: str | Gated | Callable[[Tensor], Tensor] | None = "swiglu",
     gate_up_bias: Tensor | Sequence[Tensor | None] | None = None,
     down_bias: Tensor | None = None,
     c: Tensor | None = None,
+    precision: str | None = None,
     sms: int | None = None,
     batch_invariant: bool = False,
     backend: str = "auto",
@@ -51,6 +54,8 @@ def mlp(
         gate_up_bias: `[2I]` or `[I]`, in any float dtype; a pair if `gate_up` is one.
         down_bias: `[N]`, in any float dtype.
         c: An addend in any float dtype that broadcasts to the result, such as the residual stream.
+        precision: `fp8` runs every product in FP8, as in `linear`. The weights may then have any float dtype, or be
+            frozen `Quantized` ones.
         sms: Use at most this many SMs. None, 0 or more than the card has means all.
         batch_invariant: Make the bits of a token's result, and of its gradient in `x`, independent of the other tokens
             and of `sms`.
@@ -70,7 +75,7 @@ def mlp(
     gate, up, gate_bias, up_bias = parts_of(gate_up, gate_up_bias)
     tensors, others = (x, gate, up, down, gate_bias, up_bias, down_bias, c), (up, gate_bias, up_bias, down_bias, c)
     repeat = repeats.NEVER
-    if not (needs_dispatcher(*others) or callable(activation)):
+    if precision is None and not (needs_dispatcher(*others) or callable(activation)):
         # 1.0 and True equal 1, but are not valid everywhere that it is.
         options = (activation, backend, sms, batch_invariant, type(sms), type(batch_invariant))
         repeat = repeats.find(("mlp", options, *map(layout_of, others)), x, gate, down)
@@ -78,12 +83,12 @@ def mlp(
             return repeat.run(pack(Layer, tensors))
 
     layer, request = Layer(*tensors), Request(sms, "auto", batch_invariant, backend)
-    if _is_any_autocast_enabled():
+    if precision is None and _is_any_autocast_enabled():
         layer = Layer(*[autocast(each, request) for each in tensors[:-1]], c)  # type: ignore[call-arg]
-    fused = check_layer(layer, activation)
+    fused = check_layer(layer, activation, precision)
     request = requests.to_record(check_request(request, x.device))
-    if fused is None or is_transformed():
-        return _by_linears(layer, fused, activation if callable(activation) else None, request)
+    if fused is None or precision is not None or is_transformed():
+        return _by_linears(layer, fused, activation if callable(activation) else None, precision, request)
     if needs_dispatcher(*layer):
         return library.record(layer, fused, request)
     result, run = library.infer(layer, fused, request)
@@ -92,17 +97,22 @@ def mlp(
     return result
 
 
-def _by_linears(layer: Layer, fused: str | Gated | None, function: Any, request: Request) -> Tensor:
-    """The layer as products that each have their own gradient, and so their rules for `torch.func`."""
-    options: Any = {"sms": request.sms, "batch_invariant": request.batch_invariant, "backend": request.backend}
-    if layer.up is None:
-        hidden = linear(layer.x, layer.gate, layer.gate_bias, activation=fused, **options)
+def _by_linears(layer: Layer, fused: str | Gated | None, function: Any, precision: Any, request: Request) -> Tensor:
+    """The layer as products that each have their own gradient, their rules for `torch.func`, and FP8."""
+    x, gate, up, down, gate_bias, up_bias, down_bias, c = layer
+    sms, _, batch_invariant, backend = request
+    options: Any = {"precision": precision, "sms": sms, "batch_invariant": batch_invariant, "backend": backend}
+    if precision and isinstance(gate, Tensor) and isinstance(up, Tensor) and (gate_bias is None) == (up_bias is None):
+        # Quantising copies them anyway. As one weight, they share the quantised `x` and fuse the activation.
+        gate_bias = None if gate_bias is None else pairs.join(gate_bias, up_bias, 0, request)
+        gate, up = pairs.join(gate, up, 0, request), None
+    if up is None:
+        hidden = linear(x, gate, gate_bias, activation=fused, **options)
     else:
-        weights = (layer.gate, layer.gate_bias), (layer.up, layer.up_bias)
-        hidden = torch.cat([linear(layer.x, weight, bias, **options) for weight, bias in weights], -1)
-        hidden = hidden if fused is None else passes_for(hidden, request).activate(hidden, fused)
+        hidden = pairs.join(linear(x, gate, gate_bias, **options), linear(x, up, up_bias, **options), -1, request)
+        hidden = hidden if fused is None else pairs.activate(hidden, fused, request)
     if function is not None:
         preact, hidden = hidden, function(hidden)
-        check_hidden(hidden, preact, layer.down)
+        check_hidden(hidden, preact, down)
         hidden = passes_for(hidden, request).cast(hidden, preact.dtype)
-    return linear(hidden, layer.down, layer.down_bias, c=layer.c, **options)
+    return linear(hidden, down, down_bias, c=c, **options)

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from tilewright.ops import eager, operators
-from tilewright.ops.auxiliary import KernelPasses, Passes, differentiated, passes_for, passes_for_backward
+from tilewright.ops.auxiliary import Passes, passes_for, passes_for_backward
 from tilewright.ops.gradients import DenseProducts, TensorMeta, meta_of, sum_to
-from tilewright.ops.programs import run_lowered
 from tilewright.ops.registration import (
     ACTIVATION,
     REQUEST,
@@ -150,31 +149,8 @@ def through_activation(
 ) -> tuple[Tensor, Any, Any]:
     """From the result's gradient: the pre-activation's, the hidden rows if they are wanted, and the bias's gradient."""
     passes = passes_for_backward(grad, request, fuses=True)
-    if isinstance(passes, KernelPasses):
-        settings = (*encode_activation(activation), *encode_request(request))
-        return _through_activation(grad, down, preact, wants_hidden, bias_dtype, *settings)
-    grad = operators.multiply(_call(grad, down, False, request))
-    grad, grad_bias = passes.preact_and_bias_gradients(grad, preact, activation, bias_dtype)
-    return grad, passes.activate(preact, activation) if wants_hidden else None, grad_bias
-
-
-def _run_through_activation(
-    grad: Tensor, down: Tensor, preact: Tensor, wants_hidden: bool, bias_dtype: Any, *settings: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The hidden rows take the place of their own gradient, which no graph could be told to do."""
-    activation, request = _decode(settings)
-    rows = eager.run(_call(grad, down, False, request))
-    how = (activation, bias_dtype, wants_hidden, request.sms)
-    grad_preact, grad_bias = run_lowered(differentiated, (rows, preact), how)
-    return grad_preact, rows if wants_hidden else rows.new_empty(0), grad_bias
-
-
-def _fake_through_activation(
-    grad: Tensor, down: Tensor, preact: Tensor, wants_hidden: bool, bias_dtype: Any, *settings: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    hidden = grad.new_empty((grad.shape[0], down.shape[1]) if wants_hidden else 0)
-    grad_bias = grad.new_empty(0 if bias_dtype is None else preact.shape[1], dtype=bias_dtype)
-    return preact.new_empty(preact.shape), hidden, grad_bias
+    grad_hidden = operators.multiply(_call(grad, down, False, request))
+    return passes.differentiate(grad_hidden, preact, activation, wants_hidden, bias_dtype)
 
 
 def _first_gradients(
@@ -274,11 +250,4 @@ _mlp = define(
     _run_fake,
     Gradient(_save, _differentiate),
     multiply_adds=_multiply_adds,
-)
-_through_activation = define(
-    "mlp_through_activation(Tensor grad, Tensor down, Tensor preact, bool wants_hidden, ScalarType? bias_dtype, "
-    f"{ACTIVATION}, {REQUEST}) -> (Tensor, Tensor, Tensor)",
-    _run_through_activation,
-    _fake_through_activation,
-    multiply_adds=lambda grad, down, *rest: grad.shape[0] * down.numel(),
 )
