@@ -1,9 +1,9 @@
-"""The kernel that quantises in both orientations gives the bits of `tw.quantize`, for any groups."""
+"""The kernel that quantises in both orientations gives the bits that the manual promises, for any groups."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fp8_training import ROWS, SQUARES
+from fp8_training import ROWS, SQUARES, by_columns
 from quantize_reference import assert_same, bits, on_kernels_and_torch, uneven
 from targets import BF16, FP16, FP32
 
@@ -20,6 +20,10 @@ def assert_quantized(got, matrix, scaling=ROWS):
     assert_same(bits([each.contiguous() for each in got]), bits(tw.quantize(matrix, scaling, backend="torch")))
 
 
+def assert_by_columns(got, matrix):
+    assert_same(*[[each.float().cpu() for each in both] for both in (got, by_columns(matrix))])
+
+
 def in_whole_blocks(rows):
     return F.pad(rows, (0, 0, 0, -len(rows) % 128))
 
@@ -29,10 +33,11 @@ def in_whole_blocks(rows):
 )
 def test_tokens(target, shape, dtype, step):
     x = uneven(target, *shape, dtype=dtype)[:, ::step]
-    x[0, 3] = torch.inf
+    x[:, :3] = 0
+    x[0, 1:4] = torch.tensor([3.5, 3.52, torch.inf])  # 448 times a power of two, and just over
     found = operands.of_rows(x, BOTH, Request(3, backend=target.backend))
     assert_quantized(found.rows, x)
-    assert_quantized(found.columns, in_whole_blocks(x).T)
+    assert_by_columns(found.columns, x)
 
 
 @pytest.mark.parametrize("is_turned", [False, True])
@@ -62,7 +67,7 @@ def test_each_expert_begins_a_block(target, counts):
     assert strips.ends.tolist() == torch.tensor([len(each) for each in padded]).cumsum(0).tolist()
     length = int(strips.ends[-1])
     assert_quantized([each[: len(rows)] for each in found.rows], rows)
-    assert_quantized((found.transposed[:, :length], found.transposed_scale[:, : length // 128]), torch.cat(padded).T)
+    assert_by_columns((found.transposed[:, :length], found.transposed_scale[:, : length // 128]), torch.cat(padded))
 
 
 def test_more_experts_than_a_cta_takes_at_once(target):

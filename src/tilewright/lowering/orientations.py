@@ -29,6 +29,7 @@ class Orientations(NamedTuple):
     transposed: Tensor
     """`[..., N, M]`. Unless the matrix is a weight, zeros pad M, or each group of it, to whole blocks."""
     transposed_scale: Tensor
+    """Unless the matrix is a weight, these are rounded up to powers of two."""
 
     @property
     def rows(self) -> Quantized:
@@ -105,9 +106,10 @@ class TorchQuantizer:
             source = source[rows.view(-1).clamp(max=len(source) - 1)].masked_fill_(is_padding, 0)
         elif not square:
             source = F.pad(source, (0, 0, 0, -len(source) % SCALE_BLOCK))
-        _quantize_into(target.columns, source.mT, scaling)
+        _quantize_into(target.columns, source.mT, scaling, in_powers_of_two=not square)
 
 
-def _quantize_into(target: Quantized, source: Tensor, scaling: Scaling) -> None:
-    for tensor, result in zip(target, torch_quantize.quantize(source, scaling, ROW_DTYPE), strict=True):
+def _quantize_into(target: Quantized, source: Tensor, scaling: Scaling, in_powers_of_two: bool = False) -> None:
+    results = torch_quantize.quantize(source, scaling, ROW_DTYPE, in_powers_of_two)
+    for tensor, result in zip(target, results, strict=True):
         tensor.copy_(result)

@@ -24,7 +24,7 @@ def _scale_shape(shape: tuple[int, ...], scaling: Scaling) -> tuple[int, ...]:
     return (*shape[:whole], *((size + SCALE_BLOCK - 1) // SCALE_BLOCK for size in shape[whole:]))
 
 
-def quantize(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, scaling: Scaling, dtype: torch.dtype, in_powers_of_two: bool = False) -> tuple[Tensor, Tensor]:
     values, scale = new_outputs(x, scaling, dtype)
     if not x.numel():
         return values, scale.fill_(SMALLEST_SCALE)
@@ -36,6 +36,9 @@ def quantize(x: Tensor, scaling: Scaling, dtype: torch.dtype) -> tuple[Tensor, T
     blocks = padded.unflatten(-1, (-1, cols)).unflatten(-3, (-1, rows))
 
     scales = _scales_for(blocks.abs().amax((-3, -1), keepdim=True), dtype)
+    if in_powers_of_two:
+        rounded_up = (scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000
+        scales = rounded_up.view(torch.float32).where(scales.isfinite(), scales)
     scaled = blocks * scales.reciprocal()
     if dtype == torch.int8:
         scaled.round_()

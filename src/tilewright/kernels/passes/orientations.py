@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.matrices import narrow, offsets, widen
+from tilewright.kernels.matrices import INTERPRETED, narrow, offsets, widen
 from tilewright.kernels.passes.arguments import ActivationConfig, QuantizeConfig
 from tilewright.kernels.passes.blocks import columns_from, locate_slots, recompute
 from tilewright.kernels.passes.quantize import span
@@ -40,6 +40,9 @@ class Routed(NamedTuple):
 
     spans: Any
     """The first row of each strip, and then where its group ends."""
+    padded_ends: Any
+    last_group: Any
+    """Where that group ends tells how many strips are in use."""
     slots: Any
     top_k: Any
     weights: Any
@@ -77,30 +80,46 @@ class OrientationConfig(QuantizeConfig, ActivationConfig):
 @triton.jit
 def find_strip(number, shape, routed):
     if routed.spans is None:
-        within = number % shape.strips
-        strip = Strip(number // shape.strips, within, within * BLOCK, shape.height)
+        matrix = number // shape.strips.to(tl.int32)
+        within = number - matrix * shape.strips
+        strip = Strip(matrix.to(tl.int64), within, within * BLOCK, shape.height)
     else:
         row, stop = tl.load(routed.spans + 2 * number), tl.load(routed.spans + 2 * number + 1)
-        strip = Strip(number * 0, number, row.to(tl.int64), stop.to(tl.int64))
+        strip = Strip(tl.cast(0, tl.int64), number.to(tl.int64), row.to(tl.int64), stop.to(tl.int64))
     return strip
+
+
+@triton.jit
+def power_of_two_for(peak):
+    """The least power of two that is no less than `scale_for` e4m3, and its reciprocal.
+
+    A thread holds 16 columns of few rows, and would spend more on their divisions than on their values.
+    """
+    exponent = tl.maximum(((peak + 0x1FFFFF) >> 23) - 8, 1)  # 448 is 1.75 × 2**8
+    is_finite = peak < 0x7F800000
+    scale = tl.where(is_finite, exponent << 23, 0x7FC00000).to(tl.float32, bitcast=True)
+    return scale, tl.where(is_finite, (254 - exponent) << 23, 0x7FC00000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.constexpr):
     """Quantise a block that begins at the column `first`, and is zero outside the matrix and its group."""
+    values = widen(values)
     rows, has_row = span(strip.row, strip.stop, BLOCK)
     cols, has_col = span(first, target.width, values.shape[1])
     across, strips_before = tl.cdiv(target.width, BLOCK), strip.matrix * shape.strips + strip.number
     if CONFIG.square:
         scale = scale_for(tl.max(magnitudes(values)), CONFIG.dtype)
         stored = quantized_bytes(values, scale, CONFIG.dtype, CONFIG.converts)
+    else:  # both maxima come first, so that the magnitudes leave their registers
+        row_peaks, column_peaks = tl.max(magnitudes(values), 1), tl.max(magnitudes(values), 0)
 
     if target.rows is not None:
         top = strip.matrix * shape.height + strip.row
         if CONFIG.square:
             tl.store(target.row_scales + strips_before * across + first // BLOCK, scale)
         else:
-            scale = scale_for(tl.max(magnitudes(values), 1), CONFIG.dtype)
+            scale = scale_for(row_peaks, CONFIG.dtype)
             stored = quantized_bytes(values, scale[:, None], CONFIG.dtype, CONFIG.converts)
             tl.store(target.row_scales + top * across + first // BLOCK + rows * across, scale, has_row)
         corner = target.rows + top * target.width + first
@@ -111,8 +130,8 @@ def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.conste
         if CONFIG.square:
             tl.store(target.column_scales + strips_before * across + first // BLOCK, scale)
         else:
-            scale = scale_for(tl.max(magnitudes(values), 0), CONFIG.dtype)
-            stored = quantized_bytes(values, scale[None, :], CONFIG.dtype, CONFIG.converts)
+            scale, factor = power_of_two_for(column_peaks)
+            stored = quantized_bytes(values * factor[None, :], 1.0, CONFIG.dtype, CONFIG.converts)
             tl.store(target.column_scales + strips_before * target.width + first + cols, scale, has_col)
         fits = span(strip.number * BLOCK, target.pitch, BLOCK)[1]
         corner = target.columns + (strip.matrix * target.width + first) * target.pitch + strip.number * BLOCK
@@ -121,56 +140,60 @@ def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.conste
 
 
 @triton.jit
-def as_if_stored(values, matrix):
+def as_if_stored(values, matrix, CONFIG: tl.constexpr):
     """Round to the matrix's dtype, so that fusing changes no bit."""
-    return widen(narrow(values, matrix.base.dtype.element_ty))
+    if CONFIG.converts and not INTERPRETED and matrix.base.dtype.element_ty == tl.bfloat16:
+        # Triton rounds one value at a time, on a slow unit, and gives each a register.
+        rounded = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], tl.bfloat16, True, 2)
+    else:
+        rounded = narrow(values, matrix.base.dtype.element_ty)
+    return rounded
 
 
 @triton.jit
 def quantize_both_ways(source, shape, routed, target, preact, weighted, dots, units, gating, CONFIG: tl.constexpr):
     """Quantise `source`, or the rows that the slots pick from it, into `target`.
 
-    With `preact`, the source is the gradient of its activation, and the target gets the gradient of `preact`. Then
-    `weighted` may get the activation, and `dots` each block's share of its rows' dot products with the source.
+    With `preact`, the source is the gradient of its activation, and the target gets the gradient of `preact`. With
+    weights too, `weighted` gets the activation, and `dots` each block's share of each row's `source · activation`.
     """
     if CONFIG.awaits_previous:
         pdl_wait()
     across = tl.cdiv(shape.width, CONFIG.cols)
-    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
-        strip = find_strip(unit // across, shape, routed)
-        first = (unit % across).to(tl.int32) * CONFIG.cols
-        if strip.row < strip.stop:
-            below, exists = span(strip.row, strip.stop, BLOCK)
-            rows = strip.row + below
-            picked = rows
-            if routed.slots is not None:
-                slots = tl.load(routed.slots + rows, exists, other=0)
-                if CONFIG.gathers:
-                    picked = slots.to(tl.uint32) // routed.top_k.to(tl.uint32)
-            cols = columns_from(first, preact, CONFIG)
-            runs = source + strip.matrix * shape.stride + offsets(picked[:, None], shape.row_stride)
-            inside = exists[:, None] & (cols < shape.width)
-            values = widen(tl.load(runs + offsets(cols, shape.col_stride), inside, other=0.0))
+    if routed.spans is not None:
+        units = tl.load(routed.padded_ends + routed.last_group) // BLOCK * across
+    for unit in range(tl.program_id(0), units.to(tl.int32), tl.num_programs(0)):
+        strip, first = find_strip(unit // across, shape, routed), unit % across * CONFIG.cols
+        below, exists = span(strip.row, strip.stop, BLOCK)
+        rows = strip.row + below
+        picked = rows
+        if routed.slots is not None:
+            slots = tl.load(routed.slots + rows, exists, other=0)
+            if CONFIG.gathers:
+                picked = slots.to(tl.uint32) // routed.top_k.to(tl.uint32)
+        cols = columns_from(first, preact, CONFIG)
+        runs = source + strip.matrix * shape.stride + offsets(picked[:, None], shape.row_stride)
+        pointers, inside = runs + offsets(cols, shape.col_stride), exists[:, None] & (cols < shape.width)
+        values = widen(tl.load(pointers, inside, other=0.0))
 
-            if preact.base is not None:
-                found = recompute(preact, rows[:, None], first, exists[:, None], shape.width, gating, CONFIG)
-                if dots is not None:
-                    tl.store(dots + rows * across + unit % across, tl.sum(values * found[0], 1), exists)
-                if routed.weights.base is not None:
-                    weight = widen(tl.load(locate_slots(routed.weights, slots, routed.top_k), exists, other=0.0))
-                    values *= weight[:, None]
-                    hidden = as_if_stored(weight[:, None] * found[0], preact)
-                    store_block_both_ways(weighted, shape, strip, first, hidden, CONFIG)
-                if CONFIG.interleaved:
-                    values, first = tl.interleave(values * found[1], values * found[2]), 2 * first
-                else:
-                    if CONFIG.gated:
-                        ups = as_if_stored(values * found[2], preact)
-                        store_block_both_ways(target, shape, strip, shape.width + first, ups, CONFIG)
-                    values *= found[1]
-                store_block_both_ways(target, shape, strip, first, as_if_stored(values, preact), CONFIG)
-            else:
-                store_block_both_ways(target, shape, strip, first, values, CONFIG)
+        if routed.weights.base is not None:
+            weight = widen(tl.load(locate_slots(routed.weights, slots, routed.top_k), exists, other=0.0))[:, None]
+            hidden = recompute(preact, rows[:, None], first, exists[:, None], shape.width, gating, CONFIG)[0]
+            if dots is not None:
+                tl.store(dots + rows * across + unit % across, tl.sum(values * hidden, 1), exists)
+            store_block_both_ways(weighted, shape, strip, first, as_if_stored(weight * hidden, preact, CONFIG), CONFIG)
+            # Three results would not fit in the registers, so the other two start again from the cache.
+            values = weight * widen(tl.load(pointers, inside, other=0.0))
+        if preact.base is not None:
+            slopes = recompute(preact, rows[:, None], first, exists[:, None], shape.width, gating, CONFIG)
+            if CONFIG.gated:
+                ups = as_if_stored(values * slopes[2], preact, CONFIG)
+            values = as_if_stored(values * slopes[1], preact, CONFIG)
+            if CONFIG.interleaved:
+                values, first = tl.interleave(values, ups), 2 * first
+            elif CONFIG.gated:
+                store_block_both_ways(target, shape, strip, shape.width + first, ups, CONFIG)
+        store_block_both_ways(target, shape, strip, first, values, CONFIG)
 
 
 @triton.jit
