@@ -13,8 +13,8 @@ pytest.importorskip("cuda.bindings")
 
 from offline.passes import empty, launches
 from tilewright.lowering.moe_steps import Routing
-from tilewright.lowering.orientation_kernels import KernelQuantizer, Weighting
-from tilewright.lowering.orientations import new_orientations
+from tilewright.lowering.orientation_kernels import KernelQuantizer
+from tilewright.lowering.orientations import Weighting, new_orientations
 from tilewright.runtime.compiler import compile_variant, variant_of
 from tilewright.spec.problem import Gated
 

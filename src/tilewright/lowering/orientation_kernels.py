@@ -13,7 +13,7 @@ from tilewright.kernels.passes.orientations import OrientationConfig, Routed, So
 from tilewright.lowering import passes
 from tilewright.lowering.launcher import BlockShape, Launcher, activation_arguments, hinted, scalars, vectors
 from tilewright.lowering.moe_steps import ROW_DTYPE, Routing
-from tilewright.lowering.orientations import Orientations, Strips, count_blocks, most_strips
+from tilewright.lowering.orientations import Orientations, Strips, Weighting, count_blocks, most_strips
 from tilewright.lowering.quantize import VECTOR, fitted, format_fields
 from tilewright.runtime.placeholders import need_tensors
 from tilewright.spec.problem import SCALE_BLOCK, Gated, ceil_div
@@ -26,17 +26,6 @@ STRIPS = BlockShape(1, 1024, 256)
 DOTS = BlockShape(1, 256, 256)
 
 _NO_TARGET = Target(*[None] * len(Target._fields))
-
-
-class Weighting(NamedTuple):
-    """The routing weights, which multiply an activation, and the outputs that concern them."""
-
-    weights: Tensor
-    """[T, k]."""
-    weighted: Orientations
-    """Gets `weights * activation(preact)`."""
-    grad_weights: Tensor | None
-    """Contiguous. It is zero for dropped slots."""
 
 
 class KernelQuantizer(NamedTuple):

@@ -151,7 +151,7 @@ def _run(
     tensors = (_as_matrix(x, request), weight if scale is None else None)
     found = run_lowered(_quantize, tensors, ((True, keeps_x), (True, keeps_weight), passes_request))
     tokens = Orientations(*found[:4])
-    weights = Orientations(*found[4:]) if scale is None else Orientations(weight, scale, *_nothing_kept(x))
+    weights = Orientations(*found[4:]) if scale is None else Orientations(weight, scale, *operands.nothing(x))
     values, row_scale = (each.view(*x.shape[:-1], each.shape[1]) for each in tokens.rows)
     preact = _new_preact(x, weight, preact_dtype)
     epilogue = Epilogue(bias, decode_activation(*settings[:2]), c, alpha, beta, dtype)
@@ -164,12 +164,8 @@ def _run_fake(x: Tensor, weight: Tensor, bias: Any, c: Any, scale: Any, *rest: A
     keeps_x, keeps_weight, _, _, dtype, preact_dtype, _, gating, *_ = rest
     result = x.new_empty((*x.shape[:-1], weight.shape[0] // (1 if gating is None else 2)), dtype=dtype)
     tokens = new_orientations(x, (math.prod(x.shape[:-1]), x.shape[-1]), (False, keeps_x)).columns
-    weights = operands.of_weight(weight, (False, keeps_weight), None).columns if scale is None else _nothing_kept(x)
+    weights = operands.of_weight(weight, (False, keeps_weight), None).columns if scale is None else operands.nothing(x)
     return result, _new_preact(x, weight, preact_dtype), *tokens, *weights
-
-
-def _nothing_kept(like: Tensor) -> Quantized:
-    return new_orientations(like, (0, 0), (False, False)).columns
 
 
 def _new_preact(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:

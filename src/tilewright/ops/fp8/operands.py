@@ -21,6 +21,7 @@ from tilewright.ops.registration import (
 )
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import SCALE_BLOCK, Gated
+from tilewright.spec.quantized import Quantized
 
 if TYPE_CHECKING:
     from tilewright.lowering.orientation_kernels import KernelQuantizer
@@ -60,6 +61,11 @@ def of_rows(
     target = new_orientations(source, (height, source.shape[1]), wanted, strips=strips)
     quantizer_for(source, request).fill(target, source, False, strips, gathers)
     return target
+
+
+def nothing(like: Tensor) -> Quantized:
+    """What an operator returns for an orientation that it does not make."""
+    return new_orientations(like, (0, 0), (False, False)).columns
 
 
 def fuses_gradient(quantizer: object, width: int, activation: str | Gated | None) -> bool:
