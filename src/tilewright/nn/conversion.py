@@ -14,7 +14,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from tilewright.nn import experts, own_products
 from tilewright.nn.linear import Linear
-from tilewright.nn.options import Keywords, describe, keywords_of
+from tilewright.nn.options import Keywords, describe, keywords_of, without
 from tilewright.nn.projection import project_transposed
 from tilewright.nn.shortcut import Memory
 from tilewright.spec.plan import Grid, Plan
@@ -27,6 +27,7 @@ _WRAPPERS = ("torch.nn.utils.parametrize", "torch.distributed.fsdp")
 def convert(
     model: _Model,
     *,
+    precision: str | None = None,
     sms: int | None = None,
     schedule: str | Grid | Plan = "auto",
     batch_invariant: bool = False,
@@ -36,8 +37,9 @@ def convert(
 
     Each stays the same object, and an instance of its old class. So tied weights, hooks, parametrisations, optimisers
     and `state_dict` keys are kept. Experts that run on `experts_implementation="tilewright"`, now or later, take the
-    keywords too, but for `schedule`. Keywords also hold where another module, such as a router, calls `F.linear`
-    itself. One warning lists what is left alone, such as `nn.MultiheadAttention` or a layer with its own `forward`.
+    keywords too, but for `schedule`. All but `precision` also hold where another module, such as a router, calls
+    `F.linear` itself. One warning lists what is left alone, such as `nn.MultiheadAttention` or a layer with its own
+    `forward`.
 
     Args:
         model: Any module, a single layer too. The keywords are those of `Linear`, and replace any that it had.
@@ -52,20 +54,22 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}; pass a torch.nn.Module")
-    keywords = keywords_of(sms, schedule, batch_invariant, backend)
+    keywords = keywords_of(sms, schedule, batch_invariant, backend, precision)
+    # What calls `F.linear` itself is mostly a router, whose choices FP8 would change.
+    for_callers = without(keywords, "precision")
     layers: list[Any] = [layer for layer in model.modules() if _is_convertible(layer)]
     # With no keywords there is nothing to hold, but those of an earlier call must go.
-    layers += [layer for layer in model.modules() if (keywords or _is_redirected(layer)) and _can_redirect(layer)]
+    layers += [layer for layer in model.modules() if (for_callers or _is_redirected(layer)) and _can_redirect(layer)]
     # A class may refuse to be derived from, and should do so before any layer has changed.
     for layer, (name, converted) in [(layer, _change_to(layer)) for layer in layers]:
         setattr(layer, name, converted)
-        layer._matmul_keywords = keywords
+        layer._matmul_keywords = for_callers if _is_redirected(layer) else keywords
         layer._shortcut_memory = Memory()
         if kept := _kept_forward(layer):
             setattr(layer, kept, MethodType(type(layer).forward, layer))
     all_experts: list[Any] = [layer for layer in model.modules() if experts.follows_interface(layer)]
     for layer in all_experts:
-        layer._matmul_keywords = {name: value for name, value in keywords.items() if name != "schedule"}
+        layer._matmul_keywords = without(keywords, "schedule")
     _warn_of_what_is_left(model, keywords)
     return model
 
@@ -139,7 +143,7 @@ def _why_left(name: str, layer: Any, keywords: Keywords) -> str | None:
         return "it multiplies by its weights itself"
     if isinstance(layer, nn.TransformerEncoderLayer):
         return "its fused inference path skips its linear layers"
-    is_unknown = keywords and not _is_linear(layer) and not hasattr(layer, "_matmul_keywords")
+    is_unknown = without(keywords, "precision") and not _is_linear(layer) and not hasattr(layer, "_matmul_keywords")
     if is_unknown and (own_products.holds_matrix(layer) or own_products.calls_linear(layer)):
         return "it may multiply by a weight itself"
     # A layer that holds others, as LoRA's does, is judged by them.

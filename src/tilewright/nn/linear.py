@@ -14,7 +14,7 @@ from tilewright.spec.plan import Grid, Plan
 class Linear(nn.Linear):
     """`torch.nn.Linear`, with the same parameters and initialisation, on `tw.linear`.
 
-    The keywords after `dtype` are those of `tw.matmul`. With none of them set, the layer is plain `F.linear` wherever
+    The keywords after `dtype` are those of `tw.linear`. With none of them set, the layer is plain `F.linear` wherever
     torch would run its products anyway, and on tensors that only torch takes, such as float64 ones.
 
     Example:
@@ -30,12 +30,13 @@ class Linear(nn.Linear):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
+        precision: str | None = None,
         sms: int | None = None,
         schedule: str | Grid | Plan = "auto",
         batch_invariant: bool = False,
         backend: str = "auto",
     ) -> None:
-        keywords = keywords_of(sms, schedule, batch_invariant, backend)
+        keywords = keywords_of(sms, schedule, batch_invariant, backend, precision)
         super().__init__(in_features, out_features, bias, device, dtype)
         self._matmul_keywords = keywords
         self._shortcut_memory = Memory()

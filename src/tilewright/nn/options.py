@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.checks import check_request
+from tilewright.ops.fp8.checks import check_precision_name
 from tilewright.spec.plan import Request, Scheduling
 
 Keywords = dict[str, Any]
@@ -22,11 +23,21 @@ def check_sizes(**sizes: object) -> None:
 
 
 def keywords_of(
-    sms: int | None = None, schedule: Scheduling = "auto", batch_invariant: bool = False, backend: str = "auto"
+    sms: int | None = None,
+    schedule: Scheduling = "auto",
+    batch_invariant: bool = False,
+    backend: str = "auto",
+    precision: str | None = None,
 ) -> Keywords:
     """Those that differ from the defaults. A wrong one raises here, and not at the layer's first call."""
     asked = check_request(Request(sms, schedule, batch_invariant, backend), torch.device("meta"))
-    return {name: value for name, value in asked._asdict().items() if value != getattr(Request(), name)}
+    check_precision_name(precision)
+    keywords = {name: value for name, value in asked._asdict().items() if value != getattr(Request(), name)}
+    return keywords if precision is None else keywords | {"precision": precision}
+
+
+def without(keywords: Keywords, left_out: str) -> Keywords:
+    return {name: value for name, value in keywords.items() if name != left_out}
 
 
 def describe(keywords: Keywords) -> str:

@@ -44,7 +44,11 @@ def project_transposed(
     if memory is not None and not is_dynamo_compiling() and memory.covers(x, weight, bias):
         return original(x)
     result = _on_torch(lambda: original(x.contiguous()), x, weight, bias, keywords, memory, step=-1)
-    return held_for_pipelines(matmul(x, weight, bias=bias, **keywords)) if result is None else result
+    if result is not None:
+        return result
+    if "precision" in keywords:  # nothing is cast then
+        return held_for_pipelines(linear(x, weight.mT, bias, **keywords))
+    return held_for_pipelines(matmul(x, weight, bias=bias, **keywords))
 
 
 def _on_torch(
@@ -111,7 +115,7 @@ def steps_aside(x: Tensor, weights: dict[str, Tensor | None], keywords: Keywords
 def check_torch_will_do(x: Tensor, keywords: Keywords, obstacle: str) -> None:
     cause = f"{obstacle}, so only torch can run this layer"
     if obstacle == _ONNX:  # the other keywords say how to launch a kernel, which is for the file's runtime to choose
-        keywords = {name: value for name, value in keywords.items() if name == "batch_invariant"}
+        keywords = {name: value for name, value in keywords.items() if name in ("batch_invariant", "precision")}
     elif _first_broken(keywords) is None and budgets.limits(x.device):
         sms = budgets.enclosing()
         raise ValueError(f"{cause}, and it cannot keep to tw.sm_budget({sms}); use tw.partition_sms, which confines it")
