@@ -1,4 +1,4 @@
-"""The grouped and mixture-of-experts suites, shrunk and dry-run on a CPU against a mock of torch.cuda."""
+"""The grouped suites, shrunk and dry-run on a CPU against a mock of torch.cuda."""
 
 import json
 import math
@@ -13,25 +13,19 @@ import torch
 from mock_cuda import LEAD_IN, MockCuda
 
 import tilewright as tw
-from tilewright.commands.bench import environment, grouped_suites, moe
+from tilewright.commands.bench import environment, grouped_suites
 from tilewright.commands.bench.candidates import Torch, ours
 from tilewright.commands.bench.cases import PASSES, GroupedCase
 from tilewright.commands.bench.grouped_suites import against_compact
-from tilewright.commands.bench.moe import MoeCase, assert_layer_accurate
 from tilewright.commands.bench.suites import SUITES
 from tilewright.commands.cli import main
 from tilewright.measure.stand_ins import log_normal_sizes
 
-GROUPED_MM_US, MM_US, PRODUCT_US, LAYER_US = 1500.0, 400.0, 1000.0, 2000.0
+GROUPED_MM_US, MM_US, PRODUCT_US = 1500.0, 400.0, 1000.0
 BANDWIDTH_GB_S = 0.01
-SMALL_LAYER = MoeCase(48, experts=4, top_k=2, hidden=64, intermediate=32, backward=True)
 
 
 def shrunk(case):
-    if isinstance(case, MoeCase):
-        return replace(
-            case, tokens=min(case.tokens, 48), experts=case.experts // 8 + 3, top_k=2, hidden=64, intermediate=32
-        )
     sizes = tuple(math.ceil(size / 100) for size in case.sizes[:50])
     return replace(case, m=sum(sizes) * (case.m // case.rows_in_use), n=16 + case.n % 8, k=24 + case.k % 8, sizes=sizes)
 
@@ -44,14 +38,13 @@ def card(monkeypatch):
     cuda = MockCuda(monkeypatch)
     cuda.precompiled, cuda.tamper, cuda.inside = [], lambda *operands, **options: None, False
 
-    def timed(owner, name, us, allocated=0, **overrides):
+    def timed(owner, name, us, **overrides):
         function = getattr(owner, name)
 
         def call(*operands, **options):
             if cuda.inside:
                 return function(*operands, **options)
             cuda.launch(name, us)
-            cuda.allocate_briefly(allocated)
             cuda.inside = True
             try:
                 result = function(*operands, **options | overrides)
@@ -62,18 +55,16 @@ def card(monkeypatch):
 
         monkeypatch.setattr(owner, name, call)
 
-    timed(torch, "_grouped_mm", GROUPED_MM_US, allocated=4 * 2**20)
+    timed(torch, "_grouped_mm", GROUPED_MM_US)
     timed(torch, "mm", MM_US)
     timed(torch.Tensor, "baddbmm_", GROUPED_MM_US)
     timed(tw, "grouped_matmul", PRODUCT_US, backend="torch")
-    timed(tw, "moe", LAYER_US, allocated=3 * 2**20, backend="torch")
 
     def on_cpu(operands):
         return lambda case, device, seed=0: operands(case, "cpu" if device == "cuda" else device, seed)
 
-    for kind in (GroupedCase, MoeCase):
-        monkeypatch.setattr(kind, "operands", on_cpu(kind.operands))
-        monkeypatch.setattr(kind, "operand_sets", 2)
+    monkeypatch.setattr(GroupedCase, "operands", on_cpu(GroupedCase.operands))
+    monkeypatch.setattr(GroupedCase, "operand_sets", 2)
     explain = tw.explain
     monkeypatch.setattr(tw, "explain", lambda a, b, device, **options: explain(a, b, device="h100", **options))
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: BANDWIDTH_GB_S)
@@ -211,17 +202,6 @@ def test_the_small_suites_run(bench, name, families):
     assert geomeans(suite, "ours").keys() == families
 
 
-def test_moe_sums_up_training_and_decoding_with_peak_memory(bench):
-    status, suite, printed = bench("moe", cases=slice(2, None))
-    assert status == 0
-    assert geomeans(suite, "ours") == pytest.approx({"forward+backward": 1.5, "forward": 1.5}, rel=0.01)
-    assert [figure["value"] for figure in suite["figures"]] == [0.75, 0.75]
-    timings = suite["rows"][0]["timings"]
-    assert (timings["torch"]["peak_bytes"], timings["ours"]["peak_bytes"]) == (4 * 2**20, 3 * 2**20)
-    assert "gathers" in timings and "wgrad: hopper" in timings["ours"]["plan"]
-    assert "forward+backward: peak memory, ours over torch" in printed
-
-
 def test_a_baseline_that_waits_for_the_gpu_makes_both_sides_eager(card, bench):
     card.tamper = lambda name, *operands, **options: name == "_grouped_mm" and card.copy_to_host()
     status, suite, printed = bench("grouped-decode", cases=slice(1))
@@ -245,32 +225,3 @@ def test_a_case_that_cannot_be_planned_costs_no_other(bench, monkeypatch):
     status, suite, _ = bench("grouped", cases=slice(None, None, -6))
     assert status == 1 and suite["complete"]
     assert ["ours" in row["ratios"] for row in suite["rows"]] == [False, True, True]
-
-
-@pytest.mark.parametrize("case", [case for case in grouped_suites.MOE if case.backward], ids=str)
-def test_routing_is_skewed_and_leaves_no_expert_idle_in_training(case):
-    ids, weights = case.routing()
-    loads = ids.flatten().bincount(minlength=case.experts).float()
-    assert loads.min() > 0 and 1.4 < loads.max() / loads.mean() < 8
-    assert (ids.sort().values.diff() > 0).all() and torch.allclose(weights.sum(1), torch.ones(case.tokens))
-
-
-def test_gpt_oss_is_stored_as_published_and_reaches_its_clamp():
-    case = replace(SMALL_LAYER, gpt_oss=True, backward=False)
-    x, gate_up, down, _, gate_up_bias, down_bias = case.operands("cpu").inputs
-    assert gate_up.mT.is_contiguous() and down.mT.is_contiguous()
-    assert (gate_up_bias.shape, down_bias.shape) == ((4, 64), (4, 64))
-    assert (x @ gate_up[0].T).max() > case.activation.limit
-
-
-@pytest.mark.parametrize("name", ["out", "x", "gate_up", "down", "expert_weights", "gate_up_bias", "down_bias"])
-@pytest.mark.parametrize("factor", [0.0, 1.25, math.nan])
-def test_one_wrong_row_of_a_layer_fails(name, factor):
-    case = replace(SMALL_LAYER, gpt_oss=True)
-    operands = case.operands("cpu")
-    out, gradients = moe.MoeTorch("torch", "baseline", case, {})(operands)
-    assert_layer_accurate(out, gradients, operands, case.activation)
-    wrong = out if name == "out" else getattr(gradients, name)
-    wrong[(1,) * (wrong.dim() - 1)] *= factor
-    with pytest.raises(AssertionError, match="the result" if name == "out" else f"gradient of {name}"):
-        assert_layer_accurate(out, gradients, operands, case.activation)

@@ -11,15 +11,14 @@ from pathlib import Path
 import fake_deep_gemm
 import pytest
 import torch
-from command_line import bench
+from command_line import InlinePool, bench
 from manual import ROOT
 from mock_cuda import LEAD_IN, MockCuda
 
 import tilewright as tw
-from tilewright.commands.bench import environment, fp8, peers
+from tilewright.commands.bench import environment, fp8, rehearsal
 from tilewright.commands.bench.cases import Case, GroupedCase, ShapeCase
-from tilewright.commands.bench.moe import MoeCase, torch_moe
-from tilewright.commands.bench.peers import Peer, PeerCall, load_glue
+from tilewright.commands.bench.peers import Peer, load_glue
 from tilewright.commands.bench.runner import with_peers
 from tilewright.commands.bench.suites import SUITES
 from tilewright.measure import baselines
@@ -40,18 +39,6 @@ def prepare(name, operands):
 def contenders(case):
     return {name: functools.partial(prepare, name) for name in ("Slow", "Quick")} if case.m == 16 else {}
 """
-
-
-class InlinePool:
-    def run_each(self, work, calls, timeout_s):
-        for index, arguments in enumerate(calls):
-            try:
-                yield index, work(*arguments)
-            except Exception as error:
-                yield index, repr(error)
-
-    def close(self):
-        pass
 
 
 @pytest.fixture
@@ -80,7 +67,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(tw, "explain", lambda a, b, device, **options: explain(a, b, device="h100", **options))
     monkeypatch.setattr(baselines, "_dense", lambda *given: cuda.launch("torch", US["torch"]) or torch_product(*given))
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: 3000.0)
-    monkeypatch.setattr(peers, "Pool", InlinePool)
+    monkeypatch.setattr(rehearsal, "Pool", InlinePool)
     monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", types.SimpleNamespace(precompile=list))
     monkeypatch.setitem(sys.modules, "stand_in_library", types.SimpleNamespace(multiply=multiply, rearrange=rearrange))
     monkeypatch.chdir(tmp_path)
@@ -161,26 +148,9 @@ def test_worker_processes_get_the_glue_and_each_case_once(tmp_path):
         "    return {}\n"
     )
     case = SUITES["random-fp8"].cases[-1]
-    peers.compile_peers(Peer(name, case, None, glue) for name in ("one", "other"))
+    rehearsal.rehearse(Peer(name, case, None, glue) for name in ("one", "other"))
     ((process, sizes),) = (line.split(" ", 1) for line in glue.with_suffix(".log").read_text().splitlines())
     assert int(process) != os.getpid() and sizes == str(case.group_sizes[:2])
-
-
-def test_a_peer_s_expert_layer_is_checked_too():
-    case = MoeCase(8, experts=4, top_k=2, hidden=16, intermediate=16)
-
-    def check(case, gain):
-        def prepare(operands):
-            return PeerCall(
-                list, lambda: (gain * torch_moe(operands.inputs, operands.expert_ids, case.activation), None)
-            )
-
-        Peer("layer", case, prepare, Path()).check(case.operands("cpu"))
-
-    check(case, 1.0)
-    for wrong, gain, words in ((case, 1.2, "away from"), (replace(case, backward=True), 1.0, "no gradients")):
-        with pytest.raises(AssertionError, match=words):
-            check(wrong, gain)
 
 
 @pytest.fixture
@@ -243,7 +213,7 @@ def test_the_real_deepgemm_on_the_gpu(tmp_path):
     forms = ("256,512,512,{},,", "1000,512,512,{},4,forward", "256,512,512,{},4,masked")
     lines = [form.format(precision) for form in forms for precision in ("bf16,,", "e4m3,1x128,128x128")]
     (tmp_path / "shapes.csv").write_text("\n".join(["m,n,k,dtype,scale_a,scale_b,groups,pass", *lines]))
-    options = ["--shapes", tmp_path / "shapes.csv", "--peers", GLUE, "--json", tmp_path / "out.json"]
+    options = ["--shapes", tmp_path / "shapes.csv", "--peers", GLUE / "deepgemm.py", "--json", tmp_path / "out.json"]
     subprocess.run([sys.executable, "-m", "tilewright", "bench", *options], check=True, cwd=ROOT / "src")
     rows = [row for suite in json.loads((tmp_path / "out.json").read_text())["suites"] for row in suite["rows"]]
     assert len(rows) == 6 and all(row["fastest_peer"].startswith("DeepGEMM") for row in rows)

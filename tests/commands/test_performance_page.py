@@ -29,7 +29,7 @@ TIMINGS = {
         for name in ("torch", "stock", "data-parallel")
     },
     "ours": Measurement("ours", 20.0, "hopper 128x256x64 stream_k on 132 CTAs", 1.0, 3, 1500.0, 132, sustained_us=40.0),
-    **{name: Measurement("extra", 24.0, "torch") for name in ("auto", "static")},
+    **{name: Measurement("extra", 24.0, "torch") for name in ("auto", "static", "linears")},
     **{name: Measurement("reference", 10.0) for name in ("neighbour", "padded")},
     **{name: Measurement("peer", us) for name, us in (("Slow", 36.0), ("Quick", 18.0))},
     "66 SMs": Measurement("part", 32.0, sms=66),
@@ -41,7 +41,7 @@ SURVEYED += [f"{name}: {side}" for name in ("repeated shape", "new M") for side 
 def results(name, *suites, card=CARD, backend="hopper"):
     report = Report(card, backend)
     for suite in suites:
-        rows = [Row(case, TIMINGS) for case in getattr(suite, "cases", ())]
+        rows = [Row(case, TIMINGS, floor_us=15.0) for case in getattr(suite, "cases", ())]
         figures = [*overall_figures(rows, card.bandwidth_gb_s), *(Figure(each, 7.0, "s") for each in SURVEYED)]
         report.suites.append(
             SuiteResult(suite.name, suite.description, rows, figures, complete=True, method=AFTER_TORCH)
@@ -155,6 +155,41 @@ def test_a_drawn_suite_counts_with_any_seed_which_the_page_names(update, seed):
 
     mislabelled = drawn["short-k"]._replace(cases=SUITES["short-k"].cases)
     assert "not on the page with these cases" in update(results("other.json", mislabelled))[1]
+
+
+def test_each_whole_family_of_layers_counts_by_itself(update):
+    suite, before = SUITES["moe"], rows("moe")
+    some = [case for case in suite.cases if case.family in ("1 token", "2 tokens", "8192 tokens")]
+    results("new.json", suite._replace(cases=some[:-1]))
+    edit("new.json", r'("tokens": 2,(?s:.*?)"errors": )\[\]', r'\1["wrong"]')
+    status, printed = update("new.json")
+    assert status == 0 and "a family of suite 'moe' failed, lacks cases" in printed
+    changed = {work: row for work, row in rows("moe").items() if row["Card"] == "Z9"}
+    assert list(changed) == ["1 token, even"] and rows("moe").keys() >= before.keys()
+    assert changed["1 token, even"].items() >= {"Mixtral-8x7B": "20, 1.50", "Of the floor": "75%"}.items()
+    assert rows("peer summary")["Expert layer, 1 token"]["Geometric mean"] == "0.90"
+
+
+def test_the_expert_layers_of_release_0_2_are_shown(update):
+    layers = [
+        (128, 8, 2048, 768, False),
+        (64, 8, 2048, 1024, False),
+        (8, 2, 4096, 14336, False),
+        (32, 4, 2880, 2880, True),
+    ]
+    timings = {"torch": {"role": "baseline", "us": 30.0}, "ours": {"role": "ours", "us": 20.0}}
+    names = ("tokens", "backward", "experts", "top_k", "hidden", "intermediate", "gpt_oss")
+    cases = [dict(zip(names, work + layer, strict=True)) for work in ((8192, True), (32, False)) for layer in layers]
+    document = json.loads(Path(results("old.json", SUITES["moe"])).read_text())
+    document["suites"][0]["rows"] = [{"case": case, "timings": timings, "errors": []} for case in cases]
+    del document["suites"][0]["method"]
+    Path("old.json").write_text(json.dumps(document))
+    status, printed = update("old.json")
+    assert status == 0 and "left out" not in printed
+    expected = {"Cases": "4", "Geometric mean": "1.50", "Card": "Z9", "Timed": "back to back"}
+    for family in ("training", "8 to 512 tokens"):
+        assert rows("grouped summary")[f"Expert layer, {family}"].items() >= expected.items()
+    assert rows("moe")["8192 tokens, skewed, training"]["gpt-oss-20b"] == "20, 1.50"
 
 
 def test_other_options_and_failures_replace_no_figure(update):

@@ -1,4 +1,4 @@
-"""The suites of grouped products and expert layers: their cases, and the candidates that race a grouped one."""
+"""The suites of grouped products: their cases, and the candidates that race one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tilewright.commands.bench.candidates import Candidate, Tilewright, Torch, ours, with_auto
 from tilewright.commands.bench.cases import PASSES, GroupedCase
-from tilewright.commands.bench.moe import MoeCase
 from tilewright.measure.baselines import grouped_mm_baseline, loop_baseline
 from tilewright.measure.stand_ins import StandIns, log_normal_sizes
 
@@ -78,14 +77,6 @@ LORA = tuple(
     for family, requests, rows in (("decode", 256, 1), ("prefill", 32, 128))
     for rank in (16, 64)
 )
-
-_LAYERS = (
-    MoeCase(8192, experts=128, top_k=8, hidden=2048, intermediate=768, title="Qwen3-30B-A3B"),
-    MoeCase(8192, experts=64, top_k=8, hidden=2048, intermediate=1024, title="OLMoE-1B-7B"),
-    MoeCase(8192, experts=8, top_k=2, hidden=4096, intermediate=14336, title="Mixtral-8x7B"),
-    MoeCase(8192, experts=32, top_k=4, hidden=2880, intermediate=2880, gpt_oss=True, title="gpt-oss-20b"),
-)
-MOE = (*(replace(layer, backward=True) for layer in _LAYERS), *(replace(layer, tokens=32) for layer in _LAYERS))
 
 
 @dataclass

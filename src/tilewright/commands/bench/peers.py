@@ -5,7 +5,6 @@ A file of glue imports its library, and defines `NAME`, `VERSION` and `contender
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import sys
@@ -17,10 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.measure.results import Role
-from tilewright.runtime.workers import Pool, one_line
+from tilewright.runtime.workers import one_line
 from tilewright.spec.plan import Plan
-
-_COMPILE_TIMEOUT_S = 300.0
 
 
 class PeerCall(NamedTuple):
@@ -29,7 +26,7 @@ class PeerCall(NamedTuple):
     run: Callable[[], object]
     """All that is timed. It must not wait for the GPU."""
     result: Callable[[], Any]
-    """What the last run computed, in the form of the case's own result."""
+    """What the last run computed, in the form of the case's own result. It may run again to find out."""
 
 
 Prepare = Callable[[Any], PeerCall]
@@ -43,7 +40,7 @@ class Glue(NamedTuple):
     name: str
     version: str
     contenders: Callable[[Any], Mapping[str, Prepare]]
-    """The library's ways to run a case, by the names of their columns. It is empty for a case that it cannot run."""
+    """The library's ways to run a case, by names such as `NAME` and `NAME+PDL`. Empty if it cannot run the case."""
 
     def peers(self, case: Any) -> list[Peer]:
         return [Peer(name, case, prepare, self.path) for name, prepare in self.contenders(case).items()]
@@ -98,21 +95,3 @@ class Peer:
             return call.result()
 
         self.case.verify_other(result_on, operands)
-
-
-def compile_peers(peers: Iterable[Peer]) -> None:
-    """Have the peers compile their kernels on all cores, into their own caches on disk.
-
-    Only a call makes a peer compile, so each worker opens the GPU. What fails here fails again in the race.
-    """
-    jobs = list(dict.fromkeys((peer.glue, peer.case) for peer in peers))
-    with contextlib.closing(Pool()) as pool:
-        for _ in pool.run_each(_call_once, jobs, _COMPILE_TIMEOUT_S):
-            pass
-
-
-def _call_once(glue: Path, case: Any) -> None:
-    torch.cuda.empty_cache()  # the other workers need what the last case held
-    for prepare in load_glue(glue).contenders(case).values():
-        prepare(case.operands("cuda")).run()
-        torch.cuda.synchronize()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -106,7 +107,7 @@ def _race_table(rows: Sequence[Row], bandwidth_gb_s: float) -> Table[Row]:
     if all(isinstance(row.case, ModelCase) for row in rows):
         return _model_table(rows)
     table = case_table(rows, lambda row: row.case)
-    sides = _names_of(rows, "baseline", "ours")
+    sides = _names_of(rows, "baseline", "ours", "peer")
 
     def for_each_side(header: str, value: Callable[[Measurement], float | None], spec: str) -> None:
         for name in sides:
@@ -126,7 +127,12 @@ def _race_table(rows: Sequence[Row], bandwidth_gb_s: float) -> Table[Row]:
         table.figure("share of\nbandwidth", lambda row: row.gb_s and row.gb_s / bandwidth_gb_s, ".0%")
     else:
         table.figure("ours\nTFLOP/s", lambda row: row.tflops, ".0f")
+    table.figure("share of\nfloor", lambda row: row.share_of_floor, ".0%")
     table.allow_break()
+    if len(libraries := _libraries(rows)) > 1:
+        for library in libraries:
+            table.figure(f"speedup\nover\n{library}", functools.partial(_speedup_over, library), ".2f")
+        table.allow_break()
     table.text("fastest\npeer", lambda row: row.fastest_peer)
     table.figure("peer\nus", lambda row: row.fastest_peer and row.timings[row.fastest_peer].us, ".1f")
     for name in OVER_PEER:
@@ -222,6 +228,15 @@ def _names_of(rows: Sequence[Row], *roles: str) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name, each in row.timings.items() if each.role in roles))
 
 
+def _libraries(rows: Sequence[Row]) -> list[str]:
+    return sorted({library for row in rows for library in row.by_library})
+
+
+def _speedup_over(library: str, row: Row) -> float | None:
+    theirs, ours = row.by_library.get(library), row.timings.get("ours")
+    return theirs.us / ours.us if theirs and ours else None
+
+
 def _of(name: str, value: Callable[[Measurement], float | None]) -> Callable[[Row], float | None]:
     """A column's function: `value` of the named candidate, in the rows in which it was timed."""
     return lambda row: value(row.timings[name]) if name in row.timings else None
@@ -262,11 +277,12 @@ def _what_ran(row: Row) -> str | None:
 
 
 def overall_figures(rows: Sequence[Row], bandwidth_gb_s: float) -> Iterator[Figure]:
-    """Sum up what a race measured besides time: bandwidth, peak memory, and the cost of fusing."""
+    """Sum up what a race measured besides time: bandwidth, the cost of fusing, and the figures of layers."""
     weights = [(row.timings["ours"].weight_gb_s, str(row.case)) for row in rows if "ours" in row.timings]
     yield from _shares("weights read", weights, bandwidth_gb_s)
     for family, members in families(rows).items():
-        yield from _peak_memory(family, members)
+        if isinstance(members[0].case, MoeCase):
+            yield from _layer_figures(family, members)
         yield from _cost_of_fusing(family, members)
         if family in MEMORY_BOUND:
             yield from _shares(f"{family}: bandwidth", [(row.gb_s, str(row.case)) for row in members], bandwidth_gb_s)
@@ -301,12 +317,19 @@ def _shares(name: str, rates: Sequence[tuple[float | None, str]], bandwidth_gb_s
         yield Figure(f"{name}: worst", summary.worst, "%", f"{share}, at {summary.worst_case}")
 
 
-def _peak_memory(family: str, rows: Sequence[Row]) -> Iterator[Figure]:
-    ratios = []
-    for row in rows:
-        peaks = {each.role: each.peak_bytes for each in row.timings.values() if each.peak_bytes}
-        if "ours" in peaks and "baseline" in peaks:
-            ratios.append((peaks["ours"] / peaks["baseline"], str(row.case)))
-    if ratios:
-        worst, case = max(ratios)
-        yield Figure(f"{family}: peak memory, ours over torch", worst, "x", f"the highest, at {case}; lower is better")
+def _layer_figures(family: str, rows: Sequence[Row]) -> Iterator[Figure]:
+    """Each library is good at one end, so ours is also set against each by itself."""
+
+    def mean(name: str, value: Callable[[Row], float | None]) -> Iterator[Figure]:
+        if values := [(found, str(row.case)) for row in rows if (found := value(row))]:
+            geomean, worst, case, count = Summary.of(values)
+            yield Figure(f"{family}: {name}", geomean, "x", f"geomean of {count}; worst {worst:.3f} at {case}")
+
+    yield from mean("share of the floor", lambda row: row.share_of_floor)
+    for library in _libraries(rows):
+        yield from mean(f"speedup over {library}", functools.partial(_speedup_over, library))
+    for name in _names_of(rows, "baseline", "peer"):
+        if ratios := [(ratio, str(row.case)) for row in rows if (ratio := row.peak_over(name))]:
+            worst, case = max(ratios)
+            detail = f"the highest, at {case}; lower is better"
+            yield Figure(f"{family}: peak memory, ours over {name}", worst, "x", detail)

@@ -39,6 +39,8 @@ class Row:
     errors: list[str] = field(default_factory=list)
     eager: bool = False
     """No graph was used, since the baseline or ours could not be captured."""
+    floor_us: float | None = None
+    """For a whole layer, the least time that the card's memory and tensor cores allow."""
 
     @property
     def ratios(self) -> dict[str, float]:
@@ -65,6 +67,21 @@ class Row:
     def fastest_peer(self) -> str | None:
         peers = {name: each.us for name, each in self.timings.items() if each.role == "peer"}
         return min(peers, key=peers.__getitem__, default=None)
+
+    @property
+    def by_library(self) -> dict[str, Measurement]:
+        """Each peer's fastest way. Its ways have names such as `DeepGEMM` and `DeepGEMM+PDL`."""
+        slowest_first = sorted(self.timings.items(), key=lambda item: -item[1].us)
+        return {name.partition("+")[0]: each for name, each in slowest_first if each.role == "peer"}
+
+    @property
+    def share_of_floor(self) -> float | None:
+        return self.floor_us / self.timings["ours"].alone_us if self.floor_us and "ours" in self.timings else None
+
+    def peak_over(self, name: str) -> float | None:
+        """Our peak memory over that of the named candidate."""
+        ours, theirs = (each in self.timings and self.timings[each].peak_bytes for each in ("ours", name))
+        return ours / theirs if ours and theirs else None
 
     @property
     def cost(self) -> float | None:
@@ -248,13 +265,17 @@ def read_report(path: Path) -> tuple[Environment, str, list[Any]]:
         raise ValueError("it holds no results")
     if document["version"] != FORMAT_VERSION:
         raise ValueError(f"it has version {document['version']!r:.20}, and this release reads up to {FORMAT_VERSION}")
-    return Environment(**_fields_of(Environment, document["environment"])), document["backend"], document["suites"]
+    return Environment(**fields_of(Environment, document["environment"])), document["backend"], document["suites"]
 
 
 def suite_from_json(found: Any, cases: Sequence[Any]) -> SuiteResult:
     """A stored suite, whose rows the caller knows to be of these cases."""
     rows = [
-        Row(case, {name: _timing(each, row.get("lead_in_us", 0.0)) for name, each in row["timings"].items()})
+        Row(
+            case,
+            {name: _timing(each, row.get("lead_in_us", 0.0)) for name, each in row["timings"].items()},
+            floor_us=row.get("floor_us"),
+        )
         for case, row in zip(cases, found["rows"], strict=True)
     ]
     figures = [Figure(each["name"], each["value"], each["unit"]) for each in found["figures"]]
@@ -264,7 +285,7 @@ def suite_from_json(found: Any, cases: Sequence[Any]) -> SuiteResult:
 
 
 def _timing(found: Any, lead_in_us: float) -> Measurement:
-    timing = Measurement(**_fields_of(Measurement, found | {"lead_in_us": lead_in_us}))
+    timing = Measurement(**fields_of(Measurement, found | {"lead_in_us": lead_in_us}))
     for us in (timing.us, timing.sustained_us or timing.us, lead_in_us or timing.us):
         if type(us) not in (int, float) or not 0 < us < math.inf:
             raise ValueError(f"its time of {us!r:.20} is not a positive number")
@@ -273,9 +294,9 @@ def _timing(found: Any, lead_in_us: float) -> Measurement:
 
 def _projection(found: Any) -> Projection:
     by_rate = {int(rate): us for rate, us in found["projected_us"].items()}
-    return Projection(**_fields_of(Projection, found | {"projected_us": by_rate}))
+    return Projection(**fields_of(Projection, found | {"projected_us": by_rate}))
 
 
-def _fields_of(kind: Any, found: Any) -> dict[str, Any]:
+def fields_of(kind: Any, found: Any) -> dict[str, Any]:
     """The stored values of a dataclass's fields, without any keys that a later release has added."""
     return {field.name: found[field.name] for field in fields(kind) if field.name in found}

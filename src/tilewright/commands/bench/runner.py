@@ -15,9 +15,12 @@ import torch
 
 from tilewright.commands.bench.candidates import Candidate, compile_ahead, describe_plans
 from tilewright.commands.bench.cases import AnyCase, GroupedCase
+from tilewright.commands.bench.layer_suites import floor_us
 from tilewright.commands.bench.models.cases import ModelCase, products_of
 from tilewright.commands.bench.models.tasks import TASKS, ModelCandidate, assert_agree, switched_twins, time_in_turns
-from tilewright.commands.bench.peers import Glue, Peer, compile_peers
+from tilewright.commands.bench.moe import MoeCase
+from tilewright.commands.bench.peers import Glue, Peer
+from tilewright.commands.bench.rehearsal import rehearse
 from tilewright.commands.bench.results import Row, SuiteResult
 from tilewright.commands.bench.suites import ModelRace, Race, Suite, Survey
 from tilewright.measure.results import Measurement
@@ -38,18 +41,19 @@ from tilewright.storage.files import DISK_FULL
 
 def compile_suites(suites: Iterable[Suite], backend: str) -> None:
     candidates: list[Candidate] = []
+    racers: list[Candidate] = []
     for suite in suites:
         if isinstance(suite, Race):
             for case in suite.cases:
                 with contextlib.suppress(Exception):  # the case's own row will report it
-                    candidates += suite.candidates(case, backend)
+                    racers += suite.candidates(case, backend)
         elif isinstance(suite, ModelRace):
             for model_case in suite.cases:
                 candidates += products_of(model_case, model_case.build("meta"))
         else:
             candidates += suite.products(backend)
-    compile_ahead(candidates)
-    compile_peers(each for each in candidates if isinstance(each, Peer))
+    compile_ahead(candidates + racers)
+    rehearse(racers)
 
 
 def for_card(suite: Suite, sms: int) -> Suite:
@@ -80,6 +84,7 @@ def race_case(suite: Race, case: AnyCase, backend: str) -> Row:
     row = Row(case)
     with recording_failure(row.errors), suite.conditions(case) as conditions:
         _race_candidates(suite, {each.name: each for each in suite.candidates(case, backend)}, conditions, row)
+        row.floor_us = floor_us(case) if isinstance(case, MoeCase) else None
     return row
 
 
@@ -101,6 +106,7 @@ def _race_candidates(suite: Race, candidates: Mapping[str, Candidate], condition
         timer = functools.partial(
             time_eagerly if row.eager else time_graphs, operand_sets=indices, conditions=conditions
         )
+        torch.cuda.empty_cache()  # a capture could not free what the checks have left
         bursts.update(timer(calls) if calls else {})
         lasting = {name: calls[name] for name in names if candidates[name].role in ("baseline", "ours")}
         sustained = timer(lasting, sustained=True) if lasting and suite.sustained and not conditions.is_brief else {}
@@ -188,11 +194,12 @@ def _call_on_set(candidate: Candidate, operand_sets: Sequence[Any], index: int) 
 
 def _described(times: Measurement, suite: Race, candidate: Candidate, operands: Any) -> Measurement:
     case, plans, us = candidate.case, candidate.plans(torch.device("cuda")), times.alone_us
+    trains = isinstance(case, MoeCase) and case.backward
     return replace(
         times,
         plan=describe_plans(plans) or None,
         predicted_us=sum(plan.predicted_us for plan in plans.values()) if plans else None,
-        peak_bytes=peak_bytes(functools.partial(candidate, operands)) if suite.peak_memory else None,
+        peak_bytes=peak_bytes(functools.partial(candidate, operands)) if trains else None,
         weight_gb_s=case.weight_bytes / us / 1e3 if suite.weight_bandwidth and isinstance(case, GroupedCase) else None,
         sms=getattr(candidate, "options", {}).get("sms"),
     )

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.commands.bench import budget, drawn_cases, fp8, grouped_suites, host, lone_rank, startup
+from tilewright.commands.bench import budget, drawn_cases, fp8, grouped_suites, host, layer_suites, lone_rank, startup
 from tilewright.commands.bench.budget import conditions_of, on_part_of_the_card
 from tilewright.commands.bench.candidates import (
     Candidate,
@@ -28,7 +28,6 @@ from tilewright.commands.bench.grouped_suites import (
 )
 from tilewright.commands.bench.lone_rank import against_plain_product
 from tilewright.commands.bench.models.cases import WHOLE_MODELS, ModelCase
-from tilewright.commands.bench.moe import against_torch_layer
 from tilewright.commands.bench.results import Figure
 from tilewright.measure.timing import IDLE_CARD, Conditions
 
@@ -40,7 +39,6 @@ class Race(NamedTuple):
     description: str
     cases: tuple[AnyCase, ...]
     candidates: Callable[[Any, str], list[Candidate]] = against_torch
-    peak_memory: bool = False
     weight_bandwidth: bool = False
     """Also report how fast the weights in use are read."""
     conditions: Callable[[Any], contextlib.AbstractContextManager[Conditions]] = lambda case: contextlib.nullcontext(
@@ -291,9 +289,16 @@ _SUITES: tuple[Suite, ...] = (
     Race(
         "moe",
         "whole expert layers, against the same from torch._grouped_mm",
-        grouped_suites.MOE,
-        against_torch_layer,
-        peak_memory=True,
+        layer_suites.MOE,
+        layer_suites.against_torch_layer,
+        family_descriptions=layer_suites.MOE_FAMILIES,
+    ),
+    Race(
+        "mlp",
+        "dense layers as tw.mlp and as two tw.linears, against compiled torch",
+        layer_suites.MLP,
+        layer_suites.against_compiled_mlp,
+        family_descriptions=layer_suites.MLP_FAMILIES,
     ),
     Race(
         "budget",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -68,6 +69,10 @@ def bench(
     seed: Annotated[int, number_option("For the random suites and short-k: which shapes they draw.")] = 0,
     count: Annotated[int, number_option("For the suite random: how many shapes.")] = 100,
     multiple_of: Annotated[int, number_option("For the suite random: round sizes up to multiples of this.")] = 1,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="REGEX", help="Race only the cases in whose 'FAMILY: TITLE LABEL' it is found."),
+    ] = None,
     sustained: Annotated[
         bool, typer.Option("--sustained", help="Also time torch and ours for 3 s of calls with no pause, twice.")
     ] = False,
@@ -103,8 +108,8 @@ def bench(
     arguments.check_apart({"--json": json, "--plot": plot}, {"--shapes": shapes})
     targets = targets or ([node_suite.NAME] if all(shape.is_collective for shape in listed) else [])
     if node_suite.NAME in targets:
-        if sustained or peers:
-            option = "--sustained" if sustained else "--peers"
+        if sustained or peers or only:
+            option = "--sustained" if sustained else "--peers" if peers else "--only"
             raise CommandError(f"{option} cannot time the suite {node_suite.NAME!r}; drop it")
         with store.ignored():
             _bench_on_every_rank(targets, shapes, listed, changes, backend, json, plot)
@@ -114,6 +119,8 @@ def bench(
         suites += problems.suites_of(shapes, listed, cases, changes | ({"dtype": dtype} if dtype else {}))
     elif cases:
         suites.append(shapes_suite(cases))
+    if only is not None:
+        suites = _matching(suites, only)
     if sustained and not any(isinstance(suite, Race) for suite in suites):
         raise CommandError(f"--sustained cannot time the suite {suites[0].name!r}, which races no shapes; drop it")
     glue = [] if peers is None else _glue_files(peers, suites)
@@ -222,6 +229,26 @@ def _select_targets(targets: Sequence[str], seeded: Sequence[Race]) -> tuple[lis
         else:
             raise CommandError(f"suite {target!r} is unknown; use one of {_SUITE_NAMES}, or a shape as MxNxK")
     return suites, cases
+
+
+def _matching(suites: Sequence[Suite], pattern: str) -> list[Suite]:
+    """The suites that have cases which `--only` names, with those cases alone."""
+    try:
+        search = re.compile(pattern).search
+    except re.error as error:
+        raise CommandError(f"--only {pattern!r} is no regular expression ({error}); escape its punctuation") from None
+
+    def words(case: Any) -> str:
+        return f"{case.family}: {case.title} {case}"
+
+    races: list[Any] = [suite for suite in suites if not isinstance(suite, Survey)]
+    if len(races) < len(suites):
+        raise CommandError(f"--only {pattern!r} cannot divide `host` or `startup`, which have no cases; run them apart")
+    cut = [suite._replace(cases=tuple(case for case in suite.cases if search(words(case)))) for suite in races]
+    if not any(suite.cases for suite in cut):
+        example = f"; a case reads like {words(races[0].cases[0])!r}" if races and races[0].cases else ""
+        raise CommandError(f"--only {pattern!r} matches no case{example}")
+    return [suite for suite in cut if suite.cases]
 
 
 def _with_changes(suite: Suite, changes: dict[str, Any], sustained: bool) -> Suite:

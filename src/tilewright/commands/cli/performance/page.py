@@ -6,13 +6,15 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.commands import terminal
 from tilewright.commands.bench.environment import Environment
-from tilewright.commands.bench.results import SuiteResult, read_report, suite_from_json
+from tilewright.commands.bench.layer_suites import GPT_OSS, MIXTRAL, MLP, MOE, OLMOE, QWEN3
+from tilewright.commands.bench.moe import MoeCase
+from tilewright.commands.bench.results import SuiteResult, fields_of, read_report, suite_from_json
 from tilewright.commands.bench.runner import for_card
 from tilewright.commands.bench.suites import SUITES, Suite, Survey, drawn_suites, random_suite, seed_of
 from tilewright.commands.cli import arguments
@@ -31,6 +33,18 @@ _SHOWN: dict[str, tuple[Suite, str]] = {
     PORTABLE: (SUITES["large"], "triton"),
 }
 """The suite and the backend, by the words that follow `tilewright bench`."""
+_MOE_OF_0_2 = [
+    [replace(layer, tokens=tokens, backward=backward) for layer in (QWEN3, OLMOE, MIXTRAL, GPT_OSS)]
+    for tokens, backward in ((8192, True), (32, False))
+]
+
+
+def _by_family(cases: Sequence[MoeCase]) -> list[list[MoeCase]]:
+    return [[case for case in cases if case.family == name] for name in dict.fromkeys(case.family for case in cases)]
+
+
+_PARTS = {"moe": _MOE_OF_0_2 + _by_family(MOE), "mlp": _by_family(MLP)}
+"""These suites are long, so each family counts by itself."""
 
 
 class Page:
@@ -135,6 +149,9 @@ def read_runs(path: Path, pass_over: Callable[[str], None]) -> Iterator[SuiteRun
     """
     environment, ran_on, suites = read_report(path)
     for found in suites:
+        if found["name"] in _PARTS and ran_on in ("hopper", "auto"):
+            yield from (SuiteRun(found["name"], environment, part) for part in _whole_parts(found, pass_over))
+            continue
         if not found["complete"] or found["errors"] or any(row["errors"] for row in found["rows"]):
             pass_over(f"suite {found['name']!r} failed or was cut short")
             continue
@@ -148,6 +165,18 @@ def read_runs(path: Path, pass_over: Callable[[str], None]) -> Iterator[SuiteRun
                 break
         else:
             pass_over(f"suite {found['name']!r} is not on the page with these cases and this backend")
+
+
+def _whole_parts(found: Any, pass_over: Callable[[str], None]) -> Iterator[SuiteResult]:
+    """The families of a stored suite of layers in which every case ran, with no failure."""
+    parts = _PARTS[found["name"]]
+    kind = type(parts[0][0])
+    passed = {kind(**fields_of(kind, row["case"])): row for row in found["rows"] if not row["errors"]}
+    whole = [cases for cases in parts if all(case in passed for case in cases)]
+    for cases in whole:
+        yield suite_from_json(found | {"rows": [passed[case] for case in cases]}, cases)
+    if sum(map(len, whole)) < max(len(found["rows"]), 1):
+        pass_over(f"a family of suite {found['name']!r} failed, lacks cases or has others than the page's")
 
 
 def _ran(cases: Sequence[Any], rows: Sequence[Any]) -> bool:

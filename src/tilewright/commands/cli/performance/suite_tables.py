@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright.commands.bench import fp8
+from tilewright.commands.bench.layer_suites import MLP, MOE
 from tilewright.commands.bench.projection import LINK_RATES_GB_S, Projection
 from tilewright.commands.bench.results import Row, summarise
-from tilewright.commands.cli.performance.page import Page, SuiteRun, measured_on
+from tilewright.commands.cli.performance.page import Page, SuiteRun, card_name, measured_on
 from tilewright.commands.table import Cells, Table, escaped
 from tilewright.measure.results import Measurement
 
@@ -43,6 +45,8 @@ def update_suite_tables(page: Page, run: SuiteRun) -> None:
     where = measured_on(run.environment.card, run.environment.versions, run.result.method)
     if run.command in _BODIES:
         page.put(run.command, f"`tilewright bench {run.words}` {where}.", *_BODIES[run.command](run))
+    if run.command in ("moe", "mlp"):
+        _update_layers(page, run)
     if projections := [each for each in run.result.projections if "row-row" not in each.case]:
         page.put(
             "projection", f"Projected from times {where}.", Table.of_rows([_projected(each) for each in projections])
@@ -92,16 +96,29 @@ def _grouped(run: SuiteRun) -> _Paragraphs:
     return [_joined(cells(row.case, row) for row in run.result.rows)]
 
 
-def _moe(run: SuiteRun) -> _Paragraphs:
-    def cells(case: Any, row: Row) -> Cells:
-        work = "Forward and backward" if case.backward else "Forward"
-        timed = {"Layer": escaped(case.title), f"{work}, {case.tokens} tokens": _time_and_speedup(row)}
-        ours, torch = row.timings["ours"].peak_bytes, row.timings["torch"].peak_bytes
-        return timed | (
-            {"Peak memory, over torch's": f"{ours / torch:.2f}"} if case.backward and ours and torch else {}
-        )
+def _update_layers(page: Page, run: SuiteRun) -> None:
+    """A row for each count of tokens and each routing, with a column for each layer."""
+    cases: Any = MOE if run.command == "moe" else MLP
+    titles, order = (list(dict.fromkeys(map(name, cases))) for name in (lambda case: case.title, _work))
+    for work in order:
+        if rows := [row for row in run.result.rows if _work(row.case) == work]:
+            shares = [row.share_of_floor for row in rows if row.share_of_floor]
+            peaks = [ratio for row in rows for name in ("torch", "compiled") if (ratio := row.peak_over(name))]
+            cells = {
+                "Work": work,
+                **dict.fromkeys(titles, ""),
+                **{row.case.title: _time_and_speedup(row) for row in rows},
+                "Of the floor": f"{statistics.geometric_mean(shares):.0%}" if shares else "",
+                "Peak memory": f"{max(peaks):.2f}" if peaks else "",
+                "Card": card_name(run.environment.card),
+                "Timed": run.result.method or "",
+            }
+            page.put_row(run.command, cells, order)
 
-    return [_joined(cells(row.case, row) for row in run.result.rows)]
+
+def _work(case: Any) -> str:
+    words = (case.token_count, case.routing_name, "training" * case.backward, "FP8" * bool(case.precision))
+    return ", ".join(filter(None, words))
 
 
 def _fp8(run: SuiteRun) -> _Paragraphs:
@@ -189,7 +206,7 @@ def _ratio(row: Row, name: str = "ours") -> str:
 
 
 def _time_and_speedup(row: Row) -> str:
-    return f"{row.timings['ours'].us:.0f}, {_ratio(row)}"
+    return f"{row.timings['ours'].us:.0f}, {_ratio(row)}".removesuffix(", ")
 
 
 def _shape(case: Any) -> str:
@@ -211,7 +228,6 @@ _BODIES: dict[str, Callable[[SuiteRun], _Paragraphs]] = {
     **dict.fromkeys(("large", "mid", "decode", "odd", "short-k"), _dense),
     "thin": _thin,
     "grouped": _grouped,
-    "moe": _moe,
     "fp8": _fp8,
     "models": _models,
     "collective-rank": _collective_rank,

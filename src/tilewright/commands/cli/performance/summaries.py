@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.commands.bench import budget, fp8
+from tilewright.commands.bench import budget, fp8, layer_suites
 from tilewright.commands.bench.results import ALL_PARTS, fastest_peers, summarise
 from tilewright.commands.charts import SuiteBar, draw_speedups, draw_sweep
 from tilewright.commands.cli.arguments import CommandError
@@ -28,6 +28,7 @@ from tilewright.commands.table import Cells, Table, escaped
 _TITLE, _MEAN, _WORST, _CARD, _METHOD = "What", "Geometric mean", "Worst", "Card", "Timed"
 _MM, _GROUPED_MM, _SCALED_MM = "`torch.mm`", "`torch._grouped_mm`", "`torch._scaled_mm`"
 _LAYER, _GATHER = f"The layer built on {_GROUPED_MM}", "A gather and `torch.baddbmm`"
+_LAYER_FAMILIES = ("1 token", "8 to 512 tokens", "8192 tokens", "training")
 # Each by its plans, its seed and the multiple to which its sizes are rounded.
 _RANDOM = ("one", 1, 1)
 _SEARCHES = {
@@ -82,8 +83,11 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _aside("Spare rows", "grouped-sparse", "Ours on the rows in use, plus zeroing", "spare rows"),
         _Entry("LoRA, prefill", "lora", _GATHER, "prefill"),
         _Entry("LoRA, decoding", "lora", _GATHER, "decode"),
-        _Entry("Expert layer, training", "moe", _LAYER, "forward+backward"),
-        _Entry("Expert layer, 32 tokens", "moe", _LAYER, "forward"),
+        *(_Entry(f"Expert layer, {family}", "moe", _LAYER, family) for family in _LAYER_FAMILIES),
+        _Entry("Dense layer, training", "mlp", "Compiled torch", "training"),
+        _Entry("Dense layer as two linears, training", "mlp", "Compiled torch", "training", "linears"),
+        _aside("Dense layer, training, FP8", "mlp", "Compiled torch in bf16", "training, FP8"),
+        _Entry("Dense layer, 1 to 64 tokens", "mlp", "Compiled torch", "1 to 64 tokens"),
         _Entry("Whole models", "models", "Stock transformers"),
     ),
     "fp8 summary": (
@@ -100,6 +104,7 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _against_peers("K of 256 to 1024", "short-k"),
         _against_peers("Grouped bf16, forward", "grouped", family="forward"),
         *(_against_peers(f"Block FP8, {family}", "random-fp8", family=family) for family in fp8.BLOCK_FAMILIES),
+        *(_against_peers(f"Expert layer, {family}", "moe", family=family) for family in layer_suites.MOE_FAMILIES),
     ),
     "budget summary": (
         _Entry("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget.CARVE_OUT),
@@ -127,10 +132,10 @@ def update_chart(page: Page) -> None:
 
 
 def _cells(entry: _Entry, run: SuiteRun) -> Cells:
-    """A summary's row. It is empty if it is against peers, and none ran."""
+    """A summary's row. It is empty if the run is of another family, or if it is against peers and none ran."""
     rows = [row for row in run.result.rows if entry.family in (None, row.case.family)]
     against = entry.against or escaped(fastest_peers(rows))
-    if not against:
+    if not (rows and against):
         return {}
     bursts, sustained = summarise(rows), summarise([row.sustained for row in rows]).get(entry.ratio)
     summary, auto = bursts[entry.ratio], bursts.get(_WITH_AUTO.get(entry.ratio, ""))
