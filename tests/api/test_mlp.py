@@ -9,6 +9,7 @@ from dense_layers import (
     assert_same,
     check,
     either_form,
+    formula,
     gated_relu,
     make_layer,
     mlp,

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
-from tilewright.ops.moe import library
+from tilewright.ops.moe import definitions
 from tilewright.spec.plan import Request
 
 pytestmark = pytest.mark.newest
@@ -57,15 +57,15 @@ def test_inductor():
 def test_the_operators_agree_with_their_fakes():
     layer = make_layer(CPU, biased=True, order="column")
     x, gate_up, down, ids, weights, gate_up_bias, down_bias = layer.values()
-    settings, operators = library.encode_settings(GPT_OSS, Request()), torch.ops.tilewright
+    settings, operators = definitions.encode_settings(GPT_OSS, Request()), torch.ops.tilewright
     shared = (*operators.moe_sort(ids, 4, *settings), *settings)
-    preact, hidden = operators.moe_up(x, gate_up, gate_up_bias, True, *shared)
+    preact, hidden = operators.moe_up(x, gate_up, gate_up_bias, None, True, *shared)
     for operator, arguments in (
-        (operators.moe_infer, (*layer.values(), *settings)),
+        (operators.moe_infer, (*layer.values(), None, *settings)),
         (operators.moe_sort, (ids, 4, *settings)),
-        (operators.moe_up, (x, gate_up, gate_up_bias, False, *shared)),
+        (operators.moe_up, (x, gate_up, gate_up_bias, None, False, *shared)),
         (operators.moe_down, (preact, down, down_bias, weights, hidden, *shared)),
-        (operators.moe_up_backward, (preact, x, gate_up, gate_up_bias, [True, True, False], *shared)),
+        (operators.moe_up_backward, (preact, x, gate_up, gate_up_bias, None, [True, True, False, False], *shared)),
         (operators.moe_down_backward, (x, preact, down, down_bias, weights, [False, True, True, True], *shared)),
     ):
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

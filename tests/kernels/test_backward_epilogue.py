@@ -11,7 +11,7 @@ from targets import BF16, FP16, on_hopper
 
 import tilewright as tw
 from tilewright.ops import programs
-from tilewright.ops.backward_product import differentiate_in_product
+from tilewright.ops.layer_products import differentiate_in_product
 from tilewright.planning import fusion, planner
 from tilewright.planning.work import at_capacity
 from tilewright.runtime import cache

@@ -27,7 +27,9 @@ def forward_product(x, weight):
 
 def backward_products(grad, x, weight):
     """The gradients of `x` and of the weight."""
-    return requantized(grad) @ requantized(weight, SQUARES), by_columns(grad).dequantize().double() @ by_columns(x).dequantize().double().T
+    return requantized(grad) @ requantized(weight, SQUARES), by_columns(grad).dequantize().double() @ by_columns(
+        x
+    ).dequantize().double().T
 
 
 def assert_follows(name, got, expected):

@@ -78,6 +78,10 @@ class GroupedCall(NamedTuple):
     zero_spare: bool = True
     backward: RowBackward | None = None
     """Only for a call that `grouped_programs.gains_by_differentiating` accepts."""
+    is_padded: bool = False
+    """Zeros fill each FP8 group of K to whole blocks, as they would in a copy, so the operands are read in place."""
+    ups: Tensor | None = None
+    """The ups of a gated activation, with the shape and strides of `b`, which then holds only the gates."""
 
     @property
     def matrices(self) -> tuple[Matrices | None, ...]:
@@ -142,6 +146,10 @@ class GroupedForm(NamedTuple):
     fast_accum: bool = False
     zero_spare: bool = True
     backward: Backward | None = None
+    padded_depth: int = 0
+    """The exact K, if the call is padded."""
+    ups_alignment: int = 0
+    """0 if `b` holds any ups."""
 
 
 # The dimension that is ragged in a, b, bias, c, out and preact_out.
@@ -172,7 +180,8 @@ def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, i
     (m, k), (_, n), scales = shapes[Buffer.A], shapes[Buffer.B], call.scales
     scale_layouts = (_scale_layout(scales.a, m), _scale_layout(scales.b.mT, n)) if scales.given and k else ()
     backward = call.backward and Backward(call.backward.activation, call.backward.weights.dtype)
-    rest = (*options, scale_layouts, scales.fast_accum, call.zero_spare, backward)
+    ups_alignment = 0 if call.ups is None else math.gcd(TMA_ALIGNMENT, call.ups.data_ptr())
+    rest = (*options, scale_layouts, scales.fast_accum, call.zero_spare, backward, k * call.is_padded, ups_alignment)
     return GroupedForm(call.cut, groups, tuple(layouts), bounds, call.cumulative, indices, *rest), length
 
 

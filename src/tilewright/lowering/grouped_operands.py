@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.lowering.grouped_call import RAGGED_DIMENSIONS, GroupedCall, GroupedForm, IndexLayout, Layout
-from tilewright.lowering.operands import GroupSizes, Operands, describe_problem, halves
+from tilewright.lowering.operands import GroupSizes, Operands, describe_problem, halves, pair_of
 from tilewright.lowering.views import Members, View
 from tilewright.runtime.launch import Buffer, Pointer, Rows, TensorList
 from tilewright.spec.problem import Gated, Groups, Storage
@@ -111,12 +111,17 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
         return tuple(_view(form, buffer, layout, part, words) for part in _parts(layout.shape[1], gating))
 
     (a,) = views(Buffer.A)
-    bs = tuple(view.transpose() for view in views(Buffer.B, halves(gated)))
+    bs = tuple(view.transpose() for view in views(Buffer.B, None if form.ups_alignment else halves(gated)))
+    if form.ups_alignment:
+        bs = pair_of(bs[0], form.ups_alignment)
+    if form.padded_depth:
+        a, b = (view._replace(cols=form.padded_depth, ragged=None, windowed=False) for view in (a, *bs))
+        bs = (b,)
     biases, addends = views(Buffer.BIAS, gated), views(Buffer.C)
     outputs = (*views(Buffer.OUT), *views(Buffer.PREACT, halves(form.backward.gated if form.backward else gated)))
     operands = (a, bs, biases, addends[0] if addends else None, outputs)
 
-    (m, k), n = a_layout.shape, b_layout.shape[1]
+    (m, k), n = a_layout.shape, sum(view.rows for view in bs)
     scalings = (form.scales[0].scaling, form.scales[1].scaling) if form.scales else None
     eight_bit = eight_bit_of(a_layout.dtype, b_layout.dtype, scalings, form.fast_accum)
     problem = describe_problem(m, n, k, *operands, form.scaled, form.activation, form.backward, eight_bit)._replace(

@@ -64,6 +64,8 @@ class DenseCall(NamedTuple):
     scales: Scales = UNSCALED
     """Arranged."""
     backward: Backward | None = None
+    ups: Tensor | None = None
+    """The ups of a gated activation, with the shape and strides of `b`, which is then a matrix of only the gates."""
 
 
 class _Axis(NamedTuple):
@@ -103,7 +105,8 @@ def describe(call: DenseCall, elastic: bool = False) -> Operands:
     gated = call.activation if isinstance(call.activation, Gated) else None
     a = view(Buffer.A, m, k, rows.strides[Buffer.A], call.a.stride(-1))
     b = view(Buffer.B, n, k, cols.strides[Buffer.B], call.b.stride(-min(call.b.dim(), 2)))
-    bs = weight_parts(b, gated)
+    bs = weight_parts(b, gated) if call.ups is None else pair_of(b, math.gcd(TMA_ALIGNMENT, call.ups.data_ptr()))
+    n = sum(part.rows for part in bs)
     biases = () if call.bias is None else column_parts(view(Buffer.BIAS, 1, n, 0, call.bias.stride(0)), gated)
     parts, preact_gating = (call.backward.parts, call.backward.gated) if call.backward else (1, gated)
     c = None if call.c is None else output_view(Buffer.C, cols.size * parts)
@@ -235,6 +238,11 @@ def weight_parts(b: View, gated: Gated | None) -> tuple[View, ...]:
         return (b,)
     gates = b._replace(rows=b.rows // 2)
     return gates, gates.shifted(gates.rows * b.row_stride)
+
+
+def pair_of(gates: View, ups_alignment: int) -> tuple[View, View]:
+    """The parts of a weight whose ups are a tensor of their own, which lies as the gates do."""
+    return gates, gates._replace(base=Pointer(Buffer.UPS, 0, gates.base.dtype, ups_alignment))
 
 
 def column_parts(view: View, gated: Gated | None) -> tuple[View, ...]:

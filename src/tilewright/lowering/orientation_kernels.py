@@ -85,7 +85,9 @@ class KernelQuantizer(NamedTuple):
         *stack, height, width = source.shape
         count, down = math.prod(stack), count_blocks(height) if strips is None else strips.spans.shape[0]
         strides = vectors(source.select(0, 0) if stack else source)[1:]
-        layout = Source(hinted(source.stride(0) if count > 1 else 0, 64), *strides, height, hinted(width, 32, VECTOR), down)
+        layout = Source(
+            hinted(source.stride(0) if count > 1 else 0, 64), *strides, height, hinted(width, 32, VECTOR), down
+        )
         routed = Routed(None, None, None, None, None, scalars(weighting and weighting.weights))
         if strips is not None:
             routed = routed._replace(spans=strips.spans, padded_ends=strips.ends, last_group=strips.ends.shape[0] - 1)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilewright.lowering import torch_backend
@@ -45,7 +46,8 @@ def run(call: GroupedCall, alpha: float, beta: float, batch_invariant: bool) -> 
     for group, (span, weight) in enumerate(zip(spans, weights, strict=True)):
         a, *parts = (part_of(each, group, span) for each in (call.a, *results))
         if 0 <= weight < len(call.b):
-            multiply(_scales_of_rows(call, group, span, weight), a, call.b[weight], _member(call.bias, weight), *parts)
+            b = call.b[weight] if call.ups is None else torch.cat((call.b[weight].mT, call.ups[weight].mT)).mT
+            multiply(_scales_of_rows(call, group, span, weight), a, b, _member(call.bias, weight), *parts)
         elif call.zero_spare:
             _fill_ungrouped(beta, *parts)
         if call.zero_spare and call.cut == "slabs":

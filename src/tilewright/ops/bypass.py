@@ -82,6 +82,11 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
     return watcher_of(tensors) != NOTHING
 
 
+def is_tracked(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an operation on these."""
+    return is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
 def is_transformed() -> bool:
     """Whether the call runs under a transform of `torch.func`, or in forward mode."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -79,7 +79,7 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> tuple
     indices = [None if is_listed(each) else each for each in (call.bounds, call.weight_indices)]
     routed = call.gather or call.backward
     buffers += (*call.scales[:2], *indices, routed.slots if routed else None, call.out_scale)
-    buffers += (call.backward.weights, call.backward.dots) if call.backward else (None, None)
+    buffers += (call.backward.weights, call.backward.dots, call.ups) if call.backward else (None, None, call.ups)
     if isinstance(like, Placeholder):
         _add_step(like, program, buffers, length, (alpha, beta))
     elif words.count:

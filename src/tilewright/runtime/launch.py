@@ -34,11 +34,12 @@ class Buffer(enum.IntEnum):
     OUT_SCALE = 11
     ROW_WEIGHTS = 12
     DOTS = 13
-    HOST_WORDS = 14
+    UPS = 14
+    HOST_WORDS = 15
     """What a grouped call knew only on the host, after its upload."""
-    ARENA = 15
-    LOCAL_STATE = 16
-    REPORT = 17
+    ARENA = 16
+    LOCAL_STATE = 17
+    REPORT = 18
     """A fused collective's, as in its `Arena`."""
     SCRATCH = -1
 

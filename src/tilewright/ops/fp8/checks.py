@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -22,10 +21,6 @@ def check_precision_name(precision: object) -> None:
 def refuse_transforms() -> None:
     if forward_ad._current_level >= 0 or (not is_dynamo_compiling() and torch._C._are_functorch_transforms_active()):
         raise NotImplementedError(f"precision='fp8' runs under no transform of torch.func, nor forward mode; {_CURE}")
-
-
-def is_tracked(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
 def check_backward(*needed_and_kept: tuple[Any, Any]) -> None:

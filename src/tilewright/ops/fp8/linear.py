@@ -17,11 +17,11 @@ from tilewright.ops import eager, eight_bit, gradients, operators, requests
 from tilewright.ops.aliasing import check_outputs
 from tilewright.ops.autocast import autocast_dtype
 from tilewright.ops.auxiliary import passes_for
-from tilewright.ops.bypass import DISPATCHER, watcher_of
+from tilewright.ops.bypass import DISPATCHER, is_tracked, watcher_of
 from tilewright.ops.call_check import Checked, check
 from tilewright.ops.checks import OPERAND_DTYPES, check_tensor
 from tilewright.ops.fp8 import operands
-from tilewright.ops.fp8.checks import check_backward, is_tracked, refuse_transforms
+from tilewright.ops.fp8.checks import check_backward, refuse_transforms
 from tilewright.ops.programs import run_lowered
 from tilewright.ops.quantized_operands import without_quantized
 from tilewright.ops.registration import (

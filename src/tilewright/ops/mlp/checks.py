@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from torch import Tensor
-from torch.nn import ParameterList
 
 from tilewright.ops.checks import (
     ADDEND_DTYPES,
@@ -18,26 +17,9 @@ from tilewright.ops.checks import (
 )
 from tilewright.ops.fp8.checks import check_precision_name
 from tilewright.ops.mlp.library import Layer
+from tilewright.ops.pairs import check_pair
 from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES, MAX_DIMENSION, Gated
 from tilewright.spec.quantized import Quantized, check_quantized
-
-_PAIRS = (tuple, list, ParameterList)
-
-
-def parts_of(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
-    """The gate's weight, the up's, and their biases. Unless they are a pair, the up's are None."""
-    if type(gate_up) not in _PAIRS:  # a `Quantized` is a tuple of another type
-        if type(bias) in _PAIRS:
-            raise TypeError("gate_up_bias is a pair and gate_up is not; pass both as pairs, or each as one tensor")
-        return gate_up, None, bias, None
-    if bias is not None and type(bias) not in _PAIRS:
-        raise TypeError("gate_up is a pair and gate_up_bias is not; pass (gate_bias, up_bias), such as bias.chunk(2)")
-    for name, pair in (("gate_up", gate_up), ("gate_up_bias", bias)):
-        if pair is not None and len(pair) != 2:
-            raise ValueError(f"{name} has {len(pair)} members; pass two, as (gate, up), or one tensor")
-    if gate_up[1] is None:
-        raise TypeError("gate_up[1] is None; pass two weights, or pass the one by itself")
-    return gate_up[0], gate_up[1], *((None, None) if bias is None else bias)
 
 
 def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | None:
@@ -61,7 +43,8 @@ def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | 
     _check_bias("down_bias", down_bias, down, x)
     if up is not None:
         _check_weight("gate_up[1]", up, x, precision)
-        _check_pair(layer, activation, fused, is_function)
+        _check_bias("gate_up_bias[1]", layer.up_bias, up, x)
+        check_pair((gate, up), (gate_bias, layer.up_bias), activation, fused)
     if not is_function and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
         raise ValueError(
             f"gate_up has {layer.preact_width} rows in all and down has shape {list(down.shape)}; with "
@@ -87,23 +70,6 @@ def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
         raise ValueError(
             f"activation turned shape {list(preact.shape)} into {list(hidden.shape)}, and down has shape "
             f"{list(down.shape)}; return shape {shape}"
-        )
-
-
-def _check_pair(layer: Layer, activation: Any, fused: str | Gated | None, is_function: bool) -> None:
-    if layer.up.shape != layer.gate.shape:
-        raise ValueError(
-            f"gate_up[1] has shape {list(layer.up.shape)}; pass that of gate_up[0], {list(layer.gate.shape)}"
-        )
-    if isinstance(layer.gate, Tensor) and isinstance(layer.up, Tensor):
-        check_same_dtype("gate_up[0]", layer.gate, "gate_up[1]", layer.up)
-    _check_bias("gate_up_bias[1]", layer.up_bias, layer.up, layer.x)
-    if layer.gate_bias is not None and layer.up_bias is not None:
-        check_same_dtype("gate_up_bias[0]", layer.gate_bias, "gate_up_bias[1]", layer.up_bias)
-    if not (is_function or (isinstance(fused, Gated) and not fused.interleaved)):
-        raise ValueError(
-            f"gate_up is a pair, which activation={activation!r} cannot take; pass a gated activation that is not "
-            "interleaved, such as 'swiglu', or pass one weight"
         )
 
 

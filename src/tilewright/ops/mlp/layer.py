@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from tilewright.ops import repeats, requests
+from tilewright.ops import pairs, repeats, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_transformed, needs_dispatcher
 from tilewright.ops.checks import check_request
-from tilewright.ops.mlp import library, pairs
-from tilewright.ops.mlp.checks import check_hidden, check_layer, parts_of
+from tilewright.ops.mlp import library
+from tilewright.ops.mlp.checks import check_hidden, check_layer
 from tilewright.ops.mlp.library import Layer
 from tilewright.ops.products import linear
 from tilewright.runtime.cache import layout_of
@@ -72,7 +72,7 @@ def mlp(
         >>> mlp(x, (gate, up), down, c=x).shape
         torch.Size([5, 8])
     """
-    gate, up, gate_bias, up_bias = parts_of(gate_up, gate_up_bias)
+    gate, up, gate_bias, up_bias = pairs.parts_of(gate_up, gate_up_bias)
     tensors, others = (x, gate, up, down, gate_bias, up_bias, down_bias, c), (up, gate_bias, up_bias, down_bias, c)
     repeat = repeats.NEVER
     if precision is None and not (needs_dispatcher(*others) or callable(activation)):

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from tilewright.ops import eager, operators
-from tilewright.ops.auxiliary import Passes, passes_for, passes_for_backward
+from tilewright.ops.auxiliary import KernelPasses, Passes, passes_for, passes_for_backward
+from tilewright.ops.bypass import is_tracked
 from tilewright.ops.gradients import DenseProducts, TensorMeta, meta_of, sum_to
+from tilewright.ops.layer_products import differentiate_in_product, gate_in_product
 from tilewright.ops.registration import (
     ACTIVATION,
     REQUEST,
@@ -74,13 +76,17 @@ def forward(
 def _hidden_of_pair(
     layer: Layer, preact: Tensor | None, activation: str | Gated, request: Request, multiply: Multiply
 ) -> Tensor:
-    """A product takes one weight, so each of the pair fills its half of the pre-activation, and a pass gates them."""
+    """By one product if it can. Otherwise each weight fills its half of the pre-activation, and a pass gates them."""
     x, width = layer.x, layer.gate.shape[0]
     passes = passes_for(x, request, fuses=True)
-    tokens, preact = _by_token(passes, x), _new_preact(layer) if preact is None else preact
-    multiply(_call(tokens, layer.gate, True, request, layer.gate_bias, out=preact[:, :width]))
-    multiply(_call(tokens, layer.up, True, request, layer.up_bias, out=preact[:, width:]))
-    hidden = passes.activate(preact, activation)
+    tokens, hidden = _by_token(passes, x), None
+    if layer.gate_bias is None and layer.up_bias is None:
+        hidden = gate_in_product(tokens, layer.gate, layer.up, preact, activation, request)
+    if hidden is None:
+        preact = _new_preact(layer) if preact is None else preact
+        multiply(_call(tokens, layer.gate, True, request, layer.gate_bias, out=preact[:, :width]))
+        multiply(_call(tokens, layer.up, True, request, layer.up_bias, out=preact[:, width:]))
+        hidden = passes.activate(preact, activation)
     return hidden if x.dim() == 2 else hidden.view(*x.shape[:-1], width)
 
 
@@ -106,8 +112,7 @@ def infer(layer: Layer, activation: str | Gated, request: Request) -> tuple[Tens
 
 def record(layer: Layer, activation: str | Gated, request: Request) -> Tensor:
     """The result, where autograd or the dispatcher must see the call."""
-    tracked = [each is not None and each.requires_grad for each in (*layer.before_activation, layer.down)]
-    keeps_preact = torch.is_grad_enabled() and any(tracked)
+    keeps_preact = is_tracked(*layer.before_activation, layer.down)
     return _mlp(*layer, keeps_preact, *encode_activation(activation), *encode_request(request))[0]
 
 
@@ -128,7 +133,9 @@ def backward(
         if reaches_preact:
             of_bias = metas.gate_bias or metas.up_bias
             wanted = (metas.down is not None, of_bias and of_bias.dtype)
-            grad_preact, hidden, grad_bias = through_activation(grad, layer.down, preact, activation, *wanted, request)
+            grad_preact, hidden, grad_bias = _activation_gradients(
+                grad, layer.down, preact, activation, *wanted, request
+            )
         else:
             hidden = passes_for_backward(grad, request, fuses=True).activate(preact, activation)
         found["down"] = products.of(hidden, None, True, grad, None, metas.down)[1]
@@ -138,7 +145,7 @@ def backward(
     return Layer._make(map(found.get, Layer._fields))
 
 
-def through_activation(
+def _activation_gradients(
     grad: Tensor,
     down: Tensor,
     preact: Tensor,
@@ -149,8 +156,20 @@ def through_activation(
 ) -> tuple[Tensor, Any, Any]:
     """From the result's gradient: the pre-activation's, the hidden rows if they are wanted, and the bias's gradient."""
     passes = passes_for_backward(grad, request, fuses=True)
+    # An epilogue always writes the hidden rows and sums no bias's gradient. Only torch's pass has a history.
+    if wants_hidden and bias_dtype is None and isinstance(passes, KernelPasses):
+        return *_through_activation(grad, down, preact, *encode_activation(activation), *encode_request(request)), None
     grad_hidden = operators.multiply(_call(grad, down, False, request))
     return passes.differentiate(grad_hidden, preact, activation, wants_hidden, bias_dtype)
+
+
+def _run_through_activation(grad: Tensor, down: Tensor, preact: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    """The choice reads addresses and the number of rows, so a compiled graph must leave it to each call."""
+    activation, request = _decode(settings)
+    if found := differentiate_in_product(grad, down, preact, activation, request):
+        return found
+    grad_hidden = eager.run(_call(grad, down, False, request))
+    return passes_for(grad, request, fuses=True).differentiate(grad_hidden, preact, activation, True, None)[:2]
 
 
 def _first_gradients(
@@ -250,4 +269,10 @@ _mlp = define(
     _run_fake,
     Gradient(_save, _differentiate),
     multiply_adds=_multiply_adds,
+)
+_through_activation = define(
+    f"mlp_down_backward(Tensor grad, Tensor down, Tensor preact, {ACTIVATION}, {REQUEST}) -> (Tensor, Tensor)",
+    _run_through_activation,
+    lambda grad, down, preact, *_: (preact.new_empty(preact.shape), preact.new_empty(grad.shape[0], down.shape[1])),
+    multiply_adds=lambda grad, down, *_: grad.numel() * down.shape[1],
 )

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_choice, check_same_dtype, check_tensor
+from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_same_dtype, check_tensor
 from tilewright.ops.eight_bit import check_weight_scale
+from tilewright.ops.fp8.checks import check_precision_name
+from tilewright.ops.pairs import check_pair
 from tilewright.spec.problem import (
     FP8_DTYPES,
     INPUT_DTYPES,
@@ -32,12 +36,13 @@ def check_layer(
     expert_weights: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    quantizes_weights: bool,
 ) -> None:
     _check_tensor("x", x, INPUT_DTYPES, x)
     _check_tensor("expert_ids", expert_ids, _ID_DTYPES, x)
     _check_tensor("expert_weights", expert_weights, ADDEND_DTYPES, x)
-    _check_weight("gate_up", gate_up, "[E, 2I, H]", x)
-    _check_weight("down", down, "[E, H, I]", x)
+    _check_weight("gate_up", gate_up, "[E, 2I, H]", x, quantizes_weights)
+    _check_weight("down", down, "[E, H, I]", x, quantizes_weights)
     if (gate_up.dtype in FP8_DTYPES) != (down.dtype in FP8_DTYPES):
         raise TypeError(
             f"gate_up has dtype {dtype_name(gate_up.dtype)} and down has {dtype_name(down.dtype)}; pass both in FP8, "
@@ -71,20 +76,45 @@ def check_layer(
         )
 
 
+def checked_as_one(
+    weights: tuple[Any, Any], biases: tuple[Any, Any], x: Tensor, activation: Any, fused: str | Gated | None
+) -> tuple[Tensor, Tensor | None]:
+    """Check a pair against itself. Returns stand-ins for its joined weight and bias, for the other checks."""
+    _check_tensor("x", x, INPUT_DTYPES, x)
+    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        if isinstance(weight, Quantized) or getattr(weight, "dtype", None) in FP8_DTYPES:
+            raise TypeError(
+                f"gate_up[{index}] is in FP8, and tw.moe takes no such pair; join the gates and the ups once, as you "
+                "load them, and pass one tw.Quantized"
+            )
+        _check_tensor(f"gate_up[{index}]", weight, INPUT_DTYPES, x)
+        if weight.dim() != 3:
+            raise ValueError(f"gate_up[{index}] has shape {list(weight.shape)}; pass shape [E, I, H]")
+        if biases[0] is not None or biases[1] is not None:
+            _check_tensor(f"gate_up_bias[{index}]", bias, ADDEND_DTYPES, x)
+            if bias.shape != weight.shape[:2]:
+                raise ValueError(
+                    f"gate_up_bias[{index}] has shape {list(bias.shape)}; pass shape {list(weight.shape[:2])}"
+                )
+    check_pair(weights, biases, activation, fused)
+    experts, width, size = weights[0].shape
+    bias = None if biases[0] is None else biases[0].new_empty(()).expand(experts, 2 * width)
+    return weights[0].new_empty(()).expand(experts, 2 * width, size), bias
+
+
+def has_wide_weights(precision: object, gate_up: object, down: object) -> bool:
+    """Whether `precision`, which is given, must quantise the experts too."""
+    check_precision_name(precision)
+    return all(isinstance(weight, Tensor) and weight.dtype in INPUT_DTYPES for weight in (gate_up, down))
+
+
 def check_precision(precision: object, gate_up: object, down: object) -> None:
-    """`precision` and the kind of weights go together."""
-    if precision is not None:
-        check_choice("precision", precision, ("fp8",), ", or None")
+    """A `Quantized` needs a precision."""
     for name, weight in (("gate_up", gate_up), ("down", down)):
         if precision is None and isinstance(weight, Quantized):
             raise ValueError(
                 f"{name} is a tw.Quantized, and precision=None would leave the tokens unquantised, which tw.moe cannot "
                 f"do; pass precision='fp8', or {name}.dequantize(x.dtype)"
-            )
-        if precision is not None and isinstance(weight, Tensor) and weight.dtype not in FP8_DTYPES:
-            raise TypeError(
-                f"precision='fp8' needs FP8 experts, and {name} has dtype {dtype_name(weight.dtype)}; "
-                f"pass tw.quantize({name}, (128, 128)), or leave precision unset"
             )
 
 
@@ -138,9 +168,9 @@ def _check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], x:
     check_tensor(name, tensor, dtypes, x, "x")
 
 
-def _check_weight(name: str, weight: Tensor, shape: str, x: Tensor) -> None:
+def _check_weight(name: str, weight: Tensor, shape: str, x: Tensor, is_quantized_later: bool) -> None:
     _check_tensor(name, weight, _WEIGHT_DTYPES, x)
-    if weight.dtype not in FP8_DTYPES:
+    if not (is_quantized_later or weight.dtype in FP8_DTYPES):
         check_same_dtype("x", x, name, weight)
     if weight.dim() != 3:
         raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix for each expert, as {shape}")

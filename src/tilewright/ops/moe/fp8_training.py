@@ -1,8 +1,8 @@
 """The expert layer in FP8 from weights that are not, forward and backward, on tensors or placeholders.
 
-Each pass covers both projections, so that the gradient between them stays in FP8. Round an activation that is not fused
-it runs twice, with one projection absent. `x` then holds sorted rows if `gate_up` is absent, as the result does if `down`
-is. An output that is not wanted is an empty tensor.
+Each pass covers both projections, so that the gradient between them stays in FP8. Round an activation that is not
+fused it runs twice, with one projection absent. `x` then holds sorted rows if `gate_up` is absent, as the result does
+if `down` is. An output that is not wanted is an empty tensor.
 """
 
 from __future__ import annotations
@@ -12,14 +12,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tilewright.lowering.grouped_call import GroupedCall
 from tilewright.lowering.moe_steps import Routing, RowGradients, Steps
 from tilewright.lowering.orientations import Orientations, Strips, Weighting, new_orientations
 from tilewright.ops import grouped_programs
-from tilewright.ops.fp8 import operands, padded_groups
+from tilewright.ops.fp8 import operands
 from tilewright.ops.moe import halves
-from tilewright.ops.moe.halves import Activation, Projection, by_token
+from tilewright.ops.moe.fp8_halves import Projection, product_of, project, quantized_hidden
+from tilewright.ops.moe.halves import Activation, by_token
 from tilewright.spec.plan import Request
 from tilewright.spec.quantized import Quantized
+from tilewright.spec.scaling import Scales
 
 
 class Layer(NamedTuple):
@@ -49,7 +52,8 @@ def forward(*arguments: Any) -> tuple[Tensor, ...]:
     """
     *tensors, flags, routing, activation, request = arguments
     layer, keeps, x = Layer(*tensors), Kept(*flags), tensors[0]
-    steps, preact, columns = halves.steps_for(x, request), x.new_empty(0), []
+    steps, preact = halves.steps_for(x, request), x.new_empty(0)
+    columns: list[Tensor] = []
 
     def quantized(weight: Tensor, bias: Tensor | None, is_kept: bool) -> Projection:
         found = operands.of_weight(weight, (True, is_kept), request)
@@ -62,23 +66,23 @@ def forward(*arguments: Any) -> tuple[Tensor, ...]:
     else:
         first = quantized(layer.gate_up, layer.gate_up_bias, keeps.gate_up)
         if layer.down is None:
-            rows = halves._project(steps.gather_quantized(x, routing), first, x.dtype, routing, request)
+            rows = project(steps.gather_quantized(x, routing), first, x.dtype, routing, request)
             return rows, preact, *columns, *operands.nothing(x)
         if keeps.preact:
             hidden, preact = _hidden_and_preact(steps, x, first, routing, activation, request)
         else:
-            hidden = halves._quantized_hidden(steps, x, first, routing, activation, request)
+            hidden = quantized_hidden(steps, x, first, routing, activation, request)
         del first
-    rows = halves._project(hidden, quantized(layer.down, layer.down_bias, keeps.down), x.dtype, routing, request)
+    rows = project(hidden, quantized(layer.down, layer.down_bias, keeps.down), x.dtype, routing, request)
     del hidden
     out = steps.combine(rows, routing, by_token(layer.expert_weights, request))
-    return halves._reshaped(out, (*layer.expert_weights.shape[:-1], out.shape[1])), preact, *columns
+    return halves.reshaped(out, (*layer.expert_weights.shape[:-1], out.shape[1])), preact, *columns
 
 
 def _hidden_and_preact(
     steps: Steps, x: Tensor, gate_up: Projection, routing: Routing, activation: Activation, request: Request
 ) -> tuple[Any, Tensor]:
-    call: Any = halves._call(steps.gather_quantized(x, routing), gate_up, routing, activation, x.dtype)
+    call: Any = product_of(steps.gather_quantized(x, routing), gate_up, routing, activation, x.dtype)
     if activation is not None:
         call = call._replace(preact_out=x.new_empty(routing.slots.shape[0], gate_up.weight.shape[1]))
     grouped_programs.run(call, 1.0, 0.0, request)
@@ -96,12 +100,12 @@ def backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     quantizer = operands.quantizer_for(grad, request)
     job = _Backward(halves.steps_for(grad, request), quantizer, quantizer.strips_of(routing), layer, needed, request)
     if layer.down is None:
-        return halves._or_empty(grad, *job.through_gate_up(grad, kept.gate_up), None, None, None)
+        return halves.or_empty(grad, *job.through_gate_up(grad, kept.gate_up), None, None, None)
     if layer.gate_up is None:
         grad_x, *of_down = job.through_down(by_token(grad, request), layer.x, kept.down, None)
-        return halves._or_empty(grad, grad_x, None, None, *of_down)
+        return halves.or_empty(grad, grad_x, None, None, *of_down)
     grad_preact, *of_down = job.through_down(by_token(grad, request), kept.preact, kept.down, activation)
-    return halves._or_empty(grad, *job.through_gate_up(grad_preact, kept.gate_up), *of_down)
+    return halves.or_empty(grad, *job.through_gate_up(grad_preact, kept.gate_up), *of_down)
 
 
 class _Backward(NamedTuple):
@@ -138,15 +142,14 @@ class _Backward(NamedTuple):
             grad_preact = preact.new_empty(preact.shape) if needs_preact else None
             hidden = preact.new_empty(preact.shape[0], width) if product is None else product
             outputs = (grad_preact, hidden if needed.down else None, grad_weights)
-            grad_rows = None if bias is None else steps.gather(grad, routing)
-            steps.differentiate(RowGradients(preact, weights, grad_rows, product, bias, *outputs), routing, activation)
+            steps.differentiate(RowGradients(preact, weights, grad, product, bias, *outputs), routing, activation)
             weighted = operands.of_rows(hidden, (False, needed.down), request, strips)
         del product
 
         grad_down = self._weight_gradient(layer.down, gathered, weighted) if needed.down else None
         grad_bias = halves.new_gradient(layer.down_bias) if needed.down_bias else None
         if grad_bias is not None:
-            steps.sum_by_expert(steps.gather(grad, routing), routing, weights, grad_bias)
+            steps.sum_by_expert(grad, routing, weights, grad_bias)
         if grad_weights is not None:
             grad_weights = grad_weights.view(layer.expert_weights.shape)
         return grad_preact, grad_down, grad_bias, grad_weights
@@ -168,12 +171,14 @@ class _Backward(NamedTuple):
         return grad_x, grad_weight, grad_bias
 
     def _multiply_rows(self, rows: Quantized, weight: Quantized) -> Tensor:
-        return halves._project(rows, Projection(*weight, None), self.layer.x.dtype, self.strips.routing, self.request)
+        return project(rows, Projection(*weight, None), self.layer.x.dtype, self.strips.routing, self.request)
 
     def _weight_gradient(self, weight: Tensor, grad: Orientations, inputs: Orientations) -> Tensor:
         out = halves.new_gradient(weight)
-        if out.is_contiguous():
-            padded_groups.multiply(out, grad.columns, inputs.columns, self.strips.ends, self.request)
-        else:
-            padded_groups.multiply(out.mT, inputs.columns, grad.columns, self.strips.ends, self.request)
+        rows, a, b = (out, grad, inputs) if out.is_contiguous() else (out.mT, inputs, grad)
+        call = GroupedCall(
+            "depth", a.transposed, b.transposed.mT, None, None, rows, None, self.strips.ends, True, None, None
+        )
+        scales = Scales(a.transposed_scale, b.transposed_scale.mT)
+        grouped_programs.run(call._replace(scales=scales, is_padded=True), 1.0, 0.0, self.request)
         return out

@@ -4,29 +4,29 @@
 product, and differentiated by `down`, in its product or in a pass, either of which also serves the routing weights.
 Any other activation is left to autograd between the two. An output that is not wanted is an empty tensor, as an
 operator must return one. All the operators end in the same arguments, so each half takes `activation`, whether it
-reads it or not.
+reads it or not. With `ups`, the first weight holds only the gates, and its bias still holds both.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.lowering.grouped_call import Gather, GroupedCall, RowBackward
-from tilewright.lowering.moe_steps import ROW_DTYPE, QuantizedRows, Routing, RowGradients, Steps, TorchSteps
-from tilewright.ops import grouped_programs
+from tilewright.lowering.moe_steps import Routing, RowGradients, Steps, TorchSteps
+from tilewright.ops import grouped_programs, pairs
 from tilewright.ops.auxiliary import passes_for, preact_gradient
-from tilewright.ops.backward_product import can_stage
 from tilewright.ops.gradients import is_column_major
+from tilewright.ops.layer_products import can_stage
 from tilewright.ops.programs import launcher_beside_products
-from tilewright.runtime.placeholders import Placeholder
+from tilewright.runtime.placeholders import Placeholder, need_tensors
+from tilewright.spec.activations import hidden_width
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import BACKWARD_SLICE, SCALE_BLOCK, Cut, Gated, ceil_div
-from tilewright.spec.scaling import Scales
+from tilewright.spec.problem import BACKWARD_SLICE, Cut, Gated, ceil_div
 
 Activation = str | Gated | None
 
@@ -59,6 +59,7 @@ def infer(
     expert_weights: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    ups: Tensor | None,
     activation: Activation,
     request: Request,
 ) -> Tensor:
@@ -66,10 +67,10 @@ def infer(
     steps, tokens = steps_for(x, request), by_token(x, request)
     routing = steps.sort(by_token(expert_ids, request), gate_up.shape[0])
     hidden = x.new_empty(routing.slots.shape[0], down_weight.shape[2])
-    _gather_and_multiply(steps, tokens, gate_up, gate_up_bias, hidden, None, routing, activation, request)
+    _gather_and_multiply(steps, tokens, (gate_up, gate_up_bias, ups), hidden, None, routing, activation, request)
     rows = _multiply_rows(hidden, down_weight.mT, down_bias, routing, request)
     del hidden
-    return _reshaped(steps.combine(rows, routing, by_token(expert_weights, request)), x.shape)
+    return reshaped(steps.combine(rows, routing, by_token(expert_weights, request)), x.shape)
 
 
 def sort(expert_ids: Tensor, experts: int, request: Request) -> Routing:
@@ -80,22 +81,23 @@ def up(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    ups: Tensor | None,
     keeps_preact: bool,
     routing: Routing,
     activation: Activation,
     request: Request,
 ) -> tuple[Tensor, Tensor]:
     """The activation's argument and its result. With no activation there is only the first."""
-    preact, hidden = up_outputs(x, weight, keeps_preact, routing, activation)
+    preact, hidden = up_outputs(x, weight, ups, keeps_preact, routing, activation)
     outputs = (preact, None) if activation is None else (hidden, preact if keeps_preact else None)
-    _gather_and_multiply(steps_for(x, request), x, weight, bias, *outputs, routing, activation, request)
+    _gather_and_multiply(steps_for(x, request), x, (weight, bias, ups), *outputs, routing, activation, request)
     return preact, hidden
 
 
 def up_outputs(
-    x: Tensor, weight: Tensor, keeps_preact: bool, routing: Routing, activation: Activation
+    x: Tensor, weight: Tensor, ups: Tensor | None, keeps_preact: bool, routing: Routing, activation: Activation
 ) -> tuple[Tensor, Tensor]:
-    rows, width = routing.slots.shape[0], weight.shape[1]
+    rows, width = routing.slots.shape[0], weight.shape[1] * (1 if ups is None else 2)
     preact = x.new_empty((rows, width) if keeps_preact or activation is None else 0)
     return preact, x.new_empty(0 if activation is None else (rows, hidden_width(width, activation)))
 
@@ -117,7 +119,7 @@ def down(
     """
     rows = _multiply_rows(preact if hidden is None else hidden, weight.mT, bias, routing, request)
     out = steps_for(rows, request).combine(rows, routing, by_token(expert_weights, request))
-    return _reshaped(out, (*expert_weights.shape[:-1], out.shape[1]))
+    return reshaped(out, (*expert_weights.shape[:-1], out.shape[1]))
 
 
 def down_backward(
@@ -151,7 +153,7 @@ def down_backward(
         steps.sum_by_expert(grad, routing, weights, grad_bias)
     if grad_weights is not None:
         grad_weights = grad_weights.view(expert_weights.shape)
-    return _or_empty(grad, grad_preact, grad_weight, grad_bias, grad_weights)
+    return or_empty(grad, grad_preact, grad_weight, grad_bias, grad_weights)
 
 
 def _through_down(
@@ -200,28 +202,37 @@ def up_backward(
     x: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
+    ups: Tensor | None,
     needed: Sequence[bool],
     routing: Routing,
     activation: Activation,
     request: Request,
 ) -> tuple[Tensor, ...]:
-    """The gradients of `x`, `weight` and `bias`, from that of the activation's argument."""
-    steps = steps_for(grad, request)
-    grad_x = grad_weight = grad_bias = None
+    """The gradients of `x`, `weight`, `bias` and `ups`, from that of the activation's argument."""
+    steps, width = steps_for(grad, request), weight.shape[1]
+    of_weight, of_ups = grad, None
+    if ups is not None:
+        need_tensors(grad)  # a placeholder has no views that begin inside it
+        of_weight, of_ups = grad[:, :width], grad[:, width:]
+    grad_x = grad_bias = None
     if needed[0]:
-        grad_x = steps.combine(_multiply_rows(grad, weight, None, routing, request), routing, None)
+        rows = _multiply_rows(of_weight, weight, None, routing, request)
+        if ups is not None:
+            grouped_programs.run(_product("rows", of_ups, ups, rows, routing, c=rows), 1.0, 1.0, request)
+        grad_x = steps.combine(rows, routing, None)
+        del rows
     if bias is not None and needed[2]:
         grad_bias = new_gradient(bias)
         steps.sum_by_expert(grad, routing, None, grad_bias)
-    if x is not None and needed[1]:  # last, as it is the largest
-        grad_weight = new_gradient(weight)
-        call = _product("depth", x.mT, grad, grad_weight.mT, routing)
-        _run(_on_sorted_rows(steps, x, [call], routing, request)[0], request)
-    return _or_empty(grad, grad_x, grad_weight, grad_bias)
-
-
-def hidden_width(preact_width: int, activation: Activation) -> int:
-    return preact_width // 2 if isinstance(activation, Gated) else preact_width
+    # These come last, as they are the largest.
+    grad_weight = new_gradient(weight) if needed[1] else None
+    grad_ups = new_gradient(ups) if ups is not None and needed[3] else None
+    if x is not None and (needed[1] or needed[3]):
+        parts = ((of_weight, grad_weight), (of_ups, grad_ups))
+        calls = [_product("depth", x.mT, part, out.mT, routing) for part, out in parts if out is not None]
+        for call in _on_sorted_rows(steps, x, calls, routing, request):
+            _run(call, request)
+    return or_empty(grad, grad_x, grad_weight, grad_bias, grad_ups)
 
 
 def new_gradient(tensor: Tensor) -> Tensor:
@@ -231,27 +242,31 @@ def new_gradient(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
-def _reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
+def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
     """A new, contiguous result in another shape. It is no view, which autograd would treat apart."""
     return result.view(shape) if isinstance(result, Placeholder) else result.resize_(shape)
 
 
-def _or_empty(like: Tensor, *gradients: Tensor | None) -> tuple[Tensor, ...]:
+def or_empty(like: Tensor, *gradients: Tensor | None) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
 
 def _gather_and_multiply(
     steps: Steps,
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    gate_up: tuple[Tensor, Tensor | None, Tensor | None],
     out: Tensor,
     preact_out: Tensor | None,
     routing: Routing,
     activation: Activation,
     request: Request,
 ) -> None:
+    weight, bias, ups = gate_up
+    if ups is not None and ups.stride() != weight.stride():
+        need_tensors(ups)
+        weight, ups = pairs.join(weight, ups, 1, request), None
     call = _product("rows", x, weight.mT, out, routing, bias=bias, preact_out=preact_out, activation=activation)
+    call = call if ups is None else call._replace(ups=ups.mT)
     _run(_on_sorted_rows(steps, x, [call], routing, request)[0], request)
 
 
@@ -291,93 +306,3 @@ def _on_copy(call: Any, rows: Tensor) -> GroupedCall:
     if call.cut == "rows":
         return call._replace(a=rows)
     return call._replace(a=rows.mT) if call.out.is_contiguous() else call._replace(a=call.b.mT, b=rows, out=call.out.mT)
-
-
-class Projection(NamedTuple):
-    """One of the experts' two matrices, as checkpoints store it."""
-
-    weight: Tensor
-    """[E, N, K]."""
-    scale: Tensor
-    """In fp32. It lies as `weight` does, as in a `tw.Quantized`."""
-    bias: Tensor | None
-
-
-def infer_fp8(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gate_up_scale: Tensor,
-    down_scale: Tensor,
-    activation: Activation,
-    request: Request,
-) -> Tensor:
-    """`infer` on FP8 experts. Each product's rows are quantised in blocks of 1×128."""
-    steps, first = steps_for(x, request), Projection(gate_up, gate_up_scale, gate_up_bias)
-    routing = steps.sort(by_token(expert_ids, request), gate_up.shape[0])
-    hidden = _quantized_hidden(steps, by_token(x, request), first, routing, activation, request)
-    rows = _project(hidden, Projection(down, down_scale, down_bias), x.dtype, routing, request)
-    del hidden
-    return _reshaped(steps.combine(rows, routing, by_token(expert_weights, request)), x.shape)
-
-
-def up_fp8(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, routing: Routing, _: Activation, request: Request
-) -> Tensor:
-    """The first product on FP8 experts, for an activation that is not fused."""
-    tokens = steps_for(x, request).gather_quantized(x, routing)
-    return _project(tokens, Projection(weight, scale, bias), x.dtype, routing, request)
-
-
-def down_fp8(
-    hidden: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    expert_weights: Tensor,
-    routing: Routing,
-    _: Activation,
-    request: Request,
-) -> Tensor:
-    steps = steps_for(hidden, request)
-    rows = _project(steps.quantize(hidden), Projection(weight, scale, bias), hidden.dtype, routing, request)
-    return steps.combine(rows, routing, expert_weights)
-
-
-def _quantized_hidden(
-    steps: Steps, x: Tensor, gate_up: Projection, routing: Routing, activation: Activation, request: Request
-) -> QuantizedRows:
-    """The activation's result, rounded to the dtype of `x` and then quantised. Either way gives the same bits."""
-    call = _call(steps.gather_quantized(x, routing), gate_up, routing, activation, x.dtype)
-    plan = grouped_programs.plan_that_quantizes(call, request) if x.dtype == torch.bfloat16 else None
-    out: Any = call.out
-    if plan is None:
-        grouped_programs.run(call, 1.0, 0.0, request)
-        return steps.quantize(out)
-    (rows, width), call = out.shape, call._replace(out=())
-    del out
-    values = x.new_empty(rows, width, dtype=ROW_DTYPE)
-    scale = x.new_empty(rows, ceil_div(width, SCALE_BLOCK), dtype=torch.float32)
-    grouped_programs.run(call._replace(out=values, out_scale=scale), 1.0, 0.0, request._replace(schedule=plan))
-    return values, scale
-
-
-def _project(
-    rows: QuantizedRows, projection: Projection, dtype: torch.dtype, routing: Routing, request: Request
-) -> Any:
-    call = _call(rows, projection, routing, None, dtype)
-    grouped_programs.run(call, 1.0, 0.0, request)
-    return call.out
-
-
-def _call(
-    rows: QuantizedRows, projection: Projection, routing: Routing, activation: Activation, dtype: torch.dtype
-) -> GroupedCall:
-    (values, row_scale), (weight, scale, bias) = rows, projection
-    out = values.new_empty(values.shape[0], hidden_width(weight.shape[1], activation), dtype=dtype)
-    call = GroupedCall("rows", values, weight.mT, bias, None, out, None, routing.ends, True, None, activation)
-    return call._replace(scales=Scales(row_scale, scale.mT))

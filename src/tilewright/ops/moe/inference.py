@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
-from tilewright.ops.moe import halves
+from tilewright.ops.moe import fp8_halves, halves
 from tilewright.ops.moe.halves import Activation, by_token
 from tilewright.ops.programs import launcher_beside_products
 from tilewright.planning.few_tokens import takes_few_tokens_path
@@ -21,22 +23,25 @@ def infer(
     down_bias: Tensor | None,
     gate_up_scale: Tensor | None,
     down_scale: Tensor | None,
+    ups: Tensor | None,
     activation: Activation,
     request: Request,
 ) -> Tensor:
-    """FP8 experts have both scales, in fp32, and others have neither."""
+    """FP8 experts have both scales, in fp32, and others have neither. With `ups`, `gate_up` holds only the gates."""
     launcher, top_k = launcher_beside_products(x, request), expert_ids.shape[-1]
     tokens = expert_ids.numel() // max(top_k, 1)
-    if launcher and takes_few_tokens_path(tokens, top_k, (gate_up, down), *launcher, request.batch_invariant):
+    first: Any = gate_up if ups is None else (gate_up, ups)
+    matrices = (gate_up, down) if ups is None else (gate_up, ups, down)
+    if launcher and takes_few_tokens_path(tokens, top_k, matrices, *launcher, request.batch_invariant):
         from tilewright.lowering.moe_few_tokens import Experts, run  # it imports Triton
 
         out = x.new_empty(x.shape)
         rows, ids, weights = (by_token(each, request) for each in (x, expert_ids, expert_weights))
-        products = Experts(gate_up, gate_up_scale, gate_up_bias), Experts(down, down_scale, down_bias)
+        products = Experts(first, gate_up_scale, gate_up_bias), Experts(down, down_scale, down_bias)
         run(launcher, out, rows, *products, ids, weights, activation)
         return out
 
     tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     if gate_up_scale is None or down_scale is None:
-        return halves.infer(*tensors, activation, request)
-    return halves.infer_fp8(*tensors, gate_up_scale, down_scale, activation, request)
+        return halves.infer(*tensors, ups, activation, request)
+    return fp8_halves.infer(*tensors, gate_up_scale, down_scale, activation, request)

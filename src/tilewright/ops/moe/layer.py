@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from tilewright.ops import requests
+from tilewright.ops import pairs, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
-from tilewright.ops.bypass import needs_dispatcher
+from tilewright.ops.bypass import is_tracked, needs_dispatcher
 from tilewright.ops.checks import check_activation, check_request
 from tilewright.ops.eight_bit import refuse_derivatives
-from tilewright.ops.moe import halves, inference, library
-from tilewright.ops.moe.checks import check_hidden, check_layer, check_precision, check_scale, check_widths
+from tilewright.ops.moe import fp8_library, halves, inference, library
+from tilewright.ops.moe.checks import (
+    check_hidden,
+    check_layer,
+    check_precision,
+    check_scale,
+    check_widths,
+    checked_as_one,
+    has_wide_weights,
+)
+from tilewright.ops.moe.definitions import encode_settings
 from tilewright.ops.programs import run_lowered
 from tilewright.ops.quantized_operands import in_fp32, refuse_joinable_scale, values_and_scale
 from tilewright.ops.registration import refuse_compiled_tangents
@@ -42,13 +52,13 @@ _TENSOR_NAMES = (
 
 def moe(
     x: Tensor,
-    gate_up: Tensor | Quantized,
+    gate_up: Tensor | Quantized | Sequence[Tensor],
     down: Tensor | Quantized,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
     activation: str | Gated | Unfused | None = "swiglu",
-    gate_up_bias: Tensor | None = None,
+    gate_up_bias: Tensor | Sequence[Tensor] | None = None,
     down_bias: Tensor | None = None,
     gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
@@ -64,17 +74,18 @@ def moe(
 
     Args:
         x: `[..., H]`, in bf16, fp16 or fp32.
-        gate_up: `[E, 2I, H]`, or `[E, I, H]` with an ungated activation, in the dtype of `x`; or a `Quantized` in FP8.
+        gate_up: `[E, 2I, H]`, or `[E, I, H]` with an ungated activation, in the dtype of `x`; a pair `(gate, up)`
+            of `[E, I, H]` each; or a `Quantized` in FP8.
         down: `[E, H, I]`, of the same kind as `gate_up`.
         expert_ids: `[..., k]`, in int32 or int64. An id outside `[0, E)` contributes nothing.
         expert_weights: `[..., k]`, in any float dtype.
         activation: One of `matmul`'s, which is fused; or a function from rows of the first product to rows of width I.
-        gate_up_bias: `[E, 2I]` or `[E, I]`, in any float dtype.
+        gate_up_bias: `[E, 2I]` or `[E, I]`, in any float dtype; a pair if `gate_up` is one.
         down_bias: `[E, H]`, in any float dtype.
         gate_up_scale, down_scale: For bare FP8 weights, the factor that dequantises each 128×128 block:
             `[E, ceil(rows / 128), ceil(columns / 128)]`, in any float dtype. They imply `precision="fp8"`.
-        precision: `fp8` runs FP8 experts, and is for inference only. The rows of both products are then quantised as
-            by `quantize(rows, (1, 128))`.
+        precision: `fp8` runs every product in FP8, with rows quantised as by `quantize(rows, (1, 128))`. FP8 experts
+            are for inference only. Others, of any float dtype, are quantised in each call and can be trained.
         sms: Use at most this many SMs. None, 0 or more than the card has means all.
         batch_invariant: Make the bits of a token's result, and of its gradients in `x` and `expert_weights`,
             independent of the other tokens and of `sms`.
@@ -93,24 +104,40 @@ def moe(
         torch.Size([5, 8])
     """
     request = Request(sms, "auto", batch_invariant, backend)
+    first, ups, first_bias, ups_bias = pairs.parts_of(gate_up, gate_up_bias)
+    trains_in_fp8 = precision is not None and has_wide_weights(precision, first, down)
     if _is_any_autocast_enabled():
-        x, gate_up, down = autocast(x, request), autocast(gate_up, request), autocast(down, request)
-        gate_up_bias, down_bias = autocast(gate_up_bias, request), autocast(down_bias, request)
+        x = autocast(x, request)
+        if not trains_in_fp8:  # which quantises the weights from their own values
+            cast = [autocast(each, request) for each in (first, ups, down, first_bias, ups_bias, down_bias)]
+            first, ups, down, first_bias, ups_bias, down_bias = cast
     bare = (gate_up_scale is not None, down_scale is not None)
-    if precision is not None or isinstance(gate_up, Quantized) or isinstance(down, Quantized):
-        check_precision(precision, gate_up, down)
-        gate_up, gate_up_scale = _apart("gate_up", gate_up, gate_up_scale, request)
+    if isinstance(first, Quantized) or isinstance(down, Quantized):
+        check_precision(precision, first, down)
+        first, gate_up_scale = _apart("gate_up", first, gate_up_scale, request)
         down, down_scale = _apart("down", down, down_scale, request)
-    tensors: Any = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, gate_up_scale, down_scale)
-    settings = (bare, activation, sms, batch_invariant, backend)
-    if not (callable(activation) or needs_dispatcher(*tensors)):
+    layer: Any = (x, first, down, expert_ids, expert_weights, first_bias, down_bias)
+    tensors = (*layer, gate_up_scale, down_scale, ups, ups_bias)
+    settings = (bare, trains_in_fp8, activation, sms, batch_invariant, backend)
+    if not (trains_in_fp8 or callable(activation) or ups_bias is not None or needs_dispatcher(*tensors)):
         return run_lowered(_infer, tensors, settings, _check)
 
     fused, request = _check(*tensors, *settings)
-    unfused: Any = activation if callable(activation) else None
+    request = requests.to_record(request)
+    between = functools.partial(_activate, activation, down, request) if callable(activation) else None
     if gate_up_scale is not None:
-        return _on_fp8(tensors, fused, unfused, requests.to_record(request))
-    return _by_operators(tensors[:7], fused, unfused, requests.to_record(request))
+        return _on_fp8(tensors[:9], fused, between, request)
+    if ups is not None:
+        first_bias = None if ups_bias is None else pairs.join(first_bias, ups_bias, 1, request)
+        if trains_in_fp8 or between is not None:  # only a 16-bit product that gates takes two weights
+            first, ups = pairs.join(first, ups, 1, request), None
+        layer = (x, first, down, expert_ids, expert_weights, first_bias, down_bias)
+    if trains_in_fp8:
+        return fp8_library.train(layer, fused, request, between)
+    refuse_compiled_tangents()
+    if between is not None or is_tracked(*layer, ups):
+        return library.by_halves((*layer, ups), fused, request, between)
+    return library.infer(*layer, ups, *encode_settings(fused, request))
 
 
 def _apart(name: str, weight: Any, scale: Tensor | None, request: Request) -> tuple[Tensor, Tensor | None]:
@@ -122,10 +149,13 @@ def _apart(name: str, weight: Any, scale: Tensor | None, request: Request) -> tu
 
 def _check(*arguments: Any) -> tuple[str | Gated | None, Request]:
     """The activation that is fused, and the request. `bare` says which scales came apart from their weights."""
-    x, gate_up, down, *others, gate_up_scale, down_scale, bare, activation, sms, batch_invariant, backend = arguments
+    x, gate_up, down, expert_ids, expert_weights, bias, down_bias, gate_up_scale, down_scale, *rest = arguments
+    ups, ups_bias, bare, trains_in_fp8, activation, sms, batch_invariant, backend = rest
     is_fused = not callable(activation) or activation is Gated
     fused = check_activation(activation) if is_fused else None
-    check_layer(x, gate_up, down, *others)
+    if ups is not None:
+        gate_up, bias = checked_as_one((gate_up, ups), (bias, ups_bias), x, activation, fused)
+    check_layer(x, gate_up, down, expert_ids, expert_weights, bias, down_bias, trains_in_fp8)
     check_scale("gate_up", gate_up, gate_up_scale, bare[0], x)
     check_scale("down", down, down_scale, bare[1], x)
     if is_fused:
@@ -137,41 +167,30 @@ def _check(*arguments: Any) -> tuple[str | Gated | None, Request]:
 
 def _infer(*arguments: Any) -> Tensor:
     """The layer, where nothing watches it."""
-    *tensors, gate_up_scale, down_scale, fused, request = arguments
+    *tensors, gate_up_scale, down_scale, ups, _, fused, request = arguments
     request = requests.to_record(request)
     if gate_up_scale is not None and not gate_up_scale.dtype == down_scale.dtype == torch.float32:
         need_tensors(down_scale)
         gate_up_scale, down_scale = in_fp32(gate_up_scale, request), in_fp32(down_scale, request)
-    return inference.infer(*tensors, gate_up_scale, down_scale, fused, request)  # type: ignore[call-arg]
+    return inference.infer(*tensors, gate_up_scale, down_scale, ups, fused, request)  # type: ignore[call-arg]
 
 
-def _by_operators(
-    tensors: tuple[Any, ...], fused: str | Gated | None, unfused: Unfused | None, request: Request
-) -> Tensor:
-    refuse_compiled_tangents()
-    if unfused is not None:
-        return library.by_halves(tensors, None, request, lambda preact: _activate(preact, unfused, tensors[2], request))
-    if library.is_tracked(*tensors):
-        return library.by_halves(tensors, fused, request)
-    return library.infer(*tensors, *library.encode_settings(fused, request))
-
-
-def _on_fp8(tensors: tuple[Any, ...], fused: str | Gated | None, unfused: Unfused | None, request: Request) -> Tensor:
+def _on_fp8(tensors: tuple[Any, ...], fused: str | Gated | None, between: Unfused | None, request: Request) -> Tensor:
     refuse_derivatives(zip(_TENSOR_NAMES, tensors, strict=True))
     x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias = tensors[:7]
     gate_up_scale, down_scale = in_fp32(tensors[7], request), in_fp32(tensors[8], request)
-    settings = library.encode_settings(fused, request)
-    if unfused is None:
+    settings = encode_settings(fused, request)
+    if between is None:
         return library.infer_fp8(*tensors[:7], gate_up_scale, down_scale, *settings)
     tokens, ids, weights = [halves.by_token(tensor, request) for tensor in (x, expert_ids, expert_weights)]
     routing = library.sort(ids, gate_up.shape[0], *settings)
-    preact = library.up_fp8(tokens, gate_up, gate_up_scale, gate_up_bias, *routing, *settings)
-    hidden = _activate(preact, unfused, down, request)
+    preact = fp8_library.up(tokens, gate_up, gate_up_scale, gate_up_bias, *routing, *settings)
+    hidden = between(preact)
     refuse_derivatives([("activation(...)", hidden)])
-    return library.down_fp8(hidden, down, down_scale, down_bias, weights, *routing, *settings).view(x.shape)
+    return fp8_library.down(hidden, down, down_scale, down_bias, weights, *routing, *settings).view(x.shape)
 
 
-def _activate(preact: Tensor, unfused: Unfused, down: Tensor, request: Request) -> Tensor:
+def _activate(unfused: Unfused, down: Any, request: Request, preact: Tensor) -> Tensor:
     hidden = unfused(preact)
     check_hidden(hidden, preact, down)
     return passes_for(hidden, request).cast(hidden, preact.dtype)

@@ -28,11 +28,12 @@ def gradients(
     return [next(grads) if need else None for need in needed]
 
 
-def up(x: Any, weight: Tensor, bias: Tensor | None, routing: Routing, activation: Activation, request: Request) -> Any:
+def up(x: Any, weight: Tensor, bias: Any, ups: Any, routing: Routing, activation: Activation, request: Request) -> Any:
     """The activation's argument, and the inputs. `x` is not saved for frozen weights, as no gradient then reads it."""
     tokens, choices = routing.rows.shape
     x = weight.new_zeros(tokens, weight.shape[2], requires_grad=True) if x is None else x
-    return _multiply(x[routing.slots // choices], weight, bias, routing, request), (x, weight, bias)
+    whole = weight if ups is None else torch.cat((weight, ups), 1)
+    return _multiply(x[routing.slots // choices], whole, bias, routing, request), (x, weight, bias, ups)
 
 
 def down(

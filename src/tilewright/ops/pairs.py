@@ -1,4 +1,7 @@
-"""Join a pair's halves and gate them, with gradients and within any budget, where the layer is two `tw.linear`s."""
+"""A layer's gates and ups as a pair of weights: its checks, and the passes for where no product takes it whole.
+
+The passes have gradients, and keep to any budget.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import ParameterList
 
 from tilewright.ops.auxiliary import TorchPasses, passes_for, passes_for_backward
 from tilewright.ops.bypass import is_transformed
+from tilewright.ops.checks import check_same_dtype
 from tilewright.ops.registration import (
     ACTIVATION,
     REQUEST,
@@ -22,6 +27,38 @@ from tilewright.ops.registration import (
 )
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Gated
+
+_PAIRS = (tuple, list, ParameterList)
+
+
+def parts_of(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
+    """The gate's weight, the up's, and their biases. Unless they are a pair, the up's are None."""
+    if type(gate_up) not in _PAIRS:  # a `Quantized` is a tuple of another type
+        if type(bias) in _PAIRS:
+            raise TypeError("gate_up_bias is a pair and gate_up is not; pass both as pairs, or each as one tensor")
+        return gate_up, None, bias, None
+    if bias is not None and type(bias) not in _PAIRS:
+        raise TypeError("gate_up is a pair and gate_up_bias is not; pass (gate_bias, up_bias), such as bias.chunk(2)")
+    for name, pair in (("gate_up", gate_up), ("gate_up_bias", bias)):
+        if pair is not None and len(pair) != 2:
+            raise ValueError(f"{name} has {len(pair)} members; pass two, as (gate, up), or one tensor")
+    if gate_up[1] is None:
+        raise TypeError("gate_up[1] is None; pass two weights, or pass the one by itself")
+    return gate_up[0], gate_up[1], *((None, None) if bias is None else bias)
+
+
+def check_pair(weights: tuple[Any, Any], biases: tuple[Any, Any], activation: Any, fused: str | Gated | None) -> None:
+    """The members, which have each passed alone, match each other and the activation."""
+    for name, (gate, up) in (("gate_up", weights), ("gate_up_bias", biases)):
+        if gate is not None and up is not None and up.shape != gate.shape:
+            raise ValueError(f"{name}[1] has shape {list(up.shape)}; pass that of {name}[0], {list(gate.shape)}")
+        if isinstance(gate, Tensor) and isinstance(up, Tensor):
+            check_same_dtype(f"{name}[0]", gate, f"{name}[1]", up)
+    if not (callable(activation) or (isinstance(fused, Gated) and not fused.interleaved)):
+        raise ValueError(
+            f"gate_up is a pair, which activation={activation!r} cannot take; pass a gated activation that is not "
+            "interleaved, such as 'swiglu', or pass one weight"
+        )
 
 
 def join(gate: Tensor, up: Tensor, dim: int, request: Request) -> Tensor:
@@ -78,13 +115,13 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _join = define(
-    f"mlp_join(Tensor gate, Tensor up, int dim, {REQUEST}) -> Tensor",
+    f"join_pair(Tensor gate, Tensor up, int dim, {REQUEST}) -> Tensor",
     _run_join,
     _new_joined,
     Gradient(_save_dim, _part),
 )
 _activate = define(
-    f"mlp_gate(Tensor preact, {ACTIVATION}, {REQUEST}) -> Tensor",
+    f"gate_pair(Tensor preact, {ACTIVATION}, {REQUEST}) -> Tensor",
     _run_activate,
     lambda preact, *_: preact.new_empty(*preact.shape[:-1], preact.shape[-1] // 2),
     Gradient(_save_preact, _differentiate),
