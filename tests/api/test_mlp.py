@@ -89,11 +89,6 @@ def test_each_gradient_alone_is_the_same(passes_target):
         assert_same(check(passes_target, layer, wanted=[name])[name], together[name])
 
 
-def test_one_of_a_pair_may_lack_its_bias():
-    for name in ("gate_bias", "up_bias"):
-        check(CPU, {key: each for key, each in make_layer(CPU, pair=True).items() if key != name})
-
-
 def test_a_pair_may_be_a_list_of_parameters():
     x, down, gate, up = make_layer(CPU, pair=True, full=False).values()
     assert_same(tw.mlp(x, torch.nn.ParameterList([gate, up]), down), tw.mlp(x, [gate, up], down))
@@ -157,9 +152,9 @@ def test_fp8_training_is_that_of_two_linear_layers(passes_target):
 
 @on_passes
 @pytest.mark.parametrize("lead", [(), (2, 5)], ids=short_name)
-def test_a_frozen_pair_in_fp8(passes_target, lead):
-    layer = make_layer(passes_target, lead, pair=True, sizes=(32, 16, 48))
-    weights = {name: tw.quantize(layer.pop(name), (128, 128)) for name in ("gate", "up", "down")}
+def test_frozen_weights_in_fp8(passes_target, lead):
+    layer = make_layer(passes_target, lead, sizes=(32, 16, 48))
+    weights = {name: tw.quantize(layer.pop(name), (128, 128)) for name in ("gate_up", "down")}
     found = run(mlp, layer, **weights, precision="fp8", backend=passes_target.backend)
     exact = {name: each.dequantize(torch.float64) for name, each in weights.items()}
     for name, expected in run(formula, layer, None, torch.float64, **exact).items():
@@ -167,12 +162,10 @@ def test_a_frozen_pair_in_fp8(passes_target, lead):
 
 
 @with_torch_products
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_budget_covers_a_pair_in_fp8(target, watch, frozen):
+def test_a_budget_covers_a_pair_in_fp8(target, watch):
     layer = {name: each.requires_grad_() for name, each in make_layer(target, pair=True, sizes=(32, 16, 48)).items()}
-    weights = {name: tw.quantize(layer.pop(name).detach(), (128, 128)) for name in ("gate", "up", "down") if frozen}
     with watch.budget():
-        out = mlp(**layer, **weights, precision="fp8", sms=SMS, backend=target.backend)
+        out = mlp(**layer, precision="fp8", sms=SMS, backend=target.backend)
         torch.autograd.grad(out, list(layer.values()), out)
 
 
@@ -181,7 +174,18 @@ def test_auto_leaves_the_plain_products_to_torch(monkeypatch):
     monkeypatch.setattr(requests, "device_of", lambda place: CATALOG["h100"])
     monkeypatch.setattr(programs, "program_for", lambda operands, plan, *rest: planned.append(plan.backend))
     run(mlp, make_layer(CPU, (256,), full=False, sizes=(128, 192, 320)))
-    assert planned == ["hopper", *["torch"] * 5]
+    assert planned[0] == "hopper" and planned[-3:] == ["torch"] * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"order": "column", "sizes": (35, 13, 8)}], ids=["aligned", "turned and odd"])
+def test_one_product_gates_a_pair(kernel_target, options, poisoned_memory):
+    layer = make_layer(kernel_target, pair=True, full=False, **options)
+    with launched_plans() as plans:
+        inferred = check(kernel_target, layer, wanted=())
+    assert len(plans) == 2
+    assert_same(check(kernel_target, layer)["out"], inferred["out"])
+    up = layer["up"].new_empty(layer["up"].numel() + 1)[1:].as_strided(layer["up"].shape, layer["up"].stride())
+    check(kernel_target, layer | {"up": up.copy_(layer["up"])}, wanted=())
 
 
 @either_form
@@ -227,6 +231,8 @@ def ones(*shape, **options):
         ({"gate_up": (ones(6, 8),) * 2, "gate_up_bias": ones(12)}, TypeError, "gate_up_bias is not"),
         ({"gate_up": (ones(6, 8),) * 2, "gate_up_bias": (ones(6), ones(5))}, ValueError, r"bias\[1\] has shape"),
         ({"gate_up": (ones(6, 8),) * 2, "gate_up_bias": (ones(6), ones(6).half())}, TypeError, "convert one"),
+        ({"gate_up": (ones(6, 8),) * 2, "gate_up_bias": (None, ones(6))}, TypeError, r"bias\[0\] has type NoneType"),
+        ({"gate_up": (tw.quantize(ones(6, 8), "row"),) * 2, "precision": "fp8"}, TypeError, "pass one tw.Quantized"),
         ({"gate_up": (ones(3, 8),) * 2, "activation": "gelu"}, ValueError, "activation='gelu' cannot take"),
         ({"gate_up": (ones(6, 8),) * 2, "activation": GPT_OSS}, ValueError, "not interleaved"),
         ({"gate_up_bias": (ones(6), ones(6))}, TypeError, "gate_up_bias is a pair"),

@@ -72,7 +72,8 @@ def test_one_of_the_pair_may_be_frozen(index):
     layer = make_layer(CPU)
     expected = run(CPU, layer)[1]["gate_up"].chunk(2, 1)[index]
     pair = apart(layer["gate_up"])
-    out = tw.moe(**layer | {"gate_up": pair[:index] + [pair[index].requires_grad_()] + pair[index + 1 :]})
+    pair[index].requires_grad_()
+    out = tw.moe(**layer | {"gate_up": pair})
     assert_same(torch.autograd.grad(out.sum(), pair[index])[0], expected)
 
 

@@ -74,9 +74,9 @@ def selftest(capsys, monkeypatch):
 
 
 def test_every_kind_passes_and_is_summed_up(selftest):
-    status, printed = selftest("--soak --calls 402")
+    status, printed = selftest("--soak --calls 482")
     assert status == 0, printed
-    assert "402 of 402 calls made, with 0 failures" in printed
+    assert "482 of 482 calls made, with 0 failures" in printed
     assert all(
         word in printed for word in (*DENSE_FORMS, *GROUPED_FORMS, "moe with backward", "quantize", "Memory: host")
     )
@@ -98,6 +98,15 @@ def test_a_few_calls_pass_on_the_kernels(kernel_target):
     script.kinds = [kind for kind in script.kinds if isinstance(kind, ProductKind) and kind.kernel]
     tally, reports = soak(script, 3 * CALLS_PER_SETUP)
     assert (tally.calls, reports) == (12, [])
+
+
+@pytest.mark.parametrize("kernel_target", ["simulator"], indirect=True)
+@pytest.mark.parametrize("family", ["moe with backward", "mlp with backward"])
+def test_a_layer_in_fp8_passes_on_the_kernels(kernel_target, family):
+    script = Script(0, Site(PLACE, requests.device_of(PLACE), (kernel_target.backend,)))
+    script.kinds = [kind for kind in script.kinds if kind.family == family and kind.precision]
+    tally, reports = soak(script, 1)
+    assert (tally.calls, reports) == (1, [])
 
 
 def test_a_script_for_an_h100_covers_the_features_and_reaches_a_worker_whole():
@@ -191,6 +200,8 @@ def test_every_byte_round_and_within_a_strided_output_is_guarded(order, spacing)
     [
         ("grouped rows", tw, "grouped_matmul"),
         ("moe", tw, "moe"),
+        ("mlp", tw, "mlp"),
+        ("mlp with backward", torch.autograd, "grad"),
         ("quantize", tw, "quantize"),
         ("linear with backward", torch.autograd, "grad"),
         ("moe with backward", torch.autograd, "grad"),

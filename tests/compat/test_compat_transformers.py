@@ -14,6 +14,7 @@ import torch
 from manual import fragments
 from targets import BF16, FP32
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright.planning import few_tokens
@@ -506,6 +507,28 @@ def test_the_keywords_of_convert_hold_for_the_experts(converts_first, keywords_u
     copy.deepcopy(model)(tokens)
     tw.nn.convert(model)(tokens)
     assert keywords_used == [keywords, keywords, {}, {}]
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_a_model_that_is_converted_to_fp8_trains(name):
+    model, eager = model_and_eager_twin(name)
+    tw.nn.convert(model.model, precision="fp8")
+    tokens, layer = torch.randint(VOCABULARY, (2, 9)), "model.layers.0.mlp"
+    with FlopCounterMode(display=False) as counter:
+        loss = model(tokens, labels=tokens).loss
+    assert {torch.ops.tilewright.moe_in_fp8, torch.ops.tilewright.linear_fp8} <= {*counter.get_flop_counts()["Global"]}
+    torch.testing.assert_close(loss, eager(tokens, labels=tokens).loss, rtol=0.02, atol=0)
+    loss.backward()
+    assert all(each.grad.isfinite().all() and each.grad.any() for each in model.get_submodule(layer).parameters())
+
+    # On the same tokens the router chooses as before, and the layer is as near as FP8 allows.
+    x = torch.randn(2, 9, 32)
+    found, expected = (first_of(each.get_submodule(layer)(x)) for each in (model, eager))
+    assert 0.01 < (found - expected).norm() / expected.norm() < 0.1
+
+
+def first_of(results):
+    return results[0] if isinstance(results, tuple) else results
 
 
 @pytest.mark.parametrize("target", ["interpreter", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)

@@ -316,3 +316,28 @@ def test_with_no_keywords_such_a_module_runs_on_torch():
 def test_a_matrix_that_keywords_cannot_reach_is_named():
     model = tw.nn.convert(nn.Sequential(nn.Embedding(4, 1024), Mixer()))
     assert left_alone_by_convert(model, sms=4) == ["Mixer (1): it may multiply by a weight itself"]
+
+
+def test_precision_holds_for_linear_layers_until_the_next_convert():
+    model, x = mlp(), torch.randn(5, 8)
+    stock = model(x)
+    first = tw.linear(x, model[0].weight, model[0].bias, precision="fp8")
+    expected = tw.linear(first.relu(), model[2].weight, precision="fp8")
+    found = tw.nn.convert(model, precision="fp8")(x)
+    assert "precision='fp8'" in str(model) and not torch.equal(found, stock)
+    assert torch.equal(found, expected)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), model[0].weight)[0] for each in (found, expected)))
+    assert torch.equal(tw.nn.convert(model)(x), stock)
+
+
+def test_precision_holds_for_a_weight_that_is_stored_turned():
+    layer, x = pytest.importorskip("transformers").Conv1D(16, 8), torch.randn(5, 8)
+    expected = tw.linear(x, layer.weight.mT, layer.bias, precision="fp8")
+    assert torch.equal(tw.nn.convert(layer, precision="fp8")(x), expected)
+
+
+def test_a_layer_that_only_torch_can_run_does_not_ignore_precision():
+    with pytest.raises(ValueError, match="cannot keep to precision='fp8'"):
+        tw.nn.Linear(8, 8, dtype=torch.float64, precision="fp8")(torch.ones(8).double())
+    with pytest.raises(ValueError, match="precision='fp4' is unknown"):
+        tw.nn.convert(mlp(), precision="fp4")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import dense_layers
 import pytest
 import torch
 from moe_layers import GPT_OSS, activate, assert_close, check, make_layer
@@ -55,6 +56,14 @@ def check_dense(target, activation, m=150, n=168, k=200, dtype=BF16):
     assert_close("hidden", hidden, expected.detach(), dtype)
     (expected,) = torch.autograd.grad(expected, exact, grad.double() @ weight.double())
     assert_close("grad_preact", grad_preact, expected, dtype)
+
+
+@pytest.mark.parametrize("pair", [False, True])
+def test_the_dense_layer_takes_it(layer_target, pair):
+    needs_kernels(layer_target)
+    with fusing() as problems:
+        dense_layers.check(layer_target, dense_layers.make_layer(layer_target, pair=pair, full=False))
+    assert sum(each.epilogue.backward is not None for each in problems) == 1
 
 
 def needs_kernels(target):

@@ -1,6 +1,7 @@
 """The scripts in examples/ run as a user would run them."""
 
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -55,3 +56,11 @@ def test_a_converted_distilgpt2_writes_the_same_text():
     texts = dict(row.split(maxsplit=1) for row in rows)
     assert texts["stock"] == texts["auto"] == texts["torch"] and len(texts["stock"].split()) > 12
     assert verdict == "With 25 layers switched, the texts match."
+
+
+@pytest.mark.parametrize("steps", [50, pytest.param(500, marks=pytest.mark.gpu)])
+def test_the_loss_in_fp8_follows_that_in_bf16(steps):
+    done = run_example("train_moe_in_fp8.py", "--steps", str(steps))
+    assert done.returncode == 0, done.stdout + done.stderr
+    _, bf16, fp8, _ = done.stdout.splitlines()[-2].split()
+    assert bf16 != fp8 and float(fp8) < 0.7 * math.log(256)

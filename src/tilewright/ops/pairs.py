@@ -1,7 +1,4 @@
-"""A layer's gates and ups as a pair of weights: its checks, and the passes for where no product takes it whole.
-
-The passes have gradients, and keep to any budget.
-"""
+"""A layer's gates and ups as a pair of weights: its checks, and how it is joined where no product takes two."""
 
 from __future__ import annotations
 
@@ -11,22 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import ParameterList
 
-from tilewright.ops.auxiliary import TorchPasses, passes_for, passes_for_backward
-from tilewright.ops.bypass import is_transformed
-from tilewright.ops.checks import check_same_dtype
+from tilewright.ops.auxiliary import TorchPasses, passes_for
+from tilewright.ops.checks import ADDEND_DTYPES, check_same_dtype, check_tensor
 from tilewright.ops.registration import (
-    ACTIVATION,
     REQUEST,
     Gradient,
-    decode_activation,
     decode_request,
     define,
-    encode_activation,
     encode_request,
-    for_backward,
 )
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import Gated
+from tilewright.spec.problem import FP8_DTYPES, Gated
+from tilewright.spec.quantized import Quantized
 
 _PAIRS = (tuple, list, ParameterList)
 
@@ -47,13 +40,22 @@ def parts_of(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
     return gate_up[0], gate_up[1], *((None, None) if bias is None else bias)
 
 
-def check_pair(weights: tuple[Any, Any], biases: tuple[Any, Any], activation: Any, fused: str | Gated | None) -> None:
-    """The members, which have each passed alone, match each other and the activation."""
-    for name, (gate, up) in (("gate_up", weights), ("gate_up_bias", biases)):
-        if gate is not None and up is not None and up.shape != gate.shape:
+def check_pair(
+    weights: tuple[Any, Any], biases: tuple[Any, Any], x: Tensor, activation: Any, fused: str | Gated | None
+) -> None:
+    """The members match each other and the activation. The layer checks the first of each against all else."""
+    if any(isinstance(each, Quantized) or getattr(each, "dtype", None) in FP8_DTYPES for each in weights):
+        raise TypeError(
+            "gate_up is a pair of FP8 weights, whose scales no product can take apart; join the gates and the ups "
+            "once, as you load them, and pass one tw.Quantized"
+        )
+    has_biases = biases[0] is not None or biases[1] is not None
+    for name, (gate, up) in [("gate_up", weights), *[("gate_up_bias", biases)] * has_biases]:
+        check_tensor(f"{name}[0]", gate, ADDEND_DTYPES, x, "x")
+        check_tensor(f"{name}[1]", up, ADDEND_DTYPES, x, "x")
+        check_same_dtype(f"{name}[0]", gate, f"{name}[1]", up)
+        if up.shape != gate.shape:
             raise ValueError(f"{name}[1] has shape {list(up.shape)}; pass that of {name}[0], {list(gate.shape)}")
-        if isinstance(gate, Tensor) and isinstance(up, Tensor):
-            check_same_dtype(f"{name}[0]", gate, f"{name}[1]", up)
     if not (callable(activation) or (isinstance(fused, Gated) and not fused.interleaved)):
         raise ValueError(
             f"gate_up is a pair, which activation={activation!r} cannot take; pass a gated activation that is not "
@@ -62,17 +64,10 @@ def check_pair(weights: tuple[Any, Any], biases: tuple[Any, Any], activation: An
 
 
 def join(gate: Tensor, up: Tensor, dim: int, request: Request) -> Tensor:
-    """`torch.cat` of two tensors of one shape."""
+    """`torch.cat` of two tensors of one shape, within any budget."""
     if isinstance(passes_for(gate, request), TorchPasses):
         return torch.cat((gate, up), dim)
     return _join(gate, up, dim, *encode_request(request))
-
-
-def activate(preact: Tensor, activation: str | Gated, request: Request) -> Tensor:
-    """Apply a gated activation."""
-    if is_transformed():
-        return passes_for(preact, request).activate(preact, activation)
-    return _activate(preact, *encode_activation(activation), *encode_request(request))
 
 
 def _new_joined(gate: Tensor, up: Tensor, dim: int, *_: Any) -> Tensor:
@@ -83,8 +78,8 @@ def _new_joined(gate: Tensor, up: Tensor, dim: int, *_: Any) -> Tensor:
 
 def _run_join(gate: Tensor, up: Tensor, dim: int, *request: Any) -> Tensor:
     joined, passes = _new_joined(gate, up, dim), passes_for(gate, decode_request(*request))
-    for half, source in zip(joined.tensor_split(2, dim), (gate, up), strict=True):
-        passes.copy_into(half, source)
+    for half, source in enumerate((gate, up)):
+        passes.copy_into(joined.narrow(dim, half * gate.shape[dim], gate.shape[dim]), source)
     return joined
 
 
@@ -97,32 +92,9 @@ def _part(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad.narrow(ctx.dim, 0, size), grad.narrow(ctx.dim, size, size), *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-def _run_activate(preact: Tensor, name: str, gating: Any, *request: Any) -> Tensor:
-    passes = passes_for(preact, decode_request(*request), fuses=True)
-    hidden = passes.activate(passes.flatten(preact[None], 0, -2), decode_activation(name, gating))
-    return hidden.view(*preact.shape[:-1], hidden.shape[1]).detach()
-
-
-def _save_preact(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0])
-    ctx.activation, ctx.request = decode_activation(*inputs[1:3]), for_backward(decode_request(*inputs[3:]), output)
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    passes, (preact,) = passes_for_backward(grad, ctx.request, fuses=True), ctx.saved_tensors
-    grad = passes.preact_gradient(grad[None], preact[None], ctx.activation)[0]
-    return grad, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
 _join = define(
     f"join_pair(Tensor gate, Tensor up, int dim, {REQUEST}) -> Tensor",
     _run_join,
     _new_joined,
     Gradient(_save_dim, _part),
-)
-_activate = define(
-    f"gate_pair(Tensor preact, {ACTIVATION}, {REQUEST}) -> Tensor",
-    _run_activate,
-    lambda preact, *_: preact.new_empty(*preact.shape[:-1], preact.shape[-1] // 2),
-    Gradient(_save_preact, _differentiate),
 )

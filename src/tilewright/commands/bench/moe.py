@@ -30,6 +30,8 @@ ROW_TOLERANCE = 0.02
 """A row's error over its norm plus that of a typical row. The roundings between a bf16 layer's steps use about half."""
 FP8_ROW_TOLERANCE = 0.1
 """The same where operands are rounded to e4m3 on the way, each by about 3%."""
+_FP8_ROWS = 16
+"""The rows of a weight's gradient that are judged together in FP8. One row may hang on a single rounded factor."""
 _FP8_STD = 32.0
 """Of drawn e4m3 weights. Their largest value, 448, is then out of reach."""
 _WEIGHT_SEEDS = 1000
@@ -205,6 +207,7 @@ def assert_layer_accurate(
     """Check every row of a result and its gradients against float64, one expert at a time to save memory."""
     inputs, expert_ids, out_grad, scales = operands
     needs_grad, assert_near = gradients is not None, functools.partial(_assert_rows_near, tolerance)
+    is_fp8 = tolerance > ROW_TOLERANCE
     x, expert_weights = (_wide(getattr(inputs, name), needs_grad) for name in _PER_TOKEN)
     stacked = {name: each for name, each in inputs._asdict().items() if name not in _PER_TOKEN and each is not None}
     exact, chosen = torch.zeros_like(x), set(expert_ids.unique().tolist())
@@ -220,36 +223,35 @@ def assert_layer_accurate(
             share.backward(out_grad[tokens].double())
             for name, each in own.items():
                 found = getattr(gradients, name)
-                assert_near(f"the gradient of {name}[{expert}]", None if found is None else found[expert], each.grad)
+                found = None if found is None else found[expert]
+                assert_near(f"the gradient of {name}[{expert}]", found, each.grad, _FP8_ROWS if is_fp8 else 1)
     assert_near("the result", out, exact)
     if gradients is not None:
         assert_near("the gradient of x", gradients.x, x.grad)
         if len(inputs.gate_up) > 1:  # a dense layer has no routing weights
             # Among thousands of rows of k elements, some are several times as wrong as a typical one.
-            by_token = len(x) <= _FEW_TOKENS and tolerance <= ROW_TOLERANCE
-            assert_near("the gradient of expert_weights", gradients.expert_weights, expert_weights.grad, by_token)
+            rows = len(x) if is_fp8 or len(x) > _FEW_TOKENS else 1
+            assert_near("the gradient of expert_weights", gradients.expert_weights, expert_weights.grad, rows)
 
 
 def _wide(tensor: Tensor, needs_grad: bool) -> Tensor:
     return tensor.detach().double().requires_grad_(needs_grad)
 
 
-def _assert_rows_near(
-    tolerance: float, name: str, found: Tensor | None, exact: Tensor | None, by_row: bool = True
-) -> None:
+def _assert_rows_near(tolerance: float, name: str, found: Tensor | None, exact: Tensor | None, rows: int = 1) -> None:
+    """Judge so many rows at a time by their norm."""
     assert exact is not None
     if found is None or found.shape != exact.shape:
         raise AssertionError(f"{name} is not a tensor of shape {list(exact.shape)}")
-    errors, norms = (
-        torch.atleast_2d(each if by_row else each.flatten()).norm(dim=-1) for each in (found - exact, exact)
-    )
+    by_row = (torch.atleast_2d(each).norm(dim=-1) for each in (found - exact, exact))
+    errors, norms = (F.pad(each, (0, -len(each) % rows)).view(-1, rows).norm(dim=-1) for each in by_row)
     # A row that is small only because its terms cancel carries the error of an ordinary one.
     bounds = tolerance * (norms + norms.square().mean().sqrt())
     ratios = (errors / bounds).masked_fill(errors == 0, 0).nan_to_num(nan=math.inf, posinf=math.inf)
     worst, row = ratios.max(0)
     if worst > 1:
         raise AssertionError(
-            f"row {int(row)} of {name} is {float(errors[row]):.3g} away from float64's: "
+            f"row {int(row) * rows} of {name} is {float(errors[row]):.3g} away from float64's: "
             f"{float(worst):.3g} times the allowed error"
         )
 

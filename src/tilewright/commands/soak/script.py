@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.commands.soak.draws import Draw, Kind, Setup, Site
-from tilewright.commands.soak.expert_layers import draw_layer_kinds
+from tilewright.commands.soak.layers import draw_layer_kinds
 from tilewright.commands.soak.products import draw_product_kinds
 from tilewright.commands.soak.quantizing import draw_quantize_kinds
 from tilewright.commands.soak.watchdog import HOST_PATIENCE_S, Watchdog

@@ -31,6 +31,8 @@ def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | 
     check_tensor("x", x, INPUT_DTYPES, x, "x")
     if x.dim() == 0:
         raise ValueError("x has shape []; pass tokens of shape [..., H]")
+    if up is not None:
+        check_pair((gate, up), (gate_bias, layer.up_bias), x, activation, fused)
     index = "" if up is None else "[0]"
     _check_weight(f"gate_up{index}", gate, x, precision)
     _check_weight("down", down, x, precision)
@@ -41,10 +43,6 @@ def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | 
         )
     _check_bias(f"gate_up_bias{index}", gate_bias, gate, x)
     _check_bias("down_bias", down_bias, down, x)
-    if up is not None:
-        _check_weight("gate_up[1]", up, x, precision)
-        _check_bias("gate_up_bias[1]", layer.up_bias, up, x)
-        check_pair((gate, up), (gate_bias, layer.up_bias), activation, fused)
     if not is_function and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
         raise ValueError(
             f"gate_up has {layer.preact_width} rows in all and down has shape {list(down.shape)}; with "

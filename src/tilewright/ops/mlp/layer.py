@@ -28,11 +28,11 @@ Weight = Tensor | Quantized
 
 def mlp(
     x: Tensor,
-    gate_up: Weight | Sequence[Weight],
+    gate_up: Weight | Sequence[Tensor],
     down: Weight,
     *,
     activation: str | Gated | Callable[[Tensor], Tensor] | None = "swiglu",
-    gate_up_bias: Tensor | Sequence[Tensor | None] | None = None,
+    gate_up_bias: Tensor | Sequence[Tensor] | None = None,
     down_bias: Tensor | None = None,
     c: Tensor | None = None,
     precision: str | None = None,
@@ -48,7 +48,7 @@ def mlp(
     Args:
         x: `[..., H]`, in bf16, fp16 or fp32.
         gate_up: `[2I, H]`, or `[I, H]` with an ungated activation, in the dtype of `x`; or a pair `(gate, up)` of
-            `[I, H]` each, which are not copied.
+            `[I, H]` each, which are copied only for a function or FP8.
         down: `[N, I]`, in the dtype of `x`. N is usually H.
         activation: One of `matmul`'s, which is fused; or a function from `[..., 2I]` or `[..., I]` to `[..., I]`.
         gate_up_bias: `[2I]` or `[I]`, in any float dtype; a pair if `gate_up` is one.
@@ -102,15 +102,10 @@ def _by_linears(layer: Layer, fused: str | Gated | None, function: Any, precisio
     x, gate, up, down, gate_bias, up_bias, down_bias, c = layer
     sms, _, batch_invariant, backend = request
     options: Any = {"precision": precision, "sms": sms, "batch_invariant": batch_invariant, "backend": backend}
-    if precision and isinstance(gate, Tensor) and isinstance(up, Tensor) and (gate_bias is None) == (up_bias is None):
-        # Quantising copies them anyway. As one weight, they share the quantised `x` and fuse the activation.
+    if up is not None:
+        gate = pairs.join(gate, up, 0, request)
         gate_bias = None if gate_bias is None else pairs.join(gate_bias, up_bias, 0, request)
-        gate, up = pairs.join(gate, up, 0, request), None
-    if up is None:
-        hidden = linear(x, gate, gate_bias, activation=fused, **options)
-    else:
-        hidden = pairs.join(linear(x, gate, gate_bias, **options), linear(x, up, up_bias, **options), -1, request)
-        hidden = hidden if fused is None else pairs.activate(hidden, fused, request)
+    hidden = linear(x, gate, gate_bias, activation=fused, **options)
     if function is not None:
         preact, hidden = hidden, function(hidden)
         check_hidden(hidden, preact, down)

@@ -80,7 +80,7 @@ def _hidden_of_pair(
     x, width = layer.x, layer.gate.shape[0]
     passes = passes_for(x, request, fuses=True)
     tokens, hidden = _by_token(passes, x), None
-    if layer.gate_bias is None and layer.up_bias is None:
+    if layer.gate_bias is None:
         hidden = gate_in_product(tokens, layer.gate, layer.up, preact, activation, request)
     if hidden is None:
         preact = _new_preact(layer) if preact is None else preact
@@ -158,7 +158,9 @@ def _activation_gradients(
     passes = passes_for_backward(grad, request, fuses=True)
     # An epilogue always writes the hidden rows and sums no bias's gradient. Only torch's pass has a history.
     if wants_hidden and bias_dtype is None and isinstance(passes, KernelPasses):
-        return *_through_activation(grad, down, preact, *encode_activation(activation), *encode_request(request)), None
+        settings = (*encode_activation(activation), *encode_request(request))
+        grad_preact, hidden = _through_activation(grad, down, preact, *settings)
+        return grad_preact, hidden, None
     grad_hidden = operators.multiply(_call(grad, down, False, request))
     return passes.differentiate(grad_hidden, preact, activation, wants_hidden, bias_dtype)
 

@@ -81,23 +81,12 @@ def checked_as_one(
 ) -> tuple[Tensor, Tensor | None]:
     """Check a pair against itself. Returns stand-ins for its joined weight and bias, for the other checks."""
     _check_tensor("x", x, INPUT_DTYPES, x)
-    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        if isinstance(weight, Quantized) or getattr(weight, "dtype", None) in FP8_DTYPES:
-            raise TypeError(
-                f"gate_up[{index}] is in FP8, and tw.moe takes no such pair; join the gates and the ups once, as you "
-                "load them, and pass one tw.Quantized"
-            )
-        _check_tensor(f"gate_up[{index}]", weight, INPUT_DTYPES, x)
-        if weight.dim() != 3:
-            raise ValueError(f"gate_up[{index}] has shape {list(weight.shape)}; pass shape [E, I, H]")
-        if biases[0] is not None or biases[1] is not None:
-            _check_tensor(f"gate_up_bias[{index}]", bias, ADDEND_DTYPES, x)
-            if bias.shape != weight.shape[:2]:
-                raise ValueError(
-                    f"gate_up_bias[{index}] has shape {list(bias.shape)}; pass shape {list(weight.shape[:2])}"
-                )
-    check_pair(weights, biases, activation, fused)
+    check_pair(weights, biases, x, activation, fused)
+    if weights[0].dim() != 3:
+        raise ValueError(f"gate_up[0] has shape {list(weights[0].shape)}; pass shape [E, I, H]")
     experts, width, size = weights[0].shape
+    if biases[0] is not None and biases[0].shape != (experts, width):
+        raise ValueError(f"gate_up_bias[0] has shape {list(biases[0].shape)}; pass shape [{experts}, {width}]")
     bias = None if biases[0] is None else biases[0].new_empty(()).expand(experts, 2 * width)
     return weights[0].new_empty(()).expand(experts, 2 * width, size), bias
 

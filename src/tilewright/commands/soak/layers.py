@@ -1,4 +1,4 @@
-"""Expert layers, forward and backward."""
+"""Expert layers and dense ones, forward and backward."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 import tilewright as tw
 from tilewright.commands.bench.cases import DTYPES
-from tilewright.commands.bench.moe import MoeCase, MoeOperands, MoeTensors, assert_layer_accurate
+from tilewright.commands.bench.moe import MoeCase, MoeOperands, MoeTensors
 from tilewright.commands.soak.arena import Arena, Layout, Slot
 from tilewright.commands.soak.draws import Draw, Results, Site
 from tilewright.spec.problem import round_up
@@ -22,13 +22,17 @@ _NARROWEST = 64
 @dataclass(frozen=True)
 class LayerKind:
     backend: str
-    dtype: str
-    gpt_oss: bool
+    function: str
+    """`moe` or `mlp`. The reference takes the second as one expert that every token chooses."""
     backward: bool
+    gpt_oss: bool = False
+    is_pair: bool = False
+    precision: str | None = None
+    has_few_tokens: bool = False
 
     @property
     def family(self) -> str:
-        return f"moe{' with backward' * self.backward}"
+        return f"{self.function}{' with backward' * self.backward}"
 
     @property
     def variations(self) -> int:
@@ -39,32 +43,47 @@ class LayerKind:
         side = math.isqrt(site.limits.elements) // 2
         tokens = draw.randint(side // 2, side) if self.backward or draw.maybe() else round(draw.scale(2, side))
         hidden, intermediate = (round_up(round(draw.scale(_NARROWEST, side / 2)), 16) for _ in range(2))
-        experts, top_k = draw.randint(3, 5), draw.randint(2, 3)
-        choices: dict[str, Any] = {"gpt_oss": self.gpt_oss, "backward": self.backward, "dtype": self.dtype}
-        case = MoeCase(tokens, experts=experts, top_k=top_k, hidden=hidden, intermediate=intermediate, **choices)
-        return Layer(case, self.backend, draw.budget(site), site.place)
+        experts, top_k = (draw.randint(3, 5), draw.randint(2, 3)) if self.function == "moe" else (1, 1)
+        case = MoeCase(
+            draw.randint(1, 3) if self.has_few_tokens else tokens,
+            experts=experts,
+            top_k=top_k,
+            hidden=hidden,
+            intermediate=intermediate,
+            gpt_oss=self.gpt_oss,
+            backward=self.backward,
+            dtype="fp16" if self.backward else "bf16",  # in gradients, bf16's rounding comes too near the tolerance
+            precision=self.precision,
+        )
+        return Layer(self, case, draw.budget(site), site.place)
 
 
 def draw_layer_kinds(draw: Draw, site: Site) -> list[LayerKind]:
-    """Draw the kinds of layers. Those with gradients are fp16, as bf16's rounding comes too near the tolerance."""
-    return [
-        LayerKind(draw.backend(site), "fp16" if backward else "bf16", gpt_oss, backward)
+    variants: list[dict[str, Any]] = [{}, {"gpt_oss": True}, {"is_pair": True}]
+    variants += [{"precision": "fp8"}] * (site.card.has_fp8 or site.backends == ("torch",))
+    kinds = [
+        LayerKind(draw.backend(site), function, backward, **variant)
         for backward in (True, False)
-        for gpt_oss in (False, True)
+        for function in ("moe", "mlp")
+        for variant in variants
     ]
+    few = [variant for variant in variants if "gpt_oss" not in variant]  # whose weights lie the wrong way for that path
+    return kinds + [LayerKind(draw.backend(site), "moe", False, has_few_tokens=True, **variant) for variant in few]
 
 
 class Layer:
-    def __init__(self, case: MoeCase, backend: str, sms: int | None, place: torch.device) -> None:
-        self._case, self._backend, self._sms = case, backend, sms
+    def __init__(self, kind: LayerKind, case: MoeCase, sms: int | None, place: torch.device) -> None:
+        self._kind, self._case, self._sms = kind, case, sms
         self.arena = Arena(_slots(case), place)
 
     def __str__(self) -> str:
-        return f"{self._case}; {self._backend}, sms={self._sms}"
+        return f"{self._case}{', as a pair' * self._kind.is_pair}; {self._kind.backend}, sms={self._sms}"
 
     def fill(self, draw: Draw, generator: torch.Generator) -> None:
         for name, tensor in self.arena.tensors.items():
-            if name == "expert_ids":  # -1 and `experts` choose none
+            if self._kind.function == "mlp" and name.startswith("expert_"):
+                tensor.fill_(name == "expert_weights")
+            elif name == "expert_ids":  # -1 and `experts` choose none
                 tensor.random_(draw.randint(-1, 1), self._case.experts + draw.randint(0, 1), generator=generator)
             elif name == "expert_weights":
                 tensor.uniform_(0.25, 1, generator=generator)
@@ -73,12 +92,24 @@ class Layer:
                 tensor.normal_(std=std, generator=generator)
 
     def run(self) -> Results:
-        case, tensors = self._case, self.arena.tensors
+        kind, case, tensors = self._kind, self._case, self.arena.tensors
         leaves: dict[str, Any] = {
             name: tensors[name].detach().requires_grad_(case.backward) for name in MoeTensors._fields if name in tensors
         }
-        ids = tensors["expert_ids"]
-        out = tw.moe(**leaves, expert_ids=ids, activation=case.activation, backend=self._backend, sms=self._sms)
+        options = {
+            "activation": case.activation,
+            "precision": case.precision,
+            "backend": kind.backend,
+            "sms": self._sms,
+        }
+        if kind.function == "mlp":
+            del leaves["expert_weights"]
+            given = {name: each if name == "x" else each[0] for name, each in leaves.items()}
+        else:
+            given = leaves | {"expert_ids": tensors["expert_ids"]}
+        if kind.is_pair:
+            given["gate_up"] = given["gate_up"].chunk(2, -2)
+        out = getattr(tw, kind.function)(**given, **options)
         if not case.backward:
             return {"out": out}
         gradients = torch.autograd.grad(out, list(leaves.values()), tensors["out_grad"])
@@ -89,8 +120,7 @@ class Layer:
         inputs = MoeTensors._make(before.get(name) for name in MoeTensors._fields)
         gradients = MoeTensors._make(results.get(f"{name}.grad") for name in MoeTensors._fields)
         operands = MoeOperands(inputs, before["expert_ids"], before.get("out_grad"))
-        case = self._case
-        assert_layer_accurate(results["out"], gradients if case.backward else None, operands, case.activation)
+        self._case.verify_other(lambda _: (results["out"], gradients if self._case.backward else None), operands)
 
 
 def _slots(case: MoeCase) -> dict[str, Slot]:
