@@ -218,6 +218,15 @@ class Weighting(NamedTuple):
     rows: Any
 
 
+class Sources(NamedTuple):
+    """fp32 operands as the caller gave them, from which `settle` computes an element again. B is N×K."""
+
+    a: Any
+    bs: Any
+    table: Any
+    """Where groups cut K."""
+
+
 class EpilogueInputs(NamedTuple):
     """The epilogue's inputs. Those that the call does not use are None."""
 
@@ -235,6 +244,8 @@ class EpilogueInputs(NamedTuple):
     out_scales: Any
     """Where the scales of a quantised result go: one for each row of each slice."""
     weighting: Any
+    sources: Any
+    """If the sums are those of planes."""
 
 
 class BlockScale(NamedTuple):
@@ -385,6 +396,7 @@ class PrepareConfig:
 @dataclass(frozen=True)
 class PadConfig:
     copies: int
+    step: int
     awaits_previous: bool
 
 
@@ -393,8 +405,8 @@ class EpilogueConfig:
     grouped: bool
     ragged_rows: bool
     ragged_depth: bool
-    padded_depth: bool
-    """The operands are copies in which each group of K fills whole steps."""
+    padded_step: int
+    """The K of a step, if the operands are copies in which each group of K fills whole ones; otherwise 0."""
     integers: bool
     """The sums are int32."""
     exact: bool
@@ -443,6 +455,8 @@ class GemmConfig(EpilogueConfig):
     panels: tuple[Panel, ...]
     a: Access
     b: Access
+    planes: int
+    """3 if fp32 operands are multiplied as their bf16 planes; otherwise 1."""
     promotes: bool
     """Each step is summed by itself, and then added in fp32."""
     block_scales: str | None
@@ -451,8 +465,6 @@ class GemmConfig(EpilogueConfig):
 
 @dataclass(frozen=True)
 class HopperConfig(GemmConfig):
-    instruction: str
-    """`wgmma`; or, for the fp32 products that it cannot do, `mma` or `fma`."""
     swapped: bool
     stages: int
     consumers: int

@@ -10,6 +10,7 @@ import triton.language as tl
 from tilewright.kernels.epilogue import finish, interleave, spread
 from tilewright.kernels.matrices import block_of, extent, store_block
 from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.planes import settle
 from tilewright.kernels.scales import dequantize, load_late_scales
 from tilewright.kernels.schedules import read_schedule
 from tilewright.kernels.tiles import locate
@@ -120,6 +121,8 @@ def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile
             part_cols = 2 * cols + part if CONFIG.interleaved else cols + part * out_n
             pointers = slot_addresses(slots, slot, rows, part_cols, tile_m, tile_n)
             parts = parts + (sum_slices(pointers, mine, schedule.splits, stride),)
+        if epilogue.sources is not None:
+            parts = settle(parts, epilogue.sources, block, CONFIG)
         values = finish(dequantize(parts, load_late_scales(epilogue, block, CONFIG), CONFIG), epilogue, block, CONFIG)
         for index in tl.static_range(len(CONFIG.outputs)):
             if spread(CONFIG, index) == 1:

@@ -20,6 +20,7 @@ from tilewright.kernels.matrices import (
 )
 from tilewright.kernels.partials import add_parked, await_flag, park
 from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.planes import PRODUCTS, plane_in, planes_of, settle
 from tilewright.kernels.scales import (
     block_scale_addresses,
     dequantize,
@@ -80,10 +81,24 @@ def load_scales(scales, unit, step, PANEL: tl.constexpr, CONFIG: tl.constexpr):
 
 
 @triton.jit
+def multiply_planes(left, right):
+    """One step's sums. Triton's own `bf16x6` turns the NaN of a small product to zero, which could hide an overflow."""
+    lefts, rights = planes_of(left), planes_of(right)
+    if INTERPRETED:
+        lefts, rights = [widen(plane) for plane in lefts], [widen(plane) for plane in rights]
+    sums = tl.full([left.shape[0], right.shape[1]], 0, tl.float32)
+    for product in tl.static_range(PRODUCTS):
+        sums = tl.dot(lefts[plane_in(product, 0)], rights[plane_in(product, 1)], sums)
+    return sums
+
+
+@triton.jit
 def add_product(acc, left, right, scales, unit, step, PANEL: tl.constexpr, CONFIG: tl.constexpr):
     if INTERPRETED and not CONFIG.integers:  # the interpreter cannot multiply bf16
         left, right = widen(left), widen(right)
-    if CONFIG.promotes:  # the compiler would fold a plain addition back into the product
+    if CONFIG.planes > 1:
+        acc += multiply_planes(left, right)
+    elif CONFIG.promotes:  # the compiler would fold a plain addition back into the product
         scale = 1.0 if CONFIG.block_scales is None else load_scales(scales, unit, step, PANEL, CONFIG)
         acc = tl.fma(tl.dot(left, right), scale, acc)
     else:
@@ -175,6 +190,8 @@ def write_slice(parts, outputs, epilogue, unit, SLICE: tl.constexpr, CONFIG: tl.
         values = differentiate(parts[0][SLICE], preacts, load_row_weights(epilogue, block), epilogue, block, CONFIG)
     else:
         products = dequantize([part[SLICE] for part in parts], load_late_scales(epilogue, block, CONFIG), CONFIG)
+        if epilogue.sources is not None:
+            products = settle(products, epilogue.sources, block, CONFIG)
         values = finish(products, epilogue, block, CONFIG)
     for index in tl.static_range(len(CONFIG.outputs)):
         write_block(outputs[index], values[index], unit, col * spread(CONFIG, index), CONFIG.outputs[index])

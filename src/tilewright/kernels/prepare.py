@@ -2,7 +2,7 @@
 
 A repacked operand's rows start on cache lines. Its copy is treated as one long line of vectors, of which each of its
 CTAs takes an equal stretch; so short rows keep the threads as busy as long ones. The copies have CTAs of their own,
-unless there are too few.
+unless there are too few. A bf16 copy of fp32 holds its planes, and zeros pad its rows to whole steps.
 
 Only `tabulate` reads a grouped product's sizes, and it trusts none of them.
 """
@@ -13,13 +13,13 @@ import triton.language as tl
 from tilewright.kernels.arguments import Schedule
 from tilewright.kernels.matrices import Block, addresses, inside, load_block
 from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.planes import store_planes
 from tilewright.kernels.schedules import SCHEDULE_FIELDS, TICKET_WORDS
 from tilewright.kernels.tiles import (
     BLANK_BEFORE,
     LIMIT,
     LONG_BEFORE,
     ORDINARY_BEFORE,
-    PADDED_STEP,
     START,
     STEPS,
     STEPS_BEFORE,
@@ -59,9 +59,24 @@ def find_rows(job, top, below, col, elements):
     return block
 
 
+@triton.constexpr_function
+def splits(source, target):
+    return source.element_ty != target.element_ty
+
+
+@triton.jit
+def store_copy(job, corner, places, values, mask):
+    """Store at `places` elements after `corner`, which begins a vector."""
+    if splits(job.source.base.dtype, job.target.dtype):
+        store_planes(job.target, corner + places, values, mask)
+    else:
+        tl.store(job.target + corner + places, values, mask)
+
+
 @triton.jit
 def pack_matrix(job, place):
     ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
+    PADDING: tl.constexpr = 0.0 if splits(job.source.base.dtype, job.target.dtype) else None
     vectors = job.source.rows.to(tl.int64) * job.pitch
     if job.batches is not None and job.starts is None:
         vectors *= job.batches
@@ -78,16 +93,19 @@ def pack_matrix(job, place):
             below = tl.minimum(below, tl.minimum((vectors - 1) // job.pitch - top, VECTORS_AT_ONCE).to(tl.uint32))
         block = find_rows(job, top, below, col, elements)
         mine = ahead < tl.minimum(end - first, VECTORS_AT_ONCE).to(tl.int32)
-        # The padding of a row is left as it comes: the product never reads it.
+        # Except among planes, the padding of a row is left as it comes: the product never reads it.
         wanted = mine & (elements < job.source.cols - col)
-        values = tl.load(addresses(job.source, block), wanted, eviction_policy="evict_first")  # L2 is for the copy
-        tl.store(job.target + first * ELEMENTS + ahead * ELEMENTS + elements, values, mine)
+        values = tl.load(
+            addresses(job.source, block), wanted, PADDING, eviction_policy="evict_first"
+        )  # L2 is for the copy
+        store_copy(job, first * ELEMENTS, ahead * ELEMENTS + elements, values, mine)
 
 
 @triton.jit
 def transpose_matrix(job, place):
     """Copy matrices whose memory runs down their columns. A CTA takes the blocks that begin in its stretch."""
     ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
+    PADDING: tl.constexpr = 0.0 if splits(job.source.base.dtype, job.target.dtype) else None
     AREA: tl.constexpr = BLOCK_ROWS * BLOCK_VECTORS
     across = tl.cdiv(job.pitch, BLOCK_VECTORS)
     in_matrix = ((job.source.rows - 1) // BLOCK_ROWS + 1).to(tl.int64) * across
@@ -101,45 +119,48 @@ def transpose_matrix(job, place):
             0, BLOCK_ROWS
         )
         cols = tl.cast(number % across, tl.int32) * (BLOCK_VECTORS * ELEMENTS) + tl.arange(0, BLOCK_VECTORS * ELEMENTS)
-        target = job.target
+        corner = 0
         if BATCHED:
             batch = tl.cast(number // in_matrix, tl.int32)
             outer, inner = batch // job.inner_batches, batch % job.inner_batches
-            target += batch.to(tl.int64) * job.source.rows * job.pitch * ELEMENTS
+            corner = batch.to(tl.int64) * job.source.rows * job.pitch * ELEMENTS
         else:
             outer, inner = zero if job.starts is None else search(job.starts, job.batches, rows)[None, :], zero
         block = Block(outer, inner, zero, zero, zero, rows[None, :], cols[:, None])
-        values = tl.load(addresses(job.source, block), inside(job.source, block))
-        pointers = target + (rows.to(tl.int64) * job.pitch * ELEMENTS)[:, None] + cols[None, :]
-        tl.store(pointers, values.T, (rows < job.source.rows)[:, None] & (cols < job.pitch * ELEMENTS)[None, :])
+        values = tl.load(addresses(job.source, block), inside(job.source, block), PADDING)
+        places = (rows.to(tl.int64) * job.pitch * ELEMENTS)[:, None] + cols[None, :]
+        store_copy(
+            job, corner, places, values.T, (rows < job.source.rows)[:, None] & (cols < job.pitch * ELEMENTS)[None, :]
+        )
 
 
 @triton.jit
-def pad_matrix(job, table, scale_blocks):
+def pad_matrix(job, table, scale_blocks, STEP: tl.constexpr):
     """Copy so that each group of the source's columns begins a step of the target, and zeros fill its last one.
 
     Sizes that need more than `scale_blocks` are not those that the scales were made for. The copy is then all NaN.
     """
+    ELEMENTS: tl.constexpr = 8 * VECTOR_BYTES // job.target.dtype.element_ty.primitive_bitwidth
     down = tl.cdiv(job.source.rows, PADDED_ROWS)
     steps = look_up(table, STEPS_BEFORE, table.groups)
     blocks = steps.to(tl.int64) * down
     for number in range(tl.program_id(0), blocks, tl.num_programs(0)):
         step, row = tl.cast(number // down, tl.int32), tl.cast(number % down, tl.int32) * PADDED_ROWS
         group = search(column(table, STEPS_BEFORE), table.groups, step)
-        col = look_up(table, START, group) + (step - look_up(table, STEPS_BEFORE, group)) * PADDED_STEP
-        rows, cols = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_STEP)[None, :]
+        col = look_up(table, START, group) + (step - look_up(table, STEPS_BEFORE, group)) * STEP
+        rows, cols = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, STEP)[None, :]
         block = Block(group, group * 0, look_up(table, STOP, group), row, col, rows, cols)
-        pointers = job.target + (row + rows).to(tl.int64) * job.pitch * VECTOR_BYTES + step * PADDED_STEP + cols
+        places = (row + rows).to(tl.int64) * job.pitch * ELEMENTS + step * STEP + cols
         values = load_block(job.source, block)
         if scale_blocks is not None:
             poisoned = tl.where(steps > scale_blocks, FP8_NAN, values.to(tl.uint8, bitcast=True)).to(tl.uint8)
             values = poisoned.to(values.dtype, bitcast=True)
-        tl.store(pointers, values, rows < job.source.rows - row)
+        store_copy(job, 0, places, values, rows < job.source.rows - row)
 
 
 @triton.jit
 def pad_groups(copies, table, scale_blocks, CONFIG: tl.constexpr):
-    """The kernel that repacks 8-bit operands whose groups cut K.
+    """The kernel that repacks 8-bit and fp32 operands whose groups cut K.
 
     Tensor cores need K to run through memory, and TMA its boxes aligned.
     """
@@ -147,7 +168,7 @@ def pad_groups(copies, table, scale_blocks, CONFIG: tl.constexpr):
         pdl_wait()
     COPIES: tl.constexpr = CONFIG.copies
     for index in tl.static_range(COPIES):
-        pad_matrix(copies[index], table, scale_blocks)
+        pad_matrix(copies[index], table, scale_blocks, CONFIG.step)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def block_scale_addresses(scale, unit, first, ahead, step, CONFIG: tl.constexpr)
     Those past the end take the last scale. Their results are dropped, and masks would take registers.
     """
     matrix = scale.matrix
-    if CONFIG.padded_depth:  # the sizes on the device may ask for more blocks than there are
+    if CONFIG.padded_step:  # the sizes on the device may ask for more blocks than there are
         step += unit.k // CONFIG.tile_k
     lines = (first + tl.minimum(ahead, matrix.rows - 1 - first)) >> scale.shift
     corner = matrix.base + batch_offset(matrix, unit) + across(matrix, unit, tl.minimum(step, matrix.cols - 1))

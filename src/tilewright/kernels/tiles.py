@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.division import quotient_and_rest
-from tilewright.spec.problem import SCALE_BLOCK
 
 # The table's columns. Each has an entry for every group, one for the rows after the last group, and one for the total.
 START = tl.constexpr(0)
@@ -24,7 +23,6 @@ ORDINARY_BEFORE = tl.constexpr(7)
 BLANK_BEFORE = tl.constexpr(8)
 COLUMNS = 9
 
-PADDED_STEP = tl.constexpr(SCALE_BLOCK)
 COMMON_A = tl.constexpr(1)
 COMMON_B = tl.constexpr(2)
 
@@ -147,9 +145,9 @@ def locate_in_groups(tiling, tile, tile_m, out_n, CONFIG: tl.constexpr):
     stop = look_up(table, tl.where(blank, LIMIT, STOP), group)
     steps = tl.where(blank, 0, look_up(table, STEPS, group))
     if CONFIG.ragged_depth:
-        if CONFIG.padded_depth:
-            start = look_up(table, STEPS_BEFORE, group) * PADDED_STEP
-            stop = tl.where(blank, 0, start + steps * PADDED_STEP)
+        if CONFIG.padded_step:
+            start = look_up(table, STEPS_BEFORE, group) * CONFIG.padded_step
+            stop = tl.where(blank, 0, start + steps * CONFIG.padded_step)
         row, col, common = walk_in_bands(tiling, tile, tiling.rows, tiling.band)
         unit = Unit(group, group * 0, row * tile_m, col * out_n, start, stop, 0, steps, -1, 0, 0, 0, common)
     else:

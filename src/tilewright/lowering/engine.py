@@ -16,6 +16,7 @@ from tilewright.kernels.arguments import (
     ReduceConfig,
     Schedule,
     Scheduler,
+    Sources,
     Tiling,
 )
 from tilewright.kernels.division import reciprocal_of
@@ -24,6 +25,7 @@ from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tiles import COMMON_A, COMMON_B
 from tilewright.lowering.gemm import (
     GemmKernel,
+    by_element,
     epilogue_config,
     epilogue_scales,
     hopper_kernel,
@@ -34,16 +36,24 @@ from tilewright.lowering.gemm import (
     row_weighting,
 )
 from tilewright.lowering.operands import Operands
-from tilewright.lowering.preparation import Scratch, padding_launch, place_copy, prepare_launches, table_job
+from tilewright.lowering.preparation import (
+    CopyForm,
+    Scratch,
+    padding_launch,
+    place_copy,
+    prepare_launches,
+    table_job,
+    with_planes,
+)
 from tilewright.lowering.thin import thin_launches
 from tilewright.lowering.views import View
 from tilewright.planning import grouped, thin
 from tilewright.planning.hopper import can_cluster
 from tilewright.planning.planner import budget, config_of
-from tilewright.planning.tiles import output_width, pads_depth
+from tilewright.planning.tiles import KernelConfig, is_full_fp32, output_width, pads_depth, planes, reads_along_k
 from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
-from tilewright.spec.plan import Plan, Request, Tile
+from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device, Gated, ceil_div
 from tilewright.spec.schedule_table import definition_of
 
@@ -68,7 +78,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     problem, chosen = operands.problem, config_of(plan)
     tile, sms = chosen.tile, budget(device, request)
     steps = problem.k and ceil_div(problem.k, tile.k)
-    clusters = not plan.thin and can_cluster(problem, chosen, request.batch_invariant)
+    clusters = not plan.thin and can_cluster(problem, chosen)
     common = _COMMON[plan.multicast] if clusters else None
     assert common is not None or not plan.multicast, "its clusters would hang"
     tiling = Tiling(*count_tiles(problem, tile), steps, plan.band, operands.a.batch[1], None, common)
@@ -78,20 +88,22 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
         nothing = scratch.reserve(1, sums)
         only_shared = Schedule(0, tiles, 0, 0, 0, 1, 0, 0, Integer(0, 64))
         tiling = with_reciprocals(tiling, only_shared)
-        return [_reduce_launch(operands, tile, tiling, only_shared, nothing, tiles, device, sms)]
+        return [_reduce_launch(operands, chosen, tiling, only_shared, nothing, tiles, device, sms)]
     if plan.thin:
         slices = schedule_of(divide_problem(problem, tile, plan.schedule, plan.ctas, plan.splits))
-        arguments = (_epilogue(operands), with_reciprocals(tiling, slices), slices)
+        arguments = (_epilogue(operands, tiling), with_reciprocals(tiling, slices), slices)
         return thin_launches(operands, plan, arguments, device, thin.most_ctas(device, sms), scratch)
 
+    if planes(problem, device) > 1 and problem.reads_operands:
+        operands = operands._replace(sources=(operands.a, *operands.bs))
     operands, copies = _with_readable_operands(operands, plan, scratch)
     table = table_job(operands, tiling, plan, device, request, scratch) if problem.groups else None
     dynamic = definition_of(plan.schedule).by_ticket
     # One kernel serves a grouped product's schedules, as the planner may pick any for a tile.
     tickets = scratch.reserve(TICKET_WORDS.value, torch.int32) if table or dynamic else None
-    if table and copies and pads_depth(problem):  # these copies follow the table
+    if table and copies and pads_depth(problem, plan.backend):  # these copies follow the table
         launches = prepare_launches([], problem.groups, table, tickets, device, sms)
-        launches.append(padding_launch(copies, table.tiling.table, operands.scales, device, sms))
+        launches.append(padding_launch(copies, table.tiling.table, tile.k, operands.scales, device, sms))
     else:
         launches = prepare_launches(copies, problem.groups, table, tickets, device, sms)
     choices = (tile, plan.schedule, plan.ctas, plan.splits, plan.grid)
@@ -114,7 +126,7 @@ def _launches(operands: Operands, plan: Plan, device: Device, request: Request, 
     product = product_launch(operands, kernel, ctas, tiling, schedule, partials, scheduler)
     launches.append(product._replace(cluster=ctas_in_cluster(plan.multicast), in_order=plan.in_order))
     if splits:
-        launches.append(_reduce_launch(operands, tile, tiling, schedule, slots, shared, device, sms))
+        launches.append(_reduce_launch(operands, chosen, tiling, schedule, slots, shared, device, sms))
     return launches
 
 
@@ -132,7 +144,7 @@ def product_launch(
         *descriptors,
         matrices,
         mainloop_scales(operands),
-        _epilogue(operands),
+        _epilogue(operands, tiling),
         tiling,
         schedule,
         partials,
@@ -146,18 +158,24 @@ def _with_readable_operands(
     operands: Operands, plan: Plan, scratch: Scratch
 ) -> tuple[Operands, list[tuple[View, View]]]:
     """The operands as the product reads them, and the source and the target of each copy that this needs."""
-    if not operands.problem.reads_operands:  # a descriptor cannot be empty, even if it is never used
-        a, *bs = (
-            View(scratch.reserve(16, view.base.dtype), (1, 1), (0, 0), 1, 16, 16, 1)
-            for view in (operands.a, *operands.bs)
-        )
-        return operands._replace(a=a, bs=tuple(bs)), []
-    groups = operands.problem.groups
-    padded = groups.number if groups and pads_depth(operands.problem) else None
+    problem = operands.problem
+    as_planes = plan.backend == "hopper" and is_full_fp32(problem)
+    dtypes = [torch.bfloat16 if as_planes else view.base.dtype for view in (operands.a, operands.bs[0])]
+    if not problem.reads_operands:  # a descriptor cannot be empty, even if it is never used
+        a, b = (View(scratch.reserve(16, dtype), (1, 1), (0, 0), 1, 16, 16, 1) for dtype in dtypes)
+        return operands._replace(a=a, bs=(b,) * len(operands.bs)), []
+    padding = (
+        (problem.groups.number, config_of(plan).tile.k)
+        if problem.groups and pads_depth(problem, plan.backend)
+        else None
+    )
+    form = CopyForm(reads_along_k(problem, plan.backend), as_planes, padding)
     sources = {"a": (operands.a,), "b": operands.bs}
-    targets = {name: tuple(place_copy(view, scratch, padded) for view in sources[name]) for name in plan.repack}
+    targets = {name: tuple(place_copy(view, scratch, form) for view in sources[name]) for name in plan.repack}
     pairs = [pair for name in targets for pair in zip(sources[name], targets[name], strict=True)]
-    read = sources | targets
+    read = sources | (
+        {name: tuple(map(with_planes, views)) for name, views in targets.items()} if as_planes else targets
+    )
     return operands._replace(a=read["a"][0], bs=read["b"]), pairs
 
 
@@ -205,7 +223,7 @@ def with_reciprocals(tiling: Tiling, schedule: Schedule) -> Tiling:
     return tiling._replace(reciprocals=Reciprocals._make(Integer(reciprocal_of(each), 64) for each in divisors))
 
 
-def _epilogue(operands: Operands) -> EpilogueInputs:
+def _epilogue(operands: Operands, tiling: Tiling) -> EpilogueInputs:
     spec = operands.problem.epilogue
     gated = spec.evaluated if isinstance(spec.evaluated, Gated) else None
     row_scales, column_scales = epilogue_scales(operands)
@@ -221,12 +239,19 @@ def _epilogue(operands: Operands) -> EpilogueInputs:
         column_scales=column_scales,
         out_scales=result_scales(operands),
         weighting=row_weighting(operands),
+        sources=_sources(operands, tiling) if operands.sources else None,
     )
+
+
+def _sources(operands: Operands, tiling: Tiling) -> Sources:
+    a, *bs = map(by_element, operands.sources)
+    groups = operands.problem.groups
+    return Sources(a, tuple(bs), tiling.table if groups and groups.cut == "depth" else None)
 
 
 def _reduce_launch(
     operands: Operands,
-    tile: Tile,
+    chosen: KernelConfig,
     tiling: Tiling,
     schedule: Schedule | Pointer,
     slots: Pointer,
@@ -235,12 +260,12 @@ def _reduce_launch(
     sms: int,
 ) -> Launch:
     assert not operands.problem.epilogue.backward, "the reduce kernel has no backward epilogue"
-    outputs = tuple(Matrix(*view.as_fields()) for view in operands.outputs)
+    tile, outputs = chosen.tile, tuple(Matrix(*view.as_fields()) for view in operands.outputs)
     config = Constant(
-        ReduceConfig(**vars(epilogue_config(operands, tma=False)), awaits_previous=device.has_dependent_launch)
+        ReduceConfig(**vars(epilogue_config(operands, chosen, tma=False)), awaits_previous=device.has_dependent_launch)
     )
     extents = (Integer(tile.m, 32, 16), Integer(tile.n, 32, 32))
-    arguments = (outputs, _epilogue(operands), tiling, schedule, slots, *extents, config)
+    arguments = (outputs, _epilogue(operands, tiling), tiling, schedule, slots, *extents, config)
     lines = most_tiles * tile.m * output_width(operands.problem, tile.n) // LINE.value
     ctas = min(sms, ceil_div(lines, _FEWEST_LINES))
     return Launch(reduce_splits, ctas, arguments, {"num_warps": 16})

@@ -34,12 +34,12 @@ from tilewright.planning.tiles import (
     late_scales,
     output_width,
     pads_depth,
+    planes,
     promotes,
     quantizes,
 )
 from tilewright.runtime.launch import Buffer, EdgeRows, Integer, Pointer
 from tilewright.runtime.triton_versions import THREE_CONSUMERS_HOLD_A_BIAS
-from tilewright.spec.plan import Tile
 from tilewright.spec.problem import SCALE_BLOCK, Device, Gated, ceil_div
 
 _SLOTS = Pointer(Buffer.GATHER, 0, torch.int32, 4)
@@ -59,7 +59,7 @@ class GemmKernel(NamedTuple):
     """The arguments that only this family takes."""
 
 
-def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
+def epilogue_config(operands: Operands, chosen: KernelConfig, tma: bool) -> EpilogueConfig:
     epilogue, groups = operands.problem.epilogue, operands.problem.groups
     activation, gated = epilogue.evaluated, epilogue.gated
     layout = "plain" if not isinstance(activation, Gated) else "interleaved" if activation.interleaved else "halves"
@@ -67,7 +67,7 @@ def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
         grouped=groups is not None,
         ragged_rows=groups is not None and groups.cut != "depth",
         ragged_depth=groups is not None and groups.cut == "depth",
-        padded_depth=pads_depth(operands.problem),
+        padded_step=chosen.tile.k if pads_depth(operands.problem, chosen.backend) else 0,
         integers=operands.problem.dtype == torch.int8,
         exact=operands.problem.out_dtype == torch.int32,
         late_scales=late_scales(operands.problem),
@@ -81,13 +81,15 @@ def epilogue_config(operands: Operands, tma: bool) -> EpilogueConfig:
     )
 
 
-def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice_n: int, tma: bool) -> dict[str, Any]:
+def common_config(
+    operands: Operands, chosen: KernelConfig, device: Device, widths: tuple[int, ...], slice_n: int, tma: bool
+) -> dict[str, Any]:
     """The fields of `GemmConfig`."""
-    one_matrix = len(operands.bs) == 1
+    tile, one_matrix, count = chosen.tile, len(operands.bs) == 1, planes(operands.problem, device)
     starts = accumulate(widths, initial=0)
     gathered = Access(Access.GATHERED | Access.TRANSPOSED * operands.a.transposed)
     return {
-        **vars(epilogue_config(operands, tma)),
+        **vars(epilogue_config(operands, chosen, tma)),
         "tile_m": tile.m,
         "tile_n": tile.n,
         "tile_k": tile.k,
@@ -96,7 +98,8 @@ def common_config(operands: Operands, tile: Tile, widths: tuple[int, ...], slice
         "panels": tuple(Panel(width, start, start * one_matrix) for width, start in zip(widths, starts, strict=False)),
         "a": gathered if operands.gather_repeats else access((operands.a,), tma and operands.a.aligned),
         "b": access(operands.bs, tma and all(view.aligned for view in operands.bs)),
-        "promotes": promotes(operands.problem),
+        "planes": count,
+        "promotes": promotes(operands.problem) or count > 1,
         "block_scales": block_scales(operands.problem, tile.n),
     }
 
@@ -126,10 +129,9 @@ def hopper_kernel(
     c, out, consumer_m = operands.c, operands.outputs[0], chosen.tile.m // chosen.row_blocks
     # A slot of the staging pipeline has the output's dtype and order.
     stages_c = bool(c and c.aligned and (c.base.dtype, c.transposed) == (out.base.dtype, out.transposed))
-    clusters = hopper.can_cluster(operands.problem, chosen, batch_invariant)
+    clusters = hopper.can_cluster(operands.problem, chosen)
     config = HopperConfig(
-        **common_config(operands, chosen.tile, needs.panels, needs.slice_n, tma=True),
-        instruction=needs.instruction,
+        **common_config(operands, chosen, device, needs.panels, needs.slice_n, tma=True),
         swapped=chosen.swapped,
         stages=chosen.stages,
         consumers=needs.consumers,
@@ -172,7 +174,7 @@ def portable_kernel(
     needs = portable.resources(operands.problem, device, chosen, batch_invariant)
     assert isinstance(needs, portable.Resources), needs
     config = PortableConfig(
-        **common_config(operands, chosen.tile, needs.panels, needs.slice_n, portable.has_tma(device)),
+        **common_config(operands, chosen, device, needs.panels, needs.slice_n, portable.has_tma(device)),
         precision="tf32" if operands.problem.tf32 else "ieee",
         chiplets=device.chiplets,
         # The budget changes the schedule, so one kernel serves them all where the registers allow it.
@@ -190,7 +192,7 @@ def mainloop_scales(operands: Operands) -> BlockScales | None:
     if not (eight_bit and eight_bit.scalings and eight_bit.has_blocks):
         return None
     shifts = [SCALE_BLOCK.bit_length() - 1 if scaling == "128x128" else 0 for scaling in eight_bit.scalings]
-    return BlockScales(*map(BlockScale, map(_by_element, operands.scales), shifts))
+    return BlockScales(*map(BlockScale, map(by_element, operands.scales), shifts))
 
 
 def epilogue_scales(operands: Operands) -> tuple[Matrix | None, tuple[Matrix, ...] | None]:
@@ -199,11 +201,11 @@ def epilogue_scales(operands: Operands) -> tuple[Matrix | None, tuple[Matrix, ..
     if (scaling := late_scales(problem)) is None:
         return None, None
     a, b = operands.scales
-    rows = _by_element(a)
+    rows = by_element(a)
     if problem.groups and problem.groups.cut != "depth":
         rows = rows._replace(rows=None)
     parts = column_parts(b.transpose(), problem.epilogue.gated)
-    return rows, tuple(_by_element(part) if scaling == "tensor" else Matrix(*part.as_fields()) for part in parts)
+    return rows, tuple(by_element(part) if scaling == "tensor" else Matrix(*part.as_fields()) for part in parts)
 
 
 def result_scales(operands: Operands) -> Matrix | None:
@@ -211,7 +213,7 @@ def result_scales(operands: Operands) -> Matrix | None:
         return None
     blocks = ceil_div(operands.outputs[0].cols, SCALE_BLOCK)
     view = View(Pointer(Buffer.OUT_SCALE, 0, torch.float32, 4), (1, 1), (0, 0), 0, blocks, blocks, 1)
-    return _by_element(view)._replace(rows=None)
+    return by_element(view)._replace(rows=None)
 
 
 def row_weighting(operands: Operands) -> Weighting | None:
@@ -222,8 +224,12 @@ def row_weighting(operands: Operands) -> Weighting | None:
     return Weighting(_SLOTS, weights, Pointer(Buffer.DOTS, 0, torch.float32, 4), operands.a.rows)
 
 
-def _by_element(view: View) -> Matrix:
+def by_element(view: View) -> Matrix:
     """The view as a `Matrix` with no alignment hints, so that one kernel serves all layouts."""
     base = dataclasses.replace(view.base, alignment=view.base.dtype.itemsize)
-    strides = (Integer(stride, 64) for stride in (*view.batch_strides, view.row_stride, view.col_stride))
-    return Matrix._make((base, view.rows, view.cols, *strides, None, None, None))
+    outer, inner = view.batch_strides
+    strides = (
+        Integer(stride, 64)
+        for stride in (outer + inner if view.members else outer, inner, view.row_stride, view.col_stride)
+    )
+    return Matrix._make((base, view.rows, view.cols, *strides, *(view.members[:3] if view.members else (None,) * 3)))

@@ -45,6 +45,8 @@ class Operands(NamedTuple):
     gather_repeats: int = 0
     scales: tuple[View, ...] = ()
     """Of A and of B. Each has its operand's rows, whatever shares a scale, and a column for each block of K."""
+    sources: tuple[View, ...] = ()
+    """If the product is of planes: `a` and `bs` as the caller gave them."""
 
 
 class DenseCall(NamedTuple):

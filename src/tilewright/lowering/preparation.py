@@ -32,7 +32,8 @@ from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import (
     CACHE_LINE,
     MAX_DIMENSION,
-    SCALE_BLOCK,
+    PLANE_STEP,
+    PLANES,
     TMA_ALIGNMENT,
     Device,
     Groups,
@@ -69,27 +70,51 @@ class Copies(NamedTuple):
     ctas: int
 
 
-def place_copy(view: View, scratch: Scratch, padded_groups: int | None) -> View:
-    """Where the copy of `view` goes. Long runs start on cache lines, which TMA reads fastest."""
-    if padded_groups is not None:
-        depth = (view.cols // SCALE_BLOCK + min(padded_groups, view.cols) + 1) * SCALE_BLOCK
-        return View(scratch.reserve(view.rows * depth, view.base.dtype), (1, 1), (0, 0), view.rows, depth, depth, 1)
-    transposed = _runs_down(view)
-    runs, size = view.transpose() if transposed else view, view.base.dtype.itemsize
-    run_bytes = runs.cols * size
-    pitch = round_up(run_bytes, CACHE_LINE if run_bytes > CACHE_LINE else TMA_ALIGNMENT) // size
+class CopyForm(NamedTuple):
+    """How a kernel needs its copies."""
+
+    along_k: bool
+    as_planes: bool
+    padding: tuple[int, int] | None
+    """The groups that cut K, and the step to which each is padded."""
+
+
+def place_copy(view: View, scratch: Scratch, form: CopyForm) -> View:
+    """Where the copy of `view` goes. Long runs start on cache lines, which TMA reads fastest.
+
+    A copy in planes is described as if it had one, and `with_planes` gives all three.
+    """
+    dtype, count = (torch.bfloat16, PLANES) if form.as_planes else (view.base.dtype, 1)
+    if form.padding is not None:
+        groups, step = form.padding
+        depth = (view.cols // step + min(groups, view.cols) + 1) * step
+        return View(scratch.reserve(count * view.rows * depth, dtype), (1, 1), (0, 0), view.rows, depth, depth, 1)
+    # A copy keeps the order of its source, unless groups would then begin inside its runs.
+    transposed = not form.along_k and (view.ragged == "cols" if view.ragged else view.transposed)
+    runs = view.transpose() if transposed else view
+    run_bytes = runs.cols * dtype.itemsize
+    pitch = round_up(run_bytes, CACHE_LINE if run_bytes > CACHE_LINE else TMA_ALIGNMENT) // dtype.itemsize
+    pitch = round_up(pitch, PLANE_STEP) if form.as_planes else pitch
     outer, inner = (1, 1) if view.ragged else view.distinct_batch
     area = runs.rows * pitch
     batch_strides = (inner * area if outer > 1 else 0, area if inner > 1 else 0)
     strides = (1, pitch) if transposed else (pitch, 1)
-    base = scratch.reserve(outer * inner * area, view.base.dtype)
+    base = scratch.reserve(count * outer * inner * area, dtype)
     return View(base, view.batch, batch_strides, view.rows, view.cols, *strides, view.ragged, view.ragged == "cols")
+
+
+def with_planes(copy: View) -> View:
+    """The matrix that the product reads, in which each K step has its planes side by side."""
+    outer, inner = copy.batch_strides
+    pitch = PLANES * copy.row_stride
+    return copy._replace(batch_strides=(PLANES * outer, PLANES * inner), cols=pitch, row_stride=pitch)
 
 
 def _share_out(pairs: Sequence[tuple[View, View]], ctas: int) -> Copies:
     """Copy each source to its target, on a share of the CTAs that follows its size."""
     pairs = [
-        (source.transpose(), target.transpose()) if _runs_down(source) else (source, target) for source, target in pairs
+        (source.transpose(), target.transpose()) if target.col_stride != 1 else (source, target)
+        for source, target in pairs
     ]
     transposes = tuple(source.transposed for source, _ in pairs)
     sizes = [_vectors(target, in_blocks) for (_, target), in_blocks in zip(pairs, transposes, strict=True)]
@@ -109,16 +134,6 @@ def _vectors(target: View, in_blocks: bool) -> int:
     if in_blocks:
         rows, pitch = round_up(rows, BLOCK_ROWS.value), round_up(pitch, BLOCK_VECTORS.value)
     return rows * pitch * math.prod(target.distinct_batch)
-
-
-def _runs_down(source: View) -> bool:
-    """Whether the copy is column-major.
-
-    It keeps the order of its source, unless groups would then begin inside its runs, or it has 8 bits.
-    """
-    if source.base.dtype.itemsize == 1:
-        return False
-    return source.ragged == "cols" if source.ragged else source.transposed
 
 
 def _pitch(target: View) -> int:
@@ -208,12 +223,12 @@ def prepare_launches(
 
 
 def padding_launch(
-    pairs: Sequence[tuple[View, View]], table: Table, scales: Sequence[View], device: Device, sms: int
+    pairs: Sequence[tuple[View, View]], table: Table, step: int, scales: Sequence[View], device: Device, sms: int
 ) -> Launch:
     scale_blocks = min((scale.cols for scale in scales if scale.cols > 1), default=None)
     jobs, config = (
         tuple(_padding_job(*pair) for pair in pairs),
-        PadConfig(len(pairs), device.has_dependent_launch),
+        PadConfig(len(pairs), step, device.has_dependent_launch),
     )
     ctas = sms * _PADDING_CTAS_PER_SM if sms == device.sms else sms
     return Launch(

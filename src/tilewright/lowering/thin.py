@@ -14,6 +14,7 @@ from tilewright.lowering.operands import Operands
 from tilewright.lowering.preparation import Scratch
 from tilewright.lowering.views import View
 from tilewright.planning import thin
+from tilewright.planning.planner import config_of
 from tilewright.runtime.launch import Constant, Launch
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import MAX_DIMENSION, Device
@@ -37,7 +38,7 @@ def thin_launches(
     outputs = tuple(_matrix(view, view.storable and not by_vector) for view in operands.outputs)
     slots = scratch.reserve(schedule.shared * schedule.splits * m * n, torch.float32) if schedule.splits else None
     arguments = (outputs, *shared_arguments, slots)
-    fields: dict[str, Any] = vars(epilogue_config(operands, tma=False)) | {"tile_m": m, "out_n": n}
+    fields: dict[str, Any] = vars(epilogue_config(operands, config_of(plan), tma=False)) | {"tile_m": m, "out_n": n}
     fields |= {"awaits_previous": device.has_dependent_launch, "far": any(map(_is_far, (a, b, *operands.outputs)))}
 
     config = ThinConfig(**fields, tile_k=k, lanes=k // plan.stages * by_vector)

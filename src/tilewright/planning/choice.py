@@ -10,7 +10,15 @@ from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.devices import has_run_kernels
 from tilewright.planning.grouped import Division
 from tilewright.planning.planner import Candidate
-from tilewright.planning.tiles import KernelConfig, loaded_by_threads, pads_depth, unaligned_operands
+from tilewright.planning.tiles import (
+    KernelConfig,
+    is_full_fp32,
+    loaded_by_threads,
+    pads_depth,
+    planes,
+    reads_along_k,
+    unaligned_operands,
+)
 from tilewright.planning.work import Work, at_capacity, count_tiles
 from tilewright.spec.plan import IN_ORDER, Grid, Plan, Request, counted
 from tilewright.spec.problem import FP8_DTYPES, Device, Problem, ceil_div
@@ -108,6 +116,8 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
         yield from _about_schedule(candidate.schedule, work)
         yield from [_SHARINGS[work.sharing]] if work.sharing else []
         yield from _about_alignment(problem, config)
+    if config and not candidate.thin and planes(problem, device) > 1:
+        yield "each step is six bf16 products, which keep all of fp32's bits; the predicted time is not fitted to them"
     if config and config.ping_pong:
         yield "two warpgroups take the tiles in turn, so that one finishes its tile while the other multiplies"
     if problem.dtype in FP8_DTYPES and problem.eight_bit:
@@ -165,10 +175,14 @@ def _about_schedule(name: str, work: Work) -> Iterator[str]:
 
 def _about_alignment(problem: Problem, config: KernelConfig) -> Iterator[str]:
     for name in config.repack:
-        if pads_depth(problem):
+        is_turned = problem.a.order == "column" if name == "a" else problem.b.order == "row"
+        if config.backend == "hopper" and is_full_fp32(problem):
+            yield f"{name} is first split into three bf16 planes in scratch memory"
+        elif pads_depth(problem, config.backend):
             yield f"{name} is first copied to scratch memory, in which each group of K fills whole blocks"
-        elif problem.eight_bit and (problem.a.order == "column" if name == "a" else problem.b.order == "row"):
-            yield f"{name} is first transposed into scratch memory, as tensor cores read 8-bit operands only along K"
+        elif reads_along_k(problem, config.backend) and is_turned:
+            kind = "8-bit" if problem.eight_bit else "TF32"
+            yield f"{name} is first transposed into scratch memory, as tensor cores read {kind} operands only along K"
         elif name in unaligned_operands(problem):
             yield f"{name} is not made of 16-byte aligned runs, so it is first copied to scratch memory that is"
         else:

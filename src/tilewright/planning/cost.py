@@ -17,9 +17,12 @@ from tilewright.planning.tiles import (
     KernelConfig,
     addend_size,
     copies_words,
+    element_bytes,
+    is_full_fp32,
     loaded_by_threads,
     output_sizes,
     output_width,
+    planes,
     promotes,
     repacked_bytes,
     straddling_operands,
@@ -33,7 +36,8 @@ from tilewright.spec.schedule_table import dealing_ctas
 _AREA = 128 * 256
 REFERENCE_SMS = 132
 _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
-_FMA_SLOWDOWN = 20
+_FMA_SLOWDOWN, _PLANES_SLOWDOWN, _PLANES_IN_REGISTERS_SLOWDOWN = 20, 6, 12
+"""Over bf16. The last is an estimate."""
 _SHARPNESS = 6
 _BACKWARD_SLICE_US = 2.0
 """An estimate, not fitted. A backward epilogue has one slot, so a slice is loaded, worked on and stored in turn."""
@@ -236,7 +240,7 @@ def smooth_max(*times: float) -> float:
 
 
 def _slowdown(problem: Problem) -> float:
-    return _FMA_SLOWDOWN if problem.dtype.itemsize == 4 and not problem.tf32 else problem.dtype.itemsize / 2
+    return _FMA_SLOWDOWN if is_full_fp32(problem) else problem.dtype.itemsize / 2
 
 
 def _traffic(problem: Problem) -> tuple[int, int]:
@@ -296,7 +300,7 @@ def thread_store_time(problem: Problem, config: KernelConfig, costs: Coefficient
 
 def row_costs(problem: Problem, config: KernelConfig, costs: Coefficients) -> tuple[float, float]:
     """What a row of A, and one of B, cost to load in one step, in bytes of an aligned one."""
-    row_bytes = config.tile.k * problem.dtype.itemsize
+    row_bytes = config.tile.k * element_bytes(problem, config.backend)
     return (
         row_bytes * _line_cost(costs, problem.a, "a" in config.repack),
         row_bytes * _line_cost(costs, problem.b, "b" in config.repack),
@@ -332,14 +336,20 @@ def step_time(problem: Problem, device: Device, config: KernelConfig, ctas: int,
     (m, n, k), (a_row, b_row) = config.tile, row_costs(problem, config, costs)
     load = m * a_row + n * b_row
     speed = device.tflops / device.sms / _REFERENCE_TFLOPS_PER_SM
-    multiply = 2 * m * n * k * _slowdown(problem) / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
+    slowdown = _slowdown(problem)
+    if planes(problem, device) > 1:
+        slowdown = _PLANES_SLOWDOWN if config.backend == "hopper" else _PLANES_IN_REGISTERS_SLOWDOWN
+    multiply = 2 * m * n * k * slowdown / _REFERENCE_TFLOPS_PER_SM / 1e6 * costs.multiply
     panels = 1 if hopper.merged_panels(problem, config) else n.bit_count()
     multiply = multiply * (1 + costs.second_panel * (panels > 1))
-    if promotes(problem) and config.row_blocks == 1:  # a second consumer would multiply meanwhile
+    if (
+        promotes(problem) or planes(problem, device) > 1
+    ) and config.row_blocks == 1:  # a second consumer would multiply meanwhile
         multiply = multiply + costs.promotion * ceil_div(n, SCALE_BLOCK)
     # Each instruction reads 64 rows of one operand and a panel of the other; and TMA writes both once.
     rows_read = n + m * n / 64 if config.swapped else m * panels + m * n / 64
-    shared = (rows_read + m + n) * k * problem.dtype.itemsize / 1e3 * costs.shared_per_kb
+    rows_read *= 2 if planes(problem, device) > 1 else 1  # each plane is in two products, on average
+    shared = (rows_read + m + n) * k * element_bytes(problem, config.backend) / 1e3 * costs.shared_per_kb
     if copies_words(problem, config):
         rows = sum({"a": m, "b": n}[name] for name in loaded_by_threads(problem, config))
         feed = rows * k * problem.dtype.itemsize / 1e3 * costs.copy_per_kb

@@ -13,8 +13,11 @@ from tilewright.planning.tiles import (
     WIDEST_FOR_TWO_PANELS,
     KernelConfig,
     block_scales,
+    converted_operands,
     copies_words,
     eight_bit_fault,
+    element_bytes,
+    is_full_fp32,
     late_scales,
     loaded_by_threads,
     output_sizes,
@@ -25,9 +28,10 @@ from tilewright.planning.tiles import (
     step_of,
     straddling_operands,
     unaligned_operands,
+    unreadable_operands,
 )
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import BACKWARD_SLICE, SCALE_BLOCK, Device, Problem
+from tilewright.spec.problem import BACKWARD_SLICE, PLANE_STEP, SCALE_BLOCK, Device, Problem
 
 
 class _Entry(NamedTuple):
@@ -74,7 +78,7 @@ _FOR_WIDE_N = (
     *_SWAPPED,
     *_entries((32, 64, 256, 4, 8), swapped=True),
 )
-_THROUGH_REGISTERS = _entries((128, 64, 64, 8, 4), (64, 64, 64, 4, 4))
+_FOR_PLANES = _entries((128, 128, 128, 8, 4), (128, 64, 128, 8, 5), (64, 128, 128, 4, 5), (64, 64, 128, 4, 6))
 _EIGHT_BIT = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (128, 64, 128, 8, 8), (64, 128, 128, 4, 8))
 _EIGHT_BIT_SWAPPED = _entries((32, 128, 256, 4, 5), swapped=True)
 _EIGHT_BIT_WITHOUT_BLOCKS = _entries((128, 192, 128, 8, 5))  # a panel would straddle two
@@ -100,7 +104,6 @@ _WIDEST_WGMMA_REGISTERS = 154  # ptxas holds each instruction to the count at la
 class Resources(NamedTuple):
     """How one kernel configuration spends the SM."""
 
-    instruction: str
     panels: tuple[int, ...]
     merges_panels: bool
     consumers: int
@@ -113,27 +116,20 @@ class Resources(NamedTuple):
     launch_registers: int
 
 
-def instruction_for(problem: Problem, batch_invariant: bool) -> str:
-    if problem.dtype.itemsize <= 2:
-        return "wgmma"
-    if not problem.tf32:
-        return "fma"
-    # WGMMA cannot transpose 32-bit operands, and a single row of A has no order to go by.
-    k_major = problem.a.order == "row" and problem.b.order == "column"
-    return "wgmma" if k_major and not batch_invariant else "mma"
+def sums_steps_apart(problem: Problem) -> bool:
+    return promotes(problem) or is_full_fp32(problem)
 
 
-def can_cluster(problem: Problem, config: KernelConfig, batch_invariant: bool) -> bool:
+def can_cluster(problem: Problem, config: KernelConfig) -> bool:
     """Whether the kernel is built for clusters. That costs a little, so of grouped ones only those that gain are."""
-    if problem.groups and (problem.groups.cut == "depth" or config.warps == 4 or promotes(problem)):
+    if problem.groups and (problem.groups.cut == "depth" or config.warps == 4 or sums_steps_apart(problem)):
         return False
-    by_tma = not loaded_by_threads(problem, config)
-    return config.backend == "hopper" and by_tma and instruction_for(problem, batch_invariant) == "wgmma"
+    return config.backend == "hopper" and not loaded_by_threads(problem, config)
 
 
 def configs(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[KernelConfig]:
     """The kernels that the planner chooses among."""
-    for entry, repack in _menu(problem, batch_invariant):
+    for entry, repack in _menu(problem):
         config = _config_of(problem, entry, repack)._replace(ping_pong=_takes_turns(problem, entry))
         if fitted := _with_stages_that_fit(problem, device, config, batch_invariant, _slices_to_stage(problem)):
             yield fitted
@@ -171,15 +167,15 @@ def stand_in_width(n: int) -> int:
     return n if n > WIDEST_FOR_TWO_PANELS else 0 if n <= _NARROW_N else 2 * _NARROW_N
 
 
-def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[str, ...]]]:
+def _menu(problem: Problem) -> list[tuple[_Entry, tuple[str, ...]]]:
     """The menu's entries for this problem, each with the operands that it repacks."""
-    unaligned = unaligned_operands(problem)
+    unaligned = unreadable_operands(problem, "hopper")
     if problem.epilogue.backward:
         return [(entry, unaligned) for entry in _FOR_BACKWARD]
     if _gathers(problem):
         return [(_GATHERING_TILE, unaligned)]
-    if instruction_for(problem, batch_invariant) != "wgmma":
-        return [(entry, unaligned) for entry in _THROUGH_REGISTERS]
+    if is_full_fp32(problem):
+        return [(entry, unaligned) for entry in _FOR_PLANES]
     if problem.eight_bit:
         usual = (*_EIGHT_BIT, *_SMALL, *_SWAPPED, *_EIGHT_BIT_SWAPPED)
         usual += () if problem.eight_bit.has_blocks else _EIGHT_BIT_WITHOUT_BLOCKS
@@ -202,6 +198,8 @@ def _menu(problem: Problem, batch_invariant: bool) -> list[tuple[_Entry, tuple[s
 def _reading_in_place(problem: Problem) -> list[tuple[_Entry, tuple[str, ...]]]:
     """The entries that spare an unaligned B its copy."""
     unaligned = unaligned_operands(problem)
+    if converted_operands(problem, "hopper"):
+        return []
     if problem.dtype.itemsize != 2 or not all(getattr(problem, name).whole_words for name in unaligned):
         return [(entry, ()) for entry in _THREAD_LOADED]
     # Threads copy only about 30 GB/s on each SM, which many rows of A would have to share.
@@ -213,14 +211,12 @@ def may_read_in_place(problem: Problem, config: KernelConfig) -> bool:
     """Whether a pinned kernel reads the unaligned operands that its plan does not repack. Few have the registers."""
     is_for_groups = any((*config.tile[:2], config.warps) == (m, n, warps) for m, n, _, warps, *_ in _COPYING_FOR_GROUPS)
     copies = is_for_groups and bool(problem.groups) and not config.ping_pong and copies_words(problem, config)
-    return (config.warps <= 4 or copies) and not problem.eight_bit
+    return (config.warps <= 4 or copies) and not (problem.eight_bit or converted_operands(problem, config.backend))
 
 
 def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
     """The kernels that the tuner chooses among, beside the planner's."""
-    if instruction_for(problem, batch_invariant=False) != "wgmma":
-        return
-    unaligned, straddling = unaligned_operands(problem), straddling_operands(problem)
+    unaligned, straddling = unreadable_operands(problem, "hopper"), straddling_operands(problem)
     repacks = [unaligned] if unaligned else [(), *((name,) for name in straddling)]
     kinds = ((_WIDER_TILES, False, False), (_WIDER_SWAPPED_TILES, True, False), (_PING_PONG_TILES, False, True))
     for (heights, widths), swapped, ping_pong in kinds:
@@ -247,7 +243,7 @@ def _slices_to_stage(problem: Problem) -> float:
     Most stage the whole tile, so that a consumer never waits for its storer. Some need the stages more: groups, whose
     operands come from DRAM, and light outputs, whose CTAs may be in clusters.
     """
-    if problem.epilogue.backward:  # a slot holds up to three outputs
+    if problem.epilogue.backward or is_full_fp32(problem):  # a slot holds three outputs, or a stage three planes
         return 1
     is_light = not problem.eight_bit and sum(output_sizes(problem)) == 2
     deep = (problem.groups is not None or is_light) and problem.out.aligned and problem.epilogue.addend is None
@@ -271,7 +267,6 @@ def _with_stages_that_fit(
 def resources(problem: Problem, device: Device, config: KernelConfig, batch_invariant: bool) -> Resources | str:
     """What the kernel needs, or why it cannot be built."""
     tile, size = config.tile, problem.dtype.itemsize
-    instruction = instruction_for(problem, batch_invariant)
     merged = merged_panels(problem, config)
     panels = merged or panel_widths(problem, tile.n)
     copies = copies_words(problem, config)
@@ -284,12 +279,14 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
         return "compiler options are for AMD cards"
     if fault := eight_bit_fault(problem, config):
         return fault
+    if is_full_fp32(problem) and (tile.k != PLANE_STEP or config.swapped or config.warps > 8):
+        return f"fp32 needs a step of {PLANE_STEP}, at most 8 warps, and no swapping"
     consumers, consumer_m = config.warps // 4, tile.m // config.row_blocks
-    if config.ping_pong and (consumers != 2 or instruction != "wgmma" or tile.m not in (64, 128)):
-        return "ping-pong needs 8 warps, WGMMA, and 64 or 128 rows"
+    if config.ping_pong and (consumers != 2 or tile.m not in (64, 128)):
+        return "ping-pong needs 8 warps, and 64 or 128 rows"
     if config.swapped:
-        if instruction != "wgmma" or consumers > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):
-            return "swapping needs WGMMA, 4 warps, panels of at least 64 columns, and 16 to 128 rows"
+        if consumers > 1 or min(panels) < 64 or tile.m not in (16, 32, 64, 128):
+            return "swapping needs 4 warps, panels of at least 64 columns, and 16 to 128 rows"
     elif tile.m not in (64 * config.row_blocks, 128 * config.row_blocks):
         return "each 4 warps take 64 or 128 rows"
     if (
@@ -299,10 +296,8 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     ):
         return "its accumulators do not fit in the registers"
     held = _held_registers(problem, config, panels)
-    if consumers == 3 and (
-        held > _HELD_BY_THREE or problem.groups or not problem.out.aligned or instruction != "wgmma"
-    ):
-        return "three consumers need a dense product by WGMMA, an aligned output, and at most 192 × 192 accumulators"
+    if consumers == 3 and (held > _HELD_BY_THREE or problem.groups or not problem.out.aligned):
+        return "three consumers need a dense product, an aligned output, and at most 192 × 192 accumulators"
     if held > (_MOST_HELD if consumers == 1 or (problem.out.aligned and not copies) else 128):
         return "a step's sums do not fit in the registers beside its accumulators"
 
@@ -312,8 +307,8 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     if consumers == 3 or (config.ping_pong and tile.m == 128):  # or the stages would leave one slot
         slice_n = 32
     if problem.epilogue.backward:
-        if config.swapped or instruction != "wgmma":
-            return "a backward epilogue needs WGMMA, and no swapping"
+        if config.swapped:
+            return "a backward epilogue needs no swapping"
         slice_n = BACKWARD_SLICE
     if quantizes(problem):
         if config.swapped or min(out_n, *panels) < SCALE_BLOCK:
@@ -321,7 +316,7 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
         slice_n = SCALE_BLOCK
     reshuffle_bytes = 4 * tile.m * tile.n if config.swapped and gated and gated.interleaved else 0
     scales = {None: 0, "panel": tile.m + 8, "column": tile.m + tile.n}[block_scales(problem, tile.n)]
-    pipeline_bytes = config.stages * ((tile.m + tile.n) * tile.k * size + 4 * scales)
+    pipeline_bytes = config.stages * ((tile.m + tile.n) * tile.k * element_bytes(problem, "hopper") + 4 * scales)
     spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - pipeline_bytes
     staging_slots = min(spare_bytes // (consumers * consumer_m * slice_n * sum(sizes)), out_n // slice_n)
     if staging_slots < 1:
@@ -329,7 +324,8 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     bias = problem.epilogue.bias
     # Neighbouring 16-bit values share a register, but a gate's bias and its up's do not.
     bias_bytes = 0 if bias is None else max(bias.itemsize, 4 if gated and gated.interleaved else 2)
-    has_room = not (config.swapped or config.ping_pong or problem.eight_bit or (consumers == 3 and len(sizes) > 1))
+    is_crowded = problem.eight_bit or is_full_fp32(problem) or (consumers == 3 and len(sizes) > 1)
+    has_room = not (config.swapped or config.ping_pong or is_crowded)
     early_bias = has_room and 0 < bias_bytes * tile.n // 16 <= _BIAS_REGISTERS
     warps, registers, launch_registers = _workers(problem, config, held)
     if scales:
@@ -339,7 +335,7 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     if (tile.n if merged else panels[0]) > _WIDEST_AMONG_16_WARPS and launch_registers < _WIDEST_WGMMA_REGISTERS:
         return "its widest WGMMA does not fit in the registers that the storers of an unaligned output leave"
     staging = (slice_n, staging_slots, early_bias)
-    return Resources(instruction, panels, bool(merged), consumers, *staging, warps, registers, launch_registers)
+    return Resources(panels, bool(merged), consumers, *staging, warps, registers, launch_registers)
 
 
 def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:
@@ -376,7 +372,7 @@ def parts_at_once(config: KernelConfig) -> int:
 def _held_registers(problem: Problem, config: KernelConfig, panels: tuple[int, ...]) -> int:
     """What a thread of a consumer holds in the mainloop: its accumulators, and any step's sums and their scales."""
     consumer_m, width = config.tile.m // config.row_blocks, max(panels)
-    held = consumer_m * (config.tile.n + width * promotes(problem)) // 128
+    held = consumer_m * (config.tile.n + width * sums_steps_apart(problem)) // 128
     across = consumer_m if config.swapped else width * (block_scales(problem, config.tile.n) == "column")
     return held + (across // 4 if block_scales(problem, config.tile.n) else 0)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tilewright.planning import hopper
 from tilewright.planning.grouped import Division
-from tilewright.planning.tiles import KernelConfig, unaligned_operands
+from tilewright.planning.tiles import KernelConfig, unreadable_operands
 from tilewright.planning.work import Work, count_tiles, divide, sharings_of
 from tilewright.spec.plan import IN_ORDER, Request, Tile
 from tilewright.spec.problem import Device, Problem, ceil_div
@@ -69,7 +69,7 @@ def _may_cluster(problem: Problem, device: Device, request: Request, config: Ker
     Part of a card may not hold whole ones, and no kernel starts early there.
     """
     is_whole_card = (request.sms or device.sms) >= device.sms
-    return is_whole_card and hopper.can_cluster(problem, config, request.batch_invariant)
+    return is_whole_card and hopper.can_cluster(problem, config)
 
 
 def is_outdone(problem: Problem, device: Device, request: Request, config: KernelConfig) -> bool:
@@ -84,7 +84,7 @@ def _copies_needlessly(problem: Problem, config: KernelConfig) -> bool:
 
     Multicast mostly relieves a straddling operand as much as a copy, which would be one more kernel to compile.
     """
-    return bool(config.repack) and not unaligned_operands(problem)
+    return bool(config.repack) and not unreadable_operands(problem, config.backend)
 
 
 def _ends_unevenly(problem: Problem, device: Device, config: KernelConfig) -> bool:

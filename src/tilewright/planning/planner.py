@@ -15,10 +15,12 @@ from tilewright.planning.grouped import Division
 from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, sharings_for
 from tilewright.planning.tiles import (
     KernelConfig,
+    is_full_fp32,
     output_sizes,
     repacked_bytes,
+    repays_conversion,
     straddling_operands,
-    unaligned_operands,
+    unreadable_operands,
 )
 from tilewright.planning.work import Work, at_capacity, count_tiles, divide, divide_problem
 from tilewright.spec.plan import Grid, Plan, Request, Tile, shared_by
@@ -28,6 +30,8 @@ from tilewright.spec.schedule_table import SCHEDULES, definition_of
 _FAMILIES = {"hopper": hopper, "triton": portable}
 _MAX_TILES = 2**30
 _MOST_STAGES = 16
+_DEEPEST_PLANES = 2**29
+"""A column of the three planes has 31 bits."""
 _ROUNDING = 1 + 1e-9
 _MOST_SCRATCH_BYTES = 31 * 2**20
 _TOO_MUCH_SCRATCH = "its partial sums would need over 32 MiB"
@@ -129,7 +133,7 @@ def torch_plan(problem: Problem, device: Device, model: Model) -> Plan:
 
 
 def kernel_backend(problem: Problem, device: Device, request: Request) -> str | None:
-    """The kernel family that would run; None if only torch would. It never depends on M."""
+    """The kernel family that would run; None if only torch would. Under `batch_invariant` it does not depend on M."""
     named = request.named_backend
     if named not in BACKENDS:
         raise ValueError(f"schedule=<a plan for {named!r}> names no backend; take one from tw.explain")
@@ -146,7 +150,12 @@ def kernel_backend(problem: Problem, device: Device, request: Request) -> str | 
         # Triton leaves the tensor cores of older cards unused.
         if 0 < device.capability < 80 and request == Request():
             return None
-        return "hopper" if device.is_hopper and problem.dtype.itemsize <= 2 else "triton"
+        if problem.dtype.itemsize <= 2:
+            return "hopper" if device.is_hopper else "triton"
+        converts = device.is_hopper and not request.batch_invariant and repays_conversion(at_capacity(problem))
+        return "hopper" if converts else "triton"
+    if named == "hopper" and is_full_fp32(problem) and problem.k > _DEEPEST_PLANES:
+        raise ValueError("backend='hopper' takes fp32 only with a K of at most 2**29; use backend='auto'")
     return named if named in _FAMILIES else None
 
 
@@ -299,10 +308,10 @@ def _divisions(
 def _within_scratch(problem: Problem, config: KernelConfig, work: Work | Division) -> bool:
     """Whether it keeps to the limit on scratch.
 
-    Only a grid's slices, and an unaligned operand's copy, may take more.
+    Only a grid's slices, and the copy of an operand that the kernel cannot read, may take more.
     """
     padding = 1 + 64 / min(problem.m, problem.n, problem.k)
-    optional = 0 if unaligned_operands(problem) else repacked_bytes(problem, config) * padding
+    optional = 0 if unreadable_operands(problem, config.backend) else repacked_bytes(problem, config) * padding
     return (0 if work.grid else _parked_bytes(config, work)) + optional <= _MOST_SCRATCH_BYTES
 
 
@@ -321,7 +330,7 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     ctas = min(plan.ctas, budget(device, request))
     work = _divider(problem)(problem, config.tile, plan.schedule, ctas, plan.splits, plan.grid)
     in_place = hopper.may_read_in_place(problem, config)
-    needed = tuple(name for name in unaligned_operands(problem) if name in plan.repack or not in_place)
+    needed = tuple(name for name in unreadable_operands(problem, plan.backend) if name in plan.repack or not in_place)
     wanted = tuple(name for name in straddling_operands(problem) if name in plan.repack)
     widest_band = max(count_tiles(problem, config.tile)[0], band_for(problem, config.tile, work))
     config = config._replace(repack=needed or wanted, band=min(plan.band, widest_band))

@@ -11,21 +11,24 @@ import torch
 from tilewright.planning.tiles import (
     KernelConfig,
     eight_bit_fault,
+    is_full_fp32,
     loaded_by_threads,
     output_sizes,
     output_width,
     pads_depth,
     panel_widths,
+    planes,
     promotes,
     step_of,
     unaligned_operands,
 )
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import BACKWARD_SLICE, Device, EpilogueTypes, Gated, Problem
+from tilewright.spec.problem import BACKWARD_SLICE, PLANES, Device, EpilogueTypes, Gated, Problem
 
 # Rows, columns, bytes of K in a step, and warps.
 _TILES = ((128, 256, 128, 8), (128, 128, 128, 8), (64, 128, 128, 4), (64, 64, 128, 4), (16, 64, 256, 4))
 _FMA_TILES = ((128, 128, 64, 8), (64, 64, 64, 4), (16, 64, 128, 4))
+_PLANE_TILES = ((128, 128, 128, 8), (64, 64, 128, 4), (16, 64, 128, 4))
 _WIDER_TILES = tuple(
     (m, n, k_bytes, warps)
     for m, n, k_bytes, warps in itertools.product((16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256), (4, 8))
@@ -68,8 +71,9 @@ def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
 
 def _fitting_configs(problem: Problem, device: Device, tiles: Iterable[tuple[int, ...]] = ()) -> Iterator[KernelConfig]:
     """The configurations that fit the card, by default among the planner's tiles."""
-    size, unaligned = problem.dtype.itemsize, unaligned_operands(problem)
-    for m, n, k_bytes, warps in tiles or (_FMA_TILES if size == 4 and not problem.tf32 else _TILES):
+    unaligned = unaligned_operands(problem)
+    usual = _PLANE_TILES if planes(problem, device) > 1 else _FMA_TILES if is_full_fp32(problem) else _TILES
+    for m, n, k_bytes, warps in tiles or usual:
         tile = Tile(m, n, step_of(problem, k_bytes))
         for repack in (unaligned, ()) if unaligned and m * n <= _THREAD_LOADED_AREA else (unaligned,):
             for stages in range(_MOST_STAGES, 1, -1):
@@ -90,7 +94,7 @@ def _invariant_tile(problem: Problem, device: Device) -> Tile:
     worst = Problem(
         0, 0, 0, 1, problem.dtype, torch.float32, epilogue=heaviest, tf32=problem.tf32, eight_bit=problem.eight_bit
     )
-    if pads_depth(problem):
+    if pads_depth(problem, "triton"):
         worst = worst._replace(groups=problem.groups)
     return next(config.tile for config in _fitting_configs(worst, device) if not config.whole_tiles_only)
 
@@ -112,7 +116,7 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     if any(value not in AMD_OPTIONS.get(name, ()) for name, value in config.compiler_options):
         return f"its compiler options are not among {AMD_OPTIONS}"
     needs_pointers = not (has_tma(device) and problem.out.aligned) or loaded_by_threads(problem, config)
-    is_crowded = needs_pointers or promotes(problem) or problem.epilogue.backward
+    is_crowded = needs_pointers or promotes(problem) or planes(problem, device) > 1 or problem.epilogue.backward
     if tile.m * tile.n // (32 * config.warps) > (64 if is_crowded else 128):
         return "its accumulators do not fit in the registers"
     if batch_invariant and tile != (invariant := _invariant_tile(problem, device)):
@@ -126,6 +130,7 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
         slice_n = BACKWARD_SLICE
     # The compiler decides what it keeps in shared memory. This is an upper bound, which the offline tests check.
     buffers, staging = (config.stages, 2 * tile.m * slice_n * out_bytes) if has_tma(device) else (config.stages - 1, 0)
+    staging += (tile.m + tile.n) * tile.k * 2 * PLANES * (planes(problem, device) > 1)
     if buffers * (tile.m + tile.n) * tile.k * size + staging + 1024 > device.shared_bytes:
         return f"its {config.stages} stages do not fit in shared memory"
     return Resources(panels, slice_n)

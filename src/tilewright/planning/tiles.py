@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import FP8_DTYPES, SCALE_BLOCK, Gated, Problem
+from tilewright.spec.problem import FP8_DTYPES, PLANES, SCALE_BLOCK, Device, Gated, Problem
 
 WIDEST_FOR_TWO_PANELS = 2**31 - 512
 """The largest N for tiles of two panels. Beyond it, the last tile's columns would pass 32 bits."""
+_LEAST_CONVERTED = 256
+_MOST_CONVERTED_BYTES = 2**30
 
 
 class KernelConfig(NamedTuple):
@@ -56,7 +58,17 @@ def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:
     return widths
 
 
+def is_full_fp32(problem: Problem) -> bool:
+    return problem.dtype == torch.float32 and not problem.tf32
+
+
+def planes(problem: Problem, device: Device) -> int:
+    """How many bf16 planes an operand is multiplied as; 1 if as it is. Only Hopper's truncation has been measured."""
+    return PLANES if is_full_fp32(problem) and device.is_hopper else 1
+
+
 def promotes(problem: Problem) -> bool:
+    """Whether each step of FP8 is summed by itself. So is each step of planes."""
     return problem.eight_bit is not None and problem.eight_bit.promotes
 
 
@@ -65,14 +77,20 @@ def quantizes(problem: Problem) -> bool:
     return problem.out_dtype in FP8_DTYPES
 
 
-def pads_depth(problem: Problem) -> bool:
+def reads_along_k(problem: Problem, backend: str) -> bool:
+    """Whether the kernel takes only operands that run along K. WGMMA transposes no others than those of 16 bits."""
+    return problem.eight_bit is not None or (backend == "hopper" and problem.dtype == torch.float32)
+
+
+def pads_depth(problem: Problem, backend: str) -> bool:
     """Whether both operands are copied so that each group of K fills whole steps."""
-    return problem.eight_bit is not None and problem.groups is not None and problem.groups.cut == "depth"
+    return reads_along_k(problem, backend) and problem.groups is not None and problem.groups.cut == "depth"
 
 
 def step_of(problem: Problem, step_bytes: int) -> int:
     """The K of a step, where the problem leaves the choice."""
-    return SCALE_BLOCK if promotes(problem) or pads_depth(problem) else step_bytes // problem.dtype.itemsize
+    in_blocks = promotes(problem) or (problem.eight_bit and problem.groups and problem.groups.cut == "depth")
+    return SCALE_BLOCK if in_blocks else step_bytes // problem.dtype.itemsize
 
 
 def late_scales(problem: Problem) -> str | None:
@@ -121,6 +139,25 @@ def unaligned_operands(problem: Problem) -> tuple[str, ...]:
     return tuple(name for name, storage in (("a", problem.a), ("b", problem.b)) if not storage.aligned)
 
 
+def converted_operands(problem: Problem, backend: str) -> tuple[str, ...]:
+    """The fp32 operands that the Hopper kernel reads only from a copy: as planes, or turned to run along K."""
+    if backend != "hopper" or problem.dtype != torch.float32:
+        return ()
+    if not problem.tf32 or pads_depth(problem, backend):
+        return "a", "b"
+    return ("a",) * (problem.a.order != "row") + ("b",) * (problem.b.order != "column")
+
+
+def unreadable_operands(problem: Problem, backend: str) -> tuple[str, ...]:
+    """The operands that TMA cannot bring as the kernel needs them."""
+    return tuple(sorted({*unaligned_operands(problem), *converted_operands(problem, backend)}))
+
+
+def element_bytes(problem: Problem, backend: str) -> int:
+    """The bytes that the kernel loads for an element of an operand."""
+    return PLANES * 2 if backend == "hopper" and is_full_fp32(problem) else problem.dtype.itemsize
+
+
 def straddling_operands(problem: Problem) -> tuple[str, ...]:
     """The operands that TMA can address, but with every other run off L2's 32-byte sectors.
 
@@ -135,7 +172,20 @@ def repacked_bytes(problem: Problem, config: KernelConfig) -> int:
     a_count = 1 if groups and groups.cut == "depth" else problem.batch
     b_count = groups.weights if groups else problem.batch
     rows = a_count * problem.m * ("a" in config.repack) + b_count * problem.n * ("b" in config.repack)
-    return rows * problem.k * problem.dtype.itemsize
+    return rows * problem.k * element_bytes(problem, config.backend)
+
+
+def repays_conversion(problem: Problem) -> bool:
+    """Whether fp32 operands should be converted in memory, for the Hopper kernel. The portable one does it as it loads.
+
+    A copy is read once for each tile that needs it, so it must serve several. These limits are estimates.
+    """
+    groups, copied = problem.groups, converted_operands(problem, "hopper")
+    shares = max(groups.number, 1) if groups else 1
+    rows = problem.m // shares if groups and groups.cut == "rows" else problem.m
+    depth = problem.k // shares if groups and groups.cut == "depth" else problem.k
+    size = repacked_bytes(problem, KernelConfig("hopper", Tile(0, 0, 0), 0, 0, repack=copied))
+    return bool(copied) and min(rows, problem.n, depth) >= _LEAST_CONVERTED and size <= _MOST_CONVERTED_BYTES
 
 
 def copies_words(problem: Problem, config: KernelConfig) -> bool:

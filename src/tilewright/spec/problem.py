@@ -17,6 +17,8 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 EIGHT_BIT_DTYPES = (*FP8_DTYPES, torch.int8)
 SCALE_BLOCK = 128
 """The side of a block that shares a scale, and the most of K that FP8 tensor cores sum by default."""
+PLANES, PLANE_STEP = 3, 32
+"""The bf16 values whose sum is an fp32 one, and the K of a step in a copy that holds them."""
 BACKWARD_SLICE = 32
 """The columns that a backward epilogue takes at a time, and sums for a row's weight."""
 MAX_INT8_DEPTH = 2**17 - 1

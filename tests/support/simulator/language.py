@@ -81,7 +81,7 @@ STAND_INS = {
     **_named(mbarrier, "invalidate wait"),
     **_named(clusters, "init arrive expect async_load"),
     **_named(tma, "async_store store_wait"),
-    **_named(tensor_cores, "dot dot_fma warpgroup_mma warpgroup_mma_init warpgroup_mma_wait"),
+    **_named(tensor_cores, "dot warpgroup_mma warpgroup_mma_init warpgroup_mma_wait"),
     **{
         name: arithmetic.rounded_once(getattr(np, name))
         for name in ("exp", "exp2", "log", "log2", "sqrt", "floor", "ceil")
@@ -97,7 +97,6 @@ STAND_INS = {
     "fdiv": arithmetic.rounded_once(np.divide),
     "fma": arithmetic.rounded_once(lambda x, y, z: x * y + z),
     "inline_asm_elementwise": inline_asm_elementwise,
-    "mma_v2": tensor_cores.dot,
     "num_programs": num_programs,
     "num_warps": num_warps,
     "pointer_type": tl.pointer_type,

@@ -1,8 +1,12 @@
 """Stand-ins for the matrix instructions.
 
 Each adds one instruction's worth of K at a time, exactly, and rounds to fp32; an FP8 sum is cut to 14 bits. So,
-as on a GPU, an element's bits depend on the order of K and not on the shape of the tile.
+as on a GPU, an element's bits depend on the order of K and not on the shape of the tile. Inside `truncating`,
+16-bit sums lose what Hopper's lose, which is slower.
 """
+
+import contextlib
+from unittest import mock
 
 import numpy as np
 import triton.language as tl
@@ -15,6 +19,30 @@ from simulator.tensors import Tensor, make
 _INSTRUCTION_BITS = 256
 _TF32_MASK = np.uint32(0xFFFFE000)
 _FP8_SUM_MASK = np.uint32(0xFFFFFC00)
+
+
+def _add_products(left, right, total):
+    return (left @ right + total).astype(np.float32)
+
+
+def _add_truncated(left, right, total):
+    """Each term is cut 25 bits below the largest one's exponent, and the sum is cut to fp32."""
+    terms = np.concatenate((left.T[:, :, None] * right[:, None, :], total[None]))
+    exponents = np.concatenate((_exponent(left.T)[:, :, None] + _exponent(right)[:, None, :], _exponent(total)[None]))
+    unit = np.exp2(np.maximum(exponents.max(0), -200) - 25)
+    exact = np.trunc(terms / unit).sum(0) * unit
+    unit = np.exp2(np.maximum(_exponent(exact) - 23, -149))
+    return (np.trunc(exact / unit) * unit).astype(np.float32)
+
+
+def _exponent(values):
+    return np.where(values == 0, -1000.0, np.frexp(values)[1] - 1.0)
+
+
+@contextlib.contextmanager
+def truncating():
+    with mock.patch(f"{__name__}._add_products", _add_truncated):
+        yield
 
 
 def _multiply_add(a, b, total, tf32):
@@ -30,9 +58,7 @@ def _multiply_add(a, b, total, tf32):
     left, right = left.astype(np.float64), right.astype(np.float64)
     run = _INSTRUCTION_BITS // a.dtype.primitive_bitwidth
     for k in range(0, depth, run):
-        exact = left[:, k : k + run] @ right[k : k + run]
-        exact += total
-        total = exact.astype(np.float32)
+        total = _add_products(left[:, k : k + run], right[k : k + run], total)
         if is_fp8:
             total = (total.view(np.uint32) & _FP8_SUM_MASK).view(np.float32)
     return total
@@ -41,10 +67,6 @@ def _multiply_add(a, b, total, tf32):
 def dot(a, b, acc=None, input_precision="tf32", out_dtype=tl.float32):
     total = np.zeros((a.shape[0], b.shape[1]), np.float32) if acc is None else acc.data
     return Tensor(_multiply_add(a, b, total, input_precision == "tf32"), out_dtype)
-
-
-def dot_fma(a, b, acc):
-    return dot(a, b, acc, "ieee")
 
 
 class Product(Tensor):
@@ -67,8 +89,8 @@ class Product(Tensor):
 
 def warpgroup_mma(a, b, acc, *, use_acc=True, precision=None, max_num_imprecise_acc=None, is_async=False):
     reads = [Transfer("a WGMMA", operand, writes=False) for operand in (a, b) if isinstance(operand, Buffer)]
-    if a.dtype.primitive_bitwidth == 8 and not (a.data.strides[1] == b.data.strides[0] == a.data.itemsize):
-        raise KernelFault("a WGMMA cannot transpose 8-bit operands")
+    if a.dtype.primitive_bitwidth != 16 and not (a.data.strides[1] == b.data.strides[0] == a.data.itemsize):
+        raise KernelFault(f"a WGMMA cannot transpose {a.dtype.primitive_bitwidth}-bit operands")
     total = acc.total if isinstance(acc, Product) else acc.data
     product = Product(_multiply_add(a, b, total if use_acc else np.zeros_like(total), tf32=True), reads, acc.dtype)
     current().products.append(product)

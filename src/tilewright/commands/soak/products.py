@@ -29,7 +29,7 @@ from tilewright.measure.accuracy import assert_accurate
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
 from tilewright.measure.workload import naming
 from tilewright.planning import hopper, planner
-from tilewright.planning.tiles import KernelConfig, unaligned_operands
+from tilewright.planning.tiles import KernelConfig, unreadable_operands
 from tilewright.spec.plan import SHARINGS, Grid, Plan, Scheduling, Tile, shared_by
 from tilewright.spec.problem import FP8_DTYPES, SCALE_BLOCK, Device
 from tilewright.spec.schedule_table import SCHEDULES, definition_of, schedule_names
@@ -260,7 +260,7 @@ def _pinned(kind: ProductKind, draw: Draw, site: Site) -> ProductKind:
     menu = planner.menu(kind.backend, problem, site.card, batch_invariant=False)
     if kind.backend == "hopper" and draw.maybe(_PING_PONG_SHARE):
         menu = tuple(each for each in hopper.wider_configs(problem, site.card) if each.ping_pong) or menu
-    kernel = draw.choice([each for each in menu if unaligned_operands(problem) or not each.repack])
+    kernel = draw.choice([each for each in menu if unreadable_operands(problem, kind.backend) or not each.repack])
     schedules = draw.deal(_schedule_sets(kind.operands.is_grouped))
     if kernel.whole_tiles_only:
         schedules = tuple(name for name in schedules if not definition_of(name).cuts)

@@ -1,15 +1,14 @@
 """A consumer: the warpgroup that multiplies one block of a tile's rows, and then finishes or parks them.
 
 There is one accumulator for each panel of B. With swapped operands the tensor cores compute its transpose: the panel
-takes their 64-row side, and a few rows of A their fine-grained one. There are three mainloops: `multiply_async` on
-WGMMA, `multiply_and_promote` for FP8, and `multiply_sync` for the fp32 products that WGMMA cannot do.
+takes their 64-row side, and a few rows of A their fine-grained one. There are two mainloops: `multiply_async` leaves
+the whole sum to the tensor cores, and `multiply_and_promote`, for FP8 and for fp32's planes, only each step's.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mma_v2,
     warpgroup_mma,
     warpgroup_mma_init,
     warpgroup_mma_wait,
@@ -29,7 +28,6 @@ from tilewright.kernels.hopper.epilogue import load_early, stage_partial, stage_
 from tilewright.kernels.hopper.pipeline import (
     PipelineState,
     advance,
-    arrive_empty,
     index_vectors,
     initial_state,
     instruction,
@@ -40,21 +38,13 @@ from tilewright.kernels.hopper.pipeline import (
 )
 from tilewright.kernels.partials import add_parked, await_flag, await_flags, park
 from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.planes import PRODUCTS, plane_in
 from tilewright.kernels.schedules import exists, slot_behind
 from tilewright.kernels.tiles import has_rows
 from tilewright.kernels.tracing import now, record
 from tilewright.runtime.triton_versions import SINKS_ARITHMETIC
 
 FLAGS_AT_ONCE = gl.constexpr(32)
-
-
-@gluon.constexpr_function
-def accumulator_layout(instruction, cols, warps, bits):
-    if instruction == "wgmma":
-        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, cols, 256 // bits])
-    if instruction == "mma":
-        return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
-    return gl.BlockedLayout([4, 4], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -71,7 +61,9 @@ def zero_accumulator(WIDTH: gl.constexpr, BITS: gl.constexpr, CONFIG: gl.constex
     ROWS: gl.constexpr = WIDTH if CONFIG.swapped else CONFIG.consumer_m
     COLS: gl.constexpr = CONFIG.consumer_m if CONFIG.swapped else WIDTH
     DTYPE: gl.constexpr = gl.int32 if CONFIG.integers else gl.float32
-    return gl.zeros([ROWS, COLS], DTYPE, accumulator_layout(CONFIG.instruction, COLS, gl.num_warps(), BITS))
+    return gl.zeros(
+        [ROWS, COLS], DTYPE, gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLS, 256 // BITS])
+    )
 
 
 @gluon.jit
@@ -91,7 +83,7 @@ def multiply_async(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr,
             instruction("tilewright.merge;")
         issued = ()
         for p in gl.static_range(PANELS):
-            left, right = mma_operands(pipeline, state, ROW_BLOCK, p, CONFIG)
+            left, right = mma_operands(pipeline, state.slot, state.slot, ROW_BLOCK, p, CONFIG)
             issued = issued + (warpgroup_mma(left, right, pending[p], is_async=True),)
         pending = [warpgroup_mma_init(warpgroup_mma_wait(PANELS, (each,))) for each in issued]
         if CONFIG.merges_panels:
@@ -141,8 +133,22 @@ def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
+def issue_step(sums, keeps, pipeline, state, ROW_BLOCK: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    """Start a panel's products for one step, in the registers of `sums`: one product, or the six of the planes."""
+    first = state.slot * CONFIG.planes
+    for product in gl.static_range(0 if CONFIG.planes > 1 else PRODUCTS - 1, PRODUCTS):
+        left, right = mma_operands(
+            pipeline, first + plane_in(product, 0), first + plane_in(product, 1), ROW_BLOCK, PANEL, CONFIG
+        )
+        sums = warpgroup_mma(
+            left, right, sums, use_acc=True if CONFIG.planes > 1 and product > 0 else keeps, is_async=True
+        )
+    return sums
+
+
+@gluon.jit
 def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
-    """The FP8 mainloop. Tensor cores keep about 14 bits of a sum, so each step starts afresh and is added in fp32.
+    """The mainloop that sums each step afresh and adds it in fp32. Tensor cores truncate, to about 14 bits in FP8.
 
     That addition leaves the tensor cores to the other consumer. Panels take turns, so that one panel's worth of
     registers holds the step. With many stages, a consumer waits for the next one and releases the last one while a
@@ -161,11 +167,10 @@ def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.cons
         updated, next_scales = (), scales
         sums = gl.zeros_like(accs[0])
         for p in gl.static_range(PANELS):
-            left, right = mma_operands(pipeline, state, ROW_BLOCK, p, CONFIG)
             if p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
-                pending = warpgroup_mma(left, right, sums, use_acc=never, is_async=True)
+                pending = issue_step(sums, never, pipeline, state, ROW_BLOCK, p, CONFIG)
             else:
-                pending = warpgroup_mma(left, right, gl.zeros_like(accs[p]), use_acc=False, is_async=True)
+                pending = issue_step(gl.zeros_like(accs[p]), False, pipeline, state, ROW_BLOCK, p, CONFIG)
             if LOOKS_AHEAD and p == 0:
                 release_previous_stage(pipeline, state, step > 0, CONFIG)
             if LOOKS_AHEAD and p == PANELS - 1:
@@ -186,41 +191,11 @@ def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.cons
 
 
 @gluon.jit
-def multiply_in_registers(acc, left, right, CONFIG: gl.constexpr):
-    K_WIDTH: gl.constexpr = 1 if CONFIG.instruction == "mma" else 0
-    a = left.load(gl.DotOperandLayout(0, acc.type.layout, K_WIDTH))
-    b = right.load(gl.DotOperandLayout(1, acc.type.layout, K_WIDTH))
-    if CONFIG.instruction == "mma":
-        acc = mma_v2(a, b, acc, "tf32")
-    else:
-        acc = gl.dot_fma(a, b, acc)
-    return acc
-
-
-@gluon.jit
-def multiply_sync(accs, pipeline, state, steps, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
-    """The mainloop that loads its operands into registers, for `mma` or `fma`."""
-    for _ in range(steps):
-        wait_full(pipeline, state)
-        updated = ()
-        for p in gl.static_range(len(accs)):
-            left, right = mma_operands(pipeline, state, ROW_BLOCK, p, CONFIG)
-            updated = updated + (multiply_in_registers(accs[p], left, right, CONFIG),)
-        accs = updated
-        fence_async_shared()  # the barrier does not wait for loads, and TMA would overtake them
-        arrive_empty(pipeline, state)
-        state = advance(pipeline, state)
-    return accs, state
-
-
-@gluon.jit
 def multiply(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     if CONFIG.promotes:
         accs, state = multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK, CONFIG)
-    elif CONFIG.instruction == "wgmma":
-        accs, state = multiply_async(accs, pipeline, state, steps, order, ROW_BLOCK, CONFIG)
     else:
-        accs, state = multiply_sync(accs, pipeline, state, steps, ROW_BLOCK, CONFIG)
+        accs, state = multiply_async(accs, pipeline, state, steps, order, ROW_BLOCK, CONFIG)
     return accs, state
 
 

@@ -32,7 +32,7 @@ class Order(NamedTuple):
 def make_order_barriers(CONFIG: gl.constexpr):
     barriers = ()
     if CONFIG.ping_pong:
-        gl.static_assert(CONFIG.instruction == "wgmma" and CONFIG.collective is None, "other units pass no order on")
+        gl.static_assert(CONFIG.collective is None, "a collective's units pass no order on")
         barriers = allocate_barriers(2, 1, CONFIG)
     return barriers
 

@@ -27,6 +27,7 @@ from tilewright.kernels.hopper.pipeline import (
 )
 from tilewright.kernels.matrices import across, addresses, block_of, coordinates, down, extent, load_block, store_block
 from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.planes import settle
 from tilewright.kernels.scales import dequantize, load_late_scales, magnitudes, quantized_bytes, scale_for
 from tilewright.kernels.schedules import exists
 from tilewright.kernels.tiles import has_rows
@@ -116,6 +117,8 @@ def quantize_slice(values, scales, block, DTYPE: gl.constexpr):
 @gluon.jit
 def stage_slice(accs, early, epilogue, pipeline, state, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
     block = block_of_slice(accs[0], unit, row, SLICE, CONFIG)
+    if epilogue.sources is not None:
+        accs = settle(accs, epilogue.sources, block, CONFIG)
     biases = early[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
     c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.c.tma else None
     wait_empty(pipeline, state)

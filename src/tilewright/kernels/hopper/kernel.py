@@ -47,9 +47,10 @@ from tilewright.kernels.hopper.pipeline import (
 
 @gluon.jit
 def make_operand_pipeline(a, bs, CONFIG: gl.constexpr):
-    buffers = (allocate_buffers(a, CONFIG.stages * CONFIG.row_blocks, CONFIG.consumer_m, CONFIG.tile_k, CONFIG.a),)
+    SLOTS: gl.constexpr = CONFIG.stages * CONFIG.planes
+    buffers = (allocate_buffers(a, SLOTS * CONFIG.row_blocks, CONFIG.consumer_m, CONFIG.tile_k, CONFIG.a),)
     PANELS: gl.constexpr = len(CONFIG.panels)
-    COUNT: gl.constexpr = CONFIG.stages * (PANELS if CONFIG.merges_panels else 1)
+    COUNT: gl.constexpr = SLOTS * (PANELS if CONFIG.merges_panels else 1)
     for p in gl.static_range(1 if CONFIG.merges_panels else PANELS):
         buffers = buffers + (allocate_buffers(bs[p], COUNT, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b),)
     if CONFIG.block_scales is not None:

@@ -89,7 +89,7 @@ def tma_bytes(edge, unit, BITS: gl.constexpr, CONFIG: gl.constexpr):
         if edge.descriptor is not None:
             height = gl.where(is_edge(edge, unit, row_block * CONFIG.consumer_m), edge.rows, height)
         rows += gl.where(has_rows(unit, row_block * CONFIG.consumer_m, CONFIG), height, 0)
-    return (rows + CONFIG.tile_n * CONFIG.b.tma) * (CONFIG.tile_k * BITS // 8)
+    return (rows + CONFIG.tile_n * CONFIG.b.tma) * (CONFIG.planes * CONFIG.tile_k * BITS // 8)
 
 
 @gluon.jit
@@ -175,23 +175,33 @@ def fill_by_copying(a, bs, pipeline, state, unit, k, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def fetch_a(a, edge, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
-    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
-    for row_block in gl.static_range(ROW_BLOCKS if CONFIG.a.tma else 0):
-        if has_rows(unit, row_block * CONFIG.consumer_m, CONFIG):
-            at = coordinates(a, unit, unit.row + row_block * CONFIG.consumer_m, k, CONFIG.a)
-            descriptor = a.descriptor
-            if edge.descriptor is not None and is_edge(edge, unit, row_block * CONFIG.consumer_m):
-                descriptor = edge.descriptor
-            buffer = pipeline.buffers[0].index(slot * ROW_BLOCKS + row_block)
-            FETCH(descriptor, at, pipeline.full.index(slot), buffer, ranks)
+def plane_at(stage, k, PLANE: gl.constexpr, CONFIG: gl.constexpr):
+    """The slot that a plane of a step goes to, and the column that it comes from."""
+    return stage * CONFIG.planes + PLANE, k * CONFIG.planes + PLANE * CONFIG.tile_k
 
 
 @gluon.jit
-def fetch_b(bs, pipeline, slot, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
+def fetch_a(a, edge, pipeline, stage, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
+    ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
+    for row_block in gl.static_range(ROW_BLOCKS if CONFIG.a.tma else 0):
+        if has_rows(unit, row_block * CONFIG.consumer_m, CONFIG):
+            for plane in gl.static_range(CONFIG.planes):
+                slot, col = plane_at(stage, k, plane, CONFIG)
+                at = coordinates(a, unit, unit.row + row_block * CONFIG.consumer_m, col, CONFIG.a)
+                descriptor = a.descriptor
+                if edge.descriptor is not None and is_edge(edge, unit, row_block * CONFIG.consumer_m):
+                    descriptor = edge.descriptor
+                buffer = pipeline.buffers[0].index(slot * ROW_BLOCKS + row_block)
+                FETCH(descriptor, at, pipeline.full.index(stage), buffer, ranks)
+
+
+@gluon.jit
+def fetch_b(bs, pipeline, stage, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
     for p in gl.static_range(len(CONFIG.panels) if CONFIG.b.tma else 0):
-        at = coordinates(bs[p % 2], unit, panel_column(unit, p, CONFIG), k, CONFIG.b)
-        FETCH(bs[p % 2].descriptor, at, pipeline.full.index(slot), panel_buffer(pipeline, slot, p, CONFIG), ranks)
+        for plane in gl.static_range(CONFIG.planes):
+            slot, col = plane_at(stage, k, plane, CONFIG)
+            at = coordinates(bs[p % 2], unit, panel_column(unit, p, CONFIG), col, CONFIG.b)
+            FETCH(bs[p % 2].descriptor, at, pipeline.full.index(stage), panel_buffer(pipeline, slot, p, CONFIG), ranks)
 
 
 @gluon.jit

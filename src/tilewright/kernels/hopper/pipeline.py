@@ -162,10 +162,10 @@ def panel_buffer(pipeline, slot, PANEL: gl.constexpr, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def mma_operands(pipeline, state, ROW_BLOCK: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
-    """The left and right operands of one consumer's product with one panel, in the current stage."""
-    left = as_matrix(pipeline.buffers[0].index(state.slot * CONFIG.row_blocks + ROW_BLOCK), CONFIG.a)
-    right = as_matrix(panel_buffer(pipeline, state.slot, PANEL, CONFIG), CONFIG.b)
+def mma_operands(pipeline, a_slot, b_slot, ROW_BLOCK: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    """The left and right operands of one consumer's product with one panel. A stage has a slot for each plane."""
+    left = as_matrix(pipeline.buffers[0].index(a_slot * CONFIG.row_blocks + ROW_BLOCK), CONFIG.a)
+    right = as_matrix(panel_buffer(pipeline, b_slot, PANEL, CONFIG), CONFIG.b)
     if CONFIG.swapped:
         left, right = right, left
     return left, right.permute((1, 0))
