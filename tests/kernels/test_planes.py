@@ -72,6 +72,11 @@ def test_the_bound_holds_where_truncation_is_worst(splitting, k):
     assert worst_share_of_bound(splitting, a, b) <= 1
 
 
+def test_an_outer_product_is_rounded_once(splitting):
+    a, b = splitting.operands(40, 24, 1, FP32)
+    assert_same(splitting.matmul(a, b), a * b)
+
+
 @pytest.mark.parametrize("spread", [20, 60])
 def test_magnitudes_spread_over_the_range(splitting, spread):
     a, b = (torch.randn(shape) * 2.0 ** torch.randint(-spread, spread, shape) for shape in ((40, 70), (70, 24)))

@@ -245,7 +245,6 @@ class EpilogueInputs(NamedTuple):
     """Where the scales of a quantised result go: one for each row of each slice."""
     weighting: Any
     sources: Any
-    """If the sums are those of planes."""
 
 
 class BlockScale(NamedTuple):
@@ -413,6 +412,8 @@ class EpilogueConfig:
     """The output is int32, with no epilogue."""
     late_scales: str | None
     """B's scaling, `tensor` or `row`, if the scales are applied after the mainloop."""
+    settles: bool
+    """The sums are those of fp32's planes."""
     has_bias: bool
     has_c: bool
     activation: str | None

@@ -121,7 +121,7 @@ def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile
             part_cols = 2 * cols + part if CONFIG.interleaved else cols + part * out_n
             pointers = slot_addresses(slots, slot, rows, part_cols, tile_m, tile_n)
             parts = parts + (sum_slices(pointers, mine, schedule.splits, stride),)
-        if epilogue.sources is not None:
+        if CONFIG.settles:
             parts = settle(parts, epilogue.sources, block, CONFIG)
         values = finish(dequantize(parts, load_late_scales(epilogue, block, CONFIG), CONFIG), epilogue, block, CONFIG)
         for index in tl.static_range(len(CONFIG.outputs)):

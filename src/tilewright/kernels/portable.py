@@ -190,7 +190,7 @@ def write_slice(parts, outputs, epilogue, unit, SLICE: tl.constexpr, CONFIG: tl.
         values = differentiate(parts[0][SLICE], preacts, load_row_weights(epilogue, block), epilogue, block, CONFIG)
     else:
         products = dequantize([part[SLICE] for part in parts], load_late_scales(epilogue, block, CONFIG), CONFIG)
-        if epilogue.sources is not None:
+        if CONFIG.settles:
             products = settle(products, epilogue.sources, block, CONFIG)
         values = finish(products, epilogue, block, CONFIG)
     for index in tl.static_range(len(CONFIG.outputs)):

@@ -71,6 +71,7 @@ def epilogue_config(operands: Operands, chosen: KernelConfig, tma: bool) -> Epil
         integers=operands.problem.dtype == torch.int8,
         exact=operands.problem.out_dtype == torch.int32,
         late_scales=late_scales(operands.problem),
+        settles=bool(operands.sources),
         has_bias=bool(operands.biases),
         has_c=operands.c is not None,
         activation=activation.activation if isinstance(activation, Gated) else activation,

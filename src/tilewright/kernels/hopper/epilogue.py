@@ -117,7 +117,7 @@ def quantize_slice(values, scales, block, DTYPE: gl.constexpr):
 @gluon.jit
 def stage_slice(accs, early, epilogue, pipeline, state, unit, row, SLICE: gl.constexpr, CONFIG: gl.constexpr):
     block = block_of_slice(accs[0], unit, row, SLICE, CONFIG)
-    if epilogue.sources is not None:
+    if CONFIG.settles:
         accs = settle(accs, epilogue.sources, block, CONFIG)
     biases = early[SLICE] if CONFIG.early_bias else load_biases(epilogue, block, CONFIG)
     c = load_block(epilogue.c, block) if CONFIG.has_c and not CONFIG.c.tma else None

@@ -183,9 +183,10 @@ def plane_at(stage, k, PLANE: gl.constexpr, CONFIG: gl.constexpr):
 @gluon.jit
 def fetch_a(a, edge, pipeline, stage, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
     ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
+    PLANES: gl.constexpr = CONFIG.planes
     for row_block in gl.static_range(ROW_BLOCKS if CONFIG.a.tma else 0):
         if has_rows(unit, row_block * CONFIG.consumer_m, CONFIG):
-            for plane in gl.static_range(CONFIG.planes):
+            for plane in gl.static_range(PLANES):
                 slot, col = plane_at(stage, k, plane, CONFIG)
                 at = coordinates(a, unit, unit.row + row_block * CONFIG.consumer_m, col, CONFIG.a)
                 descriptor = a.descriptor
@@ -197,8 +198,9 @@ def fetch_a(a, edge, pipeline, stage, unit, k, ranks, FETCH: gl.constexpr, CONFI
 
 @gluon.jit
 def fetch_b(bs, pipeline, stage, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl.constexpr):
+    PLANES: gl.constexpr = CONFIG.planes
     for p in gl.static_range(len(CONFIG.panels) if CONFIG.b.tma else 0):
-        for plane in gl.static_range(CONFIG.planes):
+        for plane in gl.static_range(PLANES):
             slot, col = plane_at(stage, k, plane, CONFIG)
             at = coordinates(bs[p % 2], unit, panel_column(unit, p, CONFIG), col, CONFIG.b)
             FETCH(bs[p % 2].descriptor, at, pipeline.full.index(stage), panel_buffer(pipeline, slot, p, CONFIG), ranks)
