@@ -45,7 +45,7 @@ performance: $(VENV)/.installed-dev
 	mkdir -p "$(RESULTS)"
 	rm -f "$(RESULTS)"/sweep-1.jsonl "$(RESULTS)"/sweep-10[12].jsonl
 	$(BIN)/tilewright bench large mid decode odd epilogue --sustained --json "$(RESULTS)/dense.json"
-	$(BIN)/tilewright bench random-decode random-mid random-odd short-k thin random-grouped-odd random-fp8 --seed $(SEED) $(PEERS) --json "$(RESULTS)/unseen.json"
+	$(BIN)/tilewright bench random-decode random-mid random-odd short-k thin random-grouped-odd random-fp8 fp32 --seed $(SEED) $(PEERS) --json "$(RESULTS)/unseen.json"
 	$(BIN)/tilewright bench random --seed 1 --json "$(RESULTS)/random.json"
 	$(BIN)/tilewright bench random --multiple-of 8 --json "$(RESULTS)/aligned.json"
 	$(BIN)/tilewright bench large --backend triton --json "$(RESULTS)/portable.json"

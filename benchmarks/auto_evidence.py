@@ -3,7 +3,7 @@
 The means that it prints are the figures in `tilewright/planning/evidence.py`. Calls are timed as in `bench`, each
 after a small torch kernel that counts in both times. Both sides are first checked against float64.
 
-    python benchmarks/auto_evidence.py [--seed N] [--thin] [--rows FILE]
+    python benchmarks/auto_evidence.py [--seed N] [--thin] [--dtype fp32] [--rows FILE]
 """
 
 from __future__ import annotations
@@ -28,7 +28,9 @@ from tilewright.measure.results import AFTER_TORCH
 from tilewright.measure.stand_ins import StandIns
 from tilewright.measure.workload import Workload
 from tilewright.planning import evidence
+from tilewright.planning.planner import kernel_backend
 from tilewright.shapes import Shape
+from tilewright.spec.plan import Request
 
 THIN = [
     (1, 1, 4_194_305, 1),
@@ -123,12 +125,11 @@ def arguments(workload: Workload, tensors: StandIns) -> dict[str, Any]:
 
 def plan_of(workload: Workload) -> tw.Plan:
     """Our kernels' plan. Only `auto` offers the thin kernel, which is the first runner-up where torch has the call."""
-    backend = "triton" if workload.shape.dtype in ("fp32", "tf32") else "hopper"
     explain = functools.partial(tw.explain, **arguments(workload, workload.operands("meta")), device="cuda")
     with workload.precision():
         auto = explain()
         thin = [plan for plan in (auto, *auto.runners_up) if plan.thin]
-        return thin[0] if thin else explain(backend=backend)
+        return thin[0] if thin else explain(backend=kernel_backend(auto.problem, auto.device, Request()))
 
 
 def measure(workload: Workload, plan: tw.Plan) -> dict[str, Any]:
@@ -154,9 +155,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--thin", action="store_true", help="only the kinds of the thin kernel")
+    parser.add_argument("--dtype", action="append", help="only the cases of this dtype; it may be repeated")
     parser.add_argument("--rows", type=argparse.FileType("x"), help="a new file for each case's times, as JSON lines")
     options = parser.parse_args()
-    plans = {workload: plan_of(workload) for workload in cases(options.seed)}
+    wanted = [each for each in cases(options.seed) if not options.dtype or each.shape.dtype in options.dtype]
+    plans = {workload: plan_of(workload) for workload in wanted}
     plans = {workload: plan for workload, plan in plans.items() if plan.thin or not options.thin}
     precompile(plans.values())
     speedups = defaultdict(list)

@@ -86,9 +86,9 @@ def test_our_kernels_take_what_torch_cannot_do(device, options):
 def test_on_hopper_the_measurements_decide(size, options, backend):
     plan = plan_for(*size, **options)
     assert plan.backend == backend
-    assert "torch is ruled out" in str(plan) or f"{evidence.kind_of(plan.problem).speedup:.2f} times torch's" in str(
-        plan
-    )
+    speedup = evidence.kind_of(plan.problem).speedup
+    grounds = "were never timed on" if speedup is None else f"{speedup:.2f} times torch's"
+    assert "torch is ruled out" in str(plan) or grounds in str(plan)
 
 
 def test_tf32_stays_with_torch_in_the_layouts_of_a_backward_pass(tf32):
@@ -153,9 +153,8 @@ def test_the_manual_has_the_planner_s_figures():
     page = PAGES["performance.md"].lower()
     for kind in evidence.HOPPER_KINDS:
         runs = "ours" if kind.favours_ours else "torch"
-        assert re.search(
-            rf"^\| {re.escape(kind.name.lower())} \| \d+ \| {kind.speedup:.2f} \|.* {runs} \|$", page, re.M
-        )
+        figures = r"0 \| not timed" if kind.speedup is None else rf"\d+ \| {kind.speedup:.2f}"
+        assert re.search(rf"^\| {re.escape(kind.name.lower())} \| {figures} \|.* {runs} \|$", page, re.M)
 
 
 @pytest.mark.parametrize("biased", [False, True])

@@ -39,6 +39,14 @@ def defects_of_launch(launch, device):
     return [f"{compiled.name}: {defect}" for defect in defects]
 
 
+def wgmmas_accumulate(plan):
+    """For each WGMMA in the product's code, whether it adds to its accumulator or starts afresh."""
+    (launch,) = [each for each in example_recipe(plan).launches if each.kernel.__name__.endswith("gemm")]
+    ptx = _compile(variant_of(launch, plan.device))[0].asm["ptx"]
+    false = set(re.findall(r"mov\.pred\s+(%p\d+), 0;", ptx)) | {"0"}
+    return [flag not in false for flag in re.findall(r"wgmma\.mma_async.*%rd\d+, (%p\d+|\d), 1, 1", ptx)]
+
+
 @functools.cache
 def _compile(variant):
     """The kernel, and what `ptxas -v` said, which is kept in Triton's cache too.

@@ -66,7 +66,6 @@ CASES = {
     "interleaved-swapped": ({"batch": 3, "epilogue": EpilogueTypes(activation=INTERLEAVED)}, swapped, "stream_k"),
     "odd-repacked": ({"n": 2049, "k": 1023, "a": ODD_ROW, "b": ODD_COLUMN, "out": ODD_ROW}, widest, "stream_k"),
     "odd-thread-loaded": ({"n": 2049, "b": ODD_ROW, "out": ODD_ROW}, thread_loaded, "stream_k"),
-    "fp32": ({"dtype": FP32, "out_dtype": FP32}, widest, "stream_k"),
     "tf32": ({"dtype": FP32, "out_dtype": FP32, "tf32": True}, widest, "stream_k"),
     "tf32-transposed": ({"dtype": FP32, "out_dtype": FP32, "tf32": True, "b": ROW}, widest, "stream_k"),
 }

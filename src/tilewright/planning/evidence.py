@@ -18,7 +18,7 @@ import torch
 
 from tilewright.planning import thin
 from tilewright.planning.options import budget
-from tilewright.planning.tiles import unaligned_operands
+from tilewright.planning.tiles import is_full_fp32, repays_conversion, unaligned_operands
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Device, EpilogueTypes, Problem
 
@@ -33,13 +33,13 @@ class Kind(NamedTuple):
     name: str
     fits: Callable[[Problem], bool]
     """It is asked only of problems that fit no earlier kind."""
-    speedup: float
-    """torch's time over ours, each after a small torch kernel, as a geometric mean."""
+    speedup: float | None
+    """torch's time over ours, each after a small torch kernel, as a geometric mean. None if it has not been timed."""
     on_thin_kernel: bool = False
 
     @property
     def favours_ours(self) -> bool:
-        return self.speedup >= _LEAST_GAIN
+        return self.speedup is not None and self.speedup >= _LEAST_GAIN
 
 
 def _is_fp32(problem: Problem) -> bool:
@@ -47,7 +47,7 @@ def _is_fp32(problem: Problem) -> bool:
 
 
 def _runs_along_k(problem: Problem) -> bool:
-    """Whether both operands are K-major. WGMMA takes TF32 only so, and other layouts get slower instructions."""
+    """Whether both operands are K-major. WGMMA takes TF32 only so, and other layouts need a copy."""
     return (problem.a.order, problem.b.order) == ("row", "column")
 
 
@@ -149,8 +149,9 @@ HOPPER_KINDS = (
     _thin_kind("16-bit products of one row and an unaligned matrix", _is_unaligned_row, 1.31),
     _thin_kind("16-bit products of 8 columns that are one call in torch", _is_one_call, 1.02),
     _thin_kind("other 16-bit products of at most 8 columns", _is_narrow, 2.55),
-    Kind("fp32 with TF32 off", lambda p: _is_fp32(p) and not p.tf32, 0.45),
-    Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), 0.42),
+    Kind("fp32 that is large enough to split in memory", lambda p: is_full_fp32(p) and repays_conversion(p), None),
+    Kind("other fp32 with TF32 off", is_full_fp32, None),
+    Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), None),
     Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.16),
     Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 2.01),
     Kind("other TF32", lambda p: p.tf32, 0.89),
@@ -201,6 +202,8 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
     if not device.is_hopper:
         return f"our kernels were never timed on this kind of card, so {stays}"
     kind = kind_of(problem)
+    if kind.speedup is None:
+        return f"our kernels were never timed on {kind.name}, so {stays}"
     measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on an H200"
     return f"{measured}, so {'they take the call' if kind.favours_ours else stays}"
 

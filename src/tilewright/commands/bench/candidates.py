@@ -134,6 +134,11 @@ def against_torch_and_neighbour(case: Case, backend: str) -> list[Candidate]:
     return [*against_torch(case, backend), *neighbour]
 
 
+def against_torch_and_portable(case: AnyProduct, backend: str) -> list[Candidate]:
+    portable = [Tilewright("portable", "extra", case, {"backend": "triton"})] if backend != "triton" else []
+    return [*against_torch(case, backend), *portable]
+
+
 def against_compiled_torch(case: Case, backend: str) -> list[Candidate]:
     has_epilogue = case.bias or case.activation or case.residual
     compiled = [Torch("compiled", "baseline", case, _compiled(case.activation))] if has_epilogue else []

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from tilewright.commands.bench import fp8
-from tilewright.commands.bench.cases import Case, FamilyCase, GroupedCase, ShapeCase
+from tilewright.commands.bench.cases import LAYOUTS, PASSES, Case, FamilyCase, GroupedCase, ShapeCase
 from tilewright.measure.stand_ins import log_normal_sizes
+from tilewright.shapes import Shape
 from tilewright.spec.problem import SCALE_BLOCK, round_up
 
 Bounds = tuple[int, int]
@@ -92,6 +93,28 @@ def small_groups_with_odd_k(draw: Sizes) -> Iterator[GroupedCase]:
         rows = groups * draw.size(128, 512)
         sizes = log_normal_sizes(groups, rows, draw.getrandbits(32))
         yield GroupedCase(rows, draw.width(1024, 4096), draw.unaligned(1024, 4096), sizes)
+
+
+def fp32(draw: Sizes) -> Iterator[ShapeCase]:
+    def case(family: str, *sizes: int, dtype: str = "fp32", **fields: Any) -> ShapeCase:
+        m, n, k = sizes
+        shape = Shape(0, m, n, k, dtype=dtype, **fields)
+        return ShapeCase(str(shape), shape.fields(), family=family)
+
+    def large(size: Callable[[int, int], int] = draw.width) -> list[int]:
+        return [size(1024, 8192) for _ in "mnk"]
+
+    yield from (case("large", side, side, side) for side in (1024, 4096, 8192))
+    for layout in LAYOUTS:
+        yield from (case("large", *large(size), layout=layout) for size in (draw.width, draw.unaligned))
+    yield from (case("large", *large(), bias=True, activation=name) for name in (None, "gelu", "swiglu"))
+    yield from (case("small", *(draw.width(256, 1000) for _ in "mnk")) for _ in range(3))
+    yield case("small", 512, 512, 512)
+    yield from (case("few rows", rows, draw.width(2048, 8192), draw.width(2048, 8192)) for rows in (1, 16, 64))
+    for groups, name in itertools.product((8, 32), PASSES):
+        sizes = (groups * draw.size(512, 1024, 8), draw.width(1024, 2048), draw.width(1024, 2048))
+        yield case("grouped", *sizes, groups=groups, pass_name=name)
+    yield from (case("TF32", *large(), dtype="tf32", layout=layout) for layout in LAYOUTS)
 
 
 def block_fp8(draw: Sizes) -> Iterator[ShapeCase]:

@@ -17,6 +17,7 @@ from tilewright.commands.bench.candidates import (
     against_data_parallel,
     against_torch,
     against_torch_and_neighbour,
+    against_torch_and_portable,
 )
 from tilewright.commands.bench.cases import AnyCase, Case, FamilyCase, GroupedCase, ShapeCase
 from tilewright.commands.bench.drawn_cases import RANDOM_SIZES, Sizes, random_sizes
@@ -203,6 +204,13 @@ def drawn_suites(seed: int = 0) -> list[Race]:
             drawn_cases.block_fp8,
             candidates=fp8.in_blocks,
             family_descriptions=fp8.BLOCK_FAMILIES,
+        ),
+        drawn(
+            "fp32",
+            "fp32 products in every layout, with TF32 off and on, against eager torch",
+            drawn_cases.fp32,
+            candidates=against_torch_and_portable,
+            conditions=_with_its_precision,
         ),
     ]
 

@@ -66,7 +66,7 @@ def bench(
     layout: Annotated[
         str | None, typer.Option(help=f"{arguments.LAYOUT_HELP} For dense suites; by default each case's own.")
     ] = None,
-    seed: Annotated[int, number_option("For the random suites and short-k: which shapes they draw.")] = 0,
+    seed: Annotated[int, number_option("For the random suites, short-k and fp32: which shapes they draw.")] = 0,
     count: Annotated[int, number_option("For the suite random: how many shapes.")] = 100,
     multiple_of: Annotated[int, number_option("For the suite random: round sizes up to multiples of this.")] = 1,
     only: Annotated[
