@@ -230,8 +230,8 @@ def test_precision_and_the_experts_go_together():
     experts = tw.quantize(gate_up, (128, 128)), down
     with pytest.raises(ValueError, match=r"gate_up is a tw\.Quantized.*pass precision='fp8'"):
         tw.moe(x, *experts, *routing)
-    with pytest.raises(TypeError, match="precision='fp8' needs FP8 experts, and gate_up has dtype bfloat16"):
-        tw.moe(x, gate_up, down.dequantize(BF16), *routing, precision="fp8")
+    with pytest.raises(TypeError, match="gate_up has dtype bfloat16 and down has float8_e4m3fn; pass both"):
+        tw.moe(x, gate_up, down, *routing, precision="fp8")
     with pytest.raises(ValueError, match="precision='fp4' is unknown"):
         tw.moe(x, *experts, *routing, precision="fp4")
     compiled = torch.compile(tw.moe, fullgraph=True, backend="aot_eager")

@@ -178,9 +178,11 @@ def test_random_shapes_are_log_uniform_and_follow_the_seed():
     assert suites.random_suite(multiple_of=8).cases == tuple(case.neighbour for case in SUITES["random"].cases)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, suite in SUITES.items() if isinstance(suite, Race) and "fp8" not in name]
-)
+# A whole layer has no plan. `test_bench_layers.py` runs those.
+OF_PRODUCTS = [name for name, suite in SUITES.items() if isinstance(suite, Race) and name not in ("moe", "mlp")]
+
+
+@pytest.mark.parametrize("name", [name for name in OF_PRODUCTS if "fp8" not in name])
 def test_every_case_of_a_suite_has_a_hopper_plan(card, name):
     suite = SUITES[name]
     for case in suite.cases:
@@ -198,6 +200,7 @@ DRAWN = {
     "random-odd": lambda case: case.n % 8 or case.k % 8,
     "short-k": lambda case: 256 <= case.k <= 1024 and all(4096 <= size <= 16384 for size in (case.m, case.n)),
     "random-grouped-odd": lambda case: case.k % 8 and not case.n % 8 and 128 <= case.m / len(case.sizes) <= 512,
+    "fp32": lambda case: case.shape["dtype"] in ("fp32", "tf32"),
     "random-fp8": lambda case: case.shape["scale_b"] == "128x128" and case.shape["k"] % 128 == 0,
 }
 
@@ -493,7 +496,8 @@ def test_tables_fit_the_terminal_with_no_shape_or_number_cut(name, width):
     assert max(map(len, lines)) <= width
     assert not any("…" in line for line in lines)
     assert all(any(str(case).split()[0] in line for line in lines) for case in suite.cases)
-    assert sum(line.count("12345.6") >= 2 for line in lines) == sum("11111.1" in line for line in lines) == len(rows)
+    assert sum(line.count("12345.6") >= 2 for line in lines) == sum(len(row.timings) >= 2 for row in rows)
+    assert sum("11111.1" in line for line in lines) == len(rows)
 
 
 @pytest.mark.gpu

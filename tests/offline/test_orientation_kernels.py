@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from offline.passes import empty, launches
+from offline.spills import beyond_spills
 from tilewright.lowering.moe_steps import Routing
 from tilewright.lowering.orientation_kernels import KernelQuantizer
 from tilewright.lowering.orientations import Weighting, new_orientations
@@ -31,6 +32,10 @@ def weights(launcher, dtype=torch.bfloat16):
     KernelQuantizer(launcher).fill(new_orientations(weight, weight.shape, BOTH, square=True), weight, True)
 
 
+def gpt_oss_experts(launcher):
+    experts(launcher, activation=GPT_OSS)
+
+
 def experts(launcher, m=4096, activation=Gated()):  # noqa: B008
     quantizer, x, grad, preact = KernelQuantizer(launcher), empty(m, 2048), empty(8 * m, 768), empty(8 * m, 1536)
     strips = quantizer.strips_of(Routing(*[empty(*shape, dtype=torch.int32) for shape in ([64], [0], [8 * m], [m, 8])]))
@@ -48,8 +53,9 @@ def usual(launcher, m=4096):
 
 
 def others(launcher):
+    tokens(launcher)
+    weights(launcher)
     weights(launcher, torch.float32)
-    experts(launcher, activation=GPT_OSS)
     for preact, activation in ((empty(4096, 4096), "gelu"), (empty(4096, 8192), Gated())):
         target = new_orientations(preact, preact.shape, BOTH)
         KernelQuantizer(launcher).fill_gradient(target, empty(4096, 4096), preact, activation)
@@ -59,9 +65,15 @@ def ptx_of(card, case):
     return "".join(compile_variant(variant_of(launch, CATALOG[card])).asm["ptx"] for launch in launches(card, case))
 
 
-@pytest.mark.parametrize(("card", "case"), [("h100", usual), ("h100", others), ("l40s", tokens)])
+@pytest.mark.parametrize(("card", "case"), [("h100", others), ("l40s", tokens)])
 def test_no_defects(in_compiler_process, card, case):
     assert in_compiler_process("offline.passes:defects", card, case) == []
+
+
+@pytest.mark.parametrize("case", [experts, gpt_oss_experts])
+def test_the_experts_gradient_spills_little(in_compiler_process, case):
+    """It has three results. docs/architecture.md lists the spill."""
+    assert beyond_spills(in_compiler_process("offline.passes:defects", "h100", case), 64) == []
 
 
 def test_all_but_scales_and_indices_moves_in_vectors(in_compiler_process):

@@ -123,8 +123,9 @@ def _ask(question: Callable[[Problem, Device, Request], Any], call: GroupedCall,
     if answers is None:
         problem = describe_grouped(key[0], HostWords()).problem
         device, settled = requests.settle_on(place, request)
-        programs.note_product(problem, settled)
         answers = cache.remember(key, [question(problem, device, settled)])
+        if answers[0]:  # otherwise another product runs, and is noted then
+            programs.note_product(problem, settled)
     return answers[0]
 
 

@@ -218,7 +218,7 @@ def run_collective_loader(a, bs, comm, tiling, tickets, units, operands, CONFIG:
         going = exists(unit)
         if (unit.row < unit.stop) | ~going:
             unit_state = send_unit(units, unit_state, unit)
-            state = load_steps(a, bs, Edge(None, None), (), operands, state, unit, 0, CONFIG)
+            state = load_steps(a, bs, Edge(None, None), None, (), operands, state, unit, 0, CONFIG)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.activations import activate, gated_value
-from tilewright.kernels.matrices import narrow, offsets, widen
+from tilewright.kernels.matrices import INTERPRETED, narrow, offsets, widen
 from tilewright.kernels.passes.blocks import load_wide, locate
 from tilewright.kernels.pdl import pdl_wait
 from tilewright.kernels.scales import magnitudes, quantized_bytes, scale_for
@@ -20,7 +20,7 @@ SCALE_BLOCK = tl.constexpr(problem.SCALE_BLOCK)
 @triton.jit
 def widen_block(values, CONFIG: tl.constexpr):
     """`widen`, which would give each bf16 a register of its own as soon as it is loaded."""
-    if CONFIG.has_ptx and values.dtype == tl.bfloat16:
+    if CONFIG.has_ptx and not INTERPRETED and values.dtype == tl.bfloat16:
         PAIR: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
         wide = tl.inline_asm_elementwise(PAIR, "=&r,=r,r", [values], tl.float32, True, 2)
     else:
