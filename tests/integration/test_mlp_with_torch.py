@@ -22,6 +22,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import tilewright as tw
 from tilewright.ops.registration import encode_activation, encode_request
 from tilewright.spec.plan import Request
 
@@ -105,6 +106,18 @@ def test_the_operators_agree_with_their_fakes(passes_target):
         (operators.mlp, (x[0, 0], torch.cat([gate, up]), None, down, None, None, None, None, False)),
     ):
         torch.library.opcheck(operator, (*arguments, *settings), test_utils=("test_schema", "test_faketensor"))
+
+
+def test_compiled_autograd_passes_from_one_layer_to_the_next():
+    x, weight = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+
+    def gradients():
+        hidden = tw.mlp(tw.linear(x, weight, precision="fp8"), weight, weight, activation="gelu")
+        return torch.autograd.grad(tw.linear(hidden, weight).sum(), (x, weight))
+
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        found = gradients()
+    assert_close(found, gradients())
 
 
 def test_meta_tensors():

@@ -113,7 +113,8 @@ def refuse_compiled_tangents() -> None:
 def needed_gradients(ctx: Any, note_leaf: Callable[[], None] = lambda: None) -> list[bool]:
     """`ctx.needs_input_grad`, less the gradients that this backward pass, such as `autograd.grad`'s, leaves out."""
     needed = ctx.needs_input_grad
-    if sum(needed) < 2 or torch._C._are_functorch_transforms_active():
+    # Compiled autograd traces this with Dynamo, which cannot pass a node to the engine, and drops unused results.
+    if sum(needed) < 2 or is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
         return list(needed)
     will_run = []
     for node, _ in ctx.next_functions:
