@@ -236,11 +236,21 @@ def test_other_derivatives_are_refused():
         torch.func.grad(lambda x: tw.linear(x, weight, precision="fp8").sum())(x)
 
 
-def test_a_program_that_was_exported_without_gradients_cannot_be_trained():
-    class Layer(torch.nn.Module):
-        def forward(self, x, weight):
-            return tw.linear(x, weight, precision="fp8")
+class Layer(torch.nn.Module):
+    def forward(self, x, weight):
+        return tw.linear(x, weight, precision="fp8")
 
+
+@pytest.mark.newest
+@pytest.mark.parametrize("rows", [5, 300])
+def test_an_exported_program_serves_one_block_of_rows_and_many(rows):
+    sizes = ({0: torch.export.Dim("rows", max=4096)}, None)
+    program = torch.export.export(Layer(), tuple(make(CPU, rows).values()), dynamic_shapes=sizes).module()
+    for tensors in (make(CPU, 7), make(CPU, 200)):
+        assert_same(run(tensors, lambda x, weight, precision: program(x, weight)), run(tensors))
+
+
+def test_a_program_that_was_exported_without_gradients_cannot_be_trained():
     x, weight = make(CPU).values()
     program = torch.export.export(Layer(), (x.detach(), weight.detach())).module()
     with pytest.raises(NotImplementedError, match="export the program again"):

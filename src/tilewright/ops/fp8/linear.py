@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.lowering.orientations import Orientations, Wanted, count_blocks, new_orientations
+from tilewright.lowering.moe_steps import ROW_DTYPE
+from tilewright.lowering.orientations import Orientations, Wanted, count_blocks
 from tilewright.ops import eager, eight_bit, gradients, operators, requests
 from tilewright.ops.aliasing import check_outputs
 from tilewright.ops.autocast import autocast_dtype
@@ -38,7 +39,7 @@ from tilewright.ops.registration import (
 )
 from tilewright.spec.call import Call, Epilogue, Operand
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES, dtype_name
+from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES, SCALE_BLOCK, dtype_name
 from tilewright.spec.quantized import Quantized
 from tilewright.spec.scaling import Scales, arranged
 
@@ -128,7 +129,16 @@ def _quantize(
     x: Tensor, weight: Tensor | None, of_x: Wanted, of_weight: Wanted, request: Request
 ) -> tuple[Tensor, ...]:
     weights = () if weight is None else operands.of_weight(weight, of_weight, request)
-    return *operands.of_rows(x, of_x, request), *weights
+    return *_with_flat_scales(operands.of_rows(x, of_x, request)), *weights
+
+
+def _with_flat_scales(tokens: Orientations) -> Orientations:
+    """As a matrix, the columns' scales would make a traced graph guard on whether the tokens fill a single block."""
+    return tokens._replace(transposed_scale=tokens.transposed_scale.mT.view(tokens.transposed_scale.numel()))
+
+
+def _kept_columns(values: Tensor, flat_scales: Tensor) -> Quantized:
+    return Quantized(values, flat_scales.view(values.shape[1] // SCALE_BLOCK, values.shape[0]).mT)
 
 
 def _run(
@@ -163,7 +173,8 @@ def _run(
 def _run_fake(x: Tensor, weight: Tensor, bias: Any, c: Any, scale: Any, *rest: Any) -> tuple[Tensor, ...]:
     keeps_x, keeps_weight, _, _, dtype, preact_dtype, _, gating, *_ = rest
     result = x.new_empty((*x.shape[:-1], weight.shape[0] // (1 if gating is None else 2)), dtype=dtype)
-    tokens = new_orientations(x, (math.prod(x.shape[:-1]), x.shape[-1]), (False, keeps_x)).columns
+    width, blocks = (x.shape[-1], count_blocks(math.prod(x.shape[:-1]))) if keeps_x else (0, 0)
+    tokens = x.new_empty(width, blocks * SCALE_BLOCK, dtype=ROW_DTYPE), x.new_empty(blocks * width, dtype=torch.float32)
     weights = operands.of_weight(weight, (False, keeps_weight), None).columns if scale is None else operands.nothing(x)
     return result, _new_preact(x, weight, preact_dtype), *tokens, *weights
 
@@ -211,9 +222,9 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | Non
     if of_x:
         grad_x = multiply(quantized.rows, Quantized(*saved[2:]), of_x.dtype).view(of_x.shape)
     if of_weight and of_weight.column_major:
-        grad_weight = multiply(Quantized(*saved[:2]), quantized.columns, of_weight.dtype).mT
+        grad_weight = multiply(_kept_columns(*saved[:2]), quantized.columns, of_weight.dtype).mT
     elif of_weight:
-        grad_weight = multiply(quantized.columns, Quantized(*saved[:2]), of_weight.dtype)
+        grad_weight = multiply(quantized.columns, _kept_columns(*saved[:2]), of_weight.dtype)
     return grad_x, grad_weight, grad_bias, grad_c, *[None] * (len(needed) - 4)
 
 
