@@ -77,14 +77,27 @@ def check_layer(
 
 
 def checked_as_one(
-    weights: tuple[Any, Any], biases: tuple[Any, Any], x: Tensor, activation: Any, fused: str | Gated | None
+    weights: tuple[Any, Any], biases: tuple[Any, Any], x: Tensor, down: Any, activation: Any, fused: str | Gated | None
 ) -> tuple[Tensor, Tensor | None]:
-    """Check a pair against itself. Returns stand-ins for its joined weight and bias, for the other checks."""
+    """Check a pair. Returns stand-ins for its joined weight and bias, for the other checks.
+
+    Its sizes are checked here, as those would report the shape of a stand-in, which the caller never passed.
+    """
     _check_tensor("x", x, INPUT_DTYPES, x)
     check_pair(weights, biases, x, activation, fused)
     if weights[0].dim() != 3:
         raise ValueError(f"gate_up[0] has shape {list(weights[0].shape)}; pass shape [E, I, H]")
     experts, width, size = weights[0].shape
+    if x.dim() > 0 and size != x.shape[-1]:
+        raise ValueError(
+            f"gate_up[0] has shape {list(weights[0].shape)} and x has shape {list(x.shape)}; pass each of the pair as "
+            f"[E, I, H] with H = {x.shape[-1]}, or as its .mT if it is stored as [E, H, I]"
+        )
+    if fused is not None and isinstance(down, Tensor) and down.shape[:-1] == (experts, size) and down.shape[2] != width:
+        raise ValueError(
+            f"gate_up[0] has shape {list(weights[0].shape)} and down has shape {list(down.shape)}; pass each of the "
+            f"pair as [{experts}, {down.shape[2]}, {size}]"
+        )
     if biases[0] is not None and biases[0].shape != (experts, width):
         raise ValueError(f"gate_up_bias[0] has shape {list(biases[0].shape)}; pass shape [{experts}, {width}]")
     bias = None if biases[0] is None else biases[0].new_empty(()).expand(experts, 2 * width)

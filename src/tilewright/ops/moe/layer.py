@@ -154,7 +154,7 @@ def _check(*arguments: Any) -> tuple[str | Gated | None, Request]:
     is_fused = not callable(activation) or activation is Gated
     fused = check_activation(activation) if is_fused else None
     if ups is not None:
-        gate_up, bias = checked_as_one((gate_up, ups), (bias, ups_bias), x, activation, fused)
+        gate_up, bias = checked_as_one((gate_up, ups), (bias, ups_bias), x, down, activation, fused)
     check_layer(x, gate_up, down, expert_ids, expert_weights, bias, down_bias, trains_in_fp8)
     check_scale("gate_up", gate_up, gate_up_scale, bare[0], x)
     check_scale("down", down, down_scale, bare[1], x)
