@@ -214,6 +214,11 @@ def ones(*shape, **options):
     return torch.ones(shape, **options)
 
 
+def frozen(name, scale, **others):
+    values = ones(*{"gate_up": (12, 8), "down": (8, 6)}[name]).to(torch.float8_e4m3fn)
+    return {name: tw.Quantized(values, scale), "precision": "fp8", **others}
+
+
 @pytest.mark.parametrize(
     ("changed", "error", "words"),
     [
@@ -238,6 +243,9 @@ def ones(*shape, **options):
         ({"gate_up_bias": (ones(6), ones(6))}, TypeError, "gate_up_bias is a pair"),
         ({"gate_up_bias": ones(6)}, ValueError, r"gate_up_bias has shape \[6\]; pass shape \[12\]"),
         ({"down": ones(8, 6, device="meta")}, ValueError, "down is on meta"),
+        (frozen("down", ones(1, 1, requires_grad=True)), ValueError, "down or its scale has requires_grad"),
+        (frozen("down", ones(8, 1), gate_up=ones(12, 8, requires_grad=True)), ValueError, "gate_up has .* and down"),
+        (frozen("gate_up", ones(12, 1), x=ones(3, 8, requires_grad=True)), ValueError, "x has .* and gate_up"),
         ({"down": None}, TypeError, "down has type NoneType"),
         ({"down_bias": ones(1, 8)}, ValueError, r"down_bias has shape \[1, 8\]"),
         ({"c": ones(2, 8)}, ValueError, r"c has shape \[2, 8\]"),

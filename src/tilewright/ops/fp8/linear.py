@@ -22,7 +22,7 @@ from tilewright.ops.bypass import DISPATCHER, is_tracked, watcher_of
 from tilewright.ops.call_check import Checked, check
 from tilewright.ops.checks import OPERAND_DTYPES, check_tensor
 from tilewright.ops.fp8 import operands
-from tilewright.ops.fp8.checks import check_backward, refuse_transforms
+from tilewright.ops.fp8.checks import check_backward, check_frozen, refuse_transforms
 from tilewright.ops.programs import run_lowered
 from tilewright.ops.quantized_operands import without_quantized
 from tilewright.ops.registration import (
@@ -63,7 +63,7 @@ def linear(call: Call) -> Tensor:
         if not watched:
             check_outputs(call)
     if scale is not None:
-        _check_frozen(x, weight, scale)
+        check_frozen("weight", weight, scale, "x" if is_tracked(x) else None)
 
     own_dtype = x.dtype if out is not None else autocast_dtype(x)
     dtype = own_dtype if out is None and call.epilogue.dtype is None else checked.dtype
@@ -110,19 +110,6 @@ def _weight_scale(call: Call) -> Tensor | None:
     """That of an FP8 weight, as a matrix that lies as the weight does."""
     scale = call.b.scale
     return None if scale is None else arranged(Scales(scale, scale)).b.mT
-
-
-def _check_frozen(x: Tensor, weight: Tensor, scale: Tensor) -> None:
-    if is_tracked(weight, scale):
-        raise ValueError(
-            "weight or its scale has requires_grad=True, but an FP8 weight is frozen; detach them, or to train the "
-            "weight pass it in bf16, fp16 or fp32"
-        )
-    if is_tracked(x) and scale.shape[0] not in (1, count_blocks(weight.shape[0])):
-        raise ValueError(
-            f"x has requires_grad=True, and weight has scales of shape {list(scale.shape)}, which differ within the "
-            "blocks that this gradient sums; pass tw.quantize(weight, (128, 128)), or call under torch.no_grad()"
-        )
 
 
 def _quantize(

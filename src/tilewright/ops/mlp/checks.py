@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright.ops.bypass import is_tracked
 from tilewright.ops.checks import (
     ADDEND_DTYPES,
     are_concrete,
@@ -15,7 +16,7 @@ from tilewright.ops.checks import (
     check_same_dtype,
     check_tensor,
 )
-from tilewright.ops.fp8.checks import check_precision_name
+from tilewright.ops.fp8.checks import check_frozen, check_precision_name
 from tilewright.ops.mlp.library import Layer
 from tilewright.ops.pairs import check_pair
 from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES, MAX_DIMENSION, Gated
@@ -43,6 +44,8 @@ def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | 
         )
     _check_bias(f"gate_up_bias{index}", gate_bias, gate, x)
     _check_bias("down_bias", down_bias, down, x)
+    if precision is not None:
+        _check_frozen_weights(layer)
     if not is_function and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
         raise ValueError(
             f"gate_up has {layer.preact_width} rows in all and down has shape {list(down.shape)}; with "
@@ -87,6 +90,16 @@ def _check_weight(name: str, weight: Any, x: Tensor, precision: str | None) -> N
             check_same_dtype("x", x, name, weight)
     if weight.dim() != 2:
         raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix, or use tw.moe for a stack of experts")
+
+
+def _check_frozen_weights(layer: Layer) -> None:
+    """`linear` would find the same, but under its own names, and for `down` only after the first product."""
+    if isinstance(layer.gate, Quantized):
+        check_frozen("gate_up", *layer.gate, "x" if is_tracked(layer.x) else None)
+    if isinstance(layer.down, Quantized):
+        earlier = zip(("x", "gate_up", "gate_up", "gate_up_bias", "gate_up_bias"), layer.before_activation, strict=True)
+        trained = [name for name, each in earlier if isinstance(each, Tensor) and is_tracked(each)]
+        check_frozen("down", *layer.down, trained[0] if trained else None)
 
 
 def _check_bias(name: str, bias: Tensor | None, weight: Tensor, x: Tensor) -> None:
