@@ -37,7 +37,7 @@ EPILOGUES = [{}, {"bias": empty(5120)}, {"activation": "gelu"}, {"c": empty(4096
 @pytest.mark.parametrize("k", [3072, 3071])
 def test_torch_keeps_fp32(k, options):
     plan = plan_for(4096, 5120, k, FP32, **options)
-    assert plan.backend == "torch" and "on fp32 with TF32 off, our kernels ran at 0." in str(plan)
+    assert plan.backend == "torch" and "never timed on fp32 that is large enough" in str(plan)
 
 
 @pytest.mark.parametrize("device", UNMEASURED)

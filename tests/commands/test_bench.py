@@ -209,8 +209,10 @@ DRAWN = {
 def test_each_seed_draws_new_cases_of_each_suite_s_kind(seed):
     drawn = {suite.name: suite.cases for suite in suites.drawn_suites(seed)}
     assert drawn == {suite.name: suite.cases for suite in suites.drawn_suites(seed)} and drawn.keys() == DRAWN.keys()
+    cubes = {f"{side}x{side}x{side} fp32" for side in (512, 1024, 4096, 8192)}
     for name, cases in drawn.items():
-        assert all(map(DRAWN[name], cases)) and not set(cases) & set(SUITES[name].cases), name
+        fixed = set(map(str, set(cases) & set(SUITES[name].cases)))
+        assert all(map(DRAWN[name], cases)) and fixed == (cubes if name == "fp32" else set()), name
 
 
 def test_the_seed_reaches_a_drawn_suite_whose_kinds_are_summed_up_apart(card, monkeypatch, tmp_path):
@@ -496,7 +498,8 @@ def test_tables_fit_the_terminal_with_no_shape_or_number_cut(name, width):
     assert max(map(len, lines)) <= width
     assert not any("…" in line for line in lines)
     assert all(any(str(case).split()[0] in line for line in lines) for case in suite.cases)
-    assert sum(line.count("12345.6") >= 2 for line in lines) == sum(len(row.timings) >= 2 for row in rows)
+    shown = [sum(each.role in ("baseline", "ours") for each in row.timings.values()) for row in rows]
+    assert sorted(line.count("12345.6") for line in lines if "12345.6" in line) == sorted(shown)
     assert sum("11111.1" in line for line in lines) == len(rows)
 
 

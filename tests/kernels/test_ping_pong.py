@@ -71,6 +71,12 @@ def test_gates_and_their_pre_activation(kernel_target, gated):
 
 
 @on_hopper
+def test_fp32_planes(kernel_target):
+    tile = Tile(64, 64, 32)
+    check_against_cooperative(kernel_target, *ragged(kernel_target, tile, dtype=FP32), plan_of(tile))
+
+
+@on_hopper
 def test_an_odd_product(kernel_target):
     check_against_cooperative(kernel_target, *kernel_target.operands(251, 701, 301), plan_of())
 
@@ -174,7 +180,7 @@ def test_an_untuned_call_takes_it_on_a_short_k_unless_its_stores_would_split_sec
     ("changes", "dtype", "reason"),
     [
         ({"warps": 4}, BF16, "ping-pong needs 8 warps"),
-        ({"tile": Tile(128, 64, 16)}, FP32, "WGMMA"),
+        ({"tile": Tile(128, 64, 16)}, FP32, "fp32 needs a step of 32"),
         ({"tile": Tile(256, 64, 64)}, BF16, "64 or 128 rows"),
         ({"tile": Tile(128, 256, 64)}, BF16, "do not fit in the registers"),
         ({"backend": "triton"}, BF16, "only the Hopper kernel"),

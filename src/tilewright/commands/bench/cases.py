@@ -15,6 +15,7 @@ import tilewright as tw
 from tilewright.measure.stand_ins import COLLECTIVE_DTYPE, StandIns, weight_indices
 from tilewright.measure.timing import sets_to_rotate
 from tilewright.measure.workload import Workload
+from tilewright.ops.requests import place_of
 from tilewright.runtime.devices import device_of
 from tilewright.shapes import Shape
 from tilewright.shapes.fields import from_fields
@@ -278,11 +279,9 @@ class ShapeCase(ProductCase):
         """As `tw.explain` would say, which cannot be told of TF32 or of full slabs."""
         if isinstance(pinned := options.get("schedule"), Plan):
             return pinned
-        return Workload(self.workload.shape._replace(backend=options["backend"])).explain(_card_of(device))
+        place = place_of(device, torch.empty(0))
+        card = place if isinstance(place, Device) else device_of(place)
+        return Workload(self.workload.shape._replace(backend=options["backend"])).explain(card)
 
 
 AnyProduct = Case | GroupedCase | ShapeCase
-
-
-def _card_of(device: torch.device | str) -> Device:
-    return device_of(torch.empty(0, device=device).device)
