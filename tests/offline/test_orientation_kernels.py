@@ -11,6 +11,8 @@ from tilewright.planning.devices import CATALOG
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
+import triton
+
 from offline.passes import empty, launches
 from offline.spills import beyond_spills
 from tilewright.lowering.moe_steps import Routing
@@ -56,9 +58,17 @@ def others(launcher):
     tokens(launcher)
     weights(launcher)
     weights(launcher, torch.float32)
-    for preact, activation in ((empty(4096, 4096), "gelu"), (empty(4096, 8192), Gated())):
-        target = new_orientations(preact, preact.shape, BOTH)
-        KernelQuantizer(launcher).fill_gradient(target, empty(4096, 4096), preact, activation)
+    gradient(launcher, 4096, "gelu")
+
+
+def gradient(launcher, width, activation):
+    preact = empty(4096, width)
+    target = new_orientations(preact, preact.shape, BOTH)
+    KernelQuantizer(launcher).fill_gradient(target, empty(4096, 4096), preact, activation)
+
+
+def gated_gradient(launcher):
+    gradient(launcher, 8192, Gated())
 
 
 def ptx_of(card, case):
@@ -74,6 +84,11 @@ def test_no_defects(in_compiler_process, card, case):
 def test_the_experts_gradient_spills_little(in_compiler_process, case):
     """It has three results. docs/architecture.md lists the spill."""
     assert beyond_spills(in_compiler_process("offline.passes:defects", "h100", case), 64) == []
+
+
+def test_a_gate_s_gradient_spills_only_after_triton_3_6(in_compiler_process):
+    defects = in_compiler_process("offline.passes:defects", "h100", gated_gradient)
+    assert beyond_spills(defects, 0 if triton.__version__.startswith("3.6") else 48) == []
 
 
 def test_all_but_scales_and_indices_moves_in_vectors(in_compiler_process):

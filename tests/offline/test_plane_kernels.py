@@ -15,6 +15,7 @@ pytest.importorskip("triton")
 pytest.importorskip("greenlet")
 pytest.importorskip("cuda.bindings")
 
+import triton
 from simulator.menus import menu, with_config
 
 PLAIN = Problem(1024, 2048, 1024, dtype=FP32, out_dtype=FP32)
@@ -32,7 +33,9 @@ def widest_plan(problem, backend, schedule):
 def test_turned_and_odd_with_a_gate(in_compiler_process, backend):
     problem = PLAIN._replace(m=1025, n=2050, k=1023, epilogue=EpilogueTypes(bias=FP32, activation=tw.Gated()), **ODD)
     defects = in_compiler_process("offline.inspection:defects_of_plan", widest_plan(problem, backend, "split_k"))
-    assert all(defect.startswith("reduce_splits") for defect in defects) and beyond_spills(defects, 100) == []
+    # docs/architecture.md lists the products' spills on later releases.
+    assert beyond_spills(defects, 0 if triton.__version__.startswith("3.6") else 80) == []
+    assert not any(defect.startswith("reduce_splits") for defect in defects)
 
 
 @on_both
