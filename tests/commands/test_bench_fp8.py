@@ -66,7 +66,7 @@ def card(monkeypatch):
     for kind in (ShapeCase, QuantizeCase):
         monkeypatch.setattr(kind, "operands", on_cpu(kind.operands))
         monkeypatch.setattr(kind, "operand_sets", 2)
-    monkeypatch.setattr(cases, "_card_of", lambda device: CATALOG["h100"])
+    monkeypatch.setattr(cases, "place_of", lambda device, tensor: CATALOG["h100"])
     monkeypatch.setattr(environment, "copy_bandwidth_gb_s", lambda: BANDWIDTH_GB_S)
     monkeypatch.setitem(sys.modules, "tilewright.measure.precompile", types.SimpleNamespace(precompile=list))
     return cuda
