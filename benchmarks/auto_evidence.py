@@ -116,6 +116,9 @@ def cases(seed: int) -> Iterator[Workload]:
     for epilogue, k in itertools.product(("", "bias"), (128, 256, 384, 512, 768, 1024)):
         m, n = (pick.randint(3072, 12288) // grain * grain for grain in (8, 128))
         yield case(m, n, k, epilogue=epilogue)
+    for layout, turn in itertools.product(("row-col", "row-row", "col-row"), range(12)):
+        m, n, k = (round(math.exp(pick.uniform(math.log(96), math.log(3072))) / 8) * 8 + (turn % 4 == 3) for _ in "mnk")
+        yield case(m, n, k, dtype="fp32", layout=layout)
 
 
 def arguments(workload: Workload, tensors: StandIns) -> dict[str, Any]:

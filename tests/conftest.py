@@ -179,6 +179,7 @@ def worlds(_worlds):
 def _fresh_start():
     torch.manual_seed(0)
     cache.forget()  # what an earlier test prepared would pass by this one's patches
+    store.plan_afresh()  # in autograd's thread too
 
 
 @pytest.fixture

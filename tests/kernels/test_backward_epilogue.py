@@ -15,8 +15,8 @@ from tilewright.ops import programs
 from tilewright.ops.layer_products import differentiate_in_product
 from tilewright.planning import fusion, planner
 from tilewright.planning.work import at_capacity
-from tilewright.runtime import cache
 from tilewright.spec.plan import Request
+from tilewright.storage import store
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -37,14 +37,14 @@ def fusing(kernel=0, gathers=False, **schedule):
             plan = planner.choose(at_capacity(problem), device, pinned)
         return program_for(operands, plan, device, request, place)
 
-    cache.forget()
+    store.plan_afresh()
     with (
         mock.patch.object(programs, "program_for", on_kernel),
         mock.patch.object(fusion, "gains_by_differentiating", lambda *arguments: True),
         mock.patch.object(fusion, "gains_by_gathering", lambda *arguments: gathers),
     ):
         yield problems
-    cache.forget()
+    store.plan_afresh()
 
 
 def check_dense(target, activation, m=150, n=168, k=200, dtype=BF16):
@@ -110,15 +110,15 @@ def test_an_expert_layer(layer_target, name):
     assert sum(problem.epilogue.backward is not None for problem in problems) == 1
 
 
-@on_hopper
+@pytest.mark.parametrize("target", ["simulator", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(("name", "kernel"), [("halves", 1), ("interleaved", 0)])
-def test_no_token_is_copied(kernel_target, layer_target, name, kernel):
+def test_no_token_is_copied(layer_target, name, kernel):
     from tilewright.lowering.moe_kernels import KernelSteps
 
     activation, is_gpt_oss = ACTIVATIONS[name], name == "interleaved"
-    layer = routed_layer(kernel_target, activation, biased=True, order="column" if is_gpt_oss else "row")
+    layer = routed_layer(layer_target, activation, biased=True, order="column" if is_gpt_oss else "row")
     with fusing(kernel, gathers=True) as problems, mock.patch.object(KernelSteps, "gather", side_effect=AssertionError):
-        check(kernel_target, layer, activation)
+        check(layer_target, layer, activation)
     assert [problem.groups.cut for problem in problems if problem.groups.gathered] == ["rows", "rows", "depth", "depth"]
 
 

@@ -52,6 +52,14 @@ def test_a_stack_of_weights(target, is_turned, wanted):
             assert_quantized(got, matrix, SQUARES)
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_weights_that_are_stored_in_vectors_both_ways(target, dtype):
+    weight = uneven(target, 2, 144, 32, dtype=dtype)
+    found = operands.of_weight(weight, BOTH, Request(backend=target.backend))
+    assert_quantized(found.rows, weight, SQUARES)
+    assert_quantized(found.columns, weight.mT, SQUARES)
+
+
 @pytest.mark.parametrize("counts", [(0, 129, 0, 0, 128, 3, 0), (1, 1, 1), (0, 0)], ids=str)
 def test_each_expert_begins_a_block(target, counts):
     request, dropped = Request(3, backend=target.backend), 2 + sum(counts) % 2

@@ -18,6 +18,7 @@ from tilewright.runtime.compiler import compile_variant, variant_of
 
 _LOG = "ptxas.log"
 _PTX_FLOAT_ATOMIC = r"\b(?:atom|red|cp\.reduce)\.[\w.:]*\.b?f(?:16|32|64)\w*|\bcp\.reduce\.async\.bulk\.tensor"
+_PTX_LOOSE_FP8_PAIR = r"cvt\.rn\.satfinite\.e\dm\dx2\.\w+\s+%"
 _AMD_FLOAT_ATOMIC = r"\b\w+_atomic_\w*f(?:16|32|64)\b"
 
 
@@ -77,6 +78,8 @@ def _nvidia_defects(launch, compiled, log):
     yield from re.findall(r"Potential Performance Loss.*", log)
     for instruction in set(re.findall(_PTX_FLOAT_ATOMIC, compiled.asm["ptx"])):
         yield f"has a floating-point atomic, {instruction}"
+    if re.search(_PTX_LOOSE_FP8_PAIR, compiled.asm["ptx"]):
+        yield "rounds to FP8 in pairs, which ptxas 12.8 can read before they are written"
     config = getattr(launch.arguments[-1], "value", None)
     if getattr(config, "merges_panels", False) and f".m64n{config.tile_n}k" not in compiled.asm["ptx"]:
         yield "multiplies its panels apart"

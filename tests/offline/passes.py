@@ -18,7 +18,7 @@ def empty(*shape, dtype=BF16):
 def launches(card, case, *arguments, sms=16):
     with mock.patch.object(direct, "launch") as launch:
         case(Launcher(CATALOG[card], sms), *arguments)
-    return [direct.describe(*call.args[:4], CATALOG[card]) for call in launch.call_args_list]
+    return [direct.describe(*call.args[:4], CATALOG[card], **call.kwargs) for call in launch.call_args_list]
 
 
 def defects(card, case):

@@ -7,6 +7,9 @@ At a kink a slope takes the side that torch's takes.
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+from tilewright.kernels.matrices import INTERPRETED
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -62,11 +65,14 @@ def relu_and_slope(x):
 
 
 @triton.jit
-def gelu(x):
-    """GELU, as x Φ(x) = relu(x) - |x| Φ(-|x|).
+def exp2(x):
+    """One instruction, which flushes subnormals. `tl.exp2` takes four to keep them."""
+    return tl.exp2(x) if INTERPRETED else libdevice.exp2(x)
 
-    It takes a minimax fit of log2 Φ that is within 2e-7 of Φ, and vanishes by 14.
-    """
+
+@triton.jit
+def normal_tail(x):
+    """|x|, cut off at 14, and Φ(-|x|), by a minimax fit of its logarithm that is within 2e-7 and vanishes by 14."""
     t = tl.minimum(tl.abs(x), 14.0)
     log2_tail = tl.fma(t, 2.6850684662349522e-05, -0.0007042146753519773)
     log2_tail = tl.fma(t, log2_tail, 0.007847562432289124)
@@ -74,18 +80,27 @@ def gelu(x):
     log2_tail = tl.fma(t, log2_tail, -0.4590385854244232)
     log2_tail = tl.fma(t, log2_tail, -1.151121973991394)
     log2_tail = tl.fma(t, log2_tail, -1.0)
-    return tl.fma(-t, tl.exp2(log2_tail), relu(x))
+    return t, exp2(log2_tail)
+
+
+@triton.jit
+def gelu(x):
+    """GELU, as x Φ(x) = relu(x) - |x| Φ(-|x|)."""
+    t, tail = normal_tail(x)
+    return tl.fma(-t, tail, relu(x))
 
 
 @triton.jit
 def gelu_and_slope(x):
-    density = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))
-    return gelu(x), tl.fma(x, density, tl.fma(tl.erf(x * 0.7071067811865476), 0.5, 0.5))
+    tail, density = normal_tail(x)[1], 0.3989422804014327 * exp2(x * x * (-0.5 * LOG2_E))
+    return gelu(x), tl.fma(x, density, tl.where(x < 0.0, tail, 1.0 - tail))
 
 
 @triton.jit
 def times_sigmoid(x, log2_odds):
-    return x / (1.0 + tl.exp2(-log2_odds))
+    """Triton's own division would spend five instructions more on divisors that give a subnormal."""
+    divisor = 1.0 + exp2(-log2_odds)
+    return x * (1.0 / divisor if INTERPRETED else libdevice.fast_dividef(1.0, divisor))
 
 
 @triton.jit
@@ -137,7 +152,7 @@ def gated_value(gate, up, gating, CONFIG: tl.constexpr):
     argument, factor = argument_and_factor(gate, up, gating)
     activated = activate(argument, CONFIG)
     if gating.gate_scale is not None:
-        activated = activated / gating.gate_scale
+        activated *= 1.0 / gating.gate_scale
     return activated * factor
 
 

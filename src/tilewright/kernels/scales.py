@@ -123,10 +123,21 @@ def quantized_bytes(values, scale, DTYPE: tl.constexpr, CONVERTS: tl.constexpr =
     if tl.int8 == DTYPE:
         stored = tl.where(scale == scale, _count_steps(scaled, 1.0), 0).to(tl.uint8)
     elif CONVERTS and not INTERPRETED:
-        stored = scaled.to(DTYPE).to(tl.uint8, bitcast=True)
+        stored = tl.inline_asm_elementwise(_four_to_fp8(DTYPE), "=r,r,r,r,r", [scaled], tl.uint8, True, 4)
     else:
         stored = _encode_fp8(scaled, DTYPE.fp_mantissa_width, DTYPE.exponent_bias).to(tl.uint8)
     return stored
+
+
+@triton.constexpr_function
+def _four_to_fp8(dtype):
+    """PTX that rounds four values into one word.
+
+    Triton's own conversion leaves pairs. If one is both packed into a word and used alone, ptxas 12.8 merges the
+    conversion into the packing, and an earlier use then reads a register that nothing has written.
+    """
+    convert = f"cvt.rn.satfinite.{'e4m3' if dtype == tl.float8e4nv else 'e5m2'}x2.f32"
+    return f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
 
 
 @triton.jit

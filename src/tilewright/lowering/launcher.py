@@ -26,6 +26,8 @@ class BlockShape(NamedTuple):
     rows: int
     cols: int
     threads: int
+    registers: int | None = None
+    """A thread's limit, on NVIDIA cards. With none, ptxas may take so many that an SM holds only one CTA."""
 
     def fitted(self, width: int, matrix: Tensor) -> BlockShape:
         """Halved where elements are wide or do not fill vectors, as a thread then needs more registers."""
@@ -54,7 +56,8 @@ class Launcher(NamedTuple):
         # A launch is bound for each size of grid, so there are few sizes. A CTA with no unit ends at once.
         ctas = min(next_power_of_two(units), self.sms * CTAS_PER_SM if unlimited else self.sms)
         constant = _constant(config, shape.rows, shape.cols, may_start_early, *fields)
-        direct.launch(kernel, ctas, shape.threads, (*arguments, constant), may_start_early and unlimited)
+        options = {"maxnreg": shape.registers} if shape.registers and self.device.capability else {}
+        direct.launch(kernel, ctas, shape.threads, (*arguments, constant), may_start_early and unlimited, **options)
 
 
 def next_power_of_two(value: int) -> int:

@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 # more rows, which share the work of quantising a vector.
 UP = {1: Tiling(4, 1024, 2, 128, 168), 2: Tiling(2, 1024, 7, 128, 168), 4: Tiling(2, 512, 7, 128, 168)}
 """Of the gates, and as much again of the ups."""
-DOWN = {1: Tiling(4, 1024, 8, 256, 128), 2: Tiling(2, 1024, 8, 128, 128), 4: Tiling(2, 512, 8, 128, 128)}
+DOWN = {1: Tiling(8, 512, 8, 256, 128), 2: Tiling(2, 1024, 8, 128, 128), 4: Tiling(2, 512, 8, 128, 128)}
 """With fewer choices, a block is so much wider."""
 BUDGET_THREADS = 256
 """Under a budget an SM has one CTA. It takes so many threads, and more rows to match."""

@@ -18,7 +18,7 @@ from tilewright.lowering.quantize import VECTOR, fitted, format_fields
 from tilewright.runtime.placeholders import need_tensors
 from tilewright.spec.problem import SCALE_BLOCK, Gated, ceil_div
 
-PLAIN = BlockShape(SCALE_BLOCK, SCALE_BLOCK, 256)
+PLAIN = BlockShape(SCALE_BLOCK, SCALE_BLOCK, 256, 128)
 GRADIENT = BlockShape(SCALE_BLOCK, SCALE_BLOCK, 512)
 GRADIENT_OF_PAIRS = BlockShape(SCALE_BLOCK, SCALE_BLOCK // 2, 512)
 """For interleaved gates and ups, whose gradients then fill one block."""

@@ -69,7 +69,7 @@ def fitted(shape: BlockShape, x: Tensor) -> BlockShape:
     divisor = math.gcd(x.shape[-1], runs.shape[-1], *runs.stride()[:-1])
     in_vectors = runs.stride(-1) == 1 and divisor % 8 == 0 and x.data_ptr() % TMA_ALIGNMENT == 0
     factor = 4 if not in_vectors else 2 if by_columns else 1
-    return shape._replace(threads=min(shape.threads * factor, _MOST_THREADS))
+    return shape if factor == 1 else BlockShape(shape.rows, shape.cols, min(shape.threads * factor, _MOST_THREADS))
 
 
 def _runs_down_columns(x: Tensor) -> bool:

@@ -5,7 +5,6 @@ Only `async_copy` has its own, as it gives other meanings to the names in `tma`.
 """
 
 import itertools
-import math
 import types
 
 import numpy as np
@@ -51,6 +50,8 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
     for instruction, stand_in in (peers.INSTRUCTIONS | clusters.INSTRUCTIONS).items():
         if instruction in asm:
             return stand_in(*args)
+    if "cvt.rn.satfinite" in asm:
+        return args[0].to(tl.float8e4nv if "e4m3" in asm else tl.float8e5).to(dtype, bitcast=True)
     if "%smid" in asm:
         return program_id(0)
     if "%globaltimer" in asm:
@@ -89,12 +90,10 @@ STAND_INS = {
     **{name: arithmetic.reduction(getattr(np, name)) for name in ("min", "max")},
     **dict.fromkeys(("barrier", "thread_barrier", "debug_barrier"), barrier),
     **dict.fromkeys(("constexpr", "max_contiguous", "max_constancy"), _unchanged),
+    **dict.fromkeys(("div_rn", "fdiv", "fast_dividef"), arithmetic.rounded_once(np.divide)),
     "abs": arithmetic.absolute,
     "async_copy_global_to_shared": clusters.async_load,
     "async_copy_shared_to_global": tma.async_store,
-    "div_rn": arithmetic.rounded_once(np.divide),
-    "erf": arithmetic.rounded_once(np.vectorize(math.erf)),
-    "fdiv": arithmetic.rounded_once(np.divide),
     "fma": arithmetic.rounded_once(lambda x, y, z: x * y + z),
     "inline_asm_elementwise": inline_asm_elementwise,
     "num_programs": num_programs,

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
+    mbarrier,
     warpgroup_mma,
     warpgroup_mma_init,
     warpgroup_mma_wait,
@@ -97,36 +98,32 @@ def multiply_async(accs, pipeline, state, steps, order, ROW_BLOCK: gl.constexpr,
 
 
 @gluon.jit
-def await_stage(accs, pipeline, state, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
-    """Wait until a stage is full. Returns its scales, if any: the rows', then each panel's, in the sums' layout."""
-    FIRST: gl.constexpr = 1 + len(CONFIG.panels)
-    wait_full(pipeline, state)
-    scales = ()
-    if CONFIG.block_scales is not None:
-        scales = (
-            read_scales(
-                pipeline.buffers[FIRST].index(state.slot * CONFIG.row_blocks + ROW_BLOCK), accs[0], not CONFIG.swapped
-            ),
-        )
-        for p in gl.static_range(len(accs)):
-            scales = scales + (read_scales(pipeline.buffers[FIRST + 1 + p].index(state.slot), accs[p], CONFIG.swapped),)
-    return scales
-
-
-@gluon.jit
 def read_scales(buffer, acc, DOWN: gl.constexpr):
     return buffer.load(gl.SliceLayout(1 if DOWN else 0, acc.type.layout)).expand_dims(1 if DOWN else 0)
 
 
 @gluon.jit
-def promote(acc, sums, scales, PANEL: gl.constexpr, CONFIG: gl.constexpr):
-    """Add one step's sums to an fp32 accumulator, times the step's block scales."""
-    if CONFIG.block_scales is None:
-        acc += sums
-    else:
-        # The rows' scales lie in the first panel's layout, which is another type if the panels differ in width.
-        rows = gl.convert_layout(scales[0], acc.type.layout, assert_trivial=True)
-        acc = gl.fma(sums, rows * scales[1 + PANEL], acc)
+def read_factors(acc, pipeline, state, ROW_BLOCK: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    """The products of a step's block scales, for one panel's sums; or nothing."""
+    FIRST: gl.constexpr = 1 + len(CONFIG.panels)
+    factors = ()
+    if CONFIG.block_scales is not None:
+        rows = pipeline.buffers[FIRST].index(state.slot * CONFIG.row_blocks + ROW_BLOCK)
+        cols = pipeline.buffers[FIRST + 1 + PANEL].index(state.slot)
+        factors = (read_scales(rows, acc, not CONFIG.swapped) * read_scales(cols, acc, CONFIG.swapped),)
+    return factors
+
+
+@gluon.jit
+def await_sums(pending, factors):
+    """Wait for a step's products. The wait uses the factors, so that they are multiplied before it, and not after."""
+    return warpgroup_mma_wait(0, (pending, factors[0])) if len(factors) else (warpgroup_mma_wait(0, (pending,)),)
+
+
+@gluon.jit
+def promote(acc, step, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+    """Add one step's sums to an fp32 accumulator, times its factors if it has any."""
+    acc = gl.fma(step[0], step[1], acc) if len(step) > 1 else acc + step[0]
     if SINKS_ARITHMETIC and len(CONFIG.panels) > PANEL + 1:  # a use, which nothing is left to wait for
         acc = warpgroup_mma_wait(0, (acc,))
     return acc
@@ -159,31 +156,28 @@ def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.cons
     LOOKS_AHEAD: gl.constexpr = CONFIG.stages > 3 or CONFIG.grouped  # groups were measured faster so, even with three
     never = steps < 0
     if LOOKS_AHEAD:
-        scales = await_stage(accs, pipeline, state, ROW_BLOCK, CONFIG)
+        wait_full(pipeline, state)
     for step in range(steps):
         if not LOOKS_AHEAD:
-            scales = await_stage(accs, pipeline, state, ROW_BLOCK, CONFIG)
+            wait_full(pipeline, state)
         following = advance(pipeline, state)
-        updated, next_scales = (), scales
+        updated = ()
         sums = gl.zeros_like(accs[0])
         for p in gl.static_range(PANELS):
             if p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
                 pending = issue_step(sums, never, pipeline, state, ROW_BLOCK, p, CONFIG)
             else:
                 pending = issue_step(gl.zeros_like(accs[p]), False, pipeline, state, ROW_BLOCK, p, CONFIG)
+            factors = read_factors(accs[p], pipeline, state, ROW_BLOCK, p, CONFIG)
             if LOOKS_AHEAD and p == 0:
                 release_previous_stage(pipeline, state, step > 0, CONFIG)
             if LOOKS_AHEAD and p == PANELS - 1:
-                more = step + 1 < steps
-                ahead = PipelineState(
-                    gl.where(more, following.slot, state.slot), gl.where(more, following.phase, state.phase)
-                )
-                next_scales = await_stage(accs, pipeline, ahead, ROW_BLOCK, CONFIG)
-            sums = warpgroup_mma_wait(0, (pending,))
+                mbarrier.wait(pipeline.full.index(following.slot), following.phase, pred=step + 1 < steps)
+            finished = await_sums(pending, factors)
             if not LOOKS_AHEAD and p == PANELS - 1:
                 release_previous_stage(pipeline, following, True, CONFIG)
-            updated = updated + (promote(accs[p], sums, scales, p, CONFIG),)
-        accs, scales, state = updated, next_scales, following
+            updated, sums = updated + (promote(accs[p], finished, p, CONFIG),), finished[0]
+        accs, state = updated, following
     pass_order(order, CONFIG)
     if LOOKS_AHEAD:
         release_previous_stage(pipeline, state, True, CONFIG)

@@ -22,6 +22,7 @@ from tilewright.kernels.hopper.pipeline import (
     index_vectors,
     initial_state,
     receive_unit,
+    tma_prefetch,
     wait_empty,
     wait_full,
 )
@@ -281,13 +282,27 @@ def offer_blocks(descriptor, places, pipeline, state, FIRST: gl.constexpr):
 
 
 @gluon.jit
-def offer_c(c, pipeline, state, unit, row, col, CONFIG: gl.constexpr):
-    """Offer a slice of the addend; or for a backward epilogue, of each part of the pre-activation."""
-    FIRST: gl.constexpr = 0 if CONFIG.backward is None else 1
-    places = (coordinates(c, unit, row, col * spread(CONFIG, FIRST), CONFIG.c),)
+def places_of_c(c, unit, row, col, CONFIG: gl.constexpr):
+    """The coordinates of a slice of the addend; or for a backward epilogue, of each part of the pre-activation."""
+    places = (coordinates(c, unit, row, col * spread(CONFIG, 0 if CONFIG.backward is None else 1), CONFIG.c),)
     if CONFIG.backward == "halves":
         places = places + (coordinates(c, unit, row, col + c.descriptor.shape[3] // 2, CONFIG.c),)
-    offer_blocks(c.descriptor, places, pipeline, state, FIRST)
+    return places
+
+
+@gluon.jit
+def offer_c(c, pipeline, state, unit, row, col, CONFIG: gl.constexpr):
+    FIRST: gl.constexpr = 0 if CONFIG.backward is None else 1
+    offer_blocks(c.descriptor, places_of_c(c, unit, row, col, CONFIG), pipeline, state, FIRST)
+
+
+@gluon.jit
+def prefetch_preact(c, pipeline, unit, row, CONFIG: gl.constexpr):
+    """Bring into L2 the slices that have no slot yet. Each is loaded only when the consumer is about to wait for it."""
+    for offset in range(CONFIG.staging_slots * CONFIG.slice_n, CONFIG.out_n, CONFIG.slice_n):
+        places = places_of_c(c, unit, row, unit.col + offset, CONFIG)
+        for index in gl.static_range(len(places)):
+            tma_prefetch(c.descriptor, places[index], pipeline.empty.index(0), pipeline.buffers[1].index(0), None)
 
 
 @gluon.constexpr_function
@@ -341,6 +356,8 @@ def store_tile(outputs, c, pipeline, state, unit, row, CONFIG: gl.constexpr):
         for offset in range(0, PIPELINE_N, CONFIG.slice_n):  # every slot, while the consumer multiplies
             offer_c(c, pipeline, ahead, unit, row, unit.col + offset, CONFIG)
             ahead = advance(pipeline, ahead)
+    if CONFIG.backward is not None:
+        prefetch_preact(c, pipeline, unit, row, CONFIG)
     if writes_whole_rows(CONFIG):
         state = store_whole_rows(outputs, pipeline, state, unit, row, CONFIG)
     else:

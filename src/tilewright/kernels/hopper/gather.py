@@ -34,9 +34,13 @@ def find_rows(gather, buffers, unit, FIRST: gl.constexpr):
 
 
 @gluon.jit
-def find_columns(gather, buffers, unit, step, CONFIG: gl.constexpr):
-    """The slot in each of a step's columns, or -1 past the group's end. Dividing here would wait for the load."""
-    k, numbers = unit.k + step * CONFIG.tile_k, run_numbers(buffers)
+def find_columns(gather, unit, step, CONFIG: gl.constexpr):
+    """The slot in each of a step's columns, or -1 past the group's end. Dividing here would wait for the load.
+
+    Each thread finds one. The loader has no time in a step for each to find all those that it copies from.
+    """
+    k = unit.k + step * CONFIG.tile_k
+    numbers = gl.arange(0, CONFIG.tile_k, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     return gl.load(gather.slots + k + numbers, (numbers < unit.stop - k) & (step < unit.end), other=-1)
 
 
@@ -45,7 +49,7 @@ def first_sources(gather, buffers, unit, CONFIG: gl.constexpr):
     """What a unit's first step gathers: the tokens of each block of rows, or the slots of its columns; or nothing."""
     sources = ()
     if CONFIG.a.gathered and CONFIG.ragged_depth:
-        sources = (find_columns(gather, buffers, unit, unit.begin, CONFIG),)
+        sources = (find_columns(gather, unit, unit.begin, CONFIG),)
     elif CONFIG.a.gathered:
         ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
         for row_block in gl.static_range(ROW_BLOCKS):
@@ -54,9 +58,9 @@ def first_sources(gather, buffers, unit, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def next_sources(sources, gather, buffers, unit, step, CONFIG: gl.constexpr):
+def next_sources(sources, gather, unit, step, CONFIG: gl.constexpr):
     if CONFIG.a.gathered and CONFIG.ragged_depth:
-        sources = (find_columns(gather, buffers, unit, step + 1, CONFIG),)
+        sources = (find_columns(gather, unit, step + 1, CONFIG),)
     return sources
 
 
@@ -75,12 +79,14 @@ def gather_runs(matrix, buffer, tokens, exist, start):
 @gluon.jit
 def fill_by_gathering(a, gather, sources, pipeline, state, unit, k, CONFIG: gl.constexpr):
     ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
+    if CONFIG.ragged_depth:
+        tokens = gl.where(sources[0] < 0, -1, (sources[0].to(gl.uint32) // gather.repeats.to(gl.uint32)).to(gl.int32))
+        tokens = gl.convert_layout(tokens, run_numbers(pipeline.buffers[0]).type.layout)
     wait_empty(pipeline, state)
     for row_block in gl.static_range(ROW_BLOCKS):
         buffer = as_runs(pipeline.buffers[0].index(state.slot * ROW_BLOCKS + row_block))
         if CONFIG.ragged_depth:
-            tokens = sources[0].to(gl.uint32) // gather.repeats.to(gl.uint32)
             row = unit.row // 8 * 8  # it is so already, but the compiler cannot see through the unit
-            gather_runs(a.matrix, buffer, tokens, sources[0] >= 0, row + row_block * CONFIG.consumer_m)
+            gather_runs(a.matrix, buffer, tokens.to(gl.uint32), tokens >= 0, row + row_block * CONFIG.consumer_m)
         elif has_rows(unit, row_block * CONFIG.consumer_m, CONFIG):
             gather_runs(a.matrix, buffer, sources[row_block], None, k)

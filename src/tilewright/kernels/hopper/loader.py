@@ -240,6 +240,7 @@ def load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON: gl.c
         if CONFIG.warms_up and step == gl.maximum(unit.end - LEAD_STEPS, unit.begin):
             pdl_launch_dependents()
         k = unit.k + step * CONFIG.tile_k
+        following = next_sources(sources, gather, unit, step, CONFIG)
         open_stage(a, bs, edge, gather, sources, pipeline, state, unit, step, CONFIG)
         if not COMMON & COMMON_B:
             fetch_b(bs, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
@@ -249,8 +250,7 @@ def load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON: gl.c
             fetch_a(a, edge, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
         elif has_turn(step, 0):
             fetch_a(a, edge, pipeline, state.slot, unit, k, with_partner(0), tma_fetch, CONFIG)
-        sources = next_sources(sources, gather, pipeline.buffers[0], unit, step, CONFIG)
-        state = advance(pipeline, state)
+        sources, state = following, advance(pipeline, state)
     return state
 
 

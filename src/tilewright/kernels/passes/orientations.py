@@ -20,6 +20,7 @@ from tilewright.kernels.tiles import search
 from tilewright.spec.problem import SCALE_BLOCK
 
 BLOCK = tl.constexpr(SCALE_BLOCK)
+WORD = tl.constexpr(4)
 
 
 class Source(NamedTuple):
@@ -90,10 +91,29 @@ def find_strip(number, shape, routed):
 
 
 @triton.jit
+def rows_of(strip):
+    """A strip's rows as distances from its first, and which of them exist.
+
+    They go 0, 4, 8 … 1, 5, 9 …, which leaves each thread four adjacent rows. So the transposed copy passes through
+    shared memory in words, and not byte by byte.
+    """
+    places = tl.arange(0, BLOCK)
+    rows = places % (BLOCK // WORD) * WORD + places // (BLOCK // WORD)
+    return rows, rows < tl.minimum(strip.stop - strip.row, BLOCK).to(tl.int32)
+
+
+@triton.jit
+def transposed(block):
+    """The transpose of a block whose rows lie as in `rows_of`, with them in their own order."""
+    WIDTH: tl.constexpr = block.shape[1]
+    return block.reshape(WORD, BLOCK // WORD, WIDTH).permute(2, 1, 0).reshape(WIDTH, BLOCK)
+
+
+@triton.jit
 def power_of_two_for(peak):
     """The least power of two that is no less than `scale_for` e4m3, and its reciprocal.
 
-    A thread holds 16 columns of few rows, and would spend more on their divisions than on their values.
+    A thread holds 8 columns of few rows, and would spend more on their divisions than on their values.
     """
     exponent = tl.maximum(((peak + 0x1FFFFF) >> 23) - 8, 1)  # 448 is 1.75 × 2**8
     is_finite = peak < 0x7F800000
@@ -105,7 +125,7 @@ def power_of_two_for(peak):
 def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.constexpr):
     """Quantise a block that begins at the column `first`, and is zero outside the matrix and its group."""
     values = widen(values)
-    rows, has_row = span(strip.row, strip.stop, BLOCK)
+    rows, has_row = rows_of(strip)
     cols, has_col = span(first, target.width, values.shape[1])
     across, strips_before = tl.cdiv(target.width, BLOCK), strip.matrix * shape.strips + strip.number
     if CONFIG.square:
@@ -124,7 +144,8 @@ def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.conste
             tl.store(target.row_scales + top * across + first // BLOCK + rows * across, scale, has_row)
         corner = target.rows + top * target.width + first
         pointers = corner + offsets(rows[:, None], target.width) + cols[None, :]
-        tl.store(pointers, stored, has_row[:, None] & has_col[None, :])
+        # Wider stores would give each thread more columns, whose maxima it must then exchange.
+        tl.store(tl.max_contiguous(pointers, [1, 8]), stored, has_row[:, None] & has_col[None, :])
 
     if target.columns is not None:
         if CONFIG.square:
@@ -133,10 +154,10 @@ def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.conste
             scale, factor = power_of_two_for(column_peaks)
             stored = quantized_bytes(values * factor[None, :], 1.0, CONFIG.dtype, CONFIG.converts)
             tl.store(target.column_scales + strips_before * target.width + first + cols, scale, has_col)
-        fits = span(strip.number * BLOCK, target.pitch, BLOCK)[1]
+        along, fits = span(strip.number * BLOCK, target.pitch, BLOCK)
         corner = target.columns + (strip.matrix * target.width + first) * target.pitch + strip.number * BLOCK
-        pointers = corner + offsets(cols[:, None], target.pitch) + rows[None, :]
-        tl.store(pointers, stored.T, has_col[:, None] & fits[None, :])
+        pointers = corner + offsets(cols[:, None], target.pitch) + along[None, :]
+        tl.store(tl.max_contiguous(pointers, [1, 8]), transposed(stored), has_col[:, None] & fits[None, :])
 
 
 @triton.jit
@@ -164,7 +185,7 @@ def quantize_both_ways(source, shape, routed, target, preact, weighted, dots, un
         units = tl.load(routed.padded_ends + routed.last_group) // BLOCK * across
     for unit in range(tl.program_id(0), units.to(tl.int32), tl.num_programs(0)):
         strip, first = find_strip(unit // across, shape, routed), unit % across * CONFIG.cols
-        below, exists = span(strip.row, strip.stop, BLOCK)
+        below, exists = rows_of(strip)
         rows = strip.row + below
         picked = rows
         if routed.slots is not None:
