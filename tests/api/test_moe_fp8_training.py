@@ -92,7 +92,8 @@ def test_all_six_products(layer_target):
         ("geglu", {"width": 27, "size": 35}),
         ("relu", {"gated": False, "dtype": FP16}),
         (None, {"gated": False, "width": 16}),
-        (lambda rows: rows.relu(), {"gated": False, "biased": True, "width": 16}),
+        # Scales leave a sum that should cancel a little off zero, so the kink lies elsewhere.
+        (lambda rows: rows.masked_fill(rows < 0.01, 0), {"gated": False, "biased": True, "width": 16}),
     ],
     ids=["gpt-oss", "interleaved", "odd", "fp16", "no activation", "function"],
 )

@@ -83,7 +83,8 @@ def run(
     choices = min(next_power_of_two(top_k), tiling.blocks)
     tiling = tiling._replace(cols=tiling.cols * tiling.blocks // choices, blocks=choices)
     if down.scale is not None and (width > tiling.cols or top_k > choices):
-        tiling = tiling._replace(cols=tiling.cols // 2)  # in a loop, the whole block would spill
+        # In a loop the whole block would spill, and two smaller CTAs overlap each other's waits.
+        tiling = tiling._replace(cols=tiling.cols // 2, threads=128, registers=168)
     tiling = _fitted(tiling, launcher, [second], width)
     arguments = (out, hidden, ids, scalars(expert_weights), second, experts)
     fields = (None, False, False, size, width, top_k, *_sharing([second], tiling, size, False))
