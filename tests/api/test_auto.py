@@ -35,9 +35,12 @@ EPILOGUES = [{}, {"bias": empty(5120)}, {"activation": "gelu"}, {"c": empty(4096
 
 @pytest.mark.parametrize("options", EPILOGUES, ids=lambda options: "".join(options))
 @pytest.mark.parametrize("k", [3072, 3071])
-def test_torch_keeps_fp32(k, options):
+def test_fp32_is_split_only_where_that_repays_its_launch(k, options):
     plan = plan_for(4096, 5120, k, FP32, **options)
-    assert plan.backend == "torch" and "never timed on fp32 that is large enough" in str(plan)
+    assert plan.backend == "hopper" and "on fp32 that is large enough" in str(plan)
+    assert {plan_for(*shape, FP32).backend for shape in ((64, 5120, k), (4096, 5120, 128), (384, 384, 384))} == {
+        "torch"
+    }
 
 
 @pytest.mark.parametrize("device", UNMEASURED)
@@ -91,9 +94,10 @@ def test_on_hopper_the_measurements_decide(size, options, backend):
     assert "torch is ruled out" in str(plan) or grounds in str(plan)
 
 
-def test_tf32_stays_with_torch_in_the_layouts_of_a_backward_pass(tf32):
-    x, grad, weight = empty(4096, 3071, dtype=FP32), empty(4096, 5120, dtype=FP32), empty(5120, 3071, dtype=FP32)
-    assert [tw.explain(*pair, device="h100").backend for pair in ((grad, weight), (grad.T, x))] == ["torch"] * 2
+@pytest.mark.parametrize(("width", "backend"), [(3071, "hopper"), (512, "torch")])
+def test_tf32_is_turned_for_a_backward_pass_only_if_that_is_large(tf32, width, backend):
+    x, grad, weight = empty(4096, width, dtype=FP32), empty(4096, 5120, dtype=FP32), empty(5120, width, dtype=FP32)
+    assert [tw.explain(*pair, device="h100").backend for pair in ((grad, weight), (grad.T, x))] == [backend] * 2
 
 
 def test_explain_says_when_a_card_has_never_run_our_kernels():

@@ -1,6 +1,7 @@
 """`torch.compile(fullgraph=True, dynamic=True)` traces every form of call into one graph."""
 
 import re
+import secrets
 import shutil
 
 import pytest
@@ -8,11 +9,12 @@ import torch
 from functorch.compile import make_boxed_func
 from targets import on_hopper
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.ops import eager
+from tilewright.ops import eager, registration
 from tilewright.runtime import partitions
 
 pytestmark = pytest.mark.newest
@@ -232,3 +234,16 @@ def test_the_operator_for_plain_products_is_counted_and_has_gradients():
     assert counter.get_total_flops() == 2 * 5 * 7 * 6
     torch.ops.tilewright.matmul_plain(a.requires_grad_(), b, None, False, "auto").sum().backward()
     torch.testing.assert_close(a.grad, b.sum(1).expand(5, 7))
+
+
+def test_another_release_finds_no_stale_backward_pass_in_inductor_s_cache(monkeypatch):
+    def is_found_by(release):
+        monkeypatch.setattr(registration, "_digest_of_operators", lambda: release)
+        torch.compiler.reset()
+        counters.clear()
+        x, weight = (torch.randn(4, 8, requires_grad=True) for _ in range(2))
+        torch.compile(tw.linear)(x, weight, activation="relu", backend="torch").backward(torch.ones(4, 4))
+        return counters["aot_autograd"]["autograd_cache_hit"] > 0
+
+    first, second = secrets.token_hex(), secrets.token_hex()
+    assert [is_found_by(each) for each in (first, first, second)] == [False, True, False]

@@ -19,7 +19,7 @@ def takes(tokens, layer=QWEN, *, dtype=BF16, device=CATALOG["h100"], sms=None, i
     return takes_few_tokens_path(tokens, top_k, weights, device, sms or device.sms, invariant)
 
 
-@pytest.mark.parametrize(("layer", "most"), [(QWEN, 6), (MIXTRAL, 1), (TINY, MOST_TOKENS)])
+@pytest.mark.parametrize(("layer", "most"), [(QWEN, 5), (MIXTRAL, 1), (TINY, MOST_TOKENS)])
 def test_it_ends_where_experts_are_read_twice_too_often(layer, most):
     assert [tokens for tokens in range(100) if takes(tokens, layer)] == [*range(1, most + 1)]
 

@@ -93,12 +93,12 @@ def test_a_weights_gradient_gathers_along_k():
     assert gains() and not any([gains(n=14336), gains(m=2044), gains(order="row")])
 
 
-def test_the_activations_gradient_is_fused_for_many_rows_but_never_under_batch_invariant():
-    def gains(rows=65536, dtype=BF16, **request):
-        epilogue = EpilogueTypes(addend=dtype, preact=dtype, backward=Backward(tw.Gated(), torch.float32))
-        layer = {"b": Storage("row"), "epilogue": epilogue, "groups": Groups("rows", 128, 128)}
-        problem = Problem(rows, 768, 2048, 1, dtype, dtype, **layer)
+def test_the_activations_gradient_is_fused_for_many_dense_rows_but_never_under_batch_invariant():
+    def gains(rows=65536, dtype=BF16, groups=None, **request):
+        backward = Backward(tw.Gated(), groups and torch.float32)
+        epilogue = EpilogueTypes(addend=dtype, preact=dtype, backward=backward)
+        problem = Problem(rows, 768, 2048, 1, dtype, dtype, b=Storage("row"), epilogue=epilogue, groups=groups)
         return fusion.gains_by_differentiating(problem, CATALOG["h100"], Request(**request))
 
-    assert gains() and gains(sms=64)
+    assert gains() and gains(sms=64) and not gains(groups=Groups("rows", 128, 128))
     assert not any([gains(rows=8), gains(dtype=torch.float32), gains(batch_invariant=True), gains(backend="torch")])

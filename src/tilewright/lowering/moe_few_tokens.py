@@ -28,8 +28,7 @@ class Tiling(NamedTuple):
     """A thread's. With no limit, ptxas either waits for each load in turn or leaves room for few CTAs."""
 
 
-# By the bytes of a weight. Those for 2 were timed on an H100. The others load as many bytes to a block, and FP8's take
-# more rows, which share the work of quantising a vector.
+# By the bytes of a weight. FP8's take more rows, which share the work of quantising a vector. fp32's were not timed.
 UP = {1: Tiling(4, 1024, 2, 128, 168), 2: Tiling(2, 1024, 7, 128, 168), 4: Tiling(2, 512, 7, 128, 168)}
 """Of the gates, and as much again of the ups."""
 DOWN = {1: Tiling(8, 512, 8, 256, 128), 2: Tiling(2, 1024, 8, 128, 128), 4: Tiling(2, 512, 8, 128, 128)}

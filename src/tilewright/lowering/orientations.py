@@ -50,17 +50,6 @@ class Strips(NamedTuple):
     """`[E]`: where each expert ends in a transposed copy, which is a multiple of 128."""
 
 
-class Weighting(NamedTuple):
-    """The routing weights, which multiply an activation, and the outputs that concern them."""
-
-    weights: Tensor
-    """[T, k]."""
-    weighted: Orientations
-    """Gets `weights * activation(preact)`."""
-    grad_weights: Tensor | None
-    """Contiguous. It is zero for dropped slots."""
-
-
 def count_blocks(length: Any) -> Any:
     """`ceil_div` in a form that symbolic sizes simplify."""
     return (length + SCALE_BLOCK - 1) // SCALE_BLOCK
@@ -90,7 +79,7 @@ def new_orientations(
 
 
 class TorchQuantizer:
-    """The counterpart of `KernelQuantizer`, with the same bits. It fuses nothing."""
+    """The counterpart of `KernelQuantizer`, with the same bits."""
 
     def strips_of(self, routing: Routing) -> Strips:
         ends = F.pad(routing.ends, (1, 0))

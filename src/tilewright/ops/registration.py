@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -60,7 +63,7 @@ def define(
     operator = getattr(torch.ops.tilewright, name).default
     tensors_of = _finder_of_tensors(operator)
     _library.impl(name, _on_live_memory(operator, run, named), "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_fake(operator, _keying_caches(fake), lib=_library)
     if multiply_adds is not None:
         flops.count(name, multiply_adds)
     direct, dispatched = _recorders(operator, run, gradient) if isinstance(gradient, Gradient) else (gradient,) * 2
@@ -86,6 +89,25 @@ def define(
 
     _transformable[name] = transformable
     return apply
+
+
+def _keying_caches(fake: Function) -> Function:
+    """`torch.compile` stores traced backward passes on disk, under a key that would not change with our release."""
+
+    def keyed(*arguments: Any, **keywords: Any) -> Any:
+        config: Any = sys.modules.get("torch._inductor.config")
+        if config:
+            keys = config.unsafe_marked_cacheable_functions
+            if keys.get("tilewright") != _digest_of_operators():  # torch would miss a change in place
+                config.unsafe_marked_cacheable_functions = keys | {"tilewright": _digest_of_operators()}
+        return fake(*arguments, **keywords)
+
+    return keyed
+
+
+@functools.cache
+def _digest_of_operators() -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
 
 
 def _keep_whole_in_graphs(name: str) -> None:

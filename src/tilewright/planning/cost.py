@@ -30,7 +30,7 @@ from tilewright.planning.tiles import (
 from tilewright.planning.work import Work, multicast_shares
 from tilewright.spec.activation_table import ACTIVATIONS
 from tilewright.spec.plan import IN_ORDER
-from tilewright.spec.problem import BACKWARD_SLICE, CACHE_LINE, SCALE_BLOCK, Device, Problem, Storage, ceil_div
+from tilewright.spec.problem import CACHE_LINE, SCALE_BLOCK, Device, Problem, Storage, ceil_div
 from tilewright.spec.schedule_table import dealing_ctas
 
 _AREA = 128 * 256
@@ -39,8 +39,10 @@ _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN, _PLANES_SLOWDOWN, _PLANES_IN_REGISTERS_SLOWDOWN = 20, 6, 12
 """Over bf16. The last is an estimate."""
 _SHARPNESS = 6
-_BACKWARD_SLICE_US = 2.0
-"""An estimate, not fitted. A backward epilogue has one slot, so a slice is loaded, worked on and stored in turn."""
+_BACKWARD_US_PER_KB = {False: 0.04, True: 0.065}
+"""What a backward epilogue adds for the bytes that it moves, by whether it is ping-pong. Timed on an H200."""
+_WEIGHTED_SLOWDOWN = 2.2
+"""For an expert layer's, which also has routing weights."""
 _WIDEST_SLICE = 64
 _NEIGHBOURS = 4
 """The tiles of a row, or of a column, among which reads can merge."""
@@ -275,7 +277,9 @@ def _stored_area(problem: Problem, config: KernelConfig) -> float:
 def finish_time(problem: Problem, config: KernelConfig, costs: Coefficients) -> float:
     slices = config.tile.n // math.gcd(config.tile.n, _WIDEST_SLICE if config.warps <= 8 else _WIDEST_SLICE // 2)
     if problem.epilogue.backward:
-        return costs.tile + config.tile.n // BACKWARD_SLICE * _BACKWARD_SLICE_US / (2 if config.ping_pong else 1)
+        moved_kb = config.tile.m * config.tile.n * (sum(output_sizes(problem)) + addend_size(problem)) / 1024
+        slowdown = _WEIGHTED_SLOWDOWN if problem.epilogue.backward.row_weights else 1
+        return costs.tile + moved_kb * _BACKWARD_US_PER_KB[config.ping_pong] * slowdown
     return costs.tile + slices * costs.slice + _area(config) * (costs.tile_per_area + _activation_cost(problem))
 
 

@@ -33,13 +33,13 @@ class Kind(NamedTuple):
     name: str
     fits: Callable[[Problem], bool]
     """It is asked only of problems that fit no earlier kind."""
-    speedup: float | None
-    """torch's time over ours, each after a small torch kernel, as a geometric mean. None if it has not been timed."""
+    speedup: float
+    """torch's time over ours, each after a small torch kernel, as a geometric mean."""
     on_thin_kernel: bool = False
 
     @property
     def favours_ours(self) -> bool:
-        return self.speedup is not None and self.speedup >= _LEAST_GAIN
+        return self.speedup >= _LEAST_GAIN
 
 
 def _is_fp32(problem: Problem) -> bool:
@@ -49,6 +49,15 @@ def _is_fp32(problem: Problem) -> bool:
 def _runs_along_k(problem: Problem) -> bool:
     """Whether both operands are K-major. WGMMA takes TF32 only so, and other layouts need a copy."""
     return (problem.a.order, problem.b.order) == ("row", "column")
+
+
+def _repays_splitting(problem: Problem) -> bool:
+    """Below this many multiplications, the launch that splits costs more than the tensor cores save."""
+    return is_full_fp32(problem) and repays_conversion(problem) and math.prod(problem[:4]) >= 8e7
+
+
+def _repays_turning(problem: Problem) -> bool:
+    return problem.tf32 and not _runs_along_k(problem) and repays_conversion(problem) and min(problem[:2]) >= 768
 
 
 def _is_aligned(problem: Problem) -> bool:
@@ -149,9 +158,10 @@ HOPPER_KINDS = (
     _thin_kind("16-bit products of one row and an unaligned matrix", _is_unaligned_row, 1.31),
     _thin_kind("16-bit products of 8 columns that are one call in torch", _is_one_call, 1.02),
     _thin_kind("other 16-bit products of at most 8 columns", _is_narrow, 2.55),
-    Kind("fp32 that is large enough to split in memory", lambda p: is_full_fp32(p) and repays_conversion(p), None),
-    Kind("other fp32 with TF32 off", is_full_fp32, None),
-    Kind("TF32 in which an operand does not run along K", lambda p: p.tf32 and not _runs_along_k(p), None),
+    Kind("fp32 that is large enough to split in memory", _repays_splitting, 2.04),
+    Kind("other fp32 with TF32 off", is_full_fp32, 0.71),
+    Kind("TF32 with an operand to turn along K, and an M and N of 768 or more", _repays_turning, 1.74),
+    Kind("other TF32 with an operand to turn along K", lambda p: p.tf32 and not _runs_along_k(p), 0.74),
     Kind("TF32 for which torch needs further kernels", lambda p: p.tf32 and not _is_one_call(p), 1.16),
     Kind("unaligned TF32 with over 64 rows", lambda p: p.tf32 and not _is_aligned(p) and p.m > _FEW, 2.01),
     Kind("other TF32", lambda p: p.tf32, 0.89),
@@ -202,8 +212,6 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
     if not device.is_hopper:
         return f"our kernels were never timed on this kind of card, so {stays}"
     kind = kind_of(problem)
-    if kind.speedup is None:
-        return f"our kernels were never timed on {kind.name}, so {stays}"
     measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on an H200"
     return f"{measured}, so {'they take the call' if kind.favours_ours else stays}"
 

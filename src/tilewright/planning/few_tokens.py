@@ -17,14 +17,15 @@ from tilewright.storage import store
 
 Path = Literal["few_tokens", "grouped"]
 
-GROUPED_EXTRA_US = 23.0
-"""The grouped path's fixed costs beyond the other's, as timed on an H100 for one token in bf16."""
-# These three are estimates, which no timing has confirmed.
+GROUPED_EXTRA_US = 21.0
+"""The grouped path's fixed costs beyond the other's, as timed on an H200 for one token."""
 MOST_TOKENS = 8
 """Bytes alone would flatter tiny experts, whose CTAs have little to read."""
+FP8_GB_S_PER_SM = 24.0
+"""What an SM of an H200 multiplies by FMA, as it must first widen each weight. In 16 bits it keeps up with DRAM."""
 FEW_TOKENS_GB_S_PER_SM = 20.0
 GROUPED_GB_S_PER_SM = 45.0
-"""What an SM reads under a budget, where it has one CTA."""
+"""Estimates of what an SM reads under a budget, where it has one CTA."""
 
 _forced: Path | None = None
 
@@ -44,13 +45,13 @@ def takes_few_tokens_path(
         return False
 
     def expert_us(gb_s_per_sm: float) -> float:
-        gb_s = device.bandwidth_gb_s if sms == device.sms else min(device.bandwidth_gb_s, sms * gb_s_per_sm)
+        gb_s = min(device.bandwidth_gb_s, sms * gb_s_per_sm)
         return sum(math.prod(each.shape[1:]) * each.dtype.itemsize for each in weights) / gb_s / 1e3
 
-    experts = weights[0].shape[0]
+    experts, unlimited = weights[0].shape[0], FP8_GB_S_PER_SM if weights[0].dtype.itemsize == 1 else math.inf
     distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)  # if each token picks k at random
     grouped_us = distinct * expert_us(GROUPED_GB_S_PER_SM) + GROUPED_EXTRA_US
-    return tokens * top_k * expert_us(FEW_TOKENS_GB_S_PER_SM) < grouped_us
+    return tokens * top_k * expert_us(unlimited if sms == device.sms else FEW_TOKENS_GB_S_PER_SM) < grouped_us
 
 
 def has_vector_rows(weight: Tensor) -> bool:

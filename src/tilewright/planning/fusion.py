@@ -63,7 +63,8 @@ def gains_by_differentiating(problem: Problem, device: Device, request: Request)
     if fused.backend == "torch":
         return False
     # The pass reads as much as it writes.
-    pass_us = _PASS_LAUNCH_US + 2 * problem.m * problem.n * sum(output_sizes(problem)) / device.bandwidth_gb_s / 1e3
+    gb_s = device.bandwidth_gb_s * planner.budget(device, request) / device.sms
+    pass_us = _PASS_LAUNCH_US + 2 * problem.m * problem.n * sum(output_sizes(problem)) / gb_s / 1e3
     return fused.predicted_us < plain.predicted_us + pass_us
 
 

@@ -84,7 +84,7 @@ _EIGHT_BIT_SWAPPED = _entries((32, 128, 256, 4, 5), swapped=True)
 _EIGHT_BIT_WITHOUT_BLOCKS = _entries((128, 192, 128, 8, 5))  # a panel would straddle two
 _EIGHT_BIT_FOR_THREAD_STORES = _entries((128, 128, 128, 4, 4))
 _GATHERING_TILE = _TALL[0]
-_FOR_BACKWARD = (_GATHERING_TILE, _Entry(128, 128, 128, 8, 5))
+_FOR_BACKWARD = _entries((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
 FOR_COLLECTIVES = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (64, 128, 128, 4, 8))
 # The tuner's: rows and warps, and columns.
 _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (192, 12), (256, 8)), (32, 64, 96, 128, 160, 192, 224, 256, 320, 384))
@@ -131,7 +131,8 @@ def configs(problem: Problem, device: Device, batch_invariant: bool) -> Iterator
     """The kernels that the planner chooses among."""
     for entry, repack in _menu(problem):
         config = _config_of(problem, entry, repack)._replace(ping_pong=_takes_turns(problem, entry))
-        if fitted := _with_stages_that_fit(problem, device, config, batch_invariant, _slices_to_stage(problem)):
+        slices = 1 if config.ping_pong else _slices_to_stage(problem)  # it has the other's mainloop to wait in
+        if fitted := _with_stages_that_fit(problem, device, config, batch_invariant, slices):
             yield fitted
 
 
@@ -152,12 +153,12 @@ def _config_of(problem: Problem, entry: _Entry, repack: tuple[str, ...]) -> Kern
 def _takes_turns(problem: Problem, entry: _Entry) -> bool:
     """Whether the menu's entry is ping-pong.
 
-    Its consumers have no room for further outputs, and store narrow slices, which are slow unless they fill sectors.
+    Its consumers have no room for wider outputs, and store narrow slices, which are slow unless they fill sectors.
     """
     if problem.epilogue.backward:  # its epilogue is the longest to hide
         return entry.cols <= 192
-    out, is_alone = problem.out, sum(output_sizes(problem)) == 2 and problem.epilogue.addend is None
-    is_light = is_alone and out.aligned and out.pitch_alignment >= 64
+    out, has_16_bits = problem.out, set(output_sizes(problem)) == {2} and problem.epilogue.addend is None
+    is_light = has_16_bits and out.aligned and out.pitch_alignment >= 64
     fits = (entry.rows, entry.warps) == (128, 8) and 128 <= entry.cols <= 192
     return fits and is_light and problem.dtype.itemsize == 2 and not problem.groups
 

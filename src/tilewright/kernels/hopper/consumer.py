@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_init,
     warpgroup_mma_wait,
@@ -104,26 +103,27 @@ def read_scales(buffer, acc, DOWN: gl.constexpr):
 
 @gluon.jit
 def read_factors(acc, pipeline, state, ROW_BLOCK: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
-    """The products of a step's block scales, for one panel's sums; or nothing."""
+    """The products of a step's block scales, for one panel's sums."""
     FIRST: gl.constexpr = 1 + len(CONFIG.panels)
+    rows = pipeline.buffers[FIRST].index(state.slot * CONFIG.row_blocks + ROW_BLOCK)
+    cols = pipeline.buffers[FIRST + 1 + PANEL].index(state.slot)
+    return read_scales(rows, acc, not CONFIG.swapped) * read_scales(cols, acc, CONFIG.swapped)
+
+
+@gluon.jit
+def await_stage(accs, pipeline, state, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
+    """Wait until a stage is full. Where a panel has one scale, it returns each panel's factors, which are few."""
+    wait_full(pipeline, state)
     factors = ()
-    if CONFIG.block_scales is not None:
-        rows = pipeline.buffers[FIRST].index(state.slot * CONFIG.row_blocks + ROW_BLOCK)
-        cols = pipeline.buffers[FIRST + 1 + PANEL].index(state.slot)
-        factors = (read_scales(rows, acc, not CONFIG.swapped) * read_scales(cols, acc, CONFIG.swapped),)
+    for p in gl.static_range(len(accs) if CONFIG.block_scales == "panel" else 0):
+        factors = factors + (read_factors(accs[p], pipeline, state, ROW_BLOCK, p, CONFIG),)
     return factors
 
 
 @gluon.jit
-def await_sums(pending, factors):
-    """Wait for a step's products. The wait uses the factors, so that they are multiplied before it, and not after."""
-    return warpgroup_mma_wait(0, (pending, factors[0])) if len(factors) else (warpgroup_mma_wait(0, (pending,)),)
-
-
-@gluon.jit
-def promote(acc, step, PANEL: gl.constexpr, CONFIG: gl.constexpr):
+def promote(acc, sums, factors, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     """Add one step's sums to an fp32 accumulator, times its factors if it has any."""
-    acc = gl.fma(step[0], step[1], acc) if len(step) > 1 else acc + step[0]
+    acc = acc + sums if CONFIG.block_scales is None else gl.fma(sums, factors[PANEL], acc)
     if SINKS_ARITHMETIC and len(CONFIG.panels) > PANEL + 1:  # a use, which nothing is left to wait for
         acc = warpgroup_mma_wait(0, (acc,))
     return acc
@@ -156,27 +156,32 @@ def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.cons
     LOOKS_AHEAD: gl.constexpr = CONFIG.stages > 3 or CONFIG.grouped  # groups were measured faster so, even with three
     never = steps < 0
     if LOOKS_AHEAD:
-        wait_full(pipeline, state)
+        awaited = await_stage(accs, pipeline, state, ROW_BLOCK, CONFIG)
     for step in range(steps):
         if not LOOKS_AHEAD:
-            wait_full(pipeline, state)
+            awaited = await_stage(accs, pipeline, state, ROW_BLOCK, CONFIG)
         following = advance(pipeline, state)
-        updated = ()
+        updated, factors = (), awaited
         sums = gl.zeros_like(accs[0])
         for p in gl.static_range(PANELS):
             if p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
                 pending = issue_step(sums, never, pipeline, state, ROW_BLOCK, p, CONFIG)
             else:
                 pending = issue_step(gl.zeros_like(accs[p]), False, pipeline, state, ROW_BLOCK, p, CONFIG)
-            factors = read_factors(accs[p], pipeline, state, ROW_BLOCK, p, CONFIG)
+            if CONFIG.block_scales == "column":  # there are as many as sums, so they are made while the product runs
+                factors = factors + (read_factors(accs[p], pipeline, state, ROW_BLOCK, p, CONFIG),)
             if LOOKS_AHEAD and p == 0:
                 release_previous_stage(pipeline, state, step > 0, CONFIG)
             if LOOKS_AHEAD and p == PANELS - 1:
-                mbarrier.wait(pipeline.full.index(following.slot), following.phase, pred=step + 1 < steps)
-            finished = await_sums(pending, factors)
+                more = step + 1 < steps
+                ahead = PipelineState(
+                    gl.where(more, following.slot, state.slot), gl.where(more, following.phase, state.phase)
+                )
+                awaited = await_stage(accs, pipeline, ahead, ROW_BLOCK, CONFIG)
+            sums = warpgroup_mma_wait(0, (pending,))
             if not LOOKS_AHEAD and p == PANELS - 1:
                 release_previous_stage(pipeline, following, True, CONFIG)
-            updated, sums = updated + (promote(accs[p], finished, p, CONFIG),), finished[0]
+            updated = updated + (promote(accs[p], sums, factors, p, CONFIG),)
         accs, state = updated, following
     pass_order(order, CONFIG)
     if LOOKS_AHEAD:

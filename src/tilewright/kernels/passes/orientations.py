@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.matrices import INTERPRETED, narrow, offsets, widen
-from tilewright.kernels.passes.arguments import ActivationConfig, QuantizeConfig
-from tilewright.kernels.passes.blocks import columns_from, locate_slots, recompute
+from tilewright.kernels.matrices import offsets, widen
+from tilewright.kernels.passes.arguments import QuantizeConfig
 from tilewright.kernels.passes.quantize import span
 from tilewright.kernels.pdl import pdl_wait
 from tilewright.kernels.scales import magnitudes, quantized_bytes, scale_for
@@ -45,9 +44,8 @@ class Routed(NamedTuple):
     last_group: Any
     """Where that group ends tells how many strips are in use."""
     slots: Any
+    """Given only if the rows are gathered."""
     top_k: Any
-    weights: Any
-    """A `Strided` with a factor for each slot, which multiplies an activation and its gradient."""
 
 
 class Target(NamedTuple):
@@ -57,7 +55,6 @@ class Target(NamedTuple):
     row_scales: Any
     columns: Any
     column_scales: Any
-    width: Any
     pitch: Any
     """The length of a column in the transposed copy."""
 
@@ -72,10 +69,9 @@ class Strip(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OrientationConfig(QuantizeConfig, ActivationConfig):
+class OrientationConfig(QuantizeConfig):
     square: bool
     """A whole block shares one scale, as a weight's does."""
-    gathers: bool
 
 
 @triton.jit
@@ -124,10 +120,9 @@ def power_of_two_for(peak):
 @triton.jit
 def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.constexpr):
     """Quantise a block that begins at the column `first`, and is zero outside the matrix and its group."""
-    values = widen(values)
     rows, has_row = rows_of(strip)
-    cols, has_col = span(first, target.width, values.shape[1])
-    across, strips_before = tl.cdiv(target.width, BLOCK), strip.matrix * shape.strips + strip.number
+    cols, has_col = span(first, shape.width, BLOCK)
+    across, strips_before = tl.cdiv(shape.width, BLOCK), strip.matrix * shape.strips + strip.number
     if CONFIG.square:
         scale = scale_for(tl.max(magnitudes(values)), CONFIG.dtype)
         stored = quantized_bytes(values, scale, CONFIG.dtype, CONFIG.converts)
@@ -142,8 +137,8 @@ def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.conste
             scale = scale_for(row_peaks, CONFIG.dtype)
             stored = quantized_bytes(values, scale[:, None], CONFIG.dtype, CONFIG.converts)
             tl.store(target.row_scales + top * across + first // BLOCK + rows * across, scale, has_row)
-        corner = target.rows + top * target.width + first
-        pointers = corner + offsets(rows[:, None], target.width) + cols[None, :]
+        corner = target.rows + top * shape.width + first
+        pointers = corner + offsets(rows[:, None], shape.width) + cols[None, :]
         # Wider stores would give each thread more columns, whose maxima it must then exchange.
         tl.store(tl.max_contiguous(pointers, [1, 8]), stored, has_row[:, None] & has_col[None, :])
 
@@ -153,68 +148,30 @@ def store_block_both_ways(target, shape, strip, first, values, CONFIG: tl.conste
         else:
             scale, factor = power_of_two_for(column_peaks)
             stored = quantized_bytes(values * factor[None, :], 1.0, CONFIG.dtype, CONFIG.converts)
-            tl.store(target.column_scales + strips_before * target.width + first + cols, scale, has_col)
+            tl.store(target.column_scales + strips_before * shape.width + first + cols, scale, has_col)
         along, fits = span(strip.number * BLOCK, target.pitch, BLOCK)
-        corner = target.columns + (strip.matrix * target.width + first) * target.pitch + strip.number * BLOCK
+        corner = target.columns + (strip.matrix * shape.width + first) * target.pitch + strip.number * BLOCK
         pointers = corner + offsets(cols[:, None], target.pitch) + along[None, :]
         tl.store(tl.max_contiguous(pointers, [1, 8]), transposed(stored), has_col[:, None] & fits[None, :])
 
 
 @triton.jit
-def as_if_stored(values, matrix, CONFIG: tl.constexpr):
-    """Round to the matrix's dtype, so that fusing changes no bit."""
-    if CONFIG.converts and not INTERPRETED and matrix.base.dtype.element_ty == tl.bfloat16:
-        # Triton rounds one value at a time, on a slow unit, and gives each a register.
-        rounded = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], tl.bfloat16, True, 2)
-    else:
-        rounded = narrow(values, matrix.base.dtype.element_ty)
-    return rounded
-
-
-@triton.jit
-def quantize_both_ways(source, shape, routed, target, preact, weighted, dots, units, gating, CONFIG: tl.constexpr):
-    """Quantise `source`, or the rows that the slots pick from it, into `target`.
-
-    With `preact`, the source is the gradient of its activation, and the target gets the gradient of `preact`. With
-    weights too, `weighted` gets the activation, and `dots` each block's share of each row's `source · activation`.
-    """
+def quantize_both_ways(source, shape, routed, target, units, CONFIG: tl.constexpr):
+    """Quantise `source`, or the rows that the slots pick from it, into `target`."""
     if CONFIG.awaits_previous:
         pdl_wait()
-    across = tl.cdiv(shape.width, CONFIG.cols)
+    across = tl.cdiv(shape.width, BLOCK)
     if routed.spans is not None:
         units = tl.load(routed.padded_ends + routed.last_group) // BLOCK * across
     for unit in range(tl.program_id(0), units.to(tl.int32), tl.num_programs(0)):
-        strip, first = find_strip(unit // across, shape, routed), unit % across * CONFIG.cols
+        strip, first = find_strip(unit // across, shape, routed), unit % across * BLOCK
         below, exists = rows_of(strip)
-        rows = strip.row + below
-        picked = rows
+        rows, cols = strip.row + below, first + tl.arange(0, BLOCK)[None, :]
         if routed.slots is not None:
-            slots = tl.load(routed.slots + rows, exists, other=0)
-            if CONFIG.gathers:
-                picked = slots.to(tl.uint32) // routed.top_k.to(tl.uint32)
-        cols = columns_from(first, preact, CONFIG)
-        runs = source + strip.matrix * shape.stride + offsets(picked[:, None], shape.row_stride)
-        pointers, inside = runs + offsets(cols, shape.col_stride), exists[:, None] & (cols < shape.width)
-        values = widen(tl.load(pointers, inside, other=0.0))
-
-        if routed.weights.base is not None:
-            weight = widen(tl.load(locate_slots(routed.weights, slots, routed.top_k), exists, other=0.0))[:, None]
-            hidden = recompute(preact, rows[:, None], first, exists[:, None], shape.width, gating, CONFIG)[0]
-            if dots is not None:
-                tl.store(dots + rows * across + unit % across, tl.sum(values * hidden, 1), exists)
-            store_block_both_ways(weighted, shape, strip, first, as_if_stored(weight * hidden, preact, CONFIG), CONFIG)
-            # Three results would not fit in the registers, so the other two start again from the cache.
-            values = weight * widen(tl.load(pointers, inside, other=0.0))
-        if preact.base is not None:
-            slopes = recompute(preact, rows[:, None], first, exists[:, None], shape.width, gating, CONFIG)
-            if CONFIG.gated:
-                ups = as_if_stored(values * slopes[2], preact, CONFIG)
-            values = as_if_stored(values * slopes[1], preact, CONFIG)
-            if CONFIG.interleaved:
-                values, first = tl.interleave(values, ups), 2 * first
-            elif CONFIG.gated:
-                store_block_both_ways(target, shape, strip, shape.width + first, ups, CONFIG)
-        store_block_both_ways(target, shape, strip, first, values, CONFIG)
+            rows = tl.load(routed.slots + rows, exists, other=0).to(tl.uint32) // routed.top_k.to(tl.uint32)
+        runs = source + strip.matrix * shape.stride + offsets(rows[:, None], shape.row_stride)
+        values = tl.load(runs + offsets(cols, shape.col_stride), exists[:, None] & (cols < shape.width), other=0.0)
+        store_block_both_ways(target, shape, strip, first, widen(values), CONFIG)
 
 
 @triton.jit
@@ -242,17 +199,3 @@ def find_strips(spans, padded_ends, ends, groups, strips, CONFIG: tl.constexpr):
         padding = tl.load(padded_ends + owner - 1, owner > 0, other=0) - tl.load(ends + owner - 1, owner > 0, other=0)
         tl.store(spans + 2 * strip, strip * BLOCK - padding, strip < strips)
         tl.store(spans + 2 * strip + 1, tl.load(ends + owner, owner < count, other=0), strip < strips)
-
-
-@triton.jit
-def sum_dots(target, dots, rows, slots, parts, CONFIG: tl.constexpr):
-    """Add up the shares of each slot's dot product, in order. A dropped slot gets zero."""
-    if CONFIG.awaits_previous:
-        pdl_wait()
-    for block in range(tl.program_id(0), tl.cdiv(slots, CONFIG.cols).to(tl.int32), tl.num_programs(0)):
-        slot = block * CONFIG.cols + tl.arange(0, CONFIG.cols)
-        row = tl.load(rows + slot, slot < slots, other=-1)
-        total = tl.full([CONFIG.cols], 0, tl.float32)
-        for part in range(parts):
-            total += tl.load(dots + row * parts + part, row >= 0, other=0.0)
-        tl.store(target + slot, narrow(total, target.dtype.element_ty), slot < slots)

@@ -1,7 +1,7 @@
 """`tw.linear` with `precision="fp8"`, and its backward pass.
 
 The forward pass reads `x` and the weight once each. It multiplies their rows, and keeps their columns in FP8 for the
-two backward products. The backward pass reads the gradient once, and takes it through the activation on the way.
+two backward products. The backward pass takes the gradient through the activation, and then reads it once.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ from tilewright.ops.registration import (
     encode_request,
 )
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import SCALE_BLOCK, Gated
+from tilewright.spec.problem import Gated
 from tilewright.spec.quantized import Quantized
 
 if TYPE_CHECKING:
@@ -68,25 +68,12 @@ def nothing(like: Tensor) -> Quantized:
     return new_orientations(like, (0, 0), (False, False)).columns
 
 
-def fuses_gradient(quantizer: object, width: int, activation: str | Gated | None) -> bool:
-    """Whether one kernel can differentiate an activation that is this wide, and quantise the result.
-
-    It cannot where a block would hold the last gates and the first ups, which lie in different units.
-    """
-    has_halves = isinstance(activation, Gated) and not activation.interleaved
-    return not isinstance(quantizer, TorchQuantizer) and not (has_halves and width % SCALE_BLOCK)
-
-
 def _of_gradient(
     grad: Tensor, preact: Tensor | None, wanted: Wanted, keeps_wide: bool, activation: Any, request: Request
 ) -> tuple[Tensor, ...]:
     if preact is None:
         return *of_rows(grad, wanted, request), grad.new_empty(0)
     quantizer: Any = quantizer_for(grad, request)
-    if fuses_gradient(quantizer, grad.shape[1], activation) and not keeps_wide:
-        target = new_orientations(grad, preact.shape, wanted)
-        quantizer.fill_gradient(target, grad, preact, activation)
-        return *target, preact.new_empty(0)
     wide = preact.new_empty(preact.shape)
     if isinstance(quantizer, TorchQuantizer):  # in fp32, to round once as the kernels do
         wide.copy_(preact_gradient(grad, preact.float(), activation, request.batch_invariant))

@@ -124,7 +124,8 @@ def backward(
     products = DenseProducts(operators.multiply, passes, 1.0, request)
     found["c"] = metas.c and sum_to(passes, grad, metas.c)
     grad = _by_token(passes, grad)
-    found["down_bias"] = metas.down_bias and sum_to(passes_for_backward(grad, request, fuses=True), grad, metas.down_bias)
+    if metas.down_bias:
+        found["down_bias"] = sum_to(passes_for_backward(grad, request, fuses=True), grad, metas.down_bias)
     reaches_preact = any(metas.before_activation)
     if reaches_preact or metas.down:
         # The saved pre-activation has no history, so a second derivative needs it computed again.
@@ -156,22 +157,36 @@ def _activation_gradients(
 ) -> tuple[Tensor, Any, Any]:
     """From the result's gradient: the pre-activation's, the hidden rows if they are wanted, and the bias's gradient."""
     passes = passes_for_backward(grad, request, fuses=True)
-    # An epilogue always writes the hidden rows and sums no bias's gradient. Only torch's pass has a history.
-    if wants_hidden and bias_dtype is None and isinstance(passes, KernelPasses):
+    # An epilogue always writes the hidden rows. Only torch's pass has a history.
+    if wants_hidden and isinstance(passes, KernelPasses):
         settings = (*encode_activation(activation), *encode_request(request))
-        grad_preact, hidden = _through_activation(grad, down, preact, *settings)
-        return grad_preact, hidden, None
+        grad_preact, hidden, grad_bias = _through_activation(grad, down, preact, bias_dtype, *settings)
+        return grad_preact, hidden, bias_dtype and grad_bias
     grad_hidden = operators.multiply(_call(grad, down, False, request))
     return passes.differentiate(grad_hidden, preact, activation, wants_hidden, bias_dtype)
 
 
-def _run_through_activation(grad: Tensor, down: Tensor, preact: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+def _run_through_activation(
+    grad: Tensor, down: Tensor, preact: Tensor, bias_dtype: torch.dtype | None, *settings: Any
+) -> tuple[Tensor, ...]:
     """The choice reads addresses and the number of rows, so a compiled graph must leave it to each call."""
     activation, request = _decode(settings)
+    passes = passes_for(grad, request, fuses=True)
+    found: Any
+    grad_bias: Any
     if found := differentiate_in_product(grad, down, preact, activation, request):
-        return found
-    grad_hidden = eager.run(_call(grad, down, False, request))
-    return passes_for(grad, request, fuses=True).differentiate(grad_hidden, preact, activation, True, None)[:2]
+        grad_bias = bias_dtype and passes.sum(found[0], [0], bias_dtype, 1.0).view(-1)
+    else:
+        grad_hidden = eager.run(_call(grad, down, False, request))
+        *found, grad_bias = passes.differentiate(grad_hidden, preact, activation, True, bias_dtype)
+    return *found, preact.new_empty(0) if grad_bias is None else grad_bias
+
+
+def _through_activation_fake(
+    grad: Tensor, down: Tensor, preact: Tensor, bias_dtype: torch.dtype | None, *_: Any
+) -> tuple[Tensor, ...]:
+    grad_bias = preact.new_empty(preact.shape[1] if bias_dtype else 0, dtype=bias_dtype)
+    return preact.new_empty(preact.shape), preact.new_empty(grad.shape[0], down.shape[1]), grad_bias
 
 
 def _first_gradients(
@@ -273,8 +288,9 @@ _mlp = define(
     multiply_adds=_multiply_adds,
 )
 _through_activation = define(
-    f"mlp_down_backward(Tensor grad, Tensor down, Tensor preact, {ACTIVATION}, {REQUEST}) -> (Tensor, Tensor)",
+    f"mlp_down_backward(Tensor grad, Tensor down, Tensor preact, ScalarType? bias_dtype, {ACTIVATION}, {REQUEST}) "
+    "-> (Tensor, Tensor, Tensor)",
     _run_through_activation,
-    lambda grad, down, preact, *_: (preact.new_empty(preact.shape), preact.new_empty(grad.shape[0], down.shape[1])),
+    _through_activation_fake,
     multiply_adds=lambda grad, down, *_: grad.numel() * down.shape[1],
 )

@@ -1,8 +1,8 @@
 """The expert layer in FP8 from weights that are not, forward and backward, on tensors or placeholders.
 
-Each pass covers both projections, so that the gradient between them stays in FP8. Round an activation that is not
-fused it runs twice, with one projection absent. `x` then holds sorted rows if `gate_up` is absent, as the result does
-if `down` is. An output that is not wanted is an empty tensor.
+Each pass covers both projections. Round an activation that is not fused it runs twice, with one projection absent.
+`x` then holds sorted rows if `gate_up` is absent, as the result does if `down` is. An output that is not wanted is an
+empty tensor.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewright.lowering.grouped_call import GroupedCall
 from tilewright.lowering.moe_steps import Routing, RowGradients, Steps
-from tilewright.lowering.orientations import Orientations, Strips, Weighting, new_orientations
+from tilewright.lowering.orientations import Orientations, Strips
 from tilewright.ops import grouped_programs
 from tilewright.ops.fp8 import operands
 from tilewright.ops.moe import halves
@@ -97,31 +97,31 @@ def backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     *tensors, preact, up_values, up_scale, down_values, down_scale, flags, routing, activation, request = arguments
     layer, needed = Layer(*tensors), Layer(*flags)
     kept = Kept(preact, Quantized(up_values, up_scale), Quantized(down_values, down_scale))
-    quantizer = operands.quantizer_for(grad, request)
-    job = _Backward(halves.steps_for(grad, request), quantizer, quantizer.strips_of(routing), layer, needed, request)
+    strips = operands.quantizer_for(grad, request).strips_of(routing)
+    job = _Backward(halves.steps_for(grad, request), strips, layer, needed, request)
     if layer.down is None:
         return halves.or_empty(grad, *job.through_gate_up(grad, kept.gate_up), None, None, None)
     if layer.gate_up is None:
         grad_x, *of_down = job.through_down(by_token(grad, request), layer.x, kept.down, None)
         return halves.or_empty(grad, grad_x, None, None, *of_down)
-    grad_preact, *of_down = job.through_down(by_token(grad, request), kept.preact, kept.down, activation)
-    return halves.or_empty(grad, *job.through_gate_up(grad_preact, kept.gate_up), *of_down)
+    found = [*job.through_down(by_token(grad, request), kept.preact, kept.down, activation)]
+    # Popped, so that its 16-bit rows are freed once they are quantised.
+    return halves.or_empty(grad, *job.through_gate_up(found.pop(0), kept.gate_up), *found)
 
 
 class _Backward(NamedTuple):
     steps: Steps
-    quantizer: Any
     strips: Strips
     layer: Layer
     needed: Layer
     request: Request
 
     def through_down(self, grad: Tensor, preact: Tensor, transposed: Quantized, activation: Activation) -> Any:
-        """The gradients of `preact`, `down`, its bias and the routing weights. The first may be quantised already.
+        """The gradients of `preact`, `down`, its bias and the routing weights.
 
         The routing weights are applied after the product with `down`, as in the 16-bit layer.
         """
-        steps, quantizer, strips, layer, needed, request = self
+        steps, strips, layer, needed, request = self
         routing, weights, width = strips.routing, by_token(layer.expert_weights, request), layer.down.shape[2]
         needs_preact = any(needed[:3])
         needs_product = needs_preact or needed.expert_weights
@@ -129,16 +129,8 @@ class _Backward(NamedTuple):
         product = self._multiply_rows(gathered.rows, transposed) if needs_product else None
         grad_weights = weights.new_empty(weights.shape) if needed.expert_weights else None
         bias = layer.down_bias if needed.expert_weights else None
-        grad_preact: Any = None
-
-        # A bias's gradient, and that of a function, are taken from 16-bit rows.
-        stays_in_fp8 = layer.gate_up is not None and not needed.gate_up_bias and bias is None
-        if product is not None and stays_in_fp8 and operands.fuses_gradient(quantizer, width, activation):
-            grad_preact = new_orientations(preact, preact.shape, (needed.x, needed.gate_up), strips=strips)
-            weighted = new_orientations(preact, product.shape, (False, needed.down), strips=strips)
-            weighting = Weighting(weights, weighted, grad_weights)
-            quantizer.fill_gradient(grad_preact, product, preact, activation, strips, weighting)
-        elif needs_product or needed.down:
+        grad_preact = None
+        if needs_product or needed.down:
             grad_preact = preact.new_empty(preact.shape) if needs_preact else None
             hidden = preact.new_empty(preact.shape[0], width) if product is None else product
             outputs = (grad_preact, hidden if needed.down else None, grad_weights)
@@ -156,12 +148,12 @@ class _Backward(NamedTuple):
 
     def through_gate_up(self, grad: Any, transposed: Quantized) -> Sequence[Tensor | None]:
         """The gradients of `x`, `gate_up` and its bias, from that of the activation's argument."""
-        steps, _, strips, layer, needed, request = self
+        steps, strips, layer, needed, request = self
         grad_x = grad_weight = grad_bias = None
         if needed.gate_up_bias:
             grad_bias = halves.new_gradient(layer.gate_up_bias)
             steps.sum_by_expert(grad, strips.routing, None, grad_bias)
-        if grad is not None and not isinstance(grad, Orientations):
+        if grad is not None:
             grad = operands.of_rows(grad, (needed.x, needed.gate_up), request, strips)
         if needed.x:
             grad_x = steps.combine(self._multiply_rows(grad.rows, transposed), strips.routing, None)
