@@ -166,6 +166,8 @@ class Sizes(NamedTuple):
     weight_indices: Any
     indices_stride: Any
     weights: Any
+    window: Any = None
+    """The first weight and the count of those that this launch holds, if not all. Other weights' groups get no tiles."""
 
 
 class Policy(NamedTuple):
@@ -260,6 +262,31 @@ class BlockScale(NamedTuple):
 class BlockScales(NamedTuple):
     a: Any
     b: Any
+
+
+class CodedMatrix(NamedTuple):
+    """A quantised weight, as matrices whose rows are its stored lines. Those that it lacks are None."""
+
+    values: Any
+    """Its elements are bytes."""
+    scales: Any
+    scale_shift: Any
+    """Line r takes row `r >> scale_shift` of the scales."""
+    zero_points: Any
+    global_scales: Any
+    k_order: Any
+
+
+class Region(NamedTuple):
+    """The part of a stack of quantised weights that `expand` writes. Its target gives the height and the width."""
+
+    first_matrix: Any
+    matrices: Any
+    first_line: Any
+    first_col: Any
+    first_block: Any
+    blocks_across: Any
+    """The blocks of stored columns that hold those."""
 
 
 class PackJob(NamedTuple):
@@ -400,6 +427,26 @@ class PadConfig:
 
 
 @dataclass(frozen=True)
+class CodingConfig:
+    format: str
+    scales: str
+    """`e8m0`, `e4m3` or `e5m2` for scales that come as bytes; otherwise `float`."""
+    group: int
+    """The columns that share a scale; 0 if all do."""
+    has_ptx: bool
+    converts: bool
+    """The card has PTX's arithmetic on pairs of bf16; and its conversion from e4m3."""
+
+
+@dataclass(frozen=True)
+class ExpandConfig:
+    lines: int
+    cols: int
+    awaits_previous: bool
+    coding: CodingConfig | None
+
+
+@dataclass(frozen=True)
 class EpilogueConfig:
     grouped: bool
     ragged_rows: bool
@@ -502,3 +549,7 @@ class PortableConfig(GemmConfig):
     awaits_previous: bool
     cuts_tiles: bool
     """Units may be parts of tiles. Otherwise each is as long as the next, and the compiler can pipeline across them."""
+    coding: CodingConfig | None = None
+    """Set if B is a quantised weight, which the mainloop decodes."""
+    turned: bool = False
+    """That weight's lines run along N."""

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels import decode
 from tilewright.kernels.arguments import Operand
 from tilewright.kernels.backward import differentiate, load_row_weights, saved_parts
-from tilewright.kernels.epilogue import finish, slice_parts, spread
+from tilewright.kernels.epilogue import deinterleave, finish, interleave, slice_parts, spread
 from tilewright.kernels.matrices import (
     INTERPRETED,
     addresses,
@@ -136,6 +137,42 @@ def multiply(accs, a, bs, scales, unit, CONFIG: tl.constexpr):
 
 
 @triton.jit
+def lines_of(weight, unit, step, CONFIG: tl.constexpr):
+    """The lines of a quantised weight that a step reads, and their first column. Gates and ups take turns."""
+    k, ahead = step * CONFIG.tile_k, tl.arange(0, CONFIG.tile_k if CONFIG.turned else CONFIG.tile_n)
+    if CONFIG.turned:
+        found = k + ahead, unit.col * (2 if CONFIG.interleaved else 1)
+    elif len(CONFIG.panels) > 1:
+        found = unit.col + ahead // 2 + ahead % 2 * (weight.values.rows // 2), k
+    else:
+        found = unit.col * (2 if CONFIG.interleaved else 1) + ahead, k
+    return found
+
+
+@triton.jit
+def multiply_decoded(accs, a, weight, unit, CONFIG: tl.constexpr):
+    """The mainloop for a quantised weight, which is read as it is stored.
+
+    The tile is computed transposed. So a few tokens are not padded to 64, and a weight whose lines run along K goes
+    from the registers that decode it straight to the tensor cores.
+    """
+    COLS: tl.constexpr = CONFIG.tile_n if CONFIG.turned else CONFIG.tile_k
+    sums = (interleave(accs[0], accs[1]) if len(accs) > 1 else accs[0]).T
+    tl.assume(unit.begin < unit.end)
+    for step in range(unit.begin, unit.end):
+        step = tl.cast(step, tl.int32)
+        tokens = load_a(a, unit, step * CONFIG.tile_k, True, CONFIG)
+        lines, col = lines_of(weight, unit, step, CONFIG)
+        codes = decode.load_codes(weight, unit, lines, col, COLS, CONFIG.coding)
+        scales = decode.load_scales(weight, unit, lines, col, COLS, CONFIG.coding)
+        values = decode.decode(codes, scales, tokens.dtype, CONFIG.coding)
+        if INTERPRETED:
+            values, tokens = widen(values), widen(tokens)
+        sums = tl.dot(values.T if CONFIG.turned else values, tokens.T, sums)
+    return deinterleave(sums.T) if len(accs) > 1 else (sums.T,)
+
+
+@triton.jit
 def zero_accumulators(CONFIG: tl.constexpr):
     accs = ()
     for p in tl.static_range(len(CONFIG.panels)):
@@ -212,7 +249,10 @@ def run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG: tl.c
         accs = take_from(accs, partials, unit, 1, CONFIG)
 
     if not CONFIG.grouped or unit.begin < unit.end:
-        accs = multiply(accs, a, bs, scales, unit, CONFIG)
+        if CONFIG.coding is None:
+            accs = multiply(accs, a, bs, scales, unit, CONFIG)
+        else:  # all of such a weight comes as `scales`
+            accs = multiply_decoded(accs, a, scales, unit, CONFIG)
 
     if CONFIG.cuts_tiles:
         for back in range(tl.where(unit.resumes != 0, 0, unit.partials), 0, -1):

@@ -310,6 +310,9 @@ def tabulate(job, CONFIG: tl.constexpr):
             stop = tl.where(weight < 0, start, stop)
             steps = group * 0 + tiling.steps
             real = count_blocks(stop - start, job.tile_m) * tiling.cols
+            if sizes.window is not None:
+                weight -= sizes.window[0]
+                real = tl.where((weight >= 0) & (weight < sizes.window[1]), real, 0)
             blank = tl.where(job.zero_spare != 0, count_blocks(limit - stop, job.tile_m) * tiling.cols, 0)
             write(table, WEIGHT, group, weight)
             write(table, LONG_BEFORE, group, group * 0)

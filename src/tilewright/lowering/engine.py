@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -23,6 +24,8 @@ from tilewright.kernels.division import reciprocal_of
 from tilewright.kernels.partials import LINE, reduce_splits
 from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tiles import COMMON_A, COMMON_B
+from tilewright.lowering.coded import expanded_pitch
+from tilewright.lowering.decoding import expanded_elements, expansion, reordering
 from tilewright.lowering.gemm import (
     GemmKernel,
     by_element,
@@ -48,8 +51,9 @@ from tilewright.lowering.preparation import (
 from tilewright.lowering.thin import thin_launches
 from tilewright.lowering.views import View
 from tilewright.planning import grouped, thin
+from tilewright.planning.decoding import slabs_of
 from tilewright.planning.hopper import can_cluster
-from tilewright.planning.planner import budget, config_of
+from tilewright.planning.planner import budget, config_of, plan_for_slab
 from tilewright.planning.tiles import KernelConfig, is_full_fp32, output_width, pads_depth, planes, reads_along_k
 from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
@@ -68,10 +72,37 @@ _TOKEN = Integer(secrets.randbits(62) | 1 << 62, 64)
 
 def lower(operands: Operands, plan: Plan, device: Device, request: Request) -> Recipe:
     scratch = Scratch()
-    launches = _launches(operands, plan, device, request, scratch) if plan.ctas else []
+    launches_of = _decoding_launches if operands.coded else _launches
+    launches = launches_of(operands, plan, device, request, scratch) if plan.ctas else []
     # A kernel that starts early holds SMs beside the one before it, which would break a budget.
     dependent = device.has_dependent_launch and budget(device, request) == device.sms
     return Recipe(launches, scratch.size, operands.loops, dependent)
+
+
+def _decoding_launches(
+    operands: Operands, plan: Plan, device: Device, request: Request, scratch: Scratch
+) -> list[Launch]:
+    """For a quantised weight. If it is expanded, each slab has an ordinary product, and all use the same scratch."""
+    problem, sms = at_capacity(operands.problem), budget(device, request)
+    assert problem.coding
+    if "b" not in plan.repack:
+        launches = []
+        if problem.coding.ordered:
+            space = scratch.reserve(problem.m * expanded_pitch(problem.k, problem.dtype), problem.dtype)
+            operands, launch = reordering(operands, space, device, sms)
+            launches, plan = [launch], replace(plan, repack=())
+        return launches + _launches(operands, plan, device, request, scratch)
+
+    slabs, launches = slabs_of(operands.problem), []
+    space = scratch.reserve(expanded_elements(operands, slabs[0]), problem.dtype)
+    start = end = scratch.size
+    for slab in slabs:
+        part, expansions = expansion(operands, slab, space, device, sms)
+        scratch.size, fitted = start, plan_for_slab(at_capacity(slab.problem), device, request, plan)
+        launches += expansions + _launches(part, fitted, device, request, scratch)
+        end = max(end, scratch.size)
+    scratch.size = end
+    return launches
 
 
 def _launches(operands: Operands, plan: Plan, device: Device, request: Request, scratch: Scratch) -> list[Launch]:
@@ -190,6 +221,7 @@ def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
     bs = [
         operand(view, config.b, (panel.width, config.tile_k), order)
         for view, panel in zip(operands.bs * 2, config.panels[:2], strict=False)
+        if not operands.coded
     ]
     outputs = [
         operand(view, access, (kernel.block_rows, config.slice_n * view.cols // operands.outputs[0].cols), order)

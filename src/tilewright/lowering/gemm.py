@@ -12,6 +12,7 @@ from tilewright.kernels.arguments import (
     Access,
     BlockScale,
     BlockScales,
+    CodedMatrix,
     EpilogueConfig,
     Gather,
     GemmConfig,
@@ -24,6 +25,7 @@ from tilewright.kernels.arguments import (
 )
 from tilewright.kernels.hopper.kernel import hopper_gemm
 from tilewright.kernels.portable import portable_gemm
+from tilewright.lowering.decoding import coded_matrix, coding_config
 from tilewright.lowering.operands import Operands, column_parts
 from tilewright.lowering.views import View
 from tilewright.planning import hopper, portable
@@ -43,6 +45,8 @@ from tilewright.runtime.triton_versions import THREE_CONSUMERS_HOLD_A_BIAS
 from tilewright.spec.problem import SCALE_BLOCK, Device, Gated, ceil_div
 
 _SLOTS = Pointer(Buffer.GATHER, 0, torch.int32, 4)
+_FEWEST_ROWS_BY_TMA = 64
+_REGISTERS = 2**16
 
 
 class GemmKernel(NamedTuple):
@@ -174,6 +178,7 @@ def portable_kernel(
 ) -> GemmKernel:
     needs = portable.resources(operands.problem, device, chosen, batch_invariant)
     assert isinstance(needs, portable.Resources), needs
+    coding = operands.problem.coding
     config = PortableConfig(
         **common_config(operands, chosen, device, needs.panels, needs.slice_n, portable.has_tma(device)),
         precision="tf32" if operands.problem.tf32 else "ieee",
@@ -181,14 +186,22 @@ def portable_kernel(
         # The budget changes the schedule, so one kernel serves them all where the registers allow it.
         cuts_tiles=cuts_tiles or not portable.is_heavy(chosen.tile, chosen.warps, device),
         awaits_previous=device.has_dependent_launch,
+        coding=coding and coding_config(coding, device),
+        turned=bool(coding and coding.turned),
     )
+    if coding:  # TMA is slow to fill a small tile's spare rows with zeros
+        tokens = config.a if chosen.tile.m >= _FEWEST_ROWS_BY_TMA else access((operands.a,), tma=False)
+        config = dataclasses.replace(config, a=tokens, b=Access(0))
     options = {"num_warps": chosen.warps, "num_stages": chosen.stages, **dict(chosen.compiler_options)}
     if device.capability:
-        options["maxnreg"] = 255  # an SM holds one CTA, so ptxas must not spill to make room for a second
+        # An SM holds one CTA, so ptxas must not spill to make room for a second.
+        options["maxnreg"] = min(_REGISTERS // (32 * chosen.warps), 255)
     return GemmKernel(portable_gemm, config, chosen.tile.m, False, options)
 
 
-def mainloop_scales(operands: Operands) -> BlockScales | None:
+def mainloop_scales(operands: Operands) -> BlockScales | CodedMatrix | None:
+    if operands.coded:
+        return coded_matrix(operands.coded)
     eight_bit = operands.problem.eight_bit
     if not (eight_bit and eight_bit.scalings and eight_bit.has_blocks):
         return None

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.lowering.coded import CodedWeight, as_expanded, describe_weight
 from tilewright.planning.work import ragged_capacity
 from tilewright.runtime.launch import Buffer
-from tilewright.spec.call import Indices, Matrices, is_listed
+from tilewright.spec.call import Indices, Matrices, first, is_listed
 from tilewright.spec.problem import TMA_ALIGNMENT, Backward, Cut, Gated, Scaling
+from tilewright.spec.quantized import Quantized
 from tilewright.spec.scaling import UNSCALED, Scales, scaling_of
 
 
@@ -50,6 +52,7 @@ class GroupedCall(NamedTuple):
         depth    [M, K]     [K, N]     [G, M, N]             cut K
 
     A list that stands for a matrix that is cut holds all of it, and `bounds` are then Python integers that match.
+    Beside a 16-bit `a`, a stack of weights may be a `Quantized`.
     """
 
     cut: Cut
@@ -150,6 +153,7 @@ class GroupedForm(NamedTuple):
     """The exact K, if the call is padded."""
     ups_alignment: int = 0
     """0 if `b` holds any ups."""
+    coded: CodedWeight | None = None
 
 
 # The dimension that is ragged in a, b, bias, c, out and preact_out.
@@ -158,6 +162,10 @@ RAGGED_DIMENSIONS = {"rows": (0, None, None, 0, 0, 0), "slabs": (None,) * 6, "de
 
 def form_of(call: GroupedCall, scaled: bool, tf32: bool) -> tuple[GroupedForm, int]:
     """The form, and the exact length of the dimension that the groups share out."""
+    if isinstance(call.b, Quantized):
+        coded = describe_weight(call.b)
+        form, length = form_of(call._replace(b=as_expanded(call.b, coded.coding, first(call.a).dtype)), scaled, tf32)
+        return form._replace(coded=coded), length
     dimensions = RAGGED_DIMENSIONS[call.cut]
     layouts: list[Layout | None] = [None] * len(dimensions)
     shapes, length, capacity = [], 0, 0

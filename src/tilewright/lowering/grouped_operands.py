@@ -133,7 +133,8 @@ def describe_grouped(form: GroupedForm, words: HostWords) -> Operands:
         problem = problem._replace(a=Storage("row"), b=Storage("column"))
     sizes = _sizes(form, k if form.cut == "depth" else m, words)
     scales = (_scale_view(form, Buffer.SCALE_A, a.rows), _scale_view(form, Buffer.SCALE_B, n)) if form.scales else ()
-    return Operands(problem, *operands, sizes=sizes, gather_repeats=form.gather_repeats, scales=scales)
+    found = Operands(problem, *operands, sizes=sizes, gather_repeats=form.gather_repeats, scales=scales)
+    return found.with_weight(form.coded)
 
 
 def _scale_view(form: GroupedForm, buffer: Buffer, lines: int) -> View:

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.lowering.coded import CodedWeight, as_expanded, describe_weight
 from tilewright.lowering.views import View
 from tilewright.planning.work import row_capacity
 from tilewright.runtime.launch import Buffer, Loop, Pointer, Rows
 from tilewright.spec.problem import TMA_ALIGNMENT, Backward, EightBit, EpilogueTypes, Gated, Problem, Storage
+from tilewright.spec.quantized import Quantized
 from tilewright.spec.scaling import UNSCALED, Scales, eight_bit_of, scaling_of
 
 _BUFFERS = 9  # from A to SCALE_B, and the scratch
@@ -28,6 +30,8 @@ class GroupSizes(NamedTuple):
     weight_indices: Pointer | None
     indices_stride: int
     zero_spare: bool
+    window: tuple[int, int] | None = None
+    """The first weight and the count of those that `bs` holds, if not all. Other weights' groups are left alone."""
 
 
 class Operands(NamedTuple):
@@ -47,6 +51,13 @@ class Operands(NamedTuple):
     """Of A and of B. Each has its operand's rows, whatever shares a scale, and a column for each block of K."""
     sources: tuple[View, ...] = ()
     """If the product is of planes: `a` and `bs` as the caller gave them."""
+    coded: CodedWeight | None = None
+    """If B is quantised and A is not. No memory then lies behind `bs`."""
+
+    def with_weight(self, coded: CodedWeight | None) -> Operands:
+        if coded is None or not self.problem.reads_operands:
+            return self
+        return self._replace(problem=self.problem._replace(coding=coded.coding), coded=coded)
 
 
 class DenseCall(NamedTuple):
@@ -78,6 +89,9 @@ class _Axis(NamedTuple):
 
 def describe(call: DenseCall, elastic: bool = False) -> Operands:
     """With `elastic`, the views serve any row count of the same capacity."""
+    if isinstance(call.b, Quantized):
+        coded = describe_weight(call.b)
+        return describe(call._replace(b=as_expanded(call.b, coded.coding, call.a.dtype)), elastic).with_weight(coded)
     k, n = call.a.shape[-1], call.b.shape[-1] if call.b.dim() > 1 else 1
     scales = call.scales if k else UNSCALED
     *batch, rows, cols = _axes(call, scales)

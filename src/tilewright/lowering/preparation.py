@@ -176,6 +176,7 @@ def table_job(
         given.weight_indices,
         Integer(given.indices_stride, 64),
         groups.weights,
+        given.window,
     )
     definition = definition_of(plan.schedule)
     streams = definition.cuts == "shares"

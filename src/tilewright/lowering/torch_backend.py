@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.lowering import cublas
+from tilewright.lowering import cublas, torch_weights
 from tilewright.spec.activations import activate
 from tilewright.spec.problem import Gated
+from tilewright.spec.quantized import Quantized
 from tilewright.spec.scaling import UNSCALED, Scales, dequantized
 
 
 def run(
     a: Tensor,
-    b: Tensor,
+    b: Any,
     bias: Tensor | None,
     c: Tensor | None,
     out: Tensor | None,
@@ -42,7 +44,9 @@ def run(
 
     product = None
     is_linear = c is None and preact_out is None and activation is None
-    if a.dtype.itemsize > 1:
+    if isinstance(b, Quantized):
+        b, product = (b.dequantize(a.dtype), None) if batch_invariant else (None, _product_in_pieces(a, b))
+    elif a.dtype.itemsize > 1:
         if fits_library:
             return cublas.float_product(a, b, c if bias is None else bias, out, alpha, beta if bias is None else 1.0)
         is_shallow = is_linear and bias is None and a.shape[-1] <= cublas.UNSPLIT_DEPTH
@@ -84,6 +88,14 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (operand.expand(*batch, -1, -1).flatten(0, -3) for operand in (a, b))
     return torch.bmm(a, b, out_dtype=torch.float32).unflatten(0, batch)
+
+
+def _product_in_pieces(a: Tensor, b: Quantized) -> Tensor:
+    """The wide product with a quantised matrix, of which little is dequantised at a time."""
+    product = a.new_zeros((*a.shape[:-1], b.shape[1]), dtype=torch.float32)
+    for rows, columns, piece in torch_weights.pieces(b, a.dtype):
+        product[..., columns] += _wide_product(a[..., rows], piece)
+    return product
 
 
 def _has_wide_sums(a: Tensor, b: Tensor) -> bool:

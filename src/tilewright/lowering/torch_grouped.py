@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.lowering import torch_backend
+from tilewright.lowering import torch_backend, torch_weights
 from tilewright.lowering.grouped_call import GroupedCall, Indices, Matrices, clamped_sizes
 from tilewright.spec.problem import SCALE_BLOCK, ceil_div
+from tilewright.spec.quantized import Quantized
 from tilewright.spec.scaling import Scales, by_line, check_blocks_suffice, of_group
 
 
@@ -45,8 +46,8 @@ def run(call: GroupedCall, alpha: float, beta: float, batch_invariant: bool) -> 
     part_of = _piece if call.cut == "rows" else _slab_rows
     for group, (span, weight) in enumerate(zip(spans, weights, strict=True)):
         a, *parts = (part_of(each, group, span) for each in (call.a, *results))
-        if 0 <= weight < len(call.b):
-            b = call.b[weight] if call.ups is None else torch.cat((call.b[weight].mT, call.ups[weight].mT)).mT
+        if 0 <= weight < (call.b.shape[0] if isinstance(call.b, Quantized) else len(call.b)):
+            b = _member(call.b, weight) if call.ups is None else torch.cat((call.b[weight].mT, call.ups[weight].mT)).mT
             multiply(_scales_of_rows(call, group, span, weight), a, b, _member(call.bias, weight), *parts)
         elif call.zero_spare:
             _fill_ungrouped(beta, *parts)
@@ -88,7 +89,9 @@ def _slab_spans(call: GroupedCall) -> list[slice]:
     return [slice(min(max(count, 0), len(slab))) for count, slab in zip(counts, call.a, strict=True)]
 
 
-def _member(stack: Matrices | None, index: int) -> Any:
+def _member(stack: Matrices | Quantized | None, index: int) -> Any:
+    if isinstance(stack, Quantized):
+        return torch_weights.member(stack, index)
     return None if stack is None else stack[index]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tilewright.ops.bypass import PLAIN_TYPES
 from tilewright.spec.call import Call, Tensors, is_listed, members
+from tilewright.spec.quantized import TENSOR_FIELDS, Quantized, tensors_of
 
 _SEARCH_LIMIT: Any = 100_000  # NumPy takes any count here, but its stubs allow only two
 """The most candidates that the exact test may try. Views made by slicing need a handful."""
@@ -159,6 +160,11 @@ class _Span(NamedTuple):
 def check_outputs(call: Call) -> None:
     """Raise if an output cannot be written, or overlaps another tensor, but for `c` being exactly `out`."""
     a, b, bias, c, out, preact_out = call.matrices
+    if isinstance(b, Quantized):
+        for name, output in (("out", out), ("preact_out", preact_out)):
+            if output is not None:
+                check_apart(name, output, tensors_of(b)[1:], tuple(f"b.{field}" for field in TENSOR_FIELDS[1:]))
+        b = b.values
     tensors = Tensors(a, b, bias, None if call.epilogue.beta == 0 else c, out, preact_out)
     if call.grouping is not None and any(map(is_listed, tensors)):
         _check_lists(tensors)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.ops import eight_bit
+from tilewright.ops import eight_bit, weight_only
 from tilewright.ops.checks import (
     ADDEND_DTYPES,
     OPERAND_DTYPES,
@@ -48,6 +48,8 @@ class Checked(NamedTuple):
 
 def check(call: Call) -> Checked:
     """Raise ValueError or TypeError for a call that is wrong whatever its addresses and its bounds' values are."""
+    if weight_only.is_weight_only(call.a.values, call.b.values):
+        call = weight_only.as_ordinary(call)
     _check_types(call)
     call = call.oriented()
     a, scales = first(call.a.values), call.scales

@@ -17,6 +17,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.autograd.graph import increment_version
 
 from tilewright.lowering import torch_backend
+from tilewright.lowering.coded import with_weight_apart
 from tilewright.lowering.operands import DenseCall, Operands, describe
 from tilewright.ops import group_bounds, grouped_programs, programs, requests
 from tilewright.ops.aliasing import check_outputs
@@ -29,6 +30,7 @@ from tilewright.runtime.cache import layout_of
 from tilewright.spec.call import Call, first, is_listed, members
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import Device
+from tilewright.spec.quantized import Quantized
 from tilewright.spec.scaling import arranged
 
 Runner = Callable[["Prepared", Call, int], Any]
@@ -205,7 +207,8 @@ def _run_on_kernels(prepared: Prepared, call: Call, rows: int) -> Tensor:
     if out is None:
         shape, dtype = with_rows(prepared.checked.shape, a, rows), prepared.checked.dtype
         out = a.new_empty(*shape) if shape and dtype is a.dtype else a.new_empty(shape, dtype=dtype)
-    prepared.program((a, b, bias, c, out, preact_out, scale_a, scale_b), rows or prepared.length, (alpha, beta))
+    buffers = (a, b, bias, c, out, preact_out, scale_a, scale_b)
+    prepared.program(with_weight_apart(buffers) if type(b) is Quantized else buffers, rows or prepared.length, (alpha, beta))
     return out
 
 
@@ -238,7 +241,8 @@ def _run_grouped(prepared: Prepared, call: Call, rows: int) -> Any:
     operands = (b, a, bias, c, out, preact_out, scale_b, scale_a)
     if groups.layout != "columns":
         operands = (a, b, bias, c, out, preact_out, scale_a, scale_b)
-    prepared.program((*operands, grouping.bounds, grouping.weight_indices), prepared.length, (alpha, beta))
+    buffers = (*operands, grouping.bounds, grouping.weight_indices)
+    prepared.program(with_weight_apart(buffers) if type(b) is Quantized else buffers, prepared.length, (alpha, beta))
     return out
 
 

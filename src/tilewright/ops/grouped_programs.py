@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tilewright.lowering import torch_grouped
+from tilewright.lowering.coded import with_weight_apart
 from tilewright.lowering.grouped_call import GroupedCall, GroupedForm, form_of
 from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.ops import programs, requests
@@ -26,6 +27,7 @@ from tilewright.runtime.placeholders import Placeholder, need_tensors
 from tilewright.spec.call import Call, Indices, first, is_listed, members, transposed
 from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device, Gated, Problem
+from tilewright.spec.quantized import Quantized
 from tilewright.spec.scaling import arranged_in_groups, check_blocks_suffice
 
 
@@ -80,6 +82,8 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> tuple
     routed = call.gather or call.backward
     buffers += (*call.scales[:2], *indices, routed.slots if routed else None, call.out_scale)
     buffers += (call.backward.weights, call.backward.dots, call.ups) if call.backward else (None, None, call.ups)
+    if isinstance(call.b, Quantized):
+        buffers = with_weight_apart(buffers)
     if isinstance(like, Placeholder):
         _add_step(like, program, buffers, length, (alpha, beta))
     elif words.count:

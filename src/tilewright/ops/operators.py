@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tilewright.ops import eager, eight_bit, flops, gradients, repeats, requests
+from tilewright.ops import eager, eight_bit, flops, gradients, repeats, requests, weight_only
 from tilewright.ops.aliasing import OverlapError, check_outputs
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import AUTOGRAD, NOTHING, is_transformed, watcher_of
@@ -48,12 +48,18 @@ from tilewright.spec.call import (
     pack,
     unflatten,
 )
+from tilewright.spec.quantized import TENSOR_FIELDS, Quantized, as_tensors, from_tensors, tensors_of
 
 SCHEMA = (
     "int[] codes, str? layout, SymInt[]? host_bounds, bool cumulative, SymInt[]? host_indices, bool zero_spare, "
     f"bool transposed, bool fast_accum, float alpha, float beta, ScalarType? out_dtype, {ACTIVATION}, {REQUEST}"
 )
-"""A call but for its tensors, which travel as one list with `codes`: a schema has no type for a tensor or a list."""
+"""A call but for its tensors, which travel as one list with `codes`: a schema has no type for a tensor or a list.
+
+A `Quantized` weight has its values in the place of `b`, its other tensors as a list for `scale_b`, and a further code.
+"""
+_ARGUMENTS = 10
+"""The arguments that have a code each."""
 _PLAIN_CODES = [flatten((..., ..., bias, *[None] * 7))[1] for bias in (None, ...)]
 """Those of a call whose only tensors are `a`, `b` and perhaps a bias."""
 
@@ -67,8 +73,10 @@ def run(call: Call, watched: bool) -> tuple[Any, Checked]:
     else:
         prepared, rows = eager.prepare(call)
         checked = prepared.checked
-        if not has_outputs and checked.activation is None and a.dtype.itemsize > 1 and a.dim() > 1 < b.dim():
-            return _record_eagerly(call, prepared, rows, None), checked
+    if isinstance(b, Quantized):
+        weight_only.check_frozen("b", b)
+    if not (watched or has_outputs) and checked.activation is None and a.dtype.itemsize > 1 and a.dim() > 1 < b.dim():
+        return _record_eagerly(call, prepared, rows, None), checked
     has_8_bits = a.dtype.itemsize == 1
     differentiable = check_derivatives(call) if has_outputs or watched or has_8_bits else True
     call = _as_recorded(call, checked)
@@ -141,7 +149,11 @@ def _named(call: Call) -> list[tuple[str, Tensor]]:
         ("scale_a", call.a.scale),
         ("scale_b", call.b.scale),
     )
-    return [(name, each) for name, given in arguments for each in members(given)]
+    named = [(name, each) for name, given in arguments for each in members(given) if not isinstance(each, Quantized)]
+    if isinstance(call.b.values, Quantized):
+        fields = zip(TENSOR_FIELDS, tensors_of(call.b.values), strict=True)
+        named += [(f"b.{field}", each) for field, each in fields if each is not None]
+    return named
 
 
 def _as_recorded(call: Call, checked: Checked) -> Call:
@@ -204,8 +216,12 @@ def encode(call: Call) -> tuple[Any, ...]:
     """The inputs, the outputs and the arguments of `SCHEMA`, for a call whose activation and request are checked."""
     groups = call.grouping or Grouping()
     bounds, host_bounds, cumulative, indices, host_indices = encode_grouping(groups)
-    inputs, codes = flatten((*call.matrices[:4], call.a.scale, call.b.scale, bounds, indices))
+    (a, b, bias, c, _, _), scale_b = call.matrices, call.b.scale
     outputs, output_codes = flatten((call.out, call.preact_out))
+    if isinstance(b, Quantized):
+        (b, *scale_b), code = as_tensors(b)
+        output_codes.append(code)
+    inputs, codes = flatten((a, b, bias, c, call.a.scale, scale_b, bounds, indices))
     _, activation, _, alpha, beta, dtype = call.epilogue
     grouping = (groups.layout, host_bounds, cumulative, host_indices, groups.zero_spare)
     options = (call.b.transposed, call.fast_accum, float(alpha), float(beta), dtype)
@@ -214,7 +230,9 @@ def encode(call: Call) -> tuple[Any, ...]:
 
 
 def decode(tensors: Sequence[Any], codes: Sequence[int], *rest: Any) -> Call:
-    a, b, bias, c, scale_a, scale_b, bounds, indices, out, preact_out = unflatten(tensors, codes)
+    a, b, bias, c, scale_a, scale_b, bounds, indices, out, preact_out = unflatten(tensors, codes[:_ARGUMENTS])
+    if len(codes) > _ARGUMENTS:
+        b, scale_b = from_tensors((b, *scale_b), codes[_ARGUMENTS]), None
     layout, host_bounds, cumulative, host_indices, zero_spare = rest[:5]
     transposed, fast_accum, alpha, beta, dtype, *settings = rest[5:]
     grouping = layout and decode_grouping(bounds, host_bounds, cumulative, indices, host_indices, layout, zero_spare)
@@ -272,8 +290,8 @@ def _run_batched(info: Any, dims: tuple[Any, ...], rest: tuple[Any, ...], *input
     """Under `vmap`, the mapped dimension of a dense product becomes its outermost batch dimension."""
     dims, codes = dims[1:], rest[1]
     a_dim, b_dim, bias_dim, _ = unflatten(dims, codes[:4])
-    if bias_dim is not None or (a_dim is None and b_dim is None) or rest[2] is not None:
-        # One call has one bias, and takes its batch from the operands alone.
+    if bias_dim is not None or (a_dim is None and b_dim is None) or rest[2] is not None or len(codes) > _ARGUMENTS:
+        # One call has one bias and one quantised weight, and takes its batch from the operands alone.
         calls = [
             _matmul(
                 [each if dim is None else each.select(dim, at) for each, dim in zip(inputs, dims, strict=True)], *rest
@@ -292,8 +310,12 @@ def _run_batched(info: Any, dims: tuple[Any, ...], rest: tuple[Any, ...], *input
 def _save(ctx: Any, forward: gradients.ForwardCall, *tensors: Any) -> None:
     ctx.forward_call, kept = forward, gradients.tensors_to_save(forward, *tensors)
     ctx.set_materialize_grads(False)
+    ctx.weight_code = None
     if forward.has_lists:
         kept, ctx.codes = flatten(kept)
+    elif isinstance(kept[1], Quantized):
+        weight, ctx.weight_code = as_tensors(kept[1])
+        kept = (kept[0], None, *kept[2:], *weight)
     ctx.save_for_backward(*kept)
 
 
@@ -304,6 +326,8 @@ def _differentiate(ctx: Any, grad: Tensor | None, _preact_grad: Any = None) -> t
     forward, saved = ctx.forward_call, ctx.saved_tensors
     if forward.has_lists:
         saved = unflatten(saved, ctx.codes)
+    elif ctx.weight_code is not None:
+        saved = (saved[0], from_tensors(saved[6:], ctx.weight_code), *saved[2:6])
     needed = needed_gradients(ctx)[1 : len(forward.needed) + 1]
     grads = gradients.backward(multiply, forward, saved, needed, grad)
     return (None, *grads, *[None] * (len(ctx.needs_input_grad) - 1 - len(grads)))
@@ -312,6 +336,9 @@ def _differentiate(ctx: Any, grad: Tensor | None, _preact_grad: Any = None) -> t
 def _setup_context(ctx: Any, arguments: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
     (preact_dtype, *rest), *inputs = arguments
     call = decode(inputs, *rest)
+    if isinstance(call.b.values, Quantized):  # a program that was traced without gradients has not checked this
+        with torch.enable_grad():
+            weight_only.check_frozen("b", call.b.values)
     ctx.mark_non_differentiable(outputs[1])
     forward = gradients.describe(call, ctx.needs_input_grad[1:], for_backward(call.request, outputs[0]))
     _save(ctx, forward, *call.matrices[:3], preact_dtype and outputs[1], *(call.grouping or Grouping()).vectors)

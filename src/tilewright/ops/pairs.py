@@ -26,7 +26,7 @@ _PAIRS = (tuple, list, ParameterList)
 
 def parts_of(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
     """The gate's weight, the up's, and their biases. Unless they are a pair, the up's are None."""
-    if type(gate_up) not in _PAIRS:  # a `Quantized` is a tuple of another type
+    if type(gate_up) not in _PAIRS:
         if type(bias) in _PAIRS:
             raise TypeError("gate_up_bias is a pair and gate_up is not; pass both as pairs, or each as one tensor")
         return gate_up, None, bias, None

@@ -27,6 +27,7 @@ from tilewright.ops.group_bounds import grouping_of
 from tilewright.ops.group_gradients import as_list
 from tilewright.ops.quantized_operands import holds_quantized, refuse_turnable_scale, without_quantized
 from tilewright.ops.repeats import NEVER
+from tilewright.ops.weight_only import is_weight_only
 from tilewright.spec.call import Call, Epilogue, Indices, Matrices, Operand, is_listed, pack
 from tilewright.spec.plan import Grid, Plan, Request
 from tilewright.spec.problem import Device, Gated
@@ -68,7 +69,8 @@ def matmul(
         a: `[..., M, K]` or `[K]`, in bf16, fp16, fp32, FP8 (e4m3fn or e5m2) or int8, with any strides. fp32 follows
             torch's TF32 setting. An 8-bit operand is a `Quantized`, or bare values; its product has no gradient.
         b: `[..., K, N]` or `[K]`, in the dtype of `a`, or in the other FP8. Batch dimensions broadcast as in
-            `torch.matmul`.
+            `torch.matmul`. Beside a 16-bit `a` it may be one `Quantized` matrix of 4 or 8 bits: the product is then
+            that with `b.dequantize(a.dtype)`, and `b` is frozen.
         bias: `[N]`, in any float dtype.
         activation: `relu`, `gelu`, `gelu_tanh` or `silu`; or a gated one, which leaves N/2 columns: `swiglu`,
             `geglu`, `geglu_tanh` (gate columns first), or a `Gated`.
@@ -144,7 +146,7 @@ def linear(
     """`matmul(x, weight.mT, bias=bias, ...)`, for a weight of shape `[N, K]` as `torch.nn.Linear` keeps it.
 
     Nothing is copied, and the weight's gradient has the weight's layout. The keywords are those of `matmul`, whose
-    errors call `x` and `weight.mT` by the names `a` and `b`. Pass an 8-bit weight as a `Quantized`. A bare `scale_b`
+    errors call `x` and `weight.mT` by the names `a` and `b`. Pass a quantised weight as a `Quantized`. A bare `scale_b`
     lies as `weight.mT` does, and is refused if it would also fit `weight`.
 
     Args:
@@ -166,7 +168,9 @@ def linear(
     request = pack(Request, (sms, schedule, batch_invariant, backend))
     if scale_b is not None:
         refuse_turnable_scale(weight, scale_b)
-    if isinstance(weight, Quantized):
+    if precision is None and is_weight_only(x, weight):
+        b = pack(Operand, (weight, scale_b, True))
+    elif isinstance(weight, Quantized):
         check_quantized("weight", weight)
         b = Operand(weight.mT if weight.values.dim() > 1 else weight, scale_b)
     else:
@@ -235,6 +239,7 @@ def grouped_matmul(
             columns.
         activation: As in `matmul`, but not a gated one under ragged columns.
         a, b: 8-bit ones may be `Quantized`, or lists of such. Over a ragged K, scales in blocks need lists.
+            Beside a 16-bit `a`, a stack `b` may be a frozen `Quantized` of 4 or 8 bits; nothing is then a list.
         scale_a: For a bare `a`, as in `matmul`, in one tensor. A stack's scales lead with its first dimension, as in
             `[G, 1, N]` or `[G, K/128, N/128]`; `[G]` and `[G, N]` will do too. Over a ragged K, blocks restart at each
             group and lie end to end, and other scales may be `[G, 1, 1]`, `[G, M, 1]` or `[G * M]`.
@@ -270,6 +275,8 @@ def grouped_matmul(
     has_lists = not is_plain and any(isinstance(each, _LISTS) for each in call.matrices)
     if has_lists:
         call = _with_plain_lists(call)
+    elif not is_plain:
+        call = _as_run(call)
     if out is None and _is_any_autocast_enabled():
         call = _after_autocast(call, request)
     if watcher := watcher_of(call.tensors):
@@ -336,7 +343,7 @@ def explain(
     if any(map(_lists_matrices, call.matrices)) or grouping.bounds is not None or grouping.weight_indices is not None:
         call = _with_plain_lists(call)
     else:
-        call = without_quantized(call._replace(grouping=None))
+        call = _as_run(call._replace(grouping=None))
     if out is None and _is_any_autocast_enabled():
         call = _after_autocast(call, None)
     checked = check(call)
@@ -359,10 +366,11 @@ def _typed(*options: Any) -> tuple[Any, ...]:
 
 
 def _run_dense(call: Call, repeat: repeats.Repeat) -> Tensor:
+    if isinstance(call.a.values, Quantized) or isinstance(call.b.values, Quantized):
+        call = _as_run(call)
+    if call.out is None and _is_any_autocast_enabled():
+        call = _after_autocast(call, call.request)
     watcher = watcher_of(call.tensors)
-    if watcher == DISPATCHER or _is_any_autocast_enabled():  # a `Quantized` is no plain tensor either
-        call = normalized(call)
-        watcher = watcher_of(call.tensors)
     result = operators.run(call, watcher == DISPATCHER)[0] if watcher else eager.run(call)
     if repeat.is_new:
         repeat.learn(plain.repeater(call, result))
@@ -370,12 +378,17 @@ def _run_dense(call: Call, repeat: repeats.Repeat) -> Tensor:
 
 
 def _with_plain_lists(call: Call) -> Call:
-    """A grouped call, with no `Quantized` and no `ParameterList`."""
+    """A grouped call as it is run, with no `ParameterList`."""
     call = call.with_matrices(*[list(each) if isinstance(each, ParameterList) else each for each in call.matrices])
-    if holds_quantized(call.a.values) or holds_quantized(call.b.values):
-        call = without_quantized(call)
+    call = _as_run(call)
     check_lengths(call.matrices)
     return call
+
+
+def _as_run(call: Call) -> Call:
+    """The call with each `Quantized` taken apart, unless it is a weight beside 16-bit tokens."""
+    a, b = call.a.values, call.b.values
+    return without_quantized(call) if (holds_quantized(a) or holds_quantized(b)) and not is_weight_only(a, b) else call
 
 
 def _after_autocast(call: Call, request: Request | None) -> Call:
@@ -388,5 +401,4 @@ def _after_autocast(call: Call, request: Request | None) -> Call:
 
 
 def _lists_matrices(argument: Any) -> bool:
-    is_list = isinstance(argument, _LISTS) and not isinstance(argument, Quantized)
-    return is_list and any(isinstance(member, (Tensor, Quantized)) for member in argument)
+    return isinstance(argument, _LISTS) and any(isinstance(member, (Tensor, Quantized)) for member in argument)

@@ -34,6 +34,12 @@ def values_and_scale(
     if keyword[1] is not None:
         raise ValueError(f"{keyword[0]} is given, and {name} is a tw.Quantized with its own; leave {keyword[0]} unset")
     check_quantized(name, operand)
+    if operand.format is not None:
+        raise TypeError(
+            f"{name} is in {operand.format}, which serves only as the weight of tw.linear, tw.matmul, "
+            "tw.grouped_matmul, tw.mlp or tw.moe, beside bf16 or fp16 tokens and with no precision; call it so, or "
+            f"pass {name}.dequantize(dtype)"
+        )
     values, scale = operand
     if scale.numel() != 1:
         k_dim = max(k_dim, -values.dim())

@@ -21,6 +21,7 @@ from tilewright.ops.programs import allows_tf32
 from tilewright.runtime import budgets, cache, partitions, recording
 from tilewright.runtime.launch import NO_FACTORS
 from tilewright.spec.call import Call
+from tilewright.spec.quantized import Quantized
 from tilewright.storage import store
 
 Multiply = Callable[[Call], Tensor]
@@ -56,7 +57,7 @@ def find(options: tuple[Any, ...], a: Any, b: Any, extra: Any, bounds: Any = Non
     """
     if is_dynamo_compiling() or _is_torch_function_mode_enabled() or _len_torch_dispatch_stack():
         return NEVER
-    if forward_ad._current_level >= 0 or recording.active is not None:
+    if forward_ad._current_level >= 0 or recording.active is not None or type(b) is Quantized:
         return NEVER
     if bounds is not None and not group_bounds.stays_on_device(bounds):
         return NEVER

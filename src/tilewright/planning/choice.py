@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from tilewright.planning import evidence, grouped, planner, tuned
+from tilewright.planning import decoding, evidence, grouped, planner, tuned
 from tilewright.planning.coefficients import BUILT_IN
 from tilewright.planning.devices import has_run_kernels
 from tilewright.planning.grouped import Division
@@ -103,6 +103,10 @@ def _reasons(problem: Problem, device: Device, request: Request, best: Candidate
 
 def _about_kernel(problem: Problem, device: Device, request: Request, candidate: Candidate) -> Iterator[str]:
     config, work = candidate.config, candidate.work
+    if problem.coding and config and config.tile.k:
+        yield _about_weight(problem, config)
+        if "b" in config.repack:
+            problem, config = decoding.slabs_of(problem)[0].problem, config._replace(repack=config.repack[:-1])
     if candidate.thin and isinstance(work, Work):
         tiles = f"{counted(work.tiles, 'small tile')} of {counted(work.steps, 'K step')}"
         yield f"the thin kernel reads the operands in place, in {tiles}; its predicted time is only a roofline"
@@ -125,6 +129,16 @@ def _about_kernel(problem: Problem, device: Device, request: Request, candidate:
         yield f"the tensor cores' sums {sums}"
     if problem.repeats > 1:
         yield f"the batch dimensions do not merge into two, so all this is launched {problem.repeats} times"
+
+
+def _about_weight(problem: Problem, config: KernelConfig) -> str:
+    assert problem.coding
+    weight, caveat = f"the {problem.coding.format} weight", "the price of that is an estimate"
+    if "b" in config.repack:
+        slabs = counted(len(decoding.slabs_of(problem)), "slab")
+        return f"{weight} is expanded into scratch memory in {slabs}, each for an ordinary product; {caveat}"
+    reordered = ", on a copy of a in its order of K" * problem.coding.ordered
+    return f"the mainloop decodes {weight} where it lies{reordered}; {caveat}"
 
 
 def _about_groups(problem: Problem, config: KernelConfig, division: Division, sms: int) -> Iterator[str]:

@@ -177,6 +177,8 @@ def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str
         return "its rows change with M"
     if budget(device, request) < device.sms:
         return "it cannot keep to a budget"
+    if problem.coding:
+        return "it would dequantise the weight first"
     if problem.eight_bit and not fits_library(problem, device):
         return "it would dequantise the operands first"
     return None
@@ -214,7 +216,7 @@ def fits_library(problem: Problem, device: Device) -> bool:
     A layer that fits runs as `F.linear` in both passes. So an unaligned product with a K of a few does not fit, though
     cuBLAS rounds it once: its gradients have a long, unaligned K.
     """
-    if 0 in problem[:4]:
+    if 0 in problem[:4] or problem.coding:
         return False
     if problem.eight_bit is None:
         return _is_one_call(problem)

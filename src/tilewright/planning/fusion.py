@@ -39,7 +39,7 @@ def gains_by_gathering(problem: Problem, device: Device, request: Request) -> bo
     assert problem.groups
     order, width = ("column", problem.m) if problem.groups.cut == "depth" else ("row", problem.k)
     whole_vectors = problem.dtype.itemsize == 2 and problem.a.order == order and width % 8 == 0 < min(problem[:3])
-    if not whole_vectors or unaligned_operands(problem) or not problem.out.aligned:
+    if problem.coding or not whole_vectors or unaligned_operands(problem) or not problem.out.aligned:
         return False
     plan = choose(_ungathered(problem), device, request)
     if plan.tile is None or problem.n > _MOST_GATHERS * plan.tile[1]:
@@ -56,7 +56,7 @@ def gains_by_differentiating(problem: Problem, device: Device, request: Request)
     """
     assert problem.epilogue.backward
     is_usual = problem.dtype.itemsize == 2 and problem.out.aligned and problem.out.order == "row"
-    if request.batch_invariant or not is_usual or 0 in problem[:4]:
+    if request.batch_invariant or problem.coding or not is_usual or 0 in problem[:4]:
         return False
     problem = _ungathered(problem)
     fused, plain = (choose(each, device, request) for each in (problem, problem._replace(epilogue=EpilogueTypes())))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.planning import cost, evidence, grouped, hopper, portable, thin
+from tilewright.planning import cost, decoding, evidence, grouped, hopper, portable, thin
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.grouped import Division
 from tilewright.planning.options import band_for, budget, dense_divisions, is_outdone, sharings_for
@@ -95,7 +95,7 @@ def _shortlist(problem: Problem, device: Device, request: Request, model: Model)
     Kernels are priced in the order of their floors, until a floor is above the best price.
     """
     backend, sms = kernel_backend(problem, device, request), budget(device, request)
-    if backend is None or request.schedule != "auto" or problem.groups or 0 in problem[:4]:
+    if backend is None or request.schedule != "auto" or problem.groups or problem.coding or 0 in problem[:4]:
         return []
     pricing = cost.Pricing(problem, device, sms, model.of(backend, problem))
     kernels = _rated_menu(backend, _sizeless(problem), device, request.batch_invariant, model)
@@ -179,13 +179,17 @@ def candidates(
     elif isinstance(request.schedule, Plan):
         found = [pinned(problem, device, request, request.schedule, model)]
     else:
+        in_place, expands = decoding.ways(problem, request) if problem.coding else (True, False)
+        kernels = menu("triton" if problem.coding else backend, problem, device, request.batch_invariant) if in_place else ()
         found = [
             _priced(problem, device, request, config, schedule, work, model)
-            for config in (menu(backend, problem, device, request.batch_invariant) if configs is None else configs)
+            for config in (kernels if configs is None else configs)
             if configs is not None or not is_outdone(problem, device, request, config)
             for schedule, work in _divisions(problem, device, config, request)
             if _within_scratch(problem, config, work)
         ]
+        if expands and configs is None:
+            found += _expanding(problem, device, request._replace(backend=backend), model)
         found += thin_candidates(problem, device, request, model) if configs is None else []
         # A named schedule is run for real wherever some tile allows it.
         if definition_of(request.schedule).cuts:
@@ -204,10 +208,30 @@ def candidates(
     return found
 
 
+def _expanding(problem: Problem, device: Device, request: Request, model: Model) -> list[Candidate]:
+    """The ways to expand a quantised weight: those of its first slab's ordinary product."""
+    sms, slab = budget(device, request), decoding.slabs_of(problem)[0]
+    return [
+        each._replace(
+            predicted_us=decoding.time_expanded(problem, device, sms, each.predicted_us),
+            config=each.config._replace(repack=(*each.config.repack, "b")),
+        )
+        for each in candidates(slab.problem, device, request, model)
+        if each.config
+    ]
+
+
+def plan_for_slab(problem: Problem, device: Device, request: Request, plan: Plan) -> Plan:
+    """A plan that expands a weight, fitted to the ordinary product of one slab."""
+    return to_plan(pinned(problem, device, request, plan), problem)
+
+
 def to_plan(candidate: Candidate, problem: Problem) -> Plan:
     predicted_us, config, schedule, work, _, is_thin = candidate
     if config is None or work is None:
         return Plan("torch", None, schedule, 0, predicted_us=predicted_us)
+    if problem.coding and "b" in config.repack:
+        problem = decoding.slabs_of(problem)[0].problem
     band = 1 if work.grid else config.band or band_for(problem, config.tile, work)
     stacks_tiles = work.sharing in ("b", "ab") or (work.sharing == "a" and count_tiles(problem, config.tile)[1] % 2)
     return Plan(
@@ -266,6 +290,8 @@ def _priced(
     model: Model,
 ) -> Candidate:
     sms, costs = budget(device, request), model.of(config.backend, problem)
+    if problem.coding:
+        costs = decoding.costs_in_place(problem, config, costs)
     if isinstance(work, Division):
         likely, other = (
             grouped.predict(problem, device, config, work, load, not request.batch_invariant, sms, costs)
@@ -325,6 +351,10 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
     config = config_of(plan)
+    if problem.coding and (plan.thin or (plan.backend == "hopper" and "b" not in plan.repack)):
+        raise _refusal(plan, "its kernel cannot decode a quantised weight")
+    if problem.coding and "b" in plan.repack:
+        return _expanding(problem, device, request._replace(schedule=plan), model)[0]
     if plan.thin:
         return _pinned_thin(problem, device, request, plan, model)
     ctas = min(plan.ctas, budget(device, request))
@@ -371,7 +401,10 @@ def _refusal(plan: Plan, fault: str | None) -> ValueError:
 
 def adopted(problem: Problem, device: Device, request: Request, plan: Plan, model: Model = BUILT_IN) -> Plan:
     """`plan` as that of a call that does not pin it. Raises ValueError unless it keeps to all that the call asks."""
-    if plan.backend != kernel_backend(problem, device, request):
+    expands = "b" in plan.repack
+    if problem.coding and not decoding.ways(problem, request)[expands]:
+        raise ValueError(f"its plan {'expands the weight' if expands else 'decodes the weight in place'}")
+    if plan.backend != ("triton" if problem.coding and not expands else kernel_backend(problem, device, request)):
         raise ValueError(f"its plan is for backend={plan.backend!r}")
     if not _keeps_to(plan, request) or (plan.grid and plan.grid.ctas > budget(device, request)):
         raise ValueError(f"its plan, {plan.summary}, does not keep to schedule={request.schedule!r} and the budget")
@@ -383,6 +416,8 @@ def adopted(problem: Problem, device: Device, request: Request, plan: Plan, mode
 
 def is_on_menu(problem: Problem, device: Device, request: Request, plan: Plan) -> bool:
     """Whether untuned calls may take the plan's kernel, but for the stages, which change no bits."""
+    if "b" in plan.repack:
+        problem = problem._replace(coding=None)
     kernels = menu(plan.backend, problem, device, request.batch_invariant)
     return any(plan._kernel == replace(plan, **each.choices, thin=False)._kernel for each in kernels)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilewright.planning import evidence, hopper, planner, portable
+from tilewright.planning import decoding, evidence, hopper, planner, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import KernelConfig
@@ -86,7 +86,9 @@ class Space(NamedTuple):
 
     def _other_kernels(self, usual: list[Candidate]) -> list[KernelConfig]:
         known = {each.config._replace(stages=0) for each in usual if each.config}
-        family = _FAMILIES[next(iter(known)).backend]
+        if self.problem.coding and not decoding.ways(self.problem, self.request)[0]:
+            return []
+        family = portable if self.problem.coding else _FAMILIES[next(iter(known)).backend]
         configs = dict.fromkeys(family.wider_configs(self.problem, self.device))
         return [config for config in configs if config._replace(stages=0) not in known]
 

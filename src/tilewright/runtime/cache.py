@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from torch import Tensor
+from tilewright.spec.quantized import Quantized, tensors_of
 
 MOST_ENTRIES = 4096
 
@@ -41,8 +41,10 @@ def forget() -> None:
     own.repeats.clear()
 
 
-def layout_of(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """All that checks, plans and launches may depend on in a tensor."""
+def layout_of(tensor: Any) -> tuple[Any, ...] | None:
+    """All that checks, plans and launches may depend on in a tensor, or in a `Quantized`."""
     if tensor is None:
         return None
+    if type(tensor) is Quantized:
+        return tensor.format, tensor.transposed, *map(layout_of, tensors_of(tensor))
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16

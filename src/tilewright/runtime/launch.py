@@ -42,6 +42,9 @@ class Buffer(enum.IntEnum):
     REPORT = 18
     """A fused collective's, as in its `Arena`."""
     SCRATCH = -1
+    ADJUSTMENT = SCALE_A
+    K_ORDER = UPS
+    """A quantised weight's zero points or global scales, and its order of K. Such a call leaves those buffers free."""
 
 
 LOG, LAUNCH_NUMBER = -3, -2

@@ -86,6 +86,6 @@ class Program:
         for indices in itertools.product(*(range(loop.size) for loop in self._loops)):
             steps = list(zip(indices, self._loops, strict=True))
             yield [
-                address + sum(index * loop.strides[buffer] for index, loop in steps)
+                address + sum(index * loop.strides[buffer] for index, loop in steps if buffer < len(loop.strides))
                 for buffer, address in enumerate(addresses)
             ]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Collective, Gated
+from tilewright.spec.quantized import Quantized, tensors_of
 from tilewright.spec.scaling import Scales
 
 Matrices = Tensor | Sequence[Tensor]
@@ -30,6 +31,7 @@ class Operand(NamedTuple):
     """The values of `a` or `b`, and the format in which they are stored."""
 
     values: Any
+    """Beside a 16-bit `a`, a quantised `b` stays a whole `Quantized`."""
     scale: Any = None
     """For 8-bit values. It lies as the operand does, and its shape says what shares a scale."""
     transposed: bool = False
@@ -116,7 +118,9 @@ class Call(NamedTuple):
     def tensors(self) -> Sequence[Any]:
         """All that the call reads or writes, with or without Nones."""
         (a, scale_a, _), (b, scale_b, _), (bias, _, c, _, _, _), _, grouping, out, preact_out, _, _ = self
-        given = (a, b, bias, c, out, preact_out, scale_a, scale_b)
+        given: Any = (a, b, bias, c, out, preact_out, scale_a, scale_b)
+        if type(b) is Quantized:
+            given = (a, *given[2:], *tensors_of(b))
         if grouping is None:
             return given
         tensors: list[Any] = []

@@ -15,6 +15,7 @@ BACKENDS = ("auto", "hopper", "triton", "torch")
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 EIGHT_BIT_DTYPES = (*FP8_DTYPES, torch.int8)
+BYTE_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.int8: "int8"}
 SCALE_BLOCK = 128
 """The side of a block that shares a scale, and the most of K that FP8 tensor cores sum by default."""
 PLANES, PLANE_STEP = 3, 32
@@ -182,6 +183,26 @@ class EightBit(NamedTuple):
         return self.b_dtype in FP8_DTYPES and not self.fast_accum
 
 
+class Coding(NamedTuple):
+    """How a quantised `b` is stored, where `a` has 16 bits. It is made of *lines*, along which its values run."""
+
+    format: str
+    """`mxfp4`, `nvfp4`, `int4`, or one of the `BYTE_FORMATS`."""
+    scale_dtype: torch.dtype
+    block: tuple[int, int]
+    """How many lines share a scale, and how many elements of each. 0 is all of them."""
+    adjusted: bool = False
+    """It has zero points, or a global scale."""
+    ordered: bool = False
+    """It has a `k_order`."""
+    turned: bool = False
+    """The lines run along N and not K, as in the input's gradient."""
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.format in BYTE_FORMATS.values() else 4
+
+
 class Problem(NamedTuple):
     """`batch` products of an M×K matrix `a` and a K×N matrix `b`. With `groups`, `batch` counts the outputs."""
 
@@ -201,6 +222,8 @@ class Problem(NamedTuple):
     """Kernels walk two batch dimensions. The host loops over any more that cannot be merged, this many times."""
     groups: Groups | None = None
     eight_bit: EightBit | None = None
+    coding: Coding | None = None
+    """Set if `b` is quantised and `a` is not. The field `b` then describes the weight as it would be expanded."""
 
     @property
     def reads_operands(self) -> bool:
@@ -217,6 +240,7 @@ class Problem(NamedTuple):
             dtype += f" × {dtype_name(b_dtype)}" * (b_dtype != self.dtype)
             dtype += f", scales {' × '.join(scalings)}" if scalings else ""
             dtype += ", fast_accum" * fast_accum
+        dtype += f" × {self.coding.format}" if self.coding else ""
         operands = ", ".join(
             f"{name} {storage.order}-major{'' if storage.aligned else ' unaligned'}"
             for name, storage in (("a", self.a), ("b", self.b), ("out", self.out))

@@ -20,6 +20,7 @@ from tilewright.shapes.shape import shape_of
 from tilewright.spec.call import Indices, Matrices, members
 from tilewright.spec.plan import Grid, Plan, Request, counted
 from tilewright.spec.problem import Gated, Problem
+from tilewright.spec.quantized import Quantized
 from tilewright.tuning import search
 from tilewright.tuning.ranking import Ranking
 from tilewright.tuning.worker import CannotRace, shared_worker
@@ -113,7 +114,7 @@ def _check_own_arguments(top: object, save: object, exhaustive: object, schedule
 
 def _place_of(a: Any) -> torch.device | None:
     """The device of `a`, or None for what `explain` will refuse."""
-    held = (each for member in members(a) for each in members(member))  # a `Quantized` is a tuple too
+    held = (member.values if isinstance(member, Quantized) else member for member in members(a))
     place = next((each.device for each in held if isinstance(each, Tensor)), None)
     if place is not None and place.type not in ("cuda", "cpu"):
         raise ValueError(f"a is on {place}, where nothing can be timed; pass tensors on the GPU")

@@ -1,0 +1,136 @@
+"""A quantised weight as a kernel's argument, and the launches that expand it or reorder its tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tilewright.kernels.arguments import CodedMatrix, CodingConfig, ExpandConfig, Matrix, Region
+from tilewright.kernels.expand import expand, reorder
+from tilewright.lowering.coded import CodedWeight, expanded_pitch
+from tilewright.lowering.operands import Operands, halves
+from tilewright.lowering.views import View
+from tilewright.planning.decoding import Slab
+from tilewright.runtime.launch import Constant, Integer, Launch, Pointer
+from tilewright.spec.problem import BYTE_FORMATS, SCALE_BLOCK, TMA_ALIGNMENT, Coding, Device, ceil_div
+
+_EXPANDED_BLOCK, _REORDERED_BLOCK = (32, 256), (4, 256)
+_THREADS, _CTAS_PER_SM = 256, 32
+_BUDGETED_LINES, _BUDGETED_THREADS = 128, 1024
+"""Under a budget an SM has one CTA, so a block is all that it has in flight."""
+
+
+def coding_config(coding: Coding, device: Device) -> CodingConfig:
+    is_exponent = coding.scale_dtype in (torch.uint8, torch.float8_e8m0fnu)
+    scales = "e8m0" if is_exponent else BYTE_FORMATS.get(coding.scale_dtype, "float")
+    return CodingConfig(coding.format, scales, coding.block[1], device.capability >= 80, device.capability >= 89)
+
+
+def coded_matrix(weight: CodedWeight) -> CodedMatrix:
+    coding, values, scales, *others = weight
+    shift = SCALE_BLOCK.bit_length() - 1 if coding.block[0] == SCALE_BLOCK else 0
+    return CodedMatrix(_matrix(values), _matrix(scales), shift, *[each and _matrix(each) for each in others])
+
+
+def _matrix(view: View) -> Matrix:
+    """The view with the hints that let the compiler load along its rows asynchronously, which takes 4 bytes or more."""
+    size, has_gaps = view.base.dtype.itemsize, view.col_stride != 1
+    common = math.gcd(view.base.alignment, size * math.gcd(view.cols, view.row_stride, *view.batch_strides))
+    vector = 1 if has_gaps or common < 4 else (common if common == TMA_ALIGNMENT else max(4, size)) // size
+    base = dataclasses.replace(view.base, alignment=vector * size)
+    strides = [Integer(stride, 64, vector) for stride in (*view.batch_strides, view.row_stride)]
+    across = Integer(view.col_stride, 64) if has_gaps else None
+    return Matrix._make((base, view.rows, Integer(view.cols, 32, vector), *strides, across, None, None, None))
+
+
+def expanded_elements(operands: Operands, slab: Slab) -> int:
+    """The scratch memory that a slab takes."""
+    return sum(view.batch[1] * _area(view) for view in _targets(operands, slab, operands.bs[0].base))
+
+
+def expansion(operands: Operands, slab: Slab, space: Pointer, device: Device, sms: int) -> tuple[Operands, list[Launch]]:
+    """The ordinary product of one slab, and the launches that first expand its part of the weight into `space`."""
+    weight, problem = operands.coded, operands.problem
+    assert weight
+    targets = tuple(_targets(operands, slab, space))
+    # Gates and ups that lie in halves are expanded apart.
+    firsts = [slab.first_col // len(targets) + part * problem.n // 2 for part in range(len(targets))]
+    launches = [
+        _expand_launch(weight, target, slab.first_weight, first, device, sms)
+        for target, first in zip(targets, firsts, strict=True)
+    ]
+
+    def narrowed(view: View) -> View:
+        """A view has a column for each of the product's, or one for each pair."""
+        ratio = problem.n // view.cols
+        found = view.shifted(slab.first_col // ratio * view.col_stride)._replace(cols=slab.problem.n // ratio)
+        if found.storable and not view.storable:  # the plan is for the whole, which threads must store
+            return found._replace(base=dataclasses.replace(found.base, alignment=found.base.dtype.itemsize))
+        return found
+
+    part = operands._replace(
+        problem=slab.problem,
+        bs=targets,
+        biases=tuple(narrowed(each).shifted(slab.first_weight * each.batch_strides[1]) for each in operands.biases),
+        c=operands.c and narrowed(operands.c),
+        outputs=tuple(map(narrowed, operands.outputs)),
+        coded=None,
+    )
+    if part.sizes and problem.groups and slab.weights < problem.groups.weights:
+        zero_spare = part.sizes.zero_spare and slab.first_weight == 0
+        window = (slab.first_weight, slab.weights)
+        part = part._replace(sizes=part.sizes._replace(zero_spare=zero_spare, window=window))
+    return part, launches
+
+
+def _targets(operands: Operands, slab: Slab, space: Pointer) -> Iterator[View]:
+    """Where each part of the slab's weight goes, seen as N×K."""
+    problem = operands.problem
+    assert problem.coding
+    parts = 2 if halves(problem.epilogue.gated) else 1
+    width, is_turned = slab.problem.n // parts, problem.coding.turned
+    pitch = expanded_pitch(width if is_turned else problem.k, problem.dtype)
+    view = View(space, (1, slab.weights), (0, 0), width, problem.k, *((1, pitch) if is_turned else (pitch, 1)))
+    view = view._replace(batch_strides=(0, _area(view) * (slab.weights > 1)))
+    return (view.shifted(part * slab.weights * _area(view)) for part in range(parts))
+
+
+def _area(view: View) -> int:
+    return max(view.rows * view.row_stride, view.cols * view.col_stride)
+
+
+def _expand_launch(weight: CodedWeight, target: View, first_weight: int, first: int, device: Device, sms: int) -> Launch:
+    """`first` is the product's first column that `target` holds."""
+    is_turned, (lines, cols), threads = weight.coding.turned, _EXPANDED_BLOCK, _THREADS
+    if sms < device.sms:
+        lines, threads = _BUDGETED_LINES, _BUDGETED_THREADS
+    target, first_line, first_col = (target.transpose(), 0, first) if is_turned else (target, first, 0)
+    # The columns of a weight with an order of its own may be stored anywhere.
+    begin, end = (0, weight.k_order.cols) if weight.k_order else (first_col, first_col + target.cols)
+    blocks_across = ceil_div(end, cols) - begin // cols
+    hinted = Integer(first_col, 32, 1 if first_col % 8 else 8)
+    region = Region(first_weight, Integer(target.batch[1], 64), first_line, hinted, begin // cols, blocks_across)
+    config = ExpandConfig(lines, cols, device.has_dependent_launch, coding_config(weight.coding, device))
+    arguments = (coded_matrix(weight), _matrix(target), region, Constant(config))
+    return _launch(expand, target.batch[1] * ceil_div(target.rows, lines) * blocks_across, threads, arguments, device, sms)
+
+
+def reordering(operands: Operands, space: Pointer, device: Device, sms: int) -> tuple[Operands, Launch]:
+    """The product on a copy of `a` whose columns lie as the weight's are stored, and the launch that makes the copy."""
+    a, weight = operands.a, operands.coded
+    assert weight and weight.k_order
+    copy = View(space, (1, 1), (0, 0), a.rows, a.cols, expanded_pitch(a.cols, space.dtype), 1)
+    rows, cols = _REORDERED_BLOCK
+    config = Constant(ExpandConfig(rows, cols, device.has_dependent_launch, None))
+    arguments = (Matrix(*a.as_fields()), _matrix(weight.k_order), Matrix(*copy.as_fields()), config)
+    launch = _launch(reorder, ceil_div(a.rows, rows) * ceil_div(a.cols, cols), _THREADS, arguments, device, sms)
+    return operands._replace(a=copy, coded=weight._replace(k_order=None)), launch
+
+
+def _launch(kernel: Any, blocks: int, threads: int, arguments: tuple[Any, ...], device: Device, sms: int) -> Launch:
+    ctas = min(blocks, sms * _CTAS_PER_SM if sms == device.sms else sms)
+    return Launch(kernel, ctas, arguments, {"num_warps": threads // device.warp_size})

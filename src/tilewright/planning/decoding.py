@@ -1,0 +1,126 @@
+"""The two ways to multiply by a quantised weight, and what they cost beyond a 16-bit product.
+
+The portable kernel decodes the weight *in place*, once for each row of tiles. Or a kernel *expands* it into scratch
+memory, a slab at a time, for an ordinary product. A plan that repacks `b` does the second.
+
+The constants here are estimates from instruction counts and bandwidths. None is fitted to timings.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from tilewright.planning.coefficients import Coefficients
+from tilewright.planning.tiles import KernelConfig, output_sizes, output_width
+from tilewright.spec.plan import Request
+from tilewright.spec.problem import CACHE_LINE, Coding, Device, Problem, ceil_div, round_up
+
+MOST_EXPANDED_BYTES = 2**28
+_SLAB_COLUMNS = 256
+"""A slab is a multiple of this wide, so that it has whole tiles and its outputs stay aligned."""
+_PAIR_US = 1 / (128 * 1700 * 0.7)
+"""An SM's time for one instruction on one pair of values: 128 lanes at 1.7 GHz, which issue 70% of the time."""
+_MULTIPLY_ADD_US = 1 / (4096 * 1700 * 0.9)
+_STEP_US = 0.1
+"""A step's barriers and waits."""
+_TURNED_SLOWDOWN = 1.3
+"""Decoded values that must be transposed go through shared memory."""
+_EXPANSION_EFFICIENCY = 0.85
+_SLAB_US = 6.0
+"""The expansion's launch, and the idle SMs at the end of each slab's product."""
+_REORDER_US = 2.5
+
+
+class Slab(NamedTuple):
+    """The part of a product whose weights are expanded together: some columns, of some of a stack's members."""
+
+    problem: Problem
+    """The 16-bit product of those columns, for all groups."""
+    first_col: int
+    first_weight: int
+    weights: int
+
+
+def slabs_of(problem: Problem) -> list[Slab]:
+    """As few as the scratch memory allows, and of nearly equal sizes, of which the first is the largest."""
+    size, weights = problem.dtype.itemsize, problem.groups.weights if problem.groups else 1
+    column_bytes = round_up(problem.k * size, CACHE_LINE)
+    widest = max(MOST_EXPANDED_BYTES // column_bytes // _SLAB_COLUMNS, 1) * _SLAB_COLUMNS
+    width = round_up(ceil_div(problem.n, ceil_div(problem.n, widest)), _SLAB_COLUMNS)
+    count = ceil_div(weights, ceil_div(weights, max(MOST_EXPANDED_BYTES // (width * column_bytes), 1)))
+    return [
+        Slab(problem._replace(n=min(width, problem.n - col), coding=None), col, first, min(count, weights - first))
+        for col in range(0, problem.n, width)
+        for first in range(0, weights, count)
+    ]
+
+
+def obstacle_in_place(problem: Problem) -> str | None:
+    """Why the portable kernel cannot decode this weight in its mainloop; None if it can."""
+    coding, gated = _coding(problem), problem.epilogue.gated
+    if coding.ordered and (coding.turned or problem.groups or problem.batch * problem.repeats > 1):
+        return "a weight with a k_order is read in place only along its lines, and by one matrix of tokens"
+    if coding.turned and gated and not gated.interleaved:
+        return "gates and ups that share the weight's lines are read only from an expanded copy"
+    return None
+
+
+def ways(problem: Problem, request: Request) -> tuple[bool, bool]:
+    """Whether a call may decode in place, and whether it may expand. They sum in different orders."""
+    in_place = request.named_backend != "hopper" and obstacle_in_place(problem) is None
+    return in_place, not (in_place and request.batch_invariant)
+
+
+def stored_bytes(coding: Coding) -> float:
+    """For one element of the weight."""
+    lines, cols = coding.block
+    beside = coding.scale_dtype.itemsize + (coding.adjusted and coding.format == "int4")
+    return coding.bits / 8 + (beside / (lines * cols) if lines * cols else 0)
+
+
+def costs_in_place(problem: Problem, config: KernelConfig, costs: Coefficients) -> Coefficients:
+    """The portable kernel's constants, changed so that a 16-bit product's price becomes that of this one."""
+    coding, (m, n, k) = _coding(problem), config.tile
+    decoding = n * k / 2 * _instructions(coding, problem.dtype) * _PAIR_US * _TURNED_SLOWDOWN**coding.turned
+    step = _STEP_US + decoding + m * n * k * _MULTIPLY_ADD_US
+    share, rows = stored_bytes(coding) / problem.dtype.itemsize, problem.m * problem.batch
+    weight = problem.n * problem.k * problem.dtype.itemsize * _weights_in_use(problem)
+    others = rows * (problem.k * problem.dtype.itemsize + output_width(problem, problem.n) * sum(output_sizes(problem)))
+    return costs._replace(
+        launch=costs.launch + _REORDER_US * coding.ordered,
+        step=step,
+        feed_per_kb=0,
+        shared_per_kb=0,
+        fill_per_mb=0,
+        fill_l2_per_mb=0,
+        l2_per_mb=costs.l2_per_mb * (m + n * share) / (m + n),
+        dram=costs.dram * (others + weight * share) / (others + weight),
+        scattered=costs.scattered * share,
+    )
+
+
+def time_expanded(problem: Problem, device: Device, sms: int, first_slab_us: float) -> float:
+    """The time of all expansions and products, from that of the first slab's product."""
+    slabs, weights = slabs_of(problem), problem.groups.weights if problem.groups else 1
+    moved = weights * problem.n * problem.k * (stored_bytes(_coding(problem)) + problem.dtype.itemsize)
+    expansions = moved / (device.bandwidth_gb_s * _EXPANSION_EFFICIENCY * sms / device.sms) / 1e3
+    return first_slab_us * problem.n / slabs[0].problem.n + problem.repeats * (expansions + len(slabs) * _SLAB_US)
+
+
+def _instructions(coding: Coding, dtype: torch.dtype) -> int:
+    """For a pair of values, in `kernels/decode.py`. Scales that the dtype does not hold are applied in fp32."""
+    if coding.bits == 8:
+        return 7
+    is_narrow = coding.scale_dtype == dtype or (coding.format == "mxfp4" and dtype == torch.bfloat16)
+    return (5 if coding.format == "int4" else 7) + (0 if is_narrow else 4)
+
+
+def _weights_in_use(problem: Problem) -> int:
+    return min(problem.groups.weights, problem.m * problem.batch) if problem.groups else 1
+
+
+def _coding(problem: Problem) -> Coding:
+    assert problem.coding
+    return problem.coding
