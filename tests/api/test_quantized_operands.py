@@ -228,8 +228,6 @@ def test_precision_and_the_experts_go_together():
     x, gate, up, down, *routing = expert_layer(CPU, 128)
     gate_up = torch.cat([gate, up], 1)
     experts = tw.quantize(gate_up, (128, 128)), down
-    with pytest.raises(ValueError, match=r"gate_up is a tw\.Quantized.*pass precision='fp8'"):
-        tw.moe(x, *experts, *routing)
     with pytest.raises(TypeError, match="gate_up has dtype bfloat16 and down has float8_e4m3fn; pass both"):
         tw.moe(x, gate_up, down, *routing, precision="fp8")
     with pytest.raises(ValueError, match="precision='fp4' is unknown"):

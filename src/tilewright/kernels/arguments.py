@@ -267,13 +267,13 @@ class BlockScales(NamedTuple):
 class CodedMatrix(NamedTuple):
     """A quantised weight, as matrices whose rows are its stored lines. Those that it lacks are None."""
 
-    values: Any
-    """Its elements are bytes."""
+    codes: Any
+    """The values, as bytes."""
     scales: Any
     scale_shift: Any
     """Line r takes row `r >> scale_shift` of the scales."""
-    zero_points: Any
-    global_scales: Any
+    adjustments: Any
+    """The zero points, or the global scales."""
     k_order: Any
 
 
@@ -433,6 +433,9 @@ class CodingConfig:
     """`e8m0`, `e4m3` or `e5m2` for scales that come as bytes; otherwise `float`."""
     group: int
     """The columns that share a scale; 0 if all do."""
+    adjusted: bool
+    ordered: bool
+    """It has `adjustments`; and a `k_order`."""
     has_ptx: bool
     converts: bool
     """The card has PTX's arithmetic on pairs of bf16; and its conversion from e4m3."""

@@ -13,6 +13,8 @@ from tilewright.kernels.matrices import INTERPRETED, across, batch_offset, down,
 from tilewright.spec import four_bit
 
 MIDDLE = tl.constexpr(four_bit.MIDDLE)
+SIGN = tl.constexpr(0x8000)
+"""Of a 16-bit float. Alone it is -0, which as an addend changes no product, not even a zero."""
 
 
 @triton.constexpr_function
@@ -40,7 +42,7 @@ def load_codes(weight, place, lines, col, COLS: tl.constexpr, CODING: tl.constex
     """The bytes of the block that has these `lines`, and `COLS` columns from `col` on."""
     BYTES: tl.constexpr = COLS // per_byte(CODING)
     first = tl.multiple_of(col // per_byte(CODING), BYTES)
-    return load_along(weight.values, place, lines, first, BYTES, lines < weight.values.rows)
+    return load_along(weight.codes, place, lines, first, BYTES, lines < weight.codes.rows)
 
 
 @triton.jit
@@ -48,17 +50,34 @@ def load_scales(weight, place, lines, col, COLS: tl.constexpr, CODING: tl.conste
     """The block's scales as they are stored, then its zero points or its global scales if the weight has any."""
     GROUPS: tl.constexpr = groups_in(CODING, COLS)
     first = tl.multiple_of(col // CODING.group, GROUPS) if CODING.group else tl.cast(0, tl.int32)
-    wanted = lines < weight.values.rows
+    wanted = lines < weight.codes.rows
     scales = (load_along(weight.scales, place, lines >> weight.scale_shift, first, GROUPS, wanted),)
-    if weight.zero_points is not None:
-        scales = scales + (load_along(weight.zero_points, place, lines, first, GROUPS, wanted),)
-    if weight.global_scales is not None:
-        scales = scales + (load_along(weight.global_scales, place, lines, tl.cast(0, tl.int32), 1, wanted),)
+    if CODING.adjusted and CODING.format == "int4":
+        scales = scales + (load_along(weight.adjustments, place, lines, first, GROUPS, wanted),)
+    elif CODING.adjusted:
+        scales = scales + (load_along(weight.adjustments, place, lines, tl.cast(0, tl.int32), 1, wanted),)
     return scales
 
 
 @triton.jit
-def as_float(stored, KIND: tl.constexpr, CONVERTS: tl.constexpr):
+def prefetch(matrix, place, lines, col):
+    pointers = matrix.base + batch_offset(matrix, place) + down(matrix, place, lines)
+    pointers += across(matrix, place, tl.minimum(col, matrix.cols - 1))
+    tl.inline_asm_elementwise("prefetch.global.L1 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_scales(weight, place, lines, col, CODING: tl.constexpr):
+    """Ask the caches for the scales of a later block. Triton loads ahead only where a thread has 4 aligned bytes."""
+    if CODING.has_ptx and not INTERPRETED:
+        lines, first = tl.minimum(lines, weight.codes.rows - 1), col // CODING.group if CODING.group else 0
+        prefetch(weight.scales, place, lines >> weight.scale_shift, first)
+        if CODING.adjusted and CODING.format == "int4":
+            prefetch(weight.adjustments, place, lines, first)
+
+
+@triton.jit
+def as_float(stored, KIND: tl.constexpr, CODING: tl.constexpr):
     """In fp32. Elements of 8 bits come as bytes, as not every card has their types."""
     if KIND == "e8m0":
         exponents = stored.to(tl.int32)
@@ -67,7 +86,7 @@ def as_float(stored, KIND: tl.constexpr, CONVERTS: tl.constexpr):
         values = ((exponents << 23) | tl.where(is_special, 1 << 22, 0)).to(tl.float32, bitcast=True)
     elif KIND == "e5m2":
         values = (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
-    elif KIND == "e4m3" and CONVERTS and not INTERPRETED:
+    elif KIND == "e4m3" and CODING.converts and not INTERPRETED:
         values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     elif KIND == "e4m3":
         bits = stored.to(tl.uint16)
@@ -80,31 +99,48 @@ def as_float(stored, KIND: tl.constexpr, CONVERTS: tl.constexpr):
     return values
 
 
+@triton.jit
+def halves_of(pairs, DTYPE: tl.constexpr):
+    """The two 16-bit floats in each word."""
+    return pairs.to(tl.uint16).to(DTYPE, bitcast=True), (pairs >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def wide_halves_of(pairs, DTYPE: tl.constexpr):
+    """The same in fp32, of which a bf16 is the upper half."""
+    if tl.bfloat16 == DTYPE:
+        low, high = (pairs << 16).to(tl.float32, bitcast=True), (pairs >> 16 << 16).to(tl.float32, bitcast=True)
+    else:
+        low, high = halves_of(pairs, DTYPE)
+    return low.to(tl.float32), high.to(tl.float32)
+
+
+@triton.jit
+def bits_of(values):
+    return values.to(tl.uint16, bitcast=True).to(tl.uint32)
+
+
 @triton.constexpr_function
 def paired_fma(dtype):
     return f"fma.rn.{'bf16x2' if dtype == tl.bfloat16 else 'f16x2'} $0, $1, $2, $3;"
 
 
 @triton.jit
-def fma_in_pairs(values, factors, addends, CODING: tl.constexpr):
-    """`values * factors + addends` in 16 bits, rounded once. Each step of decoding is exact in fp32."""
+def twice(bits):
+    """A word that has these 16 bits in both halves."""
+    return tl.cast(bits, tl.uint32) * 0x10001
+
+
+@triton.jit
+def fma_in_pairs(pairs, factors, addends, DTYPE: tl.constexpr, CODING: tl.constexpr):
+    """`pairs * factors + addends`, rounded once. The last two have the same float in both halves."""
     if CODING.has_ptx and not INTERPRETED:
-        operands = [values, factors, addends]
-        result = tl.inline_asm_elementwise(paired_fma(values.dtype), "=r,r,r,r", operands, values.dtype, True, 2)
-    else:
-        result = narrow(widen(values) * widen(factors) + widen(addends), values.dtype)
+        result = tl.inline_asm_elementwise(paired_fma(DTYPE), "=r,r,r,r", [pairs, factors, addends], tl.uint32, True, 1)
+    else:  # each step of decoding is exact in fp32
+        low, high = wide_halves_of(pairs, DTYPE)
+        times, plus = wide_halves_of(factors, DTYPE)[0], wide_halves_of(addends, DTYPE)[0]
+        result = bits_of(narrow(low * times + plus, DTYPE)) | (bits_of(narrow(high * times + plus, DTYPE)) << 16)
     return result
-
-
-@triton.jit
-def constant_like(values, BITS: tl.constexpr):
-    return tl.full(values.shape, BITS, tl.uint16).to(values.dtype, bitcast=True)
-
-
-@triton.jit
-def times(values, factors, CODING: tl.constexpr):
-    """Adding -0 changes no product, not even a zero."""
-    return fma_in_pairs(values, factors, constant_like(values, 0x8000), CODING)
 
 
 @triton.constexpr_function
@@ -117,17 +153,10 @@ def nibbles_apart(codes, BITS: tl.constexpr, CODING: tl.constexpr):
     """A word for each byte. Each half has one nibble in its lowest bits, and `BITS` above."""
     doubled = codes.to(tl.uint32) * 0x1001
     if CODING.has_ptx and not INTERPRETED:  # the compiler would take two instructions
-        words = tl.inline_asm_elementwise(mask_and_set(BITS), "=r,r", [doubled], tl.uint32, True, 1)
+        pairs = tl.inline_asm_elementwise(mask_and_set(BITS), "=r,r", [doubled], tl.uint32, True, 1)
     else:
-        words = (doubled & 0x000F000F) | (BITS * 0x10001)
-    return words
-
-
-@triton.jit
-def halves_of(words, GROUPS: tl.constexpr, DTYPE: tl.constexpr):
-    """The words' halves as 16-bit floats, by line, group and column. Each thread only renames its registers."""
-    halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
-    return halves.reshape(words.shape[0], GROUPS, 2 * words.shape[1] // GROUPS)
+        pairs = (doubled & 0x000F000F) | (BITS * 0x10001)
+    return pairs
 
 
 @triton.jit
@@ -135,50 +164,56 @@ def unscaled_int4(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr):
     """In the mantissa of 128 in bf16, or of 1024 in fp16, a nibble counts ones. So the subtraction is exact."""
     BASE: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400
     ONE: tl.constexpr = 0x3F80 if tl.bfloat16 == DTYPE else 0x3C00
-    raised = halves_of(nibbles_apart(codes, BASE, CODING), scales[0].shape[1], DTYPE)
-    if len(scales) > 1:
-        offsets = ((scales[1].to(tl.uint16) & 15) | (0x8000 + BASE)).to(DTYPE, bitcast=True)[:, :, None]
-    else:
-        offsets = constant_like(raised, 0x8000 + BASE + MIDDLE)
-    return fma_in_pairs(raised, constant_like(raised, ONE), offsets, CODING)
+    zero_points = (scales[1].to(tl.uint32) & 15)[:, :, None] if len(scales) > 1 else MIDDLE
+    return fma_in_pairs(nibbles_apart(codes, BASE, CODING), twice(ONE), twice(zero_points + (SIGN + BASE)), DTYPE, CODING)
 
 
 @triton.jit
-def unscaled_e2m1(codes, GROUPS: tl.constexpr, DTYPE: tl.constexpr, CODING: tl.constexpr):
+def unscaled_e2m1(codes, DTYPE: tl.constexpr, CODING: tl.constexpr):
     """With its exponent in the lowest bits of a float's, a code reads as its value times the least normal number."""
-    SHIFT: tl.constexpr = 6 if tl.bfloat16 == DTYPE else 9
     INVERSE: tl.constexpr = 0x7E80 if tl.bfloat16 == DTYPE else 0x7400
-    words = nibbles_apart(codes, 0, CODING)
-    if tl.bfloat16 == DTYPE:  # the two copies do not overlap, so one multiplication makes both
-        words = (words * ((1 << SHIFT) + (1 << 12))) & 0x81C081C0
+    pairs = nibbles_apart(codes, 0, CODING)
+    if tl.bfloat16 == DTYPE:  # the copies for the magnitude and for the sign do not overlap, so one product makes both
+        pairs = (pairs * ((1 << 6) + (1 << 12))) & 0x81C081C0
     else:
-        words = ((words << SHIFT) & 0x0E000E00) | ((words << 12) & 0x80008000)
-    tiny = halves_of(words, GROUPS, DTYPE)
-    return times(tiny, constant_like(tiny, INVERSE), CODING)
+        pairs = ((pairs << 9) & 0x0E000E00) | ((pairs << 12) & 0x80008000)
+    return fma_in_pairs(pairs, twice(INVERSE), twice(SIGN), DTYPE, CODING)
+
+
+@triton.jit
+def powers_of_two(exponents, CODING: tl.constexpr):
+    """e8m0 as pairs of bf16. The least is a subnormal; the greatest reads as infinity, which times 0 makes it NaN."""
+    pairs = tl.maximum(exponents.to(tl.uint32) * 0x00800080, 0x00400040)
+    return fma_in_pairs(pairs, twice(0), pairs, tl.bfloat16, CODING)
 
 
 @triton.jit
 def decode(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr):
     """The values of a block in `DTYPE`, from what `load_codes` and `load_scales` give for it."""
     LINES: tl.constexpr = codes.shape[0]
-    COLS: tl.constexpr = codes.shape[1] * per_byte(CODING)
+    BYTES: tl.constexpr = codes.shape[1]
     GROUPS: tl.constexpr = scales[0].shape[1]
-    factors = as_float(scales[0], CODING.scales, CODING.converts)
-    if CODING.format == "int4":
-        unscaled = unscaled_int4(codes, scales, DTYPE, CODING)
-    elif per_byte(CODING) == 2:
-        unscaled = unscaled_e2m1(codes, GROUPS, DTYPE, CODING)
-        if len(scales) > 1:
-            factors *= scales[1]
+    codes = codes.reshape(LINES, GROUPS, BYTES // GROUPS)
+    factors = as_float(scales[0], tl.constexpr(CODING.scales), CODING)
+    if CODING.format == "nvfp4" and len(scales) > 1:
+        factors *= scales[1]
+    factors = factors[:, :, None]
+    if per_byte(CODING) == 1:
+        values = narrow(as_float(codes, tl.constexpr(CODING.format), CODING) * factors, DTYPE)
     else:
-        unscaled = as_float(codes, CODING.format, CODING.converts).reshape(LINES, GROUPS, COLS // GROUPS)
-
-    # Where `DTYPE` holds every scale, the product is rounded just as one in fp32 would be.
-    if per_byte(CODING) == 2 and scales[0].dtype == DTYPE:
-        values = times(unscaled, scales[0][:, :, None], CODING)
-    elif CODING.format == "mxfp4" and tl.bfloat16 == DTYPE:
-        halves = (factors.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
-        values = times(unscaled, halves[:, :, None], CODING)
-    else:
-        values = narrow(widen(unscaled) * factors[:, :, None], DTYPE)
-    return values.reshape(LINES, COLS)
+        if CODING.format == "int4":
+            pairs = unscaled_int4(codes, scales, DTYPE, CODING)
+        else:
+            pairs = unscaled_e2m1(codes, DTYPE, CODING)
+        # Where `DTYPE` holds every scale, the product is rounded just as one in fp32 would be.
+        if scales[0].dtype == DTYPE:
+            narrow_factors = twice(bits_of(scales[0]))[:, :, None]
+            low, high = halves_of(fma_in_pairs(pairs, narrow_factors, twice(SIGN), DTYPE, CODING), DTYPE)
+        elif CODING.format == "mxfp4" and tl.bfloat16 == DTYPE:
+            powers = powers_of_two(scales[0], CODING)[:, :, None]
+            low, high = halves_of(fma_in_pairs(pairs, powers, twice(SIGN), DTYPE, CODING), DTYPE)
+        else:
+            low, high = wide_halves_of(pairs, DTYPE)
+            low, high = narrow(low * factors, DTYPE), narrow(high * factors, DTYPE)
+        values = tl.join(low, high)
+    return values.reshape(LINES, BYTES * per_byte(CODING))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.decode import decode, load_codes, load_scales
-from tilewright.kernels.matrices import Block, across, addresses, batch_offset, inside, store_block
+from tilewright.kernels.matrices import Block, across, addresses, batch_offset, inside
 from tilewright.kernels.pdl import pdl_wait
 
 
@@ -18,6 +18,7 @@ def stored_order(order, place, col, COLS: tl.constexpr):
 @triton.jit
 def expand(weight, target, region, CONFIG: tl.constexpr):
     """Write the values of a `Region` of a weight to `target`, which lies as the weight is stored."""
+    CODING: tl.constexpr = CONFIG.coding
     LINES: tl.constexpr = CONFIG.lines
     COLS: tl.constexpr = CONFIG.cols
     if CONFIG.awaits_previous:
@@ -30,11 +31,11 @@ def expand(weight, target, region, CONFIG: tl.constexpr):
         matrix, top = strip // blocks_down, strip % blocks_down * LINES
         source = Block(zero, region.first_matrix + matrix, zero, zero, zero, zero, zero)
         lines = region.first_line + top + tl.arange(0, LINES)
-        codes = load_codes(weight, source, lines, col, COLS, CONFIG.coding)
-        scales = load_scales(weight, source, lines, col, COLS, CONFIG.coding)
-        values = decode(codes, scales, target.base.dtype.element_ty, CONFIG.coding)
+        codes = load_codes(weight, source, lines, col, COLS, CODING)
+        scales = load_scales(weight, source, lines, col, COLS, CODING)
+        values = decode(codes, scales, target.base.dtype.element_ty, CODING)
 
-        if weight.k_order is None:
+        if not CODING.ordered:
             cols = col + tl.arange(0, COLS)[None, :] - region.first_col
         else:
             cols = stored_order(weight.k_order, source, col, COLS) - region.first_col
@@ -56,4 +57,4 @@ def reorder(source, order, target, CONFIG: tl.constexpr):
         block = Block(zero, zero, zero, row, col, tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :])
         picked = Block(zero, zero, zero, row, zero, block.rows, stored_order(order, block, col, COLS))
         values = tl.load(addresses(source, picked), inside(source, picked) & (picked.cols >= 0), other=0.0)
-        store_block(target, block, values)
+        tl.store(addresses(target, block), values, inside(target, block))

@@ -33,6 +33,8 @@ from tilewright.kernels.schedules import draw, exists, first_turn, no_unit, read
 from tilewright.kernels.tiles import locate
 from tilewright.kernels.tracing import now, record
 
+PREFETCHED_STEPS = tl.constexpr(3)
+
 
 @triton.jit
 def block_at(unit, row, col, ROWS: tl.constexpr, COLS: tl.constexpr):
@@ -143,19 +145,34 @@ def lines_of(weight, unit, step, CONFIG: tl.constexpr):
     if CONFIG.turned:
         found = k + ahead, unit.col * (2 if CONFIG.interleaved else 1)
     elif len(CONFIG.panels) > 1:
-        found = unit.col + ahead // 2 + ahead % 2 * (weight.values.rows // 2), k
+        found = unit.col + ahead // 2 + ahead % 2 * (weight.codes.rows // 2), k
     else:
         found = unit.col * (2 if CONFIG.interleaved else 1) + ahead, k
     return found
 
 
 @triton.jit
-def multiply_decoded(accs, a, weight, unit, CONFIG: tl.constexpr):
+def codes_by_tma(descriptor, unit, step, CONFIG: tl.constexpr):
+    """The same lines' bytes. TMA fills with zeros past the ends."""
+    BOX: tl.constexpr = descriptor.block_shape
+    PER_BYTE: tl.constexpr = (CONFIG.tile_n if CONFIG.turned else CONFIG.tile_k) // BOX[3]
+    k, first = step * CONFIG.tile_k, unit.col * (2 if CONFIG.interleaved else 1)
+    if len(CONFIG.panels) > 1:
+        box = descriptor.load([tl.where(unit.inner < descriptor.shape[0], unit.inner, 0), first, 0, k // PER_BYTE])
+    else:
+        line, col = (k, first) if CONFIG.turned else (first, k)
+        box = descriptor.load([0, tl.where(unit.inner < descriptor.shape[1], unit.inner, 0), line, col // PER_BYTE])
+    return box.reshape(BOX[1] * BOX[2], BOX[3])
+
+
+@triton.jit
+def multiply_decoded(accs, a, b, weight, unit, CONFIG: tl.constexpr):
     """The mainloop for a quantised weight, which is read as it is stored.
 
     The tile is computed transposed. So a few tokens are not padded to 64, and a weight whose lines run along K goes
     from the registers that decode it straight to the tensor cores.
     """
+    CODING: tl.constexpr = CONFIG.coding
     COLS: tl.constexpr = CONFIG.tile_n if CONFIG.turned else CONFIG.tile_k
     sums = (interleave(accs[0], accs[1]) if len(accs) > 1 else accs[0]).T
     tl.assume(unit.begin < unit.end)
@@ -163,9 +180,14 @@ def multiply_decoded(accs, a, weight, unit, CONFIG: tl.constexpr):
         step = tl.cast(step, tl.int32)
         tokens = load_a(a, unit, step * CONFIG.tile_k, True, CONFIG)
         lines, col = lines_of(weight, unit, step, CONFIG)
-        codes = decode.load_codes(weight, unit, lines, col, COLS, CONFIG.coding)
-        scales = decode.load_scales(weight, unit, lines, col, COLS, CONFIG.coding)
-        values = decode.decode(codes, scales, tokens.dtype, CONFIG.coding)
+        if CONFIG.b.tma:
+            codes = codes_by_tma(b.descriptor, unit, step, CONFIG)
+        else:
+            codes = decode.load_codes(weight, unit, lines, col, COLS, CODING)
+        scales = decode.load_scales(weight, unit, lines, col, COLS, CODING)
+        later_lines, later_col = lines_of(weight, unit, step + PREFETCHED_STEPS, CONFIG)
+        decode.prefetch_scales(weight, unit, later_lines, later_col, CODING)
+        values = decode.decode(codes, scales, tokens.dtype, CODING)
         if INTERPRETED:
             values, tokens = widen(values), widen(tokens)
         sums = tl.dot(values.T if CONFIG.turned else values, tokens.T, sums)
@@ -252,7 +274,7 @@ def run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG: tl.c
         if CONFIG.coding is None:
             accs = multiply(accs, a, bs, scales, unit, CONFIG)
         else:  # all of such a weight comes as `scales`
-            accs = multiply_decoded(accs, a, scales, unit, CONFIG)
+            accs = multiply_decoded(accs, a, bs[0], scales, unit, CONFIG)
 
     if CONFIG.cuts_tiles:
         for back in range(tl.where(unit.resumes != 0, 0, unit.partials), 0, -1):

@@ -25,8 +25,8 @@ class CodedWeight(NamedTuple):
     values: View
     """Its elements are bytes."""
     scales: View
-    zero_points: View | None = None
-    global_scales: View | None = None
+    adjustments: View | None = None
+    """The zero points, or the global scales."""
     k_order: View | None = None
 
 
@@ -68,17 +68,15 @@ def _four_bit(b: Quantized) -> CodedWeight:
     def by_group(buffer: Buffer, tensor: Any) -> Any:
         return None if tensor is None else _view(buffer, tensor, lines, groups, *tensor.stride()[-2:], stack=stack)
 
-    global_scales = k_order = None
+    adjustments, k_order = by_group(Buffer.ADJUSTMENT, b.zero_point), None
     if (each := b.global_scale) is not None:
         has_lines = each.numel() > 1 and each.dim() > stack and each.shape[stack] > 1
-        global_scales = _view(Buffer.ADJUSTMENT, each, lines, 1, each.stride(stack) if has_lines else 0, 1, stack)
+        adjustments = _view(Buffer.ADJUSTMENT, each, lines, 1, each.stride(stack) if has_lines else 0, 1, stack)
     if b.k_order is not None:
         k_order = _view(Buffer.K_ORDER, b.k_order, 1, depth, 0, b.k_order.stride(-1), stack)
-    is_adjusted = b.zero_point is not None or b.global_scale is not None
     group = depth // groups if groups > 1 or (groups and b.format != "int4") else 0
-    coding = Coding(b.format, b.scale.dtype, (1, group), is_adjusted, k_order is not None, not b.transposed)
-    scales, zero_points = by_group(Buffer.SCALE_B, b.scale), by_group(Buffer.ADJUSTMENT, b.zero_point)
-    return CodedWeight(coding, values, scales, zero_points, global_scales, k_order)
+    coding = Coding(b.format, b.scale.dtype, (1, group), adjustments is not None, k_order is not None, not b.transposed)
+    return CodedWeight(coding, values, by_group(Buffer.SCALE_B, b.scale), adjustments, k_order)
 
 
 def _view(buffer: Buffer, tensor: Tensor, rows: int, cols: int, down: int, across: int, stack: int = 0) -> View:
@@ -86,7 +84,7 @@ def _view(buffer: Buffer, tensor: Tensor, rows: int, cols: int, down: int, acros
     dtype = torch.uint8 if tensor.dtype.itemsize == 1 else tensor.dtype
     base = Pointer(buffer, 0, dtype, math.gcd(TMA_ALIGNMENT, tensor.data_ptr()))
     stack_stride = tensor.stride(0) if stack and tensor.numel() > 1 and tensor.shape[0] > 1 else 0
-    return View(base, (1, 1), (0, stack_stride), rows, cols, down * (rows > 1), across if cols > 1 else 1)
+    return View(base, (1, tensor.shape[0] if stack_stride else 1), (0, stack_stride), rows, cols, down * (rows > 1), across if cols > 1 else 1)
 
 
 def expanded_pitch(cols: int, dtype: torch.dtype) -> int:

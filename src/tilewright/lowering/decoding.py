@@ -15,7 +15,8 @@ from tilewright.lowering.coded import CodedWeight, expanded_pitch
 from tilewright.lowering.operands import Operands, halves
 from tilewright.lowering.views import View
 from tilewright.planning.decoding import Slab
-from tilewright.runtime.launch import Constant, Integer, Launch, Pointer
+from tilewright.runtime.launch import Constant, Integer, Launch, Pointer, TensorMap
+from tilewright.spec.plan import Tile
 from tilewright.spec.problem import BYTE_FORMATS, SCALE_BLOCK, TMA_ALIGNMENT, Coding, Device, ceil_div
 
 _EXPANDED_BLOCK, _REORDERED_BLOCK = (32, 256), (4, 256)
@@ -27,7 +28,20 @@ _BUDGETED_LINES, _BUDGETED_THREADS = 128, 1024
 def coding_config(coding: Coding, device: Device) -> CodingConfig:
     is_exponent = coding.scale_dtype in (torch.uint8, torch.float8_e8m0fnu)
     scales = "e8m0" if is_exponent else BYTE_FORMATS.get(coding.scale_dtype, "float")
-    return CodingConfig(coding.format, scales, coding.block[1], device.capability >= 80, device.capability >= 89)
+    card = (device.capability >= 80, device.capability >= 89)
+    return CodingConfig(coding.format, scales, coding.block[1], coding.adjusted, coding.ordered, *card)
+
+
+def codes_by_tma(weight: CodedWeight, tile: Tile, parts: int) -> TensorMap:
+    """A descriptor of the weight's bytes, whose box is one step. In it, the lines of gates and ups take turns."""
+    coding, codes = weight.coding, weight.values
+    lines, cols = (tile.k, tile.n) if coding.turned else (tile.n, tile.k)
+    whole = codes.as_tensor_map(lines, cols * coding.bits // 8)
+    if parts == 1:
+        return whole
+    (_, members, height, width), (_, stack_stride, pitch, _) = whole.shape, whole.strides
+    strides = (stack_stride, pitch, pitch * height // 2, 1)
+    return TensorMap(codes.base, (members, height // 2, 2, width), strides, (1, lines // 2, 2, whole.block[3]))
 
 
 def coded_matrix(weight: CodedWeight) -> CodedMatrix:

@@ -25,7 +25,7 @@ from tilewright.kernels.partials import LINE, reduce_splits
 from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tiles import COMMON_A, COMMON_B
 from tilewright.lowering.coded import expanded_pitch
-from tilewright.lowering.decoding import expanded_elements, expansion, reordering
+from tilewright.lowering.decoding import codes_by_tma, expanded_elements, expansion, reordering
 from tilewright.lowering.gemm import (
     GemmKernel,
     by_element,
@@ -57,7 +57,7 @@ from tilewright.planning.planner import budget, config_of, plan_for_slab
 from tilewright.planning.tiles import KernelConfig, is_full_fp32, output_width, pads_depth, planes, reads_along_k
 from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
 from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
-from tilewright.spec.plan import Plan, Request
+from tilewright.spec.plan import Plan, Request, Tile
 from tilewright.spec.problem import Device, Gated, ceil_div
 from tilewright.spec.schedule_table import definition_of
 
@@ -223,6 +223,9 @@ def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
         for view, panel in zip(operands.bs * 2, config.panels[:2], strict=False)
         if not operands.coded
     ]
+    if operands.coded and config.b.tma:
+        tile = Tile(config.tile_m, config.tile_n, config.tile_k)
+        bs = [Operand(codes_by_tma(operands.coded, tile, len(config.panels)), None)]
     outputs = [
         operand(view, access, (kernel.block_rows, config.slice_n * view.cols // operands.outputs[0].cols), order)
         for view, access in zip(operands.outputs, config.outputs, strict=True)

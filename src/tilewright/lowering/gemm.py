@@ -189,9 +189,11 @@ def portable_kernel(
         coding=coding and coding_config(coding, device),
         turned=bool(coding and coding.turned),
     )
-    if coding:  # TMA is slow to fill a small tile's spare rows with zeros
+    if operands.coded:  # TMA is slow to fill a small tile's spare rows with zeros
         tokens = config.a if chosen.tile.m >= _FEWEST_ROWS_BY_TMA else access((operands.a,), tma=False)
-        config = dataclasses.replace(config, a=tokens, b=Access(0))
+        codes = operands.coded.values
+        by_tma = portable.has_tma(device) and codes.aligned and not codes.transposed
+        config = dataclasses.replace(config, a=tokens, b=Access(Access.TMA * by_tma))
     options = {"num_warps": chosen.warps, "num_stages": chosen.stages, **dict(chosen.compiler_options)}
     if device.capability:
         # An SM holds one CTA, so ptxas must not spill to make room for a second.

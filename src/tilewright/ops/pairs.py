@@ -46,7 +46,7 @@ def check_pair(
     """The members match each other and the activation. The layer checks the first of each against all else."""
     if any(isinstance(each, Quantized) or getattr(each, "dtype", None) in FP8_DTYPES for each in weights):
         raise TypeError(
-            "gate_up is a pair of FP8 weights, whose scales no product can take apart; join the gates and the ups "
+            "gate_up is a pair of quantised weights, whose scales no product can take apart; join the gates and the ups "
             "once, as you load them, and pass one tw.Quantized"
         )
     has_biases = biases[0] is not None or biases[1] is not None

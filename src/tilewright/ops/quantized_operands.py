@@ -33,13 +33,7 @@ def values_and_scale(
     """The values, and the scales in fp32. `keyword` is the call's own argument for them, with its value."""
     if keyword[1] is not None:
         raise ValueError(f"{keyword[0]} is given, and {name} is a tw.Quantized with its own; leave {keyword[0]} unset")
-    check_quantized(name, operand)
-    if operand.format is not None:
-        raise TypeError(
-            f"{name} is in {operand.format}, which serves only as the weight of tw.linear, tw.matmul, "
-            "tw.grouped_matmul, tw.mlp or tw.moe, beside bf16 or fp16 tokens and with no precision; call it so, or "
-            f"pass {name}.dequantize(dtype)"
-        )
+    check_eight_bit(name, operand)
     values, scale = operand
     if scale.numel() != 1:
         k_dim = max(k_dim, -values.dim())
@@ -49,6 +43,16 @@ def values_and_scale(
                 f"{list(scale.shape)}; quantise the matrix whose last dimension is K, and turn the result with .mT"
             )
     return values, in_fp32(scale, request)
+
+
+def check_eight_bit(name: str, operand: Quantized) -> None:
+    check_quantized(name, operand)
+    if operand.format is not None:
+        raise TypeError(
+            f"{name} is in {operand.format}, which serves only as the weight of tw.linear, tw.matmul, "
+            "tw.grouped_matmul, tw.mlp or tw.moe, beside bf16 or fp16 tokens and with no precision; call it so, or "
+            f"pass {name}.dequantize(dtype)"
+        )
 
 
 def in_fp32(scale: Tensor, request: Request) -> Tensor:

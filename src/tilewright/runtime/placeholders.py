@@ -6,12 +6,14 @@ passed to a launch. They are no tensors, so work that a step would not repeat ca
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+
+from tilewright.spec.quantized import Quantized, assembled, tensors_of
 
 Step = Callable[[list[Any], int], None]
 """Launches, given the tensor in each slot and the stream. Slots hold a call's inputs, and then what it allocates."""
@@ -120,8 +122,8 @@ class _Stage(NamedTuple):
 class Lowered:
     """A lowered function. It holds no tensor, and belongs to the thread that made it."""
 
-    def __init__(self, stages: list[_Stage], temporaries: int, results: int | list[int], place: torch.device) -> None:
-        self._stages, self._results, self._place = stages, results, place
+    def __init__(self, stages: list[_Stage], inputs: int, temporaries: int, results: int | list[int], place: torch.device) -> None:
+        self._stages, self._inputs, self._results, self._place = stages, inputs, results, place
         self._unallocated = [None] * temporaries
         self._gpu = place.index if place.type == "cuda" else None
 
@@ -130,6 +132,7 @@ class Lowered:
             with torch.cuda.device(self._gpu):
                 return self(inputs)
         stream = 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
+        inputs = inputs if len(inputs) == self._inputs else spread(inputs)
         tensors, place, results = [*inputs, *self._unallocated], self._place, self._results
         for allocations, step, dropped in self._stages:
             # Fresh from torch's allocator, which keeps streams and graphs apart.
@@ -170,25 +173,34 @@ class Builder:
             if users := [stage for stage, (_, slots) in zip(stages, steps, strict=True) if slot in slots]:
                 users[0].allocations.append(allocation)
                 users[-1].dropped.extend([slot] * (slot not in kept))
-        return Lowered(stages, len(self._allocations), kept if isinstance(returned, tuple) else kept[0], self.place)
+        return Lowered(stages, self._inputs, len(self._allocations), kept if isinstance(returned, tuple) else kept[0], self.place)
 
 
-def lower(function: Callable[..., Any], tensors: Sequence[Tensor | None], settings: Sequence[Any]) -> Lowered | None:
+def lower(function: Callable[..., Any], tensors: Sequence[Any], settings: Sequence[Any]) -> Lowered | None:
     """`function(*tensors, *settings)`, for all tensors of these layouts; None if torch has a part in it.
 
     The function returns one new tensor, or a tuple of them.
     """
-    builder = Builder(next(each.device for each in tensors if each is not None), len(tensors))
-    placeholders = [
-        None
-        if each is None
-        else Placeholder(builder, slot, each.shape, each.stride(), each.dtype, each.data_ptr() % 16)
-        for slot, each in enumerate(tensors)
-    ]
+    builder, slots = Builder(next(each.device for each in tensors if each is not None), len(spread(tensors))), itertools.count()
+
+    def placeholder(given: Any) -> Any:
+        if isinstance(given, Quantized):
+            return assembled([placeholder(each) for each in tensors_of(given)], given.format, given.transposed)
+        slot = next(slots)
+        if given is None:
+            return None
+        return Placeholder(builder, slot, given.shape, given.stride(), given.dtype, given.data_ptr() % 16)
+
+    placeholders = [placeholder(each) for each in tensors]
     try:
         return builder.finish(function(*placeholders, *settings))
     except NeedsTensors:
         return None
+
+
+def spread(arguments: Sequence[Any]) -> list[Any]:
+    """A lowered function's inputs by slot. A `Quantized` has one for each of its fields."""
+    return [each for given in arguments for each in (tensors_of(given) if type(given) is Quantized else (given,))]
 
 
 def _sizes(shape: tuple[Any, ...]) -> tuple[int, ...]:

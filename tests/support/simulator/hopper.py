@@ -5,6 +5,7 @@ import threading
 from unittest import mock
 
 from simulator.launcher import run_launch
+from tilewright.kernels.expand import expand
 from tilewright.kernels.partials import reduce_splits
 from tilewright.kernels.prepare import pad_groups, prepare
 from tilewright.ops import requests
@@ -39,7 +40,8 @@ def simulated_hopper(sms=8, resident=None, seed=0):
             return call.tensors[Buffer.SCRATCH]
 
     def bind(launch, device, place, dependent):
-        if launch.kernel.__name__ == "recorded" and launch.arguments[2].value not in _SIMULATED:
+        is_wrapped = launch.kernel.__name__ == "recorded" and launch.arguments[2].value not in _SIMULATED
+        if is_wrapped or launch.kernel is expand:  # the simulator knows none of its bit tricks
             return direct.bind(launch, device, place, dependent)
 
         def run(addresses, rows, factors, stream):

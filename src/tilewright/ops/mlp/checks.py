@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright.ops import weight_only
 from tilewright.ops.bypass import is_tracked
 from tilewright.ops.checks import (
     ADDEND_DTYPES,
@@ -19,8 +20,9 @@ from tilewright.ops.checks import (
 from tilewright.ops.fp8.checks import check_frozen, check_precision_name
 from tilewright.ops.mlp.library import Layer
 from tilewright.ops.pairs import check_pair
+from tilewright.ops.quantized_operands import check_eight_bit
 from tilewright.spec.problem import FP8_DTYPES, INPUT_DTYPES, MAX_DIMENSION, Gated
-from tilewright.spec.quantized import Quantized, check_quantized
+from tilewright.spec.quantized import Quantized
 
 
 def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | None:
@@ -75,13 +77,11 @@ def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
 
 
 def _check_weight(name: str, weight: Any, x: Tensor, precision: str | None) -> None:
-    if isinstance(weight, Quantized):
-        if precision is None:
-            raise ValueError(
-                f"{name} is a tw.Quantized, and precision=None would leave the tokens unquantised, which tw.mlp cannot "
-                f"do; pass precision='fp8', or {name}.dequantize(x.dtype)"
-            )
-        check_quantized(name, weight)
+    if isinstance(weight, Quantized) and precision is None:
+        weight_only.check_weight(name, weight, x, "x")
+        weight_only.check_frozen(name, weight)
+    elif isinstance(weight, Quantized):
+        check_eight_bit(name, weight)
         weight = weight.values
         check_tensor(f"{name}.values", weight, FP8_DTYPES, x, "x")
     else:

@@ -48,8 +48,9 @@ def mlp(
     Args:
         x: `[..., H]`, in bf16, fp16 or fp32.
         gate_up: `[2I, H]`, or `[I, H]` with an ungated activation, in the dtype of `x`; or a pair `(gate, up)` of
-            `[I, H]` each, which are copied only for a function or FP8.
-        down: `[N, I]`, in the dtype of `x`. N is usually H.
+            `[I, H]` each, which are copied only for a function or FP8. One weight may be a frozen `Quantized` of 4 or
+            8 bits, as in `linear`.
+        down: `[N, I]`, in the dtype of `x`, or a `Quantized`. N is usually H.
         activation: One of `matmul`'s, which is fused; or a function from `[..., 2I]` or `[..., I]` to `[..., I]`.
         gate_up_bias: `[2I]` or `[I]`, in any float dtype; a pair if `gate_up` is one.
         down_bias: `[N]`, in any float dtype.
@@ -75,7 +76,8 @@ def mlp(
     gate, up, gate_bias, up_bias = pairs.parts_of(gate_up, gate_up_bias)
     tensors, others = (x, gate, up, down, gate_bias, up_bias, down_bias, c), (up, gate_bias, up_bias, down_bias, c)
     repeat = repeats.NEVER
-    if precision is None and not (needs_dispatcher(*others) or callable(activation)):
+    is_ordinary = precision is None and not (isinstance(gate, Quantized) or isinstance(down, Quantized))
+    if is_ordinary and not (needs_dispatcher(*others) or callable(activation)):
         # 1.0 and True equal 1, but are not valid everywhere that it is.
         options = (activation, backend, sms, batch_invariant, type(sms), type(batch_invariant))
         repeat = repeats.find(("mlp", options, *map(layout_of, others)), x, gate, down)
@@ -87,7 +89,7 @@ def mlp(
         layer = Layer(*[autocast(each, request) for each in tensors[:-1]], c)  # type: ignore[call-arg]
     fused = check_layer(layer, activation, precision)
     request = requests.to_record(check_request(request, x.device))
-    if fused is None or precision is not None or is_transformed():
+    if fused is None or not is_ordinary or is_transformed():
         return _by_linears(layer, fused, activation if callable(activation) else None, precision, request)
     if needs_dispatcher(*layer):
         return library.record(layer, fused, request)
@@ -98,7 +100,7 @@ def mlp(
 
 
 def _by_linears(layer: Layer, fused: str | Gated | None, function: Any, precision: Any, request: Request) -> Tensor:
-    """The layer as products that each have their own gradient, their rules for `torch.func`, and FP8."""
+    """The layer as products that each have their own gradient, their rules for `torch.func`, and quantising."""
     x, gate, up, down, gate_bias, up_bias, down_bias, c = layer
     sms, _, batch_invariant, backend = request
     options: Any = {"precision": precision, "sms": sms, "batch_invariant": batch_invariant, "backend": backend}

@@ -11,6 +11,7 @@ from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_same_dtype,
 from tilewright.ops.eight_bit import check_weight_scale
 from tilewright.ops.fp8.checks import check_precision_name
 from tilewright.ops.pairs import check_pair
+from tilewright.ops.weight_only import check_weight
 from tilewright.spec.problem import (
     FP8_DTYPES,
     INPUT_DTYPES,
@@ -110,14 +111,22 @@ def has_wide_weights(precision: object, gate_up: object, down: object) -> bool:
     return all(isinstance(weight, Tensor) and weight.dtype in INPUT_DTYPES for weight in (gate_up, down))
 
 
-def check_precision(precision: object, gate_up: object, down: object) -> None:
-    """A `Quantized` needs a precision."""
-    for name, weight in (("gate_up", gate_up), ("down", down)):
-        if precision is None and isinstance(weight, Quantized):
-            raise ValueError(
-                f"{name} is a tw.Quantized, and precision=None would leave the tokens unquantised, which tw.moe cannot "
-                f"do; pass precision='fp8', or {name}.dequantize(x.dtype)"
+def check_quantized_experts(x: Tensor, gate_up: Any, down: Any) -> None:
+    """For tokens that stay in 16 bits. The shapes are left to `check_layer`."""
+    _check_tensor("x", x, INPUT_DTYPES, x)
+    for name, weight, other in (("gate_up", gate_up, "down"), ("down", down, "gate_up")):
+        if not isinstance(weight, Quantized):
+            raise TypeError(
+                f"{name} has type {type(weight).__name__}, and {other} is a tw.Quantized; pass both as such, or pass "
+                f"{other}.dequantize(x.dtype)"
             )
+        check_weight(name, weight, x, "x")
+
+
+def refuse_bare_scales(gate_up_scale: object, down_scale: object) -> None:
+    for name, scale in (("gate_up_scale", gate_up_scale), ("down_scale", down_scale)):
+        if scale is not None:
+            raise ValueError(f"{name} is given, and the experts are tw.Quantized with their own; leave {name} unset")
 
 
 def check_scale(name: str, weight: Tensor, scale: Tensor | None, is_bare: bool, x: Tensor) -> None:

@@ -16,24 +16,26 @@ from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_tracked, needs_dispatcher
 from tilewright.ops.checks import check_activation, check_request
 from tilewright.ops.eight_bit import refuse_derivatives
-from tilewright.ops.moe import fp8_library, halves, inference, library
+from tilewright.ops.moe import fp8_library, halves, inference, library, weight_only
 from tilewright.ops.moe.checks import (
     check_hidden,
     check_layer,
-    check_precision,
+    check_quantized_experts,
     check_scale,
     check_widths,
     checked_as_one,
     has_wide_weights,
+    refuse_bare_scales,
 )
 from tilewright.ops.moe.definitions import encode_settings
 from tilewright.ops.programs import run_lowered
 from tilewright.ops.quantized_operands import in_fp32, refuse_joinable_scale, values_and_scale
 from tilewright.ops.registration import refuse_compiled_tangents
+from tilewright.ops.weight_only import check_frozen, stand_in
 from tilewright.runtime.placeholders import need_tensors
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Gated
-from tilewright.spec.quantized import Quantized
+from tilewright.spec.quantized import Quantized, tensors_of
 
 Unfused = Callable[[Tensor], Tensor]
 
@@ -75,7 +77,8 @@ def moe(
     Args:
         x: `[..., H]`, in bf16, fp16 or fp32.
         gate_up: `[E, 2I, H]`, or `[E, I, H]` with an ungated activation, in the dtype of `x`; a pair `(gate, up)`
-            of `[E, I, H]` each; or a `Quantized` in FP8.
+            of `[E, I, H]` each; or a frozen `Quantized` of 4 or 8 bits. With no `precision`, that stands for
+            `gate_up.dequantize(x.dtype)`, and `x` has 16 bits.
         down: `[E, H, I]`, of the same kind as `gate_up`.
         expert_ids: `[..., k]`, in int32 or int64. An id outside `[0, E)` contributes nothing.
         expert_weights: `[..., k]`, in any float dtype.
@@ -105,6 +108,9 @@ def moe(
     """
     request = Request(sms, "auto", batch_invariant, backend)
     first, ups, first_bias, ups_bias = pairs.parts_of(gate_up, gate_up_bias)
+    if precision is None and (isinstance(first, Quantized) or isinstance(down, Quantized)) and ups is None:
+        refuse_bare_scales(gate_up_scale, down_scale)
+        return _on_quantized((x, first, down, expert_ids, expert_weights, first_bias, down_bias), activation, request)
     trains_in_fp8 = precision is not None and has_wide_weights(precision, first, down)
     if _is_any_autocast_enabled():
         x = autocast(x, request)
@@ -113,7 +119,6 @@ def moe(
             first, ups, down, first_bias, ups_bias, down_bias = cast
     bare = (gate_up_scale is not None, down_scale is not None)
     if isinstance(first, Quantized) or isinstance(down, Quantized):
-        check_precision(precision, first, down)
         first, gate_up_scale = _apart("gate_up", first, gate_up_scale, request)
         down, down_scale = _apart("down", down, down_scale, request)
     layer: Any = (x, first, down, expert_ids, expert_weights, first_bias, down_bias)
@@ -138,6 +143,37 @@ def moe(
     if between is not None or is_tracked(*layer, ups):
         return library.by_halves((*layer, ups), fused, request, between)
     return library.infer(*layer, ups, *encode_settings(fused, request))
+
+
+def _on_quantized(layer: tuple[Any, ...], activation: Any, request: Request) -> Tensor:
+    """The layer on quantised experts, whose tokens keep their 16 bits."""
+    x, gate_up, down, *others = layer
+    if _is_any_autocast_enabled():
+        x, others[2:] = autocast(x, request), [autocast(each, request) for each in others[2:]]
+    layer, settings = (x, gate_up, down, *others), (activation, *request)
+    is_usual = isinstance(gate_up, Quantized) and isinstance(down, Quantized) and not callable(activation)
+    if is_usual and not needs_dispatcher(x, *others, *tensors_of(gate_up), *tensors_of(down)):
+        return run_lowered(_infer_on_quantized, layer, settings, _check_quantized)
+
+    fused, request = _check_quantized(*layer, *settings)
+    check_frozen("gate_up", gate_up)
+    check_frozen("down", down)
+    refuse_compiled_tangents()
+    request = requests.to_record(request)
+    between = functools.partial(_activate, activation, down, request) if callable(activation) else None
+    return weight_only.by_halves(layer, fused, request, between)
+
+
+def _check_quantized(x: Tensor, gate_up: Any, down: Any, *rest: Any) -> tuple[str | Gated | None, Request]:
+    *others, activation, sms, _, batch_invariant, backend = rest
+    check_quantized_experts(x, gate_up, down)
+    tensors = (x, stand_in(gate_up, x), stand_in(down, x), *others, None, None, None, None)
+    return _check(*tensors, (False, False), False, activation, sms, batch_invariant, backend)
+
+
+def _infer_on_quantized(*arguments: Any) -> Tensor:
+    *tensors, fused, request = arguments
+    return halves.infer(*tensors, None, fused, requests.to_record(request))  # type: ignore[call-arg]
 
 
 def _apart(name: str, weight: Any, scale: Tensor | None, request: Request) -> tuple[Tensor, Tensor | None]:
