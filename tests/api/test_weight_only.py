@@ -74,11 +74,15 @@ def every_code_and_scale(kind, dtype):
     if kind == "mxfp4":
         return tw.Quantized(codes[:, ::17].contiguous(), by_line.contiguous(), kind)
     if kind == "nvfp4":
-        return tw.Quantized(codes[:, ::17].contiguous(), by_line.repeat(1, 2).view(E4M3), kind, global_scale=torch.tensor(0.37))
+        return tw.Quantized(
+            codes[:, ::17].contiguous(), by_line.repeat(1, 2).view(E4M3), kind, global_scale=torch.tensor(0.37)
+        )
     floats = (by_line.int() * 257 - 2**15).short().view(dtype)
     if kind == "int4":
         return tw.Quantized(codes[:, ::17].contiguous().view(torch.int32), floats, kind, zero_point=by_line % 16)
-    return tw.Quantized(codes.view({"e4m3": E4M3, "e5m2": E5M2, "int8": torch.int8}[kind]).reshape(256, 256), floats.float())
+    return tw.Quantized(
+        codes.view({"e4m3": E4M3, "e5m2": E5M2, "int8": torch.int8}[kind]).reshape(256, 256), floats.float()
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=short_name)
@@ -95,10 +99,20 @@ def test_every_code_and_scale_decodes_to_the_bits_of_dequantize(kernel_target, k
     from tilewright.runtime.program import Program
 
     weight = every_code_and_scale(kind, dtype).to(kernel_target.device)
-    x, found = kernel_target.randn(1, weight.shape[1], dtype=dtype), kernel_target.nans(256, max(weight.shape[1], 64), dtype=dtype)
-    operands, card = describe(DenseCall(x, weight.mT, None, None, None, None, False, None, (1, 256), dtype)), device_of(x.device)
-    _, launches = expansion(operands, *decoding.slabs_of(operands.problem), Pointer(Buffer.OUT, 0, dtype, 16), card, card.sms)
-    Program(Recipe(launches, 0, (), False), card, x.device)(with_weight_apart((x, weight, None, None, found)), 1, (1.0, 1.0))
+    x, found = (
+        kernel_target.randn(1, weight.shape[1], dtype=dtype),
+        kernel_target.nans(256, max(weight.shape[1], 64), dtype=dtype),
+    )
+    operands, card = (
+        describe(DenseCall(x, weight.mT, None, None, None, None, False, None, (1, 256), dtype)),
+        device_of(x.device),
+    )
+    _, launches = expansion(
+        operands, *decoding.slabs_of(operands.problem), Pointer(Buffer.OUT, 0, dtype, 16), card, card.sms
+    )
+    Program(Recipe(launches, 0, (), False), card, x.device)(
+        with_weight_apart((x, weight, None, None, found)), 1, (1.0, 1.0)
+    )
 
     found, expected = found[:, : weight.shape[1]], weight.dequantize(dtype)
     assert torch.equal(found.isnan(), expected.isnan())
@@ -178,7 +192,17 @@ class TestInSlabs:
     def test_experts_and_spare_rows(self, target, way, little_scratch):
         weights, out = coded("int4-order", 3, 272, 64, device=target.device), target.randn(30, 272)
         options = {"sizes": target.integers([3, 8, 4, 9]), "weight_indices": target.integers([2, -1, 0, 2])}
-        check(target, way, target.randn(30, 64), weights.mT, bias=target.randn(3, 272), c=out, out=out, beta=0.5, **options)
+        check(
+            target,
+            way,
+            target.randn(30, 64),
+            weights.mT,
+            bias=target.randn(3, 272),
+            c=out,
+            out=out,
+            beta=0.5,
+            **options,
+        )
 
 
 def test_expanded_weights_keep_to_their_memory():
@@ -225,8 +249,14 @@ def test_batch_invariant_rows(layer_target):
 @pytest.mark.parametrize("kind", [*MAIN_KINDS, "e4m3-blocks"])
 def test_auto_decodes_in_place_for_few_rows_and_expands_for_many(kind):
     weight = coded(kind, 1, 4096).to("meta")
-    weight = replace(weight, values=weight.values.expand(8192, *weight.values.shape[1:]).contiguous(), scale=weight.scale.expand(64 if kind[0] == "e" else 8192, -1))
-    few, many = (tw.explain(torch.empty(rows, 4096, dtype=BF16, device="meta"), weight.mT, device="h100") for rows in (8, 8192))
+    weight = replace(
+        weight,
+        values=weight.values.expand(8192, *weight.values.shape[1:]).contiguous(),
+        scale=weight.scale.expand(64 if kind[0] == "e" else 8192, -1),
+    )
+    few, many = (
+        tw.explain(torch.empty(rows, 4096, dtype=BF16, device="meta"), weight.mT, device="h100") for rows in (8, 8192)
+    )
     assert (few.backend, few.repack) == ("triton", ()) and "decodes the" in str(few)
     assert (many.backend, many.repack) == ("hopper", ("b",)) and "is expanded" in str(many)
 

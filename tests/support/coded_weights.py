@@ -34,11 +34,15 @@ def coded(kind, *shape, device="cpu"):
         words = torch.randint(-(2**31), 2**31, (*lines, k // 8), dtype=torch.int32)
         weight = tw.Quantized(words, spread(*lines, groups, dtype=torch.bfloat16), "int4")
         if kind != "int4":
-            weight = replace(weight, scale=spread(*lines, groups, dtype=torch.float16), zero_point=draw(16, *lines, groups))
+            weight = replace(
+                weight, scale=spread(*lines, groups, dtype=torch.float16), zero_point=draw(16, *lines, groups)
+            )
         if kind == "int4-order":
             weight = replace(weight, k_order=torch.rand(*lines[:-1], k).argsort().int())
     else:
-        dtype, scaling = {"e4m3-blocks": (E4M3, (128, 128)), "e5m2-tensor": (E5M2, "tensor")}.get(kind, (torch.int8, "row"))
+        dtype, scaling = {"e4m3-blocks": (E4M3, (128, 128)), "e5m2-tensor": (E5M2, "tensor")}.get(
+            kind, (torch.int8, "row")
+        )
         values, scale = tw.quantize(torch.randn(shape), scaling, dtype)
         weight = tw.Quantized(values, scale * spread(*scale.shape) * 4)
     return weight.to(device)
@@ -52,7 +56,18 @@ def plan_that(way, a, b, **options):
     from tilewright.spec.plan import Request
 
     usual = tw.explain(a, b, **options)
-    _, request = requests.settle_on(usual.device, Request(**{name: options[name] for name in Request._fields if name in options}))
+    _, request = requests.settle_on(
+        usual.device, Request(**{name: options[name] for name in Request._fields if name in options})
+    )
     problem = at_capacity(usual.problem)
-    found = [each for each in planner.candidates(problem, usual.device, request) if ("b" in each.config.repack) == (way == "expanded")]
-    return replace(planner.to_plan(min(found, key=lambda each: each.rank), problem), problem=usual.problem, device=usual.device, _form=usual._form)
+    found = [
+        each
+        for each in planner.candidates(problem, usual.device, request)
+        if ("b" in each.config.repack) == (way == "expanded")
+    ]
+    return replace(
+        planner.to_plan(min(found, key=lambda each: each.rank), problem),
+        problem=usual.problem,
+        device=usual.device,
+        _form=usual._form,
+    )

@@ -1,4 +1,7 @@
-"""Importing this makes `experts_implementation="tilewright"` run a transformers model's experts through `tw.moe`."""
+"""Importing this makes `experts_implementation="tilewright"` run a transformers model's experts through `tw.moe`.
+
+With that keyword, `from_pretrained` also keeps a quantised checkpoint's weights as they are stored, for our products.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,15 @@ import tilewright as tw
 from tilewright.nn.experts import IMPLEMENTATION, bypasses_interface, runs_elsewhere
 from tilewright.nn.options import Keywords, describe
 from tilewright.nn.projection import check_torch_will_do, held_for_pipelines, is_plain, steps_aside
+from tilewright.nn.quantized import stored_weight, takes_quantized
+from tilewright.spec.problem import SCALE_BLOCK
 
 try:
-    from transformers import PreTrainedModel, activations
+    from transformers import PreTrainedModel, activations, modeling_utils
+    from transformers.integrations import finegrained_fp8
     from transformers.integrations import moe as library
+
+    from tilewright.compat import quantized_checkpoints as checkpoints
 except ImportError as error:
     raise ImportError(
         "tilewright.compat.transformers needs transformers 5.17 or later; run `pip install 'transformers>=5.17'`"
@@ -90,23 +98,52 @@ def _run_experts(
     """Nothing is cached on `experts`, as sharding and offloading swap its weights between calls."""
     keywords = getattr(experts, "_matmul_keywords", {})
     unknown = [name for name, plain in _UNKNOWN_OPTIONS.items() if _differs(_option_of(experts, name), plain)]
+    up_name = "gate_up_proj" if experts.has_gate else "up_proj"
+    stored = stored_weight(experts, up_name), stored_weight(experts, "down_proj")
+    is_quantized = stored[0] is not None or stored[1] is not None
     if unknown or more or named:
         options = ", ".join([*unknown, *named, *["a further argument" for _ in more]])
         obstacle = f"{type(experts).__name__} uses {options}, which tilewright does not know"
+        if is_quantized:
+            raise ValueError(f"{obstacle}, and its weights are quantised; {checkpoints.OTHERWISE}")
         check_torch_will_do(hidden_states, keywords, obstacle)
         _warn_once(f"{obstacle}, so it runs on experts_implementation='{_LIBRARY_DEFAULT}'")
         forward = library.ALL_EXPERTS_FUNCTIONS[_LIBRARY_DEFAULT]
         return forward(experts, hidden_states, top_k_index, top_k_weights, *more, **named)
 
-    up_name = "gate_up_proj" if experts.has_gate else "up_proj"
-    up = getattr(experts, up_name)
-    _refuse_8_bits(experts, up)
-    if steps_aside(hidden_states, {up_name: up, "down_proj": experts.down_proj}, keywords):
-        return _implementation_for(up)(experts, hidden_states, top_k_index, top_k_weights)
+    if not is_quantized:
+        up = getattr(experts, up_name)
+        _refuse_8_bits(experts, up)
+        if steps_aside(hidden_states, {up_name: up, "down_proj": experts.down_proj}, keywords):
+            return _implementation_for(up)(experts, hidden_states, top_k_index, top_k_weights)
 
+    is_kept = stored[0] is not None and stored[1] is not None and takes_quantized(hidden_states, keywords)
+    weights = (
+        stored
+        if is_kept
+        else [_as_tensor(experts, *each, hidden_states) for each in zip((up_name, "down_proj"), stored, strict=True)]
+    )
     run = _moe_with_norm if getattr(experts, "has_post_expert_norm", False) else _moe
-    out = held_for_pipelines(run(experts, hidden_states, top_k_index, top_k_weights, keywords))
+    out = held_for_pipelines(run(experts, weights, hidden_states, top_k_index, top_k_weights, keywords))
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+
+
+def _as_tensor(experts: Any, name: str, stored: tw.Quantized | None, tokens: Tensor) -> Tensor:
+    """A weight as `[E, N, K]`."""
+    if stored is not None:
+        return stored.dequantize(tokens.dtype)
+    return getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
+
+
+def _run_fp8_experts(experts: Any, *arguments: Any, **named: Any) -> Tensor:
+    """For the modules of transformers' own FP8 quantiser, as on a model that is switched after it was loaded."""
+    blocks, width = tuple(experts.block_size or ()), experts.intermediate_dim
+    if blocks != (SCALE_BLOCK, SCALE_BLOCK) or width % SCALE_BLOCK or experts.down_proj.dtype == torch.int8:
+        raise ValueError(
+            f"FP8Experts has block_size={experts.block_size}, a width of {width} and {experts.down_proj.dtype}; pass "
+            "experts_implementation='tilewright' to from_pretrained on an FP8 checkpoint, or choose another"
+        )
+    return _run_experts(experts, *arguments, **named)
 
 
 def _implementation_for(weight: Tensor) -> Callable[..., Tensor]:
@@ -139,11 +176,13 @@ def _differs(value: Any, plain: Any) -> bool:
     return type(value) is not type(plain) or value != plain
 
 
-def _moe_with_norm(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, keywords: Keywords) -> Tensor:
+def _moe_with_norm(
+    experts: Any, matrices: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, keywords: Keywords
+) -> Tensor:
     """The norm comes before the weighted sum, so each choice runs as a token of its own, with a weight of 1."""
     choices, tokens = ids.reshape(-1, 1), hidden_states.repeat_interleave(ids.shape[1], dim=0)
-    rows = _moe(experts, tokens, choices, weights.new_ones(choices.shape), keywords)
-    valid_ids = ids.clamp(0, experts.down_proj.shape[0] - 1)
+    rows = _moe(experts, matrices, tokens, choices, weights.new_ones(choices.shape), keywords)
+    valid_ids = ids.clamp(0, matrices[1].shape[0] - 1)
     rows = experts._apply_post_expert_norm(rows, valid_ids.flatten()).unflatten(0, ids.shape)
     weights = weights.float().masked_fill(valid_ids != ids, 0)
     # In the order of the choices. The order in which `sum` adds may depend on the number of tokens.
@@ -151,21 +190,18 @@ def _moe_with_norm(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Te
     return functools.reduce(torch.add, terms)
 
 
-def _moe(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, keywords: Keywords) -> Tensor:
+def _moe(
+    experts: Any, matrices: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor, keywords: Keywords
+) -> Tensor:
     """An expert-parallel sentinel is an id past the last expert, which `tw.moe` drops by itself."""
-    activation: str | tw.Gated | Callable[[Tensor], Tensor]
-    if experts.has_gate:
-        up, activation = experts.gate_up_proj, _gate_of(experts)
-    else:
-        up, activation = experts.up_proj, _name_of(experts.act_fn) or experts.act_fn
-    down, up_bias, down_bias = experts.down_proj, None, None
+    activation = _gate_of(experts) if experts.has_gate else _name_of(experts.act_fn) or experts.act_fn
+    (up, down), up_bias, down_bias = matrices, None, None
     if experts.has_bias:
         up_bias = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
         down_bias = experts.down_proj_bias
-    if experts.is_transposed:
-        up, down = up.mT, down.mT
 
-    tokens = hidden_states if hidden_states.dtype == up.dtype else _cast_for_weights(hidden_states, up.dtype)
+    fits = isinstance(up, tw.Quantized) or hidden_states.dtype == up.dtype
+    tokens = hidden_states if fits else _cast_for_weights(hidden_states, up.dtype)
     return tw.moe(
         tokens, up, down, ids, weights, activation=activation, gate_up_bias=up_bias, down_bias=down_bias, **keywords
     )
@@ -196,8 +232,8 @@ def _refuse_8_bits(experts: Any, weight: Tensor) -> None:
     dtype = weight.dtype
     if dtype.itemsize == 1 and is_plain(weight):
         raise TypeError(
-            f"{type(experts).__name__} has weights of dtype {dtype}, and experts_implementation='tilewright' takes no "
-            "8-bit ones; load the model in bf16, fp16 or fp32, or choose another implementation"
+            f"{type(experts).__name__} has weights of dtype {dtype}, and experts_implementation='tilewright' knows no "
+            "scales for them; load the model in bf16, fp16 or fp32, or choose another implementation"
         )
 
 
@@ -233,6 +269,36 @@ def _warn_of_unused_keywords(model: Any) -> None:
             )
 
 
+def _refuse_to_leave_quantized_experts(model: Any, asked: str | dict[str, str]) -> None:
+    is_ours = isinstance(getattr(model, "hf_quantizer", None), checkpoints.CheckpointQuantizer)
+    stays = IMPLEMENTATION in (asked.values() if isinstance(asked, dict) else [asked])
+    if is_ours and not stays and any(stored_weight(each, "down_proj") for each in model.modules()):
+        raise ValueError(
+            f"experts_implementation={asked!r} cannot read experts that tilewright keeps quantised; pass it to "
+            "from_pretrained instead"
+        )
+
+
+def _watch_loads() -> None:
+    """transformers picks a quantiser by the checkpoint alone, so the function that does so is wrapped."""
+    usual = modeling_utils.get_hf_quantizer
+
+    @functools.wraps(usual)
+    def get_quantizer(config: Any, asked: Any, device_map: Any, *more: Any, **named: Any) -> Any:
+        text = config.get_text_config(decoder=True)
+        stored = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None) or {}
+        stored = stored if isinstance(stored, dict) else stored.to_dict()
+        is_wanted = IMPLEMENTATION in (config._experts_implementation, text._experts_implementation) and asked is None
+        if is_wanted and stored.get("quant_method") in checkpoints.METHODS and not stored.get("dequantize"):
+            if (obstacle := checkpoints.obstacle_to(stored)) is None:
+                config.quantization_config = checkpoints.CheckpointConfig(**stored)
+                return checkpoints.CheckpointQuantizer(config.quantization_config), config, device_map
+            _warn_once(f"the checkpoint has {obstacle}, which tilewright does not know, so transformers loads it")
+        return usual(config, asked, device_map, *more, **named)
+
+    modeling_utils.get_hf_quantizer = get_quantizer
+
+
 def _watch_switches() -> None:
     """transformers takes any registered name for any model, and calls no hook, so two of its methods are wrapped."""
     post_init, set_implementation = PreTrainedModel.post_init, PreTrainedModel.set_experts_implementation
@@ -244,6 +310,7 @@ def _watch_switches() -> None:
 
     @functools.wraps(set_implementation)
     def set_and_warn(model: Any, experts_implementation: str | dict[str, str], *more: Any, **named: Any) -> None:
+        _refuse_to_leave_quantized_experts(model, experts_implementation)
         set_implementation(model, experts_implementation, *more, **named)
         _warn_of_experts_left_alone(model, experts_implementation)
         _warn_of_unused_keywords(model)
@@ -254,4 +321,6 @@ def _watch_switches() -> None:
 
 _UNKNOWN_OPTIONS = _find_unknown_options()
 library.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _run_experts)
+finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _run_fp8_experts)
 _watch_switches()
+_watch_loads()

@@ -165,7 +165,9 @@ def unscaled_int4(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr):
     BASE: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400
     ONE: tl.constexpr = 0x3F80 if tl.bfloat16 == DTYPE else 0x3C00
     zero_points = (scales[1].to(tl.uint32) & 15)[:, :, None] if len(scales) > 1 else MIDDLE
-    return fma_in_pairs(nibbles_apart(codes, BASE, CODING), twice(ONE), twice(zero_points + (SIGN + BASE)), DTYPE, CODING)
+    return fma_in_pairs(
+        nibbles_apart(codes, BASE, CODING), twice(ONE), twice(zero_points + (SIGN + BASE)), DTYPE, CODING
+    )
 
 
 @triton.jit

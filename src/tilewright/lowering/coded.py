@@ -33,7 +33,9 @@ class CodedWeight(NamedTuple):
 def with_weight_apart(buffers: Sequence[Any]) -> list[Any]:
     """A program's buffers, from those in which `B` is a whole `Quantized`."""
     found = [*buffers, *[None] * (Buffer.K_ORDER + 1 - len(buffers))]
-    found[Buffer.B], found[Buffer.SCALE_B], zero_point, global_scale, found[Buffer.K_ORDER] = tensors_of(found[Buffer.B])
+    found[Buffer.B], found[Buffer.SCALE_B], zero_point, global_scale, found[Buffer.K_ORDER] = tensors_of(
+        found[Buffer.B]
+    )
     found[Buffer.ADJUSTMENT] = global_scale if zero_point is None else zero_point
     return found
 
@@ -58,7 +60,10 @@ def describe_weight(b: Quantized) -> CodedWeight:
 def _four_bit(b: Quantized) -> CodedWeight:
     assert b.format
     stack, (lines, groups), depth = b.dim() - 2, b.scale.shape[-2:], b.shape[-2 if b.transposed else -1]
-    values, size = _view(Buffer.B, b.values, lines, depth // 2, b.values.stride(stack), 1, stack), b.values.dtype.itemsize
+    values, size = (
+        _view(Buffer.B, b.values, lines, depth // 2, b.values.stride(stack), 1, stack),
+        b.values.dtype.itemsize,
+    )
     values = values._replace(
         base=Pointer(Buffer.B, 0, torch.uint8, values.base.alignment),
         batch_strides=(0, values.batch_strides[1] * size),
@@ -84,7 +89,15 @@ def _view(buffer: Buffer, tensor: Tensor, rows: int, cols: int, down: int, acros
     dtype = torch.uint8 if tensor.dtype.itemsize == 1 else tensor.dtype
     base = Pointer(buffer, 0, dtype, math.gcd(TMA_ALIGNMENT, tensor.data_ptr()))
     stack_stride = tensor.stride(0) if stack and tensor.numel() > 1 and tensor.shape[0] > 1 else 0
-    return View(base, (1, tensor.shape[0] if stack_stride else 1), (0, stack_stride), rows, cols, down * (rows > 1), across if cols > 1 else 1)
+    return View(
+        base,
+        (1, tensor.shape[0] if stack_stride else 1),
+        (0, stack_stride),
+        rows,
+        cols,
+        down * (rows > 1),
+        across if cols > 1 else 1,
+    )
 
 
 def expanded_pitch(cols: int, dtype: torch.dtype) -> int:

@@ -66,7 +66,9 @@ def expanded_elements(operands: Operands, slab: Slab) -> int:
     return sum(view.batch[1] * _area(view) for view in _targets(operands, slab, operands.bs[0].base))
 
 
-def expansion(operands: Operands, slab: Slab, space: Pointer, device: Device, sms: int) -> tuple[Operands, list[Launch]]:
+def expansion(
+    operands: Operands, slab: Slab, space: Pointer, device: Device, sms: int
+) -> tuple[Operands, list[Launch]]:
     """The ordinary product of one slab, and the launches that first expand its part of the weight into `space`."""
     weight, problem = operands.coded, operands.problem
     assert weight
@@ -117,7 +119,9 @@ def _area(view: View) -> int:
     return max(view.rows * view.row_stride, view.cols * view.col_stride)
 
 
-def _expand_launch(weight: CodedWeight, target: View, first_weight: int, first: int, device: Device, sms: int) -> Launch:
+def _expand_launch(
+    weight: CodedWeight, target: View, first_weight: int, first: int, device: Device, sms: int
+) -> Launch:
     """`first` is the product's first column that `target` holds."""
     is_turned, (lines, cols), threads = weight.coding.turned, _EXPANDED_BLOCK, _THREADS
     if sms < device.sms:
@@ -130,7 +134,9 @@ def _expand_launch(weight: CodedWeight, target: View, first_weight: int, first: 
     region = Region(first_weight, Integer(target.batch[1], 64), first_line, hinted, begin // cols, blocks_across)
     config = ExpandConfig(lines, cols, device.has_dependent_launch, coding_config(weight.coding, device))
     arguments = (coded_matrix(weight), _matrix(target), region, Constant(config))
-    return _launch(expand, target.batch[1] * ceil_div(target.rows, lines) * blocks_across, threads, arguments, device, sms)
+    return _launch(
+        expand, target.batch[1] * ceil_div(target.rows, lines) * blocks_across, threads, arguments, device, sms
+    )
 
 
 def reordering(operands: Operands, space: Pointer, device: Device, sms: int) -> tuple[Operands, Launch]:

@@ -16,6 +16,7 @@ from tilewright.nn import experts, own_products
 from tilewright.nn.linear import Linear
 from tilewright.nn.options import Keywords, describe, keywords_of, without
 from tilewright.nn.projection import project_transposed
+from tilewright.nn.quantized import QuantizedLinear
 from tilewright.nn.shortcut import Memory
 from tilewright.spec.plan import Grid, Plan
 
@@ -95,7 +96,7 @@ def _is_convertible(layer: nn.Module) -> bool:
     if isinstance(layer, NonDynamicallyQuantizableLinear):
         return False
     owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    if not _is_conv1d(owner) and owner not in (nn.Linear, Linear, _Conv1D):
+    if not _is_conv1d(owner) and owner not in (nn.Linear, Linear, QuantizedLinear, _Conv1D):
         return False
     return _runs_its_class_forward(layer)
 

@@ -208,7 +208,9 @@ def _run_on_kernels(prepared: Prepared, call: Call, rows: int) -> Tensor:
         shape, dtype = with_rows(prepared.checked.shape, a, rows), prepared.checked.dtype
         out = a.new_empty(*shape) if shape and dtype is a.dtype else a.new_empty(shape, dtype=dtype)
     buffers = (a, b, bias, c, out, preact_out, scale_a, scale_b)
-    prepared.program(with_weight_apart(buffers) if type(b) is Quantized else buffers, rows or prepared.length, (alpha, beta))
+    prepared.program(
+        with_weight_apart(buffers) if type(b) is Quantized else buffers, rows or prepared.length, (alpha, beta)
+    )
     return out
 
 

@@ -12,6 +12,7 @@ from tilewright.ops.group_bounds import count_of, counts_of, host_values, is_on_
 from tilewright.spec.activations import resolve
 from tilewright.spec.call import Grouping, GroupLayout, Matrices, Tensors, first, is_listed
 from tilewright.spec.problem import MAX_DIMENSION, MAX_GROUPS, Gated
+from tilewright.spec.quantized import Quantized
 
 CUT_DIMS: dict[GroupLayout, dict[str, int]] = {
     "rows": {"a": 0, "c": 0, "out": 0, "preact_out": 0},
@@ -52,7 +53,7 @@ def possible_layouts(tensors: Tensors, grouping: Grouping) -> list[GroupLayout]:
 
 def whole_shape(name: str, matrices: Matrices, layout: GroupLayout) -> tuple[int, ...]:
     """The shape of a tensor, or of the stack or the matrix that a list stands for."""
-    if isinstance(matrices, Tensor):
+    if isinstance(matrices, (Tensor, Quantized)):
         return tuple(matrices.shape)
     dim = CUT_DIMS[layout].get(name)
     shape = list(matrices[0].shape)

@@ -180,7 +180,9 @@ def candidates(
         found = [pinned(problem, device, request, request.schedule, model)]
     else:
         in_place, expands = decoding.ways(problem, request) if problem.coding else (True, False)
-        kernels = menu("triton" if problem.coding else backend, problem, device, request.batch_invariant) if in_place else ()
+        kernels = (
+            menu("triton" if problem.coding else backend, problem, device, request.batch_invariant) if in_place else ()
+        )
         found = [
             _priced(problem, device, request, config, schedule, work, model)
             for config in (kernels if configs is None else configs)

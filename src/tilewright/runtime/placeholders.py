@@ -122,7 +122,9 @@ class _Stage(NamedTuple):
 class Lowered:
     """A lowered function. It holds no tensor, and belongs to the thread that made it."""
 
-    def __init__(self, stages: list[_Stage], inputs: int, temporaries: int, results: int | list[int], place: torch.device) -> None:
+    def __init__(
+        self, stages: list[_Stage], inputs: int, temporaries: int, results: int | list[int], place: torch.device
+    ) -> None:
         self._stages, self._inputs, self._results, self._place = stages, inputs, results, place
         self._unallocated = [None] * temporaries
         self._gpu = place.index if place.type == "cuda" else None
@@ -173,7 +175,9 @@ class Builder:
             if users := [stage for stage, (_, slots) in zip(stages, steps, strict=True) if slot in slots]:
                 users[0].allocations.append(allocation)
                 users[-1].dropped.extend([slot] * (slot not in kept))
-        return Lowered(stages, self._inputs, len(self._allocations), kept if isinstance(returned, tuple) else kept[0], self.place)
+        return Lowered(
+            stages, self._inputs, len(self._allocations), kept if isinstance(returned, tuple) else kept[0], self.place
+        )
 
 
 def lower(function: Callable[..., Any], tensors: Sequence[Any], settings: Sequence[Any]) -> Lowered | None:
@@ -181,7 +185,10 @@ def lower(function: Callable[..., Any], tensors: Sequence[Any], settings: Sequen
 
     The function returns one new tensor, or a tuple of them.
     """
-    builder, slots = Builder(next(each.device for each in tensors if each is not None), len(spread(tensors))), itertools.count()
+    builder, slots = (
+        Builder(next(each.device for each in tensors if each is not None), len(spread(tensors))),
+        itertools.count(),
+    )
 
     def placeholder(given: Any) -> Any:
         if isinstance(given, Quantized):

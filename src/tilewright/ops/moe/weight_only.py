@@ -73,12 +73,16 @@ def _up_backward_fake(grad: Tensor, bias: Any, weight: Quantized, needed: Any, r
     return fake_gradients(grad, (grad.new_empty(routing.rows.shape[0], weight.shape[2]), bias), needed)
 
 
-def _down_backward(grad: Tensor, preact: Tensor, bias: Any, weights: Tensor, weight: Any, needed: Any, *rest: Any) -> Any:
+def _down_backward(
+    grad: Tensor, preact: Tensor, bias: Any, weights: Tensor, weight: Any, needed: Any, *rest: Any
+) -> Any:
     grads = halves.down_backward(grad, preact, weight, bias, weights, (needed[0], False, *needed[1:]), *rest)
     return grads[0], *grads[2:]
 
 
-def _down_backward_fake(grad: Tensor, preact: Tensor, bias: Any, weights: Tensor, _: Any, needed: Any, *rest: Any) -> Any:
+def _down_backward_fake(
+    grad: Tensor, preact: Tensor, bias: Any, weights: Tensor, _: Any, needed: Any, *rest: Any
+) -> Any:
     return fake_gradients(grad, (preact, bias, weights.new_empty(weights.shape)), needed)
 
 

@@ -1,0 +1,98 @@
+"""Modules that hold a weight as a quantised checkpoint stores it, under the checkpoint's own names.
+
+A weight called `name` is some of these tensors. Two more, which no checkpoint holds, are derived from them.
+
+    values   name, name_packed or name_blocks
+    scales   name_scale_inv, name_scale or name_scales; or for each of the parts that were joined, that and _0, _1
+    others   name_zero_point, which is packed along N; and name_shape, which says nothing new
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tilewright.nn.linear import Linear
+from tilewright.nn.projection import held_for_pipelines
+from tilewright.ops.autocast import autocast_dtype
+from tilewright.ops.products import linear
+from tilewright.ops.weight_only import TOKEN_DTYPES
+from tilewright.spec.four_bit import nibbles
+from tilewright.spec.problem import SCALE_BLOCK, ceil_div
+from tilewright.spec.quantized import Quantized
+
+FORMAT_OF_SUFFIX = {"": None, "_packed": "int4", "_blocks": "mxfp4"}
+SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")
+OTHER_SUFFIXES = ("_zero_point", "_shape")
+_DERIVED_SCALE, _DERIVED_ZEROS = "_scale_by_row", "_zero_point_by_row"
+
+
+class QuantizedLinear(Linear):
+    """A linear layer with a frozen, quantised weight. A loader makes one by changing a `torch.nn.Linear`'s class."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, keywords = stored_weight(self, "weight"), self._matmul_keywords
+        assert weight is not None
+        if takes_quantized(input, keywords):
+            return held_for_pipelines(linear(input, weight, self.bias, **keywords))
+        if keywords:
+            return linear(input, weight.dequantize(input.dtype), self.bias, **keywords)
+        return F.linear(input, weight.dequantize(input.dtype), self.bias)
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries ask any linear layer's `weight` for its device.
+        is_packed = name == "weight" and "weight_packed" in self._parameters
+        return super().__getattr__("weight_packed" if is_packed else name)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """PEFT gives its adapters this dtype, and not the weight's."""
+        return torch.float32
+
+
+def takes_quantized(tokens: Tensor, keywords: dict[str, Any]) -> bool:
+    """Whether a product can read a quantised weight beside these tokens. Wider ones need it dequantised."""
+    return autocast_dtype(tokens) in TOKEN_DTYPES or "precision" in keywords
+
+
+def stored_weight(module: nn.Module, name: str) -> Quantized | None:
+    """The weight of `[..., N, K]` that a module holds; None unless it is quantised.
+
+    Nothing is kept, as offloading swaps a module's tensors between calls.
+    """
+    own: Any = {**module._parameters, **module._buffers}
+    scales = [own[name + suffix] for suffix in (_DERIVED_SCALE, *SCALE_SUFFIXES) if name + suffix in own]
+    if not scales:
+        return None
+    ((values, form),) = [
+        (own[name + suffix], form) for suffix, form in FORMAT_OF_SUFFIX.items() if name + suffix in own
+    ]
+    values, scale = (each.detach() if each.requires_grad else each for each in (values, scales[0]))
+    return Quantized(values, scale, form, zero_point=own.get(name + _DERIVED_ZEROS))
+
+
+def derive(module: nn.Module, name: str, parts: int) -> None:
+    """Add what `stored_weight` needs in another form than the stored one. N is made of so many equal `parts`."""
+    own: Any = {**module._parameters, **module._buffers}
+    values = next(own[name + suffix] for suffix in FORMAT_OF_SUFFIX if name + suffix in own)
+    for suffix in SCALE_SUFFIXES:
+        if f"{name}{suffix}_0" in own:  # a single scale for each matrix of each part
+            singles = torch.stack([own[f"{name}{suffix}_{part}"].flatten() for part in range(parts)], 1)
+            by_row = singles.repeat_interleave(values.shape[1] // parts, 1) if parts > 1 else singles
+            module.register_buffer(name + _DERIVED_SCALE, by_row[..., None], persistent=False)
+        elif name + suffix in own and parts > 1 and _restarts(own[name + suffix], values.shape[1], parts):
+            blocks = own[name + suffix].unflatten(1, (parts, -1))
+            by_row = blocks.repeat_interleave(SCALE_BLOCK, 2)[:, :, : values.shape[1] // parts].flatten(1, 2)
+            module.register_buffer(name + _DERIVED_SCALE, by_row, persistent=False)
+    if (packed := own.get(f"{name}_zero_point")) is not None:
+        by_part = nibbles(packed.mT).mT.unflatten(-2, (parts, -1))[..., : values.shape[-2] // parts, :]
+        module.register_buffer(name + _DERIVED_ZEROS, by_part.flatten(-3, -2).contiguous(), persistent=False)
+
+
+def _restarts(scale: Tensor, rows: int, parts: int) -> bool:
+    """Whether the scales are those of blocks that begin anew, inside a block of the whole, at each part."""
+    each = rows // parts
+    return each % SCALE_BLOCK != 0 and scale.shape[1] == parts * ceil_div(each, SCALE_BLOCK)
