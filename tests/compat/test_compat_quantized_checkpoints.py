@@ -20,7 +20,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-import tilewright.compat.transformers  # noqa: F401
+import tilewright.compat.transformers
 from tilewright.nn.quantized import QuantizedLinear, stored_weight
 
 pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("ignore:You passed `quantization_config`")]

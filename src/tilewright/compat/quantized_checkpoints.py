@@ -50,6 +50,8 @@ _DTYPES = {
 }
 _SCALES_OF_TOKENS = re.compile(r"\.(activation_scale|input_scale|input_zero_point)$")
 """The tokens keep their 16 bits, so these are not needed."""
+_END = r"(?!\w)"
+"""It ends a name in a converter's pattern. Not every release of transformers takes `$` there."""
 _BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
 
 Stored = dict[str, Tensor]
@@ -207,10 +209,12 @@ def _joined(target: str, converter: Any, parts: list[list[str]], stored: Stored,
 def _add_rule(added: dict[Any, Any], converter: Any, sources: list[str], suffix: str, own: str) -> None:
     """A converter like the model's, from the tensors of the `sources` that have a suffix to one with its `own`."""
     patterns, (target,) = (
-        [f"{each.removesuffix('$')}{suffix}$" for each in sources],
+        [f"{each.removesuffix('$')}{suffix}{_END}" for each in sources],
         converter._original_target_patterns,
     )
-    rule = WeightConverter(patterns, f"{target.removesuffix('$')}{own}$", [_Stack(0), Concatenate(1)][: len(sources)])
+    rule = WeightConverter(
+        patterns, f"{target.removesuffix('$')}{own}{_END}", [_Stack(0), Concatenate(1)][: len(sources)]
+    )
     rule.scope_prefix, rule.base_model_prefix = converter.scope_prefix, converter.base_model_prefix
     added[(*patterns, rule.scope_prefix)] = rule
 

@@ -27,6 +27,10 @@ def baseline_for(workload: Workload, tensors: StandIns) -> Baseline:
     shape = workload.shape
     if shape.is_eight_bit:
         return _eight_bit_baseline(workload, tensors)
+    if shape.is_weight_only:
+        plain = replace(workload, shape=shape._replace(b_dtype=None, scale_b=None))
+        name, run = baseline_for(plain, workload.dequantized(tensors))
+        return Baseline(f"dequantising, then {name}", lambda each: run(workload.dequantized(each)))
     if not shape.groups:
         name = ("mm", "addmm", "bmm", "baddbmm")[2 * (shape.batch > 1) + bool(shape.bias or shape.residual)]
         return Baseline(
@@ -115,6 +119,7 @@ def _dense(
     activation: str | Gated | None,
 ) -> Tensor:
     """A dense product and its epilogue, with as much as possible left to the vendor library."""
+    b = b.expand(*a.shape[:-2], -1, -1) if b.dim() < a.dim() else b
     product, product_plus = (torch.mm, torch.addmm) if a.dim() == 2 else (torch.bmm, torch.baddbmm)
     addend, later = (bias, c) if bias is not None or activation is not None else (c, None)
     if addend is not None and addend.dtype != a.dtype and addend is c:

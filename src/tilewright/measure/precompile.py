@@ -11,6 +11,7 @@ from torch import Tensor
 from tilewright.lowering.engine import lower
 from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.lowering.operands import Operands
+from tilewright.measure import stand_in_weights
 from tilewright.measure.stand_ins import TensorSpec
 from tilewright.measure.workload import Workload
 from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, variant_of
@@ -78,7 +79,8 @@ def example_operands(problem: Problem, device: Device) -> Operands:
     """A dense problem on the most ordinary tensors that fit it. Its shape alone would lose how they are unaligned."""
 
     def allocate(name: str, spec: TensorSpec) -> Tensor:
-        if name in ("bias", "scale_a", "scale_b"):  # the scales lie as `tw.quantize` leaves those of `x @ weight.T`
+        if name in ("bias", "scale_a", "scale_b", *stand_in_weights.NAMES):
+            # The scales lie as `tw.quantize` leaves those of `x @ weight.T`.
             return spec._replace(order="col" if name == "scale_b" else "row").empty("meta")
         storage, along_k = {"a": (problem.a, "row"), "b": (problem.b, "column")}.get(name, (problem.out, None))
         if spec.dtype.itemsize == 1 and along_k not in (None, storage.order):  # it counts as unaligned at any pitch

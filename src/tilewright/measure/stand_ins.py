@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,8 @@ class StandIns(NamedTuple):
     """The tensors of one call. In a workload that is `listed`, `a`, `b`, `c` and `out` are lists of matrices."""
 
     a: Tensor
-    b: Tensor
+    b: Any
+    """A `Quantized` if the shape has a quantised weight beside 16 bits."""
     bias: Tensor | None
     c: Tensor | None
     out: Tensor

@@ -19,6 +19,7 @@ from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.lowering.operands import DenseCall, Operands, describe
 from tilewright.measure.accuracy import assert_accurate, assert_near, reference_blocks
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
+from tilewright.measure.stand_in_weights import fill_weight, weight_from, weight_specs
 from tilewright.measure.stand_ins import (
     Allocator,
     StandIns,
@@ -107,6 +108,13 @@ class Workload:
         result = (weights * rows if shape.pass_name == "wgrad" else self._rows) * columns
         operands = self._rows * (shape.n + shape.k) + weights * shape.n * shape.k - result
         size = dtype_of(shape).itemsize
+        if shape.is_weight_only:
+            stored = sum(
+                math.prod(each.shape) * each.dtype.itemsize for name, each in self.specs.items() if "." in name
+            )
+            return size * self._rows * (shape.n + shape.k) + stored * (weights if shape.groups else 1) // (
+                shape.weights or shape.groups or 1
+            )
         return operands * size + result * (out_dtype_of(shape).itemsize if shape.is_eight_bit else size)
 
     @property
@@ -129,10 +137,12 @@ class Workload:
         (m, n, k), (a_order, b_order) = shape.product, (shape.layout or shape.usual_layout).split("-")
         a_stack, b_stack, out_stack, bias_stack = self._stacks
         a = TensorSpec((*a_stack, m, k), dtype_of(shape), a_order, shape.a_align)
-        b = TensorSpec((*b_stack, k, n), dtype_of(shape, shape.b_dtype), b_order, shape.b_align)
+        b = TensorSpec(
+            (*b_stack, k, n), dtype_of(shape, None if shape.is_weight_only else shape.b_dtype), b_order, shape.b_align
+        )
         out_n = n // 2 if shape.activation in GATES else n
         out = TensorSpec((*out_stack, m, out_n), out_dtype_of(shape), shape.out_layout, shape.out_align)
-        specs = {"a": a, "b": b, "out": out}
+        specs = {"a": a, **(weight_specs(shape, b) if shape.is_weight_only else {"b": b}), "out": out}
         if shape.preact:
             specs["preact_out"] = out._replace(shape=(*out_stack, m, n), dtype=float_dtype_of(shape, shape.preact))
         if shape.residual and not self.in_place:
@@ -161,6 +171,8 @@ class Workload:
     def named(self, tensors: Mapping[str, Tensor]) -> StandIns:
         """The call's tensors, from those that were allocated for `specs`."""
         found = StandIns._make(map(tensors.get, StandIns._fields))
+        if self.shape.is_weight_only:
+            found = found._replace(b=weight_from(self.shape, tensors))
         return found._replace(c=found.out) if self.in_place else found
 
     def fill(self, tensors: StandIns, generator: torch.Generator, exact: bool = False) -> None:
@@ -169,7 +181,11 @@ class Workload:
         The product's elements are then of order 1, where an activation bends, unless 8-bit operands have no scales.
         """
         fill_operand(tensors.a, tensors.scale_a, 1.0, generator, exact)
-        fill_operand(tensors.b.mT, tensors.scale_b, max(self.shape.product[2], 1) ** -0.5, generator, exact)
+        std = max(self.shape.product[2], 1) ** -0.5
+        if self.shape.is_weight_only:
+            fill_weight(tensors.b, std, generator)
+        else:
+            fill_operand(tensors.b.mT, tensors.scale_b, std, generator, exact)
         for addend in (tensors.bias, tensors.c):
             if addend is not None:
                 addend.normal_(generator=generator)
@@ -214,7 +230,9 @@ class Workload:
         return self.operands(tensors.a.device, exact=True) if self.shape.dtype in FP8 else tensors
 
     def dequantized(self, tensors: StandIns) -> StandIns:
-        """The same tensors, with 8-bit operands in float64 and no scales."""
+        """The same tensors, with no scales: 8-bit operands in float64, or a quantised weight in the tokens' dtype."""
+        if self.shape.is_weight_only:
+            return tensors._replace(b=tensors.b.dequantize(tensors.a.dtype))
         if not self.shape.is_eight_bit:
             return tensors
         depths = self.sizes if self.shape.pass_name == "wgrad" else None
@@ -230,7 +248,9 @@ class Workload:
     def problem_on(self, device: Device) -> Problem:
         """The problem of `described`, found sooner: alignment depends only on the powers of two in the sizes."""
         shape = self.shape
-        if shape.groups or shape.scale_a:  # what a scale's shape means depends on the sizes themselves
+        if (
+            shape.groups or shape.scale_a or shape.is_weight_only
+        ):  # what a scale's shape means depends on the sizes themselves
             return self.described(device).problem
         alike = [3 * math.gcd(size, CACHE_LINE) if size > 2 else size for size in (shape.m, shape.n, shape.k)]
         return Problem(shape.m, shape.n, shape.k, *_small_problem(Shape._make((0, *alike, *shape[4:])), device)[3:])
@@ -316,7 +336,7 @@ class Workload:
         shape = self.shape
         if shape.groups is None:
             batch = (shape.batch,) if shape.batch > 1 else ()
-            return batch, () if self.shares_b else batch, batch, ()
+            return batch, () if self.shares_b or shape.is_weight_only else batch, batch, ()
         groups, weights = (shape.groups,), (shape.weights or shape.groups,)
         if shape.pass_name == "wgrad":
             return (), (), groups, groups

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.shapes.cells import NO_FIELD, Notes, Refusal, choice, count, folded, number, quoted
 from tilewright.shapes.shape import Shape
 from tilewright.spec.activation_table import ACTIVATIONS, GATES
+from tilewright.spec.four_bit import FORMATS
 from tilewright.spec.problem import BACKENDS, MAX_GROUPS
 from tilewright.spec.schedule_table import schedule_names
 
@@ -56,7 +57,11 @@ def _schedule(text: str) -> str:
 
 _READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(SIZES, count),
-    **dict.fromkeys(("dtype", "b_dtype"), choice({**_DTYPES, "tf32": "", **_EIGHT_BIT_DTYPES})),
+    "dtype": choice({**_DTYPES, "tf32": "", **_EIGHT_BIT_DTYPES}),
+    "b_dtype": choice({**_DTYPES, "tf32": "", **_EIGHT_BIT_DTYPES, **dict.fromkeys(FORMATS, "")}),
+    "group_size": count,
+    "scale_dtype": choice(_DTYPES),
+    **dict.fromkeys(("zero_point", "act_order"), _flag),
     **dict.fromkeys(("scale_a", "scale_b"), choice(_SCALINGS)),
     "layout": choice({"row-col": "RCR", "row-row": "RRR", "col-row": "CRR", "col-col": "CCR"}),
     **dict.fromkeys(("trans", "transA and transB"), _trans),

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.spec.activation_table import ACTIVATIONS, GATES
+from tilewright.spec.four_bit import FORMATS
 from tilewright.spec.plan import Grid, Plan, Request
 from tilewright.spec.problem import (
     CACHE_LINE,
+    INPUT_DTYPES,
     MAX_INT8_DEPTH,
     TMA_ALIGNMENT,
     Collective,
@@ -24,6 +26,9 @@ from tilewright.spec.problem import (
 PASS_LAYOUTS = {"forward": "row-col", "dgrad": "row-row", "wgrad": "col-row", "slabs": "row-col", "masked": "row-col"}
 FP8 = ("e4m3", "e5m2")
 EIGHT_BIT = (*FP8, "int8")
+USUAL_GROUP = 128
+"""How much of K shares a scale in int4, unless a shape says otherwise."""
+_OF_INT4 = ("group_size", "zero_point", "act_order")
 _GATING = ("interleaved", "limit", "gate_scale", "up_offset")
 _EPILOGUE = ("bias", "activation", "scaled", "residual", "preact")
 DTYPES = {
@@ -80,10 +85,16 @@ class Shape(NamedTuple):
     backend: str = "auto"
     batch_invariant: bool = False
     b_dtype: str | None = None
-    """B's dtype, if it is the other FP8 than A's."""
+    """B's dtype, if it is the other FP8 than A's. Beside 16 bits: that of a quantised weight, or its 4-bit format."""
     scale_a: Scaling | None = None
     scale_b: Scaling | None = None
     fast_accum: bool = False
+    group_size: int | None = None
+    zero_point: bool = False
+    act_order: bool = False
+    """These three are for int4."""
+    scale_dtype: str | None = None
+    """Of a quantised weight's scales, if not fp32 for 8 bits, or the tokens' dtype for int4."""
 
     def __str__(self) -> str:
         """The sizes, and whatever differs from a plain bf16 `x @ weight.T`."""
@@ -106,6 +117,11 @@ class Shape(NamedTuple):
     @property
     def is_eight_bit(self) -> bool:
         return self.dtype in EIGHT_BIT
+
+    @property
+    def is_weight_only(self) -> bool:
+        """Whether B is quantised and A is not. B's stored lines are its columns, or in a row-major B its rows."""
+        return self.b_dtype in (*FORMATS, *EIGHT_BIT) and self.dtype in (None, "bf16", "fp16")
 
     @property
     def has_integer_result(self) -> bool:
@@ -144,12 +160,33 @@ class Shape(NamedTuple):
             return f"groups {self.groups} cannot be combined with a collective; drop one of them"
         elif self.weights and self.pass_name == "wgrad":
             return f"weights {self.weights} cannot be combined with pass 'wgrad', which reads none; drop it"
-        return self._eight_bit_conflict
+        return self._weight_conflict if self.is_weight_only else self._eight_bit_conflict
+
+    @property
+    def _weight_conflict(self) -> str | None:
+        given, form, name = self.fields(), FORMATS.get(self.b_dtype or ""), f"b_dtype {self.b_dtype!r}"
+        foreign = ["scale_a", "fast_accum", "b_align", "world_size", "collective", *["scale_b"] * bool(form)]
+        foreign += [] if self.b_dtype == "int4" else [*_OF_INT4, *["scale_dtype"] * bool(form)]
+        if field := next(filter(given.__contains__, foreign), None):
+            return f"{field} cannot be combined with {name} beside 16 bits; drop it"
+        if self.pass_name == "wgrad":
+            return f"pass 'wgrad' cannot be combined with {name}, as a quantised weight is frozen; drop one of them"
+        if form is None:
+            return None if self.scale_b else f"{name} beside 16 bits is a quantised weight; give its scale_b"
+        length = self.product[1 if (self.layout or self.usual_layout).endswith("row") else 2]
+        group = (self.group_size or USUAL_GROUP) if self.b_dtype == "int4" else form.groups[0]
+        if group not in (*form.groups, length):
+            return f"group_size {group} is not one of int4's; use 32, 64, 128 or all {length}"
+        if length % group or length % form.per_word:
+            return f"{name} is packed along {length} elements, in groups of {group}; make those whole groups and words"
+        return None
 
     @property
     def _eight_bit_conflict(self) -> str | None:
         if self.b_dtype not in (None, self.dtype) and not (self.dtype in FP8 and self.b_dtype in FP8):
             return f"b_dtype {self.b_dtype!r} differs from dtype, as only e4m3 and e5m2 may; drop it"
+        if field := next(filter(self.fields().__contains__, (*_OF_INT4, "scale_dtype")), None):
+            return f"{field} is for a quantised weight beside 16 bits; name its b_dtype, or drop it"
         if self.out_dtype == "int32" and (self.dtype != "int8" or self.scale_a):
             return "out_dtype 'int32' is for int8 without scales; name a float dtype"
         if not (self.is_eight_bit or self.scale_a or self.scale_b or self.fast_accum):
@@ -180,6 +217,8 @@ def shape_of(problem: Problem, request: Request) -> Shape:
     m, n, k, groups, epilogue = int(problem.m), int(problem.n), int(problem.k), problem.groups, problem.epilogue
     a_order, a_align = _order_and_alignment(problem.a, m, k, problem.dtype, "row")
     b_order, b_align = _order_and_alignment(problem.b, k, n, problem.dtype, "col")
+    if problem.coding:  # `b` describes it as expanded
+        b_order, b_align = "row" if problem.coding.turned else "col", None
     usual = torch.bfloat16 if problem.eight_bit else problem.dtype
     is_exact = problem.dtype == torch.int8 and not (problem.eight_bit and problem.eight_bit.scalings)
     out_order, out_align = _order_and_alignment(
@@ -215,7 +254,7 @@ def shape_of(problem: Problem, request: Request) -> Shape:
         schedule="auto" if isinstance(schedule, Plan) else schedule_name(schedule),
         backend=request.backend,
         batch_invariant=request.batch_invariant,
-        **(_activation_fields(epilogue.activation) | _eight_bit_fields(problem)),
+        **(_activation_fields(epilogue.activation) | _eight_bit_fields(problem) | _weight_fields(problem)),
     )
 
 
@@ -250,6 +289,25 @@ def _eight_bit_fields(problem: Problem) -> dict[str, Any]:
     scale_a, scale_b = scalings or (None, None)
     other = None if b_dtype == problem.dtype else _DTYPE_NAMES[b_dtype]
     return {"b_dtype": other, "scale_a": scale_a, "scale_b": scale_b, "fast_accum": fast_accum}
+
+
+def _weight_fields(problem: Problem) -> dict[str, Any]:
+    """Scales that no shape describes count as the nearest that one does."""
+    if problem.coding is None:
+        return {}
+    name, scale_dtype, (lines, group), adjusted, ordered, turned = problem.coding
+    fields: dict[str, Any] = {"b_dtype": name}
+    if name == "int4":
+        group = group or (problem.n if turned else problem.k)
+        fields |= {
+            "group_size": None if group == USUAL_GROUP else int(group),
+            "zero_point": adjusted,
+            "act_order": ordered,
+        }
+    elif name in EIGHT_BIT:
+        fields["scale_b"] = ("1x128" if lines == 1 else "128x128") if group else "row" if lines else "tensor"
+    is_free = name in ("int4", *EIGHT_BIT) and scale_dtype != (problem.dtype if name == "int4" else torch.float32)
+    return fields | {"scale_dtype": _DTYPE_NAMES[scale_dtype] if is_free and scale_dtype in INPUT_DTYPES else None}
 
 
 def _order_and_alignment(

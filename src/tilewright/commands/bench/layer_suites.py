@@ -58,7 +58,7 @@ QWEN3 = MoeCase(8192, experts=128, top_k=8, hidden=2048, intermediate=768, title
 OLMOE = MoeCase(8192, experts=64, top_k=8, hidden=2048, intermediate=1024, title="OLMoE-1B-7B")
 MIXTRAL = MoeCase(8192, experts=8, top_k=2, hidden=4096, intermediate=14336, title="Mixtral-8x7B")
 GPT_OSS = MoeCase(8192, experts=32, top_k=4, hidden=2880, intermediate=2880, gpt_oss=True, title="gpt-oss-20b")
-_PLAIN_LAYERS = (
+PLAIN_LAYERS = (
     QWEN3,
     OLMOE,
     MIXTRAL,
@@ -73,7 +73,7 @@ def _expert_layers() -> Iterator[MoeCase]:
     for precision, (tokens, backward) in itertools.product(_PRECISIONS, (*forward, (8192, True), (24576, True))):
         work: Any = {"tokens": tokens, "backward": backward, "precision": precision}
         for skewed in (False, True) if tokens >= 64 else (False,):  # a few tokens have no loads to skew
-            yield from (replace(layer, **work, skewed=skewed) for layer in _PLAIN_LAYERS)
+            yield from (replace(layer, **work, skewed=skewed) for layer in PLAIN_LAYERS)
         if precision is None and tokens in (1, 64, 8192):
             yield replace(GPT_OSS, **work, skewed=False)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.commands.bench.cases import DTYPES, normal_source
+from tilewright.lowering.torch_weights import member
 from tilewright.measure.results import Role
 from tilewright.measure.timing import sets_to_rotate
 from tilewright.planning import choice, fusion
@@ -134,12 +135,17 @@ class MoeCase:
     def bytes_moved(self) -> int:
         """The weights of the experts in use, the tokens and the result."""
         itemsize, weights = DTYPES[self.dtype].itemsize, len(self.routing()[0].unique()) * self._expert_elements
-        return weights * (1 if self.has_fp8_weights else itemsize) + 2 * self.tokens * self.hidden * itemsize
+        return round(weights * self._weight_size) + 2 * self.tokens * self.hidden * itemsize
 
     @property
     def operand_sets(self) -> int:
         """One is enough where every call reads all the experts, as another set would read the same."""
         return 1 if self.backward or self.tokens >= self.experts > 1 else sets_to_rotate(self.bytes_moved)
+
+    @property
+    def _weight_size(self) -> float:
+        """The bytes of an element."""
+        return 1 if self.has_fp8_weights else DTYPES[self.dtype].itemsize
 
     @property
     def _up_width(self) -> int:
@@ -167,7 +173,7 @@ class MoeCase:
             # A lone expert cannot stay out of the cache by being passed over, so each seed has its own.
             key = (self, device, _WEIGHT_SEEDS + number + 2 * seed * (self.experts == 1))
             if (weight := _weights_in_use.get(key)) is None:
-                weight = _weights_in_use[key] = self._weight(normal_source(self.dtype, *key[1:]), n, k, gain * k**-0.5)
+                weight = _weights_in_use[key] = self._weight(*key[1:], n, k, gain * k**-0.5)
             weights[name] = weight
             if self.has_fp8_weights:
                 blocks = normal(self.experts, ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK), std=0.25)
@@ -183,7 +189,8 @@ class MoeCase:
         out_grad = normal(self.tokens, self.hidden) if self.backward else None
         return MoeOperands(inputs, ((ids + seed) % self.experts).to(device), out_grad, scales)
 
-    def _weight(self, normal: Callable[..., Tensor], n: int, k: int, std: float) -> Tensor:
+    def _weight(self, device: str, seed: int, n: int, k: int, std: float) -> Tensor:
+        normal = normal_source(self.dtype, device, seed)
         if self.has_fp8_weights:
             return normal(self.experts, n, k, std=_FP8_STD).to(torch.float8_e4m3fn)
         return normal(self.experts, k, n, std=std).mT if self.gpt_oss else normal(self.experts, n, k, std=std)
@@ -210,10 +217,14 @@ def assert_layer_accurate(
     is_fp8 = tolerance > ROW_TOLERANCE
     x, expert_weights = (_wide(getattr(inputs, name), needs_grad) for name in _PER_TOKEN)
     stacked = {name: each for name, each in inputs._asdict().items() if name not in _PER_TOKEN and each is not None}
+    frozen = {name: each for name, each in stacked.items() if isinstance(each, tw.Quantized)}
     exact, chosen = torch.zeros_like(x), set(expert_ids.unique().tolist())
-    for expert in (each for each in range(len(inputs.gate_up)) if needs_grad or each in chosen):
+    for expert in (each for each in range(inputs.gate_up.shape[0]) if needs_grad or each in chosen):
         tokens, slots = (expert_ids == expert).nonzero(as_tuple=True)
-        own = {name: _wide(each[expert], needs_grad) for name, each in stacked.items() if name not in scales}
+        own = {
+            name: _wide(each[expert], needs_grad) for name, each in stacked.items() if name not in {*scales, *frozen}
+        }
+        own |= {name: member(each, expert).dequantize(inputs.x.dtype).double() for name, each in frozen.items()}
         for name, scale in scales.items():
             own[name] = tw.Quantized(stacked[name][expert], scale[expert]).dequantize(torch.float64)
         inner = activate(F.linear(x[tokens], own["gate_up"], own.get("gate_up_bias")), activation)
@@ -221,14 +232,14 @@ def assert_layer_accurate(
         exact.index_add_(0, tokens, share.detach())
         if gradients is not None and out_grad is not None:
             share.backward(out_grad[tokens].double())
-            for name, each in own.items():
+            for name, each in ((name, each) for name, each in own.items() if name not in frozen):
                 found = getattr(gradients, name)
                 found = None if found is None else found[expert]
                 assert_near(f"the gradient of {name}[{expert}]", found, each.grad, _FP8_ROWS if is_fp8 else 1)
     assert_near("the result", out, exact)
     if gradients is not None:
         assert_near("the gradient of x", gradients.x, x.grad)
-        if len(inputs.gate_up) > 1:  # a dense layer has no routing weights
+        if inputs.gate_up.shape[0] > 1:  # a dense layer has no routing weights
             # Among thousands of rows of k elements, some are several times as wrong as a typical one.
             rows = len(x) if is_fp8 or len(x) > _FEW_TOKENS else 1
             assert_near("the gradient of expert_weights", gradients.expert_weights, expert_weights.grad, rows)
@@ -266,10 +277,12 @@ def step(forward: Callable[[MoeOperands], Tensor], operands: MoeOperands) -> Lay
     if operands.out_grad is None:
         return forward(operands), None
     # New leaves have no gradient to add to, and no tie to the stream of an earlier call.
-    leaves = MoeTensors._make(None if each is None else each.detach().requires_grad_() for each in operands.inputs)
+    leaves = MoeTensors._make(
+        each.detach().requires_grad_() if isinstance(each, Tensor) else each for each in operands.inputs
+    )
     out = forward(operands._replace(inputs=leaves))
     out.backward(operands.out_grad)
-    return out.detach(), MoeTensors._make(None if each is None else each.grad for each in leaves)
+    return out.detach(), MoeTensors._make(each.grad if isinstance(each, Tensor) else None for each in leaves)
 
 
 @dataclass

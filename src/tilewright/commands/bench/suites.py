@@ -9,7 +9,17 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.commands.bench import budget, drawn_cases, fp8, grouped_suites, host, layer_suites, lone_rank, startup
+from tilewright.commands.bench import (
+    budget,
+    drawn_cases,
+    four_bit,
+    fp8,
+    grouped_suites,
+    host,
+    layer_suites,
+    lone_rank,
+    startup,
+)
 from tilewright.commands.bench.budget import conditions_of, on_part_of_the_card
 from tilewright.commands.bench.candidates import (
     Candidate,
@@ -324,6 +334,13 @@ _SUITES: tuple[Suite, ...] = (
         fp8.FP8,
         fp8.against_scaled_mm,
         family_descriptions=fp8.FAMILIES,
+    ),
+    Race(
+        "four-bit",
+        "products and expert layers on 4-bit weights, against the same in bf16",
+        four_bit.FOUR_BIT,
+        four_bit.against_16_bits,
+        family_descriptions=four_bit.FAMILIES,
     ),
     Race(
         "collective-rank",

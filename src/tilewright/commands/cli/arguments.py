@@ -25,6 +25,7 @@ from tilewright.storage.files import DISK_FULL, FileKind, obstacle_to_writing
 DTYPE_NAMES = (*DTYPES, "tf32")
 DTYPE_HELP = "bf16, fp16, fp32, or tf32 for fp32 on tensor cores."
 ANY_DTYPE_HELP = "bf16, fp16, fp32, tf32 for fp32 on tensor cores, e4m3, e5m2 or int8."
+WEIGHT_HELP = "A quantised weight beside 16 bits: mxfp4, nvfp4 or int4; or with --scale-b, e4m3, e5m2 or int8."
 SCALE_HELP = "What shares a scale in an 8-bit {}: tensor, row, 1x128 or 128x128."
 FAST_ACCUM_HELP = "Leave the whole of an FP8 sum to the tensor cores."
 LAYOUT_HELP = f"Whether a, then b, is row- or column-major: {', '.join(LAYOUTS)}. x @ weight.T is row-col."

@@ -39,6 +39,7 @@ def explain(
         typer.Option(help=f"{', '.join(CATALOG)}. By default this machine's GPU, or {DEFAULT_CARD} if it has none."),
     ] = None,
     dtype: Annotated[str | None, typer.Option(help=f"{arguments.ANY_DTYPE_HELP} By default bf16.")] = None,
+    b_dtype: Annotated[str | None, typer.Option(help=arguments.WEIGHT_HELP)] = None,
     scale_a: Annotated[str | None, typer.Option(help=arguments.SCALE_HELP.format("a"))] = None,
     scale_b: Annotated[str | None, typer.Option(help=arguments.SCALE_HELP.format("b"))] = None,
     fast_accum: Annotated[bool, typer.Option("--fast-accum", help=arguments.FAST_ACCUM_HELP)] = False,
@@ -68,7 +69,7 @@ def explain(
     """
     if (shape is None) == (shapes is None):
         raise CommandError("pass either a shape as MxNxK or --shapes FILE (see `tilewright explain --help`)")
-    form = problems.parse_values({"dtype": dtype, "scale_a": scale_a, "scale_b": scale_b})
+    form = problems.parse_values({"dtype": dtype, "b_dtype": b_dtype, "scale_a": scale_a, "scale_b": scale_b})
     form |= {"fast_accum": True} if fast_accum else {}
     fields = {
         "layout": None if layout is None else arguments.one_of("--layout", layout, LAYOUTS),

@@ -46,6 +46,7 @@ def sweep(
         Path, typer.Option(metavar="FILE", help="The results. If it exists, its sweep is continued.")
     ] = Path("sweep.jsonl"),
     dtype: Annotated[str | None, typer.Option(help=f"{arguments.ANY_DTYPE_HELP} By default bf16.")] = None,
+    b_dtype: Annotated[str | None, typer.Option(help=arguments.WEIGHT_HELP)] = None,
     scale_a: Annotated[str | None, typer.Option(help=arguments.SCALE_HELP.format("a"))] = None,
     scale_b: Annotated[str | None, typer.Option(help=arguments.SCALE_HELP.format("b"))] = None,
     fast_accum: Annotated[bool, typer.Option("--fast-accum", help=arguments.FAST_ACCUM_HELP)] = False,
@@ -70,7 +71,9 @@ def sweep(
         raise CommandError(f"--plans {plans!r} needs timings, and --model-only takes none; drop one of them")
     if device is not None and not model_only:
         raise CommandError(f"--device {device!r} names a card to predict for; add --model-only, or drop it")
-    changes = problems.parse_values({"dtype": dtype, "layout": layout, "scale_a": scale_a, "scale_b": scale_b})
+    changes = problems.parse_values(
+        {"dtype": dtype, "b_dtype": b_dtype, "layout": layout, "scale_a": scale_a, "scale_b": scale_b}
+    )
     changes |= {"fast_accum": True} if fast_accum else {}
     changes |= {} if backend is None else {"backend": arguments.one_of("--backend", backend, _KERNEL_BACKENDS)}
     source = _source(shapes, random, seed, multiple_of)

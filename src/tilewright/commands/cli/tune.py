@@ -68,6 +68,7 @@ def tune(
     k: Annotated[str | None, _list("Depths. Under torchrun, those of one rank.", "--k")] = None,
     global_k: Annotated[str | None, _list("In place of --k: depths to divide by the world size.")] = None,
     dtype: Annotated[str | None, _list(f"{arguments.ANY_DTYPE_HELP} By default bf16, or fp16 for collectives.")] = None,
+    b_dtype: Annotated[str | None, _list(arguments.WEIGHT_HELP)] = None,
     scale_a: Annotated[str | None, _list(arguments.SCALE_HELP.format("a"))] = None,
     scale_b: Annotated[str | None, _list(arguments.SCALE_HELP.format("b"))] = None,
     fast_accum: Annotated[bool, _flag("--fast-accum", arguments.FAST_ACCUM_HELP)] = False,
@@ -100,7 +101,7 @@ def tune(
     """
     texts = {"dtype": dtype, "layout": layout, "activation": activation, "batch": batch, "groups": groups}
     texts |= {"pass": pass_name, "collective": collective, "sms": sms, "schedule": schedule}
-    lists = problems.parse_lists(texts | {"scale_a": scale_a, "scale_b": scale_b})
+    lists = problems.parse_lists(texts | {"b_dtype": b_dtype, "scale_a": scale_a, "scale_b": scale_b})
     lists |= {"pass_name": lists.pop("pass")} if "pass" in lists else {}
     lists |= {"bias": [False] * no_bias + [True] * bias} if bias or no_bias else {}
     lists |= {"batch_invariant": [True]} if batch_invariant else {}

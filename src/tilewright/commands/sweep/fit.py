@@ -79,7 +79,13 @@ def samples_of(rows: Iterable[SweepRow], device: Device) -> Iterator[TimedShape]
     """
     seen: set[int] = set()
     for row in rows:
-        if row.shape.groups or row.shape.is_eight_bit or row.shape.schedule != "auto" or len(row.trials) < 2:
+        if (
+            row.shape.groups
+            or row.shape.is_eight_bit
+            or row.shape.is_weight_only
+            or row.shape.schedule != "auto"
+            or len(row.trials) < 2
+        ):
             continue
         product, timed = Workload(row.shape), []
         try:
