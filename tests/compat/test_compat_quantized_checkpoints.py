@@ -14,14 +14,14 @@ import tilewright as tw
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
-compressed_tensors = pytest.importorskip("compressed_tensors")
+pytest.importorskip("compressed_tensors")
 
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
+from transformers import AutoModelForCausalLM  # noqa: E402
 
 import tilewright.compat.transformers
-from tilewright.nn.quantized import QuantizedLinear, stored_weight
+from tilewright.nn.quantized import QuantizedLinear, stored_weight  # noqa: E402
 
 pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("ignore:You passed `quantization_config`")]
 

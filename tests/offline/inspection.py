@@ -29,6 +29,23 @@ def defects_of_plan(plan, traced=False):
     return [defect for launch in launches for defect in defects_of_launch(launch, plan.device)]
 
 
+def defects_of_preparing(plan, sms):
+    """Those of the kernels ahead of the product."""
+    launches = [each for each in example_recipe(plan, sms).launches if not each.kernel.__name__.endswith("gemm")]
+    assert launches
+    return [defect for launch in launches for defect in defects_of_launch(launch, plan.device)]
+
+
+def layouts_of_codes(plan):
+    """The kinds of layout in which the product reads a step's 4-bit codes from shared memory.
+
+    Triton makes it a `linear` one only if it has moved the change to the tensor cores' layout ahead of the decoding.
+    """
+    (launch,) = [each for each in example_recipe(plan).launches if each.kernel.__name__.endswith("gemm")]
+    code = _compile(variant_of(launch, plan.device))[0].asm["ttgir"]
+    return sorted(set(re.findall(rf"local_load .* -> tensor<{plan.tile.n}x{plan.tile.k // 2}xi8, #([a-z]+)", code)))
+
+
 def defects_of_launch(launch, device):
     compiled, log = _compile(variant_of(launch, device))
     defects = [*_nvidia_defects(launch, compiled, log)] if device.capability else [*_amd_defects(compiled)]

@@ -64,3 +64,11 @@ def test_the_loss_in_fp8_follows_that_in_bf16(steps):
     assert done.returncode == 0, done.stdout + done.stderr
     _, bf16, fp8, _ = done.stdout.splitlines()[-2].split()
     assert bf16 != fp8 and float(fp8) < 0.7 * math.log(256)
+
+
+def test_lora_trains_over_a_quantised_base():
+    pytest.importorskip("peft")
+    done = run_example("lora_on_quantized.py", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stdout + done.stderr
+    *_, first, _, last = done.stdout.rstrip(".\n").split()
+    assert float(last) < 0.95 * float(first)

@@ -228,7 +228,7 @@ class _Stack(MergeModulelist):
 
 
 class _Unstack(SplitModulelist):
-    def convert(self, input_dict: Any, *more: Any, **named: Any) -> Stored:
+    def convert(self, input_dict: Any, *more: Any, **named: Any) -> Stored:  # type: ignore[override]
         stack = first(next(iter(input_dict.values())))
         return {key: each.reshape(stack.shape[1:]) for key, each in super().convert(input_dict, *more, **named).items()}
 

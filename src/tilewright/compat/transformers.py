@@ -296,7 +296,7 @@ def _watch_loads() -> None:
             _warn_once(f"the checkpoint has {obstacle}, which tilewright does not know, so transformers loads it")
         return usual(config, asked, device_map, *more, **named)
 
-    modeling_utils.get_hf_quantizer = get_quantizer
+    modeling_utils.get_hf_quantizer = get_quantizer  # type: ignore[assignment]
 
 
 def _watch_switches() -> None:

@@ -167,7 +167,7 @@ class Sizes(NamedTuple):
     indices_stride: Any
     weights: Any
     window: Any = None
-    """The first weight and the count of those that this launch holds, if not all. Other weights' groups get no tiles."""
+    """The first weight and the count of those that this launch holds, if not all. Others' groups get no tiles."""
 
 
 class Policy(NamedTuple):

@@ -5,6 +5,7 @@ To the rest of a call's description, the weight is the 16-bit matrix that it wou
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ class CodedWeight(NamedTuple):
 
 def with_weight_apart(buffers: Sequence[Any]) -> list[Any]:
     """A program's buffers, from those in which `B` is a whole `Quantized`."""
-    found = [*buffers, *[None] * (Buffer.K_ORDER + 1 - len(buffers))]
+    found: list[Any] = [*buffers, *[None] * (Buffer.K_ORDER + 1 - len(buffers))]
     found[Buffer.B], found[Buffer.SCALE_B], zero_point, global_scale, found[Buffer.K_ORDER] = tensors_of(
         found[Buffer.B]
     )
@@ -42,62 +43,49 @@ def with_weight_apart(buffers: Sequence[Any]) -> list[Any]:
 
 def describe_weight(b: Quantized) -> CodedWeight:
     """`b` is checked, and is the operand of `[..., K, N]`."""
-    if b.format is not None:
-        return _four_bit(b)
-    stored = b.mT
-    is_turned = _view(Buffer.B, stored.values, *stored.shape[-2:], *stored.values.stride()[-2:]).transposed
-    values, scale = b if is_turned else stored
-    counts, strides = ((1, 1), (0, 0)) if scale.numel() == 1 else (scale.shape[-2:], scale.stride()[-2:])
-    sizes = zip(counts, values.shape[-2:], strict=True)
+    return _eight_bit(b) if b.format is None else _four_bit(b, b.format)
+
+
+def _eight_bit(b: Quantized) -> CodedWeight:
+    """Its lines are those along which memory runs."""
+    stack = b.dim() - 2
+    is_turned = _view(Buffer.B, b.values.mT, stack).transposed
+    values, scale = b if is_turned else b.mT
+    scales = _view(Buffer.SCALE_B, scale, stack, *(((1, 1), (0, 0)) if scale.numel() == 1 else ()))
+    sizes = zip((scales.rows, scales.cols), values.shape[-2:], strict=True)
     lines, cols = (0 if count == 1 else 1 if count == size else SCALE_BLOCK for count, size in sizes)
-    return CodedWeight(
-        Coding(BYTE_FORMATS[values.dtype], scale.dtype, (lines, cols), turned=is_turned),
-        _view(Buffer.B, values, *values.shape[-2:], *values.stride()[-2:], stack=b.dim() - 2),
-        _view(Buffer.SCALE_B, scale, *counts, *strides, stack=b.dim() - 2),
-    )
+    coding = Coding(BYTE_FORMATS[values.dtype], scale.dtype, (lines, cols), turned=is_turned)
+    return CodedWeight(coding, _view(Buffer.B, values, stack), scales)
 
 
-def _four_bit(b: Quantized) -> CodedWeight:
-    assert b.format
-    stack, (lines, groups), depth = b.dim() - 2, b.scale.shape[-2:], b.shape[-2 if b.transposed else -1]
-    values, size = (
-        _view(Buffer.B, b.values, lines, depth // 2, b.values.stride(stack), 1, stack),
-        b.values.dtype.itemsize,
-    )
-    values = values._replace(
-        base=Pointer(Buffer.B, 0, torch.uint8, values.base.alignment),
-        batch_strides=(0, values.batch_strides[1] * size),
-        row_stride=values.row_stride * size,
-    )
+def _four_bit(b: Quantized, name: str) -> CodedWeight:
+    stack, (lines, groups), length = b.dim() - 2, b.scale.shape[-2:], b.shape[-2 if b.transposed else -1]
+    size = b.values.dtype.itemsize
+    words = _view(Buffer.B, b.values, stack, (lines, length // 2), (b.values.stride(stack) * size, 1))
+    in_bytes = dataclasses.replace(words.base, dtype=torch.uint8)
+    values = words._replace(base=in_bytes, batch_strides=(0, words.batch_strides[1] * size))
 
-    def by_group(buffer: Buffer, tensor: Any) -> Any:
-        return None if tensor is None else _view(buffer, tensor, lines, groups, *tensor.stride()[-2:], stack=stack)
-
-    adjustments, k_order = by_group(Buffer.ADJUSTMENT, b.zero_point), None
+    adjustments = k_order = None
+    if b.zero_point is not None:
+        adjustments = _view(Buffer.ADJUSTMENT, b.zero_point, stack)
     if (each := b.global_scale) is not None:
         has_lines = each.numel() > 1 and each.dim() > stack and each.shape[stack] > 1
-        adjustments = _view(Buffer.ADJUSTMENT, each, lines, 1, each.stride(stack) if has_lines else 0, 1, stack)
+        adjustments = _view(Buffer.ADJUSTMENT, each, stack, (lines, 1), (each.stride(stack) if has_lines else 0, 1))
     if b.k_order is not None:
-        k_order = _view(Buffer.K_ORDER, b.k_order, 1, depth, 0, b.k_order.stride(-1), stack)
-    group = depth // groups if groups > 1 or (groups and b.format != "int4") else 0
-    coding = Coding(b.format, b.scale.dtype, (1, group), adjustments is not None, k_order is not None, not b.transposed)
-    return CodedWeight(coding, values, by_group(Buffer.SCALE_B, b.scale), adjustments, k_order)
+        k_order = _view(Buffer.K_ORDER, b.k_order, stack, (1, length), (0, b.k_order.stride(-1)))
+    group = 0 if groups == 0 or (groups == 1 and name == "int4") else length // groups
+    coding = Coding(name, b.scale.dtype, (1, group), adjustments is not None, k_order is not None, not b.transposed)
+    return CodedWeight(coding, values, _view(Buffer.SCALE_B, b.scale, stack), adjustments, k_order)
 
 
-def _view(buffer: Buffer, tensor: Tensor, rows: int, cols: int, down: int, across: int, stack: int = 0) -> View:
-    """`stack` is 1 if the weight is a stack. A tensor that all its members share has a stride of 0 there."""
+def _view(buffer: Buffer, tensor: Tensor, stack: int, shape: Sequence[int] = (), strides: Sequence[int] = ()) -> View:
+    """By default, of the tensor's last two dimensions. `stack` is 1 for a stack, whose members may share the tensor."""
+    (rows, cols), (down, across) = shape or tensor.shape[-2:], strides or tensor.stride()[-2:]
     dtype = torch.uint8 if tensor.dtype.itemsize == 1 else tensor.dtype
     base = Pointer(buffer, 0, dtype, math.gcd(TMA_ALIGNMENT, tensor.data_ptr()))
-    stack_stride = tensor.stride(0) if stack and tensor.numel() > 1 and tensor.shape[0] > 1 else 0
-    return View(
-        base,
-        (1, tensor.shape[0] if stack_stride else 1),
-        (0, stack_stride),
-        rows,
-        cols,
-        down * (rows > 1),
-        across if cols > 1 else 1,
-    )
+    members = tensor.shape[0] if stack and tensor.numel() > 1 and tensor.stride(0) else 1
+    batch_strides = (0, tensor.stride(0) if members > 1 else 0)
+    return View(base, (1, members), batch_strides, rows, cols, down * (rows > 1), across if cols > 1 else 1)
 
 
 def expanded_pitch(cols: int, dtype: torch.dtype) -> int:

@@ -46,8 +46,8 @@ def check_pair(
     """The members match each other and the activation. The layer checks the first of each against all else."""
     if any(isinstance(each, Quantized) or getattr(each, "dtype", None) in FP8_DTYPES for each in weights):
         raise TypeError(
-            "gate_up is a pair of quantised weights, whose scales no product can take apart; join the gates and the ups "
-            "once, as you load them, and pass one tw.Quantized"
+            "gate_up is a pair of quantised weights, whose scales no product can take apart; join the gates and the "
+            "ups once, as you load them, and pass one tw.Quantized"
         )
     has_biases = biases[0] is not None or biases[1] is not None
     for name, (gate, up) in [("gate_up", weights), *[("gate_up_bias", biases)] * has_biases]:

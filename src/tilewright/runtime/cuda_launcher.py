@@ -41,7 +41,7 @@ _ELEMENTS = {
     torch.float16: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16),
     torch.float32: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32),
     torch.int32: int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_INT32),
-    **dict.fromkeys(EIGHT_BIT_DTYPES, int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8)),
+    **dict.fromkeys((*EIGHT_BIT_DTYPES, torch.uint8), int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8)),
 }
 
 

@@ -95,11 +95,11 @@ def _check_weight(name: str, weight: Any, x: Tensor, precision: str | None) -> N
 def _check_frozen_weights(layer: Layer) -> None:
     """`linear` would find the same, but under its own names, and for `down` only after the first product."""
     if isinstance(layer.gate, Quantized):
-        check_frozen("gate_up", *layer.gate, "x" if is_tracked(layer.x) else None)
+        check_frozen("gate_up", layer.gate.values, layer.gate.scale, "x" if is_tracked(layer.x) else None)
     if isinstance(layer.down, Quantized):
         earlier = zip(("x", "gate_up", "gate_up", "gate_up_bias", "gate_up_bias"), layer.before_activation, strict=True)
         trained = [name for name, each in earlier if isinstance(each, Tensor) and is_tracked(each)]
-        check_frozen("down", *layer.down, trained[0] if trained else None)
+        check_frozen("down", layer.down.values, layer.down.scale, trained[0] if trained else None)
 
 
 def _check_bias(name: str, bias: Tensor | None, weight: Tensor, x: Tensor) -> None:

@@ -60,7 +60,8 @@ def _forward_fake(*arguments: Any) -> tuple[Tensor, ...]:
         operands.nothing(x) if weight is None else operands.of_weight(weight, (False, is_kept), None).columns
         for weight, is_kept in ((gate_up, keeps.gate_up), (down, keeps.down))
     ]
-    return out, rows if keeps.preact else x.new_empty(0), *columns[0], *columns[1]  # type: ignore[return-value]
+    outputs: Any = out, rows if keeps.preact else x.new_empty(0), *columns[0], *columns[1]
+    return outputs
 
 
 def _backward_fake(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

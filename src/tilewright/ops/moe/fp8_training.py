@@ -58,7 +58,7 @@ def forward(*arguments: Any) -> tuple[Tensor, ...]:
     def quantized(weight: Tensor, bias: Tensor | None, is_kept: bool) -> Projection:
         found = operands.of_weight(weight, (True, is_kept), request)
         columns.extend(found.columns)
-        return Projection(*found.rows, bias)
+        return Projection(found.values, found.scale, bias)
 
     if layer.gate_up is None:
         columns += operands.nothing(x)
@@ -171,7 +171,8 @@ class _Backward(NamedTuple):
         return grad_x, grad_weight, grad_bias
 
     def _multiply_rows(self, rows: Quantized, weight: Quantized) -> Tensor:
-        return project(rows, Projection(*weight, None), self.layer.x.dtype, self.strips.routing, self.request)
+        projection = Projection(weight.values, weight.scale, None)
+        return project((rows.values, rows.scale), projection, self.layer.x.dtype, self.strips.routing, self.request)
 
     def _weight_gradient(self, weight: Tensor, grad: Orientations, inputs: Orientations) -> Tensor:
         out = halves.new_gradient(weight)
