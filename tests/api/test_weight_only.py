@@ -14,6 +14,7 @@ from tilewright.lowering.views import View
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
 from tilewright.planning import decoding, planner, portable
+from tilewright.spec.problem import Device
 
 _ON_CPU = [("torch", None), ("interpreter", "in place"), ("interpreter", "expanded"), ("simulator", "expanded")]
 _ON_GPU = [pytest.param(*case, marks=pytest.mark.gpu) for case in (("triton", "in place"), ("hopper", "expanded"))]
@@ -141,6 +142,14 @@ def test_descriptors_bring_the_same_bytes(target, monkeypatch, kind, form):
     with mock.patch.object(engine, "codes_by_tma", wraps=engine.codes_by_tma) as describing:
         check(target, "in place", target.randn(12, b.shape[1]), b, sizes=[3, 0, 9], activation=activation)
     assert describing.called
+
+
+@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+def test_tiles_that_are_not_swapped_as_on_amd(target, monkeypatch):
+    monkeypatch.setattr(Device, "is_amd", True)
+    weight = coded("int4", 64, 128)
+    check(target, "in place", target.randn(5, 128), weight.mT, activation="swiglu")
+    check(target, "in place", target.randn(5, 64), weight)
 
 
 @pytest.mark.parametrize("schedule", ["split_k", "stream_k", "dynamic", tw.Grid(1, 2, 2)], ids=str)

@@ -8,10 +8,13 @@ import torch
 import torch.nn.functional as F
 from coded_weights import KINDS, MAIN_KINDS, coded
 from moe_layers import CPU
-from targets import BF16
+from targets import BF16, launched_plans
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
+from tilewright.planning import few_tokens
+from tilewright.planning.devices import CATALOG
+from tilewright.spec.problem import Coding
 
 INTERLEAVED = tw.Gated(interleaved=True, gate_scale=1.702, up_offset=1.0)
 """gpt-oss's gate without its limit, at which a rounding would switch a whole gradient on or off."""
@@ -100,6 +103,27 @@ def test_a_repeated_layer_reads_each_call_s_experts(layer_target, kind, sms):
         with tw.sm_budget(sms):
             found = moe(*arguments, backend=layer_target.backend)
         assert_like_dequantized(moe, arguments, runner=lambda *_, found=found, **__: found)
+
+
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4-zeros", "int4-order", "e4m3-blocks"])
+def test_a_few_tokens_by_matrix_vector_products(target, kind):
+    """Partial blocks, a choice that is dropped, and a count of choices that is no power of two."""
+    activation = INTERLEAVED if kind == "mxfp4" else "swiglu"
+    experts = coded(kind, 3, 64, 160, device=target.device), coded(kind, 3, 160, 32, device=target.device)
+    routing = target.integers([[2, 3, 0]]), target.randn(1, 3)
+    arguments = (target.randn(1, 160), *experts, *routing, target.randn(3, 64), target.randn(3, 160))
+    with few_tokens.forced("few_tokens"), launched_plans() as plans:
+        found = moe(*arguments, activation, backend=target.backend)
+    assert bool(plans) == (kind == "int4-order")  # only the grouped path reads that one
+    assert_like_dequantized(lambda *given, backend: moe(*given, activation), arguments, runner=lambda *_, **__: found)
+
+
+def test_one_token_of_gpt_oss_takes_that_path_and_many_do_not():
+    h100, coding = CATALOG["h100"], Coding("mxfp4", torch.uint8, (1, 32))
+    stacks = [few_tokens.Stack(coding, (32, rows, 2880), True) for rows in (5760, 2880)]
+    takes = [few_tokens.decodes_for_few_tokens(tokens, 4, stacks, BF16, h100, h100.sms, False) for tokens in (1, 8)]
+    assert takes == [True, False]
 
 
 @pytest.mark.parametrize("activation", [None, F.mish], ids=["none", "function"])

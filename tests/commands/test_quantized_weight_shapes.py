@@ -19,7 +19,7 @@ from tilewright.shapes.fields import from_fields
 from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Request
 
-H100, SIZES = CATALOG["h100"], {"m": 24, "n": 256, "k": 384, "dtype": "bf16"}
+H100, SIZES = CATALOG["h100"], {"m": 32, "n": 256, "k": 384, "dtype": "bf16"}
 FIELDS = [
     {"b_dtype": "mxfp4", "bias": True, "activation": "swiglu"},
     {"b_dtype": "nvfp4", "groups": 3, "pass": "forward"},

@@ -20,7 +20,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32 
 from safetensors.torch import load_file, save_file  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
-import tilewright.compat.transformers
+from tilewright.compat import transformers as _adapter  # noqa: E402, F401
 from tilewright.nn.quantized import QuantizedLinear, stored_weight  # noqa: E402
 
 pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("ignore:You passed `quantization_config`")]

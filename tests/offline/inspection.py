@@ -44,7 +44,9 @@ def layouts_of_codes(plan):
     """
     (launch,) = [each for each in example_recipe(plan).launches if each.kernel.__name__.endswith("gemm")]
     code = _compile(variant_of(launch, plan.device))[0].asm["ttgir"]
-    return sorted(set(re.findall(rf"local_load .* -> tensor<{plan.tile.n}x{plan.tile.k // 2}xi8, #([a-z]+)", code)))
+    return sorted(
+        set(re.findall(rf"local_load .* -> tensor<(?:1x)*{plan.tile.n}x{plan.tile.k // 2}xi8, #([a-z]+)", code))
+    )
 
 
 def defects_of_launch(launch, device):

@@ -2,11 +2,12 @@
 
 import pytest
 
+from offline.spills import beyond_spills
 from tilewright.measure.workload import Workload
 from tilewright.planning.devices import CATALOG
 from tilewright.shapes import Shape
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 GPT_OSS = {"groups": 32, "bias": True, "activation": "swiglu", "interleaved": True, "limit": 7.0, "up_offset": 1.0}
@@ -42,7 +43,9 @@ def test_decoded_values_stay_in_registers(in_compiler_process, name):
 @pytest.mark.parametrize("name", ["block FP8", "gpt-oss"])
 def test_on_other_cards(in_compiler_process, card, name):
     plan = plan_of(IN_PLACE[name]._replace(m=64, preact=False), card)
-    assert "b" not in plan.repack and in_compiler_process("offline.inspection:defects_of_plan", plan) == []
+    defects = in_compiler_process("offline.inspection:defects_of_plan", plan)
+    # docs/architecture.md lists the spill on later releases.
+    assert "b" not in plan.repack and beyond_spills(defects, 0 if triton.__version__.startswith("3.6") else 160) == []
 
 
 @pytest.mark.parametrize("sms", [None, 16])

@@ -34,6 +34,9 @@ CASES = {
     "gpt-oss": {"top_k": 4, "size": 2880, "width": 2880, "activation": GPT_OSS, "biased": True},
     "budget": {"sms": 16, "size": 7168, "biased": True},
     "odd": {"top_k": 10, "size": 2049, "width": 767, "dtype": FP16, "activation": "gelu", "biased": True},
+    "gpt-oss-mxfp4": {"top_k": 4, "size": 2880, "width": 2880, "activation": GPT_OSS, "biased": True, "bits": "mxfp4"},
+    "qwen-int4": {"bits": "int4"},
+    "nvfp4-budget": {"sms": 16, "dtype": FP16, "bits": "nvfp4"},
     "fp32": {"top_k": 1, "dtype": FP32, "activation": None},
 }
 WAIT, RELEASE = r"griddepcontrol\.wait", r"griddepcontrol\.launch_dependents"
@@ -41,16 +44,27 @@ ACCESS, VECTOR_LOAD, STORE = r"(@\S+ )?(ld|st)\.global", r"(@\S+ )?ld\.global\.v
 
 
 def calls(
-    device, tokens=1, top_k=8, size=2048, width=768, dtype=BF16, activation=SWIGLU, biased=False, fp8=0, sms=None
+    device,
+    tokens=1,
+    top_k=8,
+    size=2048,
+    width=768,
+    dtype=BF16,
+    activation=SWIGLU,
+    biased=False,
+    fp8=0,
+    bits=None,
+    sms=None,
 ):
-    """Those of `direct.launch`. `fp8` is the number of rows that share a scale."""
+    """Those of `direct.launch`. `fp8` is the number of rows that share a scale, and `bits` a 4-bit format."""
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def experts(rows, cols):
         scale = empty(32, ceil_div(rows, fp8), ceil_div(cols, 128), dtype=FP32) if fp8 else None
-        return Experts(empty(32, rows, cols, dtype=E4M3 if fp8 else dtype), scale, empty(32, rows) if biased else None)
+        weight = empty(32, rows, cols, dtype=E4M3 if fp8 else dtype)
+        return Experts(tw.quantize(weight, bits) if bits else weight, scale, empty(32, rows) if biased else None)
 
     products = experts(width * (2 if isinstance(activation, tw.Gated) else 1), size), experts(size, width)
     x, routing = empty(tokens, size), (empty(tokens, top_k, dtype=torch.int64), empty(tokens, top_k, dtype=FP32))

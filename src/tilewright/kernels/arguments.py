@@ -439,6 +439,8 @@ class CodingConfig:
     has_ptx: bool
     converts: bool
     """The card has PTX's arithmetic on pairs of bf16; and its conversion from e4m3."""
+    prefetches: bool
+    """A mainloop may ask the caches for scales. Blackwell's pipeliner refuses that."""
 
 
 @dataclass(frozen=True)
@@ -556,3 +558,5 @@ class PortableConfig(GemmConfig):
     """Set if B is a quantised weight, which the mainloop decodes."""
     turned: bool = False
     """That weight's lines run along N."""
+    swapped: bool = False
+    """The tensor cores compute the transposed tile."""

@@ -69,7 +69,7 @@ def prefetch(matrix, place, lines, col):
 @triton.jit
 def prefetch_scales(weight, place, lines, col, CODING: tl.constexpr):
     """Ask the caches for the scales of a later block. Triton loads ahead only where a thread has 4 aligned bytes."""
-    if CODING.has_ptx and not INTERPRETED:
+    if CODING.prefetches and not INTERPRETED:
         lines, first = tl.minimum(lines, weight.codes.rows - 1), col // CODING.group if CODING.group else 0
         prefetch(weight.scales, place, lines >> weight.scale_shift, first)
         if CODING.adjusted and CODING.format == "int4":

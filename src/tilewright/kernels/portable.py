@@ -169,12 +169,14 @@ def codes_by_tma(descriptor, unit, step, CONFIG: tl.constexpr):
 def multiply_decoded(accs, a, b, weight, unit, CONFIG: tl.constexpr):
     """The mainloop for a quantised weight, which is read as it is stored.
 
-    The tile is computed transposed. So a few tokens are not padded to 64, and a weight whose lines run along K goes
-    from the registers that decode it straight to the tensor cores.
+    A `swapped` tile is computed transposed. So a few tokens are not padded to 64, and a weight whose lines run along K
+    goes from the registers that decode it straight to the tensor cores. Triton arranges that only while `decode` gets
+    nothing but loaded values and constants, and its assembly takes one word at a time.
     """
     CODING: tl.constexpr = CONFIG.coding
     COLS: tl.constexpr = CONFIG.tile_n if CONFIG.turned else CONFIG.tile_k
-    sums = (interleave(accs[0], accs[1]) if len(accs) > 1 else accs[0]).T
+    sums = interleave(accs[0], accs[1]) if len(accs) > 1 else accs[0]
+    sums = sums.T if CONFIG.swapped else sums
     tl.assume(unit.begin < unit.end)
     for step in range(unit.begin, unit.end):
         step = tl.cast(step, tl.int32)
@@ -190,8 +192,12 @@ def multiply_decoded(accs, a, b, weight, unit, CONFIG: tl.constexpr):
         values = decode.decode(codes, scales, tokens.dtype, CODING)
         if INTERPRETED:
             values, tokens = widen(values), widen(tokens)
-        sums = tl.dot(values.T if CONFIG.turned else values, tokens.T, sums)
-    return deinterleave(sums.T) if len(accs) > 1 else (sums.T,)
+        if CONFIG.swapped:
+            sums = tl.dot(values.T if CONFIG.turned else values, tokens.T, sums)
+        else:
+            sums = tl.dot(tokens, values if CONFIG.turned else values.T, sums)
+    sums = sums.T if CONFIG.swapped else sums
+    return deinterleave(sums) if len(accs) > 1 else (sums,)
 
 
 @triton.jit

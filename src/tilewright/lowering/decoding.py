@@ -11,24 +11,25 @@ import torch
 
 from tilewright.kernels.arguments import CodedMatrix, CodingConfig, ExpandConfig, Matrix, Region
 from tilewright.kernels.expand import expand, reorder
-from tilewright.lowering.coded import CodedWeight, expanded_pitch
+from tilewright.lowering.coded import CodedWeight, describe_weight, expanded_pitch, with_weight_apart
 from tilewright.lowering.operands import Operands, halves
 from tilewright.lowering.views import View
 from tilewright.planning.decoding import Slab
-from tilewright.runtime.launch import Constant, Integer, Launch, Pointer, TensorMap
+from tilewright.runtime.launch import Constant, Integer, Launch, Pointer, TensorMap, map_leaves
 from tilewright.spec.plan import Tile
 from tilewright.spec.problem import BYTE_FORMATS, SCALE_BLOCK, TMA_ALIGNMENT, Coding, Device, ceil_div
+from tilewright.spec.quantized import Quantized
 
 _EXPANDED_BLOCK, _REORDERED_BLOCK = (32, 256), (4, 256)
 _THREADS, _CTAS_PER_SM = 256, 32
-_BUDGETED_LINES, _BUDGETED_THREADS = 128, 1024
+_BUDGETED_LINES, _BUDGETED_THREADS = 128, 512
 """Under a budget an SM has one CTA, so a block is all that it has in flight."""
 
 
 def coding_config(coding: Coding, device: Device) -> CodingConfig:
     is_exponent = coding.scale_dtype in (torch.uint8, torch.float8_e8m0fnu)
     scales = "e8m0" if is_exponent else BYTE_FORMATS.get(coding.scale_dtype, "float")
-    card = (device.capability >= 80, device.capability >= 89)
+    card = (device.capability >= 80, device.capability >= 89, 80 <= device.capability < 100)
     return CodingConfig(coding.format, scales, coding.block[1], coding.adjusted, coding.ordered, *card)
 
 
@@ -48,6 +49,18 @@ def coded_matrix(weight: CodedWeight) -> CodedMatrix:
     coding, values, scales, *others = weight
     shift = SCALE_BLOCK.bit_length() - 1 if coding.block[0] == SCALE_BLOCK else 0
     return CodedMatrix(_matrix(values), _matrix(scales), shift, *[each and _matrix(each) for each in others])
+
+
+def on_tensors(weight: Quantized) -> CodedMatrix:
+    """A stack of `[E, N, K]` as the argument of a direct launch, which takes tensors, and 32-bit `Integer`s."""
+    buffers = with_weight_apart((None, weight))
+
+    def bound(leaf: Any) -> Any:
+        if isinstance(leaf, Pointer):
+            return buffers[leaf.buffer].view(leaf.dtype)
+        return Integer(leaf) if isinstance(leaf, int) else leaf
+
+    return map_leaves(bound, coded_matrix(describe_weight(weight.mT)))
 
 
 def _matrix(view: View) -> Matrix:
@@ -124,7 +137,7 @@ def _expand_launch(
 ) -> Launch:
     """`first` is the product's first column that `target` holds."""
     is_turned, (lines, cols), threads = weight.coding.turned, _EXPANDED_BLOCK, _THREADS
-    if sms < device.sms:
+    if sms < device.sms and not weight.coding.ordered:  # a scattered element takes registers for its address
         lines, threads = _BUDGETED_LINES, _BUDGETED_THREADS
     target, first_line, first_col = (target.transpose(), 0, first) if is_turned else (target, first, 0)
     # The columns of a weight with an order of its own may be stored anywhere.

@@ -188,6 +188,7 @@ def portable_kernel(
         awaits_previous=device.has_dependent_launch,
         coding=coding and coding_config(coding, device),
         turned=bool(coding and coding.turned),
+        swapped=bool(coding) and not device.is_amd,  # its compiler fails on a grouped tile that is transposed
     )
     if operands.coded:  # TMA is slow to fill a small tile's spare rows with zeros
         tokens = config.a if chosen.tile.m >= _FEWEST_ROWS_BY_TMA else access((operands.a,), tma=False)

@@ -23,6 +23,8 @@ _SLAB_COLUMNS = 256
 _PAIR_US = 1 / (128 * 1700 * 0.7)
 """An SM's time for one instruction on one pair of values: 128 lanes at 1.7 GHz, which issue 70% of the time."""
 _MULTIPLY_ADD_US = 1 / (4096 * 1700 * 0.9)
+_FMA_INSTRUCTIONS, _MMA_INSTRUCTIONS = 6, 2
+"""What multiplying adds for a pair of decoded values."""
 _STEP_US = 0.1
 """A step's barriers and waits."""
 _TURNED_SLOWDOWN = 1.3
@@ -107,6 +109,12 @@ def time_expanded(problem: Problem, device: Device, sms: int, first_slab_us: flo
     moved = weights * problem.n * problem.k * (stored_bytes(_coding(problem)) + problem.dtype.itemsize)
     expansions = moved / (device.bandwidth_gb_s * _EXPANSION_EFFICIENCY * sms / device.sms) / 1e3
     return first_slab_us * problem.n / slabs[0].problem.n + problem.repeats * (expansions + len(slabs) * _SLAB_US)
+
+
+def element_us(coding: Coding, dtype: torch.dtype, device: Device, sms: int, by_fma: bool) -> float:
+    """The time for one element of a weight and a few tokens, whose products are FMAs or the tensor cores'."""
+    instructions = _instructions(coding, dtype) + (_FMA_INSTRUCTIONS if by_fma else _MMA_INSTRUCTIONS)
+    return max(instructions / 2 * _PAIR_US / sms, stored_bytes(coding) / device.bandwidth_gb_s / 1e3)
 
 
 def _instructions(coding: Coding, dtype: torch.dtype) -> int:

@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-from tilewright.spec.problem import TMA_ALIGNMENT, Device
+from tilewright.planning import decoding
+from tilewright.spec.problem import TMA_ALIGNMENT, Coding, Device
 from tilewright.storage import store
 
 Path = Literal["few_tokens", "grouped"]
@@ -27,6 +29,15 @@ GROUPED_GB_S_PER_SM = 45.0
 """What an SM reads under a budget, where it has one CTA."""
 
 _forced: Path | None = None
+
+
+class Stack(NamedTuple):
+    """The quantised weights of one of the layer's products."""
+
+    coding: Coding
+    shape: Sequence[int]
+    is_aligned: bool
+    """Each line of values starts on 16 bytes."""
 
 
 def takes_few_tokens_path(
@@ -47,10 +58,40 @@ def takes_few_tokens_path(
         gb_s = device.bandwidth_gb_s if sms == device.sms else min(device.bandwidth_gb_s, sms * gb_s_per_sm)
         return sum(math.prod(each.shape[1:]) * each.dtype.itemsize for each in weights) / gb_s / 1e3
 
-    experts = weights[0].shape[0]
+    by_slot_us, grouped_us = expert_us(FEW_TOKENS_GB_S_PER_SM), expert_us(GROUPED_GB_S_PER_SM)
+    return _is_sooner(tokens, top_k, weights[0].shape[0], by_slot_us, grouped_us)
+
+
+def decodes_for_few_tokens(
+    tokens: int,
+    top_k: int,
+    stacks: Sequence[Stack],
+    dtype: torch.dtype,
+    device: Device,
+    sms: int,
+    batch_invariant: bool,
+) -> bool:
+    """The same for quantised experts beside 16-bit tokens. Decoding, and not DRAM, then limits both paths."""
+    is_readable = all(each.is_aligned and not (each.coding.turned or each.coding.ordered) for each in stacks)
+    if batch_invariant or not (is_readable and tokens and top_k and math.prod(stacks[0].shape)):
+        return False
+    if _forced is not None:
+        return _forced == "few_tokens"
+    if not device.is_gpu or tokens > MOST_TOKENS:
+        return False
+
+    def expert_us(by_fma: bool) -> float:
+        return sum(
+            math.prod(each.shape[1:]) * decoding.element_us(each.coding, dtype, device, sms, by_fma) for each in stacks
+        )
+
+    return _is_sooner(tokens, top_k, stacks[0].shape[0], expert_us(True), expert_us(False))
+
+
+def _is_sooner(tokens: int, top_k: int, experts: int, by_slot_us: float, grouped_us: float) -> bool:
+    """From each path's time for one expert."""
     distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)  # if each token picks k at random
-    grouped_us = distinct * expert_us(GROUPED_GB_S_PER_SM) + GROUPED_EXTRA_US
-    return tokens * top_k * expert_us(FEW_TOKENS_GB_S_PER_SM) < grouped_us
+    return tokens * top_k * by_slot_us < distinct * grouped_us + GROUPED_EXTRA_US
 
 
 def has_vector_rows(weight: Tensor) -> bool:

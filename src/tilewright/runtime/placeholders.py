@@ -76,10 +76,13 @@ class Placeholder:
         return self.builder.allocate(_sizes(shape), dtype or self.dtype)
 
     def view(self, *shape: Any) -> Placeholder:
-        """In another dtype of the same width, or in a shape that only joins or parts the leading dimensions."""
+        """In another dtype that is no wider, or in a shape that only joins or parts the leading dimensions."""
         if shape and isinstance(shape[0], torch.dtype):
-            assert shape[0].itemsize == self.dtype.itemsize
-            return Placeholder(self.builder, self.slot, self.shape, self._strides, shape[0], self._address)
+            sizes, strides = self.shape, self._strides
+            if (ratio := self.dtype.itemsize // shape[0].itemsize) != 1:
+                assert ratio and strides[-1] == 1
+                sizes, strides = (*sizes[:-1], sizes[-1] * ratio), (*[each * ratio for each in strides[:-1]], 1)
+            return Placeholder(self.builder, self.slot, sizes, strides, shape[0], self._address)
         sizes = _sizes(shape)
         sizes = tuple(self.numel() // -math.prod(sizes) if size == -1 else size for size in sizes)
         assert math.prod(sizes) == self.numel()

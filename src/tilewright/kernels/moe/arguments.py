@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tilewright.kernels.arguments import CodingConfig
 from tilewright.kernels.passes.arguments import ActivationConfig, BlockConfig, QuantizeConfig
 
 
@@ -46,6 +47,8 @@ class Projection(NamedTuple):
     weight: Any
     scale: Any
     bias: Any
+    coded: Any = None
+    """A `CodedMatrix`, for a quantised weight beside 16-bit vectors. Of `weight`, only `first` then counts."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +67,4 @@ class ProjectionConfig(ActivationConfig):
     converts: bool
     """As in a `QuantizeConfig`."""
     has_ptx: bool
+    coding: CodingConfig | None = None

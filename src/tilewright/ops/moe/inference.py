@@ -6,17 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright.lowering.coded import describe_weight
 from tilewright.ops.moe import fp8_halves, halves
 from tilewright.ops.moe.halves import Activation, by_token
 from tilewright.ops.programs import launcher_beside_products
-from tilewright.planning.few_tokens import takes_few_tokens_path
+from tilewright.planning.few_tokens import Stack, decodes_for_few_tokens, takes_few_tokens_path
 from tilewright.spec.plan import Request
+from tilewright.spec.quantized import Quantized
 
 
 def infer(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Any,
+    down: Any,
     expert_ids: Tensor,
     expert_weights: Tensor,
     gate_up_bias: Tensor | None,
@@ -27,12 +29,20 @@ def infer(
     activation: Activation,
     request: Request,
 ) -> Tensor:
-    """FP8 experts have both scales, in fp32, and others have neither. With `ups`, `gate_up` holds only the gates."""
+    """FP8 experts have both scales, in fp32, and others have neither. With `ups`, `gate_up` holds only the gates.
+
+    Beside tokens that stay in 16 bits, both weights may be whole `Quantized`s.
+    """
     launcher, top_k = launcher_beside_products(x, request), expert_ids.shape[-1]
     tokens = expert_ids.numel() // max(top_k, 1)
     first: Any = gate_up if ups is None else (gate_up, ups)
     matrices = (gate_up, down) if ups is None else (gate_up, ups, down)
-    if launcher and takes_few_tokens_path(tokens, top_k, matrices, *launcher, request.batch_invariant):
+    if launcher and isinstance(down, Quantized):
+        stacks = [_stack_of(each) for each in matrices]
+        is_few = decodes_for_few_tokens(tokens, top_k, stacks, x.dtype, *launcher, request.batch_invariant)
+    else:
+        is_few = bool(launcher and takes_few_tokens_path(tokens, top_k, matrices, *launcher, request.batch_invariant))
+    if launcher and is_few:
         from tilewright.lowering.moe_few_tokens import Experts, run  # it imports Triton
 
         out = x.new_empty(x.shape)
@@ -45,3 +55,8 @@ def infer(
     if gate_up_scale is None or down_scale is None:
         return halves.infer(*tensors, ups, activation, request)
     return fp8_halves.infer(*tensors, gate_up_scale, down_scale, activation, request)
+
+
+def _stack_of(weight: Quantized) -> Stack:
+    coded = describe_weight(weight.mT)
+    return Stack(coded.coding, weight.shape, coded.values.aligned)

@@ -161,7 +161,9 @@ def _on_quantized(layer: tuple[Any, ...], activation: Any, request: Request) -> 
     refuse_compiled_tangents()
     request = requests.to_record(request)
     between = functools.partial(_activate, activation, down, request) if callable(activation) else None
-    return weight_only.by_halves(layer, fused, request, between)
+    if between is not None or is_tracked(x, *others):
+        return weight_only.by_halves(layer, fused, request, between)
+    return weight_only.infer(layer, fused, request)
 
 
 def _check_quantized(x: Tensor, gate_up: Any, down: Any, *rest: Any) -> tuple[str | Gated | None, Request]:
@@ -173,7 +175,7 @@ def _check_quantized(x: Tensor, gate_up: Any, down: Any, *rest: Any) -> tuple[st
 
 def _infer_on_quantized(*arguments: Any) -> Tensor:
     *tensors, fused, request = arguments
-    return halves.infer(*tensors, None, fused, requests.to_record(request))  # type: ignore[call-arg]
+    return inference.infer(*tensors, None, None, None, fused, requests.to_record(request))  # type: ignore[call-arg]
 
 
 def _apart(name: str, weight: Any, scale: Tensor | None, request: Request) -> tuple[Tensor, Tensor | None]:

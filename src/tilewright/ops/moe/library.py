@@ -134,8 +134,8 @@ def _infer_fp8(*arguments: Any) -> Any:
     return run_lowered(inference.infer, (*arguments[:SETTINGS_AT], None), decode_settings(arguments))
 
 
-def _infer_multiply_adds(ups: Tensor | None, x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, *rest: Any) -> Any:
-    rows = int(((ids >= 0) & (ids < len(down))).sum()) if flops.holds_values(ids) else ids.numel()
+def infer_multiply_adds(ups: Tensor | None, x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, *rest: Any) -> Any:
+    rows = int(((ids >= 0) & (ids < down.shape[0])).sum()) if flops.holds_values(ids) else ids.numel()
     return rows * (row_cost(gate_up) + row_cost(ups) + row_cost(down))
 
 
@@ -195,11 +195,11 @@ infer = define(
     lambda x, *rest: x.new_empty(x.shape),
     # A program that was traced without gradients may be trained after all.
     lambda *arguments: by_halves(arguments[:SETTINGS_AT], *decode_settings(arguments)),
-    multiply_adds=lambda *arguments: _infer_multiply_adds(arguments[7], *arguments),
+    multiply_adds=lambda *arguments: infer_multiply_adds(arguments[7], *arguments),
 )
 infer_fp8 = define(
     f"moe_fp8({_LAYER}, Tensor gate_up_scale, Tensor down_scale, {SETTINGS}) -> Tensor",
     _infer_fp8,
     lambda x, *rest: x.new_empty(x.shape),
-    multiply_adds=lambda *arguments: _infer_multiply_adds(None, *arguments),
+    multiply_adds=lambda *arguments: infer_multiply_adds(None, *arguments),
 )

@@ -13,12 +13,21 @@ from torch import Tensor
 from tilewright.lowering.moe_steps import Routing
 from tilewright.ops.auxiliary import passes_for_backward
 from tilewright.ops.bypass import is_tracked
-from tilewright.ops.moe import halves, library
-from tilewright.ops.moe.definitions import decode_settings, define_half, encode_settings, fake_gradients, row_cost, save
+from tilewright.ops.moe import halves, inference, library
+from tilewright.ops.moe.definitions import (
+    SETTINGS,
+    decode_settings,
+    define_half,
+    encode_settings,
+    fake_gradients,
+    row_cost,
+    save,
+)
 from tilewright.ops.moe.halves import Activation
-from tilewright.ops.registration import Gradient, needed_gradients
+from tilewright.ops.programs import run_lowered
+from tilewright.ops.registration import Gradient, define, needed_gradients
 from tilewright.spec.plan import Request
-from tilewright.spec.quantized import TENSOR_FIELDS, Quantized, assembled, tensors_of
+from tilewright.spec.quantized import TENSOR_FIELDS, Quantized, as_tensors, assembled, from_tensors, tensors_of
 
 _WEIGHT = (
     "Tensor values, Tensor scale, Tensor? zero_point, Tensor? global_scale, Tensor? k_order, "
@@ -48,6 +57,18 @@ def by_halves(
         hidden = preact if between is None else between(preact)
     del preact
     return down(hidden, down_bias, expert_weights, None, *_flat(down_weight), *routing, *encode_settings(None, request))
+
+
+def infer(tensors: Sequence[Any], fused: Activation, request: Request) -> Tensor:
+    """The layer by one operator, which keeps nothing."""
+    x, gate_up, down_weight, *others = tensors
+    (first, first_code), (second, second_code) = as_tensors(gate_up), as_tensors(down_weight)
+    return _infer(x, *others, first, first_code, second, second_code, *encode_settings(fused, request))
+
+
+def _layer_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The tensors that `infer` was given, from its operator's arguments."""
+    return arguments[0], from_tensors(*arguments[5:7]), from_tensors(*arguments[7:9]), *arguments[1:5]
 
 
 def _define(head: str, tail: str, results: str, *functions: Any, gradient: Gradient) -> Callable[..., Any]:
@@ -162,4 +183,15 @@ down: Any = _define(
     lambda preact, bias, weights, hidden, weight, *_: preact.new_empty(*weights.shape[:-1], weight.shape[1]),
     lambda preact, bias, weights, hidden, weight: row_cost(weight),
     gradient=Gradient(_save_down, lambda ctx, grad: _gradients(down_backward, 3, ctx, ctx.saved_tensors, grad)),
+)
+_infer = define(
+    "moe_infer_quantized(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor? gate_up_bias, Tensor? down_bias, "
+    f"Tensor[] gate_up, int gate_up_code, Tensor[] down, int down_code, {SETTINGS}) -> Tensor",
+    lambda *arguments: run_lowered(
+        inference.infer, (*_layer_of(arguments), None, None, None), decode_settings(arguments)
+    ),
+    lambda x, *rest: x.new_empty(x.shape),
+    # A program that was traced without gradients may be trained after all.
+    lambda *arguments: by_halves(_layer_of(arguments), *decode_settings(arguments), None),
+    multiply_adds=lambda *arguments: library.infer_multiply_adds(None, *_layer_of(arguments)),
 )
