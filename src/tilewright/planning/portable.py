@@ -83,7 +83,7 @@ def _fitting_configs(problem: Problem, device: Device, tiles: Iterable[tuple[int
     """The configurations that fit the card, by default among the planner's tiles."""
     unaligned = unaligned_operands(problem)
     usual = _PLANE_TILES if planes(problem, device) > 1 else _FMA_TILES if is_full_fp32(problem) else _TILES
-    for m, n, k_bytes, warps in tiles or (_decoding_tiles(problem) if problem.coding else usual):
+    for m, n, k_bytes, warps in tiles or (_decoding_tiles(problem, device) if problem.coding else usual):
         tile = Tile(m, n, step_of(problem, k_bytes))
         may_stay = unaligned and m * n <= _THREAD_LOADED_AREA and not problem.coding
         for repack in (unaligned, ()) if may_stay else (unaligned,):
@@ -96,11 +96,13 @@ def _fitting_configs(problem: Problem, device: Device, tiles: Iterable[tuple[int
                     break
 
 
-def _decoding_tiles(problem: Problem) -> Iterable[tuple[int, ...]]:
+def _decoding_tiles(problem: Problem, device: Device) -> Iterable[tuple[int, ...]]:
     """Values that are transposed pass through shared memory, which holds only a short step of them."""
     assert problem.coding
-    is_short = problem.coding.turned or problem.coding.bits == 8
-    return [(m, n, min(k_bytes, 256) if is_short else k_bytes, warps) for m, n, k_bytes, warps in _DECODING_TILES]
+    longest = 256 if problem.coding.turned or problem.coding.bits == 8 else 512
+    if problem.coding.bits == 8 and device.is_amd:
+        longest = 128  # a longer step spills
+    return [(m, n, min(k_bytes, longest), warps) for m, n, k_bytes, warps in _DECODING_TILES]
 
 
 def _invariant_tile(problem: Problem, device: Device) -> Tile:
