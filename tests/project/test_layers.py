@@ -33,6 +33,8 @@ LAYERS = {
     "tilewright.spec": [
         "call",
         "activations plan quantized scaling",
+        "checkpoints",
+        "four_bit",
         "problem schedule_table",
         "activation_table",
         "__init__",
