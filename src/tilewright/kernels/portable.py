@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels import decode
 from tilewright.kernels.arguments import Operand
 from tilewright.kernels.backward import differentiate, load_row_weights, saved_parts
-from tilewright.kernels.epilogue import finish, slice_parts, spread
+from tilewright.kernels.epilogue import deinterleave, finish, interleave, slice_parts, spread
 from tilewright.kernels.matrices import (
     INTERPRETED,
     addresses,
@@ -31,6 +32,8 @@ from tilewright.kernels.scales import (
 from tilewright.kernels.schedules import draw, exists, first_turn, no_unit, read_schedule, remap_cta, slot_behind
 from tilewright.kernels.tiles import locate
 from tilewright.kernels.tracing import now, record
+
+PREFETCHED_STEPS = tl.constexpr(3)
 
 
 @triton.jit
@@ -136,6 +139,68 @@ def multiply(accs, a, bs, scales, unit, CONFIG: tl.constexpr):
 
 
 @triton.jit
+def lines_of(weight, unit, step, CONFIG: tl.constexpr):
+    """The lines of a quantised weight that a step reads, and their first column. Gates and ups take turns."""
+    k, ahead = step * CONFIG.tile_k, tl.arange(0, CONFIG.tile_k if CONFIG.turned else CONFIG.tile_n)
+    if CONFIG.turned:
+        found = k + ahead, unit.col * (2 if CONFIG.interleaved else 1)
+    elif len(CONFIG.panels) > 1:
+        found = unit.col + ahead // 2 + ahead % 2 * (weight.codes.rows // 2), k
+    else:
+        found = unit.col * (2 if CONFIG.interleaved else 1) + ahead, k
+    return found
+
+
+@triton.jit
+def codes_by_tma(descriptor, unit, step, CONFIG: tl.constexpr):
+    """The same lines' bytes. TMA fills with zeros past the ends."""
+    BOX: tl.constexpr = descriptor.block_shape
+    PER_BYTE: tl.constexpr = (CONFIG.tile_n if CONFIG.turned else CONFIG.tile_k) // BOX[3]
+    k, first = step * CONFIG.tile_k, unit.col * (2 if CONFIG.interleaved else 1)
+    if len(CONFIG.panels) > 1:
+        box = descriptor.load([tl.where(unit.inner < descriptor.shape[0], unit.inner, 0), first, 0, k // PER_BYTE])
+    else:
+        line, col = (k, first) if CONFIG.turned else (first, k)
+        box = descriptor.load([0, tl.where(unit.inner < descriptor.shape[1], unit.inner, 0), line, col // PER_BYTE])
+    return box.reshape(BOX[1] * BOX[2], BOX[3])
+
+
+@triton.jit
+def multiply_decoded(accs, a, b, weight, unit, CONFIG: tl.constexpr):
+    """The mainloop for a quantised weight, which is read as it is stored.
+
+    A `swapped` tile is computed transposed. So a few tokens are not padded to 64, and a weight whose lines run along K
+    goes from the registers that decode it straight to the tensor cores. Triton arranges that only while `decode` gets
+    nothing but loaded values and constants, and its assembly takes one word at a time.
+    """
+    CODING: tl.constexpr = CONFIG.coding
+    COLS: tl.constexpr = CONFIG.tile_n if CONFIG.turned else CONFIG.tile_k
+    sums = interleave(accs[0], accs[1]) if len(accs) > 1 else accs[0]
+    sums = sums.T if CONFIG.swapped else sums
+    tl.assume(unit.begin < unit.end)
+    for step in range(unit.begin, unit.end):
+        step = tl.cast(step, tl.int32)
+        tokens = load_a(a, unit, step * CONFIG.tile_k, True, CONFIG)
+        lines, col = lines_of(weight, unit, step, CONFIG)
+        if CONFIG.b.tma:
+            codes = codes_by_tma(b.descriptor, unit, step, CONFIG)
+        else:
+            codes = decode.load_codes(weight, unit, lines, col, COLS, CODING)
+        scales = decode.load_scales(weight, unit, lines, col, COLS, CODING)
+        later_lines, later_col = lines_of(weight, unit, step + PREFETCHED_STEPS, CONFIG)
+        decode.prefetch_scales(weight, unit, later_lines, later_col, CODING)
+        values = decode.decode(codes, scales, tokens.dtype, CODING)
+        if INTERPRETED:
+            values, tokens = widen(values), widen(tokens)
+        if CONFIG.swapped:
+            sums = tl.dot(values.T if CONFIG.turned else values, tokens.T, sums)
+        else:
+            sums = tl.dot(tokens, values if CONFIG.turned else values.T, sums)
+    sums = sums.T if CONFIG.swapped else sums
+    return deinterleave(sums) if len(accs) > 1 else (sums,)
+
+
+@triton.jit
 def zero_accumulators(CONFIG: tl.constexpr):
     accs = ()
     for p in tl.static_range(len(CONFIG.panels)):
@@ -212,7 +277,10 @@ def run_unit(a, bs, scales, outputs, epilogue, partials, log, unit, CONFIG: tl.c
         accs = take_from(accs, partials, unit, 1, CONFIG)
 
     if not CONFIG.grouped or unit.begin < unit.end:
-        accs = multiply(accs, a, bs, scales, unit, CONFIG)
+        if CONFIG.coding is None:
+            accs = multiply(accs, a, bs, scales, unit, CONFIG)
+        else:  # all of such a weight comes as `scales`
+            accs = multiply_decoded(accs, a, bs[0], scales, unit, CONFIG)
 
     if CONFIG.cuts_tiles:
         for back in range(tl.where(unit.resumes != 0, 0, unit.partials), 0, -1):

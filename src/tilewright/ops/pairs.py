@@ -26,7 +26,7 @@ _PAIRS = (tuple, list, ParameterList)
 
 def parts_of(gate_up: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
     """The gate's weight, the up's, and their biases. Unless they are a pair, the up's are None."""
-    if type(gate_up) not in _PAIRS:  # a `Quantized` is a tuple of another type
+    if type(gate_up) not in _PAIRS:
         if type(bias) in _PAIRS:
             raise TypeError("gate_up_bias is a pair and gate_up is not; pass both as pairs, or each as one tensor")
         return gate_up, None, bias, None
@@ -46,8 +46,8 @@ def check_pair(
     """The members match each other and the activation. The layer checks the first of each against all else."""
     if any(isinstance(each, Quantized) or getattr(each, "dtype", None) in FP8_DTYPES for each in weights):
         raise TypeError(
-            "gate_up is a pair of FP8 weights, whose scales no product can take apart; join the gates and the ups "
-            "once, as you load them, and pass one tw.Quantized"
+            "gate_up is a pair of quantised weights, whose scales no product can take apart; join the gates and the "
+            "ups once, as you load them, and pass one tw.Quantized"
         )
     has_biases = biases[0] is not None or biases[1] is not None
     for name, (gate, up) in [("gate_up", weights), *[("gate_up_bias", biases)] * has_biases]:

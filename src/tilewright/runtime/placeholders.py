@@ -6,12 +6,14 @@ passed to a launch. They are no tensors, so work that a step would not repeat ca
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+
+from tilewright.spec.quantized import Quantized, assembled, tensors_of
 
 Step = Callable[[list[Any], int], None]
 """Launches, given the tensor in each slot and the stream. Slots hold a call's inputs, and then what it allocates."""
@@ -74,10 +76,13 @@ class Placeholder:
         return self.builder.allocate(_sizes(shape), dtype or self.dtype)
 
     def view(self, *shape: Any) -> Placeholder:
-        """In another dtype of the same width, or in a shape that only joins or parts the leading dimensions."""
+        """In another dtype that is no wider, or in a shape that only joins or parts the leading dimensions."""
         if shape and isinstance(shape[0], torch.dtype):
-            assert shape[0].itemsize == self.dtype.itemsize
-            return Placeholder(self.builder, self.slot, self.shape, self._strides, shape[0], self._address)
+            sizes, strides = self.shape, self._strides
+            if (ratio := self.dtype.itemsize // shape[0].itemsize) != 1:
+                assert ratio and strides[-1] == 1
+                sizes, strides = (*sizes[:-1], sizes[-1] * ratio), (*[each * ratio for each in strides[:-1]], 1)
+            return Placeholder(self.builder, self.slot, sizes, strides, shape[0], self._address)
         sizes = _sizes(shape)
         sizes = tuple(self.numel() // -math.prod(sizes) if size == -1 else size for size in sizes)
         assert math.prod(sizes) == self.numel()
@@ -120,8 +125,10 @@ class _Stage(NamedTuple):
 class Lowered:
     """A lowered function. It holds no tensor, and belongs to the thread that made it."""
 
-    def __init__(self, stages: list[_Stage], temporaries: int, results: int | list[int], place: torch.device) -> None:
-        self._stages, self._results, self._place = stages, results, place
+    def __init__(
+        self, stages: list[_Stage], inputs: int, temporaries: int, results: int | list[int], place: torch.device
+    ) -> None:
+        self._stages, self._inputs, self._results, self._place = stages, inputs, results, place
         self._unallocated = [None] * temporaries
         self._gpu = place.index if place.type == "cuda" else None
 
@@ -130,6 +137,7 @@ class Lowered:
             with torch.cuda.device(self._gpu):
                 return self(inputs)
         stream = 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
+        inputs = inputs if len(inputs) == self._inputs else spread(inputs)
         tensors, place, results = [*inputs, *self._unallocated], self._place, self._results
         for allocations, step, dropped in self._stages:
             # Fresh from torch's allocator, which keeps streams and graphs apart.
@@ -170,25 +178,39 @@ class Builder:
             if users := [stage for stage, (_, slots) in zip(stages, steps, strict=True) if slot in slots]:
                 users[0].allocations.append(allocation)
                 users[-1].dropped.extend([slot] * (slot not in kept))
-        return Lowered(stages, len(self._allocations), kept if isinstance(returned, tuple) else kept[0], self.place)
+        return Lowered(
+            stages, self._inputs, len(self._allocations), kept if isinstance(returned, tuple) else kept[0], self.place
+        )
 
 
-def lower(function: Callable[..., Any], tensors: Sequence[Tensor | None], settings: Sequence[Any]) -> Lowered | None:
+def lower(function: Callable[..., Any], tensors: Sequence[Any], settings: Sequence[Any]) -> Lowered | None:
     """`function(*tensors, *settings)`, for all tensors of these layouts; None if torch has a part in it.
 
     The function returns one new tensor, or a tuple of them.
     """
-    builder = Builder(next(each.device for each in tensors if each is not None), len(tensors))
-    placeholders = [
-        None
-        if each is None
-        else Placeholder(builder, slot, each.shape, each.stride(), each.dtype, each.data_ptr() % 16)
-        for slot, each in enumerate(tensors)
-    ]
+    builder, slots = (
+        Builder(next(each.device for each in tensors if each is not None), len(spread(tensors))),
+        itertools.count(),
+    )
+
+    def placeholder(given: Any) -> Any:
+        if isinstance(given, Quantized):
+            return assembled([placeholder(each) for each in tensors_of(given)], given.format, given.transposed)
+        slot = next(slots)
+        if given is None:
+            return None
+        return Placeholder(builder, slot, given.shape, given.stride(), given.dtype, given.data_ptr() % 16)
+
+    placeholders = [placeholder(each) for each in tensors]
     try:
         return builder.finish(function(*placeholders, *settings))
     except NeedsTensors:
         return None
+
+
+def spread(arguments: Sequence[Any]) -> list[Any]:
+    """A lowered function's inputs by slot. A `Quantized` has one for each of its fields."""
+    return [each for given in arguments for each in (tensors_of(given) if type(given) is Quantized else (given,))]
 
 
 def _sizes(shape: tuple[Any, ...]) -> tuple[int, ...]:

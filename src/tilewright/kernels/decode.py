@@ -1,0 +1,221 @@
+"""Quantised weights as 16-bit values. Every kernel that takes such a weight reads it through this file.
+
+`decode` is the seam: it turns a block of bytes and its scales into values, and is all that knows a format. It is
+elementwise but for one `join`, and names no layout. `load_codes` and `load_scales` bring its inputs by pointer.
+
+A block is *lines* by columns, as the weight is stored. The values have the bits of `Quantized.dequantize`.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.matrices import INTERPRETED, across, batch_offset, down, narrow, widen
+from tilewright.spec import four_bit
+
+MIDDLE = tl.constexpr(four_bit.MIDDLE)
+SIGN = tl.constexpr(0x8000)
+"""Of a 16-bit float. Alone it is -0, which as an addend changes no product, not even a zero."""
+
+
+@triton.constexpr_function
+def per_byte(coding):
+    return 2 if coding.format in ("mxfp4", "nvfp4", "int4") else 1
+
+
+@triton.constexpr_function
+def groups_in(coding, cols):
+    """The scales that a line has in a block of so many columns, which begins on a multiple of that."""
+    return max(cols // coding.group, 1) if coding.group else 1
+
+
+@triton.jit
+def load_along(matrix, place, lines, first, COUNT: tl.constexpr, wanted):
+    """`COUNT` elements from `first` on, of each of the `lines` that is `wanted`. All others are 0."""
+    cols = tl.arange(0, COUNT)[None, :]
+    pointers = matrix.base + batch_offset(matrix, place) + down(matrix, place, lines[:, None])
+    pointers += across(matrix, place, first + cols)
+    return tl.load(pointers, wanted[:, None] & (cols < matrix.cols - first), other=0)
+
+
+@triton.jit
+def load_codes(weight, place, lines, col, COLS: tl.constexpr, CODING: tl.constexpr):
+    """The bytes of the block that has these `lines`, and `COLS` columns from `col` on."""
+    BYTES: tl.constexpr = COLS // per_byte(CODING)
+    first = tl.multiple_of(col // per_byte(CODING), BYTES)
+    return load_along(weight.codes, place, lines, first, BYTES, lines < weight.codes.rows)
+
+
+@triton.jit
+def load_scales(weight, place, lines, col, COLS: tl.constexpr, CODING: tl.constexpr):
+    """The block's scales as they are stored, then its zero points or its global scales if the weight has any."""
+    GROUPS: tl.constexpr = groups_in(CODING, COLS)
+    first = tl.multiple_of(col // CODING.group, GROUPS) if CODING.group else tl.cast(0, tl.int32)
+    wanted = lines < weight.codes.rows
+    scales = (load_along(weight.scales, place, lines >> weight.scale_shift, first, GROUPS, wanted),)
+    if CODING.adjusted and CODING.format == "int4":
+        scales = scales + (load_along(weight.adjustments, place, lines, first, GROUPS, wanted),)
+    elif CODING.adjusted:
+        scales = scales + (load_along(weight.adjustments, place, lines, tl.cast(0, tl.int32), 1, wanted),)
+    return scales
+
+
+@triton.jit
+def prefetch(matrix, place, lines, col):
+    pointers = matrix.base + batch_offset(matrix, place) + down(matrix, place, lines)
+    pointers += across(matrix, place, tl.minimum(col, matrix.cols - 1))
+    tl.inline_asm_elementwise("prefetch.global.L1 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_scales(weight, place, lines, col, CODING: tl.constexpr):
+    """Ask the caches for the scales of a later block. Triton loads ahead only where a thread has 4 aligned bytes."""
+    if CODING.prefetches and not INTERPRETED:
+        lines, first = tl.minimum(lines, weight.codes.rows - 1), col // CODING.group if CODING.group else 0
+        prefetch(weight.scales, place, lines >> weight.scale_shift, first)
+        if CODING.adjusted and CODING.format == "int4":
+            prefetch(weight.adjustments, place, lines, first)
+
+
+@triton.jit
+def as_float(stored, KIND: tl.constexpr, CODING: tl.constexpr):
+    """In fp32. Elements of 8 bits come as bytes, as not every card has their types."""
+    if KIND == "e8m0":
+        exponents = stored.to(tl.int32)
+        # The least is a subnormal, and the greatest is NaN. Both have just the first bit of the mantissa.
+        is_special = ((exponents + 1) & 0xFE) == 0
+        values = ((exponents << 23) | tl.where(is_special, 1 << 22, 0)).to(tl.float32, bitcast=True)
+    elif KIND == "e5m2":
+        values = (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    elif KIND == "e4m3" and CODING.converts and not INTERPRETED:
+        values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    elif KIND == "e4m3":
+        bits = stored.to(tl.uint16)
+        small = (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True)
+        values = tl.where((bits & 0x7F) == 0x7F, float("nan"), small.to(tl.float32) * 256.0)
+    elif KIND == "int8":
+        values = stored.to(tl.int8, bitcast=True).to(tl.float32)
+    else:
+        values = widen(stored)
+    return values
+
+
+@triton.jit
+def halves_of(pairs, DTYPE: tl.constexpr):
+    """The two 16-bit floats in each word."""
+    return pairs.to(tl.uint16).to(DTYPE, bitcast=True), (pairs >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def wide_halves_of(pairs, DTYPE: tl.constexpr):
+    """The same in fp32, of which a bf16 is the upper half."""
+    if tl.bfloat16 == DTYPE:
+        low, high = (pairs << 16).to(tl.float32, bitcast=True), (pairs >> 16 << 16).to(tl.float32, bitcast=True)
+    else:
+        low, high = halves_of(pairs, DTYPE)
+    return low.to(tl.float32), high.to(tl.float32)
+
+
+@triton.jit
+def bits_of(values):
+    return values.to(tl.uint16, bitcast=True).to(tl.uint32)
+
+
+@triton.constexpr_function
+def paired_fma(dtype):
+    return f"fma.rn.{'bf16x2' if dtype == tl.bfloat16 else 'f16x2'} $0, $1, $2, $3;"
+
+
+@triton.jit
+def twice(bits):
+    """A word that has these 16 bits in both halves."""
+    return tl.cast(bits, tl.uint32) * 0x10001
+
+
+@triton.jit
+def fma_in_pairs(pairs, factors, addends, DTYPE: tl.constexpr, CODING: tl.constexpr):
+    """`pairs * factors + addends`, rounded once. The last two have the same float in both halves."""
+    if CODING.has_ptx and not INTERPRETED:
+        result = tl.inline_asm_elementwise(paired_fma(DTYPE), "=r,r,r,r", [pairs, factors, addends], tl.uint32, True, 1)
+    else:  # each step of decoding is exact in fp32
+        low, high = wide_halves_of(pairs, DTYPE)
+        times, plus = wide_halves_of(factors, DTYPE)[0], wide_halves_of(addends, DTYPE)[0]
+        result = bits_of(narrow(low * times + plus, DTYPE)) | (bits_of(narrow(high * times + plus, DTYPE)) << 16)
+    return result
+
+
+@triton.constexpr_function
+def mask_and_set(bits):
+    return f"lop3.b32 $0, $1, 0x000F000F, {bits * 0x10001}, 0xEA;"
+
+
+@triton.jit
+def nibbles_apart(codes, BITS: tl.constexpr, CODING: tl.constexpr):
+    """A word for each byte. Each half has one nibble in its lowest bits, and `BITS` above."""
+    doubled = codes.to(tl.uint32) * 0x1001
+    if CODING.has_ptx and not INTERPRETED:  # the compiler would take two instructions
+        pairs = tl.inline_asm_elementwise(mask_and_set(BITS), "=r,r", [doubled], tl.uint32, True, 1)
+    else:
+        pairs = (doubled & 0x000F000F) | (BITS * 0x10001)
+    return pairs
+
+
+@triton.jit
+def unscaled_int4(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr):
+    """In the mantissa of 128 in bf16, or of 1024 in fp16, a nibble counts ones. So the subtraction is exact."""
+    BASE: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400
+    ONE: tl.constexpr = 0x3F80 if tl.bfloat16 == DTYPE else 0x3C00
+    zero_points = (scales[1].to(tl.uint32) & 15)[:, :, None] if len(scales) > 1 else MIDDLE
+    return fma_in_pairs(
+        nibbles_apart(codes, BASE, CODING), twice(ONE), twice(zero_points + (SIGN + BASE)), DTYPE, CODING
+    )
+
+
+@triton.jit
+def unscaled_e2m1(codes, DTYPE: tl.constexpr, CODING: tl.constexpr):
+    """With its exponent in the lowest bits of a float's, a code reads as its value times the least normal number."""
+    INVERSE: tl.constexpr = 0x7E80 if tl.bfloat16 == DTYPE else 0x7400
+    pairs = nibbles_apart(codes, 0, CODING)
+    if tl.bfloat16 == DTYPE:  # the copies for the magnitude and for the sign do not overlap, so one product makes both
+        pairs = (pairs * ((1 << 6) + (1 << 12))) & 0x81C081C0
+    else:
+        pairs = ((pairs << 9) & 0x0E000E00) | ((pairs << 12) & 0x80008000)
+    return fma_in_pairs(pairs, twice(INVERSE), twice(SIGN), DTYPE, CODING)
+
+
+@triton.jit
+def powers_of_two(exponents, CODING: tl.constexpr):
+    """e8m0 as pairs of bf16. The least is a subnormal; the greatest reads as infinity, which times 0 makes it NaN."""
+    pairs = tl.maximum(exponents.to(tl.uint32) * 0x00800080, 0x00400040)
+    return fma_in_pairs(pairs, twice(0), pairs, tl.bfloat16, CODING)
+
+
+@triton.jit
+def decode(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr):
+    """The values of a block in `DTYPE`, from what `load_codes` and `load_scales` give for it."""
+    LINES: tl.constexpr = codes.shape[0]
+    BYTES: tl.constexpr = codes.shape[1]
+    GROUPS: tl.constexpr = scales[0].shape[1]
+    codes = codes.reshape(LINES, GROUPS, BYTES // GROUPS)
+    factors = as_float(scales[0], tl.constexpr(CODING.scales), CODING)
+    if CODING.format == "nvfp4" and len(scales) > 1:
+        factors *= scales[1]
+    factors = factors[:, :, None]
+    if per_byte(CODING) == 1:
+        values = narrow(as_float(codes, tl.constexpr(CODING.format), CODING) * factors, DTYPE)
+    else:
+        if CODING.format == "int4":
+            pairs = unscaled_int4(codes, scales, DTYPE, CODING)
+        else:
+            pairs = unscaled_e2m1(codes, DTYPE, CODING)
+        # Where `DTYPE` holds every scale, the product is rounded just as one in fp32 would be.
+        if scales[0].dtype == DTYPE:
+            narrow_factors = twice(bits_of(scales[0]))[:, :, None]
+            low, high = halves_of(fma_in_pairs(pairs, narrow_factors, twice(SIGN), DTYPE, CODING), DTYPE)
+        elif CODING.format == "mxfp4" and tl.bfloat16 == DTYPE:
+            powers = powers_of_two(scales[0], CODING)[:, :, None]
+            low, high = halves_of(fma_in_pairs(pairs, powers, twice(SIGN), DTYPE, CODING), DTYPE)
+        else:
+            low, high = wide_halves_of(pairs, DTYPE)
+            low, high = narrow(low * factors, DTYPE), narrow(high * factors, DTYPE)
+        values = tl.join(low, high)
+    return values.reshape(LINES, BYTES * per_byte(CODING))
