@@ -1,6 +1,7 @@
 """Matrix multiplication for PyTorch on one persistent kernel engine."""
 
 from tilewright import distributed, nn
+from tilewright.ops.aten.switch import disable, enable
 from tilewright.ops.mlp.layer import mlp
 from tilewright.ops.moe.layer import moe
 from tilewright.ops.products import explain, grouped_matmul, linear, matmul
@@ -23,7 +24,9 @@ __all__ = [
     "Plan",
     "Quantized",
     "__version__",
+    "disable",
     "distributed",
+    "enable",
     "explain",
     "grouped_matmul",
     "linear",

@@ -427,7 +427,12 @@ def layers(card, monkeypatch):
     monkeypatch.setattr(host, "time", types.SimpleNamespace(perf_counter_ns=lambda: card.now_us * 1e3))
     for name, value in (("MAX_M", 64), ("CALLS_PER_ROUND", 3), ("LAYER_CALLS_PER_ROUND", 2)):
         monkeypatch.setattr(host, name, value)
-    monkeypatch.setattr(torch, "mm", lambda a, b, out=None: card.launch("torch", 10) or torch.matmul(a, b, out=out))
+    card.mm_us = 10
+    monkeypatch.setattr(tw, "enable", lambda: setattr(card, "mm_us", 13))
+    monkeypatch.setattr(tw, "disable", lambda: setattr(card, "mm_us", 10))
+    monkeypatch.setattr(
+        torch, "mm", lambda a, b, out=None: card.launch("torch", card.mm_us) or torch.matmul(a, b, out=out)
+    )
     return card
 
 
@@ -435,7 +440,8 @@ def test_host_suite_runs_from_the_command(layers, tmp_path, capsys):
     assert bench("host", "--json", tmp_path / "out.json") == 0
     stored = json.loads((tmp_path / "out.json").read_text())["suites"][0]["figures"]
     figures = {figure["name"]: figure["value"] for figure in stored}
-    assert all(value > 0 for value in figures.values())
+    assert all(value > 0 for name, value in figures.items() if not name.endswith("added"))
+    assert figures["mm under tw.enable: added"] == pytest.approx(3) and layers.mm_us == 10
     assert "repeated shape: ours over torch" in capsys.readouterr().out
     for row in ("linear", "grouped", "linear with backward", "grouped with backward", "linear compiled"):
         assert (figures[f"{row}: torch over ours"], figures[f"{row}: torch over auto"]) == pytest.approx((0.25, 0.5))

@@ -53,7 +53,7 @@ def shrunk(case):
     return replace(case, config=config, batch=3, length=6, steps=min(case.steps, 3))
 
 
-CASES = QWEN_TRAINING, QWEN_DECODING, GPT2_TRAINING, LLAMA_TRAINING, LLAMA_DECODING = tuple(map(shrunk, WHOLE_MODELS))
+CASES = QWEN_TRAINING, QWEN_DECODING, GPT2_TRAINING, LLAMA_TRAINING, LLAMA_DECODING = [*map(shrunk, WHOLE_MODELS[:5])]
 
 
 @pytest.fixture
@@ -62,13 +62,16 @@ def card(monkeypatch):
     if not environment.has_triton():
         pytest.skip("bench needs Triton")
     cuda, make_operands = MockCuda(monkeypatch), ModelCase.operands
-    cuda.passes, cuda.compiled = [], []
+    cuda.passes, cuda.compiled, cuda.is_enabled = [], [], False
+    monkeypatch.setattr(tw, "enable", lambda: setattr(cuda, "is_enabled", True))
+    monkeypatch.setattr(tw, "disable", lambda: setattr(cuda, "is_enabled", False))
 
     def tick(model, arguments, keywords):
         stock_experts = hasattr(model.config, "num_experts") and model.config._experts_implementation != "tilewright"
         stock_linears = not isinstance(model.lm_head, tw.nn.Linear)
         is_prompt = not model.training and keywords["input_ids"].shape[1] > 1
         us = FORWARD_US + STOCK_LINEARS_US * stock_linears + STOCK_EXPERTS_US * stock_experts
+        us /= 2 if cuda.is_enabled else 1
         cuda.launch("forward", PROMPT_US if is_prompt else us)
         cuda.passes.append(us)
 
@@ -94,12 +97,14 @@ def test_the_command_checks_times_prints_and_stores(card, tmp_path, capsys):
     rows = json.loads((tmp_path / "out.json").read_text())["suites"][0]["rows"]
     assert [row["label"] for row in rows] == [str(case) for case in CASES]
     assert [row["timings"]["ours"]["us"] for row in rows] == pytest.approx([FORWARD_US] * 5)
-    assert [row["ratios"] for row in rows] == [{"ours": 3, "experts only": 2}] * 2 + [{"ours": 1.5}] * 3
+    with_experts, dense = {"ours": 3, "experts only": 2, "tw.enable": 2}, {"ours": 1.5, "tw.enable": 2}
+    assert [row["ratios"] for row in rows] == [with_experts] * 2 + [dense] * 3
     stock_experts = QWEN_DECODING.operands("cpu")[0].config._experts_implementation
     assert {name: timing["plan"] for name, timing in rows[1]["timings"].items()} == {
         "stock": f"{stock_experts} experts, torch linears, sdpa attention",
         "ours": "tilewright experts, tw.nn linears, our kernels for 0 of 6 products",
         "experts only": "tilewright experts, torch linears, our kernels for 0 of 2 products",
+        "tw.enable": f"{stock_experts} experts, torch linears, under tw.enable",
     }
     assert rows[1]["timings"]["experts only"]["products"] == {"experts up": "torch", "experts down": "torch"}
     assert "18x67x32" in {str(product.case) for product in card.compiled}
@@ -111,7 +116,7 @@ def test_the_command_checks_times_prints_and_stores(card, tmp_path, capsys):
 def test_the_models_take_turns(card):
     runner.race_models(LLAMA_TRAINING)
     stock, ours = FORWARD_US + STOCK_LINEARS_US, FORWARD_US
-    assert card.passes[2::2] == [stock, ours, ours, stock, stock, ours]
+    assert card.passes[3::2] == [stock, ours, stock / 2, ours, stock / 2, stock, stock / 2, stock, ours]
 
 
 def test_a_slow_spell_of_the_host_favours_no_model():
@@ -150,7 +155,8 @@ def test_stock_decodes_on_the_experts_that_generate_picks_for_a_gpu(card, monkey
     )
     row = runner.race_models(QWEN_DECODING)
     assert row.errors == []
-    assert [timing.plan.split()[0] for timing in row.timings.values()] == ["batched_mm", "tilewright", "tilewright"]
+    experts = [timing.plan.split()[0] for timing in row.timings.values()]
+    assert experts == ["batched_mm", "tilewright", "tilewright", "batched_mm"]
 
 
 @pytest.mark.parametrize("case", [QWEN_TRAINING, QWEN_DECODING], ids=str)
@@ -158,7 +164,7 @@ def test_wrong_experts_are_not_timed(card, monkeypatch, case):
     moe = tw.moe
     monkeypatch.setattr(tw, "moe", lambda x, up, down, ids, *rest, **how: moe(x, up, down, ids.flip(1), *rest, **how))
     row = runner.race_models(case)
-    assert list(row.timings) == ["stock"]
+    assert list(row.timings) == ["stock", "tw.enable"]
     assert [error.split(": AssertionError: the logits of ")[0] for error in row.errors] == ["ours", "experts only"]
 
 
@@ -259,5 +265,5 @@ def test_the_command_line_starts_without_transformers():
 @pytest.mark.parametrize("case", [QWEN_TRAINING, QWEN_DECODING], ids=str)
 def test_tiny_models_on_the_gpu(case):
     row = runner.race_models(case)
-    assert row.errors == [] and "ours" in row.ratios
+    assert row.errors == [] and {"ours", "tw.enable"} <= set(row.ratios)
     assert row.timings["stock"].plan.startswith("batched_mm") == (case is QWEN_DECODING)

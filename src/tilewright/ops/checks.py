@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.aliasing import check_memory, overlaps_itself
-from tilewright.runtime.budgets import check_sms
+from tilewright.runtime.budgets import check_sms, least, of_process
 from tilewright.spec.activation_table import ACTIVATION_NAMES
 from tilewright.spec.activations import resolve
 from tilewright.spec.plan import Grid, Plan, Request, grid_of
@@ -83,11 +83,13 @@ def check_activation(activation: str | Gated | None) -> str | Gated | None:
 
 
 def check_request(given: Request, device: torch.device) -> Request:
-    """`given`, with `sms` as an `int` or None."""
+    """`given`, with `sms` as an `int` or None, and with the keywords of `tw.enable`."""
     sms, (_, schedule, batch_invariant, backend) = check_sms("sms", given.sms), given
     if not isinstance(batch_invariant, bool):
         raise TypeError(f"batch_invariant={batch_invariant!r} is not a bool; pass True or False")
     check_choice("backend", backend, BACKENDS)
+    if (limits := of_process.get(device.type)) is not None:
+        sms, batch_invariant = least(sms, limits.sms), batch_invariant or limits.batch_invariant
 
     if isinstance(schedule, Plan):
         if backend not in ("auto", schedule.backend):

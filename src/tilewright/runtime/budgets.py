@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.sym_node import DynamicInt
 
 from tilewright.runtime.checkpoints import wrap_recomputations
+from tilewright.spec.plan import Request
 
 # The budget is kept twice. Autograd hands torch's own thread-local state to its threads, where checkpointed code runs
 # again; but Dynamo can trace only a `threading.local`.
@@ -37,6 +38,8 @@ class _OwnThread(threading.local):
 _own = _OwnThread()
 ever_entered = False
 """Until then, in any thread, a call need not look for a budget."""
+of_process: dict[str, Request] = {}
+"""The keywords of `tw.enable`, if it was given any, by the type of device that they hold for."""
 
 
 class sm_budget:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -20,6 +20,18 @@ from tilewright.measure.results import Role
 from tilewright.measure.stand_ins import StandIns
 from tilewright.spec.activations import activate, resolve
 from tilewright.spec.plan import Plan
+
+ENABLED = "tw.enable"
+"""The name of stock code that runs within `enabled`."""
+
+
+@contextlib.contextmanager
+def enabled() -> Iterator[None]:
+    tw.enable()
+    try:
+        yield
+    finally:
+        tw.disable()
 
 
 class Candidate(Protocol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import statistics
 import time
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.commands.bench.candidates import Candidate, ours
+from tilewright.commands.bench.candidates import ENABLED, Candidate, enabled, ours
 from tilewright.commands.bench.cases import PASSES, Case, GroupedCase
 from tilewright.commands.bench.results import Figure
 from tilewright.measure.accuracy import assert_near
@@ -89,11 +90,32 @@ def grouped(mode: Mode, backend: str) -> Iterator[Figure]:
     yield from _layer_figures("grouped", mode, layers, (operands.a, operands.b), GROUPED_CASE)
 
 
+def under_enable(backend: str) -> Iterator[Figure]:
+    """Time what `tw.enable` adds to products that it leaves with torch."""
+    a, b, *_ = CASE.operands("cuda")
+    cases: dict[str, tuple[Call, tuple[Tensor, ...]]] = {
+        "mm": (torch.mm, (a, b)),
+        "linear with a bias": (F.linear, (a, b.mT, a[0])),
+    }
+    for name, (call, arguments) in cases.items():
+
+        def mean_us(is_enabled: bool, turn: int, call: Call = call, arguments: Any = arguments) -> float:
+            with enabled() if is_enabled else contextlib.nullcontext():
+                call(*arguments)
+                return statistics.fmean(_time_calls(call, [arguments] * CALLS_PER_ROUND))
+
+        without, within = map(statistics.median, in_turns((False, True), ROUNDS, mean_us).values())
+        prefix = f"{name} under {ENABLED}"
+        yield from _figures(prefix, {"torch": without, "ours": within}, f"median of {ROUNDS} rounds at {CASE}")
+        yield Figure(f"{prefix}: added", within - without, "us", "the product stays with torch")
+
+
 PROBES: tuple[Callable[[str], Iterator[Figure]], ...] = (
     repeated_shape,
     new_m_each_call,
     *(functools.partial(probe, mode) for mode in ("eager", "backward") for probe in (linear, grouped)),
     functools.partial(linear, "compiled"),
+    under_enable,
 )
 
 

@@ -130,8 +130,11 @@ def race_models(case: ModelCase) -> Row:
         }
 
         def fault_of(name: str) -> str | None:
-            model = models[name].model
-            return None if model is stock else _recorded(row, name, lambda: assert_agree(task.results(model), expected))
+            _, role, model, setting = models[name]
+            if role == "baseline":
+                return None
+            with setting():
+                return _recorded(row, name, lambda: assert_agree(task.results(model), expected))
 
         def time_all(names: list[str]) -> dict[str, Measurement]:
             expected.clear()  # to make room for the optimiser

@@ -333,9 +333,7 @@ _SUITES: tuple[Suite, ...] = (
         checks_twice=True,
         admits_peers=False,
     ),
-    ModelRace(
-        "models", "whole models in bf16, eagerly and on backend='auto', against stock transformers", WHOLE_MODELS
-    ),
+    ModelRace("models", "whole models, eagerly and on backend='auto', against stock transformers", WHOLE_MODELS),
     Race("demo", "layers of Llama-3 8B and GPT-2, against eager torch", MODELS),
     Survey("host", "the host's time for a small bf16 call", host.PROBES, host.products),
     Survey(

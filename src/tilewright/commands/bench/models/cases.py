@@ -105,6 +105,7 @@ WHOLE_MODELS = (
     ModelCase("GPT-2 small", GPT2_SMALL, "training", batch=16, length=1024),
     ModelCase("Llama-3 8B, 4 layers", LLAMA3_8B, "training", batch=4, length=2048),
     ModelCase("Llama-3 8B, 4 layers", LLAMA3_8B, "decoding", batch=32, length=128, steps=32),
+    ModelCase("GPT-2 small in fp32", GPT2_SMALL, "training", batch=8, length=1024, dtype="fp32"),
 )
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.commands.bench.candidates import ENABLED, enabled
 from tilewright.commands.bench.models.cases import Model, ModelCase, plan_summaries, products_of
 from tilewright.commands.bench.results import Measurement
 from tilewright.measure.results import Role
@@ -160,6 +161,8 @@ class ModelCandidate(NamedTuple):
     name: str
     role: Role
     model: Model
+    setting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """The block within which the model runs."""
 
 
 def switched_twins(case: ModelCase, stock: Model) -> Iterator[ModelCandidate]:
@@ -175,12 +178,18 @@ def switched_twins(case: ModelCase, stock: Model) -> Iterator[ModelCandidate]:
     yield ModelCandidate("ours", "ours", tw.nn.convert(twin()))
     if case.has_experts:
         yield ModelCandidate("experts only", "extra", twin())
+    yield ModelCandidate(ENABLED, "extra", stock, enabled)
 
 
 def time_in_turns(case: ModelCase, task: Task, candidates: Sequence[ModelCandidate]) -> dict[str, Measurement]:
     """Time a step of each model. The first round only warms up."""
-    models = {candidate.name: candidate.model for candidate in candidates}
-    samples = in_turns(models, 1 + task.rounds, lambda name, turn: task.sample(models[name]))
+    by_name = {candidate.name: candidate for candidate in candidates}
+
+    def sample(name: str, turn: int) -> Sample:
+        with by_name[name].setting():
+            return task.sample(by_name[name].model)
+
+    samples = in_turns(by_name, 1 + task.rounds, sample)
     times = steady_step_us([samples[candidate.name][1:] for candidate in candidates])
     return {
         candidate.name: _timing(case, candidate, us, samples[candidate.name][-1].experts)
@@ -206,6 +215,8 @@ def _timing(case: ModelCase, candidate: ModelCandidate, us: float, experts: str)
     what_ran.append("tw.nn linears" if converted else "torch linears")
     if candidate.role == "baseline":
         return Measurement(candidate.role, us, ", ".join([*what_ran, f"{model.config._attn_implementation} attention"]))
+    if candidate.name == ENABLED:
+        return Measurement(candidate.role, us, ", ".join([*what_ran, "under tw.enable"]))
     plans = plan_summaries(case, products_of(case, model, linears=converted), model.device)
     on_kernels = sum(summary != "torch" for summary in plans.values())
     what_ran.append(f"our kernels for {on_kernels} of {len(plans)} products")

@@ -32,6 +32,7 @@ _HOST_FIGURES = {
     "linear compiled": "The same, forward, as a compiled graph of its own",
     "grouped": "`tw.grouped_matmul`, against `torch._grouped_mm`",
     "grouped with backward": "The same, forward and backward",
+    "mm under tw.enable": "`torch.mm` under `tw.enable()`, where it stays with torch",
 }
 _STARTUP_FIGURES = {
     "import": "Import, after torch's",
@@ -143,6 +144,7 @@ def _models(run: SuiteRun) -> _Paragraphs:
             "Ours ms": f"{row.timings['ours'].us / 1e3:.2f}",
             "Speedup": _ratio(row),
             "Experts only": _ratio(row, "experts only"),
+            "`tw.enable()` only": _ratio(row, "tw.enable"),
             "What ran": _plan(row.timings["ours"]),
         }
         for row in run.result.rows

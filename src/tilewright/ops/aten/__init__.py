@@ -1,0 +1,1 @@
+"""`tw.enable`: our kernels beneath torch's own operators."""
