@@ -100,6 +100,15 @@ def test_without_torchrun_it_is_a_world_of_one_and_says_so(alone, capsys):
     assert "fused cannot run in 3 of 3 cases" in printed and not dist.is_initialized()
 
 
+def test_the_expert_layer_is_checked_and_timed(alone, monkeypatch, tmp_path, capsys):
+    assert status_of("moe", "--json", tmp_path / "out.json") == 0
+    figures = {each["name"] for each in json.loads((tmp_path / "out.json").read_text())["suites"][0]["figures"]}
+    assert {"expert layer: auto over tw.moe", "expert layer, training: all_to_all over tw.moe"} < figures
+    real = tw.distributed.moe
+    monkeypatch.setattr(tw.distributed, "moe", lambda **arguments: 1.1 * real(**arguments))
+    assert status_of("moe") == 1 and "stopped at 64 tokens" in capsys.readouterr().out
+
+
 def test_an_output_that_is_left_from_an_earlier_call_is_wrong(alone, monkeypatch, capsys):
     def stale(a, b, **options):
         real(a, b, **options)

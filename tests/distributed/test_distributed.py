@@ -21,7 +21,7 @@ import torch.distributed as dist
 from collective_cases import FUNCTIONS, GATHER, REDUCE, SCATTER, Case, EightBitCase
 from fused_stand_in import standing_in
 from quantized import E4M3, E5M2
-from rank_helpers import fusing_group, is_last, new_group, ones
+from rank_helpers import fusing_group, is_last, new_group, on_ranks, ones
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -53,24 +53,6 @@ pytestmark = [
 EVERYTHING = {"bias": True, "c": True, "alpha": 0.5, "beta": -2.0}
 SHAPES = [((12, 16), 0), ((7, 16), 0), ((1, 16), 0), ((2, 12, 16), 1), ((3, 5, 16), 1), ((5, 2, 16), 0)]
 EMPTY_SHAPES = [((0, 16), 0), ((6, 0), 0), ((0, 6, 4), 1), ((3, 0, 4), 1)]
-
-
-def on_ranks(*sizes):
-    """Turn a function that every rank runs into a test, which the ranks find by its name."""
-
-    def decorate(function):
-        @pytest.mark.parametrize("ranks", sizes)
-        def test(worlds, ranks):
-            worlds[ranks].run(run_check, function.__name__)
-
-        test.on_each_rank = function
-        return test
-
-    return decorate
-
-
-def run_check(name):
-    globals()[name].on_each_rank()
 
 
 # Results

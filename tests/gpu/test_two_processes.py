@@ -14,7 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from collective_cases import FUNCTIONS, GATHER, REDUCE, SCATTER, Case
+from expert_shares import ROUTES, Shares
 from rank_helpers import cache_of_its_own
+from targets import Target
 from worlds import World
 
 import tilewright as tw
@@ -368,6 +370,25 @@ def on_one_rank(route):
 @pytest.mark.parametrize("route", [WHOLE, pipelined(2, 16)], ids=["whole", "pipelined"])
 def test_unfused_on_nccl_and_in_a_graph(on_nccl, route):
     on_nccl(on_one_rank, route)
+
+
+def experts_on_one_rank():
+    shares = Shares([300], Target("auto", "cuda"), per_rank=4, dtype=torch.bfloat16, size=SIZE, width=128)
+    for method, pipeline in ROUTES:
+        with probes.forced(pipeline):
+            shares.check(tolerance=0.02, method=method)
+    own = {name: each.detach() for name, each in shares.own().items()}
+    with probes.forced(pipelined(3, 16)):
+        expected = tw.distributed.moe(**own, method="all_gather")
+        with no_host_sync():
+            tw.distributed.moe(**own, method="all_gather")
+        graph, replayed = captured(lambda: tw.distributed.moe(**own))
+    graph.replay()
+    assert torch.equal(replayed, expected)
+
+
+def test_the_expert_layer_on_nccl_and_in_a_graph(on_nccl):
+    on_nccl(experts_on_one_rank)
 
 
 def refusal_and_a_budget():

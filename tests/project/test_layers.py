@@ -120,4 +120,4 @@ def test_the_public_names():
     layers = {"ColumnParallelLinear", "GroupedLinear", "Linear", "RowParallelLinear"}
     assert set(tilewright.nn.__all__) == {"convert", *layers}
     products = {"all_gather_matmul", "matmul_all_reduce", "matmul_reduce_scatter"}
-    assert set(tilewright.distributed.__all__) == {"check", "configure", "tune", *products}
+    assert set(tilewright.distributed.__all__) == {"check", "configure", "moe", "tune", *products}

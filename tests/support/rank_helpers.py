@@ -1,9 +1,11 @@
 """For the checks that every rank of a world runs."""
 
 import contextlib
+import importlib
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from fused_stand_in import standing_in
@@ -11,6 +13,24 @@ from fused_stand_in import standing_in
 from tilewright.distributed import channel, configure, records
 from tilewright.distributed.groups import state_of
 from tilewright.storage import store
+
+
+def on_ranks(*sizes):
+    """Turn a function that every rank runs into a test, which the ranks find by its name."""
+
+    def decorate(function):
+        @pytest.mark.parametrize("ranks", sizes)
+        def test(worlds, ranks):
+            worlds[ranks].run(_run_check, function.__module__, function.__name__)
+
+        test.on_each_rank = function
+        return test
+
+    return decorate
+
+
+def _run_check(module, name):
+    getattr(importlib.import_module(module), name).on_each_rank()
 
 
 @contextlib.contextmanager

@@ -66,9 +66,9 @@ def run(group: ProcessGroup, call: Call, tracked: str = "", obstacle: str | None
     if vote == _FOR_A_SURVEY:
         return run(group, call, tracked, obstacle)
     if prepared is None and vote == _FOR_WHOLE:
-        return _as_agreed(state, WHOLE, unfused.run_bare, call, setting, group)
+        return as_agreed(state, WHOLE, unfused.run_bare, call, setting, group)
     route = Route.of_code(vote)
-    prepared = prepared or _as_agreed(state, route, prepare, call, tracked, setting)
+    prepared = prepared or as_agreed(state, route, prepare, call, tracked, setting)
     try:
         take(state, group, prepared.call, setting.call_key, route, insists=False)
     except CannotFuse as error:
@@ -90,11 +90,11 @@ def take(
 ) -> None:
     """All ranks have agreed on the call key and the route. They all run it, or all raise `CannotFuse`."""
     if not route.is_fused:
-        _as_agreed(state, route, unfused.run, call, route, group)
+        as_agreed(state, route, unfused.run, call, route, group)
         return
     with state.in_step():
         launch = fusing.prepare(state, group, call, call_key, route.tile, insists)
-    _as_agreed(state, route, launch)
+    as_agreed(state, route, launch)
 
 
 def _vote(state: GroupState, setting: Setting, call: Call, tracked: str, obstacle: str | None) -> int:
@@ -124,7 +124,7 @@ def _insist_on_fused(state: GroupState, group: ProcessGroup, call: RankCall, cal
                 launch = fusing.prepare(state, group, call, call_key, None, insists=True)
     except CannotFuse as error:
         raise RuntimeError(f"method='fused' cannot run: {error}; method='auto' would run it unfused") from error
-    _as_agreed(state, FUSED, launch)
+    as_agreed(state, FUSED, launch)
 
 
 def _bind_or_refuse(state: GroupState, call: RankCall) -> Callable[[], None]:
@@ -135,7 +135,7 @@ def _bind_or_refuse(state: GroupState, call: RankCall) -> Callable[[], None]:
         raise CannotFuse(f"{error} (rank {state.channel.rank})") from error
 
 
-def _as_agreed(state: GroupState, route: Route, function: Callable[..., Any], *arguments: Any) -> Any:
+def as_agreed(state: GroupState, route: Route, function: Callable[..., Any], *arguments: Any) -> Any:
     """The peers are going ahead, so a failure here leaves the group out of step."""
     state.last_route = route
     try:

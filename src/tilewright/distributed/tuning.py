@@ -1,4 +1,4 @@
-"""`tw.distributed.tune`: race the routes of one call on all ranks, and record the fastest."""
+"""Race the routes of one product on all ranks, and record the fastest."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tilewright.distributed.arenas import CannotFuse, is_capturing, synchronize
 from tilewright.distributed.calls import RankCall, setting_of
 from tilewright.distributed.channel import OPERATION, CallKey, name_ranks
 from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, communication_of
-from tilewright.distributed.groups import check_group, state_of, survey
+from tilewright.distributed.groups import GroupState, check_group, state_of, survey
 from tilewright.distributed.library import dual_of
 from tilewright.distributed.records import route_key
 from tilewright.distributed.routes import WHOLE, Choice, Route, pipelined
@@ -77,14 +77,48 @@ class Outcome(NamedTuple):
         return choose({route: us for route, us in self.us.items() if not (route.is_fused and self.distrusts_fused)})
 
 
-class RouteRace:
+class RankTimer:
+    """Times the ways to make one call, on all ranks together. A subclass says how to run one."""
+
+    def __init__(self, state: GroupState, place: torch.device, plainest: Any) -> None:
+        self._state, self._place, self._plainest = state, place, plainest
+
+    def time(self, runners: Sequence[Any]) -> dict[Any, list[float]]:
+        """One call's microseconds on the slowest rank, in each round."""
+        slowest = max(self._settle("sizing the timings", self._seconds(self._plainest, 1)))
+        repeats = min(math.ceil(_ROUND_S / slowest), _MOST_REPEATS)
+        own = in_turns(runners, _ROUNDS, lambda runner, turn: 1e6 * self._seconds(runner, repeats))
+        by_rank = self._settle("sharing the timings", list(own.values()))
+        return dict(
+            zip(runners, torch.tensor(by_rank, dtype=torch.float64, device="cpu").amax(0).tolist(), strict=True)
+        )
+
+    def _run(self, runner: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _settle(self, topic: str, value: Any = None) -> list[Any]:
+        synchronize(self._place)
+        self._state.raise_any_fault()
+        return self._state.channel.gather(topic, value)
+
+    def _seconds(self, runner: Any, repeats: int) -> float:
+        self._settle("starting a timing")
+        start = time.perf_counter()
+        for _ in range(repeats):
+            self._run(runner)
+        synchronize(self._place)
+        return (time.perf_counter() - start) / repeats
+
+
+class RouteRace(RankTimer):
     """Checks and times every route of one call, on the group itself.
 
     Every rank takes the same steps, as each decision rests on values that all have gathered.
     """
 
     def __init__(self, group: ProcessGroup, like: Call, tracked: str, *, save: bool, exhaustive: bool) -> None:
-        self._state = state = state_of(group)
+        state = state_of(group)
+        super().__init__(state, like.a.values.device, WHOLE)
         self._group, self._saves, self._is_exhaustive = group, save, exhaustive
         self._tries_fused = communication_of(like).method != "unfused"
         self._baseline: Baseline | None = None
@@ -134,7 +168,7 @@ class RouteRace:
             self.under_way = WHOLE
             raise RuntimeError(f"its result differs from torch's on {wrong}")
         runners: list[Runner] = [*(route for route in routes if route not in failed), *[BASELINE] * bool(baseline)]
-        samples, found = race(runners, fault_of, self._time, checks_twice=True)
+        samples, found = race(runners, fault_of, self.time, checks_twice=True)
         self.under_way = None
         sound = {route: samples[route] for route in routes if route in samples}
         faults = failed | {route: found[route] for route in routes if route in found and route not in obstacles}
@@ -157,8 +191,7 @@ class RouteRace:
     def _routes(self) -> tuple[Route, ...]:
         """The routes to try, the whole one first. Ranks may differ in their cards, so all take rank 0's list."""
         call, exhaustive = self.call, self._is_exhaustive
-        pipelines = _ALL_PIPELINES if exhaustive else _PIPELINES
-        routes = [WHOLE, *dict.fromkeys(pipelined(chunks, spare * call.a.is_cuda) for chunks, spare in pipelines)]
+        routes = unfused_routes(exhaustive, call.a.is_cuda)
         if self._tries_fused:
             routes += fusing.routes_for(call)[: None if exhaustive else _FUSED_TILES]
         votes = self._state.channel.gather("listing the routes", [route.code for route in routes])[0]
@@ -178,11 +211,6 @@ class RouteRace:
         dispatch.take(self._state, self._group, self.call, self._call_key, runner, insists=True)
         return self.call.out
 
-    def _settle(self, topic: str, value: Any = None) -> list[Any]:
-        synchronize(self.call.a.device)
-        self._state.raise_any_fault()
-        return self._state.channel.gather(topic, value)
-
     def _ranks_that_differ(self, runner: Runner) -> str | None:
         """The ranks whose result is not the whole route's. The inputs are new, or stale data would look right."""
         call = self.call
@@ -200,23 +228,11 @@ class RouteRace:
         wrong = [rank for rank, same in enumerate(self._settle("comparing routes", equal)) if not same]
         return name_ranks(wrong) if wrong else None
 
-    def _time(self, runners: Sequence[Runner]) -> dict[Runner, list[float]]:
-        """One call's microseconds on the slowest rank, in each round."""
-        slowest = max(self._settle("sizing the timings", self._seconds(WHOLE, 1)))
-        repeats = min(math.ceil(_ROUND_S / slowest), _MOST_REPEATS)
-        own = in_turns(runners, _ROUNDS, lambda runner, turn: 1e6 * self._seconds(runner, repeats))
-        by_rank = self._settle("sharing the timings", list(own.values()))
-        return dict(
-            zip(runners, torch.tensor(by_rank, dtype=torch.float64, device="cpu").amax(0).tolist(), strict=True)
-        )
 
-    def _seconds(self, runner: Runner, repeats: int) -> float:
-        self._settle("starting a timing")
-        start = time.perf_counter()
-        for _ in range(repeats):
-            self._run(runner)
-        synchronize(self.call.a.device)
-        return (time.perf_counter() - start) / repeats
+def unfused_routes(exhaustive: bool, on_gpu: bool) -> list[Route]:
+    """Those that are worth a race, the whole one first."""
+    pipelines = _ALL_PIPELINES if exhaustive else _PIPELINES
+    return [WHOLE, *dict.fromkeys(pipelined(chunks, spare * on_gpu) for chunks, spare in pipelines)]
 
 
 def choose(times: Mapping[Route, float]) -> Choice:
@@ -250,7 +266,7 @@ def _is_close(result: Tensor, expected: Tensor, call: RankCall, slack: float) ->
 
 
 class Trial(NamedTuple):
-    route: Route
+    route: Any
     time_us: float | None
     """Of one call on the slowest rank; None if it did not run, or was wrong."""
     objection: str | None = None
@@ -270,56 +286,46 @@ class Tuning:
     """Later processes will find its record."""
 
     def __str__(self) -> str:
-        exchange, width = self.exchange, max(len(str(trial.route)) for trial in self.trials)
-        lines = [
+        exchange = self.exchange
+        title = (
             f"{FUNCTION_NAMES[exchange.collective]} {exchange.leads * exchange.rows}x{exchange.n}x{exchange.k} "
             f"{dtype_name(exchange.dtype)} on {exchange.ranks} rank{'s' * (exchange.ranks > 1)}"
-        ]
-        for route, time_us, objection in self.trials:
-            outcome = objection or f"{time_us:10.1f} us{'  <- chosen' * (route == self.choice)}"
-            lines.append(f"  {route!s:{width}}  {outcome}")
-        return "\n".join(lines) + (f"\nbackward: {self.backward}" if self.backward else "")
+        )
+        return table_of(title, self.trials, self.choice) + (f"\nbackward: {self.backward}" if self.backward else "")
 
 
-def tune(
+def table_of(title: str, trials: Sequence[Trial], choice: object) -> str:
+    lines, width = [title], max(len(str(trial.route)) for trial in trials)
+    for route, time_us, objection in trials:
+        outcome = objection or f"{time_us:10.1f} us{'  <- chosen' * (route == choice)}"
+        lines.append(f"  {route!s:{width}}  {outcome}")
+    return "\n".join(lines)
+
+
+def check_tuning(save: object, exhaustive: object, place: torch.device) -> None:
+    for name, value in (("save", save), ("exhaustive", exhaustive)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
+    if is_capturing(place):
+        raise RuntimeError("tw.distributed.tune waits for the GPU; call it before the graph's capture begins")
+
+
+def tune_product(
     function: Callable[..., Any],
     a: functions.Matrix,
     b: functions.Matrix,
     group: ProcessGroup | None = None,
     *,
-    save: bool = True,
-    exhaustive: bool = False,
+    save: bool,
+    exhaustive: bool,
     **options: Any,
 ) -> Tuning:
-    """Time `function(a, b, group, **options)` by every route, so that later calls like it take the fastest.
-
-    Every rank must call it, and it waits for the GPU. It runs on random tensors laid out like the arguments, which it
-    neither reads nor writes. Fused is chosen only if it gives the plain pair's result and saves more than 5% on the
-    slowest rank. If `a` or `b` needs a gradient, the backward pass's call is tuned too.
-
-    Rank 0 stores the choice under `TILEWRIGHT_CACHE_DIR`. It holds at once, and in later processes, for a group of
-    these very GPUs, about as many rows, these other sizes and dtypes, this epilogue and this budget.
-
-    Args:
-        function: `matmul_reduce_scatter`, `all_gather_matmul` or `matmul_all_reduce`.
-        save: With False the routes are only timed, and no later call changes.
-        exhaustive: Try more pipelines, and every tile of the fused kernel.
-        options: That function's keywords. With `method="unfused"`, fused is not tried, and an earlier choice of it
-            stands.
-
-    Returns:
-        The timings and the choice. Print it to see them.
-    """
     group = check_group(group)
     state = state_of(group)
     state.raise_any_fault()
     try:
         call, tracked = parse(function, a, b, group, options)
-        for name, value in (("save", save), ("exhaustive", exhaustive)):
-            if not isinstance(value, bool):
-                raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
-        if is_capturing(call.a.values.device):
-            raise RuntimeError("tw.distributed.tune waits for the GPU; call it before the graph's capture begins")
+        check_tuning(save, exhaustive, call.a.values.device)
     except (TypeError, ValueError, RuntimeError) as error:
         state.refuse(error)
         raise
@@ -344,7 +350,7 @@ def parse(
     collective: Any = next((key for key, name in FUNCTION_NAMES.items() if function is getattr(functions, name)), None)
     if collective is None:
         names = ", ".join(FUNCTION_NAMES.values())
-        raise TypeError(f"function={function!r} has no routes; pass one of tw.distributed's {names}")
+        raise TypeError(f"function={function!r} has no routes; pass one of tw.distributed's {names}, moe")
     bound = inspect.signature(function).bind(a, b, **options)
     bound.apply_defaults()
     given = bound.arguments

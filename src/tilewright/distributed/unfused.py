@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _TILE_ROWS = 128
 # From torch 2.13 the older names warn.
-_REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
-_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 def run(call: RankCall, route: Route, group: ProcessGroup) -> None:
@@ -51,7 +51,7 @@ def run_bare(call: Call, setting: Setting, group: ProcessGroup) -> Results:
     a, form = call.a.values, setting.form
     if form.collective == "all_gather":
         gathered = a.new_empty(form.whole)
-        getattr(dist, _ALL_GATHER)(gathered, a, group=group)
+        getattr(dist, ALL_GATHER)(gathered, a, group=group)
         product = eager.run(Call(Operand(gathered), *call[1:8]))
         return Results(product, None, gathered if communication_of(call).return_gathered else None)
     total = partial = eager.run(Call(*call[:8]))
@@ -59,7 +59,7 @@ def run_bare(call: Call, setting: Setting, group: ProcessGroup) -> Results:
         dist.all_reduce(total, group=group)
     else:
         total = partial.new_empty(form.shape)
-        getattr(dist, _REDUCE_SCATTER)(total, partial, group=group)
+        getattr(dist, REDUCE_SCATTER)(total, partial, group=group)
     return Results(total, None, None)
 
 
@@ -68,7 +68,7 @@ def scatter_sum(passes: Passes, stack: Tensor, exchange: Exchange, group: Proces
     total = stack.new_empty(exchange.leads, exchange.shard, stack.shape[2])
     if total.numel():
         partials = passes.contiguous(shards.by_rank(passes, stack, exchange))
-        getattr(dist, _REDUCE_SCATTER)(total.flatten(0, 1), partials.flatten(0, 1), group=group)
+        getattr(dist, REDUCE_SCATTER)(total.flatten(0, 1), partials.flatten(0, 1), group=group)
     return passes.contiguous(total[:, : exchange.rows_of(group.rank())])
 
 
@@ -78,7 +78,7 @@ def _reduce_scatter(call: RankCall, route: Route, group: ProcessGroup) -> None:
     total = call.out if direct else call.out.new_empty(exchange.leads, exchange.shard, exchange.n)
     a, target = shards.by_rank(call.passes, call.a, exchange), total.flatten(0, 1)
     scale = shards.by_rank(call.passes, call.scales.a, exchange) if call.scales.given else None
-    reduce_scatter = getattr(dist, _REDUCE_SCATTER)
+    reduce_scatter = getattr(dist, REDUCE_SCATTER)
     if route.chunks == 1:
         scales = _scales(call, None if scale is None else call.passes.flatten(scale, 0, 1))
         reduce_scatter(target, _partial(call, a.flatten(0, 1), scales, None, call.request.sms), group=group)
@@ -134,13 +134,13 @@ def _receive(call: RankCall, own: Tensor, received: Tensor | None, group: Proces
     """Each rank's padded shard, in `received` if that is given."""
     received = shards.new_by_rank(own, call.exchange) if received is None else received
     if own.shape[2]:
-        getattr(dist, _ALL_GATHER)(received.flatten(0, 1), shards.padded(call.passes, own, call.exchange), group=group)
+        getattr(dist, ALL_GATHER)(received.flatten(0, 1), shards.padded(call.passes, own, call.exchange), group=group)
     return received
 
 
 def _gather_in_chunks(call: RankCall, route: Route, group: ProcessGroup) -> None:
     exchange, passes = call.exchange, call.passes
-    own, all_gather = shards.padded(passes, call.a, exchange), getattr(dist, _ALL_GATHER)
+    own, all_gather = shards.padded(passes, call.a, exchange), getattr(dist, ALL_GATHER)
     scale = _receive(call, call.scales.a, None, group) if call.scales.given else None
     pending = []
     for rows in _chunks(len(own), route):

@@ -19,6 +19,7 @@ from tilewright.distributed.checks import check_call, share_of
 from tilewright.distributed.groups import configure, state_of
 from tilewright.distributed.routes import WHOLE, Route
 from tilewright.distributed.tuning import BASELINE, LEAST_GAIN, Outcome, RouteRace, Runner
+from tilewright.distributed.unfused import ALL_GATHER, REDUCE_SCATTER
 from tilewright.measure.results import Measurement
 from tilewright.measure.stand_ins import COLLECTIVE_DTYPE
 from tilewright.measure.workload import Workload
@@ -34,9 +35,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _LACKED = ("groups", "schedule", "batch_invariant", "a_align", "b_align", "out_align")
-# From torch 2.13 the older names warn.
-REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
-ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 class _Mishap(NamedTuple):

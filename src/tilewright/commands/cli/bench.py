@@ -16,6 +16,7 @@ from tilewright.commands import terminal
 from tilewright.commands.bench.cases import LAYOUTS, Case
 from tilewright.commands.bench.drawn_cases import RANDOM_SIZES
 from tilewright.commands.bench.environment import gpu_backends, measure_environment
+from tilewright.commands.bench.node import experts
 from tilewright.commands.bench.node import suite as node_suite
 from tilewright.commands.bench.node.suite import default_backend
 from tilewright.commands.bench.peers import importable
@@ -93,7 +94,7 @@ def bench(
     The suite `models` needs transformers, whose stock models it checks and times ours against, eagerly.
 
     Start the suite `collective` as `torchrun --nproc-per-node GPUS -m tilewright bench collective [MxNxK ...]`.
-    It times eager calls, and runs on CPUs too.
+    It times eager calls, and runs on CPUs too. `bench collective moe` times only its expert layer.
     """
     if not targets and shapes is None:
         raise CommandError("nothing to race; pass a SUITE, a shape or --shapes FILE (see `tilewright bench --help`)")
@@ -179,18 +180,22 @@ def _bench_on_every_rank(
     json: Path | None,
     plot: Path | None,
 ) -> None:
-    others = [target for target in dict.fromkeys(targets) if target != node_suite.NAME]
+    others = [target for target in dict.fromkeys(targets) if target not in (node_suite.NAME, node_suite.EXPERTS)]
     if named := [target for target in others if not target[:1].isdigit()]:
-        raise CommandError(f"suite {named[0]!r} cannot run with {node_suite.NAME!r}, which takes only shapes; drop it")
+        raise CommandError(
+            f"suite {named[0]!r} cannot run with {node_suite.NAME!r}, which takes shapes or moe; drop it"
+        )
     if plot is not None:
         raise CommandError(f"--plot cannot draw the suite {node_suite.NAME!r}; use --json")
     shapes, seat = [arguments.parse_shape(target) for target in others], node.take_seat()
-    cases = node_suite.cases_for(seat, shapes) if shapes or path is None else []
+    is_whole = not shapes and path is None and node_suite.EXPERTS not in targets
+    cases = node_suite.cases_for(seat, shapes) if shapes or is_whole else []
+    layers = experts.cases_for(seat) if is_whole or node_suite.EXPERTS in targets else []
     if path is not None:
         cases += problems.collective_cases_of(path, listed, seat)
     if backend not in (None, "auto", "torch"):
         select_backend(backend)
-    node.run_and_report(seat, _changed_cases(cases, changes), backend or default_backend(seat), json)
+    node.run_and_report(seat, [*_changed_cases(cases, changes), *layers], backend or default_backend(seat), json)
 
 
 def _run_with_progress(suite: Suite, report: Report, save: Callable[[], None]) -> SuiteResult:

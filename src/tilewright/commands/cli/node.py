@@ -11,10 +11,9 @@ import torch.distributed as dist
 import typer
 
 from tilewright.commands import terminal
-from tilewright.commands.bench.cases import CollectiveCase
 from tilewright.commands.bench.environment import measure_environment
 from tilewright.commands.bench.node import suite
-from tilewright.commands.bench.node.suite import run_suite
+from tilewright.commands.bench.node.suite import NodeCase, run_suite
 from tilewright.commands.bench.report import print_node_suite
 from tilewright.commands.bench.results import RESULTS_FILE, NodeResult, Report
 from tilewright.commands.cli import arguments
@@ -53,7 +52,7 @@ def refusing_together(gather: Callable[[Any], list[Any]]) -> Iterator[None]:
         raise CommandError(first)
 
 
-def run_and_report(seat: Seat, cases: Sequence[CollectiveCase], backend: str, json: Path | None) -> None:
+def run_and_report(seat: Seat, cases: Sequence[NodeCase], backend: str, json: Path | None) -> None:
     result = NodeResult(suite.NAME, suite.DESCRIPTION, ranks=seat.ranks, group_backend=seat.backend, caveat=seat.caveat)
     with joined(seat) as world:
         with refusing_together(world.gather):
@@ -68,7 +67,7 @@ def run_and_report(seat: Seat, cases: Sequence[CollectiveCase], backend: str, js
         raise typer.Exit(1)
 
 
-def _run(world: World, cases: Sequence[CollectiveCase], backend: str, result: NodeResult, json: Path | None) -> None:
+def _run(world: World, cases: Sequence[NodeCase], backend: str, result: NodeResult, json: Path | None) -> None:
     seat, console = world.seat, terminal.output()
 
     def begin() -> Report | None:

@@ -15,6 +15,7 @@ from tilewright.commands import terminal
 from tilewright.commands.cli import arguments
 from tilewright.commands.cli.arguments import CommandError
 from tilewright.commands.table import Table
+from tilewright.distributed.experts.records import EXPERT_ROUTES
 from tilewright.distributed.records import ROUTES
 from tilewright.planning.tuned import CALIBRATIONS
 from tilewright.spec.plan import counted
@@ -23,7 +24,7 @@ from tilewright.storage.files import FileKind, has_content, write_whole
 from tilewright.storage.record import MALFORMED, Foreign, Record, fault_of
 from tilewright.tuning.vetting import VETTED_PLANS
 
-KINDS: tuple[store.RecordKind[Any], ...] = (VETTED_PLANS, ROUTES, CALIBRATIONS)
+KINDS: tuple[store.RecordKind[Any], ...] = (VETTED_PLANS, ROUTES, EXPERT_ROUTES, CALIBRATIONS)
 
 FORMAT, VERSION = "tilewright-records", 1
 EXPORT_FILE = FileKind.of_json("an export of records", FORMAT, VERSION)

@@ -38,9 +38,7 @@ def check_layer(
     down_bias: Tensor | None,
     quantizes_weights: bool,
 ) -> None:
-    _check_tensor("x", x, INPUT_DTYPES, x)
-    _check_tensor("expert_ids", expert_ids, _ID_DTYPES, x)
-    _check_tensor("expert_weights", expert_weights, ADDEND_DTYPES, x)
+    check_tokens(x, expert_ids, expert_weights)
     _check_weight("gate_up", gate_up, "[E, 2I, H]", x, quantizes_weights)
     _check_weight("down", down, "[E, H, I]", x, quantizes_weights)
     if (gate_up.dtype in FP8_DTYPES) != (down.dtype in FP8_DTYPES):
@@ -48,7 +46,6 @@ def check_layer(
             f"gate_up has dtype {dtype_name(gate_up.dtype)} and down has {dtype_name(down.dtype)}; pass both in FP8, "
             "as from tw.quantize(weight, (128, 128)), or both in the dtype of x"
         )
-    _check_choices(x, expert_ids, expert_weights)
 
     experts, width, size = gate_up.shape
     if size != x.shape[-1]:
@@ -178,7 +175,10 @@ def _check_weight(name: str, weight: Tensor, shape: str, x: Tensor, is_quantized
         raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix for each expert, as {shape}")
 
 
-def _check_choices(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
+def check_tokens(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
+    _check_tensor("x", x, INPUT_DTYPES, x)
+    _check_tensor("expert_ids", expert_ids, _ID_DTYPES, x)
+    _check_tensor("expert_weights", expert_weights, ADDEND_DTYPES, x)
     if x.dim() == 0:
         raise ValueError("x has shape []; pass tokens of shape [..., H]")
     if expert_ids.dim() != x.dim() or expert_ids.shape[:-1] != x.shape[:-1]:

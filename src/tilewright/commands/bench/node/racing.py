@@ -6,8 +6,9 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -67,7 +68,7 @@ class CaseRace:
         self._admit_pipelined()
         self._admit_fused()
         self._admit_torch_fused()
-        us = self._time()
+        us = time_on_all_ranks(self._world, self._calls, self._inputs)
         self._world.together(tw.distributed.check)  # after a fault, a fused kernel would have looked fast
         if NO_LINK in us and not self._checks_without_link():
             del us[NO_LINK]
@@ -144,26 +145,6 @@ class CaseRace:
         else:
             self._admit(TORCH_FUSED, way)
 
-    def _time(self) -> dict[str, float]:
-        """Time all ways in turns. Each timed run follows an untimed one, which brings the ranks into line."""
-        world, calls = self._world, self._calls
-        elapsed = elapsed_us if self._seat.on_gpu else elapsed_on_host_us
-        rounds = ROUNDS if self._seat.backend == "nccl" else _ROUNDS_ON_GLOO
-        rotation = itertools.cycle(self._inputs)
-
-        def slowest(counts: dict[str, int], rounds: int) -> dict[str, float]:
-            runs = {name: functools.partial(_repeat, calls[name], rotation, counts[name]) for name in calls}
-            by_rank = world.gather(
-                world.together(lambda: in_turns(runs, rounds, lambda name, turn: elapsed(runs[name])))
-            )
-            return {name: slowest_median([each[name] for each in by_rank]) / counts[name] for name in calls}
-
-        roughly = slowest(dict.fromkeys(calls, 1), 1)
-        counts = {name: min(math.ceil(REPLAY_US / max(us, 1.0)), _MOST_CALLS_IN_A_RUN) for name, us in roughly.items()}
-        # Equal runs, or the chip would be hotter for the longer one.
-        counts |= dict.fromkeys(calls.keys() & _ROLES.keys(), counts.get(PAIR, 1))
-        return slowest(counts, rounds)
-
     def _conclude(self, us: dict[str, float]) -> None:
         row, sent_bytes = self._row, self._case.sent_bytes
         for name, time_us in us.items():
@@ -175,6 +156,26 @@ class CaseRace:
             row.kept = str(choose({route: us[name] for name, route in self._routes.items() if name in us}).best)
         row.link_gb_s = sent_bytes / us[COLLECTIVE] / 1e3
         row.hidden_share, row.limit = hidden_share(us), limit(us, sent_bytes)
+
+
+def time_on_all_ranks(
+    world: World, calls: Mapping[str, Callable[[Any], object]], inputs: Sequence[Any]
+) -> dict[str, float]:
+    """Time all ways in turns. Each timed run follows an untimed one, which brings the ranks into line."""
+    elapsed = elapsed_us if world.seat.on_gpu else elapsed_on_host_us
+    rounds = ROUNDS if world.seat.backend == "nccl" else _ROUNDS_ON_GLOO
+    rotation = itertools.cycle(inputs)
+
+    def slowest(counts: dict[str, int], rounds: int) -> dict[str, float]:
+        runs = {name: functools.partial(_repeat, calls[name], rotation, counts[name]) for name in calls}
+        by_rank = world.gather(world.together(lambda: in_turns(runs, rounds, lambda name, turn: elapsed(runs[name]))))
+        return {name: slowest_median([each[name] for each in by_rank]) / counts[name] for name in calls}
+
+    roughly = slowest(dict.fromkeys(calls, 1), 1)
+    counts = {name: min(math.ceil(REPLAY_US / max(us, 1.0)), _MOST_CALLS_IN_A_RUN) for name, us in roughly.items()}
+    # Equal runs, or the chip would be hotter for the longer one.
+    counts |= dict.fromkeys(calls.keys() & _ROLES.keys(), counts.get(PAIR, 1))
+    return slowest(counts, rounds)
 
 
 def slowest_median(samples_by_rank: list[list[float]]) -> float:

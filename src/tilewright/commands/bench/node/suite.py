@@ -10,6 +10,8 @@ import torch
 from tilewright.commands.bench.candidates import compile_ahead, ours
 from tilewright.commands.bench.cases import COLLECTIVES, Case, CollectiveCase
 from tilewright.commands.bench.lone_rank import FLUX_SHAPES, WEIGHT_LAYOUTS
+from tilewright.commands.bench.moe import MoeCase
+from tilewright.commands.bench.node.experts import race_experts
 from tilewright.commands.bench.node.racing import CaseRace
 from tilewright.commands.bench.node.stress import stress
 from tilewright.commands.bench.results import AUTO, Figure, NodeResult, NodeRow, Row
@@ -18,6 +20,9 @@ from tilewright.tuning.world import Failure, Seat, World
 
 NAME = "collective"
 DESCRIPTION = "products with a collective, against torch.mm and the group's own collective"
+EXPERTS = "moe"
+"""Beside the suite's name, it asks for the expert layer's cases."""
+NodeCase = CollectiveCase | MoeCase
 
 _FULL_SIZE = (
     *(Case(m, 8192, k) for k in (1024, 3584) for m in (64, 512, 2048)),
@@ -43,10 +48,11 @@ def default_backend(seat: Seat) -> str:
 
 
 def run_suite(
-    world: World, cases: Sequence[CollectiveCase], backend: str, result: NodeResult, after_step: Callable[[], None]
+    world: World, given: Sequence[NodeCase], backend: str, result: NodeResult, after_step: Callable[[], None]
 ) -> None:
     """Fill `result` as the suite goes, alike on every rank. There is a step for each case, and one more."""
     seat, doing = world.seat, "compiling"
+    cases = [case for case in given if isinstance(case, CollectiveCase)]
     try:
         world.together(lambda: _compile(seat, cases, backend))
         for case in cases:
@@ -56,10 +62,15 @@ def run_suite(
             if seat.has_link:  # symmetric memory cannot draw on torch's cache
                 world.together(torch.cuda.empty_cache)
             world.together(after_step)
-        doing = "the stress test"
-        figure, errors = stress(world, cases[0].dtype, backend if seat.has_link else "torch")
-        result.figures.append(figure)
-        result.errors += errors
+        for layer in (case for case in given if isinstance(case, MoeCase)):
+            doing = str(layer)
+            result.figures += race_experts(world, layer, backend)
+            world.together(after_step)
+        if cases:
+            doing = "the stress test"
+            figure, errors = stress(world, cases[0].dtype, backend if seat.has_link else "torch")
+            result.figures.append(figure)
+            result.errors += errors
         world.together(after_step)
     except Failure as failure:
         result.errors.append(f"every rank stopped at {doing}: {failure}")

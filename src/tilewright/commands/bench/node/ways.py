@@ -17,10 +17,10 @@ from tilewright.distributed import probes
 from tilewright.distributed.arenas import CannotFuse
 from tilewright.distributed.checks import FUNCTION_NAMES
 from tilewright.distributed.routes import FUSED, WHOLE, Route
+from tilewright.distributed.unfused import ALL_GATHER, REDUCE_SCATTER
 from tilewright.measure.accuracy import epsilon, product_reference
 from tilewright.measure.stand_ins import StandIns
 from tilewright.measure.timing import MAX_OPERAND_SETS
-from tilewright.tuning.collectives import ALL_GATHER, REDUCE_SCATTER
 from tilewright.tuning.world import Seat
 
 _MOST_ROWS_IN_FULL = 1024
