@@ -147,7 +147,7 @@ def test_layers_that_compute_something_else_are_left_alone_and_listed():
     classes = [type(layer) for layer in model.modules()]
     assert left_alone_by_convert(model) == [
         "Shifted (0 and 1 more): it has a forward of its own",
-        "Linear (1): its forward was replaced, as by a tp_plan",
+        "Linear (1): its forward was replaced",
         "Linear (2 and 1 more): it has a forward of its own",
         "MultiheadAttention (3): it multiplies by its weights itself",
     ]
@@ -259,14 +259,6 @@ def test_derived_classes_compile_without_a_graph_break():
     model.compile(backend="aot_eager", fullgraph=True)
     assert_same_training(model, stock, lambda each: each(x))
     assert products_in(model, x) == 3
-
-
-def test_layers_that_a_tp_plan_has_sharded_are_listed():
-    styles = pytest.importorskip("transformers.distributed.tensor_parallel").ALL_PARALLEL_STYLES
-    model = mlp()
-    styles["colwise"].install_forward(model[0], mesh=None)
-    styles["rowwise"].install_forward(model[2], mesh=None)
-    assert left_alone_by_convert(model) == ["Linear (0 and 1 more): its forward was replaced, as by a tp_plan"]
 
 
 class Router(nn.Module):

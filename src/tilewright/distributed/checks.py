@@ -18,6 +18,7 @@ from tilewright.ops.checks import (
     check_output,
     check_tensor,
 )
+from tilewright.ops.dtensors.sharding import is_dtensor
 from tilewright.spec.call import Call, Communication, Epilogue, Tensors
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import INPUT_DTYPES, Collective, Gated
@@ -56,7 +57,7 @@ def check_call(call: Call, rank: int, ranks: int) -> Form:
     """Raise ValueError or TypeError for a call that is wrong whatever the peers pass."""
     (a, b, bias, c, out, _), scales, asked = call.matrices, call.scales, communication_of(call)
     for name, tensor in zip((*Tensors._fields, "scale_a", "scale_b"), call.tensors, strict=True):
-        if type(tensor).__name__ == "DTensor":
+        if is_dtensor(tensor):
             raise TypeError(f"{name} is a DTensor; pass this rank's part of it, {name}.to_local()")
     check_tensor("a", a, OPERAND_DTYPES, a)
     check_tensor("b", b, OPERAND_DTYPES, a)

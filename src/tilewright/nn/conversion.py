@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import defaultdict
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -65,7 +65,9 @@ def convert(
         setattr(layer, name, converted)
         layer._matmul_keywords = for_callers if _is_redirected(layer) else keywords
         layer._shortcut_memory = Memory()
-        if kept := _kept_forward(layer):
+        if cell := _wrapped_by_tp_plan(layer):
+            cell.cell_contents = MethodType(type(layer).forward, layer)
+        elif kept := _kept_forward(layer):
             setattr(layer, kept, MethodType(type(layer).forward, layer))
     all_experts: list[Any] = [layer for layer in model.modules() if experts.follows_interface(layer)]
     for layer in all_experts:
@@ -111,8 +113,8 @@ def _is_redirected(layer: object) -> bool:
 
 
 def _runs_its_class_forward(layer: nn.Module) -> bool:
-    kept = _kept_forward(layer)
-    return kept is None or vars(layer)[kept] == MethodType(type(layer).forward, layer)
+    kept, cell = _kept_forward(layer), _wrapped_by_tp_plan(layer)
+    return kept is None or (cell.cell_contents if cell else vars(layer)[kept]) == MethodType(type(layer).forward, layer)
 
 
 def _is_conv1d(cls: type) -> bool:
@@ -153,7 +155,7 @@ def _why_left(name: str, layer: Any, keywords: Keywords) -> str | None:
     if hasattr(layer, "_matmul_keywords") and not is_switched:  # grouped or parallel
         return None if keywords.items() <= layer._matmul_keywords.items() else "it keeps its own keywords"
     if _is_linear(layer) and not _is_convertible(layer):
-        return "its forward was replaced, as by a tp_plan" if _kept_forward(layer) else "it has a forward of its own"
+        return "its forward was replaced" if _kept_forward(layer) else "it has a forward of its own"
     return "these experts have code of their own" if experts.bypasses_interface(name, layer) else None
 
 
@@ -172,6 +174,15 @@ def _kept_forward(layer: nn.Module) -> str | None:
     if "forward" not in own:
         return None
     return "_old_forward" if "_hf_hook" in own and "_old_forward" in own else "forward"
+
+
+def _wrapped_by_tp_plan(layer: nn.Module) -> CellType | None:
+    """Where a `tp_plan` of transformers keeps the bound method: in the closure of the function that replaces it."""
+    kept = _kept_forward(layer)
+    wrapper = kept and vars(layer)[kept]
+    if not isinstance(wrapper, FunctionType) or not wrapper.__module__.startswith("transformers."):
+        return None
+    return dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)).get("original_forward")
 
 
 def _change_to(layer: Any) -> tuple[str, type]:

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from tilewright.nn import shortcut
 from tilewright.nn.options import Keywords
 from tilewright.ops.bypass import PLAIN_TYPES, is_transformed
+from tilewright.ops.dtensors.sharding import is_dtensor
 from tilewright.ops.products import linear, matmul
 from tilewright.runtime import budgets
 from tilewright.spec.problem import INPUT_DTYPES, dtype_name
@@ -61,6 +62,8 @@ def _on_torch(
     step: int = 1,
 ) -> Tensor | None:
     """`run()` if only torch can run the product, or torch would run it anyway. Otherwise None."""
+    if _runs_on_shards(x, weight, bias, keywords, step):
+        return None
     obstacle = obstacle_to({"input": x, "weight": weight, "bias": bias})
     # Under `torch.jit.trace`, sizes are tensors.
     is_jit_traced = not is_dynamo_compiling() and _is_tracing()
@@ -81,6 +84,17 @@ def _on_torch(
     return result
 
 
+def _runs_on_shards(x: Any, weight: Any, bias: Any, keywords: Keywords, step: int) -> bool:
+    """Whether `tw.linear` takes these DTensors. Ranks must agree on that, so it does not depend on a shard's shape."""
+    if not (is_dtensor(weight) and is_dtensor(x) and (bias is None or is_dtensor(bias))):
+        return False
+    if keywords == {"backend": "torch"} or is_transformed() or weight.dim() != 2 or x.dtype not in INPUT_DTYPES:
+        return False
+    if bias is not None and bias.shape != weight.shape[::step][:1]:
+        return False
+    return obstacle_to({"weight": weight._local_tensor, "bias": None if bias is None else bias._local_tensor}) is None
+
+
 def obstacle_to(tensors: dict[str, Tensor | None]) -> str | None:
     """Why only torch can run a layer on these tensors, if so."""
     if not is_dynamo_compiling() and (is_exporting() or _is_tracing()) and torch.onnx.is_in_onnx_export():
@@ -98,7 +112,7 @@ def obstacle_to(tensors: dict[str, Tensor | None]) -> str | None:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """A subclass, such as a DTensor or a quantised weight, has rules for torch's product and none for ours."""
+    """A subclass, such as a quantised weight, has rules for torch's product and none for ours."""
     return type(tensor) in PLAIN_TYPES or type(tensor) in _TRACED_TYPES
 
 

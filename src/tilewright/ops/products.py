@@ -21,6 +21,8 @@ from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import DISPATCHER, watcher_of
 from tilewright.ops.call_check import check, check_lengths
 from tilewright.ops.checks import as_factor
+from tilewright.ops.dtensors import products as on_dtensors
+from tilewright.ops.dtensors.sharding import holds_dtensor
 from tilewright.ops.fp8 import linear as in_fp8
 from tilewright.ops.fp8.checks import check_precision_name
 from tilewright.ops.group_bounds import grouping_of
@@ -117,7 +119,10 @@ def matmul(
     epilogue = pack(Epilogue, (bias, activation, c, as_factor("alpha", alpha), as_factor("beta", beta), out_dtype))
     request = pack(Request, (sms, schedule, batch_invariant, backend))
     operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, False))
-    return _run_dense(pack(Call, (*operands, epilogue, request, None, out, preact_out, fast_accum, None)), repeat)
+    call = pack(Call, (*operands, epilogue, request, None, out, preact_out, fast_accum, None))
+    if holds_dtensor(a, b, bias, c):
+        return on_dtensors.product(call, _run_dense)
+    return _run_dense(call, repeat)
 
 
 def linear(
@@ -175,9 +180,10 @@ def linear(
     call = pack(Call, (a, b, epilogue, request, None, out, preact_out, fast_accum, None))
     if precision is not None:
         check_precision_name(precision)
-        if in_fp8.quantizes_x(x):
-            return in_fp8.linear(call)
-    return _run_dense(call, repeat)
+    quantizes_x = precision is not None and in_fp8.quantizes_x(x)
+    if holds_dtensor(x, weight, bias, c):
+        return on_dtensors.product(call, in_fp8.linear if quantizes_x else _run_dense)
+    return in_fp8.linear(call) if quantizes_x else _run_dense(call, repeat)
 
 
 def grouped_matmul(
@@ -266,6 +272,13 @@ def grouped_matmul(
     grouping = grouping_of(offs, sizes, weight_indices, zero_spare)
     operands = pack(Operand, (a, scale_a, False)), pack(Operand, (b, scale_b, False))
     call = pack(Call, (*operands, epilogue, request, grouping, out, preact_out, fast_accum, None))
+    if holds_dtensor(a, b, bias, c):
+        return on_dtensors.product(call, _run_grouped)
+    return _run_grouped(call, repeat)
+
+
+def _run_grouped(call: Call, repeat: repeats.Repeat = NEVER) -> Any:
+    (a, b, bias, c, out, preact_out), request = call.matrices, call.request
     is_plain = isinstance(a, Tensor) and isinstance(b, Tensor) and bias is c is out is preact_out is None
     has_lists = not is_plain and any(isinstance(each, _LISTS) for each in call.matrices)
     if has_lists:
@@ -358,7 +371,7 @@ def _typed(*options: Any) -> tuple[Any, ...]:
     return (*options, *[type(each) for each in options])
 
 
-def _run_dense(call: Call, repeat: repeats.Repeat) -> Tensor:
+def _run_dense(call: Call, repeat: repeats.Repeat = NEVER) -> Tensor:
     watcher = watcher_of(call.tensors)
     if watcher == DISPATCHER or _is_any_autocast_enabled():  # a `Quantized` is no plain tensor either
         call = normalized(call)

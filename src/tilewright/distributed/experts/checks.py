@@ -16,6 +16,7 @@ from tilewright.ops import programs, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.bypass import is_tracked, is_transformed
 from tilewright.ops.checks import check_choice, check_request
+from tilewright.ops.dtensors.sharding import holds_dtensor
 from tilewright.ops.moe.checks import check_tokens
 from tilewright.ops.moe.layer import moe
 from tilewright.runtime import cache
@@ -71,6 +72,8 @@ def checked(layer: Layer) -> tuple[Layer, Setting]:
     x, gate_up, down, ids, weights, method, options = layer
     check_tokens(x, ids, weights)
     leaves = _pytree.tree_leaves((gate_up, down, options))
+    if holds_dtensor(x, ids, weights, *leaves):
+        raise TypeError("tw.distributed.moe is given a DTensor; pass each one's to_local(), or call tw.moe on them")
     of_tokens = [(each.shape[-1], each.dtype, is_tracked(each)) for each in (x, ids, weights)]
     surroundings = (_is_any_autocast_enabled(), is_capturing(x.device), requests.surroundings(x.device))
     try:

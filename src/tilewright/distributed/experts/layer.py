@@ -120,11 +120,11 @@ def _begin_chunks(
     starts = range(0, max(longest, 1), step)
     sizes = [min(max(tokens - start, 0), step) for start in starts]
     xs, ids, weights = (_cut(each, sizes) for each in (layer.x, layer.expert_ids, layer.expert_weights))
-    links: Sequence[Link]
+    links: list[Link] = []
     if route.method == "all_to_all":
-        links = all_to_all_links(group, ids, experts)
+        links += all_to_all_links(group, ids, experts)
     else:
-        links = [AllGather(group, size, min(step, longest - start)) for size, start in zip(sizes, starts, strict=True)]
+        links += [AllGather(group, size, min(step, longest - start)) for size, start in zip(sizes, starts, strict=True)]
 
     names = ("x", "expert_ids", "expert_weights")
     outbound = [

@@ -13,6 +13,8 @@ from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_transformed, needs_dispatcher
 from tilewright.ops.checks import check_request
+from tilewright.ops.dtensors import layers as on_dtensors
+from tilewright.ops.dtensors.sharding import holds_dtensor
 from tilewright.ops.mlp import library
 from tilewright.ops.mlp.checks import check_hidden, check_layer
 from tilewright.ops.mlp.library import Layer
@@ -82,6 +84,9 @@ def mlp(
         if repeat.run is not None:
             return repeat.run(pack(Layer, tensors))
 
+    if holds_dtensor(x, gate, down):
+        asked = {"precision": precision, "sms": sms, "batch_invariant": batch_invariant, "backend": backend}
+        return on_dtensors.mlp(mlp, x, gate_up, down, (gate_up_bias, down_bias), c, activation=activation, **asked)
     layer, request = Layer(*tensors), Request(sms, "auto", batch_invariant, backend)
     if precision is None and _is_any_autocast_enabled():
         layer = Layer(*[autocast(each, request) for each in tensors[:-1]], c)  # type: ignore[call-arg]

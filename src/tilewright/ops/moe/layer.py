@@ -15,6 +15,8 @@ from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_tracked, needs_dispatcher
 from tilewright.ops.checks import check_activation, check_request
+from tilewright.ops.dtensors import layers as on_dtensors
+from tilewright.ops.dtensors.sharding import holds_dtensor
 from tilewright.ops.eight_bit import refuse_derivatives
 from tilewright.ops.moe import fp8_library, halves, inference, library
 from tilewright.ops.moe.checks import (
@@ -103,6 +105,10 @@ def moe(
         >>> moe(x, gate_up, down, ids, weights).shape
         torch.Size([5, 8])
     """
+    if holds_dtensor(x, down):
+        given = (x, gate_up, down, (expert_ids, expert_weights), (gate_up_bias, down_bias), (gate_up_scale, down_scale))
+        asked = {"precision": precision, "sms": sms, "batch_invariant": batch_invariant, "backend": backend}
+        return on_dtensors.moe(moe, *given, activation=activation, **asked)
     request = Request(sms, "auto", batch_invariant, backend)
     first, ups, first_bias, ups_bias = pairs.parts_of(gate_up, gate_up_bias)
     trains_in_fp8 = precision is not None and has_wide_weights(precision, first, down)
