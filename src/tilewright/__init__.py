@@ -14,6 +14,7 @@ from tilewright.spec.problem import Gated
 from tilewright.spec.quantized import Quantized
 from tilewright.tuning.api import tune
 from tilewright.tuning.recording import record_shapes
+from tilewright.tuning.warming import warm_up
 
 __version__ = "0.2.0"
 
@@ -40,4 +41,5 @@ __all__ = [
     "sm_budget",
     "trace",
     "tune",
+    "warm_up",
 ]

@@ -21,6 +21,7 @@ from rich.console import Console
 import tilewright as tw
 from tilewright.commands.bench import candidates, drawn_cases, environment, host, startup, suites
 from tilewright.commands.bench.cases import LAYOUTS, Case, GroupedCase
+from tilewright.commands.bench.moe import MoeCase
 from tilewright.commands.bench.report import print_suite
 from tilewright.commands.bench.results import Row, SuiteResult, suite_from_json
 from tilewright.commands.bench.suites import SUITES, Race
@@ -457,6 +458,21 @@ def test_host_times_no_layer_that_is_wrong(layers, probe, mode):
         list(probe(mode, "hopper"))
 
 
+def test_startup_counts_the_kernels_that_come_after_warming_up(card, monkeypatch):
+    def moe(x, *arguments, backend, **options):
+        card.kernels += len(x) in (1, 7) and len(x) not in seen
+        seen.append(len(x))
+        return real(x, *arguments, **options)
+
+    seen, real, operands = [], tw.moe, MoeCase.operands
+    monkeypatch.setattr(startup, "EXPERTS", MoeCase(40, experts=4, top_k=2, hidden=32, intermediate=16))
+    monkeypatch.setattr(MoeCase, "operands", lambda case, device: operands(case, "cpu"))
+    monkeypatch.setattr(tw, "moe", moe)
+    monkeypatch.setattr(tw, "warm_up", seen.append)
+    figures = {figure.name: figure.value for figure in startup.expert_figures(0.25, "hopper")}
+    assert figures["compiled after warming up"] == 1 and seen == [32, 1, 40, *range(1, 41), 40]
+
+
 def test_startup_sweeps_every_m(card, monkeypatch):
     monkeypatch.setattr(startup, "FIRST_CALL", Case(16, 16, 16))
     monkeypatch.setattr(startup, "SWEEP", Case(40, 16, 16))
@@ -477,9 +493,7 @@ def test_startup_reports_the_call_with_the_most_scratch(card, monkeypatch):
 
 def test_startup_uses_a_fresh_process_with_an_empty_cache(monkeypatch):
     probe = "cold_figures = lambda seconds, backend: [(backend, len(os.listdir(os.environ['TRITON_CACHE_DIR'])), 's')]"
-    program = startup._FRESH_PROCESS.replace(
-        "from tilewright.commands.bench.startup import cold_figures", f"import os; {probe}"
-    )
+    program = startup._FRESH_PROCESS.replace("print(", f"import os; startup.{probe}; print(")
     monkeypatch.setattr(startup, "_FRESH_PROCESS", program)
     monkeypatch.setenv("PYTHONPATH", tw.__path__[0].removesuffix("tilewright"))
     assert list(startup.cold_start("hopper")) == [("hopper", 0, "s", "")]

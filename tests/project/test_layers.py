@@ -114,7 +114,7 @@ def test_the_torch_backend_needs_no_triton():
 
 def test_the_public_names():
     functions = {"explain", "grouped_matmul", "linear", "matmul", "moe", "partition_sms", "sm_budget", "trace"}
-    functions |= {"disable", "enable", "mlp", "quantize", "record_shapes", "tune"}
+    functions |= {"disable", "enable", "mlp", "quantize", "record_shapes", "tune", "warm_up"}
     classes = {"Gated", "Grid", "Partition", "Plan", "Quantized"}
     assert set(tilewright.__all__) == {"__version__", "distributed", "nn", *classes, *functions}
     layers = {"ColumnParallelLinear", "GroupedLinear", "Linear", "RowParallelLinear"}

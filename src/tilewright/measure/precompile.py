@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.lowering.operands import Operands
 from tilewright.measure.stand_ins import TensorSpec
 from tilewright.measure.workload import Workload
-from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, variant_of
+from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, is_loaded, variant_of
 from tilewright.runtime.launch import Recipe
+from tilewright.runtime.triton_versions import pickled
 from tilewright.runtime.workers import Pool
 from tilewright.shapes.shape import shape_of
 from tilewright.spec.plan import Plan, Request
@@ -59,6 +61,17 @@ def compile_jobs(
     return failures
 
 
+def compile_variants(variants: Sequence[Variant]) -> int:
+    """Make this process have the variants. Returns how many it lacked. What fails in a worker is compiled here."""
+    lacked = [variant for variant in variants if not is_loaded(variant)]
+    missing = [(pickled(variant),) for variant in lacked if not is_compiled(variant)]
+    with contextlib.closing(Pool()) as pool:
+        list(pool.run_each(_compile_pickled, missing, _TIMEOUT_S))
+    for variant in lacked:
+        compile_variant(variant)
+    return len(lacked)
+
+
 def variants_of(plan: Plan) -> list[Variant]:
     return _example_job(plan).variants
 
@@ -91,6 +104,10 @@ def example_operands(problem: Problem, device: Device) -> Operands:
         return memory if storage.order == "row" else memory.mT
 
     return Workload(shape_of(problem, Request())).described(device, allocate)
+
+
+def _compile_pickled(variant: bytes) -> None:
+    compile_variant(pickle.loads(variant))
 
 
 def _compile(job: Job, launch: int) -> None:

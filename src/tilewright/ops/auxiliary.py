@@ -235,7 +235,7 @@ _activation_operator = define(
     f"activation_pass(Tensor preact, Tensor? grad, {ACTIVATION}, bool wants_hidden, ScalarType? bias_dtype, "
     "SymInt? sms) -> (Tensor, Tensor, Tensor)",
     lambda preact, grad, name, gating, *rest: run_lowered(
-        _activation_pass, (preact, grad), (decode_activation(name, gating), *rest)
+        _activation_pass, (preact, grad), (decode_activation(name, gating), *rest), by_token=(0, 1)
     ),
     lambda preact, grad, name, gating, *rest: _new_activation_pass(
         preact, grad, decode_activation(name, gating), *rest

@@ -24,10 +24,10 @@ from tilewright.ops.call_check import Checked, check
 from tilewright.ops.programs import allows_tf32
 from tilewright.planning import choice, evidence
 from tilewright.planning.work import row_capacity
-from tilewright.runtime import cache, recording
+from tilewright.runtime import cache, history, recording
 from tilewright.runtime.cache import layout_of
-from tilewright.spec.call import Call, first, is_listed, members
-from tilewright.spec.plan import Plan
+from tilewright.spec.call import Call, Epilogue, Operand, first, is_listed, members
+from tilewright.spec.plan import Plan, Request
 from tilewright.spec.problem import Device
 from tilewright.spec.scaling import arranged
 
@@ -124,6 +124,32 @@ def dense_operands(call: Call, checked: Checked, card: Device, has_open_rows: bo
     return describe(DenseCall(*tensors, *epilogue, programs.uses_tf32(a.dtype, card), scales), has_open_rows)
 
 
+def note_dense(call: Call, card: Device, request: Request, place: torch.device) -> None:
+    """Keep a checked call's form for `tw.warm_up`. Its rows are M, or K if it lies as a weight's gradient does."""
+    (a, b, bias, *results), (scale_a, scale_b, _) = call.matrices, call.scales
+    if not (a.dim() > 1 and a.numel() and programs.runs_kernels(place)):
+        return
+    if a.stride(-2) == 1 < a.stride(-1) and a.dim() == b.dim() == 2 and not call.b.transposed and b.stride(1) == 1:
+        a, b = history.along(a, 1), history.along(b, 0)
+    else:
+        rows, tokens = a.shape[:-1], a.numel() // a.shape[-1]
+        a, scale_a, *results = (
+            (history.by_token(each, tokens) if b.dim() <= 2 else history.along(each, -2))
+            if each is not None and each.shape[:-1] == rows
+            else each
+            for each in (a, scale_a, *results)
+        )
+    _, activation, _, alpha, beta, dtype = call.epilogue
+    epilogue = Epilogue(None, activation, None, 1.0 if alpha == 1 else 2.0, float(beta != 0), dtype)
+    bare = Call(Operand(None), Operand(None, None, call.b.transposed), epilogue, request, fast_accum=call.fast_accum)
+    history.note(_bind_dense, bare, card, place, scale_a, scale_b, a, b, bias, *results)
+
+
+def _bind_dense(bare: Call, card: Device, place: torch.device, scale_a: Any, scale_b: Any, *matrices: Any) -> None:
+    call = bare._replace(a=bare.a._replace(scale=scale_a), b=bare.b._replace(scale=scale_b)).with_matrices(*matrices)
+    programs.bind_ahead(dense_operands(call, check(call), card, key_of(call)[1] > 0), card, call.request, place)
+
+
 def _layouts_of(matrices: Any) -> Any:
     return tuple(map(layout_of, matrices)) if isinstance(matrices, (list, tuple)) else layout_of(matrices)
 
@@ -170,6 +196,7 @@ def _start_dense(prepared: Prepared, call: Call, rows: int) -> Tensor:
     place, checked = call.a.values.device, prepared.checked
     checked = checked._replace(shape=with_rows(checked.shape, call.a.values, rows))
     card, request = requests.settle_on(place, checked.request)
+    note_dense(call, card, request, place)
     operands = dense_operands(call, checked, card, rows > 0)
     prepared.program, prepared.length = programs.prepare(operands, card, request, place), operands.problem.m
     if prepared.program is not None:

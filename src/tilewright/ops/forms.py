@@ -137,6 +137,7 @@ def problems_of(form: Form, card: Device) -> list[Problem]:
 
     def multiply(call: Call) -> Tensor:
         checked = check(call)
+        eager.note_dense(call, card, Request(backend=form.backend), form.place)
         problems.append(eager.dense_operands(call, checked, card).problem)
         return torch.empty(checked.shape, dtype=checked.dtype, device="meta")
 

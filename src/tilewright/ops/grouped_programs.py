@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from tilewright.lowering import torch_grouped
-from tilewright.lowering.grouped_call import GroupedCall, GroupedForm, form_of
+from tilewright.lowering.grouped_call import RAGGED_DIMENSIONS, GroupedCall, GroupedForm, form_of
 from tilewright.lowering.grouped_operands import HostWords, describe_grouped
 from tilewright.ops import programs, requests
 from tilewright.ops.group_bounds import counts_of
 from tilewright.ops.group_layouts import GroupShapes
 from tilewright.planning import choice, fusion
-from tilewright.runtime import cache, recording
+from tilewright.planning.work import ragged_capacity
+from tilewright.runtime import cache, history, recording
 from tilewright.runtime.launch import TensorList
 from tilewright.runtime.placeholders import Placeholder, need_tensors
 from tilewright.spec.call import Call, Indices, first, is_listed, members, transposed
@@ -68,7 +69,11 @@ def run(call: GroupedCall, alpha: float, beta: float, request: Request) -> tuple
     place = like.device
     form, length = form_of(call, alpha != 1, programs.uses_tf32(like.dtype, requests.device_of(place)))
     key = (form, request, place, requests.surroundings(place))
-    program, words = cache.recall(key) or cache.remember(key, _prepare(form, request, place))
+    if (known := cache.recall(key)) is None:
+        known = cache.remember(key, _prepare(form, request, place))
+        if known[0] is not None and not isinstance(like, Placeholder) and programs.runs_kernels(place):
+            history.note(_bind_ahead, _at_length(form, 0), history.ROWS, *requests.settle_on(place, request), place)
+    program, words = known
     if program is None:
         need_tensors(like)
         recording.count_torch_product()
@@ -154,6 +159,23 @@ def _simplest(call: GroupedCall) -> GroupedCall:
 
     outputs = {name: as_slabs(getattr(call, name)) for name in ("c", "out", "preact_out")}
     return call._replace(cut="slabs", bounds=None, **outputs)
+
+
+def _at_length(form: GroupedForm, capacity: int) -> GroupedForm:
+    """The form with another length of the dimension that its groups share out."""
+    layouts = [
+        each._replace(shape=(each.shape[0], capacity) if dim else (capacity, each.shape[1]))
+        if each and dim is not None
+        else each
+        for each, dim in zip(form.layouts, RAGGED_DIMENSIONS[form.cut], strict=True)
+    ]
+    return form._replace(layouts=tuple(layouts))
+
+
+def _bind_ahead(form: GroupedForm, length: int, device: Device, request: Request, place: torch.device) -> None:
+    programs.bind_ahead(
+        describe_grouped(_at_length(form, ragged_capacity(length)), HostWords()), device, request, place
+    )
 
 
 def _prepare(form: GroupedForm, request: Request, place: torch.device) -> tuple[Any, HostWords]:

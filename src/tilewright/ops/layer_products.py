@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tilewright.lowering.operands import DenseCall, describe
+from tilewright.lowering.operands import DenseCall, Operands, describe
 from tilewright.ops import programs, requests
 from tilewright.planning import fusion
-from tilewright.runtime import cache
+from tilewright.runtime import cache, history
 from tilewright.runtime.launch import Buffer
 from tilewright.spec.plan import Request
-from tilewright.spec.problem import TMA_ALIGNMENT, Backward, Gated
+from tilewright.spec.problem import TMA_ALIGNMENT, Backward, Device, Gated
 
 _FACTORS = (1.0, 0.0)
 _UNUSED = (None,) * (Buffer.UPS - Buffer.PREACT - 1)
@@ -70,8 +71,24 @@ def _program(call: DenseCall, request: Request) -> Callable[..., None] | None:
 
 
 def _prepare(call: DenseCall, request: Request) -> Any:
-    device, request = requests.settle_on(call.a.device, request)
+    place = call.a.device
+    device, request = requests.settle_on(place, request)
+    if call.a.numel() and programs.runs_kernels(place):
+        a, preact = (None if each is None else history.along(each, 0) for each in (call.a, call.preact_out))
+        bare = DenseCall(*[None] * 6, *call[6:])._replace(shape=call.shape[1:], ups=None)  # type: ignore[arg-type, call-arg]
+        history.note(_bind_ahead, bare, device, request, place, a, call.b, preact, call.ups)
+    operands = _operands(call, device, request)
+    return operands and programs.prepare(operands, device, request, place)
+
+
+def _operands(call: DenseCall, device: Device, request: Request) -> Operands | None:
     operands = describe(call._replace(tf32=programs.uses_tf32(call.dtype, device)))
-    if call.backward and not fusion.gains_by_differentiating(operands.problem, device, request):
-        return None
-    return programs.prepare(operands, device, request, call.a.device)
+    is_slower = call.backward and not fusion.gains_by_differentiating(operands.problem, device, request)
+    return None if is_slower else operands
+
+
+def _bind_ahead(bare: DenseCall, device: Device, request: Request, place: torch.device, *tensors: Any) -> None:
+    a, b, preact, ups = tensors
+    call = bare._replace(a=a, b=b, c=bare.backward and preact, preact_out=preact, shape=(len(a), *bare.shape), ups=ups)
+    if operands := _operands(call, device, request):
+        programs.bind_ahead(operands, device, request, place)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from tilewright.lowering.operands import Operands
 from tilewright.ops import requests
 from tilewright.planning import choice, planner
 from tilewright.planning.tuned import is_tunable
 from tilewright.planning.work import at_capacity
-from tilewright.runtime import cache, placeholders, recording
+from tilewright.runtime import budgets, cache, history, placeholders, recording
 from tilewright.runtime.devices import prepare_cublas
 from tilewright.shapes.shape import Shape, shape_of
 from tilewright.spec.plan import Plan, Request
@@ -53,10 +55,12 @@ def run_lowered(
     tensors: Sequence[Any],
     settings: tuple[Any, ...],
     check: Callable[..., tuple[Any, ...]] | None = None,
+    by_token: Sequence[int] = (),
 ) -> Any:
     """`function(*tensors, *settings)`, which is lowered once for each key. The tensors need no dispatcher.
 
     `check` takes the same arguments, and returns the settings that the function gets. It runs once for each key too.
+    `by_token` has the places of the tensors whose sizes follow the tokens, for `tw.warm_up`.
     """
     try:
         surroundings = requests.surroundings(tensors[0].device)
@@ -69,10 +73,46 @@ def run_lowered(
         raise
     if known is None:
         settings = settings if check is None else check(*tensors, *settings)
-        known = cache.remember(key, (settings, placeholders.lower(function, tensors, settings)))
+        known = cache.remember(key, (settings, _lower(function, tensors, settings, by_token)))
     settings, lowered = known
     # A trace needs other kernels, which write its log.
     return function(*tensors, *settings) if lowered is None or recording.active is not None else lowered(tensors)
+
+
+def _lower(function: Callable[..., Any], tensors: Sequence[Any], settings: Any, by_token: Sequence[int]) -> Any:
+    place = tensors[0].device
+    if not runs_kernels(place):
+        return placeholders.lower(function, tensors, settings)
+    from tilewright.runtime.program import side_by_side  # it imports Triton
+
+    sized = {at: tensors[at] for at in by_token if tensors[at] is not None and tensors[at].numel()}
+    if sized:
+        tokens = min(math.prod(each.shape[:-1] or each.shape) for each in sized.values())
+        kept = [history.by_token(each, tokens) if at in sized else each for at, each in enumerate(tensors)]
+        budget = budgets.least(*requests.surroundings(place)[:2])
+        history.note(_lower_on_stand_ins, function, settings, place, budget, *kept)
+    with side_by_side():
+        return placeholders.lower(function, tensors, settings)
+
+
+def _lower_on_stand_ins(function: Any, settings: Any, place: torch.device, budget: int | None, *tensors: Any) -> None:
+    builder = placeholders.Builder(place, 0)
+
+    def placed(meta: Tensor) -> placeholders.Placeholder:
+        return placeholders.Placeholder(builder, 0, meta.shape, meta.stride(), meta.dtype, meta.data_ptr())
+
+    with budgets.sm_budget(budget):
+        placeholders.lower(function, _pytree.tree_map_only(Tensor, placed, tensors), settings)
+
+
+def runs_kernels(place: torch.device) -> bool:
+    """Whether our kernels can run there, and are compiled for it."""
+    return requests.device_of(place).is_gpu and requests.obstacle_to_kernels(place) is None
+
+
+def bind_ahead(operands: Operands, device: Device, request: Request, place: torch.device) -> None:
+    """`prepare` for a call that is not made."""
+    program_for(operands, choice.choose(operands.problem, device, request), device, request, place)
 
 
 def launcher_beside_products(like: Tensor, request: Request) -> Launcher | None:

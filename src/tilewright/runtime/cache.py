@@ -5,7 +5,9 @@ Each thread has its own, as a launch's parameters are patched in place on every 
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +36,16 @@ def remember(key: Any, value: Any, entries: dict[Any, Any] | None = None) -> Any
     if len(entries) > MOST_ENTRIES:
         del entries[next(iter(entries))]
     return value
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """A block in which this thread has an empty cache, which is then dropped."""
+    entries, own.entries = own.entries, {}
+    try:
+        yield
+    finally:
+        own.entries = entries
 
 
 def forget() -> None:

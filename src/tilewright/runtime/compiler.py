@@ -42,7 +42,9 @@ class Address:
 
 
 _compiled: dict[Variant, Any] = {}
-_lock = threading.Lock()
+_turns: dict[Variant, threading.Lock] = {}
+"""Whoever holds a variant's is compiling it."""
+_python_lock = threading.Lock()
 
 
 def compiled_count() -> int:
@@ -64,31 +66,48 @@ def variant_of(launch: Launch, device: Device) -> Variant:
     return Variant(launch.kernel, name, _target(device), types, tuple(constants), tuple(divisors), options)
 
 
-def compile_variant(variant: Variant) -> Any:
+def compile_variant(variant: Variant, only_from_cache: bool = False) -> Any:
     if variant not in _compiled:
-        with _lock:
+        with _turns.setdefault(variant, threading.Lock()):
             if variant not in _compiled:
-                _compiled[variant] = _compile(variant)
+                _compiled[variant] = _compile(variant, only_from_cache)
     return _compiled[variant]
+
+
+def is_loaded(variant: Variant) -> bool:
+    return variant in _compiled
 
 
 def is_compiled(variant: Variant) -> bool:
     """Whether this process has the variant, or Triton's cache on disk does."""
-    with _lock, contextlib.suppress(triton_versions.NotCached):
-        if variant not in _compiled:
-            _compiled[variant] = _compile(variant, only_from_cache=True)
+    with contextlib.suppress(triton_versions.NotCached):
+        compile_variant(variant, only_from_cache=True)
     return variant in _compiled
 
 
-def _compile(variant: Variant, only_from_cache: bool = False) -> Any:
+def begin_compiling(variant: Variant) -> None:
+    """Compile it on a thread of its own. If that fails, `compile_variant` tries again, and raises the reason."""
+
+    def compile_quietly() -> None:
+        with contextlib.suppress(Exception):
+            compile_variant(variant)
+
+    threading.Thread(target=compile_quietly, name="tilewright compiler").start()
+
+
+def _compile(variant: Variant, only_from_cache: bool) -> Any:
     signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
     hints = {path: [["tt.divisibility", divisor]] for path, divisor in variant.divisors}
-    source = triton_versions.kernel_source(variant.kernel, signature, dict(variant.constants), hints)
+    with _python_lock:
+        triton_versions.hash_the_compiler()
+        source = triton_versions.kernel_source(variant.kernel, signature, dict(variant.constants), hints)
+        editing = triton_versions.editing_ptx(source, ptx_edits.edited, ptx_roles.with_direct_roles)
     if only_from_cache:
         triton_versions.forbid_compiling(source)
+    triton_versions.take_turns_in_python(source, _python_lock)
     # Without contraction, an element's bits do not depend on which kernel finished it.
     options = {"enable_fp_fusion": False, **dict(variant.options)}
-    with triton_versions.editing_ptx(source, ptx_edits.edited, ptx_roles.with_direct_roles):
+    with editing:
         return triton.compile(source, target=variant.target, options=options)
 
 

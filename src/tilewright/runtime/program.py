@@ -2,22 +2,89 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
-from tilewright.runtime import compiler, recording, triton_launcher
+from tilewright.runtime import cache, compiler, recording, triton_launcher
+from tilewright.runtime.compiler import Variant
 from tilewright.runtime.devices import has_cuda_bindings
 from tilewright.runtime.launch import BoundLaunch, Launch, Recipe, TensorList
 from tilewright.spec.problem import Device
 
 
+class _Deferred:
+    """A launch that was bound while its kernel was still compiling."""
+
+    def __init__(self, finish: Callable[[], BoundLaunch]) -> None:
+        self.finished = functools.cache(finish)
+
+    def __call__(self, addresses: Sequence[int], rows: int, factors: tuple[float, float], stream: int) -> None:
+        self.finished()(addresses, rows, factors, stream)
+
+
+class _OwnThread(threading.local):
+    def __init__(self) -> None:
+        self.collected: dict[Variant, None] | None = None
+        self.deferred: list[_Deferred] | None = None
+
+
+_own = _OwnThread()
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[dict[Variant, None]]:
+    """A block in which binding a launch only names its kernel. Nothing that is bound in it can run, or is kept."""
+    _own.collected = {}
+    try:
+        with cache.set_aside():
+            yield _own.collected
+    finally:
+        _own.collected = None
+
+
+@contextlib.contextmanager
+def side_by_side() -> Iterator[None]:
+    """A block whose kernels compile together. The outermost one waits for them as it ends."""
+    if _own.deferred is not None:
+        yield
+        return
+    deferred = _own.deferred = []
+    try:
+        yield
+    finally:
+        _own.deferred = None
+    for each in deferred:
+        each.finished()
+
+
 def bind(launch: Launch, device: Device, place: torch.device, dependent: bool) -> BoundLaunch:
+    if _own.collected is not None:
+        _own.collected[compiler.variant_of(launch, device)] = None
+        return _unbound
     if place.type == "cpu":
         return triton_launcher.bind_interpreted(launch)
-    compiled = compiler.compile_variant(compiler.variant_of(launch, device))
+    variant = compiler.variant_of(launch, device)
+    if _own.deferred is None or compiler.is_loaded(variant):
+        return _bind_compiled(launch, variant, device, place, dependent)
+    compiler.begin_compiling(variant)
+    _own.deferred.append(_Deferred(functools.partial(_bind_compiled, launch, variant, device, place, dependent)))
+    return _own.deferred[-1]
+
+
+def _unbound(*arguments: object) -> None:
+    raise AssertionError("a launch that was only collected cannot run")
+
+
+def _bind_compiled(
+    launch: Launch, variant: Variant, device: Device, place: torch.device, dependent: bool
+) -> BoundLaunch:
+    compiled = compiler.compile_variant(variant)
     with torch.cuda.device(place):
         if device.capability and has_cuda_bindings():
             from tilewright.runtime import cuda_launcher
@@ -42,7 +109,10 @@ class Program:
     """It belongs to the thread that made it."""
 
     def __init__(self, recipe: Recipe, device: Device, place: torch.device) -> None:
-        self._launches = [bind(launch, device, place, recipe.dependent) for launch in recipe.launches]
+        with side_by_side() if len(recipe.launches) > 1 else contextlib.nullcontext():
+            self._launches = [bind(launch, device, place, recipe.dependent) for launch in recipe.launches]
+        if _own.deferred is None:
+            self._launches = [each.finished() if isinstance(each, _Deferred) else each for each in self._launches]
         self._recorded: list[BoundLaunch] = []
         self._recipe, self._device = recipe, device
         self._scratch_bytes = int(recipe.scratch_bytes)

@@ -10,6 +10,10 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import io
+import pickle
+import pkgutil
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +23,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -46,28 +51,73 @@ def kernel_source(kernel: Any, signature: dict[str, Any], constants: dict[Any, A
     return (GluonASTSource if is_gluon(kernel) else ASTSource)(kernel, signature, constants, hints)
 
 
-@contextlib.contextmanager
-def editing_ptx(source: Any, *edits: Callable[[str], str]) -> Iterator[None]:
-    """Pass the PTX of what is compiled inside through the `edits`, in order.
+class _PtxHook:
+    """Triton's one hook for the whole process. It is set while any thread compiles, and edits only its PTX."""
 
-    Triton has one hook for the whole process, so they must leave other threads' kernels alone.
-    """
-    earlier, key = triton.knobs.runtime.add_stages_inspection_hook, source.hash()
-    key += "".join(map(_digest_of_module, edits))
-    source.hash = lambda: key
+    def __init__(self) -> None:
+        self._lock, self._own, self._users = threading.Lock(), threading.local(), 0
+        self._earlier: Any = None
 
-    def hook(*arguments: Any) -> Any:
-        found = earlier(*arguments) if earlier else ("", "")  # after 3.6, a call with none asks for a cache key
+    def __call__(self, *arguments: Any) -> Any:
+        found = self._earlier(*arguments) if self._earlier else ("", "")  # after 3.6, a bare call asks for a cache key
         if arguments and "ptx" in (stages := arguments[1]):
-            write_ptx = stages["ptx"]
+            write_ptx, edits = stages["ptx"], getattr(self._own, "edits", ())
             stages["ptx"] = lambda *given: functools.reduce(lambda ptx, edit: edit(ptx), edits, write_ptx(*given))
         return found
 
-    triton.knobs.runtime.add_stages_inspection_hook = hook
-    try:
-        yield
-    finally:
-        triton.knobs.runtime.add_stages_inspection_hook = earlier
+    @contextlib.contextmanager
+    def applying(self, edits: tuple[Callable[[str], str], ...]) -> Iterator[None]:
+        knobs = triton.knobs.runtime
+        with self._lock:
+            if not self._users:
+                self._earlier, knobs.add_stages_inspection_hook = knobs.add_stages_inspection_hook, self
+            self._users, self._own.edits = self._users + 1, edits
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users, self._own.edits = self._users - 1, ()
+                if not self._users:
+                    knobs.add_stages_inspection_hook = self._earlier
+
+
+_ptx_hook = _PtxHook()
+
+
+def hash_the_compiler() -> None:
+    """Every key holds a digest of Triton's own binary. It is slow to make, and threads would each make it."""
+    triton_key()
+
+
+def editing_ptx(source: Any, *edits: Callable[[str], str]) -> contextlib.AbstractContextManager[None]:
+    """Pass the PTX of what this thread compiles inside through the `edits`, in order."""
+    key = source.hash() + "".join(map(_digest_of_module, edits))
+    source.hash = lambda: key
+    return _ptx_hook.applying(edits)
+
+
+def take_turns_in_python(source: Any, lock: Any) -> None:
+    """Hold the lock while the source is read. That is all Python, and only the later stages release the GIL."""
+    make_ir = source.make_ir
+
+    def in_turn(*arguments: Any, **keywords: Any) -> Any:
+        with lock:
+            return make_ir(*arguments, **keywords)
+
+    source.make_ir = in_turn
+
+
+def pickled(value: Any) -> bytes:
+    """For `pickle.loads` in another process. Triton's functions go by their names."""
+
+    class ByName(pickle.Pickler):
+        def reducer_override(self, each: Any) -> Any:
+            if isinstance(each, JITCallable):
+                return pkgutil.resolve_name, (f"{each.fn.__module__}:{each.fn.__qualname__}",)
+            return NotImplemented
+
+    ByName(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 @functools.cache

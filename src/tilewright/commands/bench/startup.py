@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,26 +17,39 @@ import torch
 import tilewright as tw
 from tilewright.commands.bench.candidates import compile_ahead, ours
 from tilewright.commands.bench.cases import Case
+from tilewright.commands.bench.moe import MoeCase, moe_ours
 from tilewright.commands.bench.results import Figure
 from tilewright.measure.timing import peak_bytes
+from tilewright.runtime.workers import usable_cores
+from tilewright.spec.plan import counted
 
 FIRST_CALL = Case(4096, 4096, 4096)
 SWEEP = replace(FIRST_CALL, m=8192)
+EXPERTS = MoeCase(2048, experts=32, top_k=8, hidden=1024, intermediate=512)
+PROMPT = 32
 
 _FRESH_PROCESS = """
 import json, sys, time, torch
 start = time.perf_counter()
 import tilewright
 import_seconds = time.perf_counter() - start
-from tilewright.commands.bench.startup import cold_figures
-print(json.dumps(list(cold_figures(import_seconds, sys.argv[1]))))
+from tilewright.commands.bench import startup
+print(json.dumps(list(getattr(startup, sys.argv[1])(import_seconds, sys.argv[2]))))
 """
 
 
 def cold_start(backend: str) -> Iterator[Figure]:
-    """Run `cold_figures` in a new process that has an empty kernel cache."""
+    yield from _in_fresh_process(cold_figures, backend)
+
+
+def cold_expert_layer(backend: str) -> Iterator[Figure]:
+    yield from _in_fresh_process(expert_figures, backend)
+
+
+def _in_fresh_process(figures: Callable[[float, str], Iterator[Figure]], backend: str) -> Iterator[Figure]:
+    """It has an empty kernel cache."""
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-c", _FRESH_PROCESS, backend]
+        command = [sys.executable, "-c", _FRESH_PROCESS, figures.__name__, backend]
         child = subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, capture_output=True, text=True)
     if child.returncode:
         last_words = child.stderr.strip().rpartition("\n")[2]
@@ -49,11 +62,7 @@ def cold_figures(import_seconds: float, backend: str) -> Iterator[Figure]:
     yield Figure("import", import_seconds, "s", "on top of torch's")
 
     candidate, operands = ours(FIRST_CALL, backend), FIRST_CALL.operands("cuda")
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    candidate(operands)
-    torch.cuda.synchronize()
-    yield Figure("first call", time.perf_counter() - start, "s", f"{FIRST_CALL}, empty kernel cache")
+    yield Figure("first call", _seconds(lambda: candidate(operands)), "s", f"{FIRST_CALL}, empty kernel cache")
     candidate.check(operands)
 
     from tilewright.runtime.compiler import compiled_count  # only now, so that the first call pays for Triton's import
@@ -64,6 +73,39 @@ def cold_figures(import_seconds: float, backend: str) -> Iterator[Figure]:
         tw.matmul(operands.a[:m], operands.b, out=operands.out[:m], backend=backend)
     torch.cuda.synchronize()
     yield Figure("sweep of M", compiled_count(), "kernels", f"M from 1 to {SWEEP.m}, N = {SWEEP.n}, K = {SWEEP.k}")
+
+
+def expert_figures(import_seconds: float, backend: str) -> Iterator[Figure]:
+    """A prompt and then one token through an expert layer; `tw.warm_up`; and then every other count of tokens."""
+    layer, cores = moe_ours(EXPERTS, backend), counted(usable_cores(), "core")
+    operands = EXPERTS.operands("cuda")
+
+    def run(tokens: int) -> None:
+        x, gate_up, down, weights, _, _ = operands.inputs
+        tw.moe(x[:tokens], gate_up, down, operands.expert_ids[:tokens], weights[:tokens], backend=backend)
+
+    yield Figure(
+        "first token", _seconds(lambda: run(PROMPT)), "s", f"a prompt of {PROMPT}, empty kernel cache, {cores}"
+    )
+    yield Figure("second token", _seconds(lambda: run(1)), "s", "one token, which has kernels of its own")
+    yield Figure("warm up", _seconds(lambda: tw.warm_up(EXPERTS.tokens)), "s", f"for up to {EXPERTS}, {cores}")
+
+    from tilewright.runtime.compiler import compiled_count
+
+    kernels = compiled_count()
+    for tokens in range(1, EXPERTS.tokens + 1):
+        run(tokens)
+    later = compiled_count() - kernels
+    layer.check(operands)
+    yield Figure("compiled after warming up", later, "kernels", f"at every count of tokens, with {kernels} before")
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def peak_scratch(cases: Sequence[Case], backend: str) -> Iterator[Figure]:

@@ -91,6 +91,9 @@ class GroupedLinear(nn.Module):
         self._wgrad_hooks: list[Callable[[], Any]] = []
         # What TransformerEngine saves without fp8.
         self._fp8_state: Any = torch.empty(0, dtype=torch.uint8, device="cpu")
+        # Megatron's checkpoints read these.
+        self.fp8 = self.fp8_calibration = False
+        self.fp8_meta: dict[str, Any] = {"fp8_checkpoint": False}
 
         empty = functools.partial(torch.empty, dtype=self.params_dtype, device=device)
         for group in range(num_gemms):
@@ -175,6 +178,9 @@ class GroupedLinear(nn.Module):
             with self._forked_rng():
                 (self.init_method or _DEFAULT_INIT)(weight)
             bias.zero_()
+
+    def init_fp8_metadata(self, num_gemms: int = 1) -> None:
+        """Megatron calls it as a checkpoint loads. Without fp8 there is nothing to set up."""
 
     def get_extra_state(self) -> Any:
         return copy.deepcopy(self._fp8_state)

@@ -98,6 +98,7 @@ class _Router:
         checked = checked._replace(shape=eager.with_rows(checked.shape, a, rows))
         problem = eager.dense_operands(call, checked, card).problem
         programs.note_product(problem, request)
+        eager.note_dense(call, card, request, a.device)
         return cache.remember(key, choice.choose(problem, card, request).backend != "torch")
 
     def _run(self, prepared: eager.Prepared, rows: int, /, *arguments: Any, **keywords: Any) -> Tensor:

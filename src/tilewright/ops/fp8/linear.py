@@ -146,7 +146,7 @@ def _run(
     request = decode_request(*settings[2:])
     passes_request = gradients.inherited(request)
     tensors = (_as_matrix(x, request), weight if scale is None else None)
-    found = run_lowered(_quantize, tensors, ((True, keeps_x), (True, keeps_weight), passes_request))
+    found = run_lowered(_quantize, tensors, ((True, keeps_x), (True, keeps_weight), passes_request), by_token=(0,))
     tokens = Orientations(*found[:4])
     weights = Orientations(*found[4:]) if scale is None else Orientations(weight, scale, *operands.nothing(x))
     values, row_scale = (each.view(*x.shape[:-1], each.shape[1]) for each in tokens.rows)

@@ -114,7 +114,7 @@ def quantize_gradient(
 
 def _run(grad: Tensor, preact: Tensor | None, rows: bool, columns: bool, keeps_wide: bool, *settings: Any) -> Any:
     decoded = ((rows, columns), keeps_wide, decode_activation(*settings[:2]), decode_request(*settings[2:]))
-    return run_lowered(_of_gradient, (grad, preact), decoded)
+    return run_lowered(_of_gradient, (grad, preact), decoded, by_token=(0, 1))
 
 
 def _run_fake(grad: Tensor, preact: Tensor | None, rows: bool, columns: bool, keeps_wide: bool, *_: Any) -> Any:

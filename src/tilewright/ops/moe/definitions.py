@@ -5,6 +5,7 @@ All end with the activation and the request. Those that work on sorted rows have
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,7 @@ from tilewright.spec.plan import Request
 SETTINGS = f"{ACTIVATION}, {REQUEST}"
 SETTINGS_AT = -len(SETTINGS.split(","))
 _ROUTING_AT = SETTINGS_AT - len(Routing._fields)
+_BY_TOKEN = {"x", "grad", "preact", "hidden", "expert_weights", "experts", "slots", "rows"}
 
 
 def encode_settings(activation: Activation, request: Request) -> tuple[Any, ...]:
@@ -56,7 +58,8 @@ def define_half(
     `half` and `fake` take those, the routing, the activation and the request. `cost` takes only those, and returns
     the multiply-adds for one sorted row.
     """
-    count = head.count("Tensor")
+    names = [*re.findall(r"Tensor\?? (\w+)", head), *Routing._fields]
+    count, by_token = head.count("Tensor"), [at for at, name in enumerate(names) if name in _BY_TOKEN]
 
     def decoded(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         routing = Routing(*arguments[_ROUTING_AT:SETTINGS_AT])
@@ -70,7 +73,7 @@ def define_half(
     def run(*arguments: Any) -> Any:
         tensors = (*arguments[:count], *arguments[_ROUTING_AT:SETTINGS_AT])
         flags = [tuple(each) if isinstance(each, list) else each for each in arguments[count:_ROUTING_AT]]
-        return run_lowered(on_tensors, tensors, (*flags, *decode_settings(arguments)))
+        return run_lowered(on_tensors, tensors, (*flags, *decode_settings(arguments)), by_token=by_token)
 
     def multiply_adds(*arguments: Any) -> Any:
         *own, routing, _, _ = decoded(arguments)

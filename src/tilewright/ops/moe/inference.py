@@ -12,6 +12,9 @@ from tilewright.ops.programs import launcher_beside_products
 from tilewright.planning.few_tokens import takes_few_tokens_path
 from tilewright.spec.plan import Request
 
+BY_TOKEN = (0, 3, 4)
+"""The places of `x`, the ids and their weights among a layer's tensors."""
+
 
 def infer(
     x: Tensor,

@@ -126,7 +126,7 @@ def moe(
     tensors = (*layer, gate_up_scale, down_scale, ups, ups_bias)
     settings = (bare, trains_in_fp8, activation, sms, batch_invariant, backend)
     if not (trains_in_fp8 or callable(activation) or ups_bias is not None or needs_dispatcher(*tensors)):
-        return run_lowered(_infer, tensors, settings, _check)
+        return run_lowered(_infer, tensors, settings, _check, inference.BY_TOKEN)
 
     fused, request = _check(*tensors, *settings)
     request = requests.to_record(request)

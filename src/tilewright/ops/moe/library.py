@@ -38,7 +38,7 @@ NO_SECOND_DERIVATIVE = (
 
 
 def _sort(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
-    return tuple(run_lowered(halves.sort, (expert_ids,), (experts, decode_settings(settings)[1])))
+    return tuple(run_lowered(halves.sort, (expert_ids,), (experts, decode_settings(settings)[1]), by_token=(0,)))
 
 
 def _sort_fake(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
@@ -127,11 +127,13 @@ def by_halves(
 
 
 def _infer(*arguments: Any) -> Any:
-    return run_lowered(inference.infer, (*arguments[:7], None, None, arguments[7]), decode_settings(arguments))
+    tensors = (*arguments[:7], None, None, arguments[7])
+    return run_lowered(inference.infer, tensors, decode_settings(arguments), by_token=inference.BY_TOKEN)
 
 
 def _infer_fp8(*arguments: Any) -> Any:
-    return run_lowered(inference.infer, (*arguments[:SETTINGS_AT], None), decode_settings(arguments))
+    tensors = (*arguments[:SETTINGS_AT], None)
+    return run_lowered(inference.infer, tensors, decode_settings(arguments), by_token=inference.BY_TOKEN)
 
 
 def _infer_multiply_adds(ups: Tensor | None, x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, *rest: Any) -> Any:

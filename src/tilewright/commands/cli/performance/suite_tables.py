@@ -38,6 +38,9 @@ _STARTUP_FIGURES = {
     "import": "Import, after torch's",
     "first call": "First call at 4096³, with an empty kernel cache",
     "sweep of M": "Kernels for M from 1 to 8192, at N = K = 4096",
+    "first token": "First call of an expert layer, with an empty kernel cache",
+    "warm up": "`tw.warm_up(2048)` for that layer",
+    "compiled after warming up": "Kernels that 1 to 2048 tokens then compile",
     "peak scratch": "Most scratch memory in a call of `mid` or `decode`",
 }
 
@@ -188,7 +191,8 @@ def _host(run: SuiteRun) -> _Paragraphs:
 
 def _startup(run: SuiteRun) -> _Paragraphs:
     values = {each.name: f"{round(each.value, 2):g} {escaped(each.unit)}" for each in run.result.figures}
-    return [Table.of_rows([{"Figure": title, "Ours": values[name]} for name, title in _STARTUP_FIGURES.items()])]
+    rows = [{"Figure": title, "Ours": values[name]} for name, title in _STARTUP_FIGURES.items() if name in values]
+    return [Table.of_rows(rows)]
 
 
 def _joined(rows: Iterable[Cells], keys: int = 1) -> Table[Cells]:
