@@ -70,7 +70,7 @@ def run_fragments(cache):
     with cache_of_its_own(cache):
         for page in PAGES:
             for code in fragments(page):
-                if "from_pretrained" not in code:  # test_compat_transformers.py has a model for that one
+                if "from_pretrained" not in code and "megatron" not in code:  # the adapters' own tests run those
                     exec(code, given[page])
 
 
