@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from manual import fragments
 from moe_layers import GPT_OSS
 from rank_helpers import on_ranks
 from torch import nn
@@ -241,24 +242,17 @@ def test_layers_that_parallelize_module_has_sharded():
 
 
 def check_transformers(folder, expert_parallel):
-    from transformers import AutoModelForCausalLM
-    from transformers.distributed import DistributedConfig
-
-    import tilewright.compat.transformers  # noqa: F401
-
-    def load(**options):
-        world = {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": 2}
-        config = DistributedConfig(tp_size=2, enable_expert_parallel=expert_parallel)
-        with mock.patch.dict("os.environ", {name: str(value) for name, value in world.items()}):
-            return AutoModelForCausalLM.from_pretrained(folder, distributed_config=config, **options)
-
     def own_part(grad):
         return grad.to_local() if isinstance(grad, DTensor) else grad
 
-    stock, model = load(), load(experts_implementation="tilewright")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        tw.nn.convert(model, sms=100)
+    (example,) = (code for code in fragments("dtensors.md") if "from_pretrained" in code)
+    names = {"tw": tw, "name": folder, "expert_parallel": expert_parallel}
+    rank = str(dist.get_rank())
+    with mock.patch.dict("os.environ", RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2"), warnings.catch_warnings():
+        warnings.filterwarnings("error", "tw.nn.convert left")
+        exec(example, names)
+        stock = names["AutoModelForCausalLM"].from_pretrained(folder, distributed_config=names["config"])
+        model = tw.nn.convert(names["model"], sms=100)
     tokens = torch.arange(12).view(2, 6)
     with mock.patch.object(tw, "moe", wraps=tw.moe) as layer:
         for has_gradients in (True, False):

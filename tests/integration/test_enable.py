@@ -1,6 +1,7 @@
 """`tw.enable`: torch's own operators on our kernels. With no GPU, those of a CPU that simulates an H100."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from unittest import mock
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from moe_layers import make_layer
 from targets import BF16, FP32, launched_plans, on_hopper
 
 import tilewright as tw
@@ -257,6 +259,17 @@ def test_a_budget_holds_for_every_product_in_every_thread(kernel_target):
             torch.mm(a, b)
     assert [plan.ctas for plan in runs] == [2, 2, 2, 2, 2, 1]
     assert tw.explain(a, b, backend="hopper").ctas > 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the layer's own kernels need Triton's interpreter")
+@on_simulator
+def test_the_keywords_reach_a_compiled_expert_layer(kernel_target):
+    layer = make_layer(kernel_target)
+    compiled = torch.compile(functools.partial(tw.moe, backend="hopper"), backend="aot_eager", fullgraph=True)
+    compiled(**layer)
+    with enabled(kernel_target, sms=1) as runs:
+        compiled(**layer)
+    assert [plan.ctas for plan in runs] == [1, 1]
 
 
 @on_hopper

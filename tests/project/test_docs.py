@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from manual import PAGES, ROOT, fragments, programs
 from rank_helpers import cache_of_its_own
 from targets import BF16
+from torch.distributed.device_mesh import init_device_mesh
 
 import tilewright as tw
 from tilewright.planning.devices import CATALOG
@@ -57,8 +58,11 @@ def given_to_fragments(folder):
     for_flux = {"torch": torch, "tp_group": group, "max_m": 8, "n": 16, "weight": square}
     model = tw.nn.RowParallelLinear(8, 8)
     for_saving = {"model": model, "optimiser": torch.optim.AdamW(model.parameters()), "folder": folder}
+    experts = {"gate_up": gate_up.expand(2, -1, -1), "down": square.expand(2, -1, -1)}
     return {
         "distributed.md": {"x": x, "gate_up": gate_up, "down": square, "bias": square[0]},
+        "dtensors.md": {"tw": tw, "torch": torch, "mesh": init_device_mesh("cpu", (2,))},
+        "expert-parallelism.md": {"tw": tw, "x": x, "router": gate_up[:4], **experts},
         "modules.md": {"tw": tw, "F": F, "mlp": mlp, "x": x, **for_saving},
         "coming-from.md": for_torch | for_flux,
     }

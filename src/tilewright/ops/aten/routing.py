@@ -45,7 +45,7 @@ def kernel_for(name: str, translate: Translation, dispatch_key: str) -> Kernel:
             try:
                 key = (router, *layouts, allows_tf32(), requests.surroundings(lead.device))
                 run = known.get(key)
-            except TypeError:  # a list is no key
+            except (TypeError, ValueError):  # a list is no key, and a stream may lie outside the open partition
                 return router.choose(arguments, keywords)(*arguments, **keywords)
             return (run or cache.remember(key, router.choose(arguments, keywords), known))(*arguments, **keywords)
 

@@ -124,7 +124,9 @@ def backward(
     products = DenseProducts(operators.multiply, passes, 1.0, request)
     found["c"] = metas.c and sum_to(passes, grad, metas.c)
     grad = _by_token(passes, grad)
-    found["down_bias"] = metas.down_bias and sum_to(passes_for_backward(grad, request, fuses=True), grad, metas.down_bias)
+    found["down_bias"] = metas.down_bias and sum_to(
+        passes_for_backward(grad, request, fuses=True), grad, metas.down_bias
+    )
     reaches_preact = any(metas.before_activation)
     if reaches_preact or metas.down:
         # The saved pre-activation has no history, so a second derivative needs it computed again.
