@@ -199,6 +199,29 @@ def test_one_plan_fills_an_out_of_any_rows(kernel_target):
 
 
 @on_simulator
+def test_calls_of_one_shape_are_told_apart(kernel_target):
+    a, b, c = (kernel_target.randn(72, 72) for _ in range(3))
+    shifted = kernel_target.randn(72 * 72 + 1)[1:].view(72, 72)
+    cases = [
+        (0, lambda: torch.mm(a, b)),
+        (1, lambda: torch.mm(a, shifted)),
+        (1, lambda: torch.mm(shifted, shifted)),
+        (0, lambda: torch.mm(a, a)),
+        (1, lambda: torch.mm(shifted.T, a)),
+        (0, lambda: torch.mm(a.float(), b.float())),
+        (0, lambda: torch.addmm(c, a, b, beta=0)),
+        (1, lambda: torch.addmm(c, a, b, alpha=2)),
+        (1, lambda: torch.addmm(c, a, b, beta=2)),
+    ]
+    expected = [case() for _, case in cases]
+    with enabled(kernel_target) as runs:
+        for (ours, case), result in [*zip(cases, expected, strict=True)] * 2:
+            runs.clear()
+            assert_like_torch(case(), result)
+            assert len(runs) == ours
+
+
+@on_simulator
 def test_an_out_that_overlaps_an_operand_is_left_to_torch(kernel_target):
     a, b = kernel_target.operands(75, 75, 75)
     with enabled(kernel_target) as runs:

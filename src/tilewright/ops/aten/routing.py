@@ -7,13 +7,14 @@ the plan is for our kernels. So when the torch backend calls torch, and comes ba
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch._C._dynamo import eval_frame
+from torch._C._dynamo.guards import TensorGuards
 from torch._prims_common.wrappers import _maybe_resize_out
 
 from tilewright.ops import eager, programs, requests
@@ -23,36 +24,70 @@ from tilewright.ops.aten.calls import NoProduct, Translation
 from tilewright.ops.call_check import check
 from tilewright.ops.programs import allows_tf32
 from tilewright.planning import choice
-from tilewright.runtime import budgets, cache
+from tilewright.runtime import budgets, cache, partitions
 from tilewright.runtime.cache import layout_of
 from tilewright.spec.call import Call
 from tilewright.spec.plan import Request
+from tilewright.spec.problem import TMA_ALIGNMENT
+from tilewright.storage import store
 
 Kernel = Callable[..., Tensor]
+_MOST_OF_ONE_SHAPE = 16
 
 
 def kernel_for(name: str, translate: Translation, dispatch_key: str) -> Kernel:
     """The stand-in for the operator `name`. It must be made before it is registered, while torch's own is in place."""
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key))
     original = functools.partial(torch.library.get_kernel(f"aten::{name}", dispatch_key).call_boxed, keys)
-    router = _Router(name, translate, original)
+    router, schema = _Router(name, translate, original), torch._C._get_schema(*f"aten::{name}.".split(".")[:2])
+    leading = sum(str(each.type) == "Tensor" and not each.kwarg_only for each in schema.arguments)
 
     def kernel(*arguments: Any, **keywords: Any) -> Tensor:
-        lead, known = arguments[0], cache.own.repeats
+        """Every product of the process pays for this, so it asks torch little: one guard compares all the tensors."""
         with DisableTorchFunction():
-            given = (*arguments, *keywords.values(), *keywords) if keywords else arguments
-            layouts = [layout_of(each) if isinstance(each, Tensor) else each for each in given]
+            tensors, others = (
+                (arguments, ()) if not keywords and len(arguments) == leading else _split(arguments, keywords)
+            )
+            a, b, known = arguments[0], arguments[1], cache.own.repeats
+            budget, tf32 = budgets.ever_entered and budgets.enclosing(), a.dtype is torch.float32 and allows_tf32()
+            key = (router, a.shape, b.shape, others, tf32, budget, store.generation)
+            misalignments = [each.data_ptr() % TMA_ALIGNMENT for each in tensors]
             try:
-                key = (router, *layouts, allows_tf32(), requests.surroundings(lead.device))
-                run = known.get(key)
+                for is_alike, misaligned, probe, partition, earlier in known.get(key, ()):
+                    if is_alike(*tensors) and misalignments == misaligned and probe() == partition:
+                        run = earlier
+                        break
+                else:
+                    probe, run = partitions.probe_of(a.device), router.choose(arguments, keywords)
+                    repeat = (_guard_of(tensors), misalignments, probe, probe(), run)
+                    cache.remember(key, (repeat, *known.get(key, ()))[:_MOST_OF_ONE_SHAPE], known)
             except (TypeError, ValueError):  # a list is no key, and a stream may lie outside the open partition
-                return router.choose(arguments, keywords)(*arguments, **keywords)
-            return (run or cache.remember(key, router.choose(arguments, keywords), known))(*arguments, **keywords)
+                run = router.choose(arguments, keywords)
+            return run(*arguments, **keywords)
 
     # Where a compiled function falls back to eager code, Dynamo would try to compile this frame and those it calls.
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return kernel
+
+
+def _split(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """A call's tensors, and all else about it."""
+    tensors, others = [], [*keywords]
+    for each in (*arguments, *keywords.values()):
+        if isinstance(each, Tensor):
+            tensors.append(each)
+            each = Tensor
+        others.append(each)
+    return tensors, tuple(others)
+
+
+def _guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test for tensors of these layouts. Dynamo's guard fails for any that is given twice, as in `x @ x`."""
+    if len(set(map(id, tensors))) == len(tensors):
+        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    layouts = list(map(layout_of, tensors))
+    return lambda *others: list(map(layout_of, others)) == layouts
 
 
 class _Router:
