@@ -1,6 +1,7 @@
 """Matrix multiplication for PyTorch on one persistent kernel engine."""
 
 from tilewright import distributed, nn
+from tilewright.ops.aten.switch import disable, enable
 from tilewright.ops.mlp.layer import mlp
 from tilewright.ops.moe.layer import moe
 from tilewright.ops.products import explain, grouped_matmul, linear, matmul
@@ -13,6 +14,7 @@ from tilewright.spec.problem import Gated
 from tilewright.spec.quantized import Quantized
 from tilewright.tuning.api import tune
 from tilewright.tuning.recording import record_shapes
+from tilewright.tuning.warming import warm_up
 
 __version__ = "0.2.0"
 
@@ -23,7 +25,9 @@ __all__ = [
     "Plan",
     "Quantized",
     "__version__",
+    "disable",
     "distributed",
+    "enable",
     "explain",
     "grouped_matmul",
     "linear",
@@ -37,4 +41,5 @@ __all__ = [
     "sm_budget",
     "trace",
     "tune",
+    "warm_up",
 ]

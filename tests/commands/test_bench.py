@@ -21,6 +21,7 @@ from rich.console import Console
 import tilewright as tw
 from tilewright.commands.bench import candidates, drawn_cases, environment, host, startup, suites
 from tilewright.commands.bench.cases import LAYOUTS, Case, GroupedCase
+from tilewright.commands.bench.moe import MoeCase
 from tilewright.commands.bench.report import print_suite
 from tilewright.commands.bench.results import Row, SuiteResult, suite_from_json
 from tilewright.commands.bench.suites import SUITES, Race
@@ -427,7 +428,12 @@ def layers(card, monkeypatch):
     monkeypatch.setattr(host, "time", types.SimpleNamespace(perf_counter_ns=lambda: card.now_us * 1e3))
     for name, value in (("MAX_M", 64), ("CALLS_PER_ROUND", 3), ("LAYER_CALLS_PER_ROUND", 2)):
         monkeypatch.setattr(host, name, value)
-    monkeypatch.setattr(torch, "mm", lambda a, b, out=None: card.launch("torch", 10) or torch.matmul(a, b, out=out))
+    card.mm_us = 10
+    monkeypatch.setattr(tw, "enable", lambda: setattr(card, "mm_us", 13))
+    monkeypatch.setattr(tw, "disable", lambda: setattr(card, "mm_us", 10))
+    monkeypatch.setattr(
+        torch, "mm", lambda a, b, out=None: card.launch("torch", card.mm_us) or torch.matmul(a, b, out=out)
+    )
     return card
 
 
@@ -435,7 +441,8 @@ def test_host_suite_runs_from_the_command(layers, tmp_path, capsys):
     assert bench("host", "--json", tmp_path / "out.json") == 0
     stored = json.loads((tmp_path / "out.json").read_text())["suites"][0]["figures"]
     figures = {figure["name"]: figure["value"] for figure in stored}
-    assert all(value > 0 for value in figures.values())
+    assert all(value > 0 for name, value in figures.items() if not name.endswith("added"))
+    assert figures["mm under tw.enable: added"] == pytest.approx(3) and layers.mm_us == 10
     assert "repeated shape: ours over torch" in capsys.readouterr().out
     for row in ("linear", "grouped", "linear with backward", "grouped with backward", "linear compiled"):
         assert (figures[f"{row}: torch over ours"], figures[f"{row}: torch over auto"]) == pytest.approx((0.25, 0.5))
@@ -449,6 +456,21 @@ def test_host_times_no_layer_that_is_wrong(layers, probe, mode):
     layers.error = 1.1
     with pytest.raises(AssertionError, match="away from"):
         list(probe(mode, "hopper"))
+
+
+def test_startup_counts_the_kernels_that_come_after_warming_up(card, monkeypatch):
+    def moe(x, *arguments, backend, **options):
+        card.kernels += len(x) in (1, 7) and len(x) not in seen
+        seen.append(len(x))
+        return real(x, *arguments, **options)
+
+    seen, real, operands = [], tw.moe, MoeCase.operands
+    monkeypatch.setattr(startup, "EXPERTS", MoeCase(40, experts=4, top_k=2, hidden=32, intermediate=16))
+    monkeypatch.setattr(MoeCase, "operands", lambda case, device: operands(case, "cpu"))
+    monkeypatch.setattr(tw, "moe", moe)
+    monkeypatch.setattr(tw, "warm_up", seen.append)
+    figures = {figure.name: figure.value for figure in startup.expert_figures(0.25, "hopper")}
+    assert figures["compiled after warming up"] == 1 and seen == [32, 1, 40, *range(1, 41), 40]
 
 
 def test_startup_sweeps_every_m(card, monkeypatch):
@@ -471,9 +493,7 @@ def test_startup_reports_the_call_with_the_most_scratch(card, monkeypatch):
 
 def test_startup_uses_a_fresh_process_with_an_empty_cache(monkeypatch):
     probe = "cold_figures = lambda seconds, backend: [(backend, len(os.listdir(os.environ['TRITON_CACHE_DIR'])), 's')]"
-    program = startup._FRESH_PROCESS.replace(
-        "from tilewright.commands.bench.startup import cold_figures", f"import os; {probe}"
-    )
+    program = startup._FRESH_PROCESS.replace("print(", f"import os; startup.{probe}; print(")
     monkeypatch.setattr(startup, "_FRESH_PROCESS", program)
     monkeypatch.setenv("PYTHONPATH", tw.__path__[0].removesuffix("tilewright"))
     assert list(startup.cold_start("hopper")) == [("hopper", 0, "s", "")]

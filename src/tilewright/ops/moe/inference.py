@@ -14,6 +14,9 @@ from tilewright.planning.few_tokens import Stack, decodes_for_few_tokens, takes_
 from tilewright.spec.plan import Request
 from tilewright.spec.quantized import Quantized
 
+BY_TOKEN = (0, 3, 4)
+"""The places of `x`, the ids and their weights among a layer's tensors."""
+
 
 def infer(
     x: Tensor,

@@ -15,6 +15,8 @@ from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_tracked, needs_dispatcher
 from tilewright.ops.checks import check_activation, check_request
+from tilewright.ops.dtensors import layers as on_dtensors
+from tilewright.ops.dtensors.sharding import holds_dtensor
 from tilewright.ops.eight_bit import refuse_derivatives
 from tilewright.ops.moe import fp8_library, halves, inference, library, weight_only
 from tilewright.ops.moe.checks import (
@@ -106,6 +108,10 @@ def moe(
         >>> moe(x, gate_up, down, ids, weights).shape
         torch.Size([5, 8])
     """
+    if holds_dtensor(x, down):
+        given = (x, gate_up, down, (expert_ids, expert_weights), (gate_up_bias, down_bias), (gate_up_scale, down_scale))
+        asked = {"precision": precision, "sms": sms, "batch_invariant": batch_invariant, "backend": backend}
+        return on_dtensors.moe(moe, *given, activation=activation, **asked)
     request = Request(sms, "auto", batch_invariant, backend)
     first, ups, first_bias, ups_bias = pairs.parts_of(gate_up, gate_up_bias)
     if precision is None and (isinstance(first, Quantized) or isinstance(down, Quantized)) and ups is None:
@@ -125,7 +131,7 @@ def moe(
     tensors = (*layer, gate_up_scale, down_scale, ups, ups_bias)
     settings = (bare, trains_in_fp8, activation, sms, batch_invariant, backend)
     if not (trains_in_fp8 or callable(activation) or ups_bias is not None or needs_dispatcher(*tensors)):
-        return run_lowered(_infer, tensors, settings, _check)
+        return run_lowered(_infer, tensors, settings, _check, inference.BY_TOKEN)
 
     fused, request = _check(*tensors, *settings)
     request = requests.to_record(request)

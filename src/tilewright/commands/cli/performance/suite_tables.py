@@ -32,11 +32,15 @@ _HOST_FIGURES = {
     "linear compiled": "The same, forward, as a compiled graph of its own",
     "grouped": "`tw.grouped_matmul`, against `torch._grouped_mm`",
     "grouped with backward": "The same, forward and backward",
+    "mm under tw.enable": "`torch.mm` under `tw.enable()`, where it stays with torch",
 }
 _STARTUP_FIGURES = {
     "import": "Import, after torch's",
     "first call": "First call at 4096³, with an empty kernel cache",
     "sweep of M": "Kernels for M from 1 to 8192, at N = K = 4096",
+    "first token": "First call of an expert layer, with an empty kernel cache",
+    "warm up": "`tw.warm_up(2048)` for that layer",
+    "compiled after warming up": "Kernels that 1 to 2048 tokens then compile",
     "peak scratch": "Most scratch memory in a call of `mid` or `decode`",
 }
 
@@ -143,6 +147,7 @@ def _models(run: SuiteRun) -> _Paragraphs:
             "Ours ms": f"{row.timings['ours'].us / 1e3:.2f}",
             "Speedup": _ratio(row),
             "Experts only": _ratio(row, "experts only"),
+            "`tw.enable()` only": _ratio(row, "tw.enable"),
             "What ran": _plan(row.timings["ours"]),
         }
         for row in run.result.rows
@@ -186,7 +191,8 @@ def _host(run: SuiteRun) -> _Paragraphs:
 
 def _startup(run: SuiteRun) -> _Paragraphs:
     values = {each.name: f"{round(each.value, 2):g} {escaped(each.unit)}" for each in run.result.figures}
-    return [Table.of_rows([{"Figure": title, "Ours": values[name]} for name, title in _STARTUP_FIGURES.items()])]
+    rows = [{"Figure": title, "Ours": values[name]} for name, title in _STARTUP_FIGURES.items() if name in values]
+    return [Table.of_rows(rows)]
 
 
 def _joined(rows: Iterable[Cells], keys: int = 1) -> Table[Cells]:
