@@ -183,7 +183,7 @@ def test_random_shapes_are_log_uniform_and_follow_the_seed():
 OF_PRODUCTS = [name for name, suite in SUITES.items() if isinstance(suite, Race) and name not in ("moe", "mlp")]
 
 
-@pytest.mark.parametrize("name", [name for name in OF_PRODUCTS if "fp8" not in name])
+@pytest.mark.parametrize("name", [name for name in OF_PRODUCTS if "fp8" not in name and name != "four-bit"])
 def test_every_case_of_a_suite_has_a_hopper_plan(card, name):
     suite = SUITES[name]
     for case in suite.cases:

@@ -78,7 +78,8 @@ def test_every_kind_passes_and_is_summed_up(selftest):
     assert status == 0, printed
     assert "482 of 482 calls made, with 0 failures" in printed
     assert all(
-        word in printed for word in (*DENSE_FORMS, *GROUPED_FORMS, "moe with backward", "quantize", "Memory: host")
+        word in printed
+        for word in (*DENSE_FORMS, *GROUPED_FORMS, "moe with backward", "quantize", "quantised weight", "Memory: host")
     )
 
 
@@ -98,6 +99,14 @@ def test_a_few_calls_pass_on_the_kernels(kernel_target):
     script.kinds = [kind for kind in script.kinds if isinstance(kind, ProductKind) and kind.kernel]
     tally, reports = soak(script, 3 * CALLS_PER_SETUP)
     assert (tally.calls, reports) == (12, [])
+
+
+@pytest.mark.parametrize("kernel_target", ["interpreter", "simulator"], indirect=True)
+def test_each_quantised_weight_passes_on_the_kernels(kernel_target):
+    script = Script(0, Site(PLACE, requests.device_of(PLACE), (kernel_target.backend,)))
+    script.kinds = [kind for kind in script.kinds if kind.family == "quantised weight"]
+    tally, reports = soak(script, 6 * CALLS_PER_SETUP)
+    assert (len(script.kinds), tally.calls, reports) == (6, 24, [])
 
 
 @pytest.mark.parametrize("kernel_target", ["simulator"], indirect=True)

@@ -73,7 +73,7 @@ def _eight_bit_baseline(workload: Workload, tensors: StandIns) -> Baseline:
         wide = workload.dequantized(each)
         return wide._replace(a=wide.a.bfloat16(), b=wide.b.bfloat16())
 
-    name, run = baseline_for(replace(workload, shape=shape._replace(dtype="bf16")), widened(tensors))
+    name, run = baseline_for(replace(workload, shape=shape._replace(dtype="bf16", b_dtype=None)), widened(tensors))
     return Baseline(f"dequantising, then {name}", lambda each: run(widened(each)))
 
 
