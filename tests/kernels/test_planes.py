@@ -10,6 +10,9 @@ from moe_layers import GPT_OSS, check, make_layer
 from targets import FORMS, FP32, Target, accepted_lists, apart, cut_dims, dimensions, short_name
 
 import tilewright as tw
+from tilewright.planning import planner, tiles
+from tilewright.runtime import cache
+from tilewright.spec.plan import Request
 from tilewright.spec.problem import Gated
 
 pytest.importorskip("triton")
@@ -17,6 +20,9 @@ pytest.importorskip("greenlet")
 
 import simulator
 from simulator import tensor_cores
+
+from tilewright.measure.precompile import example_recipe
+from tilewright.runtime.program import Program
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -198,3 +204,41 @@ def test_other_cards_keep_to_fma():
 def test_a_k_beyond_the_planes_columns_is_refused():
     with pytest.raises(ValueError, match=r"at most 2\*\*29; use backend='auto'"):
         plan_for(1, 1, 2**29 + 1, backend="hopper")
+
+
+@pytest.mark.parametrize(("activation", "n"), [(None, 141), ("swiglu", 160)])
+def test_copies_past_the_limit_are_made_in_slabs(splitting, monkeypatch, activation, n):
+    if splitting.backend != "hopper":
+        pytest.skip("the portable kernel makes no copies")
+    k, width = 128, n // 2 if activation else n
+    a, b = splitting.operands(140, n, k, FP32, ("row", "column"))
+    options = {"bias": splitting.randn(n, dtype=FP32), "activation": activation, "batch_invariant": True}
+    options["schedule"] = "data_parallel"  # which needs no other scratch memory
+    if activation is None:
+        options["c"] = splitting.randn(140, width, dtype=FP32)
+    whole = splitting.matmul(a, b, **options)
+
+    limit, sizes, allocate = 2 * 64 * k * 6, [], Program.allocate_scratch
+    monkeypatch.setattr(tiles, "MOST_CONVERTED_BYTES", limit)
+    monkeypatch.setattr(tiles, "SLAB_GRAIN", 64)
+    monkeypatch.setattr(Program, "allocate_scratch", lambda self: sizes.append(self._scratch_bytes) or allocate(self))
+    cache.forget()
+    assert_same(splitting.matmul(a, b, **options), whole)
+    if activation:  # without a `c`, one key would serve both counts of rows
+        assert_same(splitting.matmul(a[:130], b, **options), whole[:130])
+    assert limit <= max(sizes) < 1.5 * limit
+
+
+@pytest.mark.parametrize("shape", [(16384, 768, 50257), (8192, 128256, 4096), (300_000, 1024, 1024)], ids=str)
+def test_auto_splits_a_product_of_any_size_within_the_limit(shape):
+    m, n, k = shape
+    plan = tw.explain(torch.empty(m, k, device="meta"), torch.empty(n, k, device="meta").T, device="h100")
+    assert plan.backend == "hopper" and 2**29 < example_recipe(plan).scratch_bytes <= 2**30 + 2**25
+
+
+def test_a_small_last_slab_keeps_to_batch_invariance():
+    a, weight = torch.empty(4096, 512, device="meta"), torch.empty(4096, 512, device="meta")
+    plan = tw.explain(a, weight.T, device="h100", backend="hopper", schedule="stream_k", batch_invariant=True)
+    small = plan.problem._replace(m=256, n=256)
+    fitted = planner.plan_for_slab(small, plan.device, Request(batch_invariant=True), plan)
+    assert (plan.schedule, fitted.schedule, fitted.tile) == ("stream_k", "data_parallel", plan.tile)

@@ -12,7 +12,7 @@ import torch
 from tilewright.kernels.arguments import CodedMatrix, CodingConfig, ExpandConfig, Matrix, Region
 from tilewright.kernels.expand import expand, reorder
 from tilewright.lowering.coded import CodedWeight, describe_weight, expanded_pitch, with_weight_apart
-from tilewright.lowering.operands import Operands, halves
+from tilewright.lowering.operands import Operands, halves, with_columns
 from tilewright.lowering.views import View
 from tilewright.planning.decoding import Slab
 from tilewright.runtime.launch import Constant, Integer, Launch, Pointer, TensorMap, map_leaves
@@ -92,23 +92,9 @@ def expansion(
         _expand_launch(weight, target, slab.first_weight, first, device, sms)
         for target, first in zip(targets, firsts, strict=True)
     ]
-
-    def narrowed(view: View) -> View:
-        """A view has a column for each of the product's, or one for each pair."""
-        ratio = problem.n // view.cols
-        found = view.shifted(slab.first_col // ratio * view.col_stride)._replace(cols=slab.problem.n // ratio)
-        if found.storable and not view.storable:  # the plan is for the whole, which threads must store
-            return found._replace(base=dataclasses.replace(found.base, alignment=found.base.dtype.itemsize))
-        return found
-
-    part = operands._replace(
-        problem=slab.problem,
-        bs=targets,
-        biases=tuple(narrowed(each).shifted(slab.first_weight * each.batch_strides[1]) for each in operands.biases),
-        c=operands.c and narrowed(operands.c),
-        outputs=tuple(map(narrowed, operands.outputs)),
-        coded=None,
-    )
+    part = with_columns(operands._replace(bs=()), slab.first_col, slab.problem.n)
+    biases = tuple(each.shifted(slab.first_weight * each.batch_strides[1]) for each in part.biases)
+    part = part._replace(problem=slab.problem, bs=targets, biases=biases, coded=None)
     if part.sizes and problem.groups and slab.weights < problem.groups.weights:
         zero_spare = part.sizes.zero_spare and slab.first_weight == 0
         window = (slab.first_weight, slab.weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,7 +39,7 @@ from tilewright.lowering.gemm import (
     result_scales,
     row_weighting,
 )
-from tilewright.lowering.operands import Operands
+from tilewright.lowering.operands import Operands, with_columns, with_rows
 from tilewright.lowering.preparation import (
     CopyForm,
     Scratch,
@@ -54,9 +55,17 @@ from tilewright.planning import grouped, thin
 from tilewright.planning.decoding import slabs_of
 from tilewright.planning.hopper import can_cluster
 from tilewright.planning.planner import budget, config_of, plan_for_slab
-from tilewright.planning.tiles import KernelConfig, is_full_fp32, output_width, pads_depth, planes, reads_along_k
+from tilewright.planning.tiles import (
+    KernelConfig,
+    converted_slab,
+    is_full_fp32,
+    output_width,
+    pads_depth,
+    planes,
+    reads_along_k,
+)
 from tilewright.planning.work import Work, at_capacity, count_tiles, ctas_in_cluster, divide_problem
-from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe
+from tilewright.runtime.launch import Constant, Factor, Integer, Launch, Pointer, Recipe, Rows
 from tilewright.spec.plan import Plan, Request, Tile
 from tilewright.spec.problem import Device, Gated, ceil_div
 from tilewright.spec.schedule_table import definition_of
@@ -72,7 +81,7 @@ _TOKEN = Integer(secrets.randbits(62) | 1 << 62, 64)
 
 def lower(operands: Operands, plan: Plan, device: Device, request: Request) -> Recipe:
     scratch = Scratch()
-    launches_of = _decoding_launches if operands.coded else _launches
+    launches_of = _decoding_launches if operands.coded else _converting_launches
     launches = launches_of(operands, plan, device, request, scratch) if plan.ctas else []
     # A kernel that starts early holds SMs beside the one before it, which would break a budget.
     dependent = device.has_dependent_launch and budget(device, request) == device.sms
@@ -82,7 +91,7 @@ def lower(operands: Operands, plan: Plan, device: Device, request: Request) -> R
 def _decoding_launches(
     operands: Operands, plan: Plan, device: Device, request: Request, scratch: Scratch
 ) -> list[Launch]:
-    """For a quantised weight. If it is expanded, each slab has an ordinary product, and all use the same scratch."""
+    """For a quantised weight. If it is expanded, each slab has an ordinary product."""
     problem, sms = at_capacity(operands.problem), budget(device, request)
     assert problem.coding
     if "b" not in plan.repack:
@@ -93,13 +102,35 @@ def _decoding_launches(
             launches, plan = [launch], replace(plan, repack=())
         return launches + _launches(operands, plan, device, request, scratch)
 
-    slabs, launches = slabs_of(operands.problem), []
+    slabs = slabs_of(operands.problem)
     space = scratch.reserve(expanded_elements(operands, slabs[0]), problem.dtype)
-    start = end = scratch.size
-    for slab in slabs:
-        part, expansions = expansion(operands, slab, space, device, sms)
-        scratch.size, fitted = start, plan_for_slab(at_capacity(slab.problem), device, request, plan)
-        launches += expansions + _launches(part, fitted, device, request, scratch)
+    parts = [expansion(operands, slab, space, device, sms) for slab in slabs]
+    return _slab_launches(parts, plan, device, request, scratch)
+
+
+def _converting_launches(
+    operands: Operands, plan: Plan, device: Device, request: Request, scratch: Scratch
+) -> list[Launch]:
+    """For any other weight. Only fp32 is ever cut into slabs, where its copies would be too large."""
+    (m, n), slab = operands.problem[:2], plan.backend == "hopper" and converted_slab(at_capacity(operands.problem))
+    if not slab or plan.thin:
+        return _launches(operands, plan, device, request, scratch)
+    assert not isinstance(operands.a.rows, Rows), "a slab's rows are fixed"
+    parts: list[tuple[Operands, list[Launch]]] = [
+        (with_rows(with_columns(operands, col, min(slab[1], n - col)), row, min(slab[0], m - row)), [])
+        for col, row in itertools.product(range(0, n, slab[1]), range(0, m, slab[0]))
+    ]
+    return _slab_launches(parts, plan, device, request, scratch)
+
+
+def _slab_launches(
+    slabs: Sequence[tuple[Operands, list[Launch]]], plan: Plan, device: Device, request: Request, scratch: Scratch
+) -> list[Launch]:
+    """Each slab's own launches and then its product, all in the same scratch memory."""
+    start, end, launches = scratch.size, scratch.size, []
+    for part, before in slabs:
+        scratch.size, fitted = start, plan_for_slab(at_capacity(part.problem), device, request, plan)
+        launches += before + _launches(part, fitted, device, request, scratch)
         end = max(end, scratch.size)
     scratch.size = end
     return launches

@@ -146,6 +146,36 @@ def describe(call: DenseCall, elastic: bool = False) -> Operands:
     return Operands(problem, a, bs, biases, c, outputs, loops, scales=scale_views)
 
 
+def with_columns(operands: Operands, first: int, count: int) -> Operands:
+    """The part of a product that has some of its columns. Under a gate, it has half of so many gates and ups."""
+
+    def narrowed(view: View) -> View:
+        ratio = operands.problem.n // view.cols  # a view has a column for each of the product's, or for each pair
+        return view.columns(first // ratio, count // ratio)
+
+    return operands._replace(
+        problem=operands.problem._replace(n=count),
+        bs=tuple(narrowed(each.transpose()).transpose() for each in operands.bs),
+        biases=tuple(map(narrowed, operands.biases)),
+        c=operands.c and narrowed(operands.c),
+        outputs=tuple(map(narrowed, operands.outputs)),
+    )
+
+
+def with_rows(operands: Operands, first: int, count: int) -> Operands:
+    """The part of a dense product without scales that has some of its rows."""
+
+    def shortened(view: View) -> View:
+        return view.transpose().columns(first, count).transpose()
+
+    return operands._replace(
+        problem=operands.problem._replace(m=count),
+        a=shortened(operands.a),
+        c=operands.c and shortened(operands.c),
+        outputs=tuple(map(shortened, operands.outputs)),
+    )
+
+
 def describe_problem(
     m: int,
     n: int,

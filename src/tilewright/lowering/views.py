@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -114,6 +115,13 @@ class View(NamedTuple):
         return self._replace(
             base=Pointer(base.buffer, base.offset + shift, base.dtype, math.gcd(base.alignment, shift))
         )
+
+    def columns(self, first: int, count: int) -> View:
+        """Some of its columns. If TMA cannot store the whole, for which a plan was made, it does not store them."""
+        found = self.shifted(first * self.col_stride)._replace(cols=count)
+        if found.storable and not self.storable:
+            return found._replace(base=replace(found.base, alignment=found.base.dtype.itemsize))
+        return found
 
     def as_tensor_map(self, block_rows: int, block_cols: int) -> TensorMap:
         runs = self.in_memory_order()

@@ -23,7 +23,7 @@ from tilewright.ops import group_bounds, grouped_programs, programs, requests
 from tilewright.ops.aliasing import check_outputs
 from tilewright.ops.call_check import Checked, check
 from tilewright.ops.programs import allows_tf32
-from tilewright.planning import choice, evidence
+from tilewright.planning import choice, evidence, tiles
 from tilewright.planning.work import row_capacity
 from tilewright.runtime import cache, history, recording
 from tilewright.runtime.cache import layout_of
@@ -175,6 +175,8 @@ def _open_rows(a: Tensor, scale: Tensor | None, b: Tensor, transposed: bool) -> 
     else:
         rows, pitch, is_row_major = a.numel() // depth, depth, a.is_contiguous()
     if not (is_row_major and 1 < rows < 2**30):
+        return None
+    if a.dtype is torch.float32 and tiles.may_take_slabs(row_capacity(rows), b_shape[not transposed], depth):
         return None
     of_scale = None if scale is None else layout_of(scale)
     if scale is not None and of_scale and scale.numel() > 1:

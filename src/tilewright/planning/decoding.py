@@ -13,13 +13,11 @@ from typing import NamedTuple
 import torch
 
 from tilewright.planning.coefficients import Coefficients
-from tilewright.planning.tiles import KernelConfig, output_sizes, output_width
+from tilewright.planning.tiles import SLAB_GRAIN, KernelConfig, output_sizes, output_width
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import CACHE_LINE, Coding, Device, Problem, ceil_div, round_up
 
 MOST_EXPANDED_BYTES = 2**28
-_SLAB_COLUMNS = 256
-"""A slab is a multiple of this wide, so that it has whole tiles and its outputs stay aligned."""
 _PAIR_US = 1 / (128 * 1700 * 0.7)
 """An SM's time for one instruction on one pair of values: 128 lanes at 1.7 GHz, which issue 70% of the time."""
 _MULTIPLY_ADD_US = 1 / (4096 * 1700 * 0.9)
@@ -49,8 +47,8 @@ def slabs_of(problem: Problem) -> list[Slab]:
     """As few as the scratch memory allows, and of nearly equal sizes, of which the first is the largest."""
     size, weights = problem.dtype.itemsize, problem.groups.weights if problem.groups else 1
     column_bytes = round_up(problem.k * size, CACHE_LINE)
-    widest = max(MOST_EXPANDED_BYTES // column_bytes // _SLAB_COLUMNS, 1) * _SLAB_COLUMNS
-    width = round_up(ceil_div(problem.n, ceil_div(problem.n, widest)), _SLAB_COLUMNS)
+    widest = max(MOST_EXPANDED_BYTES // column_bytes // SLAB_GRAIN, 1) * SLAB_GRAIN
+    width = round_up(ceil_div(problem.n, ceil_div(problem.n, widest)), SLAB_GRAIN)
     count = ceil_div(weights, ceil_div(weights, max(MOST_EXPANDED_BYTES // (width * column_bytes), 1)))
     return [
         Slab(problem._replace(n=min(width, problem.n - col), coding=None), col, first, min(count, weights - first))

@@ -224,8 +224,12 @@ def _expanding(problem: Problem, device: Device, request: Request, model: Model)
 
 
 def plan_for_slab(problem: Problem, device: Device, request: Request, plan: Plan) -> Plan:
-    """A plan that expands a weight, fitted to the ordinary product of one slab."""
-    return to_plan(pinned(problem, device, request, plan), problem)
+    """The plan of a whole call, fitted to the ordinary product of one slab."""
+    try:
+        return to_plan(pinned(problem, device, request, plan), problem)
+    except ValueError:  # a small slab would cut its tiles in a way that the call forbids
+        whole_tiles = replace(plan, schedule="data_parallel", splits=1, grid=None)
+        return to_plan(pinned(problem, device, request, whole_tiles), problem)
 
 
 def to_plan(candidate: Candidate, problem: Problem) -> Plan:

@@ -7,12 +7,24 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import FP8_DTYPES, PLANES, SCALE_BLOCK, Device, Gated, Problem
+from tilewright.spec.problem import (
+    CACHE_LINE,
+    FP8_DTYPES,
+    PLANES,
+    SCALE_BLOCK,
+    Device,
+    Gated,
+    Problem,
+    ceil_div,
+    round_up,
+)
 
 WIDEST_FOR_TWO_PANELS = 2**31 - 512
 """The largest N for tiles of two panels. Beyond it, the last tile's columns would pass 32 bits."""
 _LEAST_CONVERTED = 256
-_MOST_CONVERTED_BYTES = 2**30
+MOST_CONVERTED_BYTES = 2**30
+SLAB_GRAIN = 256
+"""A slab's rows and columns are multiples of this, so that it has whole tiles and stays aligned."""
 
 
 class KernelConfig(NamedTuple):
@@ -178,14 +190,41 @@ def repacked_bytes(problem: Problem, config: KernelConfig) -> int:
 def repays_conversion(problem: Problem) -> bool:
     """Whether fp32 operands should be converted in memory, for the Hopper kernel. The portable one does it as it loads.
 
-    A copy is read once for each tile that needs it, so it must serve several. These limits are estimates.
+    A copy is read once for each tile that needs it, so it must serve several.
     """
     groups, copied = problem.groups, converted_operands(problem, "hopper")
     shares = max(groups.number, 1) if groups else 1
     rows = problem.m // shares if groups and groups.cut == "rows" else problem.m
     depth = problem.k // shares if groups and groups.cut == "depth" else problem.k
-    size = repacked_bytes(problem, KernelConfig("hopper", Tile(0, 0, 0), 0, 0, repack=copied))
-    return bool(copied) and min(rows, problem.n, depth) >= _LEAST_CONVERTED and size <= _MOST_CONVERTED_BYTES
+    fits = _converted_bytes(problem) <= MOST_CONVERTED_BYTES or converted_slab(problem) is not None
+    return bool(copied) and min(rows, problem.n, depth) >= _LEAST_CONVERTED and fits
+
+
+def _converted_bytes(problem: Problem) -> int:
+    copied = unreadable_operands(problem, "hopper")
+    return repacked_bytes(problem, KernelConfig("hopper", Tile(0, 0, 0), 0, 0, repack=copied))
+
+
+def may_take_slabs(m: int, n: int, k: int) -> bool:
+    """Whether an fp32 product of this size has a `converted_slab` in any layout or precision."""
+    return (m + n) * k * PLANES * 2 > MOST_CONVERTED_BYTES
+
+
+def converted_slab(problem: Problem) -> tuple[int, int] | None:
+    """The rows and columns that the Hopper kernel takes at a time, if fp32's copies would be too large.
+
+    None if they would not; and for groups, batches and a K so long that no slab is small enough.
+    """
+    is_one_matrix = problem.dtype == torch.float32 and not problem.groups and problem.batch == 1
+    if not is_one_matrix or _converted_bytes(problem) <= MOST_CONVERTED_BYTES:
+        return None
+    line_bytes = round_up(problem.k, CACHE_LINE) * element_bytes(problem, "hopper")
+    m, n = ceil_div(problem.m, SLAB_GRAIN), ceil_div(problem.n, SLAB_GRAIN)
+    room = MOST_CONVERTED_BYTES // line_bytes // SLAB_GRAIN
+    if room < 2:
+        return None
+    cols = ceil_div(n, ceil_div(n, max(room // 2, room - m)))
+    return ceil_div(m, ceil_div(m, room - cols)) * SLAB_GRAIN, cols * SLAB_GRAIN
 
 
 def copies_words(problem: Problem, config: KernelConfig) -> bool:

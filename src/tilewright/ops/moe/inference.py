@@ -39,7 +39,7 @@ def infer(
     launcher, top_k = launcher_beside_products(x, request), expert_ids.shape[-1]
     tokens = expert_ids.numel() // max(top_k, 1)
     first: Any = gate_up if ups is None else (gate_up, ups)
-    matrices = (gate_up, down) if ups is None else (gate_up, ups, down)
+    matrices: Any = (gate_up, down) if ups is None else (gate_up, ups, down)
     if launcher and isinstance(down, Quantized):
         stacks = [_stack_of(each) for each in matrices]
         is_few = decodes_for_few_tokens(tokens, top_k, stacks, x.dtype, *launcher, request.batch_invariant)

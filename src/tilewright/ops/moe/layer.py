@@ -159,7 +159,7 @@ def _on_quantized(layer: tuple[Any, ...], activation: Any, request: Request) -> 
     layer, settings = (x, gate_up, down, *others), (activation, *request)
     is_usual = isinstance(gate_up, Quantized) and isinstance(down, Quantized) and not callable(activation)
     if is_usual and not needs_dispatcher(x, *others, *tensors_of(gate_up), *tensors_of(down)):
-        return run_lowered(_infer_on_quantized, layer, settings, _check_quantized)
+        return run_lowered(_infer_on_quantized, layer, settings, _check_quantized, inference.BY_TOKEN)
 
     fused, request = _check_quantized(*layer, *settings)
     check_frozen("gate_up", gate_up)

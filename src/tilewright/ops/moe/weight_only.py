@@ -188,7 +188,10 @@ _infer = define(
     "moe_infer_quantized(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor? gate_up_bias, Tensor? down_bias, "
     f"Tensor[] gate_up, int gate_up_code, Tensor[] down, int down_code, {SETTINGS}) -> Tensor",
     lambda *arguments: run_lowered(
-        inference.infer, (*_layer_of(arguments), None, None, None), decode_settings(arguments)
+        inference.infer,
+        (*_layer_of(arguments), None, None, None),
+        decode_settings(arguments),
+        by_token=inference.BY_TOKEN,
     ),
     lambda x, *rest: x.new_empty(x.shape),
     # A program that was traced without gradients may be trained after all.
