@@ -89,6 +89,12 @@ def test_gradients_flow_to_all_but_the_weights(layer_target, function):
     assert_like_dequantized(function, arguments_of(function, layer_target), layer_target.backend)
 
 
+@pytest.mark.parametrize("function", LAYERS)
+def test_tokens_that_lie_by_columns_get_their_gradient(function):
+    x, *others = arguments_of(function, CPU)
+    assert_like_dequantized(function, [x.detach().mT.contiguous().mT.requires_grad_(), *others])
+
+
 @pytest.mark.parametrize("target", ["torch", "interpreter"], indirect=True)
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_experts_of_every_format_are_trained_through(target, kind):

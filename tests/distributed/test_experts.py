@@ -95,6 +95,18 @@ def test_the_keywords_of_the_layer():
 
 
 @on_ranks(2)
+def test_quantised_experts_are_trained_through():
+    def in_4_bits(gate_up, down, **rest):
+        return moe(gate_up=tw.quantize(gate_up, "nvfp4"), down=tw.quantize(down, "mxfp4"), **rest)
+
+    shares = Shares([4, 6], dtype=BF16, wanted=("x", "expert_weights"), size=64, width=32)
+    for name, form in (("gate_up", "nvfp4"), ("down", "mxfp4")):  # values that quantising again keeps
+        shares.whole[name] = tw.quantize(shares.whole[name], form).dequantize(BF16)
+    for method in each_route():
+        shares.check(in_4_bits, tolerance=0.02, method=method)
+
+
+@on_ranks(2)
 def test_more_tokens_than_a_post_can_count():
     Shares([3, 33_000], wanted=(), size=4, width=4).check(method="all_gather")
 

@@ -19,6 +19,9 @@ CASES = {
     "moe, trained": 4,
     "moe, trained in FP8": 4,
     "moe in FP8": 16,
+    "4 bits": 3,
+    "moe in 4 bits": 1,
+    "moe in 4 bits, trained": 4,
     "moe in a budget": 600,
     "enable": 200,
 }

@@ -98,6 +98,22 @@ def fp8_moe(rows):
     tw.moe(empty(rows, 256), *experts, torch.zeros(rows, 4, dtype=torch.int64), empty(rows, 4), precision="fp8")
 
 
+def four_bits(*shape):
+    *lines, depth = shape
+    return tw.Quantized(*(torch.empty(*lines, depth // each, dtype=torch.uint8) for each in (2, 32)), "mxfp4")
+
+
+def four_bit_linear(rows):
+    x = empty(rows, 512, trained=True)
+    step(tw.linear(x, four_bits(1024, 512)), x)
+    tw.matmul(empty(512, 8).T, four_bits(512, 256))  # it lies as a weight's gradient does
+
+
+def four_bit_moe(rows, trained=False):
+    x, ids = empty(rows, 256, trained=trained), torch.zeros(rows, 4, dtype=torch.int64)
+    step(tw.moe(x, four_bits(16, 256, 256), four_bits(16, 256, 128), ids, empty(rows, 4)), x)
+
+
 def under_enable(rows):
     switch.replace_kernels("cpu", Request(sms=100))
     try:
@@ -124,6 +140,9 @@ CALLS = {
     "moe, trained": functools.partial(moe, trained=True),
     "moe, trained in FP8": functools.partial(moe, trained=True, precision="fp8"),
     "moe in FP8": fp8_moe,
+    "4 bits": four_bit_linear,
+    "moe in 4 bits": four_bit_moe,
+    "moe in 4 bits, trained": functools.partial(four_bit_moe, trained=True),
     "moe in a budget": in_a_budget,
     "enable": under_enable,
 }

@@ -131,7 +131,8 @@ def note_dense(call: Call, card: Device, request: Request, place: torch.device) 
     (a, b, bias, *results), (scale_a, scale_b, _) = call.matrices, call.scales
     if not (a.dim() > 1 and a.numel() and programs.runs_kernels(place)):
         return
-    if a.stride(-2) == 1 < a.stride(-1) and a.dim() == b.dim() == 2 and not call.b.transposed and b.stride(1) == 1:
+    is_row_major = isinstance(b, Tensor) and b.dim() == 2 and not call.b.transposed and b.stride(1) == 1
+    if is_row_major and a.dim() == 2 and a.stride(0) == 1 < a.stride(1):
         a, b = history.along(a, 1), history.along(b, 0)
     else:
         rows, tokens = a.shape[:-1], a.numel() // a.shape[-1]

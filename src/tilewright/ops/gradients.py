@@ -35,6 +35,7 @@ from tilewright.spec.call import (
 )
 from tilewright.spec.plan import Grid, Plan, Request
 from tilewright.spec.problem import Gated
+from tilewright.spec.quantized import Quantized
 
 _TRANSPOSED: dict[Any, GroupLayout] = {"rows": "columns", "columns": "rows", "depth": "depth", "slabs": "slabs"}
 _ALIGNED_WIDTH = 8
@@ -82,6 +83,8 @@ def describe(call: Call, needed: Sequence[bool], request: Request) -> ForwardCal
             for name, given, flags in zip(Tensors._fields, tensors, unflatten(needed, codes), strict=False)
         ]
     )
+    if isinstance(call.b.values, Quantized) and metas[0] is not None:  # a product by columns would make it `a`
+        metas = (metas[0]._replace(column_major=False), *metas[1:])
     _, activation, _, alpha, beta, _ = call.epilogue
     epilogue, has_lists = Epilogue(None, activation, None, alpha, beta), max(codes) > 0
     described = (metas, codes, has_lists, list(needed), call.b.transposed, epilogue, inherited(request))

@@ -97,7 +97,7 @@ def _setting_of(layer: Layer, leaves: list[Any]) -> Setting:
     device, request = requests.settle_on(x.device, check_request(layer.request, x.device))
     methods = _methods_for(method, request.batch_invariant, is_capturing(x.device))
     tensors = [each for each in leaves if isinstance(each, Tensor)]
-    is_fp8 = options.get("precision") == "fp8" or any(each.dtype in FP8_DTYPES for each in tensors)
+    is_fp8 = options.get("precision") == "fp8" or (isinstance(down, Tensor) and down.dtype in FP8_DTYPES)
     needs = {"x": is_tracked(x), "expert_weights": is_tracked(weights), "the experts": is_tracked(*tensors)}
     values = {
         OPERATION: "moe",
