@@ -29,7 +29,8 @@ SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hi
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
 # Every token takes every expert, so that no rounding changes a choice.
 ROUTED = SIZES | {"num_experts_per_tok": 3, "moe_intermediate_size": 128}
-LATENT = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_rope_head_dim": 16, "qk_nope_head_dim": 64, "v_head_dim": 64}
+# transformers dequantises as if all blocks were of one size, so no matrix here has a partial block after a whole one.
+LATENT = {"q_lora_rank": 128, "kv_lora_rank": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
 MODELS = {
     "qwen3": SIZES | {"head_dim": 64},
     "qwen3_moe": ROUTED | {"num_experts": 3},
@@ -169,6 +170,16 @@ def test_experts_whose_gates_end_inside_a_block_or_have_zero_points(tmp_path, fo
             for each in ("own", "fine")
         )
         assert ((found - expected).norm(dim=2) <= 0.22 * expected.norm(dim=2)).all()
+
+
+def test_a_linear_layer_whose_last_block_is_partial(tmp_path):
+    """DeepSeek-V3 has one of 576 rows."""
+    tensors, key = (
+        write(tmp_path, "deepseek_v3", "block-fp8", kv_lora_rank=128),
+        "model.layers.0.self_attn.kv_a_proj_with_mqa",
+    )
+    expected = tensors[f"{key}.weight"].float() * tensors[f"{key}.weight_scale_inv"].repeat_interleave(128, 0)[:192]
+    assert torch.equal(ours(tmp_path).get_submodule(key)(torch.eye(128, dtype=BF16)), expected.T.to(BF16))
 
 
 def test_a_layer_that_is_not_quantised_beside_one_that_is(tmp_path):
