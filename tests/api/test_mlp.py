@@ -210,6 +210,13 @@ def test_a_repeat_serves_no_other_call():
         mlp(**layer, sms=True)
 
 
+def test_a_pair_in_fp8_is_joined_under_autocast_to_another_dtype():
+    x, down, gate, up = make_layer(CPU, pair=True, full=False, dtype=FP16).values()
+    whole = torch.cat((gate, up))
+    with torch.autocast("cpu", BF16):
+        assert_same(tw.mlp(x, (gate, up), down, precision="fp8"), tw.mlp(x, whole, down, precision="fp8"))
+
+
 def ones(*shape, **options):
     return torch.ones(shape, **options)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import ParameterList
 
+from tilewright.ops.autocast import autocast_dtype
 from tilewright.ops.auxiliary import TorchPasses, passes_for
 from tilewright.ops.checks import ADDEND_DTYPES, check_same_dtype, check_tensor
 from tilewright.ops.registration import (
@@ -65,7 +66,8 @@ def check_pair(
 
 def join(gate: Tensor, up: Tensor, dim: int, request: Request) -> Tensor:
     """`torch.cat` of two tensors of one shape, within any budget."""
-    if isinstance(passes_for(gate, request), TorchPasses):
+    # A CPU's autocast makes `cat` refuse the other 16-bit dtype, which FP8 training leaves uncast.
+    if isinstance(passes_for(gate, request), TorchPasses) and autocast_dtype(gate) == gate.dtype:
         return torch.cat((gate, up), dim)
     return _join(gate, up, dim, *encode_request(request))
 
