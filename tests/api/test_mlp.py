@@ -260,6 +260,7 @@ def frozen(name, scale, **others):
         ({"activation": "gelu"}, ValueError, "activation='gelu', pass as many rows"),
         ({"activation": "tanh"}, ValueError, "activation='tanh' is unknown"),
         ({"activation": tw.Gated}, TypeError, "activation="),
+        ({"activation": torch.nn.SiLU}, TypeError, r"is a class; pass an instance, such as SiLU\(\)"),
         ({"activation": ["relu"]}, TypeError, "activation="),
         ({"sms": -1}, ValueError, "sms=-1"),
         ({"batch_invariant": 1}, TypeError, "batch_invariant=1"),

@@ -40,6 +40,7 @@ WRONG = [
     ({"down_bias": empty(4, 16)}, ValueError, r"down_bias has shape \[4, 16\]; pass shape \[4, 32\]"),
     (MANY_TOKENS, ValueError, r"below 2\*\*31"),
     ({"activation": "swish"}, ValueError, "activation='swish' is unknown"),
+    ({"activation": torch.nn.SiLU}, TypeError, r"activation=SiLU is a class; pass an instance"),
     ({"sms": -1}, ValueError, "sms=-1 is negative"),
     ({"backend": "cuda"}, ValueError, "backend='cuda' is unknown"),
     ({"backend": "hopper"}, ValueError, "backend='hopper'"),

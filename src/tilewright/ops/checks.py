@@ -82,6 +82,14 @@ def check_activation(activation: str | Gated | None) -> str | Gated | None:
     return resolve(activation)
 
 
+def is_function(activation: object) -> bool:
+    """Whether a layer's activation is one that torch runs. A class can be called too, but returns no tensor."""
+    if isinstance(activation, type):
+        name = activation.__name__
+        raise TypeError(f"activation={name} is a class; pass an instance, such as {name}()")
+    return callable(activation)
+
+
 def check_request(given: Request, device: torch.device) -> Request:
     """`given`, with `sms` as an `int` or None."""
     sms, (_, schedule, batch_invariant, backend) = check_sms("sms", given.sms), given

@@ -15,6 +15,7 @@ from tilewright.ops.checks import (
     check_addend,
     check_same_dtype,
     check_tensor,
+    is_function,
 )
 from tilewright.ops.fp8.checks import check_frozen, check_precision_name
 from tilewright.ops.mlp.library import Layer
@@ -26,8 +27,8 @@ from tilewright.spec.quantized import Quantized, check_quantized
 def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | None:
     """Returns the activation that is fused, resolved; None for a function."""
     x, gate, up, down, gate_bias, _, down_bias, c = layer
-    is_function = callable(activation) and activation is not Gated
-    fused = None if is_function else check_activation(activation)
+    is_fused = not is_function(activation)
+    fused = check_activation(activation) if is_fused else None
     check_precision_name(precision)
     check_tensor("x", x, INPUT_DTYPES, x, "x")
     if x.dim() == 0:
@@ -46,7 +47,7 @@ def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | 
     _check_bias("down_bias", down_bias, down, x)
     if precision is not None:
         _check_frozen_weights(layer)
-    if not is_function and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
+    if is_fused and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
         raise ValueError(
             f"gate_up has {layer.preact_width} rows in all and down has shape {list(down.shape)}; with "
             f"activation={activation!r}, pass {'twice ' * isinstance(fused, Gated)}as many rows as down has columns"

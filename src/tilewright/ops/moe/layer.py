@@ -14,7 +14,7 @@ from tilewright.ops import pairs, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_tracked, needs_dispatcher
-from tilewright.ops.checks import check_activation, check_request
+from tilewright.ops.checks import check_activation, check_request, is_function
 from tilewright.ops.eight_bit import refuse_derivatives
 from tilewright.ops.moe import fp8_library, halves, inference, library
 from tilewright.ops.moe.checks import (
@@ -151,7 +151,7 @@ def _check(*arguments: Any) -> tuple[str | Gated | None, Request]:
     """The activation that is fused, and the request. `bare` says which scales came apart from their weights."""
     x, gate_up, down, expert_ids, expert_weights, bias, down_bias, gate_up_scale, down_scale, *rest = arguments
     ups, ups_bias, bare, trains_in_fp8, activation, sms, batch_invariant, backend = rest
-    is_fused = not callable(activation) or activation is Gated
+    is_fused = not is_function(activation)
     fused = check_activation(activation) if is_fused else None
     if ups is not None:
         gate_up, bias = checked_as_one((gate_up, ups), (bias, ups_bias), x, down, activation, fused)
