@@ -253,6 +253,7 @@ def frozen(name, scale, **others):
         (frozen("down", ones(1, 1, requires_grad=True)), ValueError, "down or its scale has requires_grad"),
         (frozen("down", ones(8, 1), gate_up=ones(12, 8, requires_grad=True)), ValueError, "gate_up has .* and down"),
         (frozen("gate_up", ones(12, 1), x=ones(3, 8, requires_grad=True)), ValueError, "x has .* and gate_up"),
+        ({"down": ones(6, 8)}, ValueError, r"down has shape \[6, 8\].*pass down.mT"),
         ({"down": None}, TypeError, "down has type NoneType"),
         ({"down_bias": ones(1, 8)}, ValueError, r"down_bias has shape \[1, 8\]"),
         ({"c": ones(2, 8)}, ValueError, r"c has shape \[2, 8\]"),

@@ -20,12 +20,18 @@ MANY_TOKENS = {
     "expert_ids": empty(1, 2, dtype=torch.int32).expand(2**30, 2),
     "expert_weights": empty(1, 2).expand(2**30, 2),
 }
+HALF_IN_FP8 = {
+    "gate_up": empty(4, 32, 32, dtype=torch.float32),
+    "down": tw.quantize(torch.ones(4, 32, 16), (128, 128)),
+    "precision": "fp8",
+}
 WRONG = [
     ({"x": [1.0]}, TypeError, "x has type list"),
     ({"x": empty()}, ValueError, r"x has shape \[\]"),
     ({"x": empty(11, 32, dtype=torch.float64)}, TypeError, "x has dtype float64"),
     ({"x": torch.zeros(11, 32).to_sparse()}, TypeError, "x has layout torch.sparse_coo"),
     ({"gate_up": empty(4, 32, 32, dtype=FP16)}, TypeError, "x has dtype bfloat16 and gate_up has float16"),
+    (HALF_IN_FP8, TypeError, "gate_up has dtype float32 and down has float8_e4m3fn; pass both in FP8"),
     ({"gate_up": empty(32, 32)}, ValueError, r"gate_up has shape \[32, 32\]; pass a matrix for each expert"),
     ({"gate_up": empty(4, 32, 31)}, ValueError, r"H = 32, or as gate_up.mT"),
     ({"gate_up": empty(4, 33, 32)}, ValueError, r"a gated activation, pass gate_up as \[4, 32, 32\]"),

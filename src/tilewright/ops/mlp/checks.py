@@ -47,11 +47,8 @@ def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | 
     _check_bias("down_bias", down_bias, down, x)
     if precision is not None:
         _check_frozen_weights(layer)
-    if is_fused and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
-        raise ValueError(
-            f"gate_up has {layer.preact_width} rows in all and down has shape {list(down.shape)}; with "
-            f"activation={activation!r}, pass {'twice ' * isinstance(fused, Gated)}as many rows as down has columns"
-        )
+    if is_fused:
+        _check_widths(layer, activation, 2 if isinstance(fused, Gated) else 1)
     if c is not None:
         check_tensor("c", c, ADDEND_DTYPES, x, "x")
         check_addend(c, (*x.shape[:-1], down.shape[0]))
@@ -91,6 +88,16 @@ def _check_weight(name: str, weight: Any, x: Tensor, precision: str | None) -> N
             check_same_dtype("x", x, name, weight)
     if weight.dim() != 2:
         raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix, or use tw.moe for a stack of experts")
+
+
+def _check_widths(layer: Layer, activation: Any, parts: int) -> None:
+    rows, shape = layer.preact_width, layer.down.shape
+    if rows != shape[1] * parts:
+        turned = ", or pass down.mT if it is stored as [I, N]" if rows == shape[0] * parts else ""
+        raise ValueError(
+            f"gate_up has {rows} rows in all and down has shape {list(shape)}; with activation={activation!r}, pass "
+            f"{'twice ' * (parts - 1)}as many rows as down has columns{turned}"
+        )
 
 
 def _check_frozen_weights(layer: Layer) -> None:

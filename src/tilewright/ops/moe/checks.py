@@ -41,13 +41,16 @@ def check_layer(
     _check_tensor("x", x, INPUT_DTYPES, x)
     _check_tensor("expert_ids", expert_ids, _ID_DTYPES, x)
     _check_tensor("expert_weights", expert_weights, ADDEND_DTYPES, x)
-    _check_weight("gate_up", gate_up, "[E, 2I, H]", x, quantizes_weights)
-    _check_weight("down", down, "[E, H, I]", x, quantizes_weights)
+    _check_weight("gate_up", gate_up, "[E, 2I, H]", x)
+    _check_weight("down", down, "[E, H, I]", x)
     if (gate_up.dtype in FP8_DTYPES) != (down.dtype in FP8_DTYPES):
         raise TypeError(
             f"gate_up has dtype {dtype_name(gate_up.dtype)} and down has {dtype_name(down.dtype)}; pass both in FP8, "
             "as from tw.quantize(weight, (128, 128)), or both in the dtype of x"
         )
+    if not (quantizes_weights or gate_up.dtype in FP8_DTYPES):
+        check_same_dtype("x", x, "gate_up", gate_up)
+        check_same_dtype("x", x, "down", down)
     _check_choices(x, expert_ids, expert_weights)
 
     experts, width, size = gate_up.shape
@@ -170,10 +173,8 @@ def _check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], x:
     check_tensor(name, tensor, dtypes, x, "x")
 
 
-def _check_weight(name: str, weight: Tensor, shape: str, x: Tensor, is_quantized_later: bool) -> None:
+def _check_weight(name: str, weight: Tensor, shape: str, x: Tensor) -> None:
     _check_tensor(name, weight, _WEIGHT_DTYPES, x)
-    if not (is_quantized_later or weight.dtype in FP8_DTYPES):
-        check_same_dtype("x", x, name, weight)
     if weight.dim() != 3:
         raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix for each expert, as {shape}")
 
