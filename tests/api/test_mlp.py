@@ -210,6 +210,13 @@ def test_a_repeat_serves_no_other_call():
         mlp(**layer, sms=True)
 
 
+def test_a_pair_in_fp8_is_joined_under_autocast_to_another_dtype():
+    x, down, gate, up = make_layer(CPU, pair=True, full=False, dtype=FP16).values()
+    whole = torch.cat((gate, up))
+    with torch.autocast("cpu", BF16):
+        assert_same(tw.mlp(x, (gate, up), down, precision="fp8"), tw.mlp(x, whole, down, precision="fp8"))
+
+
 def ones(*shape, **options):
     return torch.ones(shape, **options)
 
@@ -246,6 +253,7 @@ def frozen(name, scale, **others):
         (frozen("down", ones(1, 1, requires_grad=True)), ValueError, "down or its scale has requires_grad"),
         (frozen("down", ones(8, 1), gate_up=ones(12, 8, requires_grad=True)), ValueError, "gate_up has .* and down"),
         (frozen("gate_up", ones(12, 1), x=ones(3, 8, requires_grad=True)), ValueError, "x has .* and gate_up"),
+        ({"down": ones(6, 8)}, ValueError, r"down has shape \[6, 8\].*pass down.mT"),
         ({"down": None}, TypeError, "down has type NoneType"),
         ({"down_bias": ones(1, 8)}, ValueError, r"down_bias has shape \[1, 8\]"),
         ({"c": ones(2, 8)}, ValueError, r"c has shape \[2, 8\]"),
@@ -253,6 +261,7 @@ def frozen(name, scale, **others):
         ({"activation": "gelu"}, ValueError, "activation='gelu', pass as many rows"),
         ({"activation": "tanh"}, ValueError, "activation='tanh' is unknown"),
         ({"activation": tw.Gated}, TypeError, "activation="),
+        ({"activation": torch.nn.SiLU}, TypeError, r"is a class; pass an instance, such as SiLU\(\)"),
         ({"activation": ["relu"]}, TypeError, "activation="),
         ({"sms": -1}, ValueError, "sms=-1"),
         ({"batch_invariant": 1}, TypeError, "batch_invariant=1"),

@@ -545,6 +545,10 @@ class HopperConfig(GemmConfig):
     merges_panels: bool
     """One WGMMA spans all the panels."""
     collective: str | None = None
+    coding: CodingConfig | None = None
+    """Set if B is a quantised weight, which the consumer decodes."""
+    packing: int = 1
+    """The values in an element of B's descriptor. Those of 4 bits come in words of eight."""
 
 
 @dataclass(frozen=True)

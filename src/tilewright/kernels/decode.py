@@ -29,34 +29,52 @@ def groups_in(coding, cols):
 
 
 @triton.jit
-def load_along(matrix, place, lines, first, COUNT: tl.constexpr, wanted):
-    """`COUNT` elements from `first` on, of each of the `lines` that is `wanted`. All others are 0."""
-    cols = tl.arange(0, COUNT)[None, :]
-    pointers = matrix.base + batch_offset(matrix, place) + down(matrix, place, lines[:, None])
-    pointers += across(matrix, place, first + cols)
-    return tl.load(pointers, wanted[:, None] & (cols < matrix.cols - first), other=0)
+def load_along(matrix, place, lines, first, cols, wanted):
+    """The elements `cols` after `first`, of a column of `lines`. Those past the end, or not `wanted`, are 0."""
+    pointers = matrix.base + batch_offset(matrix, place) + down(matrix, place, lines) + across(matrix, place, first)
+    exists = cols < matrix.cols - first
+    return tl.load(pointers + across(matrix, place, cols), exists if wanted is None else wanted & exists, other=0)
 
 
 @triton.jit
 def load_codes(weight, place, lines, col, COLS: tl.constexpr, CODING: tl.constexpr):
     """The bytes of the block that has these `lines`, and `COLS` columns from `col` on."""
     BYTES: tl.constexpr = COLS // per_byte(CODING)
-    first = tl.multiple_of(col // per_byte(CODING), BYTES)
-    return load_along(weight.codes, place, lines, first, BYTES, lines < weight.codes.rows)
+    first, lines = tl.multiple_of(col // per_byte(CODING), BYTES), lines[:, None]
+    return load_along(weight.codes, place, lines, first, tl.arange(0, BYTES)[None, :], lines < weight.codes.rows)
 
 
 @triton.jit
 def load_scales(weight, place, lines, col, COLS: tl.constexpr, CODING: tl.constexpr):
     """The block's scales as they are stored, then its zero points or its global scales if the weight has any."""
-    GROUPS: tl.constexpr = groups_in(CODING, COLS)
-    first = tl.multiple_of(col // CODING.group, GROUPS) if CODING.group else tl.cast(0, tl.int32)
-    wanted = lines < weight.codes.rows
-    scales = (load_along(weight.scales, place, lines >> weight.scale_shift, first, GROUPS, wanted),)
+    groups, lines = tl.arange(0, groups_in(CODING, COLS))[None, :], lines[:, None]
+    return scales_at(weight, place, lines, col, groups, lines < weight.codes.rows, CODING)
+
+
+@triton.jit
+def scales_at(weight, place, lines, col, groups, wanted, CODING: tl.constexpr):
+    """`load_scales`, given a column of lines and a row that counts the block's groups."""
+    first = tl.multiple_of(col // CODING.group, groups.shape[1]) if CODING.group else tl.cast(0, tl.int32)
+    scales = (load_along(weight.scales, place, lines >> weight.scale_shift, first, groups, wanted),)
     if CODING.adjusted and CODING.format == "int4":
-        scales = scales + (load_along(weight.adjustments, place, lines, first, GROUPS, wanted),)
+        scales = scales + (load_along(weight.adjustments, place, lines, first, groups, wanted),)
     elif CODING.adjusted:
-        scales = scales + (load_along(weight.adjustments, place, lines, tl.cast(0, tl.int32), 1, wanted),)
+        pointers = weight.adjustments.base + batch_offset(weight.adjustments, place)
+        pointers += down(weight.adjustments, place, lines)
+        scales = scales + (tl.load(pointers, wanted, None if wanted is None else 0),)
     return scales
+
+
+@triton.jit
+def byte_of(words, place, CODING: tl.constexpr):
+    """Each word's byte at this place, in 32 bits."""
+    if CODING.has_ptx and not INTERPRETED:
+        byte = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, 0, $2;", "=r,r,r", [words, 0x4440 + place], tl.int32, True, 1
+        )
+    else:
+        byte = (words >> 8 * place) & 0xFF
+    return byte
 
 
 @triton.jit

@@ -43,7 +43,9 @@ def with_weight_apart(buffers: Sequence[Any]) -> list[Any]:
 
 def describe_weight(b: Quantized) -> CodedWeight:
     """`b` is checked, and is the operand of `[..., K, N]`."""
-    return _eight_bit(b) if b.format is None else _four_bit(b, b.format)
+    weight = _eight_bit(b) if b.format is None else _four_bit(b, b.format)
+    aligned = weight.values.aligned and not weight.values.transposed
+    return weight._replace(coding=weight.coding._replace(aligned=aligned))
 
 
 def _eight_bit(b: Quantized) -> CodedWeight:

@@ -45,6 +45,15 @@ def codes_by_tma(weight: CodedWeight, tile: Tile, parts: int) -> TensorMap:
     return TensorMap(codes.base, (members, height // 2, 2, width), strides, (1, lines // 2, 2, whole.block[3]))
 
 
+def codes_in_words(weight: CodedWeight) -> View:
+    """The aligned codes as the Hopper kernel takes them: those of 4 bits in words, and others in bytes."""
+    codes = weight.values
+    if weight.coding.bits == 8:
+        return codes
+    base, (_, stack_stride) = dataclasses.replace(codes.base, dtype=torch.int32), codes.batch_strides
+    return View(base, codes.batch, (0, stack_stride // 4), codes.rows, codes.cols // 4, codes.row_stride // 4, 1)
+
+
 def coded_matrix(weight: CodedWeight) -> CodedMatrix:
     coding, values, scales, *others = weight
     shift = SCALE_BLOCK.bit_length() - 1 if coding.block[0] == SCALE_BLOCK else 0

@@ -11,6 +11,7 @@ import torch
 
 from tilewright.kernels.arguments import (
     EpilogueInputs,
+    HopperConfig,
     Matrix,
     Operand,
     Partials,
@@ -26,7 +27,7 @@ from tilewright.kernels.partials import LINE, reduce_splits
 from tilewright.kernels.schedules import TICKET_WORDS
 from tilewright.kernels.tiles import COMMON_A, COMMON_B
 from tilewright.lowering.coded import expanded_pitch
-from tilewright.lowering.decoding import codes_by_tma, expanded_elements, expansion, reordering
+from tilewright.lowering.decoding import codes_by_tma, codes_in_words, expanded_elements, expansion, reordering
 from tilewright.lowering.gemm import (
     GemmKernel,
     by_element,
@@ -39,7 +40,7 @@ from tilewright.lowering.gemm import (
     result_scales,
     row_weighting,
 )
-from tilewright.lowering.operands import Operands, with_columns, with_rows
+from tilewright.lowering.operands import Operands, weight_parts, with_columns, with_rows
 from tilewright.lowering.preparation import (
     CopyForm,
     Scratch,
@@ -254,7 +255,11 @@ def _matrices(operands: Operands, kernel: GemmKernel) -> list[Operand]:
         for view, panel in zip(operands.bs * 2, config.panels[:2], strict=False)
         if not operands.coded
     ]
-    if operands.coded and config.b.tma:
+    if operands.coded and isinstance(config, HopperConfig):
+        parts = weight_parts(codes_in_words(operands.coded), operands.problem.epilogue.gated)
+        block = (config.panels[0].width, config.tile_k // config.packing)
+        bs = [Operand(view.as_tensor_map(*block), None) for view, _ in zip(parts * 2, config.panels, strict=False)]
+    elif operands.coded and config.b.tma:
         tile = Tile(config.tile_m, config.tile_n, config.tile_k)
         bs = [Operand(codes_by_tma(operands.coded, tile, len(config.panels)), None)]
     outputs = [

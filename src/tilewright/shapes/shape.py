@@ -295,7 +295,7 @@ def _weight_fields(problem: Problem) -> dict[str, Any]:
     """Scales that no shape describes count as the nearest that one does."""
     if problem.coding is None:
         return {}
-    name, scale_dtype, (lines, group), adjusted, ordered, turned = problem.coding
+    name, scale_dtype, (lines, group), adjusted, ordered, turned, _ = problem.coding
     fields: dict[str, Any] = {"b_dtype": name}
     if name == "int4":
         group = group or (problem.n if turned else problem.k)

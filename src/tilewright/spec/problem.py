@@ -197,6 +197,8 @@ class Coding(NamedTuple):
     """It has a `k_order`."""
     turned: bool = False
     """The lines run along N and not K, as in the input's gradient."""
+    aligned: bool = True
+    """TMA can read the lines."""
 
     @property
     def bits(self) -> int:

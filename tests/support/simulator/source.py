@@ -23,7 +23,9 @@ def simulated(jitted):
         # It is entered before its globals are translated, as some functions call themselves.
         _rebound[original] = types.FunctionType(code, names, None, original.__defaults__)
         for name in _global_names(code) & original.__globals__.keys():
-            names[name] = False if name == "INTERPRETED" else _translate(original.__globals__[name])
+            # Decoding has plain arithmetic for each of its pieces of PTX.
+            is_plain = original.__module__.endswith(".decode")
+            names[name] = is_plain if name == "INTERPRETED" else _translate(original.__globals__[name])
     return _rebound[original]
 
 

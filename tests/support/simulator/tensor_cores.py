@@ -93,6 +93,8 @@ def warpgroup_mma(a, b, acc, *, use_acc=True, precision=None, max_num_imprecise_
         raise KernelFault(f"a WGMMA cannot transpose {a.dtype.primitive_bitwidth}-bit operands")
     total = acc.total if isinstance(acc, Product) else acc.data
     product = Product(_multiply_add(a, b, total if use_acc else np.zeros_like(total), tf32=True), reads, acc.dtype)
+    # The values in registers came from loads, which must have ended for it to end.
+    product.loads = [] if isinstance(a, Buffer) else [*current().cta.unfenced_loads.get(current(), ())]
     current().products.append(product)
     return product if is_async else warpgroup_mma_wait(0, (product,))
 
@@ -108,4 +110,6 @@ def warpgroup_mma_wait(num_outstanding=0, deps=()):
         product.in_flight = False
         for read in product.reads:
             read.end()
+        for load in product.loads:
+            current().cta.unfenced_loads.get(current(), {}).pop(load, None)
     return deps[0] if len(deps) == 1 else tuple(deps)

@@ -3,6 +3,7 @@
 There is one accumulator for each panel of B. With swapped operands the tensor cores compute its transpose: the panel
 takes their 64-row side, and a few rows of A their fine-grained one. There are two mainloops: `multiply_async` leaves
 the whole sum to the tensor cores, and `multiply_and_promote`, for FP8 and for fp32's planes, only each step's.
+Quantised weights have a third, in `decoding.py`.
 """
 
 from triton.experimental import gluon
@@ -24,6 +25,7 @@ from tilewright.kernels.hopper.consumer_layout import (
     row_block_of,
     state_after,
 )
+from tilewright.kernels.hopper.decoding import multiply_decoded
 from tilewright.kernels.hopper.epilogue import load_early, stage_partial, stage_tile
 from tilewright.kernels.hopper.pipeline import (
     PipelineState,
@@ -254,7 +256,7 @@ def take_together(accs, partials, unit, count, ROW_BLOCK: gl.constexpr, CONFIG: 
 
 
 @gluon.jit
-def run_unit(epilogue, partials, unit, order, pipelines, states, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
+def run_unit(epilogue, partials, weight, unit, order, pipelines, states, ROW_BLOCK: gl.constexpr, CONFIG: gl.constexpr):
     """Resume a parked head, run the mainloop, add any parked parts, then stage the tile or park it."""
     operands, staging = pipelines
     state, staging_state = states
@@ -266,7 +268,10 @@ def run_unit(epilogue, partials, unit, order, pipelines, states, ROW_BLOCK: gl.c
 
     await_order(order, CONFIG)
     if not CONFIG.grouped or unit.begin < unit.end:
-        accs, state = multiply(accs, operands, state, unit.end - unit.begin, order, ROW_BLOCK, CONFIG)
+        if CONFIG.coding is None:
+            accs, state = multiply(accs, operands, state, unit.end - unit.begin, order, ROW_BLOCK, CONFIG)
+        else:
+            accs, state = multiply_decoded(accs, weight, unit, operands, state, CONFIG)
     else:
         pass_order(order, CONFIG)
 
@@ -310,6 +315,7 @@ def run_collective_unit(epilogue, comm, unit, pipelines, states, ROW_BLOCK: gl.c
 def run_consumer(
     epilogue,
     partials,
+    weight,
     comm,
     units,
     operands,
@@ -337,7 +343,9 @@ def run_consumer(
             if not has_rows(unit, ROW_BLOCK * CONFIG.consumer_m, CONFIG):
                 state = skip_steps(operands, state, unit.end - unit.begin, CONFIG)
             elif CONFIG.collective is None:
-                state, staging_state = run_unit(epilogue, partials, unit, order, pipelines, states, ROW_BLOCK, CONFIG)
+                state, staging_state = run_unit(
+                    epilogue, partials, weight, unit, order, pipelines, states, ROW_BLOCK, CONFIG
+                )
             else:
                 state, staging_state = run_collective_unit(epilogue, comm, unit, pipelines, states, ROW_BLOCK, CONFIG)
             if TRACES:

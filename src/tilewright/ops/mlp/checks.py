@@ -16,6 +16,7 @@ from tilewright.ops.checks import (
     check_addend,
     check_same_dtype,
     check_tensor,
+    is_function,
 )
 from tilewright.ops.fp8.checks import check_frozen, check_precision_name
 from tilewright.ops.mlp.library import Layer
@@ -28,8 +29,8 @@ from tilewright.spec.quantized import Quantized
 def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | None:
     """Returns the activation that is fused, resolved; None for a function."""
     x, gate, up, down, gate_bias, _, down_bias, c = layer
-    is_function = callable(activation) and activation is not Gated
-    fused = None if is_function else check_activation(activation)
+    is_fused = not is_function(activation)
+    fused = check_activation(activation) if is_fused else None
     check_precision_name(precision)
     check_tensor("x", x, INPUT_DTYPES, x, "x")
     if x.dim() == 0:
@@ -48,11 +49,8 @@ def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | 
     _check_bias("down_bias", down_bias, down, x)
     if precision is not None:
         _check_frozen_weights(layer)
-    if not is_function and layer.preact_width != down.shape[1] * (2 if isinstance(fused, Gated) else 1):
-        raise ValueError(
-            f"gate_up has {layer.preact_width} rows in all and down has shape {list(down.shape)}; with "
-            f"activation={activation!r}, pass {'twice ' * isinstance(fused, Gated)}as many rows as down has columns"
-        )
+    if is_fused:
+        _check_widths(layer, activation, 2 if isinstance(fused, Gated) else 1)
     if c is not None:
         check_tensor("c", c, ADDEND_DTYPES, x, "x")
         check_addend(c, (*x.shape[:-1], down.shape[0]))
@@ -90,6 +88,16 @@ def _check_weight(name: str, weight: Any, x: Tensor, precision: str | None) -> N
             check_same_dtype("x", x, name, weight)
     if weight.dim() != 2:
         raise ValueError(f"{name} has shape {list(weight.shape)}; pass a matrix, or use tw.moe for a stack of experts")
+
+
+def _check_widths(layer: Layer, activation: Any, parts: int) -> None:
+    rows, shape = layer.preact_width, layer.down.shape
+    if rows != shape[1] * parts:
+        turned = ", or pass down.mT if it is stored as [I, N]" if rows == shape[0] * parts else ""
+        raise ValueError(
+            f"gate_up has {rows} rows in all and down has shape {list(shape)}; with activation={activation!r}, pass "
+            f"{'twice ' * (parts - 1)}as many rows as down has columns{turned}"
+        )
 
 
 def _check_frozen_weights(layer: Layer) -> None:

@@ -1,0 +1,54 @@
+"""The Hopper kernel decodes a quantised weight in place, under every tile, schedule and kind of group."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from coded_weights import KINDS, coded, plan_that
+from targets import FP16, FP32, launched_plans, on_hopper
+
+import tilewright as tw
+from tilewright.measure.accuracy import assert_accurate
+from tilewright.measure.grouped_accuracy import assert_grouped_accurate
+from tilewright.planning import planner
+
+pytestmark = [on_hopper, pytest.mark.usefixtures("poisoned_memory")]
+GPT_OSS_GATE = tw.Gated(interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
+
+
+def check(a, b, kernel=0, changes=None, **options):
+    plan = plan_that("in place", a, b, backend="hopper", **options)
+    config = planner.menu("hopper", plan.problem, plan.device, False)[kernel]
+    plan = replace(plan, **config.choices, **changes or {})
+    with launched_plans() as plans:
+        result = (tw.grouped_matmul if b.dim() == 3 else tw.matmul)(a, b, schedule=plan, **options)
+    assert [(each.backend, each.swapped, "b" in each.repack) for each in plans] == [("hopper", True, False)]
+    (assert_grouped_accurate if b.dim() == 3 else assert_accurate)(result, a, b.dequantize(a.dtype), **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_format_with_partial_tiles_and_steps(kernel_target, kind):
+    check(kernel_target.randn(5, 320), coded(kind, 136, 320, device=kernel_target.device).mT)
+
+
+@pytest.mark.parametrize("kernel", range(1, 8))
+def test_every_tile(kernel_target, kernel):
+    check(kernel_target.randn(70, 640), coded("mxfp4", 264, 640, device=kernel_target.device).mT, kernel)
+
+
+@pytest.mark.parametrize(("schedule", "ctas"), [("stream_k", 2), ("stream_k", 7), ("split_k", 6), ("dynamic", 2)])
+def test_every_schedule(kernel_target, schedule, ctas):
+    a, b = kernel_target.randn(9, 1024), coded("mxfp4", 384, 1024, device=kernel_target.device).mT
+    check(a, b, changes={"schedule": schedule, "ctas": ctas, "splits": 2 if schedule == "split_k" else 1})
+
+
+@pytest.mark.parametrize("activation", ["gelu", tw.Gated(), GPT_OSS_GATE], ids=["plain", "halves", "interleaved"])
+def test_epilogues_and_unaligned_tokens(kernel_target, activation):
+    a, b = kernel_target.randn(7, 321, dtype=FP16)[:, 1:], coded("mxfp4", 304, 320, device=kernel_target.device).mT
+    check(a, b, bias=kernel_target.randn(304, dtype=FP32), activation=activation)
+
+
+@pytest.mark.parametrize("activation", [None, tw.Gated()], ids=["plain", "halves"])
+def test_groups_that_are_empty_or_end_inside_a_tile(kernel_target, activation):
+    a, b = kernel_target.randn(40, 320), coded("mxfp4", 4, 272, 320, device=kernel_target.device).mT
+    check(a, b, offs=torch.tensor([3, 3, 25, 36], dtype=torch.int32, device=a.device), activation=activation)
