@@ -21,6 +21,7 @@ PRODUCTS = tl.constexpr(6)
 _SCALE = tl.constexpr(2.0**23)
 _UNSCALE = tl.constexpr(2.0**-46)
 _LARGEST = tl.constexpr(3.4028234663852886e38)
+_BETWEEN_CHECKS = tl.constexpr(32)
 _LEAST_DEPTH = tl.constexpr(32)
 """With a shorter K, what tensor cores truncate could outweigh the roundings of an fp32 sum."""
 
@@ -75,13 +76,18 @@ def settle(parts, sources, block, CONFIG: tl.constexpr):
         lines = block.cols * 2 + p if CONFIG.interleaved else block.cols
         is_doubtful = (~(tl.abs(parts[p]) <= _LARGEST) | (depth < _LEAST_DEPTH)) & has_row & has_col
         sums = tl.where(is_doubtful, 0.0, parts[p] * _UNSCALE)
-        for k in range(tl.max(tl.max(tl.where(is_doubtful, depth, 0), 1), 0)):
-            at = first + tl.cast(k, tl.int32)
-            of_a = Block(block.outer, block.inner, 0, block.row, at, block.rows, at * 0)
-            of_b = Block(block.outer, block.inner, 0, block.col * SPREAD, at, lines, at * 0)
-            # The reduce kernel's block spans tiles, each with its own depth and weight.
-            left = tl.load(addresses(a, of_a), has_row & (k < depth), other=0.0)
-            right = tl.load(addresses(b, of_b), has_col & (k < depth) & (block.inner >= 0), other=0.0)
-            sums = tl.where(is_doubtful, tl.fma(left, right, sums), sums)
+        done, end = tl.cast(0, tl.int32), tl.max(tl.max(tl.where(is_doubtful, depth, 0), 1), 0)
+        while done < end:
+            for k in range(done, tl.minimum(done + _BETWEEN_CHECKS, end)):
+                at = first + tl.cast(k, tl.int32)
+                of_a = Block(block.outer, block.inner, 0, block.row, at, block.rows, at * 0)
+                of_b = Block(block.outer, block.inner, 0, block.col * SPREAD, at, lines, at * 0)
+                # The reduce kernel's block spans tiles, each with its own depth and weight.
+                left = tl.load(addresses(a, of_a), has_row & (k < depth), other=0.0)
+                right = tl.load(addresses(b, of_b), has_col & (k < depth) & (block.inner >= 0), other=0.0)
+                sums = tl.where(is_doubtful, tl.fma(left, right, sums), sums)
+            # NaN is final, so the operands of a step that has diverged cost little.
+            done += tl.minimum(end - done, _BETWEEN_CHECKS)
+            end = tl.max(tl.max(tl.where(is_doubtful & (sums == sums), depth, 0), 1), 0)
         settled = settled + (sums,)
     return settled

@@ -155,6 +155,8 @@ def hopper_kernel(
         warms_up=clusters and not operands.problem.groups,
         merges_panels=needs.merges_panels,
     )
+    if coding := operands.problem.coding:
+        config = dataclasses.replace(config, coding=coding_config(coding, device), packing=8 if coding.bits == 4 else 1)
     assert not config.merges_panels or (config.b.tma and not config.b.transposed), "one WGMMA cannot span these panels"
     options = {"num_warps": chosen.warps // needs.consumers, "maxnreg": needs.launch_registers}
     assert stages_c or not config.backward, "a backward epilogue reads its slots"
@@ -192,8 +194,7 @@ def portable_kernel(
     )
     if operands.coded:  # TMA is slow to fill a small tile's spare rows with zeros
         tokens = config.a if chosen.tile.m >= _FEWEST_ROWS_BY_TMA else access((operands.a,), tma=False)
-        codes = operands.coded.values
-        by_tma = portable.has_tma(device) and codes.aligned and not codes.transposed
+        by_tma = portable.has_tma(device) and operands.coded.coding.aligned
         config = dataclasses.replace(config, a=tokens, b=Access(Access.TMA * by_tma))
     options = {"num_warps": chosen.warps, "num_stages": chosen.stages, **dict(chosen.compiler_options)}
     if device.capability:

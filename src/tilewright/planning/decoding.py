@@ -69,7 +69,10 @@ def obstacle_in_place(problem: Problem) -> str | None:
 
 def ways(problem: Problem, request: Request) -> tuple[bool, bool]:
     """Whether a call may decode in place, and whether it may expand. They sum in different orders."""
-    in_place = request.named_backend != "hopper" and obstacle_in_place(problem) is None
+    # Only the portable kernel decodes at every size and alignment, as `batch_invariant` needs.
+    in_place = obstacle_in_place(problem) is None and not (
+        request.batch_invariant and request.named_backend == "hopper"
+    )
     return in_place, not (in_place and request.batch_invariant)
 
 

@@ -85,6 +85,10 @@ _EIGHT_BIT_WITHOUT_BLOCKS = _entries((128, 192, 128, 8, 5))  # a panel would str
 _EIGHT_BIT_FOR_THREAD_STORES = _entries((128, 128, 128, 4, 4))
 _GATHERING_TILE = _TALL[0]
 _FOR_BACKWARD = _entries((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
+_FOR_DECODING = (
+    *_entries((16, 128, 512, 8, 8), (32, 128, 512, 8, 6), (64, 128, 256, 8, 8), (128, 128, 256, 8, 4), swapped=True),
+    *_entries((16, 256, 512, 8, 5), (32, 256, 256, 8, 8), (64, 256, 256, 8, 6), (128, 256, 256, 8, 4), swapped=True),
+)
 FOR_COLLECTIVES = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (64, 128, 128, 4, 8))
 # The tuner's: rows and warps, and columns.
 _WIDER_TILES = (((64, 4), (128, 4), (128, 8), (192, 12), (256, 8)), (32, 64, 96, 128, 160, 192, 224, 256, 320, 384))
@@ -124,7 +128,7 @@ def can_cluster(problem: Problem, config: KernelConfig) -> bool:
     """Whether the kernel is built for clusters. That costs a little, so of grouped ones only those that gain are."""
     if problem.groups and (problem.groups.cut == "depth" or config.warps == 4 or sums_steps_apart(problem)):
         return False
-    return config.backend == "hopper" and not loaded_by_threads(problem, config)
+    return config.backend == "hopper" and not (loaded_by_threads(problem, config) or problem.coding)
 
 
 def configs(problem: Problem, device: Device, batch_invariant: bool) -> Iterator[KernelConfig]:
@@ -171,6 +175,8 @@ def stand_in_width(n: int) -> int:
 def _menu(problem: Problem) -> list[tuple[_Entry, tuple[str, ...]]]:
     """The menu's entries for this problem, each with the operands that it repacks."""
     unaligned = unreadable_operands(problem, "hopper")
+    if problem.coding:
+        return [(entry, unaligned) for entry in _FOR_DECODING]
     if problem.epilogue.backward:
         return [(entry, unaligned) for entry in _FOR_BACKWARD]
     if _gathers(problem):
@@ -212,7 +218,9 @@ def may_read_in_place(problem: Problem, config: KernelConfig) -> bool:
     """Whether a pinned kernel reads the unaligned operands that its plan does not repack. Few have the registers."""
     is_for_groups = any((*config.tile[:2], config.warps) == (m, n, warps) for m, n, _, warps, *_ in _COPYING_FOR_GROUPS)
     copies = is_for_groups and bool(problem.groups) and not config.ping_pong and copies_words(problem, config)
-    return (config.warps <= 4 or copies) and not (problem.eight_bit or converted_operands(problem, config.backend))
+    return (config.warps <= 4 or copies) and not (
+        problem.eight_bit or problem.coding or converted_operands(problem, config.backend)
+    )
 
 
 def wider_configs(problem: Problem, device: Device) -> Iterator[KernelConfig]:
@@ -244,7 +252,7 @@ def _slices_to_stage(problem: Problem) -> float:
     Most stage the whole tile, so that a consumer never waits for its storer. Some need the stages more: groups, whose
     operands come from DRAM, and light outputs, whose CTAs may be in clusters.
     """
-    if problem.epilogue.backward or is_full_fp32(problem):  # a slot holds three outputs, or a stage three planes
+    if problem.epilogue.backward or is_full_fp32(problem) or problem.coding:  # a slot or a stage is large
         return 1
     is_light = not problem.eight_bit and sum(output_sizes(problem)) == 2
     deep = (problem.groups is not None or is_light) and problem.out.aligned and problem.epilogue.addend is None
@@ -267,6 +275,8 @@ def _with_stages_that_fit(
 
 def resources(problem: Problem, device: Device, config: KernelConfig, batch_invariant: bool) -> Resources | str:
     """What the kernel needs, or why it cannot be built."""
+    if problem.coding:
+        return _decoding_resources(problem, device, config)
     tile, size = config.tile, problem.dtype.itemsize
     merged = merged_panels(problem, config)
     panels = merged or panel_widths(problem, tile.n)
@@ -339,6 +349,32 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     return Resources(panels, bool(merged), consumers, *staging, warps, registers, launch_registers)
 
 
+def _decoding_resources(problem: Problem, device: Device, config: KernelConfig) -> Resources | str:
+    """For one wide consumer, each of whose warps decodes 16 lines of each panel."""
+    (m, n, k), coding, gated, width = config.tile, problem.coding, problem.epilogue.gated, 16 * config.warps
+    assert coding
+    if not (coding.aligned and problem.out.aligned and problem.a.order == "row") or coding.turned:
+        return "it decodes only aligned lines that run along K, for rows of tokens and an aligned output"
+    panels = (width,) * (n // width)
+    if not config.swapped or config.warps not in (8, 16) or k not in (128, 256) or m not in (16, 32, 64, 128, 256):
+        return "decoding needs swapping, 8 or 16 warps, a step of 128 or 256, and 16 to 256 rows"
+    if sum(panels) != n or len(panels) not in ((1, 2) if not gated else (1,) if gated.interleaved else (2,)):
+        return f"its width, {n}, cannot be made of panels of {width} for this activation"
+    if m * len(panels) > (256 if config.warps == 8 else 32):
+        return "its accumulators do not fit in the registers"
+    slice_n, sizes = min(width, output_width(problem, n)), output_sizes(problem)
+    reshuffle_bytes = 4 * m * n if gated and gated.interleaved else 0
+    stage_bytes = k * (2 * m + n * coding.bits // 8)
+    if (
+        config.stages * stage_bytes + m * slice_n * sum(sizes) + reshuffle_bytes + _BOOKKEEPING_BYTES
+        > device.shared_bytes
+    ):
+        return f"its {config.stages} stages do not fit in shared memory"
+    return Resources(
+        panels, False, 1, slice_n, 1, False, (1, 1), *(((56, 56), 168) if config.warps == 8 else ((64, 64), 96))
+    )
+
+
 def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:
     """Equal panels that one WGMMA can span, as their rows follow on in shared memory. Empty if there are none."""
     (m, n, k), gated, size = config.tile, problem.epilogue.gated, problem.dtype.itemsize
@@ -361,12 +397,18 @@ def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:
 def trims_edge(problem: Problem, config: KernelConfig) -> bool:
     """Whether A's last block of rows gets a descriptor of its own. The shortest tiles gain nothing by it."""
     by_rows = problem.a.order == "row" and "a" not in loaded_by_threads(problem, config)
-    return config.backend == "hopper" and not problem.groups and by_rows and config.tile.m > 16
+    return (
+        config.backend == "hopper" and not problem.groups and by_rows and (config.tile.m > 16 or bool(problem.coding))
+    )
+
+
+def _threads_of_a_tile(config: KernelConfig) -> int:
+    return 128 if config.ping_pong else 32 * config.warps
 
 
 def parts_at_once(config: KernelConfig) -> int:
     """The partial tiles that a consumer has the registers to load together."""
-    held = config.tile.m // config.row_blocks * config.tile.n // 128 if config.backend == "hopper" else math.inf
+    held = config.tile.m * config.tile.n // _threads_of_a_tile(config) if config.backend == "hopper" else math.inf
     return max(int(min(_FIX_UP_REGISTERS // held, _MOST_PARTS_AT_ONCE)), 1)
 
 

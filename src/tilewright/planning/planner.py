@@ -180,9 +180,7 @@ def candidates(
         found = [pinned(problem, device, request, request.schedule, model)]
     else:
         in_place, expands = decoding.ways(problem, request) if problem.coding else (True, False)
-        kernels = (
-            menu("triton" if problem.coding else backend, problem, device, request.batch_invariant) if in_place else ()
-        )
+        kernels = in_place_menu(backend, problem, device, request) if in_place else ()
         found = [
             _priced(problem, device, request, config, schedule, work, model)
             for config in (kernels if configs is None else configs)
@@ -208,6 +206,16 @@ def candidates(
     if not found:
         raise ValueError(f"schedule={request.grid} would park over 2 GiB of partial sums; lower k, or split the call")
     return found
+
+
+def in_place_menu(backend: str, problem: Problem, device: Device, request: Request) -> tuple[KernelConfig, ...]:
+    """The `menu`. A quantised weight that the Hopper kernel cannot decode has the portable kernel's, if it may."""
+    if problem.coding is None:
+        return menu(backend, problem, device, request.batch_invariant)
+    own = () if request.batch_invariant else menu(backend, problem, device, False)
+    return own or (
+        () if request.named_backend == "hopper" else menu("triton", problem, device, request.batch_invariant)
+    )
 
 
 def _expanding(problem: Problem, device: Device, request: Request, model: Model) -> list[Candidate]:
@@ -357,7 +365,7 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
     config = config_of(plan)
-    if problem.coding and (plan.thin or (plan.backend == "hopper" and "b" not in plan.repack)):
+    if problem.coding and plan.thin:
         raise _refusal(plan, "its kernel cannot decode a quantised weight")
     if problem.coding and "b" in plan.repack:
         return _expanding(problem, device, request._replace(schedule=plan), model)[0]
@@ -410,7 +418,10 @@ def adopted(problem: Problem, device: Device, request: Request, plan: Plan, mode
     expands = "b" in plan.repack
     if problem.coding and not decoding.ways(problem, request)[expands]:
         raise ValueError(f"its plan {'expands the weight' if expands else 'decodes the weight in place'}")
-    if plan.backend != ("triton" if problem.coding and not expands else kernel_backend(problem, device, request)):
+    backend = kernel_backend(problem, device, request)
+    if backend and problem.coding and not expands:
+        backend = next((each.backend for each in in_place_menu(backend, problem, device, request)), None)
+    if plan.backend != backend:
         raise ValueError(f"its plan is for backend={plan.backend!r}")
     if not _keeps_to(plan, request) or (plan.grid and plan.grid.ctas > budget(device, request)):
         raise ValueError(f"its plan, {plan.summary}, does not keep to schedule={request.schedule!r} and the budget")

@@ -51,7 +51,7 @@ class KernelConfig(NamedTuple):
     @property
     def row_blocks(self) -> int:
         """How many consumers of the Hopper kernel share out a tile's rows."""
-        return 1 if self.ping_pong else self.warps // 4
+        return 1 if self.ping_pong or self.swapped else self.warps // 4
 
 
 def panel_widths(problem: Problem, width: int) -> tuple[int, ...] | None:

@@ -12,6 +12,8 @@ They meet only at pipelines in shared memory (`pipeline.py`):
     operands              both loaders, and the bytes expected  the tile's consumers, in every CTA of the cluster
     staging (a consumer)  that consumer                         its storer, or the bytes that it loads
 
+A quantised weight has one wide consumer, which decodes it (`decoding.py`).
+
 Consumers cooperate on each tile, or take whole tiles in turn (`consumer_layout.py`). Those that cooperate share B but
 never wait for each other. Where a group or the matrix ends above a consumer's rows, nothing is loaded for it, and it
 only hands the stages back.
@@ -51,8 +53,9 @@ def make_operand_pipeline(a, bs, CONFIG: gl.constexpr):
     buffers = (allocate_buffers(a, SLOTS * CONFIG.row_blocks, CONFIG.consumer_m, CONFIG.tile_k, CONFIG.a),)
     PANELS: gl.constexpr = len(CONFIG.panels)
     COUNT: gl.constexpr = SLOTS * (PANELS if CONFIG.merges_panels else 1)
+    STORED: gl.constexpr = CONFIG.tile_k // CONFIG.packing
     for p in gl.static_range(1 if CONFIG.merges_panels else PANELS):
-        buffers = buffers + (allocate_buffers(bs[p], COUNT, CONFIG.panels[p].width, CONFIG.tile_k, CONFIG.b),)
+        buffers = buffers + (allocate_buffers(bs[p], COUNT, CONFIG.panels[p].width, STORED, CONFIG.b),)
     if CONFIG.block_scales is not None:
         buffers = buffers + allocate_scale_buffers(CONFIG)
     WRITERS: gl.constexpr = 1 + (CONFIG.block_scales is not None)
@@ -83,11 +86,11 @@ def play(loaded, finished, stored, comm, log, pipelines, ROLE: gl.constexpr, CON
     STORER: gl.constexpr = ROLE - CONFIG.consumers - 1
     instruction(placeholder("role", ROLE))
     if CONFIG.consumers == ROLE and CONFIG.collective is None:
-        run_loader(a, bs, edge, gather, tiling, schedule, scheduler, units, operands, CONFIG)
+        run_loader(a, bs, edge, gather, scales, tiling, schedule, scheduler, units, operands, CONFIG)
     else:
         await_barriers()
         if CONFIG.consumers > ROLE:
-            run_consumer(epilogue, partials, comm, units, operands, order, staging[ROLE], log, ROLE, CONFIG)
+            run_consumer(epilogue, partials, scales, comm, units, operands, order, staging[ROLE], log, ROLE, CONFIG)
         elif CONFIG.consumers == ROLE:
             run_collective_loader(a, bs, comm, tiling, scheduler.tickets, units, operands, CONFIG)
         elif CONFIG.consumers == STORER:

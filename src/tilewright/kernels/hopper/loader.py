@@ -9,6 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
+from tilewright.kernels.decode import per_byte
+from tilewright.kernels.hopper.decoding import prefetch_step
 from tilewright.kernels.hopper.gather import fill_by_gathering, first_sources, next_sources
 from tilewright.kernels.hopper.pipeline import (
     advance,
@@ -89,7 +91,8 @@ def tma_bytes(edge, unit, BITS: gl.constexpr, CONFIG: gl.constexpr):
         if edge.descriptor is not None:
             height = gl.where(is_edge(edge, unit, row_block * CONFIG.consumer_m), edge.rows, height)
         rows += gl.where(has_rows(unit, row_block * CONFIG.consumer_m, CONFIG), height, 0)
-    return (rows + CONFIG.tile_n * CONFIG.b.tma) * (CONFIG.planes * CONFIG.tile_k * BITS // 8)
+    LINES: gl.constexpr = CONFIG.tile_n // (1 if CONFIG.coding is None else 2 * per_byte(CONFIG.coding))
+    return (rows + LINES * CONFIG.b.tma) * (CONFIG.planes * CONFIG.tile_k * BITS // 8)
 
 
 @gluon.jit
@@ -202,7 +205,7 @@ def fetch_b(bs, pipeline, stage, unit, k, ranks, FETCH: gl.constexpr, CONFIG: gl
     for p in gl.static_range(len(CONFIG.panels) if CONFIG.b.tma else 0):
         for plane in gl.static_range(PLANES):
             slot, col = plane_at(stage, k, plane, CONFIG)
-            at = coordinates(bs[p % 2], unit, panel_column(unit, p, CONFIG), col, CONFIG.b)
+            at = coordinates(bs[p % 2], unit, panel_column(unit, p, CONFIG), col // CONFIG.packing, CONFIG.b)
             FETCH(bs[p % 2].descriptor, at, pipeline.full.index(stage), panel_buffer(pipeline, slot, p, CONFIG), ranks)
 
 
@@ -230,7 +233,7 @@ def open_stage(a, bs, edge, gather, sources, pipeline, state, unit, step, CONFIG
 
 
 @gluon.jit
-def load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
+def load_steps(a, bs, edge, gather, weight, sources, pipeline, state, unit, COMMON: gl.constexpr, CONFIG: gl.constexpr):
     """Load all K steps of a unit.
 
     Each kind of cluster has its own loop, as a small tile's step leaves the loader no time to choose.
@@ -250,21 +253,23 @@ def load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON: gl.c
             fetch_a(a, edge, pipeline, state.slot, unit, k, None, tma_fetch, CONFIG)
         elif has_turn(step, 0):
             fetch_a(a, edge, pipeline, state.slot, unit, k, with_partner(0), tma_fetch, CONFIG)
+        if CONFIG.coding is not None:
+            prefetch_step(weight, unit, step, CONFIG)
         sources, state = following, advance(pipeline, state)
     return state
 
 
 @gluon.jit
-def load_unit(a, bs, edge, gather, pipeline, state, unit, CONFIG: gl.constexpr):
+def load_unit(a, bs, edge, gather, weight, pipeline, state, unit, CONFIG: gl.constexpr):
     sources = first_sources(gather, pipeline.buffers[0], unit, CONFIG)
     if not CONFIG.can_cluster or cluster_size() == 1:
-        state = load_steps(a, bs, edge, gather, sources, pipeline, state, unit, 0, CONFIG)
+        state = load_steps(a, bs, edge, gather, weight, sources, pipeline, state, unit, 0, CONFIG)
     elif unit.common == COMMON_A:
-        state = load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON_A, CONFIG)
+        state = load_steps(a, bs, edge, gather, weight, sources, pipeline, state, unit, COMMON_A, CONFIG)
     elif CONFIG.grouped or unit.common == COMMON_B:
-        state = load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON_B, CONFIG)
+        state = load_steps(a, bs, edge, gather, weight, sources, pipeline, state, unit, COMMON_B, CONFIG)
     else:
-        state = load_steps(a, bs, edge, gather, sources, pipeline, state, unit, COMMON_A | COMMON_B, CONFIG)
+        state = load_steps(a, bs, edge, gather, weight, sources, pipeline, state, unit, COMMON_A | COMMON_B, CONFIG)
     return state
 
 
@@ -282,7 +287,7 @@ def warm_up(a, bs, edge, pipeline, tiling, unit, CONFIG: gl.constexpr):
 
 
 @gluon.jit
-def run_loader(a, bs, edge, gather, tiling, given_schedule, scheduler, units, operands, CONFIG: gl.constexpr):
+def run_loader(a, bs, edge, gather, weight, tiling, given_schedule, scheduler, units, operands, CONFIG: gl.constexpr):
     cta = gl.program_id(0)
     ctas = gl.num_programs(0)
     if CONFIG.grouped or scheduler.tickets is not None:
@@ -304,7 +309,7 @@ def run_loader(a, bs, edge, gather, tiling, given_schedule, scheduler, units, op
                 await_cluster_barriers()
             pdl_wait(LAUNCH_DEPENDENTS=not CONFIG.warms_up)  # otherwise `load_steps` does
         unit_state = send_unit(units, unit_state, unit)
-        state = load_unit(a, bs, edge, gather, operands, state, unit, CONFIG)
+        state = load_unit(a, bs, edge, gather, weight, operands, state, unit, CONFIG)
         starting, going = gl.to_tensor(False), exists(unit)
     if CONFIG.can_cluster and cluster_size() > 1:  # or the last arrivals could land in a later CTA's shared memory
         for _ in range(CONFIG.stages):
