@@ -109,7 +109,7 @@ class Expanding(MoeTilewright):
 
 
 def against_16_bits(case: ShapeCase | FourBitMoeCase, backend: str) -> list[Candidate]:
-    """`hopper` would always expand the weight, so `auto` runs in its place."""
+    """`auto` runs in place of `hopper`, which would expand the weight for every gradient."""
     options = {"backend": "auto" if backend == "hopper" else backend}
     if isinstance(case, ShapeCase):
         shape = case.workload.shape
