@@ -21,6 +21,7 @@ _ON_GPU = [pytest.param(*case, marks=pytest.mark.gpu) for case in (("triton", "i
 in_every_way = pytest.mark.parametrize(("target", "way"), _ON_CPU + _ON_GPU, indirect=["target"])
 in_both_ways = pytest.mark.parametrize(("target", "way"), _ON_CPU[:3] + _ON_GPU, indirect=["target"])
 on_cpu_in_both_ways = pytest.mark.parametrize(("target", "way"), _ON_CPU[:3], indirect=["target"])
+ALWAYS_EXPANDS = {"backend": "hopper", "batch_invariant": True}
 GPT_OSS_GATE = tw.Gated(interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
 
 
@@ -190,7 +191,7 @@ class TestInSlabs:
         width, weight = 600 // (2 if activation else 1), coded(kind, 600, 128, device=target.device)
         out = target.randn(7, 608)[:, :width]
         options = {"bias": target.randn(600), "c": out, "out": out, "preact_out": target.nans(7, 600)}
-        plan = tw.explain(target.randn(7, 128), weight.mT, device="h100", backend="hopper")
+        plan = tw.explain(target.randn(7, 128), weight.mT, device="h100", **ALWAYS_EXPANDS)
         assert "in 3 slabs" in str(plan)
         check(target, way, target.randn(7, 128), weight.mT, activation=activation, **options)
 
@@ -220,7 +221,7 @@ def test_expanded_weights_keep_to_their_memory():
 
     x = torch.empty(65536, 7168, dtype=BF16, device="meta")
     for shape, options in (((131072, 7168), {}), ((256, 4096, 7168), {"offs": x.new_empty(256, dtype=torch.int32)})):
-        plan = tw.explain(x, tw.quantize(x.new_empty(shape), "mxfp4").mT, device="h100", backend="hopper", **options)
+        plan = tw.explain(x, tw.quantize(x.new_empty(shape), "mxfp4").mT, device="h100", **ALWAYS_EXPANDS, **options)
         assert 200 * 2**20 < example_recipe(plan).scratch_bytes <= (256 + 32) * 2**20
 
 
@@ -266,7 +267,7 @@ def test_auto_decodes_in_place_for_few_rows_and_expands_for_many(kind):
     few, many = (
         tw.explain(torch.empty(rows, 4096, dtype=BF16, device="meta"), weight.mT, device="h100") for rows in (8, 8192)
     )
-    assert (few.backend, few.repack) == ("triton", ()) and "decodes the" in str(few)
+    assert (few.backend, few.repack) == ("hopper", ()) and "decodes the" in str(few)
     assert (many.backend, many.repack) == ("hopper", ("b",)) and "is expanded" in str(many)
 
 

@@ -79,9 +79,9 @@ def test_the_tuner_tries_both_ways_and_a_record_holds_either(records_folder, gro
     )
     problem = workload.problem_on(H100)
     space = Space(at_capacity(problem), H100, Request())
-    by_backend = {plan.backend: plan for plan in space.openings(exhaustive=True)[::-1]}
-    assert (by_backend["triton"].repack, by_backend["hopper"].repack) == ((), ("b",))
-    for plan in by_backend.values():
+    by_repack = {plan.repack: plan for plan in space.openings(exhaustive=True)[::-1]}
+    assert by_repack.keys() == {(), ("b",)}
+    for plan in by_repack.values():
         assert {(each.backend, each.repack) for each in space.variations(plan)} == {(plan.backend, plan.repack)}
         tuned.save(problem, H100, Request(), [replace(plan, measured_us=1.0)])
         found = workload.explain(H100)

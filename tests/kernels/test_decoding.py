@@ -48,6 +48,10 @@ def test_epilogues_and_unaligned_tokens(kernel_target, activation):
     check(a, b, bias=kernel_target.randn(304, dtype=FP32), activation=activation)
 
 
+def test_unaligned_tokens_are_read_from_their_reordered_copy(kernel_target):
+    check(kernel_target.randn(5, 322)[:, 2:], coded("int4-order", 136, 320, device=kernel_target.device).mT)
+
+
 @pytest.mark.parametrize("activation", [None, tw.Gated()], ids=["plain", "halves"])
 def test_groups_that_are_empty_or_end_inside_a_tile(kernel_target, activation):
     a, b = kernel_target.randn(40, 320), coded("mxfp4", 4, 272, 320, device=kernel_target.device).mT

@@ -191,7 +191,7 @@ def plan_for(m, n, k, **options):
 def test_only_large_operands_are_split_in_memory():
     large = plan_for(4096, 4096, 4096, sms=100)
     assert (large.backend, large.repack) == ("hopper", ("a", "b")) and "three bf16 planes" in str(large)
-    for sizes in ((16, 4096, 4096), (4096, 4096, 16), (65536, 4096, 4096)):
+    for sizes in ((16, 4096, 4096), (4096, 4096, 16), (512, 512, 2**20)):
         plan = plan_for(*sizes, sms=100)
         assert (plan.backend, plan.repack) == ("triton", ()) and "six bf16 products" in str(plan)
     assert plan_for(4096, 4096, 4096, batch_invariant=True).backend == "triton"

@@ -27,16 +27,18 @@ def plan_of(shape, card="h100"):
     return Workload(shape).explain(CATALOG[card])
 
 
+@pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize("name", IN_PLACE)
-def test_in_place(in_compiler_process, name):
-    plan = plan_of(IN_PLACE[name])
-    assert plan.backend == "triton" and "b" not in plan.repack
+def test_in_place(in_compiler_process, name, backend):
+    plan = plan_of(IN_PLACE[name]._replace(backend=backend))
+    assert (plan.backend == "hopper") == (backend == "auto" and "gradient" not in name) and "b" not in plan.repack
     assert in_compiler_process("offline.inspection:defects_of_plan", plan) == []
 
 
 @pytest.mark.parametrize("name", ["int4", "nvfp4", "gpt-oss"])
 def test_decoded_values_stay_in_registers(in_compiler_process, name):
-    assert in_compiler_process("offline.inspection:layouts_of_codes", plan_of(IN_PLACE[name])) == ["linear"]
+    plan = plan_of(IN_PLACE[name]._replace(backend="triton"))
+    assert in_compiler_process("offline.inspection:layouts_of_codes", plan) == ["linear"]
 
 
 @pytest.mark.parametrize("card", ["a100", "b200", "rtx5090", "mi300x"])

@@ -17,7 +17,7 @@ from tilewright.lowering.views import View
 from tilewright.planning.decoding import Slab
 from tilewright.runtime.launch import Constant, Integer, Launch, Pointer, TensorMap, map_leaves
 from tilewright.spec.plan import Tile
-from tilewright.spec.problem import BYTE_FORMATS, SCALE_BLOCK, TMA_ALIGNMENT, Coding, Device, ceil_div
+from tilewright.spec.problem import BYTE_FORMATS, SCALE_BLOCK, TMA_ALIGNMENT, Coding, Device, Storage, ceil_div
 from tilewright.spec.quantized import Quantized
 
 _EXPANDED_BLOCK, _REORDERED_BLOCK = (32, 256), (4, 256)
@@ -156,7 +156,8 @@ def reordering(operands: Operands, space: Pointer, device: Device, sms: int) -> 
     config = Constant(ExpandConfig(rows, cols, device.has_dependent_launch, None))
     arguments = (Matrix(*a.as_fields()), _matrix(weight.k_order), Matrix(*copy.as_fields()), config)
     launch = _launch(reorder, ceil_div(a.rows, rows) * ceil_div(a.cols, cols), _THREADS, arguments, device, sms)
-    return operands._replace(a=copy, coded=weight._replace(k_order=None)), launch
+    problem = operands.problem._replace(a=Storage("row"))
+    return operands._replace(problem=problem, a=copy, coded=weight._replace(k_order=None)), launch
 
 
 def _launch(kernel: Any, blocks: int, threads: int, arguments: tuple[Any, ...], device: Device, sms: int) -> Launch:

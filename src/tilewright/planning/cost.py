@@ -39,9 +39,9 @@ _REFERENCE_TFLOPS_PER_SM = 800 / REFERENCE_SMS
 _FMA_SLOWDOWN, _PLANES_SLOWDOWN, _PLANES_IN_REGISTERS_SLOWDOWN = 20, 6, 12
 """Over bf16. The last is an estimate."""
 _SHARPNESS = 6
-_BACKWARD_US_PER_KB = {False: 0.04, True: 0.065}
+_BACKWARD_US_PER_KB = {False: 0.044, True: 0.05}
 """What a backward epilogue adds for the bytes that it moves, by whether it is ping-pong. Timed on an H200."""
-_WEIGHTED_SLOWDOWN = 2.2
+_WEIGHTED_SLOWDOWN = 2.4
 """For an expert layer's, which also has routing weights."""
 _WIDEST_SLICE = 64
 _NEIGHBOURS = 4

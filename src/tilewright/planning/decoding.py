@@ -1,9 +1,10 @@
 """The two ways to multiply by a quantised weight, and what they cost beyond a 16-bit product.
 
-The portable kernel decodes the weight *in place*, once for each row of tiles. Or a kernel *expands* it into scratch
+Either kernel family decodes the weight *in place*, once for each row of tiles. Or a kernel *expands* it into scratch
 memory, a slab at a time, for an ordinary product. A plan that repacks `b` does the second.
 
-The constants here are estimates from instruction counts and bandwidths. None is fitted to timings.
+The constants are estimates from instruction counts and bandwidths. Those of decoding in place were checked on an H200
+for int4 and up to 64 rows.
 """
 
 from __future__ import annotations
@@ -25,6 +26,9 @@ _FMA_INSTRUCTIONS, _MMA_INSTRUCTIONS = 6, 2
 """What multiplying adds for a pair of decoded values."""
 _STEP_US = 0.1
 """A step's barriers and waits."""
+_START_US = 2.0
+"""What a call takes beyond its steps and a 16-bit product's fixed costs."""
+_PORTABLE_SLOWDOWN = 1.35
 _TURNED_SLOWDOWN = 1.3
 """Decoded values that must be transposed go through shared memory."""
 _EXPANSION_EFFICIENCY = 0.85
@@ -58,7 +62,7 @@ def slabs_of(problem: Problem) -> list[Slab]:
 
 
 def obstacle_in_place(problem: Problem) -> str | None:
-    """Why the portable kernel cannot decode this weight in its mainloop; None if it can."""
+    """Why no mainloop can decode this weight; None if the portable kernel's can."""
     coding, gated = _coding(problem), problem.epilogue.gated
     if coding.ordered and (coding.turned or problem.groups or problem.batch * problem.repeats > 1):
         return "a weight with a k_order is read in place only along its lines, and by one matrix of tokens"
@@ -84,7 +88,7 @@ def stored_bytes(coding: Coding) -> float:
 
 
 def costs_in_place(problem: Problem, config: KernelConfig, costs: Coefficients) -> Coefficients:
-    """The portable kernel's constants, changed so that a 16-bit product's price becomes that of this one."""
+    """A kernel family's constants, changed so that a 16-bit product's price becomes that of this one."""
     coding, (m, n, k) = _coding(problem), config.tile
     decoding = n * k / 2 * _instructions(coding, problem.dtype) * _PAIR_US * _TURNED_SLOWDOWN**coding.turned
     step = _STEP_US + decoding + m * n * k * _MULTIPLY_ADD_US
@@ -92,8 +96,8 @@ def costs_in_place(problem: Problem, config: KernelConfig, costs: Coefficients) 
     weight = problem.n * problem.k * problem.dtype.itemsize * _weights_in_use(problem)
     others = rows * (problem.k * problem.dtype.itemsize + output_width(problem, problem.n) * sum(output_sizes(problem)))
     return costs._replace(
-        launch=costs.launch + _REORDER_US * coding.ordered,
-        step=step,
+        launch=costs.launch + _START_US + _REORDER_US * coding.ordered,
+        step=step * (_PORTABLE_SLOWDOWN if config.backend == "triton" else 1),
         feed_per_kb=0,
         shared_per_kb=0,
         fill_per_mb=0,

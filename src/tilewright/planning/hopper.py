@@ -86,7 +86,7 @@ _EIGHT_BIT_FOR_THREAD_STORES = _entries((128, 128, 128, 4, 4))
 _GATHERING_TILE = _TALL[0]
 _FOR_BACKWARD = _entries((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
 _FOR_DECODING = (
-    *_entries((16, 128, 512, 8, 8), (32, 128, 512, 8, 6), (64, 128, 256, 8, 8), (128, 128, 256, 8, 4), swapped=True),
+    *_entries((16, 128, 512, 8, 8), (32, 128, 512, 8, 6), (64, 128, 512, 8, 4), (128, 128, 256, 8, 4), swapped=True),
     *_entries((16, 256, 512, 8, 5), (32, 256, 256, 8, 8), (64, 256, 256, 8, 6), (128, 256, 256, 8, 4), swapped=True),
 )
 FOR_COLLECTIVES = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (64, 128, 128, 4, 8))
@@ -356,23 +356,17 @@ def _decoding_resources(problem: Problem, device: Device, config: KernelConfig) 
     if not (coding.aligned and problem.out.aligned and problem.a.order == "row") or coding.turned:
         return "it decodes only aligned lines that run along K, for rows of tokens and an aligned output"
     panels = (width,) * (n // width)
-    if not config.swapped or config.warps not in (8, 16) or k not in (128, 256) or m not in (16, 32, 64, 128, 256):
-        return "decoding needs swapping, 8 or 16 warps, a step of 128 or 256, and 16 to 256 rows"
+    if not config.swapped or config.warps != 8 or k not in (128, 256) or m not in (16, 32, 64, 128):
+        return "decoding needs swapping, 8 warps, a step of 128 or 256, and 16 to 128 rows"
     if sum(panels) != n or len(panels) not in ((1, 2) if not gated else (1,) if gated.interleaved else (2,)):
         return f"its width, {n}, cannot be made of panels of {width} for this activation"
-    if m * len(panels) > (256 if config.warps == 8 else 32):
-        return "its accumulators do not fit in the registers"
     slice_n, sizes = min(width, output_width(problem, n)), output_sizes(problem)
     reshuffle_bytes = 4 * m * n if gated and gated.interleaved else 0
     stage_bytes = k * (2 * m + n * coding.bits // 8)
-    if (
-        config.stages * stage_bytes + m * slice_n * sum(sizes) + reshuffle_bytes + _BOOKKEEPING_BYTES
-        > device.shared_bytes
-    ):
+    other_bytes = m * slice_n * sum(sizes) + reshuffle_bytes + _BOOKKEEPING_BYTES
+    if config.stages < 2 or config.stages * stage_bytes + other_bytes > device.shared_bytes:
         return f"its {config.stages} stages do not fit in shared memory"
-    return Resources(
-        panels, False, 1, slice_n, 1, False, (1, 1), *(((56, 56), 168) if config.warps == 8 else ((64, 64), 96))
-    )
+    return Resources(panels, False, 1, slice_n, 1, False, (1, 1), (56, 56), 168)
 
 
 def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:

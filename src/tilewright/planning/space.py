@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilewright.planning import decoding, evidence, hopper, planner, portable
+from tilewright.planning import evidence, hopper, planner, portable
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.planner import Candidate
 from tilewright.planning.tiles import KernelConfig
@@ -86,9 +86,10 @@ class Space(NamedTuple):
 
     def _other_kernels(self, usual: list[Candidate]) -> list[KernelConfig]:
         known = {each.config._replace(stages=0) for each in usual if each.config}
-        if self.problem.coding and not decoding.ways(self.problem, self.request)[0]:
+        backends = {each.backend for each in known if not (self.problem.coding and "b" in each.repack)}
+        if not backends:  # a quantised weight that can only be expanded
             return []
-        family = portable if self.problem.coding else _FAMILIES[next(iter(known)).backend]
+        family = _FAMILIES[backends.pop()]
         configs = dict.fromkeys(family.wider_configs(self.problem, self.device))
         return [config for config in configs if config._replace(stages=0) not in known]
 

@@ -193,7 +193,7 @@ def repays_conversion(problem: Problem) -> bool:
     A copy is read once for each tile that needs it, so it must serve several.
     """
     groups, copied = problem.groups, converted_operands(problem, "hopper")
-    shares = max(groups.number, 1) if groups else 1
+    shares = max(groups.number, groups.weights, 1) if groups else 1  # weights that no group names are copied too
     rows = problem.m // shares if groups and groups.cut == "rows" else problem.m
     depth = problem.k // shares if groups and groups.cut == "depth" else problem.k
     fits = _converted_bytes(problem) <= MOST_CONVERTED_BYTES or converted_slab(problem) is not None

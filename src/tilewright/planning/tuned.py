@@ -54,7 +54,7 @@ def key_of(problem: Problem, device: Device, request: Request) -> dict[str, Any]
     family = planner.kernel_backend(problem, device, request)
     if family is None or isinstance(request.schedule, Plan) or not is_tunable(problem):
         return None
-    if problem.coding and family == "hopper":  # `auto` may also decode in place, which `hopper` may not
+    if problem.coding and family == "hopper":  # `auto` may also decode on the portable kernel
         family = request.backend
     shape = shape_of(at_capacity(problem), request._replace(backend=family))
     return {"card": card_key(device), "shape": shape.fields()}

@@ -67,7 +67,7 @@ def _roles_of_warps(code: str, tables: set[int]) -> tuple[int, int, list[int]] |
     if not words or _SHARED_STORE.search(_FOUR_ROLES.sub("", _TWO_WORDS.sub("", code))):
         return None
     # The table is indexed by warp, and has no entries for those of partition 0.
-    first_warps = next((count for count in (4, 8, 16) if min(words) - count in tables), None)
+    first_warps = next((count for count in (4, 8) if min(words) - count in tables), None)
     if first_warps is None or sorted(words) != [*range(min(words), max(words) + 1, 4)]:
         return None
     by_warp = [1 + byte for at in sorted(words) for byte in words[at].to_bytes(4, "little")]

@@ -56,7 +56,7 @@ class WeightKind:
 
 
 def draw_weight_kinds(draw: Draw, site: Site) -> list[WeightKind]:
-    """Each coding once. The backends take turns, as only `triton` decodes in place and `hopper` always expands."""
+    """Each coding once. The backends take turns, as each has a mainloop that decodes."""
     forms = draw.sample(_FORMS, len(_FORMS))
     return [
         WeightKind(draw.deal(site.backends), Shape(0, 0, 0, 0, draw.deal(("bf16", "bf16", "fp16")), **coding, **form))
