@@ -27,13 +27,11 @@ def plan_of(shape, card="h100"):
     return Workload(shape).explain(CATALOG[card])
 
 
-@pytest.mark.parametrize(
-    ("backend", "name"), [*(("triton", name) for name in IN_PLACE), *(("hopper", name) for name in list(IN_PLACE)[:-1])]
-)
-def test_in_place(in_compiler_process, backend, name):
-    """The Hopper kernel decodes no gradient."""
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_in_place(in_compiler_process, name, backend):
     plan = plan_of(IN_PLACE[name]._replace(backend=backend))
-    assert plan.backend == backend and "b" not in plan.repack
+    assert (plan.backend == "hopper") == (backend == "auto" and "gradient" not in name) and "b" not in plan.repack
     assert in_compiler_process("offline.inspection:defects_of_plan", plan) == []
 
 
