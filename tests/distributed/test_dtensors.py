@@ -100,6 +100,22 @@ def test_tensor_parallelism_moves_only_what_it_must():
     check(tw.linear, x(S1), weight(S1), c=Placed((6, 10), S0), placements=(S0,), transfers=1)
 
 
+@on_ranks(2)
+def test_an_infinite_bias_masks_its_column_in_a_sum_over_ranks():
+    x, weight = (Placed(torch.ones(rows, 8), S1).sharded() for rows in (3, 2))
+    bias = Placed(torch.tensor([1, -torch.inf]), R).sharded()
+    assert tw.linear(x, weight, bias).full_tensor().tolist() == [[9, -torch.inf]] * 3
+
+
+@on_ranks(2)
+def test_a_partial_result_feeds_a_sharded_layer():
+    def twice(x, up, down):
+        return tw.mlp(tw.mlp(x, (up, up), down), (up, up), down)
+
+    torch.manual_seed(0)
+    check(twice, Placed((6, 8), R), Placed((10, 8), S0), Placed((8, 10), S1), transfers=1)
+
+
 @on_ranks(4)
 def test_a_mesh_of_two_dimensions():
     torch.manual_seed(0)

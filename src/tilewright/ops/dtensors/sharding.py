@@ -94,7 +94,9 @@ class Sharding:
 
     def once(self, addend: Tensor | None, letters: str) -> Tensor | None:
         """An addend that a sum over the ranks along these letters counts once. Every rank keeps it in its graph."""
-        return addend if addend is None or self.position_along(letters) == 0 else addend * 0
+        if addend is None or self.position_along(letters) == 0:
+            return addend
+        return torch.where(addend.new_zeros((), dtype=torch.bool), addend, 0)  # an infinity times 0 would be NaN
 
     def result(self, local: Tensor, letters: str) -> Tensor:
         from torch.distributed.tensor import DTensor, Partial
