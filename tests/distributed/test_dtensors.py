@@ -24,6 +24,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import tilewright as tw
 from tilewright.compat import torch as adapter
 from tilewright.nn import projection
+from tilewright.runtime import budgets
+from tilewright.spec.plan import Request
 
 pytestmark = pytest.mark.newest
 R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
@@ -126,8 +128,12 @@ def test_a_mesh_of_two_dimensions():
     for up, down in (((S0, S1), (S0, S2)), ((S0, S0), (S0, S0))):
         layer = (Placed((6, 8), S0, R), Placed((4, 8, 8), *up), Placed((4, 8, 4), *down), ids, Placed((6, 2), R, R))
         check(tw.moe, *layer, down_bias=Placed((4, 8), R, R))
+    a, b = Placed((4, 4), S1, S1).sharded(), Placed((4, 4), S0, S0).sharded()
     with pytest.raises(ValueError, match="sum over 4 ranks"):
-        tw.matmul(Placed((4, 4), S1, S1).sharded(), Placed((4, 4), S0, S0).sharded(), batch_invariant=True)
+        tw.matmul(a, b, batch_invariant=True)
+    as_enabled = mock.patch.dict(budgets.of_process, cpu=Request(batch_invariant=True))
+    with as_enabled, pytest.raises(ValueError, match="sum over 4 ranks"):
+        tw.matmul(a, b)
 
 
 @on_ranks(2)

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.runtime.budgets import of_process
+
 ANY = "."
 """The letter of a dimension that is never shared out, and whose size is not compared."""
 
@@ -110,11 +112,13 @@ class Sharding:
         return DTensor.from_local(local, self._mesh, placements, shape=torch.Size(shape), stride=strides)
 
     def check_sum(self, letters: str, batch_invariant: bool) -> None:
-        """Two terms have one sum. For more, a backend may pick the order by the size of the message."""
-        if batch_invariant is True and (ranks := self.ranks_along(letters)) > 2:
+        """Refuse invariant bits for a sum over more than two ranks, whose order may follow the size of the message."""
+        limits = of_process.get(self._mesh.device_type)
+        is_invariant = batch_invariant is True or (limits is not None and limits.batch_invariant)
+        if is_invariant and (ranks := self.ranks_along(letters)) > 2:
             raise ValueError(
                 f"batch_invariant=True cannot hold for a sum over {ranks} ranks, whose order is the backend's; "
-                "leave it unset, or do not shard a dimension that is summed"
+                "leave it unset, here and in tw.enable, or do not shard a dimension that is summed"
             )
 
     def _mesh_dims(self, letters: str) -> list[int]:
