@@ -15,6 +15,7 @@ import torch.distributed as dist
 from expert_shares import BY_TOKEN, ROUTES, Shares
 from rank_helpers import cache_of_its_own, is_last, new_group, on_ranks
 from targets import BF16
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
@@ -118,6 +119,20 @@ def test_all_to_all_sends_a_token_once_to_each_rank_that_needs_it():
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap:
         shares.check(method="all_to_all")
     assert swap.call_args_list[1].args[3] == [2, 1, 1]
+
+
+@on_ranks(2)
+def test_all_to_all_runs_no_operator_that_waits_for_the_device():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            assert not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operator.tags), operator
+            return operator(*arguments, **keywords or {})
+
+    ids = torch.tensor([[0, 1], [3, 0], [2, 9]])
+    with Watch():
+        first, second = links.all_to_all_links(dist.group.WORLD, ids.split(2), experts_per_rank=2)
+    assert (first.sent.tolist(), first.to_ranks) == ([0, 1, 1], [2, 1])
+    assert (second.sent.tolist(), second.to_ranks) == ([0], [0, 1])
 
 
 @on_ranks(2)

@@ -101,7 +101,8 @@ def all_to_all_links(group: ProcessGroup, chunks_of_ids: Sequence[Tensor], exper
     dist.all_to_all_single(arriving, leaving, group=group)
     links, counts = [], torch.stack((leaving, arriving)).permute(2, 0, 1).tolist()
     for each, (to_ranks, from_ranks) in zip(wanted, counts, strict=True):
-        sent, copies = each.nonzero()[:, 1], each.sum(0)
+        # Plain `nonzero` would wait for the GPU again, to learn its size.
+        sent, copies = each.nonzero_static(size=sum(to_ranks))[:, 1], each.sum(0)
         links.append(AllToAll(group, sent, sent.argsort(stable=True), copies.cumsum(0) - copies, to_ranks, from_ranks))
     return links
 
