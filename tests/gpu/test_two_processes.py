@@ -387,8 +387,8 @@ def experts_on_one_rank():
     assert torch.equal(replayed, expected)
 
 
-def test_the_expert_layer_on_nccl_and_in_a_graph(on_nccl):
-    on_nccl(experts_on_one_rank)
+def test_the_expert_layer_on_nccl_and_in_a_graph(worlds):
+    worlds["nccl"].run(checked, experts_on_one_rank, seconds=4 * LONGEST_CHECK_S)  # it compiles about 17 kernels
 
 
 def refusal_and_a_budget():

@@ -148,8 +148,8 @@ def test_torchs_own_samples(kernel_target, name):
 def test_wrong_and_odd_calls_end_as_in_torch(kernel_target):
     (a, b), randn = kernel_target.operands(70, 75, 72), kernel_target.randn
     with torch.inference_mode():
-        frozen = randn(70, 75)
-    nans, offs = kernel_target.nans(70, 75), kernel_target.integers([30, 70])
+        frozen = randn(70, 75)  # torch writes to it before it refuses to, so no case may read it
+    addend, nans, offs = randn(70, 75), kernel_target.nans(70, 75), kernel_target.integers([30, 70])
     cases = [
         lambda: torch.mm(a, b[1:]),
         lambda: torch.mm(a, b.half()),
@@ -160,7 +160,7 @@ def test_wrong_and_odd_calls_end_as_in_torch(kernel_target):
         lambda: torch.addmm(nans[:2], a, b, beta=0),
         lambda: torch.addmm(nans.float(), a, b),
         lambda: torch.addmm(nans, a, b, alpha=1j),
-        lambda: torch.addmm(frozen, torch.full_like(a, torch.nan), b, alpha=0),
+        lambda: torch.addmm(addend, torch.full_like(a, torch.nan), b, alpha=0),
         lambda: torch.mm(a, b, out=nans.float()),
         lambda: torch.mm(a, b, out=nans.float()[:0]),
         lambda: torch.mm(a, b, out=nans[:5].clone()),
