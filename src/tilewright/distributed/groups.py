@@ -53,6 +53,15 @@ class GroupState:
             self.channel.refuse(error)
 
     @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """A block of this rank's own work, whose error the peers are told. A warning may be such an error."""
+        try:
+            yield
+        except Exception as error:
+            self.refuse(error)
+            raise
+
+    @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
         """Guard a block that posts, so that no peer is left waiting if this rank drops out of it."""
         try:

@@ -124,7 +124,7 @@ class RouteRace(RankTimer):
         self._baseline: Baseline | None = None
         self.under_way: Runner | None = None
         """What is to blame if `decide` raises."""
-        try:
+        with state.refusing():
             self._generator = torch.Generator(like.a.values.device)
             self._generator.manual_seed(state.channel.rank + 1)
             own = _with_new_tensors(like)
@@ -137,9 +137,6 @@ class RouteRace(RankTimer):
             setting = setting_of(own, tracked, state.channel.rank, state.channel.ranks)
             self.call, results, _ = dispatch.prepare(own, tracked, setting)
             self._key = route_key(setting, like, tracked)
-        except Exception as error:
-            state.refuse(error)
-            raise
         self.shape = results.out.shape
         asked = {
             OPERATION: f"tuning {setting.call_key.values[OPERATION]}",
@@ -180,12 +177,9 @@ class RouteRace(RankTimer):
             return False
         state, place, saved = self._state, self._key.place, False
         state.records.topologies[place] = survey(state.channel, self._group, place)
-        try:
+        with state.refusing():
             if state.channel.rank == 0:
                 saved = state.records.save(self._key, outcome.choice, outcome.us, self._tries_fused)
-        except Exception as error:  # a warning may be one
-            state.refuse(error)
-            raise
         return state.channel.gather("keeping a route", saved)[0]
 
     def _routes(self) -> tuple[Route, ...]:
@@ -323,12 +317,9 @@ def tune_product(
     group = check_group(group)
     state = state_of(group)
     state.raise_any_fault()
-    try:
+    with state.refusing():
         call, tracked = parse(function, a, b, group, options)
         check_tuning(save, exhaustive, call.a.values.device)
-    except (TypeError, ValueError, RuntimeError) as error:
-        state.refuse(error)
-        raise
     with torch.no_grad(), state.in_step():
         forward = RouteRace(group, call, tracked, save=save, exhaustive=exhaustive)
         found = _tuning_of(forward)

@@ -80,11 +80,8 @@ def _run(layer: Layer, group: ProcessGroup | None) -> Tensor:
 def agreed(state: GroupState, layer: Layer) -> tuple[Layer, Setting, int]:
     """Check the call, and compare it with the peers'. The last result is the most tokens that a rank has."""
     state.raise_any_fault()
-    try:
+    with state.refusing():
         layer, setting = checked(layer)
-    except Exception as error:
-        state.refuse(error)
-        raise
     tokens = math.prod(layer.x.shape[:-1])
     with state.in_step():
         longest = max(state.channel.agree(setting.call_key, min(tokens, MAX_PAYLOAD)))
@@ -97,13 +94,10 @@ def _route_of_rank_0(
     state: GroupState, group: ProcessGroup, setting: Setting, longest: int, place: torch.device
 ) -> ExpertRoute:
     topologies, vote = state.records.topologies, _FOR_A_SURVEY
-    try:
+    with state.refusing():
         if state.channel.rank == 0 and place in topologies:
             route = records.find(setting, longest, topologies[place])
             vote = route._replace(pipeline=state.forced or route.pipeline).code
-    except Exception as error:  # a warning may be one
-        state.refuse(error)
-        raise
     with state.in_step():
         if vote := state.channel.agree(setting.call_key, vote)[0]:
             return ExpertRoute.of_code(vote)

@@ -84,11 +84,8 @@ def tune_experts(
     group = check_group(group)
     state = state_of(group)
     layer, setting, longest = agreed(state, Layer(x, gate_up, down, expert_ids, expert_weights, method, options))
-    try:
+    with state.refusing():
         check_tuning(save, exhaustive, x.device)
-    except (TypeError, RuntimeError) as error:
-        state.refuse(error)
-        raise
     with state.in_step():
         own = [ExpertRoute(each, way) for each in setting.methods for way in unfused_routes(exhaustive, x.is_cuda)]
         save, codes = state.channel.gather("listing the routes", (save, [route.code for route in own]))[0]
@@ -100,11 +97,8 @@ def tune_experts(
             raise RuntimeError(f"the layer cannot be tuned, as it gives other results each time: {faults[routes[0]]}")
         best = _best_of_each_method(us)
         topology = state.records.topologies[x.device] = survey(state.channel, group, x.device)
-        try:
+        with state.refusing():
             saved = save and state.channel.rank == 0 and records.save(setting, longest, topology, best)
-        except Exception as error:  # a warning may be one
-            state.refuse(error)
-            raise
         saved = state.channel.gather("keeping a route", saved)[0]
     title = f"moe with up to {counted(longest, 'token')} on each of {counted(group.size(), 'rank')}"
     trials = tuple(Trial(route, us.get(route), faults.get(route)) for route in routes)
