@@ -284,6 +284,18 @@ def test_a_budget_holds_for_every_product_in_every_thread(kernel_target):
     assert tw.explain(a, b, backend="hopper").ctas > 2
 
 
+@on_hopper
+def test_gradients_keep_to_the_block_that_backward_is_called_in(kernel_target):
+    a, b = kernel_target.operands(384, 256, 64)
+    grad = kernel_target.randn(384, 256)
+    with enabled(kernel_target) as runs:
+        with tw.sm_budget(2):
+            result = torch.mm(a.requires_grad_(), b)
+            torch.autograd.grad(result, a, grad, retain_graph=True)
+        torch.autograd.grad(result, a, grad)
+    assert [plan.ctas <= 2 for plan in runs] == [True, True]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the layer's own kernels need Triton's interpreter")
 @on_simulator
 def test_the_keywords_reach_a_compiled_expert_layer(kernel_target):
