@@ -69,7 +69,7 @@ def along(tensor: Tensor, dim: int, for_each_row: int = 1) -> Layout:
 
 
 def by_token(tensor: Tensor, tokens: int) -> Layout:
-    """The same for a vector or `[..., n]`, whose leading dimensions together are in proportion to the tokens."""
+    """The layout of a vector or of `[..., n]`, whose leading dimensions together are in proportion to the tokens."""
     if tensor.dim() == 1:
         return along(tensor, 0, len(tensor) // tokens)
     *leading, width = tensor.shape
@@ -81,7 +81,7 @@ def by_token(tensor: Tensor, tokens: int) -> Layout:
 
 
 def note(bind: Callable[..., object], *arguments: Any) -> None:
-    """Arguments are `Layout`s, `ROWS`, tensors that do not change with the rows, or else hashable."""
+    """Keep a call for `replays`. Arguments are `Layout`s, `ROWS`, tensors of a fixed size, or else hashable."""
     with _lock:
         cache.remember((bind, *map(_kept, arguments)), None, _notes)
 

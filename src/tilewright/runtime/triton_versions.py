@@ -85,7 +85,7 @@ _ptx_hook = _PtxHook()
 
 
 def hash_the_compiler() -> None:
-    """Every key holds a digest of Triton's own binary. It is slow to make, and threads would each make it."""
+    """Make the digest of Triton's binary that every key holds. It is slow, and threads would each make their own."""
     triton_key()
 
 
@@ -108,7 +108,7 @@ def take_turns_in_python(source: Any, lock: Any) -> None:
 
 
 def pickled(value: Any) -> bytes:
-    """For `pickle.loads` in another process. Triton's functions go by their names."""
+    """A value as bytes for another process, with Triton's functions stored by name."""
 
     class ByName(pickle.Pickler):
         def reducer_override(self, each: Any) -> Any:

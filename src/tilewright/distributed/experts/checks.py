@@ -40,7 +40,7 @@ class Layer(NamedTuple):
 
     @property
     def request(self) -> Request:
-        """Not yet checked."""
+        """The request that its keywords make, which is not yet checked."""
         get = self.options.get
         return Request(get("sms"), "auto", get("batch_invariant", False), get("backend", "auto"))
 
@@ -63,7 +63,7 @@ class Setting(NamedTuple):
 
 
 def checked(layer: Layer) -> tuple[Layer, Setting]:
-    """The layer with its tokens after autocast, so that they travel in 16 bits."""
+    """Check one rank's arguments. The layer comes back with its tokens autocast, so that they travel in 16 bits."""
     check_choice("method", layer.method, ("auto", *METHODS))
     if is_transformed():
         raise NotImplementedError("tw.distributed.moe has no torch.func and no forward mode; use backward()")

@@ -34,10 +34,10 @@ class Link(Protocol):
     def group(self) -> ProcessGroup: ...
 
     def out(self, own: Tensor) -> Arrival:
-        """From this rank's tokens, to those of all ranks that its experts see."""
+        """Send this rank's rows to their experts' ranks, and receive those that its own experts see."""
 
     def home(self, seen: Tensor) -> Arrival:
-        """The way back, on which the rows of each token are summed."""
+        """Send those rows back to their tokens' ranks, and sum the rows of each token."""
 
 
 class AllGather(NamedTuple):
@@ -110,7 +110,7 @@ def all_to_all_links(group: ProcessGroup, chunks_of_ids: Sequence[Tensor], exper
 def _begin(
     collective: Callable[..., Any], target: Tensor, source: Tensor, group: ProcessGroup, moves: bool, *counts: list[int]
 ) -> Arrival:
-    """`moves` must be the same on every rank."""
+    """Start a collective in the background. With `moves` false, which all ranks must agree on, it is left out."""
     if not moves:
         return lambda: target
     # The backend may outlive the call, and must not keep autograd's graph alive by the tensors that it holds.
@@ -134,7 +134,7 @@ def send(link: Link, rows: Tensor, is_going_out: bool, what: str) -> Arrival:
 
 
 class _Transfer:
-    """What two nodes share. Rows on their way pass through here, so that no hook of autograd sees them early."""
+    """One transfer and its derivative, shared by two nodes. Rows on their way stay here, out of autograd's hooks."""
 
     def __init__(self, group: ProcessGroup, forth: Callable[..., Arrival], back: Callable[..., Arrival], what: str):
         self._group, self._forth, self._back, self._what = group, forth, back, what
@@ -144,7 +144,7 @@ class _Transfer:
         self._under_way = [self._forth(rows)]
 
     def begin_back(self, grad: Tensor) -> None:
-        """Other work lies between the transfers of a backward pass, and may fail. So the ranks meet before each."""
+        """Start the gradient's transfer. The ranks meet first, as the work since the last one may have failed."""
         state = state_of(self._group)
         with state.in_step():
             state.channel.agree(CallKey({OPERATION: f"the gradient of {self._what} in moe"}))

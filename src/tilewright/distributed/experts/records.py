@@ -69,7 +69,7 @@ def save(setting: Setting, tokens: int, topology: dict[str, Any], best: Mapping[
 
 
 def _untuned(setting: Setting, ranks: int) -> ExpertRoute:
-    """With no more ranks than choices, most ranks need a token anyway, and an all-gather spares the host's wait."""
+    """The route with no record. With at most k ranks most need each token anyway, and an all-gather spares a wait."""
     preferred = "all_gather" if ranks <= int(setting.call_key.values["k"]) else "all_to_all"
     return ExpertRoute(preferred if preferred in setting.methods else setting.methods[0])
 

@@ -110,7 +110,7 @@ def _new_leaf(tensor: Tensor) -> Tensor:
 
 
 def _best_of_each_method(us: dict[ExpertRoute, float]) -> dict[ExpertRoute, float]:
-    """The fastest first. A method that was wrong when whole is left out."""
+    """Each method's best route and its time, the fastest first. A method that was wrong when whole is left out."""
     best = [
         ExpertRoute(whole.method, choose({r.pipeline: t for r, t in us.items() if r.method == whole.method}).best)
         for whole in us

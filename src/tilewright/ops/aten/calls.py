@@ -58,7 +58,7 @@ def addmv(addend: Tensor, a: Tensor, b: Tensor, **keywords: Any) -> Call:
 
 
 def addmm_activation(bias: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False, **keywords: Any) -> Call:
-    """`nn.TransformerEncoderLayer` calls it for inference. On a GPU its GELU is the one with tanh."""
+    """`addmm` and then ReLU or GELU, as `nn.TransformerEncoderLayer` infers. On a GPU its GELU is that with tanh."""
     call = addmm(bias, a, b, **keywords)
     if call.epilogue.bias is None:
         raise Unfit("only a bias can be added before the activation")
@@ -85,7 +85,7 @@ def scaled_mm(
     *,
     out: Tensor | None = None,
 ) -> Call:
-    """Only the forms that every card and release of torch takes. cuBLAS has kernels of its own for scales in blocks."""
+    """An FP8 product, in the forms that every card and release of torch takes. Scales in blocks stay with cuBLAS."""
     _check_operands(a, b, (2, 2), dtypes=FP8_DTYPES)
     (m, k), n, dtype = a.shape, b.shape[1], out_dtype or (a.dtype if out is None else out.dtype)
     if a.stride(1) != 1 or b.stride(0) != 1 or k % 16 or n % 16 or not (_is_aligned(a) and _is_aligned(b)):
@@ -168,7 +168,7 @@ ALL: dict[str, Translation] = {
     **dict.fromkeys(("addbmm", "addbmm.out", "addbmm_", "_scaled_mm_v2", "_scaled_mm_v2.out"), _unknown),
     **dict.fromkeys(("_scaled_grouped_mm", "_scaled_grouped_mm_v2"), _unknown),
 }
-"""With these others, which would escape a limit."""
+"""The operators that are replaced under a keyword of `enable`, which the others among them would escape."""
 
 
 def _check_operands(

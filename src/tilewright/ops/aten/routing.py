@@ -43,7 +43,7 @@ def kernel_for(name: str, translate: Translation, dispatch_key: str) -> Kernel:
     leading = sum(str(each.type) == "Tensor" and not each.kwarg_only for each in schema.arguments)
 
     def kernel(*arguments: Any, **keywords: Any) -> Tensor:
-        """Every product of the process pays for this, so it asks torch little: one guard compares all the tensors."""
+        """Run a call as the last one like it ran. Every product pays for this, so one guard compares all tensors."""
         with DisableTorchFunction():
             tensors, others = (
                 (arguments, ()) if not keywords and len(arguments) == leading else _split(arguments, keywords)
@@ -120,7 +120,7 @@ class _Router:
         return functools.partial(self._run, prepared, rows)
 
     def _is_ours(self, call: Call, prepared: eager.Prepared, rows: int) -> bool:
-        """The answer is kept for all counts of rows that share a plan, as describing a call takes long."""
+        """Whether the plan is for our kernels. Finding out is slow, so it is kept for all rows that share a plan."""
         key = (_Router, prepared)
         if (answer := cache.recall(key)) is not None:
             return answer
@@ -153,7 +153,7 @@ class _Router:
         return prepared.runner(prepared, call, rows)
 
     def _resize_and_run(self, shape: tuple[int, ...], /, *arguments: Any, **keywords: Any) -> Tensor:
-        """Without limits such a call is left to torch. It is rare, so the rest is decided anew each time."""
+        """Resize `out` as torch would, and route the call again. Without limits it would be left to torch."""
         _maybe_resize_out(keywords["out"], shape)  # with torch's warning, unless it is empty
         return self.choose(arguments, keywords)(*arguments, **keywords)
 

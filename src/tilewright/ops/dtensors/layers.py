@@ -18,7 +18,7 @@ _Named = dict[str, tuple[Any, str]]
 
 
 def mlp(run: Callable[..., Tensor], x: Any, gate_up: Any, down: Any, biases: Any, c: Any, **options: Any) -> Tensor:
-    """`run` is `tw.mlp`, and `biases` are those of `gate_up` and `down`."""
+    """Run `tw.mlp`, given as `run`, on this rank's shards. `biases` are those of `gate_up` and `down`."""
     tokens = _letters_of_tokens(x)
     first, whole, even = _first_weights(gate_up, biases[0], down, "", options["activation"])
     others = {"down": (down, "ni"), "x": (x, tokens + "h"), "down_bias": (biases[1], "n")}
@@ -34,7 +34,7 @@ def mlp(run: Callable[..., Tensor], x: Any, gate_up: Any, down: Any, biases: Any
 def moe(
     run: Callable[..., Tensor], x: Any, gate_up: Any, down: Any, choices: Any, biases: Any, scales: Any, **options: Any
 ) -> Tensor:
-    """`run` is `tw.moe`, and `choices` are the ids and their weights."""
+    """Run `tw.moe`, given as `run`, on this rank's shards. `choices` are the ids and their weights."""
     if scales[0] is not None or scales[1] is not None:
         raise TypeError("gate_up_scale and down_scale cannot be used with DTensors; call to_local() on all tensors")
     tokens = _letters_of_tokens(x)

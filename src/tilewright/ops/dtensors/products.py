@@ -26,7 +26,7 @@ class _Letters(NamedTuple):
 
 
 def product(call: Call, run: Callable[[Call], Tensor]) -> Tensor:
-    """`run` takes the call on this rank's shards."""
+    """Run a product of DTensors, by passing `run` the call on this rank's shards."""
     _refuse_what_is_not_sharded(call)
     (a, scale_a, _), (b, scale_b, is_transposed), (bias, _, c, _, beta, _) = call[:3]
     activation = check_activation(call.epilogue.activation)
@@ -67,7 +67,7 @@ def product(call: Call, run: Callable[[Call], Tensor]) -> Tensor:
 
 
 def finished(total: Tensor, letters: str, activation: str | Gated | None, c: Any, of_c: str, beta: float) -> Tensor:
-    """If `c` is sharded, the sum over the ranks is a reduce-scatter."""
+    """Sum a result over the ranks, activate it and add `c`. If `c` is sharded, the sum is a reduce-scatter."""
     whole = letters[-1:] if isinstance(activation, Gated) else ""
     sharding = Sharding({"the result": (total, letters), "c": (c, of_c)}, whole)
     local = activate(sharding.local("the result").float(), activation)
@@ -96,7 +96,7 @@ def _dense_letters(call: Call) -> _Letters:
 
 
 def _grouped_letters(call: Call, grouping: Grouping) -> _Letters:
-    """What the groups cut stays whole, as the bounds count all of it. Ragged rows sum over their weights, `w`."""
+    """The letters of a grouped product. What its groups cut stays whole, and ragged rows sum over the weights, `w`."""
     a, b, bias = call.matrices[:3]
     if a.dim() == 2 and b.dim() == 3:
         letters = _Letters("mk", "wkn", "wn", "mn", "m" if grouping.weight_indices is None else "mw")
@@ -130,7 +130,7 @@ def _scale_letters(scale: Any, operand: Tensor, letters: str, is_transposed: boo
 
 
 def _local_grouping(grouping: Grouping, sharding: Sharding, b: Tensor) -> Grouping:
-    """Every rank gets all the bounds. The groups of other ranks' weights get indices that name none of this one's."""
+    """This rank's grouping: all the bounds, and indices that name no weight for the groups of other ranks."""
     bounds, indices = [each.full_tensor() if is_dtensor(each) else each for each in grouping.vectors]  # type: ignore[union-attr]
     if (ranks := sharding.ranks_along("w")) > 1 and bounds is not None:
         if count_of(bounds) != b.shape[0]:

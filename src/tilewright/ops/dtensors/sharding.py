@@ -32,7 +32,7 @@ def holds_dtensor(*arguments: object) -> bool:
 
 
 def leading_letters(count: int) -> str:
-    """For batch dimensions, which line up from the right."""
+    """The letters of batch dimensions, which line up from the right."""
     return "".join(chr(ord("α") + each) for each in reversed(range(count)))
 
 
@@ -125,7 +125,7 @@ class Sharding:
         return [dim for dim, letter in enumerate(self._chosen) if letter is not None and letter in letters]
 
     def _placements(self, letters: str, otherwise: Any) -> tuple[Any, ...]:
-        """`otherwise` is for a letter that is shared out, and is not among these."""
+        """The placements of a tensor with these letters. `otherwise` is for a shared-out letter that it lacks."""
         from torch.distributed.tensor import Replicate, Shard
 
         own = letters.lower()
@@ -149,7 +149,7 @@ def _mesh_of(arguments: Mapping[str, tuple[Any, str]]) -> Any:
 
 
 def _sizes_of(arguments: Mapping[str, tuple[Any, str]]) -> dict[str, int]:
-    """Shards of unequal wholes might be equal on some ranks, so the local call cannot be left to compare them."""
+    """The whole size of each letter. They are compared here, as shards of unequal wholes may be equal on some ranks."""
     sizes: dict[str, int] = {}
     owners: dict[str, str] = {}
     for name, (tensor, letters) in arguments.items():
