@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.runtime.budgets import of_process
+
 ANY = "."
 """The letter of a dimension that is never shared out, and whose size is not compared."""
 
@@ -30,7 +32,7 @@ def holds_dtensor(*arguments: object) -> bool:
 
 
 def leading_letters(count: int) -> str:
-    """For batch dimensions, which line up from the right."""
+    """The letters of batch dimensions, which line up from the right."""
     return "".join(chr(ord("α") + each) for each in reversed(range(count)))
 
 
@@ -94,7 +96,9 @@ class Sharding:
 
     def once(self, addend: Tensor | None, letters: str) -> Tensor | None:
         """An addend that a sum over the ranks along these letters counts once. Every rank keeps it in its graph."""
-        return addend if addend is None or self.position_along(letters) == 0 else addend * 0
+        if addend is None or self.position_along(letters) == 0:
+            return addend
+        return torch.where(addend.new_zeros((), dtype=torch.bool), addend, 0)  # an infinity times 0 would be NaN
 
     def result(self, local: Tensor, letters: str) -> Tensor:
         from torch.distributed.tensor import DTensor, Partial
@@ -108,18 +112,20 @@ class Sharding:
         return DTensor.from_local(local, self._mesh, placements, shape=torch.Size(shape), stride=strides)
 
     def check_sum(self, letters: str, batch_invariant: bool) -> None:
-        """Two terms have one sum. For more, a backend may pick the order by the size of the message."""
-        if batch_invariant is True and (ranks := self.ranks_along(letters)) > 2:
+        """Refuse invariant bits for a sum over more than two ranks, whose order may follow the size of the message."""
+        limits = of_process.get(self._mesh.device_type)
+        is_invariant = batch_invariant is True or (limits is not None and limits.batch_invariant)
+        if is_invariant and (ranks := self.ranks_along(letters)) > 2:
             raise ValueError(
                 f"batch_invariant=True cannot hold for a sum over {ranks} ranks, whose order is the backend's; "
-                "leave it unset, or do not shard a dimension that is summed"
+                "leave it unset, here and in tw.enable, or do not shard a dimension that is summed"
             )
 
     def _mesh_dims(self, letters: str) -> list[int]:
         return [dim for dim, letter in enumerate(self._chosen) if letter is not None and letter in letters]
 
     def _placements(self, letters: str, otherwise: Any) -> tuple[Any, ...]:
-        """`otherwise` is for a letter that is shared out, and is not among these."""
+        """The placements of a tensor with these letters. `otherwise` is for a shared-out letter that it lacks."""
         from torch.distributed.tensor import Replicate, Shard
 
         own = letters.lower()
@@ -143,7 +149,7 @@ def _mesh_of(arguments: Mapping[str, tuple[Any, str]]) -> Any:
 
 
 def _sizes_of(arguments: Mapping[str, tuple[Any, str]]) -> dict[str, int]:
-    """Shards of unequal wholes might be equal on some ranks, so the local call cannot be left to compare them."""
+    """The whole size of each letter. They are compared here, as shards of unequal wholes may be equal on some ranks."""
     sizes: dict[str, int] = {}
     owners: dict[str, str] = {}
     for name, (tensor, letters) in arguments.items():
