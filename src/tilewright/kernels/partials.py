@@ -102,7 +102,7 @@ def reduce_splits(outputs, epilogue, tiling, given_schedule, slots, tile_m, tile
     end = lines * (tl.program_id(0) + 1) // tl.num_programs(0)
     stride = schedule.shared * tile_m * tile_n
     # Settling both gates and ups needs more registers than a full pass leaves.
-    AT_ONCE: tl.constexpr = LINES_AT_ONCE // 2 if CONFIG.gated and CONFIG.settles else LINES_AT_ONCE
+    AT_ONCE: tl.constexpr = LINES_AT_ONCE // 4 if CONFIG.gated and CONFIG.settles else LINES_AT_ONCE
 
     for first in range(begin, end, AT_ONCE):
         ahead = tl.arange(0, AT_ONCE)[:, None]

@@ -29,8 +29,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-SINKS_ARITHMETIC = gl.constexpr(VERSION > (3, 6))
-"""Whether this release's LLVM moves arithmetic down to its first use, past any WGMMA."""
 THREE_CONSUMERS_HOLD_A_BIAS = VERSION <= (3, 6)
 """Whether three consumers can keep a bias in registers during the mainloop. Later releases spill."""
 
@@ -146,10 +144,18 @@ def hash_callees_first(function: Any, seen: set[int]) -> str:
     """
     seen.add(id(function))
     for node in ast.walk(function.parse()) if function.hash is None else ():
-        callee = function.fn.__globals__.get(node.id) if isinstance(node, ast.Name) else None
+        callee = _named_by(node, function.fn.__globals__)
         if isinstance(callee, JITCallable) and id(callee) not in seen:
             hash_callees_first(callee, seen)
     return function.cache_key
+
+
+def _named_by(node: ast.AST, scope: dict[str, Any]) -> Any:
+    """The global that an expression such as `f` or `module.f` names, if any."""
+    if isinstance(node, ast.Attribute):
+        owner = _named_by(node.value, scope)
+        return getattr(owner, node.attr, None) if inspect.ismodule(owner) else None
+    return scope.get(node.id) if isinstance(node, ast.Name) else None
 
 
 def descriptor(gluon: bool, base: Any, shape: list[int], strides: list[int], block: list[int]) -> Any:

@@ -52,6 +52,8 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
             return stand_in(*args)
     if "cvt.rn.satfinite" in asm:
         return args[0].to(tl.float8e4nv if "e4m3" in asm else tl.float8e5).to(dtype, bitcast=True)
+    if "cvt.rn.bf16x2" in asm:
+        return args[0].to(tl.bfloat16).to(dtype)
     if "%smid" in asm:
         return program_id(0)
     if "%globaltimer" in asm:

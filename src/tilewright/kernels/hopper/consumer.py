@@ -44,7 +44,6 @@ from tilewright.kernels.planes import PRODUCTS, plane_in
 from tilewright.kernels.schedules import exists, slot_behind
 from tilewright.kernels.tiles import has_rows
 from tilewright.kernels.tracing import now, record
-from tilewright.runtime.triton_versions import SINKS_ARITHMETIC
 
 FLAGS_AT_ONCE = gl.constexpr(32)
 
@@ -126,7 +125,7 @@ def await_stage(accs, pipeline, state, ROW_BLOCK: gl.constexpr, CONFIG: gl.const
 def promote(acc, sums, factors, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     """Add one step's sums to an fp32 accumulator, times its factors if it has any."""
     acc = acc + sums if CONFIG.block_scales is None else gl.fma(sums, factors[PANEL], acc)
-    if SINKS_ARITHMETIC and len(CONFIG.panels) > PANEL + 1:  # a use, which nothing is left to wait for
+    if len(CONFIG.panels) > PANEL + 1:  # a use, or the compilers may move the additions past the next WGMMA
         acc = warpgroup_mma_wait(0, (acc,))
     return acc
 

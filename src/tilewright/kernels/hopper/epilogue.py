@@ -109,7 +109,8 @@ def stage_outputs(values, pipeline, state, CONFIG: gl.constexpr):
 @gluon.jit
 def quantize_slice(values, scales, block, DTYPE: gl.constexpr):
     """Quantise a slice with one scale for each row. The bits are those of `tw.quantize` on the result in bf16."""
-    values = values.to(gl.bfloat16).to(gl.float32)
+    # As the upper half of a pair. A lone conversion would queue for the unit that computes the activation's exp2.
+    values = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [values], gl.float32, True, 1)
     scale = scale_for(gl.max(magnitudes(values), 1), DTYPE)[:, None]
     store_block(scales, block_of(block, block.row, block.col // values.shape[1], block.rows, gl.to_tensor(0)), scale)
     return quantized_bytes(values, scale, DTYPE).to(DTYPE, bitcast=True)
