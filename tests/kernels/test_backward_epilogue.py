@@ -66,6 +66,14 @@ def test_the_dense_layer_takes_it(layer_target, pair):
     assert sum(each.epilogue.backward is not None for each in problems) == 1
 
 
+def test_freezing_the_second_weight_changes_no_bit_of_a_gradient(layer_target):
+    needs_kernels(layer_target)
+    layer = dense_layers.make_layer(layer_target, full=False)
+    with fusing():
+        alone, together = (dense_layers.check(layer_target, layer, wanted=each) for each in (["x"], None))
+    dense_layers.assert_same(alone["x"], together["x"])
+
+
 def needs_kernels(target):
     if target.backend == "torch":
         pytest.skip("torch has no epilogue")

@@ -157,19 +157,21 @@ def _activation_gradients(
 ) -> tuple[Tensor, Any, Any]:
     """From the result's gradient: the pre-activation's, the hidden rows if they are wanted, and the bias's gradient."""
     passes = passes_for_backward(grad, request, fuses=True)
-    # An epilogue always writes the hidden rows. Only torch's pass has a history.
-    if wants_hidden and isinstance(passes, KernelPasses):
+    if isinstance(passes, KernelPasses):  # only torch's pass has a history
         settings = (*encode_activation(activation), *encode_request(request))
-        grad_preact, hidden, grad_bias = _through_activation(grad, down, preact, bias_dtype, *settings)
-        return grad_preact, hidden, bias_dtype and grad_bias
+        grad_preact, hidden, grad_bias = _through_activation(grad, down, preact, wants_hidden, bias_dtype, *settings)
+        return grad_preact, hidden if wants_hidden else None, bias_dtype and grad_bias
     grad_hidden = operators.multiply(_call(grad, down, False, request))
     return passes.differentiate(grad_hidden, preact, activation, wants_hidden, bias_dtype)
 
 
 def _run_through_activation(
-    grad: Tensor, down: Tensor, preact: Tensor, bias_dtype: torch.dtype | None, *settings: Any
+    grad: Tensor, down: Tensor, preact: Tensor, wants_hidden: bool, bias_dtype: torch.dtype | None, *settings: Any
 ) -> tuple[Tensor, ...]:
-    """The choice reads addresses and the number of rows, so a compiled graph must leave it to each call."""
+    """By a product's epilogue, or else by a pass. The two round differently, so `wants_hidden` has no say in it.
+
+    The choice reads addresses and the number of rows, so a compiled graph must leave it to each call.
+    """
     activation, request = _decode(settings)
     passes = passes_for(grad, request, fuses=True)
     found: Any
@@ -178,15 +180,17 @@ def _run_through_activation(
         grad_bias = bias_dtype and passes.sum(found[0], [0], bias_dtype, 1.0).view(-1)
     else:
         grad_hidden = eager.run(_call(grad, down, False, request))
-        *found, grad_bias = passes.differentiate(grad_hidden, preact, activation, True, bias_dtype)
-    return *found, preact.new_empty(0) if grad_bias is None else grad_bias
+        *found, grad_bias = passes.differentiate(grad_hidden, preact, activation, wants_hidden, bias_dtype)
+    hidden = found[1] if wants_hidden else preact.new_empty(0, down.shape[1])
+    return found[0], hidden, preact.new_empty(0) if grad_bias is None else grad_bias
 
 
 def _through_activation_fake(
-    grad: Tensor, down: Tensor, preact: Tensor, bias_dtype: torch.dtype | None, *_: Any
+    grad: Tensor, down: Tensor, preact: Tensor, wants_hidden: bool, bias_dtype: torch.dtype | None, *_: Any
 ) -> tuple[Tensor, ...]:
     grad_bias = preact.new_empty(preact.shape[1] if bias_dtype else 0, dtype=bias_dtype)
-    return preact.new_empty(preact.shape), preact.new_empty(grad.shape[0], down.shape[1]), grad_bias
+    hidden = preact.new_empty(grad.shape[0] if wants_hidden else 0, down.shape[1])
+    return preact.new_empty(preact.shape), hidden, grad_bias
 
 
 def _first_gradients(
@@ -288,8 +292,8 @@ _mlp = define(
     multiply_adds=_multiply_adds,
 )
 _through_activation = define(
-    f"mlp_down_backward(Tensor grad, Tensor down, Tensor preact, ScalarType? bias_dtype, {ACTIVATION}, {REQUEST}) "
-    "-> (Tensor, Tensor, Tensor)",
+    f"mlp_down_backward(Tensor grad, Tensor down, Tensor preact, bool wants_hidden, ScalarType? bias_dtype, "
+    f"{ACTIVATION}, {REQUEST}) -> (Tensor, Tensor, Tensor)",
     _run_through_activation,
     _through_activation_fake,
     multiply_adds=lambda grad, down, *_: grad.numel() * down.shape[1],
