@@ -67,10 +67,8 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _Entry("Odd sizes, unseen shapes", "random-odd", _MM),
         _aside("Odd sizes, unseen, against aligned", "random-odd", f"{_MM} on the neighbour", ratio="neighbour"),
         _Entry("K of 256 to 1024", "short-k", "Eager or compiled torch"),
-        *(
-            _aside(f"fp32, {kind}", "fp32", "Eager torch", kind)
-            for kind in ("large", "small", "few rows", "grouped", "TF32")
-        ),
+        _Entry("fp32, large", "fp32", "Eager torch", "large"),
+        *(_aside(f"fp32, {kind}", "fp32", "Eager torch", kind) for kind in ("small", "few rows", "grouped", "TF32")),
         _Entry("Thin products, as auto runs them", "thin", "torch", ratio="auto"),
         _Entry("Bias, activation or residual", "epilogue", "Eager or compiled torch"),
         _aside("Stream-K, just over one wave", "stream-k", "Our data-parallel schedule"),
