@@ -63,6 +63,7 @@ def given_to_fragments(folder):
         "distributed.md": {"x": x, "gate_up": gate_up, "down": square, "bias": square[0]},
         "dtensors.md": {"tw": tw, "torch": torch, "mesh": init_device_mesh("cpu", (2,))},
         "expert-parallelism.md": {"tw": tw, "x": x, "router": gate_up[:4], **experts},
+        "guide.md": {"tw": tw, "F": F, "mlp": mlp, "x": x},
         "modules.md": {"tw": tw, "F": F, "mlp": mlp, "x": x, **for_saving},
         "coming-from.md": for_torch | for_flux,
     }
