@@ -99,7 +99,9 @@ def test_hopper_menu(assert_sound, config):
 @pytest.mark.parametrize("case", CASES)
 def test_hopper_cases(assert_sound, case):
     changes, choose, schedule = CASES[case]
-    assert_sound("hopper", "h100", PLAIN._replace(**changes), choose, schedule)
+    # It is in one consumer's epilogue, not in a mainloop. docs/architecture.md lists the spill.
+    known = ["hopper_gemm: spills 32 bytes"] * (case == "swiglu-preact" and VERSION > (3, 6))
+    assert_sound("hopper", "h100", PLAIN._replace(**changes), choose, schedule, known)
 
 
 @pytest.mark.parametrize("card", ["a100", "h100", "b200", "rtx5090", "mi300x"])

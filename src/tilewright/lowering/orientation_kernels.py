@@ -16,9 +16,10 @@ from tilewright.lowering.moe_steps import ROW_DTYPE, Routing
 from tilewright.lowering.orientations import Orientations, Strips, count_blocks, most_strips
 from tilewright.lowering.quantize import VECTOR, fitted, format_fields
 from tilewright.runtime.placeholders import need_tensors
+from tilewright.runtime.triton_versions import TWO_QUANTIZING_CTAS_FIT
 from tilewright.spec.problem import SCALE_BLOCK, Gated
 
-BLOCK = BlockShape(SCALE_BLOCK, SCALE_BLOCK, 256, 128)
+BLOCK = BlockShape(SCALE_BLOCK, SCALE_BLOCK, 256, 128 if TWO_QUANTIZING_CTAS_FIT else None)
 STRIPS = BlockShape(1, 1024, 256)
 
 

@@ -31,6 +31,8 @@ VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 THREE_CONSUMERS_HOLD_A_BIAS = VERSION <= (3, 6)
 """Whether three consumers can keep a bias in registers during the mainloop. Later releases spill."""
+TWO_QUANTIZING_CTAS_FIT = VERSION <= (3, 6)
+"""Whether the pass that quantises both ways nearly fits half an SM's registers. Later releases spill twice as much."""
 
 # The new name comes first: in 3.9 the old ones still exist, but raise when called.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
