@@ -291,6 +291,8 @@ X, WEIGHT = torch.ones(4, 64, dtype=BF16), coded("int4", 8, 64)
         (lambda: tw.linear(X, replace(WEIGHT, scale=WEIGHT.scale.clone().requires_grad_())), "is frozen; detach it"),
         (lambda: tw.linear(X[:1], WEIGHT, out=WEIGHT.scale.mT), r"b\.scale"),
         (lambda: tw.linear(X, replace(WEIGHT, scale=0.5)), r"b\.scale has type float"),
+        (lambda: tw.linear(X, replace(WEIGHT, format="INT4")), r"b\.format='INT4' is unknown; use one of"),
+        (lambda: tw.linear(X, replace(WEIGHT, scale=WEIGHT.scale[:, 0])), r"b\.scale has shape \[8\].* \[..., N, 1\]"),
     ],
 )
 def test_a_wrong_call_is_refused_with_the_cure(call, message):

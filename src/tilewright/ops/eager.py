@@ -69,7 +69,7 @@ def prepare(call: Call) -> tuple[Prepared, int]:
     try:
         key, rows = key_of(call)
         prepared = cache.own.entries.get(key)
-    except (TypeError, AttributeError, RuntimeError, IndexError):
+    except (TypeError, ValueError, AttributeError, RuntimeError, LookupError):
         check(call)  # names the argument at fault
         raise
     if prepared is None:
