@@ -113,6 +113,12 @@ def ours(folder, **options):
     return model
 
 
+def offloaded(folder, model, **options):
+    names = ("lm_head", *[f"model.{each}" for each, _ in model.model.named_children()])
+    places = {name: "disk" if name == "model.layers" else "cpu" for name in names}
+    return ours(folder, device_map=places, offload_folder=folder / "offloaded", **options)
+
+
 def theirs(folder):
     stored = json.loads((folder / "config.json").read_text())["quantization_config"]
     kind = transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING[stored["quant_method"]]
@@ -203,11 +209,7 @@ def test_fp32_compiling_keywords_and_offloading(tmp_path):
     expected = [model(TOKENS).logits]
     assert_near([ours(tmp_path, dtype=torch.float32)(TOKENS).logits], expected)
     assert_near([torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS).logits], expected)
-    places = {
-        name: "disk" if name == "model.layers" else "cpu"
-        for name in ("lm_head", *[f"model.{each}" for each, _ in model.model.named_children()])
-    }
-    assert_near([ours(tmp_path, device_map=places, offload_folder=tmp_path / "offloaded")(TOKENS).logits], expected)
+    assert_near([offloaded(tmp_path, model)(TOKENS).logits], expected)
     with torch.no_grad():
         in_fp8 = tw.nn.convert(model, precision="fp8")(TOKENS).logits
     assert type(model.model.layers[0].self_attn.q_proj) is QuantizedLinear
@@ -239,6 +241,13 @@ def test_the_library_s_own_fp8_experts_can_be_switched(tmp_path, monkeypatch):
     model.set_experts_implementation("tilewright")
     x = torch.randn(1, 5, 128, dtype=BF16)
     assert_near([model.model.layers[0].mlp(x)], [expected(x)])
+
+
+@pytest.mark.parametrize("form", ["int4-zeros", "fp8-tensor"])
+def test_scales_and_zero_points_can_be_offloaded_too(tmp_path, form):
+    write(tmp_path, "qwen3_moe", form)
+    model = ours(tmp_path)
+    assert torch.equal(offloaded(tmp_path, model, offload_buffers=True)(TOKENS).logits, model(TOKENS).logits)
 
 
 def test_what_we_do_not_know_goes_to_transformers_or_is_refused(tmp_path):

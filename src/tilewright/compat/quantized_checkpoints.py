@@ -101,8 +101,7 @@ class CheckpointQuantizer(HfQuantizer):
     def __init__(self, quantization_config: CheckpointConfig) -> None:
         super().__init__(quantization_config, pre_quantized=True)
         self._loading: tuple[nn.Module, Stored] | None = None
-        self._parts: dict[str, int] = {}
-        """For each quantised weight, how many of the checkpoint's were joined along N."""
+        self._weights: dict[str, Stored] = {}
         self._converters: list[WeightConverter] = []
         self._keeps_all = True
 
@@ -122,25 +121,19 @@ class CheckpointQuantizer(HfQuantizer):
             added: dict[Any, WeightConverter] = {}
             for target, (converter, parts) in _quantized_weights(model, stored, weight_conversions).items():
                 tensors = _joined(target, converter, parts, stored, added)
-                self._parts[target] = len(parts)
+                self._weights[target] = tensors
                 _replace_parameter(model, target, tensors, len(parts))
             self._converters = list(added.values())
         return [*self._converters, *weight_conversions]
 
     def _process_model_after_weight_loading(self, model: Any, **named: Any) -> Any:
-        for target, parts in self._parts.items():
+        for target, tensors in self._weights.items():
             path, _, name = target.rpartition(".")
             module = model.get_submodule(path)
-            for suffix in FORMAT_OF_SUFFIX:
-                if name + suffix in module._parameters:
-                    module._parameters[name + suffix].requires_grad_(False)
-            quantized.derive(module, name, parts)
-            module.register_load_state_dict_post_hook(functools.partial(_derive_again, name, parts))
+            for suffix in tensors.keys() & FORMAT_OF_SUFFIX.keys():
+                module._parameters[name + suffix].requires_grad_(False)
+            quantized.derive(module)
         return model
-
-
-def _derive_again(name: str, parts: int, module: nn.Module, unmatched: Any) -> None:
-    quantized.derive(module, name, parts)
 
 
 def _headers(files: list[str] | None) -> Stored:
@@ -256,10 +249,8 @@ def _replace_parameter(model: nn.Module, target: str, tensors: Stored, parts: in
     if is_linear:
         module.__class__, module._matmul_keywords, module._shortcut_memory = QuantizedLinear, {}, None
 
-    trial = copy.copy(module)
-    trial._buffers, trial._non_persistent_buffers_set = dict(module._buffers), set()
-    quantized.derive(trial, name, parts)
-    weight = quantized.stored_weight(trial, name)
+    quantized.hold(module, name, parts)
+    weight = quantized.stored_weight(module, name)
     assert weight is not None
     check_quantized(target, weight)
     if weight.shape != shape or (getattr(module, "is_transposed", False) and "_blocks" not in tensors):

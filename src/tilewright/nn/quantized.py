@@ -28,6 +28,7 @@ FORMAT_OF_SUFFIX = {"": None, "_packed": "int4", "_blocks": "mxfp4"}
 SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")
 OTHER_SUFFIXES = ("_zero_point", "_shape")
 _DERIVED_SCALE, _DERIVED_ZEROS = "_scale_by_row", "_zero_point_by_row"
+_PARTS, _UNDERIVED = "_parts_of_quantized_weights", "_underived_quantized_weights"
 
 
 class QuantizedLinear(Linear):
@@ -58,12 +59,23 @@ def takes_quantized(tokens: Tensor, keywords: dict[str, Any]) -> bool:
     return autocast_dtype(tokens) in TOKEN_DTYPES or "precision" in keywords
 
 
+def hold(module: nn.Module, name: str, parts: int) -> None:
+    """Note that a module's tensors are a quantised weight, whose N is made of so many equal `parts`."""
+    if _PARTS not in vars(module):
+        vars(module)[_PARTS] = {}
+        module.register_load_state_dict_post_hook(derive)
+    vars(module)[_PARTS][name] = parts
+    derive(module)
+
+
 def stored_weight(module: nn.Module, name: str) -> Quantized | None:
     """The weight of `[..., N, K]` that a module holds; None unless it is quantised.
 
     Nothing is kept, as offloading swaps a module's tensors between calls.
     """
     own: Any = {**module._parameters, **module._buffers}
+    if name in module.__dict__.get(_UNDERIVED, ()):
+        own.update(_derived(own, name, getattr(module, _PARTS)[name]))
     scales = [own[name + suffix] for suffix in (_DERIVED_SCALE, *SCALE_SUFFIXES) if name + suffix in own]
     if not scales:
         return None
@@ -74,22 +86,33 @@ def stored_weight(module: nn.Module, name: str) -> Quantized | None:
     return Quantized(values, scale, form, zero_point=own.get(name + _DERIVED_ZEROS))
 
 
-def derive(module: nn.Module, name: str, parts: int) -> None:
-    """Add what `stored_weight` needs in another form than the stored one. N is made of so many equal `parts`."""
-    own: Any = {**module._parameters, **module._buffers}
-    values = next(own[name + suffix] for suffix in FORMAT_OF_SUFFIX if name + suffix in own)
+def derive(module: nn.Module, *_: Any) -> None:
+    """Keep what is `_derived` as buffers. If its source is offloaded, each call derives it."""
+    vars(module)[_UNDERIVED] = underived = set()
+    for name, parts in getattr(module, _PARTS).items():
+        for key, tensor in _derived({**module._parameters, **module._buffers}, name, parts).items():
+            if tensor.is_meta:
+                underived.add(name)
+            else:
+                module.register_buffer(key, tensor, persistent=False)
+
+
+def _derived(own: dict[str, Any], name: str, parts: int) -> dict[str, Tensor]:
+    """What a `Quantized` needs in another form than the stored one."""
+    values, found = next(own[name + suffix] for suffix in FORMAT_OF_SUFFIX if name + suffix in own), {}
     for suffix in SCALE_SUFFIXES:
         if f"{name}{suffix}_0" in own:  # a single scale for each matrix of each part
             singles = torch.stack([own[f"{name}{suffix}_{part}"].flatten() for part in range(parts)], 1)
             by_row = singles.repeat_interleave(values.shape[1] // parts, 1) if parts > 1 else singles
-            module.register_buffer(name + _DERIVED_SCALE, by_row[..., None], persistent=False)
+            found[name + _DERIVED_SCALE] = by_row[..., None]
         elif name + suffix in own and parts > 1 and _restarts(own[name + suffix], values.shape[1], parts):
             blocks = own[name + suffix].unflatten(1, (parts, -1))
             by_row = blocks.repeat_interleave(SCALE_BLOCK, 2)[:, :, : values.shape[1] // parts].flatten(1, 2)
-            module.register_buffer(name + _DERIVED_SCALE, by_row, persistent=False)
+            found[name + _DERIVED_SCALE] = by_row
     if (packed := own.get(f"{name}_zero_point")) is not None:
         by_part = nibbles(packed.mT).mT.unflatten(-2, (parts, -1))[..., : values.shape[-2] // parts, :]
-        module.register_buffer(name + _DERIVED_ZEROS, by_part.flatten(-3, -2).contiguous(), persistent=False)
+        found[name + _DERIVED_ZEROS] = by_part.flatten(-3, -2).contiguous()
+    return found
 
 
 def _restarts(scale: Tensor, rows: int, parts: int) -> bool:
