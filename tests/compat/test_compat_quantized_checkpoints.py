@@ -3,6 +3,7 @@
 The reference is the same checkpoint as transformers itself dequantises it.
 """
 
+import copy
 import json
 import re
 
@@ -248,6 +249,35 @@ def test_scales_and_zero_points_can_be_offloaded_too(tmp_path, form):
     write(tmp_path, "qwen3_moe", form)
     model = ours(tmp_path)
     assert torch.equal(offloaded(tmp_path, model, offload_buffers=True)(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize(("kind", "form"), [("qwen3_moe", "block-fp8"), ("qwen3_moe", "int4"), ("gpt_oss", "mxfp4")])
+def test_a_cast_spares_the_quantised_weights(tmp_path, kind, form):
+    write(tmp_path, kind, form)
+    model, expected = ours(tmp_path), ours(tmp_path, dtype=torch.float16).state_dict()
+    cast = copy.deepcopy(model).to(torch.float16)
+    for key, tensor in cast.state_dict().items():
+        assert "norm" in key or (tensor.dtype == expected[key].dtype and torch.equal(tensor, expected[key])), key
+    assert_near([cast(TOKENS).logits], [model(TOKENS).logits])
+    assert all(each.is_meta for each in cast.to("meta", BF16).state_dict().values())
+    assert not any(each.is_meta for each in model.state_dict().values())
+
+
+def test_a_layer_that_the_model_wants_in_fp32_stays_quantised(tmp_path, monkeypatch):
+    write(tmp_path, "qwen3", "block-fp8")
+    expected = ours(tmp_path)(TOKENS).logits
+    monkeypatch.setattr(transformers.Qwen3ForCausalLM, "_keep_in_fp32_modules_strict", ["o_proj"])
+    assert torch.equal(ours(tmp_path)(TOKENS).logits, expected)
+
+
+def test_a_state_loads_only_if_it_is_quantised_alike(tmp_path):
+    write(tmp_path / "other", "qwen3_moe", "tensor-fp8")
+    write(tmp_path, "qwen3_moe", "tensor-fp8")
+    model, other = ours(tmp_path), ours(tmp_path / "other")
+    model.load_state_dict(other.state_dict())
+    with pytest.raises(TypeError, match=r"q_proj\.weight has dtype torch\.bfloat16, and the model keeps it quantised"):
+        model.load_state_dict({"model.layers.0.self_attn.q_proj.weight": torch.ones(128, 128, dtype=BF16)}, False)
+    assert torch.equal(model(TOKENS).logits, other(TOKENS).logits)
 
 
 def test_what_we_do_not_know_goes_to_transformers_or_is_refused(tmp_path):

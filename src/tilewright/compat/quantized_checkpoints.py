@@ -131,7 +131,8 @@ class CheckpointQuantizer(HfQuantizer):
             path, _, name = target.rpartition(".")
             module = model.get_submodule(path)
             for suffix in tensors.keys() & FORMAT_OF_SUFFIX.keys():
-                module._parameters[name + suffix].requires_grad_(False)
+                values = module._parameters[name + suffix].requires_grad_(False)
+                values.data = values.to(tensors[suffix].dtype)  # a model may have asked for this layer in fp32
             quantized.derive(module)
         return model
 

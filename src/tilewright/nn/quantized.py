@@ -9,11 +9,13 @@ A weight called `name` is some of these tensors. Two more, which no checkpoint h
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
 
 from tilewright.nn.linear import Linear
 from tilewright.nn.projection import held_for_pipelines
@@ -63,9 +65,35 @@ def hold(module: nn.Module, name: str, parts: int) -> None:
     """Note that a module's tensors are a quantised weight, whose N is made of so many equal `parts`."""
     if _PARTS not in vars(module):
         vars(module)[_PARTS] = {}
+        vars(module)["_apply"] = _WrappedHook(_apply_but_keep_dtypes, module)  # its reference is weak
+        module.register_load_state_dict_pre_hook(_refuse_other_values)
         module.register_load_state_dict_post_hook(derive)
     vars(module)[_PARTS][name] = parts
     derive(module)
+
+
+def _apply_but_keep_dtypes(module: nn.Module, change: Callable[[Tensor], Tensor], *more: Any, **named: Any) -> Any:
+    """`module.to(dtype)` would cast FP8 values and round scales. They follow only its device."""
+    names, own = tuple(getattr(module, _PARTS)), {**module._parameters, **module._buffers}
+    kept = {id(each) for key, each in own.items() if key.startswith(names) and not key.endswith("_bias")}
+
+    def changed(tensor: Tensor) -> Tensor:
+        if id(tensor) in kept and (sample := change(tensor.new_empty(0))).dtype != tensor.dtype:
+            return tensor.to(sample.device)
+        return change(tensor)
+
+    return type(module)._apply(module, changed, *more, **named)
+
+
+def _refuse_other_values(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """`load_state_dict` would cast an ordinary weight to 8 bits, and leave it under the old scales."""
+    for name in getattr(module, _PARTS):
+        own, given = module._parameters.get(name), state.get(prefix + name)
+        if own is not None and isinstance(given, Tensor) and given.dtype != own.dtype:
+            raise TypeError(
+                f"the state's {prefix}{name} has dtype {given.dtype}, and the model keeps it quantised in {own.dtype}; "
+                "load this state into a model that is not quantised"
+            )
 
 
 def stored_weight(module: nn.Module, name: str) -> Quantized | None:
