@@ -280,6 +280,16 @@ def test_a_state_loads_only_if_it_is_quantised_alike(tmp_path):
     assert torch.equal(model(TOKENS).logits, other(TOKENS).logits)
 
 
+@pytest.mark.parametrize(("form", "width"), [("block-fp8", 96), ("block-fp8", 224), ("tensor-fp8", 128)])
+def test_experts_that_were_saved_joined_load_again(tmp_path, form, width):
+    write(tmp_path, "qwen3_moe", form, moe_intermediate_size=width)
+    model = ours(tmp_path)
+    model.save_pretrained(tmp_path / "joined", save_original_format=False)
+    ours(tmp_path / "joined").save_pretrained(tmp_path / "again")
+    for folder in ("joined", "again"):
+        assert torch.equal(ours(tmp_path / folder)(TOKENS).logits, model(TOKENS).logits)
+
+
 def test_what_we_do_not_know_goes_to_transformers_or_is_refused(tmp_path):
     write(tmp_path / "blocks", "qwen3", "block-fp8", {"weight_block_size": [64, 64]})
     with pytest.warns(UserWarning, match=r"blocks of \[64, 64\], which tilewright does not know"):

@@ -29,7 +29,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tilewright.nn import quantized
 from tilewright.nn.experts import follows_interface
 from tilewright.nn.projection import is_plain
-from tilewright.nn.quantized import FORMAT_OF_SUFFIX, OTHER_SUFFIXES, SCALE_SUFFIXES, QuantizedLinear
+from tilewright.nn.quantized import FORMAT_OF_SUFFIX, OTHER_SUFFIXES, PART_SUFFIXES, SCALE_SUFFIXES, QuantizedLinear
 from tilewright.spec.call import first
 from tilewright.spec.problem import EIGHT_BIT_DTYPES, SCALE_BLOCK
 from tilewright.spec.quantized import check_quantized
@@ -170,13 +170,13 @@ def _quantized_weights(model: Any, stored: Stored, conversions: list[Any]) -> di
 
 def _joined(target: str, converter: Any, parts: list[list[str]], stored: Stored, added: dict[Any, Any]) -> Stored:
     """A parameter's tensors, by their suffixes. `added` gets the converters that stack and join those of experts."""
-    suffixes = (*FORMAT_OF_SUFFIX, *SCALE_SUFFIXES, *OTHER_SUFFIXES, "_g_idx")
+    suffixes = (*FORMAT_OF_SUFFIX, *SCALE_SUFFIXES, *PART_SUFFIXES, *OTHER_SUFFIXES, "_g_idx")
     each, *others = [
         {suffix: stored[name + suffix] for suffix in suffixes if name + suffix in stored}
         for names in parts
         for name in names
     ]
-    if "_g_idx" in each or not each.keys() & set(SCALE_SUFFIXES):
+    if "_g_idx" in each or not each.keys() & {*SCALE_SUFFIXES, *PART_SUFFIXES}:
         raise _refusal(target, f"it is stored under the suffixes {list(each)}, which fit no format that we know")
     if converter is None:
         return each
@@ -189,15 +189,22 @@ def _joined(target: str, converter: Any, parts: list[list[str]], stored: Stored,
     # Layers that are not quantised need a rule too, as the model's own would also match longer names.
     sources, tensors = converter._original_source_patterns, {}
     _add_rule(added, converter, sources, "", "")
+    rows = next(len(each[suffix]) for suffix in FORMAT_OF_SUFFIX if suffix in each)
     for suffix, tensor in each.items():
-        # A single scale has no rows along which to join gates and ups.
-        is_single = suffix in SCALE_SUFFIXES and tensor.numel() == 1 and tensor.dim() < 2
-        for part, group in enumerate([[source] for source in sources] if is_single else [sources]):
-            own = f"{suffix}_{part}" if is_single else suffix
+        is_apart = suffix in SCALE_SUFFIXES and not _can_join(tensor, rows, len(parts))
+        for part, group in enumerate([[source] for source in sources] if is_apart else [sources]):
+            own = f"{suffix}_{part}" if is_apart else suffix
             shape = (len(group) * len(tensor), *tensor.shape[1:]) if tensor.dim() else ()
             tensors[own] = tensor.new_empty(len(parts[0]), *shape)
             _add_rule(added, converter, group, suffix, own)
     return tensors
+
+
+def _can_join(scale: Tensor, rows: int, parts: int) -> bool:
+    """Whether the scales of so many parts, end to end along N, lie as the joined values do."""
+    if scale.dim() < 2 and scale.numel() == 1:
+        return False
+    return parts == 1 or rows in (len(scale), len(scale) * SCALE_BLOCK)
 
 
 def _add_rule(added: dict[Any, Any], converter: Any, sources: list[str], suffix: str, own: str) -> None:

@@ -3,7 +3,7 @@
 A weight called `name` is some of these tensors. Two more, which no checkpoint holds, are derived from them.
 
     values   name, name_packed or name_blocks
-    scales   name_scale_inv, name_scale or name_scales; or for each of the parts that were joined, that and _0, _1
+    scales   name_scale_inv, name_scale or name_scales; and _0 or _1, if gates and ups need theirs apart
     others   name_zero_point, which is packed along N; and name_shape, which says nothing new
 """
 
@@ -23,11 +23,12 @@ from tilewright.ops.autocast import autocast_dtype
 from tilewright.ops.products import linear
 from tilewright.ops.weight_only import TOKEN_DTYPES
 from tilewright.spec.four_bit import nibbles
-from tilewright.spec.problem import SCALE_BLOCK, ceil_div
+from tilewright.spec.problem import SCALE_BLOCK
 from tilewright.spec.quantized import Quantized
 
 FORMAT_OF_SUFFIX = {"": None, "_packed": "int4", "_blocks": "mxfp4"}
 SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")
+PART_SUFFIXES = tuple(f"{suffix}_{part}" for suffix in SCALE_SUFFIXES for part in range(2))
 OTHER_SUFFIXES = ("_zero_point", "_shape")
 _DERIVED_SCALE, _DERIVED_ZEROS = "_scale_by_row", "_zero_point_by_row"
 _PARTS, _UNDERIVED = "_parts_of_quantized_weights", "_underived_quantized_weights"
@@ -128,22 +129,16 @@ def derive(module: nn.Module, *_: Any) -> None:
 def _derived(own: dict[str, Any], name: str, parts: int) -> dict[str, Tensor]:
     """What a `Quantized` needs in another form than the stored one."""
     values, found = next(own[name + suffix] for suffix in FORMAT_OF_SUFFIX if name + suffix in own), {}
-    for suffix in SCALE_SUFFIXES:
-        if f"{name}{suffix}_0" in own:  # a single scale for each matrix of each part
-            singles = torch.stack([own[f"{name}{suffix}_{part}"].flatten() for part in range(parts)], 1)
-            by_row = singles.repeat_interleave(values.shape[1] // parts, 1) if parts > 1 else singles
-            found[name + _DERIVED_SCALE] = by_row[..., None]
-        elif name + suffix in own and parts > 1 and _restarts(own[name + suffix], values.shape[1], parts):
-            blocks = own[name + suffix].unflatten(1, (parts, -1))
-            by_row = blocks.repeat_interleave(SCALE_BLOCK, 2)[:, :, : values.shape[1] // parts].flatten(1, 2)
-            found[name + _DERIVED_SCALE] = by_row
+    if apart := [own[name + suffix] for suffix in PART_SUFFIXES if name + suffix in own]:
+        rows = values.shape[1] // len(apart) if len(apart) > 1 else 1
+        found[name + _DERIVED_SCALE] = torch.cat([_by_row(scale, rows) for scale in apart], 1)
     if (packed := own.get(f"{name}_zero_point")) is not None:
         by_part = nibbles(packed.mT).mT.unflatten(-2, (parts, -1))[..., : values.shape[-2] // parts, :]
         found[name + _DERIVED_ZEROS] = by_part.flatten(-3, -2).contiguous()
     return found
 
 
-def _restarts(scale: Tensor, rows: int, parts: int) -> bool:
-    """Whether the scales are those of blocks that begin anew, inside a block of the whole, at each part."""
-    each = rows // parts
-    return each % SCALE_BLOCK != 0 and scale.shape[1] == parts * ceil_div(each, SCALE_BLOCK)
+def _by_row(scale: Tensor, rows: int) -> Tensor:
+    """From a stack's scales, of which each matrix has a single one or one for each block."""
+    blocks = scale if scale.dim() == 3 else scale.reshape(-1, 1, 1)
+    return blocks.repeat_interleave(SCALE_BLOCK if blocks.shape[1] > 1 else rows, 1)[:, :rows]
