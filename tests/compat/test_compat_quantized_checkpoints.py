@@ -290,6 +290,15 @@ def test_experts_that_were_saved_joined_load_again(tmp_path, form, width):
         assert torch.equal(ours(tmp_path / folder)(TOKENS).logits, model(TOKENS).logits)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.uint8])
+def test_no_weight_is_loaded_without_its_scales(tmp_path, dtype):
+    tensors, key = write(tmp_path, "qwen3", "block-fp8"), "model.layers.0.mlp.up_proj.weight"
+    tensors[key] = tensors[key].to(dtype)
+    save_file({key: each.contiguous() for key, each in tensors.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"{key} has scales, and its dtype is none of"):
+        ours(tmp_path)
+
+
 def test_what_we_do_not_know_goes_to_transformers_or_is_refused(tmp_path):
     write(tmp_path / "blocks", "qwen3", "block-fp8", {"weight_block_size": [64, 64]})
     with pytest.warns(UserWarning, match=r"blocks of \[64, 64\], which tilewright does not know"):

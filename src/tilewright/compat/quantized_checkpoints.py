@@ -52,6 +52,7 @@ _SCALES_OF_TOKENS = re.compile(r"\.(activation_scale|input_scale|input_zero_poin
 """The tokens keep their 16 bits, so these are not needed."""
 _END = r"(?!\w)"
 """It ends a name in a converter's pattern. Not every release of transformers takes `$` there."""
+_BESIDE_VALUES = (*SCALE_SUFFIXES, "_zero_point")
 _BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
 
 Stored = dict[str, Tensor]
@@ -157,10 +158,18 @@ def _quantized_weights(model: Any, stored: Stored, conversions: list[Any]) -> di
     names: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key, tensor in stored.items():
         name = key.removesuffix("_packed").removesuffix("_blocks")
-        if name != key or (tensor.dtype in EIGHT_BIT_DTYPES and not key.endswith((*SCALE_SUFFIXES, "_zero_point"))):
+        is_coded = name != key or (tensor.dtype in EIGHT_BIT_DTYPES and not key.endswith(_BESIDE_VALUES))
+        scales = [suffix for suffix in SCALE_SUFFIXES if key + suffix in stored]
+        if is_coded or scales:
             target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, parameters)[:2]
-            if target in parameters:  # a checkpoint may have layers that the model lacks
+            if target not in parameters:  # a checkpoint may have layers that the model lacks
+                continue
+            if is_coded:
                 names[target][pattern].append(name)
+            elif target + scales[0] not in parameters:  # transformers would load the values and drop the scales
+                raise _refusal(
+                    target, f"{key} has scales, and its dtype is none of float8_e4m3fn, float8_e5m2 and int8"
+                )
     found: dict[str, tuple[Any, list[list[str]]]] = {}
     for target, by_pattern in names.items():
         converter = next((each for each in converters if by_pattern.keys() & set(each.source_patterns)), None)
