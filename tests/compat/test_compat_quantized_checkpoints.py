@@ -299,6 +299,18 @@ def test_no_weight_is_loaded_without_its_scales(tmp_path, dtype):
         ours(tmp_path)
 
 
+def test_code_that_takes_the_stored_values_for_the_weight_is_refused(tmp_path):
+    peft = pytest.importorskip("peft")
+    write(tmp_path, "qwen3_moe", "block-fp8")
+    model = ours(tmp_path)
+    layer = model.model.layers[0].self_attn.q_proj
+    with pytest.raises(TypeError, match=r"input has dtype torch\.float8_e4m3fn; pass it in the model's dtype"):
+        layer(torch.ones(2, 128).to(layer.weight.dtype))
+    adapters = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(ValueError, match=r"down_proj is quantised.*name only linear layers in target_modules"):
+        peft.get_peft_model(model, adapters)(TOKENS)
+
+
 def test_what_we_do_not_know_goes_to_transformers_or_is_refused(tmp_path):
     write(tmp_path / "blocks", "qwen3", "block-fp8", {"weight_block_size": [64, 64]})
     with pytest.warns(UserWarning, match=r"blocks of \[64, 64\], which tilewright does not know"):

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
+from torch.nn.utils.parametrize import is_parametrized
 
 from tilewright.nn.linear import Linear
 from tilewright.nn.projection import held_for_pipelines
@@ -42,6 +43,11 @@ class QuantizedLinear(Linear):
         assert weight is not None
         if takes_quantized(input, keywords):
             return held_for_pipelines(linear(input, weight, self.bias, **keywords))
+        if input.dtype.itemsize == 1 or not input.is_floating_point():
+            raise TypeError(
+                f"input has dtype {input.dtype}; pass it in the model's dtype, and not in that of the quantised "
+                "weight. If the model's own code casts it, load a dequantised model"
+            )
         if keywords:
             return linear(input, weight.dequantize(input.dtype), self.bias, **keywords)
         return F.linear(input, weight.dequantize(input.dtype), self.bias)
@@ -103,6 +109,11 @@ def stored_weight(module: nn.Module, name: str) -> Quantized | None:
     Nothing is kept, as offloading swaps a module's tensors between calls.
     """
     own: Any = {**module._parameters, **module._buffers}
+    if name in module.__dict__.get(_PARTS, ()) and is_parametrized(module, name):
+        raise ValueError(
+            f"{type(module).__name__}.{name} is quantised, and has a parametrisation, as PEFT's adapters on experts "
+            "are; name only linear layers in target_modules, or load a dequantised model"
+        )
     if name in module.__dict__.get(_UNDERIVED, ()):
         own.update(_derived(own, name, getattr(module, _PARTS)[name]))
     scales = [own[name + suffix] for suffix in (_DERIVED_SCALE, *SCALE_SUFFIXES) if name + suffix in own]
