@@ -311,6 +311,15 @@ def test_code_that_takes_the_stored_values_for_the_weight_is_refused(tmp_path):
         peft.get_peft_model(model, adapters)(TOKENS)
 
 
+def test_experts_with_too_many_blocks_of_scales_are_refused(tmp_path):
+    tensors = write(tmp_path, "qwen3_moe", "block-fp8")
+    for key in [key for key in tensors if re.search(r"(gate|up)_proj.weight_scale_inv", key)]:
+        tensors[key] = tensors[key].repeat(2, 1)
+    save_file({key: each.contiguous() for key, each in tensors.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"gate_up_proj\.scale has shape \[3, 4, 1\]"):
+        ours(tmp_path)
+
+
 def test_what_we_do_not_know_goes_to_transformers_or_is_refused(tmp_path):
     write(tmp_path / "blocks", "qwen3", "block-fp8", {"weight_block_size": [64, 64]})
     with pytest.warns(UserWarning, match=r"blocks of \[64, 64\], which tilewright does not know"):

@@ -31,7 +31,7 @@ from tilewright.nn.experts import follows_interface
 from tilewright.nn.projection import is_plain
 from tilewright.nn.quantized import FORMAT_OF_SUFFIX, OTHER_SUFFIXES, PART_SUFFIXES, SCALE_SUFFIXES, QuantizedLinear
 from tilewright.spec.call import first
-from tilewright.spec.problem import EIGHT_BIT_DTYPES, SCALE_BLOCK
+from tilewright.spec.problem import EIGHT_BIT_DTYPES, SCALE_BLOCK, ceil_div
 from tilewright.spec.quantized import check_quantized
 
 METHODS = ("fp8", "mxfp4", "compressed-tensors")
@@ -213,7 +213,8 @@ def _can_join(scale: Tensor, rows: int, parts: int) -> bool:
     """Whether the scales of so many parts, end to end along N, lie as the joined values do."""
     if scale.dim() < 2 and scale.numel() == 1:
         return False
-    return parts == 1 or rows in (len(scale), len(scale) * SCALE_BLOCK)
+    has_blocks = len(scale) in (1, ceil_div(rows, SCALE_BLOCK))  # any other count is refused once it is joined
+    return parts == 1 or not has_blocks or rows in (len(scale), len(scale) * SCALE_BLOCK)
 
 
 def _add_rule(added: dict[Any, Any], converter: Any, sources: list[str], suffix: str, own: str) -> None:
