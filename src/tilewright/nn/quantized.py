@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
-from torch.nn.utils.parametrize import is_parametrized
 
 from tilewright.nn.linear import Linear
 from tilewright.nn.projection import held_for_pipelines
@@ -109,7 +108,8 @@ def stored_weight(module: nn.Module, name: str) -> Quantized | None:
     Nothing is kept, as offloading swaps a module's tensors between calls.
     """
     own: Any = {**module._parameters, **module._buffers}
-    if name in module.__dict__.get(_PARTS, ()) and is_parametrized(module, name):
+    parametrized: Any = module._modules.get("parametrizations", ())
+    if name in parametrized and name in module.__dict__.get(_PARTS, ()):
         raise ValueError(
             f"{type(module).__name__}.{name} is quantised, and has a parametrisation, as PEFT's adapters on experts "
             "are; name only linear layers in target_modules, or load a dequantised model"
