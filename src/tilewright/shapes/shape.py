@@ -178,11 +178,15 @@ class Shape(NamedTuple):
         if group not in (*form.groups, length):
             return f"group_size {group} is not one of int4's; use 32, 64, 128 or all {length}"
         if length % group or length % form.per_word:
-            return f"{name} is packed along {length} elements, in groups of {group}; make those whole groups and words"
+            cure = f"use a multiple of {group if length % group else form.per_word}"
+            cure += ", or a shape file with another group_size" * (self.b_dtype == "int4")
+            return f"{name} is packed along {length} elements, in groups of {group}; {cure}"
         return None
 
     @property
     def _eight_bit_conflict(self) -> str | None:
+        if self.b_dtype in FORMATS:
+            return f"b_dtype {self.b_dtype!r} differs from dtype {self.dtype!r}; beside it, use dtype bf16 or fp16"
         if self.b_dtype not in (None, self.dtype) and not (self.dtype in FP8 and self.b_dtype in FP8):
             return f"b_dtype {self.b_dtype!r} differs from dtype, as only e4m3 and e5m2 may; drop it"
         if field := next(filter(self.fields().__contains__, (*_OF_INT4, "scale_dtype")), None):
