@@ -27,7 +27,7 @@ def member(stack: Quantized, index: int) -> Quantized:
 
 
 def pieces(b: Quantized, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor]]:
-    """A matrix of K×N in pieces, each after its rows and its columns. Either the one or the other are all."""
+    """A matrix of K×N as `(rows, columns, dequantised piece)`. It is cut along one dimension only."""
     cuts_columns = b.format is None or b.transposed
     stored = b.mT if cuts_columns else b
     lines, length = stored.shape
@@ -39,7 +39,7 @@ def pieces(b: Quantized, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Ten
 
 
 def _lines(matrix: Quantized, span: slice) -> Quantized:
-    """The span begins on a block of scales."""
+    """Some rows of a matrix that is not transposed, as views. They must begin on a block of scales."""
     values, scale, zero_point, global_scale, k_order = tensors_of(matrix)
     blocks = slice(span.start // SCALE_BLOCK, span.stop // SCALE_BLOCK)
 

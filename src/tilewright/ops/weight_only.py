@@ -28,7 +28,7 @@ def is_weight_only(a: Any, b: Any) -> bool:
 
 
 def check_weight(name: str, weight: Quantized, tokens: Tensor, tokens_name: str) -> None:
-    """All but its shape."""
+    """Raise unless the weight is valid, and its dtypes and device suit the tokens. The caller checks its shape."""
     check_quantized(name, weight)
     if tokens.dtype not in TOKEN_DTYPES:
         raise TypeError(
