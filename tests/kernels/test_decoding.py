@@ -31,9 +31,17 @@ def test_every_format_with_partial_tiles_and_steps(kernel_target, kind):
     check(kernel_target.randn(5, 320), coded(kind, 136, 320, device=kernel_target.device).mT)
 
 
-@pytest.mark.parametrize("kernel", range(1, 8))
-def test_every_tile(kernel_target, kernel):
-    check(kernel_target.randn(70, 640), coded("mxfp4", 264, 640, device=kernel_target.device).mT, kernel)
+@pytest.mark.parametrize("kernel", range(8))
+def test_every_tile_with_several_units_for_a_cta(kernel_target, kernel):
+    a, b = kernel_target.randn(70, 640), coded("mxfp4", 576, 640, device=kernel_target.device).mT
+    check(a, b, kernel, {"schedule": "stream_k", "ctas": 2, "splits": 1})
+
+
+def test_ping_pong_is_refused(kernel_target):
+    a, b = kernel_target.randn(70, 640), coded("mxfp4", 576, 640, device=kernel_target.device).mT
+    plan = replace(plan_that("in place", a, b, backend="hopper"), ping_pong=True)
+    with pytest.raises(ValueError, match="decoding has one consumer"):
+        tw.matmul(a, b, backend="hopper", schedule=plan)
 
 
 @pytest.mark.parametrize(("schedule", "ctas"), [("stream_k", 2), ("stream_k", 7), ("split_k", 6), ("dynamic", 2)])

@@ -164,7 +164,7 @@ def _takes_turns(problem: Problem, entry: _Entry) -> bool:
     out, has_16_bits = problem.out, set(output_sizes(problem)) == {2} and problem.epilogue.addend is None
     is_light = has_16_bits and out.aligned and out.pitch_alignment >= 64
     fits = (entry.rows, entry.warps) == (128, 8) and 128 <= entry.cols <= 192
-    return fits and is_light and problem.dtype.itemsize == 2 and not problem.groups
+    return fits and is_light and problem.dtype.itemsize == 2 and not (problem.groups or problem.coding)
 
 
 def stand_in_width(n: int) -> int:
@@ -358,6 +358,8 @@ def _decoding_resources(problem: Problem, device: Device, config: KernelConfig) 
     panels = (width,) * (n // width)
     if not config.swapped or config.warps != 8 or k not in (128, 256) or m not in (16, 32, 64, 128):
         return "decoding needs swapping, 8 warps, a step of 128 or 256, and 16 to 128 rows"
+    if config.ping_pong:
+        return "decoding has one consumer, and ping-pong needs two"
     if sum(panels) != n or len(panels) not in ((1, 2) if not gated else (1,) if gated.interleaved else (2,)):
         return f"its width, {n}, cannot be made of panels of {width} for this activation"
     slice_n, sizes = min(width, output_width(problem, n)), output_sizes(problem)

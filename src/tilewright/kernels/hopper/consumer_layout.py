@@ -32,6 +32,7 @@ class Order(NamedTuple):
 def make_order_barriers(CONFIG: gl.constexpr):
     barriers = ()
     if CONFIG.ping_pong:
+        gl.static_assert(CONFIG.consumers == 2, "a unit with no consumer would never end")
         gl.static_assert(CONFIG.collective is None, "a collective's units pass no order on")
         barriers = allocate_barriers(2, 1, CONFIG)
     return barriers
