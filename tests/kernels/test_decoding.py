@@ -31,7 +31,7 @@ def test_every_format_with_partial_tiles_and_steps(kernel_target, kind):
     check(kernel_target.randn(5, 320), coded(kind, 136, 320, device=kernel_target.device).mT)
 
 
-@pytest.mark.parametrize("kernel", range(8))
+@pytest.mark.parametrize("kernel", range(10))
 def test_every_tile_with_several_units_for_a_cta(kernel_target, kernel):
     a, b = kernel_target.randn(70, 640), coded("mxfp4", 576, 640, device=kernel_target.device).mT
     check(a, b, kernel, {"schedule": "stream_k", "ctas": 2, "splits": 1})

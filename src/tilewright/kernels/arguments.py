@@ -547,6 +547,8 @@ class HopperConfig(GemmConfig):
     collective: str | None = None
     coding: CodingConfig | None = None
     """Set if B is a quantised weight, which the consumer decodes."""
+    permutes: bool = False
+    """The tokens' columns are reordered in shared memory, to suit the codes."""
     packing: int = 1
     """The values in an element of B's descriptor. Those of 4 bits come in words of eight."""
 

@@ -1,7 +1,8 @@
 """Quantised weights as 16-bit values. Every kernel that takes such a weight reads it through this file.
 
-`decode` is the seam: it turns a block of bytes and its scales into values, and is all that knows a format. It is
-elementwise but for one `join`, and names no layout. `load_codes` and `load_scales` bring its inputs by pointer.
+`factors_of` and `values_of` are the seam: they turn scales and codes into values, and are all that knows a format. They
+are elementwise but for one `join`, and name no layout. `decode` applies them to what `load_codes` and `load_scales`
+bring by pointer.
 
 A block is *lines* by columns, as the weight is stored. The values have the bits of `Quantized.dequantize`.
 """
@@ -48,13 +49,13 @@ def load_codes(weight, place, lines, col, COLS: tl.constexpr, CODING: tl.constex
 def load_scales(weight, place, lines, col, COLS: tl.constexpr, CODING: tl.constexpr):
     """The block's scales as they are stored, then its zero points or its global scales if the weight has any."""
     groups, lines = tl.arange(0, groups_in(CODING, COLS))[None, :], lines[:, None]
-    return scales_at(weight, place, lines, col, groups, lines < weight.codes.rows, CODING)
+    return scales_at(weight, place, lines, col, COLS, groups, lines < weight.codes.rows, CODING)
 
 
 @triton.jit
-def scales_at(weight, place, lines, col, groups, wanted, CODING: tl.constexpr):
-    """`load_scales`, given a column of lines and a row that counts the block's groups."""
-    first = tl.multiple_of(col // CODING.group, groups.shape[1]) if CODING.group else tl.cast(0, tl.int32)
+def scales_at(weight, place, lines, col, COLS: tl.constexpr, groups, wanted, CODING: tl.constexpr):
+    """`load_scales`, given a column of lines and a row of some of the block's groups."""
+    first = tl.multiple_of(col // CODING.group, groups_in(CODING, COLS)) if CODING.group else tl.cast(0, tl.int32)
     scales = (load_along(weight.scales, place, lines >> weight.scale_shift, first, groups, wanted),)
     if CODING.adjusted and CODING.format == "int4":
         scales = scales + (load_along(weight.adjustments, place, lines, first, groups, wanted),)
@@ -166,37 +167,37 @@ def mask_and_set(bits):
     return f"lop3.b32 $0, $1, 0x000F000F, {bits * 0x10001}, 0xEA;"
 
 
-@triton.jit
-def nibbles_apart(codes, BITS: tl.constexpr, CODING: tl.constexpr):
-    """A word for each byte. Each half has one nibble in its lowest bits, and `BITS` above."""
-    doubled = codes.to(tl.uint32) * 0x1001
-    if CODING.has_ptx and not INTERPRETED:  # the compiler would take two instructions
-        pairs = tl.inline_asm_elementwise(mask_and_set(BITS), "=r,r", [doubled], tl.uint32, True, 1)
-    else:
-        pairs = (doubled & 0x000F000F) | (BITS * 0x10001)
-    return pairs
+@triton.constexpr_function
+def counting_bits(dtype):
+    """128 in bf16, or 1024 in fp16. In its mantissa a nibble counts ones, so subtracting it again is exact."""
+    return 0x4300 if dtype == tl.bfloat16 else 0x6400
 
 
 @triton.jit
-def unscaled_int4(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr):
-    """In the mantissa of 128 in bf16, or of 1024 in fp16, a nibble counts ones. So the subtraction is exact."""
-    BASE: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400
+def nibbles_apart(codes):
+    """A word for each byte, whose halves begin with its two nibbles."""
+    return codes.to(tl.uint32) * 0x1001
+
+
+@triton.jit
+def unscaled_int4(words, offsets, DTYPE: tl.constexpr, CODING: tl.constexpr):
     ONE: tl.constexpr = 0x3F80 if tl.bfloat16 == DTYPE else 0x3C00
-    zero_points = (scales[1].to(tl.uint32) & 15)[:, :, None] if len(scales) > 1 else MIDDLE
-    return fma_in_pairs(
-        nibbles_apart(codes, BASE, CODING), twice(ONE), twice(zero_points + (SIGN + BASE)), DTYPE, CODING
-    )
+    if CODING.has_ptx and not INTERPRETED:  # the compiler would take two instructions
+        pairs = tl.inline_asm_elementwise(mask_and_set(counting_bits(DTYPE)), "=r,r", [words], tl.uint32, True, 1)
+    else:
+        pairs = (words & 0x000F000F) | twice(counting_bits(DTYPE))
+    return fma_in_pairs(pairs, twice(ONE), offsets, DTYPE, CODING)
 
 
 @triton.jit
-def unscaled_e2m1(codes, DTYPE: tl.constexpr, CODING: tl.constexpr):
+def unscaled_e2m1(words, SHIFT: tl.constexpr, DTYPE: tl.constexpr, CODING: tl.constexpr):
     """With its exponent in the lowest bits of a float's, a code reads as its value times the least normal number."""
     INVERSE: tl.constexpr = 0x7E80 if tl.bfloat16 == DTYPE else 0x7400
-    pairs = nibbles_apart(codes, 0, CODING)
+    pairs = words & (0x000F000F << SHIFT)
     if tl.bfloat16 == DTYPE:  # the copies for the magnitude and for the sign do not overlap, so one product makes both
-        pairs = (pairs * ((1 << 6) + (1 << 12))) & 0x81C081C0
+        pairs = (pairs * (((1 << 6) + (1 << 12)) >> SHIFT)) & 0x81C081C0
     else:
-        pairs = ((pairs << 9) & 0x0E000E00) | ((pairs << 12) & 0x80008000)
+        pairs = ((pairs << (9 - SHIFT)) & 0x0E000E00) | ((pairs << (12 - SHIFT)) & 0x80008000)
     return fma_in_pairs(pairs, twice(INVERSE), twice(SIGN), DTYPE, CODING)
 
 
@@ -208,32 +209,54 @@ def powers_of_two(exponents, CODING: tl.constexpr):
 
 
 @triton.jit
+def factors_of(scales, DTYPE: tl.constexpr, CODING: tl.constexpr):
+    """The stored scales as `values_of` takes them, in 32 bits each: the factors, then any offsets of int4.
+
+    Where `DTYPE` holds every scale, a factor is a pair of it. Its product is rounded just as one in fp32 would be.
+    """
+    if per_byte(CODING) == 2 and scales[0].dtype == DTYPE:
+        factors = twice(bits_of(scales[0]))
+    elif CODING.format == "mxfp4" and tl.bfloat16 == DTYPE:
+        factors = powers_of_two(scales[0], CODING)
+    else:
+        factors = as_float(scales[0], tl.constexpr(CODING.scales), CODING)
+    if len(scales) == 1:
+        found = (factors,)
+    elif CODING.format == "nvfp4":
+        found = (factors * scales[1],)
+    else:
+        found = (factors, twice((scales[1].to(tl.uint32) & 15) + (SIGN + counting_bits(DTYPE))))
+    return found
+
+
+@triton.jit
+def values_of(codes, factors, NIBBLE: tl.constexpr, DTYPE: tl.constexpr, CODING: tl.constexpr):
+    """The values of bytes; or for 4 bits, of the nibble with this number in both halves of words, joined."""
+    if per_byte(CODING) == 1:
+        values = narrow(as_float(codes, tl.constexpr(CODING.format), CODING) * factors[0], DTYPE)
+    else:
+        if CODING.format == "int4":
+            offsets = factors[1] if len(factors) > 1 else twice(MIDDLE + SIGN + counting_bits(DTYPE))
+            pairs = unscaled_int4(codes >> 4 * NIBBLE, offsets, DTYPE, CODING)
+        else:  # two nibbles share each shift
+            pairs = unscaled_e2m1(codes >> 8 * (NIBBLE // 2), 4 * (NIBBLE % 2), DTYPE, CODING)
+        if factors[0].dtype == tl.float32:
+            low, high = wide_halves_of(pairs, DTYPE)
+            low, high = narrow(low * factors[0], DTYPE), narrow(high * factors[0], DTYPE)
+        else:
+            low, high = halves_of(fma_in_pairs(pairs, factors[0], twice(SIGN), DTYPE, CODING), DTYPE)
+        values = tl.join(low, high)
+    return values
+
+
+@triton.jit
 def decode(codes, scales, DTYPE: tl.constexpr, CODING: tl.constexpr):
     """The values of a block in `DTYPE`, from what `load_codes` and `load_scales` give for it."""
     LINES: tl.constexpr = codes.shape[0]
     BYTES: tl.constexpr = codes.shape[1]
     GROUPS: tl.constexpr = scales[0].shape[1]
     codes = codes.reshape(LINES, GROUPS, BYTES // GROUPS)
-    factors = as_float(scales[0], tl.constexpr(CODING.scales), CODING)
-    if CODING.format == "nvfp4" and len(scales) > 1:
-        factors *= scales[1]
-    factors = factors[:, :, None]
-    if per_byte(CODING) == 1:
-        values = narrow(as_float(codes, tl.constexpr(CODING.format), CODING) * factors, DTYPE)
-    else:
-        if CODING.format == "int4":
-            pairs = unscaled_int4(codes, scales, DTYPE, CODING)
-        else:
-            pairs = unscaled_e2m1(codes, DTYPE, CODING)
-        # Where `DTYPE` holds every scale, the product is rounded just as one in fp32 would be.
-        if scales[0].dtype == DTYPE:
-            narrow_factors = twice(bits_of(scales[0]))[:, :, None]
-            low, high = halves_of(fma_in_pairs(pairs, narrow_factors, twice(SIGN), DTYPE, CODING), DTYPE)
-        elif CODING.format == "mxfp4" and tl.bfloat16 == DTYPE:
-            powers = powers_of_two(scales[0], CODING)[:, :, None]
-            low, high = halves_of(fma_in_pairs(pairs, powers, twice(SIGN), DTYPE, CODING), DTYPE)
-        else:
-            low, high = wide_halves_of(pairs, DTYPE)
-            low, high = narrow(low * factors, DTYPE), narrow(high * factors, DTYPE)
-        values = tl.join(low, high)
-    return values.reshape(LINES, BYTES * per_byte(CODING))
+    if per_byte(CODING) == 2:
+        codes = nibbles_apart(codes)
+    factors = [each[:, :, None] for each in factors_of(scales, DTYPE, CODING)]
+    return values_of(codes, factors, 0, DTYPE, CODING).reshape(LINES, BYTES * per_byte(CODING))

@@ -36,6 +36,7 @@ from tilewright.planning.tiles import (
     late_scales,
     output_width,
     pads_depth,
+    permutes_tokens,
     planes,
     promotes,
     quantizes,
@@ -156,7 +157,12 @@ def hopper_kernel(
         merges_panels=needs.merges_panels,
     )
     if coding := operands.problem.coding:
-        config = dataclasses.replace(config, coding=coding_config(coding, device), packing=8 if coding.bits == 4 else 1)
+        config = dataclasses.replace(
+            config,
+            coding=coding_config(coding, device),
+            packing=8 if coding.bits == 4 else 1,
+            permutes=permutes_tokens(operands.problem, chosen),
+        )
     assert not config.merges_panels or (config.b.tma and not config.b.transposed), "one WGMMA cannot span these panels"
     options = {"num_warps": chosen.warps // needs.consumers, "maxnreg": needs.launch_registers}
     assert stages_c or not config.backward, "a backward epilogue reads its slots"

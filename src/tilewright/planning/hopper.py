@@ -23,6 +23,7 @@ from tilewright.planning.tiles import (
     output_sizes,
     output_width,
     panel_widths,
+    permutes_tokens,
     promotes,
     quantizes,
     step_of,
@@ -85,9 +86,10 @@ _EIGHT_BIT_WITHOUT_BLOCKS = _entries((128, 192, 128, 8, 5))  # a panel would str
 _EIGHT_BIT_FOR_THREAD_STORES = _entries((128, 128, 128, 4, 4))
 _GATHERING_TILE = _TALL[0]
 _FOR_BACKWARD = _entries((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
+# With more stages the first scales would queue behind the first codes, for 2 µs.
 _FOR_DECODING = (
-    *_entries((16, 128, 512, 8, 8), (32, 128, 512, 8, 6), (64, 128, 512, 8, 4), (128, 128, 256, 8, 4), swapped=True),
-    *_entries((16, 256, 512, 8, 5), (32, 256, 256, 8, 8), (64, 256, 256, 8, 6), (128, 256, 256, 8, 4), swapped=True),
+    *_entries(*[(rows, cols, 512, 8, 4) for cols in (128, 256) for rows in (16, 32, 64)], swapped=True),
+    *_entries((128, 128, 256, 8, 4), *[(rows, 256, 256, 8, 4) for rows in (32, 64, 128)], swapped=True),
 )
 FOR_COLLECTIVES = _entries((128, 256, 128, 8, 4), (128, 128, 128, 8, 6), (64, 128, 128, 4, 8))
 # The tuner's: rows and warps, and columns.
@@ -368,7 +370,8 @@ def _decoding_resources(problem: Problem, device: Device, config: KernelConfig) 
     other_bytes = m * slice_n * sum(sizes) + reshuffle_bytes + _BOOKKEEPING_BYTES
     if config.stages < 2 or config.stages * stage_bytes + other_bytes > device.shared_bytes:
         return f"its {config.stages} stages do not fit in shared memory"
-    return Resources(panels, False, 1, slice_n, 1, False, (1, 1), (56, 56), 168)
+    workers = (1, 1, 2) if permutes_tokens(problem, config) else (1, 1)
+    return Resources(panels, False, 1, slice_n, 1, False, workers, (56,) * len(workers), 168)
 
 
 def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:

@@ -84,6 +84,12 @@ def promotes(problem: Problem) -> bool:
     return problem.eight_bit is not None and problem.eight_bit.promotes
 
 
+def permutes_tokens(problem: Problem, config: KernelConfig) -> bool:
+    """Whether the Hopper kernel reorders the tokens' columns in shared memory, which makes 4 bits cheaper to decode."""
+    has_four_bits = problem.coding is not None and problem.coding.bits == 4
+    return has_four_bits and config.backend == "hopper" and config.tile.k == 256 and config.tile.m <= 64
+
+
 def quantizes(problem: Problem) -> bool:
     """Whether the epilogue quantises the result, in blocks of 1×128."""
     return problem.out_dtype in FP8_DTYPES

@@ -101,6 +101,16 @@ def _without_barriers(code: str) -> str:
     return _THREAD_BARRIER.sub("", code)
 
 
+def _by_warps(code: str, wanted: str) -> str:
+    """Let warps run apart: drop the thread barriers, and make one thread of each warp arrive, if `wanted`."""
+    arrival = (
+        "{ .reg .pred arrives; .reg .b32 lane; mov.u32 lane, %laneid; setp.eq.u32 arrives, lane, 0;"
+        f" setp.ne.and.u32 arrives, {wanted}, 0, arrives;"
+        " @arrives mbarrier.arrive.shared::cta.b64 _, [\\g<barrier>]; }"
+    )
+    return _replaced(_ARRIVAL, arrival, _without_barriers(code))
+
+
 def _merge(code: str) -> str:
     """Join the WGMMAs of panels that are adjacent in shared memory into wider ones, which read A only once."""
     *panels, uncommitted = [[*_WGMMA.finditer(group)] for group in code.split(_WGMMA_COMMIT)]
@@ -144,6 +154,7 @@ _EDITS: dict[str, Callable[..., str]] = {
     "arrive_at": _arrive_at,
     "initialise": _initialise,
     "merge": _merge,
+    "by_warps": _by_warps,
     "expect": _expect,
     "disjoint": _without_barriers,
 }

@@ -38,6 +38,10 @@ def join(first, second):
     return combine(lambda *pair: np.stack(np.broadcast_arrays(*pair), -1), first, second)
 
 
+def gather(values, index, axis):
+    return make(np.take_along_axis(values.data, index.data, axis), values.dtype)
+
+
 def where(condition, if_true, if_false):
     condition, (if_true, if_false) = to_tensor(condition), unify(if_true, if_false)
     if not (condition.shape or if_true.shape or if_false.shape):

@@ -34,6 +34,9 @@ def arrive(barrier, *, count=1, pred=True):
     if edit == "arrive_at":
         for rank in range(int(operands[1])):
             mbarrier.arrive(barrier.of(_reach(rank, "an arrival")))
+    elif edit == "by_warps":
+        for _ in range(current().warps * int(operands[0])):
+            mbarrier.arrive(barrier)
     else:
         mbarrier.arrive(barrier, count=count, pred=pred)
 
@@ -80,7 +83,7 @@ INSTRUCTIONS = {
     "barrier.cluster.wait": _await_cluster,
     **{
         f"tilewright.{edit}": _placeholder(edit)
-        for edit in ("multicast", "prefetch", "arrive_at", "initialise", "merge", "expect", "disjoint")
+        for edit in ("multicast", "prefetch", "arrive_at", "by_warps", "initialise", "merge", "expect", "disjoint")
     },
     "tilewright.end": _placeholder(None),
     "tilewright.roles": lambda: None,

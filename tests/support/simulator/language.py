@@ -76,7 +76,7 @@ def _unchanged(value, *hints):
 
 STAND_INS = {
     **_named(arithmetic, "arange full zeros zeros_like cast convert_layout join where minimum maximum clamp cdiv"),
-    **_named(arithmetic, "assume static_assert multiple_of umulhi"),
+    **_named(arithmetic, "assume static_assert multiple_of umulhi gather"),
     **_named(Tensor, "reshape permute trans broadcast_to expand_dims split"),
     **_named(scans, "cumsum associative_scan"),
     **_named(flags, "load atomic_xchg atomic_cas atomic_add"),

@@ -2,6 +2,7 @@
 
     loader        1 warp; 2 to gather; 4 or 8 if unaligned         draws units, loads A and B        `loader.py`
     scale loader  1 warp, for block scales                         copies them into the stages       `loader.py`
+    permuter      2 warps, for 4-bit weights and few rows          reorders the tokens in each stage `decoding.py`
     consumers     1 to 3 warpgroups                                multiply, park or resume, finish  `consumer.py`
     storers       1 warp a consumer; more for an unaligned output  write finished slices out         `epilogue.py`
 
@@ -12,7 +13,8 @@ They meet only at pipelines in shared memory (`pipeline.py`):
     operands              both loaders, and the bytes expected  the tile's consumers, in every CTA of the cluster
     staging (a consumer)  that consumer                         its storer, or the bytes that it loads
 
-A quantised weight has one wide consumer, which decodes it (`decoding.py`).
+A quantised weight has one wide consumer, which decodes it (`decoding.py`). If there is a permuter, that waits for the
+operands, and signals a second `full` for the consumer.
 
 Consumers cooperate on each tile, or take whole tiles in turn (`consumer_layout.py`). Those that cooperate share B but
 never wait for each other. Where a group or the matrix ends above a consumer's rows, nothing is loaded for it, and it
@@ -33,9 +35,12 @@ from tilewright.kernels.epilogue import spread
 from tilewright.kernels.hopper.collective import end_call, run_collective_loader, run_peer_storer
 from tilewright.kernels.hopper.consumer import run_consumer
 from tilewright.kernels.hopper.consumer_layout import make_order_barriers
+from tilewright.kernels.hopper.decoding import run_permuter
 from tilewright.kernels.hopper.epilogue import run_storer
 from tilewright.kernels.hopper.loader import run_loader, run_scale_loader
 from tilewright.kernels.hopper.pipeline import (
+    Pipeline,
+    allocate_barriers,
     allocate_buffers,
     allocate_scale_buffers,
     announce_barriers,
@@ -59,8 +64,9 @@ def make_operand_pipeline(a, bs, CONFIG: gl.constexpr):
     if CONFIG.block_scales is not None:
         buffers = buffers + allocate_scale_buffers(CONFIG)
     WRITERS: gl.constexpr = 1 + (CONFIG.block_scales is not None)
+    READERS: gl.constexpr = CONFIG.row_blocks if CONFIG.coding is None else gl.num_warps()
     return make_pipeline(
-        buffers, CONFIG.stages, WRITERS, CONFIG.row_blocks * (cluster_size() if CONFIG.can_cluster else 1), CONFIG
+        buffers, CONFIG.stages, WRITERS, READERS * (cluster_size() if CONFIG.can_cluster else 1), CONFIG
     )
 
 
@@ -78,11 +84,11 @@ def make_staging_pipeline(outputs, CONFIG: gl.constexpr):
 
 @gluon.jit
 def play(loaded, finished, stored, comm, log, pipelines, ROLE: gl.constexpr, CONFIG: gl.constexpr):
-    """One partition's whole life. The roles are numbered: the consumers, the loader, the storers, the scale loader."""
+    """One partition's whole life. The roles are numbered: the consumers, the loader, the storers, any other."""
     a, bs, edge, scales, gather, tiling, schedule, scheduler = loaded
     epilogue, partials = finished
     outputs, c, arena, own_rows = stored
-    units, operands, order, staging = pipelines
+    units, operands, ready, order, staging = pipelines
     STORER: gl.constexpr = ROLE - CONFIG.consumers - 1
     instruction(placeholder("role", ROLE))
     if CONFIG.consumers == ROLE and CONFIG.collective is None:
@@ -90,9 +96,11 @@ def play(loaded, finished, stored, comm, log, pipelines, ROLE: gl.constexpr, CON
     else:
         await_barriers()
         if CONFIG.consumers > ROLE:
-            run_consumer(epilogue, partials, scales, comm, units, operands, order, staging[ROLE], log, ROLE, CONFIG)
+            run_consumer(epilogue, partials, scales, comm, units, ready, order, staging[ROLE], log, ROLE, CONFIG)
         elif CONFIG.consumers == ROLE:
             run_collective_loader(a, bs, comm, tiling, scheduler.tickets, units, operands, CONFIG)
+        elif CONFIG.consumers == STORER and CONFIG.permutes:
+            run_permuter(units, operands, ready, CONFIG)
         elif CONFIG.consumers == STORER:
             run_scale_loader(scales, units, operands, CONFIG)
         elif CONFIG.collective is None:
@@ -147,6 +155,9 @@ def hopper_gemm(
     own_rows = Operand(own_rows_map, None)
     units = make_unit_pipeline(4 if CONFIG.collective is None else 1, CONFIG)
     operands = make_operand_pipeline(a, bs, CONFIG)
+    ready = operands
+    if CONFIG.permutes:
+        ready = Pipeline(operands.buffers, allocate_barriers(CONFIG.stages, 1, CONFIG), operands.empty)
     order = make_order_barriers(CONFIG)
     CONSUMERS: gl.constexpr = CONFIG.consumers
     staging = [make_staging_pipeline(outputs, CONFIG) for _ in (0, 1, 2)[:CONSUMERS]]  # Triton iterates only tuples
@@ -156,7 +167,7 @@ def hopper_gemm(
 
     loaded = (a, bs, Edge(edge_map, edge_rows), scales, gather, tiling, schedule, scheduler)
     finished, stored = (epilogue, partials), (outputs, c, arena_map, own_rows)
-    pipelines = (units, operands, order, staging)
+    pipelines = (units, operands, ready, order, staging)
     if CONFIG.collective is None:  # a collective has more to do when all roles have ended
         instruction(placeholder("roles", CONFIG.worker_registers))
     ROLES: gl.constexpr = 1 + len(CONFIG.worker_warps)

@@ -65,6 +65,13 @@ def arrive_at_ranks(barrier, ranks):
 
 
 @gluon.jit
+def begin_by_warps(wanted):
+    """Until the placeholder ends there are no thread barriers, and each warp arrives for itself, if `wanted`."""
+    wanted = gl.to_tensor(wanted).to(gl.int32)
+    gl.inline_asm_elementwise("tilewright.by_warps $1; // $0", "=r,r,~{memory}", [wanted], gl.int32, False, 1)
+
+
+@gluon.jit
 def expect_bytes(barrier, count):
     """Arrive at an mbarrier, and tell it to expect a number of bytes that is known only at run time."""
     count = gl.to_tensor(count)
