@@ -3,8 +3,7 @@
 Either kernel family decodes the weight *in place*, once for each row of tiles. Or a kernel *expands* it into scratch
 memory, a slab at a time, for an ordinary product. A plan that repacks `b` does the second.
 
-The constants are estimates from instruction counts and bandwidths. Those of decoding in place were checked on an H200
-for int4 and up to 64 rows.
+The constants are fitted to timings on an H200, but for the estimates `_PORTABLE_SLOWDOWN` and `_REORDER_US`.
 """
 
 from __future__ import annotations
@@ -14,23 +13,25 @@ from typing import NamedTuple
 import torch
 
 from tilewright.planning.coefficients import Coefficients
-from tilewright.planning.tiles import SLAB_GRAIN, KernelConfig, output_sizes, output_width
+from tilewright.planning.tiles import SLAB_GRAIN, KernelConfig, output_sizes, output_width, permutes_tokens
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import CACHE_LINE, Coding, Device, Problem, ceil_div, round_up
 
 MOST_EXPANDED_BYTES = 2**28
-_PAIR_US = 1 / (128 * 1700 * 0.7)
-"""An SM's time for one instruction on one pair of values: 128 lanes at 1.7 GHz, which issue 70% of the time."""
-_MULTIPLY_ADD_US = 1 / (4096 * 1700 * 0.9)
-_FMA_INSTRUCTIONS, _MMA_INSTRUCTIONS = 6, 2
+_PAIR_US = 6.06e-6
+"""An SM's time for one instruction on one pair of values."""
+_MULTIPLY_ADD_US = 2.55e-7
+_MMA_INSTRUCTIONS = 0.57
 """What multiplying adds for a pair of decoded values."""
-_STEP_US = 0.1
-"""A step's barriers and waits."""
-_START_US = 2.0
+_ORDER_INSTRUCTIONS = 2
+"""What it adds to pick pairs in the order of the tokens' columns. The products of 128 rows hide that."""
+_FEW_TOKENS_INSTRUCTIONS, _GROUPED_INSTRUCTIONS = 15.5, 3
+"""All that each of the expert layer's paths adds to decoding a pair, for a few tokens."""
+_START_US = 2.4
 """What a call takes beyond its steps and a 16-bit product's fixed costs."""
-_PORTABLE_SLOWDOWN = 1.35
-_TURNED_SLOWDOWN = 1.3
-"""Decoded values that must be transposed go through shared memory."""
+_PORTABLE_SLOWDOWN = 1.5
+_TURNED_SLOWDOWN = 1.9
+"""In its place, where decoded values must be transposed, which takes them through shared memory."""
 _EXPANSION_EFFICIENCY = 0.85
 _SLAB_US = 6.0
 """The expansion's launch, and the idle SMs at the end of each slab's product."""
@@ -90,14 +91,22 @@ def stored_bytes(coding: Coding) -> float:
 def costs_in_place(problem: Problem, config: KernelConfig, costs: Coefficients) -> Coefficients:
     """A kernel family's constants, changed so that a 16-bit product's price becomes that of this one."""
     coding, (m, n, k) = _coding(problem), config.tile
-    decoding = n * k / 2 * _instructions(coding, problem.dtype) * _PAIR_US * _TURNED_SLOWDOWN**coding.turned
-    step = _STEP_US + decoding + m * n * k * _MULTIPLY_ADD_US
+    instructions = _instructions(coding, problem.dtype) + _MMA_INSTRUCTIONS
+    if coding.bits == 4 and not permutes_tokens(problem, config):
+        instructions += _ORDER_INSTRUCTIONS * max(1 - m / 128, 0)
+    step = n * k * (instructions / 2 * _PAIR_US + m * _MULTIPLY_ADD_US)
+    if config.backend == "triton":
+        step *= _TURNED_SLOWDOWN if coding.turned else _PORTABLE_SLOWDOWN
+    else:  # its one consumer finishes each tile, and nothing hides that
+        costs = costs._replace(tile=0.73, tile_per_area=0.99, park_per_area=2.86)
     share, rows = stored_bytes(coding) / problem.dtype.itemsize, problem.m * problem.batch
     weight = problem.n * problem.k * problem.dtype.itemsize * _weights_in_use(problem)
     others = rows * (problem.k * problem.dtype.itemsize + output_width(problem, problem.n) * sum(output_sizes(problem)))
     return costs._replace(
         launch=costs.launch + _START_US + _REORDER_US * coding.ordered,
-        step=step * (_PORTABLE_SLOWDOWN if config.backend == "triton" else 1),
+        step=step,
+        multiply=0,
+        throttle=0,
         feed_per_kb=0,
         shared_per_kb=0,
         fill_per_mb=0,
@@ -118,16 +127,16 @@ def time_expanded(problem: Problem, device: Device, sms: int, first_slab_us: flo
 
 def element_us(coding: Coding, dtype: torch.dtype, device: Device, sms: int, by_fma: bool) -> float:
     """The time for one element of a weight and a few tokens, whose products are FMAs or the tensor cores'."""
-    instructions = _instructions(coding, dtype) + (_FMA_INSTRUCTIONS if by_fma else _MMA_INSTRUCTIONS)
+    instructions = _instructions(coding, dtype) + (_FEW_TOKENS_INSTRUCTIONS if by_fma else _GROUPED_INSTRUCTIONS)
     return max(instructions / 2 * _PAIR_US / sms, stored_bytes(coding) / device.bandwidth_gb_s / 1e3)
 
 
-def _instructions(coding: Coding, dtype: torch.dtype) -> int:
+def _instructions(coding: Coding, dtype: torch.dtype) -> float:
     """For a pair of values, in `kernels/decode.py`. Scales that the dtype does not hold are applied in fp32."""
     if coding.bits == 8:
-        return 7
+        return 9
     is_narrow = coding.scale_dtype == dtype or (coding.format == "mxfp4" and dtype == torch.bfloat16)
-    return (5 if coding.format == "int4" else 7) + (0 if is_narrow else 4)
+    return (3.75 if coding.format == "int4" else 5.25) + 4.5 * (not is_narrow)
 
 
 def _weights_in_use(problem: Problem) -> int:
