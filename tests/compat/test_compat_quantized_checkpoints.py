@@ -43,9 +43,9 @@ PROJECTION = re.compile(r"(_proj|_mqa|\.w\d)\.weight$")
 TOKENS = torch.arange(1, 19).view(2, 9)
 
 
-def as_fp8(scaling, suffix="_scale_inv"):
+def as_fp8(scaling, suffix="_scale_inv", dtype=torch.float8_e4m3fn):
     def convert(key, weight):
-        values, scale = tw.quantize(weight, scaling)
+        values, scale = tw.quantize(weight, scaling, dtype)
         return {key: values, key + suffix: scale if suffix == "_scale_inv" else torch.atleast_1d(scale).to(BF16)}
 
     return convert
@@ -83,6 +83,10 @@ FORMATS = {
     "int4": (compressed("pack-quantized", **INT4, group_size=32), as_int4(32, True)),
     "int4-zeros": (compressed("pack-quantized", **INT4, group_size=64, symmetric=False), as_int4(64, False)),
     "fp8-channel": (compressed("float-quantized", **FP8, strategy="channel"), as_fp8("row", "_scale")),
+    "int8-channel": (
+        compressed("int-quantized", type="int", num_bits=8, strategy="channel"),
+        as_fp8("row", "_scale", torch.int8),
+    ),
     "fp8-tensor": (compressed("float-quantized", **FP8, strategy="tensor"), as_fp8("tensor", "_scale")),
 }
 
@@ -201,7 +205,8 @@ def test_a_layer_that_is_not_quantised_beside_one_that_is(tmp_path):
 @pytest.mark.parametrize(("kind", "form"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "block-fp8")])
 def test_on_a_gpu(tmp_path, kind, form):
     write(tmp_path, kind, form)
-    assert_near(outputs_of(ours(tmp_path, device_map="cuda")), outputs_of(theirs(tmp_path)))
+    assert_near(outputs_of(ours(tmp_path, device_map="cuda")), expected := outputs_of(theirs(tmp_path)))
+    assert_near(outputs_of(ours(tmp_path).to("cuda", BF16)), expected)
 
 
 def test_fp32_compiling_keywords_and_offloading(tmp_path):
@@ -231,6 +236,22 @@ def test_lora_trains_over_the_frozen_base(tmp_path, form):
         optimizer.step()
         optimizer.zero_grad()
     assert losses[-1] < 0.8 * losses[0] and model.hf_quantizer.is_trainable
+
+
+@pytest.mark.parametrize("form", ["block-fp8", "int4", "int8-channel"])
+@pytest.mark.parametrize("method", ["merge", "safe merge", "IA3 merge", "DoRA"])
+def test_adapters_that_need_the_weight_s_values_are_refused_and_change_nothing(tmp_path, form, method):
+    peft = pytest.importorskip("peft")
+    stored = write(tmp_path, "qwen3", form)
+    model, layers = ours(tmp_path), {"target_modules": ["q_proj"]}
+    layer = model.model.layers[0].self_attn.q_proj
+    config = peft.LoraConfig(use_dora=method == "DoRA", init_lora_weights=False, **layers)
+    if method == "IA3 merge":
+        config = peft.IA3Config(feedforward_modules=[], init_ia3_weights=False, **layers)
+    with pytest.raises(ValueError, match=r"quantised weight.*quantization_config that dequantises"):
+        peft.get_peft_model(model, config).merge_and_unload(safe_merge=method == "safe merge")
+    values = stored["model.layers.0.self_attn.q_proj.weight" + "_packed" * (form == "int4")]
+    assert torch.equal(layer.weight.view(torch.uint8), values.view(torch.uint8))
 
 
 def test_the_library_s_own_fp8_experts_can_be_switched(tmp_path, monkeypatch):

@@ -26,9 +26,17 @@ def check(a, b, kernel=0, changes=None, **options):
     (assert_grouped_accurate if b.dim() == 3 else assert_accurate)(result, a, b.dequantize(a.dtype), **options)
 
 
+@pytest.mark.parametrize("kernel", [0, -1], ids=["short tile", "tall tile"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_format_with_partial_tiles_and_steps(kernel_target, kind):
-    check(kernel_target.randn(5, 320), coded(kind, 136, 320, device=kernel_target.device).mT)
+def test_every_format_with_partial_tiles_and_steps(kernel_target, kind, kernel):
+    check(kernel_target.randn(5, 320), coded(kind, 136, 320, device=kernel_target.device).mT, kernel)
+
+
+@pytest.mark.parametrize("kernel", [0, -1], ids=["short tile", "tall tile"])
+def test_groups_that_several_threads_of_a_quad_share(kernel_target, kernel):
+    weight = coded("int4-zeros", 136, 640, device=kernel_target.device)
+    weight = replace(weight, scale=weight.scale[:, ::4], zero_point=weight.zero_point[:, ::4])
+    check(kernel_target.randn(5, 640), weight.mT, kernel)
 
 
 @pytest.mark.parametrize("kernel", range(10))

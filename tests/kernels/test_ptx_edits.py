@@ -65,6 +65,12 @@ def test_disjoint_copies_have_no_barrier_between_them():
     assert "copy;\n\ncopy;" in edited(kernel("disjoint", "copy;\nbar.sync 3, 128;\ncopy;"))
 
 
+def test_by_warps_each_warp_s_first_lane_arrives_and_none_waits():
+    ptx = edited(kernel("by_warps %r9", "bar.sync 0, 256;\n@%p1 mbarrier.arrive.shared::cta.b64 _, [%r3];"))
+    assert "bar.sync" not in ptx and "%p1" not in ptx and "%laneid" in ptx
+    assert "arrives, %r9, 0, arrives; @arrives mbarrier.arrive.shared::cta.b64 _, [%r3];" in ptx
+
+
 def test_merged_panels_take_the_first_one_s_descriptors_and_wait_once():
     waits = "// wait for regs: %r1,%r2\nwgmma.wait_group.sync.aligned 2;\n" * 2
     ptx = edited(kernel("merge", panel(32, "%r1,%r2", 1) + panel(32, "%r3,%r4", 2) + waits))

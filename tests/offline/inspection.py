@@ -67,6 +67,35 @@ def wgmmas_accumulate(plan):
     return [flag not in false for flag in re.findall(r"wgmma\.mma_async.*%rd\d+, (%p\d+|\d), 1, 1", ptx)]
 
 
+def operands_written_in_flight(plan):
+    """The instructions of a decoding mainloop that write a register which an unfinished WGMMA reads.
+
+    Nothing in the source forbids that, so it rests on ptxas.
+    """
+    (launch,) = [each for each in example_recipe(plan).launches if each.kernel.__name__.endswith("gemm")]
+    lines = _compile(variant_of(launch, plan.device))[0].asm["sass"].splitlines()
+    places = [number for number, line in enumerate(lines) if "HGMMA" in line]
+    labels = {line[:-1]: number for number, line in enumerate(lines[: places[0]]) if line.endswith(":")}
+    jumps = (
+        (labels.get(line.rstrip("; ").split()[-1]), end)
+        for end, line in enumerate(lines)
+        if " BRA " in line.expandtabs(1)
+    )
+    loop = next(lines[start:end] for start, end in jumps if start is not None and end > places[-1])
+    groups, found = [set()], []
+    for line in loop * 2:
+        if product := re.search(r"HGMMA\S+ R\d+, R(\d+)", line):
+            groups[-1].update(range(int(product[1]), int(product[1]) + 4))
+            groups += [set()] * ("gsb0" in line)
+        elif wait := re.search(r"DEPBAR.LE gsb0, 0x(\d)", line):
+            groups = groups[-1 - int(wait[1]) :]
+        elif write := re.search(r"\b([A-Z]\S+) R(\d+),", line):
+            width = 4 if ".128" in write[1] else 2 if ".64" in write[1] or "WIDE" in write[1] else 1
+            found += [line] * any(int(write[2]) + each in group for group in groups for each in range(width))
+    assert len(groups) > 1, "no product stays in flight"
+    return found
+
+
 @functools.cache
 def _compile(variant):
     """The kernel, and what `ptxas -v` said, which is kept in Triton's cache too.

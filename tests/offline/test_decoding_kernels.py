@@ -37,6 +37,11 @@ def test_in_place(in_compiler_process, name, backend):
     assert beyond_spills(in_compiler_process("offline.inspection:defects_of_plan", plan), most_bytes) == []
 
 
+@pytest.mark.parametrize("name", [name for name in IN_PLACE if "gradient" not in name])
+def test_no_value_is_decoded_over_one_that_is_being_multiplied(in_compiler_process, name):
+    assert in_compiler_process("offline.inspection:operands_written_in_flight", plan_of(IN_PLACE[name])) == []
+
+
 @pytest.mark.parametrize("name", ["int4", "nvfp4", "gpt-oss"])
 def test_decoded_values_stay_in_registers(in_compiler_process, name):
     plan = plan_of(IN_PLACE[name]._replace(backend="triton"))

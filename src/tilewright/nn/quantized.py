@@ -9,6 +9,7 @@ A weight called `name` is some of these tensors. Two more, which no checkpoint h
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
+from torch.utils._pytree import tree_leaves
 
 from tilewright.nn.linear import Linear
 from tilewright.nn.projection import held_for_pipelines
@@ -31,7 +33,36 @@ SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales")
 PART_SUFFIXES = tuple(f"{suffix}_{part}" for suffix in SCALE_SUFFIXES for part in range(2))
 OTHER_SUFFIXES = ("_zero_point", "_shape")
 _DERIVED_SCALE, _DERIVED_ZEROS = "_scale_by_row", "_zero_point_by_row"
+_WRITES = re.compile(r"__(set|setitem|iadd|isub|imul|idiv|itruediv)__|(?!requires_grad)[a-z]\w*_")
 _PARTS, _UNDERIVED = "_parts_of_quantized_weights", "_underived_quantized_weights"
+
+
+class _StoredValues(nn.Parameter):
+    """A quantised layer's `weight`, which refuses to be taken for numbers: those mean nothing without the scales."""
+
+    @classmethod
+    def of(cls, values: Tensor) -> Tensor:
+        guarded = Tensor._make_subclass(cls, values)
+        guarded.__dict__ = values.__dict__  # libraries mark parameters with attributes
+        return guarded
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__name__
+        with torch._C.DisableTorchFunctionSubclass():
+            dtypes = {each.dtype for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+            if not (_WRITES.fullmatch(name) or len(dtypes) > 1):
+                result = func(*args, **kwargs or {})
+                found = result.dtype if isinstance(result, Tensor) else None
+                if found in dtypes:  # offloading makes the module's next parameter from what `to` gives
+                    return result if name == "to" else cls.of(result)
+                if found is None or not found.is_floating_point:
+                    return result
+        raise ValueError(
+            f"{name} was given a layer's quantised weight, which holds the stored values without their scales; to "
+            "merge adapters, or to read the weight as DoRA does, load the model with a quantization_config that "
+            "dequantises"
+        )
 
 
 class QuantizedLinear(Linear):
@@ -54,7 +85,9 @@ class QuantizedLinear(Linear):
     def __getattr__(self, name: str) -> Any:
         # Libraries ask any linear layer's `weight` for its device.
         is_packed = name == "weight" and "weight_packed" in self._parameters
-        return super().__getattr__("weight_packed" if is_packed else name)
+        found: Any = super().__getattr__("weight_packed" if is_packed else name)
+        is_loaded = name == "weight" and _PARTS in vars(self)
+        return _StoredValues.of(found) if is_loaded and not torch.compiler.is_compiling() else found
 
     @property
     def compute_dtype(self) -> torch.dtype:
