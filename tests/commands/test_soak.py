@@ -16,9 +16,9 @@ import tilewright as tw
 from tilewright.commands.cli import main
 from tilewright.commands.soak import memory, runner, watchdog
 from tilewright.commands.soak.arena import Arena, Layout, Slot
-from tilewright.commands.soak.draws import Site
-from tilewright.commands.soak.operands import DENSE_FORMS, FP8, GROUPED_FORMS, INT8
-from tilewright.commands.soak.products import ProductKind
+from tilewright.commands.soak.draws import Draw, Site
+from tilewright.commands.soak.operands import DENSE_FORMS, FP8, GROUPED_FORMS, INT8, Operands, Sizes
+from tilewright.commands.soak.products import Product, ProductKind
 from tilewright.commands.soak.runner import Soak
 from tilewright.commands.soak.script import CALLS_PER_SETUP, Script, _call_each
 from tilewright.ops import requests
@@ -81,6 +81,16 @@ def test_every_kind_passes_and_is_summed_up(selftest):
         word in printed
         for word in (*DENSE_FORMS, *GROUPED_FORMS, "moe with backward", "quantize", "quantised weight", "Memory: host")
     )
+
+
+@pytest.mark.parametrize("precision", [*FP8, *INT8], ids=str)
+def test_a_weight_whose_scales_are_square_is_no_failure(precision):
+    layouts = [Layout()] * 3
+    operands = Operands("linear", precision, *layouts, torch.bfloat16, (1, 1, 1), activation="relu")
+    setup = Product(operands, Sizes(5, 208, 256, 1, 1), {"backend": "torch"}, Draw(0), PLACE)
+    setup.fill(Draw(0), torch.Generator())
+    setup.arena.remember()
+    setup.check(setup.run())
 
 
 def test_a_spare_row_that_was_written_is_found(monkeypatch):

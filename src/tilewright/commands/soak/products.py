@@ -146,7 +146,11 @@ class Product:
     def _multiply(self, a: Tensor, b: Any, **options: Any) -> Any:
         if self._operands.is_grouped:
             return tw.grouped_matmul(a, b, **options)
-        return tw.linear(a, b.mT, **options) if self._operands.form == "linear" else tw.matmul(a, b, **options)
+        if self._operands.form != "linear":
+            return tw.matmul(a, b, **options)
+        if options.get("scale_b") is not None:  # a bare one is refused where it could be read in two ways
+            b = tw.Quantized(b, options.pop("scale_b"))
+        return tw.linear(a, b.mT, **options)
 
     def _draw_group_sizes(self, draw: Draw) -> list[int]:
         (m, n, k, count, _), form = self._sizes, self._operands.form
