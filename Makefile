@@ -53,6 +53,7 @@ performance: $(VENV)/.installed-dev
 	$(BIN)/tilewright bench moe mlp $(PEERS) --json "$(RESULTS)/layers.json"
 	$(BIN)/tilewright bench stream-k budget collective-rank host startup --json "$(RESULTS)/others.json"
 	$(BIN)/tilewright bench fp8 --json "$(RESULTS)/fp8.json"
+	$(BIN)/tilewright bench four-bit $(PEERS) --json "$(RESULTS)/four-bit.json"
 	$(BIN)/tilewright bench models --json "$(RESULTS)/models.json"
 	$(BIN)/tilewright sweep --random 5000 --seed 1 --out "$(RESULTS)/sweep-1.jsonl"
 	$(BIN)/tilewright sweep --random 63 --seed 101 --plans exhaustive --out "$(RESULTS)/sweep-101.jsonl"

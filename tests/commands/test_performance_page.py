@@ -114,6 +114,7 @@ def test_a_whole_run_rewrites_every_block_and_no_other_text(update):
     assert rows("grouped summary")["Only M unaligned"].items() >= {"Cases": "6", "Geometric mean": "0.50"}.items()
     against_peers = {"Against": "Quick", "Cases": "8", "Geometric mean": "0.90", "`auto`": "0.75"}
     assert rows("peer summary")["Block FP8, masked"].items() >= against_peers.items()
+    assert update.bars["4-bit, 256 rows"] == SuiteBar("4-bit, 256 rows", 0.9, 0.9, "Quick", "Z9")
     assert list(rows("thin")["Dot"].values()) == ["Dot", "5", "1.25", "1.25", "1.50"]
     assert rows("sweep")["Our kernels' speedup"]["Geometric mean"] == "2.00"
     assert rows("searches")["From `--seed 101`"]["Untuned speed over the best"] == "0.800"
@@ -126,10 +127,9 @@ def test_one_suite_changes_only_its_own_figures_and_the_chart_stays_whole(update
     assert list(new) == list(summary) and rows("large") == large
     assert [title for title in new if not summary[title].items() <= new[title].items()] == ["Mid-size and aligned"]
     assert list(new["Mid-size and aligned"].values())[3:] == ["20", "1.50", "1.50", "1.25", "1.25", "Z9", AFTER_TORCH]
-    assert update.bars["Mid-size and aligned"] == SuiteBar("Mid-size and aligned", 1.5, 1.5, "Z9", AFTER_TORCH)
     assert new["Large and aligned"]["Timed"] == summary["Large and aligned"]["Timed"]
     assert update.bars["Large and aligned"].speedup == float(summary["Large and aligned"]["Geometric mean"])
-    assert "Grouped, wgrad" in update.bars and "Empty groups" not in update.bars
+    assert "Block FP8, masked" in update.bars and "Empty groups" not in update.bars
 
     once = contents()
     assert update("mid.json")[0] == 0 and contents() == once
@@ -199,7 +199,7 @@ def test_other_options_and_failures_replace_no_figure(update):
     edit("new.json", r'"errors": \[\]', '"errors": ["wrong"]')
     status, printed = update("new.json")
     assert (status, printed.count("left out")) == (0, 3)
-    assert [rows(name) for name in ("large", "mid")] == before and update.bars["Random sizes"].card != "Z9"
+    assert [rows(name) for name in ("large", "mid")] == before and rows("dense summary")["Random sizes"]["Card"] != "Z9"
 
 
 def test_an_older_file_opens(update):
@@ -245,7 +245,7 @@ def test_text_from_a_file_stays_text(update):
         ("page.md", "figures: mid", "figures: large", "<!-- figures: large --> is unpaired or repeated"),
         ("page.md", r"(?s).*", "Notes", "has no line <!-- figures: NAME -->"),
         ("page.md", r"(?s).*", "<!-- figures: moe -->\n<!-- end -->", "can use none of these results"),
-        ("page.md", r"(Grouped, wgrad.*?\| 6 \|) \S+", r"\1 fast", "'fast' under 'Geometric mean'"),
+        ("page.md", r"(Block FP8, masked.*?\| 8 \|) \S+", r"\1 fast", "'fast' under 'Geometric mean'"),
     ],
 )
 def test_bad_input_is_refused_before_anything_changes(update, file, old, new, words):
@@ -258,6 +258,8 @@ def test_bad_input_is_refused_before_anything_changes(update, file, old, new, wo
 
 def test_the_chart_is_drawn(tmp_path):
     pytest.importorskip("matplotlib")
-    draw_speedups([SuiteBar("win", 2.0, None, "$H^"), SuiteBar("loss", 0.9, 0.5, "H200")], tmp_path / "chart.svg")
+    draw_speedups(
+        [SuiteBar("win", 2.0, None, "torch", "$H^"), SuiteBar("loss", 0.9, 0.5, "A", "H200")], tmp_path / "chart.svg"
+    )
     drawn = (tmp_path / "chart.svg").read_text(encoding="utf-8")
     assert all(text in drawn for text in ("2.00", "0.90", "loss", "H200"))

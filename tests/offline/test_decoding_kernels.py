@@ -32,9 +32,7 @@ def plan_of(shape, card="h100"):
 def test_in_place(in_compiler_process, name, backend):
     plan = plan_of(IN_PLACE[name]._replace(backend=backend))
     assert (plan.backend == "hopper") == (backend == "auto" and "gradient" not in name) and "b" not in plan.repack
-    # docs/architecture.md lists these spills.
-    most_bytes = 64 if plan.backend == "hopper" and name in ("nvfp4", "block FP8") else 0
-    assert beyond_spills(in_compiler_process("offline.inspection:defects_of_plan", plan), most_bytes) == []
+    assert in_compiler_process("offline.inspection:defects_of_plan", plan) == []
 
 
 @pytest.mark.parametrize("name", [name for name in IN_PLACE if "gradient" not in name])

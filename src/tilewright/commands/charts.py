@@ -90,8 +90,8 @@ class SuiteBar(NamedTuple):
     title: str
     speedup: float
     worst: float | None
+    against: str
     card: str
-    method: str = ""
 
 
 def draw_speedups(bars: Sequence[SuiteBar], path: Path) -> None:
@@ -114,13 +114,13 @@ def draw_speedups(bars: Sequence[SuiteBar], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(places, [bar.title for bar in bars])
     cards = axes.secondary_yaxis("right")
-    labels = [", ".join(filter(None, (bar.card, bar.method))) for bar in bars]
+    labels = [f"{bar.against}, {bar.card}" for bar in bars]
     cards.set_yticks(places, labels, color="dimgray", parse_math=False)
     for each in (axes, cards):
         each.tick_params(labelsize=9, length=0)
         each.spines[:].set_visible(False)
-    axes.set_title("Speedup over torch, untuned: the geometric mean of each suite", loc="left", fontsize=11)
-    axes.set_xlabel(f"torch's time over ours; grey is within {_NOISE:.0%} of torch", fontsize=9)
+    axes.set_title("Our kernels, untuned, against the fastest library raced: geometric means", loc="left", fontsize=11)
+    axes.set_xlabel(f"its time over ours; grey is within {_NOISE:.0%}", fontsize=9)
     axes.legend(loc="lower right", frameon=False, fontsize=9)
     write_whole(path, rendered(figure, path))
 

@@ -22,9 +22,10 @@ from tilewright.shapes import Shape
 
 FEW_ROWS, SOME_ROWS, MANY_ROWS, GRADIENT = "1 to 64 rows", "256 rows", "1024 rows or more", "the input's gradient"
 FEW_TOKENS, MANY_TOKENS, TRAINING = "experts, 1 to 512 tokens", "experts, 8192 tokens", "experts, trained through"
+DENSE_FAMILIES, LAYER_FAMILIES = (FEW_ROWS, SOME_ROWS, MANY_ROWS, GRADIENT), (FEW_TOKENS, MANY_TOKENS)
 FAMILIES = {
-    **dict.fromkeys((FEW_ROWS, SOME_ROWS, MANY_ROWS, GRADIENT), "against torch.mm on a bf16 weight"),
-    **dict.fromkeys((FEW_TOKENS, MANY_TOKENS), "against our own layer on bf16 experts"),
+    **dict.fromkeys(DENSE_FAMILIES, "against torch.mm on a bf16 weight"),
+    **dict.fromkeys(LAYER_FAMILIES, "against our own layer on bf16 experts"),
     TRAINING: "forward and the input's gradient at up to 256 rows an expert, against expanding to bf16 on each call",
 }
 _BITS = {"int4": 4 + 16 / 128, "mxfp4": 4 + 8 / 32, "nvfp4": 4 + 8 / 16}

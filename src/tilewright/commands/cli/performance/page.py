@@ -160,7 +160,8 @@ def read_runs(path: Path, pass_over: Callable[[str], None]) -> Iterator[SuiteRun
         for command, (suite, backend) in shown.items():
             fitted = for_card(suite, environment.sms)
             cases = () if isinstance(fitted, Survey) else fitted.cases
-            if (suite.name, backend) == (found["name"], ran_on) and _ran(cases, found["rows"]):
+            is_alike = ran_on == backend or (command, ran_on) == ("four-bit", "auto")  # it runs `auto` for `hopper`
+            if suite.name == found["name"] and is_alike and _ran(cases, found["rows"]):
                 yield SuiteRun(command, environment, suite_from_json(found, cases), seed)
                 break
         else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.commands.bench import budget, fp8, layer_suites
+from tilewright.commands.bench import budget, four_bit, fp8, layer_suites
 from tilewright.commands.bench.results import ALL_PARTS, fastest_peers, summarise
 from tilewright.commands.charts import SuiteBar, draw_speedups, draw_sweep
 from tilewright.commands.cli.arguments import CommandError
@@ -25,7 +25,7 @@ from tilewright.commands.sweep.results import SweepHeader, read_results
 from tilewright.commands.sweep.summary import Ratios, SweepSummary, summarise_sweep
 from tilewright.commands.table import Cells, Table, escaped
 
-_TITLE, _MEAN, _WORST, _CARD, _METHOD = "What", "Geometric mean", "Worst", "Card", "Timed"
+_TITLE, _AGAINST, _MEAN, _WORST, _CARD, _METHOD = "What", "Against", "Geometric mean", "Worst", "Card", "Timed"
 _MM, _GROUPED_MM, _SCALED_MM = "`torch.mm`", "`torch._grouped_mm`", "`torch._scaled_mm`"
 _LAYER, _GATHER = f"The layer built on {_GROUPED_MM}", "A gather and `torch.baddbmm`"
 _LAYER_FAMILIES = ("1 token", "8 to 512 tokens", "8192 tokens", "training")
@@ -45,50 +45,47 @@ class _Entry(NamedTuple):
     against: str
     family: str | None = None
     ratio: str = "ours"
-    charted: bool = True
-    """Whether the chart shows it. That has only races against torch on the same problem."""
 
 
-_aside = functools.partial(_Entry, charted=False)
 _OVER_PEER = "ours over peer"
 _WITH_AUTO = {"ours": "auto", _OVER_PEER: "auto over peer"}
-_against_peers = functools.partial(_aside, against="", ratio=_OVER_PEER)
+_against_peers = functools.partial(_Entry, against="", ratio=_OVER_PEER)
 _SUMMARIES: dict[str, Sequence[_Entry]] = {
     "dense summary": (
         _Entry("Large and aligned", "large", _MM),
         _Entry("Mid-size and aligned", "mid", _MM),
         _Entry("Decoding, 1 to 64 rows", "decode", _MM),
         _Entry("Odd sizes from models", "odd", _MM),
-        _aside("Odd sizes, against aligned", "odd", f"{_MM} on the neighbour", ratio="neighbour"),
+        _Entry("Odd sizes, against aligned", "odd", f"{_MM} on the neighbour", ratio="neighbour"),
         _Entry("Random sizes", RANDOM, _MM),
         _Entry("Random multiples of 8", ALIGNED_RANDOM, _MM),
         _Entry("Decoding, unseen shapes", "random-decode", _MM),
         _Entry("Mid-size, unseen shapes", "random-mid", _MM),
         _Entry("Odd sizes, unseen shapes", "random-odd", _MM),
-        _aside("Odd sizes, unseen, against aligned", "random-odd", f"{_MM} on the neighbour", ratio="neighbour"),
+        _Entry("Odd sizes, unseen, against aligned", "random-odd", f"{_MM} on the neighbour", ratio="neighbour"),
         _Entry("K of 256 to 1024", "short-k", "Eager or compiled torch"),
         _Entry("fp32, large", "fp32", "Eager torch", "large"),
-        *(_aside(f"fp32, {kind}", "fp32", "Eager torch", kind) for kind in ("small", "few rows", "grouped", "TF32")),
+        *(_Entry(f"fp32, {kind}", "fp32", "Eager torch", kind) for kind in ("small", "few rows", "grouped", "TF32")),
         _Entry("Thin products, as auto runs them", "thin", "torch", ratio="auto"),
         _Entry("Bias, activation or residual", "epilogue", "Eager or compiled torch"),
-        _aside("Stream-K, just over one wave", "stream-k", "Our data-parallel schedule"),
+        _Entry("Stream-K, just over one wave", "stream-k", "Our data-parallel schedule"),
         _Entry("Large, on the portable kernel", PORTABLE, _MM),
     ),
     "grouped summary": (
         *(_Entry(f"Grouped, {name}", "grouped", _GROUPED_MM, name) for name in ("forward", "dgrad", "wgrad")),
         _Entry("Grouped, decoding", "grouped-decode", _GROUPED_MM),
         _Entry("Unaligned groups", "grouped-odd", f"A loop of {_MM}"),
-        _aside("Only M unaligned", "grouped-odd", "Ours, padded", "only M", "padded"),
-        _aside("Only K or N unaligned", "grouped-odd", "Ours, padded", "only K or N", "padded"),
-        _aside("Small groups, odd K, unseen", "random-grouped-odd", "Ours, padded", ratio="padded"),
-        _aside("Empty groups", "grouped-sparse", "Ours on the groups in use, plus zeroing", "empty groups"),
-        _aside("Spare rows", "grouped-sparse", "Ours on the rows in use, plus zeroing", "spare rows"),
+        _Entry("Only M unaligned", "grouped-odd", "Ours, padded", "only M", "padded"),
+        _Entry("Only K or N unaligned", "grouped-odd", "Ours, padded", "only K or N", "padded"),
+        _Entry("Small groups, odd K, unseen", "random-grouped-odd", "Ours, padded", ratio="padded"),
+        _Entry("Empty groups", "grouped-sparse", "Ours on the groups in use, plus zeroing", "empty groups"),
+        _Entry("Spare rows", "grouped-sparse", "Ours on the rows in use, plus zeroing", "spare rows"),
         _Entry("LoRA, prefill", "lora", _GATHER, "prefill"),
         _Entry("LoRA, decoding", "lora", _GATHER, "decode"),
         *(_Entry(f"Expert layer, {family}", "moe", _LAYER, family) for family in _LAYER_FAMILIES),
         _Entry("Dense layer, training", "mlp", "Compiled torch", "training"),
         _Entry("Dense layer as two linears, training", "mlp", "Compiled torch", "training", "linears"),
-        _aside("Dense layer, training, FP8", "mlp", "Compiled torch in bf16", "training, FP8"),
+        _Entry("Dense layer, training, FP8", "mlp", "Compiled torch in bf16", "training, FP8"),
         _Entry("Dense layer, 1 to 64 tokens", "mlp", "Compiled torch", "1 to 64 tokens"),
         _Entry("Whole models", "models", "Stock transformers"),
     ),
@@ -100,6 +97,11 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _Entry("Block FP8, 64 or 128 rows, unseen", "random-fp8", _SCALED_MM, fp8.FEW_ROWS),
         _Entry("Block FP8, 4096 rows, unseen", "random-fp8", _SCALED_MM, fp8.MANY_ROWS),
     ),
+    "four-bit summary": (
+        *(_Entry(f"4-bit, {family}", "four-bit", f"{_MM} in bf16", family) for family in four_bit.DENSE_FAMILIES),
+        *(_Entry(f"4-bit {family}", "four-bit", "Our layer in bf16", family) for family in four_bit.LAYER_FAMILIES),
+        _Entry(f"4-bit {four_bit.TRAINING}", "four-bit", "Expanding to bf16 on each call", four_bit.TRAINING),
+    ),
     "peer summary": (
         _against_peers("Decoding", "random-decode"),
         _against_peers("Mid-size", "random-mid"),
@@ -107,16 +109,31 @@ _SUMMARIES: dict[str, Sequence[_Entry]] = {
         _against_peers("Grouped bf16, forward", "grouped", family="forward"),
         *(_against_peers(f"Block FP8, {family}", "random-fp8", family=family) for family in fp8.BLOCK_FAMILIES),
         *(_against_peers(f"Expert layer, {family}", "moe", family=family) for family in layer_suites.MOE_FAMILIES),
+        *(_against_peers(f"4-bit, {family}", "four-bit", family=family) for family in four_bit.DENSE_FAMILIES),
+        *(_against_peers(f"4-bit {family}", "four-bit", family=family) for family in four_bit.LAYER_FAMILIES),
     ),
     "budget summary": (
         _Entry("On 16 to 124 SMs", "budget", "cuBLASLt with torch's carve-out", budget.CARVE_OUT),
         _Entry("On a partition of 64 SMs", "budget", f"{_MM} on its stream", budget.GREEN),
         _Entry("Dynamic, beside 16 held SMs", "budget", f"{_MM} there", budget.BESIDE),
         _Entry("Static, beside 16 held SMs", "budget", f"{_MM} there", budget.BESIDE, "static"),
-        _aside("Dynamic, on an idle GPU", "budget", "Our static schedule", budget.IDLE),
-        _aside("Grouped, on 16 to 124 SMs", "budget", "Ours on the whole card", budget.PER_SM, ALL_PARTS),
+        _Entry("Dynamic, on an idle GPU", "budget", "Our static schedule", budget.IDLE),
+        _Entry("Grouped, on 16 to 124 SMs", "budget", "Ours on the whole card", budget.PER_SM, ALL_PARTS),
     ),
 }
+_CHARTED = {
+    "dense summary": (
+        "Large and aligned",
+        "Mid-size, unseen shapes",
+        "Decoding, unseen shapes",
+        "Odd sizes, unseen shapes",
+        "fp32, large",
+        "Thin products, as auto runs them",
+    ),
+    "grouped summary": ("Dense layer, training",),
+    "peer summary": tuple(each.title for each in _SUMMARIES["peer summary"] if ", 1 token" not in each.title),
+}
+"""The chart's rows. At one token the peers that lead are hard to install, and the others would flatter us."""
 
 
 def update_summaries(page: Page, run: SuiteRun) -> None:
@@ -129,7 +146,7 @@ def update_summaries(page: Page, run: SuiteRun) -> None:
 def update_chart(page: Page) -> None:
     """Draw the chart from the page's summaries, so that it stays whole when only some suites are rerun."""
     if bars := list(_bars(page)):
-        description = "Speedup over torch, by suite"
+        description = "Speedup over the fastest library that was raced, for each kind of work"
         page.put_picture("chart", "speedups.png", description, functools.partial(draw_speedups, bars))
 
 
@@ -144,7 +161,7 @@ def _cells(entry: _Entry, run: SuiteRun) -> Cells:
     return {
         _TITLE: entry.title,
         "`bench`": f"`{run.words}`",
-        "Against": against,
+        _AGAINST: against,
         "Cases": str(summary.cases),
         _MEAN: f"{summary.geomean:.2f}",
         _WORST: f"{summary.worst:.2f}",
@@ -156,13 +173,12 @@ def _cells(entry: _Entry, run: SuiteRun) -> Cells:
 
 
 def _bars(page: Page) -> Iterator[SuiteBar]:
-    for block, entries in _SUMMARIES.items():
-        charted = {entry.title for entry in entries if entry.charted}
+    for block, charted in _CHARTED.items():
         for row in page.rows(block):
             if row.get(_TITLE) in charted:
                 worst = _speedup(page, row, _WORST) if row.get(_WORST) else None
-                measured = (row.get(column, "") for column in (_CARD, _METHOD))
-                yield SuiteBar(row[_TITLE], _speedup(page, row, _MEAN), worst, *measured)
+                against = row.get(_AGAINST, "").replace("`", "").replace("\\", "")
+                yield SuiteBar(row[_TITLE], _speedup(page, row, _MEAN), worst, against, row.get(_CARD, ""))
 
 
 def _speedup(page: Page, row: Cells, column: str) -> float:
