@@ -26,7 +26,7 @@ from tilewright.spec.schedule_table import SCHEDULES, definition_of
 
 _RUNNERS_UP = 4
 _SHARINGS = {
-    IN_ORDER: "it waits for an idle card, where neighbouring tiles land on neighbouring SMs, whose reads merge",
+    IN_ORDER: "it starts only when the GPU is idle, so that neighbouring tiles run side by side and share their reads",
     "a": "pairs of CTAs load their rows of a once for both",
     "b": "pairs of CTAs load their columns of b once for both",
     "ab": "in clusters of four CTAs, each block of a and of b is loaded once for the two that need it",
@@ -84,7 +84,7 @@ def _reasons(problem: Problem, device: Device, request: Request, best: Candidate
         return
     if evidence.leaves_to_torch(at_capacity(problem), device, request):
         yield evidence.grounds(at_capacity(problem), device, request)
-        yield f"the best of ours is {planner.to_plan(best, problem).summary}"
+        yield f"the rest is about the best of ours, which does not run: {planner.to_plan(best, problem).summary}"
         yield from _about_kernel(problem, device, request, best)
         return
     if isinstance(work, Work) and not work.steps:

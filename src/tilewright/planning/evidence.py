@@ -214,7 +214,9 @@ def grounds(problem: Problem, device: Device, request: Request) -> str:
     if not device.is_hopper:
         return f"our kernels were never timed on this kind of card, so {stays}"
     kind = kind_of(problem)
-    measured = f"on {kind.name}, our kernels ran at {kind.speedup:.2f} times torch's speed on an H200"
+    measured = (
+        f"it counts among '{kind.name}', where our kernels ran at {kind.speedup:.2f} times torch's speed on an H200"
+    )
     return f"{measured}, so {'they take the call' if kind.favours_ours else stays}"
 
 
