@@ -496,11 +496,11 @@ def test_startup_uses_a_fresh_process_with_an_empty_cache(monkeypatch):
     program = startup._FRESH_PROCESS.replace("print(", f"import os; startup.{probe}; print(")
     monkeypatch.setattr(startup, "_FRESH_PROCESS", program)
     monkeypatch.setenv("PYTHONPATH", tw.__path__[0].removesuffix("tilewright"))
-    assert list(startup.cold_start("hopper")) == [("hopper", 0, "s", "")]
+    assert list(startup.in_fresh_process(startup.cold_figures, "hopper")) == [("hopper", 0, "s", "")]
 
     monkeypatch.setattr(startup, "_FRESH_PROCESS", "raise MemoryError('no room')")
     with pytest.raises(RuntimeError, match="status 1: MemoryError: no room"):
-        list(startup.cold_start("hopper"))
+        list(startup.in_fresh_process(startup.cold_figures, "hopper"))
 
 
 @pytest.mark.parametrize(

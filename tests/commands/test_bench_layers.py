@@ -213,7 +213,7 @@ def test_a_peer_s_expert_layer_is_checked_too():
             out = layer_suites.torch_moe(operands.inputs, operands.expert_ids, case.activation)
             return PeerCall(list, lambda: (gain * out, None))
 
-        Peer("layer", case, prepare, Path()).check(case.operands("cpu"))
+        Peer("layer", "peer", case, prepare, Path()).check(case.operands("cpu"))
 
     forward = replace(SMALL_LAYER, backward=False)
     check(forward, 1.0)

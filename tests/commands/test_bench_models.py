@@ -217,7 +217,7 @@ def test_the_products_that_are_named_are_those_that_run(case, tmp_path):
     assert {(each.m, each.n, each.k, each.layout, each.bias) for each in dense} == {
         (each.m, each.n, each.k, each.layout or each.usual_layout, each.bias) for each in ran if not each.groups
     }
-    assert len(plan_summaries(case, products, "cpu")) == len(ran)
+    assert len(plan_summaries(products, "cpu")) == len(ran)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_the_products_that_are_named_are_those_that_run(case, tmp_path):
 def test_the_full_models_have_their_published_sizes_and_plans_for_a_card(case, parameters, on_our_kernels):
     model = case.build("meta")
     assert model.num_parameters() == parameters and model.dtype == torch.bfloat16
-    plans = plan_summaries(case, products_of(case, model), "h100")
+    plans = plan_summaries(products_of(case, model), "h100")
     assert plans[on_our_kernels].startswith("hopper") if on_our_kernels else len(plans) == 15
 
 

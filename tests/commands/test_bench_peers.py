@@ -148,7 +148,7 @@ def test_worker_processes_get_the_glue_and_each_case_once(tmp_path):
         "    return {}\n"
     )
     case = SUITES["random-fp8"].cases[-1]
-    rehearsal.rehearse(Peer(name, case, None, glue) for name in ("one", "other"))
+    rehearsal.rehearse(Peer(name, "peer", case, None, glue) for name in ("one", "other"))
     ((process, sizes),) = (line.split(" ", 1) for line in glue.with_suffix(".log").read_text().splitlines())
     assert int(process) != os.getpid() and sizes == str(case.group_sizes[:2])
 

@@ -19,7 +19,7 @@ from tilewright.spec.plan import Request
 from tilewright.spec.problem import EIGHT_BIT_DTYPES, INPUT_DTYPES, SCALE_BLOCK, Scaling
 from tilewright.spec.quantized import Quantized
 
-_SCALINGS: dict[Any, Scaling] = {
+SCALING_NAMES: dict[Any, Scaling] = {
     "tensor": "tensor",
     "row": "row",
     (1, SCALE_BLOCK): "1x128",
@@ -107,7 +107,7 @@ def _check_scaling(scaling: object, x: Tensor) -> Scaling:
     if not is_block and not isinstance(scaling, str):
         raise TypeError(f"scaling={scaling!r} is neither a name nor a pair of ints; {_USE_A_SCALING}")
     key = tuple(scaling) if isinstance(scaling, list) else scaling
-    names = [name for known, name in _SCALINGS.items() if known == key]
+    names = [name for known, name in SCALING_NAMES.items() if known == key]
     if not names:
         raise ValueError(f"scaling={scaling!r} is unknown; {_USE_A_SCALING}")
     if x.dim() == 0:

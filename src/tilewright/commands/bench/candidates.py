@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.commands.bench.cases import AnyCase, AnyProduct, Case
+from tilewright.commands.bench.cases import AnyProduct, Case
 from tilewright.measure.baselines import baseline_for
 from tilewright.measure.results import Role
 from tilewright.measure.stand_ins import StandIns
@@ -34,28 +33,28 @@ def enabled() -> Iterator[None]:
         tw.disable()
 
 
-class Candidate(Protocol):
+@dataclass
+class Candidate:
     """One way to run a case, which is a column of its row."""
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def role(self) -> Role: ...
-    @property
-    def case(self) -> AnyCase: ...
+    name: str
+    role: Role
+    case: Any
 
-    def __call__(self, operands: Any) -> object: ...
+    def __call__(self, operands: Any) -> object:
+        raise NotImplementedError
 
     def plans(self, device: torch.device | str) -> dict[str, Plan]:
         """The products that tilewright would run, by name; a lone one needs no name. Empty if it is torch that runs."""
+        return {}
 
     def check(self, operands: Any) -> None:
         """Raise AssertionError unless the result agrees with float64."""
+        self.case.verify_other(self, operands)
 
 
-class OurCandidate(Candidate, Protocol):
-    name: str
-    role: Role
+@dataclass
+class OurCandidate(Candidate):
     options: dict[str, Any]
 
 
@@ -64,13 +63,10 @@ def describe_plans(plans: Mapping[str, Plan]) -> str:
 
 
 @dataclass
-class Tilewright:
+class Tilewright(OurCandidate):
     """`tw.matmul` or `tw.grouped_matmul`, with `options` over the case's own keywords."""
 
-    name: str
-    role: Role
     case: AnyProduct
-    options: dict[str, Any]
 
     def __call__(self, operands: StandIns) -> object:
         workload = self.case.workload
@@ -88,11 +84,9 @@ class Tilewright:
 
 
 @dataclass
-class Torch:
+class Torch(Candidate):
     """The same product in torch."""
 
-    name: str
-    role: Role
     case: AnyProduct
     run: Callable[[StandIns], Tensor] | None = None
     """By default, the best baseline that torch accepts."""
@@ -101,21 +95,15 @@ class Torch:
         self.run = self.run or baseline_for(self.case.workload, operands).run
         return self.run(operands)
 
-    def plans(self, device: torch.device | str) -> dict[str, Plan]:
-        return {}
 
-    def check(self, operands: StandIns) -> None:
-        self.case.verify_other(self, operands)
+def compiled_anew(function: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
+    torch.compiler.reset()  # Dynamo refuses to compile one function for more than a few shapes
+    return torch.compile(function, fullgraph=True, dynamic=False, **options)
 
 
 def _compiled(activation: str | None) -> Callable[[StandIns], Tensor]:
     """A dense baseline whose epilogue Inductor fuses. Nothing is imported or compiled before its first call."""
-
-    @functools.cache
-    def product() -> Any:
-        torch.compiler.reset()  # Dynamo refuses to compile one function for more than a few shapes
-        return torch.compile(_functional_product, fullgraph=True, dynamic=False)
-
+    product = functools.cache(lambda: compiled_anew(_functional_product))
     return lambda operands: product()(*operands[:4], activation)
 
 
@@ -132,9 +120,7 @@ def with_auto(candidate: OurCandidate) -> list[Candidate]:
     """`candidate`, and the same call with the backend left to the planner."""
     if candidate.options["backend"] == "auto":
         return [candidate]
-    auto = copy.copy(candidate)
-    auto.name, auto.role, auto.options = "auto", "extra", candidate.options | {"backend": "auto"}
-    return [candidate, auto]
+    return [candidate, replace(candidate, name="auto", role="extra", options=candidate.options | {"backend": "auto"})]
 
 
 def against_torch(case: AnyProduct, backend: str) -> list[Candidate]:

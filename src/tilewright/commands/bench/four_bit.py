@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.commands.bench.candidates import Candidate, Torch, ours
+from tilewright.commands.bench.candidates import Candidate, Torch, compiled_anew, ours
 from tilewright.commands.bench.cases import DTYPES, AnyCase, Case, ShapeCase
 from tilewright.commands.bench.layer_suites import PLAIN_LAYERS
 from tilewright.commands.bench.moe import MoeCase, MoeOperands, MoeTilewright
@@ -101,8 +101,7 @@ class Expanding(MoeTilewright):
 
     @functools.cached_property
     def _expand(self) -> Callable[[tw.Quantized], Tensor]:
-        torch.compiler.reset()  # Dynamo refuses to compile one function for more than a few shapes
-        return torch.compile(lambda weight: weight.dequantize(torch.bfloat16), fullgraph=True, dynamic=False)
+        return compiled_anew(lambda weight: weight.dequantize(torch.bfloat16))
 
     def forward(self, operands: MoeOperands) -> Tensor:
         expanded = {name: self._expand(getattr(operands.inputs, name)) for name in ("gate_up", "down")}

@@ -4,30 +4,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.commands.bench.candidates import Candidate, Tilewright, Torch, ours, with_auto
+from tilewright.commands.bench.candidates import Candidate, OurCandidate, Tilewright, Torch, ours, with_auto
 from tilewright.commands.bench.cases import DTYPES, AnyCase, ShapeCase, normal_source
 from tilewright.commands.bench.grouped_suites import GROUPED as BF16_GROUPED
 from tilewright.measure.baselines import scaled_mm_baseline
-from tilewright.measure.results import Role
 from tilewright.measure.stand_ins import StandIns
 from tilewright.measure.timing import sets_to_rotate
+from tilewright.ops.quantize import SCALING_NAMES
 from tilewright.shapes import Shape
-from tilewright.spec.plan import Plan
-from tilewright.spec.problem import SCALE_BLOCK, Scaling
+from tilewright.spec.problem import Scaling
 from tilewright.spec.scaling import matrix_shapes
 
-SCALINGS: dict[Scaling, str | tuple[int, int]] = {
-    "tensor": "tensor",
-    "row": "row",
-    "1x128": (1, SCALE_BLOCK),
-    "128x128": (SCALE_BLOCK, SCALE_BLOCK),
-}
+SCALINGS = {name: argument for argument, name in SCALING_NAMES.items()}
 
 
 class QuantizeOperands(NamedTuple):
@@ -66,17 +60,11 @@ class QuantizeCase:
 
 
 @dataclass
-class Quantizer:
-    name: str
-    role: Role
+class Quantizer(OurCandidate):
     case: QuantizeCase
-    options: dict[str, Any]
 
     def __call__(self, operands: QuantizeOperands) -> None:
         operands.results[:] = tw.quantize(operands.x, SCALINGS[self.case.scaling], **self.options)
-
-    def plans(self, device: torch.device | str) -> dict[str, Plan]:
-        return {}
 
     def check(self, operands: QuantizeOperands) -> None:
         """Compare with the torch backend, as every backend promises the same bits."""

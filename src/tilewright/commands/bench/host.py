@@ -132,14 +132,9 @@ def _layer_figures(
     elif mode == "backward":
         inputs = [*(each.detach().requires_grad_() for each in inputs), torch.randn(case.m, case.n).to(inputs[0])]
         calls = {name: functools.partial(_gradients, call) for name, call in calls.items()}
-    results: dict[str, Any] = {name: call(*inputs) for name, call in calls.items()}
+    results: Any = {name: call(*inputs) if mode == "backward" else [call(*inputs)] for name, call in calls.items()}
     for name in ("ours", "auto"):
-        pairs = (
-            zip(results[name], results["torch"], strict=True)
-            if mode == "backward"
-            else [(results[name], results["torch"])]
-        )
-        for found, expected in pairs:
+        for found, expected in zip(results[name], results["torch"], strict=True):
             assert_near([(found, expected.double())])
     us, prefix = _repeated_us(calls, inputs, LAYER_CALLS_PER_ROUND), layer + _SUFFIXES[mode]
     yield from (Figure(f"{prefix}: {name}", us[name], "us", f"median of {ROUNDS} rounds at {case}") for name in us)

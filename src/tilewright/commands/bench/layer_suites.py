@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.commands.bench.candidates import Candidate, with_auto
+from tilewright.commands.bench.candidates import Candidate, compiled_anew, with_auto
 from tilewright.commands.bench.cases import normal_source
 from tilewright.commands.bench.moe import Layer, MoeCase, MoeOperands, MoeTensors, MoeTilewright
 from tilewright.measure.timing import ROUNDS, copy_bandwidth_gb_s, elapsed_us
@@ -160,9 +160,8 @@ def _torch_mlp(activation: str | Gated, x: Tensor, gate_up: Tensor, down: Tensor
 class MlpCompiled(Layer):
     @functools.cached_property
     def _compiled(self) -> Callable[..., Tensor]:
-        torch.compiler.reset()  # Dynamo refuses to compile one function for more than a few shapes
         # Workers that compile ahead share the GPU, so what Inductor's tuner finds there must not be kept.
-        return torch.compile(_torch_mlp, fullgraph=True, dynamic=False, options={"autotune_local_cache": False})
+        return compiled_anew(_torch_mlp, options={"autotune_local_cache": False})
 
     def forward(self, operands: MoeOperands) -> Tensor:
         return self._compiled(self.case.activation, *_dense_tensors(operands))

@@ -14,7 +14,6 @@ from tilewright.commands.bench.cases import CollectiveCase
 from tilewright.kernels.arguments import ArenaWord
 from tilewright.lowering.arena import Arena, virtual_arenas
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.measure.results import Role
 from tilewright.measure.stand_ins import StandIns
 from tilewright.ops import fused
 from tilewright.planning.collectives import collective_layout
@@ -52,11 +51,9 @@ def against_plain_product(case: CollectiveCase, backend: str) -> list[Candidate]
 
 
 @dataclass
-class LoneRank:
+class LoneRank(Candidate):
     """Rank 0. It really sends to every rank, and really waits for what it sends to itself."""
 
-    name: str
-    role: Role
     case: CollectiveCase
     _peers: _Peers | None = field(default=None, repr=False)
 

@@ -15,13 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.commands.bench.candidates import OurCandidate
 from tilewright.commands.bench.cases import DTYPES, normal_source
 from tilewright.lowering.torch_weights import member
-from tilewright.measure.results import Role
 from tilewright.measure.timing import sets_to_rotate
 from tilewright.planning import choice, fusion
 from tilewright.spec.activations import activate
-from tilewright.spec.plan import Plan, Request
+from tilewright.spec.plan import Plan, Request, counted
 from tilewright.spec.problem import SCALE_BLOCK, Gated, ceil_div
 
 GPT_OSS_GATE = Gated(interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
@@ -95,7 +95,7 @@ class MoeCase:
 
     @property
     def token_count(self) -> str:
-        return f"{self.tokens} token{'s' * (self.tokens != 1)}"
+        return counted(self.tokens, "token")
 
     @property
     def routing_name(self) -> str:
@@ -286,22 +286,13 @@ def step(forward: Callable[[MoeOperands], Tensor], operands: MoeOperands) -> Lay
 
 
 @dataclass
-class Layer:
+class Layer(OurCandidate):
     """A candidate that is a whole layer. No plans describe all its kernels, so only a call compiles them."""
 
-    name: str
-    role: Role
     case: MoeCase
-    options: dict[str, Any]
 
     def __call__(self, operands: MoeOperands) -> LayerResult:
         return step(self.forward, operands)
-
-    def check(self, operands: MoeOperands) -> None:
-        self.case.verify_other(self, operands)
-
-    def plans(self, device: torch.device | str) -> dict[str, Plan]:
-        return {}
 
     def forward(self, operands: MoeOperands) -> Tensor:
         raise NotImplementedError

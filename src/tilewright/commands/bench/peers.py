@@ -13,11 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from tilewright.measure.results import Role
+from tilewright.commands.bench.candidates import Candidate
 from tilewright.runtime.workers import one_line
-from tilewright.spec.plan import Plan
 
 
 class PeerCall(NamedTuple):
@@ -43,7 +40,7 @@ class Glue(NamedTuple):
     """The library's ways to run a case, by names such as `NAME` and `NAME+PDL`. Empty if it cannot run the case."""
 
     def peers(self, case: Any) -> list[Peer]:
-        return [Peer(name, case, prepare, self.path) for name, prepare in self.contenders(case).items()]
+        return [Peer(name, "peer", case, prepare, self.path) for name, prepare in self.contenders(case).items()]
 
 
 @functools.cache
@@ -68,14 +65,11 @@ def importable(paths: Iterable[Path], note: Callable[[str], None]) -> list[Glue]
 
 
 @dataclass
-class Peer:
+class Peer(Candidate):
     """A candidate of another library's. Like torch, it is held only to computing the same thing."""
 
-    name: str
-    case: Any
     prepare: Prepare
     glue: Path
-    role: Role = "peer"
     _calls: dict[int, PeerCall] = field(default_factory=dict, repr=False)
 
     def adopt(self, operand_sets: Iterable[Any]) -> None:
@@ -84,9 +78,6 @@ class Peer:
 
     def __call__(self, operands: Any) -> object:
         return self._calls[id(operands)].run()
-
-    def plans(self, device: torch.device | str) -> dict[str, Plan]:
-        return {}
 
     def check(self, operands: Any) -> None:
         def result_on(tensors: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import gc
 import os
@@ -230,9 +229,8 @@ def with_tuned_plans(suite: Suite, backend: str) -> Suite:
         usual = usual_candidates(case, backend)
         if plans[case] is None:
             return usual
-        tuned = copy.copy(_as_auto(usual))
-        tuned.name, tuned.role, tuned.options = "tuned", "extra", tuned.options | {"schedule": plans[case]}
-        return [*usual, tuned]
+        auto = _as_auto(usual)
+        return [*usual, replace(auto, name="tuned", role="extra", options=auto.options | {"schedule": plans[case]})]
 
     return suite._replace(candidates=candidates)
 

@@ -38,16 +38,8 @@ print(json.dumps(list(getattr(startup, sys.argv[1])(import_seconds, sys.argv[2])
 """
 
 
-def cold_start(backend: str) -> Iterator[Figure]:
-    yield from _in_fresh_process(cold_figures, backend)
-
-
-def cold_expert_layer(backend: str) -> Iterator[Figure]:
-    yield from _in_fresh_process(expert_figures, backend)
-
-
-def _in_fresh_process(figures: Callable[[float, str], Iterator[Figure]], backend: str) -> Iterator[Figure]:
-    """It has an empty kernel cache."""
+def in_fresh_process(figures: Callable[[float, str], Iterator[Figure]], backend: str) -> Iterator[Figure]:
+    """Measure in a process that has an empty kernel cache."""
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-c", _FRESH_PROCESS, figures.__name__, backend]
         child = subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, capture_output=True, text=True)
@@ -98,6 +90,9 @@ def expert_figures(import_seconds: float, backend: str) -> Iterator[Figure]:
     later = compiled_count() - kernels
     layer.check(operands)
     yield Figure("compiled after warming up", later, "kernels", f"at every count of tokens, with {kernels} before")
+
+
+COLD_PROBES = [functools.partial(in_fresh_process, figures) for figures in (cold_figures, expert_figures)]
 
 
 def _seconds(work: Callable[[], object]) -> float:

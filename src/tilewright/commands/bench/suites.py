@@ -356,7 +356,7 @@ _SUITES: tuple[Suite, ...] = (
     Survey(
         "startup",
         "import, compilation and scratch memory, in bf16",
-        (startup.cold_start, startup.cold_expert_layer, functools.partial(startup.peak_scratch, MID + DECODE)),
+        (*startup.COLD_PROBES, functools.partial(startup.peak_scratch, MID + DECODE)),
     ),
 )
 SUITES = {suite.name: suite for suite in _SUITES}

@@ -119,7 +119,7 @@ def products_of(case: ModelCase, model: Model, linears: bool = True) -> list[Can
     return products
 
 
-def plan_summaries(case: ModelCase, products: list[Candidate], device: torch.device | str) -> dict[str, str]:
+def plan_summaries(products: list[Candidate], device: torch.device | str) -> dict[str, str]:
     summaries: dict[str, str] = {}
     for product in products:
         plans = product.plans(device)

@@ -217,7 +217,7 @@ def _timing(case: ModelCase, candidate: ModelCandidate, us: float, experts: str)
         return Measurement(candidate.role, us, ", ".join([*what_ran, f"{model.config._attn_implementation} attention"]))
     if candidate.name == ENABLED:
         return Measurement(candidate.role, us, ", ".join([*what_ran, "under tw.enable"]))
-    plans = plan_summaries(case, products_of(case, model, linears=converted), model.device)
+    plans = plan_summaries(products_of(case, model, linears=converted), model.device)
     on_kernels = sum(summary != "torch" for summary in plans.values())
     what_ran.append(f"our kernels for {on_kernels} of {len(plans)} products")
     return Measurement(candidate.role, us, ", ".join(what_ran), products=plans)
