@@ -54,31 +54,16 @@ class Deviation(NamedTuple):
     bound: float
 
 
-def assert_accurate(
-    result: Tensor,
-    a: Tensor,
-    b: Tensor,
-    *,
-    bias: Tensor | None = None,
-    activation: str | Gated | None = None,
-    c: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    tf32: bool | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    fast_accum: bool = False,
-) -> None:
+def assert_accurate(result: Tensor, a: Tensor, b: Tensor, **formula: Any) -> None:
     """Raise AssertionError unless every element of `result` is as near to float64's as `tw.matmul` promises.
 
-    The keywords are those of `tw.matmul`; if `c` was also `out`, pass a copy made before the call. `tf32=None`
-    follows torch's setting. NaN never passes.
+    The keywords are those of `reference_blocks`, and mean what they do in `tw.matmul`; if `c` was also `out`, pass a
+    copy made before the call. `tf32=None` follows torch's setting. NaN never passes.
 
     The worst case of an FP8 sum is loose. For a tight check, multiply small integers, which the tensor cores sum
     exactly, and pass the dequantised operands in float64.
     """
-    formula: dict[str, Any] = {"bias": bias, "activation": activation, "c": c, "alpha": alpha, "beta": beta}
-    worst = worst_deviation(result, a, b, tf32=tf32, scale_a=scale_a, scale_b=scale_b, fast_accum=fast_accum, **formula)
+    worst = worst_deviation(result, a, b, **formula)
     if worst.ratio > 1:
         raise AssertionError(
             f"element {list(worst.position)} of a {list(result.shape)} result is {worst.value!r}, and float64 gives "
