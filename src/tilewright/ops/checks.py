@@ -90,6 +90,17 @@ def is_function(activation: object) -> bool:
     return callable(activation)
 
 
+def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
+    """What a layer's unfused activation returned."""
+    check_tensor("the result of activation", hidden, ADDEND_DTYPES, preact, "x")
+    shape = [*preact.shape[:-1], down.shape[-1]]
+    if list(hidden.shape) != shape:
+        raise ValueError(
+            f"activation turned shape {list(preact.shape)} into {list(hidden.shape)}, and down has shape "
+            f"{list(down.shape)}; return shape {shape}"
+        )
+
+
 def check_request(given: Request, device: torch.device) -> Request:
     """`given`, with `sms` as an `int` or None, and with the keywords of `tw.enable`."""
     sms, (_, schedule, batch_invariant, backend) = check_sms("sms", given.sms), given

@@ -43,6 +43,15 @@ class Gradient(NamedTuple):
     vmap: Function | None = None
 
 
+def refusing(message: str) -> Gradient:
+    """The gradient of an operator that cannot be differentiated."""
+
+    def refuse(ctx: Any, *grads: Any) -> Any:
+        raise NotImplementedError(message)
+
+    return Gradient(lambda ctx, inputs, output: None, refuse)
+
+
 def define(
     schema: str,
     run: Function,

@@ -17,7 +17,7 @@ from tilewright.spec.problem import FP8_DTYPES, dtype_name
 from tilewright.spec.quantized import TENSOR_FIELDS, Quantized, check_quantized, tensors_of
 
 TOKEN_DTYPES = (torch.bfloat16, torch.float16)
-_SCALE_DTYPES = (*ADDEND_DTYPES, *FP8_DTYPES, torch.float8_e8m0fnu)
+SCALE_DTYPES = (*ADDEND_DTYPES, *FP8_DTYPES, torch.float8_e8m0fnu)
 
 
 def is_weight_only(a: Any, b: Any) -> bool:
@@ -37,7 +37,7 @@ def check_weight(name: str, weight: Quantized, tokens: Tensor, tokens_name: str)
         )
     for field, tensor in zip(TENSOR_FIELDS, tensors_of(weight), strict=True):
         if tensor is not None:
-            dtypes = _SCALE_DTYPES if field == "scale" and weight.format is None else (tensor.dtype,)
+            dtypes = SCALE_DTYPES if field == "scale" and weight.format is None else (tensor.dtype,)
             check_tensor(f"{name}.{field}", tensor, dtypes, tokens, tokens_name)
 
 

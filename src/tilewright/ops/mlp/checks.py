@@ -63,17 +63,6 @@ def check_layer(layer: Layer, activation: Any, precision: Any) -> str | Gated | 
     return fused
 
 
-def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
-    """What a function returned."""
-    check_tensor("the result of activation", hidden, ADDEND_DTYPES, preact, "x")
-    shape = [*preact.shape[:-1], down.shape[1]]
-    if list(hidden.shape) != shape:
-        raise ValueError(
-            f"activation turned shape {list(preact.shape)} into {list(hidden.shape)}, and down has shape "
-            f"{list(down.shape)}; return shape {shape}"
-        )
-
-
 def _check_weight(name: str, weight: Any, x: Tensor, precision: str | None) -> None:
     if isinstance(weight, Quantized) and precision is None:
         weight_only.check_weight(name, weight, x, "x")

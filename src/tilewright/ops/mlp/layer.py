@@ -12,11 +12,11 @@ from tilewright.ops import pairs, repeats, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_transformed, needs_dispatcher
-from tilewright.ops.checks import check_request
+from tilewright.ops.checks import check_hidden, check_request
 from tilewright.ops.dtensors import layers as on_dtensors
 from tilewright.ops.dtensors.sharding import holds_dtensor
 from tilewright.ops.mlp import library
-from tilewright.ops.mlp.checks import check_hidden, check_layer
+from tilewright.ops.mlp.checks import check_layer
 from tilewright.ops.mlp.library import Layer
 from tilewright.ops.products import linear
 from tilewright.runtime.cache import layout_of

@@ -11,7 +11,7 @@ from tilewright.ops.checks import ADDEND_DTYPES, are_concrete, check_same_dtype,
 from tilewright.ops.eight_bit import check_weight_scale
 from tilewright.ops.fp8.checks import check_precision_name
 from tilewright.ops.pairs import check_pair
-from tilewright.ops.weight_only import check_weight
+from tilewright.ops.weight_only import SCALE_DTYPES, check_weight
 from tilewright.spec.problem import (
     FP8_DTYPES,
     INPUT_DTYPES,
@@ -25,7 +25,6 @@ from tilewright.spec.problem import (
 from tilewright.spec.quantized import Quantized
 
 _ID_DTYPES = (torch.int32, torch.int64)
-_SCALE_DTYPES = (*ADDEND_DTYPES, *FP8_DTYPES, torch.float8_e8m0fnu)
 _WEIGHT_DTYPES = (*INPUT_DTYPES, *FP8_DTYPES)
 
 
@@ -144,7 +143,7 @@ def check_scale(name: str, weight: Tensor, scale: Tensor | None, is_bare: bool, 
             f"{name} has dtype {dtype_name(weight.dtype)}, and {name}_scale=None; pass tw.Quantized({name}, scale) "
             f"with precision='fp8', where the scales of 128×128 blocks have shape {list(shape)}"
         )
-    _check_tensor(f"{name}_scale", scale, _SCALE_DTYPES, x)
+    _check_tensor(f"{name}_scale", scale, SCALE_DTYPES, x)
     if is_bare and tuple(scale.shape) != shape:
         raise ValueError(
             f"{name}_scale has shape {list(scale.shape)} and {name} has shape {list(weight.shape)}; pass shape "
@@ -162,16 +161,6 @@ def check_widths(gate_up: Tensor, down: Tensor, activation: str | Gated | None) 
             f"gate_up has shape {list(gate_up.shape)} and down has shape {list(down.shape)}; with "
             f"{'a gated' if gated else 'an ungated'} activation, pass gate_up as "
             f"[{gate_up.shape[0]}, {width}, {gate_up.shape[2]}]"
-        )
-
-
-def check_hidden(hidden: Tensor, preact: Tensor, down: Tensor) -> None:
-    """What an unfused activation returned."""
-    _check_tensor("the result of activation", hidden, ADDEND_DTYPES, preact)
-    if tuple(hidden.shape) != (preact.shape[0], down.shape[2]):
-        raise ValueError(
-            f"activation turned shape {list(preact.shape)} into {list(hidden.shape)}, and down has shape "
-            f"{list(down.shape)}; return shape [{preact.shape[0]}, {down.shape[2]}]"
         )
 
 

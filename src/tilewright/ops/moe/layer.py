@@ -14,13 +14,12 @@ from tilewright.ops import pairs, requests
 from tilewright.ops.autocast import autocast
 from tilewright.ops.auxiliary import passes_for
 from tilewright.ops.bypass import is_tracked, needs_dispatcher
-from tilewright.ops.checks import check_activation, check_request, is_function
+from tilewright.ops.checks import check_activation, check_hidden, check_request, is_function
 from tilewright.ops.dtensors import layers as on_dtensors
 from tilewright.ops.dtensors.sharding import holds_dtensor
 from tilewright.ops.eight_bit import refuse_derivatives
 from tilewright.ops.moe import fp8_library, halves, inference, library, weight_only
 from tilewright.ops.moe.checks import (
-    check_hidden,
     check_layer,
     check_quantized_experts,
     check_scale,

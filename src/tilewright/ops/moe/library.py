@@ -25,16 +25,8 @@ from tilewright.ops.moe.definitions import (
 )
 from tilewright.ops.moe.halves import Activation
 from tilewright.ops.programs import run_lowered
-from tilewright.ops.registration import (
-    Gradient,
-    define,
-    needed_gradients,
-)
+from tilewright.ops.registration import Gradient, define, needed_gradients, refusing
 from tilewright.spec.plan import Request
-
-NO_SECOND_DERIVATIVE = (
-    "tw.moe has no second derivative under torch.func; use torch.autograd.grad with create_graph=True"
-)
 
 
 def _sort(expert_ids: Tensor, experts: int, *settings: Any) -> Any:
@@ -103,10 +95,6 @@ def _gradients(
     return tuple(grads[index] if need else None for index, need in enumerate(needed))
 
 
-def _refuse(ctx: Any, *grads: Any) -> Any:
-    raise NotImplementedError(NO_SECOND_DERIVATIVE)
-
-
 def by_halves(
     tensors: tuple[Any, ...], fused: Activation, request: Request, between: Callable[[Tensor], Tensor] | None = None
 ) -> Tensor:
@@ -141,7 +129,7 @@ def infer_multiply_adds(ups: Tensor | None, x: Tensor, gate_up: Tensor, down: Te
     return rows * (row_cost(gate_up) + row_cost(ups) + row_cost(down))
 
 
-_FINAL = Gradient(lambda ctx, inputs, output: None, _refuse)
+_FINAL = refusing("tw.moe has no second derivative under torch.func; use torch.autograd.grad with create_graph=True")
 _LAYER = (
     "Tensor x, Tensor gate_up, Tensor down, Tensor expert_ids, Tensor expert_weights, Tensor? gate_up_bias, "
     "Tensor? down_bias"

@@ -25,7 +25,7 @@ from tilewright.ops.moe.definitions import (
 )
 from tilewright.ops.moe.halves import Activation
 from tilewright.ops.programs import run_lowered
-from tilewright.ops.registration import Gradient, define, needed_gradients
+from tilewright.ops.registration import Gradient, define, needed_gradients, refusing
 from tilewright.spec.plan import Request
 from tilewright.spec.quantized import TENSOR_FIELDS, Quantized, as_tensors, assembled, from_tensors, tensors_of
 
@@ -142,11 +142,7 @@ def _gradients(operator: Any, count: int, ctx: Any, saved: Sequence[Any], grad: 
     return tuple(grads[index] if need and index < count else None for index, need in enumerate(needed))
 
 
-def _refuse(ctx: Any, *grads: Any) -> Any:
-    raise NotImplementedError("tw.moe has no second derivative through quantised experts; dequantise them for that")
-
-
-_FINAL = Gradient(lambda ctx, inputs, output: None, _refuse)
+_FINAL = refusing("tw.moe has no second derivative through quantised experts; dequantise them for that")
 
 up: Any = _define(
     "moe_up_quantized(Tensor x, Tensor? bias",
