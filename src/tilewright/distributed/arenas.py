@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewright.distributed.channel import Channel, by_value
+from tilewright.runtime.devices import synchronize
 from tilewright.spec.problem import round_up
 
 if TYPE_CHECKING:
@@ -50,11 +51,6 @@ def is_capturing(place: torch.device) -> bool:
         return False
     with torch.cuda.device(place):
         return torch.cuda.is_current_stream_capturing()
-
-
-def synchronize(place: torch.device) -> None:
-    if place.type == "cuda":
-        torch.cuda.synchronize(place)
 
 
 class Arenas:

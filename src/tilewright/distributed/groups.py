@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from tilewright.distributed.arenas import Arenas, CannotFuse, synchronize
+from tilewright.distributed.arenas import Arenas, CannotFuse
 from tilewright.distributed.channel import Channel, OutOfStep, Stranded, name_ranks
 from tilewright.distributed.records import GroupRecords
 from tilewright.distributed.routes import Route
-from tilewright.runtime.devices import device_of
+from tilewright.runtime.devices import device_of, synchronize
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

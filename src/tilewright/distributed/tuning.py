@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tilewright.distributed import dispatch, functions, fusing
-from tilewright.distributed.arenas import CannotFuse, is_capturing, synchronize
+from tilewright.distributed.arenas import CannotFuse, is_capturing
 from tilewright.distributed.calls import RankCall, setting_of
 from tilewright.distributed.channel import OPERATION, CallKey, name_ranks
 from tilewright.distributed.checks import DIM_NAMES, FUNCTION_NAMES, communication_of
@@ -25,6 +25,7 @@ from tilewright.distributed.records import route_key
 from tilewright.distributed.routes import WHOLE, Choice, Route, pipelined
 from tilewright.measure.stand_ins import fill_operand
 from tilewright.measure.timing import in_turns, race
+from tilewright.runtime.devices import synchronize
 from tilewright.spec.call import Call, Communication, Epilogue, Operand
 from tilewright.spec.plan import Request
 from tilewright.spec.problem import Exchange, dtype_name

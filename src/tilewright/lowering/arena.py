@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.arguments import ArenaWord, Fault, LocalWord
+from tilewright.runtime.devices import synchronize
 from tilewright.runtime.launch import TensorList
 from tilewright.spec.problem import round_up
 
@@ -64,9 +65,9 @@ class Arena:
 
     def set_timeout(self, seconds: float) -> None:
         """Limit each wait on the device, also in graphs that exist. This call waits for the device."""
-        self._synchronize()
+        synchronize(self.place)
         self.local_state[LocalWord.TIMEOUT] = min(round(seconds * 1e9), 2**62)
-        self._synchronize()
+        synchronize(self.place)
 
     def fault(self) -> str | None:
         """What a kernel that has run found wrong. After a fault, every call on this arena fails."""
@@ -88,10 +89,6 @@ class Arena:
         if last is not None and last != stream and _is_capturing(last) == _is_capturing(stream):
             stream.wait_stream(last)
         self._stream = stream
-
-    def _synchronize(self) -> None:
-        if self.place.type == "cuda":
-            torch.cuda.synchronize(self.place)
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:

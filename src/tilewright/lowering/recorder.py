@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright.kernels.arguments import Log, TraceRecord
+from tilewright.runtime.devices import synchronize
 from tilewright.runtime.launch import LAUNCH_NUMBER, LOG, Constant, Integer, Launch, Pointer, Word
 from tilewright.spec.problem import Device
 
@@ -55,7 +56,7 @@ class Recorder:
         records: list[TraceRecord] = []
         lost = 0
         for log in list(self._logs.values()):
-            _wait_for(log.device)
+            synchronize(log.device)
             count = int(log[0, 0].cpu())
             records += map(TraceRecord._make, log[1 : 1 + count].tolist())
             lost += max(count - CAPACITY, 0)
@@ -110,14 +111,9 @@ def _runs(records: list[TraceRecord], launches: dict[int, Enrolled]) -> list[Run
 
 
 def _clear(log: Tensor) -> None:
-    _wait_for(log.device)
+    synchronize(log.device)
     log[0].copy_(torch.zeros(log.shape[1], dtype=log.dtype, device="cpu"))  # a copy needs no kernel
-    _wait_for(log.device)
-
-
-def _wait_for(place: torch.device) -> None:
-    if place.type == "cuda":
-        torch.cuda.synchronize(place)
+    synchronize(log.device)
 
 
 def _capturing(place: torch.device) -> bool:

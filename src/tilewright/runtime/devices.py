@@ -34,6 +34,11 @@ def _sms_in_fours(place: torch.device, arch: str, shared_bytes: int) -> int:
         return driver.sms_in_clusters(place.index, 4, shared_bytes)
 
 
+def synchronize(place: torch.device) -> None:
+    if place.type == "cuda":
+        torch.cuda.synchronize(place)
+
+
 def prepare_cublas(place: torch.device) -> None:
     """Create this thread's cuBLAS handle if a graph is being captured, as torch's own attempt would end the capture."""
     if place.type == "cuda" and torch.version.cuda and torch.cuda.is_current_stream_capturing() and has_cuda_bindings():

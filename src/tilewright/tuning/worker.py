@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from tilewright.measure.workload import Workload
-from tilewright.runtime.devices import device_of
+from tilewright.runtime.devices import device_of, synchronize
 from tilewright.runtime.workers import Pool, Worker, WorkerLost
 from tilewright.shapes import Shape
 from tilewright.spec.plan import Plan
@@ -157,8 +157,7 @@ def shared_worker(place: torch.device) -> Iterator[TuningWorker]:
         if idle.worker is None or idle.worker.place != place:
             close_idle_worker()
             idle.worker = TuningWorker(place)
-        if place.type == "cuda":
-            torch.cuda.synchronize(place)  # the caller's own work would be timed too
+        synchronize(place)  # the caller's own work would be timed too
         try:
             yield idle.worker
             idle.worker.release_memory()

@@ -6,11 +6,11 @@ Unlike partitions, each split divides the whole card, so a server can keep sever
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
 
+from tilewright.nn.options import check_sizes
 from tilewright.runtime import green_contexts, partitions
 from tilewright.spec.problem import ceil_div
 
@@ -30,8 +30,7 @@ def split_device_green_ctx(
     dev: torch.device, num_groups: int, min_count: int
 ) -> tuple[list[torch.cuda.Stream], list[Any]]:
     """`split_device_green_ctx_by_sm_count`, for `num_groups` groups of `min_count` SMs."""
-    _check_count("num_groups", num_groups)
-    _check_count("min_count", min_count)
+    check_sizes(num_groups=num_groups, min_count=min_count)
     return split_device_green_ctx_by_sm_count(dev, [min_count] * num_groups)
 
 
@@ -52,8 +51,7 @@ def split_device_green_ctx_by_sm_count(
         raise TypeError(f"sm_counts={sm_counts!r} is not a list; pass a count of SMs for each group, such as [16, 32]")
     if not sm_counts:
         raise ValueError(f"sm_counts={sm_counts!r} is empty; pass a count of SMs for each group, such as [16, 32]")
-    for place, count in enumerate(sm_counts):
-        _check_count(f"sm_counts[{place}]", count)
+    check_sizes(**{f"sm_counts[{place}]": count for place, count in enumerate(sm_counts)})
     index = partitions.ready_gpu(dev, "splitting a device")
     least, multiple = get_sm_count_constraint(*torch.cuda.get_device_capability(index))
     rounded = [ceil_div(max(int(count), least), multiple) * multiple for count in sm_counts]
@@ -62,10 +60,3 @@ def split_device_green_ctx_by_sm_count(
     except ValueError as error:
         raise RuntimeError(f"groups of {list(sm_counts)} SMs, and one for the rest, do not fit: {error}") from None
     return streams, [green_contexts.resource_of(stream.cuda_stream) for stream in streams]
-
-
-def _check_count(name: str, count: Any) -> None:
-    if isinstance(count, bool) or not isinstance(count, Integral):
-        raise TypeError(f"{name}={count!r} is not an integer; pass a count of 1 or more")
-    if int(count) < 1:
-        raise ValueError(f"{name}={count} is not positive; pass a count of 1 or more")

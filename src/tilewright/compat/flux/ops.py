@@ -14,6 +14,7 @@ from tilewright.compat.flux.arguments import AllGatherOption, ReduceScatterOptio
 from tilewright.compat.flux.profiling import ProfilingContext, check_context, report
 from tilewright.distributed.channel import OPERATION, CallKey
 from tilewright.distributed.groups import state_of
+from tilewright.distributed.unfused import REDUCE_SCATTER
 from tilewright.ops.checks import check_output
 
 if TYPE_CHECKING:
@@ -148,8 +149,7 @@ class GemmRS:
 def _reduce_scatter(partial: Tensor, group: ProcessGroup) -> Tensor:
     total = partial.new_empty(len(partial) // group.size(), partial.shape[1])
     if total.numel():
-        # From torch 2.13 the older name warns.
-        getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(total, partial, group=group)
+        getattr(dist, REDUCE_SCATTER)(total, partial, group=group)
     return total
 
 
