@@ -179,7 +179,8 @@ def test_a_compiled_function_is_not_compiled_again_for_each_budget():
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 def test_no_launch_passes_the_budget_and_a_tile_keeps_its_kernels(shape, backend):
     pytest.importorskip("triton")
-    from tilewright.measure.precompile import example_recipe
+    from recipes import example_recipe
+
     from tilewright.runtime.compiler import variant_of
 
     kernels = {}

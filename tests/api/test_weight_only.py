@@ -217,7 +217,7 @@ class TestInSlabs:
 
 def test_expanded_weights_keep_to_their_memory():
     pytest.importorskip("triton")
-    from tilewright.measure.precompile import example_recipe
+    from recipes import example_recipe
 
     x = torch.empty(65536, 7168, dtype=BF16, device="meta")
     for shape, options in (((131072, 7168), {}), ((256, 4096, 7168), {"offs": x.new_empty(256, dtype=torch.int32)})):

@@ -19,9 +19,9 @@ pytest.importorskip("triton")
 pytest.importorskip("greenlet")
 
 import simulator
+from recipes import example_recipe
 from simulator import tensor_cores
 
-from tilewright.measure.precompile import example_recipe
 from tilewright.runtime.program import Program
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")

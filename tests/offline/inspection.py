@@ -8,11 +8,11 @@ import re
 from pathlib import Path
 
 import triton
+from recipes import example_recipe
 from triton.compiler.compiler import make_backend
 from triton.runtime.cache import get_cache_manager
 
 from tilewright.lowering.recorder import Recorder
-from tilewright.measure.precompile import example_recipe
 from tilewright.runtime import cuda_launcher
 from tilewright.runtime.compiler import compile_variant, variant_of
 

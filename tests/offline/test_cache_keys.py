@@ -42,7 +42,7 @@ def test_a_key_sees_an_activation_that_is_looked_up_by_name():
 def test_a_cache_without_ptx_leaves_the_launch_to_triton(tmp_path):
     script = """
 import torch, tilewright as tw
-from tilewright.measure.precompile import example_recipe
+from recipes import example_recipe
 from tilewright.runtime import compiler, cuda_launcher
 a = torch.empty(16, 256, dtype=torch.bfloat16, device="meta")
 plan = tw.explain(a, a.T, device="h100", backend="triton", schedule="data_parallel")

@@ -8,9 +8,9 @@ from unittest import mock
 
 import torch
 import triton
+from recipes import example_recipe, variants_of
 
 import tilewright as tw
-from tilewright.measure import precompile
 from tilewright.ops import auxiliary, eager, forms, requests
 from tilewright.ops.aten import switch
 from tilewright.planning.devices import CATALOG
@@ -180,7 +180,7 @@ def compile_in_workers(folder):
 def compile_side_by_side(folder):
     """Whether a split-K product's two kernels were compiled at one time, and its PTX edited as usual."""
     plan = tw.explain(empty(16, 8192), empty(64, 8192).T, device=CARD, backend="hopper", schedule="split_k")
-    recipe, both, compile_one = precompile.example_recipe(plan), threading.Barrier(2, timeout=60), compiler._compile
+    recipe, both, compile_one = example_recipe(plan), threading.Barrier(2, timeout=60), compiler._compile
     compiler._compiled.clear()
     with (
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder),
@@ -188,7 +188,7 @@ def compile_side_by_side(folder):
         mock.patch.object(program, "_bind_compiled", lambda launch, variant, *rest: compiler.compile_variant(variant)),
     ):
         program.Program(recipe, CARD, torch.device("cuda", 0))
-    together = [compiler._compiled.pop(variant).asm["ptx"] for variant in precompile.variants_of(plan)]
+    together = [compiler._compiled.pop(variant).asm["ptx"] for variant in variants_of(plan)]
     with mock.patch.dict(os.environ, TRITON_CACHE_DIR=os.path.join(folder, "alone")):
-        alone = [compiler.compile_variant(variant).asm["ptx"] for variant in precompile.variants_of(plan)]
+        alone = [compiler.compile_variant(variant).asm["ptx"] for variant in variants_of(plan)]
     return len(together), together == alone, triton.knobs.runtime.add_stages_inspection_hook

@@ -27,7 +27,7 @@ def wgrad(groups, rows, k, n, device="h100", **options):
 
 def recipe_of(plan, sms=None):
     pytest.importorskip("triton")
-    from tilewright.measure.precompile import example_recipe
+    from recipes import example_recipe
 
     return example_recipe(plan, sms)
 
@@ -67,7 +67,7 @@ def test_every_launch_keeps_to_the_budget_and_the_scratch_limit(device, schedule
 @pytest.mark.parametrize("product", [forward, wgrad])
 def test_a_sweep_of_the_rows_needs_a_bounded_set_of_kernels(product):
     pytest.importorskip("triton")
-    from tilewright.measure.precompile import variants_of
+    from recipes import variants_of
 
     rows = sorted({round(1.3**power) for power in range(45)})
     assert len({variant for count in rows for variant in variants_of(product(64, count, 2048, 2048))}) <= 12

@@ -29,7 +29,7 @@ def work_of(plan):
 
 
 def recipe_of(plan, sms=None):
-    from tilewright.measure.precompile import example_recipe
+    from recipes import example_recipe
 
     return example_recipe(plan, sms)
 
@@ -95,7 +95,7 @@ def test_every_launch_keeps_to_the_budget_and_the_scratch_limit(device, schedule
 )
 def test_a_sweep_of_m_needs_at_most_twelve_kernels(backend, size):
     pytest.importorskip("triton")
-    from tilewright.measure.precompile import variants_of
+    from recipes import variants_of
 
     plans = [plan_for(m, *size, backend=backend) for m in (1, 2, 17, 33, 49, *range(65, 8193, 64))]
     distinct = {(plan.problem.m == 1, plan.tile, plan.swapped, plan.repack, plan.schedule): plan for plan in plans}

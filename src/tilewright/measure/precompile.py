@@ -16,7 +16,6 @@ from tilewright.measure import stand_in_weights
 from tilewright.measure.stand_ins import TensorSpec
 from tilewright.measure.workload import Workload
 from tilewright.runtime.compiler import Variant, compile_variant, is_compiled, is_loaded, variant_of
-from tilewright.runtime.launch import Recipe
 from tilewright.runtime.triton_versions import pickled
 from tilewright.runtime.workers import Pool
 from tilewright.shapes.shape import shape_of
@@ -42,7 +41,7 @@ class Job(NamedTuple):
 def precompile(plans: Iterable[Plan]) -> None:
     """Compile the kernels of plans from `tw.explain`. One that fails here fails again, and says why, when called."""
     with contextlib.closing(Pool()) as pool:
-        compile_jobs([_example_job(plan) for plan in plans if plan.tile and plan.device and plan.device.is_gpu], pool)
+        compile_jobs([example_job(plan) for plan in plans if plan.tile and plan.device and plan.device.is_gpu], pool)
 
 
 def compile_jobs(
@@ -73,15 +72,7 @@ def compile_variants(variants: Sequence[Variant]) -> int:
     return len(lacked)
 
 
-def variants_of(plan: Plan) -> list[Variant]:
-    return _example_job(plan).variants
-
-
-def example_recipe(plan: Plan, sms: int | None = None) -> Recipe:
-    return lower(*_example_job(plan)._replace(request=Request(sms)))
-
-
-def _example_job(plan: Plan) -> Job:
+def example_job(plan: Plan) -> Job:
     """`plan` on the most ordinary tensors that fit its problem."""
     assert plan.problem and plan.device, "only a plan from tw.explain knows its problem and its device"
     operands = describe_grouped(plan._form, HostWords()) if plan._form else example_operands(plan.problem, plan.device)
