@@ -125,11 +125,16 @@ def test_a_few_tokens_by_matrix_vector_products(target, kind):
     assert_like_dequantized(lambda *given, backend: moe(*given, activation), arguments, runner=lambda *_, **__: found)
 
 
-def test_one_token_of_gpt_oss_takes_that_path_and_many_do_not():
-    h100, coding = CATALOG["h100"], Coding("mxfp4", torch.uint8, (1, 32))
-    stacks = [few_tokens.Stack(coding, (32, rows, 2880), True) for rows in (5760, 2880)]
-    takes = [few_tokens.decodes_for_few_tokens(tokens, 4, stacks, BF16, h100, h100.sms, False) for tokens in (1, 8)]
-    assert takes == [True, False]
+@pytest.mark.parametrize(
+    ("experts", "top_k", "hidden", "width", "expected"),
+    [(128, 8, 2048, 768, [1, 2]), (256, 8, 7168, 256, [1, 2]), (32, 4, 2880, 2880, [])],
+    ids=["Qwen3", "DeepSeek-V3", "gpt-oss"],
+)
+def test_that_path_is_taken_where_it_was_timed_faster(experts, top_k, hidden, width, expected):
+    card, coding = CATALOG["h200"], Coding("mxfp4", torch.uint8, (1, 32))
+    stacks = [few_tokens.Stack(coding, (experts, *shape), True) for shape in ((2 * width, hidden), (hidden, width))]
+    rest = (top_k, stacks, BF16, card, card.sms, False)
+    assert [tokens for tokens in (1, 2, 4, 8) if few_tokens.decodes_for_few_tokens(tokens, *rest)] == expected
 
 
 @pytest.mark.parametrize("activation", [None, F.mish], ids=["none", "function"])

@@ -63,7 +63,7 @@ class Race(NamedTuple):
     checks_twice: bool = False
     """Check after the race too, for a kernel whose calls share state: one that fails midway would look fast."""
     sustained: bool = False
-    """Also time the baseline and ours for seconds on end, where the conditions allows."""
+    """Also time the baseline and ours for seconds on end, where the conditions allow."""
     admits_peers: bool = True
     """False where ours does more than the case's product, or does it on part of the card."""
 

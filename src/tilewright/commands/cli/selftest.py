@@ -237,5 +237,7 @@ def check_products(console: Console, products: Sequence[OurCandidate], device: s
     for product, plan, own_errors in zip(products, plans, errors, strict=True):
         for error in own_errors:
             terminal.print_failure(console, f"FAILED {product.case} on {plan}: {error}")
-    console.print(f"{errors.count([])} of {len(products)} products agree with float64.")
+    only_torch = all(product.options["backend"] == "torch" for product in products)
+    caveat = " torch ran them all, so none of our kernels was checked." * only_torch
+    console.print(f"{errors.count([])} of {len(products)} products agree with float64.{caveat}")
     return not any(errors)
