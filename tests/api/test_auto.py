@@ -37,7 +37,7 @@ EPILOGUES = [{}, {"bias": empty(5120)}, {"activation": "gelu"}, {"c": empty(4096
 @pytest.mark.parametrize("k", [3072, 3071])
 def test_fp32_is_split_only_where_that_repays_its_launch(k, options):
     plan = plan_for(4096, 5120, k, FP32, **options)
-    assert plan.backend == "hopper" and "on fp32 that is large enough" in str(plan)
+    assert plan.backend == "hopper" and "among 'fp32 that is large enough" in str(plan)
     assert {plan_for(*shape, FP32).backend for shape in ((64, 5120, k), (4096, 5120, 128), (384, 384, 384))} == {
         "torch"
     }
