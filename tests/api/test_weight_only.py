@@ -69,6 +69,13 @@ def test_every_format_across_its_lines(target, way, kind):
     check(target, way, target.randn(5, 136), coded(kind, 136, 320, device=target.device))
 
 
+@in_both_ways
+@pytest.mark.parametrize("lines", [1, 2, 136])
+def test_a_scale_for_each_element_along_k(target, way, lines):
+    weight = tw.Quantized(torch.randn(136, 320).to(E4M3), torch.rand(lines, 320) + 0.5).to(target.device)
+    check(target, way, target.randn(5, 320), weight.mT)
+
+
 def every_code_and_scale(kind, dtype):
     """256 lines that each hold every code, under all 256 scales of a byte or as many that span the dtype."""
     counts = torch.arange(256, dtype=torch.uint8)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from coded_weights import KINDS, coded, plan_that
+from coded_weights import E4M3, KINDS, coded, plan_that
 from targets import FP16, FP32, launched_plans, on_hopper
 
 import tilewright as tw
@@ -37,6 +37,23 @@ def test_groups_that_several_threads_of_a_quad_share(kernel_target, kernel):
     weight = coded("int4-zeros", 136, 640, device=kernel_target.device)
     weight = replace(weight, scale=weight.scale[:, ::4], zero_point=weight.zero_point[:, ::4])
     check(kernel_target.randn(5, 640), weight.mT, kernel)
+
+
+@pytest.mark.parametrize("scales", [(1, 1), (136, 1), (2, 1), (1, 3), (136, 3), (2, 3)], ids=str)
+def test_eight_bits_under_every_scaling_that_it_takes(kernel_target, scales):
+    weight = tw.Quantized(torch.randn(136, 320).to(E4M3), torch.rand(scales) + 0.5).to(kernel_target.device)
+    check(kernel_target.randn(5, 320), weight.mT)
+
+
+@pytest.mark.parametrize("lines", [1, 2, 136])
+def test_a_scale_for_each_element_along_k_is_left_to_other_kernels(kernel_target, lines):
+    """The gradient through a column-major weight that is scaled by row is such a product."""
+    weight = tw.Quantized(torch.randn(136, 320).to(E4M3), torch.rand(lines, 320) + 0.5).to(kernel_target.device)
+    a = kernel_target.randn(5, 320)
+    for backend in ("hopper", "auto"):
+        plan = tw.explain(a, weight.mT, backend=backend, device="h100")
+        assert plan.backend == "triton" or "b" in plan.repack
+    assert_accurate(tw.matmul(a, weight.mT, backend="hopper"), a, weight.mT.dequantize(a.dtype))
 
 
 @pytest.mark.parametrize("kernel", range(10))
