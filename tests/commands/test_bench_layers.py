@@ -283,15 +283,11 @@ def test_vllm_also_borrows_the_nearest_tuned_configuration(glue, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.much_memory
 def test_the_layers_on_the_gpu_beside_the_peers_that_are_installed(tmp_path):
+    """It sets times against the card's measured rates, so run it with nothing else on the card."""
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the FP8 cases and the glue are for Hopper")
     only = "Qwen3.* (1|8192) tokens? .*even|GPT-2 small 16384"
     options = ["moe", "mlp", "--only", only, "--peers", GLUE, "--json", tmp_path / "out.json"]
     subprocess.run([sys.executable, "-m", "tilewright", "bench", *options], check=True, cwd=ROOT / "src")
     rows = [row for suite in json.loads((tmp_path / "out.json").read_text())["suites"] for row in suite["rows"]]
-    assert len(rows) == 8
-    # Other tests share the card, which can lengthen either time. But no Hopper passes 2,000 TFLOP/s or 5 TB/s.
-    for row in rows:
-        case = (MoeCase if row["case"]["experts"] > 1 else MlpCase)(**row["case"])
-        least_us = max(case.flops / 2e9, case.bytes_moved / 5e6)
-        assert least_us < row["floor_us"] < 200 * least_us and least_us < row["timings"]["ours"]["us"]
+    assert len(rows) == 8 and all(0.05 < row["floor_us"] / row["timings"]["ours"]["us"] < 1.2 for row in rows)
