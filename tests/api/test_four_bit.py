@@ -11,6 +11,7 @@ from targets import BF16, FP16, FP32, short_name
 
 import tilewright as tw
 from tilewright.lowering import torch_four_bit
+from tilewright.spec import four_bit
 
 FORMATS = ["mxfp4", "nvfp4", "int4"]
 ALL_BYTES = torch.arange(256, dtype=torch.uint8)
@@ -173,3 +174,18 @@ GPTQ = torch.zeros(8, 8, dtype=torch.int32), torch.zeros(2, 1, dtype=torch.int32
 def test_a_wrong_one_is_refused_with_what_the_format_needs(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("order", [torch.arange(64) // 32, torch.arange(64) + 1], ids=["g_idx", "from one"])
+def test_a_k_order_that_is_no_permutation_is_refused(order):
+    with pytest.raises(ValueError, match=r"k_order has .* no permutation of 0 to 63; .*from_gptq"):
+        replace(coded("int4", 8, 64), k_order=order.int())
+
+
+def test_a_k_order_is_checked_only_when_it_is_given(monkeypatch):
+    weight, x = coded("int4-order", 8, 64), torch.randn(3, 64, dtype=BF16, requires_grad=True)
+    monkeypatch.setattr(four_bit, "check_order", lambda order: pytest.fail("a call would wait for the GPU"))
+    for linear in (tw.linear, torch.compile(tw.linear, fullgraph=True, backend="aot_eager")):
+        result = linear(x, weight)
+        result.sum().backward()
+        torch.testing.assert_close(result, x @ weight.dequantize(BF16).T)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from tilewright.spec.problem import INPUT_DTYPES, dtype_name
 
@@ -87,6 +88,24 @@ def check_optional(label: str, field: str, tensor: Tensor, scale: Tensor, depth:
         raise ValueError(
             f"{label}.{field} has shape {list(tensor.shape)} and {label}.scale has shape {list(scale.shape)}; pass "
             f"shape {' or '.join([str(list(shape)) for shape in shapes])}"
+        )
+
+
+def check_order(order: Tensor) -> None:
+    """Raise unless a `k_order` is a permutation. What is no tensor of integers is left to `check_optional`."""
+    if (
+        not (isinstance(order, Tensor) and order.dtype == torch.int32 and order.dim())
+        or order.is_meta
+        or is_fake(order)
+    ):
+        return
+    if order.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+    columns = torch.arange(order.shape[-1], device=order.device)
+    if (order.sort().values != columns).any():
+        raise ValueError(
+            f"k_order has {order.unique().numel()} distinct values from {int(order.min())} to {int(order.max())}, and "
+            f"is no permutation of 0 to {len(columns) - 1}; pass one, or give GPTQ's g_idx to tw.Quantized.from_gptq"
         )
 
 

@@ -40,6 +40,7 @@ class Quantized:
         zero_point: For int4: uint8 in the shape of `scale`, of which the low four bits count. It is 8 by default.
         global_scale: For nvfp4: fp32, with one element in all, for each matrix or for each row. It is 1 by default.
         k_order: For int4: an int32 permutation `[..., K]`. The stored column j is the matrix's column `k_order[j]`.
+            It is checked once, here, which waits for its device.
         transposed: For 4 bits: it stands for the transpose of what its tensors hold. `mT` sets this.
 
     Example:
@@ -59,6 +60,10 @@ class Quantized:
     global_scale: Tensor | None = None
     k_order: Tensor | None = None
     transposed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.k_order is not None and not torch.compiler.is_compiling():
+            four_bit.check_order(self.k_order)
 
     @staticmethod
     def from_gptq(
@@ -138,9 +143,10 @@ def tensors_of(operand: Quantized) -> tuple[Any, ...]:
 def assembled(tensors: Sequence[Any], name: str | None, transposed: bool) -> Quantized:
     """The `Quantized` that has these `TENSOR_FIELDS`."""
     values, scale, zero_point, global_scale, k_order = tensors
-    return Quantized(
-        values, scale, name, zero_point=zero_point, global_scale=global_scale, k_order=k_order, transposed=transposed
-    )
+    found = Quantized(values, scale, name, zero_point=zero_point, global_scale=global_scale, transposed=transposed)
+    if k_order is not None:  # it was checked when it was first given, and checking waits for its device
+        object.__setattr__(found, "k_order", k_order)
+    return found
 
 
 def as_tensors(operand: Quantized) -> tuple[list[Tensor], int]:
