@@ -36,7 +36,8 @@ def run(target, way, a, b, **options):
 
 
 def check(target, way, a, b, **options):
-    formula = {name: each for name, each in options.items() if name not in ("out", "preact_out", "schedule", "sms")}
+    others = ("out", "preact_out", "schedule", "sms", "batch_invariant")
+    formula = {name: each for name, each in options.items() if name not in others}
     if "c" in formula:
         formula["c"] = formula["c"].clone()
     result, judge = run(target, way, a, b, **options), assert_grouped_accurate if b.dim() == 3 else assert_accurate
@@ -69,11 +70,15 @@ def test_every_format_across_its_lines(target, way, kind):
     check(target, way, target.randn(5, 136), coded(kind, 136, 320, device=target.device))
 
 
-@in_both_ways
+@pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("lines", [1, 2, 136])
-def test_a_scale_for_each_element_along_k(target, way, lines):
+def test_a_scale_for_each_element_of_a_line(target, lines, batch_invariant):
+    """With one line of scales, that is a weight which is stored as K×N and scaled by output channel."""
+    if batch_invariant and target.backend == "torch":
+        pytest.skip("torch is not batch-invariant")
     weight = tw.Quantized(torch.randn(136, 320).to(E4M3), torch.rand(lines, 320) + 0.5).to(target.device)
-    check(target, way, target.randn(5, 320), weight.mT)
+    for b in (weight.mT, weight):
+        check(target, None, target.randn(5, b.shape[0]), b, batch_invariant=batch_invariant)
 
 
 def every_code_and_scale(kind, dtype):

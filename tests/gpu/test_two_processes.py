@@ -238,6 +238,20 @@ def test_reduce_overhead(on_two):
     on_two(with_inductor_s_graphs)
 
 
+def beside_a_busy_default_stream():
+    group, (a, b, _) = dist.new_group(), case_of(REDUCE).arguments()
+    expected = matmul_all_reduce(a, b, method="fused")
+    check()
+    torch.cuda._sleep(10**9)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(matmul_all_reduce(a, b, group, method="fused"), expected)
+    check(group)
+
+
+def test_an_arena_is_built_on_a_stream_that_overtakes_the_default_one(on_two):
+    on_two(beside_a_busy_default_stream)
+
+
 def tuned(function, cache):
     """Fused is made to win, as the timings on one GPU mean nothing."""
     case = case_of(function, (1000, SIZE), bias=True)

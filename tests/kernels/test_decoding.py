@@ -46,13 +46,12 @@ def test_eight_bits_under_every_scaling_that_it_takes(kernel_target, scales):
 
 
 @pytest.mark.parametrize("lines", [1, 2, 136])
-def test_a_scale_for_each_element_along_k_is_left_to_other_kernels(kernel_target, lines):
+def test_a_scale_for_each_element_along_k_is_expanded(kernel_target, lines):
     """The gradient through a column-major weight that is scaled by row is such a product."""
     weight = tw.Quantized(torch.randn(136, 320).to(E4M3), torch.rand(lines, 320) + 0.5).to(kernel_target.device)
     a = kernel_target.randn(5, 320)
-    for backend in ("hopper", "auto"):
-        plan = tw.explain(a, weight.mT, backend=backend, device="h100")
-        assert plan.backend == "triton" or "b" in plan.repack
+    for backend in ("hopper", "triton", "auto"):
+        assert "b" in tw.explain(a, weight.mT, backend=backend, device="h100").repack
     assert_accurate(tw.matmul(a, weight.mT, backend="hopper"), a, weight.mT.dequantize(a.dtype))
 
 

@@ -130,6 +130,7 @@ class Arenas:
                     f"capturing, or call tw.distributed.configure(reserve_bytes={enough})"
                 )
             own = allocate_symmetric(room.nbytes, place)
+            synchronize(place)  # torch zeroes a new block on the default stream, which ours may overtake
             _first_data_word(own, room).fill_(token)
             synchronize(place)  # the old arena is idle from here on
             return own

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.planning.decoding import obstacle_in_place
 from tilewright.planning.tiles import (
     WIDEST_FOR_TWO_PANELS,
     KernelConfig,
@@ -357,8 +358,8 @@ def _decoding_resources(problem: Problem, device: Device, config: KernelConfig) 
     assert coding
     if not (coding.aligned and problem.out.aligned and problem.a.order == "row") or coding.turned:
         return "it decodes only aligned lines that run along K, for rows of tokens and an aligned output"
-    if coding.block[1] == 1:
-        return "it decodes no weight that has a scale for each element along K"
+    if obstacle := obstacle_in_place(problem):
+        return obstacle
     panels = (width,) * (n // width)
     if not config.swapped or config.warps != 8 or k not in (128, 256) or m not in (16, 32, 64, 128):
         return "decoding needs swapping, 8 warps, a step of 128 or 256, and 16 to 128 rows"

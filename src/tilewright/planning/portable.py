@@ -156,7 +156,9 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
     staging += (tile.m + tile.n) * tile.k * 2 * PLANES * (planes(problem, device) > 1)
     line_bytes = tile.k * size
     if problem.coding:
-        line_bytes = math.ceil(tile.k * stored_bytes(problem.coding))
+        # Each line loads its scales, even if others share them.
+        loaded = problem.coding._replace(block=(1, min(problem.coding.block[1] or tile.k, tile.k)))
+        line_bytes = math.ceil(tile.k * stored_bytes(loaded))
         staging += tile.n * tile.k * size * (problem.coding.turned or not device.is_hopper)
     if buffers * (tile.m * tile.k * size + tile.n * line_bytes) + staging + 1024 > device.shared_bytes:
         return f"its {config.stages} stages do not fit in shared memory"
