@@ -1,7 +1,8 @@
-"""TraceRecord which SM did what, and when. A kernel whose `log` is None has none of this code."""
+"""Record which SM did what, and when. A kernel whose `log` is None has none of this code."""
 
 import triton
 import triton.language as tl
+from triton.experimental import gluon
 
 from tilewright.kernels.arguments import TraceRecord
 from tilewright.kernels.matrices import INTERPRETED
@@ -55,3 +56,6 @@ def recorded(log, arguments, KERNEL: tl.constexpr, CONFIG: tl.constexpr):
     KERNEL(*arguments, CONFIG)
     tl.debug_barrier()
     record(log, no_unit(), started)
+
+
+recorded_in_gluon = gluon.jit(recorded.fn)

@@ -65,7 +65,8 @@ class Recorder:
         return _runs(records, launches), lost
 
     def instrument(self, launch: Launch, device: Device) -> Launch:
-        from tilewright.kernels.tracing import recorded  # it imports Triton
+        from tilewright.kernels.tracing import recorded, recorded_in_gluon  # it imports Triton
+        from tilewright.runtime.triton_versions import is_gluon
 
         if device.is_gpu and not device.capability:
             raise RuntimeError(f"tw.trace reads NVIDIA's SM ids, which {device.name} lacks; use torch.profiler")
@@ -74,7 +75,8 @@ class Recorder:
         if "log" in launch.kernel.arg_names:
             arguments[launch.kernel.arg_names.index("log")] = log
             return launch._replace(arguments=(*arguments, config))
-        return launch._replace(kernel=recorded, arguments=(log, tuple(arguments), Constant(launch.kernel), config))
+        wrapper = recorded_in_gluon if is_gluon(launch.kernel) else recorded
+        return launch._replace(kernel=wrapper, arguments=(log, tuple(arguments), Constant(launch.kernel), config))
 
     def enrol(self, launch: Launch, place: torch.device, stream: int) -> tuple[int, int]:
         log, number = self._log_on(place), next(self._numbers)

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 from tilewright.kernels.arguments import EpilogueInputs, Matrix, Schedule, Tiling
+from tilewright.kernels.few_rows import FewRowsConfig, few_rows_gemm
 from tilewright.kernels.thin import ThinConfig, ThinSumConfig, sum_thin_slices, thin_gemm
+from tilewright.lowering.decoding import coded_matrix, coding_config
 from tilewright.lowering.gemm import epilogue_config
 from tilewright.lowering.operands import Operands
 from tilewright.lowering.preparation import Scratch
 from tilewright.lowering.views import View
-from tilewright.planning import thin
+from tilewright.planning import few_rows, thin
 from tilewright.planning.planner import config_of
+from tilewright.planning.tiles import output_width
 from tilewright.runtime.launch import Constant, Launch
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import MAX_DIMENSION, Device
@@ -31,6 +34,8 @@ def thin_launches(
     scratch: Scratch,
 ) -> list[Launch]:
     assert plan.tile
+    if operands.coded:
+        return [_decoding_launch(operands, plan, shared_arguments, device)]
     (m, n, k), (_, _, schedule), a, (b,) = plan.tile, shared_arguments, operands.a, operands.bs
     by_vector = thin.is_for_vectors(plan.tile)
     # A vector and its matrix meet in registers, so they are read alike.
@@ -52,6 +57,22 @@ def thin_launches(
         ctas = min(schedule.shared * m * n // summing.piece, most_ctas)
         launches.append(Launch(sum_thin_slices, ctas, (*arguments, Constant(summing)), {"num_warps": 4}))
     return launches
+
+
+def _decoding_launch(operands: Operands, plan: Plan, shared_arguments: tuple[Any, ...], device: Device) -> Launch:
+    assert plan.tile and operands.coded
+    config = FewRowsConfig(
+        **vars(epilogue_config(operands, config_of(plan), tma=False)),
+        awaits_previous=device.has_dependent_launch,
+        tile_m=plan.tile[0],
+        out_n=output_width(operands.problem, plan.tile[1]),
+        runs=plan.stages + 10 * few_rows.MODE,
+        coding=coding_config(operands.coded.coding, device),
+    )
+    outputs = tuple(_matrix(view, is_wide=False) for view in operands.outputs)
+    arguments = (_matrix(operands.a, is_wide=True), coded_matrix(operands.coded), outputs, *shared_arguments)
+    options = {"num_warps": plan.warps, "maxnreg": few_rows.REGISTERS}
+    return Launch(few_rows_gemm, plan.ctas, (*arguments, Constant(config)), options)
 
 
 def _is_far(view: View) -> bool:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.planning import thin
+from tilewright.planning import few_rows, thin
 from tilewright.planning.options import budget
 from tilewright.planning.tiles import is_full_fp32, repays_conversion, unaligned_operands
 from tilewright.spec.plan import Request
@@ -203,6 +203,8 @@ def leaves_to_torch(problem: Problem, device: Device, request: Request) -> bool:
 
 def suits_thin_kernel(problem: Problem, device: Device, request: Request) -> bool:
     """Whether ours would be the thin kernel. It needs many CTAs on each SM, and its order of sums changes with M."""
+    if problem.coding:
+        return device.is_hopper and request == Request() and few_rows.suits(problem)
     return device.is_hopper and not obstacle_to_torch(problem, device, request) and kind_of(problem).on_thin_kernel
 
 

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.planning import decoding
+from tilewright.planning import decoding, few_rows
 from tilewright.spec.problem import TMA_ALIGNMENT, Coding, Device
 from tilewright.storage import store
 
@@ -74,7 +74,9 @@ def decodes_for_few_tokens(
     batch_invariant: bool,
 ) -> bool:
     """The same for quantised experts beside 16-bit tokens. Decoding, and not DRAM, then limits both paths."""
-    is_readable = all(each.is_aligned and not (each.coding.turned or each.coding.ordered) for each in stacks)
+    is_readable = device.capability >= 80 and all(
+        few_rows.can_decode(each.coding) and not each.coding.ordered for each in stacks
+    )
     if batch_invariant or not (is_readable and tokens and top_k and math.prod(stacks[0].shape)):
         return False
     if _forced is not None:

@@ -82,7 +82,9 @@ def thin_candidates(problem: Problem, device: Device, request: Request, model: M
 
 def _on_thin_kernel(problem: Problem, device: Device, config: KernelConfig, work: Work, model: Model) -> Candidate:
     """Its time is not fitted, and is a roofline: the bytes at the card's bandwidth, and a launch for each kernel."""
-    moved = (problem.m + problem.n) * problem.k * problem.dtype.itemsize + problem.m * problem.n * sum(
+    size = problem.dtype.itemsize
+    weight_size = decoding.stored_bytes(problem.coding) if problem.coding else size
+    moved = (problem.m * size + problem.n * weight_size) * problem.k + problem.m * problem.n * sum(
         output_sizes(problem)
     )
     once = model.torch.launch * (2 if work.splits else 1) + problem.batch * moved / device.bandwidth_gb_s / 1e3
@@ -365,12 +367,10 @@ def pinned(problem: Problem, device: Device, request: Request, plan: Plan, model
     if not plan.tile or plan.schedule not in schedules or min(*plan.tile, plan.ctas, plan.splits, plan.band) < 1:
         raise ValueError(f"schedule={plan.summary!r} is not a whole plan for this call; take one from tw.explain")
     config = config_of(plan)
-    if problem.coding and plan.thin:
-        raise _refusal(plan, "its kernel cannot decode a quantised weight")
-    if problem.coding and "b" in plan.repack:
-        return _expanding(problem, device, request._replace(schedule=plan), model)[0]
     if plan.thin:
         return _pinned_thin(problem, device, request, plan, model)
+    if problem.coding and "b" in plan.repack:
+        return _expanding(problem, device, request._replace(schedule=plan), model)[0]
     ctas = min(plan.ctas, budget(device, request))
     work = _divider(problem)(problem, config.tile, plan.schedule, ctas, plan.splits, plan.grid)
     in_place = hopper.may_read_in_place(problem, config)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilewright.planning import few_rows
 from tilewright.planning.tiles import KernelConfig
 from tilewright.planning.work import Work, count_tiles, divide_problem
 from tilewright.spec.plan import Tile
@@ -44,6 +45,8 @@ def most_ctas(device: Device, sms: int) -> int:
 
 
 def config_for(problem: Problem, device: Device, backend: str) -> KernelConfig:
+    if problem.coding:
+        return few_rows.config_for(problem, device, backend)
     return config_from(problem, backend, *TILES[_tile_name(problem, device)])
 
 
@@ -84,19 +87,21 @@ def divide(problem: Problem, device: Device, tile: Tile) -> Work:
     """Whole tiles, or slices of them where they are too few to fill the card."""
     (rows, cols), steps = count_tiles(problem, tile), ceil_div(problem.k, tile.k)
     splits = max(min(_BUSY_CTAS_PER_SM * device.sms // (problem.batch * rows * cols), steps), 1)
-    pays = steps - ceil_div(steps, splits) >= _STEPS_OF_A_SUM
+    pays = steps - ceil_div(steps, splits) >= _STEPS_OF_A_SUM and not problem.coding
     return divide_problem(problem, tile, "split_k", most_ctas(device, device.sms), splits if pays else 1)
 
 
 def fault_of(problem: Problem, config: KernelConfig, schedule: str, batch_invariant: bool) -> str | None:
     """Why a pinned plan cannot run on the thin kernel; None if it can."""
     (m, n, k), warps, stages = config.tile, config.warps, config.stages
-    if not can_run(problem) or batch_invariant:
+    if not (problem.coding or can_run(problem)) or batch_invariant:
         return "the thin kernel takes no groups, 8-bit operands, gated activation or batch_invariant=True"
-    if schedule not in ("data_parallel", "split_k"):
-        return "the thin kernel's schedules are data_parallel and split_k"
+    if schedule != "data_parallel" and (schedule != "split_k" or problem.coding):
+        return "the thin kernel's schedules are data_parallel and split_k, and only the first for a quantised weight"
     if config != KernelConfig(config.backend, config.tile, warps, stages, band=1):
         return "the thin kernel has no swapping, ping-pong, repacking, band or compiler options"
+    if problem.coding:
+        return few_rows.fault_of(problem, config)
     if any(count.bit_count() != 1 for count in (m, n, k, warps)) or warps > 8 or not 0 < stages <= 32:
         return "the thin kernel needs powers of two for its tile and its warps, at most 8 warps and 1 to 32 stages"
     if not is_for_vectors(config.tile):

@@ -30,6 +30,8 @@ MAX_GROUPS = 2**16
 MAX_LISTED = 1024
 MAX_RANKS = 16
 """The most ranks in a fused collective, where one warp polls two flags from each."""
+RUN_BYTES = 64
+"""What a warp loads of a quantised line at once, beside a few rows."""
 TMA_ALIGNMENT, CACHE_LINE = 16, 128
 
 

@@ -4,16 +4,19 @@ import contextlib
 import threading
 from unittest import mock
 
-from simulator.launcher import run_launch
+from simulator.launcher import run_directly, run_launch
 from tilewright.kernels.expand import expand
+from tilewright.kernels.few_rows import few_rows_gemm
 from tilewright.kernels.partials import reduce_splits
 from tilewright.kernels.prepare import pad_groups, prepare
 from tilewright.ops import requests
 from tilewright.planning.devices import CATALOG, Reported, describe_card
 from tilewright.runtime import cache, direct, program, recording  # `direct` keeps the interpreter's `bind`
 from tilewright.runtime.launch import LOG, Buffer
+from tilewright.runtime.placeholders import need_tensors
+from tilewright.runtime.triton_versions import is_gluon
 
-_SIMULATED = (prepare, pad_groups, reduce_splits)
+_SIMULATED = (prepare, pad_groups, reduce_splits, few_rows_gemm)
 """Of the kernels that a trace wraps, those that are part of a program."""
 
 
@@ -52,7 +55,16 @@ def simulated_hopper(sms=8, resident=None, seed=0):
 
         return run
 
+    def launch_directly(kernel, ctas, threads, arguments, dependent, interpreted=direct.launch, **options):
+        """Triton's interpreter cannot run Gluon."""
+        if not is_gluon(kernel):
+            return interpreted(kernel, ctas, threads, arguments, dependent, **options)
+        need_tensors(arguments[0])
+        launch = direct.describe(kernel, ctas, threads, arguments, card, **options)
+        return run_directly(launch, arguments, resident=resident, seed=seed)
+
     with (
+        mock.patch.object(direct, "launch", launch_directly),
         mock.patch.object(requests, "device_of", lambda place: card),
         mock.patch.object(requests, "obstacle_to_kernels", lambda place: None),
         mock.patch.multiple(program, bind=bind, Program=Program),

@@ -28,6 +28,7 @@ from simulator.scheduler import current
 from simulator.tensors import LAYOUT, Tensor, to_tensor
 
 _TICKS = itertools.count(step=1000)
+_WITHOUT_EFFECT = ("prefetch", "launch_dependents", "bar.warp.sync")
 
 
 def program_id(axis):
@@ -61,7 +62,7 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
     for instruction in asm.split("//")[0].split(";"):
         if instruction.strip() == "griddepcontrol.wait":
             current().awaited = True
-        elif instruction.strip() and not ("prefetch" in instruction or "launch_dependents" in instruction):
+        elif instruction.strip() and not any(name in instruction for name in _WITHOUT_EFFECT):
             raise NotImplementedError(f"the simulator has no stand-in for the PTX {instruction!r}")
     return Tensor(global_memory.garbage(np.broadcast_shapes(*(arg.shape for arg in args)), dtype), dtype)
 
@@ -84,7 +85,7 @@ STAND_INS = {
     **_named(mbarrier, "invalidate wait"),
     **_named(clusters, "init arrive expect async_load"),
     **_named(tma, "async_store store_wait"),
-    **_named(tensor_cores, "dot warpgroup_mma warpgroup_mma_init warpgroup_mma_wait"),
+    **_named(tensor_cores, "dot mma_v2 warpgroup_mma warpgroup_mma_init warpgroup_mma_wait"),
     **{
         name: arithmetic.rounded_once(getattr(np, name))
         for name in ("exp", "exp2", "log", "log2", "sqrt", "floor", "ceil")

@@ -1,5 +1,6 @@
 """Run one of the runtime's launches."""
 
+import torch
 import triton.language as tl
 
 from simulator import dtypes, flags, global_memory
@@ -20,6 +21,7 @@ from tilewright.runtime.launch import (
     Rows,
     TensorMap,
     Word,
+    leaves,
     map_leaves,
 )
 
@@ -41,7 +43,17 @@ def run_launch(launch, tensors, *, addresses=None, rows=0, factors=(1.0, 1.0), d
     if LOG in tensors:
         regions[LOG] = Region("log", tensors[LOG], True)
     addresses = addresses or [0 if tensors.get(each) is None else tensors[each].data_ptr() for each in Buffer]
+    _run(launch, regions, addresses, rows, factors, dependent, resident, seed)
 
+
+def run_directly(launch, arguments, **order):
+    """Run what `direct.describe` made of these arguments. It may write only the first."""
+    given = [leaf for _, leaf in leaves(arguments) if type(leaf) is int or torch.is_tensor(leaf)]
+    regions = {at: Region(f"tensor {at}", each, at == 0) for at, each in enumerate(given) if type(each) is not int}
+    _run(launch, regions, [each if type(each) is int else each.data_ptr() for each in given], **order)
+
+
+def _run(launch, regions, addresses, rows=0, factors=(1.0, 1.0), dependent=False, resident=None, seed=0):
     def fill(leaf):
         if isinstance(leaf, Pointer):
             region, address = regions[leaf.buffer], addresses[leaf.buffer] + leaf.offset

@@ -69,6 +69,15 @@ def dot(a, b, acc=None, input_precision="tf32", out_dtype=tl.float32):
     return Tensor(_multiply_add(a, b, total, input_precision == "tf32"), out_dtype)
 
 
+def mma_v2(a, b, acc):
+    """Each warp has a product of its own."""
+    matrices = zip(a.data, b.data, acc.data, strict=True)
+    sums = [
+        _multiply_add(Tensor(left, a.dtype), Tensor(right, b.dtype), total, False) for left, right, total in matrices
+    ]
+    return Tensor(np.stack(sums), acc.dtype)
+
+
 class Product(Tensor):
     """The accumulator of a WGMMA. While that is in flight, only another WGMMA may use it."""
 

@@ -47,8 +47,6 @@ class Projection(NamedTuple):
     weight: Any
     scale: Any
     bias: Any
-    coded: Any = None
-    """A `CodedMatrix`, for a quantised weight beside 16-bit vectors. Of `weight`, only `first` then counts."""
 
 
 @dataclass(frozen=True)
@@ -67,4 +65,16 @@ class ProjectionConfig(ActivationConfig):
     converts: bool
     """As in a `QuantizeConfig`."""
     has_ptx: bool
-    coding: CodingConfig | None = None
+
+
+@dataclass(frozen=True)
+class DecodingConfig(ActivationConfig):
+    """For quantised weights of `height` by `depth`. A CTA takes so many whole `rows`."""
+
+    height: int
+    depth: int
+    top_k: int
+    team: int
+    """The warps that share out a row."""
+    runs: int
+    coding: CodingConfig

@@ -7,9 +7,8 @@ choices, rows and columns. Only the first kernel's CTAs write `hidden`, and they
 import triton
 import triton.language as tl
 
-from tilewright.kernels import decode
 from tilewright.kernels.activations import activate, gated_value
-from tilewright.kernels.matrices import INTERPRETED, Block, narrow, offsets, widen
+from tilewright.kernels.matrices import INTERPRETED, narrow, offsets, widen
 from tilewright.kernels.passes.blocks import load_wide, locate
 from tilewright.kernels.pdl import pdl_wait
 from tilewright.kernels.scales import magnitudes, quantized_bytes, scale_for
@@ -56,42 +55,6 @@ def load_columns(starts, stride, cols, routed, CONFIG: tl.constexpr):
 @triton.jit
 def load_weights(projection, expert, top, left, routed, CONFIG: tl.constexpr):
     """The block whose corner is (`top`, `left`), as it is stored; then its scales, if it has any."""
-    if CONFIG.coding is None:
-        loaded = load_elements(projection, expert, top, left, routed, CONFIG)
-    else:
-        loaded = load_coded(projection, expert, top, left, routed, CONFIG)
-    return loaded
-
-
-@triton.jit
-def load_coded(projection, expert, top, left, routed, CONFIG: tl.constexpr):
-    """`decode` takes two dimensions, so the rows of all choices lie end to end."""
-    CODING: tl.constexpr = CONFIG.coding
-    weight, rows = projection.coded, top + tl.arange(0, CONFIG.rows)
-    lines = projection.weight.first + rows * (2 if CONFIG.interleaved else 1)
-    if routed is not None:  # a line past the end is not loaded
-        LINES: tl.constexpr = routed.shape[0] * CONFIG.rows
-        lines = tl.where(routed, lines[None, :, None], weight.codes.rows).reshape(LINES)
-        expert = tl.broadcast_to(expert, (routed.shape[0], CONFIG.rows, 1)).reshape(LINES, 1)
-    place = Block(tl.cast(0, tl.int32), expert, 0, 0, 0, 0, 0)
-    codes = decode.load_codes(weight, place, lines, left, CONFIG.cols, CODING)
-    return codes, decode.load_scales(weight, place, lines, left, CONFIG.cols, CODING)
-
-
-@triton.jit
-def values_of(weights, DTYPE: tl.constexpr, CONFIG: tl.constexpr):
-    """A loaded block in fp32. `DTYPE` is that of the vectors."""
-    if CONFIG.coding is None:
-        values = weights[0]
-    else:
-        CODING: tl.constexpr = CONFIG.coding
-        values = decode.decode(weights[0], weights[1], DTYPE, CODING)
-        values = values.reshape(values.shape[0] // CONFIG.rows, CONFIG.rows, CONFIG.cols)
-    return widen_block(values, CONFIG)
-
-
-@triton.jit
-def load_elements(projection, expert, top, left, routed, CONFIG: tl.constexpr):
     weight, scale = projection.weight, projection.scale
     lines = tl.arange(0, CONFIG.rows)[None, :, None]
     if CONFIG.row_distance is None:
@@ -133,8 +96,8 @@ def factors_for(weights, operand, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def add_products(sums, weights, operand, DTYPE: tl.constexpr, CONFIG: tl.constexpr):
-    return tl.fma(values_of(weights, DTYPE, CONFIG), factors_for(weights, operand, CONFIG), sums)
+def add_products(sums, weights, operand, CONFIG: tl.constexpr):
+    return tl.fma(widen_block(weights[0], CONFIG), factors_for(weights, operand, CONFIG), sums)
 
 
 @triton.jit
@@ -194,9 +157,9 @@ def up_unit(unit, hidden, x, ids, gates, ups, experts, gating, CONFIG: tl.conste
                     up_blocks = up_blocks + (load_weights(ups, expert, top, left, None, CONFIG),)
             for step in tl.static_range(STEPS):
                 operand = as_operand(vectors[step], gates, CONFIG)
-                gate = add_products(gate, gate_blocks[step], operand, hidden.dtype.element_ty, CONFIG)
+                gate = add_products(gate, gate_blocks[step], operand, CONFIG)
                 if CONFIG.gated:
-                    up = add_products(up, up_blocks[step], operand, hidden.dtype.element_ty, CONFIG)
+                    up = add_products(up, up_blocks[step], operand, CONFIG)
         rows = top + tl.arange(0, CONFIG.rows)[None, :]
         preact = finish_rows(gate, gates, expert, rows, CONFIG)
         if CONFIG.gated:
@@ -250,9 +213,7 @@ def down_unit(unit, out, hidden, ids, shares, down, experts, CONFIG: tl.constexp
                 pdl_wait()  # all but the first return at once
             cols = left + tl.arange(0, CONFIG.cols)[None, None, :]
             operand = as_operand(load_columns(vectors, None, cols, routed[:, :, None], CONFIG), down, CONFIG)
-            sums += tl.sum(
-                values_of(weights, hidden.dtype.element_ty, CONFIG) * factors_for(weights, operand, CONFIG), 2
-            )
+            sums += tl.sum(widen_block(weights[0], CONFIG) * factors_for(weights, operand, CONFIG), 2)
         if down.bias.base is not None:
             sums += load_bias(down.bias, expert, rows, routed, CONFIG)
         total = add_in_order(total, share * widen(narrow(sums, out.dtype.element_ty)))

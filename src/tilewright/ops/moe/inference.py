@@ -46,12 +46,19 @@ def infer(
     else:
         is_few = bool(launcher and takes_few_tokens_path(tokens, top_k, matrices, *launcher, request.batch_invariant))
     if launcher and is_few:
-        from tilewright.lowering.moe_few_tokens import Experts, run  # it imports Triton
+        from tilewright.lowering import moe_few_tokens, moe_few_tokens_decoding  # they import Triton
 
         out = x.new_empty(x.shape)
         rows, ids, weights = (by_token(each, request) for each in (x, expert_ids, expert_weights))
-        products = Experts(first, gate_up_scale, gate_up_bias), Experts(down, down_scale, down_bias)
-        run(launcher, out, rows, *products, ids, weights, activation)
+        if isinstance(down, Quantized):
+            moe_few_tokens_decoding.run(
+                launcher, out, rows, (first, gate_up_bias), (down, down_bias), ids, weights, activation
+            )
+        else:
+            products = (first, gate_up_scale, gate_up_bias), (down, down_scale, down_bias)
+            moe_few_tokens.run(
+                launcher, out, rows, *map(moe_few_tokens.Experts._make, products), ids, weights, activation
+            )
         return out
 
     tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)

@@ -1,0 +1,212 @@
+"""A quantised weight times a few rows, by `mma.sync`, with no shared memory in the loop.
+
+Decoding takes most of the instructions here, so an SM needs many warps, each of which runs by itself. A CTA has a few
+of the weight's lines, and its warps take turns along them. Tensors are warps by lines, or rows, by columns.
+
+In a warp's *run* of 64 bytes, each thread of a quad loads 16 and decodes them where they land. Its part of the tokens
+has the same columns, and a sum may take those in any order. So only the tokens are rearranged, within each thread.
+"""
+
+from dataclasses import dataclass
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from tilewright.kernels.arguments import CodingConfig, Matrix, ReduceConfig
+from tilewright.kernels.decode import factors_of, groups_in, load_along, per_byte, scales_at, values_of
+from tilewright.kernels.epilogue import finish, spread
+from tilewright.kernels.hopper.pipeline import block_at
+from tilewright.kernels.matrices import Block, store_block
+from tilewright.kernels.pdl import pdl_wait
+from tilewright.kernels.tiles import locate
+from tilewright.spec import problem
+
+RUN_BYTES = gl.constexpr(problem.RUN_BYTES)
+
+
+@dataclass(frozen=True)
+class FewRowsConfig(ReduceConfig):
+    tile_m: int
+    out_n: int
+    runs: int
+    """Those that a warp has in flight."""
+    coding: CodingConfig
+
+
+@gluon.constexpr_function
+def by_quads(warps, own):
+    """Each quad has a line, and each of its threads so many neighbours along it."""
+    return gl.BlockedLayout([1, 1, own], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
+
+
+@gluon.jit
+def indices(AXIS: gl.constexpr, LENGTH: gl.constexpr, OWN: gl.constexpr = 1):
+    """The numbers along one dimension of a tensor that lies `by_quads`."""
+    LAYOUT: gl.constexpr = by_quads(gl.num_warps(), OWN)
+    OTHER: gl.constexpr = 1 if AXIS == 2 else 2
+    INNER: gl.constexpr = 1 if AXIS == 0 else 0
+    numbers = gl.arange(0, LENGTH, gl.SliceLayout(INNER, gl.SliceLayout(OTHER, LAYOUT)))
+    return numbers.expand_dims(INNER).expand_dims(OTHER)
+
+
+@gluon.jit
+def beside(values, OWN: gl.constexpr):
+    """Values for whole lines, laid out to meet a tensor of which a thread has so many columns."""
+    if len(values.shape) == 3:
+        values = gl.convert_layout(values, by_quads(gl.num_warps(), OWN), assert_trivial=True)
+    return values
+
+
+@gluon.jit
+def place_for(members, OWN: gl.constexpr):
+    return Block(members[0], beside(members[1], OWN), 0, 0, 0, 0, 0)
+
+
+@gluon.jit
+def load_run(weight, members, lines, warps, first, CODING: gl.constexpr):
+    """The codes and the scales of each warp's run. Those runs lie end to end from the column `first`."""
+    RUN: gl.constexpr = RUN_BYTES * per_byte(CODING)
+    PACKING: gl.constexpr = 8 if per_byte(CODING) == 2 else 1
+    OWN: gl.constexpr = RUN // 4 // PACKING
+    matrix = weight.codes
+    if PACKING > 1:
+        base = matrix.base.to(gl.pointer_type(gl.uint32))
+        strides = matrix.outer_stride // 4, matrix.inner_stride // 4, matrix.row_stride // 4
+        matrix = Matrix(base, matrix.rows, matrix.cols // 4, *strides, None, None, None, None)
+    cols = beside(warps, OWN) * (4 * OWN) + indices(2, 4 * OWN, OWN)
+    place, start = place_for(members, OWN), gl.multiple_of(first // PACKING, 4 * OWN)
+    codes = load_along(matrix, place, beside(lines, OWN), start, cols, None, True)  # L1 is for the tokens
+
+    GROUPS: gl.constexpr = groups_in(CODING, RUN // 4)
+    cols = beside(warps, GROUPS) * RUN + indices(2, 4 * GROUPS, GROUPS) * (RUN // 4 // GROUPS)
+    groups, place = cols // CODING.group if CODING.group else cols * 0, place_for(members, GROUPS)
+    return codes, scales_at(weight, place, beside(lines, GROUPS), first, RUN, groups, None, CODING)
+
+
+@gluon.jit
+def load_step(weight, members, panels, warps, step, TEAM: gl.constexpr, CONFIG: gl.constexpr):
+    CODING: gl.constexpr = CONFIG.coding
+    RUNS: gl.constexpr = CONFIG.runs % 10
+    loaded = ()
+    for run in gl.static_range(RUNS):
+        first = (step * RUNS + run) * (TEAM * RUN_BYTES * per_byte(CODING))
+        loaded = loaded + ([load_run(weight, members, each, warps, first, CODING) for each in panels],)
+    return loaded
+
+
+@gluon.jit
+def as_fragments(values):
+    """Rename the columns, of which each thread has a stretch, so that a quad's threads take turns at pairs."""
+    WARPS: gl.constexpr = values.shape[0]
+    LINES: gl.constexpr = values.shape[1]
+    PAIRS: gl.constexpr = values.numel // (WARPS * LINES * 8)
+    return values.reshape(WARPS, LINES, 4, PAIRS, 2).permute(0, 1, 3, 2, 4).reshape(WARPS, LINES, 8 * PAIRS)
+
+
+@gluon.jit
+def right_operands(tokens, LAYOUT: gl.constexpr, CODING: gl.constexpr):
+    """The tokens for each product of a run. Four bits take four products, one for each nibble of a word's halves."""
+    parts = (tokens,)
+    if per_byte(CODING) == 2:
+        even, odd = tokens.reshape(tokens.shape[0], tokens.shape[1], tokens.shape[2] // 4, 2, 2).split()
+        first, third = even.split()
+        second, fourth = odd.split()
+        parts = (first, second, third, fourth)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(1, LAYOUT, 2)
+    return [gl.convert_layout(as_fragments(each).permute(0, 2, 1), OPERAND, assert_trivial=True) for each in parts]
+
+
+@gluon.jit
+def add_run(acc, codes, scales, operands, CODING: gl.constexpr):
+    DTYPE: gl.constexpr = operands[0].dtype
+    GROUPS: gl.constexpr = groups_in(CODING, RUN_BYTES * per_byte(CODING) // 4)
+    codes = codes.reshape(codes.shape[0], codes.shape[1], 4 * GROUPS, codes.shape[2] // (4 * GROUPS))
+    factors = [
+        gl.convert_layout(each, gl.SliceLayout(3, codes.type.layout), assert_trivial=True).expand_dims(3)
+        for each in factors_of(scales, DTYPE, CODING)
+    ]
+    for nibble in gl.static_range(len(operands)):
+        values = as_fragments(values_of(codes, factors, nibble, DTYPE, CODING))
+        left = gl.convert_layout(values, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
+        acc = mma_v2(left, operands[nibble], acc)
+    return acc
+
+
+@gluon.jit
+def multiply_lines(
+    weight, members, panels, tokens, rows, warps, TEAM: gl.constexpr, WAITS: gl.constexpr, CONFIG: gl.constexpr
+):
+    """Each warp's part of the sums of each panel, as warps by rows by lines. `TEAM` warps share out the same lines.
+
+    `members` are the outer and inner batch indices, `panels` has tensors of line numbers, and `rows` those of the
+    matrix `tokens`. `warps` has each one's place in its team. With `WAITS`, only the tokens follow a PDL wait.
+    """
+    CODING: gl.constexpr = CONFIG.coding
+    WARPS: gl.constexpr = gl.num_warps()
+    RUN: gl.constexpr = RUN_BYTES * per_byte(CODING)
+    RUNS: gl.constexpr = CONFIG.runs % 10
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    panels = [gl.minimum(lines, weight.codes.rows - 1) for lines in panels]
+    accs = [gl.zeros([WARPS, lines.shape[1], rows.shape[1]], gl.float32, LAYOUT) for lines in panels]
+    cols = beside(warps, RUN // 4) * RUN + indices(2, RUN, RUN // 4)
+    rows, place = beside(rows, RUN // 4), place_for(members, RUN // 4)
+    AHEAD: gl.constexpr = CONFIG.runs >= 20
+    if AHEAD:
+        following = load_step(weight, members, panels, warps, gl.to_tensor(0), TEAM, CONFIG)
+    for step in range(gl.cdiv(tokens.cols, RUNS * TEAM * RUN)):
+        if AHEAD:
+            loaded = following
+            following = load_step(weight, members, panels, warps, step + 1, TEAM, CONFIG)
+        else:
+            loaded = load_step(weight, members, panels, warps, step, TEAM, CONFIG)
+        if WAITS:
+            pdl_wait()  # all but the first return at once
+        elif CONFIG.runs // 10 != 1:
+            gl.inline_asm_elementwise("bar.warp.sync 0xffffffff; // $0", "=r,~{memory}", [], gl.int32, False, 1)
+        for run in gl.static_range(RUNS):
+            values = load_along(tokens, place, rows, (step * RUNS + run) * (TEAM * RUN), cols, None)
+            operands, added = right_operands(values, LAYOUT, CODING), ()
+            for p in gl.static_range(len(panels)):
+                added = added + (add_run(accs[p], loaded[run][p][0], loaded[run][p][1], operands, CODING),)
+            accs = added
+    return [acc.permute(0, 2, 1) for acc in accs]
+
+
+@gluon.jit
+def sum_over_warps(parts):
+    """Through shared memory, after which a thread has all parts of its elements."""
+    WARPS: gl.constexpr = gl.num_warps()
+    return gl.sum(gl.convert_layout(parts, gl.BlockedLayout([WARPS, 1, 1], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])), 0)
+
+
+@gluon.jit
+def panels_at(col, ups, LINES: gl.constexpr, CONFIG: gl.constexpr):
+    """The lines for the result's columns from `col` on. Unless they are interleaved, the ups begin at `ups`."""
+    lines = (col + indices(1, LINES)) * (2 if CONFIG.interleaved else 1)
+    return (lines, lines + (1 if CONFIG.interleaved else ups)) if CONFIG.gated else (lines,)
+
+
+@gluon.jit
+def block_like(values, unit, col):
+    LAYOUT: gl.constexpr = values.type.layout
+    return block_at(unit, unit.row, col, values.shape[0], values.shape[1], LAYOUT)
+
+
+@gluon.jit
+def few_rows_gemm(a, weight, outputs, epilogue, tiling, schedule, CONFIG: gl.constexpr):
+    """The thin kernel for a quantised weight. Its tiles stay whole."""
+    WARPS: gl.constexpr = gl.num_warps()
+    for turn in range(gl.program_id(0), schedule.whole, gl.num_programs(0)):
+        unit = locate(tiling, turn, CONFIG.tile_m, CONFIG.out_n, CONFIG)
+        panels = panels_at(unit.col, weight.codes.rows // 2, CONFIG.out_n, CONFIG)
+        rows = gl.minimum(unit.row + indices(1, CONFIG.tile_m), a.rows - 1)
+        if CONFIG.awaits_previous:
+            pdl_wait()
+        parts = multiply_lines(
+            weight, (unit.outer, unit.inner), panels, a, rows, indices(0, WARPS), WARPS, False, CONFIG
+        )
+        sums = [sum_over_warps(each) for each in parts]
+        values = finish(sums, epilogue, block_like(sums[0], unit, unit.col), CONFIG)
+        for i in gl.static_range(len(CONFIG.outputs)):
+            store_block(outputs[i], block_like(values[i], unit, unit.col * spread(CONFIG, i)), values[i])
