@@ -1,6 +1,7 @@
 """A repeat of a plain call, or of its backward pass, builds no `Call`, and does all that the first one did."""
 
 import contextlib
+import gc
 import inspect
 import weakref
 from unittest import mock
@@ -15,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.ops import eager, group_bounds
+from tilewright.ops import eager, group_bounds, repeats
 from tilewright.runtime import cache
 
 pytestmark = [pytest.mark.newest, pytest.mark.usefixtures("poisoned_memory")]
@@ -248,6 +249,31 @@ def test_many_shapes_push_out_no_plan(monkeypatch):
     for rows in range(2, 12):
         tw.linear(torch.randn(rows, 8), torch.randn(8, 8))
     assert (len(cache.own.entries), len(cache.own.repeats)) == (1, 3)
+
+
+@pytest.mark.parametrize("form", ["linear", "layer"])
+def test_among_many_shapes_a_repeat_is_made_by_the_second_call(target, form, monkeypatch):
+    monkeypatch.setattr(repeats, "_MOST_AT_FIRST_SIGHT", 0)
+    expected = step(target, form, 1)
+    assert not any(isinstance(each, tuple) for each in cache.own.repeats.values())
+    assert_same(step(target, form, 1), expected)
+    with calls_built() as key_of:
+        assert_same(step(target, form, 1), expected)
+    assert not key_of.called
+    assert all(isinstance(each, tuple) for each in cache.own.repeats.values())
+
+
+def test_shapes_that_come_once_leave_next_to_nothing_for_the_garbage_collector():
+    x, weight = torch.randn(2000, 8), torch.randn(8, 8)
+
+    def objects_after(counts):
+        for rows in counts:
+            tw.linear(x[:rows], weight)
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(range(1, 1000))
+    assert objects_after(range(1000, 2000)) - before < 3000  # a repeat for each would be over 15,000
 
 
 def test_compiled_code_repeats_its_products(target):

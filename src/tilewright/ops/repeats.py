@@ -29,6 +29,11 @@ Multiply = Callable[[Call], Tensor]
 Gradients = Sequence[Tensor | None]
 
 _MOST_OF_ONE_SHAPE = 8
+_MOST_AT_FIRST_SIGHT = 256
+"""A thread with more shapes than this probably has sizes that vary, so a new shape must come twice to get a repeat.
+
+Making one doubles the host's time for that call, and leaves two dozen objects that hasten a full garbage collection.
+"""
 
 
 class Repeat:
@@ -81,10 +86,22 @@ def find(options: tuple[Any, ...], a: Any, b: Any, extra: Any, bounds: Any = Non
             return repeat
     if watcher_of((a, b, extra, bounds)) == DISPATCHER or _is_any_autocast_enabled():
         return NEVER
+    if not (known or _deserves_repeat(key)):
+        return NEVER
     probe = partitions.probe_of(a.device)
     repeat = Repeat((*[each is None or guard_of(each) for each in (a, b, extra, bounds)], probe, probe()))
     cache.remember(key, (repeat, *known)[:_MOST_OF_ONE_SHAPE], cache.own.repeats)
     return repeat
+
+
+def _deserves_repeat(key: tuple[Any, ...]) -> bool:
+    """Whether a key that has no repeat should get one now. If not, it is marked, and gets one next time."""
+    # The garbage collector does not track an integer, and a collision only makes a repeat sooner.
+    mark, repeats = hash(key), cache.own.repeats
+    if repeats.pop(mark, False) or len(repeats) < _MOST_AT_FIRST_SIGHT:
+        return True
+    cache.remember(mark, True, repeats)
+    return False
 
 
 def product(call: Call, prepared: eager.Prepared, rows: int, result: Tensor) -> Callable[..., Tensor] | None:
