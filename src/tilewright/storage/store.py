@@ -46,8 +46,11 @@ class RecordKind(Generic[T]):
 
     def load(self, key: dict[str, Any]) -> T | None:
         """The key's value, or None. If there is a record that cannot be used, a warning says why."""
+        # Every new plan asks. Until something is tuned there is no folder, which is quicker to see than a name to hash.
+        if _ignoring or not (_unsaved or os.path.exists(folder())):
+            return None
         path = self.path(key)
-        if _ignoring or not (path in _unsaved or os.path.exists(path)):
+        if not (path in _unsaved or os.path.exists(path)):
             return None
         try:
             record = read(path)
