@@ -111,7 +111,7 @@ def test_a_repeated_layer_reads_each_call_s_experts(layer_target, kind, sms):
         assert_like_dequantized(moe, arguments, runner=lambda *_, found=found, **__: found)
 
 
-@pytest.mark.parametrize("target", ["interpreter", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("target", ["simulator", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4-zeros", "int4-order", "e4m3-blocks"])
 def test_a_few_tokens_by_matrix_vector_products(target, kind):
     """Partial blocks, a choice that is dropped, and a count of choices that is no power of two."""
@@ -127,12 +127,12 @@ def test_a_few_tokens_by_matrix_vector_products(target, kind):
 
 @pytest.mark.parametrize(
     ("experts", "top_k", "hidden", "width", "expected"),
-    [(128, 8, 2048, 768, [1, 2]), (256, 8, 7168, 256, [1, 2]), (32, 4, 2880, 2880, [])],
+    [(128, 8, 2048, 768, [1, 2, 4, 8]), (256, 8, 7168, 256, [1, 2, 4, 8]), (32, 4, 2880, 2880, [1, 2, 4])],
     ids=["Qwen3", "DeepSeek-V3", "gpt-oss"],
 )
 def test_that_path_is_taken_where_it_was_timed_faster(experts, top_k, hidden, width, expected):
     card, coding = CATALOG["h200"], Coding("mxfp4", torch.uint8, (1, 32))
-    stacks = [few_tokens.Stack(coding, (experts, *shape), True) for shape in ((2 * width, hidden), (hidden, width))]
+    stacks = [few_tokens.Stack(coding, (experts, *shape)) for shape in ((2 * width, hidden), (hidden, width))]
     rest = (top_k, stacks, BF16, card, card.sms, False)
     assert [tokens for tokens in (1, 2, 4, 8) if few_tokens.decodes_for_few_tokens(tokens, *rest)] == expected
 

@@ -42,18 +42,29 @@ def test_eight_bits_under_other_scalings(kernel_target, scales):
     check(kernel_target.randn(5, 320), weight.mT)
 
 
-@pytest.mark.parametrize(("rows", "cols", "warps", "stages"), [(8, 32, 2, 1), (16, 16, 16, 1), (16, 32, 2, 2)])
-def test_pinned_tiles_with_several_steps_and_units_for_a_cta(kernel_target, rows, cols, warps, stages):
-    a, b = kernel_target.randn(2, 9, 1152), coded("int4", 512, 1152, device=kernel_target.device).mT
-    tile = (rows, cols, 128 * warps * stages)
-    check(a, b, replace(tw.explain(a[0], b), tile=tile, warps=warps, stages=stages, ctas=3))
+@pytest.mark.parametrize(
+    ("tile", "warps", "stages"),
+    [((1, 16, 1024), 2, 1), ((1, 8, 512), 1, 2), ((1, 2, 1024), 1, 1), ((1, 32, 512), 4, 1), ((16, 32, 512), 2, 2)],
+    ids=str,
+)
+def test_pinned_tiles_with_several_steps_and_units_for_a_cta(kernel_target, tile, warps, stages):
+    a, b = kernel_target.randn(3, 1152), coded("int4", 512, 1152, device=kernel_target.device).mT
+    check(a, b, replace(tw.explain(a, b), tile=tile, warps=warps, stages=stages, ctas=3))
 
 
+def test_a_batch_that_does_not_merge_into_rows(kernel_target):
+    a, b = kernel_target.randn(2, 5, 128)[:, :3], coded("int4", 512, 128, device=kernel_target.device).mT
+    check(a, b)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("activation", ["gelu", tw.Gated(), GPT_OSS_GATE], ids=["plain", "halves", "interleaved"])
-def test_epilogues(kernel_target, activation):
-    a, b = kernel_target.randn(7, 128), coded("mxfp4", 522, 128, device=kernel_target.device).mT
-    c = kernel_target.randn(7, 522 if activation == "gelu" else 261)
-    check(a, b, preact_out=a.new_empty(7, 522), bias=kernel_target.randn(522, dtype=FP32), activation=activation, c=c)
+def test_epilogues(kernel_target, activation, rows):
+    a, b = kernel_target.randn(rows, 128), coded("mxfp4", 522, 128, device=kernel_target.device).mT
+    c = kernel_target.randn(rows, 522 if activation == "gelu" else 261)
+    check(
+        a, b, preact_out=a.new_empty(rows, 522), bias=kernel_target.randn(522, dtype=FP32), activation=activation, c=c
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -61,6 +72,14 @@ def test_an_infinite_token_spoils_only_its_row(kernel_target, dtype):
     a, b = kernel_target.randn(3, 320, dtype=dtype), coded("mxfp4", 512, 320, device=kernel_target.device).mT
     a[1, 0] = torch.inf
     assert tw.matmul(a, b).isfinite().all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "expected"), [(1, 28672, True), (2, 28672, False), (16, 2048, True), (1, 256, False)]
+)
+def test_it_is_taken_where_it_was_timed_faster(kernel_target, rows, n, expected):
+    weight = tw.quantize(torch.empty(n, 4096, dtype=BF16, device="meta"), "int4")
+    assert tw.explain(torch.empty(rows, 4096, dtype=BF16, device="meta"), weight.mT, device="h200").thin == expected
 
 
 @pytest.mark.parametrize("options", [{"sms": 4}, {"batch_invariant": True}, {"backend": "hopper"}], ids=str)
@@ -71,7 +90,12 @@ def test_only_a_call_that_asks_for_nothing_takes_it(kernel_target, options):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"warps": 1}, "2, 4, 8 or 16 warps"), ({"stages": 3}, "its step"), ({"schedule": "split_k"}, "only the first")],
+    [
+        ({"warps": 3}, "4 or 8 warps"),
+        ({"stages": 3}, "its step"),
+        ({"tile": (1, 64, 512)}, "fit in the registers"),
+        ({"schedule": "split_k"}, "only the first"),
+    ],
 )
 def test_a_plan_that_it_cannot_run_is_refused(kernel_target, changes, cause):
     a, b = kernel_target.randn(1, 128), coded("int4", 512, 128, device=kernel_target.device).mT

@@ -46,6 +46,14 @@ def test_decoded_values_stay_in_registers(in_compiler_process, name):
     assert in_compiler_process("offline.inspection:layouts_of_codes", plan) == ["linear"]
 
 
+@pytest.mark.parametrize(("rows", "n"), [(1, 28672), (1, 4096), (16, 2048)])
+@pytest.mark.parametrize("name", [name for name in IN_PLACE if "gpt-oss" not in name])
+def test_beside_a_few_rows(in_compiler_process, name, rows, n):
+    plan = plan_of(IN_PLACE[name]._replace(m=rows, n=n))
+    # docs/architecture.md lists the spill.
+    assert plan.thin and beyond_spills(in_compiler_process("offline.inspection:defects_of_plan", plan), 40) == []
+
+
 @pytest.mark.parametrize("card", ["a100", "b200", "rtx5090", "mi300x"])
 @pytest.mark.parametrize("name", ["block FP8", "gpt-oss"])
 def test_on_other_cards(in_compiler_process, card, name):

@@ -18,6 +18,8 @@ pytest.importorskip("cuda.bindings")
 
 from offline.inspection import defects_of_launch
 from offline.ordering import Flow
+from offline.spills import beyond_spills
+from tilewright.lowering import moe_few_tokens_decoding
 from tilewright.lowering.launcher import Launcher
 from tilewright.lowering.moe_few_tokens import Experts, run
 from tilewright.lowering.recorder import Recorder
@@ -37,6 +39,8 @@ CASES = {
     "gpt-oss-mxfp4": {"top_k": 4, "size": 2880, "width": 2880, "activation": GPT_OSS, "biased": True, "bits": "mxfp4"},
     "qwen-int4": {"bits": "int4"},
     "nvfp4-budget": {"sms": 16, "dtype": FP16, "bits": "nvfp4"},
+    "mixtral-mxfp4": {"top_k": 2, "size": 4096, "width": 14336, "bits": "mxfp4"},
+    "qwen-e4m3-weights": {"bits": (128, 128)},
     "fp32": {"top_k": 1, "dtype": FP32, "activation": None},
 }
 WAIT, RELEASE = r"griddepcontrol\.wait", r"griddepcontrol\.launch_dependents"
@@ -56,7 +60,7 @@ def calls(
     bits=None,
     sms=None,
 ):
-    """Those of `direct.launch`. `fp8` is the number of rows that share a scale, and `bits` a 4-bit format."""
+    """Those of `direct.launch`. `fp8` is the number of rows that share a scale, and `bits` a weight-only format."""
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -64,12 +68,15 @@ def calls(
     def experts(rows, cols):
         scale = empty(32, ceil_div(rows, fp8), ceil_div(cols, 128), dtype=FP32) if fp8 else None
         weight = empty(32, rows, cols, dtype=E4M3 if fp8 else dtype)
-        return Experts(tw.quantize(weight, bits) if bits else weight, scale, empty(32, rows) if biased else None)
+        bias = empty(32, rows) if biased else None
+        return (tw.quantize(weight, bits), bias) if bits else Experts(weight, scale, bias)
 
     products = experts(width * (2 if isinstance(activation, tw.Gated) else 1), size), experts(size, width)
     x, routing = empty(tokens, size), (empty(tokens, top_k, dtype=torch.int64), empty(tokens, top_k, dtype=FP32))
     with mock.patch.object(direct, "launch") as launch:
-        run(Launcher(device, sms or device.sms), x, x, *products, *routing, activation)
+        (moe_few_tokens_decoding.run if bits else run)(
+            Launcher(device, sms or device.sms), x, x, *products, *routing, activation
+        )
     return launch.call_args_list
 
 
@@ -89,14 +96,26 @@ def ptx_of(case):
 
 @pytest.mark.parametrize(
     ("card", "case"),
-    [*(("h100", case) for case in CASES), ("a100", "gpt-oss"), ("l40s", "qwen-fp8"), ("mi300x", "qwen")],
+    [
+        *(("h100", case) for case in CASES),
+        ("a100", "gpt-oss"),
+        ("l40s", "qwen-fp8"),
+        ("mi300x", "qwen"),
+        ("a100", "qwen-e4m3-weights"),
+        ("b200", "qwen-int4"),
+    ],
 )
 def test_no_defects(in_compiler_process, card, case):
     assert in_compiler_process(f"{__name__}:defects", card, case) == []
 
 
-def test_no_defects_in_a_trace(in_compiler_process):
-    assert in_compiler_process(f"{__name__}:defects", "h100", "budget", True) == []
+def test_quantised_experts_on_sm_120_keep_to_their_known_spill(in_compiler_process):
+    assert beyond_spills(in_compiler_process(f"{__name__}:defects", "rtx5090", "gpt-oss-mxfp4"), 16) == []
+
+
+@pytest.mark.parametrize("case", ["budget", "qwen-int4"])
+def test_no_defects_in_a_trace(in_compiler_process, case):
+    assert in_compiler_process(f"{__name__}:defects", "h100", case, True) == []
 
 
 @pytest.mark.parametrize("case", ["qwen", "mixtral"])
@@ -108,6 +127,15 @@ def test_only_the_second_kernel_loads_before_its_wait_and_only_what_the_first_do
     assert not down.find(STORE, early_down) and not down.find(RELEASE, early_down)
     # A thread loads 16 vectors of two rows of weights, and then 8 of the activations.
     assert (len(down.find(VECTOR_LOAD, early_down)), len(down.find(VECTOR_LOAD))) == (16, 24)
+
+
+def test_quantised_experts_move_in_vectors_and_keep_the_same_order(in_compiler_process):
+    up, down = map(Flow, in_compiler_process(f"{__name__}:ptx_of", "qwen-int4"))
+    early_up, early_down = (flow.reached([0], flow.find(WAIT)) for flow in (up, down))
+    assert up.find(WAIT, early_up) and not up.find(ACCESS, early_up) and not up.find(RELEASE, early_up)
+    # A thread loads three runs of two lines, and then four vectors of the activations for each run.
+    assert (len(down.find(VECTOR_LOAD, early_down)), len(down.find(VECTOR_LOAD))) == (6, 18)
+    assert not down.find(STORE, early_down) and not down.find(RELEASE, early_down)
 
 
 def test_fp8_weights_move_in_vectors(in_compiler_process):

@@ -30,12 +30,11 @@ def groups_in(coding, cols):
 
 
 @triton.jit
-def load_along(matrix, place, lines, first, cols, wanted, SKIPS_L1: tl.constexpr = False):
+def load_along(matrix, place, lines, first, cols, wanted):
     """The elements `cols` after `first`, of a column of `lines`. Those past the end, or not `wanted`, are 0."""
     pointers = matrix.base + batch_offset(matrix, place) + down(matrix, place, lines) + across(matrix, place, first)
     exists = cols < matrix.cols - first
-    mask = exists if wanted is None else wanted & exists
-    return tl.load(pointers + across(matrix, place, cols), mask, other=0, cache_modifier=".cg" if SKIPS_L1 else "")
+    return tl.load(pointers + across(matrix, place, cols), exists if wanted is None else wanted & exists, other=0)
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def common_config(
         "b": access(operands.bs, tma and all(view.aligned for view in operands.bs)),
         "planes": count,
         "promotes": promotes(operands.problem) or count > 1,
-        "block_scales": block_scales(operands.problem, widths),
+        "block_scales": block_scales(operands.problem, tile.n),
     }
 
 

@@ -17,7 +17,6 @@ from tilewright.lowering.preparation import Scratch
 from tilewright.lowering.views import View
 from tilewright.planning import few_rows, thin
 from tilewright.planning.planner import config_of
-from tilewright.planning.tiles import output_width
 from tilewright.runtime.launch import Constant, Launch
 from tilewright.spec.plan import Plan
 from tilewright.spec.problem import MAX_DIMENSION, Device
@@ -61,17 +60,24 @@ def thin_launches(
 
 def _decoding_launch(operands: Operands, plan: Plan, shared_arguments: tuple[Any, ...], device: Device) -> Launch:
     assert plan.tile and operands.coded
+    (epilogue, tiling, schedule), layout = shared_arguments, few_rows.layout_of(operands.problem, config_of(plan))
+    tiles = schedule.whole if schedule.whole > plan.ctas else None
     config = FewRowsConfig(
         **vars(epilogue_config(operands, config_of(plan), tma=False)),
         awaits_previous=device.has_dependent_launch,
         tile_m=plan.tile[0],
-        out_n=output_width(operands.problem, plan.tile[1]),
-        runs=plan.stages + 10 * few_rows.MODE,
+        out_n=layout.lines,
+        fold=layout.fold,
+        team=layout.team,
+        runs=layout.runs,
         coding=coding_config(operands.coded.coding, device),
     )
     outputs = tuple(_matrix(view, is_wide=False) for view in operands.outputs)
-    arguments = (_matrix(operands.a, is_wide=True), coded_matrix(operands.coded), outputs, *shared_arguments)
-    options = {"num_warps": plan.warps, "maxnreg": few_rows.REGISTERS}
+    arguments = (_matrix(operands.a, is_wide=True), coded_matrix(operands.coded), outputs, epilogue, tiling, tiles)
+    options = {
+        "num_warps": plan.warps,
+        "maxnreg": layout.registers(operands.coded.coding, 1 + config.gated, config.tile_m),
+    }
     return Launch(few_rows_gemm, plan.ctas, (*arguments, Constant(config)), options)
 
 

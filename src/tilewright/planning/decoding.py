@@ -25,8 +25,8 @@ _MMA_INSTRUCTIONS = 0.57
 """What multiplying adds for a pair of decoded values."""
 _ORDER_INSTRUCTIONS = 2
 """What it adds to pick pairs in the order of the tokens' columns. The products of 128 rows hide that."""
-_FEW_TOKENS_INSTRUCTIONS, _GROUPED_INSTRUCTIONS = 15.5, 3
-"""All that each of the expert layer's paths adds to decoding a pair, for a few tokens."""
+_FEW_TOKENS_INSTRUCTIONS = 3
+"""All that either of the expert layer's paths adds to decoding a pair, for a few tokens."""
 _START_US = 2.4
 """What a call takes beyond its steps and a 16-bit product's fixed costs."""
 _PORTABLE_SLOWDOWN = 1.5
@@ -127,10 +127,10 @@ def time_expanded(problem: Problem, device: Device, sms: int, first_slab_us: flo
     return first_slab_us * problem.n / slabs[0].problem.n + problem.repeats * (expansions + len(slabs) * _SLAB_US)
 
 
-def element_us(coding: Coding, dtype: torch.dtype, device: Device, sms: int, by_fma: bool) -> float:
-    """The time for one element of a weight and a few tokens, whose products are FMAs or the tensor cores'."""
-    instructions = _instructions(coding, dtype) + (_FEW_TOKENS_INSTRUCTIONS if by_fma else _GROUPED_INSTRUCTIONS)
-    return max(instructions / 2 * _PAIR_US / sms, stored_bytes(coding) / device.bandwidth_gb_s / 1e3)
+def element_us(coding: Coding, dtype: torch.dtype, device: Device) -> float:
+    """The time for one element of a weight and a few tokens."""
+    instructions = _instructions(coding, dtype) + _FEW_TOKENS_INSTRUCTIONS
+    return max(instructions / 2 * _PAIR_US / device.sms, stored_bytes(coding) / device.bandwidth_gb_s / 1e3)
 
 
 def _instructions(coding: Coding, dtype: torch.dtype) -> float:

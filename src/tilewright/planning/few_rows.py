@@ -1,21 +1,45 @@
-"""The tiles for a quantised weight beside a few rows, or a few tokens' experts. They follow from the shape by rule."""
+"""The tiles for a quantised weight beside a few rows, or beside a few tokens in an expert layer.
+
+They follow from the shape by rules, which were drawn from timings on an H200.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tilewright.planning.decoding import obstacle_in_place
-from tilewright.planning.tiles import KernelConfig
+from tilewright.planning.tiles import KernelConfig, output_width
 from tilewright.spec.plan import Tile
 from tilewright.spec.problem import RUN_BYTES, Coding, Device, Problem, ceil_div
 
 MOST_ROWS = 16
-LINES = 16
-"""Those of one `mma.sync`, and so the least for a panel."""
+_MOST_ELEMENTS = 12 * 2**20
+"""Of a weight beside several rows. Each warp loads those for itself, and beyond this the Hopper kernel is faster."""
 _FEWEST_COLUMNS = 512
 """No CTAs share a line, so a narrower weight would leave most SMs idle."""
-_MOST_RUNS = 4
-MODE = 0
-REGISTERS = 128
-"""A thread's. With no limit, ptxas saves registers by waiting for each load in turn."""
+_LONGEST = 2**30
+"""A line's number and a column's may run past the end, in 32 bits."""
+_FRAGMENT = 16
+"""The rows of the left operand of `mma.sync`."""
+_BUSY_FRAGMENTS = 15
+"""An SM keeps DRAM busy if its warps have this many between them."""
+_MOST_WARPS = 8
+
+
+class Layout(NamedTuple):
+    """How a team of warps reads some lines of a weight, which `kernels/few_rows.py` explains."""
+
+    lines: int
+    """Of each panel."""
+    fold: int
+    team: int
+    runs: int
+
+    def registers(self, coding: Coding, panels: int, rows: int = 1) -> int:
+        """A thread's limit. With none, ptxas either waits for each load in turn or leaves room for few warps."""
+        is_light = rows == 1 and panels * self.lines * self.fold * self.runs <= 2 * _FRAGMENT
+        has_more_scales = coding.adjusted or coding.format == "nvfp4"
+        return (80, 128, 168)[(not is_light) + has_more_scales]
 
 
 def can_decode(coding: Coding) -> bool:
@@ -23,45 +47,80 @@ def can_decode(coding: Coding) -> bool:
     return coding.aligned and not coding.turned and coding.block[1] != 1
 
 
-def run_length(coding: Coding) -> int:
-    """The columns that a warp loads at once."""
-    return RUN_BYTES * 8 // coding.bits
-
-
 def can_run(problem: Problem) -> bool:
     assert problem.coding
     has_rows = problem.coding.ordered or (problem.a.order == "row" and problem.a.aligned)
-    is_plain = not (problem.groups or problem.epilogue.backward or 0 in problem[:4])
+    is_plain = not (problem.groups or problem.epilogue.backward or 0 in problem[:4]) and max(problem[:3]) < _LONGEST
     return is_plain and has_rows and can_decode(problem.coding) and obstacle_in_place(problem) is None
 
 
 def suits(problem: Problem) -> bool:
-    return can_run(problem) and problem.m <= MOST_ROWS and problem.batch * problem.n >= _FEWEST_COLUMNS
+    m, n, k, batch = problem[:4]
+    is_few = m == batch == 1 or (m <= MOST_ROWS and batch * n * k <= _MOST_ELEMENTS)
+    return is_few and batch * n >= _FEWEST_COLUMNS and can_run(problem)
 
 
-def runs_in_flight(depth: int, coding: Coding, team: int, most: int = _MOST_RUNS) -> int:
-    """For each warp of a team that shares out a line. The steps are even, as the last one decodes in full."""
-    runs = ceil_div(depth, team * run_length(coding))
-    return ceil_div(runs, ceil_div(runs, most))
+def for_vector(lines: int, panels: int, depth: int, coding: Coding, device: Device) -> Layout:
+    """For so many lines in each panel. Teams grow only where the lines are too few to fill the card."""
+    if lines * panels >= 8 * _FRAGMENT * device.sms:
+        return _fitted(Layout(_FRAGMENT // panels, 4, 2, 1), depth, coding)
+    team = ceil_div(_BUSY_FRAGMENTS * device.sms, panels * ceil_div(lines, 4))
+    return _fitted(Layout(4, 4, min(_power_of_two(team), _MOST_WARPS), 2), depth, coding)
+
+
+def for_choices(lines: int, top_k: int, depth: int, coding: Coding, device: Device) -> tuple[Layout, int]:
+    """For an expert layer's second product, where a CTA has a team for each of several choices; and how many."""
+    choices = min(_power_of_two(top_k), _MOST_WARPS)
+    own, runs = (_FRAGMENT, 2) if lines >= _FRAGMENT * device.sms else (_FRAGMENT // 2, 4)
+    return _fitted(Layout(own, 2, _MOST_WARPS // choices, runs), depth, coding), choices
 
 
 def config_for(problem: Problem, device: Device, backend: str) -> KernelConfig:
     assert problem.coding
-    is_wide = problem.epilogue.gated or problem.batch * problem.n >= 4 * 2 * LINES * device.sms
-    warps = 4 if is_wide else 8
-    runs = runs_in_flight(problem.k, problem.coding, warps)
-    tile = Tile(8 if problem.m <= 8 else 16, LINES * (2 if is_wide else 1), warps * runs * run_length(problem.coding))
-    return KernelConfig(backend, tile, warps, runs, band=1)
+    panels = 2 if problem.epilogue.gated else 1
+    if problem.m == 1:
+        layout = for_vector(problem.batch * problem.n // panels, panels, problem.k, problem.coding, device)
+    else:
+        layout = _fitted(Layout(_FRAGMENT, 1, _MOST_WARPS, 2 // panels), problem.k, problem.coding)
+    step = layout.fold * layout.team * layout.runs * _run_length(problem.coding)
+    tile = Tile(1 if problem.m == 1 else MOST_ROWS, layout.lines * panels, step)
+    return KernelConfig(backend, tile, layout.team, layout.runs, band=1)
+
+
+def layout_of(problem: Problem, config: KernelConfig) -> Layout:
+    assert problem.coding
+    fold = config.tile.k // (config.warps * config.stages * _run_length(problem.coding))
+    return Layout(output_width(problem, config.tile.n), fold, config.warps, config.stages)
 
 
 def fault_of(problem: Problem, config: KernelConfig) -> str | None:
     """Why a pinned thin kernel cannot decode this weight; None if it can."""
     assert problem.coding
-    (m, n, k), panels = config.tile, 2 if problem.epilogue.gated else 1
     if not can_run(problem):
         return "the thin kernel decodes only one weight, whose lines are aligned and run along K, for aligned rows"
-    if m not in (8, 16) or n not in (LINES * panels, 2 * LINES * panels) or config.warps not in (2, 4, 8, 16):
-        return "a thin tile that decodes has 8 or 16 rows, panels of 16 or 32 columns, and 2, 4, 8 or 16 warps"
-    if config.stages > 2 * _MOST_RUNS or k != config.warps * config.stages * run_length(problem.coding):
-        return f"its step must be {RUN_BYTES} bytes of a line for each warp and stage, of which there are at most 8"
+    if config.tile.m not in (1, MOST_ROWS) or config.warps not in (1, 2, 4, _MOST_WARPS) or config.stages < 1:
+        return "a thin tile that decodes has 1 or 16 rows, and 1, 2, 4 or 8 warps"
+    (m, n, k), (lines, fold, team, runs) = config.tile, layout_of(problem, config)
+    if fold not in ((1, 2, 4, 8) if m == 1 else (1,)) or k != fold * team * runs * _run_length(problem.coding):
+        return (
+            f"its step must be {RUN_BYTES} bytes of a line for each warp and stage, or with one row up to 8 times that"
+        )
+    if n.bit_count() > 1 or lines * fold < _FRAGMENT or n * fold * runs > 4 * _FRAGMENT:
+        return "its columns must be a power of two that fills the tensor cores, and whose loads fit in the registers"
     return None
+
+
+def _fitted(layout: Layout, depth: int, coding: Coding) -> Layout:
+    """With no more warps and runs than a line has work for. The last step decodes in full, so the steps are even."""
+    spans = ceil_div(depth, layout.fold * _run_length(coding))
+    team = min(layout.team, _power_of_two(spans))
+    each = ceil_div(spans, team)
+    return layout._replace(team=team, runs=ceil_div(each, ceil_div(each, layout.runs)))
+
+
+def _run_length(coding: Coding) -> int:
+    return RUN_BYTES * 8 // coding.bits
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -19,8 +19,8 @@ from tilewright.storage import store
 
 Path = Literal["few_tokens", "grouped"]
 
-GROUPED_EXTRA_US, DECODING_EXTRA_US = 21.0, 27.0
-"""The grouped path's fixed costs beyond the other's, as timed on an H200 for one token; and for quantised experts."""
+GROUPED_EXTRA_US = 21.0
+"""The grouped path's fixed costs beyond the other's, as timed on an H200 for one token."""
 MOST_TOKENS = 8
 """Bytes alone would flatter tiny experts, whose CTAs have little to read."""
 FP8_GB_S_PER_SM = 24.0
@@ -37,8 +37,6 @@ class Stack(NamedTuple):
 
     coding: Coding
     shape: Sequence[int]
-    is_aligned: bool
-    """Each line of values starts on 16 bytes."""
 
 
 def takes_few_tokens_path(
@@ -61,7 +59,7 @@ def takes_few_tokens_path(
 
     unlimited = FP8_GB_S_PER_SM if weights[0].dtype.itemsize == 1 else math.inf
     by_slot_us = expert_us(unlimited if sms == device.sms else FEW_TOKENS_GB_S_PER_SM)
-    return _is_sooner(tokens, top_k, weights[0].shape[0], by_slot_us, expert_us(GROUPED_GB_S_PER_SM), GROUPED_EXTRA_US)
+    return _is_sooner(tokens, top_k, weights[0].shape[0], by_slot_us, expert_us(GROUPED_GB_S_PER_SM))
 
 
 def decodes_for_few_tokens(
@@ -81,21 +79,16 @@ def decodes_for_few_tokens(
         return False
     if _forced is not None:
         return _forced == "few_tokens"
-    if not device.is_gpu or tokens > MOST_TOKENS:
+    if tokens > MOST_TOKENS or sms < device.sms:  # its CTAs are too small for an SM to have only one
         return False
-
-    def expert_us(by_fma: bool) -> float:
-        return sum(
-            math.prod(each.shape[1:]) * decoding.element_us(each.coding, dtype, device, sms, by_fma) for each in stacks
-        )
-
-    return _is_sooner(tokens, top_k, stacks[0].shape[0], expert_us(True), expert_us(False), DECODING_EXTRA_US)
+    expert_us = sum(math.prod(each.shape[1:]) * decoding.element_us(each.coding, dtype, device) for each in stacks)
+    return _is_sooner(tokens, top_k, stacks[0].shape[0], expert_us, expert_us)
 
 
-def _is_sooner(tokens: int, top_k: int, experts: int, by_slot_us: float, grouped_us: float, extra_us: float) -> bool:
+def _is_sooner(tokens: int, top_k: int, experts: int, by_slot_us: float, grouped_us: float) -> bool:
     """From each path's time for one expert."""
     distinct = experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)  # if each token picks k at random
-    return tokens * top_k * by_slot_us < distinct * grouped_us + extra_us
+    return tokens * top_k * by_slot_us < distinct * grouped_us + GROUPED_EXTRA_US
 
 
 def has_vector_rows(weight: Tensor) -> bool:

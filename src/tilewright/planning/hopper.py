@@ -329,7 +329,7 @@ def resources(problem: Problem, device: Device, config: KernelConfig, batch_inva
             return "a block of its result would not lie in one slice"
         slice_n = SCALE_BLOCK
     reshuffle_bytes = 4 * tile.m * tile.n if config.swapped and gated and gated.interleaved else 0
-    scales = {None: 0, "panel": tile.m + 8, "column": tile.m + tile.n}[block_scales(problem, panels)]
+    scales = {None: 0, "panel": tile.m + 8, "column": tile.m + tile.n}[block_scales(problem, tile.n)]
     pipeline_bytes = config.stages * ((tile.m + tile.n) * tile.k * element_bytes(problem, "hopper") + 4 * scales)
     spare_bytes = device.shared_bytes - _BOOKKEEPING_BYTES - reshuffle_bytes - pipeline_bytes
     staging_slots = min(spare_bytes // (consumers * consumer_m * slice_n * sum(sizes)), out_n // slice_n)
@@ -380,24 +380,18 @@ def _decoding_resources(problem: Problem, device: Device, config: KernelConfig) 
 def merged_panels(problem: Problem, config: KernelConfig) -> tuple[int, ...]:
     """Equal panels that one WGMMA can span, as their rows follow on in shared memory. Empty if there are none."""
     (m, n, k), gated, size = config.tile, problem.epilogue.gated, problem.dtype.itemsize
-    # Where each step is summed apart, merging pays if it leaves every panel within one block of scales.
-    in_blocks = block_scales(problem, (n,)) == "panel" and not (gated or config.ping_pong)
-    may_merge = (
-        size <= 2 and not (config.swapped or problem.dtype == torch.int8) and (in_blocks or not promotes(problem))
-    )
+    sums_in_place = size <= 2 and not (config.swapped or promotes(problem) or problem.dtype == torch.int8)
     # Where groups cut K, a `b` that runs along K is transposed as it is repacked.
     along_k = problem.b.order == "column" and not (problem.groups and problem.groups.cut == "depth")
     follow_on = along_k and k * size <= 128 and not loaded_by_threads(problem, config)
     widest = _WIDEST_WGMMA if problem.out.aligned or config.warps == 4 else _WIDEST_AMONG_16_WARPS
     fits = (m == 16 * config.warps or config.ping_pong) and n <= widest and n % 32 == 0
-    if not (config.backend == "hopper" and may_merge and follow_on and fits):
+    if not (config.backend == "hopper" and sums_in_place and follow_on and fits):
         return ()
     if gated:
         return () if gated.interleaved else panel_widths(problem, n) or ()
     width = n & -n
-    if (
-        width == n or problem.n > WIDEST_FOR_TWO_PANELS or (problem.groups and not in_blocks)
-    ):  # a group's loader lacks registers for more
+    if width == n or problem.n > WIDEST_FOR_TWO_PANELS or problem.groups:  # a group's loader lacks registers for more
         return ()
     return (width,) * (n // width)
 
@@ -422,10 +416,10 @@ def parts_at_once(config: KernelConfig) -> int:
 
 def _held_registers(problem: Problem, config: KernelConfig, panels: tuple[int, ...]) -> int:
     """What a thread of a consumer holds in the mainloop: its accumulators, and any step's sums and their scales."""
-    consumer_m, width = config.tile.m // config.row_blocks, sum(merged_panels(problem, config)) or max(panels)
+    consumer_m, width = config.tile.m // config.row_blocks, max(panels)
     held = consumer_m * (config.tile.n + width * sums_steps_apart(problem)) // 128
-    across = consumer_m if config.swapped else width * (block_scales(problem, panels) == "column")
-    return held + (across // 4 if block_scales(problem, panels) else 0)
+    across = consumer_m if config.swapped else width * (block_scales(problem, config.tile.n) == "column")
+    return held + (across // 4 if block_scales(problem, config.tile.n) else 0)
 
 
 def _workers(problem: Problem, config: KernelConfig, held: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:

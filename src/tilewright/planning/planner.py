@@ -321,7 +321,9 @@ def _priced(
         )
     else:
         likely = other = cost.predict(problem, device, config, work, sms, costs)
-    return Candidate(likely, config, schedule, work, (other / likely) ** _OTHER_LOAD_WEIGHT)
+    # Decoding makes a crowded load far the quicker on any tile, so it is no risk.
+    caution = 1.0 if problem.coding and other < likely else (other / likely) ** _OTHER_LOAD_WEIGHT
+    return Candidate(likely, config, schedule, work, caution)
 
 
 def _divider(problem: Problem) -> Callable[..., Work | Division]:

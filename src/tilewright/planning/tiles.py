@@ -117,12 +117,12 @@ def late_scales(problem: Problem) -> str | None:
     return eight_bit.scalings[1] if eight_bit and eight_bit.scalings and not eight_bit.has_blocks else None
 
 
-def block_scales(problem: Problem, panels: tuple[int, ...]) -> str | None:
-    """If the mainloop applies the scales: whether a tile of these panels reads one of B's by `panel` or by `column`."""
+def block_scales(problem: Problem, width: int) -> str | None:
+    """If the mainloop applies the scales: whether a tile this wide reads one of B's for each `panel` or `column`."""
     eight_bit, gated = problem.eight_bit, problem.epilogue.gated
     if not (eight_bit and eight_bit.scalings and eight_bit.has_blocks):
         return None
-    straddles = len(set(panels)) > 1 or (gated and not gated.interleaved and problem.n // 2 % SCALE_BLOCK)
+    straddles = width.bit_count() > 1 or (gated and not gated.interleaved and problem.n // 2 % SCALE_BLOCK)
     return "panel" if eight_bit.scalings[1] == "128x128" and not straddles else "column"
 
 

@@ -15,7 +15,7 @@ import torch
 FORMAT, VERSION = "tilewright-record", 1
 MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading a record that is not ours may raise."""
-KERNELS = "3+94dafa79559d"
+KERNELS = "3+1cef3ce80b6e"
 """The kernels' generation: a count, then a digest of their code, which `test_kernel_generation.py` checks."""
 _TIMED_WITH = ("torch", "triton", "kernels")
 

@@ -30,7 +30,6 @@ from tilewright.kernels.hopper.epilogue import load_early, stage_partial, stage_
 from tilewright.kernels.hopper.pipeline import (
     PipelineState,
     advance,
-    first_scale_buffer,
     index_vectors,
     initial_state,
     instruction,
@@ -106,7 +105,7 @@ def read_scales(buffer, acc, DOWN: gl.constexpr):
 @gluon.jit
 def read_factors(acc, pipeline, state, ROW_BLOCK: gl.constexpr, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     """The products of a step's block scales, for one panel's sums."""
-    FIRST: gl.constexpr = first_scale_buffer(CONFIG)
+    FIRST: gl.constexpr = 1 + len(CONFIG.panels)
     rows = pipeline.buffers[FIRST].index(state.slot * CONFIG.row_blocks + ROW_BLOCK)
     cols = pipeline.buffers[FIRST + 1 + PANEL].index(state.slot)
     return read_scales(rows, acc, not CONFIG.swapped) * read_scales(cols, acc, CONFIG.swapped)
@@ -126,9 +125,7 @@ def await_stage(accs, pipeline, state, ROW_BLOCK: gl.constexpr, CONFIG: gl.const
 def promote(acc, sums, factors, PANEL: gl.constexpr, CONFIG: gl.constexpr):
     """Add one step's sums to an fp32 accumulator, times its factors if it has any."""
     acc = acc + sums if CONFIG.block_scales is None else gl.fma(sums, factors[PANEL], acc)
-    if (
-        len(CONFIG.panels) > PANEL + 1 and not CONFIG.merges_panels
-    ):  # a use, or the compilers may move the additions past the next WGMMA
+    if len(CONFIG.panels) > PANEL + 1:  # a use, or the compilers may move the additions past the next WGMMA
         acc = warpgroup_mma_wait(0, (acc,))
     return acc
 
@@ -156,7 +153,6 @@ def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.cons
     product is in flight. That holds a stage longer, which costs a dense product with three stages about 3%.
     """
     PANELS: gl.constexpr = len(accs)
-    TURN: gl.constexpr = PANELS if CONFIG.merges_panels else 1
     TWINS: gl.constexpr = CONFIG.panels[0].width == CONFIG.panels[PANELS - 1].width
     LOOKS_AHEAD: gl.constexpr = CONFIG.stages > 3 or CONFIG.grouped  # groups were measured faster so, even with three
     never = steps < 0
@@ -168,33 +164,25 @@ def multiply_and_promote(accs, pipeline, state, steps, order, ROW_BLOCK: gl.cons
         following = advance(pipeline, state)
         updated, factors = (), awaited
         sums = gl.zeros_like(accs[0])
-        for p in gl.static_range(0, PANELS, TURN):
-            if CONFIG.merges_panels:
-                instruction("tilewright.merge;")
-                pending = ()
-                for q in gl.static_range(PANELS):
-                    pending = pending + (issue_step(gl.zeros_like(sums), False, pipeline, state, ROW_BLOCK, q, CONFIG),)
-                instruction("tilewright.end;")
-            elif p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
-                pending = (issue_step(sums, never, pipeline, state, ROW_BLOCK, p, CONFIG),)
+        for p in gl.static_range(PANELS):
+            if p > 0 and TWINS:  # unless it must reuse the registers, ptxas starts it among the additions, and spills
+                pending = issue_step(sums, never, pipeline, state, ROW_BLOCK, p, CONFIG)
             else:
-                pending = (issue_step(gl.zeros_like(accs[p]), False, pipeline, state, ROW_BLOCK, p, CONFIG),)
+                pending = issue_step(gl.zeros_like(accs[p]), False, pipeline, state, ROW_BLOCK, p, CONFIG)
             if CONFIG.block_scales == "column":  # there are as many as sums, so they are made while the product runs
                 factors = factors + (read_factors(accs[p], pipeline, state, ROW_BLOCK, p, CONFIG),)
             if LOOKS_AHEAD and p == 0:
                 release_previous_stage(pipeline, state, step > 0, CONFIG)
-            if LOOKS_AHEAD and p + TURN == PANELS:
+            if LOOKS_AHEAD and p == PANELS - 1:
                 more = step + 1 < steps
                 ahead = PipelineState(
                     gl.where(more, following.slot, state.slot), gl.where(more, following.phase, state.phase)
                 )
                 awaited = await_stage(accs, pipeline, ahead, ROW_BLOCK, CONFIG)
-            done = [warpgroup_mma_wait(0, (each,)) for each in pending]
-            if not LOOKS_AHEAD and p + TURN == PANELS:
+            sums = warpgroup_mma_wait(0, (pending,))
+            if not LOOKS_AHEAD and p == PANELS - 1:
                 release_previous_stage(pipeline, following, True, CONFIG)
-            for q in gl.static_range(TURN):
-                updated = updated + (promote(accs[p + q], done[q], factors, p + q, CONFIG),)
-            sums = done[0]
+            updated = updated + (promote(accs[p], sums, factors, p, CONFIG),)
         accs, state = updated, following
     pass_order(order, CONFIG)
     if LOOKS_AHEAD:

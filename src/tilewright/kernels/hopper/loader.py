@@ -22,7 +22,6 @@ from tilewright.kernels.hopper.pipeline import (
     cluster_size,
     copy_layout,
     expect_bytes,
-    first_scale_buffer,
     has_turn,
     index_vectors,
     initial_state,
@@ -71,7 +70,7 @@ def places_in(buffer):
 @gluon.jit
 def load_scales(scales, pipeline, state, unit, step, CONFIG: gl.constexpr):
     """Start the copies of a step's block scales. They move 4 bytes each, and so unlike TMA can follow any strides."""
-    FIRST: gl.constexpr = first_scale_buffer(CONFIG)
+    FIRST: gl.constexpr = 1 + len(CONFIG.panels)
     ROW_BLOCKS: gl.constexpr = CONFIG.row_blocks
     for row_block in gl.static_range(ROW_BLOCKS):
         buffer = pipeline.buffers[FIRST].index(state.slot * ROW_BLOCKS + row_block)

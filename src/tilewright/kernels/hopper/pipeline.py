@@ -212,11 +212,6 @@ def allocate_scale_buffers(CONFIG: gl.constexpr):
     return buffers
 
 
-@gluon.constexpr_function
-def first_scale_buffer(config):
-    return 2 if config.merges_panels else 1 + len(config.panels)
-
-
 class Pipeline(NamedTuple):
     buffers: Any
     full: Any

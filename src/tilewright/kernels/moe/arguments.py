@@ -69,12 +69,12 @@ class ProjectionConfig(ActivationConfig):
 
 @dataclass(frozen=True)
 class DecodingConfig(ActivationConfig):
-    """For quantised weights of `height` by `depth`. A CTA takes so many whole `rows`."""
+    """For quantised weights of `height` by `depth`. A CTA takes whole `rows`. The rest is as in a `FewRowsConfig`."""
 
     height: int
     depth: int
     top_k: int
+    fold: int
     team: int
-    """The warps that share out a row."""
     runs: int
     coding: CodingConfig

@@ -41,7 +41,7 @@ def infer(
     first: Any = gate_up if ups is None else (gate_up, ups)
     matrices: Any = (gate_up, down) if ups is None else (gate_up, ups, down)
     if launcher and isinstance(down, Quantized):
-        stacks = [_stack_of(each) for each in matrices]
+        stacks = [Stack(describe_weight(each.mT).coding, each.shape) for each in matrices]
         is_few = decodes_for_few_tokens(tokens, top_k, stacks, x.dtype, *launcher, request.batch_invariant)
     else:
         is_few = bool(launcher and takes_few_tokens_path(tokens, top_k, matrices, *launcher, request.batch_invariant))
@@ -55,18 +55,12 @@ def infer(
                 launcher, out, rows, (first, gate_up_bias), (down, down_bias), ids, weights, activation
             )
         else:
-            products = (first, gate_up_scale, gate_up_bias), (down, down_scale, down_bias)
-            moe_few_tokens.run(
-                launcher, out, rows, *map(moe_few_tokens.Experts._make, products), ids, weights, activation
-            )
+            first = moe_few_tokens.Experts(first, gate_up_scale, gate_up_bias)
+            second = moe_few_tokens.Experts(down, down_scale, down_bias)
+            moe_few_tokens.run(launcher, out, rows, first, second, ids, weights, activation)
         return out
 
     tensors = (x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     if gate_up_scale is None or down_scale is None:
         return halves.infer(*tensors, ups, activation, request)
     return fp8_halves.infer(*tensors, gate_up_scale, down_scale, activation, request)
-
-
-def _stack_of(weight: Quantized) -> Stack:
-    coded = describe_weight(weight.mT)
-    return Stack(coded.coding, weight.shape, coded.values.aligned)
