@@ -120,6 +120,14 @@ def test_each_quantised_weight_passes_on_the_kernels(kernel_target):
 
 
 @pytest.mark.parametrize("kernel_target", ["simulator"], indirect=True)
+def test_4_bit_experts_pass_on_the_kernels(kernel_target):
+    script = Script(0, Site(PLACE, requests.device_of(PLACE), (kernel_target.backend,)))
+    script.kinds = [kind for kind in script.kinds if kind.family == "moe" and kind.format]
+    tally, reports = soak(script, 4 * CALLS_PER_SETUP)
+    assert (len(script.kinds), tally.calls, reports) == (4, 16, [])
+
+
+@pytest.mark.parametrize("kernel_target", ["simulator"], indirect=True)
 @pytest.mark.parametrize("family", ["moe with backward", "mlp with backward"])
 def test_a_layer_in_fp8_passes_on_the_kernels(kernel_target, family):
     script = Script(0, Site(PLACE, requests.device_of(PLACE), (kernel_target.backend,)))

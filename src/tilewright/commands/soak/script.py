@@ -13,7 +13,7 @@ from tilewright.commands.soak.layers import draw_layer_kinds
 from tilewright.commands.soak.products import draw_product_kinds
 from tilewright.commands.soak.quantizing import draw_quantize_kinds
 from tilewright.commands.soak.watchdog import HOST_PATIENCE_S, Watchdog
-from tilewright.commands.soak.weights import draw_weight_kinds
+from tilewright.commands.soak.weights import draw_thin_kinds, draw_weight_kinds
 from tilewright.runtime.workers import Pool, report
 
 CALLS_PER_SETUP = 4
@@ -44,6 +44,7 @@ class Script:
             *draw_product_kinds(draw, site),
             *draw_quantize_kinds(draw, site),
             *draw_weight_kinds(draw, site),
+            *draw_thin_kinds(draw),
         ]
         """Those with the most kernels come first."""
 

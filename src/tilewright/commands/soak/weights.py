@@ -1,4 +1,4 @@
-"""Products of 16-bit tokens and a quantised weight, which is decoded in place or expanded."""
+"""Products that the planner lays out by itself: those with a quantised weight, and thin ones."""
 
 from __future__ import annotations
 
@@ -53,6 +53,30 @@ class WeightKind:
         schedule = "auto" if self.backend == "torch" else draw.choice(_SCHEDULES)
         shape = self.shape._replace(m=m, n=n, k=k, sms=draw.budget(site), schedule=schedule, backend=self.backend)
         return WeightProduct(Workload(shape), site.place)
+
+
+@dataclass(frozen=True)
+class ThinKind:
+    """A call that asks for nothing, in sizes that a Hopper card gives to the thin kernel."""
+
+    shape: Shape
+    """A size of 0 is drawn."""
+    family, backend = "thin", "auto"
+    variations = _VARIATIONS
+
+    def set_up(self, draw: Draw, site: Site) -> WeightProduct:
+        grain, side = _GRAIN if self.shape.b_dtype else 1, math.sqrt(site.limits.elements)
+        drawn = {name: round_up(round(draw.scale(side / 4, side)), grain) for name in "mnk"}
+        sizes: Any = {name: getattr(self.shape, name) or size for name, size in drawn.items()}
+        return WeightProduct(Workload(self.shape._replace(**sizes)), site.place)
+
+
+def draw_thin_kinds(draw: Draw) -> list[ThinKind]:
+    """Each coding beside one row or several, and each side of a 16-bit product as the short one."""
+    forms = tuple(index for index, form in enumerate(_FORMS) if not form.keys() & {"groups", "layout"})
+    coded = [Shape(0, draw.deal((1, 1, 11)), 0, 0, "bf16", **each, **_FORMS[draw.deal(forms)]) for each in _CODINGS]
+    plain = [Shape(0, *sizes, "bf16", bias=True, activation="relu") for sizes in ((0, 1, 0), (0, 0, 3), (3, 5, 0))]
+    return [ThinKind(shape) for shape in coded + plain]
 
 
 def draw_weight_kinds(draw: Draw, site: Site) -> list[WeightKind]:
