@@ -74,9 +74,9 @@ def selftest(capsys, monkeypatch):
 
 
 def test_every_kind_passes_and_is_summed_up(selftest):
-    status, printed = selftest("--soak --calls 482")
+    status, printed = selftest("--soak --calls 578")
     assert status == 0, printed
-    assert "482 of 482 calls made, with 0 failures" in printed
+    assert "578 of 578 calls made, with 0 failures" in printed
     assert all(
         word in printed
         for word in (*DENSE_FORMS, *GROUPED_FORMS, "moe with backward", "quantize", "quantised weight", "Memory: host")
