@@ -81,6 +81,16 @@ def test_a_scale_for_each_element_of_a_line(target, lines, batch_invariant):
         check(target, None, target.randn(5, b.shape[0]), b, batch_invariant=batch_invariant)
 
 
+@pytest.mark.parametrize("k", [320, 328])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_what_lies_past_a_line_s_end_is_not_scaled(target, rows, k):
+    """There the code is 0, which stands for -8. Times this scale that is infinite, though every value is finite."""
+    words, scale = torch.full((512, k // 8), 0x79797979, dtype=torch.int32), torch.full((512, 1), 9000, dtype=FP16)
+    weight, a = tw.Quantized(words, scale, "int4").to(target.device), target.randn(rows, k, dtype=FP16) / 256
+    for backend in {target.backend, "auto"}:
+        assert_accurate(tw.matmul(a, weight.mT, backend=backend), a, weight.mT.dequantize(FP16))
+
+
 def every_code_and_scale(kind, dtype):
     """256 lines that each hold every code, under all 256 scales of a byte or as many that span the dtype."""
     counts = torch.arange(256, dtype=torch.uint8)
@@ -241,8 +251,9 @@ def test_expanded_weights_keep_to_their_memory():
 def test_odd_tokens_and_weights_with_gaps(target, way):
     values, scale = coded("int8-row", 40, 2 * 51)
     check(target, way, target.randn(2, 51, 3).mT, tw.Quantized(values[:, ::2], scale.double()).mT)
-    whole = coded("int4-row", 40, 88)
-    check(target, way, target.randn(73)[1:], replace(whole, values=whole.values[:, 1:10]).mT)
+    whole = coded("int4-row", 40, 112)
+    check(target, way, target.randn(97)[1:], replace(whole, values=whole.values[:, 1:13]).mT)
+    check(target, way and "expanded", target.randn(73)[1:], replace(whole, values=whole.values[:, 1:10]).mT)
 
 
 @pytest.mark.parametrize("shape", [(0, 16, 32), (3, 0, 32), (3, 16, 0)], ids=short_name)

@@ -9,7 +9,9 @@ from targets import BF16, FP16, FP32, launched_plans, on_hopper
 
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
-from tilewright.planning import few_rows, few_tokens
+from tilewright.planning import few_rows, few_tokens, planner
+from tilewright.planning.space import Space
+from tilewright.spec.plan import Request
 
 pytestmark = [on_hopper, pytest.mark.usefixtures("poisoned_memory")]
 GPT_OSS_GATE = tw.Gated(interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
@@ -141,3 +143,13 @@ def test_experts_with_partial_runs_and_dropped_choices(kernel_target, kind, acti
         found = tw.moe(*arguments, activation=activation, sms=sms, **biases)
     expected = layer_in_float64(*arguments, *biases.values(), activation)
     assert not plans and ((found - expected).norm(dim=1) <= 0.004 * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("n", [4096, 1001], ids=["beside the Hopper kernel", "beside the portable one"])
+def test_the_tuner_races_it_with_others_and_may_keep_it(kernel_target, n):
+    weight = tw.quantize(torch.empty(n, 4096, dtype=BF16, device="meta"), "int4")
+    plan = tw.explain(torch.empty(1, 4096, dtype=BF16, device="meta"), weight.mT, device="h200")
+    call = (plan.problem, plan.device, Request())
+    first, *others = Space(*call).openings(exhaustive=False)
+    assert first.thin and len(others) > 3 and not any(each.thin for each in others)
+    assert planner.adopted(*call, first) == first

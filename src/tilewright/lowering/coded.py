@@ -18,6 +18,8 @@ from tilewright.runtime.launch import Buffer, Pointer
 from tilewright.spec.problem import BYTE_FORMATS, CACHE_LINE, SCALE_BLOCK, TMA_ALIGNMENT, Coding, round_up
 from tilewright.spec.quantized import Quantized, tensors_of
 
+_SHORTEST_GROUP = 32
+
 
 class CodedWeight(NamedTuple):
     """Each view has the weight's stored lines as its rows, and a stack's members along the inner batch dimension."""
@@ -67,17 +69,26 @@ def _four_bit(b: Quantized, name: str) -> CodedWeight:
     in_bytes = dataclasses.replace(words.base, dtype=torch.uint8)
     values = words._replace(base=in_bytes, batch_strides=(0, words.batch_strides[1] * size))
 
+    group = 0 if groups == 0 or (groups == 1 and name == "int4") else length // groups
+    repeated: tuple[Any, ...] = ()
+    if groups and not group and (common := math.gcd(length, SCALE_BLOCK)) >= _SHORTEST_GROUP:
+        # A line's one scale is read as that of many groups, so that it ends with the line. The codes past that end are
+        # 0, which is not the value 0, and times the scale they could overflow.
+        group, repeated = common, (lines, length // common)
+
+    def by_group(buffer: Buffer, tensor: Tensor) -> View:
+        return _view(buffer, tensor, stack, repeated, (tensor.stride(-2), 0) if repeated else ())
+
     adjustments = k_order = None
     if b.zero_point is not None:
-        adjustments = _view(Buffer.ADJUSTMENT, b.zero_point, stack)
+        adjustments = by_group(Buffer.ADJUSTMENT, b.zero_point)
     if (each := b.global_scale) is not None:
         has_lines = each.numel() > 1 and each.dim() > stack and each.shape[stack] > 1
         adjustments = _view(Buffer.ADJUSTMENT, each, stack, (lines, 1), (each.stride(stack) if has_lines else 0, 1))
     if b.k_order is not None:
         k_order = _view(Buffer.K_ORDER, b.k_order, stack, (1, length), (0, b.k_order.stride(-1)))
-    group = 0 if groups == 0 or (groups == 1 and name == "int4") else length // groups
     coding = Coding(name, b.scale.dtype, (1, group), adjustments is not None, k_order is not None, not b.transposed)
-    return CodedWeight(coding, values, _view(Buffer.SCALE_B, b.scale, stack), adjustments, k_order)
+    return CodedWeight(coding, values, by_group(Buffer.SCALE_B, b.scale), adjustments, k_order)
 
 
 def _view(buffer: Buffer, tensor: Tensor, stack: int, shape: Sequence[int] = (), strides: Sequence[int] = ()) -> View:

@@ -36,17 +36,27 @@ def run(
     (tokens, top_k), (experts, size, width), device = expert_ids.shape, down[0].shape, launcher.device
     hidden, ids = x.new_empty(tokens * top_k, width), scalars(expert_ids)
 
-    coding, (gating, _, *activating) = describe_weight(gate_up[0].mT).coding, activation_arguments(activation)
-    layout = few_rows.for_vector(top_k * width, 1 + isinstance(activation, Gated), size, coding, device)
+    coding, (gating, _, name, gated, interleaved) = (
+        describe_weight(gate_up[0].mT).coding,
+        activation_arguments(activation),
+    )
+    layout = few_rows.for_vector(top_k * width, 1 + gated, size, coding, device)
     biases = tuple(bias_of(gate_up[1], half, width, activation) for half in (0, 1))
     inputs: Any = (vectors(x), ids, on_tensors(gate_up[0]), biases, gating)
-    shape = (*activating, width, size, top_k)
+    shape = {
+        "activation": name,
+        "gated": gated,
+        "interleaved": interleaved,
+        "height": width,
+        "depth": size,
+        "top_k": top_k,
+    }
     _launch(launcher, decode_up, (hidden, *inputs, experts), tokens * top_k, 1, layout, coding, shape)
 
     coding = describe_weight(down[0].mT).coding
     layout, choices = few_rows.for_choices(size, top_k, width, coding, device)
     inputs = (hidden, ids, scalars(expert_weights), on_tensors(down[0]), bias_of(down[1], 0, size, None))
-    shape = (None, False, False, size, width, top_k)
+    shape |= {"activation": None, "gated": False, "interleaved": False, "height": size, "depth": width}
     _launch(launcher, decode_down, (out, *inputs, experts), tokens, choices, layout, coding, shape)
 
 
@@ -58,12 +68,20 @@ def _launch(
     teams: int,
     layout: few_rows.Layout,
     coding: Coding,
-    shape: tuple[Any, ...],
+    shape: dict[str, Any],
 ) -> None:
-    """The kernel makes so many rows of `results`. `shape` has its config's fields from the activation to `top_k`."""
+    """The kernel makes so many rows of `results`. `shape` has the fields of its config that describe the layer."""
     device = launcher.device
-    fields: Any = (*shape, layout.fold, layout.team, layout.runs, coding_config(coding, device))
-    config = DecodingConfig(layout.lines, 0, device.has_dependent_launch, *fields)
+    config = DecodingConfig(
+        rows=layout.lines,
+        cols=shape["depth"],
+        awaits_previous=device.has_dependent_launch,
+        fold=layout.fold,
+        team=layout.team,
+        runs=layout.runs,
+        coding=coding_config(coding, device),
+        **shape,
+    )
     units = results * ceil_div(config.height, layout.lines)
     ctas, is_early = (units, device.has_dependent_launch) if launcher.sms == device.sms else (launcher.sms, False)
     threads, registers = teams * layout.team * device.warp_size, layout.registers(coding, 1 + config.gated)

@@ -67,10 +67,18 @@ def obstacle_in_place(problem: Problem) -> str | None:
     coding, gated = _coding(problem), problem.epilogue.gated
     if coding.ordered and (coding.turned or problem.groups or problem.batch * problem.repeats > 1):
         return "a weight with a k_order is read in place only along its lines, and by one matrix of tokens"
-    if coding.block[1] == 1:  # a stage would hold as many scales as values, which leaves no room for a pipeline
-        return "a weight with a scale for each element of a line is read only from an expanded copy"
+    if obstacle := obstacle_in_scales(coding):
+        return obstacle
     if coding.turned and gated and not gated.interleaved:
         return "gates and ups that share the weight's lines are read only from an expanded copy"
+    return None
+
+
+def obstacle_in_scales(coding: Coding) -> str | None:
+    if coding.block[1] == 1:  # a stage would hold as many scales as values, which leaves no room for a pipeline
+        return "a weight with a scale for each element of a line is read only from an expanded copy"
+    if coding.format == "int4" and not coding.block[1]:  # what lies past a line's end would be scaled too
+        return "int4 whose lines are no multiple of 32 long is read only from an expanded copy"
     return None
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.planning.decoding import obstacle_in_place
+from tilewright.planning.decoding import obstacle_in_place, obstacle_in_scales
 from tilewright.planning.tiles import KernelConfig, output_width
 from tilewright.spec.plan import Tile
 from tilewright.spec.problem import RUN_BYTES, Coding, Device, Problem, ceil_div
@@ -39,12 +39,12 @@ class Layout(NamedTuple):
         """A thread's limit. With none, ptxas either waits for each load in turn or leaves room for few warps."""
         is_light = rows == 1 and panels * self.lines * self.fold * self.runs <= 2 * _FRAGMENT
         has_more_scales = coding.adjusted or coding.format == "nvfp4"
-        return (80, 128, 168)[(not is_light) + has_more_scales]
+        return (80, 128, 168)[(not is_light) + has_more_scales]  # for 24, 16 or 12 warps on an SM
 
 
 def can_decode(coding: Coding) -> bool:
     """Whether the mainloop reads this weight, given tokens in the order of its columns."""
-    return coding.aligned and not coding.turned and coding.block[1] != 1
+    return coding.aligned and not coding.turned and obstacle_in_scales(coding) is None
 
 
 def can_run(problem: Problem) -> bool:
@@ -88,6 +88,7 @@ def config_for(problem: Problem, device: Device, backend: str) -> KernelConfig:
 
 
 def layout_of(problem: Problem, config: KernelConfig) -> Layout:
+    """That of a thin plan, whose stages are the runs in flight. The fold is what remains of its step."""
     assert problem.coding
     fold = config.tile.k // (config.warps * config.stages * _run_length(problem.coding))
     return Layout(output_width(problem, config.tile.n), fold, config.warps, config.stages)

@@ -421,7 +421,7 @@ def adopted(problem: Problem, device: Device, request: Request, plan: Plan, mode
     if problem.coding and not decoding.ways(problem, request)[expands]:
         raise ValueError(f"its plan {'expands the weight' if expands else 'decodes the weight in place'}")
     backend = kernel_backend(problem, device, request)
-    if backend and problem.coding and not expands:
+    if backend and problem.coding and not (expands or plan.thin):
         backend = next((each.backend for each in in_place_menu(backend, problem, device, request)), None)
     if plan.backend != backend:
         raise ValueError(f"its plan is for backend={plan.backend!r}")

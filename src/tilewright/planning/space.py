@@ -55,7 +55,8 @@ class Space(NamedTuple):
         usual = self._ranked(None)
         others = [] if self.request.batch_invariant else self._ranked(self._other_kernels(usual))
         if not exhaustive:
-            bound = _HOPELESS * usual[0].rank
+            # A thin plan's time is only a roofline, beside which all others would look hopeless.
+            bound = _HOPELESS * next((each for each in usual if not each.thin), usual[0]).rank
             usual, others = _pruned(usual, _MENU_KERNELS, bound), _pruned(others, _OTHER_KERNELS, bound)
         return self._plans([*usual, *others])
 
@@ -85,7 +86,7 @@ class Space(NamedTuple):
         return list(dict.fromkeys(planner.to_plan(each, self.problem) for each in candidates))
 
     def _other_kernels(self, usual: list[Candidate]) -> list[KernelConfig]:
-        known = {each.config._replace(stages=0) for each in usual if each.config}
+        known = {each.config._replace(stages=0) for each in usual if each.config and not each.thin}
         backends = {each.backend for each in known if not (self.problem.coding and "b" in each.repack)}
         if not backends:  # a quantised weight that can only be expanded
             return []

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.planning import cost, evidence, planner
+from tilewright.planning import cost, evidence, few_rows, planner
 from tilewright.planning.coefficients import BUILT_IN, Model
 from tilewright.planning.tiles import quantizes
 from tilewright.planning.work import at_capacity
@@ -102,6 +102,8 @@ def find(problem: Problem, device: Device, request: Request, model: Model) -> Pl
             continue
         if problem.groups and problem.groups.gathered and not planner.is_on_menu(problem, device, request, plan):
             continue  # the record is that of the product on copied rows, and few kernels can gather
+        if plan.thin and problem.coding and not few_rows.can_run(problem):
+            continue  # the record is that of aligned tokens, which its key does not say
         try:
             adopted = planner.adopted(problem, device, request, plan, model)
             return replace(adopted, source="tuned", measured_us=plan.measured_us)

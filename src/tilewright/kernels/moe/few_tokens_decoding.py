@@ -1,4 +1,7 @@
-"""The two kernels of `few_tokens.py` for quantised experts, on the mainloop of `kernels/few_rows.py`."""
+"""The two kernels of `few_tokens.py` for quantised experts, on the mainloop of `kernels/few_rows.py`.
+
+As in the first of those files, `CONFIG.rows` counts rows of a weight, which the second calls lines.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
