@@ -29,8 +29,8 @@ COUNT = BlockShape(1, 128, 128)
 SCAN = BlockShape(256, 8, 256)
 """Its rows bound the number of chunks."""
 PLACE = BlockShape(1, 256, 256)
-TOKENS, TOKENS_IN_A_BUDGET = BlockShape(2, 256, 64), BlockShape(16, 256, 512)
-"""Small CTAs spread a few tokens over the card, and end more evenly on many."""
+TOKENS = BlockShape(2, 1024, 256)
+"""Few rows, so that a few tokens are spread over the card."""
 QUANTIZED_TOKENS = BlockShape(32, SCALE_BLOCK, 128)
 DIFFERENTIATE = BlockShape(16, 256, 512)
 DIFFERENTIATE_PAIRS = BlockShape(8, 256, 512)
@@ -139,9 +139,7 @@ class KernelSteps(NamedTuple):
 
     def _walk_tokens(self, kernel: Any, rows: Tensor, matrices: tuple[Any, ...], width: int) -> None:
         count, top_k = rows.shape
-        shape = (TOKENS if self.launcher.sms == self.launcher.device.sms else TOKENS_IN_A_BUDGET).fitted(
-            width, matrices[0].base
-        )
+        shape = TOKENS.fitted(width, matrices[0].base)
         units = ceil_div(count, shape.rows) * ceil_div(width, shape.cols)
         arguments = (rows, *matrices, count, top_k, hinted(width))
         self.launcher.launch(kernel, units, shape, arguments, TokenConfig, _choices_at_once(top_k))
