@@ -31,7 +31,7 @@ class BlockShape(NamedTuple):
 
     def fitted(self, width: int, matrix: Tensor) -> BlockShape:
         """Halved where elements are wide or do not fill vectors, as a thread then needs more registers."""
-        if matrix.dtype.itemsize == 2 and width % _VECTOR == 0:
+        if fills_vectors(width, matrix):
             return self
         return BlockShape(self.rows // 2, self.cols, self.threads // 2)
 
@@ -58,6 +58,11 @@ class Launcher(NamedTuple):
         constant = _constant(config, shape.rows, shape.cols, may_start_early, *fields)
         options = {"maxnreg": shape.registers} if shape.registers and self.device.capability else {}
         direct.launch(kernel, ctas, shape.threads, (*arguments, constant), may_start_early and unlimited, **options)
+
+
+def fills_vectors(width: int, matrix: Tensor) -> bool:
+    """Whether its rows are whole vectors of 16-bit elements."""
+    return matrix.dtype.itemsize == 2 and width % _VECTOR == 0
 
 
 def next_power_of_two(value: int) -> int:

@@ -15,6 +15,7 @@ from tilewright.lowering.launcher import (
     BlockShape,
     Launcher,
     activation_arguments,
+    fills_vectors,
     hinted,
     next_power_of_two,
     scalars,
@@ -31,6 +32,7 @@ SCAN = BlockShape(256, 8, 256)
 PLACE = BlockShape(1, 256, 256)
 TOKENS = BlockShape(2, 1024, 256)
 """Few rows, so that a few tokens are spread over the card."""
+TOKENS_BY_ELEMENT = BlockShape(8, 256, 256)
 QUANTIZED_TOKENS = BlockShape(32, SCALE_BLOCK, 128)
 DIFFERENTIATE = BlockShape(16, 256, 512)
 DIFFERENTIATE_PAIRS = BlockShape(8, 256, 512)
@@ -139,7 +141,7 @@ class KernelSteps(NamedTuple):
 
     def _walk_tokens(self, kernel: Any, rows: Tensor, matrices: tuple[Any, ...], width: int) -> None:
         count, top_k = rows.shape
-        shape = TOKENS.fitted(width, matrices[0].base)
+        shape = TOKENS if fills_vectors(width, matrices[0].base) else TOKENS_BY_ELEMENT
         units = ceil_div(count, shape.rows) * ceil_div(width, shape.cols)
         arguments = (rows, *matrices, count, top_k, hinted(width))
         self.launcher.launch(kernel, units, shape, arguments, TokenConfig, _choices_at_once(top_k))
