@@ -10,7 +10,10 @@ from targets import FP16, FP32, launched_plans, on_hopper
 import tilewright as tw
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.measure.grouped_accuracy import assert_grouped_accurate
+from tilewright.measure.workload import Workload
 from tilewright.planning import planner
+from tilewright.planning.devices import CATALOG
+from tilewright.shapes import Shape
 
 pytestmark = [on_hopper, pytest.mark.usefixtures("poisoned_memory")]
 GPT_OSS_GATE = tw.Gated(interleaved=True, limit=7.0, gate_scale=1.702, up_offset=1.0)
@@ -88,3 +91,9 @@ def test_unaligned_tokens_are_read_from_their_reordered_copy(kernel_target):
 def test_groups_that_are_empty_or_end_inside_a_tile(kernel_target, activation):
     a, b = kernel_target.randn(40, 320), coded("mxfp4", 4, 272, 320, device=kernel_target.device).mT
     check(a, b, offs=torch.tensor([3, 3, 25, 36], dtype=torch.int32, device=a.device), activation=activation)
+
+
+@pytest.mark.parametrize(("rows", "pass_name", "expected"), [(8, "forward", 16), (64, "dgrad", 128)])
+def test_experts_get_the_height_of_tile_that_was_timed_faster(kernel_target, rows, pass_name, expected):
+    shape = Shape(0, 64 * rows, 2048, 1024, "bf16", b_dtype="mxfp4", groups=64, pass_name=pass_name)
+    assert Workload(shape).explain(CATALOG["h200"]).tile.m == expected

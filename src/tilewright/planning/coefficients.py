@@ -161,10 +161,7 @@ class Model(NamedTuple):
     def of(self, backend: str, problem: Problem) -> Coefficients:
         if backend != "hopper":
             return self.triton
-        if groups := problem.groups:
-            has_full_tiles = groups.cut == "rows" and problem.m >= 128 * groups.number
-            return _HOPPER_PROMOTING_IN_GROUPS if has_full_tiles and promotes(problem) else _HOPPER_IN_GROUPS
-        return _HOPPER_PROMOTING if promotes(problem) else self.hopper
+        return _HOPPER_IN_GROUPS if problem.groups else _HOPPER_PROMOTING if promotes(problem) else self.hopper
 
 
 GROUPED = GroupedCoefficients(
@@ -305,10 +302,6 @@ _HOPPER_IN_GROUPS = _HOPPER._replace(
     scattered=0.312,
     pack=3.13,
     pack_dram=0.937,
-)
-# Fitted after a torch kernel, to groups that fill their tiles. There, narrow tiles lose more in FP8 than in bf16.
-_HOPPER_PROMOTING_IN_GROUPS = _HOPPER_IN_GROUPS._replace(
-    multiply=0.653, shared_per_kb=0.00515, l2_per_mb=0.0402, tile=0.332, tile_per_area=0.91
 )
 _PORTABLE = Coefficients(
     launch=1.7,

@@ -38,6 +38,7 @@ _TOO_MUCH_SCRATCH = "its partial sums would need over 32 MiB"
 _MOST_GRID_SCRATCH_BYTES = 2**31
 """The limit for a grid that cuts K, which parks every slice of every tile. Slots are addressed in 32 bits."""
 _OTHER_LOAD_WEIGHT = 0.25
+_FEW_ROWS = 16
 _NEIGHBOUR_SHARE = 1 / 8
 _EPILOGUE_ONLY_TILE = Tile(16, 64, 0)
 
@@ -321,8 +322,9 @@ def _priced(
         )
     else:
         likely = other = cost.predict(problem, device, config, work, sms, costs)
-    # Decoding makes a crowded load far the quicker on any tile, so it is no risk.
-    caution = 1.0 if problem.coding and other < likely else (other / likely) ** _OTHER_LOAD_WEIGHT
+    # Where a few rows decode a whole weight each, a crowded load is far the quicker on any tile, and so no risk.
+    is_sparse = problem.coding and problem.groups and problem.m <= _FEW_ROWS * problem.groups.number
+    caution = 1.0 if is_sparse and other < likely else (other / likely) ** _OTHER_LOAD_WEIGHT
     return Candidate(likely, config, schedule, work, caution)
 
 
