@@ -249,10 +249,10 @@ def test_each_operation_is_judged(monkeypatch, family, module, name):
 
 def test_the_first_few_failures_are_printed_and_each_can_be_rerun_alone(selftest, monkeypatch):
     monkeypatch.setattr(tw, "matmul", lambda a, b, **options: MATMUL(a, b, **options).add_(9))
-    status, printed = selftest("--soak --calls 48 --seed 5")
+    status, printed = selftest("--soak --calls 192 --seed 5")
     failures = re.findall(r"FAILED .*\n  rerun it: tilewright selftest .*\n.*\n", printed)
     assert (status, len(failures)) == (1, runner.MOST_REPORTED)
-    assert "48 of 48 calls made" in printed
+    assert "192 of 192 calls made" in printed
     status, printed = selftest(re.search("--soak.*", failures[-1])[0])
     assert status == 1
     assert failures[-1] in printed

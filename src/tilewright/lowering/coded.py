@@ -88,7 +88,9 @@ def _four_bit(b: Quantized, name: str) -> CodedWeight:
     if b.k_order is not None:
         k_order = _view(Buffer.K_ORDER, b.k_order, stack, (1, length), (0, b.k_order.stride(-1)))
     coding = Coding(name, b.scale.dtype, (1, group), adjustments is not None, k_order is not None, not b.transposed)
-    return CodedWeight(coding, values, by_group(Buffer.SCALE_B, b.scale), adjustments, k_order)
+    return CodedWeight(
+        coding._replace(repeated=bool(repeated)), values, by_group(Buffer.SCALE_B, b.scale), adjustments, k_order
+    )
 
 
 def _view(buffer: Buffer, tensor: Tensor, stack: int, shape: Sequence[int] = (), strides: Sequence[int] = ()) -> View:

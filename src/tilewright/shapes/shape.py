@@ -299,10 +299,10 @@ def _weight_fields(problem: Problem) -> dict[str, Any]:
     """Scales that no shape describes count as the nearest that one does."""
     if problem.coding is None:
         return {}
-    name, scale_dtype, (lines, group), adjusted, ordered, turned, _ = problem.coding
+    name, scale_dtype, (lines, group), adjusted, ordered, turned, _, repeated = problem.coding
     fields: dict[str, Any] = {"b_dtype": name}
     if name == "int4":
-        group = group or (problem.n if turned else problem.k)
+        group = group if group and not repeated else problem.n if turned else problem.k
         fields |= {
             "group_size": None if group == USUAL_GROUP else int(group),
             "zero_point": adjusted,

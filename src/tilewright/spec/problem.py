@@ -201,6 +201,8 @@ class Coding(NamedTuple):
     """The lines run along N and not K, as in the input's gradient."""
     aligned: bool = True
     """TMA can read the lines."""
+    repeated: bool = False
+    """A line stores one scale, which is read for each of its groups."""
 
     @property
     def bits(self) -> int:
