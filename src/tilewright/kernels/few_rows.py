@@ -27,7 +27,7 @@ from tilewright.spec import problem
 
 RUN_BYTES = gl.constexpr(problem.RUN_BYTES)
 FEWEST_ROWS = gl.constexpr(8)
-"""Those of one `mma.sync`."""
+"""The rows of tokens in one `mma.sync`."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class FewRowsConfig(ReduceConfig):
     """The quads that share a line."""
     team: int
     runs: int
-    """Those that a warp has in flight."""
+    """The runs that a warp loads before it multiplies any."""
     coding: CodingConfig
 
 
 @gluon.constexpr_function
 def by_quads(warps, own):
-    """Each quad has a line, and each of its threads so many neighbours along it."""
+    """The layout that gives each quad a line, and each of its threads `own` adjacent columns."""
     return gl.BlockedLayout([1, 1, own], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
 
 
@@ -60,7 +60,7 @@ def indices(AXIS: gl.constexpr, LENGTH: gl.constexpr, OWN: gl.constexpr = 1):
 
 @gluon.jit
 def beside(values, OWN: gl.constexpr):
-    """Values for whole lines, laid out to meet a tensor of which a thread has so many columns."""
+    """Convert a tensor with one column to the layout `by_quads` with `OWN` columns, so that they broadcast."""
     if len(values.shape) == 3:
         values = gl.convert_layout(values, by_quads(gl.num_warps(), OWN), assert_trivial=True)
     return values
@@ -183,7 +183,7 @@ def unfolded(acc, CONFIG: gl.constexpr):
 
 @gluon.jit
 def sum_over_warps(parts):
-    """The rows by lines. They pass through shared memory, after which a thread has all parts of its elements."""
+    """Add the warps' partial sums through shared memory. The result is rows by lines."""
     WARPS: gl.constexpr = gl.num_warps()
     LAYOUT: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])
     return gl.sum(gl.convert_layout(parts.permute(0, 2, 1), LAYOUT), 0)

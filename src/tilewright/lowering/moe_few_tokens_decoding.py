@@ -32,7 +32,7 @@ def run(
     expert_weights: Tensor,
     activation: str | Gated | None,
 ) -> None:
-    """As `moe_few_tokens.run`."""
+    """Fill the contiguous `out` with the layer's result. `x` and the routing have a row for each token."""
     (tokens, top_k), (experts, size, width), device = expert_ids.shape, down[0].shape, launcher.device
     hidden, ids = x.new_empty(tokens * top_k, width), scalars(expert_ids)
 
@@ -70,7 +70,7 @@ def _launch(
     coding: Coding,
     shape: dict[str, Any],
 ) -> None:
-    """The kernel makes so many rows of `results`. `shape` has the fields of its config that describe the layer."""
+    """Launch a kernel that writes `results` rows. `shape` has the fields of its config that describe the layer."""
     device = launcher.device
     config = DecodingConfig(
         rows=layout.lines,

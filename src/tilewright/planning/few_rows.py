@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     """How a team of warps reads some lines of a weight, which `kernels/few_rows.py` explains."""
 
     lines: int
-    """Of each panel."""
+    """The weight's lines in each of a CTA's panels."""
     fold: int
     team: int
     runs: int
@@ -61,7 +61,7 @@ def suits(problem: Problem) -> bool:
 
 
 def for_vector(lines: int, panels: int, depth: int, coding: Coding, device: Device) -> Layout:
-    """For so many lines in each panel. Teams grow only where the lines are too few to fill the card."""
+    """The layout for one token times `panels` sets of `lines`. Teams grow only where those cannot fill the card."""
     if lines * panels >= 8 * _FRAGMENT * device.sms:
         return _fitted(Layout(_FRAGMENT // panels, 4, 2, 1), depth, coding)
     team = ceil_div(_BUSY_FRAGMENTS * device.sms, panels * ceil_div(lines, 4))
@@ -69,7 +69,7 @@ def for_vector(lines: int, panels: int, depth: int, coding: Coding, device: Devi
 
 
 def for_choices(lines: int, top_k: int, depth: int, coding: Coding, device: Device) -> tuple[Layout, int]:
-    """For an expert layer's second product, where a CTA has a team for each of several choices; and how many."""
+    """The layout for an expert layer's second product, and how many of a token's experts a CTA takes at once."""
     choices = min(_power_of_two(top_k), _MOST_WARPS)
     own, runs = (_FRAGMENT, 2) if lines >= _FRAGMENT * device.sms else (_FRAGMENT // 2, 4)
     return _fitted(Layout(own, 2, _MOST_WARPS // choices, runs), depth, coding), choices
@@ -88,7 +88,7 @@ def config_for(problem: Problem, device: Device, backend: str) -> KernelConfig:
 
 
 def layout_of(problem: Problem, config: KernelConfig) -> Layout:
-    """That of a thin plan, whose stages are the runs in flight. The fold is what remains of its step."""
+    """The layout that a thin plan stands for. Its stages are the runs, and the fold is what remains of its step."""
     assert problem.coding
     fold = config.tile.k // (config.warps * config.stages * _run_length(problem.coding))
     return Layout(output_width(problem, config.tile.n), fold, config.warps, config.stages)
@@ -112,7 +112,7 @@ def fault_of(problem: Problem, config: KernelConfig) -> str | None:
 
 
 def _fitted(layout: Layout, depth: int, coding: Coding) -> Layout:
-    """With no more warps and runs than a line has work for. The last step decodes in full, so the steps are even."""
+    """Cut the warps and runs to what a line has work for. The last step decodes in full, so the steps are even."""
     spans = ceil_div(depth, layout.fold * _run_length(coding))
     team = min(layout.team, _power_of_two(spans))
     each = ceil_div(spans, team)

@@ -36,7 +36,7 @@ def total_of(terms, top):
 
 @gluon.jit
 def decode_up(hidden, x, ids, weight, biases, gating, experts, units, CONFIG: gl.constexpr):
-    """`project_up`. All warps of a CTA share out the same lines."""
+    """Write each slot's activation, as `project_up` does. All warps of a CTA share out the same lines."""
     if CONFIG.awaits_previous:
         pdl_wait()  # `decode_down` counts on this wait, which comes before it may start
     tokens = Matrix(x.base, 0, CONFIG.depth, 0, 0, x.row_stride, x.col_stride, None, None, None)
@@ -61,7 +61,7 @@ def decode_up(hidden, x, ids, weight, biases, gating, experts, units, CONFIG: gl
 
 @gluon.jit
 def decode_down(out, hidden, ids, shares, weight, bias, experts, units, CONFIG: gl.constexpr):
-    """`project_down`, which has the same rule for what it follows. Each choice has a team of a CTA's warps."""
+    """Write each token's weighted sum over its experts, with a team of warps for each. It must follow `decode_up`."""
     WARPS: gl.constexpr = gl.num_warps()
     ROWS: gl.constexpr = CONFIG.rows
     vectors = Matrix(hidden, 0, CONFIG.depth, 0, 0, CONFIG.depth, None, None, None, None)
