@@ -62,10 +62,10 @@ def test_on_hopper_our_kernels_take_such_a_product_and_say_why(options):
 
 
 def test_only_slices_that_divide_k_and_fit_the_workspace_count():
-    assert [terms_at_risk(m, 512, LONG) for m in (8, 3584, 3648)] == [8, 8, 0]
-    assert [terms_at_risk(m, 1152, 67 * 64 + 16) for m in (16, 729)] == [16, 0]
-    assert terms_at_risk(8, 8, 64 * 8 + 8) == terms_at_risk(8, 8, 63) == 0
-    assert {terms_at_risk(m, 32000, 2208) for m in range(1, 17)} == {0}
+    assert [terms_at_risk(m, 512, LONG, BF16) for m in (8, 3584, 3648)] == [8, 8, 0]
+    assert [terms_at_risk(m, 1152, 67 * 64 + 16, BF16) for m in (16, 729)] == [16, 0]
+    assert terms_at_risk(8, 8, 64 * 8 + 8, BF16) == terms_at_risk(8, 8, 63, BF16) == 0
+    assert {terms_at_risk(m, 32000, 2208, BF16) for m in range(1, 17)} == {0}
 
 
 @pytest.mark.parametrize("k", [129, 6145, LONG, 64 * 64 + 63])
@@ -100,3 +100,57 @@ def test_a_converted_layer_keeps_them_in_both_passes(library, rows, n, k):
         result = layer(x.requires_grad_())
         gradients = torch.autograd.grad(result, (x, layer.weight), grad)
         assert [each[-1, -1] for each in (result, *gradients)] == [1, 1, 1]
+
+
+def spike(*shape):
+    tensor = torch.zeros(shape, dtype=BF16)
+    tensor.view(-1)[-1] = 1
+    return tensor
+
+
+def test_a_layer_compiled_for_any_rows_keeps_them_in_the_weight_s_gradient(library):
+    layer = tw.nn.Linear(16, 16, bias=False, dtype=BF16)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager", dynamic=True, fullgraph=True)
+    for rows in (128, LONG):
+        (gradient,) = torch.autograd.grad(compiled(spike(rows, 16)), layer.weight, spike(rows, 16))
+        assert gradient[-1, -1] == 1
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("rows", "n", "k"), [(8, 16, LONG), (8, LONG, 16), (LONG, 16, 16)])
+def test_a_layer_keeps_them_under_torch_func(library, rows, n, k, is_compiled):
+    layer = tw.nn.Linear(k, n, bias=False, dtype=BF16)
+
+    def corner(weight, x):
+        """Each sample alone has too few rows to lose any."""
+        samples = torch.func.vmap(lambda sample: torch.func.functional_call(layer, {"weight": weight}, sample))(x)
+        return samples[-1, -1, -1]
+
+    run = torch.func.grad_and_value(corner, argnums=(0, 1))
+    torch.compiler.reset()
+    run = torch.compile(run, backend="aot_eager", fullgraph=True) if is_compiled else run
+    gradients, value = run(spike(n, k), spike(rows // 8, 8, k))
+    assert [each.flatten()[-1] for each in (value, *gradients)] == [1, 1, 1]
+
+
+def test_under_torch_func_a_safe_layer_is_still_torch_s_own(library):
+    layer, x = tw.nn.Linear(16, 16, dtype=BF16), spike(40, 16)
+    gradient = torch.func.grad(lambda x: layer(x).sum())
+    assert torch.equal(torch.func.functionalize(gradient)(x), gradient(x))  # which `tw.linear` could not do
+
+
+def test_a_grouped_layer_keeps_them_under_torch_func(library):
+    layer = tw.nn.GroupedLinear(1, LONG, 16, bias=False, dtype=BF16)
+    layer.weight.data.fill_(1)
+    assert (torch.func.vjp(lambda x: layer(x, sizes=[8]), last_of(8, LONG))[0] == 1).all()
+
+
+def test_eight_bits_have_steps_of_128():
+    fp8 = torch.float8_e4m3fn
+    assert [terms_at_risk(32, 32, k, fp8) for k in (46096, 84512, 46080, 46080 + 64 + 16)] == [16, 32, 0, 80]
+    assert terms_at_risk(32, 32, 46096, FP32) == 0
+    a, one = torch.empty(32, 46096, dtype=fp8, device="meta"), torch.empty((), device="meta")
+    plan = tw.explain(a, a.T, scale_a=one, scale_b=one, device="h100")
+    assert plan.backend == "hopper" and "cuBLAS may drop" in str(plan)
+    assert tw.explain(a[:, :46080], a[:, :46080].T, scale_a=one, scale_b=one, device="h100").backend == "torch"

@@ -1,5 +1,6 @@
 """Autocast, the compiler, opcheck and the torch backend, on CUDA tensors."""
 
+import contextlib
 import itertools
 import multiprocessing
 
@@ -8,6 +9,7 @@ import torch
 from targets import BF16, FP16, FP32, Target, short_name
 
 import tilewright as tw
+from tilewright.commands.bench.candidates import enabled
 from tilewright.measure.accuracy import assert_accurate
 from tilewright.ops import operators
 from tilewright.planning.devices import has_run_kernels
@@ -131,6 +133,35 @@ def test_the_last_terms_of_a_split_sum_count(m, n, k, dtype, backend):
         a.zero_()[:, -1], b[-1] = 1, 3
         for options in ({}, {"out_dtype": FP32}, {"bias": b.new_zeros(n)}):
             assert (tw.matmul(a, b, backend=backend, **options) == 3).all(), (a_order, b_order, list(options))
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize(("m", "n", "k"), [(256, 32, 46096), (16, 64, 84512)])
+def test_the_last_terms_of_a_split_fp8_sum_count(m, n, k, backend):
+    a, weight = (ones_at_the_end(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
+    one = torch.ones((), device="cuda")
+    assert (tw.matmul(a, weight.T, scale_a=one, scale_b=one, backend=backend) == 1).all()
+    with enabled():
+        assert (torch._scaled_mm(a, weight.T, one, one, out_dtype=BF16) == 1).all()
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "torch.func", "enabled"])
+def test_the_last_rows_count_in_a_layer_s_gradient(way):
+    layer = (torch.nn if way == "enabled" else tw.nn).Linear(64, 64, bias=False, device="cuda", dtype=BF16)
+    x = ones_at_the_end(64, 11528).T.contiguous()
+    torch.compiler.reset()
+    if way == "torch.func":
+        _, backward = torch.func.vjp(lambda w: torch.func.functional_call(layer, {"weight": w}, x), layer.weight)
+        (gradient,) = backward(x)
+    else:
+        with enabled() if way == "enabled" else contextlib.nullcontext():
+            result = (torch.compile(layer, dynamic=True) if way == "compiled" else layer)(x)
+            (gradient,) = torch.autograd.grad(result, layer.weight, x)
+    assert (gradient == 1).all()
+
+
+def ones_at_the_end(rows, k):
+    return torch.nn.functional.pad(torch.ones(rows, 1, device="cuda", dtype=BF16), (k - 1, 0))
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=short_name)

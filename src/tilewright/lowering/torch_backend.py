@@ -83,7 +83,7 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     if a.dim() == 1:
         return _wide_product(a[None], b).squeeze(-2)
     m, k = a.shape[-2:]
-    if is_affected(a.dtype, device_of(a.device)) and (tail := terms_at_risk(m, b.shape[-1], k)):
+    if is_affected(device_of(a.device)) and (tail := terms_at_risk(m, b.shape[-1], k, a.dtype)):
         product = _wide_product(a[..., :-tail], b[..., :-tail, :])
         return product.add_(_wide_product(a[..., -tail:], b[..., -tail:, :]))
     if b.dim() == 2:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tilewright.lowering.grouped_call import clamped_sizes
 from tilewright.nn.options import Keywords, check_sizes, describe, keywords_of
-from tilewright.nn.projection import held_for_pipelines, steps_aside
+from tilewright.nn.projection import held_for_pipelines, project, steps_aside
 from tilewright.ops.group_bounds import check_values, grouping_of, is_on_device
 from tilewright.ops.products import grouped_matmul
 from tilewright.spec.call import Grouping, Indices
@@ -93,7 +93,7 @@ def _group_by_group(x: Tensor, weight: Tensor, bias: Tensor | None, grouping: Gr
     def multiply(rows: Tensor, index: int, height: int) -> Tensor:
         """Rows in no group are zero."""
         rows, index = (rows, index) if 0 <= index < len(weight) else (rows[:0], 0)
-        result = F.linear(rows, weight[index], None if bias is None else bias[index])
+        result = project(rows, weight[index], None if bias is None else bias[index], {})
         return F.pad(result, (0, 0, 0, height - len(rows)))
 
     if are_slabs:

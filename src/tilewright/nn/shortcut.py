@@ -141,7 +141,9 @@ def _applies_in_graph(layer: Layer) -> bool:
         return False
     if recording.active is not None or len(programs.shape_logs) > 0:  # only our operator can report from a graph
         return False
-    return is_transformed() or forms.goes_straight_in_graph(*layer)
+    if is_transformed():
+        return forms.keeps_terms_when_transformed(layer.x, layer.weight, layer.step)
+    return forms.goes_straight_in_graph(*layer)
 
 
 def _is_partitioned(x: Tensor) -> bool:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.ops import eager, gradients, programs, requests
@@ -87,8 +89,29 @@ def _constant_answer(generation: int, *fields: Any) -> bool:
     return goes_straight(Form(*fields))
 
 
+def keeps_terms_when_transformed(x: Tensor, weight: Tensor, step: int) -> bool:
+    """Whether cuBLAS would drop none from `F.linear` under `torch.func`, which may yet ask for any gradient."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # it imports SymPy
+
+    n, k = tuple(map(guard_scalar, weight.shape))[::step]
+    counts = [None] if is_dynamo_compiling() else _counts_of_rows(x, k)
+    return all(_keeps_terms(rows, n, k, autocast_dtype(weight), weight.device) for rows in counts)
+
+
+def _counts_of_rows(x: Tensor, k: int) -> list[int | None]:
+    """The rows within each `vmap`, and beneath them all. A weight's gradient sums over one of these counts."""
+    rows = x.numel() // max(k, 1)
+    beneath = _counts_of_rows(get_unwrapped(x), k) if is_functorch_wrapped_tensor(x) else []
+    return [rows if isinstance(rows, int) else None, *beneath]
+
+
+def _keeps_terms(rows: int | None, n: int, k: int, dtype: torch.dtype, place: torch.device) -> bool:
+    return not dropped_terms.layer_may_lose_terms(rows, n, k, dtype, requests.device_of(place), trained=True)
+
+
 # As `torch.compiler.assume_constant_result` does, which would import the compiler.
 _constant_answer._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_keeps_terms._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _decide(form: Form) -> bool:
@@ -98,7 +121,7 @@ def _decide(form: Form) -> bool:
         sizes = {row_capacity(n), row_capacity(k)}
         if form.backend == "auto" and any(sizes <= each for each in _tuned_sizes(card, store.generation)):
             return False
-        if dropped_terms.is_affected(dtype, card) and dropped_terms.terms_at_risk(1, k, n):  # in the input's gradient
+        if dropped_terms.layer_may_lose_terms(None, n, k, dtype, card, trained=form.gradients[1]):
             return False
         return all(_decide(form._replace(x=((rows, k), (k, 1), dtype, 0))) for rows in _SAMPLE_ROWS)
     try:
@@ -116,13 +139,10 @@ def _decide(form: Form) -> bool:
 
 
 def grain_of_safe_inputs(form: Form) -> int:
-    """The elements of 64 input rows, if cuBLAS may drop rows from the weight's gradient; otherwise 1.
-
-    An input whose size is a multiple of this loses none, which a layer can check quickly.
-    """
+    """An input whose size is a multiple of this loses no row from the weight's gradient. 1 if none does."""
     (n, k), _, dtype, _ = form.weight
-    is_affected = dropped_terms.is_affected(dtype, requests.device_of(form.place))
-    return dropped_terms.STEP * k if is_affected and 0 < 2 * n * k <= dropped_terms.MOST_PARTIALS else 1
+    rows = dropped_terms.grain_of_safe_rows(n, k, dtype, requests.device_of(form.place))
+    return 1 if rows == 1 else rows * k
 
 
 def goes_to_torch(problem: Problem, card: Device, request: Request) -> bool:

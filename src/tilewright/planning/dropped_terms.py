@@ -1,7 +1,9 @@
-"""Where cuBLAS leaves terms out of a 16-bit product.
+"""Where cuBLAS leaves terms out of a product of 16 or 8 bits.
 
 From sm_90 on, it may split K into equal slices of whole steps. If the slices divide the steps, and are more than the
-terms in the last, partial step, then no slice gets those terms. It is so in the cuBLAS of CUDA 12.8 and 13.0.
+terms in the last, partial step, then no slice gets those terms. With CUDA 13.0 on an H200, `mm`, `addmm` and
+`_scaled_mm` do so in bf16, fp16 and FP8. fp32 and TF32 never did. Nor did int8 or batches, which count all the same,
+as that may be down to which kernels cuBLAS picked.
 """
 
 from __future__ import annotations
@@ -13,27 +15,44 @@ import torch
 from tilewright.planning.work import row_capacity
 from tilewright.spec.problem import Device, Problem
 
-STEP = 64
+STEP_BYTES = 128
 MOST_PARTIALS = 2**24
 """The elements of all slices' results. So many are twice the workspace that torch gives cuBLAS, and many waves."""
 
 
-def terms_at_risk(m: int, n: int, k: int) -> int:
+def terms_at_risk(m: int, n: int, k: int, dtype: torch.dtype) -> int:
     """How many of K's last terms cuBLAS might drop. It picks the slices in secret, so any count that fits may come.
 
     Counts of rows that share a plan get one answer, and fewer rows are never safer.
     """
-    steps, tail = divmod(k, STEP)
+    steps, tail = divmod(k, STEP_BYTES // dtype.itemsize)
     most = MOST_PARTIALS // max(row_capacity(max(m, 2)) * n, 1)
-    if not 0 < tail < min(steps, most):
+    if dtype.itemsize > 2 or not 0 < tail < min(steps, most):
         return 0
     factors = (each for each in range(1, math.isqrt(steps) + 1) if steps % each == 0)
     return tail * any(tail < slices <= most for each in factors for slices in (each, steps // each))
 
 
-def is_affected(dtype: torch.dtype, device: Device) -> bool:
-    return dtype.itemsize == 2 and device.capability >= 90
+def is_affected(device: Device) -> bool:
+    return device.capability >= 90
 
 
 def may_lose_terms(problem: Problem, device: Device) -> bool:
-    return is_affected(problem.dtype, device) and terms_at_risk(*problem[:3]) > 0
+    return is_affected(device) and terms_at_risk(*problem[:3], problem.dtype) > 0
+
+
+def grain_of_safe_rows(n: int, k: int, dtype: torch.dtype, device: Device) -> int:
+    """Any multiple of so many rows loses none of them from the gradient of an N×K weight."""
+    is_exposed = is_affected(device) and dtype.itemsize <= 2 and 0 < 2 * n * k <= MOST_PARTIALS
+    return STEP_BYTES // dtype.itemsize if is_exposed else 1
+
+
+def layer_may_lose_terms(rows: int | None, n: int, k: int, dtype: torch.dtype, device: Device, trained: bool) -> bool:
+    """Whether a layer with an N×K weight may lose any in either pass. `rows` is None for any count."""
+    if not is_affected(device):
+        return False
+    if terms_at_risk(rows or 1, n, k, dtype) or terms_at_risk(rows or 1, k, n, dtype):
+        return True
+    if rows is None:
+        return trained and grain_of_safe_rows(n, k, dtype, device) > 1
+    return trained and any(terms_at_risk(*sizes, rows, dtype) for sizes in ((n, k), (k, n)))

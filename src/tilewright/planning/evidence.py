@@ -137,7 +137,7 @@ def _is_one_small_call(problem: Problem) -> bool:
     """Whether torch needs one call, whose time is that of its launch. A layer is then `F.linear`."""
     m, n, k, batch = problem[:4]
     is_small = batch * (m * k + k * n + m * n) < 2**20 and batch < 1024
-    return is_small and _is_one_call(problem) and (_is_fp32(problem) or not terms_at_risk(m, n, k))
+    return is_small and _is_one_call(problem) and not terms_at_risk(m, n, k, problem.dtype)
 
 
 def _thin_kind(name: str, fits: Callable[[Problem], bool], speedup: float) -> Kind:
@@ -191,6 +191,8 @@ def obstacle_to_torch(problem: Problem, device: Device, request: Request) -> str
         return "it cannot keep to a budget"
     if problem.coding:
         return "it would dequantise the weight first"
+    if problem.eight_bit and may_lose_terms(problem, device):
+        return "cuBLAS may drop the last terms of this K"
     if problem.eight_bit and not fits_library(problem, device):
         return "it would dequantise the operands first"
     return None
