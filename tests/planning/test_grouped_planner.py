@@ -49,6 +49,18 @@ def test_many_groups_do_not_talk_the_planner_into_a_tile_for_few_rows():
     assert forward(128, 8, 2048, 1536).swapped
 
 
+@pytest.mark.parametrize(
+    ("groups", "rows", "k", "n"), [(32, 16, 7168, 4096), (8, 32, 4096, 28672), (8, 32, 14336, 4096)]
+)
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_a_decode_step_takes_no_tile_that_is_mostly_past_its_last_row(groups, rows, k, n, activation):
+    assert forward(groups, rows, k, n, "h200", activation=activation).tile.m <= 32
+
+
+def test_a_narrow_weight_takes_a_narrow_tile():
+    assert forward(256, 256, 4096, 16, "h200").tile.n == 32
+
+
 def test_weights_are_read_as_stored_and_a_decode_step_copies_no_odd_ones():
     assert forward(8, 2048, 2048, 2032).repack == wgrad(8, 1580, 2048, 2048).repack == ()
     assert "b" not in forward(128, 64, 2026, 2048).repack

@@ -146,6 +146,7 @@ class GroupedCoefficients(NamedTuple):
     longest: float
     """The longest tile of a ragged K, over the mean."""
     luck: float
+    fill: float
     partials: float
     scattered: float
     """Over their cost in a dense product."""
@@ -176,6 +177,7 @@ GROUPED = GroupedCoefficients(
     uneven_dram=0.04,
     longest=2.5,
     luck=0.45,
+    fill=2,
     partials=1.7,
     scattered=1.73,
 )

@@ -15,6 +15,7 @@ from tilewright.spec.schedule_table import SCHEDULES, Occasion, ScheduleDefiniti
 
 _LONG_OVER_MEAN = 2
 _MANY_WAVES = 8
+_SHORT_GROUP = 8
 _CROWDED = 16
 """The second load that is priced has all the work in one group in this many."""
 
@@ -140,13 +141,15 @@ def predict(
         rereads = (1 if deep else 1 - waves) * max(loaded - read, 0) * GROUPED.scattered
         partials += cost.scatter_time(device, costs, rereads, read, stream_columns)
     l2 = loaded / 1e6 * costs.l2_per_mb * cost.REFERENCE_SMS / device.sms
+    filled = _filled_bytes(problem, config, load) / 1e6 * GROUPED.fill
+    l2 += filled * costs.fill_l2_per_mb
     dram = (read + costs.dram_writes * written) * costs.dram / device.bandwidth_gb_s / 1e3
     if not chosen.definition.by_ticket:
         dram *= 1 + GROUPED.uneven_dram * min(waves / _MANY_WAVES, 1)
     storers = math.ceil(waves) * cost.thread_store_time(problem, config, costs)
     start = costs.launch + (0 if config.repack else GROUPED.tabulate)
     start += cost.repack_time(problem, device, config, sms, costs)
-    return start + cost.smooth_max(sm, l2, dram, storers) + partials
+    return start + cost.smooth_max(sm, l2, dram, storers, filled * costs.fill_per_mb) + partials
 
 
 def long_depth(problem: Problem, extent: int) -> int:
@@ -173,6 +176,20 @@ def _row_costs(
     rows, spared = _blocks(problem, load.size, config.tile.m), 1 - costs.multicast_l2
     left_over = 1 / (2 * rows - 1) if _groups(problem).ragged else rows % 2 / rows
     return a_row * (1 - spared * left_over), b_row * (1 - spared * (1 - left_over))
+
+
+def _filled_bytes(problem: Problem, config: KernelConfig, load: Load) -> float:
+    """The zeros that TMA fills in where groups are short, so that many of their tiles pass the end of A.
+
+    Longer groups have few, which the other coefficients include.
+    """
+    tile, groups = config.tile, _groups(problem)
+    if groups.cut != "rows" or config.backend != "hopper" or problem.m > _SHORT_GROUP * groups.number:
+        return 0.0
+    last_rows = min(problem.m, tile.m)
+    of_a = last_rows / min(load.size, tile.m) * (tile.m - last_rows / 2) * ceil_div(problem.n, tile.n)
+    of_b = max(tile.n - problem.n, 0) * load.groups * _blocks(problem, load.size, tile.m)
+    return (of_a + of_b) * problem.k * problem.dtype.itemsize
 
 
 def _busiest_cta(
