@@ -56,8 +56,8 @@ performance: $(VENV)/.installed-dev
 	$(BIN)/tilewright bench four-bit --backend auto $(PEERS) --json "$(RESULTS)/four-bit.json"
 	$(BIN)/tilewright bench models --json "$(RESULTS)/models.json"
 	$(BIN)/tilewright sweep --random 2000 --seed 1 --out "$(RESULTS)/sweep-1.jsonl"
-	$(BIN)/tilewright sweep --random 63 --seed 101 --plans exhaustive --out "$(RESULTS)/sweep-101.jsonl"
-	$(BIN)/tilewright sweep --random 63 --seed 102 --multiple-of 8 --plans exhaustive --out "$(RESULTS)/sweep-102.jsonl"
+	$(BIN)/tilewright sweep --random 200 --seed 101 --plans menu --out "$(RESULTS)/sweep-101.jsonl"
+	$(BIN)/tilewright sweep --random 200 --seed 102 --multiple-of 8 --plans menu --out "$(RESULTS)/sweep-102.jsonl"
 	$(BIN)/tilewright report "$(RESULTS)"/*.json "$(RESULTS)"/*.jsonl --update docs/performance.md
 
 $(BIN)/python $(NEWEST)/bin/python:

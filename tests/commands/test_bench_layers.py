@@ -91,7 +91,7 @@ def raced(name, only, *arguments):
 
 def test_the_suite_has_every_layer_in_every_kind_of_work():
     work = Counter((case.tokens, case.backward, case.precision) for case in MOE if case.is_plain and not case.skewed)
-    sizes = [*((tokens, False) for tokens in (1, 2, 8, 64, 512, 8192)), (8192, True), (24576, True)]
+    sizes = [*((tokens, False) for tokens in (1, 2, 8, 16, 64, 512, 8192)), (8192, True), (24576, True)]
     assert work == {(*size, precision): 6 for size in sizes for precision in (None, "fp8")}
     assert len({str(case) for case in MOE + MLP}) == len(MOE + MLP)
 
@@ -264,7 +264,7 @@ def test_each_peer_takes_only_what_it_can_do_whole(glue):
         assert all(case in MOE and not case.gpt_oss for case in cases)
         return Counter(case.family for case in cases)
 
-    forward = {"1 token": 6, "2 tokens": 6, "8 to 512 tokens": 30, "8192 tokens": 12}
+    forward = {"1 token": 6, "2 tokens": 6, "8 to 512 tokens": 36, "8192 tokens": 12}
     assert taken("triton_kernels") == forward
     assert taken("vLLM") == forward | {f"{family}, FP8": count * 5 // 6 for family, count in forward.items()}
     assert taken("SonicMoE") == {"8 to 512 tokens": 12, "8192 tokens": 12, "training": 24, "training, FP8": 24}

@@ -93,7 +93,7 @@ def test_a_whole_run_rewrites_every_block_and_no_other_text(update):
         results("random.json", random_suite(seed=1), random_suite(multiple_of=8)),
         results("portable.json", SUITES["large"], backend="triton"),
     ]
-    for plans, seed, multiple in (("one", 1, 1), ("exhaustive", 101, 1), ("exhaustive", 102, 8)):
+    for plans, seed, multiple in (("one", 1, 1), ("menu", 101, 1), ("menu", 102, 8)):
         sweep = SWEEP.replace('"seed": 0, "multiple_of": 1', f'"seed": {seed}, "multiple_of": {multiple}')
         files.append(f"{seed}.jsonl")
         Path(files[-1]).write_text(re.sub(".*hung.*", "", sweep.replace("menu", plans).replace("H100", "Z9")))

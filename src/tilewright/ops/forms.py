@@ -93,7 +93,7 @@ def keeps_terms_when_transformed(x: Tensor, weight: Tensor, step: int) -> bool:
     """Whether cuBLAS would drop none from `F.linear` under `torch.func`, which may yet ask for any gradient."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # it imports SymPy
 
-    n, k = tuple(map(guard_scalar, weight.shape))[::step]
+    n, k = [int(guard_scalar(each)) for each in weight.shape][::step]
     counts = [None] if is_dynamo_compiling() else _counts_of_rows(x, k)
     return all(_keeps_terms(rows, n, k, autocast_dtype(weight), weight.device) for rows in counts)
 

@@ -69,7 +69,7 @@ PLAIN_LAYERS = (
 
 
 def _expert_layers() -> Iterator[MoeCase]:
-    forward = ((tokens, False) for tokens in (1, 2, 8, 64, 512, 8192))
+    forward = ((tokens, False) for tokens in (1, 2, 8, 16, 64, 512, 8192))
     for precision, (tokens, backward) in itertools.product(_PRECISIONS, (*forward, (8192, True), (24576, True))):
         work: Any = {"tokens": tokens, "backward": backward, "precision": precision}
         for skewed in (False, True) if tokens >= 64 else (False,):  # a few tokens have no loads to skew

@@ -28,8 +28,8 @@ _LAYER_FAMILIES = ("1 token", "8 to 512 tokens", "8192 tokens", "training")
 # Each by its plans, its seed and the multiple to which its sizes are rounded.
 _RANDOM = ("one", 1, 1)
 _SEARCHES = {
-    ("exhaustive", 101, 1): "From `--seed 101`",
-    ("exhaustive", 102, 8): "From `--seed 102 --multiple-of 8`",
+    ("menu", 101, 1): "From `--seed 101`",
+    ("menu", 102, 8): "From `--seed 102 --multiple-of 8`",
 }
 
 
