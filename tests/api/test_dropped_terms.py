@@ -3,6 +3,7 @@
 import pytest
 import torch
 from targets import BF16, FP32, short_name
+from torch.export import export
 
 import tilewright as tw
 from tilewright.lowering import torch_backend
@@ -20,14 +21,15 @@ LONG = 180 * 64 + 8
 def library(monkeypatch, request):
     """CPU tensors pass for those of a card on which `auto` runs torch. Returns the K of each product that torch runs.
 
-    Those lose terms as cuBLAS's do, if any count of up to 64 slices would make them.
+    Those lose terms as cuBLAS's do, if any count of up to 64 slices, each of 10 steps or more, would make them.
     """
     card, depths = CATALOG[getattr(request, "param", "b200")], []
 
     def product(a, b, dtype=None):
         depths.append(a.shape[-1])
         steps, tail = divmod(a.shape[-1], 64)
-        k = a.shape[-1] - tail * any(steps >= slices and steps % slices == 0 for slices in range(tail + 1, 65))
+        is_hit = any(steps >= 10 * slices and steps % slices == 0 for slices in range(tail + 1, 65))
+        k = a.shape[-1] - tail * (is_hit and a.dtype == BF16)
         return torch.linalg.vecdot(a[..., None, :k].float(), b.mT[..., None, :, :k].float()).to(dtype or a.dtype)
 
     monkeypatch.setattr(requests, "device_of", lambda place: card)
@@ -63,12 +65,12 @@ def test_on_hopper_our_kernels_take_such_a_product_and_say_why(options):
 
 def test_only_slices_that_divide_k_and_fit_the_workspace_count():
     assert [terms_at_risk(m, 512, LONG, BF16) for m in (8, 3584, 3648)] == [8, 8, 0]
-    assert [terms_at_risk(m, 1152, 67 * 64 + 16, BF16) for m in (16, 729)] == [16, 0]
-    assert terms_at_risk(8, 8, 64 * 8 + 8, BF16) == terms_at_risk(8, 8, 63, BF16) == 0
+    assert [terms_at_risk(m, 1152, 8 * 67 * 64 + 16, BF16) for m in (16, 729)] == [16, 0]
+    assert terms_at_risk(8, 8, 64 * 64 + 8, BF16) == terms_at_risk(8, 8, 63, BF16) == 0
     assert {terms_at_risk(m, 32000, 2208, BF16) for m in range(1, 17)} == {0}
 
 
-@pytest.mark.parametrize("k", [129, 6145, LONG, 64 * 64 + 63])
+@pytest.mark.parametrize("k", [2561, 6145, LONG, 640 * 64 + 63])
 @pytest.mark.parametrize(("rows", "batch"), [((), ()), ((8,), ()), ((2, 8), ()), ((2, 8), (2,))], ids=short_name)
 @pytest.mark.parametrize("out_dtype", [BF16, FP32], ids=short_name)
 def test_torch_adds_the_last_terms_apart(library, rows, batch, k, out_dtype):
@@ -134,10 +136,43 @@ def test_a_layer_keeps_them_under_torch_func(library, rows, n, k, is_compiled):
     assert [each.flatten()[-1] for each in (value, *gradients)] == [1, 1, 1]
 
 
-def test_under_torch_func_a_safe_layer_is_still_torch_s_own(library):
-    layer, x = tw.nn.Linear(16, 16, dtype=BF16), spike(40, 16)
-    gradient = torch.func.grad(lambda x: layer(x).sum())
-    assert torch.equal(torch.func.functionalize(gradient)(x), gradient(x))  # which `tw.linear` could not do
+def test_any_transforms_compose_on_such_a_layer(library):
+    layer, x = tw.nn.Linear(LONG, 16, bias=False, dtype=BF16), last_of(8, LONG)
+    layer.weight.data.fill_(1)
+    assert all((each == 1).all() for each in torch.func.jvp(layer, (x,), (x,)))
+    assert (torch.func.functionalize(torch.func.grad(lambda x: layer(x).sum()))(x) == 16).all()
+
+
+def test_autocast_does_not_narrow_a_transform_s_backward_pass(library):
+    layer, x = tw.nn.Linear(16, 16, bias=False), spike(LONG, 16).float()
+    with torch.autocast("cpu", BF16):
+        gradient = torch.func.grad(lambda w: torch.func.functional_call(layer, {"weight": w}, x).sum())(layer.weight)
+    assert gradient[-1, -1] == 1
+
+
+def test_an_ensemble_keeps_them_where_its_outputs_add_up_to_such_a_sum(library):
+    layer, x = tw.nn.Linear(16, LONG // 11, bias=False, dtype=BF16), spike(8, 16).requires_grad_()
+    run = torch.func.vmap(lambda weight: torch.func.functional_call(layer, {"weight": weight}, x))
+    assert torch.autograd.grad(run(spike(11, LONG // 11, 16)).sum(), x)[0][-1, -1] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("way", ["traced", "exported", "exported for any rows"])
+def test_a_graph_that_was_made_without_gradients_keeps_them_when_it_is_trained(library, way):
+    layer, x = tw.nn.Linear(16, 16, bias=False, dtype=BF16), spike(LONG, 16)
+    shapes = ({0: torch.export.Dim("rows")},) if way.endswith("rows") else None
+    with torch.no_grad():
+        graph = torch.jit.trace(layer, x) if way == "traced" else export(layer, (x,), dynamic_shapes=shapes).module()
+    assert torch.autograd.grad(graph(x), graph.weight, x)[0][-1, -1] == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "most", "is_trained"), [((8, 16), 1024, True), ((8, 64, 16), None, True), ((8, 16), None, False)]
+)
+def test_an_export_that_can_lose_none_needs_no_operator_of_ours(library, shape, most, is_trained):
+    layer = tw.nn.Linear(16, 16, dtype=BF16).requires_grad_(is_trained)
+    program = export(layer, (spike(*shape),), dynamic_shapes=({0: torch.export.Dim("rows", max=most)},))
+    assert "ops.tilewright" not in program.graph_module.code
 
 
 def test_a_grouped_layer_keeps_them_under_torch_func(library):
@@ -148,7 +183,7 @@ def test_a_grouped_layer_keeps_them_under_torch_func(library):
 
 def test_eight_bits_have_steps_of_128():
     fp8 = torch.float8_e4m3fn
-    assert [terms_at_risk(32, 32, k, fp8) for k in (46096, 84512, 46080, 46080 + 64 + 16)] == [16, 32, 0, 80]
+    assert [terms_at_risk(32, 32, k, fp8) for k in (46096, 84512, 46080, 46080 + 64 + 16)] == [16, 32, 0, 0]
     assert terms_at_risk(32, 32, 46096, FP32) == 0
     a, one = torch.empty(32, 46096, dtype=fp8, device="meta"), torch.empty((), device="meta")
     plan = tw.explain(a, a.T, scale_a=one, scale_b=one, device="h100")

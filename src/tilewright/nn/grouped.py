@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from tilewright.lowering.grouped_call import clamped_sizes
 from tilewright.nn.options import Keywords, check_sizes, describe, keywords_of
-from tilewright.nn.projection import held_for_pipelines, project, steps_aside
+from tilewright.nn.projection import held_for_pipelines, is_plain, steps_aside
+from tilewright.nn.whole_sums import transformed_linear
+from tilewright.ops.bypass import is_transformed
 from tilewright.ops.group_bounds import check_values, grouping_of, is_on_device
 from tilewright.ops.products import grouped_matmul
 from tilewright.spec.call import Grouping, Indices
@@ -89,11 +91,12 @@ def _group_by_group(x: Tensor, weight: Tensor, bias: Tensor | None, grouping: Gr
     if not is_on_device(grouping.bounds):
         check_values(bounds, grouping, "slabs" if are_slabs else "rows", x.shape[-2])
     sizes = clamped_sizes(bounds, grouping.cumulative, x.shape[-2], are_slabs)
+    linear = transformed_linear if is_transformed() and is_plain(x) and is_plain(weight) else F.linear
 
     def multiply(rows: Tensor, index: int, height: int) -> Tensor:
         """Rows in no group are zero."""
         rows, index = (rows, index) if 0 <= index < len(weight) else (rows[:0], 0)
-        result = project(rows, weight[index], None if bias is None else bias[index], {})
+        result = linear(rows, weight[index], None if bias is None else bias[index])
         return F.pad(result, (0, 0, 0, height - len(rows)))
 
     if are_slabs:

@@ -15,7 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from tilewright.nn import shortcut
+from tilewright.nn import shortcut, whole_sums
 from tilewright.nn.options import Keywords
 from tilewright.ops.bypass import PLAIN_TYPES, is_transformed
 from tilewright.ops.dtensors.sharding import is_dtensor
@@ -64,6 +64,8 @@ def _on_torch(
     """`run()` if only torch can run the product, or torch would run it anyway. Otherwise None."""
     if _runs_on_shards(x, weight, bias, keywords, step):
         return None
+    if is_transformed() and is_plain(x) and is_plain(weight):
+        run = lambda: whole_sums.transformed_linear(x, weight if step == 1 else weight.mT, bias)  # noqa: E731
     obstacle = obstacle_to({"input": x, "weight": weight, "bias": bias})
     # Under `torch.jit.trace`, sizes are tensors.
     is_jit_traced = not is_dynamo_compiling() and _is_tracing()
@@ -75,7 +77,7 @@ def _on_torch(
     if _first_broken(keywords) is not None:
         return None
     if is_jit_traced:
-        return run() if budgets.enclosing() is None else None
+        return run() if budgets.enclosing() is None and whole_sums.can_be_jit_traced(weight, step) else None
     layer = shortcut.Layer(x, weight, bias, keywords.get("backend", "auto"), step)
     if not shortcut.applies(layer, memory):
         return None

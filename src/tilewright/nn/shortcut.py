@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
+from torch._C import _is_any_autocast_enabled, _is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
@@ -46,7 +46,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.known: tuple[Any, ...] = (None, None, None, None, 1)
-        """The weight's address, the records' generation, the precision, the input's bytes if the answer is only for
+        """The weight's address, the records' generation, the precision, the input's size if the answer is only for
         that many without gradients, and the grain of safe inputs. As one tuple, no thread sees half of a change."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,8 +64,11 @@ class Memory:
                 and x.is_contiguous()
                 and not x.data_ptr() % 16
                 and (bias is None or x.dim() > 1)
-                and (size is None or (size == x.nbytes and not is_grad_enabled()))
-                and (grain == 1 or not (is_grad_enabled() and x.numel() % grain and weight.requires_grad))
+                and (size is None or not (is_grad_enabled() or _is_tracing() or size != x.numel()))
+                and (
+                    grain == 1
+                    or not (_is_tracing() or (is_grad_enabled() and x.numel() % grain and weight.requires_grad))
+                )
                 and (precision is None or precision == _precision(weight))
                 and recording.active is None
                 and not (budgets.ever_entered and (is_grad_enabled() or budgets.enclosing() is not None))
@@ -97,7 +100,7 @@ def applies(layer: Layer, memory: Memory | None) -> bool:
     if answer:
         prepare_cublas(form.place)
     if answer and is_usual and memory is not None and not programs.shape_logs:
-        size = None if at_any_rows else x.nbytes
+        size = None if at_any_rows else x.numel()
         memory.known = weight.data_ptr(), store.generation, _precision(weight), size, grain
     return answer
 
@@ -141,9 +144,7 @@ def _applies_in_graph(layer: Layer) -> bool:
         return False
     if recording.active is not None or len(programs.shape_logs) > 0:  # only our operator can report from a graph
         return False
-    if is_transformed():
-        return forms.keeps_terms_when_transformed(layer.x, layer.weight, layer.step)
-    return forms.goes_straight_in_graph(*layer)
+    return is_transformed() or forms.goes_straight_in_graph(*layer)
 
 
 def _is_partitioned(x: Tensor) -> bool:

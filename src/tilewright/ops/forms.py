@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_exporting
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.ops import eager, gradients, programs, requests
@@ -81,7 +80,21 @@ def goes_straight_in_graph(x: Tensor, weight: Tensor, bias: Tensor | None, backe
     of_x = ((guard_scalar(rows), k), (k, 1), dtype, 0) if has_static_value(rows) else None
     of_bias = None if bias is None else ((n,), (1,), autocast_dtype(bias), 0)
     layouts = (of_x, ((n, k), strides, dtype, 0), of_bias)
-    return _constant_answer(store.generation, *layouts, _gradients(x, weight), weight.device, backend)
+    # An exported program may be trained, whatever the mode in which it was exported.
+    for_x, for_weight = (True, weight.requires_grad) if is_exporting() else _gradients(x, weight)
+    if of_x is None and for_weight and _are_all_summed(rows):
+        for_weight = False  # for any rows, it has no other bearing
+    return _constant_answer(store.generation, *layouts, (for_x, for_weight), weight.device, backend)
+
+
+def _are_all_summed(rows: Any) -> bool:
+    """Whether no value of a symbolic count could lose rows from a 16-bit weight's gradient."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    step = dropped_terms.STEP_BYTES // 2
+    return statically_known_true(rows % step == 0) or statically_known_true(
+        rows <= 2 * dropped_terms.LEAST_STEPS * step
+    )
 
 
 def _constant_answer(generation: int, *fields: Any) -> bool:
@@ -89,29 +102,8 @@ def _constant_answer(generation: int, *fields: Any) -> bool:
     return goes_straight(Form(*fields))
 
 
-def keeps_terms_when_transformed(x: Tensor, weight: Tensor, step: int) -> bool:
-    """Whether cuBLAS would drop none from `F.linear` under `torch.func`, which may yet ask for any gradient."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar  # it imports SymPy
-
-    n, k = [int(guard_scalar(each)) for each in weight.shape][::step]
-    counts = [None] if is_dynamo_compiling() else _counts_of_rows(x, k)
-    return all(_keeps_terms(rows, n, k, autocast_dtype(weight), weight.device) for rows in counts)
-
-
-def _counts_of_rows(x: Tensor, k: int) -> list[int | None]:
-    """The rows within each `vmap`, and beneath them all. A weight's gradient sums over one of these counts."""
-    rows = x.numel() // max(k, 1)
-    beneath = _counts_of_rows(get_unwrapped(x), k) if is_functorch_wrapped_tensor(x) else []
-    return [rows if isinstance(rows, int) else None, *beneath]
-
-
-def _keeps_terms(rows: int | None, n: int, k: int, dtype: torch.dtype, place: torch.device) -> bool:
-    return not dropped_terms.layer_may_lose_terms(rows, n, k, dtype, requests.device_of(place), trained=True)
-
-
 # As `torch.compiler.assume_constant_result` does, which would import the compiler.
 _constant_answer._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_keeps_terms._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _decide(form: Form) -> bool:
@@ -139,7 +131,7 @@ def _decide(form: Form) -> bool:
 
 
 def grain_of_safe_inputs(form: Form) -> int:
-    """An input whose size is a multiple of this loses no row from the weight's gradient. 1 if none does."""
+    """An input whose size is a multiple of this loses no row from the weight's gradient. 1 if every size is safe."""
     (n, k), _, dtype, _ = form.weight
     rows = dropped_terms.grain_of_safe_rows(n, k, dtype, requests.device_of(form.place))
     return 1 if rows == 1 else rows * k

@@ -2,8 +2,8 @@
 
 From sm_90 on, it may split K into equal slices of whole steps. If the slices divide the steps, and are more than the
 terms in the last, partial step, then no slice gets those terms. With CUDA 13.0 on an H200, `mm`, `addmm` and
-`_scaled_mm` do so in bf16, fp16 and FP8. fp32 and TF32 never did. Nor did int8 or batches, which count all the same,
-as that may be down to which kernels cuBLAS picked.
+`_scaled_mm` do so in bf16, fp16 and FP8. fp32 and TF32 never did. Nor did int8 or batches, but we guard
+those anyway, since cuBLAS may only have picked other kernels for them.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from tilewright.planning.work import row_capacity
 from tilewright.spec.problem import Device, Problem
 
 STEP_BYTES = 128
+LEAST_STEPS = 8
+"""Of a slice. Every product that lost terms could be cut into slices of 20 or more."""
 MOST_PARTIALS = 2**24
 """The elements of all slices' results. So many are twice the workspace that torch gives cuBLAS, and many waves."""
 
@@ -26,8 +28,8 @@ def terms_at_risk(m: int, n: int, k: int, dtype: torch.dtype) -> int:
     Counts of rows that share a plan get one answer, and fewer rows are never safer.
     """
     steps, tail = divmod(k, STEP_BYTES // dtype.itemsize)
-    most = MOST_PARTIALS // max(row_capacity(max(m, 2)) * n, 1)
-    if dtype.itemsize > 2 or not 0 < tail < min(steps, most):
+    most = min(MOST_PARTIALS // max(row_capacity(max(m, 2)) * n, 1), steps // LEAST_STEPS)
+    if dtype.itemsize > 2 or not 0 < tail < most:
         return 0
     factors = (each for each in range(1, math.isqrt(steps) + 1) if steps % each == 0)
     return tail * any(tail < slices <= most for each in factors for slices in (each, steps // each))

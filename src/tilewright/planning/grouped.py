@@ -181,7 +181,7 @@ def _row_costs(
 def _filled_bytes(problem: Problem, config: KernelConfig, load: Load) -> float:
     """The zeros that TMA fills in where groups are short, so that many of their tiles pass the end of A.
 
-    Longer groups have few, which the other coefficients include.
+    A narrow B, such as LoRA's, adds more. Longer groups have few, which the other coefficients include.
     """
     tile, groups = config.tile, _groups(problem)
     if groups.cut != "rows" or config.backend != "hopper" or problem.m > _SHORT_GROUP * groups.number:

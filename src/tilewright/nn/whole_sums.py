@@ -1,0 +1,62 @@
+"""Keep cuBLAS from dropping terms where a layer must be torch's own operations: under `torch.func` and `torch.jit`."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
+from torch.compiler import is_dynamo_compiling
+
+from tilewright.ops import requests
+from tilewright.ops.autocast import autocast_dtype
+from tilewright.planning.dropped_terms import layer_may_lose_terms
+
+
+def transformed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, on wider operands if cuBLAS might drop terms. Every transform has rules for both."""
+    if is_dynamo_compiling():
+        _keep_whole_in_graphs()
+    return _linear(x, weight, bias)
+
+
+def can_be_jit_traced(weight: Tensor, step: int) -> bool:
+    """Whether `F.linear` loses none at any count of rows, as a traced graph takes them all."""
+    n, k = (1, *torch.ops.aten.size(weight)[::step])[-2:]  # its `shape` would hold tensors
+    card = requests.device_of(weight.device)
+    return not layer_may_lose_terms(None, n, k, autocast_dtype(weight), card, weight.requires_grad)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = autocast_dtype(weight)
+    if weight.dim() != 2 or autocast_dtype(x) != dtype or dtype.itemsize != 2 or not _may_lose_terms(x, weight, dtype):
+        return F.linear(x, weight, bias)
+    # Autocast would narrow fp32 again, in the backward pass too.
+    wide = torch.float64 if torch.is_autocast_enabled(x.device.type) else torch.float32
+    x, weight = x.to(dtype).to(wide), weight.to(dtype).to(wide)
+    return F.linear(x, weight, None if bias is None else bias.to(dtype).to(wide)).to(dtype)
+
+
+def _may_lose_terms(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """A transform may yet ask for any gradient, and `vmap` folds its dimension into the rows or the outputs."""
+    k, card = int(weight.shape[1]), requests.device_of(weight.device)
+    return any(
+        layer_may_lose_terms(rows if isinstance(rows, int) else None, int(n), k, dtype, card, trained=True)
+        for rows, n in itertools.product(_counts_of_rows(x, k), _counts_of_rows(weight, k))
+    )
+
+
+def _counts_of_rows(matrix: Tensor, k: int) -> list[int]:
+    """Within each transform, and beneath them all."""
+    beneath = _counts_of_rows(get_unwrapped(matrix), k) if is_functorch_wrapped_tensor(matrix) else []
+    return [matrix.numel() // max(k, 1), *beneath]
+
+
+def _keep_whole_in_graphs() -> None:
+    """Dynamo cannot unwrap a tensor, and what traces its graph can. Saying so any sooner would import the compiler."""
+    torch.compiler.allow_in_graph(_linear)
+
+
+_keep_whole_in_graphs._dynamo_marked_constant = True  # type: ignore[attr-defined]
