@@ -20,7 +20,7 @@ from tilewright.tuning import warming
 
 CARD = CATALOG["h100"]
 BF16 = torch.bfloat16
-ROWS = (1, 2, 5, 8, 9, 24, 33, 70, 129, 250, 300, 515, 777, 1024, 1500, 2047)
+ROWS = (1, 2, 5, 8, 9, 24, 33, 70, 129, 250, 300, 515, 777, 1024, 1025, 1500, 1538, 2047)
 
 
 @contextlib.contextmanager

@@ -59,10 +59,11 @@ def needed_variants(max_rows: int | None) -> list[Variant]:
 
 
 def _row_counts(max_rows: int | None) -> list[int]:
-    """The last count that each plan serves, and an odd one, as alignment may follow the rows."""
+    """The first and the last count of each step. The first is odd, and the likeliest to be taken from cuBLAS."""
     counts, rows, most = set(), 0, max_rows or _MOST_ROWS
     while rows < most:
+        counts.add(rows + 1)
         step = max(2 ** rows.bit_length() // 32, 1)  # half of what one plan of a grouped product serves
         rows = min(rows + (min(step, _LONGEST_STEP) if rows < (max_rows or _CLOSELY_UP_TO) else 2 * step), most)
-        counts |= {rows, max(rows - 1, 1)}
+        counts.add(rows)
     return sorted(counts)
