@@ -189,3 +189,24 @@ def test_eight_bits_have_steps_of_128():
     plan = tw.explain(a, a.T, scale_a=one, scale_b=one, device="h100")
     assert plan.backend == "hopper" and "cuBLAS may drop" in str(plan)
     assert tw.explain(a[:, :46080], a[:, :46080].T, scale_a=one, scale_b=one, device="h100").backend == "torch"
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "GptOss"])
+def test_transformers_experts_keep_them_under_torch_func(library, family):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("tilewright.compat.transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 8, "num_hidden_layers": 1, "head_dim": 16}
+    config = getattr(transformers, f"{family}Config")(**sizes, num_local_experts=4)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="tilewright", dtype=BF16)
+    experts = model.model.layers[0].mlp.experts
+    routed = (
+        torch.randn(LONG, 32, dtype=BF16),
+        torch.zeros(LONG, 1, dtype=torch.long),
+        torch.ones(LONG, 1, dtype=BF16),
+    )
+
+    def last_token(weights):
+        return torch.func.functional_call(experts, weights, routed)[-1].sum()
+
+    gradients = torch.func.grad(last_token)(dict(experts.named_parameters()))
+    assert gradients["down_proj"].any() and gradients["gate_up_proj"].any()

@@ -22,6 +22,7 @@ from tilewright.nn.experts import IMPLEMENTATION, bypasses_interface, runs_elsew
 from tilewright.nn.options import Keywords, describe
 from tilewright.nn.projection import check_torch_will_do, held_for_pipelines, is_plain, steps_aside
 from tilewright.nn.quantized import stored_weight, takes_quantized
+from tilewright.nn.whole_sums import TransformedProducts
 from tilewright.spec.problem import SCALE_BLOCK
 
 try:
@@ -162,7 +163,8 @@ def _eager_forward(experts: Any, *arguments: Any) -> Tensor:
         forward: Any = vars(kind).get("forward")
         while hasattr(forward, "__wrapped__"):
             if forward.__code__.co_filename == library.__file__:
-                return forward.__wrapped__(experts, *arguments)
+                with TransformedProducts():
+                    return forward.__wrapped__(experts, *arguments)
             forward = forward.__wrapped__
     return library.batched_mm_experts_forward(experts, *arguments)
 

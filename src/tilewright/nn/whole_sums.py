@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
 
 from tilewright.ops import requests
 from tilewright.ops.autocast import autocast_dtype
@@ -20,6 +22,17 @@ def transformed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     if is_dynamo_compiling():
         _keep_whole_in_graphs()
     return _linear(x, weight, bias)
+
+
+class TransformedProducts(TorchFunctionMode):
+    """A block of other code, whose `F.linear` and `@` with a matrix become `transformed_linear`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs:
+            return _linear(args[0], args[1], args[2] if len(args) > 2 else None)
+        if func is Tensor.matmul and args[1].dim() == 2:
+            return _linear(args[0], args[1].mT, None)
+        return func(*args, **(kwargs or {}))
 
 
 def can_be_jit_traced(weight: Tensor, step: int) -> bool:
