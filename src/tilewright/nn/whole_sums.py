@@ -25,7 +25,7 @@ def transformed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 class TransformedProducts(TorchFunctionMode):
-    """A block of other code, whose `F.linear` and `@` with a matrix become `transformed_linear`."""
+    """A mode that runs `F.linear`, and `@` with a matrix, as `transformed_linear` does. It is for others' code."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
@@ -36,7 +36,7 @@ class TransformedProducts(TorchFunctionMode):
 
 
 def can_be_jit_traced(weight: Tensor, step: int) -> bool:
-    """Whether `F.linear` loses none at any count of rows, as a traced graph takes them all."""
+    """Whether cuBLAS keeps all terms of `F.linear` at every count of rows, as a traced graph takes any count."""
     n, k = (1, *torch.ops.aten.size(weight)[::step])[-2:]  # its `shape` would hold tensors
     card = requests.device_of(weight.device)
     return not layer_may_lose_terms(None, n, k, autocast_dtype(weight), card, weight.requires_grad)
@@ -53,7 +53,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _may_lose_terms(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
-    """A transform may yet ask for any gradient, and `vmap` folds its dimension into the rows or the outputs."""
+    """Whether cuBLAS might drop terms in either pass of a transformed layer.
+
+    A transform may yet ask for any gradient, and `vmap` folds its dimension into the rows or the outputs.
+    """
     k, card = int(weight.shape[1]), requests.device_of(weight.device)
     return any(
         layer_may_lose_terms(rows if isinstance(rows, int) else None, int(n), k, dtype, card, trained=True)
@@ -62,13 +65,16 @@ def _may_lose_terms(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _counts_of_rows(matrix: Tensor, k: int) -> list[int]:
-    """Within each transform, and beneath them all."""
+    """The tensor's rows as each transform sees them, and then as they lie in memory."""
     beneath = _counts_of_rows(get_unwrapped(matrix), k) if is_functorch_wrapped_tensor(matrix) else []
     return [matrix.numel() // max(k, 1), *beneath]
 
 
 def _keep_whole_in_graphs() -> None:
-    """Dynamo cannot unwrap a tensor, and what traces its graph can. Saying so any sooner would import the compiler."""
+    """Tell Dynamo not to look inside `_linear`.
+
+    Dynamo cannot unwrap a tensor, and what traces its graph can. Saying so any sooner would import the compiler.
+    """
     torch.compiler.allow_in_graph(_linear)
 
 

@@ -88,7 +88,7 @@ def goes_straight_in_graph(x: Tensor, weight: Tensor, bias: Tensor | None, backe
 
 
 def _are_all_summed(rows: Any) -> bool:
-    """Whether no value of a symbolic count could lose rows from a 16-bit weight's gradient."""
+    """Whether cuBLAS sums every row into a 16-bit weight's gradient, at every value of this symbolic count."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     step = dropped_terms.STEP_BYTES // 2
@@ -131,7 +131,7 @@ def _decide(form: Form) -> bool:
 
 
 def grain_of_safe_inputs(form: Form) -> int:
-    """An input whose size is a multiple of this loses no row from the weight's gradient. 1 if every size is safe."""
+    """The input size at whose multiples cuBLAS sums every row into the weight's gradient; 1 if it always does."""
     (n, k), _, dtype, _ = form.weight
     rows = dropped_terms.grain_of_safe_rows(n, k, dtype, requests.device_of(form.place))
     return 1 if rows == 1 else rows * k

@@ -17,7 +17,7 @@ from tilewright.spec.problem import Device, Problem
 
 STEP_BYTES = 128
 LEAST_STEPS = 8
-"""Of a slice. Every product that lost terms could be cut into slices of 20 or more."""
+"""The fewest steps of a slice that count as a risk. Every product that lost terms had room for slices of 20."""
 MOST_PARTIALS = 2**24
 """The elements of all slices' results. So many are twice the workspace that torch gives cuBLAS, and many waves."""
 
@@ -44,13 +44,13 @@ def may_lose_terms(problem: Problem, device: Device) -> bool:
 
 
 def grain_of_safe_rows(n: int, k: int, dtype: torch.dtype, device: Device) -> int:
-    """Any multiple of so many rows loses none of them from the gradient of an N×K weight."""
+    """The count of rows at whose multiples cuBLAS sums every row into an N×K weight's gradient; 1 if it always does."""
     is_exposed = is_affected(device) and dtype.itemsize <= 2 and 0 < 2 * n * k <= MOST_PARTIALS
     return STEP_BYTES // dtype.itemsize if is_exposed else 1
 
 
 def layer_may_lose_terms(rows: int | None, n: int, k: int, dtype: torch.dtype, device: Device, trained: bool) -> bool:
-    """Whether a layer with an N×K weight may lose any in either pass. `rows` is None for any count."""
+    """Whether cuBLAS may drop terms in either pass of a layer with an N×K weight. `rows` is None for any count."""
     if not is_affected(device):
         return False
     if terms_at_risk(rows or 1, n, k, dtype) or terms_at_risk(rows or 1, k, n, dtype):

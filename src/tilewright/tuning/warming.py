@@ -59,7 +59,10 @@ def needed_variants(max_rows: int | None) -> list[Variant]:
 
 
 def _row_counts(max_rows: int | None) -> list[int]:
-    """The first and the last count of each step. The first is odd, and the likeliest to be taken from cuBLAS."""
+    """The counts of rows at which calls are bound: the first and the last of each short range.
+
+    The first is odd, as alignment may follow the rows. It is also the likeliest to make cuBLAS drop terms.
+    """
     counts, rows, most = set(), 0, max_rows or _MOST_ROWS
     while rows < most:
         counts.add(rows + 1)
